@@ -1,0 +1,1 @@
+"""Plans, results, events, errors and templates: data, with no I/O."""

@@ -1,0 +1,80 @@
+"""The ways a step or a run can go wrong."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Code(StrEnum):
+    ABORTED = "ABORTED"
+    AGENT_FAILED = "AGENT_FAILED"
+    AUTH = "AUTH"
+    BAD_REPLY = "BAD_REPLY"
+    BUDGET_EXCEEDED = "BUDGET_EXCEEDED"
+    CANCELLED = "CANCELLED"
+    CONNECTION = "CONNECTION"
+    EVICTED = "EVICTED"
+    EXIT_CODE = "EXIT_CODE"
+    FOREACH_ITEM_FAILED = "FOREACH_ITEM_FAILED"
+    HTTP_STATUS = "HTTP_STATUS"
+    IMAGE_PULL = "IMAGE_PULL"
+    INTERNAL_ERROR = "INTERNAL_ERROR"
+    INVALID_PLAN = "INVALID_PLAN"
+    ITEMS_ERROR = "ITEMS_ERROR"
+    OOM_KILLED = "OOM_KILLED"
+    OUTPUT_ERROR = "OUTPUT_ERROR"
+    QUOTA = "QUOTA"
+    REFUSED = "REFUSED"
+    SCHEMA_MISMATCH = "SCHEMA_MISMATCH"
+    START_FAILED = "START_FAILED"
+    STEP_FAILED = "STEP_FAILED"
+    TEMPLATE_ERROR = "TEMPLATE_ERROR"
+    TIMEOUT = "TIMEOUT"
+    TOO_LARGE = "TOO_LARGE"
+    TRUNCATED = "TRUNCATED"
+    UNSCHEDULABLE = "UNSCHEDULABLE"
+
+
+# Every later job of the runner would meet the same fate.
+RUNNER_DOWN = frozenset({Code.AUTH, Code.QUOTA})
+NEVER_TOLERATED = RUNNER_DOWN | {Code.BUDGET_EXCEEDED, Code.ABORTED}
+
+
+class Failure(NamedTuple):
+    code: Code
+    message: str
+
+
+class StepError(Exception):
+    """Fails a step, and tells the engine whether another attempt could help."""
+
+    def __init__(
+        self,
+        code: Code,
+        message: str,
+        *,
+        transient: bool = False,
+        throttled: bool = False,
+        retry_after: float | None = None,
+        free_retry: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.failure = Failure(code, message)
+        self.transient = transient
+        # The server asks the whole runner to slow down, not just this job.
+        self.throttled = throttled
+        self.retry_after = retry_after
+        # Try again at once, outside `retries`. Whoever raises this bounds how often.
+        self.free_retry = free_retry
+
+
+class TemplateError(StepError):
+    def __init__(self, message: str) -> None:
+        super().__init__(Code.TEMPLATE_ERROR, message)
+
+
+class UsageError(Exception):
+    """The plan or the options are wrong. Nothing has run."""
+
+
+class OutputError(Exception):
+    """What the run produced could not be written."""

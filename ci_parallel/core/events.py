@@ -1,0 +1,73 @@
+"""What happens in a run, as it happens. Times are seconds since the epoch."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from ci_parallel.core.errors import Failure
+from ci_parallel.core.results import Item, Outcome, Result
+from ci_parallel.core.values import Json
+
+
+class RunStarted(NamedTuple):
+    at: float
+    run_id: str
+    name: str | None
+    settings: dict[str, Json]
+    # Which plan, commit and shard this is, so that `merge` can tell what belongs together.
+    identity: dict[str, Json]
+
+
+class StepsPlanned(NamedTuple):
+    at: float
+    # The group's key and kind; the key is empty for the plan itself.
+    group: str
+    kind: str
+    keys: Sequence[str]
+    jobs: int
+    # For a sharded loop: the number and the digest of all its items.
+    all_items: tuple[int, str] | None = None
+
+
+class StepStarted(NamedTuple):
+    at: float
+    key: str
+    step_id: str
+    kind: str
+    name: str | None
+    item: Item | None
+
+
+class StepRetrying(NamedTuple):
+    at: float
+    key: str
+    step_id: str
+    kind: str
+    # The attempt that failed.
+    attempt: int
+    error: Failure
+    delay: float
+
+
+class StepEnded(NamedTuple):
+    at: float
+    result: Result
+    concurrent_group: str | None
+    request: dict[str, Json] | None
+
+
+class RunFinished(NamedTuple):
+    at: float
+    outcome: Outcome
+
+
+class Notice(NamedTuple):
+    """Something for the person who reads the log. Not a part of the turn log."""
+
+    message: str
+    is_warning: bool = False
+
+
+Event: TypeAlias = (
+    RunStarted | StepsPlanned | StepStarted | StepRetrying | StepEnded | RunFinished | Notice
+)
+Listener: TypeAlias = Callable[[Event], None]

@@ -1,0 +1,79 @@
+"""The contract between the engine, which decides when a job runs, and a runner, which runs it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from ci_parallel.core.lookup import Names
+from ci_parallel.core.plan import NOTHING, Step, Work
+from ci_parallel.core.results import Conversation, Reply
+from ci_parallel.core.values import Json
+
+
+class Limit(NamedTuple):
+    """A cap that jobs with an equal Limit share."""
+
+    name: str
+    max_parallel: int | None = None
+    requests_per_minute: float | None = None
+    # Other items of the same loop may fall under another one, as with hosts.
+    varies_by_item: bool = False
+
+
+class Scope(NamedTuple):
+    """What a step inherits from the steps around and before it."""
+
+    names: dict[str, Any]
+    # Only what the plan and earlier jobs set, not what the process inherited.
+    env: Mapping[str, Json] = NOTHING
+    path: tuple[str, ...] = ()
+    directory: str = ""
+    # By runner: the names of the plan that declares it, for the templates in its settings.
+    runner_names: Mapping[str, Names] = NOTHING
+    conversations: Mapping[str, Conversation] = NOTHING
+    # The runners whose conversation belongs to this list; the others are copies.
+    own_conversations: frozenset[str] = frozenset()
+
+
+class Job(NamedTuple):
+    key: str
+    step: Step
+    work: Work
+    scope: Scope
+
+
+class Call(ABC):
+    """A job with its templates filled in, ready to be attempted."""
+
+    default_retries = 0
+    default_timeout: float | None = None
+    # Counts against the budget, and does not start once that is spent.
+    paid = False
+    # Has no side effect and does not go stale, so a stored answer is as good as a new one.
+    pure = False
+    # What also decides the answer, but must stay out of the log.
+    unlogged: Json = None
+    fingerprint: str | None = None
+    # What it is waiting for, to tell if it times out.
+    waiting_for: str | None = None
+
+    def __init__(self, request: dict[str, Json], limits: tuple[Limit, ...] = ()) -> None:
+        # What is asked. It goes into the turn log, and identifies the job on resume.
+        self.request = request
+        # From the widest to the narrowest. A 429 pauses the last.
+        self.limits = limits
+
+    @abstractmethod
+    async def attempt(self, reply: Reply) -> None:
+        """Fill in the reply, as early as each part is known, or raise StepError.
+
+        When cancelled, end whatever was started before letting the cancellation through.
+        """
+
+    def restore(self, reply: Reply) -> None:  # noqa: B027 - most calls have nothing to add
+        """Add to a reused reply what is not stored with it."""
+
+
+class Runner(Protocol):
+    def prepare(self, job: Job) -> Call:
+        """Raises StepError. Starts nothing."""

@@ -1,0 +1,61 @@
+"""What a dotted name means: always data, never a Python attribute."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from ci_parallel.core.values import Json, describe, did_you_mean
+
+Names: TypeAlias = Mapping[str, Any]
+
+
+class Missing(Exception):  # noqa: N818 - a state that `default` covers, not always an error
+    """A name has no value."""
+
+
+class View(ABC):
+    """Data that is worked out only when a template asks for it."""
+
+    @abstractmethod
+    def _field(self, name: str | int) -> Any:
+        """Raises Missing. The underscore hides it from the expression sandbox."""
+
+    @abstractmethod
+    def _plain(self) -> Json: ...
+
+
+def member(value: Any, name: Any) -> Any:
+    """`value.name` or `value[name]`. Raises Missing."""
+    if isinstance(value, View):
+        return value._field(name)
+    if isinstance(value, dict):
+        for key in (name, str(name)):
+            if isinstance(key, str | int) and key in value:
+                return value[key]
+        raise missing_key(name, value)
+    if isinstance(value, list | tuple | str | range) and isinstance(name, int):
+        if -len(value) <= name < len(value):
+            return value[name]
+        raise Missing(f"there is no element {name}: the length is {len(value)}")
+    if isinstance(value, tuple) and name in getattr(value, "_fields", ()):
+        return getattr(value, name)  # the pairs that the `groupby` filter makes
+    kind = "a text" if isinstance(value, str) else "null" if value is None else describe(value)
+    raise Missing(f"{kind} has no '{name}'")
+
+
+def missing_key(name: object, known: Iterable[object]) -> Missing:
+    keys = [key for key in known if isinstance(key, str)]
+    before, hyphen, _ = str(name).partition("-")
+    if hyphen and before in keys:
+        return Missing(f"'{name}' is not defined; to subtract, put spaces around the '-'")
+    guess = did_you_mean(str(name), keys[:500])
+    return Missing(f"'{name}' is not defined" + (f"; {guess}" if guess else ""))
+
+
+def plain(value: Any) -> Json:
+    """The value with every view in it worked out."""
+    if isinstance(value, View):
+        return value._plain()
+    if isinstance(value, list) and value and isinstance(value[0], View):
+        return [view._plain() for view in value]
+    return value

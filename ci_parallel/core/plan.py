@@ -1,0 +1,186 @@
+"""A checked plan, with every default and setting resolved.
+
+"Data" below is JSON with templates in it, as `templates.render` takes it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from enum import StrEnum
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from ci_parallel.core.expressions import Expression, Path
+from ci_parallel.core.order import Order
+from ci_parallel.core.schemas import OutputSchema
+from ci_parallel.core.templates import Template
+from ci_parallel.core.values import Json
+
+Data: TypeAlias = Any
+NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+# The action's own outputs, whose names a plan's outputs may not take.
+BUILT_IN_OUTPUTS = (
+    "status",
+    "error-code",
+    "results",
+    "outputs",
+    "failed",
+    "counts",
+    "usage",
+    "results-file",
+    "turn-log",
+    "artifact-name",
+)
+
+
+class FailureMode(StrEnum):
+    FAIL_FAST = "fail_fast"
+    CONTINUE_ON_ERROR = "continue_on_error"
+
+
+class Tolerance(NamedTuple):
+    failures: int = 0
+    # In millionths, so that 29% of 100 is exactly 29.
+    share: int = 0
+
+    def allowance(self, members: int) -> int:
+        return self.failures + members * self.share // 1_000_000
+
+
+class Condition(NamedTuple):
+    expression: Expression
+
+    @property
+    def checks_status(self) -> bool:
+        """Whether it decides for itself what an earlier failure means."""
+        return self.expression.reads("success", "failure", "always")
+
+
+class Rule(NamedTuple):
+    """One entry of `on_result`. With no test set it always matches."""
+
+    aborts: bool
+    message: Template | None = None
+    pattern: re.Pattern[str] | None = None
+    field: Path | None = None
+    equals: Json = None
+    condition: Expression | None = None
+
+
+class Budget(NamedTuple):
+    tokens: int | None = None
+    usd: float | None = None
+
+
+class RunnerSpec(NamedTuple):
+    name: str
+    type: str
+    settings: Mapping[str, Data]
+    # The JSON Schemas of settings that could not be checked before their templates have values.
+    late_checks: Mapping[str, tuple[str, Json]] = NOTHING
+
+
+class Work(NamedTuple):
+    """The body of a job. Only the runners look inside `spec`."""
+
+    kind: str
+    spec: Any
+    runner: RunnerSpec | None = None
+    retries: int | None = None
+    reuse: bool | None = None
+    # Whether later steps of the list may continue the conversation that this job leaves.
+    shares_conversation: bool = False
+
+
+class Members(NamedTuple):
+    """The body of `steps` and of `parallel`."""
+
+    steps: tuple[Step, ...]
+    order: Order
+
+
+class Join(NamedTuple):
+    """The body of a join. Its members are the steps that its `depends_on` names."""
+
+
+class SubPlan(NamedTuple):
+    plan: Plan
+    inputs: Mapping[str, Data]
+
+
+class Source(NamedTuple):
+    kind: Literal["list", "glob", "file", "range", "matrix"]
+    argument: Data
+
+
+class Loop(NamedTuple):
+    source: Source
+    variable: str
+    each: Step
+    batch: int | None = None
+    sharded: bool = False
+
+
+class Step(NamedTuple):
+    id: str
+    body: Work | Members | Join | SubPlan | Loop
+    name: Template | None = None
+    condition: Condition | None = None
+    env: Mapping[str, Data] = NOTHING
+    working_directory: Template | None = None
+    timeout: float | None = None
+    schema: OutputSchema | None = None
+    rules: tuple[Rule, ...] = ()
+    save_to: Template | None = None
+    tolerance: Tolerance = Tolerance()
+    max_parallel: int | None = None
+    failure_mode: FailureMode = FailureMode.FAIL_FAST
+
+    @property
+    def kind(self) -> str:
+        body = self.body
+        if isinstance(body, Work):
+            return body.kind
+        if isinstance(body, Members):
+            return "steps" if body.order.sequential else "parallel"
+        return {Join: "join", SubPlan: "plan", Loop: "for_each"}[type(body)]
+
+    @property
+    def members(self) -> Members | None:
+        if isinstance(self.body, SubPlan):
+            return self.body.plan.members
+        return self.body if isinstance(self.body, Members) else None
+
+    def walk(self) -> Iterator[Step]:
+        """This step and all within it."""
+        yield self
+        if isinstance(self.body, Loop):
+            yield from self.body.each.walk()
+        elif self.members:
+            for step in self.members.steps:
+                yield from step.walk()
+
+
+class Plan(NamedTuple):
+    members: Members
+    name: str | None = None
+    input_defaults: Mapping[str, Json] = NOTHING
+    env: Mapping[str, Data] = NOTHING
+    working_directory: Template | None = None
+    secrets: tuple[str, ...] = ()
+    runners: tuple[RunnerSpec, ...] = ()
+    outputs: Mapping[str, Data] = NOTHING
+    budget: Budget | None = None
+    timeout: float | None = None
+    # Jobs in flight within this plan. The outermost plan always has one.
+    max_jobs: int | None = None
+    failure_mode: FailureMode = FailureMode.FAIL_FAST
+
+    def walk(self) -> Iterator[Step]:
+        for step in self.members.steps:
+            yield from step.walk()
+
+    def with_sub_plans(self) -> list[Plan]:
+        return [self, *(step.body.plan for step in self.walk() if isinstance(step.body, SubPlan))]

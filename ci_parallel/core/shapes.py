@@ -1,0 +1,83 @@
+"""The vocabulary in which the plan format, and each runner's settings, are declared."""
+
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
+
+from ci_parallel.core.bounds import HIGHEST_CEILING
+from ci_parallel.core.times import DURATION_PATTERN
+from ci_parallel.core.values import Json
+
+
+class Field(NamedTuple):
+    # Completes the sentence "KEY must be …".
+    wants: str
+    schema: Json
+    # "text": every scalar is the text that was written. "typed": so is any that JSON would alter.
+    # "kept": it holds steps or the like, which are checked in their own turn.
+    scalars: Literal["text", "typed", "json", "kept"] = "json"
+    # The keys of the value, where that is a mapping.
+    shape: "Shape | None" = None
+
+
+class Shape(NamedTuple):
+    noun: str
+    fields: Mapping[str, Field]
+    required: tuple[str, ...] = ()
+
+
+class RunnerKind(NamedTuple):
+    """What the loader needs to know about a runner `type`."""
+
+    serves: Literal["run", "http", "prompt"]
+    settings: Mapping[str, Field]
+    required: tuple[str, ...] = ()
+    # The keys of a prompt step that this runner can honour, beyond `system` and `resume`.
+    options: frozenset[str] = frozenset()
+    # Whether, with these settings, it can tell what a prompt cost.
+    knows_cost: Callable[[Mapping[str, Json]], bool] = lambda settings: "price" in settings
+
+
+def mapping(shape: Shape) -> Field:
+    return Field(f"a mapping of {', '.join(shape.fields)}", {"type": "object"}, shape=shape)
+
+
+def choice(*words: str) -> Field:
+    return Field(" or ".join(f"'{word}'" for word in words), {"enum": list(words)})
+
+
+def whole_number(least: int) -> Field:
+    return Field(f"a whole number, {least} or more", {"type": "integer", "minimum": least})
+
+
+SCALAR: Json = {"type": ["string", "number", "boolean"]}
+VARIABLE_NAME: Json = {"type": "string", "pattern": r"^[^=\s\u0000]+$"}
+
+TEXT = Field("a text", {**SCALAR, "minLength": 1}, "text")
+ANY_TEXT = Field("a text", SCALAR, "text")
+TEXTS = Field(
+    "a mapping of names to texts", {"type": "object", "additionalProperties": SCALAR}, "text"
+)
+ARGV = Field(
+    "a list: the program, then its arguments",
+    {"type": "array", "minItems": 1, "items": SCALAR},
+    "text",
+)
+FLAG = Field("true or false", {"type": "boolean"})
+DATA = Field("a mapping", {"type": "object"})
+AMOUNT = Field("a number, 0 or more", {"type": "number", "minimum": 0})
+POSITIVE = Field("a number above 0", {"type": "number", "exclusiveMinimum": 0})
+VARIABLE = Field("the name of an environment variable", VARIABLE_NAME)
+DURATION = Field(
+    "a duration above 0: seconds, or a text such as 500ms, 90s, 10m or 1h30m",
+    {
+        "type": ["number", "string"],
+        "exclusiveMinimum": 0,
+        "maximum": 10**9,
+        "pattern": DURATION_PATTERN,
+    },
+)
+# The loader lowers the maximum to the ceiling in force.
+LIMIT = Field("a limit", {"type": "integer", "minimum": 1, "maximum": HIGHEST_CEILING})
+
+RATE_SETTINGS = {"max_parallel": LIMIT, "requests_per_minute": POSITIVE}
+ENDPOINT_SETTINGS = {"url": TEXT, "api_key_env": VARIABLE, "headers": TEXTS}

@@ -1,0 +1,52 @@
+"""What each kind of job is asked to do, before its templates have values."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ci_parallel.core.expressions import Expression
+from ci_parallel.core.plan import NOTHING, Data
+from ci_parallel.core.scripts import Script
+from ci_parallel.core.templates import Template
+
+
+class RunSpec(NamedTuple):
+    command: Script | tuple[Template, ...]
+    # The command line that runs a script file, which stands in it as `{0}`. None: the default.
+    shell: tuple[str, ...] | None = None
+    stdin: Template | None = None
+
+
+class Poll(NamedTuple):
+    url: Template | None
+    until: Expression | None
+    every: float
+
+
+class Cancel(NamedTuple):
+    url: Template
+    method: Template
+
+
+class HttpSpec(NamedTuple):
+    url: Template
+    method: Template
+    headers: Mapping[str, Template] = NOTHING
+    query: Mapping[str, Data] = NOTHING
+    # In a tuple, because null is a JSON body too.
+    json: tuple[Data] | None = None
+    body: Template | None = None
+    expected: frozenset[int] = frozenset(range(200, 300))
+    follow_redirects: bool = True
+    poll: Poll | None = None
+    cancel: Cancel | None = None
+
+
+class PromptSpec(NamedTuple):
+    text: Template
+    system: Template | None = None
+    model: Template | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    # Whether it starts from the conversation so far, and whether it may add to the original.
+    recalls: bool = False
+    continues: bool = False

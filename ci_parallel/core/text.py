@@ -1,0 +1,25 @@
+"""A job's text, which may be too long, or too binary, to keep in a string."""
+
+from typing import Protocol, TypeAlias
+
+
+class StoredText(Protocol):
+    """Bytes in a file that lives as long as the run."""
+
+    @property
+    def path(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def read(self) -> str:
+        """All of it. Raises StepError past the stated limit."""
+
+    def slice(self, start: int, end: int) -> bytes: ...
+
+
+Text: TypeAlias = str | StoredText
+
+
+def whole(text: Text) -> str:
+    return text if isinstance(text, str) else text.read()

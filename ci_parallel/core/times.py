@@ -1,0 +1,48 @@
+"""Durations as plans write them, and moments as results do."""
+
+import re
+import time
+from functools import lru_cache
+
+_UNITS = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
+_NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
+_PART = re.compile(rf"({_NUMBER})(ms|s|m|h)")
+
+# The look-ahead refuses a duration of nothing.
+DURATION_PATTERN = rf"^(?=.*[1-9])(?:{_NUMBER}|(?:{_NUMBER}(?:ms|s|m|h) ?)+)$"
+
+
+def parse_duration(value: float | str) -> float:
+    """Seconds, from a number or a text that matches DURATION_PATTERN."""
+    if isinstance(value, str) and (parts := _PART.findall(value)):
+        return sum(float(number) * _UNITS[unit] for number, unit in parts)
+    return float(value)
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f}ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f}".removesuffix(".0") + "s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    parts = [(hours, "h"), (minutes, "m")] if hours else [(minutes, "m"), (rest, "s")]
+    return "".join(f"{count}{unit}" for count, unit in parts if count)
+
+
+@lru_cache(maxsize=64)
+def _format_second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+
+
+def format_moment(moment: float | None) -> str | None:
+    if moment is None:
+        return None
+    second, millisecond = divmod(int(moment * 1000 + 0.5), 1000)
+    return f"{_format_second(second)}.{millisecond:03d}Z"
+
+
+def parse_moment(text: str | None) -> float | None:
+    from datetime import datetime
+
+    return None if text is None else datetime.fromisoformat(text).timestamp()

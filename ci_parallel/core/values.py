@@ -1,0 +1,101 @@
+"""JSON values, and how they turn into text and back."""
+
+import json
+import math
+import re
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+from ci_parallel.core.bounds import MAX_DATA_NESTING
+
+Json: TypeAlias = Any
+
+_NUMBER = re.compile(r"-?\d{1,100}(\.\d+)?([eE][-+]?\d+)?")
+_WORDS = {"true": True, "false": False, "null": None}
+
+
+def to_text(value: Json) -> str:
+    """A string as it is; anything else as JSON."""
+    if isinstance(value, str):
+        return value
+    return str(value) if type(value) is int else json.dumps(value, ensure_ascii=False)
+
+
+def as_typed(text: str) -> Json:
+    """The JSON scalar that prints as exactly this text, else the text: `3.10` is not 3.1."""
+    if text in _WORDS:
+        return _WORDS[text]
+    if _NUMBER.fullmatch(text):
+        number = int(text) if text.lstrip("-").isdigit() else float(text)
+        if repr(number) == text:
+            return number
+    return text
+
+
+def _finite(text: str) -> float:
+    number = float(text)
+    if not math.isfinite(number):
+        raise ValueError(f"{text} is not a JSON number")
+    return number
+
+
+_decoder = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+
+
+def parse_json(text: str) -> Json:
+    """Parse only what can be written back as valid JSON. Raises ValueError."""
+    try:
+        value = _decoder.decode(text.removeprefix("\ufeff"))
+        too_deep = text.count("[") + text.count("{") > MAX_DATA_NESTING and _is_too_deep(value)
+    except RecursionError:
+        too_deep = True
+    if too_deep:
+        raise ValueError(f"it nests more than {MAX_DATA_NESTING} levels deep")
+    return value
+
+
+def _is_too_deep(value: Json) -> bool:
+    level = [value]
+    for _ in range(MAX_DATA_NESTING + 1):
+        level = [
+            child
+            for parent in level
+            if isinstance(parent, dict | list)
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+    return bool(level)
+
+
+def describe(value: Json) -> str:
+    """A value in a few words, for an error message."""
+    if isinstance(value, dict):
+        return "a mapping" if value else "an empty mapping"
+    if isinstance(value, list):
+        return "a list" if value else "an empty list"
+    if isinstance(value, str):
+        return repr(value) if len(value) <= 60 else f"a text of {len(value):,} characters"
+    return "nothing" if value is None else to_text(value)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str | None:
+    from difflib import get_close_matches
+
+    matches = get_close_matches(word, list(known), n=1)
+    return f"did you mean '{matches[0]}'?" if matches else None
+
+
+def one_of(word: str, known: Iterable[str], noun: str) -> str:
+    """How to mend a name that is not among the known ones."""
+    names = list(known)
+    if not names:
+        return f"there are no {noun}"
+    return did_you_mean(word, names) or f"the {noun} are: {listing(names, most=30)}"
+
+
+def listing(names: list[str], most: int = 10) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
