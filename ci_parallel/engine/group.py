@@ -1,0 +1,231 @@
+"""What every group does: start its members, count their failures, and merge their results."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from ci_parallel.core.errors import Code, Failure, StepError
+from ci_parallel.core.merging import output_of, response_of
+from ci_parallel.core.results import (
+    Export,
+    Reply,
+    Result,
+    Status,
+    Stop,
+    StopReason,
+    forgiven,
+    total_usage,
+)
+from ci_parallel.core.schemas import parse_output
+from ci_parallel.engine.limits import Gate, Purse
+from ci_parallel.engine.lineup import Lineup
+from ci_parallel.engine.node import Node, timed_out
+from ci_parallel.engine.tally import Severity, Tally
+
+
+class Merger(Node):
+    """A node whose result is made of other results: a group, or a join."""
+
+    tally: Tally
+    # The group's own fault, such as a timeout.
+    fault: Failure | None = None
+    halt: Stop | None = None
+    # Only a share of its work was done here, so its merged result is not judged.
+    is_partial = False
+
+    def merge(
+        self, members: Sequence[Result], failed: Sequence[Result], reply: Reply | None = None
+    ) -> None:
+        """`failed`: the members whose failures make this one fail."""
+        stop = next((one.stop for one in members if one.status is Status.CANCELLED), None)
+        result = self.ended(
+            Status.COMPLETED,
+            members=tuple(members),
+            reply=reply,
+            usage=total_usage([one.usage for one in members if one.kind != "join"]),
+            structured=self.step.schema is not None,
+        )
+        self.severity = self.tally.severity
+        acceptable = False
+        if self.fault:
+            result = result._replace(status=Status.FAILED, error=self.fault, own_fault=True)
+        elif failed:
+            code = Code.FOREACH_ITEM_FAILED if self.kind == "for_each" else Code.STEP_FAILED
+            error = Failure(code, self.tally.explain(failed, len(members)))
+            result = result._replace(status=Status.FAILED, error=error)
+            acceptable = not self.tally.fails_fast and not stop and self._may_accept(failed)
+        elif stop and self.halt:
+            error = Failure(Code.CANCELLED, self.halt.message)
+            result = result._replace(status=Status.CANCELLED, error=error, stop=self.halt)
+        elif unfinished := self._unfinished(members):
+            error = Failure(Code.STEP_FAILED, f"{unfinished.key} did not finish")
+            result = result._replace(status=Status.FAILED, error=error, own_fault=True)
+            self.severity = Severity.FATAL
+
+        if (result.status is Status.COMPLETED or acceptable) and not self.is_partial:
+            try:
+                result = self._checked(result)
+            except StepError as error:
+                result = result._replace(status=Status.FAILED, error=error.failure, own_fault=True)
+                acceptable = False
+        if self.is_partial:
+            self.end(result)
+        else:
+            self.conclude(result, acceptable=acceptable)
+
+    def _may_accept(self, failed: Sequence[Result]) -> bool:
+        return bool(self.step.rules) and self.severity is Severity.ORDINARY
+
+    def _unfinished(self, members: Sequence[Result]) -> Result | None:
+        """A member that was cancelled from elsewhere, as in a shard. That is never a pass."""
+        return next((one for one in members if one.status is Status.CANCELLED), None)
+
+    def _checked(self, result: Result) -> Result:
+        schema = self.step.schema
+        if schema is None:
+            return result
+        output = output_of(result)
+        if self.kind == "steps" and output is None:
+            response = response_of(result) or ""
+            return result._replace(reply=Reply(response, parse_output(response, schema)))
+        # A failed member's value is its error, which the plan has chosen to live with.
+        failed = {one.step_id for one in result.members if one.status is Status.FAILED}
+        schema.check(output, ignoring=failed if self.kind in ("parallel", "join") else ())
+        return result
+
+
+class Group(Merger, ABC):
+    lineup: Lineup
+    gates: tuple[Gate, ...] = ()
+    purses: tuple[Purse, ...] = ()
+    # `failure()` holds for a step that this group, or one around it, waited for.
+    follows_failure = False
+    # It waits for a sharded loop, so no shard has run it.
+    follows_shard = False
+    _timer: asyncio.TimerHandle | None = None
+
+    @abstractmethod
+    def open(self) -> int:
+        """Set up `lineup` and `tally`; returns the number of members. Raises StepError."""
+
+    @abstractmethod
+    def concurrent_group(self, position: int) -> str | None: ...
+
+    def begin(self) -> None:
+        if self.parent:
+            self.gates, self.purses = self.parent.gates, self.parent.purses
+        self.results: dict[int, Result] = {}
+        self.member_exports: dict[int, tuple[Export, ...]] = {}
+        try:
+            self.enter()
+            self.mark_started()
+            self._size = self.open()
+        except StepError as error:
+            self.fail_to_start(error.failure)
+            return
+        self.attempts = 1
+        if self.step.timeout:
+            self._timer = self.run.later(self.step.timeout, self._time_out)
+        self.advance()
+
+    def advance(self) -> None:
+        """Do all that needs no slot of the run, and queue for one if a job is next."""
+        while not self.result:
+            self.release_members()
+            node = self.lineup.next_group()
+            if node is None:
+                break
+            assert isinstance(node, Group)
+            node.begin()
+        if self.result:
+            return
+        if len(self.results) == self._size:
+            self._close()
+        elif self.lineup.wants_slot:
+            self.run.enqueue(self)
+
+    def release_members(self) -> None:
+        """Put members into the lineup as what they wait for ends."""
+
+    def member_ended(self, node: Node) -> None:
+        assert node.result
+        self.lineup.active.pop(node.position, None)
+        self.results[node.position] = node.result
+        if node.exports:
+            self.member_exports[node.position] = node.exports
+        self.run.stir(self)
+        if node.result.status is Status.FAILED and not node.result.tolerated:
+            self.member_fails(node.position, node.key, node.severity)
+
+    def would_tolerate(self, node: Node) -> bool:
+        return self.tally.has_room_for(node.position, node.severity)
+
+    def member_fails(self, position: int, key: str, severity: Severity) -> None:
+        """Called as soon as a member is sure to fail, which may be before it has ended."""
+        self.tally.add(position, severity)
+        if self.tally.stops_the_rest and not self.halt:
+            self.halt_members(Stop(StopReason.FAIL_FAST, key), from_within=True)
+            if self.parent:
+                self.parent.member_fails(self.position, key, self.tally.severity)
+
+    def stop(self, stop: Stop) -> None:
+        if self.launched_at is None:
+            super().stop(stop)
+        elif not self.result:
+            self.halt_members(stop, from_within=False)
+
+    def halt_members(self, stop: Stop, *, from_within: bool) -> None:
+        self.halt = self.halt or stop
+        self.run.stir(self)
+        self.stop_members(stop, among=None)
+
+    def stop_members(self, stop: Stop, among: Sequence[int] | None) -> None:
+        def is_hit(node: Node) -> bool:
+            if among is not None and node.position not in among:
+                return False
+            if stop.forced:
+                return True
+            if node.is_cleanup:
+                # Else a clean-up that hangs would outlast the timeout that should cover it.
+                return stop.reason is StopReason.TIMEOUT and node.launched_at is not None
+            # One that is failing is winding down already, and its `failure()` steps should run.
+            return not (stop.reason is StopReason.FAIL_FAST and self.is_failing(node.position))
+
+        for node in [*filter(is_hit, self.lineup.active.values()), *self.lineup.withdraw(is_hit)]:
+            node.stop(stop)
+
+    def is_failing(self, position: int) -> bool:
+        return position in self.tally.failed
+
+    def marked(self, position: int) -> Result:
+        """A member's result, marked if its failure is tolerated."""
+        result = self.results[position]
+        tolerated = position in self.tally.failed and not self.tally.exceeded
+        return forgiven(result) if tolerated else result
+
+    def merged_reply(self, members: Sequence[Result]) -> Reply | None:
+        return None
+
+    def _close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self.exports = tuple(
+            export
+            for position in sorted(self.member_exports)
+            for export in self.member_exports[position]
+        )
+        members = [self.marked(position) for position in sorted(self.results)]
+        positions = sorted(self.tally.failed) if self.tally.exceeded else []
+        failed = [self.results[position] for position in positions]
+        self.merge(members, failed, self.merged_reply(members))
+
+    def _time_out(self) -> None:
+        if self.result or (self.halt and self.halt.reason is StopReason.SIGNAL):
+            return
+        assert self.step.timeout
+        self.fault = timed_out(self.step.timeout)
+        self.halt_members(Stop(StopReason.TIMEOUT, self.key or "the plan"), from_within=False)
+        if self.parent:
+            self.parent.member_fails(self.position, self.key, self.tally.severity)

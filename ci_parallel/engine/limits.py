@@ -1,0 +1,75 @@
+"""What can keep a ready job from starting: a gate that is shut, or a budget that is spent."""
+
+from collections.abc import Callable
+
+from ci_parallel.core.errors import Code, Failure
+from ci_parallel.core.jobs import Limit
+from ci_parallel.core.plan import Budget
+from ci_parallel.core.results import Usage
+
+Later = Callable[[float, Callable[[], None]], object]
+
+
+class Gate:
+    """The state of one Limit: its slots, its pace, and any pause that a server asked for."""
+
+    def __init__(self, limit: Limit, later: Later) -> None:
+        self.limit = limit
+        self.in_use = 0
+        # Set once the runner's key is rejected or its quota is gone.
+        self.broken: Failure | None = None
+        self._later = later
+        self._width = self._full_width = limit.max_parallel or float("inf")
+        self._pacing = False
+        self._pauses = 0
+
+    @property
+    def is_open(self) -> bool:
+        return self.in_use < self._width and not self._pacing and not self._pauses
+
+    def take(self) -> None:
+        self.in_use += 1
+        if self.limit.requests_per_minute:
+            # Evenly spaced: providers enforce "60 a minute" as one a second.
+            self._pacing = True
+            self._later(60 / self.limit.requests_per_minute, self._end_pacing)
+
+    def give_back(self, *, succeeded: bool) -> None:
+        self.in_use -= 1
+        if succeeded and not self._pauses and self._width < self._full_width:
+            self._width += 1
+
+    def throttle(self, pause: float) -> None:
+        """A burst of refusals is one signal, so it halves the width once."""
+        if not self._pauses:
+            self._width = max(1, min(self._width, self.in_use + 1) // 2)
+        self._pauses += 1
+        self._later(pause, self._end_pause)
+
+    def _end_pacing(self) -> None:
+        self._pacing = False
+
+    def _end_pause(self) -> None:
+        self._pauses -= 1
+
+
+class Purse:
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._tokens = 0
+        self._usd = 0.0
+
+    def charge(self, usage: Usage) -> None:
+        self._tokens += usage.tokens
+        self._usd = round(self._usd + (usage.cost_usd or 0), 10)
+
+    @property
+    def spent(self) -> Failure | None:
+        tokens, usd = self._budget
+        if tokens is not None and self._tokens >= tokens:
+            what = f"{tokens:,} tokens"
+        elif usd is not None and self._usd >= usd:
+            what = f"{usd:g} USD"
+        else:
+            return None
+        return Failure(Code.BUDGET_EXCEEDED, f"not started: the budget of {what} is spent")

@@ -1,0 +1,104 @@
+"""A group's members that are ready, and the group's own limit on how many are in flight."""
+
+import heapq
+from collections import deque
+from collections.abc import Callable
+from enum import Enum, auto
+
+from ci_parallel.engine.job import JobNode
+from ci_parallel.engine.limits import Gate
+from ci_parallel.engine.node import Node
+
+# How many held-back items a loop looks past for one whose host is free.
+_LOOK_AHEAD = 1000
+
+
+class Turn(Enum):
+    """What came of offering a free slot to a group."""
+
+    TAKEN = auto()
+    # It has a job, but that job's runner has no room.
+    HELD_BACK = auto()
+    NO_JOB = auto()
+
+
+class Lineup:
+    def __init__(self, limit: int | None, refill: Callable[[], None] | None = None) -> None:
+        """`refill` adds the next item of a loop, so that items exist only once they are needed."""
+        self.active: dict[int, Node] = {}
+        self._limit = limit or float("inf")
+        self._refill = refill
+        self._ready: list[tuple[int, Node]] = []
+        # Jobs whose runner has no room. They hold no slot, so later members may pass them.
+        self._held: dict[tuple[Gate, ...], deque[JobNode]] = {}
+
+    def add(self, node: Node) -> None:
+        heapq.heappush(self._ready, (node.position, node))
+
+    @property
+    def wants_slot(self) -> bool:
+        return len(self.active) < self._limit and bool(self._ready or self._held)
+
+    def next_group(self) -> Node | None:
+        """Take the next member, if it is a group: those need no slot of the run."""
+        node = self._head() if len(self.active) < self._limit else None
+        if node is None or isinstance(node, JobNode):
+            return None
+        heapq.heappop(self._ready)
+        self.active[node.position] = node
+        return node
+
+    def offer_slot(self) -> Turn:
+        if len(self.active) >= self._limit:
+            return Turn.NO_JOB
+        if self._held and (job := self._release_held()):
+            self._launch(job)
+            return Turn.TAKEN
+        if self._may_pass_held() and isinstance(node := self._head(), JobNode):
+            heapq.heappop(self._ready)
+            if not node.prepare():
+                pass
+            elif node.is_admissible():
+                self._launch(node)
+            else:
+                self._held.setdefault(node.gates, deque()).append(node)
+            return Turn.TAKEN
+        return Turn.HELD_BACK if self._held else Turn.NO_JOB
+
+    def withdraw(self, wanted: Callable[[Node], bool]) -> list[Node]:
+        """Take out members that have not started, in order."""
+        waiting = [node for _, node in self._ready]
+        waiting += [job for jobs in self._held.values() for job in jobs]
+        taken = {node.position: node for node in waiting if wanted(node)}
+        self._ready = sorted(entry for entry in self._ready if entry[0] not in taken)
+        held = {
+            gates: deque(job for job in jobs if job.position not in taken)
+            for gates, jobs in self._held.items()
+        }
+        self._held = {gates: jobs for gates, jobs in held.items() if jobs}
+        return [taken[position] for position in sorted(taken)]
+
+    def _head(self) -> Node | None:
+        if self._refill and not self._ready:
+            self._refill()
+        return self._ready[0][1] if self._ready else None
+
+    def _launch(self, job: JobNode) -> None:
+        self.active[job.position] = job
+        job.launch()
+
+    def _release_held(self) -> JobNode | None:
+        free = [jobs for jobs in self._held.values() if jobs[0].is_admissible()]
+        if not free:
+            return None
+        jobs = min(free, key=lambda jobs: jobs[0].position)
+        job = jobs.popleft()
+        if not jobs:
+            del self._held[job.gates]
+        return job
+
+    def _may_pass_held(self) -> bool:
+        if not self._held or not self._refill:
+            return True
+        varies = any(gate.limit.varies_by_item for gates in self._held for gate in gates)
+        return varies and sum(map(len, self._held.values())) < _LOOK_AHEAD

@@ -1,0 +1,57 @@
+"""A plan, the outermost or one within it: a list with inputs, settings and outputs of its own."""
+
+from collections.abc import Sequence
+
+from ci_parallel.core.errors import StepError
+from ci_parallel.core.jobs import Limit
+from ci_parallel.core.plan import Plan, SubPlan
+from ci_parallel.core.results import Reply, Result, Status
+from ci_parallel.core.templates import render
+from ci_parallel.core.values import Json, to_text
+from ci_parallel.core.views import Steps
+from ci_parallel.engine.limits import Gate, Purse
+from ci_parallel.engine.lists import ListGroup
+from ci_parallel.engine.node import with_env
+
+
+class PlanGroup(ListGroup):
+    @property
+    def plan(self) -> Plan:
+        assert isinstance(self.step.body, SubPlan)
+        return self.step.body.plan
+
+    def open(self) -> int:
+        assert isinstance(self.step.body, SubPlan)
+        plan, outer = self.plan, self.scope.names
+        inputs = {**plan.input_defaults, **render(dict(self.step.body.inputs), outer)}
+        names = {**self.run.names, "env": outer["env"], "inputs": inputs, "step": Steps()}
+        scope = self.scope._replace(names=names, conversations={})
+        scope = with_env(scope, render(dict(plan.env), names))
+        if plan.working_directory:
+            scope = scope._replace(directory=plan.working_directory.text(scope.names))
+        declared = {runner.name: scope.names for runner in plan.runners}
+        self.scope = scope._replace(runner_names={**scope.runner_names, **declared})
+        if plan.budget:
+            self.purses += (Purse(plan.budget),)
+        if plan.max_jobs and self.parent:
+            self.gates += (Gate(Limit(self.key, plan.max_jobs), self.run.later),)
+        return super().open()
+
+    def merged_reply(self, members: Sequence[Result]) -> Reply:
+        outputs: dict[str, Json] = {}
+        for name, data in self.plan.outputs.items():
+            try:
+                outputs[name] = render(data, self.scope.names)
+            except StepError as error:
+                outputs[name] = None
+                self._output_failed(name, error, members)
+        return Reply(to_text(outputs), outputs)
+
+    def _output_failed(self, name: str, error: StepError, members: Sequence[Result]) -> None:
+        if self.is_partial or self.halt or self.tally.exceeded:
+            return
+        message = f"output '{name}': {error}"
+        if any(one.status is Status.FAILED for member in members for one in member.walk()):
+            self.run.notice(f"{message}; it is null", is_warning=True)
+        else:
+            self.fault = self.fault or error.failure._replace(message=message)

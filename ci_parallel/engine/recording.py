@@ -1,0 +1,69 @@
+"""What shards have done, for `merge` to take as it stands instead of running it again."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ci_parallel.core.errors import UsageError
+from ci_parallel.core.events import StepEnded, StepsPlanned, StepStarted
+from ci_parallel.core.results import Result, Status
+from ci_parallel.core.values import Json
+from ci_parallel.engine.node import Node
+from ci_parallel.engine.tally import Severity, severity_of
+
+
+class Shard(NamedTuple):
+    number: int
+    total: int
+
+
+def parse_shard(text: str) -> Shard:
+    match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text.replace(" ", ""))
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise UsageError(f"a shard is I/N with I from 1 to N, as in 2/4, not '{text}'")
+    return Shard(int(match[1]), int(match[2]))
+
+
+class Recording(NamedTuple):
+    # By key. A sharded loop's items are here; so is each step beside or before such a loop.
+    ends: Mapping[str, StepEnded]
+    # The items of each sharded loop that the shards reached.
+    loops: Mapping[str, Sequence[Json]]
+
+    def items(self, key: str) -> Sequence[Json] | None:
+        return self.loops.get(key)
+
+    def covers(self, node: Node, *, holds_shard: bool) -> bool:
+        if not holds_shard:
+            return node.key in self.ends
+        return any(f"{key}/".startswith((f"{node.key}/", f"{node.key}[")) for key in self.loops)
+
+    def replay(self, node: Node) -> None:
+        ended = self.ends[node.key]
+        result = ended.result
+        self._announce(node, result)
+        if result.status is Status.FAILED:
+            severities = {severity_of(fault.error.code) for fault in result.faults()}
+            node.severity = (
+                Severity.FATAL if severities - {Severity.ORDINARY} else Severity.ORDINARY
+            )
+            # Whether the group tolerates it is decided anew, over all shards.
+            is_own_choice = result.is_job and node.step.tolerance.allowance(1) > 0
+            result = result._replace(tolerated=is_own_choice and result.tolerated)
+        replies = [one.reply for one in result.walk() if one.reply]
+        node.exports = tuple(reply.export for reply in replies if reply.export)
+        node.end(result, ended.request)
+
+    def _announce(self, node: Node, result: Result) -> None:
+        """Emit all that led up to a result, so that the merged turn log is whole."""
+        emit, key = node.run.emit, result.key
+        if result.launched_at is not None:
+            at = result.launched_at
+            emit(StepStarted(at, key, result.step_id, result.kind, result.name, result.item))
+        if members := result.own_members:
+            keys, jobs = [one.key for one in members], sum(one.is_job for one in members)
+            at = result.launched_at or result.completed_at
+            emit(StepsPlanned(at, key, result.kind, keys, jobs))
+            for member in members:
+                self._announce(node, member)
+                emit(self.ends[member.key]._replace(result=member))

@@ -1,0 +1,207 @@
+"""The one owner of a run's state.
+
+Tasks and timers only post to its inbox. It records all that has happened, lets the groups apply
+their failure policies, and only then admits more work, so a failure never lets one more job slip in.
+"""
+
+import asyncio
+import random
+from collections import OrderedDict, deque
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any
+
+from ci_parallel.core.bounds import MAX_ITEMS
+from ci_parallel.core.errors import Failure, StepError
+from ci_parallel.core.events import Listener, Notice
+from ci_parallel.core.files import FILES, Files
+from ci_parallel.core.jobs import Limit, Runner, Scope
+from ci_parallel.core.lookup import Names
+from ci_parallel.core.plan import Join, Loop, Members, Plan, Step, SubPlan, Work
+from ci_parallel.core.results import Item, Outcome, Stop
+from ci_parallel.core.values import Json
+from ci_parallel.engine.group import Group
+from ci_parallel.engine.job import JobNode
+from ci_parallel.engine.joins import JoinNode
+from ci_parallel.engine.limits import Gate
+from ci_parallel.engine.lineup import Turn
+from ci_parallel.engine.lists import ListGroup
+from ci_parallel.engine.loops import LoopGroup
+from ci_parallel.engine.node import Node
+from ci_parallel.engine.outcome import outcome_of
+from ci_parallel.engine.plans import PlanGroup
+from ci_parallel.engine.recording import Recording, Shard
+
+_NODE_TYPES: dict[type, type[Node]] = {
+    Work: JobNode,
+    Members: ListGroup,
+    SubPlan: PlanGroup,
+    Loop: LoopGroup,
+    Join: JoinNode,
+}
+
+
+class Scheduler:
+    def __init__(
+        self,
+        plan: Plan,
+        *,
+        names: Names,
+        runner: Runner,
+        files: Files,
+        sources: Callable[[str, Json], Sequence[Json]],
+        emit: Listener,
+        epoch: float = 0.0,
+        jitter: Callable[[], float] = random.random,
+        shard: Shard | None = None,
+        recording: Recording | None = None,
+    ) -> None:
+        """`names` holds `inputs`, `env` and what else every template may read.
+
+        `sources` turns a `for_each` source into items. `epoch` is the time of day at which the
+        event loop's clock read zero; that clock is the only one used here.
+        """
+        self.names = {**names, FILES: files}
+        self.runner = runner
+        self.files = files
+        self.sources = sources
+        self.emit = emit
+        self.jitter = jitter
+        self.shard = shard
+        self.recording = recording
+        self.items_left = MAX_ITEMS
+        # Each job between two attempts, and whether its wait is over.
+        self.waiting_to_retry: dict[JobNode, bool] = {}
+
+        self._loop = asyncio.get_running_loop()
+        self._epoch = epoch
+        self._slots = plan.max_jobs or 1
+        self._running: dict[asyncio.Task[None], JobNode] = {}
+        self._gates: dict[Limit, Gate] = {}
+        self._inbox: deque[Callable[[], None]] = deque()
+        self._wake_up: asyncio.Future[None] | None = None
+        # Groups in which something has changed, and groups in line for a slot.
+        self._stirred: dict[Group, None] = {}
+        self._rotation: OrderedDict[Group, None] = OrderedDict()
+        self._stops: list[Stop] = []
+
+        body = SubPlan(plan, names["inputs"])
+        step = Step("", body, timeout=plan.timeout, failure_mode=plan.failure_mode)
+        self._root = PlanGroup(self, None, 0, "", step, Scope(self.names))
+
+    async def run(self) -> Outcome:
+        """To stop it, call `stop`: cancelling this coroutine gives up on the results."""
+        try:
+            await asyncio.sleep(0)  # a signal that came while we were setting up starts nothing
+            self._root.begin()
+            while True:
+                while self._inbox:
+                    self._inbox.popleft()()
+                self._admit()
+                if self._root.result:
+                    return outcome_of(self._root.result, self._root.exports, self._stops)
+                if not self._inbox:
+                    self._wake_up = self._loop.create_future()
+                    await self._wake_up
+        finally:
+            for task in self._running:
+                task.cancel()
+            if self._running:
+                await asyncio.wait(self._running)
+
+    def stop(self, stop: Stop) -> None:
+        self._post(partial(self.stop_now, stop))
+
+    # What nodes may ask for
+
+    def stop_now(self, stop: Stop) -> None:
+        if not self._root.result:
+            self._stops.append(stop)
+            self._root.stop(stop)
+
+    def now(self) -> float:
+        return self._epoch + self._loop.time()
+
+    def later(self, delay: float, action: Callable[[], None]) -> asyncio.TimerHandle:
+        return self._loop.call_later(delay, self._post, action)
+
+    def notice(self, message: str, *, is_warning: bool = False) -> None:
+        self.emit(Notice(message, is_warning))
+
+    def make_node(
+        self,
+        parent: Group,
+        position: int,
+        key: str,
+        step: Step,
+        scope: Scope,
+        item: Item | None = None,
+    ) -> Node:
+        return _NODE_TYPES[type(step.body)](self, parent, position, key, step, scope, item)
+
+    def stir(self, group: Group) -> None:
+        self._stirred[group] = None
+
+    def enqueue(self, group: Group) -> None:
+        self._rotation[group] = None
+
+    def start_task(self, job: JobNode, attempt: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._loop.create_task(attempt)
+        self._running[task] = job
+        # A task cancelled before its first step runs no `finally`, so the slot is freed here.
+        task.add_done_callback(self._task_done)
+        return task
+
+    def gates_for(self, limits: tuple[Limit, ...]) -> tuple[Gate, ...]:
+        for limit in limits:
+            if limit not in self._gates:
+                self._gates[limit] = Gate(limit, self.later)
+        return tuple([self._gates[limit] for limit in limits])
+
+    def break_gates(self, gates: Sequence[Gate], failure: Failure) -> None:
+        """The runner is of no more use, so its other jobs fail now, and for the same reason."""
+        for gate in gates:
+            if not gate.broken:
+                gate.broken = failure
+                for job in self._running.values():
+                    if gate in job.gates:
+                        job.interrupt(StepError(*failure))
+                for job in self.waiting_to_retry:
+                    self.waiting_to_retry[job] |= gate in job.gates
+
+    # The loop itself
+
+    def _post(self, action: Callable[[], None]) -> None:
+        self._inbox.append(action)
+        if self._wake_up and not self._wake_up.done():
+            self._wake_up.set_result(None)
+
+    def _task_done(self, task: asyncio.Task[None]) -> None:
+        self._post(lambda: self._running.pop(task).attempt_ended())
+
+    def _admit(self) -> None:
+        while True:
+            while self._stirred:
+                self._stirred.popitem()[0].advance()
+            if len(self._running) >= self._slots or not self._fill_one_slot():
+                return
+
+    def _fill_one_slot(self) -> bool:
+        """Retries go first. Then groups take turns, so that a big loop starves nobody."""
+        for job, is_due in self.waiting_to_retry.items():
+            if is_due and job.is_admissible():
+                del self.waiting_to_retry[job]
+                job.launch()
+                return True
+        idle = []
+        for group in self._rotation:
+            turn = group.lineup.offer_slot()
+            if turn is Turn.TAKEN:
+                self._rotation.move_to_end(group)
+                self.stir(group)
+                break
+            if turn is Turn.NO_JOB:
+                idle.append(group)
+        for group in idle:
+            del self._rotation[group]
+        return bool(self._stirred)

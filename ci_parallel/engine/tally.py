@@ -1,0 +1,97 @@
+"""A group's count of failures, and what it then says about them."""
+
+from collections.abc import Iterator, Sequence
+from enum import Enum, auto
+
+from ci_parallel.core.errors import NEVER_TOLERATED, Code
+from ci_parallel.core.plan import FailureMode, Step
+from ci_parallel.core.results import Result, Status
+from ci_parallel.core.values import plural
+
+_MOST_LISTED = 100
+
+
+class Severity(Enum):
+    ORDINARY = auto()
+    # Never tolerated.
+    FATAL = auto()
+    # Never tolerated, but cancels nothing: the calls in flight are paid for already.
+    UNPAID = auto()
+
+
+def severity_of(code: Code) -> Severity:
+    if code is Code.BUDGET_EXCEEDED:
+        return Severity.UNPAID
+    return Severity.FATAL if code in NEVER_TOLERATED else Severity.ORDINARY
+
+
+class Tally:
+    def __init__(self, step: Step, members: int) -> None:
+        self.allowance = step.tolerance.allowance(members)
+        self.fails_fast = step.failure_mode is FailureMode.FAIL_FAST
+        self.failed: dict[int, Severity] = {}
+        self._counts = dict.fromkeys(Severity, 0)
+
+    def add(self, position: int, severity: Severity) -> None:
+        """A group is counted as soon as it is sure to fail, and again when it has ended."""
+        self.remove(position)
+        self.failed[position] = severity
+        self._counts[severity] += 1
+
+    def remove(self, position: int) -> None:
+        if severity := self.failed.pop(position, None):
+            self._counts[severity] -= 1
+
+    def has_room_for(self, position: int, severity: Severity) -> bool:
+        others = len(self.failed) - (position in self.failed)
+        return severity is Severity.ORDINARY and others < self.allowance and not self.exceeded
+
+    @property
+    def exceeded(self) -> bool:
+        return bool(self.failed) and (self._is_urgent or bool(self._counts[Severity.UNPAID]))
+
+    @property
+    def stops_the_rest(self) -> bool:
+        return self.fails_fast and self._is_urgent
+
+    @property
+    def severity(self) -> Severity:
+        if self._counts[Severity.UNPAID]:
+            return Severity.FATAL if self._is_urgent else Severity.UNPAID
+        return Severity.FATAL if self._counts[Severity.FATAL] else Severity.ORDINARY
+
+    @property
+    def _is_urgent(self) -> bool:
+        return (
+            bool(self._counts[Severity.FATAL]) or self._counts[Severity.ORDINARY] > self.allowance
+        )
+
+    def explain(self, failed: Sequence[Result], members: int) -> str:
+        """Why the group fails. `failed` is in plan order."""
+        over = f" ({len(failed):,} failed, {self.allowance:,} tolerated)" if self.allowance else ""
+        if self.fails_fast:
+            return _sentence(failed[0]) + over
+        causes = list({cause.key: cause for one in failed for cause in _causes(one)}.values())
+        noun = "item" if failed[0].item else "step"
+        lines = [f"{len(failed):,} of {plural(members, noun)} failed:"]
+        lines += [f"- {_sentence(cause)}" for cause in causes[:_MOST_LISTED]]
+        if len(causes) > _MOST_LISTED:
+            lines.append(f"- and {len(causes) - _MOST_LISTED:,} more, listed under `failures`")
+        if self.severity is Severity.ORDINARY:
+            lines.append(
+                f"To pass anyway, set `tolerate` to a number, a percentage or `all`{over}."
+            )
+        return "\n".join(lines)
+
+
+def _sentence(result: Result) -> str:
+    who = f"item {result.item.position} ({result.key})" if result.item else result.key
+    return f"{who} failed: {result.error.message if result.error else ''}"
+
+
+def _causes(result: Result) -> Iterator[Result]:
+    failed = [one for one in result.members if one.status is Status.FAILED and not one.tolerated]
+    if result.own_fault or not failed:
+        yield result
+    for member in failed:
+        yield from _causes(member)
