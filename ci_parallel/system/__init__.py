@@ -1,0 +1,1 @@
+"""Processes, files, HTTP, signals and redaction. Knows no plan."""

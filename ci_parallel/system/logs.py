@@ -1,0 +1,72 @@
+"""`logs/`: all that a job printed, redacted as it is written."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from ci_parallel.system.disk import write_all
+
+LOGS = "logs"
+_LONGEST_STEM = 180
+_AS_FILE_NAME = str.maketrans({"[": ".", "/": ".", "]": None})
+_PLAIN = re.compile(r"[\w.-]+", re.ASCII)
+
+
+def log_name(key: str) -> str:
+    """`review[3]/diff` is `logs/review.3.diff.log`."""
+    stem = key.translate(_AS_FILE_NAME)
+    if len(stem) > _LONGEST_STEM or not _PLAIN.fullmatch(stem):
+        digest = hashlib.sha256(key.encode(errors="replace")).hexdigest()[:16]
+        stem = f"{re.sub(r'[^A-Za-z0-9._-]', '_', stem[:100])}.{digest}"
+    return f"{LOGS}/{stem}.log"
+
+
+class Logs:
+    def __init__(self, folder: Path, on_fault: Callable[[str, OSError], None]) -> None:
+        self.folder = folder
+        self.on_fault = on_fault
+
+    def file_for(self, key: str) -> "LogFile":
+        return LogFile(self, log_name(key))
+
+
+class LogFile:
+    """Made on the first write, so that a silent job leaves no file."""
+
+    __slots__ = ("_descriptor", "_logs", "exists", "name")
+
+    def __init__(self, logs: Logs, name: str) -> None:
+        self._logs = logs
+        self._descriptor = -1
+        self.name = name
+        self.exists = False
+
+    def write(self, data: bytes) -> None:
+        if not data:
+            return
+        try:
+            if self._descriptor < 0:
+                mode = os.O_APPEND if self.exists else os.O_APPEND | os.O_TRUNC
+                path = f"{self._logs.folder}/{self.name}"
+                self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | mode, 0o666)
+                self.exists = True
+            write_all(self._descriptor, data)
+        except OSError as error:
+            self.report(error)
+
+    def report(self, error: OSError) -> None:
+        self._logs.on_fault(self.name, error)
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+            self._descriptor = -1
+
+
+class NoLog(LogFile):
+    """For a process whose output is itself a secret."""
+
+    def write(self, data: bytes) -> None:
+        """Keeps nothing."""

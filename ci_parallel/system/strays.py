@@ -1,0 +1,76 @@
+"""Processes that have left their job's group, by `setsid` or a double fork. Linux only."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class _Entry(NamedTuple):
+    parent: int
+    session: int
+
+
+class Strays:
+    def __init__(self, marker: str, *, owns_process: bool) -> None:
+        """If the process is ours alone, orphans are made our children, so none can hide.
+
+        Inside somebody else's program they are known only by the marker in their environment.
+        """
+        self._marker = f"{marker}=1\0".encode()
+        self.adopts = owns_process and _become_subreaper()
+        # `server & exec ci-parallel …` leaves us with children that are no job's.
+        self._bystanders = set(_descendants(_process_table())) if self.adopts else set()
+
+    def find(self) -> list[int]:
+        table = _process_table()
+        found = {pid for pid in table if self._is_marked(pid)}
+        if self.adopts:
+            sessions = {
+                os.getsid(0),
+                *(table[pid].session for pid in self._bystanders & set(table)),
+            }
+            found.update(pid for pid in _descendants(table) if table[pid].session not in sessions)
+        return sorted(found)
+
+    def _is_marked(self, pid: int) -> bool:
+        with suppress(OSError):
+            return self._marker in Path(f"/proc/{pid}/environ").read_bytes()
+        return False
+
+
+def _become_subreaper() -> bool:
+    if sys.platform == "linux":
+        with suppress(ImportError, OSError, AttributeError):
+            import ctypes
+
+            return bool(ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
+    return False
+
+
+def _process_table() -> dict[int, _Entry]:
+    """Every living process; a zombie is not one."""
+    table = {}
+    for name in os.listdir("/proc") if sys.platform == "linux" else ():
+        if name.isdigit():
+            with (
+                suppress(OSError, ValueError),
+                open(f"/proc/{name}/stat", "rb", buffering=0) as stat,
+            ):
+                state, parent, _, session = stat.read(1024).rpartition(b")")[2].split()[:4]
+                if state != b"Z":
+                    table[int(name)] = _Entry(int(parent), int(session))
+    return table
+
+
+def _descendants(table: dict[int, _Entry]) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for pid, entry in table.items():
+        children.setdefault(entry.parent, []).append(pid)
+    found = list(children.get(os.getpid(), ()))
+    for pid in found:
+        found += children.pop(pid, ())
+    return found

@@ -1,0 +1,99 @@
+"""The folder that a plan's paths are relative to, and that `read` and `save_to` stay inside."""
+
+import shutil
+from pathlib import Path
+from typing import BinaryIO
+
+from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
+from ci_parallel.core.errors import Code, StepError, TemplateError
+from ci_parallel.core.text import Text
+from ci_parallel.core.values import describe
+from ci_parallel.system.disk import reason, replacing
+from ci_parallel.system.encoding import decode_file
+from ci_parallel.system.scratch import Scratch
+
+_LONGEST_NAME = 255
+
+
+class Workspace:
+    def __init__(self, root: Path, scratch: Scratch, *, boundary: Path | None = None) -> None:
+        """`boundary` is the checkout, where `root` is only a folder within it."""
+        self.root = root.resolve()
+        self._boundary = (boundary or root).resolve()
+        self._scratch = scratch
+
+    def read(self, path: str) -> str:
+        try:
+            return read_text_file(self._inside(path, "read"))
+        except OSError as error:
+            raise TemplateError(f"cannot read {describe(path)}: {reason(error)}") from None
+        except ValueError as error:
+            raise TemplateError(f"cannot read {describe(path)}: {error}") from None
+
+    def target(self, path: str) -> str:
+        target = self._inside(path, "save_to")
+        if not path or path.endswith("/") or target.is_dir():
+            raise TemplateError(f"save_to: {describe(path)} is a folder; name a file")
+        if ".git" in target.relative_to(self._boundary).parts:
+            raise TemplateError(f"save_to: {describe(path)} is inside git's own folder")
+        return str(target)
+
+    def save(self, path: str, text: Text) -> None:
+        target = Path(self.target(path))
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(target) as file:
+                _copy(text, file)
+        except OSError as error:
+            message = f"save_to: cannot write {describe(path)}: {reason(error)}"
+            raise StepError(Code.OUTPUT_ERROR, message) from None
+
+    def holding(self, text: Text) -> str:
+        """A copy, because the job that is given it may well change or move it."""
+        path = self._scratch.new_path()
+        try:
+            with open(path, "wb") as file:
+                _copy(text, file)
+        except OSError as error:
+            raise StepError(Code.OUTPUT_ERROR, f"cannot write {path}: {reason(error)}") from None
+        return path
+
+    def _inside(self, path: str, purpose: str) -> Path:
+        try:
+            if any(len(part.encode(errors="replace")) > _LONGEST_NAME for part in path.split("/")):
+                raise ValueError("a name in it is too long")
+            resolved = (self.root / path).resolve()
+            resolved.exists()
+        except (ValueError, OSError, RuntimeError) as error:
+            why = reason(error) if isinstance(error, OSError) else error
+            raise TemplateError(
+                f"{purpose}: {describe(path)} is not a usable path: {why}"
+            ) from None
+        if not resolved.is_relative_to(self._boundary):
+            raise TemplateError(f"{purpose}: {describe(path)} is outside the workspace")
+        return resolved
+
+
+def read_text_file(path: Path, most: int = MAX_TEXT_BYTES) -> str:
+    """Raises OSError, or ValueError for a file that is too large or is not text."""
+    return decode_file(read_bounded(path, most))
+
+
+def read_bounded(path: Path, most: int) -> bytes:
+    with path.open("rb") as file:
+        return read_at_most(file, most)
+
+
+def read_at_most(file: BinaryIO, most: int) -> bytes:
+    data = file.read(most + 1)
+    if len(data) > most:
+        raise ValueError(f"it is larger than the limit of {most // MIB} MiB")
+    return data
+
+
+def _copy(text: Text, file: BinaryIO) -> None:
+    if isinstance(text, str):
+        file.write(text.encode(errors="replace"))
+    else:
+        with open(text.path, "rb") as source:
+            shutil.copyfileobj(source, file)
