@@ -1,0 +1,1 @@
+"""From YAML to a checked plan: positions, diagnostics, settings and schemas."""

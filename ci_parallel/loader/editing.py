@@ -1,0 +1,237 @@
+"""`set`: changes one value in a plan's text, and leaves every other character as it was."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ci_parallel.core.errors import UsageError
+from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
+from ci_parallel.loader.format import SPELLINGS, canonical
+from ci_parallel.loader.load import PlanText
+from ci_parallel.loader.overrides import (
+    DEFAULTS_PATH,
+    Assignment,
+    Override,
+    no_such_step,
+    parse_assignment,
+)
+from ci_parallel.loader.plans import as_mapping
+from ci_parallel.loader.problems import Origin, Problems, Spot
+from ci_parallel.loader.steps import id_of
+from ci_parallel.loader.tree import Map, Seq, bare
+from ci_parallel.system.disk import reason, replacing
+from ci_parallel.system.encoding import encoding_of
+
+_LINE_START = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
+_SAFE_UNQUOTED = re.compile(r"[\w./%+-]+(?: [\w./%+=$-]+)*")
+
+
+def edit(source: PlanText, assignments: Sequence[str]) -> PlanText:
+    """Raises PlanError. Whether the result is a valid plan is for the loader to say."""
+    text = source.text
+    for assignment in assignments:
+        problems = Problems()
+        override = parse_assignment(Assignment(assignment, assignment), problems)
+        problems.raise_any()
+        assert override
+        text = _Editor(Origin(source.name, text), override).edited()
+    return source._replace(text=text)
+
+
+def save(path: Path, text: str) -> None:
+    """In the encoding that the file has."""
+    try:
+        old = path.read_bytes()
+        encoding = encoding_of(old)
+        if old.startswith(codecs.BOM_UTF16_BE):
+            encoding, text = "utf-16-be", "\ufeff" + text
+        with replacing(path) as file:
+            file.write(text.encode(encoding, errors="replace"))
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {reason(error)}") from None
+
+
+def _parse(origin: Origin) -> Parsed:
+    problems = Problems()
+    try:
+        return parse_yaml(origin, problems)
+    except UnreadableError:
+        raise problems.error() from None
+
+
+def _steps_in(parent: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Map]]:
+    for key in ("steps", "parallel") if isinstance(parent, Map) else ():
+        for position, step in enumerate(parent[key] if isinstance(parent.get(key), Seq) else ()):
+            if isinstance(step, Map):
+                inner = (*path, id_of(step, position))
+                yield inner, step
+                yield from _steps_in(step, inner)
+                yield from _steps_in(step.get("plan"), inner)
+
+
+def _target(plan: Any, path: tuple[str, ...]) -> Any:
+    return plan.get("defaults") if path == DEFAULTS_PATH else dict(_steps_in(plan)).get(path)
+
+
+class _Editor:
+    def __init__(self, origin: Origin, override: Override) -> None:
+        self._origin = origin
+        self._text = origin.text
+        self._override = override
+        self._starts = [
+            0,
+            *(line_end.end() for line_end in _LINE_START.finditer(self._text)),
+            len(self._text),
+        ]
+        self._newline = "\r\n" if "\r\n" in self._text else "\n"
+        self._is_json = self._text.lstrip().startswith(("{", "["))
+
+    def edited(self) -> str:
+        override, parsed = self._override, _parse(self._origin)
+        plan = as_mapping(parsed)
+        target = _target(plan, override.path) if isinstance(plan, Map) else None
+        if isinstance(target, Map):
+            text = self._set_in(target)
+        elif override.path == DEFAULTS_PATH and isinstance(plan, Map) and target is None:
+            text = self._add_defaults(parsed, plan)
+        else:
+            known = [path for path, _ in _steps_in(plan)]
+            raise Problems().fatal(override.value.spot, *no_such_step(override.path, known))
+        self._check_nothing_else_changed(plan, text)
+        return text
+
+    def _set_in(self, target: Map) -> str:
+        key = self._override.key
+        own = [
+            name
+            for name in target
+            if target.spot[1:3] <= target.key_spots[name][1:3] < target.spot[3:5]
+        ]
+        written = next((name for name in own if canonical(name) == canonical(key)), None)
+        if written is None:
+            return self._insert(target, own, key, self._value())
+        key_spot, spot = target.key_spots[written], target.spots[written]
+        start, end = self._span(spot)
+        if start == end or spot.line > key_spot.line:
+            start = self._text.index(":", self._span(key_spot)[1]) + 1
+            text = f"{self._text[:start]} {self._value()}{self._text[max(start, end) :]}"
+        else:
+            text = self._text[:start] + self._value() + self._text[end:]
+        if not _takes_same_values(written, key) or self._override.text == "0":
+            start, end = self._span(key_spot)
+            text = text[:start] + self._quoted(key) + text[end:]
+        return text
+
+    def _insert(self, target: Map, own: list[str], key: str, value: str) -> str:
+        entry = f"{self._quoted(key)}: {value}"
+        opening = self._offset(target.spot.line, target.spot.column)
+        if not own:
+            at = self._text.index("{", opening) + 1 if not target else self._span(target.spot)[1]
+            entry = entry if not target else f"{self._newline}{' ' * target.spot.column}{entry}"
+            return self._text[:at] + entry + self._text[at:]
+        first = target.key_spots[own[0]]
+        at, indent = self._offset(first.line, first.column), self._newline + " " * first.column
+        if "{" in self._text[opening:at]:
+            gap = " " if first.line == target.spot.line else indent
+            return f"{self._text[:at]}{entry},{gap}{self._text[at:]}"
+        one_liners = [
+            name for name in own if target.spots[name].end_line == target.key_spots[name].line
+        ]
+        if not one_liners:
+            return self._text[:at] + entry + indent + self._text[at:]
+        line = target.key_spots[one_liners[-1]].line
+        at = self._offset(line, len(self._origin.lines[line]))
+        return self._text[:at] + indent + entry + self._text[at:]
+
+    def _add_defaults(self, parsed: Parsed, plan: Map) -> str:
+        entry, newline = f"{self._quoted(self._override.key)}: {self._value()}", self._newline
+        start, end = self._span(parsed.spot)
+        before, after = self._text[:start], self._text[start:]
+        if self._is_json and isinstance(parsed.value, Seq):
+            return f'{before}{{"defaults": {{{entry}}}, "steps": {self._text[start:end]}}}{self._text[end:]}'
+        if self._is_json:
+            return self._insert(plan, list(plan), "defaults", f"{{{entry}}}")
+        if isinstance(parsed.value, Seq):
+            at = self._starts[parsed.spot.line]
+            return f"{self._text[:at]}defaults:{newline}  {entry}{newline}steps:{newline}{self._text[at:]}"
+        if "defaults" in plan:
+            line = plan.key_spots["defaults"].line
+            at = self._offset(line, len(self._origin.lines[line]))
+            return f"{self._text[:at]}{newline}  {entry}{self._text[at:]}"
+        indent = newline + " " * parsed.spot.column
+        return f"{before}defaults:{indent}  {entry}{indent}{after}"
+
+    def _check_nothing_else_changed(self, plan: Map, text: str) -> None:
+        """An anchor could carry the edit to other steps, and an unusual layout could mislead us."""
+        override = self._override
+
+        def without_the_key(node: Any, target: Any) -> Any:
+            if isinstance(node, Map):
+                kept = [
+                    key
+                    for key in node
+                    if node is not target or canonical(key) != canonical(override.key)
+                ]
+                return {key: without_the_key(node[key], target) for key in kept}
+            return (
+                [without_the_key(inner, target) for inner in node]
+                if isinstance(node, Seq)
+                else node
+            )
+
+        try:
+            new = as_mapping(parse_yaml(Origin("", text), Problems()))
+            target = _target(new, override.path)
+            is_set = bare(override.value.value) in [
+                bare(target[key]) for key in target if canonical(key) == canonical(override.key)
+            ]
+            old_rest, new_rest = (
+                without_the_key(plan, _target(plan, override.path)),
+                without_the_key(new, target),
+            )
+            for rest in (old_rest, new_rest):
+                rest["defaults"] = rest.get("defaults") or None
+            is_shared = sum(step is target for _, step in _steps_in(new)) > 1
+            if is_set and old_rest == new_rest and not is_shared:
+                return
+        except (UnreadableError, TypeError, AttributeError):
+            pass
+        message = "this edit would change more than the one value, as where an anchor is shared"
+        raise Problems().fatal(
+            override.value.spot, message, "edit the file by hand, or use --set when you run it"
+        )
+
+    def _value(self) -> str:
+        value, text = self._override.value.value, self._override.text
+        if isinstance(value, str):
+            is_plain = (
+                _SAFE_UNQUOTED.fullmatch(text) and text != "-" and not text.startswith(("- ", "%"))
+            )
+            return text if is_plain and not self._is_json else json.dumps(value, ensure_ascii=False)
+        return json.dumps(bare(value), ensure_ascii=False) if self._is_json else text or "null"
+
+    def _quoted(self, key: str) -> str:
+        return json.dumps(key) if self._is_json else key
+
+    def _offset(self, line: int, column: int) -> int:
+        return min(self._starts[line] + column, len(self._text))
+
+    def _span(self, spot: Spot) -> tuple[int, int]:
+        """A block value's own end is the start of whatever follows it, comments included."""
+        start, end = (
+            self._offset(spot.line, spot.column),
+            self._offset(spot.end_line, spot.end_column),
+        )
+        lines = self._text[start:end].rstrip().splitlines(keepends=True)
+        is_block_text = self._text[start : start + 1] in ("|", ">")
+        while len(lines) > 1 and not is_block_text and lines[-1].lstrip()[:1] in ("#", ""):
+            lines.pop()
+        return start, start + len("".join(lines).rstrip())
+
+
+def _takes_same_values(written: str, given: str) -> bool:
+    spellings = [SPELLINGS.get(key.replace("-", "_")) for key in (written, given)]
+    return spellings[0] == spellings[1] or not any(one and one.field for one in spellings)

@@ -1,0 +1,287 @@
+"""The plan format: every key, what it takes, and the other ways to spell it."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from ci_parallel.core.bounds import HIGHEST_CEILING
+from ci_parallel.core.plan import FailureMode
+from ci_parallel.core.shapes import (
+    AMOUNT,
+    ANY_TEXT,
+    ARGV,
+    DURATION,
+    FLAG,
+    LIMIT,
+    POSITIVE,
+    RATE_SETTINGS,
+    SCALAR,
+    TEXT,
+    TEXTS,
+    VARIABLE_NAME,
+    Field,
+    RunnerKind,
+    Shape,
+    choice,
+    mapping,
+    whole_number,
+)
+from ci_parallel.core.values import Json
+
+ID_PATTERN = r"^[A-Za-z0-9_-]+$(?!\n)"
+_ID = {**SCALAR, "pattern": ID_PATTERN, "maxLength": 200}
+_STATUS = {
+    "type": ["integer", "string"],
+    "minimum": 100,
+    "maximum": 599,
+    "pattern": "^[1-5](xx|[0-9]{2})$",
+}
+
+ID = Field("made of letters, digits, '_' and '-'", _ID, "text")
+STEPS = Field("a list of one or more steps", {"type": "array", "minItems": 1}, "kept")
+RUNNERS = Field("a mapping of names to runners", {"type": "object"}, "kept")
+ENV = Field(
+    "a mapping of variable names to values",
+    {"type": "object", "propertyNames": VARIABLE_NAME},
+    "typed",
+)
+VALUES = Field("a mapping of names to values", {"type": "object"}, "typed")
+CONDITION = Field("an expression", {**SCALAR, "minLength": 1}, "text")
+FAILURE_MODE = choice(*map(str, FailureMode))
+METHOD = Field("an HTTP method, such as POST", {"type": "string", "pattern": r"^[A-Za-z]+$|\{\{"})
+RETRIES = whole_number(0)
+TOLERATE = Field(
+    "a number of failures, a percentage such as 10%, or 'all'",
+    {
+        "type": ["integer", "string"],
+        "minimum": 0,
+        "pattern": r"^(all|[0-9]{1,9}|(100|[0-9]{1,2}(\.[0-9]{1,4})?) ?%)$",
+    },
+)
+CEILING = Field(
+    f"a whole number from 1 to {HIGHEST_CEILING}",
+    {"type": "integer", "minimum": 1, "maximum": HIGHEST_CEILING},
+)
+
+RULE = Shape(
+    "a rule",
+    {
+        "contains": TEXT,
+        "matches": TEXT,
+        "field": TEXT,
+        "equals": Field("a value", {}, "typed"),
+        "if": CONDITION,
+        "always": Field("true", {"const": True}),
+        "action": choice("continue", "abort_pipeline"),
+        "message": TEXT,
+    },
+    required=("action",),
+)
+SOURCE = Shape(
+    "for_each",
+    {
+        "glob": TEXT,
+        "file": TEXT,
+        "range": Field(
+            "a whole number, 0 or more, or a template",
+            {"type": ["integer", "string"], "minimum": 0, "pattern": r"\{\{"},
+        ),
+        "matrix": Field(
+            "a mapping of names to lists",
+            {
+                "type": "object",
+                "minProperties": 1,
+                "additionalProperties": {"type": ["array", "string"], "pattern": r"\{\{"},
+            },
+            "typed",
+        ),
+    },
+)
+HTTP = Shape(
+    "http",
+    {
+        "url": TEXT,
+        "method": METHOD,
+        "headers": TEXTS,
+        "query": VALUES,
+        "json": Field("any JSON value", {}),
+        "body": ANY_TEXT,
+        "expect_status": Field(
+            "a status such as 200 or 2xx, or a list of them",
+            {**_STATUS, "type": ["integer", "string", "array"], "minItems": 1, "items": _STATUS},
+        ),
+        "follow_redirects": FLAG,
+        "poll": mapping(Shape("poll", {"url": TEXT, "until": CONDITION, "every": DURATION})),
+        "cancel": mapping(Shape("cancel", {"url": TEXT, "method": METHOD}, required=("url",))),
+    },
+    required=("url",),
+)
+
+_ANY_STEP = {
+    "id": ID,
+    "name": TEXT,
+    "if": CONDITION,
+    "async": FLAG,
+    "depends_on": Field(
+        "a step's id, or a list of ids",
+        {**_ID, "type": [*SCALAR["type"], "array"], "items": _ID},
+        "text",
+    ),
+    "env": ENV,
+    "working_directory": TEXT,
+    "timeout": DURATION,
+    "retries": RETRIES,
+    "runner": TEXT,
+    "output_schema": Field("a JSON Schema", {"type": "object"}),
+    "on_result": Field("a list of rules", {"type": "array"}, "kept"),
+    "tolerate": TOLERATE,
+    "reuse": FLAG,
+    "save_to": TEXT,
+}
+GROUP_KEYS = {"max_parallel": LIMIT, "failure_mode": FAILURE_MODE}
+LOOP_KEYS = {
+    "for_each": Field(
+        "a list, a template that gives a list, or a mapping with glob, file, range or matrix",
+        {"type": ["array", "string", "object"]},
+        "typed",
+        SOURCE,
+    ),
+    "as": Field(
+        "a name of letters, digits and '_'", {"type": "string", "pattern": r"^[A-Za-z_]\w*$"}
+    ),
+    "batch": whole_number(1),
+    "shard": FLAG,
+}
+KINDS: Mapping[str, Mapping[str, Field]] = {
+    "run": {
+        "run": Field(
+            "a script, or a list: the program, then its arguments",
+            {**ARGV.schema, "type": [*SCALAR["type"], "array"], "minLength": 1},
+            "text",
+        ),
+        "shell": TEXT,
+        "stdin": ANY_TEXT,
+    },
+    "http": {
+        "http": Field("a URL, or a mapping with 'url'", {"type": ["string", "object"]}, shape=HTTP)
+    },
+    "prompt": {
+        "prompt": Field(
+            "a text, or {file: path}",
+            {"type": [*SCALAR["type"], "object"], "minLength": 1},
+            "text",
+            Shape("prompt", {"file": TEXT}, required=("file",)),
+        ),
+        "system": TEXT,
+        "model": TEXT,
+        "max_tokens": whole_number(1),
+        "temperature": AMOUNT,
+        "resume": FLAG,
+    },
+    "parallel": {"parallel": STEPS, **GROUP_KEYS},
+    "steps": {"steps": STEPS, **GROUP_KEYS},
+    "plan": {
+        "plan": Field("the path of a plan file", {"type": ["string", "object"]}, "kept"),
+        "with": VALUES,
+        **GROUP_KEYS,
+    },
+    "action": {"action": choice("join"), "failure_mode": FAILURE_MODE},
+}
+
+
+def step_shape(kinds: list[str], *, is_loop: bool) -> Shape:
+    fields = {**_ANY_STEP, **({**LOOP_KEYS, **GROUP_KEYS} if is_loop else {})}
+    for kind in kinds:
+        fields.update(KINDS[kind])
+    noun = {"action": "a join", "http": "an http step"}.get(kinds[0], f"a {kinds[0]} step")
+    return Shape(noun if len(kinds) == 1 else "a step", fields)
+
+
+def runner_shape(name: str, kind: RunnerKind) -> Shape:
+    fields = {"type": choice(name), **RATE_SETTINGS, **kind.settings}
+    return Shape(f"a runner of type {name}", fields, ("type", *kind.required))
+
+
+DEFAULTS = Shape(
+    "defaults",
+    {
+        **GROUP_KEYS,
+        "group_max_parallel": LIMIT,
+        "timeout": DURATION,
+        "retries": RETRIES,
+        "runner": TEXT,
+        "shell": TEXT,
+        "working_directory": TEXT,
+    },
+)
+INPUT = Shape("an input", {"default": Field("a value", {}, "typed"), "description": ANY_TEXT})
+PLAN = Shape(
+    "a plan",
+    {
+        "version": Field("1", {"enum": [1, "1"]}),
+        "name": TEXT,
+        "inputs": Field("a mapping of names to inputs", {"type": "object"}, "kept"),
+        "env": ENV,
+        "secrets": Field("a list of variable names", {"type": "array", "items": VARIABLE_NAME}),
+        "defaults": mapping(DEFAULTS),
+        "runners": RUNNERS,
+        "budget": mapping(Shape("budget", {"tokens": whole_number(0), "usd": AMOUNT})),
+        "timeout": DURATION,
+        "steps": STEPS,
+        "outputs": Field(
+            "a mapping of names (letters, digits, '_' and '-') to values",
+            {"type": "object", "propertyNames": {"pattern": ID_PATTERN}},
+            "typed",
+        ),
+    },
+    required=("steps",),
+)
+PROFILE = Shape(
+    "a profile",
+    {"defaults": mapping(DEFAULTS), "runners": RUNNERS, "max_parallel_ceiling": CEILING},
+)
+
+
+class Spelling(NamedTuple):
+    """Another way to write a key. With a `field`, its values differ too."""
+
+    key: str
+    field: Field | None = None
+    convert: Callable[[Json], Json] = lambda value: value
+
+
+SPELLINGS = {
+    "max_concurrency": Spelling("max_parallel"),
+    "parallelism": Spelling("max_parallel", None, lambda n: 1 if type(n) is int and n == 0 else n),
+    "condition": Spelling("if"),
+    "timeout_minutes": Spelling(
+        "timeout", POSITIVE, lambda minutes: f"{minutes:.9f}".rstrip("0").rstrip(".") + "m"
+    ),
+    "on_error": Spelling(
+        "failure_mode",
+        choice("fail_fast", "wait_for_all"),
+        lambda mode: "continue_on_error" if mode == "wait_for_all" else mode,
+    ),
+    "continue_on_error": Spelling("tolerate", FLAG, lambda tolerates: "all" if tolerates else 0),
+}
+
+# Keys that people bring from workflows and elsewhere, and what to write instead.
+HABITS = {
+    "needs": "write `depends_on`",
+    "uses": "an action cannot be a job: use it in the workflow, or call its tool with `run`",
+    "jobs": "a plan has `steps`; put those that may overlap under `parallel`",
+    "on": "this looks like a workflow; a plan is a file of `steps` that a workflow's step runs",
+    "runs_on": "a plan runs where the action does; see the kubernetes runner and `shard` for more machines",
+    "strategy": "write `for_each: {matrix: …}`, with `max_parallel` and `failure_mode` beside it",
+    "matrix": "write `for_each: {matrix: …}`",
+    "fail_fast": "write `failure_mode: fail_fast` or `failure_mode: continue_on_error`",
+    "background": "write `async: true`, and name the step in a later `depends_on`",
+    "required": "an input is required unless it has a `default`",
+    "api_key": "keep the key out of the plan: name its variable with `api_key_env`",
+    "max_parallel_ceiling": "a plan cannot raise its own ceiling: use --max-parallel-ceiling, "
+    "the action's input or the profile",
+}
+
+
+def canonical(key: str) -> str:
+    key = key.replace("-", "_")
+    return SPELLINGS[key].key if key in SPELLINGS else key

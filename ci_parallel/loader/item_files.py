@@ -1,0 +1,66 @@
+"""`for_each: {file: …}`. Each reader raises ValueError, saying which line and what to do."""
+
+import json
+import re
+from pathlib import Path
+
+from ci_parallel.core.bounds import MAX_ITEMS
+from ci_parallel.core.values import Json, describe, parse_json
+from ci_parallel.loader.document import UnreadableError, parse_yaml
+from ci_parallel.loader.problems import Origin, Problems
+from ci_parallel.loader.tables import read_table
+from ci_parallel.loader.tree import bare, retyped
+from ci_parallel.system.workspace import read_text_file
+
+_LINE_END = re.compile(r"\r\n|\r|\n")
+
+
+def read_items(path: Path, name: str) -> list[Json]:
+    suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise ValueError("it is a spreadsheet; save it as CSV")
+    text = read_text_file(path).removesuffix("\x1a")
+    if "\0" in text:
+        raise ValueError("it is not a text file")
+    if suffix == ".json":
+        return _as_list(_json(text, 1))
+    if suffix in (".jsonl", ".ndjson"):
+        lines = enumerate(_LINE_END.split(text), 1)
+        return [_json(line, number) for number, line in lines if line.strip()]
+    if suffix in (".yml", ".yaml"):
+        return _as_list(_yaml(text, name))
+    if suffix in (".csv", ".tsv"):
+        return read_table(text, usual_separator="\t" if suffix == ".tsv" else ",")
+    return [line.strip() for line in _LINE_END.split(text) if line.strip()]
+
+
+def _json(text: str, first_line: int) -> Json:
+    try:
+        return parse_json(text)
+    except json.JSONDecodeError as error:
+        hint = "; a file with one value on each line must end in .jsonl" * (
+            error.msg == "Extra data"
+        )
+        where = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise ValueError(f"{where} is not valid JSON ({error.msg}){hint}") from None
+
+
+def _yaml(text: str, name: str) -> Json:
+    problems = Problems()
+    try:
+        parsed = parse_yaml(Origin(name, text), problems, most_nodes=4 * MAX_ITEMS)
+    except UnreadableError:
+        parsed = None
+    if found := problems.error().problems:
+        raise ValueError(f"line {found[0].spot.line + 1}: {found[0].message}; {found[0].mend}")
+    assert parsed
+    return [] if parsed.value is None else bare(retyped(parsed.value, parsed.spot, "typed"))
+
+
+def _as_list(value: Json) -> list[Json]:
+    if isinstance(value, list):
+        return value
+    mend = "; for a list within it, write \"{{ ('FILE' | read | fromjson).KEY }}\"" * isinstance(
+        value, dict
+    )
+    raise ValueError(f"it holds {describe(value)}, not a list{mend}")

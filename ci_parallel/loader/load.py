@@ -1,0 +1,154 @@
+"""The loader's front door."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ci_parallel.core.bounds import MAX_PLAN_BYTES
+from ci_parallel.core.plan import BUILT_IN_OUTPUTS, FailureMode, Plan
+from ci_parallel.core.shapes import RunnerKind
+from ci_parallel.core.values import Json, one_of
+from ci_parallel.loader.checker import Checker
+from ci_parallel.loader.context import Inherited, Load, Place
+from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
+from ci_parallel.loader.overrides import DEFAULTS_PATH, Overrides
+from ci_parallel.loader.plans import SubPlans, as_mapping, build_plan, check_plan, required_inputs
+from ci_parallel.loader.problems import Origin, Problems, Spot
+from ci_parallel.loader.references import Sight
+from ci_parallel.loader.runners import declare
+from ci_parallel.loader.settings import Options, layer_defaults, load_profile
+from ci_parallel.loader.tree import Map
+from ci_parallel.system.disk import reason
+from ci_parallel.system.encoding import decode_file
+from ci_parallel.system.workspace import read_at_most, read_bounded
+
+
+class PlanText(NamedTuple):
+    name: str
+    text: str
+    # None for stdin and for a plan written in a workflow.
+    path: Path | None = None
+
+
+class Loaded(NamedTuple):
+    plan: Plan
+    inputs: dict[str, Json]
+    # Each setting's value and origin.
+    settings: dict[str, Json]
+    notices: list[str]
+    # The effective plan as plain data, in its first spellings.
+    document: Map
+
+
+def read_plan(name: str, workspace: Path) -> PlanText:
+    """Raises PlanError."""
+    try:
+        if name == "-":
+            return PlanText("<stdin>", decode_file(read_at_most(sys.stdin.buffer, MAX_PLAN_BYTES)))
+        path = workspace / name
+        return PlanText(name, decode_file(read_bounded(path, MAX_PLAN_BYTES)), path.resolve())
+    except OSError as error:
+        why, mend = reason(error), f"give the path of a YAML or JSON file, relative to {workspace}"
+    except ValueError as error:
+        why, mend = str(error), "a plan is a text file; long lists belong in `for_each: {file: …}`"
+    raise Problems().fatal(Spot(Origin(name)), f"cannot read the plan: {why}", mend)
+
+
+def load_plan(
+    source: PlanText,
+    options: Options,
+    *,
+    workspace: Path,
+    environ: Mapping[str, str],
+    kinds: Mapping[str, RunnerKind],
+) -> Loaded:
+    """Raises PlanError, with every problem."""
+    problems, sub_plans = Problems(), SubPlans()
+    checker = Checker(problems)
+    profile, ceiling = load_profile(options, workspace, environ, checker)
+    load = Load(
+        problems, checker, Overrides(options.assignments, problems), kinds, workspace, sub_plans
+    )
+    parsed = _parse(source, problems)
+    sub_plans.nodes = parsed.nodes
+    place = Place(
+        load,
+        Inherited(1, FailureMode.FAIL_FAST),
+        Sight(()),
+        source.path.parent if source.path else workspace,
+        (source.path,) if source.path else (),
+    )
+
+    section = check_plan(_with_set_defaults(parsed, load), parsed.spot, place)
+    layered = layer_defaults(section.get("defaults") or Map(parsed.spot), profile, options, checker)
+    defaults = section["defaults"] = layered.defaults
+    from_profile = declare(profile, load, Sight(section.get("inputs", {})))
+    plan = build_plan(section, place.inheriting(runners=(from_profile,)), from_profile)
+    _check_outputs(section, problems)
+    _check_inputs(section, options, problems)
+    load.overrides.report_unused()
+    problems.raise_any()
+
+    settings = {key: layered.origin_of(key) for key in ("max_parallel", "failure_mode")}
+    widest = max(load.widest, defaults.get("group_max_parallel", 0))
+    if not layered.has_hard_limit and widest > defaults["max_parallel"]:
+        defaults.setdefault("group_max_parallel", defaults["max_parallel"])
+        defaults["max_parallel"] = widest
+    settings["run_limit"] = defaults["max_parallel"]
+    settings["max_parallel_ceiling"] = {"value": checker.ceiling, "from": str(ceiling)}
+    return Loaded(
+        plan._replace(max_jobs=defaults["max_parallel"]),
+        {**plan.input_defaults, **options.inputs},
+        settings,
+        layered.notices + list(dict.fromkeys(load.notices)),
+        section,
+    )
+
+
+def _parse(source: PlanText, problems: Problems) -> Parsed:
+    origin = Origin(source.name, source.text)
+    try:
+        parsed = parse_yaml(origin, problems)
+    except UnreadableError:
+        raise problems.error() from None
+    if parsed.value is None:
+        raise problems.fatal(
+            Spot(origin), "the plan is empty", "write a list of steps, as in `- run: make`"
+        )
+    return parsed
+
+
+def _with_set_defaults(parsed: Parsed, load: Load) -> Json:
+    given = as_mapping(parsed)
+    if isinstance(given, Map):
+        spot = given.spots.get("defaults", parsed.spot)
+        if (
+            defaults := load.overrides.apply(DEFAULTS_PATH, given.get("defaults"), spot)
+        ) is not None:
+            given.put("defaults", defaults, spot, given.key_spots.get("defaults"))
+    return given
+
+
+def _check_outputs(section: Map, problems: Problems) -> None:
+    for name in section.get("outputs", ()):
+        if name.lower() in BUILT_IN_OUTPUTS:
+            mend = f"choose a name other than {', '.join(BUILT_IN_OUTPUTS)}"
+            problems.add(
+                section["outputs"].key_spots[name],
+                f"'{name}' is the name of a built-in output",
+                mend,
+            )
+
+
+def _check_inputs(section: Map, options: Options, problems: Problems) -> None:
+    inputs = section.get("inputs", {})
+    for name, value in options.inputs.items():
+        if name in inputs:
+            inputs[name]["default"] = value
+        else:
+            mend = one_of(name, inputs, "inputs") if inputs else "declare it under `inputs`"
+            problems.add(Spot(Origin(f"input {name}")), f"the plan has no input '{name}'", mend)
+    for name in required_inputs(section) if options.needs_inputs else ():
+        mend = f"pass --input {name}=VALUE or the action's `inputs`, or give it a `default`"
+        problems.add(inputs.key_spots[name], f"the input '{name}' is missing", mend)

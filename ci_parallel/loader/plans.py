@@ -1,0 +1,203 @@
+"""One plan file: its inputs, defaults, runners, steps and outputs."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ci_parallel.core.bounds import MAX_PLAN_BYTES, MAX_PLAN_NODES
+from ci_parallel.core.order import order_of
+from ci_parallel.core.plan import Budget, FailureMode, Members, Plan, SubPlan
+from ci_parallel.core.times import parse_duration
+from ci_parallel.core.values import one_of
+from ci_parallel.loader.context import Inherited, Place
+from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
+from ci_parallel.loader.format import INPUT, PLAN
+from ci_parallel.loader.jobs import shell_of
+from ci_parallel.loader.problems import Origin, Spot
+from ci_parallel.loader.references import Reader, Sight
+from ci_parallel.loader.runners import Declared, declare, preferring
+from ci_parallel.loader.steps import build_members
+from ci_parallel.loader.tree import Map, Seq, bare
+from ci_parallel.system.disk import reason
+from ci_parallel.system.workspace import read_text_file
+
+
+def as_mapping(parsed: Parsed) -> Any:
+    """A bare list is a plan's `steps`."""
+    if not isinstance(parsed.value, Seq):
+        return parsed.value
+    plan = Map(parsed.spot)
+    plan.put("steps", parsed.value, parsed.spot)
+    return plan
+
+
+def check_plan(given: Any, spot: Spot, place: Place) -> Map:
+    checker = place.load.checker
+    section = checker.check(given, spot, PLAN)
+    if "inputs" in section:
+        given_inputs = section["inputs"]
+        section["inputs"] = inputs = Map(given_inputs.spot)
+        for name, value in given_inputs.items():
+            where = given_inputs.spots[name]
+            checked = Map(where) if value is None else checker.check(value, where, INPUT)
+            checked.has_unknown_keys |= not (value is None or isinstance(value, Map))
+            inputs.put(name, checked, where, given_inputs.key_spots[name])
+    return section
+
+
+def required_inputs(section: Map) -> list[str]:
+    inputs = section.get("inputs", {})
+    return [
+        name for name, one in inputs.items() if "default" not in one and not one.has_unknown_keys
+    ]
+
+
+def build_plan(section: Map, place: Place, profile: Mapping[str, Declared] | None = None) -> Plan:
+    """`section` comes from `check_plan`. It is left as `materialize` writes it."""
+    inputs, defaults = section.get("inputs", {}), section.get("defaults") or Map(section.spot)
+    place = place._replace(sight=Sight(inputs))
+    runners = declare(section, place.load, place.sight)
+    place = _with_defaults(
+        section, defaults, place.inheriting(runners=(runners, *place.inherited.runners))
+    )
+    reader = place.reader()
+    env = reader.mapping(section, "env")
+    members, outputs = Members((), order_of([], sequential=True)), {}
+    if "steps" in section:
+        members, siblings = build_members(section, "steps", place)
+        outputs = Reader(place.problems, place.sight.within(siblings, None)).mapping(
+            section, "outputs"
+        )
+
+    runners = {**{name: one for name, one in (profile or {}).items() if one.is_used}, **runners}
+    specs = tuple(runner.spec for runner in runners.values())
+    if runners:
+        section["runners"] = {name: runner.section for name, runner in runners.items()}
+    budget = section.get("budget")
+    return Plan(
+        members,
+        name=section.get("name"),
+        input_defaults={
+            name: bare(one["default"]) for name, one in inputs.items() if "default" in one
+        },
+        env=env,
+        working_directory=reader.optional(defaults, "working_directory"),
+        secrets=tuple(section.get("secrets", ())),
+        runners=specs,
+        outputs=outputs,
+        budget=Budget(budget.get("tokens"), budget.get("usd")) if budget else None,
+        timeout=parse_duration(section["timeout"]) if "timeout" in section else None,
+        max_jobs=defaults.get("max_parallel"),
+        failure_mode=place.inherited.failure_mode,
+    )
+
+
+def _with_defaults(section: Map, defaults: Map, place: Place) -> Place:
+    inherited = place.inherited
+    limit = defaults.get("group_max_parallel") or defaults.get("max_parallel")
+    if place.path:
+        place.load.widest = max(place.load.widest, limit or 0)
+    budget = section.get("budget") or Map(section.spot)
+    return preferring(defaults, place).inheriting(
+        group_limit=limit or inherited.group_limit,
+        failure_mode=FailureMode(defaults.get("failure_mode", inherited.failure_mode)),
+        timeout=parse_duration(defaults["timeout"]) if "timeout" in defaults else inherited.timeout,
+        retries=defaults.get("retries", inherited.retries),
+        shell=shell_of(defaults, place),
+        usd_budget=budget.key_spots["usd"] if "usd" in budget else inherited.usd_budget,
+    )
+
+
+class _Built(NamedTuple):
+    plan: Plan
+    section: Map
+    nodes: int
+    inherited: Inherited
+    depth: int
+
+
+class SubPlans:
+    """Loads `plan:` steps. A file that many steps name is built once, but counts each time."""
+
+    def __init__(self) -> None:
+        self.nodes = 0
+        self._built: dict[Path, _Built] = {}
+
+    def __call__(self, step: Map, place: Place) -> SubPlan | None:
+        given, spot = step["plan"], step.spots["plan"]
+        if isinstance(given, Map):
+            section = check_plan(given, spot, place)
+            plan = build_plan(section, place)
+        elif built := self._load_file(given, spot, place):
+            plan, section = built.plan, built.section
+        else:
+            return None
+        step["plan"] = section
+        _check_arguments(step, section, place)
+        return SubPlan(plan, place.reader().mapping(step, "with"))
+
+    def _load_file(self, name: str, spot: Spot, place: Place) -> _Built | None:
+        if "{{" in name or "\0" in name:
+            mend = "name one file, and vary what it does through `with`"
+            place.problems.add(spot, "a sub-plan's path is fixed, so that it can be checked", mend)
+            return None
+        path = Path(os.path.realpath(place.folder / name))
+        if path in place.files:
+            cycle = " -> ".join(
+                file.name for file in (*place.files[place.files.index(path) :], path)
+            )
+            place.problems.add(
+                spot, f"these plans include each other in a cycle: {cycle}", "remove this step"
+            )
+            return None
+
+        built = self._built.get(path)
+        is_plain = not place.load.overrides.reaches_into(place.path)
+        if (
+            built
+            and is_plain
+            and (built.inherited, built.depth) == (place.inherited, len(place.path))
+        ):
+            self.nodes += built.nodes
+        elif (built := self._build(path, spot, place)) and is_plain:
+            self._built[path] = built
+        if self.nodes > MAX_PLAN_NODES:
+            message = (
+                f"with its sub-plans written out, the plan is more than {MAX_PLAN_NODES:,} nodes"
+            )
+            raise place.problems.fatal(spot, message, "repeat a sub-plan with for_each instead")
+        return built
+
+    def _build(self, path: Path, spot: Spot, place: Place) -> _Built | None:
+        shown, before = os.path.relpath(path, place.load.workspace), self.nodes
+        try:
+            parsed = parse_yaml(Origin(shown, read_text_file(path, MAX_PLAN_BYTES)), place.problems)
+        except UnreadableError:
+            return None
+        except (OSError, ValueError) as error:
+            why = reason(error) if isinstance(error, OSError) else error
+            place.problems.add(
+                spot, f"cannot read the plan '{shown}': {why}", "give a path relative to this file"
+            )
+            return None
+        self.nodes += parsed.nodes
+        inner = place._replace(folder=path.parent, files=(*place.files, path))
+        section = check_plan(as_mapping(parsed), parsed.spot, inner)
+        plan = build_plan(section, inner)
+        return _Built(plan, section, self.nodes - before, place.inherited, len(place.path))
+
+
+def _check_arguments(step: Map, section: Map, place: Place) -> None:
+    given, inputs = step.get("with", {}), section.get("inputs", {})
+    unknown = [name for name in given if name not in inputs]
+    for name in unknown:
+        place.problems.add(
+            given.key_spots[name],
+            f"the sub-plan has no input '{name}'",
+            one_of(name, inputs, "inputs"),
+        )
+    for name in required_inputs(section):
+        if name not in given and not unknown:
+            message = f"the sub-plan's input '{name}' is missing"
+            place.problems.add(step.key_spots["plan"], message, f"add `with: {{{name}: …}}`")

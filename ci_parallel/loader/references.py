@@ -1,0 +1,239 @@
+"""Templates and conditions: parsed, and checked against what they will be able to see."""
+
+import re
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from ci_parallel.core.errors import TemplateError
+from ci_parallel.core.expressions import STRING_LITERAL, Expression, Path, parse_expression
+from ci_parallel.core.order import Order
+from ci_parallel.core.plan import Data, Join, Step, SubPlan
+from ci_parallel.core.schemas import OutputSchema
+from ci_parallel.core.templates import Template, TemplateSyntaxError, parse_template
+from ci_parallel.core.values import did_you_mean, one_of
+from ci_parallel.core.views import fields_of
+from ci_parallel.loader.checker import DROP_THE_DOLLAR, WORKFLOW_EXPRESSION
+from ci_parallel.loader.problems import Problems, Spot
+from ci_parallel.loader.tree import Map, Seq
+
+PLAN_NAMES = frozenset({"inputs", "env", "github", "run"})
+STATUS_FUNCTIONS = frozenset({"success", "failure", "always"})
+
+_IS_GUARDED = re.compile(r"\|\s*(default|d)\b|\bis\s+(not\s+)?(un)?defined\b")
+_WORKFLOW_OPERATOR = re.compile(r"&&|\|\||!(?!=)")
+_UNCALLED = re.compile(r"(?<![\w.])(success|failure|always)\b(?!\s*\()")
+_HABITS = {
+    "secrets": "hand the secret in through the workflow step's `env:`, and read {{ env.NAME }}",
+    "vars": "hand it in through the workflow step's `env:`, and read {{ env.NAME }}",
+    "matrix": "the item of a for_each is `item`, unless `as` names it otherwise",
+    "needs": "read another step's result as step.ID",
+    "cancelled": "there are success(), failure() and always()",
+    "contains": "write `'text' in value`",
+    "startsWith": "write value.startswith('text')",
+    "endsWith": "write value.endswith('text')",
+    "fromJSON": "write `value | fromjson`",
+    "toJSON": "write `value | tojson`",
+    "len": "write `value | length`",
+    "loop": "`loop` exists only within a for_each",
+    **dict.fromkeys(STATUS_FUNCTIONS, "it can be called only in a step's `if`"),
+}
+
+
+class Siblings(NamedTuple):
+    """One list of steps, while it is being built."""
+
+    ids: dict[str, int]
+    order: Order
+    built: dict[int, Step]
+
+
+class Sight(NamedTuple):
+    """What a template can read from where it stands."""
+
+    inputs: Collection[str]
+    names: frozenset[str] = PLAN_NAMES
+    # The lists around it, innermost first, and its position in each; None once the list has ended.
+    frames: tuple[tuple[Siblings, int | None], ...] = ()
+    # A rule may read the result of its own step.
+    sees_itself: bool = False
+
+    def adding(self, *names: str) -> "Sight":
+        return self._replace(names=self.names.union(names))
+
+    def within(self, siblings: Siblings, position: int | None) -> "Sight":
+        return Sight(self.inputs, self.names | {"step"}, ((siblings, position), *self.frames))
+
+
+class Reader:
+    """Each method also writes the first spelling back into the tree, for `materialize`."""
+
+    def __init__(self, problems: Problems, sight: Sight) -> None:
+        self._problems = problems
+        self._sight = sight
+
+    def optional(self, parent: Map, key: str) -> Template | None:
+        return self.template(parent, key) if key in parent else None
+
+    def template(self, parent: Any, key: str | int) -> Template:
+        text, spot = parent[key], parent.spots[key]
+        if "${{" in text:
+            self._problems.add(spot.narrowed_to("${{"), WORKFLOW_EXPRESSION, DROP_THE_DOLLAR)
+            return Template(text, ())
+        try:
+            template = parse_template(text)
+        except TemplateSyntaxError as error:
+            mend = (
+                _operator_mend(error.snippet)
+                or "mend the expression; for a literal '{{', write {{ '{{' }}"
+            )
+            self._problems.add(spot.narrowed_to(error.snippet), str(error), mend)
+            return Template(text, ())
+        for expression in template.expressions:
+            self._check(expression, spot)
+        parent[key] = template.source
+        return template
+
+    def data(self, parent: Any, key: str | int) -> Data:
+        value = parent[key]
+        if isinstance(value, Map):
+            return {name: self.data(value, name) for name in value}
+        if isinstance(value, Seq):
+            return [self.data(value, index) for index in range(len(value))]
+        return self.template(parent, key) if isinstance(value, str) and "{{" in value else value
+
+    def mapping(self, parent: Map, key: str) -> dict[str, Data]:
+        return dict(self.data(parent, key)) if key in parent else {}
+
+    def expression(self, parent: Map, key: str) -> Expression | None:
+        """An `if` or an `until`: the braces are optional."""
+        if key not in parent:
+            return None
+        source, spot = parent[key].strip(), parent.spots[key]
+        if "${{" in source:
+            self._problems.add(
+                spot, WORKFLOW_EXPRESSION, "write the expression bare, without `${{ }}`"
+            )
+            return None
+        if source.startswith("{{") and source.endswith("}}") and source.count("{{") == 1:
+            source = source[2:-2].strip()
+        source = {"never": "false", "always": "always()"}.get(source, source)
+        code = re.sub(STRING_LITERAL, "''", source)
+        try:
+            if "{{" in code or re.fullmatch(r"""(['"])\{\{.*\}\}\1""", source):
+                raise TemplateError("it is one expression, not a text with templates in it")
+            if uncalled := _UNCALLED.search(code):
+                raise TemplateError(f"{uncalled[0]} needs its parentheses: {uncalled[0]}()")
+            expression = parse_expression(source)
+        except TemplateError as error:
+            mend = (
+                _operator_mend(source) or "write it as in: step.test.exit_code == 0 and item != 'x'"
+            )
+            self._problems.add(spot, f"'{key}' is not a valid expression: {error}", mend)
+            return None
+        self._check(expression, spot)
+        parent[key] = expression.source
+        return expression
+
+    def _check(self, expression: Expression, spot: Spot) -> None:
+        for path in expression.paths:
+            if found := self._fault_in(
+                path, is_guarded=bool(_IS_GUARDED.search(expression.source))
+            ):
+                dotted = ".".join(map(str, path[:2]))
+                within = spot.narrowed_to(expression.source)
+                self._problems.add(within.narrowed_to(dotted), *found)
+
+    def _fault_in(self, path: Path, *, is_guarded: bool) -> tuple[str, str] | None:
+        root, sight = str(path[0]), self._sight
+        name = str(path[1]) if len(path) > 1 else None
+        if root not in sight.names:
+            if is_guarded and root not in _HABITS:
+                return None
+            guess = _HABITS.get(root) or did_you_mean(root, sight.names)
+            known = f"a template here can read: {', '.join(sorted(sight.names))}"
+            return f"'{root}' is not defined here", guess or known
+        if root == "inputs" and name and name not in sight.inputs and not is_guarded:
+            guess = did_you_mean(name, sight.inputs)
+            return f"the plan has no input '{name}'", guess or "declare it under `inputs`"
+        if root == "loop" and name not in (None, "index", "total"):
+            return f"`loop` has no '{name}'", "it has `index`, from 0, and `total`"
+        return self._fault_in_step(name, path[2:]) if root == "step" and name else None
+
+    def _fault_in_step(self, name: str, rest: Path) -> tuple[str, str] | None:
+        for depth, (siblings, position) in enumerate(self._sight.frames):
+            target = siblings.ids.get(name)
+            if target is None:
+                continue
+            if target == position and depth == 0 and self._sight.sees_itself:
+                return None
+            if target == position:
+                mend = "read a member by its own id" if depth else "read it in a later step"
+                return f"'{name}' reads its own result, which does not exist yet", mend
+            if position is not None and target > position:
+                return f"'{name}' comes later, so it has no result yet", "move it above this step"
+            if position is not None and not siblings.order.upstream[position] >> target & 1:
+                reader = next(
+                    (key for key, at in siblings.ids.items() if at == position), "this step"
+                )
+                message = f"'{name}' may still be running: nothing makes this step wait for it"
+                return message, f"add `depends_on: [{name}]` to '{reader}'"
+            return _fault_within(siblings, target, f"step.{name}", rest)
+        known = [key for siblings, _ in self._sight.frames for key in siblings.ids]
+        for siblings, _ in self._sight.frames:
+            for step in siblings.built.values():
+                if step.members and any(inner.id == name for inner in step.members.steps):
+                    return f"there is no step '{name}' here", f"write step.{step.id}.{name}"
+        return f"there is no step '{name}'", one_of(name, known, "steps")
+
+
+def _fault_within(
+    siblings: Siblings, position: int, dotted: str, path: Path
+) -> tuple[str, str] | None:
+    """Follow a path into a step's members, as far as the plan alone can tell what is there."""
+    step = siblings.built.get(position)
+    if step is None or not path:
+        return None
+    name = str(path[0])
+    if name in fields_of(step.kind):
+        schema = schema_of(step)
+        if schema and name != "output" and name in schema.properties:
+            message = (
+                f"{dotted}.{name} is the result's own field, which hides the output's '{name}'"
+            )
+            return message, f"write {dotted}.output.{name}, or rename the property"
+        return None
+    members = _members_of(siblings, position, step)
+    if name in members.ids:
+        return _fault_within(members, members.ids[name], f"{dotted}.{name}", path[1:])
+    outputs = step.body.plan.outputs if isinstance(step.body, SubPlan) else ()
+    is_index = step.kind == "for_each" and isinstance(path[0], int)
+    if (
+        step.kind in ("parallel", "join", "plan", "for_each")
+        and name not in outputs
+        and not is_index
+    ):
+        known = [*members.ids, *outputs, *sorted(fields_of(step.kind))]
+        return f"{dotted} has no '{name}'", one_of(name, known, "names")
+    return None
+
+
+def _members_of(siblings: Siblings, position: int, step: Step) -> Siblings:
+    if isinstance(step.body, Join):
+        named = siblings.order.links[position].depends_on
+        return siblings._replace(ids={key: at for key, at in siblings.ids.items() if at in named})
+    steps: Sequence[Step] = step.members.steps if step.members else ()
+    order = step.members.order if step.members else siblings.order
+    return Siblings({inner.id: at for at, inner in enumerate(steps)}, order, dict(enumerate(steps)))
+
+
+def schema_of(step: Step) -> OutputSchema | None:
+    """The schema that the step's `output` is known to match."""
+    if step.schema is None and step.kind == "steps" and step.members and step.members.steps:
+        return schema_of(step.members.steps[-1])
+    return step.schema
+
+
+def _operator_mend(source: str) -> str | None:
+    if _WORKFLOW_OPERATOR.search(re.sub(STRING_LITERAL, "", source)):
+        return "write `and`, `or` and `not` instead of `&&`, `||` and `!`"
+    return None

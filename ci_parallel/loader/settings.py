@@ -1,0 +1,137 @@
+"""The layers of settings, strongest first: --set, the plan, the action's inputs, the profile."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ci_parallel.core.bounds import MAX_PLAN_BYTES
+from ci_parallel.core.errors import UsageError
+from ci_parallel.core.plan import NOTHING, FailureMode
+from ci_parallel.core.values import Json, as_typed, parse_json
+from ci_parallel.loader.checker import Checker
+from ci_parallel.loader.document import UnreadableError, parse_yaml
+from ci_parallel.loader.format import CEILING, DEFAULTS, PROFILE, canonical
+from ci_parallel.loader.overrides import Assignment, parse_value
+from ci_parallel.loader.problems import Origin, Spot
+from ci_parallel.loader.tree import Map
+from ci_parallel.system.disk import reason
+from ci_parallel.system.workspace import read_text_file
+
+BUILT_IN = Spot(Origin("built in"))
+_PROFILE_VARIABLE = "CI_PARALLEL_PROFILE"
+_USUAL_PROFILE = ".github/ci-parallel.yml"
+
+
+class Options(NamedTuple):
+    """All that comes from outside the plan file."""
+
+    inputs: Mapping[str, Json] = NOTHING
+    assignments: Sequence[Assignment] = ()
+    # The action's `max-parallel` and `failure-mode`, by those names.
+    action_inputs: Mapping[str, str] = NOTHING
+    ceiling: Assignment | None = None
+    profile: str | None = None
+    # Off for commands that read a plan but do not run it.
+    needs_inputs: bool = True
+
+
+def parse_inputs(pairs: Iterable[str]) -> dict[str, Json]:
+    """`K=V`. V is the text as typed, unless that is JSON for a number, a flag, a list or an object."""
+    inputs = {}
+    for pair in pairs:
+        name, equals, text = pair.partition("=")
+        if not equals or not name:
+            raise UsageError(f"an input is NAME=VALUE, and '{pair[:60]}' has no name or no '='")
+        inputs[name] = as_typed(text)
+        if text.startswith(("[", "{")):
+            with suppress(ValueError):
+                inputs[name] = parse_json(text)
+    return inputs
+
+
+def load_profile(
+    options: Options, workspace: Path, environ: Mapping[str, str], checker: Checker
+) -> tuple[Map, Spot]:
+    """The profile, and where the ceiling came from. Sets the checker's ceiling."""
+    given, spot = _read_profile(options, workspace, environ, checker)
+    ceiling = BUILT_IN
+    # Found first, since the profile's own limits are checked against it.
+    for key, value in given.items() if isinstance(given, Map) else ():
+        if canonical(key) == "max_parallel_ceiling" and checker.accepts(
+            key, value, given.spots[key], CEILING
+        ):
+            checker.ceiling, ceiling = int(value), given.spots[key]
+    if options.ceiling:
+        value, where, *_ = parse_value(*options.ceiling, checker.problems)
+        if checker.accepts("max-parallel-ceiling", value, where, CEILING):
+            checker.ceiling, ceiling = int(value), where
+    return Map(spot) if given is None else checker.check(given, spot, PROFILE), ceiling
+
+
+def _read_profile(
+    options: Options, workspace: Path, environ: Mapping[str, str], checker: Checker
+) -> tuple[Json, Spot]:
+    name = options.profile or environ.get(_PROFILE_VARIABLE)
+    path = workspace / (name or _USUAL_PROFILE)
+    if not name and not path.exists() and (checkout := environ.get("GITHUB_WORKSPACE")):
+        path = Path(checkout, _USUAL_PROFILE) if workspace.is_relative_to(checkout) else path
+    if not name and not path.exists():
+        return None, BUILT_IN
+    shown = name or os.path.relpath(path, workspace)
+    try:
+        parsed = parse_yaml(Origin(shown, read_text_file(path, MAX_PLAN_BYTES)), checker.problems)
+    except UnreadableError:
+        return None, BUILT_IN
+    except (OSError, ValueError) as error:
+        why = reason(error) if isinstance(error, OSError) else error
+        mend = f"check the path in --profile, the action's `profile` or ${_PROFILE_VARIABLE}"
+        checker.problems.add(Spot(Origin(shown)), f"cannot read the profile: {why}", mend)
+        return None, BUILT_IN
+    return parsed.value, parsed.spot
+
+
+class Layered(NamedTuple):
+    defaults: Map
+    # Which layer each default came from.
+    layers: dict[str, str]
+    notices: list[str]
+
+    @property
+    def has_hard_limit(self) -> bool:
+        return self.layers["max_parallel"] in ("set", "plan")
+
+    def origin_of(self, key: str) -> dict[str, Json]:
+        layer, spot = self.layers[key], self.defaults.spots[key]
+        return {"value": self.defaults[key], "origin": layer, "from": str(spot)}
+
+
+def layer_defaults(own: Map, profile: Map, options: Options, checker: Checker) -> Layered:
+    """`own` is the plan's `defaults`, with --set already laid over it."""
+    from_action, built_in = Map(BUILT_IN), Map(BUILT_IN)
+    for name, text in options.action_inputs.items():
+        value, spot, *_ = parse_value(text, f"the action's input {name}", checker.problems)
+        from_action.put(name, value, spot)
+    from_action = checker.check(from_action, BUILT_IN, DEFAULTS)
+    built_in.put("max_parallel", min(4, checker.ceiling), BUILT_IN)
+    built_in.put("failure_mode", str(FailureMode.FAIL_FAST), BUILT_IN)
+
+    merged, layers, notices = Map(own.spot), {}, []
+    strongest_first = {
+        "plan": own,
+        "action input": from_action,
+        "profile": profile.get("defaults", {}),
+        "built in": built_in,
+    }
+    for layer, given in strongest_first.items():
+        for key in given:
+            if key not in merged:
+                merged.take(given, key)
+                layers[key] = "set" if given is own and not own.spots[key].origin.text else layer
+            elif given is from_action and given[key] != merged[key]:
+                notices.append(
+                    f"{given.spots[key]} ({given[key]}) is overridden by {merged.spots[key]} "
+                    f"({merged[key]}); the `set` input, as defaults.{key}={given[key]}, wins over a plan"
+                )
+    return Layered(merged, layers, notices)

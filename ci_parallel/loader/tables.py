@@ -1,0 +1,141 @@
+"""CSV and TSV as spreadsheets and people save them. Where it would have to guess, it asks."""
+
+import csv
+import io
+import re
+from typing import NamedTuple
+
+from ci_parallel.core.bounds import MAX_TEXT_BYTES
+
+_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+_DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[^\S\r\n]*(?=[\r\n])', re.IGNORECASE)
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    @property
+    def filled(self) -> int:
+        return sum(map(bool, self.cells))
+
+
+class _Reading(NamedTuple):
+    """The file as it looks with one separator."""
+
+    separator: str
+    titles: list[_Row]
+    header: _Row
+    rows: list[_Row]
+
+    @property
+    def misfit(self) -> _Row | None:
+        width = max(at for at, name in enumerate(self.header.cells) if name) + 1
+        return next(
+            (row for row in self.rows if len(row.cells) < width or any(row.cells[width:])), None
+        )
+
+
+def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
+    """One mapping for each row, keyed by the header. Every cell stays a text."""
+    csv.field_size_limit(MAX_TEXT_BYTES)
+    separators = [usual_separator, *(one for one in _SEPARATORS if one != usual_separator)]
+    if declared := _DECLARED_SEPARATOR.match(text):
+        separators, text = [declared[1]], text[declared.end() :]
+    reading = _choose(text, separators)
+    if reading is None:
+        return []
+    names = _column_names(reading.header)
+    if misfit := reading.misfit:
+        raise ValueError(
+            f"line {misfit.line} has {len(misfit.cells)} cells, but the header on line "
+            f"{reading.header.line} has {len(names)}; remove the line if it is no row, and quote "
+            f"any cell that holds {_SEPARATORS.get(reading.separator, 'the separator')}"
+        )
+    for row in reading.rows:
+        if row.cells[: len(names)] == names:
+            raise ValueError(f"line {row.line} repeats the header; remove it")
+        if any(cell and not name for name, cell in zip(names, row.cells, strict=False)):
+            raise ValueError(
+                f"line {row.line} has a value in a column with no name on line {reading.header.line}"
+            )
+    return [
+        {name: cell for name, cell in zip(names, row.cells, strict=False) if name}
+        for row in reading.rows
+    ]
+
+
+def _choose(text: str, separators: list[str]) -> _Reading | None:
+    readings, faults = [], []
+    for separator in separators:
+        try:
+            rows = _split(text, separator) if separator in text else []
+        except ValueError as fault:
+            faults.append(fault)
+            continue
+        # A title fills one cell; the header is the first row that fills more.
+        start = next((at for at, row in enumerate(rows) if row.filled > 1), None)
+        if start is not None:
+            readings.append(_Reading(separator, rows[:start], rows[start], rows[start + 1 :]))
+
+    fitting = [one for one in readings if not one.misfit and (one.rows or not one.titles)]
+    if fitting:
+        best = [
+            one for one in fitting if one.header.line == min(one.header.line for one in fitting)
+        ]
+        if len(best) > 1 and best[0].separator != "\t":
+            either = " or by ".join(_SEPARATORS[one.separator] for one in best)
+            raise ValueError(
+                f"its cells could be separated by {either}; add a first line such as sep=;"
+            )
+        # A cell of a single column may hold any separator but the usual one.
+        if not best[0].titles or best[0].separator == separators[0] or len(best[0].rows) > 0:
+            return best[0]
+    if faults and not readings:
+        raise faults[0]
+    plausible = [
+        one
+        for one in readings
+        if not one.titles or one.separator == separators[0] or _mostly_fits(one)
+    ]
+    if plausible:
+        return max(plausible, key=lambda one: (_mostly_fits(one), -one.header.line))
+    return _single_column(_split(text, separators[0]), separators[0])
+
+
+def _mostly_fits(reading: _Reading) -> bool:
+    alike = sum(len(row.cells) == len(reading.header.cells) for row in reading.rows)
+    return alike * 2 > len(reading.rows)
+
+
+def _single_column(rows: list[_Row], separator: str) -> _Reading | None:
+    if len(rows) > 2 and rows[1].line - rows[0].line > max(1, rows[2].line - rows[1].line):
+        raise ValueError(
+            f"line {rows[0].line} could be a title or the header of its one column; remove the "
+            "title, or the empty line after the header"
+        )
+    return _Reading(separator, [], rows[0], rows[1:]) if rows else None
+
+
+def _split(text: str, separator: str) -> list[_Row]:
+    reader = csv.reader(
+        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True
+    )
+    rows, line = [], 1
+    try:
+        for cells in reader:
+            rows.append(_Row(line, [cell.strip().replace("\r\n", "\n") for cell in cells]))
+            line = reader.line_num + 1
+    except csv.Error:
+        raise ValueError(
+            f'the quotes on line {line} do not pair up; within quotes, write " as ""'
+        ) from None
+    return [row for row in rows if row.filled]
+
+
+def _column_names(header: _Row) -> list[str]:
+    names = header.cells[: max(at for at, name in enumerate(header.cells) if name) + 1]
+    for name in filter(None, names):
+        if names.count(name) > 1:
+            raise ValueError(f"the header on line {header.line} has '{name}' twice; rename one")
+    return names
