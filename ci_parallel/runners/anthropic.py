@@ -1,0 +1,113 @@
+"""Anthropic's Messages API."""
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.results import Usage
+from ci_parallel.core.values import Json
+from ci_parallel.runners.models import (
+    MODEL_KIND,
+    ModelRunner,
+    PartialReplyError,
+    count,
+    cut_short,
+    truncated,
+)
+from ci_parallel.runners.prompts import PromptCall
+from ci_parallel.runners.provider_schemas import ANTHROPIC
+from ci_parallel.runners.services import Config, Services
+
+KIND = MODEL_KIND
+
+# The version that gateways know, and the last that takes `temperature`. `headers` can replace it.
+_VERSION = "2023-06-01"
+# The API has no default of its own.
+_MAX_TOKENS = 8192
+_INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
+
+
+class AnthropicRunner(ModelRunner):
+    subset = ANTHROPIC
+
+    def __init__(self, config: Config, services: Services) -> None:
+        headers = {
+            "anthropic-version": _VERSION,
+            **({"x-api-key": config.key} if config.key else {}),
+        }
+        super().__init__(config, services, "/v1/messages", headers)
+
+    def body_of(self, call: PromptCall, *, streams: bool) -> dict[str, Json]:
+        body = {
+            "model": call.model,
+            "max_tokens": _MAX_TOKENS,
+            **self.config.settings.get("params", {}),
+        }
+        adapted = call.schema and self.takes_natively(call.schema) and self.adapted(call.schema)
+        call.schema_was_adapted = bool(adapted)
+        if adapted:
+            output_format = {"type": "json_schema", "schema": adapted}
+            body["output_config"] = {**body.get("output_config", {}), "format": output_format}
+        body["messages"] = call.messages if adapted else call.with_schema_spelt_out()
+        options = {
+            "system": call.system,
+            "max_tokens": call.spec.max_tokens,
+            "temperature": call.spec.temperature,
+        }
+        body.update({name: value for name, value in options.items() if value is not None})
+        if streams:
+            body["stream"] = True
+        return body
+
+    def assembly(self) -> "_Message":
+        return _Message()
+
+
+def create(config: Config, services: Services) -> AnthropicRunner:
+    return AnthropicRunner(config, services)
+
+
+class _Message:
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self._counts: dict[str, Json] = {}
+        self._stop: str | None = None
+
+    @property
+    def usage(self) -> Usage:
+        read = [known for name in _INPUT_COUNTS if (known := count(self._counts, name)) is not None]
+        return Usage(sum(read) if read else None, count(self._counts, "output_tokens"))
+
+    def take_whole(self, body: Json) -> None:
+        self._take_counts(body)
+        self._pieces += [block["text"] for block in body["content"] if block["type"] == "text"]
+        self._stop = body.get("stop_reason") or "end_turn"
+
+    def take_event(self, event: Json) -> None:
+        kind = event.get("type")
+        if kind == "message_start":
+            self._take_counts(event["message"])
+        elif kind == "content_block_start" and event["content_block"]["type"] == "text":
+            self._pieces.append(event["content_block"].get("text", ""))
+        elif kind == "content_block_delta" and event["delta"]["type"] == "text_delta":
+            self._pieces.append(event["delta"]["text"])
+        elif kind == "message_delta":
+            self._take_counts(event)
+            self._stop = event["delta"].get("stop_reason") or self._stop
+
+    def text(self) -> str:
+        text = "".join(self._pieces)
+        if self._stop is None:
+            raise cut_short()
+        if self._stop == "refusal":
+            raise PartialReplyError(Code.REFUSED, "the model refused to answer", text)
+        if self._stop in ("max_tokens", "model_context_window_exceeded"):
+            raise truncated(text)
+        if self._stop not in ("end_turn", "stop_sequence") or not self._pieces:
+            message = f"the model gave no answer (stop_reason: {self._stop})"
+            raise StepError(
+                Code.BAD_REPLY, message, transient=self._stop not in ("tool_use", "pause_turn")
+            )
+        return text
+
+    def _take_counts(self, holder: Json) -> None:
+        """Each report is cumulative, and leaves out what has not changed."""
+        counts = holder.get("usage") or {}
+        self._counts.update({name: value for name, value in counts.items() if value is not None})

@@ -1,0 +1,268 @@
+"""`http` jobs: one request, or a request and then polling until its work is done."""
+
+import asyncio
+import codecs
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from urllib.parse import quote, urlencode, urljoin
+
+from ci_parallel.core.errors import Code, StepError, TemplateError
+from ci_parallel.core.files import FILES
+from ci_parallel.core.jobs import Call, Job, Limit
+from ci_parallel.core.lookup import Names
+from ci_parallel.core.results import Reply, Result, Status
+from ci_parallel.core.schemas import parse_output
+from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RATE_SETTINGS, RunnerKind, Shape, mapping
+from ci_parallel.core.specs import HttpSpec, Poll
+from ci_parallel.core.templates import Template, render
+from ci_parallel.core.urls import render_url
+from ci_parallel.core.values import Json, describe, to_text
+from ci_parallel.core.views import ResultView
+from ci_parallel.runners.services import Config, Services
+from ci_parallel.system.http import (
+    Request,
+    Response,
+    checked_headers,
+    origin_of,
+    retry_after,
+    status_error,
+)
+from ci_parallel.system.jsonio import dumps
+from ci_parallel.system.redaction import MASK
+
+KIND = RunnerKind(
+    "http", {**ENDPOINT_SETTINGS, "per_host": mapping(Shape("per_host", RATE_SETTINGS))}
+)
+
+_SAFE_METHODS = ("GET", "HEAD")
+_CREDENTIAL = re.compile(r"auth|cookie|key|token|secret|password")
+_CHARSET = re.compile(r"charset=\"?([\w-]+)", re.IGNORECASE)
+
+
+class HttpRunner:
+    def __init__(self, config: Config, services: Services) -> None:
+        self.config = config
+        self.services = services
+        self.base = config.text("url").strip().rstrip("/")
+        self._home = origin_of(self.base) if "url" in config.settings else None
+        self._headers = config.headers(config.bearer)
+        self.limits_for = lru_cache(maxsize=None)(self._limits_for)
+
+    def prepare(self, job: Job) -> Call:
+        spec: HttpSpec = job.work.spec
+        return (_RemoteCall if spec.poll or spec.cancel else _HttpCall)(job, self)
+
+    def headers_for(self, origin: str) -> Mapping[str, str]:
+        """A runner with a `url` keeps its credentials for that origin."""
+        return self._headers if self._home in (None, origin) else {}
+
+    def _limits_for(self, origin: str) -> tuple[Limit, ...]:
+        limit, per_host = self.config.limit, self.config.settings.get("per_host", {})
+        host = Limit(f"{limit.name} {origin}", varies_by_item=True, **per_host)
+        return (limit, host) if self.config.name else (host,)
+
+
+def create(config: Config, services: Services) -> HttpRunner:
+    return HttpRunner(config, services)
+
+
+class _HttpCall(Call):
+    default_timeout = 60.0
+
+    def __init__(self, job: Job, runner: HttpRunner) -> None:
+        self._job = job
+        self._runner = runner
+        self._spec: HttpSpec = job.work.spec
+        spec, names = self._spec, job.scope.names
+        method = _method(spec.method, names)
+        url = _under(runner.base, render_url(spec.url, names))
+        if spec.query:
+            url = _with_query(url, render(dict(spec.query), names))
+        self._origin = origin = origin_of(url)
+        request: dict[str, Json] = {"method": method, "url": url}
+
+        headers, body = runner.headers_for(origin), None
+        if spec.json:
+            request["json"] = render(spec.json[0], names)
+            headers, body = {"content-type": "application/json", **headers}, dumps(request["json"])
+        elif spec.body:
+            request["body"] = spec.body.text(names)
+            headers = {"content-type": "text/plain; charset=utf-8", **headers}
+            body = request["body"].encode(errors="replace")
+        own = {}
+        if spec.headers:
+            own = checked_headers({name: value.text(names) for name, value in spec.headers.items()})
+            headers = {**headers, **own}
+            request["headers"] = {
+                name: MASK if _CREDENTIAL.search(name) else own[name] for name in own
+            }
+
+        super().__init__(request, runner.limits_for(origin))
+        self._request = Request(method, url, headers, body, spec.follow_redirects)
+        self.default_retries = 3 if method in _SAFE_METHODS and not spec.poll else 0
+        polled = spec.poll and [part and part.source for part in spec.poll[:2]]
+        self.unlogged = [own, _summary(spec.expected), spec.follow_redirects, polled]
+
+    async def attempt(self, reply: Reply) -> None:
+        response = await self._fetch(self._request, reply)
+        if response.status not in self._spec.expected:
+            raise self._unexpected(response, reply)
+        reply.output = parse_output(reply.response or "", self._job.step.schema)
+
+    async def _fetch(self, request: Request, reply: Reply) -> Response:
+        services = self._runner.services
+        response = await services.http.transport.fetch(request)
+        reply.status_code = response.status
+        reply.headers = "\n".join(map(":".join, response.headers.items()))
+        reply.logs_headers = bool(self._job.work.reuse) or services.is_shard
+        reply.response = services.scratch.text_of(_as_utf8(response))
+        return response
+
+    def _unexpected(self, response: Response, reply: Reply) -> StepError:
+        reply.output = parse_output(reply.response or "", None)
+        runner, request = self._runner, self._request
+        said = runner.services.secrets.excerpt(response.body[:8192].decode(errors="replace"), 200)
+        message = f"{request.method} {request.url} answered {response.status}" + (
+            f": {said}" if said else ""
+        )
+        if response.status == 401 and runner.config.key and runner.headers_for(self._origin):
+            return StepError(
+                Code.AUTH, f"the key of the runner '{runner.config.name}' was rejected: {message}"
+            )
+        return status_error(response, message)
+
+
+class _RemoteCall(_HttpCall):
+    """A request that starts work elsewhere, or that waits for it."""
+
+    async def attempt(self, reply: Reply) -> None:
+        spec, services, key = self._spec, self._runner.services, self._job.key
+        self._seen: dict[str, ResultView] = {}
+        only_waits = spec.poll and not spec.poll.url and self._request.method in _SAFE_METHODS
+        needs_reply = spec.cancel and any(
+            one.reads("submitted", "reply") for one in spec.cancel.url.expressions
+        )
+        if needs_reply and not only_waits:
+            await services.submit(key, self._submit(reply), lambda _: self._cancel())
+        try:
+            if not needs_reply and not only_waits:
+                await self._submit(reply)
+            if spec.poll:
+                await self._poll(spec.poll, reply)
+        except (asyncio.CancelledError, StepError) as error:
+            was_started = self._seen or (
+                isinstance(error, asyncio.CancelledError) and not needs_reply
+            )
+            if spec.cancel and was_started:
+                await services.call_off(key, self._cancel())
+            raise
+        reply.output = parse_output(reply.response or "", self._job.step.schema)
+
+    async def _submit(self, reply: Reply) -> None:
+        response = await self._fetch(self._request, reply)
+        is_accepted = self._spec.poll and 200 <= response.status < 300
+        if response.status not in self._spec.expected and not is_accepted:
+            raise self._unexpected(response, reply)
+        self._note(reply)
+
+    async def _poll(self, poll: Poll, reply: Reply) -> None:
+        while True:
+            request = self._follow_up("GET", poll.url) if self._seen else self._request
+            pause = poll.every
+            try:
+                response = await self._fetch(request, reply)
+            except StepError as error:
+                if not error.transient:
+                    raise
+                self.waiting_for = f"still waiting: {error}"
+            else:
+                if self._is_done(poll, response, reply):
+                    return
+                self.waiting_for = f"still waiting: the last reply had status {response.status}"
+                pause = max(pause, retry_after(response.headers) or 0)
+            await asyncio.sleep(pause)
+
+    def _is_done(self, poll: Poll, response: Response, reply: Reply) -> bool:
+        is_expected = response.status in self._spec.expected
+        if not is_expected and status_error(response, "").transient:
+            return False
+        self._note(reply)
+        if not poll.until:
+            return is_expected
+        try:
+            return bool(poll.until.evaluate(self._names))
+        except TemplateError:
+            if response.status >= 400 and not is_expected:
+                raise self._unexpected(response, reply) from None
+            raise
+
+    async def _cancel(self) -> None:
+        assert self._spec.cancel
+        url, method = self._spec.cancel
+        request = self._follow_up(_method(method, self._names), url)
+        response = await self._runner.services.http.transport.fetch(request)
+        if response.status >= 400 and response.status not in (404, 409, 410):  # those: it has ended
+            raise status_error(response, "the cancel was refused")
+
+    def _note(self, reply: Reply) -> None:
+        output = parse_output(reply.response or "", None)
+        copy = Reply(reply.response, output, status_code=reply.status_code, headers=reply.headers)
+        result = Result(self._job.key, self._job.step.id, "http", Status.COMPLETED, 0, reply=copy)
+        self._seen["reply"] = ResultView(result, self._job.scope.names[FILES])
+        self._seen.setdefault("submitted", self._seen["reply"])
+
+    @property
+    def _names(self) -> Names:
+        return {**self._job.scope.names, **self._seen}
+
+    def _follow_up(self, method: str, template: Template | None) -> Request:
+        first = self._request
+        url = first.url
+        if template:
+            # One that the server gave, as in a Location header, is relative to the request.
+            base = self._runner.base if isinstance(template.parts[0], str) else ""
+            url = urljoin(first.url, _under(base, render_url(template, self._names)))
+        headers = dict(first.headers) if origin_of(url) == self._origin else {}
+        headers.pop("content-type", None)
+        return Request(method, url, headers, None, first.follow_redirects)
+
+
+def _method(template: Template, names: Names) -> str:
+    method = template.text(names).upper()
+    if not (method.isascii() and method.isalpha()):
+        raise TemplateError(f"{describe(method)} is not an HTTP method")
+    return method
+
+
+def _under(base: str, url: str) -> str:
+    if not base or url.lower().startswith(("http://", "https://")):
+        return url
+    return base + url if url[:1] in ("", "/", "?") else f"{base}/{url}"
+
+
+def _with_query(url: str, query: dict[str, Json]) -> str:
+    pairs = [
+        (name, to_text(value))
+        for name, values in query.items()
+        for value in (values if isinstance(values, list) else [values])
+    ]
+    url = url.partition("#")[0]
+    return f"{url}{'&' if '?' in url else '?'}{urlencode(pairs, errors='replace', quote_via=quote)}"
+
+
+@lru_cache
+def _summary(statuses: frozenset[int]) -> str:
+    return f"{sum(1 << status - 100 for status in statuses):x}"
+
+
+def _as_utf8(response: Response) -> bytes:
+    if response.body.isascii() or not (
+        charset := _CHARSET.search(response.headers.get("content-type", ""))
+    ):
+        return response.body
+    try:
+        is_utf8 = codecs.lookup(charset[1]).name == "utf-8"
+        return response.body if is_utf8 else response.body.decode(charset[1]).encode()
+    except (LookupError, ValueError):
+        return response.body

@@ -1,0 +1,111 @@
+"""The few calls to the Kubernetes API that running a Job takes."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from urllib.parse import quote, urlencode
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.values import Json, parse_json, to_text
+from ci_parallel.runners.kubernetes.credentials import Credentials
+from ci_parallel.runners.services import Services
+from ci_parallel.system.http import Request, Response, retry_after, status_error
+from ci_parallel.system.jsonio import dumps
+
+_WAITS = (0.2, 0.5, 1.0, 2.0, 4.0)
+_REQUEST_SECONDS = 30
+
+
+class Cluster:
+    def __init__(self, credentials: Credentials, namespace: str, services: Services) -> None:
+        self._credentials = credentials
+        self._services = services
+        self.namespace = namespace
+
+    async def create(self, resource: str, manifest: Json) -> Json:
+        """We choose the name, so a create that is repeated after a lost reply makes no second one."""
+        response = await self._call("POST", resource, manifest, expecting=409)
+        if response.status == 409 and resource == "jobs":
+            return await self.get(f"jobs/{manifest['metadata']['name']}")
+        return self._parse(response)
+
+    async def get(self, resource: str, **query: str) -> Json:
+        """None if there is no such thing."""
+        response = await self._call("GET", _with(resource, query), expecting=404)
+        return None if response.status == 404 else self._parse(response)
+
+    async def delete(self, resource: str) -> None:
+        # Without this policy a Job's pods go on running.
+        await self._call("DELETE", resource, {"propagationPolicy": "Background"}, expecting=404)
+
+    @asynccontextmanager
+    async def stream(self, resource: str, **query: str) -> AsyncIterator[AsyncIterator[bytes]]:
+        request = await self._request("GET", _with(resource, query), None)
+        async with self._services.http.transport.stream(request, most=float("inf")) as stream:
+            if stream.status >= 300:
+                raise self._refusal(await stream.read())
+            yield stream.chunks
+
+    async def _call(
+        self, method: str, resource: str, body: Json = None, *, expecting: int
+    ) -> Response:
+        waits, renewed = iter(_WAITS), False
+        while True:
+            asked = None
+            try:
+                request = await self._request(method, resource, body)
+                response = await asyncio.wait_for(
+                    self._services.http.transport.fetch(request), _REQUEST_SECONDS
+                )
+                if response.status < 300 or response.status == expecting:
+                    return response
+                if response.status == 401 and not renewed:
+                    await self._credentials.headers(renew=True)
+                    renewed = True
+                    continue
+                asked, fault = retry_after(response.headers), self._refusal(response)
+            except TimeoutError:
+                fault = StepError(
+                    Code.CONNECTION, f"{self._credentials.server} does not answer", transient=True
+                )
+            except StepError as error:
+                fault = error
+            wait = next(waits, None)
+            if wait is None or not fault.transient:
+                raise fault
+            await asyncio.sleep(asked or wait)
+
+    async def _request(self, method: str, resource: str, body: Json) -> Request:
+        credentials = self._credentials
+        group = "apis/batch/v1" if resource.startswith("jobs") else "api/v1"
+        url = f"{credentials.server}/{group}/namespaces/{quote(self.namespace, safe='')}/{resource}"
+        headers = {"content-type": "application/json", **await credentials.headers()}
+        return Request(
+            method, url, headers, None if body is None else dumps(body), False, credentials.tls
+        )
+
+    def _parse(self, response: Response) -> Json:
+        try:
+            return dict(parse_json(response.text))
+        except (ValueError, TypeError):
+            raise StepError(
+                Code.BAD_REPLY, f"{self._credentials.server} is not a Kubernetes API server"
+            ) from None
+
+    def _refusal(self, response: Response) -> StepError:
+        try:
+            said = to_text(parse_json(response.text)["message"])
+        except (ValueError, LookupError, TypeError):
+            said = response.text
+        said, server = self._services.secrets.excerpt(said), self._credentials.server
+        if response.status == 401:
+            return StepError(Code.AUTH, f"the cluster at {server} rejected our credentials: {said}")
+        if response.status == 403 and "cannot " in said:
+            return StepError(Code.AUTH, f"{said}; grant the Role that docs/scaling-out.md lists")
+        message = f"the cluster at {server} answered {response.status}: {said}"
+        error = status_error(response, message)
+        return error if error.transient else StepError(Code.START_FAILED, message)
+
+
+def _with(resource: str, query: dict[str, str]) -> str:
+    return f"{resource}?{urlencode(query)}" if query else resource

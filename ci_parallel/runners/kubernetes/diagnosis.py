@@ -1,0 +1,76 @@
+"""Reads a pod's status, and tells the cluster's troubles apart from a command that failed."""
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.values import Json
+from ci_parallel.runners.kubernetes.manifests import CONTAINER
+
+_CANNOT_PULL = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_CANNOT_CREATE = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+_CANNOT_START = ("StartError", "ContainerCannotRun")
+
+
+def state_of(pod: Json) -> Json:
+    """The job's container: a mapping with `waiting`, `running` or `terminated`."""
+    statuses = pod.get("status", {}).get("containerStatuses") or () if pod else ()
+    return next((one.get("state", {}) for one in statuses if one["name"] == CONTAINER), {})
+
+
+def trouble_of(pod: Json, own_secret: str, *, is_gone: bool) -> StepError | None:
+    """What keeps this pod from ever giving the command's own result."""
+    status, ended = pod.get("status", {}), state_of(pod).get("terminated")
+    disruption = condition_of(pod, "DisruptionTarget", "True")
+    is_going = is_gone or pod["metadata"].get("deletionTimestamp")
+    if is_going or disruption or status.get("reason") in ("Evicted", "NodeLost", "Terminated"):
+        why = (disruption or status).get("message") or "it was deleted"
+        return StepError(Code.EVICTED, f"the pod was evicted: {why}")
+    if ended and ended.get("reason") == "OOMKilled":
+        message = "the pod ran out of memory and was killed; raise `resources.limits.memory`"
+        return StepError(Code.OOM_KILLED, message, transient=True)
+    if ended and ended.get("reason") in _CANNOT_START:
+        return StepError(
+            Code.START_FAILED, f"the container could not start: {ended.get('message')}"
+        )
+    if ended:
+        return None
+
+    for container in (
+        *(status.get("initContainerStatuses") or ()),
+        *(status.get("containerStatuses") or ()),
+    ):
+        waiting = container.get("state", {}).get("waiting", {})
+        said = waiting.get("message") or waiting.get("reason")
+        if waiting.get("reason") in _CANNOT_PULL:
+            return StepError(
+                Code.IMAGE_PULL,
+                f"cannot pull the image {container.get('image')}: {said}",
+                transient=True,
+            )
+        # Our Secret is made just after the Job, so the kubelet may look for it a moment too early.
+        if waiting.get("reason") in _CANNOT_CREATE and f'"{own_secret}" not found' not in said:
+            return StepError(Code.START_FAILED, f"the container could not be made: {said}")
+    if status.get("phase") == "Failed":
+        why = status.get("message") or "an init container failed"
+        return StepError(
+            Code.START_FAILED, f"the pod failed before the command ran: {why}", transient=True
+        )
+    return None
+
+
+def condition_of(pod: Json, kind: str, status: str) -> Json:
+    conditions = pod.get("status", {}).get("conditions") or () if pod else ()
+    return next((one for one in conditions if (one["type"], one["status"]) == (kind, status)), None)
+
+
+def standstill_of(pod: Json, events: list[Json], *, others_run: bool) -> StepError | None:
+    """For a pod that has been pending for long: the reason, unless there is cause to wait on."""
+    said = {event.get("reason"): event.get("message", "") for event in events}
+    if unscheduled := condition_of(pod, "PodScheduled", "False"):
+        why = unscheduled.get("message", "")
+        lacks_room = "Insufficient" in why or "Too many pods" in why
+        if (lacks_room and others_run) or said.keys() & {"TriggeredScaleUp", "Nominated"}:
+            return None
+        return StepError(Code.UNSCHEDULABLE, f"the pod cannot be scheduled: {why}", transient=True)
+    why = said.get("FailedMount") if pod else said.get("FailedCreate")
+    if why and not ("exceeded quota" in why and others_run) and "ci-parallel-given" not in why:
+        return StepError(Code.START_FAILED, f"the pod cannot be made: {why}")
+    return None

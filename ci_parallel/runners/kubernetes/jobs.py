@@ -1,0 +1,236 @@
+"""One attempt on the cluster: make the Job, follow its pod, read its log, and leave nothing."""
+
+import asyncio
+import os
+from contextlib import suppress
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.events import Notice
+from ci_parallel.core.jobs import Call, Job
+from ci_parallel.core.results import Reply
+from ci_parallel.core.times import parse_duration
+from ci_parallel.core.values import Json, listing
+from ci_parallel.runners.invocation import bind, judge
+from ci_parallel.runners.kubernetes.cluster import Cluster
+from ci_parallel.runners.kubernetes.credentials import Credentials
+from ci_parallel.runners.kubernetes.diagnosis import standstill_of, state_of, trouble_of
+from ci_parallel.runners.kubernetes.manifests import CONTAINER, Builder, Manifests
+from ci_parallel.runners.kubernetes.streams import Untangler
+from ci_parallel.runners.kubernetes.watch import PodWatch, Sighting
+from ci_parallel.runners.local import collect, start_capture
+from ci_parallel.runners.services import Config, Services
+from ci_parallel.system.command_files import interpret
+
+_PENDING_SECONDS = 15
+_RESTARTS_AFTER_EVICTION = 3
+_REMOVAL_SECONDS = 20.0
+_LOG_TRIES = 5
+
+
+class KubernetesRunner:
+    def __init__(self, config: Config, services: Services) -> None:
+        self.config = config
+        self.services = services
+        self.id = os.urandom(6).hex()
+        credentials = Credentials(config.text("kubeconfig"), services)
+        self.cluster = Cluster(
+            credentials, config.text("namespace") or credentials.namespace, services
+        )
+        self.watch = PodWatch(self.cluster, self.id)
+        self.pending_timeout = parse_duration(
+            config.settings.get("pending_timeout", _PENDING_SECONDS)
+        )
+        # Learned from the first pod that cannot start the wrapper.
+        self.image_has_shell = True
+        services.closing.push_async_callback(self._close)
+
+    def prepare(self, job: Job) -> Call:
+        return _JobCall(job, self)
+
+    async def _close(self) -> None:
+        watch = self.watch
+        if not await self.services.grace.until(
+            lambda: not watch.alive or bool(watch.fault), _REMOVAL_SECONDS
+        ):
+            self.services.emit(
+                Notice(f"these pods are still shutting down: {listing(sorted(watch.alive))}", True)
+            )
+        await watch.close()
+
+
+class _JobCall(Call):
+    # The cluster needs some deadline by which to clean up if we are killed.
+    default_timeout = 24 * 3600.0
+
+    def __init__(self, job: Job, runner: KubernetesRunner) -> None:
+        self._invocation = bind(job)
+        super().__init__(
+            {**self._invocation.request, "runner": runner.config.name}, (runner.config.limit,)
+        )
+        self._job = job
+        self._runner = runner
+        self._services = runner.services
+        self._log = runner.services.logs.file_for(job.key)
+        self._restarts_left = _RESTARTS_AFTER_EVICTION
+
+    async def attempt(self, reply: Reply) -> None:
+        runner, job = self._runner, self._job
+        needs_shell = self._invocation.script is not None or self._invocation.stdin is not None
+        wraps = needs_shell or runner.image_has_shell
+        timeout = job.step.timeout or self.default_timeout
+        manifests = Builder(job, runner.config, self._services).build(
+            self._invocation, runner.id, timeout, wraps=wraps
+        )
+        await runner.watch.start()
+
+        capture = start_capture(self._log, self._services)
+        output = Untangler(manifests.tag, capture)
+        try:
+            code = await self._run(manifests, output)
+        except StepError as error:
+            if error.failure.code is Code.EVICTED and self._restarts_left:
+                self._restarts_left -= 1
+                error.free_retry = True
+            elif wraps and not needs_shell and '"sh"' in str(error):
+                runner.image_has_shell, error.free_retry = False, True
+            raise
+        finally:
+            output.finish()
+            collect(capture, self._log, reply)
+        if wraps and not code and not output.saw_beginning:
+            message = "the node has dropped the start of the pod's log, so the output is not whole; print less"
+            raise StepError(Code.TOO_LARGE, message)
+        judge(code, lambda: interpret(*output.files), reply, job, self._services.secrets)
+
+    async def _run(self, manifests: Manifests, output: Untangler) -> int:
+        watch, services, key = self._runner.watch, self._services, self._job.key
+        sighting = watch.sightings[manifests.name] = Sighting()
+        try:
+            owner = await services.submit(
+                key, self._create(manifests), lambda _: self._remove(manifests, sighting)
+            )
+            try:
+                if manifests.secret_data:
+                    await self._runner.cluster.create("secrets", manifests.secret(owner))
+                return await self._follow(manifests.name, sighting, output)
+            finally:
+                await self._clean_up(manifests, sighting)
+        finally:
+            del watch.sightings[manifests.name]
+
+    async def _create(self, manifests: Manifests) -> Json:
+        try:
+            return await self._runner.cluster.create("jobs", manifests.job)
+        except StepError as error:
+            if error.transient:  # it may exist all the same
+                await self._services.grace.finish(
+                    self._runner.cluster.delete(f"jobs/{manifests.name}")
+                )
+            raise
+
+    async def _clean_up(self, manifests: Manifests, sighting: Sighting) -> None:
+        """A stop that comes now changes nothing: the result is in, and the Job must go anyway."""
+        task = asyncio.ensure_future(
+            self._services.call_off(self._job.key, self._remove(manifests, sighting))
+        )
+        while not task.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([task])
+
+    async def _remove(self, manifests: Manifests, sighting: Sighting) -> None:
+        cluster = self._runner.cluster
+        await cluster.delete(f"jobs/{manifests.name}")
+        if manifests.secret_data:
+            await cluster.delete(f"secrets/{manifests.name}")
+        # The slot is not free while the command still runs.
+        await self._services.grace.until(
+            lambda: sighting.is_gone or "running" not in state_of(sighting.pod), 4
+        )
+
+    async def _follow(self, name: str, sighting: Sighting, output: Untangler) -> int:
+        log = _PodLog(self._runner.cluster, output)
+        following: asyncio.Task[None] | None = None
+        try:
+            while True:
+                pod = await self._next_sight(name, sighting)
+                trouble, state = trouble_of(pod, name, is_gone=sighting.is_gone), state_of(pod)
+                if trouble or "terminated" in state:
+                    break
+                if "running" in state and not following:
+                    self.waiting_for = None
+                    following = asyncio.create_task(log.follow(pod["metadata"]["name"]))
+        finally:
+            if following:
+                following.cancel()
+                await asyncio.wait([following])
+        if trouble is None or trouble.failure.code is Code.OOM_KILLED:
+            await log.read_rest(pod["metadata"]["name"])
+        if trouble:
+            raise trouble
+        return int(state["terminated"]["exitCode"])
+
+    async def _next_sight(self, name: str, sighting: Sighting) -> Json:
+        runner = self._runner
+        while not sighting.changed.is_set() and not runner.watch.fault:
+            is_running = "running" in state_of(sighting.pod)
+            self.waiting_for = None if is_running else "with its pod still pending"
+            try:
+                async with asyncio.timeout(None if is_running else runner.pending_timeout):
+                    await sighting.changed.wait()
+            except TimeoutError:
+                await self._look_into_standstill(name, sighting)
+        sighting.changed.clear()
+        if runner.watch.fault:
+            raise StepError(*runner.watch.fault.failure)
+        return sighting.pod
+
+    async def _look_into_standstill(self, name: str, sighting: Sighting) -> None:
+        cluster, pod = self._runner.cluster, sighting.pod
+        if pod is None and await cluster.get(f"jobs/{name}") is None:
+            raise StepError(Code.EVICTED, "the Job was deleted before it had a pod")
+        about = pod["metadata"]["name"] if pod else name
+        events = await cluster.get("events", fieldSelector=f"involvedObject.name={about}") or {}
+        others = (
+            one.pod
+            for one in self._runner.watch.sightings.values()
+            if one.pod and one is not sighting
+        )
+        others_run = any(other["spec"].get("nodeName") for other in others)
+        error = standstill_of(pod, events.get("items") or [], others_run=others_run)
+        if error and not sighting.changed.is_set():
+            raise error
+
+
+class _PodLog:
+    """Each read starts at the top, so what has been seen is skipped."""
+
+    def __init__(self, cluster: Cluster, output: Untangler) -> None:
+        self._cluster = cluster
+        self._output = output
+        self._seen = 0
+
+    async def follow(self, pod: str) -> None:
+        while True:
+            with suppress(StepError):
+                await self._read(pod, follow="true")
+            await asyncio.sleep(1)
+
+    async def read_rest(self, pod: str) -> None:
+        for tries_left in reversed(range(_LOG_TRIES)):
+            try:
+                return await self._read(pod)
+            except StepError as error:
+                if not tries_left or error.failure.code is Code.AUTH:
+                    raise StepError(
+                        error.failure.code, f"cannot read the pod's log: {error}"
+                    ) from None
+                await asyncio.sleep(0.5)
+
+    async def _read(self, pod: str, **query: str) -> None:
+        position = 0
+        async with self._cluster.stream(f"pods/{pod}/log", container=CONTAINER, **query) as chunks:
+            async for chunk in chunks:
+                fresh = chunk[max(0, self._seen - position) :]
+                position += len(chunk)
+                self._seen += len(fresh)
+                self._output.feed(fresh)

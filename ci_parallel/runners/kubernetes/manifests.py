@@ -1,0 +1,203 @@
+"""The Job for one attempt, and the Secret that holds what must not stand in the Job's spec."""
+
+import base64
+import os
+import re
+from typing import NamedTuple
+
+from ci_parallel.core.jobs import Job
+from ci_parallel.core.values import Json, to_text
+from ci_parallel.runners.invocation import Invocation, assignments, fits_environment
+from ci_parallel.runners.kubernetes.streams import GIVEN, WORK, WRAPPER
+from ci_parallel.runners.local import env_as_text
+from ci_parallel.runners.services import Config, Services
+from ci_parallel.system.grace import GRACE_SECONDS
+
+RUNNER_LABEL = "ci-parallel/runner"
+JOB_LABEL = "ci-parallel/job"
+CONTAINER = "job"
+
+# With these a pod can fetch the commit.
+_PASSED_ON = (
+    "CI",
+    "GITHUB_SERVER_URL",
+    "GITHUB_REPOSITORY",
+    "GITHUB_SHA",
+    "GITHUB_REF",
+    "GITHUB_RUN_ID",
+)
+_DEFAULT_SHELL = (
+    "sh",
+    "-c",
+    'command -v bash >/dev/null && exec bash -e "$0"; exec sh -e "$0"',
+    "{0}",
+)
+# If we are killed, the cluster ends the Job this long after its timeout, and then removes it.
+_DEADLINE_SLACK_SECONDS = 60
+_TTL_SECONDS = 300
+
+
+class Manifests(NamedTuple):
+    name: str
+    tag: str
+    job: Json
+    secret_data: dict[str, str]
+
+    def secret(self, owner: Json) -> Json:
+        reference = {
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "name": self.name,
+            "uid": owner["metadata"]["uid"],
+        }
+        metadata = {
+            "name": self.name,
+            "labels": self.job["metadata"]["labels"],
+            "ownerReferences": [reference],
+        }
+        return {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": metadata,
+            "data": self.secret_data,
+        }
+
+
+class Builder:
+    def __init__(self, job: Job, config: Config, services: Services) -> None:
+        self._job = job
+        self._settings = config.settings
+        self._services = services
+        slug = re.sub(r"[^a-z0-9]+", "-", job.key.lower())[-36:].strip("-")
+        self._name = "-".join(filter(None, ["ci-parallel", slug, os.urandom(4).hex()]))
+        self._env: list[Json] = []
+        self._data: dict[str, str] = {}
+        self._files: list[str] = []
+
+    def build(
+        self, invocation: Invocation, runner_id: str, timeout: float, *, wraps: bool
+    ) -> Manifests:
+        environ, tag = self._services.environ, f"<ci-parallel-{os.urandom(6).hex()}>"
+        passed_on = {name: environ[name] for name in _PASSED_ON if name in environ}
+        for name, value in {**passed_on, **env_as_text(self._job.scope.env)}.items():
+            self._set(name, value)
+        argv = self._argv(invocation)
+        command = [
+            self._word(word) for word in (["sh", "-c", WRAPPER, tag, *argv] if wraps else argv)
+        ]
+
+        labels = {
+            "app.kubernetes.io/managed-by": "ci-parallel",
+            RUNNER_LABEL: runner_id,
+            JOB_LABEL: self._name,
+        }
+        spec = merged(self._pod_spec(command), self._settings.get("pod", {}))
+        job = {
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "metadata": {
+                "name": self._name,
+                "labels": labels,
+                "annotations": {"ci-parallel/key": self._job.key},
+            },
+            "spec": {
+                "backoffLimit": 0,  # whether a command runs again is for `retries` to say
+                "activeDeadlineSeconds": int(timeout) + _DEADLINE_SLACK_SECONDS,
+                "ttlSecondsAfterFinished": _TTL_SECONDS,
+                "template": {
+                    "metadata": {"labels": labels},
+                    "spec": {**spec, "restartPolicy": "Never"},
+                },
+            },
+        }
+        return Manifests(self._name, tag, job, self._data)
+
+    def _argv(self, invocation: Invocation) -> list[str]:
+        if invocation.stdin is not None:
+            self._give_file("stdin", invocation.stdin.encode(errors="replace"))
+        script = invocation.script
+        if script is None:
+            return invocation.argv
+        text = script.text
+        if fits_environment(script.variables):
+            for name, value in script.variables.items():
+                self._set(name, value)
+        else:
+            self._give_file("values", assignments(script.variables))
+            text = f". {GIVEN}/values; {text}"
+        self._set("CI_PARALLEL_SCRIPT", text)
+        return [
+            word.replace("{0}", f"{WORK}/script") for word in invocation.shell or _DEFAULT_SHELL
+        ]
+
+    def _pod_spec(self, command: list[str]) -> Json:
+        mounts = [{"name": "ci-parallel-work", "mountPath": WORK}]
+        volumes: list[Json] = [{"name": "ci-parallel-work", "emptyDir": {}}]
+        if self._files:
+            items = [{"key": name, "path": name} for name in self._files]
+            mounts.append({"name": "ci-parallel-given", "mountPath": GIVEN})
+            volumes.append(
+                {"name": "ci-parallel-given", "secret": {"secretName": self._name, "items": items}}
+            )
+        container = {
+            "name": CONTAINER,
+            "image": to_text(self._settings["image"]),
+            "command": command,
+            "env": self._env,
+            "volumeMounts": mounts,
+            "resources": self._settings.get("resources", {}),
+        }
+        if directory := self._job.scope.directory:
+            container["workingDir"] = os.path.join("/", directory)
+        return {
+            "containers": [container],
+            "volumes": volumes,
+            "terminationGracePeriodSeconds": int(GRACE_SECONDS),
+        }
+
+    def _set(self, name: str, value: str) -> None:
+        if self._is_secret(value):
+            key = f"env-{len(self._data)}"
+            self._data[key] = base64.b64encode(value.encode(errors="replace")).decode()
+            self._env.append(
+                {"name": name, "valueFrom": {"secretKeyRef": {"name": self._name, "key": key}}}
+            )
+        else:
+            self._env.append({"name": name, "value": _literal(value)})
+
+    def _word(self, word: str) -> str:
+        if not self._is_secret(word):
+            return _literal(word)
+        name = f"CI_PARALLEL_ARGUMENT_{len(self._env)}"
+        self._set(name, word)
+        return f"$({name})"
+
+    def _give_file(self, name: str, data: bytes) -> None:
+        self._files.append(name)
+        self._data[name] = base64.b64encode(data).decode()
+
+    def _is_secret(self, value: str) -> bool:
+        return self._services.secrets.redact(value) != value
+
+
+def _literal(text: str) -> str:
+    """Kubernetes would expand `$(NAME)`, and turn `$$` into `$`."""
+    return text.replace("$", "$$")
+
+
+def merged(ours: Json, theirs: Json) -> Json:
+    """Mappings merge by key and lists by `name`. A container without a name is the job's."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return {**ours, **{key: merged(ours.get(key), value) for key, value in theirs.items()}}
+    if not (isinstance(ours, list) and isinstance(theirs, list)) or not all(
+        isinstance(one, dict) for one in ours + theirs
+    ):
+        return theirs
+    entries = list(ours)
+    for entry in theirs:
+        names = [one.get("name") for one in ours]
+        if (name := entry.get("name", CONTAINER)) in names:
+            entries[names.index(name)] = merged(entries[names.index(name)], entry)
+        else:
+            entries.append(entry)
+    return entries

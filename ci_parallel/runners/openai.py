@@ -1,0 +1,130 @@
+"""Chat Completions, as OpenAI, Azure, Gemini, OpenRouter, Ollama, vLLM and llama.cpp serve it."""
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.results import Usage
+from ci_parallel.core.values import Json
+from ci_parallel.runners.models import (
+    MODEL_KIND,
+    ModelRunner,
+    PartialReplyError,
+    count,
+    cut_short,
+    truncated,
+)
+from ci_parallel.runners.prompts import PromptCall
+from ci_parallel.runners.provider_schemas import OPENAI
+from ci_parallel.runners.services import Config, Services
+
+KIND = MODEL_KIND
+
+_OLD_CAP, _NEW_CAP = "max_tokens", "max_completion_tokens"
+_BAD_ENDS = ("tool_calls", "function_call", "error", "abort")
+
+
+class OpenAIRunner(ModelRunner):
+    subset = OPENAI
+
+    def __init__(self, config: Config, services: Services) -> None:
+        super().__init__(config, services, "/chat/completions", config.bearer)
+        # A server that wants the new name says so; one that wants the old ignores the new silently.
+        wants_new = self.origin.endswith(("//api.openai.com", ".api.openai.com"))
+        self._cap = _NEW_CAP if wants_new else _OLD_CAP
+
+    def body_of(self, call: PromptCall, *, streams: bool) -> dict[str, Json]:
+        body: dict[str, Json] = {"model": call.model, **self.config.settings.get("params", {})}
+        messages = call.messages
+        if call.schema and self.takes_natively(call.schema):
+            adapted = self.adapted(call.schema)
+            call.schema_was_adapted = adapted is not None
+            schema = {
+                "name": "output",
+                "schema": adapted or call.schema.document,
+                "strict": bool(adapted),
+            }
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        elif call.schema:
+            messages = call.with_schema_spelt_out()
+        body["messages"] = (
+            [{"role": "system", "content": call.system}, *messages] if call.system else messages
+        )
+        if call.spec.max_tokens is not None:
+            body[self._cap] = call.spec.max_tokens
+        if call.spec.temperature is not None:
+            body["temperature"] = call.spec.temperature
+        if streams:
+            body["stream"] = True
+            body.setdefault("stream_options", {"include_usage": True})
+        return body
+
+    def can_mend(self, body: dict[str, Json], complaint: str) -> bool:
+        is_ours = _OLD_CAP in body and _OLD_CAP not in self.config.settings.get("params", {})
+        is_refused = _NEW_CAP in complaint or (
+            "unsupported_parameter" in complaint and _OLD_CAP in complaint
+        )
+        if is_ours and is_refused:
+            self._cap = _NEW_CAP
+        return is_ours and is_refused
+
+    def assembly(self) -> "_Completion":
+        return _Completion()
+
+
+def create(config: Config, services: Services) -> OpenAIRunner:
+    return OpenAIRunner(config, services)
+
+
+class _Completion:
+    usage: Usage | None = None
+    _finish: str | None = None
+    _refusal = ""
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+
+    def take_whole(self, body: Json) -> None:
+        self._take_usage(body)
+        choice = body["choices"][0]
+        self._take(choice, choice["message"])
+        self._finish = self._finish or "stop"
+
+    def take_event(self, event: Json) -> None:
+        self._take_usage(event)
+        for choice in event.get("choices") or ():
+            if not choice.get("index"):
+                self._take(choice, choice.get("delta") or {})
+
+    def text(self) -> str:
+        text = "".join(self._pieces)
+        if self._refusal or self._finish == "content_filter":
+            raise PartialReplyError(
+                Code.REFUSED, "the model refused to answer", self._refusal or text
+            )
+        if self._finish is None:
+            raise cut_short()
+        if self._finish == "length":
+            raise truncated(text)
+        if self._finish in _BAD_ENDS or not self._pieces:
+            message = f"the model gave no answer (finish_reason: {self._finish})"
+            raise StepError(
+                Code.BAD_REPLY, message, transient=self._finish in ("error", "abort", "stop")
+            )
+        return text
+
+    def _take(self, choice: Json, message: Json) -> None:
+        content = message.get("content")
+        if isinstance(content, list):
+            self._pieces += [part["text"] for part in content if part.get("type") == "text"]
+        elif content is not None:
+            self._pieces.append(content)
+        self._refusal += message.get("refusal") or ""
+        self._finish = choice.get("finish_reason") or self._finish
+
+    def _take_usage(self, body: Json) -> None:
+        if usage := body.get("usage"):
+            read, written = count(usage, "prompt_tokens"), count(usage, "completion_tokens")
+            if read is not None and (total := count(usage, "total_tokens")) is not None:
+                written = max(
+                    written or 0, total - read
+                )  # Gemini counts thinking only in the total
+            cost = usage.get("cost")
+            self.usage = Usage(read, written, cost if isinstance(cost, int | float) else None)

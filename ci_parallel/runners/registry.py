@@ -1,0 +1,50 @@
+"""The runner types. To add one, write a module with `KIND` and `create`, and list it here."""
+
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from typing import Protocol, cast
+
+from ci_parallel.core.jobs import Runner
+from ci_parallel.core.shapes import RunnerKind
+from ci_parallel.runners.services import Config, Services
+
+# By name, so that a run imports only the ones that it uses.
+_MODULES = {
+    "openai": "ci_parallel.runners.openai",
+    "anthropic": "ci_parallel.runners.anthropic",
+    "a2a": "ci_parallel.runners.a2a",
+    "command": "ci_parallel.runners.command",
+    "http": "ci_parallel.runners.http",
+    "kubernetes": "ci_parallel.runners.kubernetes",
+}
+# For a job that names no runner.
+_BUILT_IN = {"run": "ci_parallel.runners.shell", "http": "ci_parallel.runners.http"}
+
+
+class RunnerModule(Protocol):
+    KIND: RunnerKind
+
+    def create(self, config: Config, services: Services) -> Runner:
+        """Raises StepError if the settings cannot work. Does not touch the network."""
+
+
+def module_for(type_name: str) -> RunnerModule:
+    return cast(RunnerModule, import_module(_MODULES[type_name]))
+
+
+def built_in_for(job_kind: str) -> RunnerModule:
+    return cast(RunnerModule, import_module(_BUILT_IN[job_kind]))
+
+
+class _Kinds(Mapping[str, RunnerKind]):
+    def __getitem__(self, type_name: str) -> RunnerKind:
+        return module_for(type_name).KIND
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_MODULES)
+
+    def __len__(self) -> int:
+        return len(_MODULES)
+
+
+KINDS: Mapping[str, RunnerKind] = _Kinds()

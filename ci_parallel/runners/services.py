@@ -1,0 +1,82 @@
+"""What every runner is given: its own settings, and the run's shared means."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from ci_parallel.core.events import Listener, Notice
+from ci_parallel.core.jobs import Limit
+from ci_parallel.core.values import Json, to_text
+from ci_parallel.system.grace import Grace
+from ci_parallel.system.http import HttpClient, checked_headers
+from ci_parallel.system.logs import Logs
+from ci_parallel.system.processes import Processes
+from ci_parallel.system.redaction import Secrets
+from ci_parallel.system.scratch import Scratch
+
+T = TypeVar("T")
+
+# How long a stopped job still waits to learn the id of the remote work that it has just asked for.
+_SUBMISSION_SECONDS = 2.5
+
+
+class Config(NamedTuple):
+    name: str
+    # With templates filled in.
+    settings: Mapping[str, Json]
+    key: str | None
+    limit: Limit
+
+    def text(self, setting: str, default: str = "") -> str:
+        return to_text(self.settings.get(setting, default))
+
+    def headers(self, usual: Mapping[str, str]) -> dict[str, str]:
+        given = self.settings.get("headers", {})
+        return checked_headers(usual, {name: to_text(value) for name, value in given.items()})
+
+    @property
+    def bearer(self) -> dict[str, str]:
+        return {"authorization": f"Bearer {self.key}"} if self.key else {}
+
+
+class Services(NamedTuple):
+    workspace: Path
+    environ: Mapping[str, str]
+    # The environment less what jobs must not inherit.
+    job_environ: Mapping[bytes, bytes]
+    processes: Processes
+    http: HttpClient
+    scratch: Scratch
+    secrets: Secrets
+    logs: Logs
+    grace: Grace
+    emit: Listener
+    # What a runner holds beyond its jobs goes here, to be ended with the run.
+    closing: AsyncExitStack
+    is_shard: bool = False
+
+    async def call_off(self, key: str, cancel: Coroutine[Any, Any, None]) -> bool:
+        """Tell remote work to end, within a bounded time, and warn if that did not work."""
+        worked = await self.grace.finish(cancel)
+        if not worked:
+            self.emit(
+                Notice(f"{key}: its remote work could not be cancelled, and may still run", True)
+            )
+        return worked
+
+    async def submit(
+        self, key: str, send: Coroutine[Any, Any, T], undo: Callable[[T], Awaitable[None]]
+    ) -> T:
+        """Start remote work. If stopped meanwhile, wait to learn its id, and undo it."""
+        task = asyncio.ensure_future(send)
+
+        async def undo_once_known() -> None:
+            await undo(await asyncio.wait_for(task, _SUBMISSION_SECONDS))
+
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            await self.call_off(key, undo_once_known())
+            raise

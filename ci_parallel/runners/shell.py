@@ -1,0 +1,105 @@
+"""`run` jobs on this machine."""
+
+from pathlib import Path
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.jobs import Call, Job
+from ci_parallel.core.results import Reply
+from ci_parallel.core.scripts import BoundScript, quoted
+from ci_parallel.core.shapes import RunnerKind
+from ci_parallel.core.text import whole
+from ci_parallel.runners.invocation import (
+    LONGEST_ARGUMENT,
+    assignments,
+    bind,
+    fits_environment,
+    judge,
+)
+from ci_parallel.runners.local import Execution, directory, encoded, environment
+from ci_parallel.runners.services import Config, Services
+from ci_parallel.system.command_files import CommandFiles
+from ci_parallel.system.disk import reason
+from ci_parallel.system.processes import Command
+
+KIND = RunnerKind("run", {})
+
+_SUFFIXES = {"pwsh": ".ps1", "python": ".py", "python3": ".py"}
+
+
+class ShellRunner:
+    def __init__(self, services: Services) -> None:
+        self.services = services
+        # Most jobs write to none of their files, and handing a set on beats making four more.
+        self.spare_files: list[CommandFiles] = []
+
+    def prepare(self, job: Job) -> Call:
+        return _ShellCall(job, self)
+
+
+def create(config: Config, services: Services) -> ShellRunner:
+    return ShellRunner(services)
+
+
+class _ShellCall(Call):
+    def __init__(self, job: Job, runner: ShellRunner) -> None:
+        self._invocation = bind(job)
+        super().__init__(self._invocation.request)
+        self._job = job
+        self._runner = runner
+        self._services = runner.services
+        self._execution = Execution(job.key, runner.services)
+        self._scratch_files: list[str] = []
+
+    async def attempt(self, reply: Reply) -> None:
+        spare = self._runner.spare_files
+        try:
+            files = spare.pop() if spare else CommandFiles(self._services.scratch)
+            command = self._command(files)
+        except OSError as error:
+            raise StepError(
+                Code.START_FAILED, f"cannot write a temporary file: {reason(error)}"
+            ) from None
+        try:
+            code = await self._execution.run(command, reply)
+        finally:
+            while self._scratch_files:
+                Path(self._scratch_files.pop()).unlink(missing_ok=True)
+        try:
+            judge(code, files.collect, reply, self._job, self._services.secrets)
+        finally:
+            if files.is_clean and self._execution.child and not self._execution.child.lingers:
+                spare.append(files)
+
+    def restore(self, reply: Reply) -> None:
+        log = self._services.logs.file_for(self._job.key)
+        for text in filter(None, (reply.response, reply.stderr)):
+            log.write(self._services.secrets.redact(whole(text)).encode(errors="replace") + b"\n")
+            reply.log_file = log.name
+        log.close()
+
+    def _command(self, files: CommandFiles) -> Command:
+        invocation, scope = self._invocation, self._job.scope
+        env = environment(scope, self._services)
+        env.update(files.env)
+        argv = self._shell_argv(invocation.script, env) if invocation.script else invocation.argv
+        return Command(argv, env, directory(scope, self._services), invocation.stdin)
+
+    def _shell_argv(self, script: BoundScript, env: dict[bytes, bytes]) -> list[str]:
+        text, shell, find = script.text, self._invocation.shell, self._services.processes.find
+        if fits_environment(script.variables):
+            env.update(encoded(script.variables))
+        else:
+            # On the script's first line, so that the line numbers in its errors stay right.
+            text = f". {quoted(self._write(assignments(script.variables)))}; {text}"
+        if shell is None:
+            shell = ("bash" if find("bash", env) else "sh", "-e", "{0}")
+            if len(text) < LONGEST_ARGUMENT and not text.startswith(("-", "+")):
+                return [*shell[:2], "-c", text]
+        if shell[0] == "python" and not find("python", env):
+            shell = ("python3", *shell[1:])
+        path = self._write(text.encode(errors="replace"), _SUFFIXES.get(shell[0], ""))
+        return [word.replace("{0}", path) for word in shell]
+
+    def _write(self, data: bytes, suffix: str = "") -> str:
+        self._scratch_files.append(self._services.scratch.write(data, suffix))
+        return self._scratch_files[-1]

@@ -1,0 +1,72 @@
+"""Finds the JSON in a model's reply, and holds it to the user's own schema."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from ci_parallel.core.errors import StepError
+from ci_parallel.core.schemas import OutputSchema, parse_output
+from ci_parallel.core.values import Json, parse_json
+from ci_parallel.runners.provider_schemas import undo_adaptation
+
+_THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
+_FENCED = re.compile(r"^[ \t]*```[\w-]*[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
+_OPENER = re.compile(r"[{\[]")
+_MOST_FALSE_STARTS = 200
+
+
+def find_output(text: str, schema: OutputSchema, was_adapted: bool) -> tuple[Json, bool]:
+    """The output, and whether it stands in the text as it is. Raises StepError."""
+    mismatch = None
+    for candidate in _candidates(_THINKING.sub("", text)):
+        try:
+            schema.check(candidate)
+            return candidate, True
+        except StepError as error:
+            mismatch = mismatch or error
+        if was_adapted:
+            restored = undo_adaptation(candidate, schema.document)
+            try:
+                schema.check(restored)
+                return restored, False
+            except StepError as error:
+                mismatch = error
+    if mismatch:
+        raise mismatch
+    return parse_output(text, schema), True
+
+
+def _candidates(text: str) -> Iterator[Json]:
+    try:
+        yield parse_json(text)
+        return
+    except ValueError:
+        pass
+    fenced = []
+    for fence in _FENCED.finditer(text):
+        with suppress(ValueError):
+            fenced.append(parse_json(fence[1]))
+    # A model that corrects itself does so at the end; in prose, `[1]` is more likely a footnote.
+    yield from (
+        reversed(fenced) if fenced else sorted(_in_prose(text), key=lambda one: -len(str(one)))
+    )
+
+
+def _in_prose(text: str) -> Iterator[Json]:
+    """Outermost values only: a part of a broken or wrong answer must not pass for the answer."""
+    decoder, at, false_starts = json.JSONDecoder(), 0, 0
+    while (opener := _OPENER.search(text, at)) and false_starts < _MOST_FALSE_STARTS:
+        try:
+            at = decoder.raw_decode(text, opener.start())[1]
+            yield parse_json(text[opener.start() : at])
+        except json.JSONDecodeError as error:
+            if error.pos > opener.end() and text[opener.end() : error.pos].lstrip()[:1] in (
+                '"',
+                "{",
+                "[",
+            ):
+                return
+            at, false_starts = opener.end(), false_starts + 1
+        except (ValueError, RecursionError):
+            return
