@@ -1,0 +1,63 @@
+name: ci-parallel
+description: Fan shell commands, HTTP calls and model prompts out under limits, and get one ordered result.
+branding: {icon: git-branch, color: green}
+
+inputs:
+  plan:
+    description: The path of a plan file, or the plan itself as YAML.
+    required: true
+  inputs:
+    description: Values for the plan's inputs, as YAML or as NAME=VALUE lines.
+  set:
+    description: Overrides, one PATH=VALUE on each line. They win over the plan.
+  max-parallel:
+    description: The limit of groups that have none, unless the plan's defaults set one.
+  failure-mode:
+    description: fail_fast or continue_on_error, unless the plan's defaults set one.
+  max-parallel-ceiling:
+    description: Allows limits above 32, up to 1024.
+  profile:
+    description: A file of shared defaults and runners. By default .github/ci-parallel.yml.
+  working-directory:
+    description: The folder to run in. The other paths are relative to it.
+  output-dir:
+    description: Where results and logs go. By default a new folder under ci-parallel-results.
+  upload-artifact:
+    description: Whether to upload the output folder, also on failure.
+    default: "true"
+  artifact-name:
+    description: By default a name that no other step, matrix leg or attempt has.
+  retention-days:
+    description: How long to keep the artifact. By default as the repository says.
+  resume:
+    description: The output folder of an earlier run, whose finished work is reused.
+  shard:
+    description: I/N, to run every Nth item of the loops marked for sharding.
+  merge:
+    description: The folders of shards to merge, one glob on each line.
+
+outputs:
+  status:
+    description: completed, failed or cancelled.
+  error-code:
+    description: Why the run failed; empty if it did not.
+  results:
+    description: JSON of each step's value, by id.
+  outputs:
+    description: JSON of the plan's outputs.
+  failed:
+    description: JSON list of the keys that failed.
+  counts:
+    description: JSON of the number of jobs in each end state.
+  usage:
+    description: JSON of tokens and cost.
+  results-file:
+    description: The path of results.json, relative to the workspace.
+  turn-log:
+    description: The path of turn-log.jsonl, relative to the workspace.
+  artifact-name:
+    description: The artifact's name.
+
+runs:
+  using: docker
+  image: Dockerfile

@@ -1,0 +1,3 @@
+from ci_parallel.cli import main
+
+main(prog_name="ci-parallel")

@@ -1,0 +1,109 @@
+"""The options that several commands share."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from ci_parallel.engine.recording import parse_shard
+from ci_parallel.loader.load import read_plan
+from ci_parallel.loader.overrides import Assignment
+from ci_parallel.loader.settings import Options, parse_inputs
+from ci_parallel.wiring import DEFAULT_OUTPUT_DIR, Request
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+ceiling_options = _together(
+    click.option(
+        "--max-parallel-ceiling",
+        metavar="N",
+        help="Allow limits up to N instead of 32; at most 1024.",
+    ),
+    click.option(
+        "--profile",
+        metavar="FILE",
+        help="Shared defaults and runners. [default: .github/ci-parallel.yml]",
+    ),
+)
+plan_options = _together(
+    click.option(
+        "--input",
+        "inputs",
+        metavar="K=V",
+        multiple=True,
+        help="A value for one of the plan's inputs.",
+    ),
+    click.option(
+        "--set",
+        "assignments",
+        metavar="PATH=VALUE",
+        multiple=True,
+        help="Override defaults.KEY or STEP.KEY.",
+    ),
+    click.option("--max-parallel", metavar="N", help="The most jobs in flight in the whole run."),
+    click.option("--failure-mode", metavar="MODE", help="fail_fast or continue_on_error."),
+    ceiling_options,
+)
+run_options = _together(
+    plan_options,
+    click.option(
+        "--output-dir",
+        metavar="DIR",
+        default=DEFAULT_OUTPUT_DIR,
+        show_default=True,
+        help="Where results and logs go.",
+    ),
+    click.option(
+        "--resume", metavar="DIR", help="Reuse finished work from an earlier run's folder."
+    ),
+    click.option(
+        "--dry-run", is_flag=True, help="Show the order, limits and item counts; run nothing."
+    ),
+    click.option("--json", "prints_json", is_flag=True, help="Print results.json on stdout."),
+    click.option(
+        "--progress",
+        type=click.Choice(["auto", "plain", "json", "none"]),
+        default="auto",
+        show_default=True,
+        help="What to write to stderr.",
+    ),
+)
+
+
+def request_from(plan: str, given: dict[str, Any], *, needs_inputs: bool = True) -> Request:
+    """Raises UsageError."""
+    assignments = [Assignment(text, f"--set {text}") for text in given.get("assignments", ())]
+    for key in ("max_parallel", "failure_mode"):
+        if (value := given.get(key)) is not None:
+            assignments.append(Assignment(f"defaults.{key}={value}", f"--{key.replace('_', '-')}"))
+    ceiling = given["max_parallel_ceiling"]
+    options = Options(
+        inputs=parse_inputs(given.get("inputs", ())),
+        assignments=assignments,
+        ceiling=None if ceiling is None else Assignment(ceiling, "--max-parallel-ceiling"),
+        profile=given["profile"],
+        needs_inputs=needs_inputs,
+    )
+    workspace = Path.cwd()
+    return Request(
+        read_plan(plan, workspace),
+        options,
+        workspace,
+        dict(os.environ),
+        Path(given.get("output_dir") or DEFAULT_OUTPUT_DIR),
+        Path(given["resume"]) if given.get("resume") else None,
+        None if given.get("shard") is None else parse_shard(given["shard"]),
+        [Path(folder) for folder in given.get("folders", ())],
+    )

@@ -1,0 +1,1 @@
+"""All that knows GitHub: inputs, outputs, commands, the summary and artifacts."""

@@ -1,0 +1,175 @@
+"""Uploads the output folder as an artifact, in the one sequence that both GitHub and act accept.
+
+That is: version 4 and no `mime_type`; blocks one at a time and in order; the signed URL untouched.
+"""
+
+import asyncio
+import base64
+import hashlib
+import json
+import tempfile
+import time
+import zipfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import IO, NamedTuple
+from urllib.parse import quote, urlsplit
+
+from ci_parallel.core.bounds import MIB
+from ci_parallel.core.errors import StepError
+from ci_parallel.core.times import format_moment
+from ci_parallel.core.values import Json
+from ci_parallel.system.http import HttpClient, Request, Response, origin_of, retry_after
+from ci_parallel.system.jsonio import dumps
+
+_SERVICE = "/twirp/github.actions.results.api.v1.ArtifactService/"
+_BLOCK_BYTES = 8 * MIB
+_PASSING_STATUSES = (429, 500, 502, 503, 504)
+_WAITS = (1.0, 2.0, 4.0, 8.0)
+_REQUEST_SECONDS = 120
+
+
+class UploadError(Exception):
+    """Says why, in words that fit after "not uploaded: "."""
+
+
+class _Service(NamedTuple):
+    url: str
+    token: str
+    ids: dict[str, str]
+
+
+async def upload(
+    name: str,
+    folder: Path,
+    files: Iterable[Path],
+    retention_days: int | None,
+    environ: Mapping[str, str],
+) -> None:
+    """Raises UploadError."""
+    service, client = _service_of(environ), HttpClient(environ)
+    try:
+        with tempfile.TemporaryFile() as archive:
+            await _pack(archive, folder, files)
+            expiry = _expiry(retention_days, environ)
+            created = await _call(
+                client, service, "CreateArtifact", {"name": name, "version": 4, **expiry}
+            )
+            url = created.get("signed_upload_url") or created.get("signedUploadUrl")
+            if not isinstance(url, str):
+                raise UploadError("CreateArtifact gave no upload URL")
+            size, digest = await _put_blocks(client, url, archive)
+        await _call(
+            client,
+            service,
+            "FinalizeArtifact",
+            {"name": name, "size": str(size), "hash": f"sha256:{digest}"},
+        )
+    except (OSError, StepError) as error:
+        raise UploadError(str(error)) from None
+    finally:
+        await client.close()
+
+
+def _service_of(environ: Mapping[str, str]) -> _Service:
+    host = urlsplit(environ.get("GITHUB_SERVER_URL") or "https://github.com").hostname or ""
+    if host != "github.com" and not host.endswith((".ghe.com", ".localhost")):
+        raise UploadError("GitHub Enterprise Server has no v4 artifacts")
+    token, url = environ.get("ACTIONS_RUNTIME_TOKEN"), environ.get("ACTIONS_RESULTS_URL")
+    if not token or not url:
+        hint = "; start act with --artifact-server-path" * ("ACT" in environ)
+        raise UploadError(f"this step was given no artifact token{hint}")
+    try:
+        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
+        scope = next(one for one in claims["scp"].split() if one.startswith("Actions.Results:"))
+        _, run_id, job_id = scope.split(":")
+        service_url = origin_of(url) + _SERVICE
+    except (ValueError, LookupError, StopIteration, TypeError, AttributeError, StepError):
+        raise UploadError("the artifact token or its URL is not in the form that we know") from None
+    return _Service(
+        service_url,
+        token,
+        {"workflow_run_backend_id": run_id, "workflow_job_run_backend_id": job_id},
+    )
+
+
+def _expiry(days: int | None, environ: Mapping[str, str]) -> dict[str, Json]:
+    most = environ.get("GITHUB_RETENTION_DAYS", "")
+    if days and most.isdecimal() and int(most):
+        days = min(days, int(most))
+    return {"expires_at": format_moment(time.time() + days * 86_400)} if days else {}
+
+
+async def _pack(archive: IO[bytes], folder: Path, files: Iterable[Path]) -> None:
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as bundle:
+        for path in files:
+            with (
+                path.open("rb") as source,
+                bundle.open(str(path.relative_to(folder)), "w", force_zip64=True) as entry,
+            ):
+                while chunk := source.read(MIB):
+                    entry.write(chunk)
+                    await asyncio.sleep(0)  # so that a deadline can end it
+
+
+async def _put_blocks(client: HttpClient, url: str, archive: IO[bytes]) -> tuple[int, str]:
+    archive.seek(0)
+    digest = hashlib.sha256()
+    ids: list[str] = []
+    while block := archive.read(_BLOCK_BYTES):
+        digest.update(block)
+        ids.append(base64.b64encode(b"block-%06d" % len(ids)).decode())
+        target = f"{url}&comp=block&blockid={quote(ids[-1], safe='')}"
+        headers = {"content-type": "application/octet-stream"}
+        await _send(client, "a block", Request("PUT", target, headers, block, verbatim=True))
+    listing = "".join(f"<Latest>{block_id}</Latest>" for block_id in ids)
+    body = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{listing}</BlockList>'.encode()
+    headers = {"content-type": "application/xml", "x-ms-blob-content-type": "application/zip"}
+    await _send(
+        client,
+        "the block list",
+        Request("PUT", f"{url}&comp=blocklist", headers, body, verbatim=True),
+    )
+    return archive.tell(), digest.hexdigest()
+
+
+async def _call(
+    client: HttpClient, service: _Service, method: str, fields: dict[str, Json]
+) -> Json:
+    headers = {"authorization": f"Bearer {service.token}", "content-type": "application/json"}
+    request = Request("POST", service.url + method, headers, dumps({**service.ids, **fields}))
+    answer = _json_of(await _send(client, method, request))
+    if not answer.get("ok"):
+        raise UploadError(f"{method} was not accepted")
+    return answer
+
+
+async def _send(client: HttpClient, what: str, request: Request) -> Response:
+    waits = iter(_WAITS)
+    while True:
+        try:
+            response = await asyncio.wait_for(client.transport.fetch(request), _REQUEST_SECONDS)
+        except TimeoutError:
+            raise UploadError(f"{what} got no answer in {_REQUEST_SECONDS}s") from None
+        if response.status < 300:
+            return response
+        wait = next(waits, None)
+        if wait is None or response.status not in _PASSING_STATUSES:
+            raise UploadError(_refusal(what, response))
+        await asyncio.sleep(min(retry_after(response.headers) or wait, 60))
+
+
+def _refusal(what: str, response: Response) -> str:
+    said = str(_json_of(response).get("msg", ""))
+    if response.status == 409:
+        return "this run already has an artifact of that name; give each its own `artifact-name`, or none"
+    if "insufficient usage" in said:
+        return "the storage quota for artifacts is full"
+    return f"{what} was answered with {response.status} {said[:200]}".strip()
+
+
+def _json_of(response: Response) -> dict[str, Json]:
+    try:
+        return dict(json.loads(response.body))
+    except (ValueError, TypeError):
+        return {}

@@ -1,0 +1,140 @@
+"""The action's inputs, which arrive as texts in `INPUT_*` variables."""
+
+import glob
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from ci_parallel.core.errors import UsageError
+from ci_parallel.core.values import Json
+from ci_parallel.github.context import ACTION_INPUTS
+from ci_parallel.loader.document import UnreadableError, parse_yaml
+from ci_parallel.loader.load import PlanText, read_plan
+from ci_parallel.loader.overrides import Assignment
+from ci_parallel.loader.problems import Origin, Problems
+from ci_parallel.loader.settings import Options, parse_inputs
+from ci_parallel.loader.tree import Map, bare, retyped
+
+_LOOKS_LIKE_YAML = re.compile(r"\n|^[\[{]|^- |: ")
+_IS_ASSIGNMENT = re.compile(r"[\w.-]+=")
+_BANNED_IN_NAMES = re.compile(r'["\\/:<>|*?\r\n]')
+_FLAGS = {"": True, "true": True, "false": False}
+
+
+class ActionInputs:
+    """Each property raises UsageError if its input is wrong."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        # A shell cannot pass on a name with a hyphen, so the host action writes underscores.
+        self._raw = {
+            name: environ.get(f"INPUT_{name.upper().replace('-', '_')}")
+            or environ.get(f"INPUT_{name.upper()}", "")
+            for name in ACTION_INPUTS
+        }
+
+    def text(self, name: str) -> str:
+        return self._raw[name].strip()
+
+    def lines(self, name: str) -> list[str]:
+        lines = map(str.strip, self._raw[name].splitlines())
+        return [line for line in lines if line and not line.startswith("#")]
+
+    def plan(self, workspace: Path) -> PlanText:
+        text = self.text("plan")
+        if not text:
+            raise UsageError(
+                "the input `plan` is empty; give it the path of a plan file, or the plan itself"
+            )
+        if _LOOKS_LIKE_YAML.search(text) and not os.path.isfile(workspace / text):
+            return PlanText("<inline plan>", self._raw["plan"])
+        return read_plan(text, workspace)
+
+    @property
+    def options(self) -> Options:
+        ceiling = self.text("max-parallel-ceiling")
+        return Options(
+            inputs=self._plan_inputs(),
+            assignments=[
+                Assignment(line, f"the action's input set ({line})") for line in self.lines("set")
+            ],
+            action_inputs={
+                name: self.text(name)
+                for name in ("max-parallel", "failure-mode")
+                if self.text(name)
+            },
+            ceiling=Assignment(ceiling, "the action's input max-parallel-ceiling")
+            if ceiling
+            else None,
+            profile=self.text("profile") or None,
+        )
+
+    @property
+    def uploads(self) -> bool:
+        text = self.text("upload-artifact")
+        if text.lower() not in _FLAGS:
+            raise UsageError(f"the input `upload-artifact` must be true or false, not '{text}'")
+        return _FLAGS[text.lower()]
+
+    @property
+    def retention_days(self) -> int | None:
+        text = self.text("retention-days") or "0"
+        if not re.fullmatch("[0-9]{1,4}", text):
+            raise UsageError(
+                f"the input `retention-days` must be a whole number of days, not '{text}'"
+            )
+        return int(text) or None
+
+    def artifact_name(self, unique: str) -> str:
+        name = self.text("artifact-name")
+        if banned := _BANNED_IN_NAMES.search(name):
+            raise UsageError(f"the input `artifact-name` may not hold {banned[0]!r}")
+        return name or unique
+
+    def unique_name(self, shard: int | None) -> str:
+        """A step cannot see its matrix leg, so a random part keeps the legs apart."""
+        job, step, attempt = (
+            self._environ.get(f"GITHUB_{name}", "") for name in ("JOB", "ACTION", "RUN_ATTEMPT")
+        )
+        parts = [
+            "ci-parallel",
+            job,
+            "" if step.startswith("__") or step.isdigit() else step,
+            attempt and f"attempt{attempt}",
+        ]
+        parts += [os.urandom(4).hex(), f"shard-{shard}" if shard else ""]
+        return "-".join(re.sub(r"[^\w-]", "_", part, flags=re.ASCII)[:60] for part in parts if part)
+
+    def merge_folders(self, workspace: Path) -> list[Path]:
+        folders: set[Path] = set()
+        for pattern in self.lines("merge"):
+            found = [
+                workspace / path for path in glob.glob(pattern, root_dir=workspace, recursive=True)
+            ]
+            if not any(path.is_dir() for path in found):
+                raise UsageError(
+                    f"the input `merge`: no folder matches '{pattern}'; download the shards' artifacts first"
+                )
+            folders.update(path for path in found if path.is_dir())
+        return sorted(folder for folder in folders if not folders.intersection(folder.parents))
+
+    def _plan_inputs(self) -> dict[str, Json]:
+        lines = self.lines("inputs")
+        if not lines or _IS_ASSIGNMENT.match(lines[0]):
+            return parse_inputs(lines)
+        problems = Problems()
+        try:
+            value, spot, *_ = parse_yaml(
+                Origin("the action's input inputs", self._raw["inputs"]), problems
+            )
+        except UnreadableError:
+            raise problems.error() from None
+        if not isinstance(value, Map):
+            problems.add(
+                spot,
+                "this is not a mapping",
+                "write `name: value` or `name=value`, one on each line",
+            )
+        problems.raise_any()
+        return dict(bare(retyped(value, spot, "typed")))

@@ -1,0 +1,98 @@
+"""A step's outputs: each within GitHub's limits, and each JSON one valid and on one line."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ci_parallel.core.errors import Code, Failure
+from ci_parallel.core.results import Outcome, Status, Usage
+from ci_parallel.report.records import Recorder
+from ci_parallel.report.results_file import pieces_of_values
+from ci_parallel.system.jsonio import dumps
+
+# Later steps take outputs through `env:`, where Linux refuses 128 KiB.
+LARGEST_OUTPUT = 100 * 1024
+
+
+class Places(NamedTuple):
+    results_file: str = ""
+    turn_log: str = ""
+    artifact_name: str = ""
+
+
+def outputs_of(
+    outcome: Outcome, places: Places, recorder: Recorder
+) -> tuple[dict[str, str], list[str]]:
+    """The outputs, and a warning for each that had to be cut."""
+    warnings = []
+
+    def bounded(name: str, pieces: Iterable[bytes]) -> str:
+        text = b""
+        for piece in pieces:
+            text += piece
+            if len(text) > LARGEST_OUTPUT:
+                warnings.append(
+                    f"the output '{name}' is past 100 KiB; read {places.results_file} instead"
+                )
+                return dumps({"truncated": True, "file": places.results_file}).decode()
+        return text.decode()
+
+    failed = [fault.result.key for fault in outcome.faults]
+    while len(dumps(failed)) > LARGEST_OUTPUT:
+        failed = failed[: len(failed) * 9 // 10]
+    if len(failed) < len(outcome.faults):
+        warnings.append(
+            f"the output 'failed' has only the first {len(failed):,} keys; read {places.results_file}"
+        )
+    outputs = {
+        **{name: text for name, text in _own_outputs(outcome, recorder).items() if _fits(text)},
+        **_common(outcome.status, outcome.error, outcome.counts, outcome.usage, places),
+        "results": bounded("results", pieces_of_values(outcome.steps, recorder, by_id=True)),
+        "outputs": bounded("outputs", [recorder.encode_data(outcome.outputs)]),
+        "failed": dumps(failed).decode(),
+    }
+    return outputs, warnings
+
+
+def outputs_of_bad_plan() -> dict[str, str]:
+    counts = {str(status): 0 for status in Status}
+    common = _common(Status.FAILED, Failure(Code.INVALID_PLAN, ""), counts, Usage(), Places())
+    return {**common, "results": "{}", "outputs": "{}", "failed": "[]"}
+
+
+def oversized(outcome: Outcome, recorder: Recorder) -> Failure | None:
+    """A job that took a cut value for the whole would go wrong quietly, so this fails the run."""
+    for name, text in _own_outputs(outcome, recorder).items():
+        if not _fits(text):
+            return Failure(
+                Code.TOO_LARGE,
+                f"the plan's output '{name}' is past the 100 KiB that a step's output may have; "
+                "remove it, and read results.json from the artifact instead",
+            )
+    return None
+
+
+def _own_outputs(outcome: Outcome, recorder: Recorder) -> dict[str, str]:
+    return {
+        name: recorder.secrets.redact(value)
+        if isinstance(value, str)
+        else recorder.encode_data(value).decode()
+        for name, value in outcome.outputs.items()
+    }
+
+
+def _fits(text: str) -> bool:
+    return len(text.encode(errors="replace")) <= LARGEST_OUTPUT
+
+
+def _common(
+    status: Status, error: Failure | None, counts: dict[str, int], usage: Usage, places: Places
+) -> dict[str, str]:
+    return {
+        "status": status.value,
+        "error-code": error.code.value if error else "",
+        "counts": dumps(counts).decode(),
+        "usage": dumps(usage._asdict()).decode(),
+        "results-file": places.results_file,
+        "turn-log": places.turn_log,
+        "artifact-name": places.artifact_name,
+    }

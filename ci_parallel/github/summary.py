@@ -1,0 +1,130 @@
+"""The job summary, in Markdown. Text that came from a job is escaped; GitHub drops one past 1 MiB."""
+
+import html
+import re
+from collections.abc import Iterator
+
+from ci_parallel.core.results import Fault, Outcome, Result, Status
+from ci_parallel.core.times import format_duration
+from ci_parallel.report import wording
+from ci_parallel.report.records import Recorder
+
+LARGEST_SUMMARY = 1_000_000
+
+_ICONS = {Status.COMPLETED: "✅", Status.FAILED: "❌", Status.CANCELLED: "🚫", Status.SKIPPED: "⏭️"}
+_MOST_FAILURES = 25
+_MOST_ROWS = 100
+_MOST_BARS = 40
+_PUNCTUATION = re.compile(r"[^\w \n,.]|_")
+
+
+def summary_of(name: str, outcome: Outcome, seconds: float, recorder: Recorder, room: int) -> str:
+    """Ours, then the jobs' own in plan order, as far as they fit in `room` bytes."""
+    redact = recorder.secrets.redact
+    jobs = list(wording.jobs_of(outcome))
+    sections = [
+        f"### {_ICONS[outcome.status]} {_escaped(redact(name)[:200])}: {outcome.status}",
+        *_failures(outcome, recorder),
+        _figures(outcome, jobs, seconds),
+        _table(outcome),
+        _gantt(jobs),
+        *(redact(export.summary) for export in outcome.exports),
+    ]
+    left_out = "Some of the summary is left out: GitHub allows 1 MiB.\n"
+    kept, room = [], room - len(left_out)
+    for section in filter(None, sections):
+        size = len(section.encode(errors="replace")) + 2
+        if size <= room:
+            kept.append(f"{section}\n\n")
+            room -= size
+    return "".join(kept) + left_out * (len(kept) < sum(map(bool, sections)))
+
+
+def _escaped(text: str) -> str:
+    """For running text and table cells, where Markdown is read."""
+    text = " ".join(wording.printable(text).split())
+    return _PUNCTUATION.sub(lambda mark: f"&#{ord(mark[0])};", text)
+
+
+def _preformatted(lines: list[str]) -> str:
+    # No real line break, since an empty line would end the HTML block and let Markdown in.
+    return f"<pre>{'&#10;'.join(html.escape(line) for line in lines)}</pre>"
+
+
+def _failures(outcome: Outcome, recorder: Recorder) -> Iterator[str]:
+    if outcome.error:
+        yield _escaped(recorder.secrets.redact(outcome.error.message).partition("\n")[0][:1000])
+    faults = sorted(outcome.faults, key=lambda fault: fault.tolerated)
+    for fault in faults[:_MOST_FAILURES]:
+        yield _failure(fault, recorder)
+    if len(faults) > _MOST_FAILURES:
+        yield f"{len(faults) - _MOST_FAILURES:,} more failures are in `results.json`."
+
+
+def _failure(fault: Fault, recorder: Recorder) -> str:
+    result, error, tolerated = fault
+    label = html.escape(wording.label(result.key, result.name, result.item, recorder.secrets))
+    message = wording.printable(recorder.secrets.redact(error.message))[:1000].split("\n")
+    tail = wording.last_lines(result, recorder)
+    return (
+        f"<details{'' if tolerated else ' open'}><summary><b>{label}</b>: {error.code}"
+        f"{' (tolerated)' * tolerated}</summary>{_preformatted([*message, *[''] * bool(tail), *tail])}</details>"
+    )
+
+
+def _figures(outcome: Outcome, jobs: list[Result], seconds: float) -> str:
+    lines = [f"- {wording.describe_counts(outcome.counts)}"]
+    in_order = sum(map(wording.seconds_of, jobs))
+    saved = f": {format_duration(in_order - seconds)} saved" if in_order > seconds else ""
+    lines.append(
+        f"- {format_duration(seconds)}, against {format_duration(in_order)} one after another{saved}"
+    )
+    if usage := wording.describe_usage(outcome.usage):
+        lines.append(f"- {usage}")
+    if reused := sum(bool(job.reply and job.reply.reused_from) for job in jobs):
+        lines.append(
+            f"- {reused:,} reused from an earlier run, whose usage is counted but was not paid again"
+        )
+    return "\n".join(lines)
+
+
+def _table(outcome: Outcome) -> str:
+    rows = ["| Step | Status | Jobs | Time | Usage |", "|---|---|--:|--:|---|"]
+    for step in outcome.steps[:_MOST_ROWS]:
+        cells = (
+            _escaped(step.key),
+            f"{_ICONS[step.status]} {step.status}{' (tolerated)' * step.tolerated}",
+            f"{sum(one.is_job for one in step.walk()):,}",
+            format_duration(wording.seconds_of(step)),
+            wording.describe_usage(step.usage) if step.usage else "",
+        )
+        rows.append(f"| {' | '.join(cells)} |")
+    return "\n".join(rows)
+
+
+def _gantt(jobs: list[Result]) -> str:
+    launched = [(job.launched_at, job) for job in jobs if job.launched_at is not None]
+    if not launched:
+        return ""
+    zero = min(start for start, _ in launched)
+    telling = sorted(
+        launched,
+        key=lambda pair: (pair[1].status is not Status.FAILED, -wording.seconds_of(pair[1])),
+    )
+    span = max(job.completed_at for job in jobs) - zero
+    lines = [
+        "```mermaid",
+        "gantt",
+        "dateFormat x",
+        f"axisFormat {'%S.%Ls' if span < 20 else '%M:%S' if span < 3600 else '%H:%M'}",
+        "todayMarker off",
+    ]
+    if len(launched) > _MOST_BARS:
+        lines.append(f"title The failed and the longest {_MOST_BARS} of {len(launched):,} jobs")
+    for start, job in sorted(telling[:_MOST_BARS], key=lambda pair: pair[0]):
+        tag = {Status.FAILED: "crit, ", Status.CANCELLED: "done, "}.get(job.status, "")
+        begin = round((start - zero) * 1000)
+        end = max(begin + 1, round((job.completed_at - zero) * 1000))
+        # Keys hold nothing that Mermaid acts on, but one might be a keyword, such as `title`.
+        lines.append(f"· {job.key[-80:]} :{tag}{begin}, {end}")
+    return "\n".join([*lines, "```"])

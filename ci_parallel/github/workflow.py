@@ -1,0 +1,125 @@
+"""What the workflow is told through its command files, once a run has ended or been refused."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from ci_parallel.core.errors import Failure, UsageError
+from ci_parallel.core.events import Event, RunFinished, RunStarted
+from ci_parallel.core.results import Outcome
+from ci_parallel.github.commands import command, disarm
+from ci_parallel.github.context import is_in_workflow, relative_to_workspace
+from ci_parallel.github.log import MOST_ANNOTATIONS
+from ci_parallel.github.outputs import Places, outputs_of, outputs_of_bad_plan, oversized
+from ci_parallel.github.summary import LARGEST_SUMMARY, summary_of
+from ci_parallel.loader.problems import PlanError
+from ci_parallel.report.folder import RESULTS, TURN_LOG
+from ci_parallel.report.outlet import Outlet
+from ci_parallel.report.records import Recorder
+from ci_parallel.system.command_files import format_pairs
+from ci_parallel.system.disk import reason
+
+
+class Workflow:
+    def __init__(
+        self, environ: Mapping[str, str], recorder: Recorder, outlet: Outlet, artifact_name: str
+    ) -> None:
+        self._environ = environ
+        self._recorder = recorder
+        self._outlet = outlet
+        self._places = Places(
+            relative_to_workspace(recorder.logs.folder / RESULTS, environ),
+            relative_to_workspace(recorder.logs.folder / TURN_LOG, environ),
+            artifact_name,
+        )
+        self._name = ""
+        self._started_at = self._ended_at = 0.0
+
+    def __call__(self, event: Event) -> None:
+        if type(event) is RunStarted:
+            self._name, self._started_at = event.name or "", event.at
+        elif type(event) is RunFinished:
+            self._ended_at = event.at
+
+    def check_sizes(self, outcome: Outcome) -> Failure | None:
+        return oversized(outcome, self._recorder) if self._environ.get("GITHUB_OUTPUT") else None
+
+    def finish(self, outcome: Outcome) -> bool:
+        """Says whether all could be written."""
+        environ = self._environ
+        texts: dict[str, Callable[[], str]] = {
+            "GITHUB_ENV": lambda: "".join(format_pairs(export.env) for export in outcome.exports),
+            "GITHUB_PATH": lambda: "".join(
+                f"{one}\n" for export in outcome.exports for one in export.path[::-1]
+            ),
+            "GITHUB_OUTPUT": lambda: self._outputs(outcome),
+            "GITHUB_STEP_SUMMARY": lambda: self._summary(outcome),
+        }
+        for variable, text in texts.items():
+            try:
+                if environ.get(variable):
+                    _append(environ[variable], text())
+            except OSError as error:
+                self._tell("error", f"cannot write ${variable}: {reason(error)}")
+                return False
+        return True
+
+    def _outputs(self, outcome: Outcome) -> str:
+        outputs, warnings = outputs_of(outcome, self._places, self._recorder)
+        for warning in warnings:
+            self._tell("warning", warning)
+        return format_pairs(outputs)
+
+    def _summary(self, outcome: Outcome) -> str:
+        path = self._environ["GITHUB_STEP_SUMMARY"]
+        room = LARGEST_SUMMARY - (os.path.getsize(path) if os.path.exists(path) else 0)
+        return summary_of(
+            self._name, outcome, self._ended_at - self._started_at, self._recorder, room
+        )
+
+    def _tell(self, kind: str, message: str) -> None:
+        self._outlet.line(
+            command(kind, message) if is_in_workflow(self._environ) else f"{kind:<9} {message}"
+        )
+
+
+def report_refusal(error: UsageError, environ: Mapping[str, str], *, sets_outputs: bool) -> None:
+    """Tell the user, and the workflow, that nothing has run."""
+    is_plan_error = isinstance(error, PlanError)
+    text = str(error) if is_plan_error else f"error: {error}"
+    if is_in_workflow(environ):
+        text = "\n".join([disarm(text), *_annotations(error, environ)])
+    print(text, file=sys.stderr)
+    if sets_outputs and (path := environ.get("GITHUB_OUTPUT")):
+        try:
+            _append(path, format_pairs(outputs_of_bad_plan()))
+        except OSError as fault:
+            print(f"error: cannot write $GITHUB_OUTPUT: {reason(fault)}", file=sys.stderr)
+
+
+def _annotations(error: UsageError, environ: Mapping[str, str]) -> list[str]:
+    if not isinstance(error, PlanError):
+        return [command("error", str(error))]
+    lines = []
+    for spot, message, mend in error.problems[:MOST_ANNOTATIONS]:
+        if spot.origin.text and os.path.isfile(spot.origin.name):
+            file = relative_to_workspace(Path(spot.origin.name), environ)
+            lines.append(
+                command(
+                    "error",
+                    f"{message}\n{mend}",
+                    file=file,
+                    line=spot.line + 1,
+                    col=spot.column + 1,
+                )
+            )
+        else:
+            lines.append(command("error", f"{spot}: {message}\n{mend}"))
+    return lines
+
+
+def _append(path: str, text: str) -> None:
+    if text:
+        with open(path, "ab") as file:
+            file.write(text.encode(errors="replace"))

@@ -1,0 +1,207 @@
+"""The log that a person reads: a line for each change of state, and each job's output whole."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ci_parallel.core.bounds import MIB
+from ci_parallel.core.errors import Code
+from ci_parallel.core.events import (
+    Event,
+    Notice,
+    RunFinished,
+    RunStarted,
+    StepEnded,
+    StepRetrying,
+    StepsPlanned,
+    StepStarted,
+)
+from ci_parallel.core.results import GROUP_KINDS, Fault, Outcome, Result, Status
+from ci_parallel.core.times import format_duration
+from ci_parallel.core.values import listing
+from ci_parallel.report import wording
+from ci_parallel.report.outlet import Outlet
+from ci_parallel.report.records import Recorder
+
+# Past this many, the items of loops get a line only if something is wrong with them.
+_ITEMS_IN_FULL = 300
+_TROUBLES_IN_FULL = 100
+_FAILURES_UNFOLDED = 20
+_HEARTBEAT_SECONDS = 30.0
+# A longer log is shown by its two ends.
+_LONGEST_SHOWN = 16 * MIB
+
+
+class Console:
+    shows_starts = True
+
+    def __init__(self, outlet: Outlet, recorder: Recorder, *, abridges: bool) -> None:
+        self.outlet = outlet
+        self.recorder = recorder
+        self.secrets = recorder.secrets
+        self.running: dict[str, StepStarted] = {}
+        self.jobs_planned = self.jobs_ended = self.jobs_failed = 0
+        self.started_at = 0.0
+        self._items_left = _ITEMS_IN_FULL if abridges else float("inf")
+        self._troubles_left = _TROUBLES_IN_FULL if abridges else float("inf")
+        self._clock = asyncio.get_running_loop()
+        self._heartbeat: asyncio.TimerHandle | None = None
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, StepStarted):
+            self._started(event)
+        elif isinstance(event, StepEnded):
+            self._ended(event.result)
+        elif isinstance(event, StepsPlanned):
+            self.planned(event)
+        elif isinstance(event, StepRetrying):
+            self._retrying(event)
+        elif isinstance(event, Notice):
+            self.notice(event)
+        elif isinstance(event, RunStarted):
+            self._run_started(event)
+        else:
+            self._run_finished(event)
+
+    # What the live display and GitHub's log do their own way
+
+    def say(self, word: str, text: str) -> None:
+        """One line of ours, which may quote a job, a server or a model."""
+        self.outlet.line(f"{word:<9} {self.clean(text)}")
+
+    def clean(self, text: str) -> str:
+        return wording.printable(self.secrets.redact(text)).replace("\n", "\n          | ")
+
+    def notice(self, notice: Notice) -> None:
+        self.say("warning" if notice.is_warning else "note", notice.message)
+
+    def planned(self, event: StepsPlanned) -> None:
+        self.jobs_planned += event.jobs
+        if not event.keys and "[" not in event.group:
+            self.notice(Notice(f"{event.group} has no items"))
+
+    def show_end(self, result: Result, text: str) -> None:
+        self.say(result.status, text)
+        if result.kind == "run" and result.reply and result.reply.log_file:
+            self.outlet.write(chunks_of_log(self.recorder.logs.folder / result.reply.log_file))
+
+    def pass_over(self, result: Result) -> None:
+        """A step has ended whose line is left out."""
+
+    def show_failure(self, fault: Fault) -> None:
+        result = fault.result
+        self.outlet.line("")
+        self.say("failed", f"{self.label(result)}: {fault.error.message}")
+        for line in wording.last_lines(result, self.recorder):
+            self.outlet.line(f"          | {self.clean(line)}")
+        if result.reply and result.reply.log_file:
+            self.say("log", str(self.recorder.logs.folder / result.reply.log_file))
+
+    def beat(self) -> None:
+        now = self.started_at + self._clock.time() - self._clock_at_start
+        jobs = [f"{job.key} ({format_duration(now - job.at)})" for job in self.running.values()]
+        failed = f", {self.jobs_failed:,} failed" * bool(self.jobs_failed)
+        state = f"running: {listing(jobs, most=8)}" if jobs else "waiting for a runner's limit"
+        self.say(
+            "progress", f"{self.jobs_ended:,} of {self.jobs_planned:,} jobs ended{failed}; {state}"
+        )
+        self._heartbeat = self._clock.call_later(_HEARTBEAT_SECONDS, self.beat)
+
+    def close(self) -> None:
+        if self._heartbeat:
+            self._heartbeat.cancel()
+
+    def label(self, result: Result | StepStarted) -> str:
+        return wording.label(result.key, result.name, result.item, self.secrets)
+
+    # Events
+
+    def _run_started(self, event: RunStarted) -> None:
+        self.started_at, self._clock_at_start = event.at, self._clock.time()
+        settings = [
+            f"{key} {event.settings[key]['value']} ({event.settings[key]['from']})"
+            for key in ("max_parallel", "failure_mode")
+        ]
+        self.say("plan", f"{event.name}: {', '.join(settings)}")
+        self._heartbeat = self._clock.call_later(_HEARTBEAT_SECONDS, self.beat)
+
+    def _started(self, event: StepStarted) -> None:
+        if event.kind not in GROUP_KINDS:
+            self.running[event.key] = event
+        if self.shows_starts and (self._items_left > 0 or "[" not in event.key):
+            self.say("started", self.label(event))
+
+    def _retrying(self, event: StepRetrying) -> None:
+        if self._items_left > 0 or self._troubles_left > _TROUBLES_IN_FULL / 2:
+            self._troubles_left -= self._items_left <= 0
+            self.say(
+                "retrying", f"{event.key} in {format_duration(event.delay)}: {event.error.message}"
+            )
+
+    def _ended(self, result: Result) -> None:
+        has_failed = result.status is Status.FAILED
+        if result.is_job:
+            self.running.pop(result.key, None)
+            self.jobs_ended += 1
+            self.jobs_failed += has_failed
+        if "[" in result.key:
+            self._items_left -= 1
+            if self._items_left == -1:
+                self.say(
+                    "note", "from here on only failed items get a line; the turn log has them all"
+                )
+            if self._items_left < 0:
+                self._troubles_left -= has_failed
+                if not has_failed or self._troubles_left < 0:
+                    self.pass_over(result)
+                    return
+        self.show_end(result, self.label(result) + wording.describe_end(result))
+
+    def _run_finished(self, event: RunFinished) -> None:
+        self.close()
+        outcome = event.outcome
+        faults = [
+            fault
+            for fault in outcome.faults
+            if not fault.tolerated and fault.error.code is not Code.BUDGET_EXCEEDED
+        ]
+        for fault in faults[:_FAILURES_UNFOLDED]:
+            self.show_failure(fault)
+        if len(faults) > _FAILURES_UNFOLDED:
+            self.say(
+                "note", f"{len(faults) - _FAILURES_UNFOLDED:,} more failures are in results.json"
+            )
+        self.outlet.line("")
+        self.show_verdict(outcome, event.at - self.started_at)
+
+    def show_verdict(self, outcome: Outcome, seconds: float) -> None:
+        if outcome.error:
+            lines = outcome.error.message.split("\n")
+            self.say(
+                "error", "\n".join(lines if len(lines) < 13 else [*lines[:11], "…", lines[-1]])
+            )
+        tolerated = sum(fault.tolerated for fault in outcome.faults)
+        counts = wording.describe_counts(outcome.counts) + f" ({tolerated:,} tolerated)" * bool(
+            tolerated
+        )
+        parts = [f"in {format_duration(seconds)}", counts, wording.describe_usage(outcome.usage)]
+        self.say(outcome.status, "; ".join(filter(None, parts)))
+        self.say("results", str(self.recorder.logs.folder))
+
+
+def chunks_of_log(path: Path) -> Iterator[bytes]:
+    """Always ends with a line break, so that the next line of ours starts one."""
+    last = b"\n"
+    with suppress(OSError), path.open("rb") as file:
+        size = path.stat().st_size
+        spans = [(0, size)] if size <= _LONGEST_SHOWN else [(0, MIB), (size - MIB, size)]
+        for start, end in spans:
+            if start:
+                yield f"\n[… {size - 2 * MIB:,} bytes left out; {path} has them all …]\n".encode()
+            file.seek(start)
+            while chunk := file.read(min(64 * 1024, end - file.tell())):
+                last = chunk
+                yield chunk
+    if not last.endswith(b"\n"):
+        yield b"\n"

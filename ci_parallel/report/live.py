@@ -1,0 +1,115 @@
+"""In a terminal: the log, above a display of bars and running jobs that redraws itself."""
+
+import codecs
+import time
+
+from rich.console import Console as Terminal
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeRemainingColumn,
+)
+from rich.text import Text
+
+from ci_parallel.core.events import Event, StepEnded, StepsPlanned
+from ci_parallel.core.results import Status
+from ci_parallel.core.times import format_duration
+from ci_parallel.report.console import Console
+from ci_parallel.report.outlet import Outlet
+from ci_parallel.report.records import Recorder
+
+_COLOURS = {
+    "completed": 32,
+    "failed": 31,
+    "error": 31,
+    "cancelled": 33,
+    "warning": 33,
+    "retrying": 33,
+}
+_DIM = 2
+_MOST_RUNNING_SHOWN = 8
+
+
+class LiveConsole(Console):
+    shows_starts = False
+
+    def __init__(self, outlet: Outlet, recorder: Recorder) -> None:
+        super().__init__(outlet, recorder, abridges=True)
+        # rich itself obeys NO_COLOR, also for the codes that `say` and the jobs write.
+        self._terminal = Terminal(stderr=True)
+        self._progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[trouble]}", style="red"),
+            console=self._terminal,
+        )
+        self._bars: dict[str, TaskID] = {}
+        self._failures: dict[str, int] = {}
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unfinished = ""
+        self._live = Live(
+            console=self._terminal,
+            get_renderable=self._display,
+            transient=True,
+            refresh_per_second=8,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        outlet.sink = self._print
+        self._live.start()
+
+    def __call__(self, event: Event) -> None:
+        super().__call__(event)
+        if isinstance(event, StepEnded):
+            if (group := event.concurrent_group) in self._bars:
+                self._failures[group] += event.result.status is Status.FAILED
+                trouble = f"{self._failures[group]:,} failed" * bool(self._failures[group])
+                self._progress.update(self._bars[group], advance=1, trouble=trouble)
+            if (bar := self._bars.pop(event.result.key, None)) is not None:
+                self._progress.remove_task(bar)
+
+    def planned(self, event: StepsPlanned) -> None:
+        super().planned(event)
+        if event.kind in ("for_each", "parallel") and "[" not in event.group:
+            self._bars[event.group] = self._progress.add_task(
+                event.group, total=len(event.keys), trouble=""
+            )
+            self._failures[event.group] = 0
+
+    def say(self, word: str, text: str) -> None:
+        self.outlet.line(f"\x1b[{_COLOURS.get(word, _DIM)}m{word:<9}\x1b[0m {self.clean(text)}")
+
+    def beat(self) -> None:
+        """The display is the heartbeat."""
+
+    def close(self) -> None:
+        super().close()
+        self._live.stop()
+
+    def _print(self, data: bytes) -> None:
+        lines, newline, self._unfinished = (
+            self._unfinished + self._decoder.decode(data)
+        ).rpartition("\n")
+        if newline:
+            self._terminal.print(Text.from_ansi(lines.replace("\r\n", "\n")), soft_wrap=True)
+
+    def _display(self) -> RenderableType:
+        running = list(self.running.values())
+        lines = [
+            Text(
+                f"  {self.label(job)} {format_duration(max(0, time.time() - job.at))}",
+                "dim",
+                no_wrap=True,
+            )
+            for job in running[:_MOST_RUNNING_SHOWN]
+        ]
+        if len(running) > _MOST_RUNNING_SHOWN:
+            lines.append(Text(f"  and {len(running) - _MOST_RUNNING_SHOWN} more", "dim"))
+        return Group(self._progress, *lines)

@@ -1,0 +1,53 @@
+"""Writes to a stream from a thread of its own, so that a slow reader never holds up the run."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+
+_PAUSE_SECONDS = 0.05
+_BATCH_BYTES = 64 * 1024
+
+
+class Outlet:
+    def __init__(self, sink: Callable[[bytes], None]) -> None:
+        self.sink = sink
+        self._queue: deque[bytes | Iterable[bytes]] = deque()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def line(self, text: str) -> None:
+        self._queue.append(text.encode(errors="replace") + b"\n")
+
+    def write(self, data: bytes | Iterable[bytes]) -> None:
+        """An iterable is read only when its turn comes, so it may stand for a huge file."""
+        self._queue.append(data)
+
+    def close(self) -> None:
+        self._closing.set()
+
+    @property
+    def is_flushed(self) -> bool:
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        while True:
+            is_last = self._closing.wait(_PAUSE_SECONDS)
+            batch = bytearray()
+            while self._queue:
+                entry = self._queue.popleft()
+                for chunk in [entry] if isinstance(entry, bytes) else entry:
+                    batch += chunk
+                    if len(batch) > _BATCH_BYTES:
+                        self._send(batch)
+            self._send(batch)
+            if is_last:
+                return
+
+    def _send(self, batch: bytearray) -> None:
+        try:
+            if batch:
+                self.sink(bytes(batch))
+        except OSError:  # nobody is reading any more, which is no reason to stop the jobs
+            self.sink = lambda data: None
+        batch.clear()

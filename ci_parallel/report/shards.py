@@ -1,0 +1,250 @@
+"""The folders of shards: whether they belong together, and the results that they hold."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ci_parallel.core.errors import Code, Failure, UsageError
+from ci_parallel.core.events import Notice, StepEnded
+from ci_parallel.core.results import (
+    GROUP_KINDS,
+    Conversation,
+    Item,
+    Result,
+    Status,
+    Stop,
+    StopReason,
+    Usage,
+)
+from ci_parallel.core.text import Text
+from ci_parallel.core.times import parse_moment
+from ci_parallel.core.values import Json, listing
+from ci_parallel.report.folder import TURN_LOG
+from ci_parallel.report.records import Record
+from ci_parallel.report.stored import END_EVENTS, read_turn_log, reply_from, whole_response
+from ci_parallel.system.logs import log_name
+
+# Where shards disagree about a step that each of them ran, the first of these stands.
+_PRECEDENCE = (Status.FAILED, Status.COMPLETED, Status.SKIPPED, Status.CANCELLED)
+
+
+class _Shard(NamedTuple):
+    folder: Path
+    start: Record
+    # By group, and by key.
+    planned: dict[str, Record]
+    ends: dict[str, Record]
+
+    @property
+    def number(self) -> int:
+        return int(self.start["shard"]["number"])
+
+    def __str__(self) -> str:
+        return f"shard {self.number} ({self.folder})"
+
+
+class Shards:
+    def __init__(self, shards: list[_Shard], notices: list[Notice]) -> None:
+        self.notices = notices
+        self.ends: dict[str, StepEnded] = {}
+        self.loops: dict[str, list[Json]] = {}
+        self._logs: dict[str, Path] = {}
+        for shard in shards:
+            self._take(shard)
+        for key, total in _sharded_loops(shards).items():
+            self.loops[key] = [self._item(key, position, len(shards)) for position in range(total)]
+
+    def copy_logs(self, folder: Path) -> None:
+        for name, source in self._logs.items():
+            shutil.copyfile(source, folder / name)
+
+    def _take(self, shard: _Shard) -> None:
+        """Members end before their group does, so the log's order builds each tree from its leaves."""
+        results: dict[str, Result] = {}
+        for key, record in shard.ends.items():
+            keys = record.get("members") or shard.planned.get(key, {}).get("keys", ())
+            tolerated = set(record.get("tolerated_members", ()))
+            members = tuple(
+                results[one]._replace(tolerated=one in tolerated) for one in keys if one in results
+            )
+            results[key] = result = _result_from(record, members, shard.folder)
+            rival = self.ends.get(key)
+            if rival is None or _PRECEDENCE.index(result.status) < _PRECEDENCE.index(
+                rival.result.status
+            ):
+                self.ends[key] = StepEnded(
+                    result.completed_at, result, record["concurrent_group"], record.get("request")
+                )
+                if (shard.folder / log_name(key)).is_file() and result.is_job:
+                    self._logs[log_name(key)] = shard.folder / log_name(key)
+        if altered := [
+            key for key, record in shard.ends.items() if _is_altered(record, results[key])
+        ]:
+            message = f"later steps get {listing(altered)} as {shard} stored them: with secrets masked, or cut to their ends"
+            self.notices.append(Notice(message, is_warning=True))
+
+    def _item(self, loop: str, position: int, shards: int) -> Json:
+        key = f"{loop}[{position}]"
+        if key not in self.ends:
+            number = position % shards + 1
+            like = next(
+                (
+                    self.ends[one]
+                    for one in (f"{loop}[{at}]" for at in range(shards))
+                    if one in self.ends
+                ),
+                None,
+            )
+            result = Result(
+                key,
+                loop.rpartition("/")[2],
+                like.result.kind if like else "run",
+                Status.CANCELLED,
+                like.at if like else 0.0,
+                item=Item(position, None),
+                error=Failure(Code.CANCELLED, f"shard {number} never finished it"),
+                stop=Stop(StopReason.SIGNAL, f"shard {number}"),
+            )
+            self.ends[key] = StepEnded(result.completed_at, result, loop, None)
+        item = self.ends[key].result.item
+        return item and item.value
+
+
+def read_shards(folders: Sequence[Path], identity: Record, output: Path) -> Shards:
+    """`identity` is that of the run that merges. Raises UsageError, saying which shard is wrong."""
+    try:
+        found = [shard for folder in folders for shard in _shards_in(folder, output)]
+        notices: list[Notice] = []
+        shards = _one_of_each(found, notices)
+        for shard in shards:
+            _check_origin(shard, shards[0], identity)
+        return Shards(shards, notices)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise UsageError("a shard's turn log is damaged; run that shard again") from None
+
+
+def _shards_in(folder: Path, output: Path) -> Iterator[_Shard]:
+    """A shard's own folder, or one with a folder for each artifact, as download-artifact makes."""
+    is_one = (folder / TURN_LOG).is_file()
+    count = 0
+    for path in [folder] if is_one else sorted(log.parent for log in folder.rglob(TURN_LOG)):
+        shard = _read(path)
+        if "shard" in shard.start:
+            if path.resolve() == output.resolve():
+                raise UsageError(f"merging would replace {shard}; choose another --output-dir")
+            count += 1
+            yield shard
+    if not count:
+        raise UsageError(
+            f"{folder} holds no shard's output: there is no {TURN_LOG} of a run with --shard"
+        )
+
+
+def _read(folder: Path) -> _Shard:
+    shard = _Shard(folder, {}, {}, {})
+    for record in read_turn_log(folder):
+        if record["event"] == "run_started":
+            shard.start.update(record)
+        elif record["event"] == "steps_planned":
+            shard.planned[record["parent"]] = record
+        elif record["event"] in END_EVENTS:
+            shard.ends[record["key"]] = record
+    return shard
+
+
+def _one_of_each(found: list[_Shard], notices: list[Notice]) -> list[_Shard]:
+    total = found[0].start["shard"]["total"]
+    latest: dict[int, _Shard] = {}
+    for shard in sorted(found, key=lambda shard: shard.start["shard"]["attempt"]):
+        if shard.start["shard"]["total"] != total:
+            raise UsageError(
+                f"{shard} is one of {shard.start['shard']['total']}, but {found[0]} is one of {total}"
+            )
+        if earlier := latest.get(shard.number):
+            if earlier.start["shard"]["attempt"] == shard.start["shard"]["attempt"]:
+                raise UsageError(
+                    f"shard {shard.number} is there twice: in {earlier.folder} and in {shard.folder}"
+                )
+            notices.append(Notice(f"{shard} replaces the earlier attempt in {earlier.folder}"))
+        latest[shard.number] = shard
+    if missing := [f"{number}/{total}" for number in range(1, total + 1) if number not in latest]:
+        raise UsageError(f"shard {listing(missing, most=50)} is missing; merge needs all {total}")
+    return [latest[number] for number in sorted(latest)]
+
+
+def _check_origin(shard: _Shard, first: _Shard, identity: Record) -> None:
+    if shard.start["plan_digest"] != identity["plan_digest"]:
+        raise UsageError(
+            f"{shard} ran another plan; give merge the same plan, inputs and --set as the shards"
+        )
+    for other, name in ((first.start["commit"], str(first)), (identity["commit"], "this checkout")):
+        if shard.start["commit"] != other and (
+            name != "this checkout" or (other and shard.start["commit"])
+        ):
+            raise UsageError(
+                f"{shard} ran on the commit {shard.start['commit']}, but {name} is on {other}"
+            )
+
+
+def _sharded_loops(shards: list[_Shard]) -> dict[str, int]:
+    seen: dict[str, tuple[_Shard, Record]] = {}
+    for shard in shards:
+        for key, planned in shard.planned.items():
+            if "items_digest" in planned:
+                other, theirs = seen.setdefault(key, (shard, planned))
+                if planned["items_digest"] != theirs["items_digest"]:
+                    raise UsageError(
+                        f"{shard} had another list of items for '{key}' than {other}: "
+                        f"{planned['total_items']:,} items against {theirs['total_items']:,}, or in another order"
+                    )
+    return {key: planned["total_items"] for key, (_, planned) in seen.items()}
+
+
+def _is_altered(record: Record, result: Result) -> bool:
+    is_cut = "response_sha256" in record and result.reply and isinstance(result.reply.response, str)
+    return bool(record.get("redacted") or is_cut)
+
+
+def _result_from(record: Record, members: tuple[Result, ...], folder: Path) -> Result:
+    reply = None
+    if (
+        record.get("response") is not None
+        or record.get("status_code")
+        or (record.get("attempts") and "request" in record)
+    ):
+        response: Text | None = record.get("response")
+        if "response_sha256" in record:
+            response = whole_response(record, folder) or response
+        reply = reply_from(record, response)
+        reply.log_file = log_name(record["key"]) if "log_file" in record else None
+        if (
+            record["kind"] == "prompt"
+            and "index" not in record
+            and record["status"] == Status.COMPLETED
+        ):
+            reply.conversation = Conversation.after(record["request"], record["response"])
+    error, usage, status = record["error"], record["usage"], Status(record["status"])
+    return Result(
+        record["key"],
+        record["step_id"],
+        record["kind"],
+        status,
+        parse_moment(record["completed_at"]) or 0.0,
+        parse_moment(record["launched_at"]),
+        parse_moment(record["ready_at"]),
+        record["attempts"],
+        record.get("name"),
+        Item(record["index"], record["item"]) if "index" in record else None,
+        reply,
+        members if record["kind"] in GROUP_KINDS else (),
+        usage and Usage(*(usage[name] for name in Usage._fields)),
+        error and Failure(Code(error["code"]), error["message"]),
+        record.get("own_fault", False),
+        record.get("tolerated", False),
+        Stop(StopReason(record["reason"]), record["cancelled_by"])
+        if status is Status.CANCELLED
+        else None,
+        record.get("reason") if status is Status.SKIPPED else None,
+        record.get("structured", False),
+    )

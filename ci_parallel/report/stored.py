@@ -1,0 +1,87 @@
+"""Reads back what a run left, even one that was killed in the middle of a line."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ci_parallel.core.errors import UsageError
+from ci_parallel.core.results import Export, Reply, Usage
+from ci_parallel.core.text import Text
+from ci_parallel.report.folder import TURN_LOG
+from ci_parallel.report.records import Record
+from ci_parallel.report.turn_log import FORMAT_VERSION
+from ci_parallel.system.disk import reason
+from ci_parallel.system.logs import log_name
+from ci_parallel.system.scratch import FileText
+
+END_EVENTS = frozenset({"step_completed", "step_failed", "step_cancelled", "step_skipped"})
+
+
+def read_lines(path: Path) -> Iterator[Record]:
+    """A damaged line costs only itself. Raises UsageError."""
+    try:
+        with path.open("rb") as lines:
+            for line in lines:
+                try:
+                    record = json.loads(line)
+                except (ValueError, RecursionError):
+                    continue
+                if isinstance(record, dict) and "event" in record:
+                    _check_version(record, path)
+                    yield record
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {reason(error)}") from None
+
+
+def read_turn_log(folder: Path) -> Iterator[Record]:
+    path = folder if folder.is_file() else folder / TURN_LOG
+    if not path.exists():
+        raise UsageError(f"there is no {TURN_LOG} in {folder}; name the output folder of a run")
+    return read_lines(path)
+
+
+def _check_version(record: Record, path: Path) -> None:
+    if record["event"] == "run_started" and record.get("version") != FORMAT_VERSION:
+        raise UsageError(
+            f"{path} is in format {record.get('version')}, and this ci-parallel reads "
+            f"format {FORMAT_VERSION}; upgrade it"
+        )
+
+
+def whole_response(record: Record, folder: Path) -> FileText | None:
+    """The true bytes of a response that its record holds only in part, if its log is just that."""
+    path = folder / log_name(record["key"])
+    with suppress(OSError), path.open("rb") as file:
+        size = path.stat().st_size
+        file.seek(max(0, size - 2))
+        ending = file.read()
+        for length in {size, size - ending.endswith(b"\n"), size - 2 * (ending == b"\r\n")}:
+            digest = hashlib.sha256()
+            file.seek(0)
+            while chunk := file.read(min(1 << 20, length - file.tell())):
+                digest.update(chunk)
+            if digest.hexdigest() == record["response_sha256"]:
+                return FileText(str(path), length)
+    return None
+
+
+def reply_from(record: Record, response: Text | None) -> Reply:
+    usage, exports = record.get("usage"), record.get("exports")
+    return Reply(
+        response=response,
+        output=record.get("output"),
+        usage=Usage(*(usage.get(name) for name in Usage._fields)) if usage else None,
+        exit_code=record.get("exit_code"),
+        stderr=record.get("stderr"),
+        outputs=record.get("outputs"),
+        export=Export(exports["env"], tuple(exports["path"]), exports["summary"])
+        if exports
+        else None,
+        status_code=record.get("status_code"),
+        headers=record.get("kept_headers"),
+        logs_headers="kept_headers" in record,
+        fingerprint=record.get("fingerprint"),
+        reused_from=record.get("reused_from"),
+    )

@@ -1,0 +1,85 @@
+"""How the console and the summary put things into words."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ci_parallel.core.results import Item, Outcome, Result, Status, Usage
+from ci_parallel.core.times import format_duration
+from ci_parallel.core.values import plural, to_text
+from ci_parallel.report.records import Recorder
+from ci_parallel.system.redaction import Secrets
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+_TAIL_BYTES = 8192
+
+
+def printable(text: str) -> str:
+    """Without colour codes or anything else that a terminal would act on."""
+    return _CONTROL.sub("", _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def label(key: str, name: str | None, item: Item | None, secrets: Secrets) -> str:
+    about = name if name is not None else to_text(item.value) if item else ""
+    return f"{key} ({printable(secrets.excerpt(about, 60))})" if about else key
+
+
+def seconds_of(result: Result) -> float:
+    return 0.0 if result.launched_at is None else result.completed_at - result.launched_at
+
+
+def jobs_of(outcome: Outcome) -> Iterator[Result]:
+    return (result for step in outcome.steps for result in step.walk() if result.is_job)
+
+
+def describe_counts(counts: dict[str, int]) -> str:
+    parts = [f"{count:,} {status}" for status, count in counts.items() if count]
+    return f"{plural(sum(counts.values()), 'job')}" + (f": {', '.join(parts)}" if parts else "")
+
+
+def describe_usage(usage: Usage) -> str:
+    parts = []
+    if usage.input_tokens is not None or usage.output_tokens is not None:
+        parts.append(f"{usage.input_tokens or 0:,} tokens in, {usage.output_tokens or 0:,} out")
+    if usage.cost_usd is not None:
+        parts.append(f"${usage.cost_usd:,.4f}")
+    return ", ".join(parts)
+
+
+def describe_end(result: Result) -> str:
+    if result.status is Status.SKIPPED:
+        return f": {result.skip_reason}"
+    if result.error and result.status is Status.CANCELLED:
+        return f": {result.error.message.removeprefix('cancelled because ')}"
+    if result.reply and result.reply.reused_from and not result.error:
+        return ", reused"
+    text = f" in {format_duration(seconds_of(result))}"
+    if result.attempts > 1:
+        text += f" on attempt {result.attempts}"
+    if result.error:
+        first_line = result.error.message.partition("\n")[0].removesuffix(":")
+        text += f"{' (tolerated)' * result.tolerated}: {first_line}"
+    return text
+
+
+def last_lines(result: Result, recorder: Recorder, count: int = 20) -> list[str]:
+    """The end of what a job printed or answered, redacted and printable."""
+    reply, data = result.reply, b""
+    if reply and reply.log_file:
+        data = _tail_of(recorder.logs.folder / reply.log_file)
+    elif reply and reply.response:
+        data = recorder.read(reply.response).encode(errors="replace")[
+            -_TAIL_BYTES - recorder.secrets.longest :
+        ]
+    data = recorder.secrets.redact_part(data, max(0, len(data) - _TAIL_BYTES), len(data))
+    text = printable(data.decode(errors="replace")).rstrip()
+    return [line[:500] for line in text.split("\n")[-count:]] if text else []
+
+
+def _tail_of(path: Path) -> bytes:
+    with suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, 2) - 2 * _TAIL_BYTES))
+        return file.read()
+    return b""

@@ -1,0 +1,379 @@
+"""One run, put together from the parts: load, check, execute, write down."""
+
+import asyncio
+import hashlib
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
+
+from ci_parallel.core.errors import Code, Failure, StepError, UsageError
+from ci_parallel.core.events import Event, Listener, Notice, RunFinished, RunStarted
+from ci_parallel.core.files import FILES
+from ci_parallel.core.plan import Loop, RunnerSpec, Work
+from ci_parallel.core.results import Outcome, Status, Stop, StopReason
+from ci_parallel.core.templates import render
+from ci_parallel.core.values import Json, listing, plural, to_text
+from ci_parallel.engine.recording import Recording, Shard
+from ci_parallel.engine.scheduler import Scheduler
+from ci_parallel.github.context import github_context, is_withheld_from_jobs
+from ci_parallel.loader.items import items_from
+from ci_parallel.loader.load import Loaded, PlanText, load_plan
+from ci_parallel.loader.settings import Options
+from ci_parallel.report.folder import CARRIED, RESULTS, TURN_LOG, OutputFolder
+from ci_parallel.report.records import Recorder
+from ci_parallel.report.results_file import write_results
+from ci_parallel.report.turn_log import TurnLog
+from ci_parallel.runners.dispatch import Dispatcher, Store, missing_key
+from ci_parallel.runners.registry import KINDS
+from ci_parallel.runners.services import Services
+from ci_parallel.system.disk import reason
+from ci_parallel.system.git import Checkout, inspect_checkout
+from ci_parallel.system.grace import Grace
+from ci_parallel.system.http import HttpClient
+from ci_parallel.system.logs import Logs
+from ci_parallel.system.open_files import make_room_for
+from ci_parallel.system.processes import Processes
+from ci_parallel.system.redaction import Secrets
+from ci_parallel.system.scratch import Scratch
+from ci_parallel.system.signals import Interruption
+from ci_parallel.system.workspace import Workspace
+
+DEFAULT_OUTPUT_DIR = "ci-parallel-results"
+
+
+class Request(NamedTuple):
+    source: PlanText
+    options: Options
+    workspace: Path
+    environ: Mapping[str, str]
+    output_dir: Path = Path(DEFAULT_OUTPUT_DIR)
+    resume: Path | None = None
+    shard: Shard | None = None
+    # The folders of the shards to merge.
+    merge: Sequence[Path] = ()
+    # The checkout, if the workspace is a folder within it.
+    boundary: Path | None = None
+    # False inside somebody else's program.
+    owns_process: bool = True
+
+    def load(self) -> Loaded:
+        return load_plan(
+            self.source, self.options, workspace=self.workspace, environ=self.environ, kinds=KINDS
+        )
+
+
+class Run:
+    """Listeners may be added between making it and `execute`. Close it when done with the outcome."""
+
+    def __init__(self, request: Request) -> None:
+        """Raises UsageError. Writes nothing."""
+        self.request = request
+        self.loaded = request.load()
+        self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
+        self.folder = request.workspace / request.output_dir
+        self.listeners: list[Listener] = []
+        self.line_readers: list[Callable[[bytes], None]] = []
+        # May still fail a run whose jobs all passed, before anything says that it completed.
+        self.last_check: Callable[[Outcome], Failure | None] | None = None
+        self.secrets = Secrets()
+        self.recorder = Recorder(self.secrets, Logs(self.folder, self._on_write_fault))
+        self.grace = Grace()
+        self.interruption = Interruption(self.grace)
+        self.sources = partial(items_from, request.workspace)
+        self._scratch = Scratch()
+        self._files = Workspace(request.workspace, self._scratch, boundary=request.boundary)
+        self._notices = [Notice(text) for text in self.loaded.notices]
+        self._resources = ExitStack()
+        self._resources.callback(self._scratch.close)
+        self._scheduler: Scheduler | None = None
+        self._write_fault: Failure | None = None
+        self.names = {
+            "inputs": self.loaded.inputs,
+            "env": dict(request.environ),
+            "github": github_context(request.environ),
+            "run": {"id": self.id},
+            FILES: self._files,
+        }
+        self._register_secrets()
+
+    def close(self) -> None:
+        self.interruption.close()
+        self._resources.close()
+
+    async def execute(self) -> Outcome:
+        """Raises UsageError, but only before anything has run."""
+        request, plan = self.request, self.loaded.plan
+        services = self._services()
+        dispatcher = Dispatcher(services, lambda: self._checkout.state)
+        self._check_runners(dispatcher)
+        make_room_for(plan.max_jobs or 1)
+        identity, recording = self._identity(), self._recording()
+        turn_log = self._open_folder(dispatcher)
+        self.listeners.insert(0, turn_log)
+
+        clock = asyncio.get_running_loop().time
+        scheduler = self._scheduler = Scheduler(
+            plan,
+            names=self.names,
+            runner=dispatcher,
+            files=self._files,
+            sources=self.sources,
+            emit=self._emit,
+            epoch=time.time() - clock(),
+            shard=request.shard,
+            recording=recording,
+        )
+        self.interruption.on_stop = lambda by, forced: scheduler.stop(
+            Stop(StopReason.SIGNAL, by, forced)
+        )
+        if self.interruption.cause:
+            self.interruption.on_stop(self.interruption.cause, False)
+        name = plan.name or request.source.name
+        self._emit(RunStarted(scheduler.now(), self.id, name, self.loaded.settings, identity))
+        for notice in self._notices:
+            self._emit(notice)
+        try:
+            outcome = await scheduler.run()
+        finally:
+            turn_log.flush()
+            await asyncio.gather(services.processes.close(), services.closing.aclose())
+            await services.http.close()
+
+        if repeated := dispatcher.repeated:
+            self._emit(
+                Notice(
+                    f"`reuse: true` would have saved {plural(len(repeated), 'job')}: {listing(repeated)}"
+                )
+            )
+        outcome = self._write_down(outcome)
+        self._emit(RunFinished(scheduler.now(), outcome))
+        turn_log.flush()
+        if outcome.status is Status.COMPLETED and not self._write_fault:
+            (self.folder / CARRIED).unlink(missing_ok=True)
+        return self._failed_by(self._write_fault, outcome)
+
+    @cached_property
+    def plan_names(self) -> dict[str, Json]:
+        """The names as the plan's first step will see them. Raises StepError."""
+        env = render(dict(self.loaded.plan.env), self.names)
+        self.secrets.add_from(env)
+        return {**self.names, "env": {**self.request.environ, **env}}
+
+    def _emit(self, event: Event) -> None:
+        for listener in self.listeners:
+            listener(event)
+
+    # Before anything runs
+
+    @cached_property
+    def _key_names(self) -> set[str]:
+        runners = [runner for plan in self.loaded.plan.with_sub_plans() for runner in plan.runners]
+        return {
+            name
+            for runner in runners
+            if isinstance(name := runner.settings.get("api_key_env"), str)
+        }
+
+    def _register_secrets(self) -> None:
+        declared = {name for plan in self.loaded.plan.with_sub_plans() for name in plan.secrets}
+        self.secrets.names = declared | self._key_names
+        self.secrets.add_from(self.request.environ)
+        self.secrets.add_from(self.loaded.inputs)
+
+    def _services(self) -> Services:
+        request = self.request
+        job_environ = {
+            os.fsencode(name): os.fsencode(value)
+            for name, value in request.environ.items()
+            if name not in self._key_names and not is_withheld_from_jobs(name)
+        }
+        return Services(
+            self._files.root,
+            request.environ,
+            job_environ,
+            Processes(self._scratch, self.grace, owns_process=request.owns_process),
+            HttpClient(request.environ),
+            self._scratch,
+            self.secrets,
+            self.recorder.logs,
+            self.grace,
+            self._emit,
+            AsyncExitStack(),
+            is_shard=request.shard is not None,
+        )
+
+    def _check_runners(self, dispatcher: Dispatcher) -> None:
+        """A missing key must not come to light only after an hour of other work."""
+        plan = self.loaded.plan
+        steps = list(plan.walk())
+        used = {
+            id(step.body.runner): step.body.runner for step in steps if isinstance(step.body, Work)
+        }
+        declared_env = {name for inner in plan.with_sub_plans()[1:] for name in inner.env}
+        declared_env.update(
+            name for step in steps if not isinstance(step.body, Work) for name in step.env
+        )
+        try:
+            names = self.plan_names
+        except StepError as error:
+            raise UsageError(f"the plan's env: {error}") from None
+        faults = [
+            self._fault_of(spec, dispatcher, names, declared_env) for spec in used.values() if spec
+        ]
+        if any(faults):
+            raise UsageError("\n".join(dict.fromkeys(filter(None, faults))))
+
+    def _fault_of(
+        self,
+        spec: RunnerSpec,
+        dispatcher: Dispatcher,
+        names: dict[str, Json],
+        declared_env: set[str],
+    ) -> str | None:
+        if any(spec is own for own in self.loaded.plan.runners):
+            try:
+                dispatcher.set_up(spec, names)
+            except StepError as error:
+                return str(error)
+            return None
+        # A sub-plan's runner can be set up only once that has its inputs.
+        key = spec.settings.get("api_key_env")
+        if (
+            not isinstance(key, str)
+            or key in declared_env
+            or to_text(names["env"].get(key, "")).strip()
+        ):
+            return None
+        return f"the runner '{spec.name}': {missing_key(key)}"
+
+    @cached_property
+    def _checkout(self) -> Checkout:
+        return inspect_checkout(self._files.root, self.request.environ)
+
+    def _identity(self) -> dict[str, Json]:
+        """Also looks at the checkout, which must happen before any job can change it."""
+        request = self.request
+        identity: dict[str, Json] = {"commit": self._checkout.commit}
+        if request.shard and request.merge:
+            raise UsageError(
+                "`shard` and `merge` belong to different steps; give this step one of them"
+            )
+        if request.shard or request.merge:
+            if not any(
+                isinstance(step.body, Loop) and step.body.sharded
+                for step in self.loaded.plan.walk()
+            ):
+                raise UsageError(
+                    "no loop of this plan has `shard: true`; add it to the loop to divide"
+                )
+            essence = to_text(_without_limits(self.loaded.document)).encode(errors="replace")
+            identity["plan_digest"] = hashlib.sha256(essence).hexdigest()
+        if request.shard:
+            attempt = [
+                request.environ.get(name, "") for name in ("GITHUB_RUN_ID", "GITHUB_RUN_ATTEMPT")
+            ]
+            identity["shard"] = {
+                **request.shard._asdict(),
+                "attempt": [int(part) if part.isdecimal() else 0 for part in attempt],
+            }
+        self._identity_record = identity
+        return identity
+
+    def _recording(self) -> Recording | None:
+        if not self.request.merge:
+            return None
+        from ci_parallel.report.shards import read_shards
+
+        folders = [self.request.workspace / folder for folder in self.request.merge]
+        shards = read_shards(folders, self._identity_record, self.folder)
+        self._notices += shards.notices
+        self._shards = shards
+        return Recording(shards.ends, shards.loops)
+
+    def _open_folder(self, dispatcher: Dispatcher) -> TurnLog:
+        self.output = OutputFolder(self.folder)
+        self._resources.callback(self.output.close)
+        try:
+            dispatcher.store = self._carry_over()
+            self.output.clear()
+            if self.request.merge:
+                self._shards.copy_logs(self.folder)
+            turn_log = TurnLog(self.folder, self.recorder)
+        except OSError as error:
+            raise self.output.unusable(error) from None
+        self._resources.callback(turn_log.close)
+        turn_log.readers = self.line_readers
+        return turn_log
+
+    def _carry_over(self) -> Store | None:
+        earlier = self.request.resume and self.request.workspace / self.request.resume
+        if earlier and earlier.is_file():
+            raise UsageError(f"--resume takes the output folder of a run, and {earlier} is a file")
+        if not earlier or not any((earlier / name).exists() for name in (TURN_LOG, CARRIED)):
+            if earlier:
+                self._notices.append(
+                    Notice(f"there is no run to resume in {self.request.resume}; starting afresh")
+                )
+            (self.folder / CARRIED).unlink(missing_ok=True)
+            return None
+        from ci_parallel.report.reusable import Reusable
+
+        store = Reusable(earlier, self._scratch)
+        store.carry_into(self.folder, self.secrets)
+        self._notices.append(
+            Notice(f"resuming from {self.request.resume}: {plural(len(store), 'stored answer')}")
+        )
+        return store
+
+    # Afterwards
+
+    def _on_write_fault(self, name: str, error: OSError) -> None:
+        """Work whose result cannot be kept is wasted, so the run stops."""
+        if self._write_fault is None:
+            self._write_fault = Failure(
+                Code.OUTPUT_ERROR, f"cannot write {self.folder / name}: {reason(error)}"
+            )
+            if self._scheduler:
+                self._scheduler.stop(Stop(StopReason.ABORT, "a write error"))
+
+    def _write_down(self, outcome: Outcome) -> Outcome:
+        if self.last_check and outcome.status is Status.COMPLETED:
+            outcome = self._failed_by(self.last_check(outcome), outcome)
+        fault_before = self._write_fault
+        try:
+            write_results(
+                self.folder, self.id, self._failed_by(fault_before, outcome), self.recorder
+            )
+        except OSError as error:
+            self._on_write_fault(RESULTS, error)
+        if self._write_fault is not fault_before:
+            with suppress(OSError):  # it would not tell of this fault
+                (self.folder / RESULTS).unlink()
+        return self._failed_by(self._write_fault, outcome)
+
+    @staticmethod
+    def _failed_by(failure: Failure | None, outcome: Outcome) -> Outcome:
+        if failure is None:
+            return outcome
+        is_cancelled = outcome.status is Status.CANCELLED
+        return outcome._replace(
+            status=outcome.status if is_cancelled else Status.FAILED, error=failure
+        )
+
+
+def _without_limits(document: Json) -> Json:
+    """Shards and their merge may well run under different limits."""
+    if isinstance(document, dict):
+        limits = ("max_parallel", "group_max_parallel", "failure_mode")
+        return {
+            key: _without_limits(value)
+            for key, value in sorted(document.items())
+            if key not in limits
+        }
+    return (
+        [_without_limits(value) for value in document] if isinstance(document, list) else document
+    )
