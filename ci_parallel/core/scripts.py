@@ -77,8 +77,6 @@ def _show(word: str, form: str) -> str:
 
 def parse_script(template: Template) -> Script:
     """Raises TemplateSyntaxError where a value could not arrive as data."""
-    if "\0" in template.source:
-        raise TemplateSyntaxError("a script cannot hold a NUL character", "")
     expressions = template.expressions
     if not expressions:
         return Script(tuple(str(part) for part in template.parts))

@@ -84,7 +84,7 @@ class LoopGroup(Group):
         node = self.run.make_node(
             self, position, key, self._loop.each, scope, Item(position, value)
         )
-        node.ready_at = self.launched_at or node.ready_at
+        node.ready_at = self.ready_at if self.launched_at is None else self.launched_at
         if isinstance(node, Group):
             node.follows_failure, node.follows_shard = self.follows_failure, self.follows_shard
         return node

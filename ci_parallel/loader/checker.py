@@ -125,15 +125,16 @@ class Checker:
                 spot, WORKFLOW_EXPRESSION, f"give '{name}' a fixed value, or use --set"
             )
             return
-        mend = f"give it {field.wants}".replace("give it made", "use a name made")
+        mend = f"it must be {field.wants}"
         if isinstance(value, str) and "{{" in value:
             mend = f"'{name}' takes no template; to vary it, use --set"
         elif isinstance(value, str) and "enum" in field.schema:
-            mend = did_you_mean(value, map(str, field.schema["enum"])) or mend
+            guess = did_you_mean(value, map(str, field.schema["enum"]))
+            mend += f"; {guess}" if guess else ""
         elif isinstance(value, Map) and field.scalars == "text":
             mend = "a text that holds ': ' or starts with '{' needs quotes"
-        found = f"but holds {describe(value)}" if within else f"not {describe(value)}"
-        self.problems.add(spot, f"'{name}' must be {field.wants}, {found}", mend)
+        found = f"cannot {'hold' if within else 'be'} {describe(value)}"
+        self.problems.add(spot, f"'{name}' {'is empty' if value in (None, '') else found}", mend)
 
 
 def _mend_for_unknown(written: str, shape: Shape) -> str:

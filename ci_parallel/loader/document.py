@@ -50,7 +50,9 @@ def parse_yaml(origin: Origin, problems: Problems, most_nodes: int = MAX_PLAN_NO
         for event in yaml.parse(_as_yaml(origin.text), Loader=_LOADER):
             builder.take(event)
     except yaml.YAMLError as error:
-        problems.add(*_explain(error, origin))
+        spot, message, mend = _explain(error, origin)
+        if spot.line != builder.unquoted_template_line:
+            problems.add(spot, message, mend)
         raise UnreadableError from None
     return builder.root or Parsed(None, Spot(origin))
 
@@ -74,6 +76,7 @@ def _as_yaml(text: str) -> str:
 class _Builder:
     def __init__(self, origin: Origin, problems: Problems, most_nodes: int) -> None:
         self.root: Parsed | None = None
+        self.unquoted_template_line: int | None = None
         self._origin = origin
         self._problems = problems
         self._most_nodes = most_nodes
@@ -120,6 +123,7 @@ class _Builder:
         value: Any = top.container
         spot = value.spot = value.spot._replace(end_line=end.end_line, end_column=end.end_column)
         if top.is_template:
+            self.unquoted_template_line = spot.line
             self._problems.add(
                 spot, "YAML reads a value that starts with '{{' as a mapping", _QUOTE_IT
             )

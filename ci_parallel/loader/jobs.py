@@ -69,6 +69,9 @@ def _run(section: Map, runner: Declared | None, place: Place) -> RunSpec:
         )
 
     shell, spot = shell_of(section, place), section.spots["run"]
+    if "\0" in command:
+        place.problems.add(spot, "a script cannot hold a NUL character", "write printf '\\0'")
+        return RunSpec(Script(()))
     template = reader.template(section, "run")
     if shell and template.expressions and not _POSIX_SHELLS & set(map(os.path.basename, shell)):
         message = f"a template cannot be passed as data to `{shell[0]}`"

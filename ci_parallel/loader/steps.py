@@ -204,7 +204,7 @@ def _schema(section: Map, place: Place) -> OutputSchema | None:
         return OutputSchema(bare(section["output_schema"]))
     except ValueError as error:
         del section["output_schema"]
-        mend = "mend it as json-schema.org describes; `type` is object, array, string, number, integer, boolean or null"
+        mend = "write a JSON Schema that is whole in itself, as in {type: object, required: [name]}"
         place.problems.add(
             section.key_spots["output_schema"], f"not a valid JSON Schema: {error}", mend
         )

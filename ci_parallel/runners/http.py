@@ -111,7 +111,7 @@ class _HttpCall(Call):
         reply.output = parse_output(reply.response or "", self._job.step.schema)
 
     async def _fetch(self, request: Request, reply: Reply) -> Response:
-        services = self._runner.services
+        services, self._latest = self._runner.services, request
         response = await services.http.transport.fetch(request)
         reply.status_code = response.status
         reply.headers = "\n".join(map(":".join, response.headers.items()))
@@ -121,12 +121,12 @@ class _HttpCall(Call):
 
     def _unexpected(self, response: Response, reply: Reply) -> StepError:
         reply.output = parse_output(reply.response or "", None)
-        runner, request = self._runner, self._request
+        runner, request = self._runner, self._latest
         said = runner.services.secrets.excerpt(response.body[:8192].decode(errors="replace"), 200)
         message = f"{request.method} {request.url} answered {response.status}" + (
             f": {said}" if said else ""
         )
-        if response.status == 401 and runner.config.key and runner.headers_for(self._origin):
+        if response.status == 401 and runner.config.key and "authorization" in request.headers:
             return StepError(
                 Code.AUTH, f"the key of the runner '{runner.config.name}' was rejected: {message}"
             )

@@ -1,0 +1,52 @@
+import os
+import socket
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.project import Project
+from tests.support.server import Server
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=3000)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "work").mkdir()
+    project = Project((tmp_path / "work").resolve())
+    yield project
+    project.close()
+
+
+@pytest.fixture
+def serve():
+    servers = []
+
+    def start(handler, **options):
+        servers.append(Server(handler, **options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture
+def closed_port():
+    """Bound but not listening, so that nobody else can take it."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Where all that the tests need has been provided, a skip would hide a fault."""
+    report = yield
+    if report.skipped and os.environ.get("SKIP_IS_FAILURE"):
+        report.outcome = "failed"
+    return report

@@ -1,0 +1,113 @@
+import pytest
+
+from ci_parallel.core.events import StepRetrying
+from ci_parallel.engine.job import backoff
+from tests.support.virtual import simulate
+
+AI = "runners: {ai: {type: openai, url: 'http://x', model: m, price: {input: 1, output: 1}}}\n"
+
+
+def test_retries_back_off_exponentially():
+    run = simulate("[{id: a, retries: 3, run: 1 fail}]")
+    assert (run.times_of("a"), run["a"].attempts, run["a"].status) == ([0, 1.5, 3.5, 6.5], 4, "failed")
+    assert [event.attempt for event in run.events if isinstance(event, StepRetrying)] == [1, 2, 3]
+
+
+def test_backoff_is_jittered_and_bounded():
+    assert (backoff(0, 0), backoff(0, 1), backoff(10**9, 0)) == (0.5, 0.375, 30)
+
+
+def test_a_lasting_fault_is_not_retried():
+    assert simulate("[{id: a, retries: 3, run: 1 fail REFUSED}]")["a"].attempts == 1
+
+
+def test_the_timeout_is_per_attempt_and_defaults_apply_to_jobs_only():
+    run = simulate("{defaults: {timeout: 5, retries: 1}, steps: [{id: g, steps: [{id: a, run: 60 / 4}, {id: b, run: 4}]}]}")
+    assert (run.status, run.times_of("g/a")) == ("completed", [0, 5.5])
+
+
+def test_retries_on_a_group_are_for_the_jobs_within():
+    run = simulate("[{id: g, retries: 2, tolerate: all, parallel: [{id: a, run: 1 fail}, {id: b, retries: 0, run: 1 fail}]}]")
+    assert (run["g/a"].attempts, run["g/b"].attempts) == (3, 1)
+
+
+def test_a_job_that_backs_off_gives_up_the_runs_slot_but_not_its_groups():
+    run = simulate("""
+        defaults: {max_parallel: 1}
+        steps:
+          - {id: a, async: true, for_each: [1, 2], retries: 1, run: 1 fail / 1}
+          - {id: b, run: 0.2}
+          - {action: join, depends_on: a}
+    """)
+    assert [(one.key, one.start) for one in run.attempts][:4] == [("a[0]", 0), ("b", 1), ("a[0]", 1.5), ("a[1]", 2.5)]
+
+
+def test_a_job_is_cancelled_while_it_backs_off():
+    run = simulate("[{id: p, parallel: [{id: a, retries: 5, run: 1 fail}, {id: b, run: 1.2 fail}]}]")
+    assert (run["p/a"].status, run["p/a"].attempts, run.seconds) == ("cancelled", 1, 1.2)
+
+
+def test_a_stop_during_a_timeouts_grace_forbids_the_retry():
+    run = simulate("[{id: p, parallel: [{id: a, retries: 5, timeout: 1, run: 9 linger}, {id: b, run: 2 fail}]}]")
+    assert (run["p/a"].status, run["p/a"].attempts) == ("cancelled", 1)
+
+
+def test_a_429_pauses_the_runner_narrows_it_and_lets_others_by():
+    run = simulate(
+        AI
+        + """defaults: {max_parallel: 8, retries: 1}
+steps:
+  - {id: a, async: true, for_each: {range: 60}, prompt: "{{ '1 429 10 / 1' if item == 0 else 1 }}"}
+  - {id: wait, run: 2}
+  - {id: b, for_each: {range: 8}, run: 1}
+  - {action: join, depends_on: a}
+"""
+    )
+    prompts = [one.start for one in run.attempts if one.runner]
+    assert run.times_of("a[0]") == [0, 11]
+    assert not [start for start in prompts if 1 <= start < 11]
+    assert {run.starts[f"b[{index}]"] for index in range(8)} == {2}
+    assert [prompts.count(at) for at in (11, 12, 13)] == [3, 6, 8]
+
+
+def test_a_wait_that_would_hang_the_step_fails_the_job():
+    run = simulate(AI + "steps: [{id: a, retries: 3, prompt: 1 429 86400}]")
+    assert (run.seconds, "wait of 24h" in run["a"].error.message) == (1, True)
+
+
+@pytest.mark.parametrize("code", ["AUTH", "QUOTA"])
+@pytest.mark.parametrize("mode", ["fail_fast", "continue_on_error"])
+def test_a_dead_runner_stops_at_once_and_is_never_tolerated(code, mode):
+    run = simulate(
+        AI
+        + f"""steps:
+  - for_each: {{range: 200}}
+    tolerate: all
+    retries: 5
+    failure_mode: {mode}
+    prompt: "{{{{ ['1 fail {code}', '0.9 fail'][item] | default(60) }}}}"
+"""
+    )
+    assert (len(run.attempts), run.seconds, run.status, run.outcome.error.code) == (4, 1, "failed", code)
+
+
+@pytest.mark.parametrize("budget", ["tokens: 25", "usd: 0.6"])
+def test_a_spent_budget_lets_calls_finish_starts_none_and_lists_the_rest(budget):
+    run = simulate(
+        AI
+        + f"""budget: {{{budget}}}
+steps:
+  - {{id: a, for_each: [1, 9, 1, 1, 1, 1], max_parallel: 2, tolerate: all, prompt: "{{{{ item }}}}"}}
+  - {{id: next, run: 1}}
+  - {{id: tidy, if: always(), run: 1}}
+"""
+    )
+    assert [run[f"a[{index}]"].status for index in range(6)] == ["completed"] * 4 + ["failed"] * 2
+    assert run.outcome.error.code == "BUDGET_EXCEEDED"
+    assert run.outcome.error.message.endswith("2 prompts not done: a[4], a[5]")
+    assert (run["next"].status, run["tidy"].status, run.outcome.usage) == ("skipped", "completed", (28, 12, 1.0))
+
+
+def test_usage_counts_every_attempt_and_a_join_does_not_count_twice():
+    run = simulate(AI + "steps: [{id: a, async: true, retries: 1, prompt: 1 fail / 1}, {id: j, action: join, depends_on: a}]")
+    assert run["a"].usage == run["j"].usage == run.outcome.usage == (14, 6, 0.5)

@@ -1,0 +1,4 @@
+- parallel:
+    - {id: a, run: make, depends_on: c}
+    - {id: b, run: make, depends_on: a}
+    - {id: c, run: make, depends_on: b}

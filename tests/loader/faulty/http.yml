@@ -1,0 +1,4 @@
+- http: example.com/health
+- http: {method: POST}
+- http: {url: "https://example.com", json: {}, body: text, expect_status: [ok]}
+- http: {url: "https://example.com", poll: {until: replay.output.done}}

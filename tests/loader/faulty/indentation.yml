@@ -1,0 +1,3 @@
+steps:
+  - run: make
+   id: a

@@ -1,0 +1,6 @@
+- {for_each: a b c, run: make}
+- {for_each: {glob: "*", file: list.txt}, run: make}
+- {for_each: {}, run: make}
+- {for_each: {globs: "*"}, run: make}
+- {for_each: {matrix: {os: linux}}, run: make}
+- {for_each: [1], as: env, run: make}

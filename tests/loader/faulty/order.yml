@@ -1,0 +1,8 @@
+- {id: a, run: make}
+- {id: a, run: make}
+- {id: b, run: make, depends_on: [b, later, latre]}
+- {id: later, parallel: [{run: make, depends_on: a}]}
+- steps:
+    - {id: lonely, async: true, run: make}
+- steps:
+    - action: join

@@ -1,0 +1,3 @@
+- run: make
+---
+- run: make test

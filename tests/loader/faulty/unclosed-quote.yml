@@ -1,0 +1,2 @@
+- run: "make
+- run: make test

@@ -1,0 +1,3 @@
+- for_each:
+    glob: *md
+  run: make

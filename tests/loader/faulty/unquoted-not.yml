@@ -1,0 +1,2 @@
+- if: !cancelled()
+  run: make

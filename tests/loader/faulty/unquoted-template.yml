@@ -1,0 +1,1 @@
+- run: {{ env.TOOL }} --version

@@ -1,0 +1,140 @@
+"""A folder in which a test runs the installed command, as a user would."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from functools import cached_property
+from pathlib import Path
+
+from jsonschema import Draft202012Validator
+
+from ci_parallel.report.json_schema import RESULTS_SCHEMA, TURN_LOG_SCHEMA
+
+ROOT = Path(__file__).parents[2]
+COMMAND = [sys.executable, "-m", "ci_parallel"]
+_KEPT = ("PATH", "LANG", "LD_LIBRARY_PATH", "COVERAGE_")
+_RESULTS, _TURN_LOG = Draft202012Validator(RESULTS_SCHEMA), Draft202012Validator(TURN_LOG_SCHEMA)
+_MOST_VALIDATED = 60
+
+
+def clean_environment():
+    """So that the tests behave the same within a workflow, or behind a proxy."""
+    return {name: value for name, value in os.environ.items() if name.startswith(_KEPT)}
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+    return value
+
+
+def is_alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return state.stdout.strip()[:1] not in ("", "Z")
+
+
+class Ran:
+    def __init__(self, code, stdout, stderr, folder):
+        self.code, self.folder = code, folder
+        self.stdout, self.stderr = stdout.decode(errors="replace"), stderr.decode(errors="replace")
+        assert "Traceback" not in self.stderr, self.stderr
+
+    def __repr__(self):
+        return f"<exit {self.code}>\n{self.stderr[-3000:]}"
+
+    @cached_property
+    def results(self):
+        results = json.loads((self.folder / "results.json").read_bytes())
+        if sum(results["counts"].values()) < _MOST_VALIDATED:
+            _RESULTS.validate(results)
+        return results
+
+    @cached_property
+    def events(self):
+        events = [json.loads(line) for line in (self.folder / "turn-log.jsonl").read_bytes().splitlines()]
+        for event in events[:_MOST_VALIDATED]:
+            _TURN_LOG.validate(event)
+        return events
+
+    def __getitem__(self, step_id):
+        return self.results["steps"][step_id]
+
+    @property
+    def only(self):
+        (step,) = self.results["steps"].values()
+        return step
+
+    @property
+    def error(self):
+        return "{code}: {message}".format(**self.results["failures"][0])
+
+
+class Project:
+    def __init__(self, path):
+        self.path = path
+        self.env = {**clean_environment(), "HOME": str(path), "TMPDIR": str(path.parent / "tmp")}
+        (path.parent / "tmp").mkdir(exist_ok=True)
+        self.started = []
+
+    def __truediv__(self, name):
+        return self.path / name
+
+    def write(self, name, content):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not isinstance(content, str | bytes):
+            content = json.dumps(content)
+        path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).lstrip("\n").encode())
+        return path
+
+    def start(self, *arguments, env=None, prefix=(), **options):
+        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+        process = subprocess.Popen(
+            [*prefix, *COMMAND, *map(str, arguments)], cwd=self.path, env={**self.env, **(env or {})}, **options
+        )
+        self.started.append(process)
+        return process
+
+    def finish(self, process, stdin=None, folder="ci-parallel-results"):
+        stdout, stderr = process.communicate(stdin, timeout=180)
+        return Ran(process.returncode, stdout or b"", stderr or b"", self.path / folder)
+
+    def cli(self, *arguments, stdin=None, **options):
+        folder = "ci-parallel-results"
+        if "--output-dir" in arguments:
+            folder = arguments[arguments.index("--output-dir") + 1]
+        return self.finish(self.start(*arguments, **options), stdin, folder)
+
+    def run(self, plan, *arguments, **options):
+        self.write("plan.yml", plan)
+        return self.cli("run", "plan.yml", *arguments, **options)
+
+    def launch(self, plan, *arguments, **options):
+        self.write("plan.yml", plan)
+        return self.start("run", "plan.yml", *arguments, **options)
+
+    def pids(self, name="pids", count=1):
+        """The process ids that jobs have written to a file, once there are so many."""
+        path = self.path / name
+        wait_until(lambda: path.exists() and len(path.read_text().split()) >= count)
+        return [int(pid) for pid in path.read_text().split()]
+
+    def git(self, *arguments):
+        identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        subprocess.run(["git", *identity, *arguments], cwd=self.path, env=self.env, check=True, capture_output=True)
+
+    def commit(self):
+        self.git("init", "-q", "-b", "main")
+        self.git("add", "--all", "--", ".", ":!ci-parallel-results")
+        self.git("commit", "-q", "--allow-empty", "-m", "work")
+
+    def close(self):
+        for process in self.started:
+            if process.poll() is None:
+                process.kill()
+                process.communicate()

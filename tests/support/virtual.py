@@ -1,0 +1,175 @@
+"""Runs plans through the real loader and engine, on a clock that jumps instead of waiting.
+
+A job's text says what it does: `5` takes five seconds, `5 fail` then fails, and `1 say TEXT`
+answers TEXT. Attempts are separated by `/`; the last one repeats.
+"""
+
+import asyncio
+import selectors
+import textwrap
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.events import StepEnded
+from ci_parallel.core.jobs import Call, Limit
+from ci_parallel.core.merging import output_of, response_of
+from ci_parallel.core.results import Stop, StopReason, Usage
+from ci_parallel.core.schemas import parse_output
+from ci_parallel.engine.scheduler import Scheduler
+from ci_parallel.loader.items import items_from
+from ci_parallel.loader.load import PlanText, load_plan
+from ci_parallel.loader.settings import Options
+from ci_parallel.runners.registry import KINDS
+from ci_parallel.system.scratch import Scratch
+from ci_parallel.system.workspace import Workspace
+
+NOWHERE = Path("/nonexistent")
+
+
+class _JumpingSelector(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "deadlock: nothing is running and nothing is scheduled"
+        self.now += timeout
+        return []
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    def __init__(self):
+        self._clock = _JumpingSelector()
+        super().__init__(self._clock)
+
+    def time(self):
+        return self._clock.now
+
+
+def on_virtual_time(coroutine):
+    loop = VirtualLoop()
+    try:
+        return loop.run_until_complete(coroutine)
+    finally:
+        loop.close()
+
+
+def load(text, workspace=NOWHERE, environ=None, **options):
+    source = PlanText("plan.yml", textwrap.dedent(text).lstrip("\n"), workspace / "plan.yml")
+    return load_plan(source, Options(**options), workspace=workspace, environ=environ or {}, kinds=KINDS)
+
+
+@dataclass
+class Attempt:
+    key: str
+    runner: str | None
+    start: float
+    end: float | None = None
+
+
+class _Scripted(Call):
+    def __init__(self, job, attempts):
+        spec, names, runner = job.work.spec, job.scope.names, job.work.runner
+        text = spec.text.text(names) if runner else spec.command.bind(names).shown
+        limits = ()
+        if runner:
+            caps = [runner.settings.get(name) for name in ("max_parallel", "requests_per_minute")]
+            limits = (Limit(runner.name, *caps),)
+        super().__init__({"text": text, "env": dict(job.scope.env)}, limits)
+        self.paid = bool(runner)
+        self._job, self._attempts, self._script = job, attempts, text.split(" / ")
+
+    async def attempt(self, reply):
+        script = self._script.pop(0) if len(self._script) > 1 else self._script[0]
+        seconds, verb, rest = [*script.split(" ", 2), "", ""][:3]
+        clock, runner = asyncio.get_running_loop().time, self._job.work.runner
+        self._attempts.append(attempt := Attempt(self._job.key, runner and runner.name, clock()))
+        try:
+            await asyncio.sleep(float(seconds))
+        except asyncio.CancelledError:
+            await asyncio.sleep(3 if verb == "linger" else 0)
+            raise
+        finally:
+            attempt.end = clock()
+        reply.response = rest if verb == "say" else self._job.key
+        reply.usage = Usage(7, 3, 0.25) if self.paid else None
+        if verb == "fail":
+            raise StepError(Code(rest or "EXIT_CODE"), "it broke", transient=not rest)
+        if verb == "429":
+            wait = float(rest) if rest else None
+            raise StepError(Code.HTTP_STATUS, "slow down", transient=True, throttled=True, retry_after=wait)
+        if verb == "crash":
+            raise ZeroDivisionError
+        reply.output = parse_output(reply.response, self._job.step.schema)
+
+
+@dataclass
+class Simulation:
+    events: list = field(default_factory=list)
+    attempts: list = field(default_factory=list)
+
+    def prepare(self, job):
+        return _Scripted(job, self.attempts)
+
+    def __getitem__(self, key):
+        return self.results[key]
+
+    @property
+    def results(self):
+        return {result.key: result for step in self.outcome.steps for result in step.walk()}
+
+    @property
+    def statuses(self):
+        return {key: str(result.status) for key, result in self.results.items()}
+
+    @property
+    def starts(self):
+        return {attempt.key: attempt.start for attempt in reversed(self.attempts)}
+
+    @property
+    def ends(self):
+        return [event for event in self.events if isinstance(event, StepEnded)]
+
+    @property
+    def faults(self):
+        return [(fault.result.key, fault.error.code, fault.tolerated) for fault in self.outcome.faults]
+
+    def output(self, key):
+        return output_of(self[key])
+
+    def response(self, key):
+        return response_of(self[key])
+
+    def times_of(self, key):
+        return [attempt.start for attempt in self.attempts if attempt.key == key]
+
+    def peak(self, prefix=""):
+        spans = [one for one in self.attempts if one.key.startswith(prefix)]
+        return max(sum(one.start <= at.start < one.end for one in spans) for at in spans)
+
+
+def simulate(text, *, signals=(), workspace=NOWHERE, **options):
+    """`signals` are the times at which one arrives; any after the first is forced."""
+    simulation = Simulation()
+    simulation.loaded = loaded = load(text, workspace, **options)
+
+    async def main():
+        scheduler = Scheduler(
+            loaded.plan,
+            names={"inputs": loaded.inputs, "env": {}, "github": {}, "run": {"id": "1"}},
+            runner=simulation,
+            files=Workspace(workspace, Scratch()),
+            sources=partial(items_from, workspace),
+            emit=simulation.events.append,
+            jitter=lambda: 0.0,
+        )
+        loop = asyncio.get_running_loop()
+        for number, at in enumerate(signals):
+            loop.call_at(at, scheduler.stop, Stop(StopReason.SIGNAL, "SIGINT", forced=number > 0))
+        simulation.outcome = await scheduler.run()
+        simulation.status = str(simulation.outcome.status)
+        simulation.seconds = loop.time()
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+
+    on_virtual_time(main())
+    return simulation
