@@ -8,9 +8,15 @@ from tests.support.project import Project
 from tests.support.server import Server
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
-settings.register_profile("fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=3000)
+settings.register_profile(
+    "fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=3000
+)
 settings.load_profile("seeded")
 
 

@@ -19,6 +19,7 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _SURROGATE_PAIR = re.compile(r"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w")
 # A long text counts as several nodes, or its aliases could fill memory unnoticed.
 _CHARACTERS_PER_NODE = 64
+_TOO_DEEP = f"the nesting is more than {MAX_DATA_NESTING} levels deep"
 _QUOTE_IT = 'put the whole value in quotes, as in "{{ item }}", or use a | block'
 
 
@@ -187,8 +188,7 @@ class _Builder:
             message = f"with its aliases written out, this is more than {self._most_nodes:,} nodes"
             raise self._give_up(spot, message, "use fewer aliases, or move data to a for_each file")
         if len(self._open) + height > MAX_DATA_NESTING:
-            message = f"the nesting is more than {MAX_DATA_NESTING} levels deep"
-            raise self._give_up(spot, message, "flatten it")
+            raise self._give_up(spot, _TOO_DEEP, "flatten it")
 
     def _give_up(self, spot: Spot, message: str, mend: str) -> UnreadableError:
         self._problems.add(spot, message, mend)
@@ -212,6 +212,8 @@ def _explain(error: yaml.YAMLError, origin: Origin) -> tuple[Spot, str, str]:
     problem, context = getattr(error, "problem", ""), getattr(error, "context", "") or ""
     message = f"not valid YAML: {problem}"
     indent = line[: len(line) - len(line.lstrip())]
+    if "nesting" in problem:  # libyaml's own guard, where it looks ahead past ours
+        return spot, _TOO_DEEP, "flatten it"
     if "\t" in indent or line[mark.column :].startswith("\t"):
         return (
             spot._replace(column=line.index("\t")),

@@ -1,21 +1,19 @@
 """A result as the JSON that is stored: long texts cut down, and secrets masked."""
 
 import hashlib
-from collections.abc import Iterable
 
 from ci_parallel.core.bounds import MAX_INLINE_BYTES
 from ci_parallel.core.results import Result, Status
-from ci_parallel.core.text import StoredText, Text
+from ci_parallel.core.text import Text, chunks_of
 from ci_parallel.core.times import format_moment
 from ci_parallel.core.values import Json
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.logs import Logs, log_name
-from ci_parallel.system.redaction import Secrets, StreamRedactor
+from ci_parallel.system.redaction import Secrets
 
 Record = dict[str, Json]
 
 KEPT_AT_EACH_END = 128 * 1024
-_CHUNK = 1024 * 1024
 
 # What a later run or a later step would be given.
 _ANSWER = ("response", "output", "stderr", "outputs", "exports", "kept_headers")
@@ -102,14 +100,6 @@ class Recorder:
             head.decode(errors="ignore"), text.size - 2 * kept, tail.decode(errors="ignore")
         )
 
-    def write_log(self, key: str, chunks: Iterable[bytes]) -> str:
-        log, redactor = self.logs.file_for(key), StreamRedactor(self.secrets)
-        for chunk in chunks:
-            log.write(redactor.feed(chunk))
-        log.write(redactor.feed(b"", final=True))
-        log.close()
-        return log.name
-
     def keep_whole(self, result: Result) -> str | None:
         """Make sure that a response that the record cannot hold exactly is in a log; its digest."""
         text = result.reply.response if result.reply else None
@@ -118,7 +108,7 @@ class Recorder:
         if text.size <= MAX_INLINE_BYTES and "\ufffd" not in text.read():
             return None
         if not result.reply.log_file:
-            self.write_log(result.key, chunks_of(text))
+            self.logs.write(result.key, chunks_of(text), self.secrets)
         with open(text.path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -160,7 +150,3 @@ class Recorder:
 
 def is_long(text: Text | None) -> bool:
     return text is not None and not isinstance(text, str) and text.size > MAX_INLINE_BYTES
-
-
-def chunks_of(text: StoredText) -> Iterable[bytes]:
-    return (text.slice(start, start + _CHUNK) for start in range(0, text.size, _CHUNK))

@@ -132,7 +132,7 @@ def _clipped(key: str, pieces: Iterator[str], recorder: Recorder) -> Record:
             break
     else:
         return {"response": start.decode()}
-    name = recorder.write_log(key, chain([bytes(start)], _batched(chunks)))
+    name = recorder.logs.write(key, chain([bytes(start)], _batched(chunks)), recorder.secrets)
     with (recorder.logs.folder / name).open("rb") as log:
         head = log.read(KEPT_AT_EACH_END)
         left_out = log.seek(max(len(head), log.seek(0, 2) - KEPT_AT_EACH_END)) - len(head)

@@ -7,7 +7,7 @@ from ci_parallel.core.jobs import Call, Job
 from ci_parallel.core.results import Reply
 from ci_parallel.core.scripts import BoundScript, quoted
 from ci_parallel.core.shapes import RunnerKind
-from ci_parallel.core.text import whole
+from ci_parallel.core.text import chunks_of
 from ci_parallel.runners.invocation import (
     LONGEST_ARGUMENT,
     assignments,
@@ -71,11 +71,13 @@ class _ShellCall(Call):
                 spare.append(files)
 
     def restore(self, reply: Reply) -> None:
-        log = self._services.logs.file_for(self._job.key)
-        for text in filter(None, (reply.response, reply.stderr)):
-            log.write(self._services.secrets.redact(whole(text)).encode(errors="replace") + b"\n")
-            reply.log_file = log.name
-        log.close()
+        """The earlier run's log may be gone, so one is made from what the job printed."""
+        texts = list(filter(None, (reply.response, reply.stderr)))
+        if texts:
+            chunks = (chunk for text in texts for chunk in (*chunks_of(text), b"\n"))
+            reply.log_file = self._services.logs.write(
+                self._job.key, chunks, self._services.secrets
+            )
 
     def _command(self, files: CommandFiles) -> Command:
         invocation, scope = self._invocation, self._job.scope

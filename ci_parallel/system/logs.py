@@ -3,10 +3,11 @@
 import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ci_parallel.system.disk import write_all
+from ci_parallel.system.redaction import Secrets, StreamRedactor
 
 LOGS = "logs"
 _LONGEST_STEM = 180
@@ -30,6 +31,15 @@ class Logs:
 
     def file_for(self, key: str) -> "LogFile":
         return LogFile(self, log_name(key))
+
+    def write(self, key: str, chunks: Iterable[bytes], secrets: Secrets) -> str:
+        """A whole log at once. Returns its name."""
+        log, redactor = self.file_for(key), StreamRedactor(secrets)
+        for chunk in chunks:
+            log.write(redactor.feed(chunk))
+        log.write(redactor.feed(b"", final=True))
+        log.close()
+        return log.name
 
 
 class LogFile:

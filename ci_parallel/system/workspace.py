@@ -1,12 +1,11 @@
 """The folder that a plan's paths are relative to, and that `read` and `save_to` stay inside."""
 
-import shutil
 from pathlib import Path
 from typing import BinaryIO
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, StepError, TemplateError
-from ci_parallel.core.text import Text
+from ci_parallel.core.text import Text, chunks_of
 from ci_parallel.core.values import describe
 from ci_parallel.system.disk import reason, replacing
 from ci_parallel.system.encoding import decode_file
@@ -43,7 +42,7 @@ class Workspace:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with replacing(target) as file:
-                _copy(text, file)
+                file.writelines(chunks_of(text))
         except OSError as error:
             message = f"save_to: cannot write {describe(path)}: {reason(error)}"
             raise StepError(Code.OUTPUT_ERROR, message) from None
@@ -53,7 +52,7 @@ class Workspace:
         path = self._scratch.new_path()
         try:
             with open(path, "wb") as file:
-                _copy(text, file)
+                file.writelines(chunks_of(text))
         except OSError as error:
             raise StepError(Code.OUTPUT_ERROR, f"cannot write {path}: {reason(error)}") from None
         return path
@@ -89,11 +88,3 @@ def read_at_most(file: BinaryIO, most: int) -> bytes:
     if len(data) > most:
         raise ValueError(f"it is larger than the limit of {most // MIB} MiB")
     return data
-
-
-def _copy(text: Text, file: BinaryIO) -> None:
-    if isinstance(text, str):
-        file.write(text.encode(errors="replace"))
-    else:
-        with open(text.path, "rb") as source:
-            shutil.copyfileobj(source, file)

@@ -21,7 +21,7 @@ ANYWHERE = [
     "printf %s \\<{{ item }}'>'",
     "x={{ item }}; printf '<%s>' \"$x\"",
     "printf %s \"$(printf '<%s>' {{ item }})\"",
-    "printf %s \"$(printf %s \"<{{ item }}>\")\"",
+    'printf %s "$(printf %s "<{{ item }}>")"',
     "x=`printf '<%s>' '{{ item }}'`; printf %s \"$x\"",
     "printf '<%s>' \"${unset:-{{ item }}}\"",
     "printf '<%s>' ${unset:-{{ item }}}",
@@ -29,7 +29,7 @@ ANYWHERE = [
     ": a#'b' \\' \"'\" $# $$ $((1 << 2)); printf '<%s>' {{ item }}",
     "printf %s \"$(case a in a) printf '<%s>' {{ item }};; esac)\"",
     "(echo case let) >/dev/null; printf '<%s>' {{ item }}",
-    "x=$(cat <<EOF\n<{{ item }}>\nEOF\n); printf %s \"$x\"",
+    'x=$(cat <<EOF\n<{{ item }}>\nEOF\n); printf %s "$x"',
     ": <<-'A' <<B\n\tit's\n\tA\n\"\nB\nprintf '<%s>' {{ item }}",
     "x=$(cat <<EOF\n'$(printf '<%s>' {{ item }})\nEOF\n); printf %s \"${x#\\'}\"",
     ": \"${unset:-it's}\" 2>/dev/null; printf '<%s>' {{ item }} #'\"}",
@@ -40,7 +40,12 @@ ONLY_BASH = [
     "[[ {{ item }} == {{ item }} ]] && (( 1 < 2 )) && printf '<%s>' {{ item }}",
     "x=abc; : ${x:1:1} $[1] <<< {{ item }}; printf '<%s>' {{ item }}",
 ]
-TEXTS = st.text(st.one_of(st.sampled_from("'\"\\$`(){}*?[ \t\n\r;&|<>#!~-%\x01\x7f"), st.characters(min_codepoint=1, exclude_categories=["Cs"])))
+TEXTS = st.text(
+    st.one_of(
+        st.sampled_from("'\"\\$`(){}*?[ \t\n\r;&|<>#!~-%\x01\x7f"),
+        st.characters(min_codepoint=1, exclude_categories=["Cs"]),
+    )
+)
 
 
 def bind(source, item):
@@ -51,7 +56,9 @@ def printed(shell, source, item, *, by_file=False):
     script = bind(source, item)
     text = assignments(script.variables).decode() + script.text if by_file else script.text
     env = {"PATH": os.environ["PATH"], **({} if by_file else script.variables)}
-    return subprocess.run([shell, "-ec", text], env=env, capture_output=True, check=True).stdout.decode()
+    return subprocess.run(
+        [shell, "-ec", text], env=env, capture_output=True, check=True
+    ).stdout.decode()
 
 
 @pytest.mark.parametrize("shell", ["bash", "dash"])
@@ -71,7 +78,7 @@ def test_any_text_arrives_whole(shell, item, by_file):
         ("printf '<%s>' {{ item }}", ["a b", 1, None], "<a b><1><null>"),
         ("set -- {{ item }}; printf $#", [], "0"),
         ("printf '<%s>' \"{{ item }}\"", ["a"], '<["a"]>'),
-        ("x={{ item }}; printf %s \"$x\"", ["a", "false"], '["a", "false"]'),
+        ('x={{ item }}; printf %s "$x"', ["a", "false"], '["a", "false"]'),
         ("cat <<< {{ item }}", ["a", "b"], '["a", "b"]\n'),
         ("[ {{ item }} -gt 3 ] && printf yes", 4, "yes"),
     ],
@@ -115,7 +122,20 @@ def test_what_no_process_can_take_is_a_template_error(item):
         bind("echo {{ item }}", item)
 
 
-TOKENS = [*"'\"\\`(){}[]#$ \n;<", "$(", "${", "$((", "<<E", "<<'", "\nE\n", "case ", "esac", "[[ ", " -eq ", "{{ item }}"]
+TOKENS = [
+    *"'\"\\`(){}[]#$ \n;<",
+    "$(",
+    "${",
+    "$((",
+    "<<E",
+    "<<'",
+    "\nE\n",
+    "case ",
+    "esac",
+    "[[ ",
+    " -eq ",
+    "{{ item }}",
+]
 
 
 @settings(max_examples=settings.default.max_examples * 5)

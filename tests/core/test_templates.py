@@ -7,7 +7,14 @@ from ci_parallel.core.templates import parse_template
 from ci_parallel.core.urls import render_url
 
 NAMES = {
-    "item": {"items": [1, [2, [3]]], "a-b": "x", "n": 5, "0": "zero", "none": None, "text": "{{ item.n }}"},
+    "item": {
+        "items": [1, [2, [3]]],
+        "a-b": "x",
+        "n": 5,
+        "0": "zero",
+        "none": None,
+        "text": "{{ item.n }}",
+    },
     "path": "docs/guide.v2.md",
     "rows": [{"k": "a", "v": 1}, {"k": "b", "v": 2}],
     "loop": {"index": 0, "total": 3},
@@ -20,7 +27,10 @@ NAMES = {
         ("{{ item.n }}", 5),
         ("{{item.none}}", None),
         ("{{ item.n }} ", "5 "),
-        ("{{ item.items }}|{{ item.none }}|{{ true }}|{{ {'é': 1} }}", '[1, [2, [3]]]|null|true|{"é": 1}'),
+        (
+            "{{ item.items }}|{{ item.none }}|{{ true }}|{{ {'é': 1} }}",
+            '[1, [2, [3]]]|null|true|{"é": 1}',
+        ),
         ("{{ item.items | flatten }}", [1, 2, 3]),
         ("{{ item.a-b }}{{ item.a-b | upper }}", "xX"),
         ("{{ item.items.1.0 + item.n - 1.5 }}", 5.5),
@@ -29,7 +39,10 @@ NAMES = {
         ("{{ item.text }}", "{{ item.n }}"),
         ("{{ item.x.y | default('-') }}", "-"),
         ("{{ item.none == null }}", True),
-        ("{{ [path | basename, path | dirname, path | stem] }}", ["guide.v2.md", "docs", "guide.v2"]),
+        (
+            "{{ [path | basename, path | dirname, path | stem] }}",
+            ["guide.v2.md", "docs", "guide.v2"],
+        ),
         ("{{ path.split('/')[0] }}", "docs"),
         ("{{ '[1, 2]' | fromjson | fromjson }}", [1, 2]),
         ("{{ '<a>' | tojson }} {{ true | string }}", '"<a>" true'),
@@ -77,7 +90,12 @@ def test_errors(source, said):
         parse_template(source).value(NAMES)
 
 
-@given(st.lists(st.sampled_from([*"{}'\"\\.|()[]-1 \n", "{{", "}}", "item", "steps.", "not ", "é"]), max_size=14).map("".join))
+@given(
+    st.lists(
+        st.sampled_from([*"{}'\"\\.|()[]-1 \n", "{{", "}}", "item", "steps.", "not ", "é"]),
+        max_size=14,
+    ).map("".join)
+)
 def test_any_source_gives_a_value_or_a_template_error(source):
     try:
         template = parse_template(source)

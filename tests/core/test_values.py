@@ -6,11 +6,20 @@ from hypothesis import strategies as st
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.schemas import OutputSchema, parse_output
-from ci_parallel.core.times import DURATION_PATTERN, format_duration, format_moment, parse_duration, parse_moment
+from ci_parallel.core.times import (
+    DURATION_PATTERN,
+    format_duration,
+    format_moment,
+    parse_duration,
+    parse_moment,
+)
 from ci_parallel.core.values import as_typed, to_text
 
 
-@pytest.mark.parametrize(("text", "seconds"), [(2.5, 2.5), ("90", 90), ("500ms", 0.5), ("1.5m", 90), ("1h30m", 5400), ("1m 30s", 90)])
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [(2.5, 2.5), ("90", 90), ("500ms", 0.5), ("1.5m", 90), ("1h30m", 5400), ("1m 30s", 90)],
+)
 def test_durations(text, seconds):
     assert parse_duration(text) == seconds
 
@@ -30,12 +39,20 @@ def test_moments():
     assert parse_moment("2026-01-02T03:04:05.069Z") == 1767323045.069
 
 
-@given(st.one_of(st.text("0123456789.-+e", max_size=6), st.sampled_from(["true", "null", "True", "NO"])))
+@given(
+    st.one_of(
+        st.text("0123456789.-+e", max_size=6), st.sampled_from(["true", "null", "True", "NO"])
+    )
+)
 def test_a_typed_value_always_prints_as_it_was_typed(text):
     assert to_text(as_typed(text)) == text
 
 
-@pytest.mark.parametrize("response", ["7", '"a"', "[NaN]", "[1e999]", "{broken", "[" * 200 + "]" * 200, "[" * 10**5], ids=lambda text: text[:9])
+@pytest.mark.parametrize(
+    "response",
+    ["7", '"a"', "[NaN]", "[1e999]", "{broken", "[" * 200 + "]" * 200, "[" * 10**5],
+    ids=lambda text: text[:9],
+)
 def test_only_sound_objects_and_arrays_become_output(response):
     assert parse_output(response, None) is None
 

@@ -6,23 +6,42 @@ MODES = ["fail_fast", "continue_on_error"]
 
 
 def test_fail_fast_lets_no_further_member_start():
-    run = simulate("[{id: p, max_parallel: 1, parallel: [{id: a, run: 1 fail}, {id: late, run: 1}]}]")
+    run = simulate(
+        "[{id: p, max_parallel: 1, parallel: [{id: a, run: 1 fail}, {id: late, run: 1}]}]"
+    )
     assert list(run.starts) == ["p/a"]
     late = run["p/late"]
-    assert (late.status, late.launched_at, late.stop.by, late.stop.reason) == ("cancelled", None, "p/a", "fail_fast")
+    assert (late.status, late.launched_at, late.stop.by, late.stop.reason) == (
+        "cancelled",
+        None,
+        "p/a",
+        "fail_fast",
+    )
 
 
 def test_a_loop_names_the_item_that_really_failed():
-    run = simulate("[{id: a, for_each: [60, 0.5, 1], run: '{{ item }} {{ \"fail\" if item == 1 else \"ok\" }}'}]")
+    run = simulate(
+        '[{id: a, for_each: [60, 0.5, 1], run: \'{{ item }} {{ "fail" if item == 1 else "ok" }}\'}]'
+    )
     assert [run[f"a[{index}]"].status for index in range(3)] == ["cancelled", "completed", "failed"]
     assert run["a"].error == ("FOREACH_ITEM_FAILED", "item 2 (a[2]) failed: it broke")
-    assert run.output("a")[0] == {"error": "cancelled because a[2] failed", "error_type": "CANCELLED"}
+    assert run.output("a")[0] == {
+        "error": "cancelled because a[2] failed",
+        "error_type": "CANCELLED",
+    }
     assert (run.seconds, run.outcome.error.code) == (1, "FOREACH_ITEM_FAILED")
 
 
 def test_what_finished_in_the_same_instant_keeps_its_result():
-    run = simulate("[{id: p, parallel: [{id: a, run: 1}, {id: b, run: 1 fail}, {id: c, run: 1 fail}, {id: d, run: 1}]}]")
-    assert [member.status for member in run["p"].members] == ["completed", "failed", "failed", "completed"]
+    run = simulate(
+        "[{id: p, parallel: [{id: a, run: 1}, {id: b, run: 1 fail}, {id: c, run: 1 fail}, {id: d, run: 1}]}]"
+    )
+    assert [member.status for member in run["p"].members] == [
+        "completed",
+        "failed",
+        "failed",
+        "completed",
+    ]
     assert run["p"].error.message.startswith("p/b failed")
 
 
@@ -39,7 +58,9 @@ def test_a_failure_reaches_outer_groups_before_its_own_has_wound_down():
 
 
 def test_continue_on_error_runs_all_then_fails_and_lists_each():
-    run = simulate("[{id: a, for_each: [fail, ok, fail], failure_mode: continue_on_error, max_parallel: 1, run: '1 {{ item }}'}, {id: b, run: 1}]")
+    run = simulate(
+        "[{id: a, for_each: [fail, ok, fail], failure_mode: continue_on_error, max_parallel: 1, run: '1 {{ item }}'}, {id: b, run: 1}]"
+    )
     assert run.outcome.counts == {"completed": 1, "failed": 2, "cancelled": 0, "skipped": 1}
     message = run["a"].error.message
     assert all(part in message for part in ("2 of 3 items", "a[0]", "a[2]", "`tolerate`"))
@@ -47,14 +68,22 @@ def test_continue_on_error_runs_all_then_fails_and_lists_each():
 
 
 def test_a_long_list_of_failures_is_cut():
-    run = simulate("[{id: a, for_each: {range: 150}, failure_mode: continue_on_error, run: 1 fail}]")
+    run = simulate(
+        "[{id: a, for_each: {range: 150}, failure_mode: continue_on_error, run: 1 fail}]"
+    )
     assert "and 50 more" in run["a"].error.message
     assert len(run.faults) == 150
 
 
 @pytest.mark.parametrize(
     ("tolerate", "failures", "status"),
-    [(2, 2, "completed"), (2, 3, "failed"), ("29%", 29, "completed"), ("29.9%", 30, "failed"), ("all", 100, "completed")],
+    [
+        (2, 2, "completed"),
+        (2, 3, "failed"),
+        ("29%", 29, "completed"),
+        ("29.9%", 30, "failed"),
+        ("all", 100, "completed"),
+    ],
 )
 def test_tolerate(tolerate, failures, status):
     run = simulate(f"""
@@ -71,7 +100,9 @@ def test_tolerate(tolerate, failures, status):
 
 
 def test_a_tolerated_job_stays_marked_and_counts_as_success():
-    run = simulate("[{id: a, run: 1 fail, continue-on-error: true}, {id: b, run: 1}, {id: c, if: failure(), run: 1}]")
+    run = simulate(
+        "[{id: a, run: 1 fail, continue-on-error: true}, {id: b, run: 1}, {id: c, if: failure(), run: 1}]"
+    )
     assert run.statuses == {"a": "failed", "b": "completed", "c": "skipped"}
     assert (run.status, run.faults) == ("completed", [("a", "EXIT_CODE", True)])
 
@@ -112,7 +143,11 @@ def test_clean_ups_run_in_lists_that_have_started_and_only_there():
     """)
     tidy = [run[f"a[{index}]/tidy"].status for index in range(3)]
     assert tidy == ["completed", "completed", "cancelled"]
-    assert (run["a[0]/more"].status, run["a[1]/more"].status, run.seconds) == ("skipped", "cancelled", 3)
+    assert (run["a[0]/more"].status, run["a[1]/more"].status, run.seconds) == (
+        "skipped",
+        "cancelled",
+        3,
+    )
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -124,21 +159,46 @@ def test_a_group_that_times_out_fails_the_run(mode):
           failure_mode: {mode}
           steps: [{{id: a, run: 60}}, {{id: b, run: 1}}, {{id: tidy, if: always(), run: 1}}]
     """)
-    assert run.statuses == {"g": "failed", "g/a": "cancelled", "g/b": "cancelled", "g/tidy": "completed"}
+    assert run.statuses == {
+        "g": "failed",
+        "g/a": "cancelled",
+        "g/b": "cancelled",
+        "g/tidy": "completed",
+    }
     assert (run["g/a"].stop.reason, run.seconds) == ("timeout", 6)
-    assert (run.status, run.outcome.error.code, run.faults) == ("failed", "TIMEOUT", [("g", "TIMEOUT", False)])
+    assert (run.status, run.outcome.error.code, run.faults) == (
+        "failed",
+        "TIMEOUT",
+        [("g", "TIMEOUT", False)],
+    )
 
 
 def test_the_plans_timeout_also_ends_a_clean_up_that_hangs():
-    run = simulate("{timeout: 1m, steps: [{id: a, if: always(), run: 999}, {id: b, if: always(), run: 1}]}")
-    assert (run.status, run.outcome.error, run.seconds) == ("failed", ("TIMEOUT", "timed out after 1m"), 61)
+    run = simulate(
+        "{timeout: 1m, steps: [{id: a, if: always(), run: 999}, {id: b, if: always(), run: 1}]}"
+    )
+    assert (run.status, run.outcome.error, run.seconds) == (
+        "failed",
+        ("TIMEOUT", "timed out after 1m"),
+        61,
+    )
 
 
 def test_a_signal_cancels_but_spares_clean_ups_until_it_is_forced():
     plan = "[{id: a, for_each: [1, 2, 3], max_parallel: 2, run: 60}, {id: b, if: always(), run: 4}, {id: c, if: always(), run: 4}, {id: d, if: always(), run: 1}]"
     run = simulate(plan, signals=[1, 7])
-    assert [run[key].status for key in "abcd"] == ["cancelled", "completed", "cancelled", "cancelled"]
-    assert (run.status, run["a[2]"].launched_at, run["a[0]"].stop.reason, run.seconds) == ("cancelled", None, "signal", 7)
+    assert [run[key].status for key in "abcd"] == [
+        "cancelled",
+        "completed",
+        "cancelled",
+        "cancelled",
+    ]
+    assert (run.status, run["a[2]"].launched_at, run["a[0]"].stop.reason, run.seconds) == (
+        "cancelled",
+        None,
+        "signal",
+        7,
+    )
 
 
 def test_a_signal_during_the_last_clean_up_still_cancels_the_run():
@@ -157,7 +217,11 @@ def test_a_signal_during_the_last_clean_up_still_cancels_the_run():
 )
 def test_a_template_that_cannot_be_filled_fails_its_step(step):
     run = simulate(f"[{{id: a, run: '1 say [1]'}}, {step}]")
-    assert (run.status, [code for _, code, _ in run.faults], list(run.starts)) == ("failed", ["TEMPLATE_ERROR"], ["a"])
+    assert (run.status, [code for _, code, _ in run.faults], list(run.starts)) == (
+        "failed",
+        ["TEMPLATE_ERROR"],
+        ["a"],
+    )
 
 
 def test_a_bug_in_a_runner_fails_only_its_job():

@@ -13,38 +13,68 @@ BRANCHES = """
 
 def test_a_branchs_failure_stops_the_others_before_the_join_is_reached():
     run = simulate(BRANCHES % (60, 30, ""))
-    assert run.statuses == {"good": "cancelled", "bad": "failed", "middle": "cancelled", "done": "failed", "after": "skipped"}
+    assert run.statuses == {
+        "good": "cancelled",
+        "bad": "failed",
+        "middle": "cancelled",
+        "done": "failed",
+        "after": "skipped",
+    }
     assert run.seconds == 2
 
 
 def test_a_join_that_waits_for_all_has_the_error_under_the_failed_id():
     run = simulate(BRANCHES % (5, 1, "on_error: wait_for_all"))
-    assert run.output("done") == {"good": {"n": 1}, "bad": {"error": "it broke", "error_type": "EXIT_CODE"}}
-    assert (run.status, run["done"].status, run["after"].status, run.seconds) == ("failed", "failed", "skipped", 5)
+    assert run.output("done") == {
+        "good": {"n": 1},
+        "bad": {"error": "it broke", "error_type": "EXIT_CODE"},
+    }
+    assert (run.status, run["done"].status, run["after"].status, run.seconds) == (
+        "failed",
+        "failed",
+        "skipped",
+        5,
+    )
 
 
 @pytest.mark.parametrize(
     "policy",
-    ["on_error: wait_for_all, on_result: [{field: good.n, equals: 1, action: continue}]", "tolerate: 1"],
+    [
+        "on_error: wait_for_all, on_result: [{field: good.n, equals: 1, action: continue}]",
+        "tolerate: 1",
+    ],
 )
 def test_a_join_can_accept_a_failure(policy):
     run = simulate(BRANCHES % (5, 3, policy))
-    assert (run.status, run["middle"].status, run.response("after")) == ("completed", "completed", "1")
+    assert (run.status, run["middle"].status, run.response("after")) == (
+        "completed",
+        "completed",
+        "1",
+    )
     assert run.faults == [("bad", "EXIT_CODE", True)]
 
 
 def test_a_rule_that_does_not_match_accepts_nothing():
-    run = simulate(BRANCHES % (5, 1, "on_error: wait_for_all, on_result: [{contains: absent, action: continue}]"))
+    run = simulate(
+        BRANCHES
+        % (5, 1, "on_error: wait_for_all, on_result: [{contains: absent, action: continue}]")
+    )
     assert run.status == "failed"
 
 
 def test_a_skipped_join_leaves_the_failure_to_the_list():
     run = simulate(BRANCHES % (5, 1, "tolerate: all, if: 'false'"))
-    assert (run.status, run["done"].status, run.faults) == ("failed", "skipped", [("bad", "EXIT_CODE", False)])
+    assert (run.status, run["done"].status, run.faults) == (
+        "failed",
+        "skipped",
+        [("bad", "EXIT_CODE", False)],
+    )
 
 
 def test_without_a_join_the_list_answers():
-    run = simulate("[{id: a, async: true, run: 1 fail}, {id: b, run: 9}, {id: c, depends_on: a, run: 1}]")
+    run = simulate(
+        "[{id: a, async: true, run: 1 fail}, {id: b, run: 9}, {id: c, depends_on: a, run: 1}]"
+    )
     assert run.statuses == {"a": "failed", "b": "cancelled", "c": "skipped"}
 
 
@@ -53,7 +83,11 @@ def test_a_join_forgives_no_step_that_is_not_async():
         - {id: a, run: 1 fail}
         - {id: j, if: always(), action: join, depends_on: a, tolerate: all, on_error: wait_for_all, on_result: [{always: true, action: continue}]}
     """)
-    assert (run.status, run["j"].status, run.faults) == ("failed", "failed", [("a", "EXIT_CODE", False)])
+    assert (run.status, run["j"].status, run.faults) == (
+        "failed",
+        "failed",
+        [("a", "EXIT_CODE", False)],
+    )
 
 
 def test_only_the_first_join_answers_but_both_see_the_result():
@@ -62,7 +96,11 @@ def test_only_the_first_join_answers_but_both_see_the_result():
         - {id: first, action: join, depends_on: a, tolerate: 1}
         - {id: second, action: join, depends_on: a}
     """)
-    assert (run.status, run.output("first"), run.outcome.counts["failed"]) == ("completed", run.output("second"), 1)
+    assert (run.status, run.output("first"), run.outcome.counts["failed"]) == (
+        "completed",
+        run.output("second"),
+        1,
+    )
 
 
 def test_a_list_may_tolerate_a_join_that_failed_fast():
@@ -77,7 +115,12 @@ def test_a_list_may_tolerate_a_join_that_failed_fast():
             - {id: j, action: join, depends_on: [a, b, c]}
             - {id: after, run: 1}
     """)
-    assert (run.status, run["g/b"].status, run["g/after"].status, "g/c" in run.starts) == ("completed", "cancelled", "completed", False)
+    assert (run.status, run["g/b"].status, run["g/after"].status, "g/c" in run.starts) == (
+        "completed",
+        "cancelled",
+        "completed",
+        False,
+    )
 
 
 def test_a_branch_that_never_runs_unblocks_its_join():
@@ -92,12 +135,18 @@ def test_a_branch_that_never_runs_unblocks_its_join():
 def test_a_joins_timeout_covers_its_branches():
     plan = "[{id: a, async: true, run: %d}, {id: m, run: 3}, {id: j, action: join, depends_on: a, timeout: 2}]"
     run = simulate(plan % 60)
-    assert (run.faults, run["a"].stop.reason, run.seconds) == ([("j", "TIMEOUT", False)], "timeout", 2)
+    assert (run.faults, run["a"].stop.reason, run.seconds) == (
+        [("j", "TIMEOUT", False)],
+        "timeout",
+        2,
+    )
     assert simulate(plan % 1).status == "completed"
 
 
 def test_a_join_whose_settings_cannot_be_filled_fails():
-    run = simulate("[{id: a, async: true, run: 1}, {id: j, action: join, depends_on: a, name: '{{ env.NOPE }}'}]")
+    run = simulate(
+        "[{id: a, async: true, run: 1}, {id: j, action: join, depends_on: a, name: '{{ env.NOPE }}'}]"
+    )
     assert run.faults == [("j", "TEMPLATE_ERROR", False)]
 
 
@@ -126,7 +175,9 @@ def test_what_a_rule_matches(test, matches):
 
 
 def test_the_first_matching_rule_wins():
-    rules = "[{contains: ok, action: continue, message: fine}, {always: true, action: abort_pipeline}]"
+    rules = (
+        "[{contains: ok, action: continue, message: fine}, {always: true, action: abort_pipeline}]"
+    )
     run = simulate(f"[{{id: a, run: 1 say ok, on_result: {rules}}}]")
     assert (run.status, ("a: fine", False) in run.events) == ("completed", True)
 

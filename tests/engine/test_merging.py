@@ -19,7 +19,10 @@ def test_each_kind_of_group_merges_in_its_own_way():
     """)
     assert list(run.output("p")) == ["z", "a", "f"]
     assert run.response("p") == "[z]:\nlast\n\n[a]:\n[1]\n\n[f]:\nit broke"
-    assert (run.output("l"), run.response("l")) == (["x0of2", "y1of2"], "[0]:\nx0of2\n\n[1]:\ny1of2")
+    assert (run.output("l"), run.response("l")) == (
+        ["x0of2", "y1of2"],
+        "[0]:\nx0of2\n\n[1]:\ny1of2",
+    )
     assert (run.output("s"), run.response("s")) == ([2], "[2]")
     assert (run.output("skipped"), run.response("skipped")) == (None, None)
     assert (run.output("empty"), run["empty"].status) == ([], "completed")
@@ -58,7 +61,12 @@ def test_what_templates_see_of_results():
     """)
     outputs = run.outcome.outputs
     (whole,) = outputs.pop("whole")
-    assert (whole["index"], whole["item"], whole["steps"]["in"]["exit_code"], "lines" in whole) == (0, "ok", None, False)
+    assert (whole["index"], whole["item"], whole["steps"]["in"]["exit_code"], "lines" in whole) == (
+        0,
+        "ok",
+        None,
+        False,
+    )
     assert outputs == {
         "hyphen": 5,
         "short": 9,
@@ -73,7 +81,9 @@ def test_what_templates_see_of_results():
 
 def test_an_output_that_cannot_be_computed():
     plan = "{steps: [{id: a, %s}], outputs: {x: '{{ step.a.n }}', y: 1}}"
-    passed, failed, tolerated = (simulate(plan % step) for step in ("run: 1", "run: 1 fail", "run: 1 fail, tolerate: 1"))
+    passed, failed, tolerated = (
+        simulate(plan % step) for step in ("run: 1", "run: 1 fail", "run: 1 fail, tolerate: 1")
+    )
     assert passed.outcome.error.code == "TEMPLATE_ERROR"
     assert (failed.outcome.error.code, failed.outcome.outputs) == ("EXIT_CODE", {"x": None, "y": 1})
     assert (tolerated.status, tolerated.outcome.outputs["x"]) == ("completed", None)
@@ -92,7 +102,11 @@ def test_an_if_is_decided_per_item_only_if_it_names_the_item():
         - {id: tidy, for_each: [1, 2], if: always() and loop.index == 1, run: 1}
         - {id: tell, for_each: [1, 2], if: failure() and item == 1, run: 1}
     """)
-    assert (run.output("each"), run["once"].status, run["once"].members) == (["x", None, "x"], "skipped", ())
+    assert (run.output("each"), run["once"].status, run["once"].members) == (
+        ["x", None, "x"],
+        "skipped",
+        (),
+    )
     assert list(run.starts)[:2] == ["tell[0]", "tidy[1]"]
 
 
@@ -131,16 +145,34 @@ class TestSubPlans:
             "[{id: a, for_each: {range: 12}, max_parallel: 10, plan: lib/sub.yml, with: {verb: ok, n: '{{ item + 1 }}'}}]",
             workspace=folder,
         )
-        assert (run.peak(), run.output("a")[11], run.response("a[0]")) == (10, {"n": 12}, '{"n": 1}')
+        assert (run.peak(), run.output("a")[11], run.response("a[0]")) == (
+            10,
+            {"n": 12},
+            '{"n": 1}',
+        )
 
     def test_all_their_failures_are_reported_together(self, folder):
-        members = [f"{{id: {name}, plan: lib/sub.yml, with: {{verb: fail, n: {n}}}}}" for n, name in enumerate("xy", 1)]
-        run = simulate(f"[{{id: p, failure_mode: continue_on_error, parallel: [{', '.join(members)}]}}]", workspace=folder)
-        assert ("p/x/work" in run["p"].error.message, "p/y/work" in run["p"].error.message, run.seconds) == (True, True, 2)
+        members = [
+            f"{{id: {name}, plan: lib/sub.yml, with: {{verb: fail, n: {n}}}}}"
+            for n, name in enumerate("xy", 1)
+        ]
+        run = simulate(
+            f"[{{id: p, failure_mode: continue_on_error, parallel: [{', '.join(members)}]}}]",
+            workspace=folder,
+        )
+        assert (
+            "p/x/work" in run["p"].error.message,
+            "p/y/work" in run["p"].error.message,
+            run.seconds,
+        ) == (True, True, 2)
 
     def test_paths_are_relative_to_the_file_and_set_reaches_inside(self, folder):
         assignments = [Assignment("a.deep.work.run=7", "--set")]
-        run = simulate("[{id: a, plan: lib/outer.yml}, {id: b, plan: lib/outer.yml}]", workspace=folder, assignments=assignments)
+        run = simulate(
+            "[{id: a, plan: lib/outer.yml}, {id: b, plan: lib/outer.yml}]",
+            workspace=folder,
+            assignments=assignments,
+        )
         assert run.starts == {"a/deep/work": 0, "b/deep/work": 7}
 
     def test_defaults_and_runners_are_inherited_unless_set(self):

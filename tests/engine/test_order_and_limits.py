@@ -8,10 +8,16 @@ AI = "runners: {ai: {type: openai, url: 'http://x', model: m, %s}}\n"
 
 
 def test_steps_run_one_after_another():
-    assert simulate("[{run: 2}, {run: 3}, {run: 1}]").starts == {"step_1": 0, "step_2": 2, "step_3": 5}
+    assert simulate("[{run: 2}, {run: 3}, {run: 1}]").starts == {
+        "step_1": 0,
+        "step_2": 2,
+        "step_3": 5,
+    }
 
 
-@pytest.mark.parametrize(("limit", "starts"), [(4, [0, 0, 0, 0]), (2, [0, 0, 0.4, 0.4]), (1, [0, 0.4, 0.8, 1.2])])
+@pytest.mark.parametrize(
+    ("limit", "starts"), [(4, [0, 0, 0, 0]), (2, [0, 0, 0.4, 0.4]), (1, [0, 0.4, 0.8, 1.2])]
+)
 def test_items_overlap_up_to_the_limit(limit, starts):
     run = simulate(f"[{{id: a, for_each: [1, 2, 3, 4], max_parallel: {limit}, run: 0.4}}]")
     assert [attempt.start for attempt in run.attempts] == pytest.approx(starts)
@@ -19,7 +25,9 @@ def test_items_overlap_up_to_the_limit(limit, starts):
 
 
 def test_a_slot_is_refilled_at_once_and_results_keep_input_order():
-    run = simulate("[{id: a, for_each: [10, 1, 2, 3], max_parallel: 2, run: '{{ item }} say {{ item }}'}]")
+    run = simulate(
+        "[{id: a, for_each: [10, 1, 2, 3], max_parallel: 2, run: '{{ item }} say {{ item }}'}]"
+    )
     assert run.starts == {"a[0]": 0, "a[1]": 0, "a[2]": 1, "a[3]": 3}
     assert run.output("a") == ["10", "1", "2", "3"]
 
@@ -44,7 +52,9 @@ def test_a_sequential_step_runs_beside_async_ones():
 
 
 def test_members_of_parallel_wait_only_for_what_they_name():
-    run = simulate("[{id: p, parallel: [{id: a, run: 5}, {id: b, run: 1}, {id: c, depends_on: b, run: 1}]}]")
+    run = simulate(
+        "[{id: p, parallel: [{id: a, run: 5}, {id: b, run: 1}, {id: c, depends_on: b, run: 1}]}]"
+    )
     assert run.starts == {"p/a": 0, "p/b": 0, "p/c": 1}
 
 
@@ -89,7 +99,9 @@ def test_a_soft_limit_gives_way_to_a_step_that_asks_for_more():
 
 
 def test_the_ceiling_can_be_raised():
-    run = simulate("[{for_each: {range: 200}, max_parallel: 100, run: 1}]", ceiling=Assignment("100", "flag"))
+    run = simulate(
+        "[{for_each: {range: 200}, max_parallel: 100, run: 1}]", ceiling=Assignment("100", "flag")
+    )
     assert run.peak() == 100
 
 
@@ -118,4 +130,9 @@ def test_every_key_is_planned_before_it_starts():
 
 def test_launch_time_excludes_the_queue():
     result = simulate("[{id: a, for_each: [1, 2], max_parallel: 1, timeout: 6, run: 5}]")["a[1]"]
-    assert (result.ready_at, result.launched_at, result.completed_at, result.status) == (0, 5, 10, "completed")
+    assert (result.ready_at, result.launched_at, result.completed_at, result.status) == (
+        0,
+        5,
+        10,
+        "completed",
+    )

@@ -49,7 +49,11 @@ def lists_of(run):
 
 def check_one_result_each(run):
     planned = [key for event in run.events if isinstance(event, StepsPlanned) for key in event.keys]
-    assert Counter(planned) == Counter(event.result.key for event in run.ends) == Counter(list(run.results))
+    assert (
+        Counter(planned)
+        == Counter(event.result.key for event in run.ends)
+        == Counter(list(run.results))
+    )
     assert sum(run.outcome.counts.values()) == sum(result.is_job for result in run.results.values())
     for result in run.results.values():
         positions = [member.item.position for member in result.members if result.kind == "for_each"]
@@ -67,12 +71,19 @@ def check_limits(run):
     for step, result in pairs(run.loaded.plan.members.steps, run.outcome.steps):
         launched = [one for one in result.own_members if one.launched_at is not None]
         for at in {one.launched_at for one in launched}:
-            assert sum(one.launched_at <= at < one.completed_at for one in launched) <= step.max_parallel
+            assert (
+                sum(one.launched_at <= at < one.completed_at for one in launched)
+                <= step.max_parallel
+            )
 
 
 def check_order(run):
-    started = {event.key: at for at, event in enumerate(run.events) if isinstance(event, StepStarted)}
-    ended = {event.result.key: at for at, event in enumerate(run.events) if isinstance(event, StepEnded)}
+    started = {
+        event.key: at for at, event in enumerate(run.events) if isinstance(event, StepStarted)
+    }
+    ended = {
+        event.result.key: at for at, event in enumerate(run.events) if isinstance(event, StepEnded)
+    }
     for members, results in lists_of(run):
         for waits, result in zip(members.order.waits, results, strict=True):
             if result.key in started:
@@ -83,7 +94,10 @@ def check_never_green_by_accident(run):
     if any(not fault.tolerated for fault in run.outcome.faults):
         assert run.status != "completed"
     if run.status == "failed":
-        assert any(not fault.tolerated for fault in run.outcome.faults) or run.outcome.error.code == "TIMEOUT"
+        assert (
+            any(not fault.tolerated for fault in run.outcome.faults)
+            or run.outcome.error.code == "TIMEOUT"
+        )
     tolerant = [
         result.key.rpartition("/")[0] if result.kind == "join" else result.key
         for step, result in pairs(run.loaded.plan.members.steps, run.outcome.steps)
@@ -96,7 +110,11 @@ def check_never_green_by_accident(run):
 
 
 @settings(max_examples=EXAMPLES)
-@given(plans(rough_jobs(), runners=RUNNERS), st.sampled_from([(), (), (2.5,), (3.5, 4.5)]), st.sampled_from([99999, 7.5]))
+@given(
+    plans(rough_jobs(), runners=RUNNERS),
+    st.sampled_from([(), (), (2.5,), (3.5, 4.5)]),
+    st.sampled_from([99999, 7.5]),
+)
 def test_any_plan_keeps_the_promises(plan, signals, timeout):
     run = simulate(json.dumps({**plan, "timeout": timeout}), signals=signals)
     check_one_result_each(run)
@@ -112,12 +130,23 @@ def test_no_slot_idles_while_a_job_could_use_it(plan):
     run = simulate(json.dumps(plan))
     top = run.loaded.plan
     groups = [(None, run.outcome.steps)]
-    groups += [(step.max_parallel, result.own_members) for step, result in pairs(top.members.steps, run.outcome.steps)]
+    groups += [
+        (step.max_parallel, result.own_members)
+        for step, result in pairs(top.members.steps, run.outcome.steps)
+    ]
     for at in [second + 0.5 for second in range(int(run.seconds))]:
         running = [one for one in run.attempts if one.start < at < one.end]
         for limit, members in groups:
-            active = [one for one in members if one.launched_at is not None and one.launched_at < at < one.completed_at]
-            waiting = [one for one in members if one.launched_at is not None and one.ready_at < at < one.launched_at]
+            active = [
+                one
+                for one in members
+                if one.launched_at is not None and one.launched_at < at < one.completed_at
+            ]
+            waiting = [
+                one
+                for one in members
+                if one.launched_at is not None and one.ready_at < at < one.launched_at
+            ]
             if len(running) < top.max_jobs and len(active) != limit:
                 assert all(one.kind == "prompt" for one in waiting)
                 assert not waiting or sum(bool(one.runner) for one in running) == RUNNER_LIMIT

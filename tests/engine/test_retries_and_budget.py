@@ -9,7 +9,11 @@ AI = "runners: {ai: {type: openai, url: 'http://x', model: m, price: {input: 1, 
 
 def test_retries_back_off_exponentially():
     run = simulate("[{id: a, retries: 3, run: 1 fail}]")
-    assert (run.times_of("a"), run["a"].attempts, run["a"].status) == ([0, 1.5, 3.5, 6.5], 4, "failed")
+    assert (run.times_of("a"), run["a"].attempts, run["a"].status) == (
+        [0, 1.5, 3.5, 6.5],
+        4,
+        "failed",
+    )
     assert [event.attempt for event in run.events if isinstance(event, StepRetrying)] == [1, 2, 3]
 
 
@@ -22,12 +26,16 @@ def test_a_lasting_fault_is_not_retried():
 
 
 def test_the_timeout_is_per_attempt_and_defaults_apply_to_jobs_only():
-    run = simulate("{defaults: {timeout: 5, retries: 1}, steps: [{id: g, steps: [{id: a, run: 60 / 4}, {id: b, run: 4}]}]}")
+    run = simulate(
+        "{defaults: {timeout: 5, retries: 1}, steps: [{id: g, steps: [{id: a, run: 60 / 4}, {id: b, run: 4}]}]}"
+    )
     assert (run.status, run.times_of("g/a")) == ("completed", [0, 5.5])
 
 
 def test_retries_on_a_group_are_for_the_jobs_within():
-    run = simulate("[{id: g, retries: 2, tolerate: all, parallel: [{id: a, run: 1 fail}, {id: b, retries: 0, run: 1 fail}]}]")
+    run = simulate(
+        "[{id: g, retries: 2, tolerate: all, parallel: [{id: a, run: 1 fail}, {id: b, retries: 0, run: 1 fail}]}]"
+    )
     assert (run["g/a"].attempts, run["g/b"].attempts) == (3, 1)
 
 
@@ -39,16 +47,25 @@ def test_a_job_that_backs_off_gives_up_the_runs_slot_but_not_its_groups():
           - {id: b, run: 0.2}
           - {action: join, depends_on: a}
     """)
-    assert [(one.key, one.start) for one in run.attempts][:4] == [("a[0]", 0), ("b", 1), ("a[0]", 1.5), ("a[1]", 2.5)]
+    assert [(one.key, one.start) for one in run.attempts][:4] == [
+        ("a[0]", 0),
+        ("b", 1),
+        ("a[0]", 1.5),
+        ("a[1]", 2.5),
+    ]
 
 
 def test_a_job_is_cancelled_while_it_backs_off():
-    run = simulate("[{id: p, parallel: [{id: a, retries: 5, run: 1 fail}, {id: b, run: 1.2 fail}]}]")
+    run = simulate(
+        "[{id: p, parallel: [{id: a, retries: 5, run: 1 fail}, {id: b, run: 1.2 fail}]}]"
+    )
     assert (run["p/a"].status, run["p/a"].attempts, run.seconds) == ("cancelled", 1, 1.2)
 
 
 def test_a_stop_during_a_timeouts_grace_forbids_the_retry():
-    run = simulate("[{id: p, parallel: [{id: a, retries: 5, timeout: 1, run: 9 linger}, {id: b, run: 2 fail}]}]")
+    run = simulate(
+        "[{id: p, parallel: [{id: a, retries: 5, timeout: 1, run: 9 linger}, {id: b, run: 2 fail}]}]"
+    )
     assert (run["p/a"].status, run["p/a"].attempts) == ("cancelled", 1)
 
 
@@ -88,7 +105,12 @@ def test_a_dead_runner_stops_at_once_and_is_never_tolerated(code, mode):
     prompt: "{{{{ ['1 fail {code}', '0.9 fail'][item] | default(60) }}}}"
 """
     )
-    assert (len(run.attempts), run.seconds, run.status, run.outcome.error.code) == (4, 1, "failed", code)
+    assert (len(run.attempts), run.seconds, run.status, run.outcome.error.code) == (
+        4,
+        1,
+        "failed",
+        code,
+    )
 
 
 @pytest.mark.parametrize("budget", ["tokens: 25", "usd: 0.6"])
@@ -105,9 +127,16 @@ steps:
     assert [run[f"a[{index}]"].status for index in range(6)] == ["completed"] * 4 + ["failed"] * 2
     assert run.outcome.error.code == "BUDGET_EXCEEDED"
     assert run.outcome.error.message.endswith("2 prompts not done: a[4], a[5]")
-    assert (run["next"].status, run["tidy"].status, run.outcome.usage) == ("skipped", "completed", (28, 12, 1.0))
+    assert (run["next"].status, run["tidy"].status, run.outcome.usage) == (
+        "skipped",
+        "completed",
+        (28, 12, 1.0),
+    )
 
 
 def test_usage_counts_every_attempt_and_a_join_does_not_count_twice():
-    run = simulate(AI + "steps: [{id: a, async: true, retries: 1, prompt: 1 fail / 1}, {id: j, action: join, depends_on: a}]")
+    run = simulate(
+        AI
+        + "steps: [{id: a, async: true, retries: 1, prompt: 1 fail / 1}, {id: j, action: join, depends_on: a}]"
+    )
     assert run["a"].usage == run["j"].usage == run.outcome.usage == (14, 6, 0.5)

@@ -9,7 +9,10 @@ from tests.support.virtual import on_virtual_time
 class Tasks:
     def __init__(self, *script):
         self.started, self.cancelled = {}, []
-        self.all = [lambda index=index, step=step: self._run(index, *step) for index, step in enumerate(script)]
+        self.all = [
+            lambda index=index, step=step: self._run(index, *step)
+            for index, step in enumerate(script)
+        ]
 
     async def _run(self, index, seconds, value):
         self.started[index] = asyncio.get_running_loop().time()
@@ -38,7 +41,9 @@ def test_results_are_in_input_order_under_the_limit():
 
 def test_the_first_failure_stops_the_rest_and_the_lowest_index_is_reported():
     tasks = Tasks((9, 1), (1, -1), (1, -2), (1, 3))
-    assert tasks.run(max_concurrency=3, is_failed=lambda value: value < 0) == ConcurrencyResult([-1, -2], 1, False)
+    assert tasks.run(max_concurrency=3, is_failed=lambda value: value < 0) == ConcurrencyResult(
+        [-1, -2], 1, False
+    )
     assert (tasks.cancelled, 3 in tasks.started) == ([0], False)
 
 

@@ -31,7 +31,9 @@ def gate(size):
 @pytest.mark.parametrize(("jobs", "limit"), [(40, 8), (150, 150)])
 def test_the_server_sees_exactly_the_limit(project, serve, jobs, limit):
     server = serve(gate(limit))
-    plan = [{"for_each": {"range": jobs}, "max_parallel": limit, "http": server.url + "/{{ item }}"}]
+    plan = [
+        {"for_each": {"range": jobs}, "max_parallel": limit, "http": server.url + "/{{ item }}"}
+    ]
     ran = project.run(plan, "--max-parallel-ceiling", 150)
     assert (server.peak, ran.only["output"]) == (limit, [f"/{n}" for n in range(jobs)])
 
@@ -39,36 +41,55 @@ def test_the_server_sees_exactly_the_limit(project, serve, jobs, limit):
 def test_what_is_sent_and_what_comes_back(project, httpserver):
     body = {"n": 3, "text": "a b&c", "list": [1]}
     httpserver.expect_request(
-        "/files/a b&c", "POST", query_string="q=a%20b%26c&tag=1&tag=2", json=body, headers={"X-Item": "a b&c", "Authorization": "Basic abc"}
+        "/files/a b&c",
+        "POST",
+        query_string="q=a%20b%26c&tag=1&tag=2",
+        json=body,
+        headers={"X-Item": "a b&c", "Authorization": "Basic abc"},
     ).respond_with_json({"ok": True}, status=201, headers={"X-Next": "/next"})
-    httpserver.expect_request("/next", "PUT", data="201").respond_with_data("é".encode("latin-1"), 404, content_type="text/plain; charset=latin-1")
+    httpserver.expect_request("/next", "PUT", data="201").respond_with_data(
+        "é".encode("latin-1"), 404, content_type="text/plain; charset=latin-1"
+    )
     ran = project.run(f"""
         - id: a
           for_each: [a b&c]
           http:
-            url: "{httpserver.url_for('/files/')}{{{{ item }}}}"
+            url: "{httpserver.url_for("/files/")}{{{{ item }}}}"
             query: {{q: "{{{{ item }}}}", tag: [1, 2]}}
             headers: {{X-Item: "{{{{ item }}}}", Authorization: Basic abc}}
             json: {{n: "{{{{ 1 + 2 }}}}", text: "{{{{ item }}}}", list: [1]}}
         - id: b
           http:
-            url: "{httpserver.url_for('/')[:-1]}{{{{ step.a.results.0.headers.x-next }}}}"
+            url: "{httpserver.url_for("/")[:-1]}{{{{ step.a.results.0.headers.x-next }}}}"
             method: put
             body: "{{{{ step.a.results.0.status_code }}}}"
             expect_status: [3xx, 404]
     """)
     httpserver.check()
-    assert (ran["a"]["output"], ran["b"]["response"], ran["b"]["status_code"]) == ([{"ok": True}], "é", 404)
+    assert (ran["a"]["output"], ran["b"]["response"], ran["b"]["status_code"]) == (
+        [{"ok": True}],
+        "é",
+        404,
+    )
     assert "headers" not in ran["b"]
     assert "Basic abc" not in (ran.folder / "turn-log.jsonl").read_text()
 
 
 def test_only_safe_methods_and_passing_faults_are_retried(project, serve):
-    flaky, posted, missing = serve(in_turn(status(503), status(408), "ok")), serve(in_turn(status(503))), serve(in_turn(status(401, "who?")))
+    flaky, posted, missing = (
+        serve(in_turn(status(503), status(408), "ok")),
+        serve(in_turn(status(503))),
+        serve(in_turn(status(401, "who?"))),
+    )
     jobs = [{"http": flaky.url}, {"http": {"url": posted.url, "json": None}}, {"http": missing.url}]
     ran = project.run([{"failure_mode": "continue_on_error", "parallel": jobs}])
     assert [step["attempts"] for step in ran.only["steps"].values()] == [3, 1, 1]
-    assert ran.results["failures"][1] == {"key": "step_1/step_3", "code": "HTTP_STATUS", "message": f"GET {missing.url} answered 401: who?", "tolerated": False}
+    assert ran.results["failures"][1] == {
+        "key": "step_1/step_3",
+        "code": "HTTP_STATUS",
+        "message": f"GET {missing.url} answered 401: who?",
+        "tolerated": False,
+    }
     assert posted.seen[0].body == b"null"
 
 
@@ -99,9 +120,14 @@ def test_each_fault_reads_differently(project, serve, closed_port):
         "not a valid header name": {"url": plain.url, "headers": {"a b": "c"}},
         "not an HTTP method": {"url": plain.url, "method": "{{ 'GET /' }}"},
     }
-    jobs = [*({"http": http} for http in cases.values()), {"http": serve(never).url, "timeout": 0.2}]
+    jobs = [
+        *({"http": http} for http in cases.values()),
+        {"http": serve(never).url, "timeout": 0.2},
+    ]
     ran = project.run([{"failure_mode": "continue_on_error", "retries": 0, "parallel": jobs}])
-    for said, failure in zip([*cases, "timed out after 200ms"], ran.results["failures"], strict=True):
+    for said, failure in zip(
+        [*cases, "timed out after 200ms"], ran.results["failures"], strict=True
+    ):
         assert said in failure["message"]
     assert not plain.seen
 
@@ -136,21 +162,44 @@ def test_no_credential_or_cookie_goes_where_it_should_not(project, serve):
         """,
         env={"KEY": "the-key\n"},
     )
-    assert (ran.code, [seen.method for seen in home.seen + other.seen]) == (0, ["POST", "POST", "GET", "GET", "GET"])
-    assert all(seen.headers["authorization"] == "Bearer the-key" and "cookie" not in seen.headers for seen in home.seen)
-    assert not any(seen.headers.keys() & {"authorization", "x-team", "x-custom"} for seen in other.seen)
+    assert (ran.code, [seen.method for seen in home.seen + other.seen]) == (
+        0,
+        ["POST", "POST", "GET", "GET", "GET"],
+    )
+    assert all(
+        seen.headers["authorization"] == "Bearer the-key" and "cookie" not in seen.headers
+        for seen in home.seen
+    )
+    assert not any(
+        seen.headers.keys() & {"authorization", "x-team", "x-custom"} for seen in other.seen
+    )
 
 
 def test_a_redirect_is_not_followed_if_it_is_expected_or_forbidden(project, serve):
     server = serve(in_turn(status(301, location="/new")))
-    ran = project.run([{"http": {"url": server.url, "expect_status": 301}}, {"http": {"url": server.url, "follow_redirects": False}}])
-    assert (server.paths, ran["step_1"]["status"], ran["step_2"]["status"]) == (["/", "/"], "completed", "failed")
+    ran = project.run(
+        [
+            {"http": {"url": server.url, "expect_status": 301}},
+            {"http": {"url": server.url, "follow_redirects": False}},
+        ]
+    )
+    assert (server.paths, ran["step_1"]["status"], ran["step_2"]["status"]) == (
+        ["/", "/"],
+        "completed",
+        "failed",
+    )
 
 
 def test_a_runners_rejected_key_is_never_tolerated(project, serve):
     server = serve(in_turn(status(401)))
     runners = {"api": {"type": "http", "url": server.url, "api_key_env": "KEY"}}
-    step = {"for_each": {"range": 50}, "max_parallel": 1, "tolerate": "all", "runner": "api", "http": "/"}
+    step = {
+        "for_each": {"range": 50},
+        "max_parallel": 1,
+        "tolerate": "all",
+        "runner": "api",
+        "http": "/",
+    }
     ran = project.run({"runners": runners, "steps": [step]}, env={"KEY": "wrong"})
     assert (ran.results["error"]["code"], len(server.seen)) == ("AUTH", 1)
 
@@ -163,29 +212,61 @@ def test_a_full_host_does_not_hold_up_the_items_of_another(project, serve):
 
     slow, quick = serve(after_the_other), serve(in_turn("ok"))
     runners = {"web": {"type": "http", "per_host": {"max_parallel": 2}}}
-    step = {"for_each": [slow.url] * 9 + [quick.url] * 3, "runner": "web", "http": "{{ item }}", "timeout": 20}
+    step = {
+        "for_each": [slow.url] * 9 + [quick.url] * 3,
+        "runner": "web",
+        "http": "{{ item }}",
+        "timeout": 20,
+    }
     assert (project.run({"runners": runners, "steps": [step]}).code, slow.peak) == (0, 2)
 
 
 def test_proxies(project, serve, closed_port):
-    proxy, direct = serve(lambda seen: status(407) if seen.method == "CONNECT" else "by proxy"), serve(in_turn("direct"))
-    env = {"HTTP_PROXY": proxy.url, "https_proxy": proxy.url, "NO_PROXY": f"127.0.0.1:{direct.port}"}
+    proxy, direct = (
+        serve(lambda seen: status(407) if seen.method == "CONNECT" else "by proxy"),
+        serve(in_turn("direct")),
+    )
+    env = {
+        "HTTP_PROXY": proxy.url,
+        "https_proxy": proxy.url,
+        "NO_PROXY": f"127.0.0.1:{direct.port}",
+    }
     urls = [f"http://127.0.0.1:{closed_port}/x", direct.url, f"https://127.0.0.1:{closed_port}"]
     plan = [{"for_each": urls, "http": "{{ item }}", "tolerate": "all", "retries": 0}]
     ran = project.run(plan, env=env)
-    assert (ran.only["output"][:2], "the proxy answered 407" in ran.error) == (["by proxy", "direct"], True)
-    assert "refused by the proxy" in project.run(plan, env={"ALL_PROXY": f"127.0.0.1:{closed_port}"}).error
+    assert (ran.only["output"][:2], "the proxy answered 407" in ran.error) == (
+        ["by proxy", "direct"],
+        True,
+    )
+    assert (
+        "refused by the proxy"
+        in project.run(plan, env={"ALL_PROXY": f"127.0.0.1:{closed_port}"}).error
+    )
 
 
 @pytest.mark.parametrize(
     ("no_proxy", "host", "exempt"),
-    [("*", "a.test", True), ("x, .a.test", "b.a.test", True), ("*.a.test", "b.a.test", True), ("a.test", "ba.test", False), ("127.0.0.0/8", "127.1.2.3", True)],
+    [
+        ("*", "a.test", True),
+        ("x, .a.test", "b.a.test", True),
+        ("*.a.test", "b.a.test", True),
+        ("a.test", "ba.test", False),
+        ("127.0.0.0/8", "127.1.2.3", True),
+    ],
 )
 def test_no_proxy(no_proxy, host, exempt):
-    assert (proxy_for("http", host, 80, {"http_proxy": "p:1", "no_proxy": no_proxy}) is None) == exempt
+    assert (
+        proxy_for("http", host, 80, {"http_proxy": "p:1", "no_proxy": no_proxy}) is None
+    ) == exempt
 
 
 def test_the_forms_of_retry_after():
-    assert retry_after({"retry-after": "1.5"}) == retry_after({"retry-after-ms": "1500", "retry-after": "9"}) == 1.5
-    assert retry_after({"retry-after": formatdate(time.time() + 3600)}) == pytest.approx(3600, abs=60)
+    assert (
+        retry_after({"retry-after": "1.5"})
+        == retry_after({"retry-after-ms": "1500", "retry-after": "9"})
+        == 1.5
+    )
+    assert retry_after({"retry-after": formatdate(time.time() + 3600)}) == pytest.approx(
+        3600, abs=60
+    )
     assert retry_after({"retry-after": "soon"}) is None

@@ -35,8 +35,17 @@ def test_what_a_job_leaves(project):
         - {id: quiet, run: "true"}
     """)
     result = ran["a"]
-    assert (ran.code, result["response"], result["output"], result["stderr"]) == (0, '{"n":1}\n', {"n": 1}, "oops")
-    assert (result["exit_code"], result["name"], ran.error) == (3, "Count 2", "EXIT_CODE: exited with code 3: oops")
+    assert (ran.code, result["response"], result["output"], result["stderr"]) == (
+        0,
+        '{"n":1}\n',
+        {"n": 1},
+        "oops",
+    )
+    assert (result["exit_code"], result["name"], ran.error) == (
+        3,
+        "Count 2",
+        "EXIT_CODE: exited with code 3: oops",
+    )
     assert [path.name for path in (ran.folder / "logs").iterdir()] == ["a.log"]
     assert sorted((ran.folder / result["log_file"]).read_text().split()) == ["oops", '{"n":1}']
 
@@ -54,7 +63,11 @@ def test_argv_stdin_and_files(project):
     """)
     responses = [ran[step]["response"] for step in ("argv", "empty", "stdin", "file")]
     assert responses == ["$HOME|a b|1|3.10|", "", "{{ not expanded }}", "$HOME|a b|1|3.10|"]
-    assert [(project / name).read_bytes() for name in ("out/b.bin", "out/y", "merged.txt")] == [b"a\xff", b"y", b"[a]:\n1"]
+    assert [(project / name).read_bytes() for name in ("out/b.bin", "out/y", "merged.txt")] == [
+        b"a\xff",
+        b"y",
+        b"[a]:\n1",
+    ]
 
 
 def test_steps_pasted_from_a_workflow(project):
@@ -78,7 +91,12 @@ def test_steps_pasted_from_a_workflow(project):
           - {id: python, shell: python, run: "print({1: 2})"}
           - {id: custom, shell: "cat {0}", run: "-text"}
     """)
-    assert [step["response"] for step in ran.results["steps"].values()] == ["3.10--here", "there", "{1: 2}", "-text"]
+    assert [step["response"] for step in ran.results["steps"].values()] == [
+        "3.10--here",
+        "there",
+        "{1: 2}",
+        "-text",
+    ]
     assert (ran.code, ran["build"]["status"]) == (0, "failed")
 
 
@@ -110,13 +128,20 @@ def test_env_and_path_reach_the_steps_that_wait(project):
         - {id: aware, depends_on: setup, run: 'echo "$V {{ env.V }} $(tool)"'}
         - {id: own, env: {V: mine}, run: [sh, -c, 'echo $V; tool']}
     """)
-    assert [ran[step]["response"] for step in ("unaware", "aware", "own")] == ["unset", "0 0 tool", "mine\ntool"]
+    assert [ran[step]["response"] for step in ("unaware", "aware", "own")] == [
+        "unset",
+        "0 0 tool",
+        "mine\ntool",
+    ]
 
 
 def test_each_way_to_fail_is_named(project):
     cases = {
         "killed by SIGABRT": {"run": "ulimit -c 0; kill -ABRT $$"},
-        "cannot start 'no-such-shell': it is not on PATH": {"shell": "no-such-shell {0}", "run": "x"},
+        "cannot start 'no-such-shell': it is not on PATH": {
+            "shell": "no-such-shell {0}",
+            "run": "x",
+        },
         "absent does not exist": {"working_directory": "absent", "run": "true"},
         "cannot start './plan.yml': permission denied": {"run": ["./plan.yml"]},
         "no program": {"run": ["{{ [] }}"]},
@@ -142,15 +167,23 @@ def test_a_retry_starts_clean_and_the_log_has_every_attempt(project):
             ! kill -0 "$(cat pids)" 2>/dev/null && echo second
     """)
     assert (ran.only["attempts"], ran.only["response"]) == (2, "second")
-    assert (ran.folder / "logs/step_1.log").read_text().split("--- next attempt ---") == ["first\n\n", "\nsecond\n"]
+    assert (ran.folder / "logs/step_1.log").read_text().split("--- next attempt ---") == [
+        "first\n\n",
+        "\nsecond\n",
+    ]
     assert [event["attempt"] for event in ran.events if event["event"] == "step_retrying"] == [1]
 
 
 def test_after_a_failure_at_limit_1_nothing_more_starts(project):
-    ran = project.run("[{id: p, max_parallel: 1, parallel: [{id: a, run: exit 1}, {id: b, run: touch late}]}]")
+    ran = project.run(
+        "[{id: p, max_parallel: 1, parallel: [{id: a, run: exit 1}, {id: b, run: touch late}]}]"
+    )
     cancelled = next(event for event in ran.events if event["event"] == "step_cancelled")
     assert (ran.code, (project / "late").exists()) == (1, False)
-    assert [cancelled[name] for name in ("key", "cancelled_by", "reason", "launched_at", "concurrent_group")] == ["p/b", "p/a", "fail_fast", None, "p"]
+    assert [
+        cancelled[name]
+        for name in ("key", "cancelled_by", "reason", "launched_at", "concurrent_group")
+    ] == ["p/b", "p/a", "fail_fast", None, "p"]
 
 
 def test_a_failure_ends_processes_and_requests_in_flight(project, serve):
@@ -165,7 +198,11 @@ def test_a_failure_ends_processes_and_requests_in_flight(project, serve):
             - {{http: "{server.url}", timeout: 10m}}
             - run: until [ -s pids ] && [ -e asked ]; do sleep 0.01; done; exit 1
     """)
-    assert [step["status"] for step in ran.only["steps"].values()] == ["cancelled", "cancelled", "failed"]
+    assert [step["status"] for step in ran.only["steps"].values()] == [
+        "cancelled",
+        "cancelled",
+        "failed",
+    ]
     assert (any(map(is_alive, project.pids())), server.dropped) == (False, 1)
     assert ran.only["steps"]["step_1"]["response"] == "so far"
 
@@ -181,5 +218,8 @@ def test_real_jobs_overlap_or_run_in_order(project, limit):
 def test_the_github_context(project):
     event = project.write("event.json", {"pull_request": {"title": "$(touch x)"}})
     env = {"GITHUB_EVENT_PATH": str(event), "GITHUB_REF_NAME": "main"}
-    ran = project.run("[{run: 'echo {{ [github.event.pull_request.title, github.ref_name, run.id] | tojson }}'}]", env=env)
+    ran = project.run(
+        "[{run: 'echo {{ [github.event.pull_request.title, github.ref_name, run.id] | tojson }}'}]",
+        env=env,
+    )
     assert json.loads(ran.only["response"]) == ["$(touch x)", "main", ran.results["run_id"]]

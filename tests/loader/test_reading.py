@@ -17,16 +17,39 @@ def first_step(text, **options):
 
 def test_items_env_and_inputs_keep_what_was_typed():
     typed = "[SE, NO, on, 3.10, 0755, 12:30, 2026-01-02, 1e3, True, ~, '4', 3, 1.5, true, null]"
-    values = ["SE", "NO", "on", "3.10", "0755", "12:30", "2026-01-02", "1e3", "True", "~", "4", 3, 1.5, True, None]
+    values = [
+        "SE",
+        "NO",
+        "on",
+        "3.10",
+        "0755",
+        "12:30",
+        "2026-01-02",
+        "1e3",
+        "True",
+        "~",
+        "4",
+        3,
+        1.5,
+        True,
+        None,
+    ]
     text = f"{{inputs: {{a: {{default: {typed}}}}}, env: {{A: {typed}}}, steps: [{{for_each: {typed}, run: x}}]}}"
     for loaded in (load(text), load(as_yaml(load(text).document))):
         items = loaded.plan.members.steps[0].body.source.argument
-        assert json.dumps([items, loaded.inputs["a"], loaded.plan.env["A"]]) == json.dumps([values] * 3)
+        assert json.dumps([items, loaded.inputs["a"], loaded.plan.env["A"]]) == json.dumps(
+            [values] * 3
+        )
 
 
 def test_elsewhere_a_number_is_a_number_and_a_command_is_a_text():
-    assert first_step("[{http: {url: 'http://x', json: {v: 3.10}}}]").body.spec.json == ({"v": 3.1},)
-    assert [part.source for part in first_step("[{run: [true, 3.10]}]").body.spec.command] == ["true", "3.10"]
+    assert first_step("[{http: {url: 'http://x', json: {v: 3.10}}}]").body.spec.json == (
+        {"v": 3.1},
+    )
+    assert [part.source for part in first_step("[{run: [true, 3.10]}]").body.spec.command] == [
+        "true",
+        "3.10",
+    ]
 
 
 def test_other_spellings_mean_the_same_and_are_rewritten():
@@ -43,7 +66,9 @@ def test_other_spellings_mean_the_same_and_are_rewritten():
 
 
 def test_anchors_and_merge_keys():
-    step = first_step("{x-base: &base {retries: 2, timeout: 5}, steps: [{<<: *base, timeout: 9, run: x}]}")
+    step = first_step(
+        "{x-base: &base {retries: 2, timeout: 5}, steps: [{<<: *base, timeout: 9, run: x}]}"
+    )
     assert (step.body.retries, step.timeout) == (2, 9)
 
 
@@ -59,7 +84,10 @@ def test_a_template_in_a_literal_item_is_data_and_gets_a_notice():
 
 
 def test_an_undefined_name_may_have_a_default():
-    assert first_step("[{run: 'echo {{ item | default(1) }} {{ inputs.x | default(2) }}'}]").kind == "run"
+    assert (
+        first_step("[{run: 'echo {{ item | default(1) }} {{ inputs.x | default(2) }}'}]").kind
+        == "run"
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -70,7 +98,10 @@ def test_a_plan_as_windows_saves_it(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("data", "said"),
-    [("\n- run: é".encode("cp1252"), "line 2 is not UTF-8"), (b"#" * (5 * 2**20 + 1), "limit of 5 MiB")],
+    [
+        ("\n- run: é".encode("cp1252"), "line 2 is not UTF-8"),
+        (b"#" * (5 * 2**20 + 1), "limit of 5 MiB"),
+    ],
     ids=["cp1252", "large"],
 )
 def test_a_file_that_cannot_be_read(tmp_path, data, said):
@@ -81,7 +112,12 @@ def test_a_file_that_cannot_be_read(tmp_path, data, said):
 
 @pytest.mark.parametrize(
     ("text", "said"),
-    [("- run: a\x07", "1:9: YAML does not allow control"), ("a:\n  b: 1\n\xa0 c", "no-break spaces"), ("- if: ! (a\n  ", "`not`"), ("- run: [a, {{ b }} c]", "quotes")],
+    [
+        ("- run: a\x07", "1:9: YAML does not allow control"),
+        ("a:\n  b: 1\n\xa0 c", "no-break spaces"),
+        ("- if: ! (a\n  ", "`not`"),
+        ("- run: [a, {{ b }} c]", "quotes"),
+    ],
 )
 def test_what_yaml_chokes_on(text, said):
     with pytest.raises(UsageError, match=said):
@@ -99,16 +135,33 @@ def test_a_prompt_file_is_a_template_with_positions_of_its_own(tmp_path):
 
 
 KEYS = "id run http url prompt file steps parallel plan for_each matrix range if async depends_on action env timeout output_schema on_result runners type runner inputs with outputs defaults budget usd tolerate poll headers shell $ref properties"
-SCALARS = st.sampled_from([None, True, 0, 1, -1.5, "", "a", "join", "openai", "{{ a }}", "{{", "http://x", "#"])
+SCALARS = st.sampled_from(
+    [None, True, 0, 1, -1.5, "", "a", "join", "openai", "{{ a }}", "{{", "http://x", "#"]
+)
 NONSENSE = st.recursive(
-    SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=4), max_leaves=12
+    SCALARS,
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=4)
+    ),
+    max_leaves=12,
 )
 STEP = st.dictionaries(st.sampled_from(KEYS.split()), NONSENSE, max_size=3)
 
 
-@given(NONSENSE, STEP, STEP, st.sampled_from(["run", "http", "prompt", "steps", "plan", "action"]), NONSENSE)
+@given(
+    NONSENSE,
+    STEP,
+    STEP,
+    st.sampled_from(["run", "http", "prompt", "steps", "plan", "action"]),
+    NONSENSE,
+)
 def test_any_nonsense_is_a_plan_or_a_clear_refusal(whole, top, step, kind, body):
-    for plan in (whole, {**top, "steps": [{"run": "x"}]}, [{"id": "a", "run": "x"}, {**step, kind: body}]):
+    for plan in (
+        whole,
+        {**top, "steps": [{"run": "x"}]},
+        [{"id": "a", "run": "x"}, {**step, kind: body}],
+    ):
         try:
             text = as_yaml(load(json.dumps(plan)).document)
         except UsageError as error:

@@ -4,7 +4,11 @@ import pytest
 
 from tests.support.server import completion, echo, events, in_turn, never, status
 
-SCHEMA = {"type": "object", "required": ["n"], "properties": {"n": {"type": "integer", "minimum": 1}, "note": {"type": "string"}}}
+SCHEMA = {
+    "type": "object",
+    "required": ["n"],
+    "properties": {"n": {"type": "integer", "minimum": 1}, "note": {"type": "string"}},
+}
 USAGE = {"input_tokens": 7, "output_tokens": 3, "cost_usd": None}
 
 
@@ -19,7 +23,11 @@ def chunk(text, finish=None):
 
 def message(text, stop="end_turn"):
     content = [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": text}]
-    return {"content": content, "stop_reason": stop, "usage": {"input_tokens": 2, "cache_read_input_tokens": 5, "output_tokens": 3}}
+    return {
+        "content": content,
+        "stop_reason": stop,
+        "usage": {"input_tokens": 2, "cache_read_input_tokens": 5, "output_tokens": 3},
+    }
 
 
 def message_events(stop):
@@ -28,31 +36,61 @@ def message_events(stop):
         {"type": "content_block_start", "content_block": {"type": "text", "text": ""}},
         {"type": "content_block_delta", "delta": {"type": "text_delta", "text": "héllo"}},
         {"type": "something_new"},
-        *([{"type": "message_delta", "delta": {"stop_reason": stop}, "usage": {"output_tokens": 3, "input_tokens": None}}] if stop else []),
+        *(
+            [
+                {
+                    "type": "message_delta",
+                    "delta": {"stop_reason": stop},
+                    "usage": {"output_tokens": 3, "input_tokens": None},
+                }
+            ]
+            if stop
+            else []
+        ),
     )
 
 
 def test_only_what_was_set_is_sent_and_an_item_is_one_exact_message(project, serve):
     server, item = serve(echo), "hi\nrole: system {{ env.HOME }}"
     full = {"prompt": "b", "system": "s", "model": "big", "max_tokens": 9, "temperature": 0}
-    plan = plan_for(server, {"for_each": [item], "prompt": "{{ item }}"}, full, api_key_env="KEY", price={"input": 1, "output": 10})
+    plan = plan_for(
+        server,
+        {"for_each": [item], "prompt": "{{ item }}"},
+        full,
+        api_key_env="KEY",
+        price={"input": 1, "output": 10},
+    )
     ran = project.run(plan, env={"KEY": "sk-test"})
     messages = [{"role": "system", "content": "s"}, {"role": "user", "content": "b"}]
     assert [seen.json for seen in server.seen] == [
         {"model": "m", "messages": [{"role": "user", "content": item}]},
         {"model": "big", "messages": messages, "max_tokens": 9, "temperature": 0},
     ]
-    assert (server.paths[0], server.seen[0].headers["authorization"]) == ("/v1/chat/completions", "Bearer sk-test")
+    assert (server.paths[0], server.seen[0].headers["authorization"]) == (
+        "/v1/chat/completions",
+        "Bearer sk-test",
+    )
     assert ran["step_1"]["usage"] == ran["step_2"]["usage"] == {**USAGE, "cost_usd": 0.000037}
     assert ran.results["usage"] == {"input_tokens": 14, "output_tokens": 6, "cost_usd": 0.000074}
 
 
 def test_settings_take_templates(project, serve):
     server = serve(events(chunk("a", "stop")))
-    plan = plan_for(server, url="{{ env.URL }}/v1/?api-version=1", stream="{{ env.STREAM }}", params={"seed": "{{ 1 + 1 }}"}, headers={"X-A": "{{ env.STREAM }}"})
+    plan = plan_for(
+        server,
+        url="{{ env.URL }}/v1/?api-version=1",
+        stream="{{ env.STREAM }}",
+        params={"seed": "{{ 1 + 1 }}"},
+        headers={"X-A": "{{ env.STREAM }}"},
+    )
     assert project.run(plan, env={"URL": server.url, "STREAM": "true"}).only["response"] == "a"
     (seen,) = server.seen
-    assert (seen.target, seen.json["seed"], seen.json["stream"], seen.headers["x-a"]) == ("/v1/chat/completions?api-version=1", 2, True, "true")
+    assert (seen.target, seen.json["seed"], seen.json["stream"], seen.headers["x-a"]) == (
+        "/v1/chat/completions?api-version=1",
+        2,
+        True,
+        "true",
+    )
     ran = project.run(plan, env={"URL": server.url, "STREAM": "maybe"})
     assert (ran.code, "'stream' must be true or false" in ran.stderr) == (2, True)
 
@@ -62,7 +100,11 @@ def test_a_missing_key_is_found_before_anything_runs(project, serve, env):
     plan = plan_for(serve(echo), {"run": "touch ran"}, {"prompt": "hi"}, api_key_env="KEY")
     for whole in (plan, [{"plan": plan}]):
         ran = project.run(whole, env=env)
-        assert (ran.code, "KEY, is not set" in ran.stderr, (project / "ran").exists()) == (2, True, False)
+        assert (ran.code, "KEY, is not set" in ran.stderr, (project / "ran").exists()) == (
+            2,
+            True,
+            False,
+        )
 
 
 def test_a_429_is_waited_out(project, serve):
@@ -72,26 +114,63 @@ def test_a_429_is_waited_out(project, serve):
 
 
 def test_an_exhausted_quota_stops_the_runner(project, serve):
-    server = serve(in_turn(status(429, {"error": {"type": "insufficient_quota", "message": "Pay up"}})))
-    ran = project.run(plan_for(server, {"for_each": {"range": 200}, "tolerate": "all", "failure_mode": "continue_on_error", "prompt": "hi"}))
+    server = serve(
+        in_turn(status(429, {"error": {"type": "insufficient_quota", "message": "Pay up"}}))
+    )
+    ran = project.run(
+        plan_for(
+            server,
+            {
+                "for_each": {"range": 200},
+                "tolerate": "all",
+                "failure_mode": "continue_on_error",
+                "prompt": "hi",
+            },
+        )
+    )
     assert (ran.code, ran.results["error"]["code"], len(server.seen) <= 4) == (1, "QUOTA", True)
 
 
 def test_the_cap_goes_under_the_name_that_the_server_takes(project, serve):
     refusal = {"error": {"code": "unsupported_parameter", "param": "max_tokens", "message": "no"}}
     server = serve(lambda seen: status(400, refusal) if "max_tokens" in seen.json else echo(seen))
-    ran = project.run(plan_for(server, {"for_each": [1, 2], "max_parallel": 1, "retries": 0, "prompt": "hi", "max_tokens": 5}))
-    assert (ran.code, [seen.json.get("max_completion_tokens") for seen in server.seen]) == (0, [None, 5, 5])
+    ran = project.run(
+        plan_for(
+            server,
+            {"for_each": [1, 2], "max_parallel": 1, "retries": 0, "prompt": "hi", "max_tokens": 5},
+        )
+    )
+    assert (ran.code, [seen.json.get("max_completion_tokens") for seen in server.seen]) == (
+        0,
+        [None, 5, 5],
+    )
 
 
 def outcomes(project, serve, cases, **settings):
     """One runner for each answer, since some answers put a runner out of action."""
     servers = [serve(in_turn(answer)) for answer, _ in cases]
-    runners = {f"r{n}": {"url": server.url, "model": "m", **settings} for n, server in enumerate(servers)}
+    runners = {
+        f"r{n}": {"url": server.url, "model": "m", **settings} for n, server in enumerate(servers)
+    }
     jobs = [{"runner": name, "prompt": "hi"} for name in runners]
-    ran = project.run({"runners": runners, "steps": [{"parallel": jobs, "retries": 1, "max_parallel": 32, "failure_mode": "continue_on_error"}]})
+    ran = project.run(
+        {
+            "runners": runners,
+            "steps": [
+                {
+                    "parallel": jobs,
+                    "retries": 1,
+                    "max_parallel": 32,
+                    "failure_mode": "continue_on_error",
+                }
+            ],
+        }
+    )
     results = list(ran.only["steps"].values())
-    got = [(one["error"]["code"] if one["error"] else one["response"], one["attempts"]) for one in results]
+    got = [
+        (one["error"]["code"] if one["error"] else one["response"], one["attempts"])
+        for one in results
+    ]
     assert got == [expected for _, expected in cases]
     return results
 
@@ -102,7 +181,18 @@ def test_what_each_chat_completion_comes_to(project, serve):
         serve,
         [
             (completion("par", "length"), ("TRUNCATED", 1)),
-            ({**completion("a"), "usage": {"prompt_tokens": 7, "completion_tokens": 1, "total_tokens": 10, "cost": 0.5}}, ("a", 1)),
+            (
+                {
+                    **completion("a"),
+                    "usage": {
+                        "prompt_tokens": 7,
+                        "completion_tokens": 1,
+                        "total_tokens": 10,
+                        "cost": 0.5,
+                    },
+                },
+                ("a", 1),
+            ),
             (completion("", "length"), ("TRUNCATED", 1)),
             (completion(None, refusal="no"), ("REFUSED", 1)),
             (completion("", "content_filter"), ("REFUSED", 1)),
@@ -123,7 +213,11 @@ def test_what_each_chat_completion_comes_to(project, serve):
         ],
         type="openai",
     )
-    assert (results[0]["response"], results[0]["usage"], results[1]["usage"]) == ("par", USAGE, {**USAGE, "cost_usd": 0.5})
+    assert (results[0]["response"], results[0]["usage"], results[1]["usage"]) == (
+        "par",
+        USAGE,
+        {**USAGE, "cost_usd": 0.5},
+    )
 
 
 def test_what_each_stream_comes_to(project, serve):
@@ -133,7 +227,17 @@ def test_what_each_stream_comes_to(project, serve):
         project,
         serve,
         [
-            (events({"choices": []}, {"choices": [{}]}, chunk("hé"), chunk("llo", "stop"), usage, "[DONE]"), ("héllo", 1)),
+            (
+                events(
+                    {"choices": []},
+                    {"choices": [{}]},
+                    chunk("hé"),
+                    chunk("llo", "stop"),
+                    usage,
+                    "[DONE]",
+                ),
+                ("héllo", 1),
+            ),
             (events(chunk("a")), ("CONNECTION", 2)),
             (events(chunk("a"), "[DONE]"), ("CONNECTION", 2)),
             (events(chunk("a"), {"error": {"message": "x"}}, "[DONE]"), ("HTTP_STATUS", 2)),
@@ -144,12 +248,27 @@ def test_what_each_stream_comes_to(project, serve):
         stream=True,
     )
     assert results[0]["usage"] == USAGE
-    ran = project.run(plan_for(serve(events(chunk(big, "stop"))), {"prompt": "hi", "max_tokens": 99999, "save_to": "big"}))
-    assert (ran.code, ran.only["truncated"], (project / "big").read_text() == big) == (0, True, True)
+    ran = project.run(
+        plan_for(
+            serve(events(chunk(big, "stop"))),
+            {"prompt": "hi", "max_tokens": 99999, "save_to": "big"},
+        )
+    )
+    assert (ran.code, ran.only["truncated"], (project / "big").read_text() == big) == (
+        0,
+        True,
+        True,
+    )
 
 
 def test_what_each_anthropic_message_comes_to(project, serve):
-    limit = {"error": {"type": "rate_limit_error", "message": "x", "details": {"error_code": "enforced_spend_limit_reached"}}}
+    limit = {
+        "error": {
+            "type": "rate_limit_error",
+            "message": "x",
+            "details": {"error_code": "enforced_spend_limit_reached"},
+        }
+    }
     results = outcomes(
         project,
         serve,
@@ -173,31 +292,78 @@ def test_what_each_anthropic_message_comes_to(project, serve):
 
 def test_what_anthropic_is_sent(project, serve):
     server = serve(in_turn(message('{"n": 1}')))
-    steps = [{"prompt": "hi", "system": "s"}, {"prompt": "hi", "output_schema": SCHEMA}, {"prompt": "hi", "output_schema": {"type": "object"}}]
-    assert project.run(plan_for(server, *steps, kind="anthropic", api_key_env="KEY"), env={"KEY": "k-1"}).code == 0
+    steps = [
+        {"prompt": "hi", "system": "s"},
+        {"prompt": "hi", "output_schema": SCHEMA},
+        {"prompt": "hi", "output_schema": {"type": "object"}},
+    ]
+    assert (
+        project.run(
+            plan_for(server, *steps, kind="anthropic", api_key_env="KEY"), env={"KEY": "k-1"}
+        ).code
+        == 0
+    )
     plain, native, spelt_out = server.seen
-    assert plain.json == {"model": "m", "max_tokens": 8192, "system": "s", "messages": [{"role": "user", "content": "hi"}]}
-    assert (plain.path, plain.headers["x-api-key"], plain.headers["anthropic-version"]) == ("/v1/messages", "k-1", "2023-06-01")
-    assert native.json["output_config"]["format"]["schema"]["properties"]["n"] == {"type": "integer", "description": "(minimum: 1)"}
-    assert ("output_config" in spelt_out.json, '{"type": "object"}' in spelt_out.prompt) == (False, True)
+    assert plain.json == {
+        "model": "m",
+        "max_tokens": 8192,
+        "system": "s",
+        "messages": [{"role": "user", "content": "hi"}],
+    }
+    assert (plain.path, plain.headers["x-api-key"], plain.headers["anthropic-version"]) == (
+        "/v1/messages",
+        "k-1",
+        "2023-06-01",
+    )
+    assert native.json["output_config"]["format"]["schema"]["properties"]["n"] == {
+        "type": "integer",
+        "description": "(minimum: 1)",
+    }
+    assert ("output_config" in spelt_out.json, '{"type": "object"}' in spelt_out.prompt) == (
+        False,
+        True,
+    )
 
 
 def test_a_mismatch_is_asked_about_once_and_both_attempts_count(project, serve):
     mended = serve(in_turn(completion('{"n": 0}'), completion('Sure:\n```json\n{"n": 2}\n```')))
     ran = project.run(plan_for(mended, {"prompt": "hi", "output_schema": SCHEMA, "retries": 0}))
-    assert (ran.only["output"], ran.only["attempts"], ran.only["usage"]["input_tokens"]) == ({"n": 2}, 2, 14)
+    assert (ran.only["output"], ran.only["attempts"], ran.only["usage"]["input_tokens"]) == (
+        {"n": 2},
+        2,
+        14,
+    )
     assert [one["role"] for one in mended.seen[1].json["messages"]] == ["user", "assistant", "user"]
     assert "0 is less than the minimum of 1" in mended.seen[1].prompt
 
     stubborn = serve(in_turn(completion("no")))
     ran = project.run(plan_for(stubborn, {"prompt": "hi", "output_schema": SCHEMA}))
-    assert (ran.only["error"]["code"], ran.only["response"], len(stubborn.seen)) == ("SCHEMA_MISMATCH", "no", 2)
+    assert (ran.only["error"]["code"], ran.only["response"], len(stubborn.seen)) == (
+        "SCHEMA_MISMATCH",
+        "no",
+        2,
+    )
 
 
 def test_what_was_adapted_is_undone_and_a_server_without_schemas_is_told_in_words(project, serve):
-    server = serve(in_turn(completion('{"n": 1, "note": null}'), status(400, "response_format is unknown"), completion('{"n": 1}')))
-    ran = project.run(plan_for(server, {"for_each": [1, 2, 3], "max_parallel": 1, "prompt": "hi", "output_schema": SCHEMA}))
-    assert [json.loads(one["response"]) for one in ran.only["results"]] == ran.only["output"] == [{"n": 1}] * 3
+    server = serve(
+        in_turn(
+            completion('{"n": 1, "note": null}'),
+            status(400, "response_format is unknown"),
+            completion('{"n": 1}'),
+        )
+    )
+    ran = project.run(
+        plan_for(
+            server,
+            {"for_each": [1, 2, 3], "max_parallel": 1, "prompt": "hi", "output_schema": SCHEMA},
+        )
+    )
+    assert (
+        [json.loads(one["response"]) for one in ran.only["results"]]
+        == ran.only["output"]
+        == [{"n": 1}] * 3
+    )
     assert server.seen[0].json["response_format"]["json_schema"]["strict"] is True
     assert ["JSON Schema" in seen.prompt for seen in server.seen] == [False, False, True, True]
 
@@ -218,14 +384,23 @@ def test_conversations_continue_fork_and_stay_apart(project, serve):
             {"id": "b", "async": True, "prompt": "b"},
             {"id": "c", "async": True, "prompt": "c", "resume": False},
             {"action": "join", "depends_on": ["a", "b", "c"]},
-            {"for_each": ["x", "y"], "max_parallel": 1, "steps": [{"prompt": "{{ item }}", "resume": True}, {"prompt": "{{ item }}2", "resume": True}]},
+            {
+                "for_each": ["x", "y"],
+                "max_parallel": 1,
+                "steps": [
+                    {"prompt": "{{ item }}", "resume": True},
+                    {"prompt": "{{ item }}2", "resume": True},
+                ],
+            },
             {"id": "d", "async": True, "prompt": "d", "resume": True},
             {"prompt": "second", "resume": True, "depends_on": "d"},
             {"prompt": "fresh"},
             {"prompt": "last", "resume": True},
         )
     )
-    heard = {seen.prompt: [one["content"] for one in seen.json["messages"][:-1]] for seen in server.seen}
+    heard = {
+        seen.prompt: [one["content"] for one in seen.json["messages"][:-1]] for seen in server.seen
+    }
     first = ["s", "first", "re: first"]
     assert (ran.code, heard) == (
         0,

@@ -29,16 +29,26 @@ class Agent(AgentExecutor):
             name="echo",
             description="Echoes",
             version="1",
-            supported_interfaces=[AgentInterface(url=f"{self.url}/rpc", protocol_binding="JSONRPC", protocol_version=version)],
+            supported_interfaces=[
+                AgentInterface(
+                    url=f"{self.url}/rpc", protocol_binding="JSONRPC", protocol_version=version
+                )
+            ],
             capabilities=AgentCapabilities(),
             default_input_modes=["text/plain"],
             default_output_modes=["text/plain"],
             skills=[AgentSkill(id="echo", name="echo", description="Echoes", tags=["echo"])],
         )
         handler = DefaultRequestHandler(self, InMemoryTaskStore(), card)
-        routes = create_agent_card_routes(card) + create_jsonrpc_routes(handler, "/rpc", enable_v0_3_compat=version == "0.3")
-        self._server = uvicorn.Server(uvicorn.Config(Starlette(routes=routes), log_level="critical", ws="none"))
-        self._thread = threading.Thread(target=self._server.run, args=([self._socket],), daemon=True)
+        routes = create_agent_card_routes(card) + create_jsonrpc_routes(
+            handler, "/rpc", enable_v0_3_compat=version == "0.3"
+        )
+        self._server = uvicorn.Server(
+            uvicorn.Config(Starlette(routes=routes), log_level="critical", ws="none")
+        )
+        self._thread = threading.Thread(
+            target=self._server.run, args=([self._socket],), daemon=True
+        )
         self._thread.start()
         wait_until(lambda: self._server.started)
 

@@ -56,7 +56,9 @@ class Ran:
 
     @cached_property
     def events(self):
-        events = [json.loads(line) for line in (self.folder / "turn-log.jsonl").read_bytes().splitlines()]
+        events = [
+            json.loads(line) for line in (self.folder / "turn-log.jsonl").read_bytes().splitlines()
+        ]
         for event in events[:_MOST_VALIDATED]:
             _TURN_LOG.validate(event)
         return events
@@ -89,13 +91,25 @@ class Project:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not isinstance(content, str | bytes):
             content = json.dumps(content)
-        path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).lstrip("\n").encode())
+        path.write_bytes(
+            content
+            if isinstance(content, bytes)
+            else textwrap.dedent(content).lstrip("\n").encode()
+        )
         return path
 
     def start(self, *arguments, env=None, prefix=(), **options):
-        options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+        options = {
+            "stdin": subprocess.PIPE,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            **options,
+        }
         process = subprocess.Popen(
-            [*prefix, *COMMAND, *map(str, arguments)], cwd=self.path, env={**self.env, **(env or {})}, **options
+            [*prefix, *COMMAND, *map(str, arguments)],
+            cwd=self.path,
+            env={**self.env, **(env or {})},
+            **options,
         )
         self.started.append(process)
         return process
@@ -126,7 +140,13 @@ class Project:
 
     def git(self, *arguments):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-        subprocess.run(["git", *identity, *arguments], cwd=self.path, env=self.env, check=True, capture_output=True)
+        subprocess.run(
+            ["git", *identity, *arguments],
+            cwd=self.path,
+            env=self.env,
+            check=True,
+            capture_output=True,
+        )
 
     def commit(self):
         self.git("init", "-q", "-b", "main")

@@ -24,7 +24,9 @@ def steps(draw, job, depth=0, *, sequential=True):
             step[kind] = {"steps": inner} if kind == "plan" else inner
         if kind != "join" and draw(st.integers(0, 2)) == 0:
             step["for_each"] = list(range(draw(st.integers(0, 4))))
-        step.update(draw(_options(is_group=kind != "job" or "for_each" in step, is_join=kind == "join")))
+        step.update(
+            draw(_options(is_group=kind != "job" or "for_each" in step, is_join=kind == "join"))
+        )
         if sequential and draw(st.integers(0, 2)) == 0:
             step["async"] = True
             unawaited.add(step["id"])

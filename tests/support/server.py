@@ -68,7 +68,14 @@ class Server:
         headers = {name.lower(): value for name, value in request.headers.items()}
         body = await request.content.read() if request.method != "CONNECT" else b""
         seen = Seen(
-            request.method, request.raw_path, request.path, dict(request.query), headers, body, time.monotonic(), request
+            request.method,
+            request.raw_path,
+            request.path,
+            dict(request.query),
+            headers,
+            body,
+            time.monotonic(),
+            request,
         )
         self.seen.append(seen)
         self.in_flight += 1
@@ -88,7 +95,9 @@ class Server:
 
 def status(code, body="", **headers):
     headers = {name.replace("_", "-"): str(value) for name, value in headers.items()}
-    return web.Response(status=code, text=body if isinstance(body, str) else json.dumps(body), headers=headers)
+    return web.Response(
+        status=code, text=body if isinstance(body, str) else json.dumps(body), headers=headers
+    )
 
 
 def in_turn(*answers):
@@ -130,7 +139,9 @@ def events(*payloads):
         await response.prepare(seen.request)
         await response.write(b": ping\r\n\r\n")
         for payload in payloads:
-            line = f"data: {payload if isinstance(payload, str) else json.dumps(payload)}\n\n".encode()
+            line = (
+                f"data: {payload if isinstance(payload, str) else json.dumps(payload)}\n\n".encode()
+            )
             await response.write(line[:9])
             await response.write(line[9:])
         return response

@@ -56,7 +56,9 @@ def on_virtual_time(coroutine):
 
 def load(text, workspace=NOWHERE, environ=None, **options):
     source = PlanText("plan.yml", textwrap.dedent(text).lstrip("\n"), workspace / "plan.yml")
-    return load_plan(source, Options(**options), workspace=workspace, environ=environ or {}, kinds=KINDS)
+    return load_plan(
+        source, Options(**options), workspace=workspace, environ=environ or {}, kinds=KINDS
+    )
 
 
 @dataclass
@@ -97,7 +99,9 @@ class _Scripted(Call):
             raise StepError(Code(rest or "EXIT_CODE"), "it broke", transient=not rest)
         if verb == "429":
             wait = float(rest) if rest else None
-            raise StepError(Code.HTTP_STATUS, "slow down", transient=True, throttled=True, retry_after=wait)
+            raise StepError(
+                Code.HTTP_STATUS, "slow down", transient=True, throttled=True, retry_after=wait
+            )
         if verb == "crash":
             raise ZeroDivisionError
         reply.output = parse_output(reply.response, self._job.step.schema)
@@ -132,7 +136,9 @@ class Simulation:
 
     @property
     def faults(self):
-        return [(fault.result.key, fault.error.code, fault.tolerated) for fault in self.outcome.faults]
+        return [
+            (fault.result.key, fault.error.code, fault.tolerated) for fault in self.outcome.faults
+        ]
 
     def output(self, key):
         return output_of(self[key])

@@ -30,26 +30,42 @@ def secrets_of(*values):
     return secrets
 
 
-@given(st.lists(st.text(st.characters(exclude_characters="\r", exclude_categories=["Cs"]))), st.sampled_from(["\n", "\r", "\r\n"]), CUTS)
+@given(
+    st.lists(st.text(st.characters(exclude_characters="\r", exclude_categories=["Cs"]))),
+    st.sampled_from(["\n", "\r", "\r\n"]),
+    CUTS,
+)
 def test_server_sent_events(payloads, newline, points):
-    stream = "".join(": ping\nevent: x\n" + "".join(f"data: {line}\n" for line in one.split("\n")) + "\n" for one in payloads)
+    stream = "".join(
+        ": ping\nevent: x\n" + "".join(f"data: {line}\n" for line in one.split("\n")) + "\n"
+        for one in payloads
+    )
     parser = EventParser()
     chunks = cut(stream[:-1].replace("\n", newline).encode(), points)
     assert [event for chunk in chunks for event in parser.feed(chunk)] + parser.finish() == payloads
 
 
-@given(st.lists(st.text("abé", min_size=1, max_size=5), max_size=3), st.text("abé \n", max_size=40), CUTS)
+@given(
+    st.lists(st.text("abé", min_size=1, max_size=5), max_size=3),
+    st.text("abé \n", max_size=40),
+    CUTS,
+)
 def test_redaction(values, text, points):
     secrets = secrets_of(*values)
     redactor = StreamRedactor(secrets)
-    streamed = b"".join(map(redactor.feed, cut(text.encode(), points))) + redactor.feed(b"", final=True)
+    streamed = b"".join(map(redactor.feed, cut(text.encode(), points))) + redactor.feed(
+        b"", final=True
+    )
     assert streamed.decode() == secrets.redact(text)
     assert not any(value in streamed.decode() for value in values)
 
 
 @given(CUTS)
 def test_masks(points):
-    secrets, data = Secrets(), b"x ::add-mask::not-this\n ::add-mask::one%0Atwo-line\r\n::add\n::add-mask::last"
+    secrets, data = (
+        Secrets(),
+        b"x ::add-mask::not-this\n ::add-mask::one%0Atwo-line\r\n::add\n::add-mask::last",
+    )
     watcher = MaskWatcher(secrets)
     assert b"".join(map(watcher.feed, cut(data, points))) + watcher.feed(b"", final=True) == data
     assert secrets.redact("not-this one\ntwo-line two-line last") == "not-this *** *** ***"
@@ -70,7 +86,11 @@ def test_a_pods_log(points):
     for chunk in cut(b"<t>B\nout <<t>Eerr <\n1\n<t>0a=b\n<t>3# hi\n<t", points):
         untangler.feed(chunk)
     untangler.finish()
-    assert (streams.out, streams.err, untangler.files) == (b"out <1\n<t", b"err <\n", ["a=b\n", "", "", "# hi\n"])
+    assert (streams.out, streams.err, untangler.files) == (
+        b"out <1\n<t",
+        b"err <\n",
+        ["a=b\n", "", "", "# hi\n"],
+    )
 
 
 @given(st.dictionaries(st.from_regex(r"[\w-]+", fullmatch=True), st.text("a=<\n\r EOF")))
@@ -88,7 +108,7 @@ def test_any_output_file_is_read_or_refused_with_a_line(text):
         assert all(pairs)
 
 
-SECRET = 'pa"ss/wörd+\\ $x\'y'
+SECRET = "pa\"ss/wörd+\\ $x'y"
 
 
 @pytest.mark.parametrize(
@@ -109,8 +129,18 @@ def test_encodings_of_a_secret(encoded):
 def test_which_variables_are_secret():
     secrets = Secrets()
     secrets.names = {"PIN"}
-    secrets.add_from({"PIN": 1234, "MY_TOKEN": "short", "db_password": "hunter2222", "A_KEY": "aaaabbbb", "KEYS": "ccccdddd"})
-    assert secrets.redact_data({"hunter2222": [1234, True, "short aaaabbbb ccccdddd"]}) == {"***": ["***", True, "short *** ccccdddd"]}
+    secrets.add_from(
+        {
+            "PIN": 1234,
+            "MY_TOKEN": "short",
+            "db_password": "hunter2222",
+            "A_KEY": "aaaabbbb",
+            "KEYS": "ccccdddd",
+        }
+    )
+    assert secrets.redact_data({"hunter2222": [1234, True, "short aaaabbbb ccccdddd"]}) == {
+        "***": ["***", True, "short *** ccccdddd"]
+    }
 
 
 def test_a_cut_leaves_no_half_of_a_secret():

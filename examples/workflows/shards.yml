@@ -1,0 +1,29 @@
+name: Sharded tests
+on: push
+permissions: {contents: read}
+jobs:
+  shard:
+    runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix: {number: [1, 2, 3]}
+    steps:
+      - uses: actions/checkout@v4
+      - run: pip install pytest
+      - uses: OWNER/ci-parallel/host@v1
+        with:
+          plan: examples/sharded-tests.yml
+          shard: ${{ matrix.number }}/3
+
+  merge:
+    needs: shard
+    if: ${{ !cancelled() }}
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with: {pattern: "ci-parallel-shard-*", path: shards}
+      - uses: OWNER/ci-parallel@v1
+        with:
+          plan: examples/sharded-tests.yml
+          merge: shards

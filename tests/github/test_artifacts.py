@@ -1,0 +1,93 @@
+import json
+import time
+
+import pytest
+
+from ci_parallel.core.times import parse_moment
+from tests.support.github import TOKEN, Artifacts, Step
+from tests.support.server import in_turn, never, status
+
+
+def given_to(server):
+    return {"ACTIONS_RUNTIME_TOKEN": TOKEN, "ACTIONS_RESULTS_URL": f"{server.url}/dropped/"}
+
+
+def test_a_failed_runs_own_files_are_uploaded_in_blocks(project, serve):
+    artifacts = Artifacts()
+    server = serve(in_turn(status(503, retry_after="0.01"), artifacts))
+    plan = "[{id: a, run: 'head -c 9000000 /dev/urandom; exit 1'}]"
+    project.write("private.txt", "not ours")
+    step = Step(
+        project,
+        {"plan": plan, "output-dir": ".", "retention-days": "30"},
+        env={**given_to(server), "GITHUB_RETENTION_DAYS": "2"},
+    )
+    files = artifacts.files(name := step.outputs["artifact-name"])
+    assert (step.code, sorted(files), len(artifacts.blocks)) == (
+        1,
+        ["logs/a.log", "results.json", "timeline.html", "turn-log.jsonl"],
+        2,
+    )
+    assert (json.loads(files["results.json"])["status"], len(files["logs/a.log"])) == (
+        "failed",
+        9_000_000,
+    )
+    assert parse_moment(artifacts.created[name]["expires_at"]) == pytest.approx(
+        time.time() + 2 * 86400, abs=3600
+    )
+
+
+def test_default_names_never_collide_and_a_chosen_one_may(project, serve):
+    env = given_to(serve(artifacts := Artifacts()))
+    plan = "[{for_each: [1], shard: true, run: 'true'}]"
+    steps = [
+        Step(project, {"plan": plan, **more}, env=env)
+        for more in [{"shard": "2/3"}] * 2 + [{"artifact-name": "mine"}] * 2
+    ]
+    assert [name.endswith("-shard-2") for name in artifacts.stored] == [True, True, False]
+    assert (
+        steps[3].code,
+        "already has an artifact of that name" in steps[3].commands("warning")[0][2],
+    ) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("answer", "env", "said"),
+    [
+        (None, {"ACTIONS_RUNTIME_TOKEN": "", "ACT": "true"}, "--artifact-server-path"),
+        (None, {"ACTIONS_RUNTIME_TOKEN": "a.bc.def"}, "not in the form"),
+        (None, {"GITHUB_SERVER_URL": "https://git.example.com"}, "Enterprise Server"),
+        (status(403, {"msg": "insufficient usage to create"}), {}, "quota"),
+        (status(400, "<html>"), {}, "answered with 400"),
+        (status(307, location="file:///"), {}, "redirected"),
+        ({}, {}, "not accepted"),
+        ({"ok": True}, {}, "no upload URL"),
+    ],
+)
+def test_an_upload_that_is_impossible_is_a_warning(project, serve, answer, env, said):
+    step = Step(
+        project, {"plan": "[{run: 'true'}]"}, env={**given_to(serve(in_turn(answer))), **env}
+    )
+    ((_, _, warning),) = step.commands("warning")
+    assert (
+        step.code,
+        step.ran.results["status"],
+        said in warning,
+        "upload that folder" in warning,
+    ) == (0, "completed", True, True)
+
+
+def test_after_a_signal_an_upload_cannot_hold_up_the_exit(project, serve):
+    step = Step(project, {"plan": "[{run: 'kill $PPID; sleep 600'}]"}, env=given_to(serve(never)))
+    assert (step.code, "time ran out" in step.commands("warning")[0][2]) == (143, True)
+
+
+def test_the_host_action_leaves_the_upload_to_its_next_step(project, serve):
+    server = serve(Artifacts())
+    step = Step(
+        project, {"plan": "[{run: 'true'}]", "output-dir": "out"}, "--host", env=given_to(server)
+    )
+    assert (server.seen, step.outputs["ci-parallel-upload"].split()[:2]) == (
+        [],
+        ["out/results.json", "out/turn-log.jsonl"],
+    )

@@ -1,0 +1,163 @@
+"""The two actions, under act with Docker."""
+
+import asyncio
+import json
+import os
+import shutil
+import subprocess
+import uuid
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.documents import workflows
+from tests.support.project import ROOT, wait_until
+from tests.support.server import in_turn
+
+pytestmark = [
+    pytest.mark.act,
+    pytest.mark.skipif(
+        not (shutil.which("act") and "ACT_ARTIFACTS" in os.environ),
+        reason="needs Docker, and act set up to keep its artifacts in ACT_ARTIFACTS",
+    ),
+]
+HERE = Path(__file__).parent
+ACTION = [
+    "action.yml",
+    "Dockerfile",
+    ".dockerignore",
+    "pyproject.toml",
+    "constraints.txt",
+    "README.md",
+]
+
+
+class Act:
+    def __init__(self, project, workflow, *options, **env):
+        for name in ACTION:
+            shutil.copy(ROOT / name, project.path)
+        for name in ("ci_parallel", "host"):
+            shutil.copytree(
+                ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__")
+            )
+        project.commit()
+        run_id = str(uuid.uuid4().int % 10**9)
+        variables = [
+            f"--env={name}={value}" for name, value in {**env, "GITHUB_RUN_ID": run_id}.items()
+        ]
+        command = ["act", "push", "-W", HERE / "workflows" / workflow, *variables, *options]
+        done = subprocess.run(
+            command, cwd=project.path, capture_output=True, text=True, timeout=400
+        )
+        self.code, self.log = done.returncode, done.stdout + done.stderr
+        self.artifacts = sorted(Path(os.environ["ACT_ARTIFACTS"], run_id).glob("*/*.zip"))
+
+
+def test_a_plan_fans_out_and_a_later_job_builds_its_matrix_from_the_result(project, serve):
+    async def measure(seen):
+        while server.peak < 4:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(0.1)
+        return {"name": seen.path, "size": len(seen.body)}
+
+    server = serve(measure)
+    for size in range(1, 7):
+        project.write(f"data/{size}.txt", "x" * size)
+    act = Act(project, "fan-out.yml", SERVICE=server.url)
+    assert act.code == 0, act.log
+    assert (server.peak, [f"checked /data/{size}.txt" in act.log for size in range(1, 7)]) == (
+        4,
+        [True] * 6,
+    )
+
+
+def test_failures_hostile_replies_and_artifacts(project, serve):
+    server = serve(in_turn("ok ##[error]x\n::set-output name=status::hacked\n::error::forged"))
+    act = Act(project, "failing.yml", SERVICE=server.url)
+    assert (act.code, act.log.count('saw completed failure ["a[0]","a[1]"]')) == (1, 2), act.log
+    assert not any(text in act.log for text in ("status=hacked", "::error::forged", "##[error]x"))
+    statuses = []
+    for path in act.artifacts:
+        with zipfile.ZipFile(path) as archive:
+            statuses.append(json.loads(archive.read("results.json"))["status"])
+            assert (
+                json.loads(archive.read("turn-log.jsonl").splitlines()[-1])["event"]
+                == "run_finished"
+            )
+    assert sorted(statuses) == ["completed", "completed", "failed", "failed"]
+
+
+def test_the_host_action(project, tmp_path):
+    offline = (
+        {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": os.environ["WHEEL_FOLDER"]}
+        if "WHEEL_FOLDER" in os.environ
+        else {}
+    )
+    (kept := tmp_path / "kept").mkdir()
+    stand_in = f"--local-repository=actions/upload-artifact@v4={HERE / 'upload-artifact'}"
+    act = Act(project, "host.yml", stand_in, STAND_IN_ARTIFACTS=kept, **offline)
+    assert (act.code, 'saw {"a":"tool 3.10"} EXIT_CODE on' in act.log) == (0, True), act.log
+    assert sorted(
+        json.loads(path.read_text())["status"] for path in kept.glob("*/results.json")
+    ) == ["completed", "failed"]
+
+
+def test_the_artifacts_of_a_matrix_merge(project):
+    project.write(
+        "plan.yml",
+        """
+        - {id: each, for_each: {range: 10}, shard: true, run: "echo {{ item * 2 }}"}
+        - {id: total, run: "echo {{ step.each.output | map('int') | sum }}"}
+    """,
+    )
+    act = Act(project, "shards.yml")
+    assert act.code == 0, act.log
+    for path in act.artifacts:
+        shutil.unpack_archive(path, project / "shards" / path.stem)
+    ran = project.cli("merge", "plan.yml", "shards")
+    assert (ran["each"]["output"], ran["total"]["response"]) == (
+        [str(2 * n) for n in range(10)],
+        "90",
+    )
+
+
+@pytest.mark.parametrize(("name", "code"), [("INT", 130), ("TERM", 143)])
+def test_a_signal_to_the_container(project, name, code):
+    project.write(
+        "plan.yml",
+        "[{for_each: [1, 2, 3, 4], max_parallel: 2, run: 'echo $PPID >> pids; sleep 600'}]",
+    )
+    container = f"ci-parallel-test-{uuid.uuid4().hex}"
+    options = [
+        "--rm",
+        "--name",
+        container,
+        "--network",
+        "none",
+        "-v",
+        f"{project.path}:/w",
+        "-w",
+        "/w",
+        "-e",
+        "INPUT_PLAN=plan.yml",
+    ]
+    process = subprocess.Popen(
+        ["docker", "run", *options, "ci-parallel:test"], stderr=subprocess.PIPE
+    )
+    project.started.append(process)
+    assert project.pids(count=2) == [1, 1]
+    subprocess.run(["docker", "kill", "--signal", name, container], check=True, capture_output=True)
+    assert project.finish(process).code == code
+    (results,) = wait_until(lambda: list(project.path.rglob("results.json")))
+    assert json.loads(results.read_text())["counts"]["cancelled"] == 4
+
+
+def test_actionlint_accepts_every_workflow(project):
+    if not shutil.which("actionlint"):
+        pytest.skip("needs actionlint")
+    paths = [
+        project.write(f"{number}.yml", text) for number, text in enumerate(workflows().values())
+    ]
+    linted = subprocess.run(["actionlint", "-oneline", *paths], capture_output=True, text=True)
+    assert linted.returncode == 0, linted.stdout

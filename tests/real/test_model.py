@@ -1,0 +1,73 @@
+"""Against a real model server. The model may be tiny, so only protocol, shape and usage are judged."""
+
+import os
+
+import pytest
+
+pytestmark = [
+    pytest.mark.model,
+    pytest.mark.skipif(
+        "MODEL_SERVER_URL" not in os.environ, reason="needs MODEL_SERVER_URL and MODEL_SERVER_MODEL"
+    ),
+]
+
+
+def plan_for(kind, *steps, **settings):
+    runner = {
+        "type": kind,
+        "url": os.environ["MODEL_SERVER_URL"] + "/v1",
+        "model": os.environ["MODEL_SERVER_MODEL"],
+    }
+    return {"runners": {"ai": {**runner, **settings}}, "steps": list(steps)}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_item_gets_valid_json_and_its_usage(project, stream):
+    schema = {
+        "type": "object",
+        "required": ["kind"],
+        "properties": {"kind": {"enum": ["animal", "plant"]}},
+    }
+    step = {
+        "for_each": ["cat", "oak", "eel", "fern"],
+        "prompt": "What is a {{ item }}?",
+        "output_schema": schema,
+        "temperature": 0,
+        "max_tokens": 200,
+    }
+    ran = project.run(plan_for("openai", step, stream=stream))
+    assert ran.code == 0, ran
+    for result in ran.only["results"]:
+        assert result["output"]["kind"] in ("animal", "plant")
+        assert min(result["usage"]["input_tokens"], result["usage"]["output_tokens"]) > 0
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("kind", ["openai", "anthropic"])
+def test_a_conversation_and_a_cap_that_is_obeyed(project, kind, stream):
+    ask = {
+        "prompt": "What is the capital of France? One word.",
+        "temperature": 0,
+        "max_tokens": 300,
+    }
+    capped = {
+        "id": "capped",
+        "prompt": "Tell a long story.",
+        "temperature": 0,
+        "max_tokens": 4,
+        "tolerate": 1,
+    }
+    ran = project.run(
+        plan_for(
+            kind, {"id": "a", **ask}, {"id": "b", **ask, "resume": True}, capped, stream=stream
+        )
+    )
+    assert ran.code == 0, ran
+    assert (
+        bool(ran["a"]["response"]),
+        ran["b"]["usage"]["input_tokens"] > ran["a"]["usage"]["input_tokens"] > 0,
+    ) == (True, True)
+    assert (ran["capped"]["error"]["code"], ran["capped"]["usage"]["output_tokens"]) == (
+        "TRUNCATED",
+        4,
+    )

@@ -1,0 +1,12 @@
+on: push
+jobs:
+  shard:
+    runs-on: ubuntu-latest
+    strategy:
+      matrix: {number: [1, 2, 3]}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./
+        with:
+          plan: plan.yml
+          shard: ${{ matrix.number }}/3

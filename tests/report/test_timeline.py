@@ -1,0 +1,113 @@
+import asyncio
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from ci_parallel.core.events import RunStarted, StepsPlanned, StepStarted
+from ci_parallel.report.console import Console
+from ci_parallel.report.outlet import Outlet
+from ci_parallel.report.records import Recorder
+from ci_parallel.system.redaction import Secrets
+from tests.support.project import wait_until
+from tests.support.virtual import on_virtual_time
+
+PLAN = """
+    - {id: first, run: "echo '</script><img src=x onerror=alert(1)>'; [ -e again ] || ! touch again", retries: 1}
+    - {id: each, for_each: [0.9, 0.1, 0.1, 0.1], max_parallel: 2, tolerate: 1, run: "sleep {{ item }}; [ {{ loop.index }} != 1 ]"}
+    - {id: last, run: "echo '<b>bold</b>'; exit 1"}
+    - {id: never, run: x}
+"""
+
+
+def test_the_timeline_as_data_and_as_text(project):
+    folder = project.run(PLAN).folder
+    timeline = json.loads(project.cli("log", folder, "--format", "json").stdout)
+    jobs = {job["key"]: job for job in timeline["jobs"]}
+    assert (timeline["critical_path"], timeline["lanes"], len(jobs["first"]["retries"])) == (
+        ["first", "each[0]", "last"],
+        2,
+        1,
+    )
+    assert [jobs[f"each[{index}]"]["lane"] for index in range(4)] == [0, 1, 1, 1]
+    assert jobs["each[3]"]["ready"] == jobs["each[0]"]["ready"] < jobs["each[3]"]["start"]
+    text = project.cli("log", folder / "turn-log.jsonl").stdout
+    for line in (
+        r"\* first +\|█+ +\| completed .*2 attempts",
+        r"  each\[3\] \| +·+█+ +\| completed .*queued",
+        r"  never +\| +\| skipped +last failed",
+        "tolerated",
+    ):
+        assert re.search(line, text)
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [(None, "there is no turn-log"), ("", "is empty"), ('{"event": "x"}', "not written by")],
+)
+def test_what_is_no_run(project, content, said):
+    if content is not None:
+        project.write("turn-log.jsonl", content)
+    ran = project.cli("log", ".")
+    assert (ran.code, said in ran.stderr) == (2, True)
+
+
+def test_the_page_in_a_browser(project):
+    browser = shutil.which("chromium") or shutil.which("google-chrome")
+    if not browser:
+        pytest.skip("needs chromium or google-chrome")
+    page = project.write(
+        "page.html",
+        project.cli("log", project.run(PLAN).folder, "--format", "html").stdout.encode(),
+    )
+    click_last = b"<script>[...document.querySelectorAll('#rows button')].find((row) => row.textContent.includes('last')).click()</script></body>"
+    page.write_bytes(page.read_bytes().replace(b"</body>", click_last))
+    quiet = [
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--disable-quic",
+        "--no-first-run",
+    ]
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--window-size=1400,900",
+        *quiet,
+        f"--user-data-dir={project / 'browser'}",
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    ]
+    dom = subprocess.run(
+        [browser, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120
+    ).stdout
+    assert (
+        dom.count("<button"),
+        '<h2 class="">last</h2>' in dom,
+        "&lt;b&gt;bold&lt;/b&gt;" in dom,
+        "<img" in dom,
+    ) == (7, True, True, False)
+
+
+def test_the_heartbeat_names_what_still_runs():
+    written = []
+    outlet = Outlet(written.append)
+
+    async def main():
+        console = Console(outlet, Recorder(Secrets(), None), abridges=True)
+        setting = {"value": 1, "from": "built in"}
+        console(
+            RunStarted(100, "1", "plan", {"max_parallel": setting, "failure_mode": setting}, {})
+        )
+        console(StepsPlanned(100, "", "plan", ["slow"], 1))
+        console(StepStarted(100, "slow", "slow", "run", None, None))
+        await asyncio.sleep(61)
+
+    on_virtual_time(main())
+    outlet.close()
+    wait_until(lambda: outlet.is_flushed)
+    assert b"".join(written).decode().splitlines()[-2:] == [
+        f"progress  0 of 1 jobs ended; running: slow ({time})" for time in ("30s", "1m")
+    ]

@@ -1,0 +1,190 @@
+import itertools
+import json
+
+import pytest
+
+from tests.support.project import wait_until
+from tests.support.server import completion, echo, in_turn, never, status
+
+HERE = ["--resume", "ci-parallel-results"]
+
+
+def prompts(server, step, **top):
+    return {
+        "runners": {"ai": {"type": "openai", "url": server.url, "model": "m"}},
+        "steps": [step],
+        **top,
+    }
+
+
+def commands(items, **options):
+    return [
+        {"for_each": items, "max_parallel": 1, "run": "echo {{ item }} | tee -a ran", **options}
+    ]
+
+
+def what_ran(project):
+    ran = (project / "ran").read_text().split() if (project / "ran").exists() else []
+    (project / "ran").unlink(missing_ok=True)
+    return ran
+
+
+def test_a_stopped_run_of_prompts_pays_only_for_the_rest(project, serve):
+    server = serve(lambda seen: never(seen) if int(seen.prompt) >= 600 else echo(seen))
+    step = {"for_each": {"range": 1000}, "prompt": "{{ item }}"}
+    process = project.launch(prompts(server, step))
+    wait_until(lambda: len(server.seen) == 604)
+    process.terminate()
+    assert project.finish(process).results["counts"]["completed"] == 600
+
+    server.handler, server.seen = echo, []
+    resumed = project.run(prompts(server, step, budget={"tokens": 4000}), *HERE)
+    assert sorted(int(seen.prompt) for seen in server.seen) == list(range(600, 1000))
+    assert [one.get("reused", False) for one in resumed.only["results"]] == [True] * 600 + [
+        False
+    ] * 400
+    unbroken = project.run(prompts(server, step), "--output-dir", "unbroken")
+    assert [resumed.only[field] for field in ("output", "response", "usage")] == [
+        unbroken.only[field] for field in ("output", "response", "usage")
+    ]
+
+
+def test_a_spent_budget_still_reuses_and_the_next_run_goes_on(project, serve):
+    server = serve(echo)
+    project.run(prompts(server, {"for_each": ["d"], "prompt": "{{ item }}"}))
+    plan = prompts(
+        server,
+        {"for_each": list("abcd"), "max_parallel": 1, "prompt": "{{ item }}"},
+        budget={"tokens": 20},
+    )
+    assert [one["status"] for one in project.run(plan, *HERE).only["results"]] == [
+        "completed",
+        "completed",
+        "failed",
+        "completed",
+    ]
+    assert (project.run(plan, *HERE).code, [seen.prompt for seen in server.seen]) == (
+        0,
+        list("dabc"),
+    )
+
+
+def test_equal_prompts_keep_their_own_answers_and_conversations_go_on(project, serve):
+    numbers = itertools.count()
+    server = serve(lambda seen: completion(str(next(numbers))))
+    plan = prompts(server, {"id": "same", "for_each": [1, 2, 3], "prompt": "roll"})
+    plan["steps"] += [{"prompt": "first"}, {"prompt": "second", "resume": True, "reuse": False}]
+    first = project.run(plan)
+    project.commit()
+    assert project.run(plan, *HERE)["same"]["output"] == first["same"]["output"]
+    assert [one["content"] for one in server.seen[5].json["messages"]] == ["first", "3", "second"]
+    plan["steps"][0]["output_schema"] = {"type": "integer"}
+    project.run(plan, *HERE)
+    assert [seen.prompt for seen in server.seen[6:]] == ["roll"] * 3 + ["second"]
+
+
+def test_commands_are_matched_by_what_they_are_and_only_if_asked(project):
+    assert "starting afresh" in project.run(commands(["a", "b"], reuse=True), *HERE).stderr
+    assert what_ran(project) == ["a", "b"]
+    ran = project.run(commands(["NEW", "a", "b"], reuse=True), *HERE)
+    assert (
+        what_ran(project),
+        ran.only["output"],
+        (ran.folder / "logs/step_1.2.log").read_text(),
+    ) == (["NEW"], ["NEW", "a", "b"], "b\n")
+    ran = project.run(commands(["NEW", "a", "b"]), *HERE)
+    assert (what_ran(project), "`reuse: true` would have saved 3 jobs" in ran.stderr) == (
+        ["NEW", "a", "b"],
+        True,
+    )
+
+
+def test_an_old_pass_never_stands_for_new_code(project):
+    def runs_again(**options):
+        project.run(commands(["a"], reuse=True, **options), *HERE)
+        return bool(what_ran(project))
+
+    project.write(".gitignore", "plan.yml")
+    project.write("code", "1")
+    project.commit()
+    assert (runs_again(), runs_again()) == (True, False)
+    project.write("code", "1")
+    assert not runs_again()
+    project.write("code", "2")
+    assert (runs_again(), runs_again()) == (True, False)
+    project.commit()
+    assert (runs_again(), runs_again(env={"A": 1}), runs_again(run="echo b | tee -a ran")) == (
+        True,
+        True,
+        True,
+    )
+    (project / ".git/HEAD").write_text("broken")
+    assert (runs_again(), runs_again()) == (True, True)
+
+
+def test_later_steps_get_the_true_whole_value(project, serve):
+    big, page = (
+        serve(in_turn(completion("x" * 2_000_000))),
+        serve(in_turn(status(200, "a", etag="7"))),
+    )
+    plan = prompts(big, {"id": "big", "prompt": "hi"})
+    plan["steps"] += [
+        {"id": "secret", "reuse": True, "run": "echo secret >> ran; echo $MY_TOKEN"},
+        {"id": "long", "reuse": True, "run": "echo long >> ran; seq 300000"},
+        {"id": "mixed", "reuse": True, "run": "echo mixed >> ran; seq 300000; echo a >&2"},
+        {
+            "id": "binary",
+            "reuse": True,
+            "run": "echo binary >> ran; printf '\\377'; echo V=1 >> $GITHUB_ENV",
+            "save_to": "binary",
+        },
+        {"id": "page", "reuse": True, "http": page.url},
+        {
+            "id": "all",
+            "run": "echo $V {{ step.page.headers.etag }} {{ [step.big, step.secret, step.long, step.mixed] | map(attribute='response') | map('length') }}",
+        },
+    ]
+    expected = project.run(plan, env={"MY_TOKEN": "0123456789"})["all"]["response"]
+    for _ in range(2):
+        what_ran(project)
+        (project / "binary").unlink()
+        assert (
+            project.run(plan, *HERE, env={"MY_TOKEN": "0123456789"})["all"]["response"]
+            == expected
+            == "1 7 2000000 10 1988894 1988894"
+        )
+        assert (
+            what_ran(project),
+            len(big.seen),
+            len(page.seen),
+            (project / "binary").read_bytes(),
+        ) == (["secret", "mixed"], 1, 1, b"\xff")
+
+
+def test_being_killed_again_loses_nothing(project):
+    plan = [
+        {"run": "[ ! -e hang ] || { echo $$ > pids; sleep 600; }"},
+        *commands(["a", "b"], reuse=True, save_to="out/{{ item }}"),
+    ]
+    project.run(plan)
+    (project / "out/a").unlink()
+    (project / "hang").touch()
+    process = project.launch(plan, *HERE)
+    project.pids()
+    process.kill()
+    project.finish(process)
+    (project / "hang").unlink()
+    ran = project.run(plan, *HERE, "--output-dir", "elsewhere")
+    assert (ran.code, what_ran(project), (project / "out/a").read_text()) == (0, ["a", "b"], "a")
+
+
+@pytest.mark.parametrize(("where", "said"), [("plan.yml", "is a file"), ("newer", "upgrade it")])
+def test_what_cannot_be_resumed(project, where, said):
+    project.write("newer/turn-log.jsonl", json.dumps({"event": "run_started", "version": 2}))
+    ran = project.run(commands(["a"]), "--resume", where, "--output-dir", "newer")
+    assert (
+        ran.code,
+        said in ran.stderr,
+        what_ran(project),
+        (project / "newer/turn-log.jsonl").stat().st_size > 0,
+    ) == (2, True, [], True)

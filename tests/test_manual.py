@@ -1,0 +1,138 @@
+"""Every plan and workflow that the manual or the examples show is checked, and each example is run."""
+
+import json
+import re
+import shutil
+
+import pytest
+import yaml
+from jsonschema import Draft202012Validator
+
+from ci_parallel.core.errors import Code
+from ci_parallel.github.context import ACTION_INPUTS
+from ci_parallel.loader import format as plan_format
+from ci_parallel.loader.json_schema import plan_schema
+from ci_parallel.loader.materialize import as_yaml
+from ci_parallel.runners.registry import KINDS
+from tests.support.documents import PAGES, is_workflow, timeless, workflows, yaml_blocks
+from tests.support.project import ROOT
+from tests.support.server import completion, status
+from tests.support.virtual import load
+
+PLANS = {name: text for name, text in yaml_blocks().items() if not is_workflow(text)}
+EXAMPLES = {
+    "largest-files": (
+        ["--input", "files=pages/**/*.md"],
+        {"total-lines": 3, "longest": ["pages/b/c d.md has 2 lines", "pages/a.md has 1 lines"]},
+    ),
+    "review-pull-request": (["--input", "base=HEAD~1"], {"findings": ["a bug"] * 2}),
+    "translate-pages": ([], {}),
+    "ask-and-judge": ([], {"model": "medium", "answer": "from medium"}),
+    "smoke-test": (["--input", "site=SERVER", "--set", "pages.tolerate=1"], {"broken": ["/gone"]}),
+    "sharded-tests": (["--input", "files=pages/*.md"], {}),
+}
+
+
+def check_plan(text, folder=ROOT):
+    document = as_yaml(load(text, folder, needs_inputs=False).document)
+    for form in (text, document):
+        Draft202012Validator(plan_schema(KINDS)).validate(yaml.safe_load(form))
+
+
+@pytest.mark.parametrize("name", PLANS)
+def test_a_plan_in_the_manual(name):
+    check_plan(PLANS[name], ROOT / "examples")
+
+
+@pytest.mark.parametrize("name", workflows())
+def test_a_workflow_uses_the_action_rightly(name):
+    jobs = yaml.safe_load(workflows()[name])["jobs"].values()
+    uses = [
+        step["with"]
+        for job in jobs
+        for step in job["steps"]
+        if re.match(r"OWNER/ci-parallel|\./", step.get("uses", ""))
+    ]
+    assert uses
+    for given in uses:
+        assert given.keys() <= set(ACTION_INPUTS)
+        path = ROOT / given["plan"][:200]
+        check_plan(
+            *((given["plan"],) if "\n" in given["plan"] else (path.read_text(), path.parent))
+        )
+
+
+def test_every_example_is_run_below():
+    assert {path.stem for path in (ROOT / "examples").glob("*.yml")} == EXAMPLES.keys()
+
+
+def everything_server(seen):
+    if seen.method == "GET":
+        return status(404) if seen.path == "/gone" else "ok"
+    if seen.path == "/v1/messages":
+        return {
+            "content": [{"type": "text", "text": "traduit"}],
+            "stop_reason": "end_turn",
+            "usage": {"input_tokens": 1, "output_tokens": 1},
+        }
+    if "response_format" in seen.json:
+        return completion(json.dumps({"findings": ["a bug"], "best": 1, "why": "it is"}))
+    return completion(f"from {seen.json['model']}")
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_runs_and_so_does_its_materialized_form(project, serve, name):
+    server = serve(everything_server)
+    shutil.copytree(ROOT / "examples", project / "examples")
+    project.write("paths.txt", "/\n/gone\n")
+    project.write("bin/pytest", "#!/bin/sh\necho passed").chmod(0o755)
+    project.commit()
+    project.write("pages/a.md", "one\n")
+    project.write("pages/b/c d.md", "one\ntwo\n")
+    project.commit()
+    project.env.update(
+        MODEL_URL=server.url,
+        MODEL="m",
+        MODEL_KEY="the-key",
+        PATH=f"{project / 'bin'}:{project.env['PATH']}",
+    )
+    options, outputs = EXAMPLES[name]
+    options = [
+        f"examples/{name}.yml",
+        *(option.replace("SERVER", server.url) for option in options),
+    ]
+
+    original = project.cli("run", *options).results
+    assert (original["status"], original["outputs"], original["counts"]["completed"] > 1) == (
+        "completed",
+        outputs,
+        True,
+    )
+    assert (project / "translated/pages/b/c d.md").exists() == (name == "translate-pages")
+    text = project.cli("materialize", *options).stdout
+    assert timeless(project.run(text).results) == timeless(original)
+    assert project.cli("materialize", "plan.yml").stdout == text
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_every_key_and_error_code_is_in_the_manual():
+    shapes = [
+        plan_format.PLAN,
+        plan_format.DEFAULTS,
+        plan_format.HTTP,
+        plan_format.RULE,
+        plan_format.SOURCE,
+        plan_format.PROFILE,
+    ]
+    shapes += [plan_format.step_shape(list(plan_format.KINDS), is_loop=True)]
+    shapes += [plan_format.runner_shape(name, kind) for name, kind in KINDS.items()]
+    quoted = " ".join(
+        re.findall(r"`([^`\n]+)`", "\n".join(page.read_text("utf-8") for page in PAGES))
+    )
+    words = {*Code, *(key for shape in shapes for key in shape.fields)}
+    assert words - set(re.findall(r"\w+", quoted)) == set()
