@@ -100,8 +100,10 @@ async def _upload(session: Session, name: str, days: int | None) -> None:
     except (UploadError, asyncio.CancelledError) as error:
         folder = relative_to_workspace(run.folder, run.request.environ)
         message = (
-            f"the artifact was not uploaded: {str(error) or 'the step was cancelled, and time ran out'}. "
-            f"The files are in {folder}; upload that folder in a later step, and set `upload-artifact: false`"
+            "the artifact was not uploaded: "
+            f"{str(error) or 'the step was cancelled, and time ran out'}. "
+            f"The files are in {folder}; upload that folder in a later step, "
+            "and set `upload-artifact: false`"
         )
         session.outlet.line(command("warning", run.secrets.redact(message)))
     else:

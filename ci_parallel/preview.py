@@ -17,7 +17,10 @@ def preview(run: Run) -> str:
     except StepError:
         names = run.names
     lines = [
-        f"{plan.name or run.request.source.name}: at most {plural(settings['run_limit'], 'job')} at once",
+        (
+            f"{plan.name or run.request.source.name}: "
+            f"at most {plural(settings['run_limit'], 'job')} at once"
+        ),
         *(
             f"  {key} {settings[key]['value']} ({settings[key]['from']})"
             for key in ("max_parallel", "failure_mode")

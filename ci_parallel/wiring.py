@@ -67,7 +67,7 @@ class Request(NamedTuple):
 
 
 class Run:
-    """Listeners may be added between making it and `execute`. Close it when done with the outcome."""
+    """Add listeners before `execute`, and close it when done with the outcome."""
 
     def __init__(self, request: Request) -> None:
         """Raises UsageError. Writes nothing."""
@@ -146,7 +146,8 @@ class Run:
         if repeated := dispatcher.repeated:
             self._emit(
                 Notice(
-                    f"`reuse: true` would have saved {plural(len(repeated), 'job')}: {listing(repeated)}"
+                    f"`reuse: true` would have saved {plural(len(repeated), 'job')}: "
+                    f"{listing(repeated)}"
                 )
             )
         outcome = self._write_down(outcome)

@@ -1,18 +1,23 @@
 """Every plan and workflow that the manual or the examples show is checked, and each example is run."""
 
+import asyncio
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 import yaml
 from jsonschema import Draft202012Validator
 
+from ci_parallel import run_plan
 from ci_parallel.core.errors import Code
 from ci_parallel.github.context import ACTION_INPUTS
 from ci_parallel.loader import format as plan_format
 from ci_parallel.loader.json_schema import plan_schema
 from ci_parallel.loader.materialize import as_yaml
+from ci_parallel.runners import registry
 from ci_parallel.runners.registry import KINDS
 from tests.support.documents import PAGES, is_workflow, timeless, workflows, yaml_blocks
 from tests.support.project import ROOT
@@ -136,3 +141,36 @@ def test_every_key_and_error_code_is_in_the_manual():
     )
     words = {*Code, *(key for shape in shapes for key in shape.fields)}
     assert words - set(re.findall(r"\w+", quoted)) == set()
+
+
+def python_block(page):
+    return re.search(
+        r"^```python\n(.*?)^```",
+        (ROOT / "docs" / page).read_text("utf-8"),
+        re.DOTALL | re.MULTILINE,
+    )[1]
+
+
+def test_the_librarys_example_runs(project):
+    shutil.copytree(ROOT / "examples", project / "examples")
+    done = subprocess.run(
+        [sys.executable, "-c", python_block("commands.md")],
+        cwd=project.path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.splitlines() == [
+        "completed {'total-lines': 0, 'longest': []}",
+        str(list(range(10))),
+    ]
+
+
+def test_a_runner_takes_one_module_and_its_registration(project, monkeypatch):
+    project.write("parrot.py", python_block("architecture.md"))
+    monkeypatch.syspath_prepend(project.path)
+    monkeypatch.chdir(project.path)
+    monkeypatch.setitem(registry._MODULES, "parrot", "parrot")
+    plan = project.write(
+        "plan.yml", "{runners: {p: {type: parrot, greeting: Hello}}, steps: [{id: a, prompt: you}]}"
+    )
+    assert asyncio.run(run_plan(plan))["steps"]["a"]["response"] == "Hello you"

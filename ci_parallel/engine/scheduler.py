@@ -1,7 +1,7 @@
 """The one owner of a run's state.
 
 Tasks and timers only post to its inbox. It records all that has happened, lets the groups apply
-their failure policies, and only then admits more work, so a failure never lets one more job slip in.
+their failure policies, and only then admits more work, so no job slips in after a failure.
 """
 
 import asyncio

@@ -162,7 +162,10 @@ async def _send(client: HttpClient, what: str, request: Request) -> Response:
 def _refusal(what: str, response: Response) -> str:
     said = str(_json_of(response).get("msg", ""))
     if response.status == 409:
-        return "this run already has an artifact of that name; give each its own `artifact-name`, or none"
+        return (
+            "this run already has an artifact of that name; "
+            "give each its own `artifact-name`, or none"
+        )
     if "insufficient usage" in said:
         return "the storage quota for artifacts is full"
     return f"{what} was answered with {response.status} {said[:200]}".strip()

@@ -114,7 +114,8 @@ class ActionInputs:
             ]
             if not any(path.is_dir() for path in found):
                 raise UsageError(
-                    f"the input `merge`: no folder matches '{pattern}'; download the shards' artifacts first"
+                    f"the input `merge`: no folder matches '{pattern}'; "
+                    "download the shards' artifacts first"
                 )
             folders.update(path for path in found if path.is_dir())
         return sorted(folder for folder in folders if not folders.intersection(folder.parents))

@@ -41,7 +41,8 @@ def outputs_of(
         failed = failed[: len(failed) * 9 // 10]
     if len(failed) < len(outcome.faults):
         warnings.append(
-            f"the output 'failed' has only the first {len(failed):,} keys; read {places.results_file}"
+            f"the output 'failed' has only the first {len(failed):,} keys; "
+            f"read {places.results_file}"
         )
     outputs = {
         **{name: text for name, text in _own_outputs(outcome, recorder).items() if _fits(text)},

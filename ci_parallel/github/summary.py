@@ -1,4 +1,4 @@
-"""The job summary, in Markdown. Text that came from a job is escaped; GitHub drops one past 1 MiB."""
+"""The job summary. Text that came from a job is escaped; GitHub drops a summary past 1 MiB."""
 
 import html
 import re
@@ -66,9 +66,10 @@ def _failure(fault: Fault, recorder: Recorder) -> str:
     label = html.escape(wording.label(result.key, result.name, result.item, recorder.secrets))
     message = wording.printable(recorder.secrets.redact(error.message))[:1000].split("\n")
     tail = wording.last_lines(result, recorder)
+    text = _preformatted([*message, "", *tail] if tail else message)
     return (
         f"<details{'' if tolerated else ' open'}><summary><b>{label}</b>: {error.code}"
-        f"{' (tolerated)' * tolerated}</summary>{_preformatted([*message, *[''] * bool(tail), *tail])}</details>"
+        f"{' (tolerated)' * tolerated}</summary>{text}</details>"
     )
 
 
@@ -77,13 +78,15 @@ def _figures(outcome: Outcome, jobs: list[Result], seconds: float) -> str:
     in_order = sum(map(wording.seconds_of, jobs))
     saved = f": {format_duration(in_order - seconds)} saved" if in_order > seconds else ""
     lines.append(
-        f"- {format_duration(seconds)}, against {format_duration(in_order)} one after another{saved}"
+        f"- {format_duration(seconds)}, "
+        f"against {format_duration(in_order)} one after another{saved}"
     )
     if usage := wording.describe_usage(outcome.usage):
         lines.append(f"- {usage}")
     if reused := sum(bool(job.reply and job.reply.reused_from) for job in jobs):
         lines.append(
-            f"- {reused:,} reused from an earlier run, whose usage is counted but was not paid again"
+            f"- {reused:,} reused from an earlier run, "
+            "whose usage is counted but was not paid again"
         )
     return "\n".join(lines)
 

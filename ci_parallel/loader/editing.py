@@ -151,12 +151,14 @@ class _Editor:
         start, end = self._span(parsed.spot)
         before, after = self._text[:start], self._text[start:]
         if self._is_json and isinstance(parsed.value, Seq):
-            return f'{before}{{"defaults": {{{entry}}}, "steps": {self._text[start:end]}}}{self._text[end:]}'
+            steps, rest = self._text[start:end], self._text[end:]
+            return f'{before}{{"defaults": {{{entry}}}, "steps": {steps}}}{rest}'
         if self._is_json:
             return self._insert(plan, list(plan), "defaults", f"{{{entry}}}")
         if isinstance(parsed.value, Seq):
             at = self._starts[parsed.spot.line]
-            return f"{self._text[:at]}defaults:{newline}  {entry}{newline}steps:{newline}{self._text[at:]}"
+            lines = ["defaults:", f"  {entry}", "steps:", self._text[at:]]
+            return self._text[:at] + newline.join(lines)
         if "defaults" in plan:
             line = plan.key_spots["defaults"].line
             at = self._offset(line, len(self._origin.lines[line]))

@@ -270,7 +270,9 @@ HABITS = {
     "uses": "an action cannot be a job: use it in the workflow, or call its tool with `run`",
     "jobs": "a plan has `steps`; put those that may overlap under `parallel`",
     "on": "this looks like a workflow; a plan is a file of `steps` that a workflow's step runs",
-    "runs_on": "a plan runs where the action does; see the kubernetes runner and `shard` for more machines",
+    "runs_on": (
+        "a plan runs where the action does; see the kubernetes runner and `shard` for more machines"
+    ),
     "strategy": "write `for_each: {matrix: …}`, with `max_parallel` and `failure_mode` beside it",
     "matrix": "write `for_each: {matrix: …}`",
     "fail_fast": "write `failure_mode: fail_fast` or `failure_mode: continue_on_error`",

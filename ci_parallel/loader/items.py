@@ -103,7 +103,7 @@ def _matrix(given: dict[str, Json]) -> list[Json]:
     ]
     added = []
     for entry in given.get("include", []):
-        # As on GitHub: it extends each combination whose own values it leaves alone, else stands alone.
+        # As on GitHub: it extends each combination that it does not contradict, or stands alone.
         fixed = {name: value for name, value in entry.items() if name in axes}
         extended = [one for one in combinations if _fits(fixed, one)]
         for one in extended:

@@ -49,7 +49,10 @@ def shell_of(section: Map, place: Place) -> tuple[str, ...] | None:
     except ValueError:
         words = []
     if not any("{0}" in word for word in words[1:]):
-        mend = f"write {', '.join(_NAMED_SHELLS)}, or a command with {{0}} for the script, as in `perl {{0}}`"
+        mend = (
+            f"write {', '.join(_NAMED_SHELLS)}, or a command with {{0}} for the script, "
+            f"as in `perl {{0}}`"
+        )
         place.problems.add(section.spots["shell"], f"'{section['shell']}' is not a shell", mend)
         return None
     return tuple(words)

@@ -1,4 +1,4 @@
-"""The plan format as one JSON Schema, for editors. It is made from the tables that the loader uses."""
+"""The plan format as one JSON Schema, for editors. Made from the loader's own tables."""
 
 from collections.abc import Mapping
 

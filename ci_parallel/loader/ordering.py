@@ -36,7 +36,10 @@ def arrange(
     for position, section in enumerate(sections):
         if is_sound and section.get("async") and position not in awaited:
             message = f"nothing depends on the async step '{section['id']}'"
-            mend = f"add a later step with `action: join` and `depends_on: [{section['id']}]`, or drop `async`"
+            mend = (
+                f"add a later step with `action: join` and `depends_on: [{section['id']}]`, "
+                "or drop `async`"
+            )
             problems.add(section.key_spots["async"], message, mend)
     return Siblings(ids, order_of(links, sequential=sequential), {})
 

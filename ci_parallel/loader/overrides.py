@@ -26,7 +26,7 @@ class Override(NamedTuple):
 
 
 def parse_value(text: str, origin: str, problems: Problems) -> Parsed:
-    """One unquoted scalar, whatever it holds, unless it starts like a list, a mapping or a quote."""
+    """One unquoted scalar, unless it starts like a list, a mapping or a quote."""
     spot = Spot(Origin(origin))
     if text[:1] in ("[", "{", "'", '"') and not text.startswith("{{"):
         try:

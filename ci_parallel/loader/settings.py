@@ -38,7 +38,7 @@ class Options(NamedTuple):
 
 
 def parse_inputs(pairs: Iterable[str]) -> dict[str, Json]:
-    """`K=V`. V is the text as typed, unless that is JSON for a number, a flag, a list or an object."""
+    """`K=V`. V stays as typed, unless it is JSON for a number, a flag, a list or an object."""
     inputs = {}
     for pair in pairs:
         name, equals, text = pair.partition("=")
@@ -132,6 +132,7 @@ def layer_defaults(own: Map, profile: Map, options: Options, checker: Checker) -
             elif given is from_action and given[key] != merged[key]:
                 notices.append(
                     f"{given.spots[key]} ({given[key]}) is overridden by {merged.spots[key]} "
-                    f"({merged[key]}); the `set` input, as defaults.{key}={given[key]}, wins over a plan"
+                    f"({merged[key]}); the `set` input, as defaults.{key}={given[key]}, "
+                    "wins over a plan"
                 )
     return Layered(merged, layers, notices)

@@ -57,7 +57,8 @@ def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
             raise ValueError(f"line {row.line} repeats the header; remove it")
         if any(cell and not name for name, cell in zip(names, row.cells, strict=False)):
             raise ValueError(
-                f"line {row.line} has a value in a column with no name on line {reading.header.line}"
+                f"line {row.line} has a value in a column with no name on line "
+                f"{reading.header.line}"
             )
     return [
         {name: cell for name, cell in zip(names, row.cells, strict=False) if name}

@@ -55,7 +55,8 @@ class OutputFolder:
 
     def unusable(self, error: OSError) -> UsageError:
         return UsageError(
-            f"cannot write to the output folder {self.path}: {reason(error)}; choose another --output-dir"
+            f"cannot write to the output folder {self.path}: {reason(error)}; "
+            "choose another --output-dir"
         )
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The JSON Schemas of `results.json` and of a line of the turn log. Later versions may add fields."""
+"""The JSON Schemas of `results.json` and of a line of the turn log. Fields may be added."""
 
 from ci_parallel.core.results import GROUP_KINDS, Status, StopReason
 from ci_parallel.core.values import Json

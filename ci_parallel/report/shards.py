@@ -60,7 +60,7 @@ class Shards:
             shutil.copyfile(source, folder / name)
 
     def _take(self, shard: _Shard) -> None:
-        """Members end before their group does, so the log's order builds each tree from its leaves."""
+        """Members end before their group, so the log's order builds each tree from its leaves."""
         results: dict[str, Result] = {}
         for key, record in shard.ends.items():
             keys = record.get("members") or shard.planned.get(key, {}).get("keys", ())
@@ -81,7 +81,10 @@ class Shards:
         if altered := [
             key for key, record in shard.ends.items() if _is_altered(record, results[key])
         ]:
-            message = f"later steps get {listing(altered)} as {shard} stored them: with secrets masked, or cut to their ends"
+            message = (
+                f"later steps get {listing(altered)} as {shard} stored them: "
+                "with secrets masked, or cut to their ends"
+            )
             self.notices.append(Notice(message, is_warning=True))
 
     def _item(self, loop: str, position: int, shards: int) -> Json:
@@ -159,12 +162,14 @@ def _one_of_each(found: list[_Shard], notices: list[Notice]) -> list[_Shard]:
     for shard in sorted(found, key=lambda shard: shard.start["shard"]["attempt"]):
         if shard.start["shard"]["total"] != total:
             raise UsageError(
-                f"{shard} is one of {shard.start['shard']['total']}, but {found[0]} is one of {total}"
+                f"{shard} is one of {shard.start['shard']['total']}, "
+                f"but {found[0]} is one of {total}"
             )
         if earlier := latest.get(shard.number):
             if earlier.start["shard"]["attempt"] == shard.start["shard"]["attempt"]:
                 raise UsageError(
-                    f"shard {shard.number} is there twice: in {earlier.folder} and in {shard.folder}"
+                    f"shard {shard.number} is there twice: "
+                    f"in {earlier.folder} and in {shard.folder}"
                 )
             notices.append(Notice(f"{shard} replaces the earlier attempt in {earlier.folder}"))
         latest[shard.number] = shard
@@ -196,7 +201,8 @@ def _sharded_loops(shards: list[_Shard]) -> dict[str, int]:
                 if planned["items_digest"] != theirs["items_digest"]:
                     raise UsageError(
                         f"{shard} had another list of items for '{key}' than {other}: "
-                        f"{planned['total_items']:,} items against {theirs['total_items']:,}, or in another order"
+                        f"{planned['total_items']:,} items against "
+                        f"{theirs['total_items']:,}, or in another order"
                     )
     return {key: planned["total_items"] for key, (_, planned) in seen.items()}
 

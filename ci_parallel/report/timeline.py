@@ -1,4 +1,4 @@
-"""A run's turn log as a timeline: when each job waited and ran, in which lane, and what held up what."""
+"""A turn log as a timeline: when each job waited and ran, and what held up what."""
 
 import heapq
 from bisect import bisect_right
@@ -32,7 +32,7 @@ _KEPT = (
 
 
 def read_timeline(folder: Path) -> Record:
-    """Times are seconds from the start. What a killed run left open is `unfinished`. Raises UsageError."""
+    """Times count from the start, and a killed run's jobs are `unfinished`. Raises UsageError."""
     try:
         return _timeline_of(folder)
     except (KeyError, TypeError, ValueError, AttributeError):
@@ -123,7 +123,7 @@ def _assign_lanes(jobs: list[Record]) -> int:
 
 
 def _critical_path(jobs: list[Record]) -> list[Json]:
-    """Back from the last job, each time to the one whose end let it start: a dependency, or a slot."""
+    """Back from the last job, each time to the one whose end freed it or its slot."""
     by_end = sorted(jobs, key=lambda job: job["end"])
     ends = [job["end"] for job in by_end]
     path, position = [], len(by_end) - 1

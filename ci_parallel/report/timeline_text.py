@@ -21,7 +21,8 @@ def timeline_text(timeline: Record) -> str:
     for job in jobs:
         mark = "*" if job["key"] in critical else " "
         lines.append(
-            f"{mark} {job['key']:<{width}} |{_bar(job, seconds or 1)}| {job['status']:<10} {_about(job)}"
+            f"{mark} {job['key']:<{width}} |{_bar(job, seconds or 1)}| "
+            f"{job['status']:<10} {_about(job)}"
         )
     lines += ["", "· queued   █ running   * on the critical path"]
     if critical:

@@ -1,4 +1,4 @@
-"""What the two model APIs share: one POST, answered whole or as a stream, and priced by the token."""
+"""What the two model APIs share: one POST, answered whole or streamed, priced by the token."""
 
 from abc import abstractmethod
 from collections.abc import Mapping

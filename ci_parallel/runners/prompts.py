@@ -35,7 +35,7 @@ class PromptRunner(ABC):
 
     @abstractmethod
     async def ask(self, call: "PromptCall", reply: Reply) -> Answer:
-        """Raises StepError. Sets `reply.usage` as soon as it is known, since a failure costs too."""
+        """Raises StepError. Sets `reply.usage` as soon as it can: a failure costs too."""
 
 
 class PromptCall(Call):
@@ -109,7 +109,7 @@ class PromptCall(Call):
         return [*earlier, {**last, "content": f"{last['content']}\n\n{_demand(self.schema)}"}]
 
     def as_one_text(self, *, remembers: bool) -> str:
-        """For an agent that takes a single text. One that does not remember gets the history too."""
+        """For an agent that takes a single text. Unless it remembers, with the history."""
         *earlier, last = self.with_schema_spelt_out()
         parts = [self.system] if self.system and (self.spec.system or not remembers) else []
         if earlier and not remembers:

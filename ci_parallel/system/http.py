@@ -1,4 +1,4 @@
-"""The run's one HTTP client. The scheduler is its only limit, and the job's timeout its only clock."""
+"""The run's one HTTP client. Only the scheduler and the job's timeout limit it."""
 
 from __future__ import annotations
 

@@ -58,7 +58,8 @@ class FileText:
     def read(self) -> str:
         if self.size > MAX_TEXT_BYTES:
             raise TemplateError(
-                f"a text of {self.size // MIB} MiB is past the {MAX_TEXT_BYTES // MIB} MiB that can "
+                f"a text of {self.size // MIB} MiB is past the {MAX_TEXT_BYTES // MIB} "
+                "MiB that can "
                 "be read whole; pass on its `.file` instead"
             )
         return self.slice(0, self.size).decode(errors="replace")

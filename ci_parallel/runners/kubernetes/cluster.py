@@ -23,7 +23,7 @@ class Cluster:
         self.namespace = namespace
 
     async def create(self, resource: str, manifest: Json) -> Json:
-        """We choose the name, so a create that is repeated after a lost reply makes no second one."""
+        """We choose the name, so repeating this after a lost reply makes no second one."""
         response = await self._call("POST", resource, manifest, expecting=409)
         if response.status == 409 and resource == "jobs":
             return await self.get(f"jobs/{manifest['metadata']['name']}")

@@ -98,7 +98,10 @@ class _JobCall(Call):
             output.finish()
             collect(capture, self._log, reply)
         if wraps and not code and not output.saw_beginning:
-            message = "the node has dropped the start of the pod's log, so the output is not whole; print less"
+            message = (
+                "the node has dropped the start of the pod's log, "
+                "so the output is not whole; print less"
+            )
             raise StepError(Code.TOO_LARGE, message)
         judge(code, lambda: interpret(*output.files), reply, job, self._services.secrets)
 
@@ -218,7 +221,8 @@ class _PodLog:
     async def read_rest(self, pod: str) -> None:
         for tries_left in reversed(range(_LOG_TRIES)):
             try:
-                return await self._read(pod)
+                await self._read(pod)
+                break
             except StepError as error:
                 if not tries_left or error.failure.code is Code.AUTH:
                     raise StepError(

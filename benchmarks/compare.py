@@ -1,0 +1,234 @@
+"""The cases. Ours is always the whole installed command, with the turn log and results on."""
+
+import argparse
+import heapq
+import os
+import platform
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.measure import PEERS, Bench
+
+
+class Row(NamedTuple):
+    what: str
+    figure: str
+    ratio: float | None = None
+    # For the ratio, or where there is none, for `amount`.
+    most: float | None = None
+    amount: float = 0
+
+    def __str__(self) -> str:
+        ratio = "" if self.ratio is None else f"{self.ratio:.2f}"
+        verdict = (
+            ""
+            if self.most is None
+            else f"{self.most:g}: {'met' if (self.ratio or self.amount) <= self.most else 'MISSED'}"
+        )
+        return f"| {self.what} | {self.figure} | {ratio} | {verdict} |"
+
+
+def against(what: str, seconds: float, base: float, most: float | None = None) -> Row:
+    return Row(what, f"{seconds:.3g} s", seconds / base, most)
+
+
+def loop(count: int, limit: int, **job: Any) -> dict[str, Any]:
+    return {"id": "each", "for_each": {"range": count}, "max_parallel": limit, **job}
+
+
+def with_model(url: str, step: dict[str, Any]) -> dict[str, Any]:
+    return {"runners": {"ai": {"type": "openai", "url": url, "model": "m"}}, "steps": [step]}
+
+
+def seconds_between(start: str, end: str) -> float:
+    return (datetime.fromisoformat(end) - datetime.fromisoformat(start)).total_seconds()
+
+
+def commands(bench: Bench) -> Iterator[Row]:
+    racers = {
+        "`xargs -P8`": ["sh", "-c", "seq 2000 | xargs -P8 -I{} bash -c 'echo {}'"],
+        "ci-parallel": bench.ours("echo", [loop(2000, 8, run="echo {{ item }}")]),
+        "asyncio's subprocess API": [*PEERS, "subprocess", "2000", "8"],
+    }
+    if shutil.which("parallel"):
+        racers["GNU parallel"] = ["sh", "-c", "seq 2000 | PARALLEL_SHELL=bash parallel -j8 echo {}"]
+    samples = bench.race(*racers.values())
+    for name, sample in zip(racers, samples, strict=True):
+        yield against(
+            f"2,000 `echo N`, 8 at once: {name}",
+            sample.seconds,
+            samples[0].seconds,
+            1.25 if name == "ci-parallel" else None,
+        )
+
+
+def prompts(bench: Bench) -> Iterator[Row]:
+    plan = with_model(bench.url, loop(10_000, 32, prompt="Say {{ item }}"))
+    bare, ours = bench.race([*PEERS, "post", "10000", "32", bench.url], bench.ours("prompts", plan))
+    yield against("10,000 prompts, 32 at once: a bare aiohttp loop", bare.seconds, bare.seconds)
+    yield against("10,000 prompts: ci-parallel", ours.seconds, bare.seconds, 1.5)
+    yield against(
+        "10,000 prompts: the `openai` SDK (one round)",
+        bench.once([*PEERS, "sdk", "10000", "32", bench.url]).seconds,
+        bare.seconds,
+    )
+
+
+def requests(bench: Bench) -> Iterator[Row]:
+    plans = [
+        bench.ours(f"http{count}", [loop(count, 32, http=bench.url + "/{{ item }}")])
+        for count in (10_000, 100_000)
+    ]
+    bare, ours, tenfold = bench.race([*PEERS, "get", "10000", "32", bench.url], *plans)
+    yield against("10,000 GETs, 32 at once: a bare aiohttp loop", bare.seconds, bare.seconds)
+    yield against("10,000 GETs: ci-parallel", ours.seconds, bare.seconds, 1.5)
+    yield against("100,000 GETs, against our 10,000", tenfold.seconds, ours.seconds, 11)
+    yield Row(
+        "100,000 GETs: peak memory", f"{tenfold.megabytes:.0f} MB", None, 250, tenfold.megabytes
+    )
+
+
+def schedule(bench: Bench) -> Iterator[Row]:
+    waits = random.Random(1).choices(range(20, 401), k=300)
+    lanes = [0.0] * 16
+    for wait in waits:
+        heapq.heapreplace(lanes, lanes[0] + wait / 1000)
+
+    def span(results: Any) -> float:
+        jobs = results["steps"]["each"]["results"]
+        return seconds_between(jobs[0]["launched_at"], max(job["completed_at"] for job in jobs))
+
+    plan = [{**loop(0, 16, http=bench.url + "/wait/{{ item }}"), "for_each": waits}]
+    seconds = bench.median_of(bench.ours("schedule", plan), span)
+    yield against(
+        "300 requests of 20 to 400 ms, 16 at once, against the ideal", seconds, max(lanes), 1.03
+    )
+
+
+def start_up(bench: Bench) -> Iterator[Row]:
+    imports = [sys.executable, "-c", "import click, yaml, asyncio, jsonschema"]
+    base, ours = bench.race(imports, bench.ours("one", [{"run": "true"}]), factor=4)
+    yield against("Importing click, yaml, asyncio and jsonschema", base.seconds, base.seconds)
+    yield against("A one-step plan", ours.seconds, base.seconds, 1.4)
+
+
+def fail_fast(bench: Bench) -> Iterator[Row]:
+    def delay(results: Any) -> float:
+        group = results["steps"]["each"]
+        return 1000 * seconds_between(group["results"][31]["completed_at"], group["completed_at"])
+
+    plan = [loop(32, 32, run="sleep {{ 0.5 if item == 31 else 60 }}; exit 1")]
+    milliseconds = bench.median_of(bench.ours("fail", plan), delay, expected=1)
+    yield Row(
+        "First failure to all 31 sleeping siblings gone",
+        f"{milliseconds:.0f} ms",
+        None,
+        100,
+        milliseconds,
+    )
+
+
+def validate(bench: Bench) -> Iterator[Row]:
+    def chain(count: int) -> list[str]:
+        steps = [
+            {
+                "id": f"s{n}",
+                "run": f"echo {{{{ step.s{n - 1}.response | upper }}}}" if n else "echo",
+            }
+            for n in range(count)
+        ]
+        return bench.ours(f"chain{count}", steps, "validate")
+
+    small, large = bench.race(chain(200), chain(2000))
+    yield against("`validate` on 2,000 steps, against 200", large.seconds, small.seconds, 11)
+
+
+def rate_limit(bench: Bench) -> Iterator[Row]:
+    plan = with_model(bench.url + "/limited", loop(300, 32, prompt="Say {{ item }}"))
+    seconds = bench.once(bench.ours("limited", plan)).seconds
+    yield against(
+        "300 prompts where the 21st in a second gets 429, against 15 s (one round)",
+        seconds,
+        15,
+        1.3,
+    )
+
+
+def output(bench: Bench) -> Iterator[Row]:
+    scripts = {
+        "One job prints 500 MB": {"run": "yes | head -c 500000000"},
+        "One job prints a 50 MB line": {"run": "head -c 50000000 /dev/zero | tr '\\0' x"},
+        "500 jobs print 1 MB each": loop(500, 4, run="head -c 1000000 /dev/zero | tr '\\0' x"),
+    }
+    for what, step in scripts.items():
+        megabytes = bench.once(bench.ours("loud", [step])).megabytes
+        yield Row(f"{what}: peak memory (one round)", f"{megabytes:.0f} MB", None, 100, megabytes)
+
+
+def signal(bench: Bench) -> Iterator[Row]:
+    stubborn = "trap '' TERM; sleep 60"
+    plan = [{"run": f"trap '' TERM; kill $PPID; {stubborn}"}, {"if": "always()", "run": stubborn}]
+    seconds = bench.once(bench.ours("signal", plan), expected=143).seconds
+    yield Row(
+        "A whole run, stopped at once, whose job and clean-up ignore TERM (one round)",
+        f"{seconds:.2f} s",
+        None,
+        7,
+        seconds,
+    )
+
+
+CASES = {
+    case.__name__: case
+    for case in (
+        commands,
+        prompts,
+        requests,
+        schedule,
+        start_up,
+        fail_fast,
+        validate,
+        rate_limit,
+        output,
+        signal,
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    given = parser.parse_args()
+    if unknown := set(given.cases) - CASES.keys():
+        parser.error(f"there is no case {unknown.pop()}")
+    print(
+        f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, "
+        f"Python {platform.python_version()}\n"
+    )
+    print("| Work | Median | Ratio | Target |\n|---|--:|--:|---|")
+    server = [sys.executable, str(Path(__file__).with_name("server.py"))]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen(server, stdout=subprocess.PIPE) as process,
+    ):
+        try:
+            bench = Bench(
+                Path(folder), f"http://127.0.0.1:{int(process.stdout.readline())}", given.rounds
+            )
+            for name in given.cases or CASES:
+                for row in CASES[name](bench):
+                    print(row, flush=True)
+        finally:
+            process.terminate()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""Runs whole commands, taking turns, and keeps the median of each."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+COMMAND = str(Path(sys.executable).with_name("ci-parallel"))
+PEERS = [sys.executable, str(Path(__file__).with_name("peers.py"))]
+
+
+class Sample(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+class Bench(NamedTuple):
+    folder: Path
+    url: str
+    rounds: int
+
+    def ours(self, name: str, plan: Any, command: str = "run") -> list[str]:
+        (self.folder / f"{name}.json").write_text(json.dumps(plan))
+        return [COMMAND, command, f"{name}.json"]
+
+    def once(self, command: list[str], expected: int = 0) -> Sample:
+        # The same few variables for everybody, and none that names a proxy or a workflow's files.
+        env = {
+            name: os.environ[name]
+            for name in ("PATH", "HOME", "LD_LIBRARY_PATH")
+            if name in os.environ
+        }
+        # Clearing away the last run is no part of this one.
+        subprocess.run(["rm", "-rf", "ci-parallel-results"], cwd=self.folder, check=True)
+        with (self.folder / "printed").open("wb") as printed:
+            start = time.perf_counter()
+            process = subprocess.Popen(
+                command,
+                cwd=self.folder,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=printed,
+                stderr=printed,
+            )
+            _, status, usage = os.wait4(process.pid, 0)
+            seconds = time.perf_counter() - start
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode != expected:
+            sys.exit(
+                f"{command} exited with {process.returncode}:\n"
+                + (self.folder / "printed").read_text()[-2000:]
+            )
+        return Sample(seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
+
+    def race(self, *commands: list[str], factor: int = 1) -> list[Sample]:
+        rounds = [[self.once(command) for command in commands] for _ in range(self.rounds * factor)]
+        return [
+            Sample(*map(statistics.median, zip(*samples, strict=True)))
+            for samples in zip(*rounds, strict=True)
+        ]
+
+    def median_of(
+        self, command: list[str], figure: Callable[[Any], float], expected: int = 0
+    ) -> float:
+        """A figure that is read from the run's own results."""
+        figures = []
+        for _ in range(self.rounds):
+            self.once(command, expected)
+            figures.append(
+                figure(json.loads((self.folder / "ci-parallel-results/results.json").read_bytes()))
+            )
+        return statistics.median(figures)

@@ -1,0 +1,283 @@
+"""What a real cluster will not do on demand, played by a scripted API server."""
+
+import asyncio
+import base64
+import json
+import ssl
+
+import pytest
+import trustme
+from aiohttp import web
+
+from ci_parallel import UsageError, run_plan
+from ci_parallel.runners.kubernetes import credentials
+from ci_parallel.runners.kubernetes.diagnosis import standstill_of, trouble_of
+from tests.support.server import hang_up, in_turn, status
+
+
+def container(**state):
+    return {"containerStatuses": [{"name": "job", "image": "i", "state": state}]}
+
+
+PASSED = container(terminated={"exitCode": 0})
+EVICTED = {"phase": "Failed", "reason": "Evicted", "message": "low on memory"}
+
+
+class Api:
+    """Each Job's pod reaches the next of `fates` at once. No watch ever tells of it: all are dropped."""
+
+    def __init__(self, *fates, log="{tag}B\nhello\n"):
+        self.fates, self.log = list(fates), log
+        self.pods, self.created = {}, []
+
+    async def __call__(self, seen):
+        name = seen.path.rpartition("/")[2]
+        if seen.method == "POST":
+            self.created.append(template := seen.json["spec"]["template"])
+            metadata = {"name": seen.json["metadata"]["name"], **template["metadata"]}
+            self.pods[metadata["name"]] = {
+                "metadata": metadata,
+                "spec": {},
+                "status": self.fates.pop(0),
+            }
+            return {"metadata": {"uid": "1"}}
+        if seen.method == "DELETE":
+            return self.pods.pop(name, None) or status(404)
+        if name == "log":
+            return self.log.format(
+                tag=[*self.created[-1]["spec"]["containers"][0]["command"], "", "", ""][3]
+            )
+        if "watch" in seen.query:
+            response = web.StreamResponse()
+            await response.prepare(seen.request)
+            await response.write(b'{"type": "ERROR", "object": {"code": 410}}\n')
+            return response
+        return {"metadata": {"resourceVersion": "1"}, "items": list(self.pods.values())}
+
+
+def kubeconfig(url, user=None, **cluster):
+    return {
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u", "namespace": "team"}}],
+        "clusters": [{"name": "c", "cluster": {"server": url, **cluster}}],
+        "users": [{"name": "u", "user": user or {"token": "the-token"}}],
+    }
+
+
+def plan_for(run="true"):
+    return {
+        "runners": {"k": {"type": "kubernetes", "image": "i"}},
+        "steps": [{"runner": "k", "run": run}],
+    }
+
+
+def run_on(project, config, run="true"):
+    project.write(".kube/config", config)
+    return project.run(plan_for(run))
+
+
+@pytest.mark.parametrize(
+    ("fates", "outcome", "attempts"),
+    [
+        ([EVICTED, PASSED], "hello", 2),
+        ([EVICTED] * 4, "EVICTED", 4),
+        ([container(terminated={"exitCode": 137, "reason": "OOMKilled"})], "OOM_KILLED", 1),
+        ([container(terminated={"exitCode": 137})], "EXIT_CODE", 1),
+        ([container(waiting={"reason": "ImagePullBackOff"})], "IMAGE_PULL", 1),
+    ],
+)
+def test_what_becomes_of_a_pod_is_learned_although_the_watch_drops(
+    project, serve, fates, outcome, attempts
+):
+    api = Api(*fates)
+    result = run_on(project, kubeconfig(serve(api).url)).only
+    assert (
+        result["error"]["code"] if result["error"] else result["response"],
+        result["attempts"],
+        api.pods,
+    ) == (outcome, attempts, {})
+
+
+def test_arguments_still_run_in_an_image_without_a_shell(project, serve):
+    api = Api(
+        container(
+            terminated={"exitCode": 128, "reason": "StartError", "message": 'exec: "sh": not found'}
+        ),
+        PASSED,
+        log="hello",
+    )
+    assert run_on(project, kubeconfig(serve(api).url), ["/app", "$(X)"]).only["response"] == "hello"
+    assert api.created[1]["spec"]["containers"][0]["command"] == ["/app", "$$(X)"]
+
+
+def test_a_log_that_has_lost_its_start_is_no_pass(project, serve):
+    assert (
+        run_on(project, kubeconfig(serve(Api(PASSED, log="the end")).url)).only["error"]["code"]
+        == "TOO_LARGE"
+    )
+
+
+def test_a_create_whose_reply_is_lost_makes_no_second_job(project, serve):
+    api = Api(PASSED)
+
+    async def lose_the_reply(seen):
+        await api(seen)
+        return hang_up(seen)
+
+    creates = in_turn(lose_the_reply, status(409))
+    logs = in_turn(status(500), api)
+    server = serve(
+        lambda seen: (
+            creates if seen.method == "POST" else logs if seen.path.endswith("log") else api
+        )(seen)
+    )
+    assert (run_on(project, kubeconfig(server.url)).only["response"], len(api.created)) == (
+        "hello",
+        1,
+    )
+
+
+def test_a_watch_that_loses_its_rights_fails_the_job(project, serve):
+    api = Api(container(running={}))
+    server = serve(lambda seen: status(401) if api.pods and seen.method == "GET" else api(seen))
+    assert (run_on(project, kubeconfig(server.url)).only["error"]["code"], api.pods) == ("AUTH", {})
+
+
+@pytest.fixture
+def secure(serve, project):
+    """A server that knows its clients by their certificates, or else by a token."""
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.configure_trust(tls)
+    tls.verify_mode = ssl.CERT_OPTIONAL
+    api = Api(PASSED)
+
+    def handler(seen):
+        is_known = (
+            seen.request.transport.get_extra_info("peercert")
+            or seen.headers.get("authorization") == "Bearer the-token"
+        )
+        return api(seen) if is_known and "/namespaces/team/" in seen.path else status(401)
+
+    client = authority.issue_cert("me")
+    project.write(".kube/ca.crt", authority.cert_pem.bytes())
+    server = serve(handler, tls=tls)
+    server.certificate, server.key = (
+        client.cert_chain_pems[0].bytes(),
+        client.private_key_pem.bytes(),
+    )
+    return server
+
+
+@pytest.mark.parametrize("way", ["certificate", "plug-in token", "plug-in certificate"])
+def test_ways_to_prove_who_we_are(project, secure, way):
+    answers = {
+        "plug-in token": {"token": "the-token", "expirationTimestamp": "2999-01-01T00:00:00Z"},
+        "plug-in certificate": {
+            "clientCertificateData": secure.certificate.decode(),
+            "clientKeyData": secure.key.decode(),
+        },
+    }
+    project.write(
+        ".kube/plug-in",
+        '#!/bin/sh\necho "$KUBERNETES_EXEC_INFO" | grep -q ExecCredential && printf %s "$ANSWER"',
+    ).chmod(0o755)
+    user = {
+        "exec": {
+            "command": "./plug-in",
+            "env": [{"name": "ANSWER", "value": json.dumps({"status": answers.get(way)})}],
+        }
+    }
+    cluster = {"certificate-authority": "ca.crt"}
+    if way == "certificate":
+        user = {
+            "client-certificate-data": base64.b64encode(secure.certificate).decode(),
+            "client-key": str(project.write("key", secure.key)),
+        }
+        cluster = {"insecure-skip-tls-verify": True}
+    ran = run_on(project, kubeconfig(secure.url, user, **cluster))
+    assert (ran.only["response"], [path.name for path in (ran.folder / "logs").iterdir()]) == (
+        "hello",
+        ["step_1.log"],
+    )
+
+
+def test_from_inside_the_cluster(project, secure, monkeypatch):
+    project.write(".kube/token", "the-token\n")
+    project.write(".kube/namespace", "team")
+    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", project / ".kube")
+    monkeypatch.chdir(project.path)
+    for name in ("KUBECONFIG", "KUBERNETES_SERVICE_HOST"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in {
+        "HOME": project.path,
+        "KUBERNETES_SERVICE_PORT": secure.port,
+        "no_proxy": "*",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    path = project.write("plan.yml", plan_for())
+    with pytest.raises(UsageError, match="there is no kubeconfig"):
+        asyncio.run(run_plan(path))
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    assert asyncio.run(run_plan(path))["status"] == "completed"
+
+
+def test_credentials_that_cannot_work(project, serve):
+    url = serve(in_turn("<html>")).url
+    cases = {
+        "it is not a kubeconfig": "token: [",
+        "it has no 'current-context'": {"users": []},
+        "no such file": kubeconfig(url, **{"certificate-authority": "absent"}),
+        "false exited with code 1": kubeconfig(url, {"exec": {"command": "false"}}),
+        "is not a Kubernetes API server": kubeconfig(url),
+    }
+    for said, config in cases.items():
+        ran = run_on(project, config)
+        assert (ran.code > 0, said in ran.stderr) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("state", "code"),
+    [
+        (
+            container(
+                waiting={
+                    "reason": "CreateContainerConfigError",
+                    "message": 'secret "ours" not found',
+                }
+            ),
+            None,
+        ),
+        (
+            container(
+                waiting={
+                    "reason": "CreateContainerConfigError",
+                    "message": 'secret "theirs" not found',
+                }
+            ),
+            "START_FAILED",
+        ),
+        ({"phase": "Failed"}, "START_FAILED"),
+        ({**PASSED, "conditions": [{"type": "DisruptionTarget", "status": "True"}]}, "EVICTED"),
+    ],
+)
+def test_diagnosis(state, code):
+    trouble = trouble_of({"metadata": {}, "status": state}, "ours", is_gone=False)
+    assert (trouble and trouble.failure.code) == code
+
+
+def test_an_unscheduled_pod_waits_only_while_room_may_come():
+    pod = {
+        "status": {
+            "conditions": [
+                {"type": "PodScheduled", "status": "False", "message": "Insufficient cpu"}
+            ]
+        }
+    }
+    assert standstill_of(pod, [], others_run=False).failure.code == "UNSCHEDULABLE"
+    assert (
+        standstill_of(pod, [], others_run=True)
+        is standstill_of(pod, [{"reason": "TriggeredScaleUp"}], others_run=False)
+        is None
+    )
+    assert standstill_of({"status": {}}, [], others_run=False) is None
