@@ -107,6 +107,8 @@ class _Builder:
         nodes = 1 + len(event.value) // _CHARACTERS_PER_NODE
         self._count(nodes, 0, spot)
         value = event.value if event.style or event.tag else resolve_scalar(event.value)
+        if not event.style and re.match(r"[\w-]+:\xa0", event.value):
+            self._problems.add(spot, "a no-break space follows this ':'", "use an ordinary space")
         if not isinstance(value, str):
             spot = spot._replace(written=event.value)
         self._add(Parsed(value, spot, nodes), event.anchor)
@@ -220,8 +222,10 @@ def _explain(error: yaml.YAMLError, origin: Origin) -> tuple[Spot, str, str]:
             "YAML does not allow a tab here",
             "use spaces",
         )
-    if "\xa0" in indent:
-        return spot, "this line is indented with no-break spaces", "use ordinary spaces"
+    if "\xa0" in indent or ":\xa0" in "".join(origin.lines[max(0, number - 1) : number + 1]):
+        return spot, "there are no-break spaces here, or on the line above", "use ordinary spaces"
+    if line.lstrip().startswith("```"):
+        return spot, "this is a Markdown code fence", "remove it, and the one that closes it"
     if re.search(r"(^\s*|[:\-\[,]\s*)\$?\{\{", line) or ("flow" in context and "{{" in line):
         return spot, "YAML cannot read '{{' here without quotes", _QUOTE_IT
     if re.search(r"\b(if|condition):\s*!", line):

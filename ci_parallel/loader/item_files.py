@@ -38,11 +38,21 @@ def _json(text: str, first_line: int) -> Json:
     try:
         return parse_json(text)
     except json.JSONDecodeError as error:
-        hint = "; a file with one value on each line must end in .jsonl" * (
-            error.msg == "Extra data"
-        )
         where = f"line {first_line + error.lineno - 1}, column {error.colno}"
-        raise ValueError(f"{where} is not valid JSON ({error.msg}){hint}") from None
+        raise ValueError(f"{where} is not valid JSON: {_cause_of(error)}") from None
+
+
+def _cause_of(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].strip(), error.doc[error.pos :].strip()
+    causes = {
+        "it is empty; for no items, write []": not before and not after,
+        "remove the Markdown code fence": after.startswith("```"),
+        "JSON has no comments": after.startswith(("//", "/*", "#")),
+        "remove the last comma": re.match(r",\s*[\]}]", before[-1:] + after) or after[:1] == ",",
+        "a file with one value on each line must end in .jsonl": error.msg == "Extra data",
+        "a file that is one list must end in .json": before == "[" and not after,
+    }
+    return next((cause for cause, holds in causes.items() if holds), error.msg)
 
 
 def _yaml(text: str, name: str) -> Json:

@@ -44,7 +44,7 @@ def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
         separators, text = [declared[1]], text[declared.end() :]
     reading = _choose(text, separators)
     if reading is None:
-        return []
+        raise ValueError("it is empty; a table with no rows still has its header")
     names = _column_names(reading.header)
     if misfit := reading.misfit:
         raise ValueError(

@@ -169,9 +169,10 @@ def _spawn(
     if directory is None and sys.platform == "linux":
         # Much the cheaper of the two, but it cannot change directory.
         actions = [(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(streams)]
-        return os.posix_spawn(
-            program, list(argv), env, file_actions=actions, setsid=True, setsigdef=_RESET_SIGNALS
-        )
+        with suppress(NotImplementedError):  # builds for an old libc have no `setsid`
+            return os.posix_spawn(
+                program, list(argv), env, file_actions=actions, setsid=True, setsigdef=_RESET_SIGNALS
+            )
     stdin, stdout, stderr = streams
     process = subprocess.Popen(
         argv,

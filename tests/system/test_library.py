@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -76,10 +77,11 @@ def test_what_raises(project):
         run(project, "[{run: rm -r ci-parallel-results}]")
 
 
-@pytest.mark.parametrize("has_pidfd", [True, False])
-def test_32_at_once_leave_no_task_socket_or_file_open(project, serve, monkeypatch, has_pidfd):
-    if not has_pidfd:
+@pytest.mark.parametrize("is_full_build", [True, False])
+def test_32_at_once_leave_no_task_socket_or_file_open(project, serve, monkeypatch, is_full_build):
+    if not is_full_build:
         monkeypatch.delattr(os, "pidfd_open", raising=False)
+        monkeypatch.setattr(os, "posix_spawn", Mock(side_effect=NotImplementedError))
     jobs = [
         {"run": "echo {{ item }}; sleep 600 & echo $! >> pids"},
         {"http": serve(in_turn("ok")).url},
