@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ci_parallel.core.errors import StepError
+from ci_parallel.core.errors import StepError, UsageError
 from ci_parallel.core.plan import Loop, Members, Step, SubPlan, Work
 from ci_parallel.core.templates import render
 from ci_parallel.core.times import format_duration
@@ -13,8 +13,8 @@ from ci_parallel.wiring import Run
 def preview(run: Run) -> str:
     plan, settings = run.loaded.plan, run.loaded.settings
     try:
-        names = run.plan_names
-    except StepError:
+        names = run.plan_names()
+    except UsageError:  # a dry run need not have the real run's environment
         names = run.names
     lines = [
         (

@@ -1,33 +1,32 @@
 """One run, put together from the parts: load, check, execute, write down."""
 
 import asyncio
-import hashlib
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ci_parallel.core.errors import Code, Failure, StepError, UsageError
 from ci_parallel.core.events import Event, Listener, Notice, RunFinished, RunStarted
 from ci_parallel.core.files import FILES
-from ci_parallel.core.plan import Loop, RunnerSpec, Work
 from ci_parallel.core.results import Outcome, Status, Stop, StopReason
 from ci_parallel.core.templates import render
-from ci_parallel.core.values import Json, listing, plural, to_text
+from ci_parallel.core.values import Json, listing, plural
 from ci_parallel.engine.recording import Recording, Shard
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.github.context import github_context, is_withheld_from_jobs
 from ci_parallel.loader.items import items_from
 from ci_parallel.loader.load import Loaded, PlanText, load_plan
 from ci_parallel.loader.settings import Options
+from ci_parallel.preflight import check_runners, key_variables, shard_identity
 from ci_parallel.report.folder import CARRIED, RESULTS, TURN_LOG, OutputFolder
 from ci_parallel.report.records import Recorder
 from ci_parallel.report.results_file import write_results
 from ci_parallel.report.turn_log import TurnLog
-from ci_parallel.runners.dispatch import Dispatcher, Store, missing_key
+from ci_parallel.runners.dispatch import Dispatcher, Store
 from ci_parallel.runners.registry import KINDS
 from ci_parallel.runners.services import Services
 from ci_parallel.system.disk import reason
@@ -41,6 +40,9 @@ from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import Interruption
 from ci_parallel.system.workspace import Workspace
+
+if TYPE_CHECKING:
+    from ci_parallel.report.shards import Shards
 
 DEFAULT_OUTPUT_DIR = "ci-parallel-results"
 
@@ -98,6 +100,7 @@ class Run:
             "run": {"id": self.id},
             FILES: self._files,
         }
+        self._key_names = key_variables(self.loaded.plan)
         self._register_secrets()
 
     def close(self) -> None:
@@ -109,10 +112,11 @@ class Run:
         request, plan = self.request, self.loaded.plan
         services = self._services()
         dispatcher = Dispatcher(services, lambda: self._checkout.state)
-        self._check_runners(dispatcher)
+        check_runners(plan, dispatcher, self.plan_names())
         make_room_for(plan.max_jobs or 1)
-        identity, recording = self._identity(), self._recording()
-        turn_log = self._open_folder(dispatcher)
+        identity = self._identity()
+        shards = self._read_shards(identity)
+        turn_log = self._open_folder(dispatcher, shards)
         self.listeners.insert(0, turn_log)
 
         clock = asyncio.get_running_loop().time
@@ -125,7 +129,7 @@ class Run:
             emit=self._emit,
             epoch=time.time() - clock(),
             shard=request.shard,
-            recording=recording,
+            recording=Recording(shards.ends, shards.loops) if shards else None,
         )
         self.interruption.on_stop = lambda by, forced: scheduler.stop(
             Stop(StopReason.SIGNAL, by, forced)
@@ -157,10 +161,12 @@ class Run:
             (self.folder / CARRIED).unlink(missing_ok=True)
         return self._failed_by(self._write_fault, outcome)
 
-    @cached_property
     def plan_names(self) -> dict[str, Json]:
-        """The names as the plan's first step will see them. Raises StepError."""
-        env = render(dict(self.loaded.plan.env), self.names)
+        """The names as the plan's first step will see them. Raises UsageError."""
+        try:
+            env = render(dict(self.loaded.plan.env), self.names)
+        except StepError as error:
+            raise UsageError(f"the plan's env: {error}") from None
         self.secrets.add_from(env)
         return {**self.names, "env": {**self.request.environ, **env}}
 
@@ -169,15 +175,6 @@ class Run:
             listener(event)
 
     # Before anything runs
-
-    @cached_property
-    def _key_names(self) -> set[str]:
-        runners = [runner for plan in self.loaded.plan.with_sub_plans() for runner in plan.runners]
-        return {
-            name
-            for runner in runners
-            if isinstance(name := runner.settings.get("api_key_env"), str)
-        }
 
     def _register_secrets(self) -> None:
         declared = {name for plan in self.loaded.plan.with_sub_plans() for name in plan.secrets}
@@ -207,50 +204,6 @@ class Run:
             is_shard=request.shard is not None,
         )
 
-    def _check_runners(self, dispatcher: Dispatcher) -> None:
-        """A missing key must not come to light only after an hour of other work."""
-        plan = self.loaded.plan
-        steps = list(plan.walk())
-        used = {
-            id(step.body.runner): step.body.runner for step in steps if isinstance(step.body, Work)
-        }
-        declared_env = {name for inner in plan.with_sub_plans()[1:] for name in inner.env}
-        declared_env.update(
-            name for step in steps if not isinstance(step.body, Work) for name in step.env
-        )
-        try:
-            names = self.plan_names
-        except StepError as error:
-            raise UsageError(f"the plan's env: {error}") from None
-        faults = [
-            self._fault_of(spec, dispatcher, names, declared_env) for spec in used.values() if spec
-        ]
-        if any(faults):
-            raise UsageError("\n".join(dict.fromkeys(filter(None, faults))))
-
-    def _fault_of(
-        self,
-        spec: RunnerSpec,
-        dispatcher: Dispatcher,
-        names: dict[str, Json],
-        declared_env: set[str],
-    ) -> str | None:
-        if any(spec is own for own in self.loaded.plan.runners):
-            try:
-                dispatcher.set_up(spec, names)
-            except StepError as error:
-                return str(error)
-            return None
-        # A sub-plan's runner can be set up only once that has its inputs.
-        key = spec.settings.get("api_key_env")
-        if (
-            not isinstance(key, str)
-            or key in declared_env
-            or to_text(names["env"].get(key, "")).strip()
-        ):
-            return None
-        return f"the runner '{spec.name}': {missing_key(key)}"
-
     @cached_property
     def _checkout(self) -> Checkout:
         return inspect_checkout(self._files.root, self.request.environ)
@@ -258,51 +211,33 @@ class Run:
     def _identity(self) -> dict[str, Json]:
         """Also looks at the checkout, which must happen before any job can change it."""
         request = self.request
-        identity: dict[str, Json] = {"commit": self._checkout.commit}
+        identity = {"commit": self._checkout.commit}
         if request.shard and request.merge:
             raise UsageError(
                 "`shard` and `merge` belong to different steps; give this step one of them"
             )
         if request.shard or request.merge:
-            if not any(
-                isinstance(step.body, Loop) and step.body.sharded
-                for step in self.loaded.plan.walk()
-            ):
-                raise UsageError(
-                    "no loop of this plan has `shard: true`; add it to the loop to divide"
-                )
-            essence = to_text(_without_limits(self.loaded.document)).encode(errors="replace")
-            identity["plan_digest"] = hashlib.sha256(essence).hexdigest()
-        if request.shard:
-            attempt = [
-                request.environ.get(name, "") for name in ("GITHUB_RUN_ID", "GITHUB_RUN_ATTEMPT")
-            ]
-            identity["shard"] = {
-                **request.shard._asdict(),
-                "attempt": [int(part) if part.isdecimal() else 0 for part in attempt],
-            }
-        self._identity_record = identity
+            identity.update(shard_identity(self.loaded, request.shard, request.environ))
         return identity
 
-    def _recording(self) -> Recording | None:
+    def _read_shards(self, identity: dict[str, Json]) -> "Shards | None":
         if not self.request.merge:
             return None
         from ci_parallel.report.shards import read_shards
 
         folders = [self.request.workspace / folder for folder in self.request.merge]
-        shards = read_shards(folders, self._identity_record, self.folder)
+        shards = read_shards(folders, identity, self.folder)
         self._notices += shards.notices
-        self._shards = shards
-        return Recording(shards.ends, shards.loops)
+        return shards
 
-    def _open_folder(self, dispatcher: Dispatcher) -> TurnLog:
+    def _open_folder(self, dispatcher: Dispatcher, shards: "Shards | None") -> TurnLog:
         self.output = OutputFolder(self.folder)
         self._resources.callback(self.output.close)
         try:
             dispatcher.store = self._carry_over()
             self.output.clear()
-            if self.request.merge:
-                self._shards.copy_logs(self.folder)
+            if shards:
+                shards.copy_logs(self.folder)
             turn_log = TurnLog(self.folder, self.recorder)
         except OSError as error:
             raise self.output.unusable(error) from None
@@ -364,17 +299,3 @@ class Run:
         return outcome._replace(
             status=outcome.status if is_cancelled else Status.FAILED, error=failure
         )
-
-
-def _without_limits(document: Json) -> Json:
-    """Shards and their merge may well run under different limits."""
-    if isinstance(document, dict):
-        limits = ("max_parallel", "group_max_parallel", "failure_mode")
-        return {
-            key: _without_limits(value)
-            for key, value in sorted(document.items())
-            if key not in limits
-        }
-    return (
-        [_without_limits(value) for value in document] if isinstance(document, list) else document
-    )

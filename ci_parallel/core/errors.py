@@ -74,7 +74,3 @@ class TemplateError(StepError):
 
 class UsageError(Exception):
     """The plan or the options are wrong. Nothing has run."""
-
-
-class OutputError(Exception):
-    """What the run produced could not be written."""

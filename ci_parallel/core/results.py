@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from ci_parallel.core.errors import Failure
+from ci_parallel.core.schemas import OutputSchema, parse_output
 from ci_parallel.core.text import Text
 from ci_parallel.core.values import Json
 
@@ -99,7 +100,8 @@ class Reply:
     """What one attempt brought back. Its runner fills it in; after that it is only read."""
 
     response: Text | None = None
-    output: Json = None
+    # In a tuple, where the output is not simply the response parsed; see `output`.
+    given_output: tuple[Json] | None = None
     usage: Usage | None = None
     exit_code: int | None = None
     stderr: Text | None = None
@@ -116,6 +118,18 @@ class Reply:
     fingerprint: str | None = None
     # Where a reused answer was first given.
     reused_from: str | None = None
+
+    @property
+    def output(self) -> Json:
+        """Parsed anew each time: as objects, 100,000 replies take several times their text."""
+        if self.given_output:
+            return self.given_output[0]
+        return parse_output(self.response, None) if self.response else None
+
+    def check(self, schema: OutputSchema | None) -> None:
+        """Raises StepError if the response fails the schema."""
+        if schema:
+            self.given_output = (parse_output(self.response or "", schema),)
 
 
 class Item(NamedTuple):

@@ -101,12 +101,3 @@ def render(data: Any, names: Names) -> Json:
     if isinstance(data, list):
         return [render(value, names) for value in data]
     return data
-
-
-def is_fixed(data: Any) -> bool:
-    """Whether `render` needs no names."""
-    if isinstance(data, Template):
-        return not data.expressions
-    if isinstance(data, dict | list):
-        return all(map(is_fixed, data.values() if isinstance(data, dict) else data))
-    return True

@@ -30,16 +30,19 @@ def format_duration(seconds: float) -> str:
     return "".join(f"{count}{unit}" for count, unit in parts if count)
 
 
+def format_moment(moment: float | None) -> str | None:
+    return None if moment is None else _format_millisecond(int(moment * 1000 + 0.5))
+
+
+# Many events share a millisecond, and each is written more than once.
+@lru_cache(maxsize=4096)
+def _format_millisecond(milliseconds: int) -> str:
+    return f"{_format_second(milliseconds // 1000)}.{milliseconds % 1000:03d}Z"
+
+
 @lru_cache(maxsize=64)
 def _format_second(second: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
-
-
-def format_moment(moment: float | None) -> str | None:
-    if moment is None:
-        return None
-    second, millisecond = divmod(int(moment * 1000 + 0.5), 1000)
-    return f"{_format_second(second)}.{millisecond:03d}Z"
 
 
 def parse_moment(text: str | None) -> float | None:

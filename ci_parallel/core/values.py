@@ -10,6 +10,15 @@ from ci_parallel.core.bounds import MAX_DATA_NESTING
 
 Json: TypeAlias = Any
 
+try:
+    from orjson import loads as _quick_loads
+except ImportError:
+    _quick_loads = None  # type: ignore[assignment]
+
+# orjson would round an integer past 64 bits. On a long text, looking for one costs what it saves.
+_LONG_NUMBER = re.compile(r"[0-9]{19}")
+_SMALL = 4096
+
 _NUMBER = re.compile(r"-?\d{1,100}(\.\d+)?([eE][-+]?\d+)?")
 _WORDS = {"true": True, "false": False, "null": None}
 
@@ -44,6 +53,13 @@ _decoder = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 
 def parse_json(text: str) -> Json:
     """Parse only what can be written back as valid JSON. Raises ValueError."""
+    if _quick_loads is not None and len(text) < _SMALL and not _LONG_NUMBER.search(text):
+        try:
+            value = _quick_loads(text)
+            if text.count("[") + text.count("{") <= MAX_DATA_NESTING:
+                return value
+        except ValueError:  # the standard parser takes a little more, and explains better
+            pass
     try:
         value = _decoder.decode(text.removeprefix("\ufeff"))
         too_deep = text.count("[") + text.count("{") > MAX_DATA_NESTING and _is_too_deep(value)

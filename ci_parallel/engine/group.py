@@ -89,7 +89,7 @@ class Merger(Node):
         output = output_of(result)
         if self.kind == "steps" and output is None:
             response = response_of(result) or ""
-            return result._replace(reply=Reply(response, parse_output(response, schema)))
+            return result._replace(reply=Reply(response, (parse_output(response, schema),)))
         # A failed member's value is its error, which the plan has chosen to live with.
         failed = {one.step_id for one in result.members if one.status is Status.FAILED}
         schema.check(output, ignoring=failed if self.kind in ("parallel", "join") else ())

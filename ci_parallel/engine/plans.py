@@ -45,7 +45,7 @@ class PlanGroup(ListGroup):
             except StepError as error:
                 outputs[name] = None
                 self._output_failed(name, error, members)
-        return Reply(to_text(outputs), outputs)
+        return Reply(to_text(outputs), (outputs,))
 
     def _output_failed(self, name: str, error: StepError, members: Sequence[Result]) -> None:
         if self.is_partial or self.halt or self.tally.exceeded:

@@ -148,7 +148,8 @@ async def _send(client: HttpClient, what: str, request: Request) -> Response:
     waits = iter(_WAITS)
     while True:
         try:
-            response = await asyncio.wait_for(client.transport.fetch(request), _REQUEST_SECONDS)
+            async with asyncio.timeout(_REQUEST_SECONDS):
+                response = await client.transport.fetch(request)
         except TimeoutError:
             raise UploadError(f"{what} got no answer in {_REQUEST_SECONDS}s") from None
         if response.status < 300:

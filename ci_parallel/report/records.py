@@ -37,7 +37,7 @@ class Recorder:
             "key": result.key,
             "step_id": result.step_id,
             "kind": result.kind,
-            "status": result.status.value,
+            "status": result.status,
             "attempts": result.attempts,
             "launched_at": format_moment(result.launched_at),
             "completed_at": format_moment(result.completed_at),
@@ -118,7 +118,7 @@ class Recorder:
         record["response"] = (
             response if response is None or type(response) is str else self._text(record, response)
         )
-        record["output"] = reply and reply.output
+        record["output"] = reply.output if reply else None
         if kind == "run":
             stderr = reply.stderr if reply else None
             record["exit_code"] = reply and reply.exit_code

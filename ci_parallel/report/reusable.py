@@ -34,7 +34,7 @@ class Reusable:
 
     def take(self, fingerprint: str, key: str) -> Reply | None:
         answers = self._answers[fingerprint]
-        # Among equal jobs, each gets the answer that it had; and none takes a later job's.
+        # Among equal jobs, each gets the answer that it had.
         origin = next((origin for origin, (owner, _) in answers.items() if owner == key), None)
         record = json.loads(answers.pop(origin or next(iter(answers)))[1])
         if record["kind"] == "http" and "kept_headers" not in record:

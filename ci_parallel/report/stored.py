@@ -71,7 +71,9 @@ def reply_from(record: Record, response: Text | None) -> Reply:
     usage, exports = record.get("usage"), record.get("exports")
     return Reply(
         response=response,
-        output=record.get("output"),
+        given_output=None
+        if record.get("truncated") and record["kind"] != "prompt"
+        else (record.get("output"),),
         usage=Usage(*(usage.get(name) for name in Usage._fields)) if usage else None,
         exit_code=record.get("exit_code"),
         stderr=record.get("stderr"),

@@ -97,7 +97,7 @@ def _retrying(recorder: Recorder, record: Record, event: StepRetrying) -> None:
 
 def _ended(recorder: Recorder, record: Record, event: StepEnded) -> None:
     result, reply = event.result, event.result.reply
-    record["event"] = "step_" + result.status.value
+    record["event"] = "step_" + result.status
     record.update(recorder.fields(result))
     record["ready_at"] = format_moment(result.ready_at)
     record["concurrent_group"] = event.concurrent_group

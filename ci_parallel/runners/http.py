@@ -12,7 +12,6 @@ from ci_parallel.core.files import FILES
 from ci_parallel.core.jobs import Call, Job, Limit
 from ci_parallel.core.lookup import Names
 from ci_parallel.core.results import Reply, Result, Status
-from ci_parallel.core.schemas import parse_output
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RATE_SETTINGS, RunnerKind, Shape, mapping
 from ci_parallel.core.specs import HttpSpec, Poll
 from ci_parallel.core.templates import Template, render
@@ -107,8 +106,8 @@ class _HttpCall(Call):
     async def attempt(self, reply: Reply) -> None:
         response = await self._fetch(self._request, reply)
         if response.status not in self._spec.expected:
-            raise self._unexpected(response, reply)
-        reply.output = parse_output(reply.response or "", self._job.step.schema)
+            raise self._unexpected(response)
+        reply.check(self._job.step.schema)
 
     async def _fetch(self, request: Request, reply: Reply) -> Response:
         services, self._latest = self._runner.services, request
@@ -119,8 +118,7 @@ class _HttpCall(Call):
         reply.response = services.scratch.text_of(_as_utf8(response))
         return response
 
-    def _unexpected(self, response: Response, reply: Reply) -> StepError:
-        reply.output = parse_output(reply.response or "", None)
+    def _unexpected(self, response: Response) -> StepError:
         runner, request = self._runner, self._latest
         said = runner.services.secrets.excerpt(response.body[:8192].decode(errors="replace"), 200)
         message = f"{request.method} {request.url} answered {response.status}" + (
@@ -157,13 +155,13 @@ class _RemoteCall(_HttpCall):
             if spec.cancel and was_started:
                 await services.call_off(key, self._cancel())
             raise
-        reply.output = parse_output(reply.response or "", self._job.step.schema)
+        reply.check(self._job.step.schema)
 
     async def _submit(self, reply: Reply) -> None:
         response = await self._fetch(self._request, reply)
         is_accepted = self._spec.poll and 200 <= response.status < 300
         if response.status not in self._spec.expected and not is_accepted:
-            raise self._unexpected(response, reply)
+            raise self._unexpected(response)
         self._note(reply)
 
     async def _poll(self, poll: Poll, reply: Reply) -> None:
@@ -194,7 +192,7 @@ class _RemoteCall(_HttpCall):
             return bool(poll.until.evaluate(self._names))
         except TemplateError:
             if response.status >= 400 and not is_expected:
-                raise self._unexpected(response, reply) from None
+                raise self._unexpected(response) from None
             raise
 
     async def _cancel(self) -> None:
@@ -206,8 +204,7 @@ class _RemoteCall(_HttpCall):
             raise status_error(response, "the cancel was refused")
 
     def _note(self, reply: Reply) -> None:
-        output = parse_output(reply.response or "", None)
-        copy = Reply(reply.response, output, status_code=reply.status_code, headers=reply.headers)
+        copy = Reply(reply.response, status_code=reply.status_code, headers=reply.headers)
         result = Result(self._job.key, self._job.step.id, "http", Status.COMPLETED, 0, reply=copy)
         self._seen["reply"] = ResultView(result, self._job.scope.names[FILES])
         self._seen.setdefault("submitted", self._seen["reply"])

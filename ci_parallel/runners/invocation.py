@@ -6,7 +6,6 @@ from typing import NamedTuple
 from ci_parallel.core.errors import StepError, TemplateError
 from ci_parallel.core.jobs import Job
 from ci_parallel.core.results import Export, Reply
-from ci_parallel.core.schemas import parse_output
 from ci_parallel.core.scripts import BoundScript, Script, argument, quoted
 from ci_parallel.core.specs import RunSpec
 from ci_parallel.core.values import Json
@@ -72,7 +71,7 @@ def judge(
         reply.outputs, reply.export = handed_back()
         if reply.export:
             secrets.add_from(reply.export.env)
-        reply.output = parse_output(reply.response or "", None if code else job.step.schema)
+        reply.check(None if code else job.step.schema)
     except StepError as error:
         error.transient = True
         if not code:

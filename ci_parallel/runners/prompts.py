@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.jobs import Call, Job
 from ci_parallel.core.results import Conversation, Reply
-from ci_parallel.core.schemas import OutputSchema, parse_output
+from ci_parallel.core.schemas import OutputSchema
 from ci_parallel.core.specs import PromptSpec
 from ci_parallel.core.text import whole
 from ci_parallel.core.values import Json, to_text
@@ -84,15 +84,14 @@ class PromptCall(Call):
         text, handle = await self.runner.ask(self, reply)
         store = self.runner.services.scratch.text_of
         reply.response = store(text.encode(errors="replace"))
-        if self.schema is None:
-            reply.output = parse_output(text, None)
-        else:
+        if self.schema:
             try:
-                reply.output, is_verbatim = find_output(text, self.schema, self.schema_was_adapted)
+                output, is_verbatim = find_output(text, self.schema, self.schema_was_adapted)
             except StepError as mismatch:
                 raise self._ask_again(text, handle, mismatch) from None
+            reply.given_output = (output,)
             if not is_verbatim:
-                reply.response = store(to_text(reply.output).encode(errors="replace"))
+                reply.response = store(to_text(output).encode(errors="replace"))
         self.restore(reply, handle)
 
     def restore(self, reply: Reply, handle: str | None = None) -> None:

@@ -73,7 +73,9 @@ class Services(NamedTuple):
         task = asyncio.ensure_future(send)
 
         async def undo_once_known() -> None:
-            await undo(await asyncio.wait_for(task, _SUBMISSION_SECONDS))
+            async with asyncio.timeout(_SUBMISSION_SECONDS):
+                started = await task
+            await undo(started)
 
         try:
             return await asyncio.shield(task)

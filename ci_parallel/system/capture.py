@@ -26,6 +26,8 @@ class MaskWatcher:
 
     def feed(self, chunk: bytes, *, final: bool = False) -> bytes:
         data, self._held = self._held + chunk, b""
+        if not data:
+            return data
         last_line = data.rfind(b"\n") + 1
         if (
             not final
@@ -101,8 +103,10 @@ class Capture:
         out, err = self._streams
         if self._obeys_masks:
             # Both are watched before either is written: a mask on one covers the other.
-            stdout = out.watcher.feed(stdout, final=final)
-            stderr = err.watcher.feed(stderr, final=final)
+            stdout, stderr = (
+                out.watcher.feed(stdout, final=final),
+                err.watcher.feed(stderr, final=final),
+            )
         self._log.write(
             out.redactor.feed(stdout, final=final) + err.redactor.feed(stderr, final=final)
         )

@@ -1,4 +1,4 @@
-"""One child process, in a session of its own, with its output read as it comes.
+"""One child process, in a group of its own, with its output read as it comes.
 
 asyncio's own subprocess API costs a third more for each job, and waits for a background
 process that keeps the pipe open.
@@ -6,37 +6,29 @@ process that keeps the pipe open.
 
 import asyncio
 import os
-import signal
-import subprocess
-import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 
 from ci_parallel.system.capture import Capture
+from ci_parallel.system.readers import Readers
 
 _CHUNK = 64 * 1024
-# Python ignores these, and an ignored signal would stay ignored in the child.
-_RESET_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
 class Child:
     def __init__(
-        self,
-        program: str,
-        argv: Sequence[str],
-        env: Mapping[bytes, bytes],
-        directory: str | None,
-        stdin: int,
-        capture: Capture,
+        self, start: Callable[[int, int], int], capture: Capture, readers: Readers
     ) -> None:
-        """Raises OSError. `directory` is None for our own."""
+        """`start` takes the descriptors for stdout and stderr and gives the id. Raises OSError."""
         self._loop = asyncio.get_running_loop()
         self._capture = capture
+        self._readers = readers
         self._change: asyncio.Future[None] | None = None
         self.exit_code: int | None = None
         # It has exited, but something that it started has not.
         self.lingers = False
+        self.is_drained = False
         self._pipes: list[int] = []
         ends: list[int] = []
         try:
@@ -44,7 +36,7 @@ class Child:
                 ours, theirs = os.pipe()
                 self._pipes.append(ours)
                 ends.append(theirs)
-            self.pid = _spawn(program, argv, env, directory, [stdin, *ends])
+            self.pid = start(*ends)
         except BaseException:
             ends += self._pipes
             raise
@@ -53,12 +45,8 @@ class Child:
                 os.close(descriptor)
         for pipe in self._pipes:
             os.set_blocking(pipe, False)
-            self._loop.add_reader(pipe, self.read)
+            readers.add(pipe, self.read)
         self._watch_for_exit()
-
-    @property
-    def is_drained(self) -> bool:
-        return self._pipes[0] < 0 and self._pipes[1] < 0
 
     async def wait(self) -> int:
         while self.exit_code is None:
@@ -125,8 +113,9 @@ class Child:
     def _close_pipe(self, stream: int) -> None:
         pipe, self._pipes[stream] = self._pipes[stream], -1
         if pipe >= 0:
-            self._loop.remove_reader(pipe)
+            self._readers.remove(pipe)
             os.close(pipe)
+            self.is_drained = self._pipes == [-1, -1]
 
     def _watch_for_exit(self) -> None:
         try:
@@ -134,7 +123,7 @@ class Child:
         except (AttributeError, OSError):  # macOS, an old kernel, or a build without it
             threading.Thread(target=self._wait_in_thread, daemon=True).start()
         else:
-            self._loop.add_reader(pidfd, self._collect, pidfd)
+            self._readers.add(pidfd, lambda: self._collect(pidfd))
 
     def _wait_in_thread(self) -> None:
         code = _reap(self.pid)
@@ -142,7 +131,7 @@ class Child:
             self._loop.call_soon_threadsafe(self._exited, code)
 
     def _collect(self, pidfd: int) -> None:
-        self._loop.remove_reader(pidfd)
+        self._readers.remove(pidfd)
         os.close(pidfd)
         self._exited(_reap(self.pid))
 
@@ -157,32 +146,3 @@ def _reap(pid: int) -> int:
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     except ChildProcessError:  # somebody else took its status; unknown must not pass for success
         return 255
-
-
-def _spawn(
-    program: str,
-    argv: Sequence[str],
-    env: Mapping[bytes, bytes],
-    directory: str | None,
-    streams: list[int],
-) -> int:
-    if directory is None and sys.platform == "linux":
-        # Much the cheaper of the two, but it cannot change directory.
-        actions = [(os.POSIX_SPAWN_DUP2, source, target) for target, source in enumerate(streams)]
-        with suppress(NotImplementedError):  # builds for an old libc have no `setsid`
-            return os.posix_spawn(
-                program, list(argv), env, file_actions=actions, setsid=True, setsigdef=_RESET_SIGNALS
-            )
-    stdin, stdout, stderr = streams
-    process = subprocess.Popen(
-        argv,
-        executable=program,
-        env=env,
-        cwd=directory,
-        stdin=stdin,
-        stdout=stdout,
-        stderr=stderr,
-        start_new_session=True,
-    )
-    process.returncode = 0  # we reap it ourselves; this keeps Popen from trying to
-    return process.pid

@@ -7,7 +7,6 @@ import shutil
 import signal
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from io import FileIO
 from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, StepError
@@ -17,7 +16,9 @@ from ci_parallel.system.child import Child
 from ci_parallel.system.disk import reason
 from ci_parallel.system.grace import Grace
 from ci_parallel.system.guardian import Guardian
+from ci_parallel.system.readers import Readers
 from ci_parallel.system.scratch import Scratch
+from ci_parallel.system.spawning import spawn
 from ci_parallel.system.strays import Strays
 
 # After its shell has ended, how long a job waits for output still on its way, as from `>(tee)`.
@@ -54,7 +55,7 @@ class Processes:
     def start(self, command: Command, capture: Capture) -> Child:
         """Raises StepError, naming what is missing."""
         name, directory = command.argv[0], command.directory
-        in_place = directory == os.getcwd()
+        in_place = directory == _current_directory()
         if not in_place and not os.path.isdir(directory):
             raise StepError(Code.START_FAILED, f"the working directory {directory} does not exist")
         program = name if "/" in name else self.find(name, command.env)
@@ -63,9 +64,19 @@ class Processes:
         command.env[self._marker.encode()] = b"1"
         try:
             guardian = self._guardian or self._set_up()
-            with self._open_stdin(command.stdin) as stdin:
-                where = None if in_place else directory
-                child = Child(program, command.argv, command.env, where, stdin.fileno(), capture)
+            stdin = self._nothing if command.stdin is None else self._holding(command.stdin)
+            where = None if in_place else directory
+            try:
+                child = Child(
+                    lambda out, err: spawn(
+                        program, command.argv, command.env, where, (stdin, out, err)
+                    ),
+                    capture,
+                    self._readers,
+                )
+            finally:
+                if stdin != self._nothing:
+                    os.close(stdin)
         except (OSError, ValueError) as error:
             raise StepError(
                 Code.START_FAILED, f"cannot start {describe(name)}: {_why(error)}"
@@ -115,21 +126,23 @@ class Processes:
         groups = [self.end(child) for child in self._children.values()]
         await asyncio.gather(self._end_strays(), *groups, return_exceptions=True)
         self._guardian.close()
+        self._readers.close()
+        os.close(self._nothing)
         self._reap_orphans()
 
     def _set_up(self) -> Guardian:
         self._strays = Strays(self._marker, owns_process=self._owns_process)
         self._guardian = Guardian(self._scratch, self._marker)
+        self._readers = Readers()
+        self._nothing = os.open(os.devnull, os.O_RDONLY)
         self._sweep()
         return self._guardian
 
-    def _open_stdin(self, text: str | None) -> FileIO:
-        if text is None:
-            return open(os.devnull, "rb", buffering=0)
-        # A file, so that a child that never reads it cannot block us.
+    def _holding(self, text: str) -> int:
+        """A file, so that a child that never reads its stdin cannot block us."""
         path = self._scratch.write(text.encode(errors="replace"))
         try:
-            return open(path, "rb", buffering=0)
+            return os.open(path, os.O_RDONLY)
         finally:
             os.unlink(path)
 
@@ -176,6 +189,13 @@ class Processes:
             await self._grace.until(
                 lambda: send(signal.SIGKILL, remaining()), 0, at_least=_KILL_SECONDS
             )
+
+
+def _current_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:  # a job has removed it
+        return None
 
 
 def _why(error: OSError | ValueError) -> str:

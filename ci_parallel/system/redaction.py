@@ -101,7 +101,7 @@ class StreamRedactor:
 
     def feed(self, chunk: bytes, *, final: bool = False) -> bytes:
         needles = self._secrets.needles
-        if not needles:
+        if not needles or not (chunk or self._held):
             return chunk
         data, covered = self._held + chunk, self._covered
         spans = find_spans(data, needles, [(0, covered)] if covered else [])

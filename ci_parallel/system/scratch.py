@@ -92,6 +92,8 @@ class Spool:
     def finish(self) -> Text:
         """All that was written, less its final line break."""
         if self._file is None:
+            if not self._data:
+                return ""
             return self._scratch.text_of(self._data[: len(self._data) - _line_break(self._data)])
         with self._file as file:
             size = file.seek(-2, os.SEEK_END) + 2 - _line_break(file.read())

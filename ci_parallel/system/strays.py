@@ -11,7 +11,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 class _Entry(NamedTuple):
     parent: int
-    session: int
+    group: int
 
 
 class Strays:
@@ -29,11 +29,11 @@ class Strays:
         table = _process_table()
         found = {pid for pid in table if self._is_marked(pid)}
         if self.adopts:
-            sessions = {
-                os.getsid(0),
-                *(table[pid].session for pid in self._bystanders & set(table)),
+            groups = {
+                os.getpgid(0),
+                *(table[pid].group for pid in self._bystanders & set(table)),
             }
-            found.update(pid for pid in _descendants(table) if table[pid].session not in sessions)
+            found.update(pid for pid in _descendants(table) if table[pid].group not in groups)
         return sorted(found)
 
     def _is_marked(self, pid: int) -> bool:
@@ -60,9 +60,9 @@ def _process_table() -> dict[int, _Entry]:
                 suppress(OSError, ValueError),
                 open(f"/proc/{name}/stat", "rb", buffering=0) as stat,
             ):
-                state, parent, _, session = stat.read(1024).rpartition(b")")[2].split()[:4]
+                state, parent, group = stat.read(1024).rpartition(b")")[2].split()[:3]
                 if state != b"Z":
-                    table[int(name)] = _Entry(int(parent), int(session))
+                    table[int(name)] = _Entry(int(parent), int(group))
     return table
 
 

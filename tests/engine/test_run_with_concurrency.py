@@ -84,8 +84,13 @@ def test_a_task_that_sets_cancel_lets_no_other_start():
 
 def test_cancelling_the_call_cancels_its_tasks():
     tasks = Tasks((9, "a"))
+
+    async def main():
+        async with asyncio.timeout(1):
+            await run_with_concurrency(tasks.all)
+
     with pytest.raises(TimeoutError):
-        on_virtual_time(asyncio.wait_for(run_with_concurrency(tasks.all), 1))
+        on_virtual_time(main())
     assert tasks.cancelled == [0]
 
 

@@ -115,7 +115,7 @@ class Project:
         return process
 
     def finish(self, process, stdin=None, folder="ci-parallel-results"):
-        stdout, stderr = process.communicate(stdin, timeout=180)
+        stdout, stderr = process.communicate(stdin, timeout=100)
         return Ran(process.returncode, stdout or b"", stderr or b"", self.path / folder)
 
     def cli(self, *arguments, stdin=None, **options):

@@ -37,6 +37,7 @@ class Server:
     def __init__(self, handler, tls=None):
         self.handler = handler
         self.seen = []
+        self._transports = set()
         self.in_flight = self.peak = self.dropped = 0
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -49,7 +50,7 @@ class Server:
         return [seen.path for seen in self.seen]
 
     def close(self):
-        self._call(self._runner.cleanup())
+        self._call(self._stop())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -63,6 +64,12 @@ class Server:
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", 0, ssl_context=tls, backlog=1024).start()
         return self._runner.addresses[0][1]
+
+    async def _stop(self):
+        for transport in self._transports:
+            transport.abort()
+        await self._runner.cleanup()
+        await asyncio.sleep(0.01)  # a transport closes its socket on a later turn of the loop
 
     async def _handle(self, request):
         headers = {name.lower(): value for name, value in request.headers.items()}
@@ -78,6 +85,7 @@ class Server:
             request,
         )
         self.seen.append(seen)
+        self._transports.update(filter(None, [request.transport]))
         self.in_flight += 1
         self.peak = max(self.peak, self.in_flight)
         try:

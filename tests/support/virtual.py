@@ -16,7 +16,6 @@ from ci_parallel.core.events import StepEnded
 from ci_parallel.core.jobs import Call, Limit
 from ci_parallel.core.merging import output_of, response_of
 from ci_parallel.core.results import Stop, StopReason, Usage
-from ci_parallel.core.schemas import parse_output
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.loader.items import items_from
 from ci_parallel.loader.load import PlanText, load_plan
@@ -104,7 +103,7 @@ class _Scripted(Call):
             )
         if verb == "crash":
             raise ZeroDivisionError
-        reply.output = parse_output(reply.response, self._job.step.schema)
+        reply.check(self._job.step.schema)
 
 
 @dataclass

@@ -6,6 +6,7 @@ import gc
 import json
 import os
 import signal
+import socket
 import sys
 import tempfile
 from collections import Counter
@@ -81,7 +82,7 @@ def test_what_raises(project):
 def test_32_at_once_leave_no_task_socket_or_file_open(project, serve, monkeypatch, is_full_build):
     if not is_full_build:
         monkeypatch.delattr(os, "pidfd_open", raising=False)
-        monkeypatch.setattr(os, "posix_spawn", Mock(side_effect=NotImplementedError))
+        monkeypatch.setattr("ci_parallel.system.readers.select", object())  # no epoll
     jobs = [
         {"run": "echo {{ item }}; sleep 600 & echo $! >> pids"},
         {"http": serve(in_turn("ok")).url},
@@ -154,6 +155,17 @@ def test_a_full_temporary_folder_fails_the_job(project, monkeypatch):
         ),
     )
     assert "no space left" in run(project, "[{run: 'true'}]")["error"]["message"]
+
+
+def test_a_name_that_does_not_resolve(project, monkeypatch):
+    monkeypatch.setattr(
+        socket, "getaddrinfo", Mock(side_effect=socket.gaierror(-2, "Name or service not known"))
+    )
+    error = run(project, "[{http: 'http://absent.test', retries: 0}]")["error"]
+    assert (error["code"], "DNS lookup of absent.test failed" in error["message"]) == (
+        "CONNECTION",
+        True,
+    )
 
 
 ITEM = "$(touch injected) {{ x }}"

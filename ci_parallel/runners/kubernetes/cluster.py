@@ -54,9 +54,8 @@ class Cluster:
             asked = None
             try:
                 request = await self._request(method, resource, body)
-                response = await asyncio.wait_for(
-                    self._services.http.transport.fetch(request), _REQUEST_SECONDS
-                )
+                async with asyncio.timeout(_REQUEST_SECONDS):
+                    response = await self._services.http.transport.fetch(request)
                 if response.status < 300 or response.status == expecting:
                     return response
                 if response.status == 401 and not renewed:

@@ -94,7 +94,8 @@ class Credentials:
         capture = Capture(NoLog(services.logs, ""), services.scratch, services.secrets)
         child = services.processes.start(Command(argv, env, str(services.workspace)), capture)
         try:
-            code = await asyncio.wait_for(services.processes.wait(child), _PLUGIN_SECONDS)
+            async with asyncio.timeout(_PLUGIN_SECONDS):
+                code = await services.processes.wait(child)
         except TimeoutError:
             raise StepError(Code.AUTH, f"{argv[0]} gave no answer in {_PLUGIN_SECONDS}s") from None
         stdout, stderr = capture.texts()

@@ -47,7 +47,8 @@ class PodWatch:
     async def _follow(self, version: str) -> None:
         while not self.fault:
             with suppress(StepError, TimeoutError, ValueError, KeyError):
-                await asyncio.wait_for(self._watch(version), _WATCH_SECONDS + 15)
+                async with asyncio.timeout(_WATCH_SECONDS + 15):
+                    await self._watch(version)
             await asyncio.sleep(_PAUSE_SECONDS)
             try:
                 version = await self._list()
