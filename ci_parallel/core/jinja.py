@@ -3,6 +3,7 @@
 import math
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any
 
 from jinja2 import (
@@ -133,20 +134,23 @@ for _name in ("map", "select", "reject", "selectattr", "rejectattr"):
 def compile_expression(source: str) -> tuple[tuple[Path, ...], Callable[[Names], Json]]:
     """The names that the expression reads, and a function that evaluates it."""
     try:
-        tree = Parser(_environment, source, state="variable").parse_expression()
+        parser = Parser(_environment, source, state="variable")
+        tree = parser.parse_expression()
+        if not parser.stream.eos:
+            raise TemplateError("text follows the end of the expression")
         _check_filters(nodes.Output([tree]))
-        compiled = _environment.compile_expression(source, undefined_to_none=False)
     except TemplateSyntaxError as error:
         reason = str(error.message).replace("end of template", "end of the expression")
-        raise TemplateError(
-            reason.replace("chunk after expression", "text follows the end of the expression")
-        ) from None
-    except (RecursionError, SyntaxError, MemoryError, ValueError):
+        raise TemplateError(reason) from None
+    except (RecursionError, ValueError):
         raise TemplateError("the expression is too long or too deeply nested") from None
+
+    # Compiling costs more than all the rest of loading, and `validate` has no need of it.
+    compiled = cache(lambda: _environment.compile_expression(source, undefined_to_none=False))
 
     def evaluate(names: Names) -> Json:
         try:
-            return _to_json(compiled(names))
+            return _to_json(compiled()(names))
         except Exception as error:  # filters and operators can raise anything
             raise TemplateError(str(error) or type(error).__name__) from None
 

@@ -68,6 +68,7 @@ class _Endpoint(NamedTuple):
 class A2ARunner(PromptRunner):
     def __init__(self, config: Config, services: Services) -> None:
         super().__init__(config, services)
+        services.http.warm_up()
         self._url = config.text("url").strip().rstrip("/")
         self._origin = origin_of(self._url)
         self._credentials = config.headers(config.bearer)

@@ -41,6 +41,7 @@ _CHARSET = re.compile(r"charset=\"?([\w-]+)", re.IGNORECASE)
 
 class HttpRunner:
     def __init__(self, config: Config, services: Services) -> None:
+        services.http.warm_up()
         self.config = config
         self.services = services
         self.base = config.text("url").strip().rstrip("/")

@@ -77,6 +77,7 @@ class ModelRunner(PromptRunner):
         self, config: Config, services: Services, path: str, headers: Mapping[str, str]
     ) -> None:
         super().__init__(config, services)
+        services.http.warm_up()
         base, mark, query = config.text("url").strip().partition("?")
         self.origin = origin_of(base)
         base = base.rstrip("/").removesuffix(path)

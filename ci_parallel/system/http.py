@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
@@ -63,6 +64,10 @@ class HttpClient:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
         self._transport: Transport | None = None
+
+    def warm_up(self) -> None:
+        """Import it now, so that the time does not count against the first job's timeout."""
+        import_module("ci_parallel.system.transport")
 
     @property
     def transport(self) -> Transport:
