@@ -61,7 +61,7 @@ def parse_output(response: Text, schema: OutputSchema | None) -> Json:
     if schema is None:
         try:
             return parse_json(whole(response)) if _looks_structured(response) else None
-        except ValueError:
+        except (ValueError, StepError):
             return None
     try:
         output = parse_json(whole(response))

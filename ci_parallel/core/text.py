@@ -10,15 +10,13 @@ class StoredText(Protocol):
     """Bytes in a file that lives as long as the run."""
 
     @property
-    def path(self) -> str: ...
-
-    @property
     def size(self) -> int: ...
 
     def read(self) -> str:
         """All of it. Raises StepError past the stated limit."""
 
-    def slice(self, start: int, end: int) -> bytes: ...
+    def slice(self, start: int, end: int) -> bytes:
+        """Raises StepError if the file is gone."""
 
 
 Text: TypeAlias = str | StoredText

@@ -45,6 +45,7 @@ def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
     reading = _choose(text, separators)
     if reading is None:
         raise ValueError("it is empty; a table with no rows still has its header")
+    _check_titles(reading)
     names = _column_names(reading.header)
     if misfit := reading.misfit:
         raise ValueError(
@@ -89,9 +90,7 @@ def _choose(text: str, separators: list[str]) -> _Reading | None:
             raise ValueError(
                 f"its cells could be separated by {either}; add a first line such as sep=;"
             )
-        # A cell of a single column may hold any separator but the usual one.
-        if not best[0].titles or best[0].separator == separators[0] or len(best[0].rows) > 0:
-            return best[0]
+        return best[0]
     if faults and not readings:
         raise faults[0]
     plausible = [
@@ -102,6 +101,16 @@ def _choose(text: str, separators: list[str]) -> _Reading | None:
     if plausible:
         return max(plausible, key=lambda one: (_mostly_fits(one), -one.header.line))
     return _single_column(_split(text, separators[0]), separators[0])
+
+
+def _check_titles(reading: _Reading) -> None:
+    """Many lines that run straight into a wider one are more likely the rows of a single column."""
+    titles, header = reading.titles, reading.header
+    if len(titles) > 1 and titles[-1].line + 1 == header.line and len(titles[-1].cells) == 1:
+        raise ValueError(
+            f"line {header.line} could be a header under titles, or a row of one column; put an "
+            "empty line above it if it is the header, and quotes around it if it is a row"
+        )
 
 
 def _mostly_fits(reading: _Reading) -> bool:

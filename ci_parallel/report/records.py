@@ -3,8 +3,9 @@
 import hashlib
 
 from ci_parallel.core.bounds import MAX_INLINE_BYTES
+from ci_parallel.core.errors import StepError
 from ci_parallel.core.results import Result, Status
-from ci_parallel.core.text import Text, chunks_of
+from ci_parallel.core.text import StoredText, Text, chunks_of
 from ci_parallel.core.times import format_moment
 from ci_parallel.core.values import Json
 from ci_parallel.system.jsonio import dumps
@@ -90,8 +91,12 @@ class Recorder:
         """A text whole if it is short enough to be stored so, else its two ends."""
         if isinstance(text, str):
             return text
-        if text.size <= MAX_INLINE_BYTES:
-            return text.read()
+        try:
+            return text.read() if text.size <= MAX_INLINE_BYTES else self._ends_of(text)
+        except StepError as error:
+            return f"[{error}]"
+
+    def _ends_of(self, text: StoredText) -> str:
         kept, margin = KEPT_AT_EACH_END, self.secrets.longest
         head = self.secrets.redact_part(text.slice(0, kept + margin), 0, kept)
         ending = text.slice(max(0, text.size - kept - margin), text.size)
@@ -105,12 +110,17 @@ class Recorder:
         text = result.reply.response if result.reply else None
         if result.reply is None or text is None or isinstance(text, str):
             return None
-        if text.size <= MAX_INLINE_BYTES and "\ufffd" not in text.read():
-            return None
-        if not result.reply.log_file:
-            self.logs.write(result.key, chunks_of(text), self.secrets)
-        with open(text.path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.sha256()
+        try:
+            if text.size <= MAX_INLINE_BYTES and "\ufffd" not in text.read():
+                return None
+            for chunk in chunks_of(text):
+                digest.update(chunk)
+            if not result.reply.log_file:
+                self.logs.write(result.key, chunks_of(text), self.secrets)
+        except StepError:  # no log will match this, so the job will not be reused
+            return "lost"
+        return digest.hexdigest()
 
     def _add_reply(self, record: Record, result: Result) -> None:
         reply, kind = result.reply, result.kind

@@ -53,7 +53,9 @@ class _ShellCall(Call):
     async def attempt(self, reply: Reply) -> None:
         spare = self._runner.spare_files
         try:
-            files = spare.pop() if spare else CommandFiles(self._services.scratch)
+            files = (
+                spare.pop() if spare and spare[-1].exist else CommandFiles(self._services.scratch)
+            )
             command = self._command(files)
         except OSError as error:
             raise StepError(

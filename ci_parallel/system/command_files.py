@@ -75,6 +75,10 @@ class CommandFiles:
         # Nothing has been written to them, so another job can have them.
         self.is_clean = True
 
+    @property
+    def exist(self) -> bool:
+        return os.path.exists(self._paths[0])
+
     def collect(self) -> tuple[dict[str, str], Export | None]:
         texts = [self._read(path) for path in self._paths]
         if self.is_clean:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
-from ci_parallel.core.errors import TemplateError
+from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.text import Text
 
 # A longer text goes to disk, so that memory does not grow with what jobs print.
@@ -22,7 +22,8 @@ class Scratch:
 
     @property
     def directory(self) -> str:
-        if self._directory is None:
+        # A job that clears out /tmp takes ours with it.
+        if self._directory is None or not os.path.isdir(self._directory):
             self._directory = tempfile.mkdtemp(prefix="ci-parallel-")
         return self._directory
 
@@ -65,9 +66,13 @@ class FileText:
         return self.slice(0, self.size).decode(errors="replace")
 
     def slice(self, start: int, end: int) -> bytes:
-        with open(self.path, "rb") as file:
-            file.seek(start)
-            return file.read(end - start)
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(start)
+                return file.read(end - start)
+        except OSError:
+            message = "this output is lost: something removed the run's temporary folder"
+            raise StepError(Code.OUTPUT_ERROR, message) from None
 
 
 class Spool:

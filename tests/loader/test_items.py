@@ -67,6 +67,7 @@ def test_other_files(tmp_path, name, content, items):
         ("t.json", '{"items": []}', "not a list"),
         ("t.jsonl", "1\n\n{", "line 3"),
         ("t.csv", "\n", "it is empty"),
+        ("t.csv", "ask\nhello\nwell, hi\nyes, you\n", "line 3 could be a header"),
         ("t.json", "", "it is empty"),
         ("t.json", "```json\n[]\n```", "code fence"),
         ("t.json", "// note\n[]", "no comments"),

@@ -206,3 +206,14 @@ def test_a_limit_that_open_files_cannot_bear(project):
     refused = project.run(plan, "--max-parallel-ceiling", 512, prefix=limited("-n 256"))
     assert (refused.code, "open files, but the limit is 256" in refused.stderr) == (2, True)
     assert project.run(plan, "--max-parallel-ceiling", 512, prefix=limited("-S -n 256")).code == 0
+
+
+def test_a_job_that_clears_out_the_temporary_folder(project):
+    ran = project.run("""
+        - {id: long, for_each: [1, 2], run: seq 50000}
+        - {id: wipe, run: 'seq 50000; rm -rf "$TMPDIR"/ci-parallel-*'}
+        - {id: next, run: 'echo a=1 >> "$GITHUB_OUTPUT"'}
+        - {id: read, run: "echo {{ step.long.response }}"}
+    """)
+    assert (ran["next"]["outputs"], ran["read"]["error"]["code"]) == ({"a": "1"}, "OUTPUT_ERROR")
+    assert (ran.folder / "logs/wipe.log").read_text().endswith("50000\n")
