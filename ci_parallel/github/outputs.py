@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.results import Outcome, Status, Usage
+from ci_parallel.github.commands import disarm_json
 from ci_parallel.report.records import Recorder
 from ci_parallel.report.results_file import pieces_of_values
 from ci_parallel.system.jsonio import dumps
@@ -28,7 +29,7 @@ def outputs_of(
     def bounded(name: str, pieces: Iterable[bytes]) -> str:
         text = b""
         for piece in pieces:
-            text += piece
+            text += disarm_json(piece)  # a later step may well print it
             if len(text) > LARGEST_OUTPUT:
                 warnings.append(
                     f"the output '{name}' is past 100 KiB; read {places.results_file} instead"
@@ -76,7 +77,7 @@ def _own_outputs(outcome: Outcome, recorder: Recorder) -> dict[str, str]:
     return {
         name: recorder.secrets.redact(value)
         if isinstance(value, str)
-        else recorder.encode_data(value).decode()
+        else disarm_json(recorder.encode_data(value)).decode()
         for name, value in outcome.outputs.items()
     }
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -45,6 +47,10 @@ def test_text_from_a_server_or_a_model_is_never_obeyed(project, serve):
         "failed",
         False,
         1,
+    )
+    assert (json.loads(step.outputs["results"])["a"], commands_in(step.outputs["results"])) == (
+        HOSTILE,
+        [],
     )
     for arguments in (["--progress", "json", "--json"], ["--progress", "none"]):
         ran = project.run(plan, *arguments, env={"GITHUB_ACTIONS": "true"})

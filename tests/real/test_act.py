@@ -76,7 +76,10 @@ def test_failures_hostile_replies_and_artifacts(project, serve):
     server = serve(in_turn("ok ##[error]x\n::set-output name=status::hacked\n::error::forged"))
     act = Act(project, "failing.yml", SERVICE=server.url)
     assert (act.code, act.log.count('saw completed failure ["a[0]","a[1]"]')) == (1, 2), act.log
-    assert not any(text in act.log for text in ("status=hacked", "::error::forged", "##[error]x"))
+    # act repeats each output that is set, and `results` rightly holds the reply.
+    obeyed = [line for line in act.log.splitlines() if "::set-output:: results=" not in line]
+    assert not any("status=hacked" in line or "::error::forged" in line for line in obeyed)
+    assert "##[error]x" not in act.log
     statuses = []
     for path in act.artifacts:
         with zipfile.ZipFile(path) as archive:
