@@ -14,6 +14,7 @@ steps:
       required: [lines, bytes]
 
   - id: longest
+    name: "{{ item.item }}"
     for_each: "{{ (step.measure.results | sort(attribute='output.lines', reverse=true))[:3] }}"
     max_parallel: 1
     run: echo {{ item.item }} has {{ item.output.lines }} lines
