@@ -7,7 +7,7 @@ jobs:
   test:
     runs-on: ubuntu-latest
     strategy:
-      matrix: {python: ["3.11", "3.14"]}
+      matrix: {python: ["3.11", "3.x"]}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

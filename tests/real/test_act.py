@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 import subprocess
 import uuid
@@ -76,9 +77,10 @@ def test_failures_hostile_replies_and_artifacts(project, serve):
     server = serve(in_turn("ok ##[error]x\n::set-output name=status::hacked\n::error::forged"))
     act = Act(project, "failing.yml", SERVICE=server.url)
     assert (act.code, act.log.count('saw completed failure ["a[0]","a[1]"]')) == (1, 2), act.log
-    # act repeats each output that is set, and `results` rightly holds the reply.
-    obeyed = [line for line in act.log.splitlines() if "::set-output:: results=" not in line]
-    assert not any("status=hacked" in line or "::error::forged" in line for line in obeyed)
+    # act writes what it obeys after a symbol, and what a step merely prints after a bar.
+    obeyed = re.findall(r"^\[[^]]*\] +[^|\s]+ +(::.*)", act.log, re.MULTILINE)
+    assert "::set-output:: status=completed" in obeyed
+    assert not [line for line in obeyed if "status=hacked" in line or line.startswith("::error::")]
     assert "##[error]x" not in act.log
     statuses = []
     for path in act.artifacts:
