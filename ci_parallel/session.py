@@ -17,7 +17,7 @@ from ci_parallel.github.context import is_in_workflow
 from ci_parallel.report.console import Console
 from ci_parallel.report.outlet import Outlet
 from ci_parallel.report.wording import printable
-from ci_parallel.system.disk import write_patiently
+from ci_parallel.system.disk import write_all
 from ci_parallel.wiring import Request, Run
 
 EXIT_FAILED = 1
@@ -51,7 +51,7 @@ async def _conduct(
     afterwards: Callable[[Session], Awaitable[None]] | None,
 ) -> int:
     with closing(Run(request)) as run, run.interruption.on_signals():
-        outlet = Outlet(partial(write_patiently, sys.stderr.fileno()))
+        outlet = Outlet(partial(write_all, sys.stderr.fileno()))
         console = _console(run, outlet, progress)
         workflow = None
         if request.environ.keys() & {

@@ -58,8 +58,9 @@ def _file_items(workspace: Path, name: str) -> Sequence[Json]:
     try:
         return read_items(workspace / name, name)
     except (OSError, ValueError) as error:
-        why = reason(error) if isinstance(error, OSError) else error
-        raise StepError(Code.ITEMS_ERROR, f"cannot read items from {name}: {why}") from None
+        raise StepError(
+            Code.ITEMS_ERROR, f"cannot read items from {name}: {reason(error)}"
+        ) from None
 
 
 def _range(count: Json) -> range:

@@ -203,9 +203,8 @@ def _inline_prompt_file(section: Map, place: Place) -> bool:
         if not text.strip():
             raise ValueError("it is empty")
     except (OSError, ValueError) as error:
-        why = reason(error) if isinstance(error, OSError) else error
         mend = "give the path of a text file, relative to the plan or to the workspace"
-        place.problems.add(spot, f"cannot read the prompt file '{name}': {why}", mend)
+        place.problems.add(spot, f"cannot read the prompt file '{name}': {reason(error)}", mend)
         return False
     section["prompt"] = text
     origin = Origin(os.path.relpath(path, place.load.workspace), text)

@@ -176,9 +176,10 @@ class SubPlans:
         except UnreadableError:
             return None
         except (OSError, ValueError) as error:
-            why = reason(error) if isinstance(error, OSError) else error
             place.problems.add(
-                spot, f"cannot read the plan '{shown}': {why}", "give a path relative to this file"
+                spot,
+                f"cannot read the plan '{shown}': {reason(error)}",
+                "give a path relative to this file",
             )
             return None
         self.nodes += parsed.nodes

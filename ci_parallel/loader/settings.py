@@ -85,9 +85,8 @@ def _read_profile(
     except UnreadableError:
         return None, BUILT_IN
     except (OSError, ValueError) as error:
-        why = reason(error) if isinstance(error, OSError) else error
         mend = f"check the path in --profile, the action's `profile` or ${_PROFILE_VARIABLE}"
-        checker.problems.add(Spot(Origin(shown)), f"cannot read the profile: {why}", mend)
+        checker.problems.add(Spot(Origin(shown)), f"cannot read the profile: {reason(error)}", mend)
         return None, BUILT_IN
     return parsed.value, parsed.spot
 

@@ -3,7 +3,7 @@
 import hashlib
 
 from ci_parallel.core.bounds import MAX_INLINE_BYTES
-from ci_parallel.core.errors import StepError
+from ci_parallel.core.errors import Failure, StepError
 from ci_parallel.core.results import Result, Status
 from ci_parallel.core.text import StoredText, Text, chunks_of
 from ci_parallel.core.times import format_moment
@@ -26,6 +26,10 @@ def elided(head: str, left_out: int, tail: str) -> str:
     return f"{head}\n[… {left_out:,} bytes left out …]\n{tail}"
 
 
+def error_record(error: Failure | None) -> Record | None:
+    return {"code": error.code.value, "message": error.message} if error else None
+
+
 class Recorder:
     def __init__(self, secrets: Secrets, logs: Logs) -> None:
         self.secrets = secrets
@@ -42,7 +46,7 @@ class Recorder:
             "attempts": result.attempts,
             "launched_at": format_moment(result.launched_at),
             "completed_at": format_moment(result.completed_at),
-            "error": error and {"code": error.code.value, "message": error.message},
+            "error": error_record(error),
             "usage": usage and usage._asdict(),
         }
         if result.item:

@@ -15,14 +15,19 @@ from ci_parallel.core.results import (
     Status,
     Stop,
     StopReason,
-    Usage,
 )
 from ci_parallel.core.text import Text
 from ci_parallel.core.times import parse_moment
 from ci_parallel.core.values import Json, listing
 from ci_parallel.report.folder import TURN_LOG
 from ci_parallel.report.records import Record
-from ci_parallel.report.stored import END_EVENTS, read_turn_log, reply_from, whole_response
+from ci_parallel.report.stored import (
+    END_EVENTS,
+    read_turn_log,
+    reply_from,
+    usage_from,
+    whole_response,
+)
 from ci_parallel.system.logs import log_name
 
 # Where shards disagree about a step that each of them ran, the first of these stands.
@@ -230,7 +235,7 @@ def _result_from(record: Record, members: tuple[Result, ...], folder: Path) -> R
             and record["status"] == Status.COMPLETED
         ):
             reply.conversation = Conversation.after(record["request"], record["response"])
-    error, usage, status = record["error"], record["usage"], Status(record["status"])
+    error, status = record["error"], Status(record["status"])
     return Result(
         record["key"],
         record["step_id"],
@@ -244,7 +249,7 @@ def _result_from(record: Record, members: tuple[Result, ...], folder: Path) -> R
         Item(record["index"], record["item"]) if "index" in record else None,
         reply,
         members if record["kind"] in GROUP_KINDS else (),
-        usage and Usage(*(usage[name] for name in Usage._fields)),
+        usage_from(record),
         error and Failure(Code(error["code"]), error["message"]),
         record.get("own_fault", False),
         record.get("tolerated", False),

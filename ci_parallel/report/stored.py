@@ -67,14 +67,19 @@ def whole_response(record: Record, folder: Path) -> FileText | None:
     return None
 
 
+def usage_from(record: Record) -> Usage | None:
+    usage = record.get("usage")
+    return Usage(*(usage.get(name) for name in Usage._fields)) if usage else None
+
+
 def reply_from(record: Record, response: Text | None) -> Reply:
-    usage, exports = record.get("usage"), record.get("exports")
+    exports = record.get("exports")
     return Reply(
         response=response,
         given_output=None
         if record.get("truncated") and record["kind"] != "prompt"
         else (record.get("output"),),
-        usage=Usage(*(usage.get(name) for name in Usage._fields)) if usage else None,
+        usage=usage_from(record),
         exit_code=record.get("exit_code"),
         stderr=record.get("stderr"),
         outputs=record.get("outputs"),

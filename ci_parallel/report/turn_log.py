@@ -17,7 +17,7 @@ from ci_parallel.core.events import (
 )
 from ci_parallel.core.times import format_moment
 from ci_parallel.report.folder import TURN_LOG
-from ci_parallel.report.records import Record, Recorder, is_long
+from ci_parallel.report.records import Record, Recorder, error_record, is_long
 from ci_parallel.system.disk import write_all
 
 FORMAT_VERSION = 1
@@ -91,8 +91,9 @@ def _started(recorder: Recorder, record: Record, event: StepStarted) -> None:
 
 def _retrying(recorder: Recorder, record: Record, event: StepRetrying) -> None:
     record.update(event="step_retrying", key=event.key, step_id=event.step_id, kind=event.kind)
-    error = {"code": event.error.code.value, "message": event.error.message}
-    record.update(attempt=event.attempt, error=error, delay=round(event.delay, 3))
+    record.update(
+        attempt=event.attempt, error=error_record(event.error), delay=round(event.delay, 3)
+    )
 
 
 def _ended(recorder: Recorder, record: Record, event: StepEnded) -> None:
@@ -128,8 +129,9 @@ def _ended(recorder: Recorder, record: Record, event: StepEnded) -> None:
 
 def _finished(recorder: Recorder, record: Record, event: RunFinished) -> None:
     outcome = event.outcome
-    error = outcome.error and {"code": outcome.error.code.value, "message": outcome.error.message}
-    record.update(event="run_finished", status=outcome.status.value, error=error)
+    record.update(
+        event="run_finished", status=outcome.status.value, error=error_record(outcome.error)
+    )
     record.update(counts=outcome.counts, usage=outcome.usage._asdict())
 
 

@@ -64,6 +64,12 @@ def create(config: Config, services: Services) -> AnthropicRunner:
     return AnthropicRunner(config, services)
 
 
+def usage_of(counts: Json) -> Usage:
+    """Cached input is counted apart from the rest, and is input all the same."""
+    read = [known for name in _INPUT_COUNTS if (known := count(counts, name)) is not None]
+    return Usage(sum(read) if read else None, count(counts, "output_tokens"))
+
+
 class _Message:
     def __init__(self) -> None:
         self._pieces: list[str] = []
@@ -72,8 +78,7 @@ class _Message:
 
     @property
     def usage(self) -> Usage:
-        read = [known for name in _INPUT_COUNTS if (known := count(self._counts, name)) is not None]
-        return Usage(sum(read) if read else None, count(self._counts, "output_tokens"))
+        return usage_of(self._counts)
 
     def take_whole(self, body: Json) -> None:
         self._take_counts(body)

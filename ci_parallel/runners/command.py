@@ -10,6 +10,7 @@ from ci_parallel.core.scripts import argument
 from ci_parallel.core.shapes import ARGV, VARIABLE, RunnerKind, choice
 from ci_parallel.core.text import whole
 from ci_parallel.core.values import Json, parse_json, to_text
+from ci_parallel.runners import anthropic
 from ci_parallel.runners.local import Execution, directory, encoded, environment, exit_error
 from ci_parallel.runners.models import count
 from ci_parallel.runners.prompts import Answer, PromptCall, PromptRunner
@@ -33,7 +34,6 @@ _JSON_FLAGS = {
     "codex": "--json",
     "gemini": "--output-format json",
 }
-_CLAUDE_INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 _OWN_SESSION_FLAGS = frozenset(
     {"--no-session-persistence", "--resume", "-r", "--continue", "--session-id"}
 )
@@ -110,13 +110,9 @@ def _objects(text: str) -> list[Json]:
 
 def _claude(text: str) -> _Report:
     result = [one for one in _objects(text) if one.get("type", "result") == "result"][-1]
-    counts, cost = result.get("usage"), result.get("total_cost_usd")
-    read = [known for name in _CLAUDE_INPUT_COUNTS if (known := count(counts, name)) is not None]
-    usage = Usage(
-        sum(read) if read else None,
-        count(counts, "output_tokens"),
-        cost if isinstance(cost, int | float) else None,
-    )
+    usage = anthropic.usage_of(result.get("usage"))
+    if isinstance(cost := result.get("total_cost_usd"), int | float):
+        usage = usage._replace(cost_usd=cost)
     # A failed API call still says `subtype: success`.
     if result.get("is_error") or result.get("subtype", "success") != "success":
         error = to_text(result.get("result") or result.get("errors") or result.get("subtype"))

@@ -23,12 +23,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_all(descriptor: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(descriptor, data) :]
-
-
-def write_patiently(descriptor: int, data: bytes) -> None:
-    """For a stream that we inherited, which its other users may have made non-blocking."""
+    """Also for an inherited stream that its other users have made non-blocking."""
     while data:
         try:
             data = data[os.write(descriptor, data) :]
@@ -36,6 +31,9 @@ def write_patiently(descriptor: int, data: bytes) -> None:
             select.select([], [descriptor], [])
 
 
-def reason(error: OSError) -> str:
+def reason(error: Exception) -> str:
+    """Why it went wrong, in words that fit after a colon."""
+    if not isinstance(error, OSError):
+        return str(error)
     text = error.strerror or str(error)
     return text[:1].lower() + text[1:]

@@ -15,7 +15,8 @@ class Checkout(NamedTuple):
 
 
 def inspect_checkout(folder: Path, environ: Mapping[str, str]) -> Checkout:
-    if not any((parent / ".git").exists() for parent in (folder, *folder.parents)):
+    root = next((one for one in (folder, *folder.parents) if (one / ".git").exists()), None)
+    if root is None:
         # A checkout that was made without git still has a commit.
         commit = environ.get("GITHUB_SHA")
         return Checkout(commit, _digest(os.fsencode(folder), (commit or "").encode()))
@@ -26,13 +27,8 @@ def inspect_checkout(folder: Path, environ: Mapping[str, str]) -> Checkout:
     if head is None or changes is None:
         # We cannot tell what the code is, so it matches no other run.
         return Checkout(None, os.urandom(16).hex())
-    prefix = _relative_to_repository(folder)
+    prefix = folder.relative_to(root)
     return Checkout(head.decode().strip(), _digest(head, changes, os.fsencode(prefix)))
-
-
-def _relative_to_repository(folder: Path) -> Path:
-    root = next(parent for parent in (folder, *folder.parents) if (parent / ".git").exists())
-    return folder.relative_to(root)
 
 
 def _git(folder: Path, environ: Mapping[str, str], *arguments: str) -> bytes | None:

@@ -199,9 +199,7 @@ def _current_directory() -> str | None:
 
 
 def _why(error: OSError | ValueError) -> str:
-    if not isinstance(error, OSError):
-        return str(error)
-    if error.errno == errno.E2BIG:
+    if isinstance(error, OSError) and error.errno == errno.E2BIG:
         return "an argument or an env value is too large for the system; pass it through `stdin:`"
     return reason(error)
 

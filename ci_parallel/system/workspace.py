@@ -24,10 +24,8 @@ class Workspace:
     def read(self, path: str) -> str:
         try:
             return read_text_file(self._inside(path, "read"))
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise TemplateError(f"cannot read {describe(path)}: {reason(error)}") from None
-        except ValueError as error:
-            raise TemplateError(f"cannot read {describe(path)}: {error}") from None
 
     def target(self, path: str) -> str:
         target = self._inside(path, "save_to")
@@ -64,9 +62,8 @@ class Workspace:
             resolved = (self.root / path).resolve()
             resolved.exists()
         except (ValueError, OSError, RuntimeError) as error:
-            why = reason(error) if isinstance(error, OSError) else error
             raise TemplateError(
-                f"{purpose}: {describe(path)} is not a usable path: {why}"
+                f"{purpose}: {describe(path)} is not a usable path: {reason(error)}"
             ) from None
         if not resolved.is_relative_to(self._boundary):
             raise TemplateError(f"{purpose}: {describe(path)} is outside the workspace")
