@@ -39,6 +39,8 @@ class HttpSpec(NamedTuple):
     follow_redirects: bool = True
     poll: Poll | None = None
     cancel: Cancel | None = None
+    # The plan gave `expect_status`, so `expected` is not just the default.
+    has_expect_status: bool = False
 
 
 class PromptSpec(NamedTuple):

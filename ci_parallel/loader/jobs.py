@@ -122,7 +122,7 @@ def _http(section: Map, runner: Declared | None, place: Place) -> HttpSpec | Non
         expected = _statuses(request["expect_status"])
         # Following the redirect would hide the very status that is expected.
         follows = request.get("follow_redirects", not expected & {301, 302, 303, 307, 308})
-        spec = spec._replace(expected=expected, follow_redirects=follows)
+        spec = spec._replace(expected=expected, follow_redirects=follows, has_expect_status=True)
     return _with_follow_ups(spec, request, place)
 
 
