@@ -18,6 +18,8 @@ COMMAND = [sys.executable, "-m", "ci_parallel"]
 _KEPT = ("PATH", "LANG", "LD_LIBRARY_PATH", "COVERAGE_")
 _RESULTS, _TURN_LOG = Draft202012Validator(RESULTS_SCHEMA), Draft202012Validator(TURN_LOG_SCHEMA)
 _MOST_VALIDATED = 60
+# With a fixed date, the same files give the same commit, which the stored runs rely on.
+_DATE = "2026-01-01T00:00:00Z"
 
 
 def clean_environment():
@@ -143,7 +145,7 @@ class Project:
         subprocess.run(
             ["git", *identity, *arguments],
             cwd=self.path,
-            env=self.env,
+            env={**self.env, "GIT_AUTHOR_DATE": _DATE, "GIT_COMMITTER_DATE": _DATE},
             check=True,
             capture_output=True,
         )
