@@ -4,26 +4,32 @@ import asyncio
 import os
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ci_parallel.core.errors import UsageError
+from ci_parallel.core.text import to_utf8
 from ci_parallel.engine.recording import parse_shard
 from ci_parallel.github.artifacts import UploadError, upload
 from ci_parallel.github.commands import command
 from ci_parallel.github.context import relative_to_workspace
 from ci_parallel.github.inputs import ActionInputs
 from ci_parallel.github.ownership import hand_back
-from ci_parallel.report.folder import CARRIED, RESULTS, TIMELINE, TURN_LOG
-from ci_parallel.report.timeline import read_timeline
+from ci_parallel.report.folder import CARRIED, RESULTS, TIMELINE, TURN_LOG, supersede
 from ci_parallel.report.timeline_page import timeline_page
 from ci_parallel.session import Session, run_session
 from ci_parallel.system.command_files import format_pairs
 from ci_parallel.system.disk import reason, replacing
 from ci_parallel.system.logs import LOGS
+from ci_parallel.system.signals import Interruption
+from ci_parallel.system.threads import in_thread
 from ci_parallel.wiring import DEFAULT_OUTPUT_DIR, Request
 
 # File times are coarser than the clock.
 _CLOCK_SLACK_SECONDS = 0.05
+# After a signal, the page is given up if it would leave the upload less than this.
+_UPLOAD_SECONDS = 2.0
 
 
 def run_action(*, on_host: bool) -> int:
@@ -32,6 +38,8 @@ def run_action(*, on_host: bool) -> int:
     inputs = ActionInputs(dict(os.environ))
     checkout = Path(os.environ.get("GITHUB_WORKSPACE") or ".").resolve()
     workspace = _enter(checkout / inputs.text("working-directory"))
+    if inputs.text("output-dir"):
+        supersede(workspace / inputs.text("output-dir"), spare_shards=bool(inputs.text("merge")))
     shard = parse_shard(inputs.text("shard")) if inputs.text("shard") else None
     unique = inputs.unique_name(shard and shard.number)
     name, uploads, days = inputs.artifact_name(unique), inputs.uploads, inputs.retention_days
@@ -48,7 +56,7 @@ def run_action(*, on_host: bool) -> int:
     )
 
     async def publish(session: Session) -> None:
-        _write_page(session)
+        await _write_page(session)
         if uploads and on_host:
             _list_for_upload_step(session)
         elif uploads:
@@ -71,11 +79,23 @@ def _enter(folder: Path) -> Path:
     return Path.cwd()
 
 
-def _write_page(session: Session) -> None:
+async def _write_page(session: Session) -> None:
     """Redacted again, since a job may have registered a mask after the log got the value."""
     run = session.run
-    with suppress(OSError, UsageError), replacing(run.folder / TIMELINE) as file:
-        file.write(timeline_page(read_timeline(run.folder), run.secrets).encode(errors="replace"))
+    page = in_thread(partial(timeline_page, run.folder, run.secrets))
+    await _until_deadline(page, run.interruption, leaving=_UPLOAD_SECONDS)
+    if not page.cancelled():
+        with suppress(OSError, UsageError), replacing(run.folder / TIMELINE) as file:
+            file.write(to_utf8(page.result()))
+
+
+async def _until_deadline(
+    work: asyncio.Future[Any], interruption: Interruption, *, leaving: float = 0
+) -> None:
+    """Waits for the work, but cancels it when a signal leaves no more than `leaving` seconds."""
+    while not work.done() and (interruption.time_left is None or interruption.time_left > leaving):
+        await asyncio.wait([work], timeout=0.05)
+    work.cancel()
 
 
 def _list_for_upload_step(session: Session) -> None:
@@ -92,9 +112,7 @@ async def _upload(session: Session, name: str, days: int | None) -> None:
     task = asyncio.ensure_future(
         upload(name, run.folder, run.output.files(), days, run.request.environ)
     )
-    while not task.done() and run.interruption.time_left != 0:
-        await asyncio.wait([task], timeout=0.05)
-    task.cancel()
+    await _until_deadline(task, run.interruption)
     try:
         await task
     except (UploadError, asyncio.CancelledError) as error:

@@ -15,7 +15,7 @@ from ci_parallel.core.values import to_text
 from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.overrides import Assignment
 from ci_parallel.loader.settings import Options
-from ci_parallel.report.folder import RESULTS
+from ci_parallel.report.folder import RESULTS, supersede
 from ci_parallel.wiring import DEFAULT_OUTPUT_DIR, Request, Run
 
 
@@ -40,6 +40,7 @@ async def run_plan(
 
     Raises UsageError if nothing could run, and OSError if the results could not be written.
     """
+    supersede(Path(output_dir))
     short_forms = {"defaults.max_parallel": max_parallel, "defaults.failure_mode": failure_mode}
     settings = {
         **(overrides or {}),

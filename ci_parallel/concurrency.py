@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.jobs import Call, Job
 from ci_parallel.core.order import Link, order_of
@@ -38,7 +40,7 @@ async def run_with_concurrency(
     """Call each task, at most `max_concurrency` at a time, until one fails or `cancel` is set.
 
     A task has failed if it raises or `is_failed` holds for its value. The tasks in flight are then
-    cancelled and waited for, and the rest never start.
+    cancelled and waited for, and the rest never start. Raises ValueError past 1,000,000 tasks.
     """
     if type(max_concurrency) is not int or max_concurrency < 1:
         raise ValueError(
@@ -47,7 +49,9 @@ async def run_with_concurrency(
     if cancel and cancel.is_set():
         return ConcurrencyResult([], None, aborted=True)
 
-    runner = _Tasks(list(tasks), is_failed, cancel)
+    runner = _Tasks(list(islice(tasks, MAX_ITEMS + 1)), is_failed, cancel)
+    if len(runner.tasks) > MAX_ITEMS:
+        raise ValueError(f"there are more than {MAX_ITEMS:,} tasks; run them in several calls")
     each = Step("task", Work("task", None))
     loop = Step("tasks", Loop(Source("range", None), "index", each), max_parallel=max_concurrency)
     scheduler = Scheduler(

@@ -1,6 +1,7 @@
 """One run, put together from the parts: load, check, execute, write down."""
 
 import asyncio
+import errno
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -10,41 +11,50 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ci_parallel.core.errors import Code, Failure, StepError, UsageError
-from ci_parallel.core.events import Event, Listener, Notice, RunFinished, RunStarted
+from ci_parallel.core.events import Event, Listener, Notice, RunFinished, RunStarted, StepEnded
 from ci_parallel.core.files import FILES
 from ci_parallel.core.results import Outcome, Status, Stop, StopReason
 from ci_parallel.core.templates import render
-from ci_parallel.core.values import Json, listing, plural
+from ci_parallel.core.values import Json, plural
 from ci_parallel.engine.recording import Recording, Shard
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.github.context import github_context, is_withheld_from_jobs
 from ci_parallel.loader.items import items_from
 from ci_parallel.loader.load import Loaded, PlanText, load_plan
 from ci_parallel.loader.settings import Options
-from ci_parallel.preflight import check_runners, key_variables, shard_identity
+from ci_parallel.preflight import check_runners, key_variables, secrets_of, shard_identity
 from ci_parallel.report.folder import CARRIED, RESULTS, TURN_LOG, OutputFolder
 from ci_parallel.report.records import Recorder
 from ci_parallel.report.results_file import write_results
 from ci_parallel.report.turn_log import TurnLog
-from ci_parallel.runners.dispatch import Dispatcher, Store
+from ci_parallel.runners.answer_pool import AnswerPool
+from ci_parallel.runners.background import BackgroundOutput
+from ci_parallel.runners.dispatch import Dispatcher
 from ci_parallel.runners.registry import KINDS
+from ci_parallel.runners.reuse import ReusingRunner
 from ci_parallel.runners.services import Services
 from ci_parallel.system.disk import reason
 from ci_parallel.system.git import Checkout, inspect_checkout
 from ci_parallel.system.grace import Grace
 from ci_parallel.system.http import HttpClient
-from ci_parallel.system.logs import Logs
+from ci_parallel.system.logs import LOGS, Logs
 from ci_parallel.system.open_files import make_room_for
 from ci_parallel.system.processes import Processes
-from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import Interruption
+from ci_parallel.system.threads import in_thread
 from ci_parallel.system.workspace import Workspace
 
 if TYPE_CHECKING:
+    from ci_parallel.report.reusable import Reusable
     from ci_parallel.report.shards import Shards
 
 DEFAULT_OUTPUT_DIR = "ci-parallel-results"
+
+_DIRECTORY_CHECK_SECONDS = 1.0
+# What writing the results costs on a slow machine: for each step, and for each byte of answers.
+_SECONDS_PER_STEP = 30e-6
+_SECONDS_PER_BYTE = 10e-9
 
 
 class Request(NamedTuple):
@@ -81,8 +91,6 @@ class Run:
         self.line_readers: list[Callable[[bytes], None]] = []
         # May still fail a run whose jobs all passed, before anything says that it completed.
         self.last_check: Callable[[Outcome], Failure | None] | None = None
-        self.secrets = Secrets()
-        self.recorder = Recorder(self.secrets, Logs(self.folder, self._on_write_fault))
         self.grace = Grace()
         self.interruption = Interruption(self.grace)
         self.sources = partial(items_from, request.workspace)
@@ -93,6 +101,8 @@ class Run:
         self._resources.callback(self._scratch.close)
         self._scheduler: Scheduler | None = None
         self._write_fault: Failure | None = None
+        self._reusable: Reusable | None = None
+        self._steps_ended = 0
         self.names = {
             "inputs": self.loaded.inputs,
             "env": dict(request.environ),
@@ -100,8 +110,9 @@ class Run:
             "run": {"id": self.id},
             FILES: self._files,
         }
-        self._key_names = key_variables(self.loaded.plan)
-        self._register_secrets()
+        self._key_names = key_variables(self.loaded.plan, self._names_with_env())
+        self.secrets = secrets_of(self.loaded, self._key_names, request.environ)
+        self.recorder = Recorder(self.secrets, Logs(self.folder, self._on_write_fault))
 
     def close(self) -> None:
         self.interruption.close()
@@ -111,26 +122,31 @@ class Run:
         """Raises UsageError, but only before anything has run."""
         request, plan = self.request, self.loaded.plan
         services = self._services()
-        dispatcher = Dispatcher(services, lambda: self._checkout.state)
+        dispatcher = Dispatcher(services)
         check_runners(plan, dispatcher, self.plan_names())
         make_room_for(plan.max_jobs or 1)
         identity = self._identity()
         shards = self._read_shards(identity)
-        turn_log = self._open_folder(dispatcher, shards)
-        self.listeners.insert(0, turn_log)
+        turn_log, pool = self._open_folder(shards)
+        runner = ReusingRunner(dispatcher, self._checkout, pool)
+        self.listeners[:] = [turn_log, *self.listeners, self._after_event]
+        if pool:
+            self.listeners.append(runner.on_event)
 
         clock = asyncio.get_running_loop().time
         scheduler = self._scheduler = Scheduler(
             plan,
             names=self.names,
-            runner=dispatcher,
+            runner=runner,
             files=self._files,
-            sources=self.sources,
+            sources=self._items_from,
             emit=self._emit,
+            on_variables=self.secrets.add_from,
             epoch=time.time() - clock(),
             shard=request.shard,
-            recording=Recording(shards.ends, shards.loops) if shards else None,
+            recording=Recording(shards.ends, shards.loops, shards.failure) if shards else None,
         )
+        self.interruption.writing_time = self.writing_time
         self.interruption.on_stop = lambda by, forced: scheduler.stop(
             Stop(StopReason.SIGNAL, by, forced)
         )
@@ -140,26 +156,38 @@ class Run:
         self._emit(RunStarted(scheduler.now(), self.id, name, self.loaded.settings, identity))
         for notice in self._notices:
             self._emit(notice)
+        watching = asyncio.ensure_future(self._watch_folder(turn_log))
         try:
             outcome = await scheduler.run()
         finally:
+            watching.cancel()
             turn_log.flush()
+            stopped = services.background.still_running()
             await asyncio.gather(services.processes.close(), services.closing.aclose())
             await services.http.close()
 
-        if repeated := dispatcher.repeated:
-            self._emit(
-                Notice(
-                    f"`reuse: true` would have saved {plural(len(repeated), 'job')}: "
-                    f"{listing(repeated)}"
-                )
-            )
+        self._check_folder(turn_log)
+        if shards and shards.failure and all(fault.tolerated for fault in outcome.faults):
+            outcome = self._failed_by(shards.failure, outcome)
+        has_failed = outcome.status is not Status.COMPLETED
+        for notice in (
+            *services.background.notices(stopped, run_failed=has_failed),
+            *runner.notices(),
+        ):
+            self._emit(notice)
         outcome = self._write_down(outcome)
         self._emit(RunFinished(scheduler.now(), outcome))
         turn_log.flush()
-        if outcome.status is Status.COMPLETED and not self._write_fault:
-            (self.folder / CARRIED).unlink(missing_ok=True)
+        if turn_log.is_removed:
+            self._restore_folder(turn_log)
+        if self._reusable and outcome.status is Status.COMPLETED and not self._write_fault:
+            with suppress(OSError):  # the file as it is has all the answers
+                self._reusable.prune(self.folder, turn_log.logged_again)
         return self._failed_by(self._write_fault, outcome)
+
+    def writing_time(self) -> float:
+        """About how many seconds it takes to write all the results so far once."""
+        return self._steps_ended * _SECONDS_PER_STEP + self._scratch.kept_bytes * _SECONDS_PER_BYTE
 
     def plan_names(self) -> dict[str, Json]:
         """The names as the plan's first step will see them. Raises UsageError."""
@@ -174,13 +202,55 @@ class Run:
         for listener in self.listeners:
             listener(event)
 
+    def _after_event(self, event: Event) -> None:
+        if type(event) is StepEnded:
+            self._steps_ended += 1
+            if event.result.reply:
+                self._scratch.keep_reply(event.result.reply)
+
+    def _items_from(
+        self, kind: str, argument: Json
+    ) -> Sequence[Json] | asyncio.Future[Sequence[Json]]:
+        read = partial(self.sources, kind, argument)
+        return read() if kind in ("list", "range") else in_thread(read)
+
+    async def _watch_folder(self, turn_log: TurnLog) -> None:
+        while True:
+            await asyncio.sleep(_DIRECTORY_CHECK_SECONDS)
+            self._check_folder(turn_log)
+
+    def _check_folder(self, turn_log: TurnLog) -> None:
+        """A job may remove the output directory, as `git clean -x` does, and make it again."""
+        if not turn_log.is_removed:
+            return
+        if not self.folder.is_dir():
+            self._on_write_fault(TURN_LOG, OSError(errno.ENOENT, "a job removed the directory"))
+        elif self._restore_folder(turn_log):
+            message = (
+                f"a job removed {self.folder / TURN_LOG}. It has been written again, but the logs "
+                "of earlier jobs may be lost; choose an --output-dir that no job cleans"
+            )
+            self._emit(Notice(message, is_warning=True))
+
+    def _restore_folder(self, turn_log: TurnLog) -> bool:
+        """Puts the answers back, so that resume finds them. Says whether that worked."""
+        try:
+            (self.folder / LOGS).mkdir(parents=True, exist_ok=True)
+            turn_log.restore()
+            if self._reusable:
+                self._reusable.carry_into(self.folder)
+        except OSError as error:
+            self._on_write_fault(TURN_LOG, error)
+            return False
+        return True
+
     # Before anything runs
 
-    def _register_secrets(self) -> None:
-        declared = {name for plan in self.loaded.plan.with_sub_plans() for name in plan.secrets}
-        self.secrets.names = declared | self._key_names
-        self.secrets.add_from(self.request.environ)
-        self.secrets.add_from(self.loaded.inputs)
+    def _names_with_env(self) -> dict[str, Json]:
+        with suppress(StepError):
+            env = render(dict(self.loaded.plan.env), self.names)
+            return {**self.names, "env": {**self.request.environ, **env}}
+        return self.names
 
     def _services(self) -> Services:
         request = self.request
@@ -201,6 +271,7 @@ class Run:
             self.grace,
             self._emit,
             AsyncExitStack(),
+            BackgroundOutput(),
             is_shard=request.shard is not None,
         )
 
@@ -211,7 +282,7 @@ class Run:
     def _identity(self) -> dict[str, Json]:
         """Also looks at the checkout, which must happen before any job can change it."""
         request = self.request
-        identity = {"commit": self._checkout.commit}
+        identity = {"commit": self._checkout.commit, "checkout": self._checkout.state}
         if request.shard and request.merge:
             raise UsageError(
                 "`shard` and `merge` belong to different steps; give this step one of them"
@@ -226,15 +297,15 @@ class Run:
         from ci_parallel.report.shards import read_shards
 
         folders = [self.request.workspace / folder for folder in self.request.merge]
-        shards = read_shards(folders, identity, self.folder)
+        shards = read_shards(folders, identity, self.folder, self._scratch)
         self._notices += shards.notices
         return shards
 
-    def _open_folder(self, dispatcher: Dispatcher, shards: "Shards | None") -> TurnLog:
+    def _open_folder(self, shards: "Shards | None") -> tuple[TurnLog, AnswerPool | None]:
         self.output = OutputFolder(self.folder)
         self._resources.callback(self.output.close)
         try:
-            dispatcher.store = self._carry_over()
+            pool = self._carry_over()
             self.output.clear()
             if shards:
                 shards.copy_logs(self.folder)
@@ -243,27 +314,31 @@ class Run:
             raise self.output.unusable(error) from None
         self._resources.callback(turn_log.close)
         turn_log.readers = self.line_readers
-        return turn_log
+        return turn_log, pool
 
-    def _carry_over(self) -> Store | None:
-        earlier = self.request.resume and self.request.workspace / self.request.resume
-        if earlier and earlier.is_file():
-            raise UsageError(f"--resume takes the output folder of a run, and {earlier} is a file")
-        if not earlier or not any((earlier / name).exists() for name in (TURN_LOG, CARRIED)):
-            if earlier:
-                self._notices.append(
-                    Notice(f"there is no run to resume in {self.request.resume}; starting afresh")
-                )
+    def _carry_over(self) -> AnswerPool | None:
+        if not self.request.resume:
             (self.folder / CARRIED).unlink(missing_ok=True)
             return None
+        earlier = self.request.workspace / self.request.resume
+        if earlier.is_file():
+            raise UsageError(f"--resume takes the output folder of a run, and {earlier} is a file")
         from ci_parallel.report.reusable import Reusable
 
-        store = Reusable(earlier, self._scratch)
-        store.carry_into(self.folder, self.secrets)
-        self._notices.append(
-            Notice(f"resuming from {self.request.resume}: {plural(len(store), 'stored answer')}")
-        )
-        return store
+        self._reusable = Reusable(self._scratch, self.recorder)
+        if earlier.resolve() != self.folder.resolve():
+            # Not reused, but not lost to a mistyped --resume either.
+            self._reusable.read(self.folder)
+        answers = self._reusable.read(earlier)
+        self._reusable.carry_into(self.folder)
+        if not any((earlier / name).exists() for name in (TURN_LOG, CARRIED)):
+            message = f"there is no run to resume in {self.request.resume}; starting afresh"
+        else:
+            message = (
+                f"resuming from {self.request.resume}: {plural(len(answers), 'stored answer')}"
+            )
+        self._notices.append(Notice(message))
+        return AnswerPool(answers, self.loaded.plan) if answers else None
 
     # Afterwards
 

@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 
 import pytest
@@ -18,6 +19,16 @@ settings.register_profile(
     "fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=3000
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _isolated_from_the_caller(tmp_path_factory):
+    """A repository above the temporary directory, or `nohup`, must not change what is tested."""
+    os.environ["GIT_CEILING_DIRECTORIES"] = str(tmp_path_factory.getbasetemp().resolve())
+    # Children inherit an ignored signal, but get the default for one that has a handler.
+    for number in (signal.SIGHUP, signal.SIGINT):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda number, frame: None)
 
 
 @pytest.fixture

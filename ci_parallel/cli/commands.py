@@ -12,24 +12,46 @@ import click
 
 from ci_parallel import __version__
 from ci_parallel.cli.options import ceiling_options, plan_options, request_from, run_options
+from ci_parallel.cli.streams import open_closed_streams, print_data
 from ci_parallel.core.errors import UsageError
+from ci_parallel.core.text import to_utf8
+from ci_parallel.core.values import listing
 from ci_parallel.github.commands import disarm_json
-from ci_parallel.report.folder import RESULTS
+from ci_parallel.preflight import mask_secret_inputs
+from ci_parallel.report.folder import RESULTS, supersede
 from ci_parallel.runners.registry import KINDS
-from ci_parallel.session import EXIT_USAGE, run_session
-from ci_parallel.wiring import Run
+from ci_parallel.session import EXIT_FAILED, EXIT_USAGE, run_session
+from ci_parallel.system.signals import stop_signals
+from ci_parallel.wiring import DEFAULT_OUTPUT_DIR, Run
+
+_RUNNING_COMMANDS = ("run", "merge", "action")
+
+
+class _Stopped(SystemExit):
+    """A signal came before a run took the signals over."""
+
+
+def _stop(number: int, frame: object) -> None:
+    raise _Stopped(128 + number)
 
 
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
-        # Until a run takes the signals over. As PID 1 we would otherwise ignore SIGTERM.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda number, frame: sys.exit(128 + number))
+        open_closed_streams()
+        # As PID 1 we would otherwise ignore SIGTERM.
+        for number in stop_signals():
+            signal.signal(number, _stop)
         try:
             return super().invoke(context)
         except UsageError as error:
-            _refuse(error, sets_outputs=context.invoked_subcommand in ("run", "merge", "action"))
+            _refuse(error, sets_outputs=context.invoked_subcommand in _RUNNING_COMMANDS)
             sys.exit(EXIT_USAGE)
+        except _Stopped:
+            if context.invoked_subcommand in _RUNNING_COMMANDS:
+                from ci_parallel.github.workflow import report_early_stop
+
+                report_early_stop(os.environ)
+            raise
 
 
 def _refuse(error: UsageError, *, sets_outputs: bool = False) -> None:
@@ -39,7 +61,8 @@ def _refuse(error: UsageError, *, sets_outputs: bool = False) -> None:
 
 
 def _print(text: str) -> None:
-    click.echo(text.encode(errors="replace"))
+    if not print_data([to_utf8(text) + b"\n"]):
+        sys.exit(EXIT_FAILED)
 
 
 @click.group(
@@ -75,6 +98,8 @@ def merge(plan: str, **given: Any) -> None:
 
 
 def _run(plan: str, given: dict[str, Any]) -> None:
+    if not given["dry_run"]:
+        supersede(Path(given["output_dir"] or DEFAULT_OUTPUT_DIR), spare_shards="folders" in given)
     request = request_from(plan, given)
     if given["dry_run"]:
         from ci_parallel.preview import preview
@@ -85,8 +110,8 @@ def _run(plan: str, given: dict[str, Any]) -> None:
     code = run_session(request, given["progress"])
     if given["prints_json"]:
         with suppress(FileNotFoundError), (request.output_dir / RESULTS).open("rb") as results:
-            sys.stdout.buffer.writelines(map(disarm_json, results))
-            sys.stdout.flush()
+            if not print_data(map(disarm_json, results)):
+                code = code or EXIT_FAILED
     sys.exit(code)
 
 
@@ -116,9 +141,13 @@ def materialize(plan: str, **given: Any) -> None:
     """Print the effective plan: settings applied, sub-plans and prompt files written out."""
     from ci_parallel.loader.materialize import as_yaml
 
-    _print(
-        as_yaml(request_from(plan, given, needs_inputs=False).load().document).removesuffix("\n")
-    )
+    request = request_from(plan, given, needs_inputs=False)
+    loaded = request.load()
+    if masked := mask_secret_inputs(loaded, request.options.inputs, request.environ):
+        click.echo(
+            f"note: masked as secret: {listing(masked)}; pass --input when you run it", err=True
+        )
+    _print(as_yaml(loaded.document).removesuffix("\n"))
 
 
 @main.command(name="set")
@@ -154,11 +183,12 @@ def log(folder: Path, form: str) -> None:
     from ci_parallel.report.timeline_page import timeline_page
     from ci_parallel.report.timeline_text import timeline_text
 
-    timeline = read_timeline(folder)
-    if form == "json":
-        click.echo(disarm_json(json.dumps(timeline).encode()))
+    if form == "html":
+        _print(timeline_page(folder))
+    elif form == "json":
+        _print(disarm_json(json.dumps(read_timeline(folder)).encode()).decode())
     else:
-        _print(timeline_page(timeline) if form == "html" else disarm(timeline_text(timeline)))
+        _print(disarm(timeline_text(read_timeline(folder))))
 
 
 @main.command()
@@ -174,7 +204,7 @@ def schema(name: str) -> None:
         "results": RESULTS_SCHEMA,
         "turn-log": TURN_LOG_SCHEMA,
     }
-    click.echo(json.dumps(schemas[name], indent=2))
+    _print(json.dumps(schemas[name], indent=2))
 
 
 @main.command()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ci_parallel.core.errors import Failure
-from ci_parallel.core.results import Item, Outcome, Result
+from ci_parallel.core.results import Item, Outcome, Result, UnstartedItems
 from ci_parallel.core.values import Json
 
 
@@ -55,6 +55,13 @@ class StepEnded(NamedTuple):
     request: dict[str, Json] | None
 
 
+class ItemsCancelled(NamedTuple):
+    at: float
+    items: UnstartedItems
+    # The events of the template, which stand for those of each item.
+    events: Sequence[StepsPlanned | StepEnded]
+
+
 class RunFinished(NamedTuple):
     at: float
     outcome: Outcome
@@ -68,6 +75,13 @@ class Notice(NamedTuple):
 
 
 Event: TypeAlias = (
-    RunStarted | StepsPlanned | StepStarted | StepRetrying | StepEnded | RunFinished | Notice
+    RunStarted
+    | StepsPlanned
+    | StepStarted
+    | StepRetrying
+    | StepEnded
+    | ItemsCancelled
+    | RunFinished
+    | Notice
 )
 Listener: TypeAlias = Callable[[Event], None]

@@ -1,8 +1,7 @@
 """What templates and the engine need from the disk."""
 
+from collections.abc import Iterable
 from typing import Protocol
-
-from ci_parallel.core.text import Text
 
 # Where the `read` filter finds the files among a template's names. No expression can spell it.
 FILES = "<files>"
@@ -17,7 +16,7 @@ class Files(Protocol):
     def target(self, path: str) -> str:
         """Where `save` would write, if that is inside the workspace."""
 
-    def save(self, path: str, text: Text) -> None: ...
+    def save(self, path: str, chunks: Iterable[bytes]) -> None: ...
 
-    def holding(self, text: Text) -> str:
-        """The path of a file that holds the text."""
+    def holding(self, chunks: Iterable[bytes]) -> str:
+        """The path of a new file that holds these bytes."""

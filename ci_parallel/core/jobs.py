@@ -1,7 +1,7 @@
 """The contract between the engine, which decides when a job runs, and a runner, which runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ci_parallel.core.lookup import Names
@@ -20,6 +20,11 @@ class Limit(NamedTuple):
     varies_by_item: bool = False
 
 
+class LoopPosition(NamedTuple):
+    items: Sequence[Json]
+    position: int
+
+
 class Scope(NamedTuple):
     """What a step inherits from the steps around and before it."""
 
@@ -33,6 +38,8 @@ class Scope(NamedTuple):
     conversations: Mapping[str, Conversation] = NOTHING
     # The runners whose conversation belongs to this list; the others are copies.
     own_conversations: frozenset[str] = frozenset()
+    # The loops around the step, outermost first.
+    loops: tuple[LoopPosition, ...] = ()
 
 
 class Job(NamedTuple):
@@ -53,6 +60,8 @@ class Call(ABC):
     pure = False
     # What also decides the answer, but must stay out of the log.
     unlogged: Json = None
+    # The type and settings of its runner, as far as they decide the answer.
+    runner_identity = ""
     fingerprint: str | None = None
     # What it is waiting for, to tell if it times out.
     waiting_for: str | None = None

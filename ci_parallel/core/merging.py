@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from ci_parallel.core.results import Result, Status
-from ci_parallel.core.text import Text, whole
+from ci_parallel.core.text import Text, chunks_of, whole
 from ci_parallel.core.values import Json, to_text
 
 # Templates read a long text whole; reports read its head and tail.
@@ -23,25 +23,37 @@ def value_of(result: Result, read: Reader = whole) -> Json:
 def output_of(result: Result, read: Reader = whole) -> Json:
     if result.reply:
         return result.reply.output
-    if not _is_merged(result):
+    if not is_merged(result):
         return None
     if result.kind == "steps":
         return output_of(result.members[-1], read)
     if result.kind == "for_each":
-        return [value_of(member, read) for member in result.members]
+        values = [value_of(member, read) for member in result.members]
+        if unstarted := result.unstarted:
+            values += [value_of(unstarted.template)] * len(unstarted.positions)
+        return values
     return {member.step_id: value_of(member, read) for member in result.members}
 
 
 def response_of(result: Result, read: Reader = whole) -> Text | None:
     if result.reply:
         return result.reply.response
-    if not _is_merged(result):
+    if not is_merged(result):
         return None
     if result.kind == "steps":
         return response_of(result.members[-1], read)
     if result.structured:
         return to_text(output_of(result, read))
     return "".join(labelled_responses(result, read))
+
+
+def exact_bytes_of(result: Result) -> Iterator[bytes]:
+    """The response as a file holds it: for a command, stdout with its final line break."""
+    yield from chunks_of(response_of(result) or "")
+    while result.kind == "steps" and result.members and not result.reply:
+        result = result.members[-1]
+    if result.reply:
+        yield result.reply.line_break.encode()
 
 
 def labelled_responses(result: Result, read: Reader) -> Iterator[str]:
@@ -52,14 +64,17 @@ def labelled_responses(result: Result, read: Reader) -> Iterator[str]:
             label = member.item.position if member.item else member.step_id
             yield f"{gap}[{label}]:\n{_told(member, read)}"
             gap = "\n\n"
+    if unstarted := result.unstarted:
+        told = _told(unstarted.template, read)
+        yield gap + "\n\n".join([f"[{position}]:\n{told}" for position in unstarted.positions])
 
 
 def is_fan_out(result: Result) -> bool:
     """Whether its output has an entry for each member."""
-    return result.kind in ("for_each", "parallel", "join") and _is_merged(result)
+    return result.kind in ("for_each", "parallel", "join") and is_merged(result)
 
 
-def _is_merged(result: Result) -> bool:
+def is_merged(result: Result) -> bool:
     started = result.launched_at is not None and result.status is not Status.SKIPPED
     has_members = bool(result.members) or result.kind == "for_each"
     return started and has_members and result.kind != "plan"

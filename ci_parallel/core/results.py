@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
 from ci_parallel.core.errors import Failure
 from ci_parallel.core.schemas import OutputSchema, parse_output
-from ci_parallel.core.text import Text
-from ci_parallel.core.values import Json
+from ci_parallel.core.text import StoredText, Text
+from ci_parallel.core.values import Json, parse_json
 
 GROUP_KINDS = frozenset({"steps", "parallel", "plan", "join", "for_each"})
+
+# Stands for the item's position in the keys of `UnstartedItems.template`.
+ANY_INDEX = "[#]"
 
 
 class Status(StrEnum):
@@ -95,14 +99,22 @@ class Export(NamedTuple):
     summary: str
 
 
+class Timing(NamedTuple):
+    attempts: int
+    launched_at: float | None
+    completed_at: float
+
+
 @dataclass(slots=True)
 class Reply:
     """What one attempt brought back. Its runner fills it in; after that it is only read."""
 
     response: Text | None = None
-    # In a tuple, where the output is not simply the response parsed; see `output`.
-    given_output: tuple[Json] | None = None
+    # Where the output is not simply the response parsed: the value in a tuple, or JSON on disk.
+    given_output: tuple[Json] | StoredText | None = None
     usage: Usage | None = None
+    # What a command's stdout ended with, which `response` leaves out.
+    line_break: str = ""
     exit_code: int | None = None
     stderr: Text | None = None
     outputs: Mapping[str, str] | None = None
@@ -118,12 +130,18 @@ class Reply:
     fingerprint: str | None = None
     # Where a reused answer was first given.
     reused_from: str | None = None
+    # The timing of the job that first gave a reused answer.
+    original: Timing | None = None
+    # An agent changed files. Reusing its reply would not change them again.
+    changed_files: bool = False
 
     @property
     def output(self) -> Json:
         """Parsed anew each time: as objects, 100,000 replies take several times their text."""
-        if self.given_output:
+        if isinstance(self.given_output, tuple):
             return self.given_output[0]
+        if self.given_output is not None:
+            return parse_json(self.given_output.read())
         return parse_output(self.response, None) if self.response else None
 
     def check(self, schema: OutputSchema | None) -> None:
@@ -160,6 +178,8 @@ class Result(NamedTuple):
     skip_reason: str | None = None
     # The group has an output_schema, so its response is JSON.
     structured: bool = False
+    # The rest of a loop's members, if many were cancelled before they started.
+    unstarted: UnstartedItems | None = None
 
     @property
     def is_job(self) -> bool:
@@ -170,7 +190,20 @@ class Result(NamedTuple):
         """A join only borrows its members from its list."""
         return () if self.kind == "join" else self.members
 
+    def all_members(self) -> Iterator[Result]:
+        """`members`, and then a result for each of the `unstarted` items."""
+        yield from self.members
+        if self.unstarted:
+            yield from self.unstarted.results()
+
+    def count_jobs(self) -> Counter[Status]:
+        counts = Counter(one.status for one in self.walk() if one.kind not in GROUP_KINDS)
+        for unstarted in filter(None, (one.unstarted for one in self.walk())):
+            counts[Status.CANCELLED] += unstarted.jobs
+        return counts
+
     def walk(self) -> Iterator[Result]:
+        """This result and all within it, except for `unstarted` items."""
         yield self
         for member in self.own_members:
             if member.members:
@@ -188,8 +221,46 @@ class Result(NamedTuple):
                 yield from member.faults(tolerated)
 
 
+class UnstartedItems(NamedTuple):
+    """Items of a loop that were cancelled before they started.
+
+    Their results differ only in position and item, so one template stands for them all. Making a
+    million results would take far longer than a signal leaves us.
+    """
+
+    template: Result
+    positions: range
+    # All the items of the loop.
+    items: Sequence[Json]
+    # There are too many to write a record for each.
+    is_stored_as_range: bool
+
+    @property
+    def jobs(self) -> int:
+        return self.template.count_jobs().total() * len(self.positions)
+
+    def key_of(self, position: int) -> str:
+        return self.template.key.replace(ANY_INDEX, f"[{position}]")
+
+    def results(self) -> Iterator[Result]:
+        for position in self.positions:
+            item = Item(position, self.items[position])
+            yield _at_index(self.template, f"[{position}]")._replace(item=item)
+
+
+def _at_index(template: Result, index: str) -> Result:
+    members = tuple(_at_index(member, index) for member in template.members)
+    return template._replace(key=template.key.replace(ANY_INDEX, index), members=members)
+
+
 def forgiven(result: Result) -> Result:
     return result._replace(tolerated=True) if result.status is Status.FAILED else result
+
+
+def accepted(group: Result) -> Result:
+    """A failed group as completed, with the failures of its members tolerated."""
+    members = tuple(map(forgiven, group.members))
+    return group._replace(status=Status.COMPLETED, error=None, members=members)
 
 
 class Fault(NamedTuple):

@@ -13,7 +13,10 @@ class StoredText(Protocol):
     def size(self) -> int: ...
 
     def read(self) -> str:
-        """All of it. Raises StepError past the stated limit."""
+        """All of it, with bytes that are not UTF-8 as surrogate escapes, as in a file's name.
+
+        Raises StepError past the stated limit.
+        """
 
     def slice(self, start: int, end: int) -> bytes:
         """Raises StepError if the file is gone."""
@@ -26,9 +29,25 @@ def whole(text: Text) -> str:
     return text if isinstance(text, str) else text.read()
 
 
+def to_bytes(text: str) -> bytes:
+    """The exact bytes that the string was read from, for a process or a file."""
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:  # half a surrogate pair stands for no byte
+        return text.encode(errors="replace")
+
+
+def to_utf8(text: str) -> bytes:
+    """Valid UTF-8, for JSON and for people: bytes that are not become U+FFFD."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        return to_bytes(text).decode(errors="replace").encode()
+
+
 def chunks_of(text: Text) -> Iterator[bytes]:
     """Its exact bytes, never all in memory at once."""
     if isinstance(text, str):
-        yield text.encode(errors="replace")
+        yield to_bytes(text)
     else:
         yield from (text.slice(start, start + MIB) for start in range(0, text.size, MIB))

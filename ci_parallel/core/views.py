@@ -5,7 +5,7 @@ from typing import Any
 
 from ci_parallel.core.files import Files
 from ci_parallel.core.lookup import Missing, View, member, missing_key, plain
-from ci_parallel.core.merging import output_of, response_of
+from ci_parallel.core.merging import exact_bytes_of, output_of, response_of
 from ci_parallel.core.results import Reply, Result, Status
 from ci_parallel.core.text import Text, whole
 from ci_parallel.core.times import format_moment
@@ -77,7 +77,12 @@ class ResultView(View):
         return Steps({one.step_id: ResultView(one, self._files) for one in self._result.members})
 
     def _having(self, status: Status) -> list["ResultView"]:
-        return [view for view in self._field("results") if view._result.status is status]
+        members = self._result.members
+        return [ResultView(one, self._files) for one in members if one.status is status]
+
+    def _file(self) -> str:
+        self._response()  # raises if there is none
+        return self._files.holding(exact_bytes_of(self._result))
 
 
 class Steps(dict[str, ResultView], View):
@@ -93,6 +98,8 @@ class Steps(dict[str, ResultView], View):
 
 
 def _lines(text: str) -> list[str]:
+    if text.endswith("\0"):  # as from `git -z` or `find -print0`, where a name may hold anything
+        return [name for name in text.split("\0") if name]
     return [line.removesuffix("\r") for line in text.split("\n") if line.strip()]
 
 
@@ -122,13 +129,13 @@ _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "error": lambda view: _as_dict(view._result.error),
     "usage": lambda view: _as_dict(view._result.usage),
     "lines": lambda view: _lines(view._field("response")),
-    "file": lambda view: view._files.holding(view._response()),
+    "file": lambda view: view._file(),
     "exit_code": lambda view: view._reply.exit_code,
     "stderr": lambda view: whole(view._reply.stderr or ""),
     "outputs": lambda view: dict(view._reply.outputs or {}),
     "status_code": lambda view: view._reply.status_code,
     "headers": lambda view: _parse_headers(view._reply.headers or ""),
-    "results": lambda view: [ResultView(one, view._files) for one in view._result.members],
+    "results": lambda view: [ResultView(one, view._files) for one in view._result.all_members()],
     "completed": lambda view: view._having(Status.COMPLETED),
     "failed": lambda view: view._having(Status.FAILED),
     "steps": lambda view: view._steps(),

@@ -15,6 +15,8 @@ from ci_parallel.core.results import (
     Status,
     Stop,
     StopReason,
+    UnstartedItems,
+    accepted,
     forgiven,
     total_usage,
 )
@@ -34,18 +36,24 @@ class Merger(Node):
     halt: Stop | None = None
     # Only a share of its work was done here, so its merged result is not judged.
     is_partial = False
+    # A halt cancelled members that have no result of their own.
+    is_cut_short = False
+    unstarted: UnstartedItems | None = None
 
     def merge(
         self, members: Sequence[Result], failed: Sequence[Result], reply: Reply | None = None
     ) -> None:
         """`failed`: the members whose failures make this one fail."""
         stop = next((one.stop for one in members if one.status is Status.CANCELLED), None)
+        stop = stop or (self.halt if self.is_cut_short else None)
+        size = len(members) + (len(self.unstarted.positions) if self.unstarted else 0)
         result = self.ended(
             Status.COMPLETED,
             members=tuple(members),
             reply=reply,
             usage=total_usage([one.usage for one in members if one.kind != "join"]),
             structured=self.step.schema is not None,
+            unstarted=self.unstarted,
         )
         self.severity = self.tally.severity
         acceptable = False
@@ -53,7 +61,7 @@ class Merger(Node):
             result = result._replace(status=Status.FAILED, error=self.fault, own_fault=True)
         elif failed:
             code = Code.FOREACH_ITEM_FAILED if self.kind == "for_each" else Code.STEP_FAILED
-            error = Failure(code, self.tally.explain(failed, len(members)))
+            error = Failure(code, self.tally.explain(failed, size))
             result = result._replace(status=Status.FAILED, error=error)
             acceptable = not self.tally.fails_fast and not stop and self._may_accept(failed)
         elif stop and self.halt:
@@ -71,7 +79,8 @@ class Merger(Node):
                 result = result._replace(status=Status.FAILED, error=error.failure, own_fault=True)
                 acceptable = False
         if self.is_partial:
-            self.end(result)
+            # Only `merge` can apply the rules, so until then their verdict is open.
+            self.end(accepted(result) if acceptable else result)
         else:
             self.conclude(result, acceptable=acceptable)
 
@@ -106,9 +115,12 @@ class Group(Merger, ABC):
     follows_shard = False
     _timer: asyncio.TimerHandle | None = None
 
+    # How many members will end. None until a loop has read its items.
+    size: int | None = None
+
     @abstractmethod
-    def open(self) -> int:
-        """Set up `lineup` and `tally`; returns the number of members. Raises StepError."""
+    def open(self) -> None:
+        """Set up `lineup` and `tally`, and `size` now or later. Raises StepError."""
 
     @abstractmethod
     def concurrent_group(self, position: int) -> str | None: ...
@@ -121,7 +133,7 @@ class Group(Merger, ABC):
         try:
             self.enter()
             self.mark_started()
-            self._size = self.open()
+            self.open()
         except StepError as error:
             self.fail_to_start(error.failure)
             return
@@ -139,10 +151,13 @@ class Group(Merger, ABC):
                 break
             assert isinstance(node, Group)
             node.begin()
+            if self.run.is_turn_over:
+                self.run.stir(self)
+                return
         if self.result:
             return
-        if len(self.results) == self._size:
-            self._close()
+        if len(self.results) == self.size:
+            self.close()
         elif self.lineup.wants_slot:
             self.run.enqueue(self)
 
@@ -208,7 +223,7 @@ class Group(Merger, ABC):
     def merged_reply(self, members: Sequence[Result]) -> Reply | None:
         return None
 
-    def _close(self) -> None:
+    def close(self) -> None:
         if self._timer:
             self._timer.cancel()
         self.exports = tuple(

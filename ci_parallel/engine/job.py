@@ -18,6 +18,8 @@ from ci_parallel.engine.tally import Severity
 
 _FIRST_BACKOFF = 0.5
 _LONGEST_BACKOFF = 30.0
+# `Retry-After: 0` is obeyed, but not so eagerly that we would flood the server.
+_SHORTEST_RETRY_AFTER = 0.05
 # A server that asks for a longer wait would hang the step, so the job fails instead.
 _LONGEST_RETRY_AFTER = 600.0
 
@@ -97,6 +99,7 @@ class JobNode(Node):
         if self.task and not self._interruption and not self.task.done():
             self._interruption = why
             self.task.cancel()
+            self.run.end_turn()
 
     def attempt_ended(self) -> None:
         assert self.call
@@ -113,7 +116,7 @@ class JobNode(Node):
                 purse.charge(usage)
 
         if error is None:
-            self._reply.fingerprint = self.call.fingerprint
+            self._reply.fingerprint = None if self._reply.changed_files else self.call.fingerprint
             self._finish(Status.COMPLETED)
         elif isinstance(error, Stop):
             self._cancel(error)
@@ -143,12 +146,13 @@ class JobNode(Node):
             self._finish(Status.FAILED, error=Failure(failure.code, message))
             return
         delay = 0.0 if error.free_retry else backoff(self._retries, self.run.jitter())
+        if error.retry_after is not None:
+            asked = max(asked, _SHORTEST_RETRY_AFTER)
+            delay = asked if error.throttled else max(delay, asked)
         if error.throttled:
             # The pause is the wait: the job is first in line when the runner opens again.
-            delay = asked or delay
             for gate in runner_gates[-1:]:
                 gate.throttle(delay)
-        delay = max(delay, asked)
 
         allowed = self.call.default_retries if self.work.retries is None else self.work.retries
         if not error.free_retry and not (error.transient and self._retries < allowed):
@@ -192,7 +196,10 @@ class JobNode(Node):
         self.run.waiting_to_retry.pop(self, None)
         if self._reply and self._reply.export:
             self.exports = (self._reply.export,)
-        self.conclude(self.ended(status, reply=self._reply, usage=self._usage, **why))
+        result = self.ended(status, reply=self._reply, usage=self._usage, **why)
+        if self._reply and self._reply.original:
+            result = result._replace(**self._reply.original._asdict())
+        self.conclude(result)
 
     def _clear_timer(self) -> None:
         if self._timer:

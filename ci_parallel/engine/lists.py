@@ -28,7 +28,7 @@ class ListGroup(Group):
     _halted_from_outside: Stop | None = None
     _is_forced = False
 
-    def open(self) -> int:
+    def open(self) -> None:
         assert self.step.members
         self._steps, self._order = steps, order = self.step.members
         self.lineup = Lineup(self.step.max_parallel)
@@ -53,7 +53,7 @@ class ListGroup(Group):
             self.is_partial = bool(self.run.shard and self._sharded)
         keys = [member_key(self.key, step.id) for step in steps]
         self.run.emit(StepsPlanned(self.run.now(), self.key, self.kind, keys, count_jobs(steps)))
-        return len(steps)
+        self.size = len(steps)
 
     def concurrent_group(self, position: int) -> str | None:
         if not self._order.sequential:
@@ -87,8 +87,18 @@ class ListGroup(Group):
             if not self._waits_left[dependent]:
                 heapq.heappush(self._unblocked, dependent)
         super().member_ended(node)
-        if position in self._branches and result.launched_at is None:
+        never_joined = position in self._branches and result.launched_at is None
+        if never_joined and not self._is_left_to_merge(node):
             self._take_over_branches(position)
+        elif never_joined:
+            self.tally.remove(position)
+
+    def close(self) -> None:
+        super().close()
+        # Only this list could continue them, and a loop of lists would keep every prompt.
+        for position in self._conversations:
+            if reply := self.results[position].reply:
+                reply.conversation = None
 
     # Failures
 
@@ -146,6 +156,17 @@ class ListGroup(Group):
         self.stop_members(branches.stop, among=branches.positions)
         self.member_fails(join, key, Severity.ORDINARY)
 
+    def _is_left_to_merge(self, join: Node) -> bool:
+        """Whether `merge` will run this join, and it could then still accept its failures."""
+        if join.result is None or join.result.skip_reason != LEFT_TO_MERGE:
+            return False
+        branches = self._branches[join.position]
+        tally = branches.tally
+        may_accept = (
+            join.step.rules and not tally.fails_fast and tally.severity is Severity.ORDINARY
+        )
+        return not branches.fault and bool(may_accept or not tally.exceeded)
+
     def _take_over_branches(self, join: int) -> None:
         """A join that never runs forgives nothing."""
         self.tally.remove(join)
@@ -182,7 +203,7 @@ class ListGroup(Group):
         recording = self.run.recording
         is_sharded = bool(self._sharded >> position & 1)
         if recording and not follows_shard and recording.covers(node, holds_shard=is_sharded):
-            if is_sharded:
+            if is_sharded and recording.has_loop_within(key):
                 self.lineup.add(node)
             else:
                 recording.replay(node)
@@ -204,8 +225,11 @@ class ListGroup(Group):
         branches = self._branches.get(node.position)
         # A join must run to report its own branches' failures, whatever else has happened.
         must_report = bool(branches and (branches.tally.exceeded or branches.fault))
-        succeeded = must_report or not (failed or cancelled)
-        follows_failure = bool(failed) or self.follows_failure
+        # In `merge`, nothing that needs success runs once a shard is known to have failed.
+        recording = self.run.recording if self._sharded and not self.follows_shard else None
+        bad_shard = recording.failure if recording else None
+        succeeded = must_report or not (failed or cancelled or bad_shard)
+        follows_failure = bool(failed or bad_shard) or self.follows_failure
 
         condition = node.step.condition
         checks_status = bool(condition and condition.checks_status)
@@ -214,8 +238,11 @@ class ListGroup(Group):
         ):
             return
         if not succeeded and not checks_status:
-            cause = self.results[(failed or cancelled)[0]]
-            node.skip(f"{cause.key} {'failed' if failed else 'was cancelled'}")
+            if bad_shard and not (failed or cancelled):
+                node.skip(bad_shard.message)
+            else:
+                cause = self.results[(failed or cancelled)[0]]
+                node.skip(f"{cause.key} {'failed' if failed else 'was cancelled'}")
             return
         if condition:
             functions = {

@@ -1,85 +1,134 @@
 """`for_each`: one member for each item, made only when its turn comes."""
 
+import asyncio
 import hashlib
 from collections.abc import Sequence
 
 from ci_parallel.core.bounds import MAX_ITEMS
-from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.events import StepsPlanned
+from ci_parallel.core.errors import Code, Failure, StepError
+from ci_parallel.core.events import ItemsCancelled, StepEnded, StepsPlanned
+from ci_parallel.core.jobs import LoopPosition
 from ci_parallel.core.plan import Loop, Work
-from ci_parallel.core.results import Item, Stop
+from ci_parallel.core.results import ANY_INDEX, Item, Result, Status, Stop, UnstartedItems
 from ci_parallel.core.templates import render
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.engine.group import Group
 from ci_parallel.engine.lineup import Lineup
 from ci_parallel.engine.lists import CONDITION_IS_FALSE
-from ci_parallel.engine.node import Node
+from ci_parallel.engine.node import Node, unstarted_members
 from ci_parallel.engine.tally import Tally
+
+# When a loop is halted with more items left than this, they are cancelled together.
+_MOST_CANCELLED_SINGLY = 100
 
 
 class LoopGroup(Group):
-    def open(self) -> int:
+    _replays = False
+    _reading: asyncio.Future[Sequence[Json]] | None = None
+    _remaining = range(0)
+
+    def open(self) -> None:
         assert isinstance(self.step.body, Loop)
         self._loop = loop = self.step.body
-        recording = self.run.recording if loop.sharded else None
-        recorded = recording.items(self.key) if recording else None
-        self._replays = recorded is not None
-        self._items = items = self._expand() if recorded is None else recorded
-
-        mine, all_items = range(len(items)), None
-        if loop.sharded and self.run.shard:
-            mine = mine[self.run.shard.number - 1 :: self.run.shard.total]
-            digest = hashlib.sha256(to_text(list(items)).encode(errors="replace")).hexdigest()
-            all_items = (len(items), digest)
-        self._remaining = iter(mine)
         self.lineup = Lineup(self.step.max_parallel, refill=self._add_next_item)
-        self.tally = Tally(self.step, len(items))
-        keys = [f"{self.key}[{position}]" for position in mine]
-        jobs = len(keys) if isinstance(loop.each.body, Work) else 0
-        self.run.emit(StepsPlanned(self.run.now(), self.key, self.kind, keys, jobs, all_items))
-        return len(mine)
+        self.tally = Tally(self.step, 0)
+        recording = self.run.recording if loop.sharded else None
+        if recording and (recorded := recording.items(self.key)) is not None:
+            self._replays = True
+            self._plan(recorded)
+            return
+        items = self.run.sources(loop.source.kind, render(loop.source.argument, self.scope.names))
+        if isinstance(items, asyncio.Future):
+            self._reading = items
+            self.run.when_done(items, self._items_read)
+        else:
+            self._plan(self._batched(items))
 
     def concurrent_group(self, position: int) -> str:
         return self.key
 
     def halt_members(self, stop: Stop, *, from_within: bool) -> None:
         super().halt_members(stop, from_within=from_within)
-        if not self._replays:
-            for position in self._remaining:
+        if self._reading:
+            self._reading.cancel()
+            self._reading, self.size, self.is_cut_short = None, 0, True
+        if self._replays or self.size is None:
+            return
+        remaining, self._remaining = self._remaining, range(0)
+        if len(remaining) > _MOST_CANCELLED_SINGLY:
+            self._cancel_together(remaining, stop)
+            self.size -= len(remaining)
+        else:
+            for position in remaining:
                 self._make_item(position).stop(stop)
 
-    def _expand(self) -> Sequence[Json]:
-        source, size = self._loop.source, self._loop.batch
-        items = self.run.sources(source.kind, render(source.argument, self.scope.names))
+    def close(self) -> None:
+        # Only now, so that writing their records does not delay stopping the running items.
+        if self.unstarted:
+            self.run.emit(ItemsCancelled(self.run.now(), self.unstarted, self._template_events))
+        super().close()
+
+    def _items_read(self) -> None:
+        reading, self._reading = self._reading, None
+        if reading is None:
+            return
+        try:
+            self._plan(self._batched(reading.result()))
+        except StepError as error:
+            self.fail_to_start(error.failure)
+        self.run.stir(self)
+
+    def _batched(self, items: Sequence[Json]) -> Sequence[Json]:
         if len(items) > self.run.items_left:
             message = f"{len(items):,} more items would pass the limit of {MAX_ITEMS:,} in one run"
             raise StepError(Code.TOO_LARGE, message)
         self.run.items_left -= len(items)
-        if size:
+        if size := self._loop.batch:
             return [list(items[start : start + size]) for start in range(0, len(items), size)]
         return items
 
+    def _plan(self, items: Sequence[Json]) -> None:
+        self._items = items
+        mine, all_items = range(len(items)), None
+        if self._loop.sharded and self.run.shard:
+            mine = mine[self.run.shard.number - 1 :: self.run.shard.total]
+            digest = hashlib.sha256(to_text(list(items)).encode(errors="replace")).hexdigest()
+            all_items = (len(items), digest)
+        self._remaining, self.size = mine, len(mine)
+        self.tally = Tally(self.step, len(items))
+        keys = [f"{self.key}[{position}]" for position in mine]
+        jobs = len(keys) if isinstance(self._loop.each.body, Work) else 0
+        self.run.emit(StepsPlanned(self.run.now(), self.key, self.kind, keys, jobs, all_items))
+
     def _add_next_item(self) -> None:
+        """An item that ends at once marks the loop as changed, so this will be called again."""
         condition = self._loop.each.condition
-        for position in self._remaining:
-            node = self._make_item(position)
-            if self._replays and self.run.recording:
-                self.run.recording.replay(node)
-                continue
+        while self._remaining:
+            node = self._make_item(self._remaining[0])
+            self._remaining = self._remaining[1:]
             try:
-                if not condition or condition.expression.evaluate(node.scope.names):
+                if self._replays and self.run.recording:
+                    self.run.recording.replay(node)
+                elif not condition or condition.expression.evaluate(node.scope.names):
                     self.lineup.add(node)
                     return
-                node.skip(CONDITION_IS_FALSE)
+                else:
+                    node.skip(CONDITION_IS_FALSE)
             except StepError as error:
                 node.fail_to_start(error.failure)
+            if self.run.is_turn_over:
+                return
 
     def _make_item(self, position: int) -> Node:
         value, outer = self._items[position], self.scope
         names = outer.names.copy()
         names[self._loop.variable] = value
         names["loop"] = {"index": position, "total": len(self._items)}
-        scope = outer._replace(names=names, own_conversations=frozenset())
+        scope = outer._replace(
+            names=names,
+            own_conversations=frozenset(),
+            loops=(*outer.loops, LoopPosition(self._items, position)),
+        )
         key = f"{self.key}[{position}]"
         node = self.run.make_node(
             self, position, key, self._loop.each, scope, Item(position, value)
@@ -88,3 +137,29 @@ class LoopGroup(Group):
         if isinstance(node, Group):
             node.follows_failure, node.follows_shard = self.follows_failure, self.follows_shard
         return node
+
+    def _cancel_together(self, positions: range, stop: Stop) -> None:
+        each, key, now = self._loop.each, self.key + ANY_INDEX, self.run.now()
+        error = Failure(Code.CANCELLED, stop.message)
+        events: list[StepsPlanned | StepEnded] = []
+        members = unstarted_members(
+            each, key, Status.CANCELLED, now, events.append, error=error, stop=stop
+        )
+        template = Result(
+            key=key,
+            step_id=each.id,
+            kind=each.kind,
+            status=Status.CANCELLED,
+            completed_at=now,
+            ready_at=self.launched_at,
+            item=Item(-1, None),
+            members=members,
+            error=error,
+            stop=stop,
+        )
+        self._template_events = [*events, StepEnded(now, template, self.key, None)]
+        records = len(positions) * len(list(template.walk()))
+        as_range = records > self.run.unstarted_records_left
+        self.run.unstarted_records_left -= 0 if as_range else records
+        self.unstarted = UnstartedItems(template, positions, self._items, as_range)
+        self.is_cut_short = True

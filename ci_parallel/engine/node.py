@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.events import StepEnded, StepsPlanned, StepStarted
 from ci_parallel.core.jobs import Scope
-from ci_parallel.core.merging import response_of
-from ci_parallel.core.plan import Step, Work
-from ci_parallel.core.results import Export, Item, Result, Status, Stop, StopReason, forgiven
+from ci_parallel.core.merging import exact_bytes_of, response_of
+from ci_parallel.core.plan import Rule, Step, Work
+from ci_parallel.core.results import Export, Item, Result, Status, Stop, StopReason, accepted
 from ci_parallel.core.templates import render
 from ci_parallel.core.times import format_duration
-from ci_parallel.core.views import ResultView
-from ci_parallel.engine.rules import first_match
+from ci_parallel.engine.rules import abort_of_failed, first_match, names_for_rules
 from ci_parallel.engine.tally import Severity, severity_of
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class Node:
     def fail_to_start(self, failure: Failure) -> None:
         self.mark_started()
         members = self._dismiss_members(
-            self.step, self.key, Status.SKIPPED, skip_reason=f"{self.key or 'the plan'} failed"
+            Status.SKIPPED, skip_reason=f"{self.key or 'the plan'} failed"
         )
         self.conclude(self.ended(Status.FAILED, error=failure, own_fault=True, members=members))
 
@@ -83,7 +84,9 @@ class Node:
         """Add the step's own settings to its scope. Raises StepError."""
         step = self.step
         if step.env:
-            self.scope = with_env(self.scope, render(dict(step.env), self.scope.names))
+            env = render(dict(step.env), self.scope.names)
+            self.run.on_variables(env)
+            self.scope = with_env(self.scope, env)
         names = self.scope.names
         if step.working_directory:
             self.scope = self.scope._replace(directory=step.working_directory.text(names))
@@ -121,11 +124,13 @@ class Node:
 
         `acceptable`: the result is a failure that a matching `continue` rule may accept.
         """
-        if result.status is Status.COMPLETED or acceptable:
-            try:
+        try:
+            if result.status is Status.COMPLETED or acceptable:
                 result = self._save_and_judge(result)
-            except StepError as error:
-                result = result._replace(status=Status.FAILED, error=error.failure, own_fault=True)
+            elif result.status is Status.FAILED and self.step.rules:
+                self._abort_on_output(result)
+        except StepError as error:
+            result = result._replace(status=Status.FAILED, error=error.failure, own_fault=True)
         if result.status is Status.FAILED and result.error:
             if self.severity is Severity.ORDINARY:
                 self.severity = severity_of(result.error.code)
@@ -140,7 +145,9 @@ class Node:
             # True for now: one failure too many takes the mark away again.
             result = result._replace(tolerated=True)
         fan_out = self.parent.concurrent_group(self.position)
-        self.run.emit(StepEnded(result.completed_at, result, fan_out, request or self.request))
+        # A reused result keeps the times of the run that first made it.
+        at = max(result.completed_at, self.launched_at or result.ready_at or 0)
+        self.run.emit(StepEnded(at, result, fan_out, request or self.request))
         if result.error and result.error.code is Code.ABORTED:
             self.run.stop_now(Stop(StopReason.ABORT, self.key))
         self.parent.member_ended(self)
@@ -153,45 +160,63 @@ class Node:
             self._save(result)
         if not self.step.rules:
             return result
-        view = ResultView(result, self.run.files)
-        match = first_match(self.step.rules, self.step.id, view, self.scope.names)
-        if match is None:
+        rule = first_match(self.step.rules, result, self.scope.names)
+        if rule is None:
             return result
-        rule, message = match
         if rule.aborts:
-            raise StepError(Code.ABORTED, message or "an on_result rule aborted the run")
-        if message:
-            self.run.notice(f"{self.key}: {message}")
+            raise self._abort(rule, result)
+        if rule.message and (text := rule.message.text(names_for_rules(result, self.scope.names))):
+            self.run.notice(f"{self.key}: {text}")
         if result.status is Status.FAILED:
-            members = tuple(map(forgiven, result.members))
-            result = result._replace(status=Status.COMPLETED, error=None, members=members)
+            result = accepted(result)
             self._save(result)
         return result
 
+    def _abort_on_output(self, result: Result) -> None:
+        is_ordinary = result.error and severity_of(result.error.code) is Severity.ORDINARY
+        if is_ordinary and (rule := abort_of_failed(self.step.rules, result, self.scope.names)):
+            raise self._abort(rule, result)
+
+    def _abort(self, rule: Rule, result: Result) -> StepError:
+        message = ""
+        # An error in the message could be tolerated, and must not take the abort's place.
+        with suppress(StepError):
+            names = names_for_rules(result, self.scope.names)
+            message = rule.message.text(names) if rule.message else ""
+        return StepError(Code.ABORTED, message or "an on_result rule aborted the run")
+
     def _save(self, result: Result) -> None:
-        if self._save_to is not None and (response := response_of(result)) is not None:
-            self.run.files.save(self._save_to, response)
+        if self._save_to is not None and response_of(result) is not None:
+            self.run.files.save(self._save_to, exact_bytes_of(result))
 
     def _dismiss(self, status: Status, **why: Any) -> None:
-        members = self._dismiss_members(self.step, self.key, status, **why)
-        self.end(self.ended(status, members=members, **why))
+        self.end(self.ended(status, members=self._dismiss_members(status, **why), **why))
 
-    def _dismiss_members(
-        self, step: Step, key: str, status: Status, **why: Any
-    ) -> tuple[Result, ...]:
-        """The steps within a group that never starts get their one result too."""
-        if step.members is None:
-            return ()
-        steps, now = step.members.steps, self.run.now()
-        keys = [member_key(key, member.id) for member in steps]
-        self.run.emit(StepsPlanned(now, key, step.kind, keys, count_jobs(steps)))
-        results = []
-        for member, inner_key in zip(steps, keys, strict=True):
-            inner = self._dismiss_members(member, inner_key, status, **why)
-            result = Result(inner_key, member.id, member.kind, status, now, members=inner, **why)
-            self.run.emit(StepEnded(now, result, key if step.kind == "parallel" else None, None))
-            results.append(result)
-        return tuple(results)
+    def _dismiss_members(self, status: Status, **why: Any) -> tuple[Result, ...]:
+        return unstarted_members(self.step, self.key, status, self.run.now(), self.run.emit, **why)
+
+
+def unstarted_members(
+    step: Step,
+    key: str,
+    status: Status,
+    now: float,
+    emit: Callable[[StepsPlanned | StepEnded], None],
+    **why: Any,
+) -> tuple[Result, ...]:
+    """The steps within a group that never starts get their one result too."""
+    if step.members is None:
+        return ()
+    steps = step.members.steps
+    keys = [member_key(key, member.id) for member in steps]
+    emit(StepsPlanned(now, key, step.kind, keys, count_jobs(steps)))
+    results = []
+    for member, inner_key in zip(steps, keys, strict=True):
+        inner = unstarted_members(member, inner_key, status, now, emit, **why)
+        result = Result(inner_key, member.id, member.kind, status, now, members=inner, **why)
+        emit(StepEnded(now, result, key if step.kind == "parallel" else None, None))
+        results.append(result)
+    return tuple(results)
 
 
 def timed_out(seconds: float) -> Failure:

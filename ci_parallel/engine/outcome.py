@@ -17,10 +17,8 @@ from ci_parallel.core.values import listing, plural
 
 
 def outcome_of(root: Result, exports: tuple[Export, ...], stops: Sequence[Stop]) -> Outcome:
-    counts = {str(status): 0 for status in Status}
-    for result in root.walk():
-        if result.is_job:
-            counts[result.status] += 1
+    jobs = root.count_jobs()
+    counts = {str(status): jobs[status] for status in Status}
     faults = [fault for step in root.members for fault in step.faults()]
 
     signal = next((stop for stop in stops if stop.reason is StopReason.SIGNAL), None)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ci_parallel.core.errors import UsageError
+from ci_parallel.core.errors import Failure, UsageError
 from ci_parallel.core.events import StepEnded, StepsPlanned, StepStarted
 from ci_parallel.core.results import Result, Status
 from ci_parallel.core.values import Json
@@ -29,14 +29,21 @@ class Recording(NamedTuple):
     ends: Mapping[str, StepEnded]
     # The items of each sharded loop that the shards reached.
     loops: Mapping[str, Sequence[Json]]
+    # Why a shard as a whole failed: it was killed, or it timed out, for example.
+    failure: Failure | None = None
 
     def items(self, key: str) -> Sequence[Json] | None:
         return self.loops.get(key)
 
     def covers(self, node: Node, *, holds_shard: bool) -> bool:
+        ended = self.ends.get(node.key)
         if not holds_shard:
-            return node.key in self.ends
-        return any(f"{key}/".startswith((f"{node.key}/", f"{node.key}[")) for key in self.loops)
+            return ended is not None
+        has_failed = ended is not None and ended.result.status in (Status.FAILED, Status.CANCELLED)
+        return has_failed or self.has_loop_within(node.key)
+
+    def has_loop_within(self, key: str) -> bool:
+        return any(f"{loop}/".startswith((f"{key}/", f"{key}[")) for loop in self.loops)
 
     def replay(self, node: Node) -> None:
         ended = self.ends[node.key]
@@ -58,7 +65,7 @@ class Recording(NamedTuple):
         """Emit all that led up to a result, so that the merged turn log is whole."""
         emit, key = node.run.emit, result.key
         if result.launched_at is not None:
-            at = result.launched_at
+            at = max(result.launched_at, result.ready_at or 0)
             emit(StepStarted(at, key, result.step_id, result.kind, result.name, result.item))
         if members := result.own_members:
             keys, jobs = [one.key for one in members], sum(one.is_job for one in members)

@@ -1,34 +1,96 @@
 """`on_result`: the first rule that matches decides."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import reduce
 
+from ci_parallel.core.errors import StepError
+from ci_parallel.core.expressions import Path
+from ci_parallel.core.files import FILES
 from ci_parallel.core.lookup import Missing, Names, member, plain
 from ci_parallel.core.plan import Rule
+from ci_parallel.core.results import Result, Status
 from ci_parallel.core.values import Json
 from ci_parallel.core.views import ResultView, Steps
 
+# The fields of a result that say how a step went, as opposed to what it printed or answered.
+_NOT_OUTPUT = frozenset(
+    {"status", "error", "exit_code", "status_code", "attempts", "usage"}
+    | {"key", "index", "item", "launched_at", "completed_at"}
+)
 
-def first_match(
-    rules: Sequence[Rule], step_id: str, view: ResultView, names: Names
-) -> tuple[Rule, str | None] | None:
-    """The rule and its rendered message. Raises StepError."""
-    names = {**names, "result": view, "step": Steps({**names["step"], step_id: view})}
+
+def first_match(rules: Sequence[Rule], result: Result, names: Names) -> Rule | None:
+    """Raises StepError."""
+    names = names_for_rules(result, names)
     for rule in rules:
-        if _matches(rule, view, names):
-            return rule, rule.message.text(names) if rule.message else None
+        if _matches(rule, names) or (
+            _aborts_on_output(rule, result) and _matches_failed_jobs(rule, result, names)
+        ):
+            return rule
     return None
 
 
-def _matches(rule: Rule, view: ResultView, names: Names) -> bool:
+def abort_of_failed(rules: Sequence[Rule], result: Result, names: Names) -> Rule | None:
+    """For a failure that no rule can accept: a rule that aborts on what it printed still holds."""
+    for rule in rules:
+        with suppress(StepError):  # it may read a part that a failed step lacks
+            if first_match([rule], result, names):
+                return rule if _aborts_on_output(rule, result) else None
+    return None
+
+
+def names_for_rules(result: Result, names: Names) -> Names:
+    view = ResultView(result, names[FILES])
+    return {**names, "result": view, "step": Steps({**names["step"], result.step_id: view})}
+
+
+def _matches(rule: Rule, names: Names) -> bool:
     try:
         if rule.pattern:
-            return bool(rule.pattern.search(member(view, "response")))
+            return bool(rule.pattern.search(member(names["result"], "response")))
         if rule.field:
-            return _equal(_field(view, rule.field), rule.equals)
+            return _equal(_field(names["result"], rule.field), rule.equals)
     except Missing:
         return False
     return bool(rule.condition.evaluate(names)) if rule.condition else True
+
+
+def _aborts_on_output(rule: Rule, result: Result) -> bool:
+    if not rule.aborts or not rule.condition:
+        return rule.aborts and bool(rule.pattern or rule.field)
+    paths = _paths_into(rule, result)
+    return any("output" in path or _NOT_OUTPUT.isdisjoint(path) for path in paths)
+
+
+def _paths_into(rule: Rule, result: Result) -> Iterator[Path]:
+    for path in rule.condition.paths if rule.condition else ():
+        if path[0] == "result" or path[:2] == ("step", result.step_id):
+            yield path
+
+
+def _matches_failed_jobs(rule: Rule, result: Result, names: Names) -> bool:
+    """A group's response and output have a failed member's error, not what it printed."""
+    failed = list(_failed_jobs_in(result))
+    if rule.pattern:
+        return any(_matches(rule, names_for_rules(job, names)) for job in failed)
+    if not failed or any("error" in path for path in _paths_into(rule, result)):
+        return False
+    with suppress(StepError):
+        return _matches(rule, names_for_rules(_without_errors(result), names))
+    return False
+
+
+def _failed_jobs_in(result: Result) -> Iterator[Result]:
+    for inner in result.members:
+        if inner.is_job and inner.status is Status.FAILED:
+            yield inner
+        yield from _failed_jobs_in(inner)
+
+
+def _without_errors(result: Result) -> Result:
+    error = None if result.status is Status.FAILED else result.error
+    return result._replace(error=error, members=tuple(map(_without_errors, result.members)))
 
 
 def _field(view: ResultView, path: Sequence[str | int]) -> Json:

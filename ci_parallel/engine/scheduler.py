@@ -5,13 +5,14 @@ their failure policies, and only then admits more work, so no job slips in after
 """
 
 import asyncio
+import math
 import random
 from collections import OrderedDict, deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ci_parallel.core.bounds import MAX_ITEMS
+from ci_parallel.core.bounds import MAX_ITEMS, MAX_UNSTARTED_RECORDS
 from ci_parallel.core.errors import Failure, StepError
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.files import FILES, Files
@@ -32,6 +33,13 @@ from ci_parallel.engine.outcome import outcome_of
 from ci_parallel.engine.plans import PlanGroup
 from ci_parallel.engine.recording import Recording, Shard
 
+# A source that reads the disk gives a future, so that the run can be stopped meanwhile.
+Sources = Callable[[str, Json], Sequence[Json] | asyncio.Future[Sequence[Json]]]
+
+# A million items that are skipped or refused never wait for anything. This is how long they may
+# keep the event loop from its signals and timers.
+_LONGEST_TURN = 0.02
+
 _NODE_TYPES: dict[type, type[Node]] = {
     Work: JobNode,
     Members: ListGroup,
@@ -49,8 +57,9 @@ class Scheduler:
         names: Names,
         runner: Runner,
         files: Files,
-        sources: Callable[[str, Json], Sequence[Json]],
+        sources: Sources,
         emit: Listener,
+        on_variables: Callable[[Mapping[str, Json]], None] = lambda variables: None,
         epoch: float = 0.0,
         jitter: Callable[[], float] = random.random,
         shard: Shard | None = None,
@@ -58,18 +67,21 @@ class Scheduler:
     ) -> None:
         """`names` holds `inputs`, `env` and what else every template may read.
 
-        `sources` turns a `for_each` source into items. `epoch` is the time of day at which the
-        event loop's clock read zero; that clock is the only one used here.
+        `sources` turns a `for_each` source into items. `on_variables` is told of each `env` and
+        of each sub-plan's inputs before they are used, since they may be secrets. `epoch` is the
+        time of day at which the event loop's clock read zero; that clock is the only one used here.
         """
         self.names = {**names, FILES: files}
         self.runner = runner
         self.files = files
         self.sources = sources
         self.emit = emit
+        self.on_variables = on_variables
         self.jitter = jitter
         self.shard = shard
         self.recording = recording
         self.items_left = MAX_ITEMS
+        self.unstarted_records_left = MAX_UNSTARTED_RECORDS
         # Each job between two attempts, and whether its wait is over.
         self.waiting_to_retry: dict[JobNode, bool] = {}
 
@@ -84,6 +96,7 @@ class Scheduler:
         self._stirred: dict[Group, None] = {}
         self._rotation: OrderedDict[Group, None] = OrderedDict()
         self._stops: list[Stop] = []
+        self._turn_ends_at = math.inf
 
         body = SubPlan(plan, names["inputs"])
         step = Step("", body, timeout=plan.timeout, failure_mode=plan.failure_mode)
@@ -93,6 +106,7 @@ class Scheduler:
         """To stop it, call `stop`: cancelling this coroutine gives up on the results."""
         try:
             await asyncio.sleep(0)  # a signal that came while we were setting up starts nothing
+            self._begin_turn()
             self._root.begin()
             while True:
                 while self._inbox:
@@ -100,9 +114,12 @@ class Scheduler:
                 self._admit()
                 if self._root.result:
                     return outcome_of(self._root.result, self._root.exports, self._stops)
-                if not self._inbox:
+                if self.is_turn_over:
+                    await asyncio.sleep(0)
+                elif not self._inbox:
                     self._wake_up = self._loop.create_future()
                     await self._wake_up
+                self._begin_turn()
         finally:
             for task in self._running:
                 task.cancel()
@@ -124,6 +141,18 @@ class Scheduler:
 
     def later(self, delay: float, action: Callable[[], None]) -> asyncio.TimerHandle:
         return self._loop.call_later(delay, self._post, action)
+
+    def when_done(self, future: asyncio.Future[Any], action: Callable[[], None]) -> None:
+        future.add_done_callback(lambda _: self._post(action))
+
+    @property
+    def is_turn_over(self) -> bool:
+        """Whether the event loop should run before any more is admitted."""
+        return self._loop.time() > self._turn_ends_at
+
+    def end_turn(self) -> None:
+        """A task has been cancelled, and must get to stop its process before we do more work."""
+        self._turn_ends_at = -math.inf
 
     def notice(self, message: str, *, is_warning: bool = False) -> None:
         self.emit(Notice(message, is_warning))
@@ -179,11 +208,14 @@ class Scheduler:
     def _task_done(self, task: asyncio.Task[None]) -> None:
         self._post(lambda: self._running.pop(task).attempt_ended())
 
+    def _begin_turn(self) -> None:
+        self._turn_ends_at = self._loop.time() + _LONGEST_TURN
+
     def _admit(self) -> None:
-        while True:
-            while self._stirred:
+        while not self.is_turn_over:
+            if self._stirred:
                 self._stirred.popitem()[0].advance()
-            if len(self._running) >= self._slots or not self._fill_one_slot():
+            elif len(self._running) >= self._slots or not self._fill_one_slot():
                 return
 
     def _fill_one_slot(self) -> bool:

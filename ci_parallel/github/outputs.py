@@ -55,9 +55,9 @@ def outputs_of(
     return outputs, warnings
 
 
-def outputs_of_bad_plan() -> dict[str, str]:
-    counts = {str(status): 0 for status in Status}
-    common = _common(Status.FAILED, Failure(Code.INVALID_PLAN, ""), counts, Usage(), Places())
+def outputs_of_no_run(status: Status, code: Code) -> dict[str, str]:
+    counts = {str(one): 0 for one in Status}
+    common = _common(status, Failure(code, ""), counts, Usage(), Places())
     return {**common, "results": "{}", "outputs": "{}", "failed": "[]"}
 
 

@@ -5,13 +5,14 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ci_parallel.core.errors import Failure, UsageError
+from ci_parallel.core.errors import Code, Failure, UsageError
 from ci_parallel.core.events import Event, RunFinished, RunStarted
-from ci_parallel.core.results import Outcome
+from ci_parallel.core.results import Outcome, Status
+from ci_parallel.core.text import to_utf8
 from ci_parallel.github.commands import command, disarm
 from ci_parallel.github.context import is_in_workflow, relative_to_workspace
 from ci_parallel.github.log import MOST_ANNOTATIONS
-from ci_parallel.github.outputs import Places, outputs_of, outputs_of_bad_plan, oversized
+from ci_parallel.github.outputs import Places, outputs_of, outputs_of_no_run, oversized
 from ci_parallel.github.summary import LARGEST_SUMMARY, summary_of
 from ci_parallel.loader.problems import PlanError
 from ci_parallel.report.folder import RESULTS, TURN_LOG
@@ -91,9 +92,19 @@ def report_refusal(error: UsageError, environ: Mapping[str, str], *, sets_output
     if is_in_workflow(environ):
         text = "\n".join([disarm(text), *_annotations(error, environ)])
     print(text, file=sys.stderr)
-    if sets_outputs and (path := environ.get("GITHUB_OUTPUT")):
+    if sets_outputs:
+        _set_outputs(outputs_of_no_run(Status.FAILED, Code.INVALID_PLAN), environ)
+
+
+def report_early_stop(environ: Mapping[str, str]) -> None:
+    """A signal came while the plan was loading."""
+    _set_outputs(outputs_of_no_run(Status.CANCELLED, Code.CANCELLED), environ)
+
+
+def _set_outputs(outputs: Mapping[str, str], environ: Mapping[str, str]) -> None:
+    if path := environ.get("GITHUB_OUTPUT"):
         try:
-            _append(path, format_pairs(outputs_of_bad_plan()))
+            _append(path, format_pairs(outputs))
         except OSError as fault:
             print(f"error: cannot write $GITHUB_OUTPUT: {reason(fault)}", file=sys.stderr)
 
@@ -122,4 +133,4 @@ def _annotations(error: UsageError, environ: Mapping[str, str]) -> list[str]:
 def _append(path: str, text: str) -> None:
     if text:
         with open(path, "ab") as file:
-            file.write(text.encode(errors="replace"))
+            file.write(to_utf8(text))

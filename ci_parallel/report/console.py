@@ -9,6 +9,7 @@ from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code
 from ci_parallel.core.events import (
     Event,
+    ItemsCancelled,
     Notice,
     RunFinished,
     RunStarted,
@@ -17,7 +18,7 @@ from ci_parallel.core.events import (
     StepsPlanned,
     StepStarted,
 )
-from ci_parallel.core.results import GROUP_KINDS, Fault, Outcome, Result, Status
+from ci_parallel.core.results import GROUP_KINDS, Fault, Outcome, Result, Status, UnstartedItems
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing
 from ci_parallel.report import wording
@@ -57,6 +58,8 @@ class Console:
             self.planned(event)
         elif isinstance(event, StepRetrying):
             self._retrying(event)
+        elif isinstance(event, ItemsCancelled):
+            self._items_cancelled(event.items)
         elif isinstance(event, Notice):
             self.notice(event)
         elif isinstance(event, RunStarted):
@@ -157,6 +160,15 @@ class Console:
                     self.pass_over(result)
                     return
         self.show_end(result, self.label(result) + wording.describe_end(result))
+
+    def _items_cancelled(self, items: UnstartedItems) -> None:
+        template, positions = items.template, items.positions
+        self.jobs_ended += items.jobs
+        self.jobs_planned += 0 if template.is_job else items.jobs
+        span = f"{items.key_of(positions[0])} to {items.key_of(positions[-1])}"
+        self.say(
+            template.status, f"{span}, {len(positions):,} items{wording.describe_end(template)}"
+        )
 
     def _run_finished(self, event: RunFinished) -> None:
         self.close()

@@ -2,7 +2,7 @@
 
 from ci_parallel.core.results import GROUP_KINDS, Status, StopReason
 from ci_parallel.core.values import Json
-from ci_parallel.report.turn_log import FORMAT_VERSION
+from ci_parallel.report.folder import FORMAT_VERSION
 
 _DRAFT = "https://json-schema.org/draft/2020-12/schema"
 _TEXT = {"type": "string"}
@@ -70,6 +70,16 @@ _DETAILS = {
     "reason": _TEXT,
     **dict.fromkeys(("tolerated", "reused", "truncated", "redacted"), _FLAG),
 }
+_UNSTARTED = _object(
+    {
+        "parent": _TEXT,
+        **dict.fromkeys(("first_index", "last_index", "stride", "count", "jobs"), _COUNT),
+        "status": {"const": "cancelled"},
+        "error": _ERROR,
+        "cancelled_by": _TEXT,
+        "reason": _TEXT,
+    }
+)
 _BY_ID = {"type": "object", "additionalProperties": _RESULT}
 
 RESULTS_SCHEMA: Json = {
@@ -89,7 +99,8 @@ RESULTS_SCHEMA: Json = {
     ),
     "$defs": {
         "result": _object(
-            {**_ENDED, **_ANSWER}, {**_DETAILS, "results": _list(_RESULT), "steps": _BY_ID}
+            {**_ENDED, **_ANSWER},
+            {**_DETAILS, "results": _list(_RESULT), "steps": _BY_ID, "unstarted": _UNSTARTED},
         )
     },
 }
@@ -112,7 +123,9 @@ _EVENTS = {
         {**_TURN, "reason": {"enum": [str(reason) for reason in StopReason]}},
     ),
     "step_skipped": _object({**_END_EVENT, "reason": _TEXT}, _TURN),
+    "items_cancelled": _UNSTARTED,
     "run_finished": _object(_VERDICT),
+    "run_superseded": _object({}),
 }
 TURN_LOG_SCHEMA: Json = {
     "$schema": _DRAFT,

@@ -4,6 +4,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from ci_parallel.core.text import to_utf8
+
 _PAUSE_SECONDS = 0.05
 _BATCH_BYTES = 64 * 1024
 
@@ -17,7 +19,7 @@ class Outlet:
         self._thread.start()
 
     def line(self, text: str) -> None:
-        self._queue.append(text.encode(errors="replace") + b"\n")
+        self._queue.append(to_utf8(text) + b"\n")
 
     def write(self, data: bytes | Iterable[bytes]) -> None:
         """An iterable is read only when its turn comes, so it may stand for a huge file."""

@@ -116,7 +116,7 @@ class Recorder:
             return None
         digest = hashlib.sha256()
         try:
-            if text.size <= MAX_INLINE_BYTES and "\ufffd" not in text.read():
+            if text.size <= MAX_INLINE_BYTES and _is_utf8(text.slice(0, text.size)):
                 return None
             for chunk in chunks_of(text):
                 digest.update(chunk)
@@ -160,6 +160,14 @@ class Recorder:
             kept = KEPT_AT_EACH_END
             return elided(value[:kept], len(value) - 2 * kept, value[-kept:])
         return value
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def is_long(text: Text | None) -> bool:

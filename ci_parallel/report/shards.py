@@ -16,22 +16,23 @@ from ci_parallel.core.results import (
     Stop,
     StopReason,
 )
-from ci_parallel.core.text import Text
+from ci_parallel.core.text import Text, chunks_of
 from ci_parallel.core.times import parse_moment
 from ci_parallel.core.values import Json, listing
 from ci_parallel.report.folder import TURN_LOG
 from ci_parallel.report.records import Record
 from ci_parallel.report.stored import (
     END_EVENTS,
+    line_break_in_log,
     read_turn_log,
     reply_from,
     usage_from,
     whole_response,
 )
 from ci_parallel.system.logs import log_name
+from ci_parallel.system.scratch import Scratch
 
-# Where shards disagree about a step that each of them ran, the first of these stands.
-_PRECEDENCE = (Status.FAILED, Status.COMPLETED, Status.SKIPPED, Status.CANCELLED)
+_OF_THE_WHOLE_SHARD = (Code.CANCELLED, Code.TIMEOUT, Code.OUTPUT_ERROR)
 
 
 class _Shard(NamedTuple):
@@ -40,6 +41,8 @@ class _Shard(NamedTuple):
     # By group, and by key.
     planned: dict[str, Record]
     ends: dict[str, Record]
+    # The `run_finished` line; empty if the shard was killed.
+    finish: Record
 
     @property
     def number(self) -> int:
@@ -52,6 +55,7 @@ class _Shard(NamedTuple):
 class Shards:
     def __init__(self, shards: list[_Shard], notices: list[Notice]) -> None:
         self.notices = notices
+        self.failure = next(filter(None, map(_failure_of, shards)), None)
         self.ends: dict[str, StepEnded] = {}
         self.loops: dict[str, list[Json]] = {}
         self._logs: dict[str, Path] = {}
@@ -73,19 +77,18 @@ class Shards:
             members = tuple(
                 results[one]._replace(tolerated=one in tolerated) for one in keys if one in results
             )
-            results[key] = result = _result_from(record, members, shard.folder)
+            results[key] = result = _result_from(record, members)
             rival = self.ends.get(key)
-            if rival is None or _PRECEDENCE.index(result.status) < _PRECEDENCE.index(
-                rival.result.status
-            ):
+            if rival is None or _badness(result) > _badness(rival.result):
                 self.ends[key] = StepEnded(
-                    result.completed_at, result, record["concurrent_group"], record.get("request")
+                    parse_moment(record["at"]) or 0.0,
+                    result,
+                    record["concurrent_group"],
+                    record.get("request"),
                 )
                 if (shard.folder / log_name(key)).is_file() and result.is_job:
                     self._logs[log_name(key)] = shard.folder / log_name(key)
-        if altered := [
-            key for key, record in shard.ends.items() if _is_altered(record, results[key])
-        ]:
+        if altered := [key for key, record in shard.ends.items() if _is_altered(record)]:
             message = (
                 f"later steps get {listing(altered)} as {shard} stored them: "
                 "with secrets masked, or cut to their ends"
@@ -119,10 +122,36 @@ class Shards:
         return item and item.value
 
 
-def read_shards(folders: Sequence[Path], identity: Record, output: Path) -> Shards:
+def _badness(result: Result) -> tuple[bool, bool, int, bool]:
+    """Where shards disagree about a step that each of them ran, the worst result stands."""
+    return (
+        result.status is Status.FAILED and not result.tolerated,
+        result.status is Status.CANCELLED,
+        sum(1 for _ in result.faults()),
+        result.status is Status.COMPLETED,
+    )
+
+
+def _failure_of(shard: _Shard) -> Failure | None:
+    if not shard.finish:
+        return Failure(
+            Code.CANCELLED, f"{shard} never finished: it was killed, or is still running"
+        )
+    if not (error := shard.finish["error"]):
+        return None
+    code = Code(error["code"])
+    # The first release also failed a shard for what a later join would tolerate.
+    if "data_digest" not in shard.start and code not in _OF_THE_WHOLE_SHARD:
+        return None
+    return Failure(code, f"{shard} did not complete: {error['message']}")
+
+
+def read_shards(
+    folders: Sequence[Path], identity: Record, output: Path, scratch: Scratch
+) -> Shards:
     """`identity` is that of the run that merges. Raises UsageError, saying which shard is wrong."""
     try:
-        found = [shard for folder in folders for shard in _shards_in(folder, output)]
+        found = [shard for folder in folders for shard in _shards_in(folder, output, scratch)]
         notices: list[Notice] = []
         shards = _one_of_each(found, notices)
         for shard in shards:
@@ -132,12 +161,12 @@ def read_shards(folders: Sequence[Path], identity: Record, output: Path) -> Shar
         raise UsageError("a shard's turn log is damaged; run that shard again") from None
 
 
-def _shards_in(folder: Path, output: Path) -> Iterator[_Shard]:
+def _shards_in(folder: Path, output: Path, scratch: Scratch) -> Iterator[_Shard]:
     """A shard's own folder, or one with a folder for each artifact, as download-artifact makes."""
     is_one = (folder / TURN_LOG).is_file()
     count = 0
     for path in [folder] if is_one else sorted(log.parent for log in folder.rglob(TURN_LOG)):
-        shard = _read(path)
+        shard = _read(path, scratch)
         if "shard" in shard.start:
             if path.resolve() == output.resolve():
                 raise UsageError(f"merging would replace {shard}; choose another --output-dir")
@@ -149,15 +178,19 @@ def _shards_in(folder: Path, output: Path) -> Iterator[_Shard]:
         )
 
 
-def _read(folder: Path) -> _Shard:
-    shard = _Shard(folder, {}, {}, {})
+def _read(folder: Path, scratch: Scratch) -> _Shard:
+    shard = _Shard(folder, {}, {}, {}, {})
     for record in read_turn_log(folder):
         if record["event"] == "run_started":
             shard.start.update(record)
         elif record["event"] == "steps_planned":
             shard.planned[record["parent"]] = record
         elif record["event"] in END_EVENTS:
-            shard.ends[record["key"]] = record
+            shard.ends[record["key"]] = _with_reply(record, folder, scratch)
+        elif record["event"] == "run_finished":
+            shard.finish.update(record)
+        elif record["event"] == "run_superseded":
+            shard.start["is_superseded"] = True
     return shard
 
 
@@ -184,7 +217,13 @@ def _one_of_each(found: list[_Shard], notices: list[Notice]) -> list[_Shard]:
 
 
 def _check_origin(shard: _Shard, first: _Shard, identity: Record) -> None:
-    if shard.start["plan_digest"] != identity["plan_digest"]:
+    if shard.start.get("is_superseded"):
+        raise UsageError(
+            f"{shard} is left from an earlier run: the latest one there never started; "
+            "run that shard again"
+        )
+    digests = shard.start.keys() & {"data_digest"} | {"plan_digest"}
+    if any(shard.start[name] != identity[name] for name in digests):
         raise UsageError(
             f"{shard} ran another plan; give merge the same plan, inputs and --set as the shards"
         )
@@ -212,29 +251,34 @@ def _sharded_loops(shards: list[_Shard]) -> dict[str, int]:
     return {key: planned["total_items"] for key, (_, planned) in seen.items()}
 
 
-def _is_altered(record: Record, result: Result) -> bool:
-    is_cut = "response_sha256" in record and result.reply and isinstance(result.reply.response, str)
-    return bool(record.get("redacted") or is_cut)
+def _is_altered(record: Record) -> bool:
+    return bool(record.get("redacted") or record.get("is_cut"))
 
 
-def _result_from(record: Record, members: tuple[Result, ...], folder: Path) -> Result:
-    reply = None
-    if (
-        record.get("response") is not None
-        or record.get("status_code")
-        or (record.get("attempts") and "request" in record)
-    ):
-        response: Text | None = record.get("response")
-        if "response_sha256" in record:
-            response = whole_response(record, folder) or response
-        reply = reply_from(record, response)
-        reply.log_file = log_name(record["key"]) if "log_file" in record else None
-        if (
-            record["kind"] == "prompt"
-            and "index" not in record
-            and record["status"] == Status.COMPLETED
-        ):
-            reply.conversation = Conversation.after(record["request"], record["response"])
+def _with_reply(record: Record, folder: Path, scratch: Scratch) -> Record:
+    """The record with a `Reply` in place of its texts, which need not stay in memory."""
+    text = record.get("response")
+    has_asked = record.get("attempts") and "request" in record
+    if text is None and not record.get("status_code") and not has_asked:
+        return record
+    response: Text | None = text
+    if "response_sha256" in record:
+        exact = whole_response(record, folder)
+        response, record["is_cut"] = exact or text, exact is None
+    if record["kind"] == "run" and "line_break" not in record and response:
+        record["line_break"] = line_break_in_log(record, b"".join(chunks_of(response)), folder)
+    reply = record["reply"] = reply_from(record, response)
+    reply.log_file = log_name(record["key"]) if "log_file" in record else None
+    is_answer = record["kind"] == "prompt" and record["status"] == Status.COMPLETED
+    if is_answer and "index" not in record:
+        reply.conversation = Conversation.after(record["request"], record["response"])
+    scratch.keep_reply(reply)
+    for name in ("response", "output", "stderr"):
+        record.pop(name, None)
+    return record
+
+
+def _result_from(record: Record, members: tuple[Result, ...]) -> Result:
     error, status = record["error"], Status(record["status"])
     return Result(
         record["key"],
@@ -247,7 +291,7 @@ def _result_from(record: Record, members: tuple[Result, ...], folder: Path) -> R
         record["attempts"],
         record.get("name"),
         Item(record["index"], record["item"]) if "index" in record else None,
-        reply,
+        record.get("reply"),
         members if record["kind"] in GROUP_KINDS else (),
         usage_from(record),
         error and Failure(Code(error["code"]), error["message"]),

@@ -6,24 +6,29 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.results import Export, Reply, Usage
-from ci_parallel.core.text import Text
-from ci_parallel.report.folder import TURN_LOG
+from ci_parallel.core.text import StoredText, Text
+from ci_parallel.core.values import Json
+from ci_parallel.report.folder import FORMAT_VERSION, TURN_LOG
 from ci_parallel.report.records import Record
-from ci_parallel.report.turn_log import FORMAT_VERSION
 from ci_parallel.system.disk import reason
 from ci_parallel.system.logs import log_name
 from ci_parallel.system.scratch import FileText
 
+# A line names its event within this many bytes.
+_HEAD_BYTES = 100
 END_EVENTS = frozenset({"step_completed", "step_failed", "step_cancelled", "step_skipped"})
 
 
-def read_lines(path: Path) -> Iterator[Record]:
-    """A damaged line costs only itself. Raises UsageError."""
+def read_lines(path: Path, without: bytes | None = None) -> Iterator[Record]:
+    """Skips damaged lines, and without parsing those that hold `without`. Raises UsageError."""
     try:
         with path.open("rb") as lines:
             for line in lines:
+                if without and without in line:
+                    continue
                 try:
                     record = json.loads(line)
                 except (ValueError, RecursionError):
@@ -36,10 +41,21 @@ def read_lines(path: Path) -> Iterator[Record]:
 
 
 def read_turn_log(folder: Path) -> Iterator[Record]:
+    return read_lines(_turn_log_in(folder))
+
+
+def count_started_steps(folder: Path) -> int:
+    """Much faster than reading the records. Raises UsageError if there is no turn log."""
+    with suppress(OSError), _turn_log_in(folder).open("rb") as lines:
+        return sum(b'"event":"step_started"' in line[:_HEAD_BYTES] for line in lines)
+    return 0
+
+
+def _turn_log_in(folder: Path) -> Path:
     path = folder if folder.is_file() else folder / TURN_LOG
     if not path.exists():
         raise UsageError(f"there is no {TURN_LOG} in {folder}; name the output folder of a run")
-    return read_lines(path)
+    return path
 
 
 def _check_version(record: Record, path: Path) -> None:
@@ -67,6 +83,16 @@ def whole_response(record: Record, folder: Path) -> FileText | None:
     return None
 
 
+def line_break_in_log(record: Record, response: bytes, folder: Path) -> str:
+    """What a command's stdout ended with. The first release kept that only in the log."""
+    with suppress(OSError), (folder / log_name(record["key"])).open("rb") as log:
+        data = log.read(MAX_TEXT_BYTES)
+        if response and (at := data.rfind(response)) >= 0:
+            rest = data[at + len(response) :]
+            return next((end for end in ("\r\n", "\n") if rest.startswith(end.encode())), "")
+    return ""
+
+
 def usage_from(record: Record) -> Usage | None:
     usage = record.get("usage")
     return Usage(*(usage.get(name) for name in Usage._fields)) if usage else None
@@ -74,11 +100,14 @@ def usage_from(record: Record) -> Usage | None:
 
 def reply_from(record: Record, response: Text | None) -> Reply:
     exports = record.get("exports")
+    output: tuple[Json] | StoredText = (record.get("output"),)
+    is_whole_json = record["kind"] != "prompt" and record.get("output") is not None
+    if is_whole_json and response is not None and not isinstance(response, str):
+        output = response  # the record may have only the ends of the strings in it
     return Reply(
         response=response,
-        given_output=None
-        if record.get("truncated") and record["kind"] != "prompt"
-        else (record.get("output"),),
+        line_break=record.get("line_break", ""),
+        given_output=output,
         usage=usage_from(record),
         exit_code=record.get("exit_code"),
         stderr=record.get("stderr"),

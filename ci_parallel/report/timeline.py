@@ -2,6 +2,7 @@
 
 import heapq
 from bisect import bisect_right
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ci_parallel.core.errors import UsageError
@@ -29,24 +30,37 @@ _KEPT = (
     "stderr",
     "log_file",
 )
+_SUPERSEDED = {
+    "code": "CANCELLED",
+    "message": "this is an earlier run: the latest one in this directory never started",
+}
 
 
-def read_timeline(folder: Path) -> Record:
-    """Times count from the start, and a killed run's jobs are `unfinished`. Raises UsageError."""
+def read_timeline(folder: Path, shorten: Callable[[Record], Record] = lambda job: job) -> Record:
+    """Times count from the start, and a killed run's jobs are `unfinished`. Raises UsageError.
+
+    `shorten` is applied to each record as it is read, so that long texts need not all be in memory.
+    """
     try:
-        return _timeline_of(folder)
+        return _timeline_of(map(shorten, read_turn_log(folder)), folder)
     except (KeyError, TypeError, ValueError, AttributeError):
         raise UsageError(f"the turn log in {folder} was not written by ci-parallel") from None
 
 
-def _timeline_of(folder: Path) -> Record:
+def _timeline_of(records: Iterable[Record], folder: Path) -> Record:
     run: Record = {"status": "unfinished", "error": None, "usage": None}
     steps: dict[str, Record] = {}
     moments = []
-    for record in read_turn_log(folder):
+    counts: dict[str, int] = {}
+    for record in records:
         event, at = record["event"], parse_moment(record["at"]) or 0.0
+        if event == "run_superseded":
+            run.update(status="superseded", error=_SUPERSEDED)
+            continue
         moments.append(at)
-        if event == "run_started":
+        if event == "items_cancelled":
+            counts["cancelled"] = counts.get("cancelled", 0) + record["jobs"]
+        elif event == "run_started":
             run.update(
                 {name: record.get(name) for name in ("run_id", "name", "settings")},
                 started_at=record["at"],
@@ -77,7 +91,6 @@ def _timeline_of(folder: Path) -> Record:
     )
     jobs = [step for step in ordered if step["kind"] not in GROUP_KINDS]
     ran = [job for job in jobs if job["start"] is not None]
-    counts: dict[str, int] = {}
     for job in jobs:
         counts[job["status"]] = counts.get(job["status"], 0) + 1
     return {
@@ -96,6 +109,8 @@ def _take_end(record: Record, steps: dict[str, Record]) -> None:
     step.update({name: record[name] for name in _KEPT if name in record})
     for name, field in (("ready", "ready_at"), ("start", "launched_at"), ("end", "completed_at")):
         step[name] = parse_moment(record.get(field))
+    if record.get("reused"):  # its own times are those of the run that first made it
+        step["start"] = step["end"] = parse_moment(record["at"])
     for key in record.get("tolerated_members", ()):
         steps.get(key, {})["tolerated"] = True
 

@@ -1,9 +1,12 @@
 """The timeline as one HTML page that needs no network."""
 
 from importlib.resources import files
+from pathlib import Path
 
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.report.records import Record
+from ci_parallel.report.stored import count_started_steps
+from ci_parallel.report.timeline import read_timeline
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.redaction import Secrets
 
@@ -13,27 +16,29 @@ _MOST_FOR_ONE_TEXT = 200_000
 _LEAST_FOR_ONE_TEXT = 200
 
 
-def timeline_page(timeline: Record, secrets: Secrets | None = None) -> str:
+def timeline_page(folder: Path, secrets: Secrets | None = None) -> str:
+    """Raises UsageError."""
     redact = (secrets or Secrets()).redact
-    share = _CHARACTERS_OF_TEXT // (2 * len(timeline["jobs"]) or 1)
+    share = _CHARACTERS_OF_TEXT // (2 * count_started_steps(folder) or 1)
     most = min(_MOST_FOR_ONE_TEXT, max(_LEAST_FOR_ONE_TEXT, share))
 
     def shown(value: Json) -> str:
         text = redact(to_text(value))
         return text if len(text) <= most else f"{text[:most]}\n[… the turn log has the rest …]"
 
-    jobs = []
-    for job in timeline["jobs"]:
-        texts = {
-            name: shown(job[name])
-            for name in ("name", "item", "response", "stderr")
-            if job.get(name) is not None
-        }
-        request = {name: shown(value) for name, value in (job.get("request") or {}).items()}
-        retries = [{**retry, "error": shown(retry["error"])} for retry in job["retries"]]
-        error = job.get("error") and {**job["error"], "message": shown(job["error"]["message"])}
-        jobs.append({**job, **texts, "request": request, "retries": retries, "error": error})
+    def shorten(record: Record) -> Record:
+        if "key" in record:
+            for name in ("name", "item", "response", "stderr"):
+                if record.get(name) is not None:
+                    record[name] = shown(record[name])
+            request = record.get("request") or {}
+            record["request"] = {name: shown(value) for name, value in request.items()}
+            if error := record.get("error"):
+                error["message"] = shown(error["message"])
+        return record
 
+    timeline = read_timeline(folder, shorten)
+    jobs = [{"request": {}, "error": None, **job} for job in timeline["jobs"]]
     # No text may close the script element that it stands in.
     data = (
         dumps({**timeline, "jobs": jobs, "groups": []})

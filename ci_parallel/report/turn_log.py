@@ -8,6 +8,7 @@ from pathlib import Path
 from ci_parallel import __version__
 from ci_parallel.core.events import (
     Event,
+    ItemsCancelled,
     RunFinished,
     RunStarted,
     StepEnded,
@@ -15,18 +16,20 @@ from ci_parallel.core.events import (
     StepsPlanned,
     StepStarted,
 )
+from ci_parallel.core.results import GROUP_KINDS
 from ci_parallel.core.times import format_moment
-from ci_parallel.report.folder import TURN_LOG
+from ci_parallel.report.folder import FORMAT_VERSION, TURN_LOG
 from ci_parallel.report.records import Record, Recorder, error_record, is_long
-from ci_parallel.system.disk import write_all
+from ci_parallel.report.unstarted import expand, range_fields
+from ci_parallel.system.disk import replacing, write_all
 
-FORMAT_VERSION = 1
 _LARGEST_BATCH = 256 * 1024
 
 
 class TurnLog:
     def __init__(self, folder: Path, recorder: Recorder) -> None:
-        self._descriptor = os.open(folder / TURN_LOG, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+        self._path = folder / TURN_LOG
+        self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
         self._recorder = recorder
         self._loop = asyncio.get_running_loop()
         self._seq = 0
@@ -34,15 +37,43 @@ class TurnLog:
         self._is_broken = False
         # Each is given every line, without its line break.
         self.readers: list[Callable[[bytes], None]] = []
+        # The origins of the reused answers that a later run will find in this log.
+        self.logged_again: set[str] = set()
 
     def __call__(self, event: Event) -> None:
-        describe = _DESCRIBERS.get(type(event))
-        if describe is None:
-            return
-        self._seq += 1
-        record: Record = {"seq": self._seq, "at": format_moment(event[0])}  # type: ignore[arg-type]
-        describe(self._recorder, record, event)
+        if type(event) is ItemsCancelled and not event.items.is_stored_as_range:
+            lines = [self._encode(one) for one in event.events]
+            for line in expand(lines, event.items, self._recorder):
+                self._append(line)
+        elif type(event) in _DESCRIBERS:
+            self._append(self._encode(event))
+
+    @property
+    def is_removed(self) -> bool:
+        try:
+            return not os.path.samestat(os.stat(self._path), os.fstat(self._descriptor))
+        except OSError:
+            return True
+
+    def restore(self) -> None:
+        """Writes the file again, from the removed one that is still open. Raises OSError."""
+        with replacing(self._path) as file:
+            while chunk := os.pread(self._descriptor, _LARGEST_BATCH, file.tell()):
+                file.write(chunk)
+        removed, self._descriptor = self._descriptor, os.open(self._path, os.O_RDWR | os.O_APPEND)
+        os.close(removed)
+
+    def _encode(self, event: Event) -> bytes:
+        record: Record = {"at": format_moment(event[0])}  # type: ignore[arg-type]
+        _DESCRIBERS[type(event)](self._recorder, record, event)
         line = self._recorder.encode(record)
+        if "reused_from" in record and "fingerprint" in record:
+            self.logged_again.add(record["reused_from"])
+        return line
+
+    def _append(self, unnumbered: bytes) -> None:
+        self._seq += 1
+        line = b'{"seq":%d,%b' % (self._seq, unnumbered[1:])
         if not self._batch:
             # Ahead of the tasks that this turn of the scheduler starts: no job runs before the
             # end of the one that made room for it is on disk.
@@ -87,6 +118,9 @@ def _started(recorder: Recorder, record: Record, event: StepStarted) -> None:
     record["key"] = event.key
     record["step_id"] = event.step_id
     record["kind"] = event.kind
+    if event.item and event.kind in GROUP_KINDS:
+        # Resume needs it to tell whose answers are within, even if the group never ends.
+        record["index"], record["item"] = event.item
 
 
 def _retrying(recorder: Recorder, record: Record, event: StepRetrying) -> None:
@@ -116,6 +150,8 @@ def _ended(recorder: Recorder, record: Record, event: StepEnded) -> None:
         record["fingerprint"] = reply.fingerprint
     if type(reply.response) is not str and (digest := recorder.keep_whole(result)):
         record["response_sha256"] = digest
+    if result.kind == "run":
+        record["line_break"] = reply.line_break
     if reply.export:
         record["exports"] = reply.export._asdict()
     if reply.logs_headers:
@@ -125,6 +161,10 @@ def _ended(recorder: Recorder, record: Record, event: StepEnded) -> None:
         )
     if reply.reused_from:
         record["reused_from"] = reply.reused_from
+
+
+def _items_cancelled(recorder: Recorder, record: Record, event: ItemsCancelled) -> None:
+    record.update(event="items_cancelled", **range_fields(event.items, recorder))
 
 
 def _finished(recorder: Recorder, record: Record, event: RunFinished) -> None:
@@ -141,5 +181,6 @@ _DESCRIBERS: dict[type, Callable[..., None]] = {
     StepStarted: _started,
     StepRetrying: _retrying,
     StepEnded: _ended,
+    ItemsCancelled: _items_cancelled,
     RunFinished: _finished,
 }

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ci_parallel.core.results import Item, Outcome, Result, Status, Usage
+from ci_parallel.core.text import to_bytes
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import plural, to_text
 from ci_parallel.report.records import Recorder
@@ -70,9 +71,7 @@ def last_lines(result: Result, recorder: Recorder, count: int = 20) -> list[str]
     if reply and reply.log_file:
         data = _tail_of(recorder.logs.folder / reply.log_file)
     elif reply and reply.response:
-        data = recorder.read(reply.response).encode(errors="replace")[
-            -_TAIL_BYTES - recorder.secrets.longest :
-        ]
+        data = to_bytes(recorder.read(reply.response))[-_TAIL_BYTES - recorder.secrets.longest :]
     data = recorder.secrets.redact_part(data, max(0, len(data) - _TAIL_BYTES), len(data))
     text = printable(data.decode(errors="replace")).rstrip()
     return [line[:500] for line in text.split("\n")[-count:]] if text else []

@@ -1,34 +1,22 @@
-"""Hands each job to its runner, unless an earlier run has the answer already."""
+"""Sets up each runner once, and hands each job to its runner."""
 
-import hashlib
-from collections.abc import Callable
+import os
 from contextlib import suppress
-from dataclasses import fields
-from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.jobs import Call, Job, Limit, Runner
 from ci_parallel.core.lookup import Names
 from ci_parallel.core.plan import RunnerSpec
-from ci_parallel.core.results import Reply
 from ci_parallel.core.templates import render
 from ci_parallel.core.values import Json, describe, parse_json, to_text
 from ci_parallel.runners.registry import built_in_for, module_for
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.system.jsonio import dumps
 
 # Changing one of these changes no answer, so it does not stop an answer from being reused.
 _INCIDENTAL = frozenset(
     {"max_parallel", "requests_per_minute", "per_host", "price", "stream", "api_key_env"}
 )
-
-
-class Store(Protocol):
-    def __contains__(self, fingerprint: str) -> bool: ...
-
-    def take(self, fingerprint: str, key: str) -> Reply | None:
-        """Each stored answer is given out once, so two equal jobs keep their two answers."""
 
 
 class _Instance(NamedTuple):
@@ -37,43 +25,21 @@ class _Instance(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(self, services: Services, checkout: Callable[[], str]) -> None:
-        """`checkout` identifies the code that the jobs run against."""
+    def __init__(self, services: Services) -> None:
         self._services = services
-        self._checkout = checkout
-        self.store: Store | None = None
         self._instances: dict[str, _Instance] = {}
         # By runner: the names that it was last set up with, which nearly always are the next job's.
+        # The plan holds every spec for the whole run, so their ids are stable.
         self._latest: dict[int, tuple[Names, _Instance]] = {}
-        # Jobs that ran again only for want of `reuse: true`.
-        self.repeated: list[str] = []
 
     def prepare(self, job: Job) -> Call:
-        work, scope = job.work, job.scope
-        if scope.env:
-            self._services.secrets.add_from(scope.env)
+        work = job.work
         if work.runner:
-            instance = self.set_up(work.runner, scope.runner_names[work.runner.name])
+            instance = self.set_up(work.runner, job.scope.runner_names[work.runner.name])
         else:
             instance = self._instances.get(work.kind) or self._built_in(work.kind)
         call = instance.runner.prepare(job)
-
-        identity = [
-            instance.identity,
-            call.request,
-            call.unlogged,
-            job.step.schema and job.step.schema.document,
-        ]
-        if not call.pure:
-            identity += [self._code, dict(scope.env), scope.path, scope.directory]
-        call.fingerprint = fingerprint = hashlib.sha256(dumps(identity)).hexdigest()[:32]
-        if self.store is None or fingerprint not in self.store:
-            return call
-        if work.reuse or (work.reuse is None and call.pure):
-            stored = self.store.take(fingerprint, job.key)
-            return _Reused(call, stored) if stored else call
-        if work.reuse is None:
-            self.repeated.append(job.key)
+        call.runner_identity = instance.identity
         return call
 
     def set_up(self, spec: RunnerSpec, names: Names) -> _Instance:
@@ -91,10 +57,6 @@ class Dispatcher:
         self._latest[id(spec)] = (names, self._instances[label])
         return self._instances[label]
 
-    @cached_property
-    def _code(self) -> str:
-        return self._checkout()
-
     def _create(self, spec: RunnerSpec, settings: dict[str, Json], names: Names) -> _Instance:
         key = None
         if variable := settings.get("api_key_env"):
@@ -102,6 +64,7 @@ class Dispatcher:
             if not key:
                 raise StepError(Code.AUTH, missing_key(variable))
             self._services.secrets.add(key)
+            self._services.job_environ.pop(os.fsencode(variable), None)
         name = f"{spec.name}#{len(self._instances)}"
         limit = Limit(name, settings.get("max_parallel"), settings.get("requests_per_minute"))
         runner = module_for(spec.type).create(
@@ -135,18 +98,3 @@ def _settings_of(spec: RunnerSpec, names: Names) -> dict[str, Json]:
         if not is_valid(settings[name]):
             raise TemplateError(f"'{name}' must be {wants}, not {describe(settings[name])}")
     return settings
-
-
-class _Reused(Call):
-    """Under no runner's limit and no budget, since nothing is sent."""
-
-    def __init__(self, call: Call, stored: Reply) -> None:
-        super().__init__(call.request)
-        self.fingerprint = call.fingerprint
-        self._call = call
-        self._stored = stored
-
-    async def attempt(self, reply: Reply) -> None:
-        for field in fields(Reply):
-            setattr(reply, field.name, getattr(self._stored, field.name))
-        self._call.restore(reply)

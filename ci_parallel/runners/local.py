@@ -63,6 +63,7 @@ class Execution:
     child: Child | None = None
 
     def __init__(self, key: str, services: Services, *, obeys_masks: bool = True) -> None:
+        self._key = key
         self._services = services
         self._obeys_masks = obeys_masks
         self._log = services.logs.file_for(key)
@@ -72,6 +73,7 @@ class Execution:
         if self.child:
             # What the last attempt left running would be in this one's way.
             await services.processes.end(self.child)
+            services.background.forget(self._key)
         capture = start_capture(self._log, services, obeys_masks=self._obeys_masks)
         self.child = services.processes.start(command, capture)
         try:
@@ -81,6 +83,8 @@ class Execution:
                 collect(capture, self._log, reply)
             raise
         collect(capture, self._log, reply)
+        if not self.child.is_drained:
+            services.background.watch(self._key, self.child, capture)
         return code
 
 
@@ -93,6 +97,7 @@ def start_capture(log: LogFile, services: Services, *, obeys_masks: bool = True)
 
 def collect(capture: Capture, log: LogFile, reply: Reply) -> None:
     reply.response, reply.stderr = capture.texts()
+    reply.line_break = capture.line_break
     if log.exists or reply.response or reply.stderr:
         reply.log_file = log.name
 

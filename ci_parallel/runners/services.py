@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.jobs import Limit
 from ci_parallel.core.values import Json, to_text
+from ci_parallel.runners.background import BackgroundOutput
 from ci_parallel.system.grace import Grace
 from ci_parallel.system.http import HttpClient, checked_headers
 from ci_parallel.system.logs import Logs
@@ -45,7 +46,7 @@ class Services(NamedTuple):
     workspace: Path
     environ: Mapping[str, str]
     # The environment less what jobs must not inherit.
-    job_environ: Mapping[bytes, bytes]
+    job_environ: dict[bytes, bytes]
     processes: Processes
     http: HttpClient
     scratch: Scratch
@@ -55,6 +56,7 @@ class Services(NamedTuple):
     emit: Listener
     # What a runner holds beyond its jobs goes here, to be ended with the run.
     closing: AsyncExitStack
+    background: BackgroundOutput
     is_shard: bool = False
 
     async def call_off(self, key: str, cancel: Coroutine[Any, Any, None]) -> bool:

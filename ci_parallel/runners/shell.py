@@ -1,5 +1,6 @@
 """`run` jobs on this machine."""
 
+from itertools import chain
 from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
@@ -19,7 +20,7 @@ from ci_parallel.runners.local import Execution, directory, encoded, environment
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.system.command_files import CommandFiles
 from ci_parallel.system.disk import reason
-from ci_parallel.system.processes import Command
+from ci_parallel.system.processes import Command, find_program
 
 KIND = RunnerKind("run", {})
 
@@ -69,40 +70,42 @@ class _ShellCall(Call):
         try:
             judge(code, files.collect, reply, self._job, self._services.secrets)
         finally:
-            if files.is_clean and self._execution.child and not self._execution.child.lingers:
+            if self._execution.child and not self._execution.child.lingers and files.recycle():
                 spare.append(files)
 
     def restore(self, reply: Reply) -> None:
         """The earlier run's log may be gone, so one is made from what the job printed."""
-        texts = list(filter(None, (reply.response, reply.stderr)))
-        if texts:
-            chunks = (chunk for text in texts for chunk in (*chunks_of(text), b"\n"))
+        chunks = [chunks_of(reply.response or ""), [reply.line_break.encode()]]
+        if reply.stderr:
+            chunks += [chunks_of(reply.stderr), [b"\n"]]
+        if reply.response or reply.stderr:
             reply.log_file = self._services.logs.write(
-                self._job.key, chunks, self._services.secrets
+                self._job.key, chain(*chunks), self._services.secrets
             )
 
     def _command(self, files: CommandFiles) -> Command:
         invocation, scope = self._invocation, self._job.scope
         env = environment(scope, self._services)
         env.update(files.env)
-        argv = self._shell_argv(invocation.script, env) if invocation.script else invocation.argv
-        return Command(argv, env, directory(scope, self._services), invocation.stdin)
+        command = Command(invocation.argv, env, directory(scope, self._services), invocation.stdin)
+        return self._in_shell(invocation.script, command) if invocation.script else command
 
-    def _shell_argv(self, script: BoundScript, env: dict[bytes, bytes]) -> list[str]:
-        text, shell, find = script.text, self._invocation.shell, self._services.processes.find
+    def _in_shell(self, script: BoundScript, command: Command) -> Command:
+        text, shell, program = script.text, self._invocation.shell, None
         if fits_environment(script.variables):
-            env.update(encoded(script.variables))
+            command.env.update(encoded(script.variables))
         else:
             # On the script's first line, so that the line numbers in its errors stay right.
             text = f". {quoted(self._write(assignments(script.variables)))}; {text}"
         if shell is None:
-            shell = ("bash" if find("bash", env) else "sh", "-e", "{0}")
+            program = find_program("bash", command)
+            shell = ("bash" if program else "sh", "-e", "{0}")
             if len(text) < LONGEST_ARGUMENT and not text.startswith(("-", "+")):
-                return [*shell[:2], "-c", text]
-        if shell[0] == "python" and not find("python", env):
+                return command._replace(argv=[*shell[:2], "-c", text], program=program)
+        if shell[0] == "python" and not find_program("python", command):
             shell = ("python3", *shell[1:])
         path = self._write(text.encode(errors="replace"), _SUFFIXES.get(shell[0], ""))
-        return [word.replace("{0}", path) for word in shell]
+        return command._replace(argv=[word.replace("{0}", path) for word in shell], program=program)
 
     def _write(self, data: bytes, suffix: str = "") -> str:
         self._scratch_files.append(self._services.scratch.write(data, suffix))

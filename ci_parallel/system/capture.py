@@ -10,6 +10,7 @@ from ci_parallel.system.logs import LogFile
 from ci_parallel.system.redaction import Secrets, StreamRedactor
 from ci_parallel.system.scratch import Scratch, Spool
 
+_LATE_BYTES_KEPT = 4096
 _MARKER = b"::add-mask::"
 _MASK_LINE = re.compile(rb"^[ \t]*::add-mask::([^\n]*)$", re.MULTILINE)
 
@@ -69,6 +70,10 @@ class Capture:
         self._obeys_masks = obeys_masks
         self._is_collecting = True
         self._fault: OSError | None = None
+        # What `texts` took off the end of stdout.
+        self.line_break = ""
+        # The end of what background processes printed after the job had ended, redacted.
+        self.late_output = b""
 
     def feed(self, stdout: bytes, stderr: bytes = b"") -> None:
         if self._is_collecting and not self._fault:
@@ -93,7 +98,8 @@ class Capture:
             raise StepError(
                 Code.OUTPUT_ERROR, f"cannot keep the job's output: {reason(self._fault)}"
             )
-        return texts[0], texts[1]
+        (stdout, self.line_break), (stderr, _) = texts
+        return stdout, stderr
 
     def close(self) -> None:
         self._write_log(b"", b"", final=True)
@@ -107,6 +113,7 @@ class Capture:
                 out.watcher.feed(stdout, final=final),
                 err.watcher.feed(stderr, final=final),
             )
-        self._log.write(
-            out.redactor.feed(stdout, final=final) + err.redactor.feed(stderr, final=final)
-        )
+        data = out.redactor.feed(stdout, final=final) + err.redactor.feed(stderr, final=final)
+        self._log.write(data)
+        if not self._is_collecting and not final:
+            self.late_output = (self.late_output + data)[-_LATE_BYTES_KEPT:]

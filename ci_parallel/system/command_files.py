@@ -1,7 +1,11 @@
 """The files through which a script hands back values: `$GITHUB_OUTPUT` and its three siblings."""
 
+import fcntl
 import os
+import signal
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.errors import Code, StepError
@@ -9,6 +13,7 @@ from ci_parallel.core.results import Export
 from ci_parallel.system.scratch import Scratch
 
 VARIABLES = ("GITHUB_OUTPUT", "GITHUB_ENV", "GITHUB_PATH", "GITHUB_STEP_SUMMARY")
+_ENCODED_VARIABLES = tuple(name.encode() for name in VARIABLES)
 
 
 def parse_pairs(text: str) -> dict[str, str]:
@@ -67,36 +72,65 @@ class CommandFiles:
     """One job's own set. They exist from the start, as the Actions toolkit demands."""
 
     def __init__(self, scratch: Scratch) -> None:
-        self._paths = [scratch.write(b"") for _ in VARIABLES]
-        self.env = {
-            name.encode(): os.fsencode(path)
-            for name, path in zip(VARIABLES, self._paths, strict=True)
-        }
-        # Nothing has been written to them, so another job can have them.
-        self.is_clean = True
+        self._scratch = scratch
+        self._directory = scratch.new_path()
+        os.mkdir(self._directory)
+        for name in VARIABLES:
+            Path(self._directory, name).write_bytes(b"")
+        self._are_empty = True
+
+    @property
+    def env(self) -> dict[bytes, bytes]:
+        directory = os.fsencode(self._directory)
+        return {name: b"%s/%s" % (directory, name) for name in _ENCODED_VARIABLES}
 
     @property
     def exist(self) -> bool:
-        return os.path.exists(self._paths[0])
+        return os.access(self._directory, os.F_OK)
 
     def collect(self) -> tuple[dict[str, str], Export | None]:
-        texts = [self._read(path) for path in self._paths]
-        if self.is_clean:
-            return {}, None
-        return interpret(*texts)
+        texts = [self._read(name) for name in VARIABLES]
+        return ({}, None) if self._are_empty else interpret(*texts)
 
-    def _read(self, path: str) -> str:
+    def recycle(self) -> bool:
+        """Makes the set safe to give to another job, if it can. That is cheaper than a new set.
+
+        A process that left the job's group may still write. After the rename it cannot open the
+        files, and the kernel grants a lease only on a file that nobody has open for writing.
+        """
+        if sys.platform != "linux" or not self._are_empty:
+            return False
+        old, self._directory = self._directory, self._scratch.new_path()
+        try:
+            os.rename(old, self._directory)
+            return all(_is_empty_and_closed(f"{self._directory}/{name}") for name in VARIABLES)
+        except OSError:
+            return False
+
+    def _read(self, name: str) -> str:
+        path = f"{self._directory}/{name}"
         try:
             if not os.stat(path).st_size:
                 return ""
-            self.is_clean = False
+            self._are_empty = False
             with open(path, "rb") as file:
                 data = file.read(MAX_TEXT_BYTES + 1)
             os.unlink(path)
         except OSError:  # the job removed it
-            self.is_clean = False
+            self._are_empty = False
             return ""
         if len(data) > MAX_TEXT_BYTES:
-            name = VARIABLES[self._paths.index(path)]
             raise StepError(Code.TOO_LARGE, f"${name} is larger than the limit of 64 MiB")
-        return data.decode("utf-8-sig", errors="replace")
+        return data.decode("utf-8-sig", errors="surrogateescape")
+
+
+def _is_empty_and_closed(path: str) -> bool:
+    """Raises OSError if somebody has it open for writing."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        # Breaking a lease sends SIGIO, which would kill us. SIGURG is ignored.
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        return not os.lseek(descriptor, 0, os.SEEK_END)
+    finally:
+        os.close(descriptor)

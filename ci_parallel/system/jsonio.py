@@ -3,14 +3,15 @@
 import json
 from collections.abc import Callable
 
+from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json
 
 _encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
 
 
 def _portable_dumps(value: Json) -> bytes:
-    # Half a surrogate pair has no UTF-8 form, and strict readers refuse its escape too.
-    return _encoder.encode(value).encode(errors="replace")
+    # A surrogate has no UTF-8 form, and strict readers reject its escape too.
+    return to_utf8(_encoder.encode(value))
 
 
 def _fastest_dumps() -> Callable[[Json], bytes]:

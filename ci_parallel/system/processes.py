@@ -3,13 +3,13 @@
 import asyncio
 import errno
 import os
-import shutil
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import describe
 from ci_parallel.system.capture import Capture
 from ci_parallel.system.child import Child
@@ -32,6 +32,20 @@ class Command(NamedTuple):
     env: dict[bytes, bytes]
     directory: str
     stdin: str | None = None
+    # The path of `argv[0]`, if the caller has looked it up already.
+    program: str | None = None
+
+
+def find_program(name: str, command: Command) -> str | None:
+    """Looks on the command's PATH. Nothing is cached, since a step may install a newer one."""
+    encoded_name = b"/" + os.fsencode(name)
+    for entry in command.env.get(b"PATH", os.defpath.encode()).split(b":"):
+        if not entry.startswith(b"/"):
+            entry = os.path.join(os.fsencode(command.directory), entry)
+        path = entry + encoded_name
+        if os.access(path, os.X_OK) and not os.path.isdir(path):
+            return os.fsdecode(path)
+    return None
 
 
 class Processes:
@@ -41,16 +55,7 @@ class Processes:
         self._owns_process = owns_process
         self._marker = f"CI_PARALLEL_JOB_OF_{os.urandom(6).hex().upper()}"
         self._children: dict[int, Child] = {}
-        self._programs: dict[tuple[str, bytes], str] = {}
         self._guardian: Guardian | None = None
-
-    def find(self, program: str, env: Mapping[bytes, bytes]) -> str | None:
-        search_path = env.get(b"PATH", os.defpath.encode())
-        if found := self._programs.get((program, search_path)):
-            return found
-        if found := shutil.which(program, path=os.fsdecode(search_path)):
-            self._programs[program, search_path] = found = os.path.abspath(found)
-        return found
 
     def start(self, command: Command, capture: Capture) -> Child:
         """Raises StepError, naming what is missing."""
@@ -58,7 +63,7 @@ class Processes:
         in_place = directory == _current_directory()
         if not in_place and not os.path.isdir(directory):
             raise StepError(Code.START_FAILED, f"the working directory {directory} does not exist")
-        program = name if "/" in name else self.find(name, command.env)
+        program = command.program or (name if "/" in name else find_program(name, command))
         if program is None:
             raise StepError(Code.START_FAILED, f"cannot start {describe(name)}: it is not on PATH")
         command.env[self._marker.encode()] = b"1"
@@ -113,7 +118,10 @@ class Processes:
                     child.signal_group(signal.SIGKILL)
             await self._grace.until(lambda: not child.is_alive, 0, at_least=_KILL_SECONDS)
         except PermissionError:
-            if child.exit_code is None:
+            # macOS also says EPERM when only zombies are left, whose exit is about to reach us.
+            if not await self._grace.until(
+                lambda: child.exit_code is not None, 0, at_least=_KILL_SECONDS
+            ):
                 message = f"cannot stop process {child.pid}: permission denied (EPERM)"
                 self._forget(child)
                 raise StepError(Code.EXIT_CODE, message) from None
@@ -140,7 +148,7 @@ class Processes:
 
     def _holding(self, text: str) -> int:
         """A file, so that a child that never reads its stdin cannot block us."""
-        path = self._scratch.write(text.encode(errors="replace"))
+        path = self._scratch.write(to_bytes(text))
         try:
             return os.open(path, os.O_RDONLY)
         finally:

@@ -4,10 +4,11 @@ import base64
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import AnyStr
 from urllib.parse import quote, quote_plus
 
+from ci_parallel.core.text import to_bytes, to_utf8
 from ci_parallel.core.values import Json, to_text
+from ci_parallel.system.substrings import SubstringSet
 
 MASK = "***"
 
@@ -22,24 +23,24 @@ class Secrets:
     def __init__(self) -> None:
         self.on_mask: Callable[[str], None] | None = None
         self.names: set[str] = set()
-        self.needles: list[bytes] = []
-        self.longest = 0
+        # Every spelling of every secret.
+        self.spellings = SubstringSet()
         self._known: set[str] = set()
-        self._texts: list[str] = []
-        # Each needle as it looks once it has been written into a JSON string.
-        self._in_json: list[bytes] = []
+        # Each spelling as it looks once it has been written into a JSON string.
+        self._in_json = SubstringSet()
+
+    @property
+    def longest(self) -> int:
+        return self.spellings.longest
 
     def add(self, value: str) -> None:
         value = value.strip()
         if not value or value in self._known:
             return
         self._known.add(value)
-        self._texts = sorted({*self._texts, *_spellings(value)})
-        self.needles = [_encode(text) for text in self._texts]
-        self.longest = max(map(len, self.needles))
-        self._in_json = sorted(
-            {_encode(json.dumps(text, ensure_ascii=False)[1:-1]) for text in self._texts}
-        )
+        for text in set(_spellings(value)):
+            self.spellings.add(to_bytes(text))
+            self._in_json.add(to_utf8(json.dumps(text, ensure_ascii=False)[1:-1]))
 
     def add_mask(self, value: str) -> None:
         """A secret that a job has registered."""
@@ -56,12 +57,15 @@ class Secrets:
                 self.add(text)
 
     def redact(self, text: str) -> str:
-        spans = find_spans(text, self._texts)
-        return masked(text, spans, MASK, 0, len(text)) if spans else text
+        data = to_bytes(text) if self.spellings else b""
+        spans = _merged(self.spellings.find(data))
+        return (
+            _masked(data, spans, 0, len(data)).decode(errors="surrogateescape") if spans else text
+        )
 
     def redact_part(self, data: bytes, start: int, end: int) -> bytes:
         """`data[start:end]`, in which a secret that the cut runs through is masked as well."""
-        return masked(data, find_spans(data, self.needles), MASK.encode(), start, end)
+        return _masked(data, _merged(self.spellings.find(data)), start, end)
 
     def redact_data(self, value: Json) -> Json:
         if isinstance(value, str):
@@ -77,12 +81,12 @@ class Secrets:
 
     def may_be_in(self, encoded_json: bytes) -> bool:
         """A quick test, to spare most records the slow walk of `redact_data`."""
-        return any(map(encoded_json.__contains__, self._in_json))
+        return self._in_json.occurs_in(encoded_json)
 
     def excerpt(self, text: str, length: int = 500, *, from_end: bool = False) -> str:
         """A short piece of a text on one line. Redacted first, so that no cut halves a secret."""
         reach = 4 * length + self.longest
-        data = _encode(text[-reach:] if from_end else text[:reach])
+        data = to_bytes(text[-reach:] if from_end else text[:reach])
         start, end = (max(0, len(data) - length), len(data)) if from_end else (0, length)
         piece = " ".join(self.redact_part(data, start, end).decode(errors="ignore").split())
         if len(data) <= length:
@@ -100,28 +104,20 @@ class StreamRedactor:
         self._covered = 0
 
     def feed(self, chunk: bytes, *, final: bool = False) -> bytes:
-        needles = self._secrets.needles
-        if not needles or not (chunk or self._held):
+        spellings = self._secrets.spellings
+        if not spellings or not (chunk or self._held):
             return chunk
         data, covered = self._held + chunk, self._covered
-        spans = find_spans(data, needles, [(0, covered)] if covered else [])
-        cut = len(data) if final else min(_unfinished_from(data, needle) for needle in needles)
+        spans = _merged([*spellings.find(data), *([(0, covered)] if covered else [])])
+        cut = len(data) if final else spellings.incomplete_from(data)
         start = spans.pop(0)[1] if covered else 0
         reached = max([start, *(end for begin, end in spans if begin < cut)])
         self._held, self._covered = data[cut:], max(0, reached - cut)
-        return masked(data, spans, MASK.encode(), start, cut)
+        return _masked(data, spans, start, cut)
 
 
-def find_spans(
-    text: AnyStr, needles: Iterable[AnyStr], known: Iterable[tuple[int, int]] = ()
-) -> list[tuple[int, int]]:
-    """Where the needles are, in order, with overlaps merged."""
-    found = list(known)
-    for needle in needles:
-        at = text.find(needle)
-        while at >= 0:
-            found.append((at, at + len(needle)))
-            at = text.find(needle, at + 1)
+def _merged(found: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The spans in order, with overlaps merged."""
     spans: list[tuple[int, int]] = []
     for start, end in sorted(found):
         if spans and start < spans[-1][1]:
@@ -131,34 +127,18 @@ def find_spans(
     return spans
 
 
-def masked(
-    text: AnyStr, spans: list[tuple[int, int]], mask: AnyStr, start: int, end: int
-) -> AnyStr:
+def _masked(data: bytes, spans: list[tuple[int, int]], start: int, end: int) -> bytes:
     pieces = []
     for begin, finish in spans:
         if begin < end and finish > start:
-            pieces += [text[start:begin], mask]
+            pieces.append(data[start:begin])
             start = finish
-    pieces.append(text[start:end])
-    return text[:0].join(pieces)
-
-
-def _unfinished_from(data: bytes, needle: bytes) -> int:
-    at = data.find(needle[0], max(0, len(data) - len(needle) + 1))
-    while at >= 0 and not needle.startswith(data[at:]):
-        at = data.find(needle[0], at + 1)
-    return len(data) if at < 0 else at
-
-
-def _encode(text: str) -> bytes:
-    try:
-        return text.encode(errors="surrogateescape")
-    except UnicodeEncodeError:
-        return text.encode(errors="replace")
+    pieces.append(data[start:end])
+    return MASK.encode().join(pieces)
 
 
 def _spellings(value: str) -> Iterator[str]:
-    raw = _encode(value)
+    raw = to_bytes(value)
     yield value
     yield from (line.strip() for line in value.splitlines() if len(line.strip()) >= _SHORTEST_LINE)
     yield from (quote(raw), quote(raw, safe=""), quote_plus(raw))

@@ -1,24 +1,35 @@
 """The run's private folder, and the long texts that live in it. Nothing here is redacted."""
 
 import itertools
+import json
 import os
 import shutil
 import tempfile
+from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, StepError, TemplateError
-from ci_parallel.core.text import Text
+from ci_parallel.core.results import Reply
+from ci_parallel.core.text import Text, to_bytes
+from ci_parallel.system.disk import write_all
 
 # A longer text goes to disk, so that memory does not grow with what jobs print.
 _KEPT_IN_MEMORY = 64 * 1024
+# Once shorter ones add up to this, the rest go to disk too, unless they are tiny.
+_ALL_KEPT_IN_MEMORY = 16 * MIB
+_TINY = 256
 
 
 class Scratch:
     def __init__(self) -> None:
         self._directory: str | None = None
         self._numbers = itertools.count()
+        self._pack: BinaryIO | None = None
+        # The size of all that was given to `keep`, wherever it went.
+        self.kept_bytes = 0
 
     @property
     def directory(self) -> str:
@@ -44,35 +55,86 @@ class Scratch:
                 pass
         return FileText(self.write(data), len(data))
 
+    def keep(self, text: Text) -> Text:
+        """The same text, for holding until the run ends: on disk if memory has enough of them."""
+        if not isinstance(text, str) or len(text) <= _TINY:
+            return text
+        self.kept_bytes += len(text)
+        if self.kept_bytes > _ALL_KEPT_IN_MEMORY:
+            with suppress(OSError):  # with a full disk, memory is better than losing it
+                return self._append_to_pack(to_bytes(text))
+        return text
+
+    def keep_reply(self, reply: Reply) -> None:
+        """Applies `keep` to all that can be large in the reply of a job that has ended."""
+        if reply.stderr:
+            reply.stderr = self.keep(reply.stderr)
+        if reply.response:
+            reply.response = self.keep(reply.response)
+            if isinstance(reply.given_output, tuple) and not isinstance(reply.response, str):
+                stored = self.keep(json.dumps(reply.given_output[0]))
+                reply.given_output = reply.given_output if isinstance(stored, str) else stored
+
     def close(self) -> None:
+        if self._pack:
+            self._pack.close()
         if self._directory:
             shutil.rmtree(self._directory, ignore_errors=True)
 
+    def _append_to_pack(self, data: bytes) -> Text:
+        """One file for all, which has no name, so that no job can remove it."""
+        if self._pack is None:
+            self._pack = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - `close` closes it
+        offset = self._pack.seek(0, os.SEEK_END)
+        write_all(self._pack.fileno(), data)
+        return _PackedText(self._pack, offset, len(data))
 
-class FileText:
-    __slots__ = ("path", "size")
+
+class _DiskText(ABC):
+    __slots__ = ("size",)
+    size: int
+
+    def read(self) -> str:
+        if self.size > MAX_TEXT_BYTES:
+            raise TemplateError(
+                f"a text of {self.size // MIB} MiB is past the {MAX_TEXT_BYTES // MIB} MiB that "
+                "can be read whole; pass on its `.file` instead"
+            )
+        return self.slice(0, self.size).decode(errors="surrogateescape")
+
+    @abstractmethod
+    def slice(self, start: int, end: int) -> bytes: ...
+
+
+class FileText(_DiskText):
+    """The first `size` bytes of a file."""
+
+    __slots__ = ("path",)
 
     def __init__(self, path: str, size: int) -> None:
         self.path = path
         self.size = size
 
-    def read(self) -> str:
-        if self.size > MAX_TEXT_BYTES:
-            raise TemplateError(
-                f"a text of {self.size // MIB} MiB is past the {MAX_TEXT_BYTES // MIB} "
-                "MiB that can "
-                "be read whole; pass on its `.file` instead"
-            )
-        return self.slice(0, self.size).decode(errors="replace")
-
     def slice(self, start: int, end: int) -> bytes:
         try:
             with open(self.path, "rb") as file:
                 file.seek(start)
-                return file.read(end - start)
+                return file.read(min(end, self.size) - start)
         except OSError:
             message = "this output is lost: something removed the run's temporary folder"
             raise StepError(Code.OUTPUT_ERROR, message) from None
+
+
+class _PackedText(_DiskText):
+    __slots__ = ("_offset", "_pack")
+
+    def __init__(self, pack: BinaryIO, offset: int, size: int) -> None:
+        self._pack = pack
+        self._offset = offset
+        self.size = size
+
+    def slice(self, start: int, end: int) -> bytes:
+        return os.pread(self._pack.fileno(), min(end, self.size) - start, self._offset + start)
 
 
 class Spool:
@@ -94,17 +156,18 @@ class Spool:
             chunk, self._data = self._data, b""
         self._file.write(chunk)
 
-    def finish(self) -> Text:
-        """All that was written, less its final line break."""
+    def finish(self) -> tuple[Text, str]:
+        """All that was written, less its final line break; and that line break."""
         if self._file is None:
             if not self._data:
-                return ""
-            return self._scratch.text_of(self._data[: len(self._data) - _line_break(self._data)])
+                return "", ""
+            ending = line_break_of(self._data)
+            return self._scratch.text_of(self._data[: len(self._data) - len(ending)]), ending
         with self._file as file:
-            size = file.seek(-2, os.SEEK_END) + 2 - _line_break(file.read())
-            file.truncate(size)
-        return FileText(file.name, size)
+            size = file.seek(-2, os.SEEK_END) + 2
+            ending = line_break_of(file.read())
+        return FileText(file.name, size - len(ending)), ending
 
 
-def _line_break(data: bytes) -> int:
-    return 2 if data.endswith(b"\r\n") else int(data.endswith(b"\n"))
+def line_break_of(data: bytes) -> str:
+    return "\r\n" if data.endswith(b"\r\n") else "\n" if data.endswith(b"\n") else ""

@@ -11,6 +11,13 @@ from ci_parallel.system.grace import Grace
 _CLEAN_UP_UNTIL = 5.9
 _KILL_AT = 6.1
 _EXIT_BY = 6.8
+# However much there is to write, clean-ups get the rest.
+_LONGEST_RESERVE = 3.0
+
+
+def stop_signals() -> list[signal.Signals]:
+    ignores_hangup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN  # as under nohup
+    return [signal.SIGINT, signal.SIGTERM, *([] if ignores_hangup else [signal.SIGHUP])]
 
 
 class Interruption:
@@ -18,6 +25,8 @@ class Interruption:
 
     def __init__(self, grace: Grace) -> None:
         self.on_stop: Callable[[str, bool], None] | None = None
+        # An estimate of the seconds that writing the results will take.
+        self.writing_time: Callable[[], float] = lambda: 0.0
         self.cause: str | None = None
         self._grace = grace
         self._exit_by: float | None = None
@@ -30,8 +39,10 @@ class Interruption:
             return
         self.cause = cause
         self._exit_by = time.monotonic() + _EXIT_BY
-        self._grace.end_within(_KILL_AT)
-        self._timer = asyncio.get_running_loop().call_later(_CLEAN_UP_UNTIL, self._stop, True)
+        reserve = min(self.writing_time(), _LONGEST_RESERVE)
+        self._grace.end_within(_KILL_AT - reserve)
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(_CLEAN_UP_UNTIL - reserve, self._stop, True)
         self._stop(forced=False)
 
     @property
@@ -51,9 +62,7 @@ class Interruption:
     @contextmanager
     def on_signals(self) -> Iterator[None]:
         loop = asyncio.get_running_loop()
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
-            numbers.append(signal.SIGHUP)
+        numbers = stop_signals()
         for number in numbers:
             loop.add_signal_handler(number, self.request, number.name)
         try:

@@ -1,11 +1,11 @@
 """The folder that a plan's paths are relative to, and that `read` and `save_to` stay inside."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, StepError, TemplateError
-from ci_parallel.core.text import Text, chunks_of
 from ci_parallel.core.values import describe
 from ci_parallel.system.disk import reason, replacing
 from ci_parallel.system.encoding import decode_file
@@ -20,10 +20,16 @@ class Workspace:
         self.root = root.resolve()
         self._boundary = (boundary or root).resolve()
         self._scratch = scratch
+        # Every path that `save` has written.
+        self.saved: set[str] = set()
 
     def read(self, path: str) -> str:
         try:
-            return read_text_file(self._inside(path, "read"))
+            file = self._inside(path, "read")
+            # Reading a pipe or a device could block for ever, and the whole run with it.
+            if file.exists() and not (file.is_file() or file.is_dir()):
+                raise ValueError("it is not a regular file")
+            return read_text_file(file)
         except (OSError, ValueError) as error:
             raise TemplateError(f"cannot read {describe(path)}: {reason(error)}") from None
 
@@ -35,22 +41,23 @@ class Workspace:
             raise TemplateError(f"save_to: {describe(path)} is inside git's own folder")
         return str(target)
 
-    def save(self, path: str, text: Text) -> None:
+    def save(self, path: str, chunks: Iterable[bytes]) -> None:
         target = Path(self.target(path))
+        self.saved.add(str(target))
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with replacing(target) as file:
-                file.writelines(chunks_of(text))
+                file.writelines(chunks)
         except OSError as error:
             message = f"save_to: cannot write {describe(path)}: {reason(error)}"
             raise StepError(Code.OUTPUT_ERROR, message) from None
 
-    def holding(self, text: Text) -> str:
+    def holding(self, chunks: Iterable[bytes]) -> str:
         """A copy, because the job that is given it may well change or move it."""
         path = self._scratch.new_path()
         try:
             with open(path, "wb") as file:
-                file.writelines(chunks_of(text))
+                file.writelines(chunks)
         except OSError as error:
             raise StepError(Code.OUTPUT_ERROR, f"cannot write {path}: {reason(error)}") from None
         return path

@@ -227,3 +227,10 @@ def test_a_template_that_cannot_be_filled_fails_its_step(step):
 def test_a_bug_in_a_runner_fails_only_its_job():
     run = simulate("[{id: a, run: 1 crash}, {id: b, if: always(), run: 1}]")
     assert (run.faults, run["b"].status) == ([("a", "INTERNAL_ERROR", False)], "completed")
+
+
+def test_a_timeout_that_comes_after_a_signal_spares_the_clean_up():
+    run = simulate(
+        "{timeout: 3, steps: [{run: 60}, {id: tidy, if: always(), run: 4}]}", signals=[1]
+    )
+    assert (run["tidy"].status, run.seconds) == ("completed", 5)

@@ -196,3 +196,14 @@ def test_an_abort_cancels_everything_and_cannot_be_tolerated():
     assert run.outcome.error == ("ABORTED", "a[0]: item 1 says stop")
     assert [run[key].stop.reason for key in ("a[1]", "b")] == ["abort", "abort"]
     assert (run.response("a[0]"), run["tidy"].status, run.seconds) == ("stop", "completed", 2)
+
+
+def test_a_skipped_join_is_not_counted_as_a_second_failure():
+    run = simulate("""
+        - tolerate: 1
+          steps:
+            - {id: bad, async: true, run: 1 fail}
+            - {id: j, action: join, depends_on: bad, if: never}
+            - {id: after, run: 1}
+    """)
+    assert (run.status, run["after"].status) == ("completed", "completed")

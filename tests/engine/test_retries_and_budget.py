@@ -140,3 +140,25 @@ def test_usage_counts_every_attempt_and_a_join_does_not_count_twice():
         + "steps: [{id: a, async: true, retries: 1, prompt: 1 fail / 1}, {id: j, action: join, depends_on: a}]"
     )
     assert run["a"].usage == run["j"].usage == run.outcome.usage == (14, 6, 0.5)
+
+
+def test_retry_after_zero_is_obeyed_with_a_small_floor():
+    run = simulate(AI + "steps: [{id: a, retries: 3, prompt: 1 429 0 / 1 429 0 / 1 429 0 / 1}]")
+    assert run.times_of("a") == pytest.approx([0, 1.05, 2.1, 3.15])
+
+
+def test_a_free_retry_does_not_use_up_retries():
+    run = simulate("[{id: a, retries: 1, run: 1 free / 1 fail / 1}]")
+    assert (run["a"].status, run["a"].attempts) == ("completed", 3)
+
+
+def test_a_throttled_runner_does_not_widen_on_failures():
+    run = simulate(
+        AI
+        + """defaults: {max_parallel: 4, retries: 0}
+steps:
+  - {for_each: {range: 16}, tolerate: all, prompt: "{{ '1 429 10' if item == 0 else '2 fail' }}"}
+"""
+    )
+    starts = [one.start for one in run.attempts]
+    assert [starts.count(at) for at in (11, 13, 15, 17)] == [2, 2, 2, 2]

@@ -98,3 +98,8 @@ def test_cancelling_the_call_cancels_its_tasks():
 def test_a_bad_limit_is_refused(limit):
     with pytest.raises(ValueError, match="1 or more"):
         Tasks().run(max_concurrency=limit)
+
+
+def test_more_tasks_than_a_run_may_have_raise():
+    with pytest.raises(ValueError, match="more than 1,000,000 tasks"):
+        asyncio.run(run_with_concurrency([asyncio.sleep] * 1_000_001))

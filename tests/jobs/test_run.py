@@ -64,8 +64,8 @@ def test_argv_stdin_and_files(project):
     responses = [ran[step]["response"] for step in ("argv", "empty", "stdin", "file")]
     assert responses == ["$HOME|a b|1|3.10|", "", "{{ not expanded }}", "$HOME|a b|1|3.10|"]
     assert [(project / name).read_bytes() for name in ("out/b.bin", "out/y", "merged.txt")] == [
-        b"a\xff",
-        b"y",
+        b"a\xff\n",
+        b"y\n",
         b"[a]:\n1",
     ]
 

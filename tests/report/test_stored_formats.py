@@ -79,3 +79,12 @@ def test_shards_merge_without_running_anything(project):
     assert not has_run_a_command(project)
     assert ran.results["status"] == "completed"
     assert ran.results["outputs"] == {"passed": ["1", "2", "3", "5"]}
+
+
+def test_a_reused_command_saves_its_stdout_byte_for_byte(project, network):
+    check_out(project, "commands")
+    resume(project)
+    assert [(project / "out" / name).read_bytes() for name in ("1", "binary")] == [
+        b"two words\n",
+        b"\xff\n",
+    ]

@@ -15,7 +15,7 @@ from ci_parallel.report.json_schema import RESULTS_SCHEMA, TURN_LOG_SCHEMA
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "ci_parallel"]
-_KEPT = ("PATH", "LANG", "LD_LIBRARY_PATH", "COVERAGE_")
+_KEPT = ("PATH", "LANG", "LD_LIBRARY_PATH", "COVERAGE_", "GIT_CEILING_DIRECTORIES")
 _RESULTS, _TURN_LOG = Draft202012Validator(RESULTS_SCHEMA), Draft202012Validator(TURN_LOG_SCHEMA)
 _MOST_VALIDATED = 60
 # With a fixed date, the same files give the same commit, which the stored runs rely on.

@@ -1,7 +1,7 @@
 """Runs plans through the real loader and engine, on a clock that jumps instead of waiting.
 
-A job's text says what it does: `5` takes five seconds, `5 fail` then fails, and `1 say TEXT`
-answers TEXT. Attempts are separated by `/`; the last one repeats.
+A job's text says what it does: `5` takes five seconds, `5 fail` then fails, `1 say TEXT`
+answers TEXT, and `1 says-and-fails TEXT` does both. Attempts are separated by `/`; the last one repeats.
 """
 
 import asyncio
@@ -92,10 +92,14 @@ class _Scripted(Call):
             raise
         finally:
             attempt.end = clock()
-        reply.response = rest if verb == "say" else self._job.key
+        reply.response = rest if verb.startswith("say") else self._job.key
         reply.usage = Usage(7, 3, 0.25) if self.paid else None
         if verb == "fail":
             raise StepError(Code(rest or "EXIT_CODE"), "it broke", transient=not rest)
+        if verb == "says-and-fails":
+            raise StepError(Code.EXIT_CODE, "it broke")
+        if verb == "free":
+            raise StepError(Code.SCHEMA_MISMATCH, "ask again", free_retry=True)
         if verb == "429":
             wait = float(rest) if rest else None
             raise StepError(
@@ -153,7 +157,7 @@ class Simulation:
         return max(sum(one.start <= at.start < one.end for one in spans) for at in spans)
 
 
-def simulate(text, *, signals=(), workspace=NOWHERE, **options):
+def simulate(text, *, signals=(), workspace=NOWHERE, sources=None, **options):
     """`signals` are the times at which one arrives; any after the first is forced."""
     simulation = Simulation()
     simulation.loaded = loaded = load(text, workspace, **options)
@@ -164,7 +168,7 @@ def simulate(text, *, signals=(), workspace=NOWHERE, **options):
             names={"inputs": loaded.inputs, "env": {}, "github": {}, "run": {"id": "1"}},
             runner=simulation,
             files=Workspace(workspace, Scratch()),
-            sources=partial(items_from, workspace),
+            sources=sources or partial(items_from, workspace),
             emit=simulation.events.append,
             jitter=lambda: 0.0,
         )

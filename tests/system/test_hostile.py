@@ -69,7 +69,7 @@ def test_more_output_than_there_is_memory(project):
         int(ran["size"]["response"]),
         "past the 64 MiB" in ran.error,
         len(ran.stderr) < 3e6,
-    ) == (600_000_011, True, True)
+    ) == (600_000_012, True, True)
     (ran.folder / "logs/g.big.log").unlink()
 
 

@@ -10,6 +10,7 @@ import socket
 import sys
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -236,3 +237,22 @@ def test_chaos(project, serve, monkeypatch):
         assert not (project / "injected").exists()
 
     check()
+
+
+def test_eperm_for_a_group_of_zombies_is_no_error(project, monkeypatch):
+    """As on macOS, where the process has exited but we have not yet been told."""
+
+    def killpg(group, number, real=os.killpg):
+        with suppress(ProcessLookupError):
+            real(group, number)
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "killpg", killpg)
+    assert run(project, "[{run: exec sleep 600, timeout: 0.1}]")["error"]["code"] == "TIMEOUT"
+
+
+def test_a_rejected_plan_sets_the_old_verdict_aside(project):
+    run(project, "[{run: 'true'}]")
+    with pytest.raises(UsageError):
+        run(project, "[{rnu: x}]")
+    assert not (project / "ci-parallel-results/results.json").exists()

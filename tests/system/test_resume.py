@@ -175,7 +175,7 @@ def test_being_killed_again_loses_nothing(project):
     project.finish(process)
     (project / "hang").unlink()
     ran = project.run(plan, *HERE, "--output-dir", "elsewhere")
-    assert (ran.code, what_ran(project), (project / "out/a").read_text()) == (0, ["a", "b"], "a")
+    assert (ran.code, what_ran(project), (project / "out/a").read_text()) == (0, ["a", "b"], "a\n")
 
 
 @pytest.mark.parametrize(("where", "said"), [("plan.yml", "is a file"), ("newer", "upgrade it")])
@@ -188,3 +188,130 @@ def test_what_cannot_be_resumed(project, where, said):
         what_ran(project),
         (project / "newer/turn-log.jsonl").stat().st_size > 0,
     ) == (2, True, [], True)
+
+
+def test_a_reused_result_is_as_it_was(project):
+    project.write("big", "x" * 1_100_000)
+    plan = [
+        {
+            "id": "a",
+            "run": "[ -e tried ] || { touch tried; exit 1; }; wc -c",
+            "stdin": "{{ 'big' | read }}",
+            "output_schema": {"type": "integer"},
+            "retries": 1,
+            "reuse": True,
+        }
+    ]
+    first = project.run(plan)["a"]
+    assert (first["output"], first["attempts"]) == (1_100_000, 2)
+    for _ in range(2):
+        assert project.run(plan, *HERE)["a"] == {**first, "reused": True}
+
+
+def test_a_reused_job_takes_no_time_in_the_timeline(project):
+    project.run([{"run": "sleep 0.2", "reuse": True}])
+    ran = project.run([{"run": "sleep 0.2", "reuse": True}], *HERE)
+    (job,) = json.loads(project.cli("log", ran.folder, "--format", "json").stdout)["jobs"]
+    assert job["start"] == job["end"]
+
+
+@pytest.mark.parametrize(
+    ("change", "keys", "reason"),
+    [
+        (lambda project: project.commit(), {"reuse": True}, "made on another commit"),
+        (
+            lambda project: project.write("code", "2"),
+            {"reuse": True},
+            "made with other changes to tracked files",
+        ),
+        (
+            lambda project: project.write(".git/HEAD", "broken"),
+            {"reuse": True},
+            "git cannot tell which code is checked out (fatal:",
+        ),
+        (lambda project: None, {}, "the step does not set `reuse`"),
+        (lambda project: None, {"reuse": False}, "the step has `reuse: false`"),
+        (
+            lambda project: None,
+            {"reuse": True, "run": "true"},
+            "no job of this run made the same request",
+        ),
+    ],
+)
+def test_it_says_why_answers_were_not_reused(project, change, keys, reason):
+    project.write(".gitignore", "plan.yml\nran")
+    project.write("code", "1")
+    project.commit()
+    project.run(commands(["a", "b"], reuse=True))
+    change(project)
+    said = project.run(commands(["a", "b"], **keys), *HERE).stderr
+    assert "reused 0 of 2 stored answers" in said
+    assert f"2 not reused: {reason}" in said
+
+
+@pytest.mark.parametrize(
+    "keys", [{"working_directory": "sub"}, {"env": {"A": "1"}}], ids=["directory", "env"]
+)
+def test_a_command_in_other_surroundings_is_not_reused(project, keys):
+    (project / "sub").mkdir()
+    project.run([{"id": "a", "run": "pwd", "reuse": True}])
+    assert (
+        "reused" not in project.run([{"id": "a", "run": "pwd", "reuse": True, **keys}], *HERE)["a"]
+    )
+
+
+def test_a_command_is_not_reused_after_another_github_path(project):
+    def plan(directory):
+        return [
+            {"run": f'echo {directory} >> "$GITHUB_PATH"'},
+            {"id": "a", "run": "true", "reuse": True},
+        ]
+
+    project.run(plan("/one"))
+    assert "reused" not in project.run(plan("/two"), *HERE)["a"]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"headers": {"authorization": "two"}}, {"expect_status": 200}, {"follow_redirects": False}],
+)
+def test_what_the_log_leaves_out_of_a_request_still_tells_it_apart(project, serve, other):
+    server = serve(in_turn("ok"))
+    request = {"url": server.url, "headers": {"authorization": "one"}}
+    for keys in ({}, {}, other):
+        project.run([{"http": {**request, **keys}, "reuse": True}], *HERE)
+    assert len(server.seen) == 2
+
+
+def test_a_runners_limits_price_and_key_change_no_match(project, serve):
+    server = serve(echo)
+    plan = prompts(server, {"prompt": "hi"})
+    project.run(plan)
+    plan["runners"]["ai"].update(
+        max_parallel=2, requests_per_minute=60, price={"input": 1, "output": 1}, api_key_env="KEY"
+    )
+    project.run(plan, *HERE, env={"KEY": "another-key"})
+    assert len(server.seen) == 1
+
+
+def test_a_request_whose_headers_were_not_kept_is_sent_again(project, serve):
+    server = serve(in_turn("ok"))
+    for reuse in (False, True, True):
+        project.run([{"http": server.url, "reuse": reuse}], *HERE)
+    assert len(server.seen) == 2
+
+
+def test_a_job_that_is_given_a_file_runs_again(project):
+    plan = [
+        {"id": "a", "run": "echo 1", "reuse": True},
+        {"id": "b", "run": "cat {{ step.a.file }}", "reuse": True},
+    ]
+    project.run(plan)
+    ran = project.run(plan, *HERE)
+    assert ["reused" in ran[step] for step in "ab"] == [True, False]
+
+
+def test_outside_git_a_command_is_reused_only_in_the_same_directory(project, tmp_path):
+    project.run([{"id": "a", "run": "true", "reuse": True}])
+    project.path = project.path.rename(tmp_path / "moved")
+    assert "reused" not in project.cli("run", "plan.yml", *HERE)["a"]

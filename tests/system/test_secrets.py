@@ -2,6 +2,9 @@ import base64
 import json
 from urllib.parse import quote
 
+import pytest
+import yaml
+
 from tests.support.server import in_turn, status
 
 TOKEN = 'tk/3f9"a+Zq&77'
@@ -58,7 +61,10 @@ def test_a_secret_shows_nowhere_in_any_form(project, serve):
         base64.b64encode(TOKEN.encode()).decode()[:12],
     ]
     assert (ran.code, [form for form in forms if form in left]) == (0, [])
-    assert (ran.results["outputs"]["text"], (project / "true-value").read_text()) == ("***", TOKEN)
+    assert (ran.results["outputs"]["text"], (project / "true-value").read_text()) == (
+        "***",
+        f"{TOKEN}\n",
+    )
     assert (
         server.seen[0].query["t"],
         quote(TOKEN, safe="") in left,
@@ -110,3 +116,67 @@ def test_a_refusal_does_not_quote_a_secret(project):
     plan = "{runners: {ai: {type: openai, url: '{{ env.URL_TOKEN }}', model: m}}, steps: [{prompt: hi}]}"
     ran = project.run(plan, env={"URL_TOKEN": "not-a-url"})
     assert (ran.code, "'***' does not start with http" in ran.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"run": "v=$(echo terces | rev)-{{ item }}; echo ::add-mask::$v; echo $v"},
+        {"env": {"CACHE_KEY": "{{ 'terces' | reverse }}-{{ item }}"}, "run": "echo $CACHE_KEY"},
+    ],
+    ids=["add-mask", "env"],
+)
+def test_hundreds_of_secrets_are_all_masked(project, step):
+    ran = project.run(
+        [{"for_each": {"range": 300}, **step}],
+        env={"GITHUB_OUTPUT": "outputs", "GITHUB_STEP_SUMMARY": "summary"},
+    )
+    assert ran.results["counts"]["completed"] == 300
+    assert "secret-" not in everything_left(project, ran)
+
+
+def test_a_groups_own_env_is_masked_before_any_job_has_it(project):
+    plan = [
+        {
+            "env": {"A_TOKEN": "{{ 'terces-desrever' | reverse }}"},
+            "name": "{{ env.A_TOKEN }}",
+            "steps": [{"run": "true"}],
+        }
+    ]
+    assert "reversed-secret" not in project.run(plan).stderr
+
+
+def test_a_sub_plans_secret_input_is_masked(project):
+    inner = {"inputs": {"api_token": None}, "steps": [{"run": "echo {{ inputs.api_token }}"}]}
+    ran = project.run(
+        [{"plan": inner, "with": {"api_token": "{{ env.PLAIN }}"}}],
+        env={"PLAIN": TOKEN, "GITHUB_OUTPUT": "outputs", "GITHUB_STEP_SUMMARY": "summary"},
+    )
+    assert "a+Zq" not in everything_left(project, ran)
+
+
+def test_materialize_masks_a_secret_input(project):
+    project.write(
+        "plan.yml", {"inputs": {"api_token": None, "other": None}, "steps": [{"run": "true"}]}
+    )
+    ran = project.cli(
+        "materialize", "plan.yml", "--input", f"api_token={TOKEN}", "--input", "other=kept"
+    )
+    assert yaml.safe_load(ran.stdout)["inputs"] == {
+        "api_token": {"default": "***"},
+        "other": {"default": "kept"},
+    }
+    assert "masked as secret: api_token" in ran.stderr
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_jobs_do_not_inherit_a_key_whose_variable_is_named_by_a_template(project, is_nested):
+    runners = {"ai": {"type": "openai", "url": "http://x", "api_key_env": "{{ inputs.name }}"}}
+    plan = {
+        "inputs": {"name": {"default": "MODEL"}},
+        "runners": runners,
+        "steps": [{"run": "true"}],
+    }
+    look = {"id": "look", "run": "echo ${MODEL:-withheld}"}
+    outer = [look, {"plan": plan}] if is_nested else {**plan, "steps": [look]}
+    assert project.run(outer, env={"MODEL": "key-0"})["look"]["response"] == "withheld"

@@ -15,6 +15,7 @@ from ci_parallel.system.command_files import format_pairs, parse_pairs
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.redaction import Secrets, StreamRedactor
 from ci_parallel.system.sse import EventParser
+from ci_parallel.system.substrings import SubstringSet
 
 CUTS = st.lists(st.integers(0, 200), max_size=30)
 
@@ -152,3 +153,28 @@ def test_a_cut_leaves_no_half_of_a_secret():
 
 def test_json_is_always_valid_utf8():
     assert json.loads(dumps(["\ud800", 2**70, "é"]).decode()) == ["?", 2**70, "é"]
+
+
+@given(
+    st.sets(st.text("ab", min_size=1, max_size=12).map(str.encode), min_size=33, max_size=50),
+    st.text("abc", max_size=60).map(str.encode),
+)
+def test_the_index_of_many_strings_finds_what_a_plain_search_finds(members, data):
+    strings = SubstringSet()
+    for member in members:
+        strings.add(member)
+    expected = [
+        (at, at + len(one))
+        for one in members
+        for at in range(len(data))
+        if data.startswith(one, at)
+    ]
+    assert sorted(strings.find(data)) == sorted(expected)
+    assert strings.occurs_in(data) == bool(expected)
+    incomplete = [
+        at
+        for at in range(len(data))
+        for one in members
+        if one.startswith(data[at:]) and one != data[at:]
+    ]
+    assert strings.incomplete_from(data) == min(incomplete, default=len(data))

@@ -1,0 +1,31 @@
+"""The command's standard streams, which may be closed, full or no longer read."""
+
+import os
+import sys
+from collections.abc import Iterable
+
+from ci_parallel.system.disk import reason, write_all
+
+
+def open_closed_streams() -> None:
+    """After `2>&-`, the next file that we opened would become stderr."""
+    for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            null = os.open(os.devnull, os.O_RDWR)
+            if null != descriptor:
+                os.dup2(null, descriptor)
+                os.close(null)
+            setattr(sys, name, os.fdopen(descriptor, "r" if name == "stdin" else "w"))
+
+
+def print_data(chunks: Iterable[bytes]) -> bool:
+    """Says whether it worked. A reader that has seen enough, as `head` has, is no failure."""
+    try:
+        for chunk in chunks:
+            write_all(sys.stdout.fileno(), chunk)
+    except BrokenPipeError:
+        pass
+    except OSError as error:
+        print(f"error: cannot write to stdout: {reason(error)}", file=sys.stderr)
+        return False
+    return True

@@ -1,0 +1,51 @@
+"""Answers that earlier runs stored, and which job each belongs to."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ci_parallel.core.results import Reply
+from ci_parallel.core.text import to_utf8
+from ci_parallel.core.values import Json
+
+_INDEX = re.compile(r"\[(\d+)\]")
+
+
+class Owner(NamedTuple):
+    """Names a job in a way that survives a change in the order of a loop's items."""
+
+    # The job's key without its indexes, such as `review[]/diff`. If `items` is unknown, its key.
+    path: str
+    # A digest of the item of each loop around it, outermost first.
+    items: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, key: str, items: tuple[str, ...]) -> "Owner":
+        return cls(_INDEX.sub("[]", key), items) if items else cls(key)
+
+
+class StoredAnswer(NamedTuple):
+    fingerprint: str
+    key: str
+    owner: Owner
+    # The run and the line of its turn log in which the answer was first given.
+    origin: str
+    # The commit that it was made on, and a digest of the changes. None for a model's answer,
+    # which holds for any code.
+    checkout: tuple[str | None, str | None] | None
+    load: Callable[[], Reply]
+
+
+def item_digest(item: Json) -> str:
+    return hashlib.sha256(to_utf8(json.dumps(item, ensure_ascii=False))).hexdigest()[:16]
+
+
+def indexes_in(key: str) -> list[int]:
+    return [int(index) for index in _INDEX.findall(key)]
+
+
+def item_keys_in(key: str) -> list[str]:
+    """`a[1]/b[2]/c` is within `a[1]` and `a[1]/b[2]`."""
+    return [key[: index.end()] for index in _INDEX.finditer(key)]

@@ -1,0 +1,110 @@
+"""Decides which stored answer a job gets, where several jobs send the same request.
+
+Ten items may all ask "pick a topic". If one took its neighbour's answer, the later prompts of both
+would change, and be paid for again. So an answer is kept for its owner while that may still run.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+from ci_parallel.core.answers import Owner, StoredAnswer, indexes_in, item_digest
+from ci_parallel.core.jobs import Job
+from ci_parallel.core.plan import Loop, Members, Plan, Step, Work
+from ci_parallel.core.specs import PromptSpec
+from ci_parallel.core.values import Json
+
+
+class AnswerPool:
+    """Each answer is given out once."""
+
+    def __init__(self, answers: Iterable[StoredAnswer], plan: Plan) -> None:
+        self.unused = {answer.origin: answer for answer in answers}
+        self.size = len(self.unused)
+        self._prompts = dict(_prompts_in(plan.members, ""))
+        self._owners = {answer.owner for answer in self.unused.values()}
+        # By fingerprint and owner, then by key: a loop may have the same item twice.
+        self._owned: dict[tuple[str, Owner], dict[str, StoredAnswer]] = {}
+        # By fingerprint: those that no job has yet considered taking from their owner.
+        self._unexamined: dict[str, deque[StoredAnswer]] = {}
+        self._arrived: set[Owner] = set()
+        self._digests: dict[int, tuple[Sequence[Json], frozenset[str]]] = {}
+        for answer in self.unused.values():
+            self._owned.setdefault((answer.fingerprint, answer.owner), {})[answer.key] = answer
+            self._unexamined.setdefault(answer.fingerprint, deque()).append(answer)
+        self._shared = {one for one, answers in self._unexamined.items() if len(answers) > 1}
+
+    def has(self, fingerprint: str) -> bool:
+        return fingerprint in self._unexamined
+
+    def take(self, fingerprint: str, job: Job) -> StoredAnswer | None:
+        items = tuple(item_digest(items[position]) for items, position in job.scope.loops)
+        owner = Owner.of(job.key, items)
+        self._arrived.update((owner, Owner(job.key)))
+        answer = (
+            self._own(fingerprint, owner, job)
+            or self._own(fingerprint, Owner(job.key), job)
+            or self._spare(fingerprint, owner, job)
+        )
+        if answer:
+            del self.unused[answer.origin], self._owned[fingerprint, answer.owner][answer.key]
+        return answer
+
+    def _own(self, fingerprint: str, owner: Owner, job: Job) -> StoredAnswer | None:
+        answers = self._owned.get((fingerprint, owner), {})
+        moved = (answer for answer in answers.values() if not _is_in_place(answer, job))
+        return answers.get(job.key) or next(moved, None)
+
+    def _spare(self, fingerprint: str, owner: Owner, job: Job) -> StoredAnswer | None:
+        candidates = self._unexamined.get(fingerprint)
+        while candidates:
+            answer = candidates.popleft()
+            if answer.origin in self.unused and not self._is_reserved(answer, owner, job):
+                return answer
+        return None
+
+    def _is_reserved(self, answer: StoredAnswer, owner: Owner, job: Job) -> bool:
+        """Whether its owner is still to come, and is likely to send this request again."""
+        if answer.owner == owner:
+            return True  # an equal item, at the position that it had
+        if answer.owner in self._arrived:
+            return False
+        is_shared = answer.fingerprint in self._shared
+        if not answer.owner.items and "[" in answer.key:
+            return is_shared  # the first release did not always record the item
+        if not is_shared and owner in self._owners:
+            return False  # this job asked something else last time, so the request has moved
+        if answer.owner.path != owner.path:
+            prompt = self._prompts.get(answer.owner.path)
+            return prompt is not None and prompt == self._prompts.get(owner.path)
+        for loop, ours, theirs in zip(
+            job.scope.loops, owner.items, answer.owner.items, strict=False
+        ):
+            if ours != theirs:
+                return theirs in self._digests_of(loop.items)
+        return False
+
+    def _digests_of(self, items: Sequence[Json]) -> frozenset[str]:
+        if id(items) not in self._digests:
+            # Holding on to the list keeps its id from passing to another.
+            self._digests[id(items)] = (items, frozenset(map(item_digest, items)))
+        return self._digests[id(items)][1]
+
+
+def _is_in_place(answer: StoredAnswer, job: Job) -> bool:
+    """Whether the positions at which the answer was given still hold the same items."""
+    levels = zip(job.scope.loops, indexes_in(answer.key), answer.owner.items, strict=False)
+    return all(
+        index < len(loop.items) and item_digest(loop.items[index]) == digest
+        for loop, index, digest in levels
+    )
+
+
+def _prompts_in(members: Members, prefix: str) -> Iterator[tuple[str, str]]:
+    """The template of each prompt step, by its `Owner.path`."""
+    for step in members.steps:
+        inner: Step = step.body.each if isinstance(step.body, Loop) else step
+        path = prefix + step.id + ("" if inner is step else "[]")
+        if inner.members:
+            yield from _prompts_in(inner.members, f"{path}/")
+        elif isinstance(inner.body, Work) and isinstance(inner.body.spec, PromptSpec):
+            yield path, inner.body.spec.text.source

@@ -1,0 +1,95 @@
+"""A run that never starts, or whose streams are broken, still tells the truth."""
+
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+
+from tests.support.github import Step
+from tests.support.project import wait_until
+
+GREEN = "[{id: a, run: echo paid, reuse: true}]"
+NO_KEY = "{runners: {ai: {type: openai, url: 'http://x', model: m, api_key_env: KEY}}, steps: [{prompt: hi}]}"
+
+
+def in_shell(redirection):
+    return ["bash", "-o", "pipefail", "-c", f'"$@" {redirection}', "-"]
+
+
+@pytest.mark.parametrize("plan", ["[{rnu: x}]", NO_KEY])
+def test_after_a_rejected_plan_the_old_verdict_is_set_aside(project, plan):
+    folder = project.run(GREEN).folder
+    assert project.run(plan).code == 2
+    assert not (folder / "results.json").exists()
+    assert json.loads((folder / "previous-results.json").read_text())["status"] == "completed"
+    assert "superseded" in project.cli("log", folder).stdout
+
+
+def test_after_a_rejected_plan_the_answers_are_still_reused(project):
+    project.run(GREEN)
+    assert project.run("[{rnu: x}]").events[-1]["event"] == "run_superseded"
+    ran = project.run(GREEN, "--resume", "ci-parallel-results")
+    assert ran["a"]["reused"]
+    assert not (ran.folder / "previous-results.json").exists()
+
+
+def test_the_action_sets_the_old_verdict_aside_too(project):
+    folder = project.run(GREEN).folder
+    Step(project, {"plan": "absent.yml", "output-dir": folder.name})
+    assert not (folder / "results.json").exists()
+
+
+@pytest.mark.parametrize("command", [["run", "--dry-run"], ["validate"]])
+def test_a_check_leaves_the_old_verdict_alone(project, command):
+    folder = project.run(GREEN).folder
+    project.cli(*command, "plan.yml")
+    assert (folder / "results.json").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_while_the_plan_loads_sets_the_outputs(project, number):
+    folder = project.run(GREEN).folder
+    process = project.start("run", "-", env={"GITHUB_OUTPUT": "outputs"})
+    wait_until(lambda: not (folder / "results.json").exists())
+    process.send_signal(number)
+    process.wait()
+    assert project.finish(process).code == 128 + number
+    assert "status=cancelled\n" in (project / "outputs").read_text()
+
+
+@pytest.mark.parametrize("redirection", ["2>&-", ">&-", "<&-", "<&- >&- 2>&-"])
+def test_a_closed_stream_does_not_keep_the_plan_from_running(project, redirection):
+    ran = project.run(GREEN, "--json", prefix=in_shell(redirection))
+    assert (ran.code, ran["a"]["response"]) == (0, "paid")
+
+
+@pytest.mark.parametrize(("script", "code"), [("seq 100000", 0), ("seq 100000; exit 3", 1)])
+def test_a_reader_that_stops_early_does_not_change_the_exit_code(project, script, code):
+    ran = project.run(
+        [{"run": script}], "--json", "--progress", "none", prefix=in_shell("| head -c 1")
+    )
+    assert ran.code == code
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.parametrize(
+    "command", [["run", "plan.yml", "--json"], ["materialize", "plan.yml"], ["schema", "plan"]]
+)
+def test_a_full_stdout_gets_a_message(project, command):
+    project.write("plan.yml", GREEN)
+    ran = project.cli(*command, prefix=in_shell(">/dev/full"), stdout=subprocess.DEVNULL)
+    assert ran.code == 1
+    assert "cannot write to stdout: no space left" in ran.stderr
+
+
+def test_a_job_that_remakes_the_output_directory_gets_a_warning_and_a_whole_turn_log(project):
+    ran = project.run(
+        [
+            {"id": "a", "run": "true"},
+            {"run": "rm -r ci-parallel-results; mkdir -p ci-parallel-results/logs"},
+        ]
+    )
+    assert "warning   a job removed" in ran.stderr
+    assert [one["seq"] for one in ran.events] == list(range(1, 8))
