@@ -5,11 +5,10 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from enum import StrEnum
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from ci_parallel.core.expressions import Expression, Path
 from ci_parallel.core.order import Order
@@ -58,12 +57,17 @@ class Condition(NamedTuple):
         return self.expression.reads("success", "failure", "always")
 
 
+class Pattern(Protocol):
+    def search(self, text: str) -> bool:
+        """Whether it occurs in the text. Raises StepError if finding out takes too long."""
+
+
 class Rule(NamedTuple):
     """One entry of `on_result`. With no test set it always matches."""
 
     aborts: bool
     message: Template | None = None
-    pattern: re.Pattern[str] | None = None
+    pattern: Pattern | None = None
     field: Path | None = None
     equals: Json = None
     condition: Expression | None = None
@@ -108,11 +112,21 @@ class Join(NamedTuple):
 class SubPlan(NamedTuple):
     plan: Plan
     inputs: Mapping[str, Data]
+    # For a plan from a file: raises StepError if the file has changed since it was read.
+    check_unchanged: Callable[[], None] | None = None
 
 
 class Source(NamedTuple):
     kind: Literal["list", "glob", "file", "range", "matrix"]
     argument: Data
+
+
+class ItemsWithNotice(list[Json]):
+    """A source's items, and something that the user should be told about how they were read."""
+
+    def __init__(self, items: list[Json], notice: str) -> None:
+        super().__init__(items)
+        self.notice = notice
 
 
 class Loop(NamedTuple):

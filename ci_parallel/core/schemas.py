@@ -1,7 +1,6 @@
 """`output_schema`: a user's JSON Schema, and what a response must be to pass it."""
 
 from collections.abc import Container
-from typing import Any
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.errors import Code, StepError
@@ -12,20 +11,14 @@ from ci_parallel.core.values import Json, describe, parse_json
 class OutputSchema:
     def __init__(self, document: Json) -> None:
         """Raises ValueError if the document is not a usable JSON Schema."""
-        from jsonschema import Draft202012Validator, SchemaError, validators
-        from referencing import Registry
+        from ci_parallel.core.schema_validation import Validator
 
         self.document = document
-        try:
-            kind = validators.validator_for(document, default=Draft202012Validator)
-            kind.check_schema(document)
-        except SchemaError as error:
-            raise ValueError(f"at {error.json_path}, {error.message}") from None
-        except (TypeError, AttributeError):
-            raise ValueError("'$schema' must be a text") from None
-        _check_references(document)
-        # An empty registry, so that a `$ref` never causes a download.
-        self._validator: Any = kind(document, registry=Registry())
+        self._validator = Validator(document)
+
+    @property
+    def has_known_keyword(self) -> bool:
+        return not self._validator.keywords.isdisjoint(self.document)
 
     @property
     def types(self) -> set[str]:
@@ -37,12 +30,10 @@ class OutputSchema:
 
     def check(self, value: Json, *, ignoring: Container[str] = ()) -> None:
         """Raises StepError. Faults beneath the keys in `ignoring` do not count."""
-        from jsonschema.exceptions import best_match
         from referencing.exceptions import Unresolvable
 
         try:
-            errors = self._validator.iter_errors(value)
-            error = best_match(e for e in errors if not (e.path and e.path[0] in ignoring))
+            error = self._validator.best_error(value, ignoring)
         except (RecursionError, Unresolvable):
             raise _mismatch("one of its $refs loops or leads nowhere") from None
         if error:
@@ -81,26 +72,3 @@ def _looks_structured(text: Text) -> bool:
 
 def _mismatch(reason: str) -> StepError:
     return StepError(Code.SCHEMA_MISMATCH, f"the output does not match output_schema: {reason}")
-
-
-def _check_references(document: Json) -> None:
-    from referencing import Registry
-    from referencing.exceptions import Unresolvable
-    from referencing.jsonschema import DRAFT202012
-
-    root = DRAFT202012.create_resource(document)
-    pending = [(root, Registry().resolver_with_root(root))]
-    while pending:
-        resource, resolver = pending.pop()
-        if not isinstance(resource.contents, dict):
-            continue
-        if isinstance(reference := resource.contents.get("$ref"), str):
-            try:
-                resolver.lookup(reference)
-            except Unresolvable:
-                raise ValueError(f"$ref '{reference}' names nothing within the schema") from None
-        pending += [
-            (child, resolver.in_subresource(child))
-            for child in resource.subresources()
-            if isinstance(child.contents, dict)
-        ]

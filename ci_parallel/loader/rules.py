@@ -1,15 +1,23 @@
 """`on_result`."""
 
 import re
+from typing import NamedTuple
 
 from ci_parallel.core.expressions import split_path
-from ci_parallel.core.plan import Rule
+from ci_parallel.core.plan import Pattern, Rule
 from ci_parallel.loader.context import Place
 from ci_parallel.loader.format import RULE
 from ci_parallel.loader.references import Reader
 from ci_parallel.loader.tree import Map, bare
 
 _TESTS = ("contains", "matches", "field", "if", "always")
+
+
+class _Substring(NamedTuple):
+    wanted: str
+
+    def search(self, text: str) -> bool:
+        return self.wanted in text
 
 
 def build_rules(section: Map, place: Place) -> tuple[Rule, ...]:
@@ -32,13 +40,6 @@ def _build_rule(rule: Map, place: Place) -> Rule:
             rule.spot, "`field` and `equals` go together", "give the rule both, or neither"
         )
 
-    pattern = None
-    try:
-        if "contains" in rule or "matches" in rule:
-            pattern = re.compile(rule.get("matches") or re.escape(rule["contains"]))
-    except (re.error, RecursionError, OverflowError) as error:
-        mend = "mend it, or use `contains` for plain text"
-        problems.add(rule.spots["matches"], f"not a valid regular expression: {error}", mend)
     for key in ("contains", "field", "equals"):
         if isinstance(rule.get(key), str) and re.search(r"\{\{.*\}\}", rule[key]):
             problems.add(rule.spots[key], f"`{key}` takes no template", "use an `if` rule")
@@ -47,8 +48,21 @@ def _build_rule(rule: Map, place: Place) -> Rule:
     return Rule(
         aborts=rule.get("action") == "abort_pipeline",
         message=reader.optional(rule, "message"),
-        pattern=pattern,
+        pattern=_pattern(rule, place),
         field=split_path(rule["field"]) if "field" in rule else None,
         equals=bare(rule.get("equals")),
         condition=reader.expression(rule, "if"),
     )
+
+
+def _pattern(rule: Map, place: Place) -> Pattern | None:
+    if "matches" not in rule:
+        return _Substring(rule["contains"]) if "contains" in rule else None
+    from ci_parallel.core.patterns import RegularExpression
+
+    try:
+        return RegularExpression(rule["matches"])
+    except ValueError as error:
+        mend = "fix it, or use `contains` for plain text"
+        place.problems.add(rule.spots["matches"], f"not a valid regular expression: {error}", mend)
+        return None
