@@ -22,6 +22,8 @@ class PlanGroup(ListGroup):
 
     def open(self) -> int:
         assert isinstance(self.step.body, SubPlan)
+        if self.step.body.check_unchanged:
+            self.step.body.check_unchanged()
         plan, outer = self.plan, self.scope.names
         inputs = {**plan.input_defaults, **render(dict(self.step.body.inputs), outer)}
         names = {**self.run.names, "env": outer["env"], "inputs": inputs, "step": Steps()}

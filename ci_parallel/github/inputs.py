@@ -1,15 +1,15 @@
 """The action's inputs, which arrive as texts in `INPUT_*` variables."""
 
-import glob
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from ci_parallel.core.errors import UsageError
+from ci_parallel.core.errors import StepError, UsageError
 from ci_parallel.core.values import Json
 from ci_parallel.github.context import ACTION_INPUTS
 from ci_parallel.loader.document import UnreadableError, parse_yaml
+from ci_parallel.loader.globs import Part, find_paths
 from ci_parallel.loader.load import PlanText, read_plan
 from ci_parallel.loader.overrides import Assignment
 from ci_parallel.loader.problems import Origin, Problems
@@ -109,9 +109,11 @@ class ActionInputs:
     def merge_folders(self, workspace: Path) -> list[Path]:
         folders: set[Path] = set()
         for pattern in self.lines("merge"):
-            found = [
-                workspace / path for path in glob.glob(pattern, root_dir=workspace, recursive=True)
-            ]
+            try:
+                names = find_paths(workspace, [Part(pattern, is_value=True)])
+            except StepError as error:
+                raise UsageError(f"the input `merge`: {error}") from None
+            found = [workspace / name for name in names]
             if not any(path.is_dir() for path in found):
                 raise UsageError(
                     f"the input `merge`: no folder matches '{pattern}'; "

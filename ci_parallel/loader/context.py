@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from ci_parallel.loader.tree import Map
 
 
+class PlanWarning(str):
+    """A notice about something that is almost certainly a mistake, but does not stop the plan."""
+
+
 @dataclass
 class Load:
     problems: Problems
@@ -31,6 +35,9 @@ class Load:
     notices: list[str] = field(default_factory=list)
     # The largest max_parallel that any step asks for.
     widest: int = 0
+
+    def warn(self, spot: Spot, message: str) -> None:
+        self.notices.append(PlanWarning(f"{spot}: {message}"))
 
 
 class Inherited(NamedTuple):

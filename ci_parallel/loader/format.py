@@ -131,7 +131,7 @@ _ANY_STEP = {
     "timeout": DURATION,
     "retries": RETRIES,
     "runner": TEXT,
-    "output_schema": Field("a JSON Schema", {"type": "object"}),
+    "output_schema": Field("a JSON Schema, or {file: path}", {"type": "object"}),
     "on_result": Field("a list of rules", {"type": "array"}, "kept"),
     "tolerate": TOLERATE,
     "reuse": FLAG,

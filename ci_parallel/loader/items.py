@@ -1,31 +1,22 @@
 """The items of a `for_each`, from each kind of source."""
 
-import glob
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.values import Json, describe, to_text
+from ci_parallel.loader.globs import Part, find_paths
 from ci_parallel.system.disk import reason
-
-_ALTERNATIVES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
 def items_from(workspace: Path, kind: str, argument: Json) -> Sequence[Json]:
     """Raises StepError."""
     if kind == "glob":
-        patterns = _expand_braces(to_text(argument))
-        return sorted(
-            {
-                path
-                for one in patterns
-                for path in glob.glob(one, root_dir=workspace, recursive=True)
-            }
-        )
+        return find_paths(workspace, _glob_parts(argument))
     if kind == "file":
         return _file_items(workspace, to_text(argument))
     if kind == "range":
@@ -42,14 +33,12 @@ def items_from(workspace: Path, kind: str, argument: Json) -> Sequence[Json]:
     return argument
 
 
-def _expand_braces(pattern: str) -> Iterator[str]:
-    """`*.{md,txt}` would otherwise match nothing, and the loop would pass without a word."""
-    match = _ALTERNATIVES.search(pattern)
-    if match is None:
-        yield pattern.replace("\0", "")
-        return
-    for choice in match[1].split(","):
-        yield from _expand_braces(pattern[: match.start()] + choice + pattern[match.end() :])
+def _glob_parts(argument: Json) -> list[Part]:
+    """A pattern with templates arrives as a list, in which each value is `{"value": …}`."""
+    return [
+        Part(to_text(part["value"]), is_value=True) if isinstance(part, dict) else Part(part)
+        for part in (argument if isinstance(argument, list) else [argument])
+    ]
 
 
 def _file_items(workspace: Path, name: str) -> Sequence[Json]:

@@ -2,10 +2,11 @@
 
 from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.expressions import KEYWORDS
-from ci_parallel.core.plan import Source
-from ci_parallel.core.values import to_text
+from ci_parallel.core.plan import Data, Source
+from ci_parallel.core.templates import Template
 from ci_parallel.loader.context import Place
 from ci_parallel.loader.format import SOURCE
+from ci_parallel.loader.literals import check_literal
 from ci_parallel.loader.references import PLAN_NAMES, STATUS_FUNCTIONS
 from ci_parallel.loader.tree import Map, Seq, bare
 
@@ -28,11 +29,7 @@ def build_source(section: Map, place: Place) -> Source:
     if isinstance(given, Map):
         return _named_source(given, place)
     if isinstance(given, Seq):
-        if "{{" in to_text(given):
-            place.load.notices.append(
-                f"{spot}: items are data, so the '{{{{' in this list is not expanded; to compute "
-                'items, make the whole list one expression, as in "{{ [inputs.a, inputs.b] }}"'
-            )
+        check_literal(given, spot, place)
         return Source("list", bare(given))
 
     section["for_each"] = given.strip()
@@ -57,7 +54,12 @@ def _named_source(given: Map, place: Place) -> Source:
         return _NO_ITEMS
     ((kind, value),) = given.items()
     reader = place.reader()
+    if kind == "glob":
+        return Source("glob", _glob_parts(reader.template(given, kind)))
     if kind == "matrix":
+        for name, axis in value.items():
+            if isinstance(axis, Seq):
+                check_literal(axis, value.spots[name], place)
         axes = {
             name: bare(axis) if isinstance(axis, Seq) else reader.data(value, name)
             for name, axis in value.items()
@@ -67,3 +69,11 @@ def _named_source(given: Map, place: Place) -> Source:
         message = f"{int(value):,} items are past the limit of {MAX_ITEMS:,} in one run"
         place.problems.add(given.spots[kind], message, "let each job handle a part of the range")
     return Source(kind, reader.data(given, kind))  # type: ignore[arg-type]
+
+
+def _glob_parts(template: Template) -> Data:
+    """Values are kept apart from the text around them, since one may be a path such as `[id]`."""
+    return [
+        part if isinstance(part, str) else {"value": Template(template.source, (part,))}
+        for part in template.parts
+    ]

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ci_parallel.core.bounds import MAX_PLAN_BYTES, MAX_PLAN_NODES
+from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.order import order_of
 from ci_parallel.core.plan import Budget, FailureMode, Members, Plan, SubPlan
 from ci_parallel.core.times import parse_duration
@@ -14,6 +16,7 @@ from ci_parallel.loader.context import Inherited, Place
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
 from ci_parallel.loader.format import INPUT, PLAN
 from ci_parallel.loader.jobs import shell_of
+from ci_parallel.loader.literals import warn_of_workflow_expression
 from ci_parallel.loader.problems import Origin, Spot
 from ci_parallel.loader.references import Reader, Sight
 from ci_parallel.loader.runners import Declared, declare, preferring
@@ -42,6 +45,8 @@ def check_plan(given: Any, spot: Spot, place: Place) -> Map:
             where = given_inputs.spots[name]
             checked = Map(where) if value is None else checker.check(value, where, INPUT)
             checked.has_unknown_keys |= not (value is None or isinstance(value, Map))
+            if "default" in checked:
+                warn_of_workflow_expression(checked["default"], checked.spots["default"], place)
             inputs.put(name, checked, where, given_inputs.key_spots[name])
     return section
 
@@ -115,6 +120,7 @@ class _Built(NamedTuple):
     nodes: int
     inherited: Inherited
     depth: int
+    origin: Origin
 
 
 class SubPlans:
@@ -126,16 +132,18 @@ class SubPlans:
 
     def __call__(self, step: Map, place: Place) -> SubPlan | None:
         given, spot = step["plan"], step.spots["plan"]
+        check_unchanged = None
         if isinstance(given, Map):
             section = check_plan(given, spot, place)
             plan = build_plan(section, place)
         elif built := self._load_file(given, spot, place):
             plan, section = built.plan, built.section
+            check_unchanged = partial(_check_unchanged, place.folder / given, built.origin)
         else:
             return None
         step["plan"] = section
         _check_arguments(step, section, place)
-        return SubPlan(plan, place.reader().mapping(step, "with"))
+        return SubPlan(plan, place.reader().mapping(step, "with"), check_unchanged)
 
     def _load_file(self, name: str, spot: Spot, place: Place) -> _Built | None:
         if "{{" in name or "\0" in name:
@@ -172,21 +180,36 @@ class SubPlans:
     def _build(self, path: Path, spot: Spot, place: Place) -> _Built | None:
         shown, before = os.path.relpath(path, place.load.workspace), self.nodes
         try:
-            parsed = parse_yaml(Origin(shown, read_text_file(path, MAX_PLAN_BYTES)), place.problems)
+            origin = Origin(shown, read_text_file(path, MAX_PLAN_BYTES))
+            parsed = parse_yaml(origin, place.problems)
         except UnreadableError:
             return None
         except (OSError, ValueError) as error:
             place.problems.add(
                 spot,
                 f"cannot read the plan '{shown}': {reason(error)}",
-                "give a path relative to this file",
+                "give a path relative to this file; sub-plans are read before any step runs",
             )
             return None
         self.nodes += parsed.nodes
         inner = place._replace(folder=path.parent, files=(*place.files, path))
         section = check_plan(as_mapping(parsed), parsed.spot, inner)
         plan = build_plan(section, inner)
-        return _Built(plan, section, self.nodes - before, place.inherited, len(place.path))
+        return _Built(plan, section, self.nodes - before, place.inherited, len(place.path), origin)
+
+
+def _check_unchanged(path: Path, origin: Origin) -> None:
+    """A file that is gone, as after a clean-up, has no newer version that was meant to run."""
+    try:
+        has_changed = path.is_file() and read_text_file(path, MAX_PLAN_BYTES) != origin.text
+    except (OSError, ValueError):
+        has_changed = True
+    if has_changed:
+        raise StepError(
+            Code.START_FAILED,
+            f"{origin.name} has changed, but sub-plans are read at the start of the run; write it "
+            "before the run, or let a step print items and loop over them with for_each",
+        )
 
 
 def _check_arguments(step: Map, section: Map, place: Place) -> None:

@@ -16,7 +16,6 @@ from ci_parallel.core.plan import (
     Tolerance,
     Work,
 )
-from ci_parallel.core.schemas import OutputSchema
 from ci_parallel.core.shapes import Shape
 from ci_parallel.core.times import parse_duration
 from ci_parallel.core.values import did_you_mean
@@ -25,12 +24,13 @@ from ci_parallel.loader.format import KINDS, canonical, step_shape
 from ci_parallel.loader.jobs import build_work
 from ci_parallel.loader.loops import build_source, variable_of
 from ci_parallel.loader.ordering import arrange
+from ci_parallel.loader.output_schemas import build_schema
 from ci_parallel.loader.problems import Spot
 from ci_parallel.loader.references import STATUS_FUNCTIONS, Siblings
 from ci_parallel.loader.rules import build_rules
 from ci_parallel.loader.runners import preferring
 from ci_parallel.loader.siblings import check_siblings
-from ci_parallel.loader.tree import Map, bare
+from ci_parallel.loader.tree import Map
 
 _JOB_KINDS = ("run", "http", "prompt")
 
@@ -153,7 +153,7 @@ def _build_single(section: Map, kind: str, place: Place, *, in_sequence: bool) -
         env=reader.mapping(section, "env"),
         working_directory=reader.optional(section, "working_directory"),
         timeout=timeout,
-        schema=_schema(section, place),
+        schema=build_schema(section, place),
         rules=build_rules(section, place),
         save_to=reader.optional(section, "save_to"),
         max_parallel=inherited.group_limit,
@@ -195,17 +195,3 @@ def _tolerance(given: float | str) -> Tolerance:
     if text.endswith("%"):
         return Tolerance(share=round(float(text[:-1]) * 10_000))
     return Tolerance(failures=int(given))
-
-
-def _schema(section: Map, place: Place) -> OutputSchema | None:
-    if "output_schema" not in section:
-        return None
-    try:
-        return OutputSchema(bare(section["output_schema"]))
-    except ValueError as error:
-        del section["output_schema"]
-        mend = "write a JSON Schema that is whole in itself, as in {type: object, required: [name]}"
-        place.problems.add(
-            section.key_spots["output_schema"], f"not a valid JSON Schema: {error}", mend
-        )
-        return None

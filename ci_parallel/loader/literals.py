@@ -1,0 +1,61 @@
+"""Notices about data that is taken as written, where its author may have expected otherwise."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ci_parallel.loader.context import Place
+from ci_parallel.loader.problems import Spot
+from ci_parallel.loader.tree import Map, Seq
+
+# Other YAML readers take these for null, true and false.
+_USUAL_MEANINGS = {
+    **dict.fromkeys(("", "~", "Null", "NULL"), "null"),
+    **dict.fromkeys(("True", "TRUE"), "true"),
+    **dict.fromkeys(("False", "FALSE"), "false"),
+}
+
+
+def check_literal(items: Seq, spot: Spot, place: Place) -> None:
+    """For a list of items, or of a matrix's values, that is written out in the plan."""
+    templated = [text for text, _ in _strings(items, spot) if "{{" in text]
+    if any("${{" in text for text in templated):
+        warn_of_workflow_expression(items, spot, place)
+    elif templated:
+        place.load.notices.append(
+            f"{spot}: items are data, so the '{{{{' in this list is not expanded; to compute "
+            'items, make the whole list one expression, as in "{{ [inputs.a, inputs.b] }}"'
+        )
+    if notice := spelling_notice(items, spot):
+        place.load.notices.append(notice)
+
+
+def warn_of_workflow_expression(value: Any, spot: Spot, place: Place) -> None:
+    if where := next((at for text, at in _strings(value, spot) if "${{" in text), None):
+        place.load.warn(
+            where,
+            "only a workflow evaluates `${{ }}`, so this value is passed on as written; hand "
+            "workflow values in through the action's `inputs` or `env`",
+        )
+
+
+def spelling_notice(value: Any, spot: Spot) -> str | None:
+    """About the first unquoted value, such as `~`, that stays a string here but not elsewhere."""
+    for text, where in _strings(value, spot):
+        if where.written in _USUAL_MEANINGS:
+            meaning = _USUAL_MEANINGS[text]
+            return (
+                f"{where}: {f'`{text}`' if text else 'a value left empty'} is the string "
+                f'"{text}", not {meaning}; write {meaning}, or "{text}" in quotes'
+            )
+    return None
+
+
+def _strings(value: Any, spot: Spot) -> Iterator[tuple[str, Spot]]:
+    if isinstance(value, Map):
+        for key, inner in value.items():
+            yield from _strings(inner, value.spots[key])
+    elif isinstance(value, Seq):
+        for inner, where in zip(value, value.spots, strict=True):
+            yield from _strings(inner, where)
+    elif isinstance(value, str):
+        yield value, spot

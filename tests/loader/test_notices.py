@@ -1,0 +1,60 @@
+import pytest
+
+from ci_parallel.loader.context import PlanWarning
+from ci_parallel.loader.items import items_from
+from tests.support.virtual import load
+
+
+@pytest.mark.parametrize(
+    ("plan", "said"),
+    [
+        ("[{run: x, for_each: ['${{ x }}']}]", "1:22: only a workflow evaluates"),
+        ("[{run: x, for_each: [{a: ['${{ x }}']}]}]", "only a workflow evaluates"),
+        ("[{run: x, for_each: {matrix: {os: [a, '${{ x }}']}}}]", "only a workflow evaluates"),
+        (
+            "[{run: x, for_each: {matrix: {include: [{os: '${{ x }}'}]}}}]",
+            "only a workflow evaluates",
+        ),
+        ("{inputs: {a: {default: '${{ x }}'}}, steps: [{run: x}]}", "only a workflow evaluates"),
+        ("[{run: x, output_schema: {name: string}}]", "no JSON Schema keyword"),
+        ("[{run: x, output_schema: {file: s.json, type: object}}]", "`file` is read only if"),
+    ],
+)
+def test_a_likely_mistake_gets_a_warning(plan, said):
+    (notice,) = load(plan).notices
+    assert isinstance(notice, PlanWarning)
+    assert said in notice
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        ("{matrix: {os: ['{{ env.OS }}']}}", "items are data"),
+        ("[{flag: False}]", 'the string "False", not false'),
+        ("{matrix: {os: [~]}}", 'the string "~", not null'),
+    ],
+)
+def test_a_value_that_is_taken_as_written_gets_a_notice(source, said):
+    (notice,) = load(f"[{{run: x, for_each: {source}}}]").notices
+    assert said in notice
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "output_schema: {}",
+        "output_schema: {description: any}",
+        "for_each: [null, '~', '', false, {a: {b: 1}}]",
+    ],
+)
+def test_what_is_clearly_meant_gets_none(keys):
+    assert load(f"[{{run: x, {keys}}}]").notices == []
+
+
+@pytest.mark.parametrize("written", ["", "~"])
+def test_an_item_file_keeps_a_null_like_value_as_a_string_and_says_so(tmp_path, written):
+    (tmp_path / "i.yml").write_text(f"- note: null\n- note: {written}\n")
+    items = items_from(tmp_path, "file", "i.yml")
+    assert items == [{"note": None}, {"note": written}]
+    assert items.notice.startswith("i.yml:2:")
+    assert f'is the string "{written}", not null' in items.notice
