@@ -7,6 +7,7 @@ import asyncio
 import base64
 import hashlib
 import json
+import re
 import tempfile
 import time
 import zipfile
@@ -37,6 +38,15 @@ class _Service(NamedTuple):
     url: str
     token: str
     ids: dict[str, str]
+
+
+def as_upload_pattern(path: str) -> str:
+    """The line of actions/upload-artifact's `path` that matches exactly this path.
+
+    That action reads each line as a glob, trims it, and gives a leading `!`, `#` or `~` a meaning.
+    """
+    escaped = re.sub(r"[*?[]", r"[\g<0>]", path.replace("\\", "\\\\"))
+    return f"./{escaped}" if re.match(r"[!#~\s]", escaped) else escaped
 
 
 async def upload(
@@ -147,14 +157,20 @@ async def _call(
 async def _send(client: HttpClient, what: str, request: Request) -> Response:
     waits = iter(_WAITS)
     while True:
+        wait = next(waits, None)
         try:
             async with asyncio.timeout(_REQUEST_SECONDS):
                 response = await client.transport.fetch(request)
         except TimeoutError:
             raise UploadError(f"{what} got no answer in {_REQUEST_SECONDS}s") from None
+        except StepError as error:
+            # A block can be sent twice. A second CreateArtifact may find its own name taken.
+            if wait is None or not error.transient or request.method != "PUT":
+                raise
+            await asyncio.sleep(wait)
+            continue
         if response.status < 300:
             return response
-        wait = next(waits, None)
         if wait is None or response.status not in _PASSING_STATUSES:
             raise UploadError(_refusal(what, response))
         await asyncio.sleep(min(retry_after(response.headers) or wait, 60))

@@ -1,6 +1,11 @@
-"""The job summary. Text that came from a job is escaped; GitHub drops a summary past 1 MiB."""
+"""The job summary. GitHub drops one that is past 1 MiB.
+
+Text from a plan or a job is shown as code, and never escaped. GitHub masks the secrets that only it
+knows by looking for their exact characters, so it would miss one in which `@` had become `&#64;`.
+"""
 
 import html
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -15,15 +20,15 @@ _ICONS = {Status.COMPLETED: "✅", Status.FAILED: "❌", Status.CANCELLED: "🚫
 _MOST_FAILURES = 25
 _MOST_ROWS = 100
 _MOST_BARS = 40
-_PUNCTUATION = re.compile(r"[^\w \n,.]|_")
 
 
 def summary_of(name: str, outcome: Outcome, seconds: float, recorder: Recorder, room: int) -> str:
     """Ours, then the jobs' own in plan order, as far as they fit in `room` bytes."""
     redact = recorder.secrets.redact
     jobs = list(wording.jobs_of(outcome))
+    title = _code_span(_shortened(redact(name), 200))
     sections = [
-        f"### {_ICONS[outcome.status]} {_escaped(redact(name)[:200])}: {outcome.status}",
+        f"### {_ICONS[outcome.status]} {title}: {outcome.status}",
         *_failures(outcome, recorder),
         _figures(outcome, jobs, seconds),
         _table(outcome),
@@ -40,20 +45,31 @@ def summary_of(name: str, outcome: Outcome, seconds: float, recorder: Recorder, 
     return "".join(kept) + left_out * (len(kept) < sum(map(bool, sections)))
 
 
-def _escaped(text: str) -> str:
-    """For running text and table cells, where Markdown is read."""
-    text = " ".join(wording.printable(text).split())
-    return _PUNCTUATION.sub(lambda mark: f"&#{ord(mark[0])};", text)
+def _shortened(text: str, most: int) -> str:
+    """Cut between words, since GitHub would not mask the first half of a secret."""
+    if len(text) <= most:
+        return text
+    words = re.match(r".*\s", text[: most + 1], re.DOTALL)
+    return f"{words[0] if words else ''}…"
 
 
-def _preformatted(lines: list[str]) -> str:
-    # No real line break, since an empty line would end the HTML block and let Markdown in.
-    return f"<pre>{'&#10;'.join(html.escape(line) for line in lines)}</pre>"
+def _code_span(text: str) -> str:
+    text = wording.printable(text).replace("\n", " ")
+    taken = {len(run) for run in re.findall("`+", text)}
+    quote = "`" * next(length for length in itertools.count(1) if length not in taken)
+    padding = " " * bool(taken)
+    return f"{quote}{padding}{text}{padding}{quote}"
+
+
+def _code_block(text: str) -> str:
+    # Indented and not fenced, because no text can close an indented block.
+    return "\n".join(f"    {line}" for line in wording.printable(text).split("\n"))
 
 
 def _failures(outcome: Outcome, recorder: Recorder) -> Iterator[str]:
     if outcome.error:
-        yield _escaped(recorder.secrets.redact(outcome.error.message).partition("\n")[0][:1000])
+        first_line = recorder.secrets.redact(outcome.error.message).partition("\n")[0]
+        yield _code_block(_shortened(first_line, 1000))
     faults = sorted(outcome.faults, key=lambda fault: fault.tolerated)
     for fault in faults[:_MOST_FAILURES]:
         yield _failure(fault, recorder)
@@ -63,13 +79,16 @@ def _failures(outcome: Outcome, recorder: Recorder) -> Iterator[str]:
 
 def _failure(fault: Fault, recorder: Recorder) -> str:
     result, error, tolerated = fault
-    label = html.escape(wording.label(result.key, result.name, result.item, recorder.secrets))
-    message = wording.printable(recorder.secrets.redact(error.message))[:1000].split("\n")
-    tail = wording.last_lines(result, recorder)
-    text = _preformatted([*message, "", *tail] if tail else message)
+    label = wording.label(result.key, result.name, result.item, recorder.secrets)
+    paragraphs = [
+        "" if label == result.key else label,
+        _shortened(recorder.secrets.redact(error.message), 1000),
+        "\n".join(wording.last_lines(result, recorder)),
+    ]
+    text = _code_block("\n\n".join(filter(None, paragraphs)))
     return (
-        f"<details{'' if tolerated else ' open'}><summary><b>{label}</b>: {error.code}"
-        f"{' (tolerated)' * tolerated}</summary>{text}</details>"
+        f"<details{'' if tolerated else ' open'}><summary><b>{html.escape(result.key)}</b>: "
+        f"{error.code}{' (tolerated)' * tolerated}</summary>\n\n{text}\n\n</details>"
     )
 
 
@@ -95,7 +114,7 @@ def _table(outcome: Outcome) -> str:
     rows = ["| Step | Status | Jobs | Time | Usage |", "|---|---|--:|--:|---|"]
     for step in outcome.steps[:_MOST_ROWS]:
         cells = (
-            _escaped(step.key),
+            _code_span(step.key),
             f"{_ICONS[step.status]} {step.status}{' (tolerated)' * step.tolerated}",
             f"{sum(one.is_job for one in step.walk()):,}",
             format_duration(wording.seconds_of(step)),

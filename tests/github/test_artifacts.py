@@ -1,11 +1,14 @@
 import json
+import re
 import time
 
 import pytest
 
 from ci_parallel.core.times import parse_moment
+from ci_parallel.github.artifacts import as_upload_pattern
 from tests.support.github import TOKEN, Artifacts, Step
-from tests.support.server import in_turn, never, status
+from tests.support.project import ROOT
+from tests.support.server import hang_up, in_turn, never, status
 
 
 def given_to(server):
@@ -90,4 +93,53 @@ def test_the_host_action_leaves_the_upload_to_its_next_step(project, serve):
     assert (server.seen, step.outputs["ci-parallel-upload"].split()[:2]) == (
         [],
         ["out/results.json", "out/turn-log.jsonl"],
+    )
+
+
+def test_a_block_is_sent_again_when_its_connection_breaks(project, serve):
+    artifacts = Artifacts()
+    # Twice, because aiohttp itself repeats a PUT once on a connection that it had kept open.
+    server = serve(in_turn(artifacts, hang_up, hang_up, artifacts))
+    step = Step(project, {"plan": "[{run: 'true'}]"}, env=given_to(server))
+    assert "results.json" in artifacts.files(step.outputs["artifact-name"])
+
+
+def test_an_artifact_is_not_created_twice_when_the_connection_breaks(project, serve):
+    server = serve(hang_up)
+    Step(project, {"plan": "[{run: 'true'}]"}, env=given_to(server))
+    assert len(server.seen) == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "pattern"),
+    [
+        ("out/results.json", "out/results.json"),
+        ("app/[locale]/logs", "app/[[]locale]/logs"),
+        ("a*b?/c", "a[*]b[?]/c"),
+        ("a\\b/c", "a\\\\b/c"),
+        ("{a,b}/c", "{a,b}/c"),
+        ("!a/c", "./!a/c"),
+        ("#a/c", "./#a/c"),
+        ("~/c", "./~/c"),
+        (" a/c", "./ a/c"),
+    ],
+)
+def test_a_path_for_the_upload_step_is_literal(path, pattern):
+    assert as_upload_pattern(path) == pattern
+
+
+def test_the_host_action_pins_what_it_uses_to_a_commit():
+    used = re.findall(r"uses: (\S+)", (ROOT / "host/action.yml").read_text())
+    assert [bool(re.search(r"@[0-9a-f]{40}$", one)) for one in used] == [True]
+
+
+def test_the_artifact_name_is_empty_when_the_upload_is_off(project):
+    step = Step(project, {"plan": "[{run: 'true'}]", "upload-artifact": "false"})
+    assert step.outputs["artifact-name"] == ""
+
+
+def test_the_default_name_has_the_job_the_step_and_the_attempt(project):
+    step = Step(project, {"plan": "[{run: 'true'}]"}, "--host", env={"GITHUB_ACTION": "tests"})
+    assert re.fullmatch(
+        "ci-parallel-build-tests-attempt1-[0-9a-f]{8}", step.outputs["artifact-name"]
     )

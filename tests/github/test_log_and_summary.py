@@ -43,11 +43,7 @@ def test_text_from_a_server_or_a_model_is_never_obeyed(project, serve):
     plan = {"runners": {"ai": {"type": "openai", "url": model.url, "model": "m"}}, "steps": steps}
     step = Step(project, {**QUIET, "plan": plan})
     assert [name for name, *_ in commands_in(step.log)] == ["group", "endgroup"] * 3 + ["error"]
-    assert (step.outputs["status"], "<script>" in step.summary, step.summary.count("</pre>")) == (
-        "failed",
-        False,
-        1,
-    )
+    assert step.outputs["status"] == "failed"
     assert (json.loads(step.outputs["results"])["a"], commands_in(step.outputs["results"])) == (
         HOSTILE,
         [],
@@ -126,9 +122,9 @@ def test_the_summary(project, serve):
     Step(project, inputs)
     summary = Step(project, inputs).summary
     parts = [
-        "### ❌ a&#124;&#42;b&#42;: failed",
+        "### ❌ `a|*b*`: failed",
         "<b>bad</b>: EXIT_CODE",
-        "&#10;100</pre>",
+        "\n    100\n",
         "7 jobs: 6 completed, 1 failed",
         " saved",
         "7 tokens in, 3 out, $0.0070",
