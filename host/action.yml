@@ -100,7 +100,8 @@ runs:
 
     - id: upload
       if: always() && steps.run.outputs.ci-parallel-upload
-      uses: actions/upload-artifact@v4
+      # Pinned, because a policy that demands commit SHAs also covers the steps of a composite.
+      uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
       continue-on-error: true
       with:
         name: ${{ steps.run.outputs.artifact-name }}

@@ -9,8 +9,8 @@ jobs:
     strategy:
       matrix: {python: ["3.11", "3.x"]}
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: ${{ matrix.python }}
       - run: bash -c 'source scripts/environment && use_environment test,lint'
@@ -21,7 +21,7 @@ jobs:
   container:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - id: example
         uses: ./
         with:

@@ -8,7 +8,7 @@ jobs:
       fail-fast: false
       matrix: {number: [1, 2, 3]}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - run: pip install pytest
       - uses: OWNER/ci-parallel/host@v1
         with:
@@ -20,8 +20,8 @@ jobs:
     if: ${{ !cancelled() }}
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/download-artifact@v4
+      - uses: actions/checkout@v7
+      - uses: actions/download-artifact@v8
         with: {pattern: "ci-parallel-shard-*", path: shards}
       - uses: OWNER/ci-parallel@v1
         with:

@@ -7,8 +7,8 @@ jobs:
   translate:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/cache/restore@v4
+      - uses: actions/checkout@v7
+      - uses: actions/cache/restore@v5
         with:
           path: translation-run
           key: translation-${{ github.run_id }}-${{ github.run_attempt }}
@@ -24,9 +24,9 @@ jobs:
           MODEL_KEY: ${{ secrets.MODEL_KEY }}
       # Plain actions/cache saves only after success, and a failed run is the one worth keeping.
       - if: always()
-        uses: actions/cache/save@v4
+        uses: actions/cache/save@v5
         with:
           path: translation-run
           key: translation-${{ github.run_id }}-${{ github.run_attempt }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         with: {name: translated, path: translated}
