@@ -1,13 +1,13 @@
 """`http` jobs: one request, or a request and then polling until its work is done."""
 
 import asyncio
-import codecs
 import re
 from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import quote, urlencode, urljoin
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
+from ci_parallel.core.expressions import Expression
 from ci_parallel.core.files import FILES
 from ci_parallel.core.jobs import Call, Job, Limit
 from ci_parallel.core.lookup import Names
@@ -36,7 +36,6 @@ KIND = RunnerKind(
 
 _SAFE_METHODS = ("GET", "HEAD")
 _CREDENTIAL = re.compile(r"auth|cookie|key|token|secret|password")
-_CHARSET = re.compile(r"charset=\"?([\w-]+)", re.IGNORECASE)
 
 
 class HttpRunner:
@@ -116,12 +115,14 @@ class _HttpCall(Call):
         reply.status_code = response.status
         reply.headers = "\n".join(map(":".join, response.headers.items()))
         reply.logs_headers = bool(self._job.work.reuse) or services.is_shard
-        reply.response = services.scratch.text_of(_as_utf8(response))
+        reply.response = services.scratch.text_of(response.as_utf8())
         return response
 
     def _unexpected(self, response: Response) -> StepError:
         runner, request = self._runner, self._latest
-        said = runner.services.secrets.excerpt(response.body[:8192].decode(errors="replace"), 200)
+        said = runner.services.secrets.excerpt(
+            response.as_utf8()[:8192].decode(errors="replace"), 200
+        )
         message = f"{request.method} {request.url} answered {response.status}" + (
             f": {said}" if said else ""
         )
@@ -190,11 +191,19 @@ class _RemoteCall(_HttpCall):
         if not poll.until:
             return is_expected
         try:
-            return bool(poll.until.evaluate(self._names))
+            is_done = bool(poll.until.evaluate(self._names))
         except TemplateError:
             if response.status >= 400 and not is_expected:
                 raise self._unexpected(response) from None
             raise
+        # An error page can satisfy `until` by accident, as with `status != 'running'`.
+        if is_done and not is_expected and not self._until_judges_status(poll.until):
+            raise self._unexpected(response)
+        return is_done
+
+    def _until_judges_status(self, until: Expression) -> bool:
+        reads_status = any(path[:2] == ("reply", "status_code") for path in until.paths)
+        return reads_status and not self._spec.has_expect_status
 
     async def _cancel(self) -> None:
         assert self._spec.cancel
@@ -252,15 +261,3 @@ def _with_query(url: str, query: dict[str, Json]) -> str:
 @lru_cache
 def _summary(statuses: frozenset[int]) -> str:
     return f"{sum(1 << status - 100 for status in statuses):x}"
-
-
-def _as_utf8(response: Response) -> bytes:
-    if response.body.isascii() or not (
-        charset := _CHARSET.search(response.headers.get("content-type", ""))
-    ):
-        return response.body
-    try:
-        is_utf8 = codecs.lookup(charset[1]).name == "utf-8"
-        return response.body if is_utf8 else response.body.decode(charset[1]).encode()
-    except (LookupError, ValueError):
-        return response.body

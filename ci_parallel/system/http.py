@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -10,6 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
+from ci_parallel.system.encoding import encoding_of
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _ORIGIN = re.compile(r"(https?)://(?:[^/?#]*@)?([^/?#\s]+)", re.IGNORECASE)
+_CHARSET = re.compile(r"charset=\"?([\w-]+)", re.IGNORECASE)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _PASSING_STATUSES = frozenset({408, 429, *range(500, 600)})
 
@@ -34,8 +37,12 @@ class Request(NamedTuple):
     body: bytes | None = None
     follow_redirects: bool = True
     tls: SSLContext | None = None
-    # The URL is signed, so not one character of it may be normalised.
+    # The URL is ready to send: nothing in it is encoded, and no dot segment is resolved.
     verbatim: bool = False
+    # Used instead of the proxy that the environment names.
+    proxy: str | None = None
+    # The name that the server's certificate must have, if that is not the URL's host.
+    server_name: str | None = None
 
 
 class Response(NamedTuple):
@@ -46,7 +53,23 @@ class Response(NamedTuple):
 
     @property
     def text(self) -> str:
-        return self.body.decode(errors="replace")
+        """For the JSON of an API, which is UTF-8 whatever its label says, unless it has NULs."""
+        return (self.as_utf8() if b"\0" in self.body[:4] else self.body).decode(errors="replace")
+
+    def as_utf8(self) -> bytes:
+        """The body, converted from its declared charset. Unchanged if that is not possible."""
+        body = self.body
+        # UTF-16 and ISO-2022 can be all ASCII bytes too, but then they have NULs or escapes.
+        if body.isascii() and b"\0" not in body and b"\x1b" not in body:
+            return body
+        charset = _CHARSET.search(self.headers.get("content-type", ""))
+        try:
+            name = codecs.lookup(charset[1]).name if charset else "utf-8"
+            if name == "utf-16" and encoding_of(body) == "utf-16-be":
+                name = "utf-16-be"
+            return body if name == "utf-8" else body.decode(name).removeprefix("\ufeff").encode()
+        except (LookupError, ValueError):
+            return body
 
 
 class Stream(NamedTuple):

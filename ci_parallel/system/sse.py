@@ -44,3 +44,11 @@ class EventParser:
     def finish(self) -> list[str]:
         """Some servers close without the last blank line."""
         return self.feed(b"\r\n\r\n\r\n")
+
+
+def join_chunks(chunks: list[str]) -> str:
+    """A server that counts in UTF-16 may cut between the halves of a surrogate pair."""
+    text = "".join(chunks)
+    if len(chunks) < 2 or text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")

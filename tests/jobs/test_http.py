@@ -1,12 +1,23 @@
 import asyncio
+import gzip
+import shutil
 import ssl
+import subprocess
+import sys
 import time
+import zlib
 from email.utils import formatdate
 
 import pytest
 import trustme
 from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
 
+from ci_parallel.core.errors import StepError, TemplateError
+from ci_parallel.core.templates import parse_template
+from ci_parallel.core.urls import render_url
+from ci_parallel.system.compression import Decompressor
 from ci_parallel.system.http import retry_after
 from ci_parallel.system.proxies import proxy_for
 from tests.support.server import hang_up, in_turn, never, status
@@ -270,3 +281,228 @@ def test_the_forms_of_retry_after():
         3600, abs=60
     )
     assert retry_after({"retry-after": "soon"}) is None
+
+
+TARGETS = {
+    "/a?type=text%2Fcsv&b=%7e%3A%40": "/a?type=text%2Fcsv&b=%7e%3A%40",
+    "/%41%2f%3a;v=1//b?a+b=c/d?": "/%41%2f%3a;v=1//b?a+b=c/d?",
+    '/é b?q=é "|%2F': "/%C3%A9%20b?q=%C3%A9%20%22%7C%2F",
+    "/100%?%zz#part": "/100%25?%25zz",
+    "/a/./b/../.c/..?p=/../": "/a/?p=/../",
+    "?a=%2F": "/?a=%2F",
+}
+
+
+def test_a_url_is_sent_as_written_except_what_cannot_be_sent_raw(project, serve):
+    server = serve(in_turn("ok"))
+    project.run([{"http": server.url + target} for target in TARGETS])
+    assert [seen.target for seen in server.seen] == list(TARGETS.values())
+
+
+def test_a_redirects_url_is_sent_as_written(project, serve):
+    locations = iter(TARGETS)
+    server = serve(in_turn("ok"))
+    first = serve(lambda seen: status(302, location=server.url + next(locations)))
+    project.run([{"http": first.url}] * len(TARGETS))
+    assert [seen.target for seen in server.seen] == list(TARGETS.values())
+
+
+def test_a_relative_redirect_keeps_the_escapes_of_both_urls(project, serve):
+    server = serve(in_turn(status(302, location="c?sig=%2F"), "ok"))
+    project.run([{"http": server.url + "/a%3A/b"}])
+    assert server.seen[1].target == "/a%3A/c?sig=%2F"
+
+
+def test_a_user_and_password_in_the_url_become_basic_auth(project, serve):
+    server = serve(in_turn("ok"))
+    project.run([{"http": server.url.replace("//", "//a:b%40@")}])
+    assert server.seen[0].headers["authorization"] == "Basic YTpiQA=="
+
+
+@pytest.mark.parametrize(
+    ("path", "item"),
+    [
+        ("/users/{{ item }}/x", "."),
+        ("/users/{{ item }}?a", "./"),
+        ("/users/.{{ item }}/x", "."),
+        ("/users/{{ item }}{{ item }}", "."),
+        ("/users/{{ item }}.{{ item }}/x", ""),
+    ],
+)
+def test_a_value_cannot_make_a_dot_segment(path, item):
+    with pytest.raises(TemplateError, match="a value in a URL's path"):
+        render_url(parse_template("http://h" + path), {"item": item})
+
+
+@pytest.mark.parametrize(
+    ("path", "item"),
+    [
+        ("/{{ item }}", "./a.txt"),
+        ("/a{{ item }}b", "."),
+        ("/?a={{ item }}", ".."),
+        ("/../{{ item }}", ""),
+    ],
+)
+def test_harmless_dots_in_a_url_are_kept(path, item):
+    url = render_url(parse_template("http://h" + path), {"item": item})
+    assert url == "http://h" + path.replace("{{ item }}", item)
+
+
+def fetched(project, serve, body, **headers):
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    server = serve(lambda seen: web.Response(body=body, headers=headers))
+    return project.run([{"http": server.url, "retries": 0}])
+
+
+TEXT = " ".join(map(str, range(300)))
+GZIPPED = gzip.compress(TEXT.encode())
+
+
+@pytest.mark.parametrize(
+    ("encoding", "body"),
+    [
+        ("gzip", GZIPPED),
+        ("GZIP", gzip.compress(TEXT[:9].encode()) + gzip.compress(TEXT[9:].encode())),
+        ("deflate", zlib.compress(TEXT.encode())),
+        ("deflate", zlib.compress(TEXT.encode(), wbits=-15)),
+        ("utf-8", TEXT.encode()),
+    ],
+    ids=["gzip", "two members", "deflate", "raw deflate", "no compression"],
+)
+def test_a_compressed_reply_is_decoded(project, serve, encoding, body):
+    assert fetched(project, serve, body, content_encoding=encoding).only["response"] == TEXT
+
+
+@pytest.mark.parametrize(
+    ("encoding", "body"),
+    [
+        ("gzip", GZIPPED[: len(GZIPPED) // 2]),
+        ("gzip", GZIPPED[:-1]),
+        ("gzip", GZIPPED + GZIPPED[:20]),
+        ("gzip", b"not gzip"),
+        ("deflate", zlib.compress(TEXT.encode())[:99]),
+    ],
+    ids=["half", "no trailer", "half a second member", "corrupt", "half a deflate"],
+)
+def test_a_broken_compressed_reply_fails(project, serve, encoding, body):
+    ran = fetched(project, serve, body, content_encoding=encoding)
+    assert ran.error.startswith(f"CONNECTION: the {encoding} reply of")
+
+
+@given(st.lists(st.binary(), min_size=1, max_size=3), st.integers(1, 40))
+def test_gzip_is_decoded_wherever_its_chunks_are_cut(members, size):
+    body, decoder = b"".join(map(gzip.compress, members)), Decompressor("gzip", "")
+    chunks = [decoder.feed(body[at : at + size], float("inf")) for at in range(0, len(body), size)]
+    decoder.finish()
+    assert b"".join(chunks) == b"".join(members)
+
+
+def test_decoding_stops_just_past_the_limit():
+    assert len(Decompressor("gzip", "").feed(gzip.compress(bytes(10**6)), 100)) == 101
+
+
+def test_zstd_is_decoded_where_python_has_it():
+    frame, decoder = bytes.fromhex("28b52ffd20021100006869"), Decompressor("zstd", "")
+    if sys.version_info >= (3, 14):
+        assert decoder.feed(frame, 100) == b"hi"
+    else:
+        with pytest.raises(StepError, match="Content-Encoding: zstd"):
+            decoder.feed(frame, 100)
+
+
+def test_an_encoding_that_cannot_be_decoded_is_named(project, serve):
+    assert "Content-Encoding: br" in fetched(project, serve, b"x", content_encoding="br").error
+
+
+def test_an_empty_reply_needs_no_decoding(project, serve):
+    assert fetched(project, serve, b"", content_encoding="br").only["response"] == ""
+
+
+def test_many_response_headers_are_accepted(project, serve):
+    assert (
+        fetched(project, serve, b"ok", **{f"x{n}": "a" for n in range(140)}).only["response"]
+        == "ok"
+    )
+
+
+def test_the_limit_on_response_headers_is_named(project, serve):
+    ran = fetched(project, serve, b"ok", **{f"x{n}": "a" for n in range(1001)})
+    assert "more than 1,000 headers" in ran.error
+
+
+@pytest.mark.parametrize(
+    ("charset", "encoding", "text"),
+    [
+        ("utf-16le", "utf-16-le", "hello"),
+        ("utf-16le", "utf-16", "hello"),
+        ("UTF-16", "utf-16-be", "hello"),
+        ("utf-32be", "utf-32-be", "hello"),
+        ("iso-2022-jp", "iso-2022-jp", "日本"),
+        ("utf-16", "ascii", "mislabelled!"),
+    ],
+)
+def test_a_reply_is_decoded_by_its_charset(project, serve, charset, encoding, text):
+    ran = fetched(
+        project, serve, text.encode(encoding), content_type=f"text/plain; charset={charset}"
+    )
+    assert ran.only["response"] == text
+
+
+def test_retry_after_is_obeyed_on_a_503(project, serve):
+    ran = project.run([{"http": serve(in_turn(status(503, retry_after=0.7), "ok")).url}])
+    assert [event["delay"] for event in ran.events if event["event"] == "step_retrying"] == [0.7]
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_a_ca_made_by_plain_openssl_is_trusted(project, serve):
+    project.write("names", "subjectAltName=IP:127.0.0.1")
+    new_key = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes"
+    for command in (
+        f"req -x509 {new_key} -subj /CN=ca -keyout ca.key -out ca.pem",
+        f"req {new_key} -subj /CN=server -keyout server.key -out server.csr",
+        "x509 -req -in server.csr -CA ca.pem -CAkey ca.key -set_serial 1 -extfile names -out server.pem",
+    ):
+        subprocess.run(
+            ["openssl", *command.split()], cwd=project.path, check=True, capture_output=True
+        )
+    tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    tls.load_cert_chain(project / "server.pem", project / "server.key")
+    ran = project.run(
+        [{"http": serve(in_turn("ok"), tls=tls).url}], env={"SSL_CERT_FILE": "ca.pem"}
+    )
+    assert ran.only["response"] == "ok"
+
+
+def test_a_certificate_for_another_name_gets_no_hint_to_trust_its_ca(project, serve):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("other.test").configure_cert(tls)
+    authority.cert_pem.write_to_path(project / "ca.pem")
+    ran = project.run(
+        [{"http": serve(in_turn("ok"), tls=tls).url}], env={"SSL_CERT_FILE": "ca.pem"}
+    )
+    assert ran.error.endswith("certificate is not valid for '127.0.0.1'.")
+
+
+def test_a_socks_proxy_is_a_clear_error(project, serve):
+    server = serve(in_turn("ok"))
+    ran = project.run(
+        [{"http": server.url}], env={"ALL_PROXY": f"socks5://127.0.0.1:{server.port}"}
+    )
+    assert "ALL_PROXY names a socks5:// proxy, which is not supported" in ran.error
+
+
+def test_a_socks_proxy_does_not_matter_to_an_exempt_host():
+    assert (
+        proxy_for("http", "a.test", 80, {"ALL_PROXY": "socks5://p", "NO_PROXY": "a.test"}) is None
+    )
+
+
+def test_a_redirect_to_another_origin_keeps_the_harmless_headers(project, serve):
+    other = serve(in_turn("ok"))
+    headers = dict.fromkeys(
+        ["accept", "accept-language", "content-type", "range", "user-agent"], "a"
+    )
+    project.run(
+        [{"http": {"url": serve(in_turn(status(307, location=other.url))).url, "headers": headers}}]
+    )
+    assert headers.items() <= other.seen[0].headers.items()

@@ -1,5 +1,7 @@
 import asyncio
 
+import pytest
+
 from tests.support.server import hang_up, in_turn, never, status
 
 POLL = {
@@ -100,3 +102,77 @@ def test_a_timeout_or_a_broken_poll_cancels_too_and_a_refused_cancel_is_a_warnin
     assert (hung.paths, lost.seen[-1].method, len(refused.seen)) == (["/", "/stop"], "DELETE", 1)
     assert f"GET {lost.url}/jobs/1 answered 403" in ran.results["failures"][1]["message"]
     assert "step_1/step_1: its remote work could not be cancelled" in ran.stderr
+
+
+def polled(project, server, until, **http):
+    poll = {"url": "/job", "until": until, "every": "10ms"}
+    return project.run([{"http": {"url": server.url, "json": {}, "poll": poll, **http}}])
+
+
+@pytest.mark.parametrize(
+    ("until", "http", "outcome"),
+    [
+        ("reply.output.status != 'running'", {}, "failed"),
+        ("reply.status_code == 404", {}, "completed"),
+        ("reply['status_code'] != 202", {}, "completed"),
+        ("reply.status_code != 202", {"expect_status": "2xx"}, "failed"),
+        ("reply.output.status != 'running'", {"expect_status": [200, 404]}, "completed"),
+    ],
+)
+def test_the_last_status_must_be_expected_unless_until_judges_it(
+    project, serve, until, http, outcome
+):
+    ran = polled(project, serve(in_turn({}, status(404, {"status": "404"}))), until, **http)
+    assert ran.only["status"] == outcome
+    assert outcome == "completed" or ran.error.startswith("HTTP_STATUS: GET")
+
+
+def test_an_unexpected_status_is_waited_out_while_until_is_false(project, serve):
+    server = serve(in_turn({}, status(404, "not yet"), "ready"))
+    assert polled(project, server, "reply.response == 'ready'").only["response"] == "ready"
+
+
+@pytest.mark.parametrize("code", [202, 429, 503])
+def test_polling_obeys_retry_after(project, serve, code):
+    server = serve(in_turn(status(code, retry_after=3600), "up"))
+    http = {"url": server.url, "expect_status": 200, "poll": {"every": "10ms"}}
+    assert project.run([{"http": http, "timeout": 1}]).only["error"]["code"] == "TIMEOUT"
+    assert len(server.seen) == 1
+
+
+def poll_and_then_cancel(project, home, target):
+    """The poll's reply has no `state`, so the job fails and is cancelled."""
+    http = {
+        "url": "/jobs",
+        "json": {},
+        "headers": {"x-own": "c"},
+        "poll": {**POLL, "url": "{{ submitted.output.at }}"},
+        "cancel": {"url": "{{ submitted.output.at }}"},
+    }
+    home.handler = in_turn({"at": target}, {})
+    runner = {"type": "http", "url": home.url, "api_key_env": "KEY", "headers": {"x-team": "b"}}
+    plan = {"runners": {"api": runner}, "steps": [{"runner": "api", "http": http}]}
+    project.run(plan, env={"KEY": "the-key"})
+
+
+def credentials_in(requests):
+    names = {"authorization", "x-team", "x-own"}
+    return [(seen.method, len(names & seen.headers.keys())) for seen in requests]
+
+
+def test_poll_and_cancel_carry_credentials_to_the_same_origin(project, serve):
+    home = serve(None)
+    poll_and_then_cancel(project, home, "/jobs/1")
+    assert credentials_in(home.seen[1:]) == [("GET", 3), ("POST", 3)]
+
+
+def test_poll_and_cancel_carry_no_credentials_to_another_origin(project, serve):
+    other = serve(in_turn({}))
+    poll_and_then_cancel(project, serve(None), other.url)
+    assert credentials_in(other.seen) == [("GET", 0), ("POST", 0)]
+
+
+def test_poll_and_cancel_urls_are_sent_as_written(project, serve):
+    home = serve(None)
+    poll_and_then_cancel(project, home, "/jobs/a%3Ab?sig=c%2Fd")
+    assert [seen.target for seen in home.seen[1:]] == ["/jobs/a%3Ab?sig=c%2Fd"] * 2
