@@ -281,3 +281,137 @@ def test_an_unscheduled_pod_waits_only_while_room_may_come():
         is None
     )
     assert standstill_of({"status": {}}, [], others_run=False) is None
+
+
+CONFLICT = status(
+    409, {"reason": "Conflict", "message": "Operation cannot be fulfilled on resourcequotas"}
+)
+
+
+def routed(api, **handlers):
+    """Sends the requests for some resources, by their last path segment, elsewhere."""
+    return lambda seen: handlers.get(seen.path.rpartition("/")[2], api)(seen)
+
+
+def test_a_job_that_loses_the_race_for_the_quota_is_created_again(project, serve):
+    api = Api(PASSED)
+    server = serve(routed(api, jobs=in_turn(CONFLICT, CONFLICT, api)))
+    assert run_on(project, kubeconfig(server.url)).only["response"] == "hello"
+    assert len(api.created) == 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "creates"), [(CONFLICT, 2), (status(409, {"reason": "AlreadyExists"}), 1)]
+)
+def test_a_secret_is_created_again_only_if_it_does_not_exist(project, serve, answer, creates):
+    server = serve(routed(Api(PASSED), secrets=in_turn(answer, {})))
+    project.write(".kube/config", kubeconfig(server.url))
+    plan = plan_for()
+    plan["steps"][0]["stdin"] = "data"
+    assert project.run(plan).code == 0
+    assert server.paths.count("/api/v1/namespaces/team/secrets") == creates
+
+
+def waiting(reason, message):
+    return container(waiting={"reason": reason, "message": message})
+
+
+class ChangingApi(Api):
+    """Its one pod moves on to the next state each time that it is listed."""
+
+    async def __call__(self, seen):
+        if seen.path.endswith("/pods") and "watch" not in seen.query:
+            for pod in self.pods.values():
+                pod["status"] = self.fates.pop(0) if self.fates else pod["status"]
+        return await super().__call__(seen)
+
+
+THROTTLED = waiting("ErrImagePull", "pull QPS exceeded")
+BACK_OFF = waiting("ImagePullBackOff", 'Back-off pulling image "i"')
+
+
+@pytest.mark.parametrize(
+    ("states", "said"),
+    [
+        ([THROTTLED, BACK_OFF], []),
+        ([BACK_OFF], ['Failed to pull image "i": pull QPS exceeded', "Error: ErrImagePull"]),
+        ([waiting("CreateContainerConfigError", "failed to sync secret cache: timed out")], []),
+    ],
+    ids=["throttled pull", "throttled pull known only from events", "slow cache"],
+)
+def test_what_the_kubelet_retries_is_waited_for(project, serve, states, said):
+    events = in_turn({"items": [{"reason": "Failed", "message": one} for one in said]})
+    server = serve(routed(ChangingApi({}, *states, PASSED), events=events))
+    assert run_on(project, kubeconfig(server.url)).only["response"] == "hello"
+
+
+def test_a_pull_that_fails_for_good_after_a_throttle_fails_the_job(project, serve):
+    server = serve(ChangingApi({}, THROTTLED, waiting("ErrImagePull", "not found")))
+    assert (
+        run_on(project, kubeconfig(server.url)).error
+        == "IMAGE_PULL: cannot pull the image i: not found"
+    )
+
+
+@pytest.mark.parametrize(
+    ("message", "fails"),
+    [("failed to sync configmap cache", False), ('secret "a" not found', True)],
+)
+def test_a_failed_mount_is_waited_for_only_if_the_kubelet_is_busy(message, fails):
+    events = [{"reason": "FailedMount", "message": message}]
+    assert bool(standstill_of({"status": {}}, events, others_run=False)) is fails
+
+
+def test_an_empty_kubeconfig_in_the_list_is_skipped(project, serve):
+    project.write("empty", "")
+    project.write("full", kubeconfig(serve(Api(PASSED)).url))
+    assert project.run(plan_for(), env={"KUBECONFIG": "empty:full"}).only["response"] == "hello"
+
+
+def test_every_request_impersonates_as_the_kubeconfig_says(project, serve):
+    server = serve(Api(PASSED))
+    user = {"as": "ci", "as-uid": 7, "as-groups": ["a", "b"], "as-user-extra": {"x/y": ["z"]}}
+    run_on(project, kubeconfig(server.url, user))
+    sent = {
+        tuple(f"{name}: {value}" for name, value in seen.request.headers.items() if "Imp" in name)
+        for seen in server.seen
+    }
+    expected = ["User: ci", "Uid: 7", "Group: a", "Group: b", "Extra-x%2Fy: z"]
+    assert sent == {tuple(f"Impersonate-{header}" for header in expected)}
+
+
+def test_the_proxy_url_of_a_kubeconfig_is_used(project, serve, closed_port):
+    config = kubeconfig(f"http://127.0.0.1:{closed_port}", **{"proxy-url": serve(Api(PASSED)).url})
+    assert run_on(project, config).only["response"] == "hello"
+
+
+def test_a_socks_proxy_url_is_a_clear_error(project, closed_port):
+    address = f"127.0.0.1:{closed_port}"
+    ran = run_on(project, kubeconfig(f"http://{address}", **{"proxy-url": f"socks5://{address}"}))
+    assert "proxy-url names a socks5:// proxy" in ran.stderr
+
+
+def test_the_certificate_is_checked_against_tls_server_name(project, serve):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("kubernetes.test").configure_cert(tls)
+    project.write(".kube/ca.crt", authority.cert_pem.bytes())
+    cluster = {"certificate-authority": "ca.crt", "tls-server-name": "kubernetes.test"}
+    config = kubeconfig(serve(Api(PASSED), tls=tls).url, **cluster)
+    assert run_on(project, config).only["response"] == "hello"
+
+
+def test_the_namespace_setting_wins_over_the_context(project, serve):
+    server = serve(Api(PASSED))
+    project.write(".kube/config", kubeconfig(server.url))
+    plan = plan_for()
+    plan["runners"]["k"]["namespace"] = "mine"
+    project.run(plan)
+    assert "/apis/batch/v1/namespaces/mine/jobs" in server.paths
+
+
+def test_the_cluster_cleans_up_if_we_cannot(project, serve):
+    server = serve(Api(PASSED))
+    run_on(project, kubeconfig(server.url))
+    (spec,) = [seen.json["spec"] for seen in server.seen if seen.method == "POST"]
+    assert spec["activeDeadlineSeconds"] == 24 * 3600 + 60
+    assert spec["ttlSecondsAfterFinished"] == 300

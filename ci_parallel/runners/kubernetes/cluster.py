@@ -1,6 +1,7 @@
 """The few calls to the Kubernetes API that running a Job takes."""
 
 import asyncio
+import random
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from urllib.parse import quote, urlencode
@@ -14,6 +15,7 @@ from ci_parallel.system.jsonio import dumps
 
 _WAITS = (0.2, 0.5, 1.0, 2.0, 4.0)
 _REQUEST_SECONDS = 30
+_CONFLICT_WAITS = (0.05, 0.1, 0.2, 0.5, 1.0, *[2.0] * 25)
 
 
 class Cluster:
@@ -23,11 +25,22 @@ class Cluster:
         self.namespace = namespace
 
     async def create(self, resource: str, manifest: Json) -> Json:
-        """We choose the name, so repeating this after a lost reply makes no second one."""
-        response = await self._call("POST", resource, manifest, expecting=409)
-        if response.status == 409 and resource == "jobs":
-            return await self.get(f"jobs/{manifest['metadata']['name']}")
-        return self._parse(response)
+        """We choose the name, so repeating this after a lost reply makes no second one.
+
+        Under a ResourceQuota, concurrent creates race to update the quota. The losers get a 409
+        with the reason `Conflict`, and nothing is created. Random waits keep them apart.
+        """
+        for longest_wait in _CONFLICT_WAITS:
+            response = await self._call("POST", resource, manifest, expecting=409)
+            if response.status != 409:
+                return self._parse(response)
+            if _status_field(response, "reason") != "Conflict":
+                if resource != "jobs":
+                    return None  # it exists, and the Role does not let us read a Secret
+                if existing := await self.get(f"jobs/{manifest['metadata']['name']}"):
+                    return existing
+            await asyncio.sleep(random.uniform(0, longest_wait))
+        raise StepError(*self._refusal(response).failure, transient=True)
 
     async def get(self, resource: str, **query: str) -> Json:
         """None if there is no such thing."""
@@ -75,12 +88,23 @@ class Cluster:
             await asyncio.sleep(asked or wait)
 
     async def _request(self, method: str, resource: str, body: Json) -> Request:
+        from multidict import MultiDict
+
         credentials = self._credentials
         group = "apis/batch/v1" if resource.startswith("jobs") else "api/v1"
         url = f"{credentials.server}/{group}/namespaces/{quote(self.namespace, safe='')}/{resource}"
-        headers = {"content-type": "application/json", **await credentials.headers()}
+        # Groups to impersonate repeat a header, which a dict cannot do.
+        headers = MultiDict(credentials.impersonation)
+        headers.extend({"content-type": "application/json", **await credentials.headers()})
         return Request(
-            method, url, headers, None if body is None else dumps(body), False, credentials.tls
+            method,
+            url,
+            headers,
+            None if body is None else dumps(body),
+            follow_redirects=False,
+            tls=credentials.tls,
+            proxy=credentials.proxy,
+            server_name=credentials.server_name,
         )
 
     def _parse(self, response: Response) -> Json:
@@ -92,10 +116,7 @@ class Cluster:
             ) from None
 
     def _refusal(self, response: Response) -> StepError:
-        try:
-            said = to_text(parse_json(response.text)["message"])
-        except (ValueError, LookupError, TypeError):
-            said = response.text
+        said = _status_field(response, "message") or response.text
         said, server = self._services.secrets.excerpt(said), self._credentials.server
         if response.status == 401:
             return StepError(Code.AUTH, f"the cluster at {server} rejected our credentials: {said}")
@@ -104,6 +125,14 @@ class Cluster:
         message = f"the cluster at {server} answered {response.status}: {said}"
         error = status_error(response, message)
         return error if error.transient else StepError(Code.START_FAILED, message)
+
+
+def _status_field(response: Response, name: str) -> str:
+    """A field of the Status object that the API server sends with an error."""
+    try:
+        return to_text(parse_json(response.text)[name])
+    except (ValueError, LookupError, TypeError):
+        return ""
 
 
 def _with(resource: str, query: dict[str, str]) -> str:

@@ -5,6 +5,7 @@ import base64
 import ssl
 import time
 from pathlib import Path
+from urllib.parse import quote
 
 import yaml
 
@@ -16,9 +17,10 @@ from ci_parallel.runners.local import encoded, exit_error
 from ci_parallel.runners.services import Services
 from ci_parallel.system.capture import Capture
 from ci_parallel.system.disk import reason
-from ci_parallel.system.http import origin_of
+from ci_parallel.system.http import checked_headers, origin_of
 from ci_parallel.system.logs import NoLog
 from ci_parallel.system.processes import Command
+from ci_parallel.system.proxies import checked_proxy
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
@@ -39,6 +41,10 @@ class Credentials:
             self.server: str = self._cluster["server"].rstrip("/")
             origin_of(self.server)
             self.tls = self._tls(self._user)
+            self.server_name = to_text(self._cluster.get("tls-server-name") or "") or None
+            proxy = self._cluster.get("proxy-url")
+            self.proxy = checked_proxy(proxy, "proxy-url", "remove it") if proxy else None
+            self.impersonation = _impersonation(self._user)
         except OSError as error:
             raise _unusable(f"{error.filename or 'a certificate'}: {reason(error)}") from None
         except (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -153,7 +159,7 @@ def _from_files(paths: list[Path]) -> tuple[Json, Json, str]:
     current = None
     entries: dict[str, dict[str, Json]] = {"cluster": {}, "user": {}, "context": {}}
     for path in paths:
-        document = yaml.safe_load(path.read_bytes())
+        document = yaml.safe_load(path.read_bytes()) or {}
         current = current or document.get("current-context")
         for kind, known in entries.items():
             for entry in document.get(f"{kind}s") or ():
@@ -170,6 +176,21 @@ def _anchored(entry: Json, folder: Path) -> Json:
     return {
         key: str(folder / value) if key in _PATH_KEYS else value for key, value in entry.items()
     }
+
+
+def _impersonation(user: Json) -> list[tuple[str, str]]:
+    """The headers with which a user acts as another. Raises StepError."""
+    values = {
+        "Impersonate-User": [user.get("as")],
+        "Impersonate-Uid": [user.get("as-uid")],
+        "Impersonate-Group": user.get("as-groups") or [],
+    }
+    for key, extras in (user.get("as-user-extra") or {}).items():
+        values[f"Impersonate-Extra-{quote(key, safe='')}"] = extras
+    headers = [(name, to_text(value)) for name in values for value in values[name] if value]
+    for name, value in headers:
+        checked_headers({name: value})
+    return headers
 
 
 def _unusable(why: str) -> StepError:

@@ -1,5 +1,7 @@
 """Reads a pod's status, and tells the cluster's troubles apart from a command that failed."""
 
+import re
+
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.values import Json
 from ci_parallel.runners.kubernetes.manifests import CONTAINER
@@ -7,6 +9,8 @@ from ci_parallel.runners.kubernetes.manifests import CONTAINER
 _CANNOT_PULL = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _CANNOT_CREATE = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 _CANNOT_START = ("StartError", "ContainerCannotRun")
+# The kubelet says this when it is busy, and tries again by itself.
+_KUBELET_RETRIES = re.compile(r"pull QPS exceeded|failed to sync \w+ cache")
 
 
 def state_of(pod: Json) -> Json:
@@ -15,8 +19,34 @@ def state_of(pod: Json) -> Json:
     return next((one.get("state", {}) for one in statuses if one["name"] == CONTAINER), {})
 
 
-def trouble_of(pod: Json, own_secret: str, *, is_gone: bool) -> StepError | None:
-    """What keeps this pod from ever giving the command's own result."""
+def pull_error_of(pod: Json) -> str:
+    """Why an image could not be pulled just now, if that is so."""
+    for container in _containers_of(pod):
+        waiting = container.get("state", {}).get("waiting", {})
+        if waiting.get("reason") == "ErrImagePull":
+            return str(waiting.get("message") or "ErrImagePull")
+    return ""
+
+
+def pull_error_in(events: list[Json]) -> str:
+    """Why the latest pull failed, according to a pod's events."""
+    in_order = sorted(events, key=lambda event: event.get("lastTimestamp") or "", reverse=True)
+    messages = (event.get("message", "") for event in in_order)
+    return next((one for one in messages if one.startswith("Failed to pull image")), "")
+
+
+def _containers_of(pod: Json) -> list[Json]:
+    status = pod.get("status", {})
+    return [*(status.get("initContainerStatuses") or ()), *(status.get("containerStatuses") or ())]
+
+
+def trouble_of(
+    pod: Json, own_secret: str, *, is_gone: bool, pull_error: str = ""
+) -> StepError | None:
+    """What keeps this pod from ever giving the command's own result.
+
+    `pull_error` is why the latest pull failed. The back-off that follows may not repeat it.
+    """
     status, ended = pod.get("status", {}), state_of(pod).get("terminated")
     disruption = condition_of(pod, "DisruptionTarget", "True")
     is_going = is_gone or pod["metadata"].get("deletionTimestamp")
@@ -33,12 +63,13 @@ def trouble_of(pod: Json, own_secret: str, *, is_gone: bool) -> StepError | None
     if ended:
         return None
 
-    for container in (
-        *(status.get("initContainerStatuses") or ()),
-        *(status.get("containerStatuses") or ()),
-    ):
+    for container in _containers_of(pod):
         waiting = container.get("state", {}).get("waiting", {})
-        said = waiting.get("message") or waiting.get("reason")
+        said = waiting.get("message") or waiting.get("reason") or ""
+        if waiting.get("reason") == "ImagePullBackOff" and pull_error:
+            said = pull_error
+        if _KUBELET_RETRIES.search(said):
+            continue
         if waiting.get("reason") in _CANNOT_PULL:
             return StepError(
                 Code.IMAGE_PULL,
@@ -71,6 +102,8 @@ def standstill_of(pod: Json, events: list[Json], *, others_run: bool) -> StepErr
             return None
         return StepError(Code.UNSCHEDULABLE, f"the pod cannot be scheduled: {why}", transient=True)
     why = said.get("FailedMount") if pod else said.get("FailedCreate")
-    if why and not ("exceeded quota" in why and others_run) and "ci-parallel-given" not in why:
+    if not why or _KUBELET_RETRIES.search(why):
+        return None
+    if not ("exceeded quota" in why and others_run) and "ci-parallel-given" not in why:
         return StepError(Code.START_FAILED, f"the pod cannot be made: {why}")
     return None

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from contextlib import suppress
+from functools import partial
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Notice
@@ -13,7 +14,12 @@ from ci_parallel.core.values import Json, listing
 from ci_parallel.runners.invocation import bind, judge
 from ci_parallel.runners.kubernetes.cluster import Cluster
 from ci_parallel.runners.kubernetes.credentials import Credentials
-from ci_parallel.runners.kubernetes.diagnosis import standstill_of, state_of, trouble_of
+from ci_parallel.runners.kubernetes.diagnosis import (
+    pull_error_in,
+    standstill_of,
+    state_of,
+    trouble_of,
+)
 from ci_parallel.runners.kubernetes.manifests import CONTAINER, Builder, Manifests
 from ci_parallel.runners.kubernetes.streams import Untangler
 from ci_parallel.runners.kubernetes.watch import PodWatch, Sighting
@@ -156,7 +162,7 @@ class _JobCall(Call):
         try:
             while True:
                 pod = await self._next_sight(name, sighting)
-                trouble, state = trouble_of(pod, name, is_gone=sighting.is_gone), state_of(pod)
+                trouble, state = await self._trouble(pod, name, sighting), state_of(pod)
                 if trouble or "terminated" in state:
                     break
                 if "running" in state and not following:
@@ -171,6 +177,22 @@ class _JobCall(Call):
         if trouble:
             raise trouble
         return int(state["terminated"]["exitCode"])
+
+    async def _trouble(self, pod: Json, name: str, sighting: Sighting) -> StepError | None:
+        diagnose = partial(trouble_of, pod, name, is_gone=sighting.is_gone)
+        trouble = diagnose(pull_error=sighting.pull_error)
+        if trouble and trouble.failure.code is Code.IMAGE_PULL and not sighting.pull_error:
+            # The watch missed the failed pull itself, so only the events still have its cause.
+            with suppress(StepError):
+                events = await self._events_about(pod["metadata"]["name"])
+                return diagnose(pull_error=pull_error_in(events))
+        return trouble
+
+    async def _events_about(self, name: str) -> list[Json]:
+        found = await self._runner.cluster.get(
+            "events", fieldSelector=f"involvedObject.name={name}"
+        )
+        return (found or {}).get("items") or []
 
     async def _next_sight(self, name: str, sighting: Sighting) -> Json:
         runner = self._runner
@@ -191,15 +213,14 @@ class _JobCall(Call):
         cluster, pod = self._runner.cluster, sighting.pod
         if pod is None and await cluster.get(f"jobs/{name}") is None:
             raise StepError(Code.EVICTED, "the Job was deleted before it had a pod")
-        about = pod["metadata"]["name"] if pod else name
-        events = await cluster.get("events", fieldSelector=f"involvedObject.name={about}") or {}
+        events = await self._events_about(pod["metadata"]["name"] if pod else name)
         others = (
             one.pod
             for one in self._runner.watch.sightings.values()
             if one.pod and one is not sighting
         )
         others_run = any(other["spec"].get("nodeName") for other in others)
-        error = standstill_of(pod, events.get("items") or [], others_run=others_run)
+        error = standstill_of(pod, events, others_run=others_run)
         if error and not sighting.changed.is_set():
             raise error
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.values import Json, parse_json
 from ci_parallel.runners.kubernetes.cluster import Cluster
+from ci_parallel.runners.kubernetes.diagnosis import pull_error_of
 from ci_parallel.runners.kubernetes.manifests import JOB_LABEL, RUNNER_LABEL
 from ci_parallel.system.sse import LineSplitter
 
@@ -19,6 +20,8 @@ class Sighting:
     def __init__(self) -> None:
         self.pod: Json = None
         self.is_gone = False
+        # Why the latest pull of an image failed.
+        self.pull_error = ""
         self.changed = asyncio.Event()
 
 
@@ -88,4 +91,5 @@ class PodWatch:
         sighting = self.sightings.get(metadata.get("labels", {}).get(JOB_LABEL, ""))
         if sighting and (not sighting.pod or sighting.pod["metadata"]["name"] == metadata["name"]):
             sighting.pod, sighting.is_gone = pod, is_gone
+            sighting.pull_error = pull_error_of(pod) or sighting.pull_error
             sighting.changed.set()
