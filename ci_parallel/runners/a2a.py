@@ -13,6 +13,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import Reply, Usage
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RunnerKind
 from ci_parallel.core.values import Json, parse_json, to_text
+from ci_parallel.runners.a2a_parts import answer_text, parts_text
 from ci_parallel.runners.prompts import Answer, PromptCall, PromptRunner
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.system.http import NotSentError, Request, Response, origin_of, status_error
@@ -69,7 +70,7 @@ class A2ARunner(PromptRunner):
     def __init__(self, config: Config, services: Services) -> None:
         super().__init__(config, services)
         services.http.warm_up()
-        self._url = config.text("url").strip().rstrip("/")
+        self._url = config.text("url").strip()
         self._origin = origin_of(self._url)
         self._credentials = config.headers(config.bearer)
         self._endpoint: _Endpoint | None = None
@@ -88,7 +89,8 @@ class A2ARunner(PromptRunner):
             async with self._reading_card:
                 self._endpoint = self._endpoint or await self._read_card()
             answer = await self._see_through(self._endpoint, call)
-        except (KeyError, TypeError, AttributeError):
+            text = answer_text(answer)
+        except (KeyError, TypeError, AttributeError, ValueError):
             raise StepError(
                 Code.BAD_REPLY, f"{self._origin} does not answer as an A2A agent does"
             ) from None
@@ -96,7 +98,7 @@ class A2ARunner(PromptRunner):
         handle = f"{uuid.uuid4().hex} {context}" if context else None
         if handle and (call.job.work.shares_conversation or call.schema):
             self._open_contexts.add(handle)
-        return Answer(_text_of(answer), handle)
+        return Answer(text, handle)
 
     async def _see_through(self, endpoint: _Endpoint, call: PromptCall) -> Json:
         """The finished task, or the agent's direct reply."""
@@ -182,12 +184,14 @@ class A2ARunner(PromptRunner):
             Request(method, url, {**headers, **credentials}, body)
         )
 
-    def _read(self, response: Response, url: str) -> Json:
+    def _read(self, response: Response, url: str, *, is_card: bool = False) -> Json:
         message = (
             f"{url} answered {response.status}: {self.services.secrets.excerpt(response.text, 200)}"
         )
-        if response.status in (401, 403):
-            if origin_of(url) != self._origin:
+        is_elsewhere = origin_of(url) != self._origin
+        # A 403 may concern only one task, unless it is for the card or no key was sent.
+        if response.status == 401 or (response.status == 403 and (is_card or is_elsewhere)):
+            if is_elsewhere:
                 message += f" (no key was sent there: the runner's `url` is on {self._origin})"
             raise StepError(
                 Code.AUTH, f"the agent '{self.config.name}' wants a valid key: {message}"
@@ -208,19 +212,18 @@ class A2ARunner(PromptRunner):
             raise StepError(Code.BAD_REPLY, f"{message} (that is not JSON)") from None
 
     async def _read_card(self) -> _Endpoint:
-        urls = (
-            [self._url]
-            if self._url.endswith(".json")
-            else [self._url + path for path in _CARD_PATHS]
-        )
+        base, mark, query = self._url.partition("?")
+        base = base.rstrip("/")
+        paths = ("",) if base.endswith(".json") else _CARD_PATHS
+        urls = [base + path + mark + query for path in paths]
         for url in urls:
             response = await self._fetch("GET", url, {})
             if response.status != 404:
-                return _endpoint_in(self._read(response, url), url)
+                return _endpoint_in(self._read(response, url, is_card=True), url)
         raise StepError(Code.HTTP_STATUS, f"there is no agent card at {urls[0]}")
 
     def _failure(self, task: Json) -> StepError:
-        said = self.services.secrets.excerpt(_parts_text(task["status"].get("message") or {}))
+        said = self.services.secrets.excerpt(parts_text(task["status"].get("message") or {}))
         state = _state_of(task)
         code = Code.REFUSED if state == "rejected" else Code.AGENT_FAILED
         return StepError(code, f"the agent's task ended as {state}" + (f": {said}" if said else ""))
@@ -249,31 +252,3 @@ def _state_of(task: Json) -> str:
         return "completed" if task["parts"] is not None else "unknown"
     state: str = task["status"].get("state", "unknown")
     return state.removeprefix("TASK_STATE_").lower().replace("_", "-")
-
-
-def _text_of(answer: Json) -> str:
-    holders = answer.get("artifacts") or [answer.get("status", {}).get("message") or answer]
-    return "\n".join(map(_parts_text, holders))
-
-
-def _parts_text(holder: Json) -> str:
-    """Joined with nothing between, because a streamed artifact keeps its chunks as parts."""
-    return "".join(
-        to_text(_whole_numbers(part["data"]))
-        if "data" in part
-        else part.get("text") or part.get("url") or ""
-        for part in holder.get("parts", ())
-    )
-
-
-def _whole_numbers(value: Json) -> Json:
-    """Protocol buffers turn 3 into 3.0."""
-    if isinstance(value, dict):
-        return {name: _whole_numbers(inner) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [_whole_numbers(inner) for inner in value]
-    return (
-        int(value)
-        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-        else value
-    )

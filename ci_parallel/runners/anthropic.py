@@ -1,19 +1,13 @@
 """Anthropic's Messages API."""
 
-from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import Usage
-from ci_parallel.core.values import Json
-from ci_parallel.runners.models import (
-    MODEL_KIND,
-    ModelRunner,
-    PartialReplyError,
-    count,
-    cut_short,
-    truncated,
-)
+from ci_parallel.core.values import Json, to_text
+from ci_parallel.runners.models import MODEL_KIND, ModelRunner
 from ci_parallel.runners.prompts import PromptCall
 from ci_parallel.runners.provider_schemas import ANTHROPIC
 from ci_parallel.runners.services import Config, Services
+from ci_parallel.runners.usage import count, count_all
+from ci_parallel.system.sse import join_chunks
 
 KIND = MODEL_KIND
 
@@ -41,7 +35,7 @@ class AnthropicRunner(ModelRunner):
             **self.config.settings.get("params", {}),
         }
         adapted = call.schema and self.takes_natively(call.schema) and self.adapted(call.schema)
-        call.schema_was_adapted = bool(adapted)
+        call.schema_was_sent = call.schema_was_adapted = bool(adapted)
         if adapted:
             output_format = {"type": "json_schema", "schema": adapted}
             body["output_config"] = {**body.get("output_config", {}), "format": output_format}
@@ -66,24 +60,27 @@ def create(config: Config, services: Services) -> AnthropicRunner:
 
 def usage_of(counts: Json) -> Usage:
     """Cached input is counted apart from the rest, and is input all the same."""
-    read = [known for name in _INPUT_COUNTS if (known := count(counts, name)) is not None]
-    return Usage(sum(read) if read else None, count(counts, "output_tokens"))
+    return Usage(count_all(counts, *_INPUT_COUNTS), count(counts, "output_tokens"))
 
 
 class _Message:
     def __init__(self) -> None:
         self._pieces: list[str] = []
         self._counts: dict[str, Json] = {}
-        self._stop: str | None = None
+        self.finish_reason: str | None = None
 
     @property
     def usage(self) -> Usage:
         return usage_of(self._counts)
 
+    @property
+    def text(self) -> str | None:
+        return join_chunks(self._pieces) if self._pieces else None
+
     def take_whole(self, body: Json) -> None:
         self._take_counts(body)
         self._pieces += [block["text"] for block in body["content"] if block["type"] == "text"]
-        self._stop = body.get("stop_reason") or "end_turn"
+        self.finish_reason = to_text(body.get("stop_reason") or "end_turn")
 
     def take_event(self, event: Json) -> None:
         kind = event.get("type")
@@ -95,24 +92,10 @@ class _Message:
             self._pieces.append(event["delta"]["text"])
         elif kind == "message_delta":
             self._take_counts(event)
-            self._stop = event["delta"].get("stop_reason") or self._stop
-
-    def text(self) -> str:
-        text = "".join(self._pieces)
-        if self._stop is None:
-            raise cut_short()
-        if self._stop == "refusal":
-            raise PartialReplyError(Code.REFUSED, "the model refused to answer", text)
-        if self._stop in ("max_tokens", "model_context_window_exceeded"):
-            raise truncated(text)
-        if self._stop not in ("end_turn", "stop_sequence") or not self._pieces:
-            message = f"the model gave no answer (stop_reason: {self._stop})"
-            raise StepError(
-                Code.BAD_REPLY, message, transient=self._stop not in ("tool_use", "pause_turn")
-            )
-        return text
+            if reason := event["delta"].get("stop_reason"):
+                self.finish_reason = to_text(reason)
 
     def _take_counts(self, holder: Json) -> None:
         """Each report is cumulative, and leaves out what has not changed."""
-        counts = holder.get("usage") or {}
-        self._counts.update({name: value for name, value in counts.items() if value is not None})
+        if isinstance(counts := holder.get("usage"), dict):
+            self._counts |= {name: value for name, value in counts.items() if value is not None}

@@ -1,19 +1,15 @@
 """An agent's command-line tool: the prompt goes in on stdin, and the reply comes out on stdout."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from typing import NamedTuple
-
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import Reply, Usage, total_usage
+from ci_parallel.core.results import Reply, Usage
 from ci_parallel.core.scripts import argument
 from ci_parallel.core.shapes import ARGV, VARIABLE, RunnerKind, choice
 from ci_parallel.core.text import whole
-from ci_parallel.core.values import Json, parse_json, to_text
-from ci_parallel.runners import anthropic
+from ci_parallel.runners.agent_reports import Report, gemini_failure, read_report
+from ci_parallel.runners.endings import Ending, ending_of
 from ci_parallel.runners.local import Execution, directory, encoded, environment, exit_error
-from ci_parallel.runners.models import count
 from ci_parallel.runners.prompts import Answer, PromptCall, PromptRunner
+from ci_parallel.runners.provider_errors import is_key_rejected, is_quota_spent, quota_error
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.system.processes import Command
 
@@ -37,14 +33,15 @@ _JSON_FLAGS = {
 _OWN_SESSION_FLAGS = frozenset(
     {"--no-session-persistence", "--resume", "-r", "--continue", "--session-id"}
 )
-
-
-class _Report(NamedTuple):
-    text: str | None
-    usage: Usage = Usage()
-    error: str | None = None
-    key_rejected: bool = False
-    session: str | None = None
+# The tools replace the providers' error codes with sentences of their own.
+_QUOTA_SENTENCES = (
+    "check your plan and billing",
+    "exhausted your daily quota",
+    "quota will reset after",
+    "hit your usage limit",
+    "usage limit reached",
+)
+_ENDING_CODES = {Ending.FILTER: Code.REFUSED, Ending.LENGTH: Code.TRUNCATED}
 
 
 class CommandRunner(PromptRunner):
@@ -52,29 +49,29 @@ class CommandRunner(PromptRunner):
         super().__init__(config, services)
         self._argv = [argument(word) for word in config.settings["command"]]
         self._format = config.text("format", "text")
+        # The latest report of each session, without its text.
+        self._sessions: dict[str, Report] = {}
 
     async def ask(self, call: PromptCall, reply: Reply) -> Answer:
         reply.usage = Usage()
         where = directory(call.job.scope, self.services)
         printed = Reply()
         execution = Execution(call.job.key, self.services, obeys_masks=False)
+        forked = self._session_to_fork(call, where)
         try:
-            code = await execution.run(self._command(call, where), printed)
+            code = await execution.run(self._command(call, where, forked), printed)
         finally:
             reply.log_file = printed.log_file
-        try:
-            report = _READERS[self._format](whole(printed.response or ""))
-        except (ValueError, LookupError, TypeError, AttributeError):
-            report = _Report(None)
-        reply.usage = report.usage
+        report = read_report(self._format, whole(printed.response or ""))
+        if self._format == "gemini" and code and report.error is None:
+            failure = gemini_failure(whole(printed.stderr or "")) or report
+            report = failure._replace(usage=report.usage)
+        reply.usage = self._own_usage(report, forked)
 
-        said = self.services.secrets.excerpt(report.error or "")
-        if report.key_rejected or (self._format == "gemini" and code == _GEMINI_AUTH_EXIT):
-            raise StepError(Code.AUTH, f"the key of '{self.config.name}' was rejected: {said}")
+        if self._format == "gemini" and code == _GEMINI_AUTH_EXIT:
+            report = report._replace(error=report.error or "", status=401)
         if report.error is not None:
-            raise StepError(
-                Code.AGENT_FAILED, f"the agent reported an error: {said}", transient=True
-            )
+            raise self._failure(report)
         if code:
             raise exit_error(code, printed.stderr, self.services.secrets)
         if report.text is None:
@@ -84,82 +81,47 @@ class CommandRunner(PromptRunner):
             )
         return Answer(report.text, report.session and f"{report.session} {where}")
 
-    def _command(self, call: PromptCall, where: str) -> Command:
+    def _failure(self, report: Report) -> StepError:
+        error = report.error or ""
+        said = self.services.secrets.excerpt(error)
+        if is_key_rejected(report.status, error):
+            return StepError(Code.AUTH, f"the key of '{self.config.name}' was rejected: {said}")
+        is_spent = any(sentence in error.lower() for sentence in _QUOTA_SENTENCES)
+        if is_spent or is_quota_spent(report.status, error):
+            return quota_error(self.config, said)
+        code = _ENDING_CODES.get(ending_of(report.finish_reason), Code.AGENT_FAILED)
+        return StepError(code, f"the agent reported an error: {said}", transient=True)
+
+    def _own_usage(self, report: Report, forked: str | None) -> Usage:
+        """This call's share, since Claude Code's cost includes the session that it resumed."""
+        usage, earlier = report.usage, self._sessions.get(forked or report.session or "")
+        if report.session and usage.cost_usd is not None:
+            self._sessions[report.session] = report._replace(text=None)
+        if earlier is None or usage.cost_usd is None or not _includes(report, earlier):
+            return usage
+        return usage._replace(cost_usd=round(usage.cost_usd - (earlier.usage.cost_usd or 0), 10))
+
+    def _session_to_fork(self, call: PromptCall, where: str) -> str | None:
+        """Claude Code files its sessions by directory. Forking leaves the original to others."""
+        session, _, folder = (call.handle or "").partition(" ")
+        can_fork = folder == where and not _OWN_SESSION_FLAGS.intersection(self._argv)
+        return session if can_fork else None
+
+    def _command(self, call: PromptCall, where: str, session: str | None) -> Command:
         env = environment(call.job.scope, self.services)
         if self.config.key:
             env.update(encoded({self.config.text("api_key_env"): self.config.key}))
-        # Claude Code files its sessions by folder. Always forking leaves the original to others.
-        session, _, folder = (call.handle or "").partition(" ")
-        forks = folder == where and not _OWN_SESSION_FLAGS.intersection(self._argv)
-        argv = [*self._argv, "--resume", session, "--fork-session"] if forks else self._argv
-        return Command(argv, env, where, call.as_one_text(remembers=forks))
+        argv = [*self._argv, "--resume", session, "--fork-session"] if session else self._argv
+        return Command(argv, env, where, call.as_one_text(remembers=bool(session)))
 
 
 def create(config: Config, services: Services) -> CommandRunner:
     return CommandRunner(config, services)
 
 
-def _objects(text: str) -> list[Json]:
-    """The JSON that a tool printed: one value, perhaps after a banner, or one on each line."""
-    for start in (0, text.find("\n{") + 1):
-        with suppress(ValueError):
-            value = parse_json(text[start:])
-            return value if isinstance(value, list) else [value]
-    return [parse_json(line) for line in text.split("\n") if line.startswith("{")]
-
-
-def _claude(text: str) -> _Report:
-    result = [one for one in _objects(text) if one.get("type", "result") == "result"][-1]
-    usage = anthropic.usage_of(result.get("usage"))
-    if isinstance(cost := result.get("total_cost_usd"), int | float):
-        usage = usage._replace(cost_usd=cost)
-    # A failed API call still says `subtype: success`.
-    if result.get("is_error") or result.get("subtype", "success") != "success":
-        error = to_text(result.get("result") or result.get("errors") or result.get("subtype"))
-        return _Report(None, usage, error, key_rejected=result.get("api_error_status") == 401)
-    structured = result.get("structured_output")
-    session = result.get("session_id")
-    is_usable = isinstance(session, str) and session[:1].isalnum() and " " not in session
-    return _Report(
-        to_text(result["result"] if structured is None else structured),
-        usage,
-        session=session if is_usable else None,
-    )
-
-
-def _codex(text: str) -> _Report:
-    answer, usage, error, is_finished = None, Usage(), None, False
-    for event in _objects(text):
-        kind = event.get("type")
-        if kind == "item.completed" and event["item"].get("type") == "agent_message":
-            answer = to_text(event["item"]["text"])
-        elif kind == "turn.completed":
-            counts = event.get("usage")
-            turn = Usage(count(counts, "input_tokens"), count(counts, "output_tokens"))
-            usage, error, is_finished = total_usage([usage, turn]) or usage, None, True
-        elif kind in ("turn.failed", "error"):
-            error = to_text((event.get("error") or event).get("message", kind))
-    return _Report(answer if is_finished else None, usage, error)
-
-
-def _gemini(text: str) -> _Report:
-    result = _objects(text)[-1]
-    usages = []
-    for model in (result.get("stats") or {}).get("models", {}).values():
-        tokens = model.get("tokens")
-        written = (count(tokens, "candidates") or 0) + (count(tokens, "thoughts") or 0)
-        usages.append(Usage(count(tokens, "prompt"), written))
-    error, response = result.get("error"), result.get("response")
-    return _Report(
-        None if response is None else to_text(response),
-        total_usage(usages) or Usage(),
-        to_text(error.get("message", error)) if error else None,
-    )
-
-
-_READERS: dict[str, Callable[[str], _Report]] = {
-    "text": _Report,
-    "claude": _claude,
-    "codex": _codex,
-    "gemini": _gemini,
-}
+def _includes(report: Report, earlier: Report) -> bool:
+    """A version that starts its count again on resume must not have anything subtracted."""
+    if (report.usage.cost_usd or 0) < (earlier.usage.cost_usd or 0):
+        return False
+    both = (earlier.priced_tokens or 0) + (report.usage.output_tokens or 0)
+    return report.priced_tokens is None or report.priced_tokens >= both

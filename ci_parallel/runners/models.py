@@ -17,11 +17,14 @@ from ci_parallel.core.shapes import (
     Shape,
     mapping,
 )
-from ci_parallel.core.values import Json, parse_json, to_text
+from ci_parallel.core.values import Json
+from ci_parallel.runners.endings import Ending, PartialReplyError, ending_of, finished_text
 from ci_parallel.runners.prompts import Answer, PromptCall, PromptRunner
+from ci_parallel.runners.provider_errors import classify, message_in, status_of
 from ci_parallel.runners.provider_schemas import Subset, adapt
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.system.http import Request, Response, origin_of, status_error
+from ci_parallel.runners.usage import count, parse_reply
+from ci_parallel.system.http import Request, Response, origin_of
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.sse import EventParser
 
@@ -41,18 +44,7 @@ MODEL_KIND = RunnerKind(
 # A reply this long takes minutes, and proxies drop a connection that is silent for so long.
 _STREAM_ABOVE_TOKENS = 16_384
 _SCHEMA_WORDS = ("response_format", "json_schema", "output_config", "schema")
-_QUOTA_WORDS = (
-    "insufficient_quota",
-    "billing_not_active",
-    "billing_error",
-    "credit_balance_exhausted",
-    "credit balance is too low",
-    "spend_limit_exceeded",
-    "spend_limit_reached",
-    "usage_limit_exceeded",
-    "specified api usage limits",
-)
-_REFUSAL_WORDS = ("content_filter", "moderation", "flagged")
+_SCHEMA_FAILED = "schema_enforcement_failed"
 
 
 class Assembly(Protocol):
@@ -61,12 +53,17 @@ class Assembly(Protocol):
     @property
     def usage(self) -> Usage | None: ...
 
+    @property
+    def text(self) -> str | None:
+        """None if the model wrote none, which is not the same as an empty string."""
+
+    @property
+    def finish_reason(self) -> str | None:
+        """None until the provider has said that the reply is over."""
+
     def take_event(self, event: Json) -> None: ...
 
     def take_whole(self, body: Json) -> None: ...
-
-    def text(self) -> str:
-        """Raises StepError unless the reply came to a proper end."""
 
 
 class ModelRunner(PromptRunner):
@@ -107,8 +104,7 @@ class ModelRunner(PromptRunner):
         return self._adapted[schema]
 
     async def ask(self, call: PromptCall, reply: Reply) -> Answer:
-        settings = self.config.settings
-        streams = settings.get("stream", (call.spec.max_tokens or 0) > _STREAM_ABOVE_TOKENS)
+        streams = self._streams(call)
         body = self.body_of(call, streams=streams)
         request = Request("POST", self._url, self._headers, dumps(body))
         assembly = self.assembly()
@@ -125,7 +121,7 @@ class ModelRunner(PromptRunner):
                 self._take_events(parser.feed(response.body) + parser.finish(), assembly)
             elif response:
                 assembly.take_whole(self._parse(response.text))
-            return Answer(assembly.text())
+            return Answer(self._finished_text(assembly, call))
         except (KeyError, IndexError, TypeError, AttributeError):
             raise self._unreadable("its JSON is not in the shape of this API") from None
         except PartialReplyError as error:
@@ -133,6 +129,38 @@ class ModelRunner(PromptRunner):
             raise
         finally:
             reply.usage = self._priced(assembly.usage or Usage())
+
+    def _streams(self, call: PromptCall) -> bool:
+        params = self.config.settings.get("params", {})
+        cap = (
+            call.spec.max_tokens
+            or count(params, "max_completion_tokens")
+            or count(params, "max_tokens")
+            or 0
+        )
+        by_default = cap > _STREAM_ABOVE_TOKENS and params.get("stream") is not False
+        return bool(self.config.settings.get("stream", by_default))
+
+    def _finished_text(self, assembly: Assembly, call: PromptCall) -> str:
+        reason = assembly.finish_reason and self.services.secrets.excerpt(
+            assembly.finish_reason, 200
+        )
+        if reason == _SCHEMA_FAILED and self._stop_sending_schema(call):
+            message = f"{self.origin} could not enforce output_schema"
+            raise StepError(Code.BAD_REPLY, message, free_retry=True)
+        text = finished_text(assembly.text, reason)
+        if reason and ending_of(reason) is Ending.UNKNOWN:
+            self.warn_once(
+                f"the runner '{self.config.name}' got the unknown finish reason '{reason}'; "
+                "such replies count as complete, so check that they are"
+            )
+        return text
+
+    def _stop_sending_schema(self, call: PromptCall) -> bool:
+        """From now on it goes into the prompt. Says whether the next request will differ."""
+        if call.schema and call.schema_was_sent:
+            self._refused.add(call.schema)
+        return call.schema_was_sent
 
     async def _stream(self, request: Request, assembly: Assembly) -> Response | None:
         """Returns the response if it turns out to be no stream."""
@@ -157,7 +185,7 @@ class ModelRunner(PromptRunner):
 
     def _parse(self, text: str) -> Json:
         try:
-            body = parse_json(text)
+            body = parse_reply(text)
         except ValueError:
             raise self._unreadable(
                 f"it is not JSON: {self.services.secrets.excerpt(text, 200)}"
@@ -165,14 +193,8 @@ class ModelRunner(PromptRunner):
         if isinstance(body, list) and body:
             body = body[0]
         if error := body.get("error"):
-            # The status line went out before the fault, so the fault's own code stands in for it.
-            code = error.get("code") if isinstance(error, dict) else None
-            status = (
-                code if isinstance(code, int) and 400 <= code < 600 else _status_of(to_text(error))
-            )
-            raise self._classify(
-                Response(status, {}, text.encode(errors="replace")), "reported an error"
-            )
+            response = Response(status_of(error), {}, text.encode(errors="replace"))
+            raise self._classify(response, "reported an error")
         return body
 
     def _unreadable(self, why: str) -> StepError:
@@ -184,32 +206,14 @@ class ModelRunner(PromptRunner):
         error = self._classify(response, f"answered {response.status}")
         if response.status in (400, 422, 501) and error.failure.code is Code.HTTP_STATUS:
             complaint = response.text.lower()
-            was_native = call.schema and body.keys() - self.config.settings.get("params", {}) & set(
-                _SCHEMA_WORDS
-            )
-            if call.schema and was_native and any(word in complaint for word in _SCHEMA_WORDS):
-                self._refused.add(call.schema)
-                error.free_retry = True
-            else:
-                error.free_retry = self.can_mend(body, complaint)
+            is_about_schema = any(word in complaint for word in _SCHEMA_WORDS)
+            falls_back = is_about_schema and self._stop_sending_schema(call)
+            error.free_retry = falls_back or self.can_mend(body, complaint)
         return error
 
     def _classify(self, response: Response, what: str) -> StepError:
-        said = self.services.secrets.excerpt(_message_in(response.text))
-        message, lower = f"{self.origin} {what}: {said}".removesuffix(": "), response.text.lower()
-        if response.status == 402 or (
-            response.status < 500 and any(word in lower for word in _QUOTA_WORDS)
-        ):
-            return StepError(Code.QUOTA, f"the quota of '{self.config.name}' is used up: {message}")
-        if response.status in (400, 403) and any(word in lower for word in _REFUSAL_WORDS):
-            return StepError(Code.REFUSED, message)
-        if response.status in (401, 403) or (
-            response.status == 400 and "api key not valid" in lower
-        ):
-            lacking = "was rejected" if self.config.key else "is missing (set `api_key_env`)"
-            return StepError(Code.AUTH, f"the key of '{self.config.name}' {lacking}: {message}")
-        advice = {"true": True, "false": False}.get(response.headers.get("x-should-retry", ""))
-        return status_error(response, message, transient=advice)
+        said = self.services.secrets.excerpt(message_in(response.text))
+        return classify(response, f"{self.origin} {what}: {said}".removesuffix(": "), self.config)
 
     def _priced(self, usage: Usage) -> Usage:
         price = self.config.settings.get("price")
@@ -217,46 +221,3 @@ class ModelRunner(PromptRunner):
             return usage
         cost = (usage.input_tokens * price["input"] + usage.output_tokens * price["output"]) / 1e6
         return Usage(usage.input_tokens, usage.output_tokens, round(cost, 10))
-
-
-class PartialReplyError(StepError):
-    """The reply is unusable, but it was paid for, so the result keeps it."""
-
-    def __init__(self, code: Code, message: str, text: str) -> None:
-        super().__init__(code, message)
-        self.text = text
-
-
-def truncated(text: str) -> StepError:
-    return PartialReplyError(
-        Code.TRUNCATED, "the reply was cut off at the token limit; raise `max_tokens`", text
-    )
-
-
-def cut_short() -> StepError:
-    return StepError(Code.CONNECTION, "the stream ended before the reply did", transient=True)
-
-
-def count(usage: Json, name: str) -> int | None:
-    value = usage.get(name) if isinstance(usage, dict) else None
-    return int(value) if isinstance(value, int | float) and value >= 0 else None
-
-
-def _status_of(error: str) -> int:
-    hints = {
-        "rate_limit": 429,
-        "quota": 429,
-        "billing": 402,
-        "authentication": 401,
-        "invalid_request": 400,
-    }
-    return next((status for word, status in hints.items() if word in error), 500)
-
-
-def _message_in(text: str) -> str:
-    try:
-        body = parse_json(text)
-        error = (body[0] if isinstance(body, list) else body)["error"]
-        return to_text(error["message"] if isinstance(error, dict) else error)
-    except (ValueError, LookupError, TypeError):
-        return text

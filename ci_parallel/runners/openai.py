@@ -1,24 +1,18 @@
 """Chat Completions, as OpenAI, Azure, Gemini, OpenRouter, Ollama, vLLM and llama.cpp serve it."""
 
-from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import Usage
-from ci_parallel.core.values import Json
-from ci_parallel.runners.models import (
-    MODEL_KIND,
-    ModelRunner,
-    PartialReplyError,
-    count,
-    cut_short,
-    truncated,
-)
+from ci_parallel.core.values import Json, to_text
+from ci_parallel.runners.endings import is_failure
+from ci_parallel.runners.models import MODEL_KIND, ModelRunner
 from ci_parallel.runners.prompts import PromptCall
 from ci_parallel.runners.provider_schemas import OPENAI
 from ci_parallel.runners.services import Config, Services
+from ci_parallel.runners.usage import cost, count
+from ci_parallel.system.sse import join_chunks
 
 KIND = MODEL_KIND
 
 _OLD_CAP, _NEW_CAP = "max_tokens", "max_completion_tokens"
-_BAD_ENDS = ("tool_calls", "function_call", "error", "abort")
 
 
 class OpenAIRunner(ModelRunner):
@@ -33,7 +27,9 @@ class OpenAIRunner(ModelRunner):
     def body_of(self, call: PromptCall, *, streams: bool) -> dict[str, Json]:
         body: dict[str, Json] = {"model": call.model, **self.config.settings.get("params", {})}
         messages = call.messages
-        if call.schema and self.takes_natively(call.schema):
+        call.schema_was_sent = bool(call.schema and self.takes_natively(call.schema))
+        call.schema_was_adapted = False
+        if call.schema and call.schema_was_sent:
             adapted = self.adapted(call.schema)
             call.schema_was_adapted = adapted is not None
             schema = {
@@ -75,17 +71,22 @@ def create(config: Config, services: Services) -> OpenAIRunner:
 
 class _Completion:
     usage: Usage | None = None
-    _finish: str | None = None
-    _refusal = ""
+    finish_reason: str | None = None
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
+        self._refusal: list[str] = []
+
+    @property
+    def text(self) -> str | None:
+        pieces = self._refusal or self._pieces
+        return join_chunks(pieces) if pieces else None
 
     def take_whole(self, body: Json) -> None:
         self._take_usage(body)
         choice = body["choices"][0]
-        self._take(choice, choice["message"])
-        self._finish = self._finish or "stop"
+        self._take(choice, choice.get("message") or {})
+        self.finish_reason = self.finish_reason or "stop"
 
     def take_event(self, event: Json) -> None:
         self._take_usage(event)
@@ -93,38 +94,30 @@ class _Completion:
             if not choice.get("index"):
                 self._take(choice, choice.get("delta") or {})
 
-    def text(self) -> str:
-        text = "".join(self._pieces)
-        if self._refusal or self._finish == "content_filter":
-            raise PartialReplyError(
-                Code.REFUSED, "the model refused to answer", self._refusal or text
-            )
-        if self._finish is None:
-            raise cut_short()
-        if self._finish == "length":
-            raise truncated(text)
-        if self._finish in _BAD_ENDS or not self._pieces:
-            message = f"the model gave no answer (finish_reason: {self._finish})"
-            raise StepError(
-                Code.BAD_REPLY, message, transient=self._finish in ("error", "abort", "stop")
-            )
-        return text
-
     def _take(self, choice: Json, message: Json) -> None:
         content = message.get("content")
         if isinstance(content, list):
             self._pieces += [part["text"] for part in content if part.get("type") == "text"]
         elif content is not None:
             self._pieces.append(content)
-        self._refusal += message.get("refusal") or ""
-        self._finish = choice.get("finish_reason") or self._finish
+        if refusal := message.get("refusal"):
+            self._refusal.append(refusal)
+            self._take_reason("refusal")
+        self._take_reason(choice.get("finish_reason"))
+        # OpenRouter adds the provider's own reason, which may say more than "stop".
+        if (native := choice.get("native_finish_reason")) and is_failure(to_text(native)):
+            self._take_reason(native)
+
+    def _take_reason(self, reason: Json) -> None:
+        """A later "stop" does not undo a failure."""
+        if reason and not (self.finish_reason and is_failure(self.finish_reason)):
+            self.finish_reason = to_text(reason)
 
     def _take_usage(self, body: Json) -> None:
         if usage := body.get("usage"):
             read, written = count(usage, "prompt_tokens"), count(usage, "completion_tokens")
-            if read is not None and (total := count(usage, "total_tokens")) is not None:
-                written = max(
-                    written or 0, total - read
-                )  # Gemini counts thinking only in the total
-            cost = usage.get("cost")
-            self.usage = Usage(read, written, cost if isinstance(cost, int | float) else None)
+            total = count(usage, "total_tokens")
+            # Gemini counts thinking only in the total.
+            if read is not None and total is not None and total >= read:
+                written = max(written or 0, total - read)
+            self.usage = Usage(read, written, cost(usage, "cost"))

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from ci_parallel.core.errors import StepError
+from ci_parallel.core.events import Notice
 from ci_parallel.core.jobs import Call, Job
 from ci_parallel.core.results import Conversation, Reply
 from ci_parallel.core.schemas import OutputSchema
@@ -29,9 +30,15 @@ class PromptRunner(ABC):
     def __init__(self, config: Config, services: Services) -> None:
         self.config = config
         self.services = services
+        self._warnings: set[str] = set()
 
     def prepare(self, job: Job) -> Call:
         return PromptCall(job, self)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            self.services.emit(Notice(message, True))
 
     @abstractmethod
     async def ask(self, call: "PromptCall", reply: Reply) -> Answer:
@@ -46,6 +53,8 @@ class PromptCall(Call):
     may_extend = False
     # An earlier attempt may still be at work, so another must not be sent.
     in_doubt = False
+    # Set by a runner that handed the schema to the provider, instead of putting it in the prompt.
+    schema_was_sent = False
     # Set by a runner that had the provider answer under a changed schema.
     schema_was_adapted = False
     _asked_again = False

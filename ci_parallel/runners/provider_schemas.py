@@ -1,6 +1,8 @@
 """Fits a JSON Schema to the subset that a provider will enforce, and fits the answer back."""
 
+import re
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from ci_parallel.core.schemas import declared_types
 from ci_parallel.core.values import Json, to_text
@@ -14,6 +16,8 @@ _FORMATS = frozenset(
 )
 # Leaving one of these out would change what shape an answer may have, not just loosen a bound.
 _BEYOND = frozenset({"allOf", "if", "patternProperties", "prefixItems", "dependentSchemas"})
+# Adapting moves and renames the parts of a schema, but never these targets of a `$ref`.
+_STABLE_REFERENCE = re.compile(r"#(/(\$defs|definitions)/[^/]+)?")
 
 
 class Subset(NamedTuple):
@@ -51,6 +55,7 @@ def adapt(schema: Json, subset: Subset) -> Json:
         if not subset.allows_recursion:
             _refuse_recursion(schema, schema, ())
         adapted = _adapt(schema, subset)
+        _define_targets(adapted, schema, subset)
     except _UnfitError:
         return None
     if not _needs_wrapper(schema):
@@ -124,9 +129,40 @@ def _close_object(adapted: Json, schema: Json, subset: Subset) -> None:
         adapted["required"] = list(properties)
 
 
+def _define_targets(adapted: Json, schema: Json, subset: Subset) -> None:
+    """Copies any other target of a `$ref` into `$defs`, and points the reference there."""
+    names: dict[str, str] = {}
+    pending = [adapted]
+    while pending:
+        node = pending.pop()
+        pending += _subschemas(node)
+        reference = node.get("$ref", "#")
+        if _STABLE_REFERENCE.fullmatch(reference):
+            continue
+        if not reference.startswith("#/"):  # adapting drops anchors and ids
+            raise _UnfitError
+        if reference not in names:
+            definitions = adapted.setdefault("$defs", {})
+            name = f"target{len(names)}"
+            while name in definitions:
+                name += "_"
+            names[reference] = name
+            definitions[name] = _adapt(_resolve(reference, schema), subset)
+            pending.append(definitions[name])
+        node["$ref"] = f"#/$defs/{names[reference]}"
+
+
+def _subschemas(adapted: Json) -> list[Json]:
+    named = [one for key in ("properties", *_DEFINITIONS) for one in adapted.get(key, {}).values()]
+    return [*named, *adapted.get("anyOf", ()), *([adapted["items"]] if "items" in adapted else ())]
+
+
 def _resolve(reference: str, root: Json) -> Json:
     target = root
-    for name in reference.split("/")[1:]:
+    for token in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): inner for index, inner in enumerate(target)}
+        name = token.replace("~1", "/").replace("~0", "~")
         target = target.get(name, {}) if isinstance(target, dict) else {}
     return target
 

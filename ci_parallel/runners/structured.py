@@ -2,10 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from ci_parallel.core.errors import StepError
+from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.schemas import OutputSchema, parse_output
 from ci_parallel.core.values import Json, parse_json
 from ci_parallel.runners.provider_schemas import undo_adaptation
@@ -18,39 +18,51 @@ _MOST_FALSE_STARTS = 200
 
 def find_output(text: str, schema: OutputSchema, was_adapted: bool) -> tuple[Json, bool]:
     """The output, and whether it stands in the text as it is. Raises StepError."""
-    mismatch = None
-    for candidate in _candidates(_THINKING.sub("", text)):
+    candidates, asides = _candidates(_THINKING.sub("", text))
+    found, mismatch = [], None
+    for candidate in candidates:
         try:
-            schema.check(candidate)
-            return candidate, True
+            found.append(_checked(candidate, schema, was_adapted))
         except StepError as error:
             mismatch = mismatch or error
-        if was_adapted:
-            restored = undo_adaptation(candidate, schema.document)
-            try:
-                schema.check(restored)
-                return restored, False
-            except StepError as error:
-                mismatch = error
-    if mismatch:
-        raise mismatch
-    return parse_output(text, schema), True
+    if not found:
+        if mismatch:
+            raise mismatch
+        return parse_output(text, schema), True
+    for aside in asides:
+        with suppress(StepError):
+            found.append(_checked(aside, schema, was_adapted))
+    # Neither length nor position tells an example from the verdict. As JSON, true is not 1.
+    if len(found) > 1 and len({json.dumps(output, sort_keys=True) for output, _ in found}) > 1:
+        message = "the reply has several different JSON values that match output_schema"
+        raise StepError(Code.SCHEMA_MISMATCH, message)
+    return found[0]
 
 
-def _candidates(text: str) -> Iterator[Json]:
+def _checked(candidate: Json, schema: OutputSchema, was_adapted: bool) -> tuple[Json, bool]:
     try:
-        yield parse_json(text)
-        return
-    except ValueError:
-        pass
+        schema.check(candidate)
+    except StepError:
+        if not was_adapted:
+            raise
+        restored = undo_adaptation(candidate, schema.document)
+        schema.check(restored)
+        return restored, False
+    return candidate, True
+
+
+def _candidates(text: str) -> tuple[list[Json], Iterable[Json]]:
+    """What may be the answer, likeliest first, and what else could contradict it."""
+    with suppress(ValueError):
+        return [parse_json(text)], ()
     fenced = []
     for fence in _FENCED.finditer(text):
         with suppress(ValueError):
             fenced.append(parse_json(fence[1]))
     # A model that corrects itself does so at the end; in prose, `[1]` is more likely a footnote.
-    yield from (
-        reversed(fenced) if fenced else sorted(_in_prose(text), key=lambda one: -len(str(one)))
-    )
+    if fenced:
+        return fenced[::-1], _in_prose(_FENCED.sub("", text))
+    return sorted(_in_prose(text), key=lambda one: -len(str(one))), ()
 
 
 def _in_prose(text: str) -> Iterator[Json]:

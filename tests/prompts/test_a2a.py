@@ -140,3 +140,52 @@ def test_what_is_not_an_agent(project, serve):
     )
     for said, failure in zip(cases, ran.results["failures"], strict=True):
         assert said in failure["message"]
+
+
+def answered_with(project, serve, *parts):
+    server = serve(in_turn(card(), task("completed", artifacts=[{"parts": parts}])))
+    return project.run(plan_for(server.url, {"prompt": "hi"})).only
+
+
+@pytest.mark.parametrize(
+    ("parts", "response"),
+    [
+        ([{"raw": "aMOpbGxv"}], "héllo"),
+        ([{"kind": "file", "file": {"bytes": "aGk="}}], "hi"),
+        ([{"raw": "aMM"}, {"raw": "qQ"}], "hé"),
+        ([{"kind": "file", "file": {"uri": "urn:report"}}], "urn:report"),
+        ([{"text": "See:"}, {"url": "urn:a"}, {"url": "urn:b"}], "See:\nurn:a\nurn:b"),
+        ([{"raw": "iVBORw==", "mediaType": "image/png"}], "data:image/png;base64,iVBORw=="),
+        ([{"text": "\ud83d"}, {"text": "\ude00"}], "😀"),
+    ],
+)
+def test_the_response_has_every_part(project, serve, parts, response):
+    assert answered_with(project, serve, *parts)["response"] == response
+
+
+@pytest.mark.parametrize("part", [{"hologram": 1}, {"kind": "file", "file": {}}, {"raw": "a"}])
+def test_an_answer_that_cannot_be_read_fails(project, serve, part):
+    assert answered_with(project, serve, part)["error"]["code"] == "BAD_REPLY"
+
+
+@pytest.mark.parametrize(
+    ("given", "requested"),
+    [
+        ("/card.json?sig=a%2Fb", "/card.json?sig=a%2Fb"),
+        ("/?sig=a%2F/", "/.well-known/agent-card.json?sig=a%2F/"),
+    ],
+)
+def test_the_queries_of_the_card_and_its_endpoint_are_sent_as_written(
+    project, serve, given, requested
+):
+    server = serve(in_turn(card("/rpc?sig=%3A"), task("completed")))
+    project.run(plan_for(server.url + given, {"prompt": "hi"}))
+    assert [seen.target for seen in server.seen] == [requested, "/rpc?sig=%3A"]
+
+
+@pytest.mark.parametrize(
+    ("answers", "code"), [([status(403)], "AUTH"), ([card(), status(403)], "HTTP_STATUS")]
+)
+def test_a_403_stops_the_runner_only_if_it_is_for_the_card(project, serve, answers, code):
+    ran = project.run(plan_for(serve(in_turn(*answers)).url, {"prompt": "hi"}))
+    assert ran.only["error"]["code"] == code

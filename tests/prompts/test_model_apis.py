@@ -415,3 +415,222 @@ def test_conversations_continue_fork_and_stay_apart(project, serve):
             "last": ["fresh", "re: fresh"],
         },
     )
+
+
+def answered(project, serve, *answers, step=(), **settings):
+    plan = plan_for(
+        serve(in_turn(*answers)), {"prompt": "hi", "retries": 0, **dict(step)}, **settings
+    )
+    return project.run(plan)
+
+
+def waits_in(ran):
+    return [event["delay"] for event in ran.events if event["event"] == "step_retrying"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "code"),
+    [
+        ("content_filter: RECITATION", "REFUSED"),
+        ("SAFETY", "REFUSED"),
+        ("guardrail_intervened", "REFUSED"),
+        ("MAX_TOKENS", "TRUNCATED"),
+        ("model_length", "TRUNCATED"),
+        ("network_error", "BAD_REPLY"),
+        ("MALFORMED_FUNCTION_CALL", "BAD_REPLY"),
+    ],
+)
+def test_an_ending_that_speaks_of_trouble_fails(project, serve, reason, code):
+    assert answered(project, serve, completion("half", reason)).only["error"]["code"] == code
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        {"choices": [{"finish_reason": "content_filter: PROHIBITED_CONTENT"}]},
+        {"choices": [{**completion("half")["choices"][0], "native_finish_reason": "RECITATION"}]},
+        events(chunk("half", "content_filter"), chunk("", "stop")),
+    ],
+    ids=["no message", "native reason", "later stop"],
+)
+def test_a_filtered_reply_is_refused_in_any_shape(project, serve, answer):
+    assert answered(project, serve, answer).only["error"]["code"] == "REFUSED"
+
+
+def test_a_refusal_keeps_its_text_and_usage(project, serve):
+    result = answered(project, serve, completion("half", "content_filter: OTHER")).only
+    assert result["response"] == "half"
+    assert result["usage"] == USAGE
+
+
+@pytest.mark.parametrize(("kind", "reply"), [("openai", completion), ("anthropic", message)])
+def test_an_unknown_ending_completes_with_one_warning(project, serve, kind, reply):
+    ran = answered(project, serve, reply("a", "odd"), step={"for_each": [1, 2, 3]}, kind=kind)
+    assert ran.only["output"] == ["a"] * 3
+    assert ran.stderr.count("unknown finish reason 'odd'") == 1
+
+
+def text_delta(text):
+    return {"type": "content_block_delta", "delta": {"type": "text_delta", "text": text}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "piece", "end"),
+    [
+        ("openai", chunk, chunk("", "stop")),
+        ("anthropic", text_delta, {"type": "message_delta", "delta": {"stop_reason": "end_turn"}}),
+    ],
+)
+def test_a_surrogate_pair_split_over_two_chunks_is_one_character(project, serve, kind, piece, end):
+    stream = events(piece("a\ud83d"), piece("\ude00b"), end)
+    assert answered(project, serve, stream, kind=kind, stream=True).only["response"] == "a😀b"
+
+
+@pytest.mark.parametrize(
+    "figure", ["1e308", "1e999", "-3", "true", "NaN", "9" * 5000], ids=lambda one: one[:5]
+)
+@pytest.mark.parametrize("kind", ["openai", "anthropic"])
+def test_impossible_usage_is_unknown(project, serve, kind, figure):
+    names = ["prompt_tokens", "completion_tokens", "cost", "input_tokens", "output_tokens"]
+    usage = {**dict.fromkeys(names, "?"), "cache_read_input_tokens": 5}
+    reply = {**completion("a"), **message("a"), "usage": usage}
+    body = json.dumps(reply).replace('"?"', figure)
+    result = answered(project, serve, body, kind=kind, price={"input": 1, "output": 1}).only
+    assert result["response"] == "a"
+    assert set(result["usage"].values()) == {None}
+
+
+@pytest.mark.parametrize(("kind", "reply"), [("openai", completion), ("anthropic", message)])
+def test_usage_that_is_no_mapping_does_not_lose_the_answer(project, serve, kind, reply):
+    assert (
+        answered(project, serve, {**reply("a"), "usage": "n/a"}, kind=kind).only["response"] == "a"
+    )
+
+
+def google_error(code, *details):
+    return status(code, [{"error": {"code": code, "message": "no", "details": details}}])
+
+
+def quota_failure(quota_id):
+    return {
+        "@type": "type.googleapis.com/google.rpc.QuotaFailure",
+        "violations": [{"quotaId": quota_id}],
+    }
+
+
+RETRY_INFO = {"@type": "type.googleapis.com/google.rpc.RetryInfo", "retryDelay": "0.7s"}
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        status(402, {"error": {"message": "too much in flight"}}, retry_after=0.7),
+        google_error(429, quota_failure("GenerateRequestsPerMinutePerProjectPerModel"), RETRY_INFO),
+        status(503, retry_after=0.7),
+        status(409, retry_after=0.7),
+    ],
+    ids=lambda answer: str(answer.status),
+)
+def test_the_wait_that_a_provider_asks_for_is_obeyed(project, serve, answer):
+    ran = answered(project, serve, answer, echo, step={"retries": 1})
+    assert ran.only["response"] == "re: hi"
+    assert waits_in(ran) == [0.7]
+
+
+@pytest.mark.parametrize(
+    ("answer", "code"),
+    [
+        (status(402), "QUOTA"),
+        (status(403, {"error": {"message": "Key limit exceeded (total limit)"}}), "QUOTA"),
+        (
+            google_error(
+                429, quota_failure("GenerateRequestsPerDayPerProjectPerModel"), RETRY_INFO
+            ),
+            "QUOTA",
+        ),
+        (google_error(400, {"reason": "API_KEY_INVALID"}), "AUTH"),
+        (status(403, {"error": {"message": "Invalid API key"}}), "AUTH"),
+    ],
+)
+def test_a_spent_quota_or_a_bad_key_is_never_tolerated(project, serve, answer, code):
+    assert answered(project, serve, answer, step={"tolerate": 1}).results["error"]["code"] == code
+
+
+@pytest.mark.parametrize(
+    ("said", "code"),
+    [
+        ("Blocked by a guardrail: insufficient_quota", "REFUSED"),
+        ("No access to this model", "HTTP_STATUS"),
+    ],
+)
+def test_a_403_fails_only_its_own_job(project, serve, said, code):
+    step = {"for_each": [1, 2], "max_parallel": 1, "tolerate": 1}
+    ran = answered(project, serve, status(403, {"error": {"message": said}}), echo, step=step)
+    assert ran.code == 0
+    assert [failure["code"] for failure in ran.results["failures"]] == [code]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [status(400, "output_config.format: not supported"), message("{", "schema_enforcement_failed")],
+    ids=["rejected", "not enforced"],
+)
+def test_anthropic_falls_back_to_the_prompt_and_keeps_its_effort(project, serve, answer):
+    server = serve(in_turn(answer, message('{"n": 1}')))
+    step = {"prompt": "hi", "output_schema": SCHEMA, "retries": 0}
+    params = {"output_config": {"effort": "low"}}
+    assert project.run(plan_for(server, step, kind="anthropic", params=params)).only["output"] == {
+        "n": 1
+    }
+    assert server.seen[1].json["output_config"] == {"effort": "low"}
+    assert "JSON Schema" in server.seen[1].prompt
+
+
+def test_the_fallback_is_tried_only_once(project, serve):
+    ran = answered(project, serve, status(400, "bad schema"), step={"output_schema": SCHEMA})
+    assert ran.only["attempts"] == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "streams"),
+    [
+        ({"params": {"max_tokens": 64000}}, True),
+        ({"params": {"max_completion_tokens": 16385}}, True),
+        ({"params": {"max_tokens": 16384}}, False),
+        ({"params": {"max_tokens": 64000}, "stream": False}, False),
+        ({"params": {"max_tokens": 64000, "stream": False}}, False),
+    ],
+)
+def test_a_high_cap_in_params_turns_streaming_on(project, serve, settings, streams):
+    server = serve(echo)
+    project.run(plan_for(server, **settings))
+    assert server.seen[0].json.get("stream", False) is streams
+
+
+def test_an_ambiguous_reply_is_asked_about_again(project, serve):
+    replies = (
+        completion('Like {"n": 1, "note": "an example"}. Mine: {"n": 2}'),
+        completion('{"n": 2}'),
+    )
+    assert answered(project, serve, *replies, step={"output_schema": SCHEMA}).only["output"] == {
+        "n": 2
+    }
+
+
+def test_a_runners_query_is_sent_as_written(project, serve):
+    server = serve(echo)
+    project.run(plan_for(server, url=server.url + "/a%3Ab?sig=a%2Fb"))
+    assert server.seen[0].target == "/a%3Ab/chat/completions?sig=a%2Fb"
+
+
+def test_headers_can_replace_the_anthropic_version(project, serve):
+    server = serve(in_turn(message("a")))
+    project.run(plan_for(server, kind="anthropic", headers={"Anthropic-Version": "2026-10-21"}))
+    assert server.seen[0].headers["anthropic-version"] == "2026-10-21"
+
+
+def test_cached_input_is_priced_like_any_other(project, serve):
+    ran = answered(
+        project, serve, message("a"), kind="anthropic", price={"input": 1e6, "output": 0}
+    )
+    assert ran.only["usage"]["cost_usd"] == 7

@@ -1,0 +1,58 @@
+"""What a model's finish reason means. Providers add their own, so this goes by the words in it."""
+
+import re
+from enum import Enum, auto
+
+from ci_parallel.core.errors import Code, StepError
+
+
+class Ending(Enum):
+    NORMAL = auto()
+    FILTER = auto()
+    LENGTH = auto()
+    ERROR = auto()
+    TOOL = auto()
+    UNKNOWN = auto()
+
+
+# The first match wins.
+_PATTERNS = {
+    Ending.NORMAL: r"^(stop(_sequence)?|end(_turn)?|eos(_token)?|complete|completed|finished)$",
+    Ending.FILTER: r"filter|refus|safety|recitation|block|prohibit|spii|moderat|guardrail|sensitiv",
+    Ending.LENGTH: r"length|max_?(\w+_)?tokens|token_limit|context_window|truncat",
+    Ending.ERROR: r"error|abort|fail|cancel|malformed|timeout|incomplete|insufficient",
+    Ending.TOOL: r"tool|function_call|pause_turn",
+}
+_MATCHERS = {ending: re.compile(pattern, re.IGNORECASE) for ending, pattern in _PATTERNS.items()}
+
+
+class PartialReplyError(StepError):
+    """The reply is unusable, but it was paid for, so the result keeps it."""
+
+    def __init__(self, code: Code, message: str, text: str) -> None:
+        super().__init__(code, message)
+        self.text = text
+
+
+def ending_of(reason: str) -> Ending:
+    return next((one for one in _MATCHERS if _MATCHERS[one].search(reason)), Ending.UNKNOWN)
+
+
+def is_failure(reason: str) -> bool:
+    return ending_of(reason) not in (Ending.NORMAL, Ending.UNKNOWN)
+
+
+def finished_text(text: str | None, reason: str | None) -> str:
+    """Raises StepError unless the reply came to a proper end."""
+    if reason is None:
+        raise StepError(Code.CONNECTION, "the stream ended before the reply did", transient=True)
+    ending = ending_of(reason)
+    if ending is Ending.FILTER:
+        raise PartialReplyError(Code.REFUSED, f"the model refused to answer ({reason})", text or "")
+    if ending is Ending.LENGTH:
+        message = "the reply was cut off at the token limit; raise `max_tokens`"
+        raise PartialReplyError(Code.TRUNCATED, message, text or "")
+    if text is None or ending in (Ending.ERROR, Ending.TOOL):
+        message = f"the model gave no answer (it ended with '{reason}')"
+        raise StepError(Code.BAD_REPLY, message, transient=ending is not Ending.TOOL)
+    return text

@@ -1,0 +1,55 @@
+"""Reads the usage that a provider reports. A figure that cannot be true counts as unknown."""
+
+import json
+import math
+
+from ci_parallel.core.values import Json, parse_json
+
+# Far above what one reply can use, and low enough that no sum or price of them overflows.
+_MOST_TOKENS = 10**10
+_MOST_USD = 10**6
+_MOST_DIGITS = 300
+
+
+def count(usage: Json, name: str) -> int | None:
+    value = _figure(usage, name, _MOST_TOKENS)
+    return None if value is None else int(value)
+
+
+def count_all(usage: Json, *names: str) -> int | None:
+    """The sum of the counts that are given. Unknown if none is, or if one cannot be true."""
+    given = [name for name in names if isinstance(usage, dict) and usage.get(name) is not None]
+    counts = [count(usage, name) for name in given]
+    return sum(filter(None, counts)) if counts and None not in counts else None
+
+
+def cost(usage: Json, name: str) -> float | None:
+    return _figure(usage, name, _MOST_USD)
+
+
+def parse_reply(text: str) -> Json:
+    """As `parse_json`, but a number such as NaN becomes a string. Raises ValueError.
+
+    A paid answer must not be thrown away because of a figure beside it.
+    """
+    try:
+        return parse_json(text)
+    except ValueError:
+        try:
+            value = json.loads(text, parse_float=_finite, parse_constant=_finite, parse_int=_short)
+            return parse_json(json.dumps(value))
+        except RecursionError:
+            raise ValueError("it nests too deeply") from None
+
+
+def _figure(usage: Json, name: str, most: int) -> float | None:
+    value: Json = usage.get(name) if isinstance(usage, dict) else None
+    return value if type(value) in (int, float) and 0 <= value <= most else None
+
+
+def _finite(text: str) -> float | str:
+    return float(text) if math.isfinite(float(text)) else text
+
+
+def _short(text: str) -> int | str:
+    return int(text) if len(text) <= _MOST_DIGITS else text
