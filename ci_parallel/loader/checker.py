@@ -6,7 +6,7 @@ from jsonschema import Draft202012Validator
 
 from ci_parallel.core.bounds import DEFAULT_CEILING, HIGHEST_CEILING
 from ci_parallel.core.shapes import LIMIT, Field, Shape
-from ci_parallel.core.values import describe, did_you_mean
+from ci_parallel.core.values import Json, describe, did_you_mean
 from ci_parallel.loader.format import (
     DEFAULTS,
     FAILURE_MODE,
@@ -70,11 +70,7 @@ class Checker:
     def accepts(self, name: str, value: Any, spot: Spot, field: Field) -> bool:
         if field is LIMIT:
             return self._accepts_limit(name, value, spot)
-        # Fields are module constants, so their ids are stable.
-        validator = self._validators.get(id(field))
-        if validator is None:
-            validator = self._validators[id(field)] = Draft202012Validator(field.schema)
-        errors = list(validator.iter_errors(value))
+        errors = list(self._validator_for(field.schema).iter_errors(value))
         for error in errors:
             where, inner = spot, value
             for step in error.absolute_path:
@@ -83,6 +79,12 @@ class Checker:
                 where = inner.key_spots[error.instance]
             self._refuse(name, error.instance, where, field, within=error.instance is not value)
         return not errors
+
+    def _validator_for(self, schema: Json) -> Draft202012Validator:
+        # The validator keeps its schema alive, so no other object can be given the same id.
+        if id(schema) not in self._validators:
+            self._validators[id(schema)] = Draft202012Validator(schema)
+        return self._validators[id(schema)]
 
     def _check_entry(self, given: Map, written: str, checked: Map, field: Field) -> None:
         value, spot = given[written], given.spots[written]
