@@ -1,12 +1,17 @@
 """Shell scripts whose template values arrive as variables, never as script text."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
 
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.expressions import Expression
 from ci_parallel.core.lookup import Names
 from ci_parallel.core.templates import Template, TemplateSyntaxError
 from ci_parallel.core.values import Json, to_text
+
+if TYPE_CHECKING:
+    from ci_parallel.core.shell_words import Check, Placeholder
 
 _VARIABLE = "CI_PARALLEL_VALUE_"
 
@@ -15,7 +20,33 @@ class Gap(NamedTuple):
     expression: Expression
     # What stands in the script instead, around the variable's expansion.
     form: str
+    # The same for each piece of code that the shell parses later, innermost first.
+    later_forms: tuple[str, ...]
+    shown_form: str
     splits_lists: bool
+    checks: tuple[Check, ...]
+    list_checks: tuple[Check, ...]
+
+    def words(self, names: Names) -> list[str]:
+        """Raises TemplateError for a value that the shell could run as code."""
+        value = self.expression.evaluate(names)
+        if self.splits_lists and isinstance(value, list):
+            words, checks = [argument(one) for one in value], self.checks + self.list_checks
+        else:
+            words, checks = [argument(value)], self.checks
+        for check in checks:
+            if not all(map(check.accepts, words)):
+                raise TemplateError(f"{{{{ {self.expression.source} }}}} {check.reason}")
+        return words
+
+    def reference(self, word: str, variables: dict[str, str]) -> str:
+        """Store a word among the variables, and return the script text that expands to it."""
+        # Code that is parsed later is given a reference to the value, and never the value itself.
+        for form in (*self.later_forms, self.form):
+            name = f"{_VARIABLE}{len(variables)}"
+            variables[name] = word
+            word = form % f"${{{name}}}"
+        return word
 
 
 class BoundScript(NamedTuple):
@@ -36,15 +67,9 @@ class Script(NamedTuple):
                 text += part
                 shown += part
                 continue
-            value = part.expression.evaluate(names)
-            values = value if part.splits_lists and isinstance(value, list) else [value]
-            words = {
-                f"{_VARIABLE}{number}": argument(value)
-                for number, value in enumerate(values, len(variables))
-            }
-            variables.update(words)
-            text += " ".join([part.form % f"${{{name}}}" for name in words])
-            shown += " ".join([_show(word, part.form) for word in words.values()])
+            words = part.words(names)
+            text += " ".join([part.reference(word, variables) for word in words])
+            shown += " ".join([_show(word, part.shown_form) for word in words])
         return BoundScript(text, variables, shown)
 
 
@@ -81,15 +106,9 @@ def parse_script(template: Template) -> Script:
     if not expressions:
         return Script(tuple(str(part) for part in template.parts))
 
-    from ci_parallel.core.shell_syntax import Quoting, quoting_of_gaps
+    from ci_parallel.core.shell_syntax import find_placeholders
+    from ci_parallel.core.shell_words import Quoting
 
-    forms = {
-        Quoting.WORD: '"%s"',
-        Quoting.BARE: '"%s"',
-        Quoting.DOUBLE: "%s",
-        Quoting.SINGLE: "'\"%s\"'",
-        Quoting.ANSI: "'\"%s\"$'",
-    }
     pieces = [""]
     for part in template.parts:
         if isinstance(part, str):
@@ -97,16 +116,28 @@ def parse_script(template: Template) -> Script:
         else:
             pieces.append("")
     try:
-        quotings = quoting_of_gaps(pieces)
+        placeholders = find_placeholders(pieces)
     except RecursionError:
         raise TemplateSyntaxError("the script is nested too deeply to be read", "") from None
 
     parts: list[str | Gap] = [pieces[0]]
-    for expression, quoting, piece in zip(expressions, quotings, pieces[1:], strict=True):
-        if quoting in forms:
-            parts.append(Gap(expression, forms[quoting], quoting is Quoting.WORD))
-        elif quoting is not Quoting.COMMENT:
-            message = f"{{{{ {expression.source} }}}} cannot stand {quoting.value}"
+    for expression, placeholder, piece in zip(expressions, placeholders, pieces[1:], strict=True):
+        if placeholder.quoting.is_error:
+            message = f"{{{{ {expression.source} }}}} cannot stand {placeholder.quoting.value}"
             raise TemplateSyntaxError(message, expression.source)
+        if placeholder.quoting is not Quoting.COMMENT:
+            parts.append(_gap(expression, placeholder))
         parts.append(piece)
     return Script(tuple(parts))
+
+
+def _gap(expression: Expression, placeholder: Placeholder) -> Gap:
+    return Gap(
+        expression,
+        placeholder.quoting.form,
+        tuple(quoting.form for quoting in reversed(placeholder.later_quotings)),
+        placeholder.shown_as.form,
+        placeholder.splits_lists,
+        tuple(dict.fromkeys(placeholder.checks)),
+        tuple(placeholder.list_checks),
+    )

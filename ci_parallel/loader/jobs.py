@@ -82,9 +82,7 @@ def _run(section: Map, runner: Declared | None, place: Place) -> RunSpec:
     try:
         return RunSpec(parse_script(template), shell, stdin)
     except TemplateSyntaxError as error:
-        is_number = "arithmetic" in str(error)
-        mend = f"{_USE_ENV}; to compare numbers, use [ … ]" if is_number else _USE_ENV
-        place.problems.add(spot.narrowed_to(error.snippet), str(error), mend)
+        place.problems.add(spot.narrowed_to(error.snippet), str(error), _USE_ENV)
         return RunSpec(Script(()))
 
 

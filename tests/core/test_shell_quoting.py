@@ -32,9 +32,19 @@ ANYWHERE = [
     'x=$(cat <<EOF\n<{{ item }}>\nEOF\n); printf %s "$x"',
     ": <<-'A' <<B\n\tit's\n\tA\n\"\nB\nprintf '<%s>' {{ item }}",
     "x=$(cat <<EOF\n'$(printf '<%s>' {{ item }})\nEOF\n); printf %s \"${x#\\'}\"",
+    'printf %s "`printf %s \\"<{{ item }}>\\"`"',
+    'x=`y=\\`printf %s "<{{ item }}>"\\`; printf %s "$y"`; printf %s "$x"',
+    "x=`: # a comment`; printf '<%s>' '{{ item }}'",
+    "y=$(echo a)#b; printf '<%s>' '{{ item }}'",
+    "y=$((1))#b; : `:`#c a\\ #d; printf '<%s>' '{{ item }}'",
+    "x={{ item }}'>'; printf '<%s' {{ item }}\"${x#'{{ item }}'}\"",
+    "(trap 'printf \"<%s>\" {{ item }}' EXIT)",
+    "(trap 'printf %s \"<{{ item }}>\"' EXIT)",
+    "(trap \"printf %s '<{{ item }}>'\" EXIT)",
     ": \"${unset:-it's}\" 2>/dev/null; printf '<%s>' {{ item }} #'\"}",
 ]
 ONLY_BASH = [
+    ": <(:)#a; [[ a =~ (a|#b) ]]; printf '<%s>' '{{ item }}'",
     "printf %s $'\\x3c{{ item }}\\x3e'",
     "a=({{ item }}); a[0+0]={{ item }}; printf '<%s>' \"${a[0]}\"",
     "[[ {{ item }} == {{ item }} ]] && (( 1 < 2 )) && printf '<%s>' {{ item }}",
@@ -90,18 +100,6 @@ def test_only_a_list_that_stands_alone_becomes_words(source, item, output):
 @pytest.mark.parametrize(
     "source",
     [
-        "echo $(( {{ item }} ))",
-        "echo $(( $(echo '{{ item }}') ))",
-        "(( x = {{ item }} ))",
-        "for ((i = 0; i < {{ item }}; i++)); do :; done",
-        "echo $[{{ item }}]",
-        'echo "${a[{{ item }}]}"',
-        "echo ${x:{{ item }}}",
-        "a[{{ item }}]=1",
-        "let x={{ item }}",
-        "declare -i x={{ item }}",
-        '[[ "{{ item }}" -eq 1 ]]',
-        "[[ 1 -lt {{ item }} ]]",
         "cat <<'E'\n{{ item }}\nE",
         "cat <<\\E\n{{ item }}\nE",
         "cat <<{{ item }}\nx",
@@ -135,6 +133,7 @@ TOKENS = [
     "[[ ",
     " -eq ",
     "{{ item }}",
+    *["trap '", "trap ", "declare -", "a=(", "a[", "]=", "read ", ">&", "${a:-", "\\\n"],
 ]
 
 
@@ -146,3 +145,17 @@ def test_in_any_script_a_value_never_becomes_script_text(source):
     except TemplateError:
         return
     assert "PAYLOAD" not in script.text
+
+
+@pytest.mark.parametrize(
+    ("source", "item", "shown"),
+    [
+        ("echo {{ item }} \"{{ item }}\" '{{ item }}'", "a $b", "echo 'a $b' \"a \\$b\" 'a $b'"),
+        ("echo {{ item }} # {{ item }}", ["a", "b c"], "echo a 'b c' # "),
+        ("trap 'rm \"{{ item }}\"' EXIT", "a b", "trap 'rm \"a b\"' EXIT"),
+        ('echo "`echo \\"{{ item }}\\"`"', "a:b", 'echo "`echo \\"\'a:b\'\\"`"'),
+        ("declare -A m=([{{ item }}]=1)", "a b", "declare -A m=(['a b']=1)"),
+    ],
+)
+def test_the_text_that_resume_matches_on_is_stable(source, item, shown):
+    assert bind(source, item).shown == shown
