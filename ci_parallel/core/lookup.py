@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from ci_parallel.core.values import Json, describe, did_you_mean
@@ -11,6 +12,28 @@ Names: TypeAlias = Mapping[str, Any]
 
 class Missing(Exception):  # noqa: N818 - a state that `default` covers, not always an error
     """A name has no value."""
+
+
+class _MissingKey(Missing):
+    """Finding a similar key is slow and `default` discards the message, so it is made on demand."""
+
+    def __init__(self, name: str, known: Iterable[object]) -> None:
+        super().__init__(name)
+        self._name = name
+        self._known = known
+
+    def __str__(self) -> str:
+        return self._message
+
+    @cached_property
+    def _message(self) -> str:
+        keys = [key for key in self._known if isinstance(key, str)]
+        before, hyphen, _ = self._name.partition("-")
+        if hyphen and before in keys:
+            return f"'{self._name}' is not defined; to subtract, put spaces around the '-'"
+        # Comparing long strings takes quadratic time, and nobody mistypes one.
+        guess = len(self._name) <= 200 and did_you_mean(self._name, keys[:500])
+        return f"'{self._name}' is not defined" + (f"; {guess}" if guess else "")
 
 
 class View(ABC):
@@ -44,12 +67,7 @@ def member(value: Any, name: Any) -> Any:
 
 
 def missing_key(name: object, known: Iterable[object]) -> Missing:
-    keys = [key for key in known if isinstance(key, str)]
-    before, hyphen, _ = str(name).partition("-")
-    if hyphen and before in keys:
-        return Missing(f"'{name}' is not defined; to subtract, put spaces around the '-'")
-    guess = did_you_mean(str(name), keys[:500])
-    return Missing(f"'{name}' is not defined" + (f"; {guess}" if guess else ""))
+    return _MissingKey(str(name), known)
 
 
 def plain(value: Any) -> Json:

@@ -1,10 +1,14 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ci_parallel.core import lookup
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.templates import parse_template
 from ci_parallel.core.urls import render_url
+from tests.support.virtual import simulate
 
 NAMES = {
     "item": {
@@ -130,3 +134,54 @@ def test_urls(source, item, url):
 def test_a_value_cannot_climb_out_of_a_urls_path():
     with pytest.raises(TemplateError, match="leave that path"):
         render_url(parse_template("http://h/public/{{ item }}"), {"item": "../admin"})
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ("'v=' ~ true ~ none ~ ['a'] ~ {'k': false} ~ 1.5", 'v=truenull["a"]{"k": false}1.5'),
+        ("[true, none, ['a'], 'b'] | join(',')", 'true,null,["a"],b'),
+        ("[{'k': true}, {'k': none}] | join(none, attribute='k')", "truenullnull"),
+        ("','.join([true, 'a'])", "true,a"),
+        ("'%s %r %d' % (true, ['a'], true)", 'true ["a"] 1'),
+        ("'%s' % {'k': none}", '{"k": null}'),
+        ("'%(k)s' % {'k': none}", "null"),
+        ("'%s' | format(false)", "false"),
+        ("'%(k)s' | format(k=['a'])", '["a"]'),
+        ("'{} {!s} {:>5} {:d}'.format(true, ['a'], none, true)", 'true ["a"]  null 1'),
+        ("'{k}'.format_map({'k': false})", "false"),
+        ("none | upper", "NULL"),
+        ("['a'] | trim", '["a"]'),
+        ("true | center(6)", " true "),
+        ("'a' | replace('a', true)", "true"),
+        ("[true] | map('replace', 't', 'T') | first", "True"),
+        ("{'k': true} | urlencode", "k=true"),
+        ("none | urlencode", "null"),
+        ("{'k': true} | xmlattr", ' k="true"'),
+        ("[true] | pprint", "[\n  true\n]"),
+    ],
+)
+def test_however_a_value_becomes_text_it_is_json(source, text):
+    assert parse_template(f"{{{{ {source} }}}}").value(NAMES) == text
+
+
+@pytest.mark.parametrize("source", ["step.a.results | join(',')", "'' ~ step.a.results.0"])
+def test_a_result_becomes_text_as_json(source):
+    ran = simulate(f"""
+        steps:
+          - {{id: a, for_each: [x], run: "0 say hello"}}
+        outputs:
+          text: "{{{{ {source} }}}}"
+    """)
+    assert json.loads(ran.outcome.outputs["text"])["response"] == "hello"
+
+
+@pytest.mark.parametrize("source", ["item.nope | default(0)", "item.nope is defined"])
+def test_no_hint_is_made_for_a_message_that_is_not_shown(source, monkeypatch):
+    monkeypatch.setattr(lookup, "did_you_mean", lambda *_: pytest.fail("a hint was made"))
+    assert not parse_template(f"{{{{ {source} }}}}").value(NAMES)
+
+
+def test_a_missing_key_takes_its_hint_from_any_iterable():
+    missing = lookup.missing_key("itme", iter(["item"]))
+    assert [str(missing), str(missing)] == ["'itme' is not defined; did you mean 'item'?"] * 2
