@@ -20,17 +20,20 @@ SECONDS_PER_ELEMENT = 20e-6
 ELEMENT_BYTES = 16
 MAX_INTEGER_BITS = 1 << 16
 
+_CHECK_SECONDS = 0.02
+_STRINGS = (str, bytes)
 _SEQUENCES = (str, bytes, list, tuple)
 
 
 class Allowance:
     """What is left to one evaluation. Each method raises ValueError once that is used up."""
 
-    __slots__ = ("_bytes", "_longest_list", "_started")
+    __slots__ = ("_bytes", "_longest_list", "_next_check", "_started")
 
     def __init__(self) -> None:
         self._bytes = MAX_TEXT_BYTES
         self._longest_list = 0
+        self._next_check = time.monotonic() + _CHECK_SECONDS
         self._started = 0.0
 
     def require(self, size: int) -> None:
@@ -41,8 +44,9 @@ class Allowance:
             )
 
     def spend(self, size: int) -> None:
-        self.require(size)
-        self._bytes -= max(size, 0)
+        if size > 0:
+            self.require(size)
+            self._bytes -= size
 
     def spend_copies(self, value: Any, copies: int) -> None:
         """Copies share memory at first, but are written out or compared one by one."""
@@ -51,7 +55,7 @@ class Allowance:
             value = pending.pop()
             if isinstance(value, View):
                 pending.append(value._plain())
-            elif isinstance(value, str | bytes):
+            elif isinstance(value, _STRINGS):
                 self.spend(len(value) * copies)
             elif isinstance(value, int):
                 self.spend(value.bit_length() // 3 * copies)
@@ -60,9 +64,12 @@ class Allowance:
                 pending += value.items() if isinstance(value, dict) else value
 
     def check_time(self, subject: object = None) -> None:
-        if isinstance(subject, list | dict):
-            self._longest_list = max(self._longest_list, min(len(subject), MAX_ITEMS))
-        # Processor time, so that a busy machine fails nothing.
+        if type(subject) is list and len(subject) > self._longest_list:
+            self._longest_list = min(len(subject), MAX_ITEMS)
+        if time.monotonic() < self._next_check:
+            return
+        self._next_check = time.monotonic() + _CHECK_SECONDS
+        # Processor time, so that a busy machine fails nothing. Reading it takes a system call.
         now = time.thread_time()
         self._started = self._started or now
         if now - self._started > SECONDS + self._longest_list * SECONDS_PER_ELEMENT:
@@ -73,7 +80,7 @@ class Allowance:
     ) -> Any:
         """Run a filter or a method, if what it is given lets it end soon with a modest result."""
         self.check_time(subject)
-        is_text = isinstance(subject, str | bytes)
+        is_text = isinstance(subject, _STRINGS)
         if is_text and name in _ITERATING:
             self.spend(len(subject) * ELEMENT_BYTES)
         if estimate := _ESTIMATES.get(name):
@@ -83,7 +90,7 @@ class Allowance:
         result = run()
         if isinstance(result, int):
             require_bits(result.bit_length())
-        elif is_text and isinstance(result, str | bytes) and name != "read":
+        elif is_text and isinstance(result, _STRINGS) and name != "read":
             self.spend(len(result) - len(subject))
         return result
 

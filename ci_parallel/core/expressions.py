@@ -5,9 +5,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
-from ci_parallel.core.errors import TemplateError
-from ci_parallel.core.lookup import Missing, Names, member, missing_key, plain
+from ci_parallel.core.errors import StepError, TemplateError
+from ci_parallel.core.lookup import Missing, Names, View, member, missing_key, plain
 from ci_parallel.core.values import Json
+from ci_parallel.core.workflow_habits import hint_for_optional, hint_for_result_field, spelled
 
 Path: TypeAlias = tuple[str | int, ...]
 
@@ -33,7 +34,21 @@ class Expression(NamedTuple):
         try:
             return self.function(names)
         except (Missing, TemplateError) as error:
-            raise TemplateError(f"{{{{ {self.source} }}}}: {error}") from None
+            reason = self._explained(str(error), names)
+            raise TemplateError(f"{{{{ {self.source} }}}}: {reason}") from None
+
+    def _explained(self, reason: str, names: Names) -> str:
+        """The reason for a failure, with a hint if it is a path that a workflow would accept."""
+        for path in self.paths:
+            at, parent, missing = _first_missing(names, path)
+            if missing is None or str(missing) != reason:
+                continue
+            if isinstance(parent, View) and not isinstance(parent, dict):
+                if hint := hint_for_result_field(spelled(path[:at]), path[at]):
+                    return f"'{path[at]}' is not defined; {hint}"
+            elif hint := hint_for_optional(path, at):
+                return f"{reason} Or, {hint}" if reason.endswith("?") else f"{reason}; {hint}"
+        return reason
 
     def reads(self, *names: str) -> bool:
         return any(path[0] in names for path in self.paths)
@@ -69,6 +84,19 @@ def _segment(text: str) -> str | int:
 def _as_subscript(token: re.Match[str]) -> str:
     """`.unit-tests` becomes `['unit-tests']`, so that it is neither a method nor a subtraction."""
     return f"[{_segment(token['name'])!r}]" if token["name"] else token[0]
+
+
+def _first_missing(names: Names, path: Path) -> tuple[int, Any, Missing | None]:
+    """How many of the names can be followed, the value that they lead to, and what stops it."""
+    value: Any = dict(names)
+    for at, name in enumerate(path):
+        try:
+            value = member(value, name)
+        except Missing as missing:
+            return at, value, missing
+        except StepError:  # a stored text that cannot be read, which needs no hint
+            break
+    return len(path), value, None
 
 
 def _follow(names: Names, path: Path) -> Json:

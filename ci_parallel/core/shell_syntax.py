@@ -19,6 +19,7 @@ _REDIRECTION = re.compile(r"[0-9]*(<<<|&>>?|[<>]&|>[>|]|<>|[<>](?!\())")
 _ASSIGNED = re.compile(r"([A-Za-z_]\w*)(?:\\\n)*(?=\+?=|\[(?:.|\\\n)*?\]\+?=)")
 _ARRAY_START = re.compile(r"([A-Za-z_]\w*)\+?=")
 _ELEMENT_SUBSCRIPT = re.compile(r"(?=\[(?:.|\\\n)*?\]\+?=)")
+_DESCRIPTOR_ELEMENT = re.compile(r"\{\w+\[.*\]\}")
 _BACKTICKS = re.compile(r"`((?:[^`\\]|\\.)*)`?", re.DOTALL)
 _PARAMETER = re.compile(r"([#!]?)(\w+|[@*#?$!-]|)")
 _DEFAULT_OPERATOR = re.compile(r":?[-=+?]")
@@ -127,8 +128,8 @@ class _Scanner:
 
     def command_word(self, words: list[Word]) -> None:
         word = self.word()
-        if word.text.startswith("{") and word.text.endswith("}") and self.peek() in ("<", ">"):
-            self.evaluations.variable(word[1:-1])  # `{name}>file` stores a descriptor
+        if self.peek() in ("<", ">") and _DESCRIPTOR_ELEMENT.fullmatch(word.text):
+            self.evaluations.variable(word[1:-1])  # `{a[1]}>file` stores a descriptor
         elif not words and word.text == "[[":
             self.conditional()
         elif len(words) in (1, 2) and _opens_body(words, word):

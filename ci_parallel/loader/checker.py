@@ -23,10 +23,6 @@ from ci_parallel.loader.problems import Problems, Spot
 from ci_parallel.loader.tree import Map, retyped
 
 WORKFLOW_EXPRESSION = "only a workflow evaluates `${{ }}`"
-DROP_THE_DOLLAR = (
-    "write {{ … }} without the '$', and hand secrets and workflow values in through env or inputs "
-    "(for a dollar sign before a value, write {{ '$' }}{{ … }})"
-)
 
 
 class Checker:

@@ -12,7 +12,9 @@ from ci_parallel.core.schemas import OutputSchema
 from ci_parallel.core.templates import Template, TemplateSyntaxError, parse_template
 from ci_parallel.core.values import did_you_mean, one_of
 from ci_parallel.core.views import fields_of
-from ci_parallel.loader.checker import DROP_THE_DOLLAR, WORKFLOW_EXPRESSION
+from ci_parallel.core.workflow_habits import hint_for_result_field
+from ci_parallel.loader import hints
+from ci_parallel.loader.checker import WORKFLOW_EXPRESSION
 from ci_parallel.loader.problems import Problems, Spot
 from ci_parallel.loader.tree import Map, Seq
 
@@ -22,21 +24,6 @@ STATUS_FUNCTIONS = frozenset({"success", "failure", "always"})
 _IS_GUARDED = re.compile(r"\|\s*(default|d)\b|\bis\s+(not\s+)?(un)?defined\b")
 _WORKFLOW_OPERATOR = re.compile(r"&&|\|\||!(?!=)")
 _UNCALLED = re.compile(r"(?<![\w.])(success|failure|always)\b(?!\s*\()")
-_HABITS = {
-    "secrets": "hand the secret in through the workflow step's `env:`, and read {{ env.NAME }}",
-    "vars": "hand it in through the workflow step's `env:`, and read {{ env.NAME }}",
-    "matrix": "the item of a for_each is `item`, unless `as` names it otherwise",
-    "needs": "read another step's result as step.ID",
-    "cancelled": "there are success(), failure() and always()",
-    "contains": "write `'text' in value`",
-    "startsWith": "write value.startswith('text')",
-    "endsWith": "write value.endswith('text')",
-    "fromJSON": "write `value | fromjson`",
-    "toJSON": "write `value | tojson`",
-    "len": "write `value | length`",
-    "loop": "`loop` exists only within a for_each",
-    **dict.fromkeys(STATUS_FUNCTIONS, "it can be called only in a step's `if`"),
-}
 
 
 class Siblings(NamedTuple):
@@ -77,19 +64,18 @@ class Reader:
     def template(self, parent: Any, key: str | int) -> Template:
         text, spot = parent[key], parent.spots[key]
         if "${{" in text:
-            self._problems.add(spot.narrowed_to("${{"), WORKFLOW_EXPRESSION, DROP_THE_DOLLAR)
+            hint = hints.for_workflow_template(text)
+            self._problems.add(spot.narrowed_to("${{"), WORKFLOW_EXPRESSION, hint)
             return Template(text, ())
         try:
             template = parse_template(text)
         except TemplateSyntaxError as error:
-            mend = (
-                _operator_mend(error.snippet)
-                or "mend the expression; for a literal '{{', write {{ '{{' }}"
-            )
+            literal = hints.for_literal_braces(error.snippet.partition("\n")[0], spot)
+            mend = _operator_mend(error.snippet) or f"fix the expression; {literal}"
             self._problems.add(spot.narrowed_to(error.snippet), str(error), mend)
             return Template(text, ())
         for expression in template.expressions:
-            self._check(expression, spot)
+            self._check(expression, spot, within=text)
         parent[key] = template.source
         return template
 
@@ -110,9 +96,7 @@ class Reader:
             return None
         source, spot = parent[key].strip(), parent.spots[key]
         if "${{" in source:
-            self._problems.add(
-                spot, WORKFLOW_EXPRESSION, "write the expression bare, without `${{ }}`"
-            )
+            self._problems.add(spot, WORKFLOW_EXPRESSION, hints.for_workflow_condition(source))
             return None
         if source.startswith("{{") and source.endswith("}}") and source.count("{{") == 1:
             source = source[2:-2].strip()
@@ -134,22 +118,29 @@ class Reader:
         parent[key] = expression.source
         return expression
 
-    def _check(self, expression: Expression, spot: Spot) -> None:
+    def _check(self, expression: Expression, spot: Spot, within: str = "") -> None:
+        """`within` is the string that holds the expression, if that is a template."""
+        is_guarded = bool(_IS_GUARDED.search(expression.source))
         for path in expression.paths:
-            if found := self._fault_in(
-                path, is_guarded=bool(_IS_GUARDED.search(expression.source))
-            ):
+            if found := self._fault_in(path, is_guarded=is_guarded):
+                message, hint = found
+                if path[0] not in self._sight.names and not hints.for_name(path):
+                    braced = re.search(rf"\{{\{{\s*{re.escape(expression.source)}\s*\}}\}}", within)
+                    if braced:
+                        joint = " Or" if hint.endswith("?") else "; or"
+                        hint += f"{joint}, {hints.for_literal_braces(braced[0], spot)}"
                 dotted = ".".join(map(str, path[:2]))
-                within = spot.narrowed_to(expression.source)
-                self._problems.add(within.narrowed_to(dotted), *found)
+                where = spot.narrowed_to(expression.source).narrowed_to(dotted)
+                self._problems.add(where, message, hint)
 
     def _fault_in(self, path: Path, *, is_guarded: bool) -> tuple[str, str] | None:
         root, sight = str(path[0]), self._sight
         name = str(path[1]) if len(path) > 1 else None
         if root not in sight.names:
-            if is_guarded and root not in _HABITS:
+            habit = hints.for_name(path)
+            if is_guarded and (not habit or root in hints.MAY_BE_GUARDED):
                 return None
-            guess = _HABITS.get(root) or did_you_mean(root, sight.names)
+            guess = habit or did_you_mean(root, sight.names)
             known = f"a template here can read: {', '.join(sorted(sight.names))}"
             return f"'{root}' is not defined here", guess or known
         if root == "inputs" and name and name not in sight.inputs and not is_guarded:
@@ -213,7 +204,8 @@ def _fault_within(
         and not is_index
     ):
         known = [*members.ids, *outputs, *sorted(fields_of(step.kind))]
-        return f"{dotted} has no '{name}'", one_of(name, known, "names")
+        hint = hint_for_result_field(dotted, name) or one_of(name, known, "names")
+        return f"{dotted} has no '{name}'", hint
     return None
 
 

@@ -133,3 +133,7 @@ def test_each_evaluation_has_its_own_allowance():
 def test_the_job_fails_with_a_template_error(project):
     ran = project.run("- run: echo {{ 'a'.ljust(10**9) }}")
     assert ran.error.startswith("TEMPLATE_ERROR: {{ 'a'.ljust(10**9) }}: the result is too large")
+
+
+def test_a_range_may_have_100_000_numbers():
+    assert evaluate("range(100000) | length") == 100_000

@@ -217,6 +217,9 @@ def test_a_plain_value_arrives(source, item):
         "f=§; trap 'printf %s \"$f\"' EXIT",
         "trap 'trap \"printf %s §\" EXIT' USR1; kill -USR1 $$",
         ": let read unset b[§]=1 -v §; printf %s § 2>&1",
+        'echo \'{"a": "§"}\'>out.json; printf %s §',
+        'y=§; (( ${#y} > 1 )) && printf %s "${y:0}"',
+        'y=$(cat <<E\n`printf %s "§"`\nE\n); printf %s "$y"',
         'export {{ "X=" ~ item }}; printf %s "$X"',
     ],
 )

@@ -185,3 +185,23 @@ def test_no_hint_is_made_for_a_message_that_is_not_shown(source, monkeypatch):
 def test_a_missing_key_takes_its_hint_from_any_iterable():
     missing = lookup.missing_key("itme", iter(["item"]))
     assert [str(missing), str(missing)] == ["'itme' is not defined; did you mean 'item'?"] * 2
+
+
+@pytest.mark.parametrize(
+    ("condition", "status"),
+    [
+        *((false, "skipped") for false in ("''", "[]", "0", "null", "never")),
+        ("'false'", "completed"),
+        ("{{ 1 and not 0 }}", "completed"),
+    ],
+)
+def test_what_a_condition_counts_as_true(condition, status):
+    assert simulate(f'- {{id: a, if: "{condition}", run: "0"}}').statuses["a"] == status
+
+
+def test_default_covers_the_response_of_a_skipped_step():
+    ran = simulate("""
+        - {id: a, if: never, run: "0"}
+        - {id: b, run: "0 say {{ step.a.response | default('none') }}"}
+    """)
+    assert ran.response("b") == "none"

@@ -1,6 +1,6 @@
-- run: echo $(( {{ env.N }} + 1 ))
+- run: echo \{{ env.N }}
 - run: |
-    [[ {{ env.N }} -gt 3 ]]
+    echo ${x{{ env.N }}}
 - run: |
     cat <<'EOF'
     {{ env.N }}
