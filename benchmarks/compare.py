@@ -185,6 +185,55 @@ def signal(bench: Bench) -> Iterator[Row]:
     )
 
 
+def large_signal(bench: Bench) -> Iterator[Row]:
+    folder = bench.folder / "ci-parallel-results"
+    job = f"trap 'touch {folder}/termed; exit' TERM; touch {folder}/running; sleep 100 & wait"
+    tidy = {"if": "always()", "run": f"touch {folder}/tidied"}
+    for count in (100_000, 200_000, 1_000_000):
+        plan = [loop(count, 1, run=job), tidy]
+        for way, command in (
+            ("command", bench.ours("large", plan)),
+            ("action", bench.as_action("large", plan)),
+        ):
+            shutil.rmtree(folder, ignore_errors=True)
+            seconds = bench.once(command, expected=130, interrupt_at=folder / "running").seconds
+            signalled, termed, *_ = (
+                (folder / name).stat().st_mtime
+                for name in ("running", "termed", "tidied", "results.json")
+            )
+            figure = f"{seconds:.2f} s; TERM after {1000 * (termed - signalled):.0f} ms"
+            yield Row(
+                f"SIGINT to exit at {count:,} items, by the {way} (one round)",
+                figure,
+                None,
+                7,
+                seconds,
+            )
+
+
+def secrets(bench: Bench) -> Iterator[Row]:
+    jobs = {
+        "`::add-mask::`": {"run": "echo ::add-mask::secret-{{ item }}; echo secret-{{ item }}"},
+        "a secret in `env`": {"env": {"CACHE_KEY": "secret-{{ item }}"}, "run": "echo $CACHE_KEY"},
+    }
+    for what, job in jobs.items():
+        few, many = bench.race(
+            *(bench.ours(f"secrets{n}", [loop(n, 8, **job)]) for n in (100, 1000))
+        )
+        yield against(f"1,000 jobs with {what} each, against 100", many.seconds, few.seconds, 11)
+
+
+def long_replies(bench: Bench) -> Iterator[Row]:
+    plan = with_model(bench.url + "/long", loop(10_000, 32, prompt="Say {{ item }}"))
+    for way, command in (
+        ("command", bench.ours("long", plan)),
+        ("action", bench.as_action("long", plan)),
+    ):
+        megabytes = bench.once(command).megabytes
+        what = f"10,000 replies of 50 KB, by the {way}: peak memory (one round)"
+        yield Row(what, f"{megabytes:.0f} MB", None, 200, megabytes)
+
+
 CASES = {
     case.__name__: case
     for case in (
@@ -198,6 +247,9 @@ CASES = {
         rate_limit,
         output,
         signal,
+        large_signal,
+        secrets,
+        long_replies,
     )
 }
 

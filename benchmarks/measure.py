@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -28,7 +29,23 @@ class Bench(NamedTuple):
         (self.folder / f"{name}.json").write_text(json.dumps(plan))
         return [COMMAND, command, f"{name}.json"]
 
-    def once(self, command: list[str], expected: int = 0) -> Sample:
+    def as_action(self, name: str, plan: Any) -> list[str]:
+        """With the outputs, the summary and the timeline page, but no upload."""
+        self.ours(name, plan)
+        settings = {
+            "INPUT_PLAN": f"{name}.json",
+            "INPUT_OUTPUT_DIR": "ci-parallel-results",
+            "INPUT_UPLOAD_ARTIFACT": "false",
+            "GITHUB_ACTIONS": "true",
+            "GITHUB_OUTPUT": "ci-parallel-results/outputs",
+            "GITHUB_STEP_SUMMARY": "ci-parallel-results/summary",
+        }
+        return ["env", *(f"{key}={value}" for key, value in settings.items()), COMMAND, "action"]
+
+    def once(
+        self, command: list[str], expected: int = 0, interrupt_at: Path | None = None
+    ) -> Sample:
+        """With `interrupt_at`, sends SIGINT once that file exists, and counts from then."""
         # The same few variables for everybody, and none that names a proxy or a workflow's files.
         env = {
             name: os.environ[name]
@@ -47,6 +64,12 @@ class Bench(NamedTuple):
                 stdout=printed,
                 stderr=printed,
             )
+            if interrupt_at:
+                while not interrupt_at.exists():
+                    time.sleep(0.01)
+                interrupt_at.touch()
+                start = time.perf_counter()
+                process.send_signal(signal.SIGINT)
             _, status, usage = os.wait4(process.pid, 0)
             seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)

@@ -1,6 +1,7 @@
 """A loopback server that costs as little as it can, so that the client is what gets measured.
 
-/wait/MS answers late; /limited allows 20 requests in each second; the rest answer at once.
+/wait/MS answers late; /limited allows 20 requests in each second; /long gives 50 KB; the rest
+answer at once.
 """
 
 import asyncio
@@ -8,22 +9,25 @@ import json
 import re
 import time
 
-COMPLETION = json.dumps(
-    {
-        "id": "1",
-        "object": "chat.completion",
-        "created": 0,
-        "model": "m",
-        "choices": [
-            {"index": 0, "message": {"role": "assistant", "content": "ok"}, "finish_reason": "stop"}
-        ],
-        "usage": {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10},
-    }
-).encode()
-OK = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%s" % (
-    len(COMPLETION),
-    COMPLETION,
-)
+
+def completion(text: str) -> bytes:
+    message = {"role": "assistant", "content": text}
+    body = json.dumps(
+        {
+            "id": "1",
+            "object": "chat.completion",
+            "created": 0,
+            "model": "m",
+            "choices": [{"index": 0, "message": message, "finish_reason": "stop"}],
+            "usage": {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10},
+        }
+    ).encode()
+    head = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+    return head % len(body) + body
+
+
+OK = completion("ok")
+LONG = completion("word " * 10_000)
 SLOW_DOWN = b"HTTP/1.1 429 Too Many Requests\r\nRetry-After: 1\r\nContent-Length: 0\r\n\r\n"
 LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 PER_SECOND = 20
@@ -52,7 +56,7 @@ class Connection(asyncio.Protocol):
             Connection.second = second
             self.transport.write(OK if Connection.served <= PER_SECOND else SLOW_DOWN)
         else:
-            self.transport.write(OK)
+            self.transport.write(LONG if path.startswith(b"/long") else OK)
 
 
 async def main() -> None:

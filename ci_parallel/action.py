@@ -11,7 +11,7 @@ from typing import Any
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.text import to_utf8
 from ci_parallel.engine.recording import parse_shard
-from ci_parallel.github.artifacts import UploadError, upload
+from ci_parallel.github.artifacts import UploadError, as_upload_pattern, upload
 from ci_parallel.github.commands import command
 from ci_parallel.github.context import relative_to_workspace
 from ci_parallel.github.inputs import ActionInputs
@@ -102,7 +102,10 @@ def _list_for_upload_step(session: Session) -> None:
     """A `run:` step gets no artifact token, so the host action has a step of its own for that."""
     run = session.run
     folder = relative_to_workspace(run.folder, run.request.environ)
-    paths = [f"{folder}/{name}" for name in (RESULTS, TURN_LOG, TIMELINE, CARRIED, LOGS)]
+    paths = [
+        as_upload_pattern(f"{folder}/{name}")
+        for name in (RESULTS, TURN_LOG, TIMELINE, CARRIED, LOGS)
+    ]
     with suppress(OSError, KeyError), open(run.request.environ["GITHUB_OUTPUT"], "a") as outputs:
         outputs.write(format_pairs({"ci-parallel-upload": "\n".join(paths)}))
 

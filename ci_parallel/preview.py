@@ -25,7 +25,7 @@ def preview(run: Run) -> str:
             f"  {key} {settings[key]['value']} ({settings[key]['from']})"
             for key in ("max_parallel", "failure_mode")
         ),
-        *(f"  note: {notice}" for notice in run.loaded.notices),
+        *(f"  {notice.label}: {notice.message}" for notice in run.loaded.notices),
         "",
     ]
     rows = list(_rows(plan.members, run, names, ""))

@@ -33,7 +33,7 @@ from ci_parallel.runners.dispatch import Dispatcher
 from ci_parallel.runners.registry import KINDS
 from ci_parallel.runners.reuse import ReusingRunner
 from ci_parallel.runners.services import Services
-from ci_parallel.system.disk import reason
+from ci_parallel.system.disk import DRAFT_PREFIX, reason
 from ci_parallel.system.git import Checkout, inspect_checkout
 from ci_parallel.system.grace import Grace
 from ci_parallel.system.http import HttpClient
@@ -96,7 +96,7 @@ class Run:
         self.sources = partial(items_from, request.workspace)
         self._scratch = Scratch()
         self._files = Workspace(request.workspace, self._scratch, boundary=request.boundary)
-        self._notices = [Notice(text) for text in self.loaded.notices]
+        self._notices = list(self.loaded.notices)
         self._resources = ExitStack()
         self._resources.callback(self._scratch.close)
         self._scheduler: Scheduler | None = None
@@ -167,12 +167,14 @@ class Run:
             await services.http.close()
 
         self._check_folder(turn_log)
-        if shards and shards.failure and all(fault.tolerated for fault in outcome.faults):
+        has_failed_job = any(one.result.is_job and not one.tolerated for one in outcome.faults)
+        if shards and shards.failure and not has_failed_job:
             outcome = self._failed_by(shards.failure, outcome)
         has_failed = outcome.status is not Status.COMPLETED
         for notice in (
             *services.background.notices(stopped, run_failed=has_failed),
             *runner.notices(),
+            *self.loaded.stale_file_warnings(),
         ):
             self._emit(notice)
         outcome = self._write_down(outcome)
@@ -272,8 +274,14 @@ class Run:
             self._emit,
             AsyncExitStack(),
             BackgroundOutput(),
+            self._is_own_file,
             is_shard=request.shard is not None,
         )
+
+    def _is_own_file(self, path: str) -> bool:
+        """Whether we wrote it, and not a job."""
+        is_in_output = Path(path).is_relative_to(self.folder.resolve())
+        return is_in_output or path in self._files.saved or DRAFT_PREFIX in path
 
     @cached_property
     def _checkout(self) -> Checkout:

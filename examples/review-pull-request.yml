@@ -11,7 +11,7 @@ runners:
 budget: {tokens: 500000}
 steps:
   - id: changed
-    run: git -c core.quotePath=false diff --name-only --diff-filter=d {{ inputs.base }}...HEAD
+    run: git diff -z --name-only --diff-filter=d --ignore-submodules {{ inputs.base }}...HEAD
 
   - id: review
     for_each: "{{ step.changed.lines }}"
@@ -23,7 +23,7 @@ steps:
       - id: diff
         run: git --literal-pathspecs diff {{ inputs.base }}...HEAD -- {{ file }}
       - id: verdict
-        if: step.diff.response | length < 50000
+        if: "'@@' in step.diff.response and step.diff.response | length < 50000"  # not binary, not huge
         prompt: {file: prompts/review.md}
         output_schema:
           type: object

@@ -174,3 +174,30 @@ def test_a_runner_takes_one_module_and_its_registration(project, monkeypatch):
         "plan.yml", "{runners: {p: {type: parrot, greeting: Hello}}, steps: [{id: a, prompt: you}]}"
     )
     assert asyncio.run(run_plan(plan))["steps"]["a"]["response"] == "Hello you"
+
+
+def test_the_readmes_plan_reviews_every_text_file_of_an_awkward_change(project, serve):
+    server = serve(lambda seen: completion("fine"))
+    (job,) = yaml.safe_load(workflows()["README.md-1"])["jobs"].values()
+    plan = job["steps"][1]["with"]["plan"].replace("https://api.openai.com/v1", server.url)
+    expected = project.commit_an_awkward_change()
+    assert project.run(plan, env={"GITHUB_BASE_REF": "main", "MODEL_KEY": "the-key"}).code == 0
+    assert sorted(seen.prompt.splitlines()[-1] for seen in server.seen) == expected
+
+
+@pytest.mark.skipif(not shutil.which("jq"), reason="needs jq")
+@pytest.mark.parametrize("name", ["README.md-1", "review.yml"])
+def test_a_workflow_keeps_the_models_text_out_of_the_log(project, name):
+    (job,) = yaml.safe_load(workflows()[name])["jobs"].values()
+    step, text = job["steps"][-1], "\n::error::forged ##[error]forged"
+    env = {
+        **project.env,
+        "GITHUB_STEP_SUMMARY": "summary",
+        "REPORT": text,
+        "FINDINGS": json.dumps([text]),
+    }
+    done = subprocess.run(
+        ["bash", "-ec", step["run"]], cwd=project.path, env=env, capture_output=True, check=True
+    )
+    assert done.stdout + done.stderr == b""
+    assert text in (project / "summary").read_text()

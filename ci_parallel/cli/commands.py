@@ -129,7 +129,9 @@ def validate(plans: tuple[str, ...], **given: Any) -> None:
             all_valid = False
         else:
             click.echo(
-                "".join(f"note: {notice}\n" for notice in notices) + f"{plan}: valid", err=True
+                "".join(f"{notice.label}: {notice.message}\n" for notice in notices)
+                + f"{plan}: valid",
+                err=True,
             )
     sys.exit(0 if all_valid else EXIT_USAGE)
 

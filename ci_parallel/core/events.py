@@ -73,6 +73,10 @@ class Notice(NamedTuple):
     message: str
     is_warning: bool = False
 
+    @property
+    def label(self) -> str:
+        return "warning" if self.is_warning else "note"
+
 
 Event: TypeAlias = (
     RunStarted

@@ -186,6 +186,10 @@ class Result(NamedTuple):
         return self.kind not in GROUP_KINDS
 
     @property
+    def is_reused(self) -> bool:
+        return self.reply is not None and self.reply.reused_from is not None
+
+    @property
     def own_members(self) -> tuple[Result, ...]:
         """A join only borrows its members from its list."""
         return () if self.kind == "join" else self.members

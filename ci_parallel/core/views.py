@@ -1,6 +1,7 @@
 """Results as templates see them."""
 
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from ci_parallel.core.files import Files
@@ -41,7 +42,7 @@ class ResultView(View):
             if result.status is not Status.COMPLETED:
                 raise Missing(f"{result.key} has no '{name}': it is {result.status}") from None
             keys = output if isinstance(output, dict) else ()
-            raise missing_key(name, [*fields_of(result.kind), *members, *keys]) from None
+            raise missing_key(name, chain(fields_of(result.kind), members, keys)) from None
 
     def _plain(self) -> Json:
         fields = fields_of(self._result.kind, in_loop=bool(self._result.item))

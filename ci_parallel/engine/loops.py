@@ -8,7 +8,7 @@ from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.events import ItemsCancelled, StepEnded, StepsPlanned
 from ci_parallel.core.jobs import LoopPosition
-from ci_parallel.core.plan import Loop, Work
+from ci_parallel.core.plan import ItemsWithNotice, Loop, Work
 from ci_parallel.core.results import ANY_INDEX, Item, Result, Status, Stop, UnstartedItems
 from ci_parallel.core.templates import render
 from ci_parallel.core.values import Json, to_text
@@ -83,6 +83,8 @@ class LoopGroup(Group):
             message = f"{len(items):,} more items would pass the limit of {MAX_ITEMS:,} in one run"
             raise StepError(Code.TOO_LARGE, message)
         self.run.items_left -= len(items)
+        if isinstance(items, ItemsWithNotice):
+            self.run.notice(items.notice)
         if size := self._loop.batch:
             return [list(items[start : start + size]) for start in range(0, len(items), size)]
         return items

@@ -20,15 +20,18 @@ class PlanGroup(ListGroup):
         assert isinstance(self.step.body, SubPlan)
         return self.step.body.plan
 
-    def open(self) -> int:
+    def open(self) -> None:
         assert isinstance(self.step.body, SubPlan)
         if self.step.body.check_unchanged:
             self.step.body.check_unchanged()
         plan, outer = self.plan, self.scope.names
         inputs = {**plan.input_defaults, **render(dict(self.step.body.inputs), outer)}
+        self.run.on_variables(inputs)
         names = {**self.run.names, "env": outer["env"], "inputs": inputs, "step": Steps()}
         scope = self.scope._replace(names=names, conversations={})
-        scope = with_env(scope, render(dict(plan.env), names))
+        env = render(dict(plan.env), names)
+        self.run.on_variables(env)
+        scope = with_env(scope, env)
         if plan.working_directory:
             scope = scope._replace(directory=plan.working_directory.text(scope.names))
         declared = {runner.name: scope.names for runner in plan.runners}
@@ -37,7 +40,7 @@ class PlanGroup(ListGroup):
             self.purses += (Purse(plan.budget),)
         if plan.max_jobs and self.parent:
             self.gates += (Gate(Limit(self.key, plan.max_jobs), self.run.later),)
-        return super().open()
+        super().open()
 
     def merged_reply(self, members: Sequence[Result]) -> Reply:
         outputs: dict[str, Json] = {}

@@ -32,7 +32,7 @@ def summary_of(name: str, outcome: Outcome, seconds: float, recorder: Recorder, 
         *_failures(outcome, recorder),
         _figures(outcome, jobs, seconds),
         _table(outcome),
-        _gantt(jobs),
+        _gantt([job for job in jobs if not job.is_reused]),
         *(redact(export.summary) for export in outcome.exports),
     ]
     left_out = "Some of the summary is left out: GitHub allows 1 MiB.\n"
@@ -94,7 +94,7 @@ def _failure(fault: Fault, recorder: Recorder) -> str:
 
 def _figures(outcome: Outcome, jobs: list[Result], seconds: float) -> str:
     lines = [f"- {wording.describe_counts(outcome.counts)}"]
-    in_order = sum(map(wording.seconds_of, jobs))
+    in_order = sum(wording.seconds_of(job) for job in jobs if not job.is_reused)
     saved = f": {format_duration(in_order - seconds)} saved" if in_order > seconds else ""
     lines.append(
         f"- {format_duration(seconds)}, "
@@ -102,7 +102,7 @@ def _figures(outcome: Outcome, jobs: list[Result], seconds: float) -> str:
     )
     if usage := wording.describe_usage(outcome.usage):
         lines.append(f"- {usage}")
-    if reused := sum(bool(job.reply and job.reply.reused_from) for job in jobs):
+    if reused := sum(job.is_reused for job in jobs):
         lines.append(
             f"- {reused:,} reused from an earlier run, "
             "whose usage is counted but was not paid again"
@@ -116,8 +116,8 @@ def _table(outcome: Outcome) -> str:
         cells = (
             _code_span(step.key),
             f"{_ICONS[step.status]} {step.status}{' (tolerated)' * step.tolerated}",
-            f"{sum(one.is_job for one in step.walk()):,}",
-            format_duration(wording.seconds_of(step)),
+            f"{step.count_jobs().total():,}",
+            "reused" if step.is_reused else format_duration(wording.seconds_of(step)),
             wording.describe_usage(step.usage) if step.usage else "",
         )
         rows.append(f"| {' | '.join(cells)} |")

@@ -7,21 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from ci_parallel.core.events import Notice
 from ci_parallel.core.plan import FailureMode
 from ci_parallel.core.shapes import RunnerKind
 from ci_parallel.loader.checker import Checker
 from ci_parallel.loader.overrides import Overrides
-from ci_parallel.loader.problems import Problems, Spot
+from ci_parallel.loader.problems import Origin, Problems, Spot
 from ci_parallel.loader.references import Reader, Sight
 
 if TYPE_CHECKING:
     from ci_parallel.core.plan import SubPlan
     from ci_parallel.loader.runners import Declared
     from ci_parallel.loader.tree import Map
-
-
-class PlanWarning(str):
-    """A notice about something that is almost certainly a mistake, but does not stop the plan."""
 
 
 @dataclass
@@ -32,12 +29,15 @@ class Load:
     kinds: Mapping[str, RunnerKind]
     workspace: Path
     sub_plan: Callable[[Map, Place], SubPlan | None]
-    notices: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+    # Each prompt file and schema file, as it was read.
+    included: dict[Path, Origin] = field(default_factory=dict)
     # The largest max_parallel that any step asks for.
     widest: int = 0
 
     def warn(self, spot: Spot, message: str) -> None:
-        self.notices.append(PlanWarning(f"{spot}: {message}"))
+        """For something that is almost certainly a mistake, but does not stop the plan."""
+        self.notices.append(Notice(f"{spot}: {message}", is_warning=True))
 
 
 class Inherited(NamedTuple):

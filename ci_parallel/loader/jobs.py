@@ -3,18 +3,17 @@
 import os
 import shlex
 
-from ci_parallel.core.bounds import MAX_PLAN_BYTES
 from ci_parallel.core.plan import Work
 from ci_parallel.core.scripts import Script, parse_script
 from ci_parallel.core.specs import Cancel, HttpSpec, Poll, PromptSpec, RunSpec
 from ci_parallel.core.templates import Template, TemplateSyntaxError, parse_template
 from ci_parallel.core.times import parse_duration
 from ci_parallel.loader.context import Place
+from ci_parallel.loader.included_files import read_included
 from ci_parallel.loader.problems import Origin, Spot
 from ci_parallel.loader.runners import Declared, choose
 from ci_parallel.loader.tree import Map, Seq
 from ci_parallel.system.disk import reason
-from ci_parallel.system.workspace import read_text_file
 
 _NAMED_SHELLS = {
     "bash": "bash --noprofile --norc -eo pipefail {0}",
@@ -193,11 +192,9 @@ def _inline_prompt_file(section: Map, place: Place) -> bool:
         mend = "to send a file that varies, write the prompt as {{ path | read }}"
         place.problems.add(spot, "a prompt's file is a fixed path", mend)
         return False
-    path = (
-        place.folder / name if os.path.exists(place.folder / name) else place.load.workspace / name
-    )
     try:
-        text = read_text_file(path, MAX_PLAN_BYTES).replace("\r\n", "\n")
+        file = read_included(name, place)
+        text = file.text.replace("\r\n", "\n")
         if not text.strip():
             raise ValueError("it is empty")
     except (OSError, ValueError) as error:
@@ -205,6 +202,6 @@ def _inline_prompt_file(section: Map, place: Place) -> bool:
         place.problems.add(spot, f"cannot read the prompt file '{name}': {reason(error)}", mend)
         return False
     section["prompt"] = text
-    origin = Origin(os.path.relpath(path, place.load.workspace), text)
+    origin = Origin(file.name, text)
     section.spots["prompt"] = Spot(origin, end_line=text.count("\n"))
     return True

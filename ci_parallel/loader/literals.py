@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from ci_parallel.core.events import Notice
 from ci_parallel.loader.context import Place
 from ci_parallel.loader.problems import Spot
 from ci_parallel.loader.tree import Map, Seq
@@ -21,12 +22,13 @@ def check_literal(items: Seq, spot: Spot, place: Place) -> None:
     if any("${{" in text for text in templated):
         warn_of_workflow_expression(items, spot, place)
     elif templated:
-        place.load.notices.append(
+        message = (
             f"{spot}: items are data, so the '{{{{' in this list is not expanded; to compute "
             'items, make the whole list one expression, as in "{{ [inputs.a, inputs.b] }}"'
         )
+        place.load.notices.append(Notice(message))
     if notice := spelling_notice(items, spot):
-        place.load.notices.append(notice)
+        place.load.notices.append(Notice(notice))
 
 
 def warn_of_workflow_expression(value: Any, spot: Spot, place: Place) -> None:

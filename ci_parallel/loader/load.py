@@ -1,17 +1,19 @@
 """The loader's front door."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from ci_parallel.core.bounds import MAX_PLAN_BYTES
+from ci_parallel.core.events import Notice
 from ci_parallel.core.plan import BUILT_IN_OUTPUTS, FailureMode, Plan
 from ci_parallel.core.shapes import RunnerKind
 from ci_parallel.core.values import Json, one_of
 from ci_parallel.loader.checker import Checker
 from ci_parallel.loader.context import Inherited, Load, Place
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
+from ci_parallel.loader.included_files import has_changed
 from ci_parallel.loader.overrides import DEFAULTS_PATH, Overrides
 from ci_parallel.loader.plans import SubPlans, as_mapping, build_plan, check_plan, required_inputs
 from ci_parallel.loader.problems import Origin, Problems, Spot
@@ -36,9 +38,20 @@ class Loaded(NamedTuple):
     inputs: dict[str, Json]
     # Each setting's value and origin.
     settings: dict[str, Json]
-    notices: list[str]
+    notices: list[Notice]
     # The effective plan as plain data, in its first spellings.
     document: Map
+    # Each prompt file and schema file, as it was read.
+    included: Mapping[Path, Origin]
+
+    def stale_file_warnings(self) -> Iterator[Notice]:
+        for path, origin in self.included.items():
+            if has_changed(path, origin):
+                message = (
+                    f"{origin.name} changed during the run, but prompt files and schema files are "
+                    "read at the start, so its first contents were used"
+                )
+                yield Notice(message, is_warning=True)
 
 
 def read_plan(name: str, workspace: Path) -> PlanText:
@@ -101,8 +114,9 @@ def load_plan(
         plan._replace(max_jobs=defaults["max_parallel"]),
         {**plan.input_defaults, **options.inputs},
         settings,
-        layered.notices + list(dict.fromkeys(load.notices)),
+        [*map(Notice, layered.notices), *dict.fromkeys(load.notices)],
         section,
+        load.included,
     )
 
 

@@ -1,16 +1,13 @@
 """`output_schema`: written in the plan, or in a file of its own."""
 
-import os
-
-from ci_parallel.core.bounds import MAX_PLAN_BYTES
 from ci_parallel.core.schemas import OutputSchema
 from ci_parallel.core.values import describe
 from ci_parallel.loader.context import Place
 from ci_parallel.loader.document import UnreadableError, parse_yaml
-from ci_parallel.loader.problems import Origin, Spot
+from ci_parallel.loader.included_files import read_included
+from ci_parallel.loader.problems import Spot
 from ci_parallel.loader.tree import Map, bare
 from ci_parallel.system.disk import reason
-from ci_parallel.system.workspace import read_text_file
 
 
 def build_schema(section: Map, place: Place) -> OutputSchema | None:
@@ -47,11 +44,8 @@ def _read_file(given: Map, place: Place) -> Map | None:
         mend = "name one file, so that it can be checked before anything runs"
         place.problems.add(spot, "a schema's file is a fixed path", mend)
         return None
-    beside_plan = place.folder / name
-    path = beside_plan if os.path.exists(beside_plan) else place.load.workspace / name
     try:
-        shown = os.path.relpath(path, place.load.workspace)
-        parsed = parse_yaml(Origin(shown, read_text_file(path, MAX_PLAN_BYTES)), place.problems)
+        parsed = parse_yaml(read_included(name, place), place.problems)
         if not isinstance(parsed.value, Map):
             raise ValueError(f"it holds {describe(parsed.value)}, not a mapping")
     except UnreadableError:

@@ -15,6 +15,7 @@ from ci_parallel.core.values import one_of
 from ci_parallel.loader.context import Inherited, Place
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
 from ci_parallel.loader.format import INPUT, PLAN
+from ci_parallel.loader.included_files import has_changed
 from ci_parallel.loader.jobs import shell_of
 from ci_parallel.loader.literals import warn_of_workflow_expression
 from ci_parallel.loader.problems import Origin, Spot
@@ -199,12 +200,7 @@ class SubPlans:
 
 
 def _check_unchanged(path: Path, origin: Origin) -> None:
-    """A file that is gone, as after a clean-up, has no newer version that was meant to run."""
-    try:
-        has_changed = path.is_file() and read_text_file(path, MAX_PLAN_BYTES) != origin.text
-    except (OSError, ValueError):
-        has_changed = True
-    if has_changed:
+    if has_changed(path, origin):
         raise StepError(
             Code.START_FAILED,
             f"{origin.name} has changed, but sub-plans are read at the start of the run; write it "

@@ -36,6 +36,7 @@ _LONGEST_SHOWN = 16 * MIB
 
 class Console:
     shows_starts = True
+    _empty_inner_loops_left = 10
 
     def __init__(self, outlet: Outlet, recorder: Recorder, *, abridges: bool) -> None:
         self.outlet = outlet
@@ -77,12 +78,14 @@ class Console:
         return wording.printable(self.secrets.redact(text)).replace("\n", "\n          | ")
 
     def notice(self, notice: Notice) -> None:
-        self.say("warning" if notice.is_warning else "note", notice.message)
+        self.say(notice.label, notice.message)
 
     def planned(self, event: StepsPlanned) -> None:
         self.jobs_planned += event.jobs
-        if not event.keys and "[" not in event.group:
-            self.notice(Notice(f"{event.group} has no items"))
+        if not event.keys and ("[" not in event.group or self._empty_inner_loops_left):
+            self._empty_inner_loops_left -= "[" in event.group
+            more = "" if self._empty_inner_loops_left else "; later empty inner loops get no notice"
+            self.notice(Notice(f"{event.group} has no items{more * ('[' in event.group)}"))
 
     def show_end(self, result: Result, text: str) -> None:
         self.say(result.status, text)

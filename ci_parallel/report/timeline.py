@@ -30,6 +30,8 @@ _KEPT = (
     "stderr",
     "log_file",
 )
+# Steps that were cancelled before they started. The rest are only counted.
+_MOST_UNSTARTED = 10_000
 _SUPERSEDED = {
     "code": "CANCELLED",
     "message": "this is an earlier run: the latest one in this directory never started",
@@ -52,6 +54,7 @@ def _timeline_of(records: Iterable[Record], folder: Path) -> Record:
     steps: dict[str, Record] = {}
     moments = []
     counts: dict[str, int] = {}
+    unstarted_left = _MOST_UNSTARTED
     for record in records:
         event, at = record["event"], parse_moment(record["at"]) or 0.0
         if event == "run_superseded":
@@ -78,7 +81,10 @@ def _timeline_of(records: Iterable[Record], folder: Path) -> Record:
         elif event == "step_retrying" and record["key"] in steps:
             retry = {"at": at, "delay": record["delay"], "error": record["error"]["message"]}
             steps[record["key"]]["retries"].append(retry)
+        elif event == "step_cancelled" and record["launched_at"] is None and not unstarted_left:
+            counts["cancelled"] = counts.get("cancelled", 0) + (record["kind"] not in GROUP_KINDS)
         elif event in END_EVENTS:
+            unstarted_left -= event == "step_cancelled" and record["launched_at"] is None
             _take_end(record, steps)
     if not moments:
         raise UsageError(f"the turn log in {folder} is empty")

@@ -54,7 +54,7 @@ def describe_end(result: Result) -> str:
         return f": {result.skip_reason}"
     if result.error and result.status is Status.CANCELLED:
         return f": {result.error.message.removeprefix('cancelled because ')}"
-    if result.reply and result.reply.reused_from and not result.error:
+    if result.is_reused and not result.error:
         return ", reused"
     text = f" in {format_duration(seconds_of(result))}"
     if result.attempts > 1:

@@ -1,5 +1,8 @@
 """An agent's command-line tool: the prompt goes in on stdin, and the reply comes out on stdout."""
 
+from functools import partial
+from pathlib import Path
+
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import Reply, Usage
 from ci_parallel.core.scripts import argument
@@ -11,7 +14,9 @@ from ci_parallel.runners.local import Execution, directory, encoded, environment
 from ci_parallel.runners.prompts import Answer, PromptCall, PromptRunner
 from ci_parallel.runners.provider_errors import is_key_rejected, is_quota_spent, quota_error
 from ci_parallel.runners.services import Config, Services
+from ci_parallel.system.changes import take_snapshot
 from ci_parallel.system.processes import Command
+from ci_parallel.system.threads import in_thread
 
 KIND = RunnerKind(
     "prompt",
@@ -55,6 +60,22 @@ class CommandRunner(PromptRunner):
     async def ask(self, call: PromptCall, reply: Reply) -> Answer:
         reply.usage = Usage()
         where = directory(call.job.scope, self.services)
+        if call.job.work.reuse is False:
+            return await self._run(call, where, reply)
+        snapshot = partial(take_snapshot, Path(where).resolve(), self.services.environ)
+        # From before the first attempt, since a later one may find its edits made already.
+        before = call.files_before = call.files_before or await in_thread(snapshot)
+        answer = await self._run(call, where, reply)
+        after = await in_thread(snapshot)
+        reply.changed_files = after.differs_from(before, self.services.is_own_file)
+        if reply.changed_files and call.job.work.reuse:
+            self.warn_once(
+                f"files changed while '{self.config.name}' was at work, so such replies will "
+                "not be reused: that would not make the edits again"
+            )
+        return answer
+
+    async def _run(self, call: PromptCall, where: str, reply: Reply) -> Answer:
         printed = Reply()
         execution = Execution(call.job.key, self.services, obeys_masks=False)
         forked = self._session_to_fork(call, where)

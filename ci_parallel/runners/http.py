@@ -15,6 +15,7 @@ from ci_parallel.core.results import Reply, Result, Status
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RATE_SETTINGS, RunnerKind, Shape, mapping
 from ci_parallel.core.specs import HttpSpec, Poll
 from ci_parallel.core.templates import Template, render
+from ci_parallel.core.text import to_bytes
 from ci_parallel.core.urls import render_url
 from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.core.views import ResultView
@@ -88,7 +89,7 @@ class _HttpCall(Call):
         elif spec.body:
             request["body"] = spec.body.text(names)
             headers = {"content-type": "text/plain; charset=utf-8", **headers}
-            body = request["body"].encode(errors="replace")
+            body = to_bytes(request["body"])
         own = {}
         if spec.headers:
             own = checked_headers({name: value.text(names) for name, value in spec.headers.items()})

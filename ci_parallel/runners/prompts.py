@@ -3,16 +3,17 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from ci_parallel.core.errors import StepError
+from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Notice
 from ci_parallel.core.jobs import Call, Job
 from ci_parallel.core.results import Conversation, Reply
 from ci_parallel.core.schemas import OutputSchema
 from ci_parallel.core.specs import PromptSpec
-from ci_parallel.core.text import whole
+from ci_parallel.core.text import to_utf8, whole
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.structured import find_output
+from ci_parallel.system.changes import Snapshot
 
 Message = dict[str, str]
 
@@ -57,6 +58,8 @@ class PromptCall(Call):
     schema_was_sent = False
     # Set by a runner that had the provider answer under a changed schema.
     schema_was_adapted = False
+    # Set by a runner whose agent works in the workspace.
+    files_before: Snapshot | None = None
     _asked_again = False
 
     def __init__(self, job: Job, runner: PromptRunner) -> None:
@@ -92,7 +95,7 @@ class PromptCall(Call):
     async def attempt(self, reply: Reply) -> None:
         text, handle = await self.runner.ask(self, reply)
         store = self.runner.services.scratch.text_of
-        reply.response = store(text.encode(errors="replace"))
+        reply.response = store(to_utf8(text))
         if self.schema:
             try:
                 output, is_verbatim = find_output(text, self.schema, self.schema_was_adapted)
@@ -100,7 +103,7 @@ class PromptCall(Call):
                 raise self._ask_again(text, handle, mismatch) from None
             reply.given_output = (output,)
             if not is_verbatim:
-                reply.response = store(to_text(output).encode(errors="replace"))
+                reply.response = store(to_utf8(to_text(output)))
         self.restore(reply, handle)
 
     def restore(self, reply: Reply, handle: str | None = None) -> None:
@@ -126,7 +129,7 @@ class PromptCall(Call):
         return "\n\n".join([*parts, last["content"]])
 
     def _ask_again(self, text: str, handle: str | None, mismatch: StepError) -> StepError:
-        if not self._asked_again and self.schema:
+        if not self._asked_again and self.schema and mismatch.failure.code is Code.SCHEMA_MISMATCH:
             self._asked_again = mismatch.free_retry = True
             self.handle, self.may_extend = handle, True
             correction = f"That reply cannot be used: {mismatch}.\n\n{_demand(self.schema)}"

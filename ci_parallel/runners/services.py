@@ -57,6 +57,8 @@ class Services(NamedTuple):
     # What a runner holds beyond its jobs goes here, to be ended with the run.
     closing: AsyncExitStack
     background: BackgroundOutput
+    # Tells a file that we wrote, such as a `save_to`, from one that a job did.
+    is_own_file: Callable[[str], bool]
     is_shard: bool = False
 
     async def call_off(self, key: str, cancel: Coroutine[Any, Any, None]) -> bool:

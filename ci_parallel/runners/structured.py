@@ -24,6 +24,8 @@ def find_output(text: str, schema: OutputSchema, was_adapted: bool) -> tuple[Jso
         try:
             found.append(_checked(candidate, schema, was_adapted))
         except StepError as error:
+            if error.failure.code is not Code.SCHEMA_MISMATCH:
+                raise
             mismatch = mismatch or error
     if not found:
         if mismatch:

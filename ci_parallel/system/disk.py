@@ -7,11 +7,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+DRAFT_PREFIX = ".ci-parallel-"
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it has been written without error."""
-    draft = path.with_name(f".ci-parallel-{os.urandom(4).hex()}.tmp")
+    draft = path.with_name(f"{DRAFT_PREFIX}{os.urandom(4).hex()}.tmp")
     try:
         with draft.open("xb") as file:
             with suppress(FileNotFoundError):

@@ -5,7 +5,7 @@ jobs:
   review:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with: {fetch-depth: 0, persist-credentials: false}
       - id: review
         uses: OWNER/ci-parallel@v1
@@ -16,6 +16,7 @@ jobs:
           MODEL_URL: ${{ vars.MODEL_URL }}
           MODEL: ${{ vars.MODEL }}
           MODEL_KEY: ${{ secrets.MODEL_KEY }}
-      - run: echo "$FINDINGS" | jq -r '.[] | "- " + .'
+      # Not to the log, where the runner would obey any workflow command in the model's text.
+      - run: jq -r '.[] | "- " + .' <<< "$FINDINGS" >> "$GITHUB_STEP_SUMMARY"
         env:
           FINDINGS: ${{ steps.review.outputs.findings }}

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 from contextlib import suppress
 
@@ -203,3 +204,28 @@ def test_in_a_terminal(project, env):
         True,
         not env,
     )
+
+
+@pytest.mark.parametrize("command", [["validate"], ["run"], ["run", "--dry-run"]])
+def test_a_warning_about_the_plan_is_shown_as_one(project, command):
+    project.write("plan.yml", "[{run: 'echo 1', output_schema: {name: string}}]")
+    ran = project.cli(*command, "plan.yml")
+    assert re.search(r"warning:? +plan.yml:1", ran.stdout + ran.stderr)
+
+
+def test_the_notice_about_an_item_file_is_shown(project):
+    project.write("items.yml", "- note: ~")
+    assert "not null" in project.run("[{for_each: {file: items.yml}, run: 'true'}]").stderr
+
+
+def test_the_first_ten_empty_inner_loops_get_a_notice(project):
+    said = project.run("[{for_each: {range: 20}, steps: [{for_each: [], run: x}]}]").stderr
+    assert said.count("has no items") == 10
+
+
+def test_a_schema_file_that_a_step_rewrites_gets_a_warning(project):
+    project.write("schema.json", {"type": "integer"})
+    ran = project.run(
+        "[{run: 'echo {} > schema.json'}, {run: echo 1, output_schema: {file: schema.json}}]"
+    )
+    assert "warning   schema.json changed during the run" in ran.stderr

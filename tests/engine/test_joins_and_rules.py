@@ -200,10 +200,11 @@ def test_an_abort_cancels_everything_and_cannot_be_tolerated():
 
 def test_a_skipped_join_is_not_counted_as_a_second_failure():
     run = simulate("""
-        - tolerate: 1
+        - id: list
+          tolerate: 1
           steps:
             - {id: bad, async: true, run: 1 fail}
             - {id: j, action: join, depends_on: bad, if: never}
             - {id: after, run: 1}
     """)
-    assert (run.status, run["after"].status) == ("completed", "completed")
+    assert (run.status, run["list/after"].status) == ("completed", "completed")

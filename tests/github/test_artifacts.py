@@ -143,3 +143,13 @@ def test_the_default_name_has_the_job_the_step_and_the_attempt(project):
     assert re.fullmatch(
         "ci-parallel-build-tests-attempt1-[0-9a-f]{8}", step.outputs["artifact-name"]
     )
+
+
+def test_the_host_action_lists_its_files_literally(project):
+    project.write("app/[locale]/plan.yml", "[{run: 'true'}]")
+    step = Step(
+        project,
+        {"plan": "plan.yml", "working-directory": "app/[locale]", "output-dir": "out"},
+        "--host",
+    )
+    assert "app/[[]locale]/out/results.json" in step.outputs["ci-parallel-upload"].splitlines()

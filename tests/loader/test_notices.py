@@ -1,6 +1,5 @@
 import pytest
 
-from ci_parallel.loader.context import PlanWarning
 from ci_parallel.loader.items import items_from
 from tests.support.virtual import load
 
@@ -22,8 +21,8 @@ from tests.support.virtual import load
 )
 def test_a_likely_mistake_gets_a_warning(plan, said):
     (notice,) = load(plan).notices
-    assert isinstance(notice, PlanWarning)
-    assert said in notice
+    assert notice.is_warning
+    assert said in notice.message
 
 
 @pytest.mark.parametrize(
@@ -36,7 +35,7 @@ def test_a_likely_mistake_gets_a_warning(plan, said):
 )
 def test_a_value_that_is_taken_as_written_gets_a_notice(source, said):
     (notice,) = load(f"[{{run: x, for_each: {source}}}]").notices
-    assert said in notice
+    assert said in notice.message
 
 
 @pytest.mark.parametrize(

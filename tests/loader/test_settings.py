@@ -39,7 +39,7 @@ def test_the_strongest_layer_wins_and_says_so(tmp_path, strongest):
         (4, "built in"),
     ][strongest]
     assert setting["from"].startswith(PLACES.get(setting["origin"], "built in"))
-    assert any("is overridden" in notice for notice in loaded.notices) == (strongest < 2)
+    assert any("is overridden" in notice.message for notice in loaded.notices) == (strongest < 2)
 
 
 @pytest.mark.parametrize("value", [0, 33, "many"])

@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.documents import workflows
 from tests.support.project import ROOT, wait_until
-from tests.support.server import in_turn
+from tests.support.server import completion, in_turn
 
 pytestmark = [
     pytest.mark.act,
@@ -35,19 +35,20 @@ ACTION = [
 
 
 class Act:
-    def __init__(self, project, workflow, *options, **env):
+    def __init__(self, project, workflow, *options, event="push", **env):
         for name in ACTION:
             shutil.copy(ROOT / name, project.path)
         for name in ("ci_parallel", "host"):
             shutil.copytree(
                 ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__")
             )
-        project.commit()
+        if event == "push":
+            project.commit()
         run_id = str(uuid.uuid4().int % 10**9)
         variables = [
             f"--env={name}={value}" for name, value in {**env, "GITHUB_RUN_ID": run_id}.items()
         ]
-        command = ["act", "push", "-W", HERE / "workflows" / workflow, *variables, *options]
+        command = ["act", event, "-W", HERE / "workflows" / workflow, *variables, *options]
         done = subprocess.run(
             command, cwd=project.path, capture_output=True, text=True, timeout=400
         )
@@ -71,6 +72,20 @@ def test_a_plan_fans_out_and_a_later_job_builds_its_matrix_from_the_result(proje
         4,
         [True] * 6,
     )
+
+
+def test_the_readmes_workflow_reviews_an_awkward_change(project, serve, tmp_path):
+    server = serve(lambda seen: completion("a bug\n::error::forged"))
+    expected = project.commit_an_awkward_change()
+    workflow = workflows()["README.md-1"].replace("OWNER/ci-parallel@v1", "./")
+    (tmp_path / "readme.yml").write_text(workflow.replace("https://api.openai.com/v1", server.url))
+    (tmp_path / "event.json").write_text(
+        json.dumps({"pull_request": {"base": {"ref": "main"}, "head": {"ref": "work"}}})
+    )
+    options = ["--eventpath", tmp_path / "event.json", "--secret", "MODEL_KEY=the-key"]
+    act = Act(project, tmp_path / "readme.yml", *options, event="pull_request")
+    assert act.code == 0, act.log
+    assert sorted(seen.prompt.splitlines()[-1] for seen in server.seen) == expected
 
 
 def test_failures_hostile_replies_and_artifacts(project, serve):
@@ -100,7 +115,8 @@ def test_the_host_action(project, tmp_path):
         else {}
     )
     (kept := tmp_path / "kept").mkdir()
-    stand_in = f"--local-repository=actions/upload-artifact@v4={HERE / 'upload-artifact'}"
+    (pinned,) = re.findall(r"actions/upload-artifact@\w+", (ROOT / "host/action.yml").read_text())
+    stand_in = f"--local-repository={pinned}={HERE / 'upload-artifact'}"
     act = Act(project, "host.yml", stand_in, STAND_IN_ARTIFACTS=kept, **offline)
     assert (act.code, 'saw {"a":"tool 3.10"} EXIT_CODE on' in act.log) == (0, True), act.log
     assert sorted(

@@ -70,7 +70,7 @@ HANGS_IN_2 = {"id": "lint", "run": "[ $N != 2 ] || sleep 600"}
     [
         {"timeout": 2, "steps": [{"parallel": [LOOP, HANGS_IN_2]}, DEPLOY]},
         [{"parallel": [LOOP, HANGS_IN_2], "timeout": 2}, DEPLOY],
-        [LOOP, {"if": "always()", "run": "[ $N != 2 ]"}, DEPLOY],
+        [LOOP, {"if": "always()", "run": '[ "$N" != 2 ]'}, DEPLOY],
     ],
     ids=["the plan timed out", "a group timed out", "its clean-up failed"],
 )

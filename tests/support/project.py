@@ -155,6 +155,21 @@ class Project:
         self.git("add", "--all", "--", ".", ":!ci-parallel-results")
         self.git("commit", "-q", "--allow-empty", "-m", "work")
 
+    def commit_an_awkward_change(self):
+        """On top of `origin/main`. Returns what a reviewer must be shown of each text file."""
+        self.write("old-name.txt", "".join(f"line {number}\n" for number in range(20)))
+        self.commit()
+        self.git("update-ref", "refs/remotes/origin/main", "HEAD")
+        self.git("mv", "old-name.txt", "new-name.txt")
+        self.write("logo.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
+        self.write("café.py", "accented = 1\n")
+        self.write('say "hi" [1].py', "quoted = 1\n")
+        self.write("latin.txt", "Latin-1: é\n".encode("latin-1"))
+        (self / "module").mkdir()
+        self.git("update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},module")
+        self.commit()
+        return ["+Latin-1: \ufffd", "+accented = 1", "+line 19", "+quoted = 1"]
+
     def close(self):
         for process in self.started:
             if process.poll() is None:

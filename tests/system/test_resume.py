@@ -315,3 +315,46 @@ def test_outside_git_a_command_is_reused_only_in_the_same_directory(project, tmp
     project.run([{"id": "a", "run": "true", "reuse": True}])
     project.path = project.path.rename(tmp_path / "moved")
     assert "reused" not in project.cli("run", "plan.yml", *HERE)["a"]
+
+
+def agent(script, **keys):
+    runner = {"type": "command", "command": ["sh", "-c", f"echo asked >> ../ran; {script}; cat"]}
+    return {
+        "runners": {"agent": runner},
+        "steps": [
+            {"for_each": [1, 2], "prompt": "{{ item }}", "save_to": "out/{{ item }}", **keys}
+        ],
+    }
+
+
+def agent_runs(project):
+    return len((project.path.parent / "ran").read_text().split())
+
+
+@pytest.mark.parametrize("in_git", [True, False])
+@pytest.mark.parametrize("edit", ["echo more >> code", "touch new", "rm -f code"])
+def test_an_agent_that_edited_files_is_not_reused(project, edit, in_git):
+    for _ in range(2):
+        project.write("code", "1")
+        (project / "new").unlink(missing_ok=True)
+        if in_git and not (project / ".git").exists():
+            project.commit()
+        ran = project.run(agent(edit, reuse=True, for_each=[1]), *HERE)
+    assert agent_runs(project) == 2
+    assert "will not be reused" in ran.stderr
+
+
+@pytest.mark.parametrize("in_git", [True, False])
+def test_an_agent_that_only_read_is_reused(project, in_git):
+    if in_git:
+        project.commit()
+    for _ in range(2):
+        project.run(agent("true", reuse=True), *HERE)
+    assert agent_runs(project) == 2
+
+
+def test_reuse_is_not_advised_for_an_agent_that_edits(project):
+    for _ in range(2):
+        ran = project.run(agent("[ ! -e ../edit ] || touch new", for_each=[1]), *HERE)
+        (project.path.parent / "edit").touch()
+    assert "would have saved" not in ran.stderr

@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from ci_parallel.core.jobs import Job
+from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.invocation import Invocation, assignments, fits_environment
 from ci_parallel.runners.kubernetes.streams import GIVEN, WORK, WRAPPER
@@ -114,7 +115,7 @@ class Builder:
 
     def _argv(self, invocation: Invocation) -> list[str]:
         if invocation.stdin is not None:
-            self._give_file("stdin", invocation.stdin.encode(errors="replace"))
+            self._give_file("stdin", to_bytes(invocation.stdin))
         script = invocation.script
         if script is None:
             return invocation.argv

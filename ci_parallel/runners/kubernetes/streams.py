@@ -53,7 +53,7 @@ class Untangler:
 
     @property
     def files(self) -> list[str]:
-        return [data.decode(errors="replace") for data in self._files]
+        return [data.decode(errors="surrogateescape") for data in self._files]
 
     def feed(self, chunk: bytes) -> None:
         data, self._held = self._held + chunk, b""

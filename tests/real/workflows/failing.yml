@@ -6,7 +6,7 @@ jobs:
       fail-fast: false
       matrix: {leg: [1, 2]}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - id: hostile
         uses: ./
         with:

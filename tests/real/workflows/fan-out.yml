@@ -5,7 +5,7 @@ jobs:
     outputs:
       sizes: ${{ steps.scan.outputs.sizes }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - run: chown -R 1234 .
       - id: scan
         uses: ./

@@ -3,7 +3,7 @@ jobs:
   build:
     runs-on: self-hosted
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - run: |
           mkdir tools
           printf '#!/bin/sh\necho "tool $*"\n' > tools/mine

@@ -5,7 +5,7 @@ jobs:
     strategy:
       matrix: {number: [1, 2, 3]}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - uses: ./
         with:
           plan: plan.yml
