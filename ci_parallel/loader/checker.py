@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from jsonschema import Draft202012Validator
-
 from ci_parallel.core.bounds import DEFAULT_CEILING, HIGHEST_CEILING
 from ci_parallel.core.shapes import LIMIT, Field, Shape
-from ci_parallel.core.values import Json, describe, did_you_mean
+from ci_parallel.core.values import describe, did_you_mean
 from ci_parallel.loader.format import (
     DEFAULTS,
     FAILURE_MODE,
@@ -20,6 +18,7 @@ from ci_parallel.loader.format import (
     canonical,
 )
 from ci_parallel.loader.problems import Problems, Spot
+from ci_parallel.loader.quick_check import is_surely_valid
 from ci_parallel.loader.tree import Map, retyped
 
 WORKFLOW_EXPRESSION = "only a workflow evaluates `${{ }}`"
@@ -29,7 +28,6 @@ class Checker:
     def __init__(self, problems: Problems) -> None:
         self.problems = problems
         self.ceiling = DEFAULT_CEILING
-        self._validators: dict[int, Draft202012Validator] = {}
 
     def check(self, value: Any, spot: Spot, shape: Shape) -> Map:
         """The entries that are right, under their first spelling."""
@@ -66,7 +64,11 @@ class Checker:
     def accepts(self, name: str, value: Any, spot: Spot, field: Field) -> bool:
         if field is LIMIT:
             return self._accepts_limit(name, value, spot)
-        errors = list(self._validator_for(field.schema).iter_errors(value))
+        if is_surely_valid(value, field.schema):
+            return True
+        from jsonschema import Draft202012Validator
+
+        errors = list(Draft202012Validator(field.schema).iter_errors(value))
         for error in errors:
             where, inner = spot, value
             for step in error.absolute_path:
@@ -75,12 +77,6 @@ class Checker:
                 where = inner.key_spots[error.instance]
             self._refuse(name, error.instance, where, field, within=error.instance is not value)
         return not errors
-
-    def _validator_for(self, schema: Json) -> Draft202012Validator:
-        # The validator keeps its schema alive, so no other object can be given the same id.
-        if id(schema) not in self._validators:
-            self._validators[id(schema)] = Draft202012Validator(schema)
-        return self._validators[id(schema)]
 
     def _check_entry(self, given: Map, written: str, checked: Map, field: Field) -> None:
         value, spot = given[written], given.spots[written]

@@ -2,6 +2,7 @@
 
 import re
 from enum import Enum, auto
+from functools import lru_cache
 
 from ci_parallel.core.errors import Code, StepError
 
@@ -34,6 +35,7 @@ class PartialReplyError(StepError):
         self.text = text
 
 
+@lru_cache(maxsize=256)
 def ending_of(reason: str) -> Ending:
     return next((one for one in _MATCHERS if _MATCHERS[one].search(reason)), Ending.UNKNOWN)
 

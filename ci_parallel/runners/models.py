@@ -142,9 +142,9 @@ class ModelRunner(PromptRunner):
         return bool(self.config.settings.get("stream", by_default))
 
     def _finished_text(self, assembly: Assembly, call: PromptCall) -> str:
-        reason = assembly.finish_reason and self.services.secrets.excerpt(
-            assembly.finish_reason, 200
-        )
+        reason = assembly.finish_reason
+        if reason and ending_of(reason) is not Ending.NORMAL:
+            reason = self.services.secrets.excerpt(reason, 200)
         if reason == _SCHEMA_FAILED and self._stop_sending_schema(call):
             message = f"{self.origin} could not enforce output_schema"
             raise StepError(Code.BAD_REPLY, message, free_retry=True)

@@ -18,6 +18,7 @@ from ci_parallel.runners.invocation import (
 )
 from ci_parallel.runners.local import Execution, directory, encoded, environment
 from ci_parallel.runners.services import Config, Services
+from ci_parallel.system.access_watch import AccessWatch
 from ci_parallel.system.command_files import CommandFiles
 from ci_parallel.system.disk import reason
 from ci_parallel.system.processes import Command, find_program
@@ -32,9 +33,14 @@ class ShellRunner:
         self.services = services
         # Most jobs write to none of their files, and handing a set on beats making four more.
         self.spare_files: list[CommandFiles] = []
+        self._accesses = AccessWatch()
+        services.closing.callback(self._accesses.close)
 
     def prepare(self, job: Job) -> Call:
         return _ShellCall(job, self)
+
+    def new_files(self) -> CommandFiles:
+        return CommandFiles(self.services.scratch, self._accesses)
 
 
 def create(config: Config, services: Services) -> ShellRunner:
@@ -54,9 +60,7 @@ class _ShellCall(Call):
     async def attempt(self, reply: Reply) -> None:
         spare = self._runner.spare_files
         try:
-            files = (
-                spare.pop() if spare and spare[-1].exist else CommandFiles(self._services.scratch)
-            )
+            files = spare.pop() if spare and spare[-1].exist else self._runner.new_files()
             command = self._command(files)
         except OSError as error:
             raise StepError(
@@ -70,8 +74,11 @@ class _ShellCall(Call):
         try:
             judge(code, files.collect, reply, self._job, self._services.secrets)
         finally:
-            if self._execution.child and not self._execution.child.lingers and files.recycle():
-                spare.append(files)
+            if self._execution.child and not self._execution.child.lingers:
+                if files.recycle():
+                    spare.append(files)
+                else:
+                    files.remove()
 
     def restore(self, reply: Reply) -> None:
         """The earlier run's log may be gone, so one is made from what the job printed."""

@@ -1,15 +1,14 @@
 """The files through which a script hands back values: `$GITHUB_OUTPUT` and its three siblings."""
 
-import fcntl
 import os
-import signal
-import sys
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import Export
+from ci_parallel.system.access_watch import AccessWatch
 from ci_parallel.system.scratch import Scratch
 
 VARIABLES = ("GITHUB_OUTPUT", "GITHUB_ENV", "GITHUB_PATH", "GITHUB_STEP_SUMMARY")
@@ -71,12 +70,14 @@ def interpret(
 class CommandFiles:
     """One job's own set. They exist from the start, as the Actions toolkit demands."""
 
-    def __init__(self, scratch: Scratch) -> None:
-        self._scratch = scratch
-        self._directory = scratch.new_path()
+    def __init__(self, scratch: Scratch, accesses: AccessWatch) -> None:
+        self._accesses = accesses
+        self._uses = 0
+        self._directory = self._first_path = scratch.new_path()
         os.mkdir(self._directory)
         for name in VARIABLES:
             Path(self._directory, name).write_bytes(b"")
+        self._watch = accesses.watch(self._directory)
         self._are_empty = True
 
     @property
@@ -96,16 +97,20 @@ class CommandFiles:
         """Makes the set safe to give to another job, if it can. That is cheaper than a new set.
 
         A process that left the job's group may still write. After the rename it cannot open the
-        files, and the kernel grants a lease only on a file that nobody has open for writing.
+        files, so they are safe if nobody opened them before.
         """
-        if sys.platform != "linux" or not self._are_empty:
+        if not self._are_empty or self._watch < 0:
             return False
-        old, self._directory = self._directory, self._scratch.new_path()
+        self._uses += 1
+        old, self._directory = self._directory, f"{self._first_path}.{self._uses}"
         try:
             os.rename(old, self._directory)
-            return all(_is_empty_and_closed(f"{self._directory}/{name}") for name in VARIABLES)
         except OSError:
             return False
+        return self._accesses.is_untouched(self._watch)
+
+    def remove(self) -> None:
+        shutil.rmtree(self._directory, ignore_errors=True)
 
     def _read(self, name: str) -> str:
         path = f"{self._directory}/{name}"
@@ -115,22 +120,9 @@ class CommandFiles:
             self._are_empty = False
             with open(path, "rb") as file:
                 data = file.read(MAX_TEXT_BYTES + 1)
-            os.unlink(path)
         except OSError:  # the job removed it
             self._are_empty = False
             return ""
         if len(data) > MAX_TEXT_BYTES:
             raise StepError(Code.TOO_LARGE, f"${name} is larger than the limit of 64 MiB")
         return data.decode("utf-8-sig", errors="surrogateescape")
-
-
-def _is_empty_and_closed(path: str) -> bool:
-    """Raises OSError if somebody has it open for writing."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        # Breaking a lease sends SIGIO, which would kill us. SIGURG is ignored.
-        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
-        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
-        return not os.lseek(descriptor, 0, os.SEEK_END)
-    finally:
-        os.close(descriptor)

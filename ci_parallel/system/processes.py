@@ -6,6 +6,7 @@ import os
 import signal
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, StepError
@@ -37,15 +38,17 @@ class Command(NamedTuple):
 
 
 def find_program(name: str, command: Command) -> str | None:
-    """Looks on the command's PATH. Nothing is cached, since a step may install a newer one."""
-    encoded_name = b"/" + os.fsencode(name)
-    for entry in command.env.get(b"PATH", os.defpath.encode()).split(b":"):
-        if not entry.startswith(b"/"):
-            entry = os.path.join(os.fsencode(command.directory), entry)
-        path = entry + encoded_name
+    """Looks on the command's PATH. Each time anew, since a step may install a newer one."""
+    search_path = command.env.get(b"PATH", os.defpath.encode())
+    for path in _candidates(name, search_path, command.directory):
         if os.access(path, os.X_OK) and not os.path.isdir(path):
-            return os.fsdecode(path)
+            return path
     return None
+
+
+@lru_cache(maxsize=256)
+def _candidates(name: str, search_path: bytes, directory: str) -> list[str]:
+    return [os.path.join(directory, entry, name) for entry in os.fsdecode(search_path).split(":")]
 
 
 class Processes:

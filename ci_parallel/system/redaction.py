@@ -57,7 +57,9 @@ class Secrets:
                 self.add(text)
 
     def redact(self, text: str) -> str:
-        data = to_bytes(text) if self.spellings else b""
+        if not self.spellings:
+            return text
+        data = to_bytes(text)
         spans = _merged(self.spellings.find(data))
         return (
             _masked(data, spans, 0, len(data)).decode(errors="surrogateescape") if spans else text

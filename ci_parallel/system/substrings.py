@@ -46,7 +46,7 @@ class SubstringSet:
 
     def occurs_in(self, data: bytes) -> bool:
         if len(self._sorted) <= _FEW:
-            return any(map(data.__contains__, self._sorted))
+            return bool(self._sorted) and any(map(data.__contains__, self._sorted))
         return any(self._find_by_words(data))
 
     def find(self, data: bytes) -> Iterator[tuple[int, int]]:

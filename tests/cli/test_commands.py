@@ -176,7 +176,7 @@ def test_a_plain_run_imports_nothing_heavy(project):
         "[{for_each: [1], run: 'echo {{ item }}'}]", env={"PYTHONPROFILEIMPORTTIME": "1"}
     )
     imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
-    assert imported & {"yaml", "aiohttp", "jinja2", "rich"} == {"yaml"}
+    assert imported & {"yaml", "aiohttp", "jinja2", "jsonschema", "regex", "rich"} == {"yaml"}
 
 
 @pytest.mark.parametrize("env", [{}, {"NO_COLOR": "1"}])

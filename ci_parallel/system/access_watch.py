@@ -1,0 +1,51 @@
+"""Tells whether any process has opened or changed a file in a directory. Uses Linux's inotify."""
+
+import ctypes
+import os
+import struct
+import sys
+from contextlib import suppress
+
+# IN_MODIFY to IN_DELETE: all that can happen to a file, but for being read once it is open.
+_ANY_ACCESS = 0x3FE
+_ONLY_ONCE = 0x8000_0000
+_EVENT = struct.Struct("iIII")
+
+
+class AccessWatch:
+    def __init__(self) -> None:
+        self._untouched: set[int] = set()
+        self._descriptor = -1
+        if sys.platform == "linux":
+            with suppress(OSError, AttributeError):
+                self._libc = ctypes.CDLL(None)
+                self._descriptor = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def watch(self, directory: str) -> int:
+        """A number for `is_untouched`. A directory that cannot be watched counts as touched."""
+        if self._descriptor < 0:
+            return -1
+        mask = ctypes.c_uint32(_ANY_ACCESS | _ONLY_ONCE)
+        number: int = self._libc.inotify_add_watch(self._descriptor, os.fsencode(directory), mask)
+        if number >= 0:
+            self._untouched.add(number)
+        return number
+
+    def is_untouched(self, number: int) -> bool:
+        with suppress(BlockingIOError):
+            while self._untouched:
+                self._take_events(os.read(self._descriptor, 65536))
+        return number in self._untouched
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+
+    def _take_events(self, data: bytes) -> None:
+        offset = 0
+        while offset < len(data):
+            number, _, _, name_length = _EVENT.unpack_from(data, offset)
+            offset += _EVENT.size + name_length
+            self._untouched.discard(number)
+            if number < 0:  # the kernel has dropped events
+                self._untouched.clear()
