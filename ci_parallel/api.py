@@ -1,22 +1,30 @@
-"""`run_plan`: a whole run, from inside another program."""
+"""The public functions."""
 
 import asyncio
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
+from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.results import Outcome
 from ci_parallel.core.values import to_text
 from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.overrides import Assignment
 from ci_parallel.loader.settings import Options
-from ci_parallel.report.folder import RESULTS, supersede
-from ci_parallel.wiring import DEFAULT_OUTPUT_DIR, Request, Run
+from ci_parallel.run.callables import run_callables
+from ci_parallel.run.execution import DEFAULT_OUTPUT_DIR, Request, Run
+from ci_parallel.store.directory import RESULTS, supersede
+
+__all__ = ["ConcurrencyResult", "UsageError", "run_plan", "run_with_concurrency"]
+
+T = TypeVar("T")
 
 
 async def run_plan(
@@ -77,6 +85,43 @@ async def run_plan(
             raise OSError(outcome.error.message)
         results: dict[str, Any] = json.loads((run.folder / RESULTS).read_bytes())
         return results
+
+
+@dataclass(frozen=True)
+class ConcurrencyResult(Generic[T]):
+    # Of the tasks that finished, in input order. One that raised has its exception here.
+    results: list[T | Exception]
+    # The lowest position, among all the tasks given, of one that failed.
+    first_failure_index: int | None
+    # `cancel` was set before the tasks were through.
+    aborted: bool
+
+
+async def run_with_concurrency(
+    tasks: Iterable[Callable[[], Awaitable[T]]],
+    *,
+    max_concurrency: int = 4,
+    is_failed: Callable[[T], bool] | None = None,
+    cancel: asyncio.Event | None = None,
+) -> ConcurrencyResult[T]:
+    """Call each task, at most `max_concurrency` at a time, until one fails or `cancel` is set.
+
+    A task has failed if it raises or `is_failed` holds for its value. The tasks in flight are then
+    cancelled and waited for, and the rest never start. Raises ValueError past 1,000,000 tasks.
+    """
+    if type(max_concurrency) is not int or max_concurrency < 1:
+        raise ValueError(
+            f"max_concurrency must be a whole number, 1 or more, not {max_concurrency!r}"
+        )
+    if cancel and cancel.is_set():
+        return ConcurrencyResult([], None, aborted=True)
+
+    given = list(islice(tasks, MAX_ITEMS + 1))
+    if len(given) > MAX_ITEMS:
+        raise ValueError(f"there are more than {MAX_ITEMS:,} tasks; run them in several calls")
+    results, first_failure = await run_callables(given, max_concurrency, is_failed, cancel)
+    aborted = bool(cancel and cancel.is_set()) and len(results) < len(given)
+    return ConcurrencyResult(results, first_failure, aborted)
 
 
 async def _see_through(run: Run) -> Outcome:

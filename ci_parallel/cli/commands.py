@@ -11,18 +11,18 @@ from typing import Any
 import click
 
 from ci_parallel import __version__
+from ci_parallel.cli.foreground import EXIT_FAILED, EXIT_USAGE, run_session
 from ci_parallel.cli.options import ceiling_options, plan_options, request_from, run_options
 from ci_parallel.cli.streams import open_closed_streams, print_data
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import listing
 from ci_parallel.github.commands import disarm_json
-from ci_parallel.preflight import mask_secret_inputs
-from ci_parallel.report.folder import RESULTS, supersede
+from ci_parallel.run.execution import DEFAULT_OUTPUT_DIR, Run
+from ci_parallel.run.preflight import mask_secret_inputs
 from ci_parallel.runners.registry import KINDS
-from ci_parallel.session import EXIT_FAILED, EXIT_USAGE, run_session
+from ci_parallel.store.directory import RESULTS, supersede
 from ci_parallel.system.signals import stop_signals
-from ci_parallel.wiring import DEFAULT_OUTPUT_DIR, Run
 
 _RUNNING_COMMANDS = ("run", "merge", "action")
 
@@ -102,7 +102,7 @@ def _run(plan: str, given: dict[str, Any]) -> None:
         supersede(Path(given["output_dir"] or DEFAULT_OUTPUT_DIR), spare_shards="folders" in given)
     request = request_from(plan, given)
     if given["dry_run"]:
-        from ci_parallel.preview import preview
+        from ci_parallel.cli.dry_run import preview
 
         with closing(Run(request)) as planned:
             _print(preview(planned))
@@ -181,9 +181,9 @@ def set_values(plan: str, edits: tuple[str, ...], **given: Any) -> None:
 def log(folder: Path, form: str) -> None:
     """Print the run in DIR as a timeline."""
     from ci_parallel.github.commands import disarm
-    from ci_parallel.report.timeline import read_timeline
-    from ci_parallel.report.timeline_page import timeline_page
-    from ci_parallel.report.timeline_text import timeline_text
+    from ci_parallel.report.timeline.model import read_timeline
+    from ci_parallel.report.timeline.page import timeline_page
+    from ci_parallel.report.timeline.text import timeline_text
 
     if form == "html":
         _print(timeline_page(folder))
@@ -198,7 +198,7 @@ def log(folder: Path, form: str) -> None:
 def schema(name: str) -> None:
     """Print the JSON Schema of a plan, a profile, results.json or a line of the turn log."""
     from ci_parallel.loader.json_schema import plan_schema, profile_schema
-    from ci_parallel.report.json_schema import RESULTS_SCHEMA, TURN_LOG_SCHEMA
+    from ci_parallel.store.json_schema import RESULTS_SCHEMA, TURN_LOG_SCHEMA
 
     schemas = {
         "plan": plan_schema(KINDS),
@@ -213,6 +213,6 @@ def schema(name: str) -> None:
 @click.option("--host", is_flag=True, hidden=True)
 def action(host: bool) -> None:
     """The entry point of the GitHub actions. Reads INPUT_* variables."""
-    from ci_parallel.action import run_action
+    from ci_parallel.cli.action import run_action
 
     sys.exit(run_action(on_host=host))

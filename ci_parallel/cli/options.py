@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import click
 
-from ci_parallel.engine.recording import parse_shard
+from ci_parallel.core.shards import parse_shard
 from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.overrides import Assignment
 from ci_parallel.loader.settings import Options, parse_inputs
-from ci_parallel.wiring import DEFAULT_OUTPUT_DIR, Request
+from ci_parallel.run.execution import DEFAULT_OUTPUT_DIR, Request
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable
 
-from ci_parallel.system.disk import reason, write_all
+from ci_parallel.system.files import reason, write_all
 
 
 def open_closed_streams() -> None:

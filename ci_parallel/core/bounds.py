@@ -1,4 +1,23 @@
-"""The stated limits. Past one, the answer is a quick and clear refusal."""
+"""The stated limits on size and time. Past one, a step or the plan fails with a clear error."""
+
+_FIRST_SECONDS = 1.0
+_LEAST_SECONDS = 0.002
+
+
+class TimeLimit:
+    """The processor time that one use of a pattern or a schema may take.
+
+    It drops each time that it is exceeded. Otherwise a loop of 1,000 items with one slow pattern
+    would block the run for 1,000 seconds. Failing all later uses outright would be quicker still,
+    but would also fail the items whose text is no trouble.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = _FIRST_SECONDS
+
+    def lower(self) -> None:
+        self.seconds = max(self.seconds / 10, _LEAST_SECONDS)
+
 
 MIB = 1024 * 1024
 

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ci_parallel.core.lookup import Names
 from ci_parallel.core.plan import NOTHING, Step, Work
 from ci_parallel.core.results import Conversation, Reply
+from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.values import Json
 
 

@@ -4,8 +4,8 @@ import re
 
 import regex
 
+from ci_parallel.core.bounds import TimeLimit
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.time_limits import TimeLimit
 from ci_parallel.core.values import describe
 
 _CHARACTERS_PER_SECOND = 5_000_000

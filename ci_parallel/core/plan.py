@@ -10,10 +10,10 @@ from enum import StrEnum
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from ci_parallel.core.expressions import Expression, Path
 from ci_parallel.core.order import Order
-from ci_parallel.core.schemas import OutputSchema
-from ci_parallel.core.templates import Template
+from ci_parallel.core.schemas.output import OutputSchema
+from ci_parallel.core.templates.expressions import Expression, Path
+from ci_parallel.core.templates.template import Template
 from ci_parallel.core.values import Json
 
 Data: TypeAlias = Any

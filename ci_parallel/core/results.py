@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from ci_parallel.core.errors import Failure
-from ci_parallel.core.schemas import OutputSchema, parse_output
+from ci_parallel.core.schemas.output import OutputSchema, parse_output
 from ci_parallel.core.text import StoredText, Text
 from ci_parallel.core.values import Json, parse_json
 

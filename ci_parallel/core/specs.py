@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ci_parallel.core.expressions import Expression
 from ci_parallel.core.plan import NOTHING, Data
-from ci_parallel.core.scripts import Script
-from ci_parallel.core.templates import Template
+from ci_parallel.core.templates.expressions import Expression
+from ci_parallel.core.templates.shell.script import Script
+from ci_parallel.core.templates.template import Template
 
 
 class RunSpec(NamedTuple):

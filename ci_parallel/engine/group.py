@@ -20,11 +20,11 @@ from ci_parallel.core.results import (
     forgiven,
     total_usage,
 )
-from ci_parallel.core.schemas import parse_output
+from ci_parallel.core.schemas.output import parse_output
+from ci_parallel.engine.failures import Severity, Tally
 from ci_parallel.engine.limits import Gate, Purse
-from ci_parallel.engine.lineup import Lineup
 from ci_parallel.engine.node import Node, timed_out
-from ci_parallel.engine.tally import Severity, Tally
+from ci_parallel.engine.ready_queue import Lineup
 
 
 class Merger(Node):

@@ -12,9 +12,9 @@ from ci_parallel.core.jobs import Call, Job
 from ci_parallel.core.plan import Work
 from ci_parallel.core.results import Reply, Result, Status, Stop, Usage, total_usage
 from ci_parallel.core.times import format_duration
+from ci_parallel.engine.failures import Severity
 from ci_parallel.engine.limits import Gate, Purse
 from ci_parallel.engine.node import Node, timed_out
-from ci_parallel.engine.tally import Severity
 
 _FIRST_BACKOFF = 0.5
 _LONGEST_BACKOFF = 30.0

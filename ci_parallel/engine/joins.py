@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from ci_parallel.core.errors import Failure, StepError
 from ci_parallel.core.results import Result, Status, Stop, forgiven
+from ci_parallel.engine.failures import Tally
 from ci_parallel.engine.group import Merger
-from ci_parallel.engine.tally import Tally
 
 
 class Branches:

@@ -9,12 +9,12 @@ from ci_parallel.core.jobs import Scope
 from ci_parallel.core.order import positions
 from ci_parallel.core.plan import Loop, Step, Work
 from ci_parallel.core.results import Conversation, Result, Status, Stop, StopReason, forgiven
-from ci_parallel.core.views import ResultView, Steps
+from ci_parallel.core.templates.views import ResultView, Steps
+from ci_parallel.engine.failures import Severity, Tally
 from ci_parallel.engine.group import Group
 from ci_parallel.engine.joins import Branches, JoinNode
-from ci_parallel.engine.lineup import Lineup
 from ci_parallel.engine.node import Node, count_jobs, member_key, timed_out, with_env
-from ci_parallel.engine.tally import Severity, Tally
+from ci_parallel.engine.ready_queue import Lineup
 
 CONDITION_IS_FALSE = "its `if` is false"
 LEFT_TO_MERGE = "it waits for a sharded loop, so `merge` runs it"

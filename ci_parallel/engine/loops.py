@@ -10,13 +10,13 @@ from ci_parallel.core.events import ItemsCancelled, StepEnded, StepsPlanned
 from ci_parallel.core.jobs import LoopPosition
 from ci_parallel.core.plan import ItemsWithNotice, Loop, Work
 from ci_parallel.core.results import ANY_INDEX, Item, Result, Status, Stop, UnstartedItems
-from ci_parallel.core.templates import render
+from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, to_text
+from ci_parallel.engine.failures import Tally
 from ci_parallel.engine.group import Group
-from ci_parallel.engine.lineup import Lineup
 from ci_parallel.engine.lists import CONDITION_IS_FALSE
 from ci_parallel.engine.node import Node, unstarted_members
-from ci_parallel.engine.tally import Tally
+from ci_parallel.engine.ready_queue import Lineup
 
 # When a loop is halted with more items left than this, they are cancelled together.
 _MOST_CANCELLED_SINGLY = 100

@@ -12,10 +12,10 @@ from ci_parallel.core.jobs import Scope
 from ci_parallel.core.merging import exact_bytes_of, response_of
 from ci_parallel.core.plan import Rule, Step, Work
 from ci_parallel.core.results import Export, Item, Result, Status, Stop, StopReason, accepted
-from ci_parallel.core.templates import render
+from ci_parallel.core.templates.template import render
 from ci_parallel.core.times import format_duration
+from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.rules import abort_of_failed, first_match, names_for_rules
-from ci_parallel.engine.tally import Severity, severity_of
 
 if TYPE_CHECKING:
     from ci_parallel.engine.group import Group

@@ -6,9 +6,9 @@ from ci_parallel.core.errors import StepError
 from ci_parallel.core.jobs import Limit
 from ci_parallel.core.plan import Plan, SubPlan
 from ci_parallel.core.results import Reply, Result, Status
-from ci_parallel.core.templates import render
+from ci_parallel.core.templates.template import render
+from ci_parallel.core.templates.views import Steps
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.core.views import Steps
 from ci_parallel.engine.limits import Gate, Purse
 from ci_parallel.engine.lists import ListGroup
 from ci_parallel.engine.node import with_env

@@ -1,27 +1,14 @@
 """What shards have done, for `merge` to take as it stands instead of running it again."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ci_parallel.core.errors import Failure, UsageError
+from ci_parallel.core.errors import Failure
 from ci_parallel.core.events import StepEnded, StepsPlanned, StepStarted
 from ci_parallel.core.results import Result, Status
 from ci_parallel.core.values import Json
+from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.node import Node
-from ci_parallel.engine.tally import Severity, severity_of
-
-
-class Shard(NamedTuple):
-    number: int
-    total: int
-
-
-def parse_shard(text: str) -> Shard:
-    match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text.replace(" ", ""))
-    if not match or not 1 <= int(match[1]) <= int(match[2]):
-        raise UsageError(f"a shard is I/N with I from 1 to N, as in 2/4, not '{text}'")
-    return Shard(int(match[1]), int(match[2]))
 
 
 class Recording(NamedTuple):

@@ -5,13 +5,13 @@ from contextlib import suppress
 from functools import reduce
 
 from ci_parallel.core.errors import StepError
-from ci_parallel.core.expressions import Path
 from ci_parallel.core.files import FILES
-from ci_parallel.core.lookup import Missing, Names, member, plain
 from ci_parallel.core.plan import Rule
 from ci_parallel.core.results import Result, Status
+from ci_parallel.core.templates.expressions import Path
+from ci_parallel.core.templates.lookup import Missing, Names, member, plain
+from ci_parallel.core.templates.views import ResultView, Steps
 from ci_parallel.core.values import Json
-from ci_parallel.core.views import ResultView, Steps
 
 # The fields of a result that say how a step went, as opposed to what it printed or answered.
 _NOT_OUTPUT = frozenset(

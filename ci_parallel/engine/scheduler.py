@@ -17,21 +17,22 @@ from ci_parallel.core.errors import Failure, StepError
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.files import FILES, Files
 from ci_parallel.core.jobs import Limit, Runner, Scope
-from ci_parallel.core.lookup import Names
 from ci_parallel.core.plan import Join, Loop, Members, Plan, Step, SubPlan, Work
 from ci_parallel.core.results import Item, Outcome, Stop
+from ci_parallel.core.shards import Shard
+from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.values import Json
 from ci_parallel.engine.group import Group
 from ci_parallel.engine.job import JobNode
 from ci_parallel.engine.joins import JoinNode
 from ci_parallel.engine.limits import Gate
-from ci_parallel.engine.lineup import Turn
 from ci_parallel.engine.lists import ListGroup
 from ci_parallel.engine.loops import LoopGroup
 from ci_parallel.engine.node import Node
 from ci_parallel.engine.outcome import outcome_of
 from ci_parallel.engine.plans import PlanGroup
-from ci_parallel.engine.recording import Recording, Shard
+from ci_parallel.engine.ready_queue import Turn
+from ci_parallel.engine.recording import Recording
 
 # A source that reads the disk gives a future, so that the run can be stopped meanwhile.
 Sources = Callable[[str, Json], Sequence[Json] | asyncio.Future[Sequence[Json]]]

@@ -20,7 +20,7 @@ from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.times import format_moment
 from ci_parallel.core.values import Json
-from ci_parallel.system.http import HttpClient, Request, Response, origin_of, retry_after
+from ci_parallel.system.http.client import HttpClient, Request, Response, origin_of, retry_after
 from ci_parallel.system.jsonio import dumps
 
 _SERVICE = "/twirp/github.actions.results.api.v1.ArtifactService/"

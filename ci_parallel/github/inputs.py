@@ -8,12 +8,12 @@ from pathlib import Path
 from ci_parallel.core.errors import StepError, UsageError
 from ci_parallel.core.values import Json
 from ci_parallel.github.context import ACTION_INPUTS
+from ci_parallel.loader.diagnostics import Origin, Problems
 from ci_parallel.loader.document import UnreadableError, parse_yaml
-from ci_parallel.loader.globs import Part, find_paths
 from ci_parallel.loader.load import PlanText, read_plan
 from ci_parallel.loader.overrides import Assignment
-from ci_parallel.loader.problems import Origin, Problems
 from ci_parallel.loader.settings import Options, parse_inputs
+from ci_parallel.loader.sources.globs import Part, find_paths
 from ci_parallel.loader.tree import Map, bare, retyped
 
 _LOOKS_LIKE_YAML = re.compile(r"\n|^[\[{]|^- |: ")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.results import Outcome, Status, Usage
 from ci_parallel.github.commands import disarm_json
-from ci_parallel.report.records import Recorder
-from ci_parallel.report.results_file import pieces_of_values
+from ci_parallel.store.record import Recorder
+from ci_parallel.store.results_file import pieces_of_values
 from ci_parallel.system.jsonio import dumps
 
 # Later steps take outputs through `env:`, where Linux refuses 128 KiB.

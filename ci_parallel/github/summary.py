@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from ci_parallel.core.results import Fault, Outcome, Result, Status
 from ci_parallel.core.times import format_duration
 from ci_parallel.report import wording
-from ci_parallel.report.records import Recorder
+from ci_parallel.store.record import Recorder
 
 LARGEST_SUMMARY = 1_000_000
 

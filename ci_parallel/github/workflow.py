@@ -14,12 +14,12 @@ from ci_parallel.github.context import is_in_workflow, relative_to_workspace
 from ci_parallel.github.log import MOST_ANNOTATIONS
 from ci_parallel.github.outputs import Places, outputs_of, outputs_of_no_run, oversized
 from ci_parallel.github.summary import LARGEST_SUMMARY, summary_of
-from ci_parallel.loader.problems import PlanError
-from ci_parallel.report.folder import RESULTS, TURN_LOG
-from ci_parallel.report.outlet import Outlet
-from ci_parallel.report.records import Recorder
-from ci_parallel.system.command_files import format_pairs
-from ci_parallel.system.disk import reason
+from ci_parallel.loader.diagnostics import PlanError
+from ci_parallel.report.writer import Outlet
+from ci_parallel.store.directory import RESULTS, TURN_LOG
+from ci_parallel.store.record import Recorder
+from ci_parallel.system.files import reason
+from ci_parallel.system.process.command_files import format_pairs
 
 
 class Workflow:

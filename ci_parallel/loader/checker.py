@@ -5,6 +5,7 @@ from typing import Any
 from ci_parallel.core.bounds import DEFAULT_CEILING, HIGHEST_CEILING
 from ci_parallel.core.shapes import LIMIT, Field, Shape
 from ci_parallel.core.values import describe, did_you_mean
+from ci_parallel.loader.diagnostics import Problems, Spot
 from ci_parallel.loader.format import (
     DEFAULTS,
     FAILURE_MODE,
@@ -17,7 +18,6 @@ from ci_parallel.loader.format import (
     SPELLINGS,
     canonical,
 )
-from ci_parallel.loader.problems import Problems, Spot
 from ci_parallel.loader.quick_check import is_surely_valid
 from ci_parallel.loader.tree import Map, retyped
 

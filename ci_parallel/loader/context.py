@@ -11,8 +11,8 @@ from ci_parallel.core.events import Notice
 from ci_parallel.core.plan import FailureMode
 from ci_parallel.core.shapes import RunnerKind
 from ci_parallel.loader.checker import Checker
+from ci_parallel.loader.diagnostics import Origin, Problems, Spot
 from ci_parallel.loader.overrides import Overrides
-from ci_parallel.loader.problems import Origin, Problems, Spot
 from ci_parallel.loader.references import Reader, Sight
 
 if TYPE_CHECKING:

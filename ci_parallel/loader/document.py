@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from ci_parallel.core.bounds import MAX_DATA_NESTING, MAX_PLAN_NODES
-from ci_parallel.loader.problems import Origin, Problems, Spot
+from ci_parallel.loader.diagnostics import Origin, Problems, Spot
 from ci_parallel.loader.tree import Container, Map, Seq, resolve_scalar
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)

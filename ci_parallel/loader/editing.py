@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ci_parallel.core.errors import UsageError
+from ci_parallel.loader.diagnostics import Origin, Problems, Spot
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
 from ci_parallel.loader.format import SPELLINGS, canonical
 from ci_parallel.loader.load import PlanText
@@ -19,11 +20,9 @@ from ci_parallel.loader.overrides import (
     parse_assignment,
 )
 from ci_parallel.loader.plans import as_mapping
-from ci_parallel.loader.problems import Origin, Problems, Spot
 from ci_parallel.loader.steps import id_of
 from ci_parallel.loader.tree import Map, Seq, bare
-from ci_parallel.system.disk import reason, replacing
-from ci_parallel.system.encoding import encoding_of
+from ci_parallel.system.files import encoding_of, reason, replacing
 
 _LINE_START = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
 _SAFE_UNQUOTED = re.compile(r"[\w./%+-]+(?: [\w./%+=$-]+)*")

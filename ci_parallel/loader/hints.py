@@ -3,8 +3,8 @@
 import json
 import re
 
-from ci_parallel.core.expressions import STRING_LITERAL, Path
-from ci_parallel.loader.problems import Spot
+from ci_parallel.core.templates.expressions import STRING_LITERAL, Path
+from ci_parallel.loader.diagnostics import Spot
 
 _LONGEST_REWRITE = 120
 _OPERATORS = {"&&": " and ", "||": " or ", "!": "not "}

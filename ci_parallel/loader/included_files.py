@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ci_parallel.core.bounds import MAX_PLAN_BYTES
 from ci_parallel.loader.context import Place
-from ci_parallel.loader.problems import Origin
-from ci_parallel.system.workspace import read_text_file
+from ci_parallel.loader.diagnostics import Origin
+from ci_parallel.system.files import read_text_file
 
 
 def read_included(name: str, place: Place) -> Origin:

@@ -4,16 +4,16 @@ import os
 import shlex
 
 from ci_parallel.core.plan import Work
-from ci_parallel.core.scripts import Script, parse_script
 from ci_parallel.core.specs import Cancel, HttpSpec, Poll, PromptSpec, RunSpec
-from ci_parallel.core.templates import Template, TemplateSyntaxError, parse_template
+from ci_parallel.core.templates.shell.script import Script, parse_script
+from ci_parallel.core.templates.template import Template, TemplateSyntaxError, parse_template
 from ci_parallel.core.times import parse_duration
 from ci_parallel.loader.context import Place
+from ci_parallel.loader.diagnostics import Origin, Spot
 from ci_parallel.loader.included_files import read_included
-from ci_parallel.loader.problems import Origin, Spot
 from ci_parallel.loader.runners import Declared, choose
 from ci_parallel.loader.tree import Map, Seq
-from ci_parallel.system.disk import reason
+from ci_parallel.system.files import reason
 
 _NAMED_SHELLS = {
     "bash": "bash --noprofile --norc -eo pipefail {0}",

@@ -5,7 +5,7 @@ from typing import Any
 
 from ci_parallel.core.events import Notice
 from ci_parallel.loader.context import Place
-from ci_parallel.loader.problems import Spot
+from ci_parallel.loader.diagnostics import Spot
 from ci_parallel.loader.tree import Map, Seq
 
 # Other YAML readers take these for null, true and false.

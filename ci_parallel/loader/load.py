@@ -12,18 +12,16 @@ from ci_parallel.core.shapes import RunnerKind
 from ci_parallel.core.values import Json, one_of
 from ci_parallel.loader.checker import Checker
 from ci_parallel.loader.context import Inherited, Load, Place
+from ci_parallel.loader.diagnostics import Origin, Problems, Spot
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
 from ci_parallel.loader.included_files import has_changed
 from ci_parallel.loader.overrides import DEFAULTS_PATH, Overrides
 from ci_parallel.loader.plans import SubPlans, as_mapping, build_plan, check_plan, required_inputs
-from ci_parallel.loader.problems import Origin, Problems, Spot
 from ci_parallel.loader.references import Sight
 from ci_parallel.loader.runners import declare
 from ci_parallel.loader.settings import Options, layer_defaults, load_profile
 from ci_parallel.loader.tree import Map
-from ci_parallel.system.disk import reason
-from ci_parallel.system.encoding import decode_file
-from ci_parallel.system.workspace import read_at_most, read_bounded
+from ci_parallel.system.files import decode_file, read_at_most, read_bounded, reason
 
 
 class PlanText(NamedTuple):

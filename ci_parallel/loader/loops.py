@@ -1,9 +1,9 @@
 """`for_each`: where the items come from, and which keys belong to the loop."""
 
 from ci_parallel.core.bounds import MAX_ITEMS
-from ci_parallel.core.expressions import KEYWORDS
 from ci_parallel.core.plan import Data, Source
-from ci_parallel.core.templates import Template
+from ci_parallel.core.templates.expressions import KEYWORDS
+from ci_parallel.core.templates.template import Template
 from ci_parallel.loader.context import Place
 from ci_parallel.loader.format import SOURCE
 from ci_parallel.loader.literals import check_literal

@@ -5,7 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from ci_parallel.core.order import Link, order_of
 from ci_parallel.core.values import one_of
-from ci_parallel.loader.problems import Problems, Spot
+from ci_parallel.loader.diagnostics import Problems, Spot
 from ci_parallel.loader.references import Siblings, Sight
 from ci_parallel.loader.tree import Map, Seq
 

@@ -1,13 +1,13 @@
 """`output_schema`: written in the plan, or in a file of its own."""
 
-from ci_parallel.core.schemas import OutputSchema
+from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.values import describe
 from ci_parallel.loader.context import Place
+from ci_parallel.loader.diagnostics import Spot
 from ci_parallel.loader.document import UnreadableError, parse_yaml
 from ci_parallel.loader.included_files import read_included
-from ci_parallel.loader.problems import Spot
 from ci_parallel.loader.tree import Map, bare
-from ci_parallel.system.disk import reason
+from ci_parallel.system.files import reason
 
 
 def build_schema(section: Map, place: Place) -> OutputSchema | None:

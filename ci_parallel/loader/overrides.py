@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ci_parallel.core.values import one_of
+from ci_parallel.loader.diagnostics import Origin, Problems, Spot
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
 from ci_parallel.loader.format import canonical
-from ci_parallel.loader.problems import Origin, Problems, Spot
 from ci_parallel.loader.tree import Map, resolve_scalar
 
 DEFAULTS_PATH = ("defaults",)

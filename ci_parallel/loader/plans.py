@@ -13,18 +13,17 @@ from ci_parallel.core.plan import Budget, FailureMode, Members, Plan, SubPlan
 from ci_parallel.core.times import parse_duration
 from ci_parallel.core.values import one_of
 from ci_parallel.loader.context import Inherited, Place
+from ci_parallel.loader.diagnostics import Origin, Spot
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
 from ci_parallel.loader.format import INPUT, PLAN
 from ci_parallel.loader.included_files import has_changed
 from ci_parallel.loader.jobs import shell_of
 from ci_parallel.loader.literals import warn_of_workflow_expression
-from ci_parallel.loader.problems import Origin, Spot
 from ci_parallel.loader.references import Reader, Sight
 from ci_parallel.loader.runners import Declared, declare, preferring
 from ci_parallel.loader.steps import build_members
 from ci_parallel.loader.tree import Map, Seq, bare
-from ci_parallel.system.disk import reason
-from ci_parallel.system.workspace import read_text_file
+from ci_parallel.system.files import read_text_file, reason
 
 
 def as_mapping(parsed: Parsed) -> Any:

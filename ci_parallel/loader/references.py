@@ -5,17 +5,22 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from ci_parallel.core.errors import TemplateError
-from ci_parallel.core.expressions import STRING_LITERAL, Expression, Path, parse_expression
 from ci_parallel.core.order import Order
 from ci_parallel.core.plan import Data, Join, Step, SubPlan
-from ci_parallel.core.schemas import OutputSchema
-from ci_parallel.core.templates import Template, TemplateSyntaxError, parse_template
+from ci_parallel.core.schemas.output import OutputSchema
+from ci_parallel.core.templates.expressions import (
+    STRING_LITERAL,
+    Expression,
+    Path,
+    parse_expression,
+)
+from ci_parallel.core.templates.template import Template, TemplateSyntaxError, parse_template
+from ci_parallel.core.templates.views import fields_of
+from ci_parallel.core.templates.workflow_hints import hint_for_result_field
 from ci_parallel.core.values import did_you_mean, one_of
-from ci_parallel.core.views import fields_of
-from ci_parallel.core.workflow_habits import hint_for_result_field
 from ci_parallel.loader import hints
 from ci_parallel.loader.checker import WORKFLOW_EXPRESSION
-from ci_parallel.loader.problems import Problems, Spot
+from ci_parallel.loader.diagnostics import Problems, Spot
 from ci_parallel.loader.tree import Map, Seq
 
 PLAN_NAMES = frozenset({"inputs", "env", "github", "run"})

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from ci_parallel.core.expressions import split_path
 from ci_parallel.core.plan import Pattern, Rule
+from ci_parallel.core.templates.expressions import split_path
 from ci_parallel.loader.context import Place
 from ci_parallel.loader.format import RULE
 from ci_parallel.loader.references import Reader

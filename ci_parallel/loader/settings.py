@@ -11,13 +11,12 @@ from ci_parallel.core.errors import UsageError
 from ci_parallel.core.plan import NOTHING, FailureMode
 from ci_parallel.core.values import Json, as_typed, parse_json
 from ci_parallel.loader.checker import Checker
+from ci_parallel.loader.diagnostics import Origin, Spot
 from ci_parallel.loader.document import UnreadableError, parse_yaml
 from ci_parallel.loader.format import CEILING, DEFAULTS, PROFILE, canonical
 from ci_parallel.loader.overrides import Assignment, parse_value
-from ci_parallel.loader.problems import Origin, Spot
 from ci_parallel.loader.tree import Map
-from ci_parallel.system.disk import reason
-from ci_parallel.system.workspace import read_text_file
+from ci_parallel.system.files import read_text_file, reason
 
 BUILT_IN = Spot(Origin("built in"))
 _PROFILE_VARIABLE = "CI_PARALLEL_PROFILE"

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from ci_parallel.core.plan import Join, Loop, Step, Work
-from ci_parallel.core.schemas import declared_types
+from ci_parallel.core.schemas.output import declared_types
 from ci_parallel.core.values import Json
-from ci_parallel.loader.problems import Problems
+from ci_parallel.loader.diagnostics import Problems
 from ci_parallel.loader.references import Siblings, schema_of
 from ci_parallel.loader.tree import Map
 

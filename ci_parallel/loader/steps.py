@@ -4,7 +4,6 @@ from functools import lru_cache
 from typing import Any
 
 from ci_parallel.core.bounds import MAX_STEP_NESTING
-from ci_parallel.core.expressions import parse_expression
 from ci_parallel.core.plan import (
     Condition,
     FailureMode,
@@ -17,15 +16,16 @@ from ci_parallel.core.plan import (
     Work,
 )
 from ci_parallel.core.shapes import Shape
+from ci_parallel.core.templates.expressions import parse_expression
 from ci_parallel.core.times import parse_duration
 from ci_parallel.core.values import did_you_mean
 from ci_parallel.loader.context import Place
+from ci_parallel.loader.diagnostics import Spot
 from ci_parallel.loader.format import KINDS, canonical, step_shape
 from ci_parallel.loader.jobs import build_work
 from ci_parallel.loader.loops import build_source, variable_of
 from ci_parallel.loader.ordering import arrange
 from ci_parallel.loader.output_schemas import build_schema
-from ci_parallel.loader.problems import Spot
 from ci_parallel.loader.references import STATUS_FUNCTIONS, Siblings
 from ci_parallel.loader.rules import build_rules
 from ci_parallel.loader.runners import preferring

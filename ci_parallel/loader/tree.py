@@ -4,7 +4,7 @@ import re
 from typing import Any, TypeAlias
 
 from ci_parallel.core.values import Json, as_typed
-from ci_parallel.loader.problems import Spot
+from ci_parallel.loader.diagnostics import Spot
 
 _WORDS = {
     **dict.fromkeys(("true", "True", "TRUE"), True),

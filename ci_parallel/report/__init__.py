@@ -1,1 +1,1 @@
-"""The console, the turn log, the results and the timeline: listeners to events."""
+"""What people read: the console and the timeline."""

@@ -22,8 +22,8 @@ from ci_parallel.core.results import GROUP_KINDS, Fault, Outcome, Result, Status
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing
 from ci_parallel.report import wording
-from ci_parallel.report.outlet import Outlet
-from ci_parallel.report.records import Recorder
+from ci_parallel.report.writer import Outlet
+from ci_parallel.store.record import Recorder
 
 # Past this many, the items of loops get a line only if something is wrong with them.
 _ITEMS_IN_FULL = 300

@@ -20,8 +20,8 @@ from ci_parallel.core.events import Event, StepEnded, StepsPlanned
 from ci_parallel.core.results import Status
 from ci_parallel.core.times import format_duration
 from ci_parallel.report.console import Console
-from ci_parallel.report.outlet import Outlet
-from ci_parallel.report.records import Recorder
+from ci_parallel.report.writer import Outlet
+from ci_parallel.store.record import Recorder
 
 _COLOURS = {
     "completed": 32,

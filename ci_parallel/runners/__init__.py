@@ -1,1 +1,1 @@
-"""One module for each kind of job, behind `core.jobs.Runner`."""
+"""Each kind of job, behind `core.jobs.Runner`."""

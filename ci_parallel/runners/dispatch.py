@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.jobs import Call, Job, Limit, Runner
-from ci_parallel.core.lookup import Names
 from ci_parallel.core.plan import RunnerSpec
-from ci_parallel.core.templates import render
+from ci_parallel.core.templates.lookup import Names
+from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, describe, parse_json, to_text
 from ci_parallel.runners.registry import built_in_for, module_for
 from ci_parallel.runners.services import Config, Services

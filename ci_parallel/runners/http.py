@@ -7,20 +7,20 @@ from functools import lru_cache
 from urllib.parse import quote, urlencode, urljoin
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
-from ci_parallel.core.expressions import Expression
 from ci_parallel.core.files import FILES
 from ci_parallel.core.jobs import Call, Job, Limit
-from ci_parallel.core.lookup import Names
 from ci_parallel.core.results import Reply, Result, Status
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RATE_SETTINGS, RunnerKind, Shape, mapping
 from ci_parallel.core.specs import HttpSpec, Poll
-from ci_parallel.core.templates import Template, render
+from ci_parallel.core.templates.expressions import Expression
+from ci_parallel.core.templates.lookup import Names
+from ci_parallel.core.templates.template import Template, render
+from ci_parallel.core.templates.urls import render_url
+from ci_parallel.core.templates.views import ResultView
 from ci_parallel.core.text import to_bytes
-from ci_parallel.core.urls import render_url
 from ci_parallel.core.values import Json, describe, to_text
-from ci_parallel.core.views import ResultView
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.system.http import (
+from ci_parallel.system.http.client import (
     Request,
     Response,
     checked_headers,

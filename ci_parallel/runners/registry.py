@@ -10,15 +10,15 @@ from ci_parallel.runners.services import Config, Services
 
 # By name, so that a run imports only the ones that it uses.
 _MODULES = {
-    "openai": "ci_parallel.runners.openai",
-    "anthropic": "ci_parallel.runners.anthropic",
-    "a2a": "ci_parallel.runners.a2a",
-    "command": "ci_parallel.runners.command",
+    "openai": "ci_parallel.runners.prompt.openai",
+    "anthropic": "ci_parallel.runners.prompt.anthropic",
+    "a2a": "ci_parallel.runners.prompt.a2a",
+    "command": "ci_parallel.runners.prompt.command",
     "http": "ci_parallel.runners.http",
     "kubernetes": "ci_parallel.runners.kubernetes",
 }
 # For a job that names no runner.
-_BUILT_IN = {"run": "ci_parallel.runners.shell", "http": "ci_parallel.runners.http"}
+_BUILT_IN = {"run": "ci_parallel.runners.shell.local", "http": "ci_parallel.runners.http"}
 
 
 class RunnerModule(Protocol):

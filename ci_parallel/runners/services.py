@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.jobs import Limit
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.runners.background import BackgroundOutput
-from ci_parallel.system.grace import Grace
-from ci_parallel.system.http import HttpClient, checked_headers
+from ci_parallel.runners.shell.background import BackgroundOutput
+from ci_parallel.system.http.client import HttpClient, checked_headers
 from ci_parallel.system.logs import Logs
-from ci_parallel.system.processes import Processes
+from ci_parallel.system.process.manager import Processes
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
+from ci_parallel.system.signals import Grace
 
 T = TypeVar("T")
 

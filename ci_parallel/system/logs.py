@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ci_parallel.system.disk import write_all
+from ci_parallel.system.files import write_all
 from ci_parallel.system.redaction import Secrets, StreamRedactor
 
 LOGS = "logs"

@@ -14,7 +14,7 @@ from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.results import Reply
 from ci_parallel.core.text import Text, to_bytes
-from ci_parallel.system.disk import write_all
+from ci_parallel.system.files import write_all
 
 # A longer text goes to disk, so that memory does not grow with what jobs print.
 _KEPT_IN_MEMORY = 64 * 1024

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
 
-from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.values import describe
-from ci_parallel.system.disk import reason, replacing
-from ci_parallel.system.encoding import decode_file
+from ci_parallel.system.files import (
+    read_text_file,
+    reason,
+    replacing,
+)
 from ci_parallel.system.scratch import Scratch
 
 _LONGEST_NAME = 255
@@ -75,20 +76,3 @@ class Workspace:
         if not resolved.is_relative_to(self._boundary):
             raise TemplateError(f"{purpose}: {describe(path)} is outside the workspace")
         return resolved
-
-
-def read_text_file(path: Path, most: int = MAX_TEXT_BYTES) -> str:
-    """Raises OSError, or ValueError for a file that is too large or is not text."""
-    return decode_file(read_bounded(path, most))
-
-
-def read_bounded(path: Path, most: int) -> bytes:
-    with path.open("rb") as file:
-        return read_at_most(file, most)
-
-
-def read_at_most(file: BinaryIO, most: int) -> bytes:
-    data = file.read(most + 1)
-    if len(data) > most:
-        raise ValueError(f"it is larger than the limit of {most // MIB} MiB")
-    return data

@@ -6,9 +6,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from ci_parallel import UsageError
+from ci_parallel.core.bounds import TimeLimit
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.patterns import RegularExpression
-from ci_parallel.core.time_limits import TimeLimit
 from tests.support.virtual import load, simulate
 
 SLOW, STUBBORN = "^(a|aa)+$", "a" * 80 + "b"

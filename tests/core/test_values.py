@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_parallel.core.errors import StepError
-from ci_parallel.core.schemas import OutputSchema, parse_output
+from ci_parallel.core.schemas.output import OutputSchema, parse_output
 from ci_parallel.core.times import (
     DURATION_PATTERN,
     format_duration,

@@ -8,7 +8,7 @@ import pytest
 from ci_parallel import UsageError
 from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.settings import Options
-from ci_parallel.wiring import Request
+from ci_parallel.run.execution import Request
 
 FOLDER = Path(__file__).parent / "faulty"
 

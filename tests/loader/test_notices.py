@@ -1,6 +1,6 @@
 import pytest
 
-from ci_parallel.loader.items import items_from
+from ci_parallel.loader.sources.items import items_from
 from tests.support.virtual import load
 
 

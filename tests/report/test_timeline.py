@@ -9,8 +9,8 @@ import pytest
 
 from ci_parallel.core.events import RunStarted, StepsPlanned, StepStarted
 from ci_parallel.report.console import Console
-from ci_parallel.report.outlet import Outlet
-from ci_parallel.report.records import Recorder
+from ci_parallel.report.writer import Outlet
+from ci_parallel.store.record import Recorder
 from ci_parallel.system.redaction import Secrets
 from tests.support.project import wait_until
 from tests.support.virtual import on_virtual_time

@@ -7,7 +7,7 @@ import json
 import re
 import zipfile
 
-from ci_parallel.system.command_files import parse_pairs
+from ci_parallel.system.process.command_files import parse_pairs
 from tests.support.server import status
 
 SERVICE = "/twirp/github.actions.results.api.v1.ArtifactService/"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from jsonschema import Draft202012Validator
 
-from ci_parallel.report.json_schema import RESULTS_SCHEMA, TURN_LOG_SCHEMA
+from ci_parallel.store.json_schema import RESULTS_SCHEMA, TURN_LOG_SCHEMA
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "ci_parallel"]

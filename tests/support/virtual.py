@@ -17,9 +17,9 @@ from ci_parallel.core.jobs import Call, Limit
 from ci_parallel.core.merging import output_of, response_of
 from ci_parallel.core.results import Stop, StopReason, Usage
 from ci_parallel.engine.scheduler import Scheduler
-from ci_parallel.loader.items import items_from
 from ci_parallel.loader.load import PlanText, load_plan
 from ci_parallel.loader.settings import Options
+from ci_parallel.loader.sources.items import items_from
 from ci_parallel.runners.registry import KINDS
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.workspace import Workspace

@@ -10,7 +10,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.values import Json, parse_json, to_text
 from ci_parallel.runners.kubernetes.credentials import Credentials
 from ci_parallel.runners.services import Services
-from ci_parallel.system.http import Request, Response, retry_after, status_error
+from ci_parallel.system.http.client import Request, Response, retry_after, status_error
 from ci_parallel.system.jsonio import dumps
 
 _WAITS = (0.2, 0.5, 1.0, 2.0, 4.0)

@@ -13,14 +13,14 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.text import whole
 from ci_parallel.core.times import parse_moment
 from ci_parallel.core.values import Json, parse_json, to_text
-from ci_parallel.runners.local import encoded, exit_error
 from ci_parallel.runners.services import Services
-from ci_parallel.system.capture import Capture
-from ci_parallel.system.disk import reason
-from ci_parallel.system.http import checked_headers, origin_of
+from ci_parallel.runners.shell.process import encoded, exit_error
+from ci_parallel.system.files import reason
+from ci_parallel.system.http.client import checked_headers, origin_of
+from ci_parallel.system.http.proxies import checked_proxy
 from ci_parallel.system.logs import NoLog
-from ci_parallel.system.processes import Command
-from ci_parallel.system.proxies import checked_proxy
+from ci_parallel.system.process.capture import Capture
+from ci_parallel.system.process.manager import Command
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")

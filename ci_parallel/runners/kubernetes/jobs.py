@@ -11,7 +11,6 @@ from ci_parallel.core.jobs import Call, Job
 from ci_parallel.core.results import Reply
 from ci_parallel.core.times import parse_duration
 from ci_parallel.core.values import Json, listing
-from ci_parallel.runners.invocation import bind, judge
 from ci_parallel.runners.kubernetes.cluster import Cluster
 from ci_parallel.runners.kubernetes.credentials import Credentials
 from ci_parallel.runners.kubernetes.diagnosis import (
@@ -23,9 +22,10 @@ from ci_parallel.runners.kubernetes.diagnosis import (
 from ci_parallel.runners.kubernetes.manifests import CONTAINER, Builder, Manifests
 from ci_parallel.runners.kubernetes.streams import Untangler
 from ci_parallel.runners.kubernetes.watch import PodWatch, Sighting
-from ci_parallel.runners.local import collect, start_capture
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.system.command_files import interpret
+from ci_parallel.runners.shell.invocation import bind, judge
+from ci_parallel.runners.shell.process import collect, start_capture
+from ci_parallel.system.process.command_files import interpret
 
 _PENDING_SECONDS = 15
 _RESTARTS_AFTER_EVICTION = 3

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from ci_parallel.core.jobs import Job
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.runners.invocation import Invocation, assignments, fits_environment
 from ci_parallel.runners.kubernetes.streams import GIVEN, WORK, WRAPPER
-from ci_parallel.runners.local import env_as_text
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.system.grace import GRACE_SECONDS
+from ci_parallel.runners.shell.invocation import Invocation, assignments, fits_environment
+from ci_parallel.runners.shell.process import env_as_text
+from ci_parallel.system.signals import GRACE_SECONDS
 
 RUNNER_LABEL = "ci-parallel/runner"
 JOB_LABEL = "ci-parallel/job"

@@ -1,8 +1,8 @@
 """Kubernetes mixes stdout with stderr and returns no files, so a wrapper tags all but stdout."""
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
-from ci_parallel.system.capture import Capture
-from ci_parallel.system.command_files import VARIABLES
+from ci_parallel.system.process.capture import Capture
+from ci_parallel.system.process.command_files import VARIABLES
 
 WORK = "/ci-parallel/work"
 GIVEN = "/ci-parallel/given"

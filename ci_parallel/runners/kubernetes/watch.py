@@ -8,7 +8,7 @@ from ci_parallel.core.values import Json, parse_json
 from ci_parallel.runners.kubernetes.cluster import Cluster
 from ci_parallel.runners.kubernetes.diagnosis import pull_error_of
 from ci_parallel.runners.kubernetes.manifests import JOB_LABEL, RUNNER_LABEL
-from ci_parallel.system.sse import LineSplitter
+from ci_parallel.system.http.sse import LineSplitter
 
 _WATCH_SECONDS = 120
 _PAUSE_SECONDS = 0.3

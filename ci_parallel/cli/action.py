@@ -1,0 +1,131 @@
+"""The entry point of both actions: from `INPUT_*` to a run, and then to its artifact."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ci_parallel.cli.foreground import Session, run_session
+from ci_parallel.core.errors import UsageError
+from ci_parallel.core.shards import parse_shard
+from ci_parallel.core.text import to_utf8
+from ci_parallel.github.artifacts import UploadError, as_upload_pattern, upload
+from ci_parallel.github.commands import command
+from ci_parallel.github.context import relative_to_workspace
+from ci_parallel.github.inputs import ActionInputs
+from ci_parallel.github.ownership import hand_back
+from ci_parallel.report.timeline.page import timeline_page
+from ci_parallel.run.execution import DEFAULT_OUTPUT_DIR, Request
+from ci_parallel.store.directory import CARRIED, RESULTS, TIMELINE, TURN_LOG, supersede
+from ci_parallel.system.files import reason, replacing
+from ci_parallel.system.logs import LOGS
+from ci_parallel.system.process.command_files import format_pairs
+from ci_parallel.system.signals import Interruption
+from ci_parallel.system.tasks import in_thread
+
+# File times are coarser than the clock.
+_CLOCK_SLACK_SECONDS = 0.05
+# After a signal, the page is given up if it would leave the upload less than this.
+_UPLOAD_SECONDS = 2.0
+
+
+def run_action(*, on_host: bool) -> int:
+    """Returns the exit code. Raises UsageError."""
+    began = time.time() - _CLOCK_SLACK_SECONDS
+    inputs = ActionInputs(dict(os.environ))
+    checkout = Path(os.environ.get("GITHUB_WORKSPACE") or ".").resolve()
+    workspace = _enter(checkout / inputs.text("working-directory"))
+    if inputs.text("output-dir"):
+        supersede(workspace / inputs.text("output-dir"), spare_shards=bool(inputs.text("merge")))
+    shard = parse_shard(inputs.text("shard")) if inputs.text("shard") else None
+    unique = inputs.unique_name(shard and shard.number)
+    name, uploads, days = inputs.artifact_name(unique), inputs.uploads, inputs.retention_days
+    request = Request(
+        inputs.plan(workspace),
+        inputs.options,
+        workspace,
+        {key: value for key, value in os.environ.items() if not key.startswith("INPUT_")},
+        Path(inputs.text("output-dir") or f"{DEFAULT_OUTPUT_DIR}/{unique}"),
+        Path(inputs.text("resume")) if inputs.text("resume") else None,
+        shard,
+        inputs.merge_folders(workspace),
+        boundary=checkout if workspace.is_relative_to(checkout) else None,
+    )
+
+    async def publish(session: Session) -> None:
+        await _write_page(session)
+        if uploads and on_host:
+            _list_for_upload_step(session)
+        elif uploads:
+            await _upload(session, name, days)
+
+    try:
+        return run_session(request, artifact_name=name if uploads else "", afterwards=publish)
+    finally:
+        if not on_host:
+            hand_back(checkout, [workspace / request.output_dir], since=began)
+
+
+def _enter(folder: Path) -> Path:
+    try:
+        os.chdir(folder)
+    except OSError as error:
+        raise UsageError(
+            f"the input `working-directory`: cannot enter {folder}: {reason(error)}"
+        ) from None
+    return Path.cwd()
+
+
+async def _write_page(session: Session) -> None:
+    """Redacted again, since a job may have registered a mask after the log got the value."""
+    run = session.run
+    page = in_thread(partial(timeline_page, run.folder, run.secrets))
+    await _until_deadline(page, run.interruption, leaving=_UPLOAD_SECONDS)
+    if not page.cancelled():
+        with suppress(OSError, UsageError), replacing(run.folder / TIMELINE) as file:
+            file.write(to_utf8(page.result()))
+
+
+async def _until_deadline(
+    work: asyncio.Future[Any], interruption: Interruption, *, leaving: float = 0
+) -> None:
+    """Waits for the work, but cancels it when a signal leaves no more than `leaving` seconds."""
+    while not work.done() and (interruption.time_left is None or interruption.time_left > leaving):
+        await asyncio.wait([work], timeout=0.05)
+    work.cancel()
+
+
+def _list_for_upload_step(session: Session) -> None:
+    """A `run:` step gets no artifact token, so the host action has a step of its own for that."""
+    run = session.run
+    folder = relative_to_workspace(run.folder, run.request.environ)
+    paths = [
+        as_upload_pattern(f"{folder}/{name}")
+        for name in (RESULTS, TURN_LOG, TIMELINE, CARRIED, LOGS)
+    ]
+    with suppress(OSError, KeyError), open(run.request.environ["GITHUB_OUTPUT"], "a") as outputs:
+        outputs.write(format_pairs({"ci-parallel-upload": "\n".join(paths)}))
+
+
+async def _upload(session: Session, name: str, days: int | None) -> None:
+    run = session.run
+    task = asyncio.ensure_future(
+        upload(name, run.folder, run.output.files(), days, run.request.environ)
+    )
+    await _until_deadline(task, run.interruption)
+    try:
+        await task
+    except (UploadError, asyncio.CancelledError) as error:
+        folder = relative_to_workspace(run.folder, run.request.environ)
+        message = (
+            "the artifact was not uploaded: "
+            f"{str(error) or 'the step was cancelled, and time ran out'}. "
+            f"The files are in {folder}; upload that folder in a later step, "
+            "and set `upload-artifact: false`"
+        )
+        session.outlet.line(command("warning", run.secrets.redact(message)))
+    else:
+        session.outlet.line(f"{'artifact':<9} {name}")

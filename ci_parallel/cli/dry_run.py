@@ -1,0 +1,83 @@
+"""`run --dry-run`: the order, the limits, and the number of items where that is known."""
+
+from collections.abc import Iterator
+
+from ci_parallel.core.errors import StepError, UsageError
+from ci_parallel.core.plan import Loop, Members, Step, SubPlan, Work
+from ci_parallel.core.templates.template import render
+from ci_parallel.core.times import format_duration
+from ci_parallel.core.values import Json, plural
+from ci_parallel.run.execution import Run
+
+
+def preview(run: Run) -> str:
+    plan, settings = run.loaded.plan, run.loaded.settings
+    try:
+        names = run.plan_names()
+    except UsageError:  # a dry run need not have the real run's environment
+        names = run.names
+    lines = [
+        (
+            f"{plan.name or run.request.source.name}: "
+            f"at most {plural(settings['run_limit'], 'job')} at once"
+        ),
+        *(
+            f"  {key} {settings[key]['value']} ({settings[key]['from']})"
+            for key in ("max_parallel", "failure_mode")
+        ),
+        *(f"  {notice.label}: {notice.message}" for notice in run.loaded.notices),
+        "",
+    ]
+    rows = list(_rows(plan.members, run, names, ""))
+    width = max(len(label) for label, _ in rows)
+    lines += [f"{label:<{width}}  {about}" for label, about in rows]
+    return run.secrets.redact("\n".join(lines))
+
+
+def _rows(
+    members: Members, run: Run, names: dict[str, Json], indent: str
+) -> Iterator[tuple[str, str]]:
+    steps, order = members
+    for step, waits, link in zip(steps, order.waits, order.links, strict=True):
+        inner = step.body.each if isinstance(step.body, Loop) else step
+        facts = [inner.kind]
+        if isinstance(inner.body, Work) and inner.body.runner:
+            facts[0] += f" on {inner.body.runner.name}"
+        if isinstance(step.body, Loop):
+            facts[0] += f" for {_items(step.body, run, names)}"
+        facts += ["async"] * link.is_async
+        if waits:
+            facts.append(f"after {', '.join(steps[position].id for position in waits)}")
+        yield indent + step.id, "; ".join([*facts, *_settings(step, inner)])
+        if inner.members:
+            # A sub-plan's inputs are not known yet.
+            visible = {**names, "inputs": {}} if isinstance(inner.body, SubPlan) else names
+            yield from _rows(inner.members, run, visible, indent + "  ")
+
+
+def _settings(step: Step, inner: Step) -> Iterator[str]:
+    if condition := inner.condition or step.condition:
+        yield f"if {condition.expression.source}"
+    if step.kind == "join":
+        yield str(step.failure_mode)
+    elif not isinstance(step.body, Work):
+        yield f"{step.max_parallel} at once, {step.failure_mode}"
+    failures, share = step.tolerance
+    if failures or share:
+        yield f"tolerates {failures or f'{share / 10_000:g}%'}"
+    if inner.timeout:
+        yield f"timeout {format_duration(inner.timeout)}"
+
+
+def _items(loop: Loop, run: Run, names: dict[str, Json]) -> str:
+    try:
+        count = len(run.sources(loop.source.kind, render(loop.source.argument, names)))
+    except StepError:
+        return "items known only at run time"
+    text = plural(count, "item")
+    if loop.batch:
+        count = -(-count // loop.batch)
+        text += f" in {count:,} {'batch' if count == 1 else 'batches'}"
+    if loop.sharded and (shard := run.request.shard):
+        text += f" ({len(range(shard.number - 1, count, shard.total)):,} in this shard)"
+    return text

@@ -1,0 +1,74 @@
+"""`output_schema`: a user's JSON Schema, and what a response must be to pass it."""
+
+from collections.abc import Container
+
+from ci_parallel.core.bounds import MAX_TEXT_BYTES
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.text import Text, whole
+from ci_parallel.core.values import Json, describe, parse_json
+
+
+class OutputSchema:
+    def __init__(self, document: Json) -> None:
+        """Raises ValueError if the document is not a usable JSON Schema."""
+        from ci_parallel.core.schemas.validation import Validator
+
+        self.document = document
+        self._validator = Validator(document)
+
+    @property
+    def has_known_keyword(self) -> bool:
+        return not self._validator.keywords.isdisjoint(self.document)
+
+    @property
+    def types(self) -> set[str]:
+        return declared_types(self.document)
+
+    @property
+    def properties(self) -> dict[str, Json]:
+        return dict(self.document.get("properties", {}))
+
+    def check(self, value: Json, *, ignoring: Container[str] = ()) -> None:
+        """Raises StepError. Faults beneath the keys in `ignoring` do not count."""
+        from referencing.exceptions import Unresolvable
+
+        try:
+            error = self._validator.best_error(value, ignoring)
+        except (RecursionError, Unresolvable):
+            raise _mismatch("one of its $refs loops or leads nowhere") from None
+        if error:
+            # The whole value may be huge, and cutting it could leave half of a secret.
+            message = error.message.replace(repr(error.instance), describe(error.instance), 1)
+            raise _mismatch(f"at {error.json_path}, {message}")
+
+
+def declared_types(schema: Json) -> set[str]:
+    declared = schema.get("type", []) if isinstance(schema, dict) else []
+    return {declared} if isinstance(declared, str) else set(declared)
+
+
+def parse_output(response: Text, schema: OutputSchema | None) -> Json:
+    """A result's `output`. Raises StepError if there is a schema and the response fails it."""
+    if schema is None:
+        try:
+            return parse_json(whole(response)) if _looks_structured(response) else None
+        except (ValueError, StepError):
+            return None
+    try:
+        output = parse_json(whole(response))
+    except ValueError as error:
+        raise _mismatch(f"the response is not JSON ({error})") from None
+    schema.check(output)
+    return output
+
+
+def _looks_structured(text: Text) -> bool:
+    if isinstance(text, str):
+        return text.lstrip("\ufeff \t\r\n")[:1] in ("{", "[")
+    head, tail = text.slice(0, 1024), text.slice(max(0, text.size - 1024), text.size)
+    ends = head.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] + tail.rstrip()[-1:]
+    return ends in (b"{}", b"[]") and text.size <= MAX_TEXT_BYTES
+
+
+def _mismatch(reason: str) -> StepError:
+    return StepError(Code.SCHEMA_MISMATCH, f"the output does not match output_schema: {reason}")

@@ -1,0 +1,113 @@
+"""Expressions: what stands between `{{` and `}}`, and in `if`."""
+
+import re
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias
+
+from ci_parallel.core.errors import StepError, TemplateError
+from ci_parallel.core.templates.lookup import Missing, Names, View, member, missing_key, plain
+from ci_parallel.core.templates.workflow_hints import (
+    hint_for_optional,
+    hint_for_result_field,
+    spelled,
+)
+from ci_parallel.core.values import Json
+
+Path: TypeAlias = tuple[str | int, ...]
+
+STRING_LITERAL = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+KEYWORDS = frozenset({"true", "false", "none", "null", "True", "False", "None", "not"})
+
+_SEGMENT = r"\w+(?:-+\w+)*"
+_DOTTED_NAME = re.compile(rf"(?!loop\..*-)[A-Za-z_]\w*(?:\.{_SEGMENT})*")
+_STEPS = re.compile(rf"{STRING_LITERAL}|(?<![\w.-])(?P<steps>steps)(?=[.\[])", re.DOTALL)
+_TOKEN = re.compile(
+    rf"{STRING_LITERAL}|(?<![\w.])(?:\d[\d.]*|loop\.\w+)|\.(?P<name>(?>{_SEGMENT}))(?!\s*\()",
+    re.DOTALL,
+)
+
+
+class Expression(NamedTuple):
+    source: str
+    # The dotted names it reads, as far as they are fixed. Functions count as names.
+    paths: tuple[Path, ...]
+    function: Callable[[Names], Json]
+
+    def evaluate(self, names: Names) -> Json:
+        try:
+            return self.function(names)
+        except (Missing, TemplateError) as error:
+            reason = self._explained(str(error), names)
+            raise TemplateError(f"{{{{ {self.source} }}}}: {reason}") from None
+
+    def _explained(self, reason: str, names: Names) -> str:
+        """The reason for a failure, with a hint if it is a path that a workflow would accept."""
+        for path in self.paths:
+            at, parent, missing = _first_missing(names, path)
+            if missing is None or str(missing) != reason:
+                continue
+            if isinstance(parent, View) and not isinstance(parent, dict):
+                if hint := hint_for_result_field(spelled(path[:at]), path[at]):
+                    return f"'{path[at]}' is not defined; {hint}"
+            elif hint := hint_for_optional(path, at):
+                return f"{reason} Or, {hint}" if reason.endswith("?") else f"{reason}; {hint}"
+        return reason
+
+    def reads(self, *names: str) -> bool:
+        return any(path[0] in names for path in self.paths)
+
+
+@lru_cache(maxsize=1024)
+def parse_expression(source: str) -> Expression:
+    source = respell(source).strip()
+    if _DOTTED_NAME.fullmatch(source) and source not in KEYWORDS:
+        # Most expressions are this simple, and need neither Jinja2's import nor its call cost.
+        path = split_path(source)
+        return Expression(source, (path,), lambda names: _follow(names, path))
+
+    from ci_parallel.core.templates.jinja import compile_expression
+
+    return Expression(source, *compile_expression(_TOKEN.sub(_as_subscript, source)))
+
+
+def respell(source: str) -> str:
+    """`steps.`, as workflows write it, becomes `step.`."""
+    return _STEPS.sub(lambda token: "step" if token["steps"] else token[0], source)
+
+
+def split_path(dotted: str) -> Path:
+    return tuple(_segment(part) for part in dotted.split("."))
+
+
+def _segment(text: str) -> str | int:
+    is_index = text.isdecimal() and len(text) < 10 and str(int(text)) == text
+    return int(text) if is_index else text
+
+
+def _as_subscript(token: re.Match[str]) -> str:
+    """`.unit-tests` becomes `['unit-tests']`, so that it is neither a method nor a subtraction."""
+    return f"[{_segment(token['name'])!r}]" if token["name"] else token[0]
+
+
+def _first_missing(names: Names, path: Path) -> tuple[int, Any, Missing | None]:
+    """How many of the names can be followed, the value that they lead to, and what stops it."""
+    value: Any = dict(names)
+    for at, name in enumerate(path):
+        try:
+            value = member(value, name)
+        except Missing as missing:
+            return at, value, missing
+        except StepError:  # a stored text that cannot be read, which needs no hint
+            break
+    return len(path), value, None
+
+
+def _follow(names: Names, path: Path) -> Json:
+    root = str(path[0])
+    if root not in names:
+        raise missing_key(root, names)
+    value: Any = names[root]
+    for name in path[1:]:
+        value = member(value, name)
+    return plain(value)

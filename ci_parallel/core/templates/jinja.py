@@ -1,0 +1,292 @@
+"""Jinja2's sandboxed expression language, taught our rules for names and undefined values."""
+
+import json
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, wraps
+from typing import Any
+
+from jinja2 import (
+    ChainableUndefined,
+    StrictUndefined,
+    TemplateSyntaxError,
+    Undefined,
+    nodes,
+    pass_context,
+    pass_environment,
+    pass_eval_context,
+)
+from jinja2.compiler import CodeGenerator, Frame
+from jinja2.filters import do_urlencode, do_xmlattr, make_attrgetter, sync_do_sum
+from jinja2.nodes import EvalContext
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import MAX_RANGE, ImmutableSandboxedEnvironment
+
+from ci_parallel.core.errors import TemplateError
+from ci_parallel.core.files import FILES
+from ci_parallel.core.templates.allowance import ALLOWANCE, Allowance
+from ci_parallel.core.templates.expressions import Path
+from ci_parallel.core.templates.formatting import Formatter, as_text, join, percent_format, to_json
+from ci_parallel.core.templates.lookup import Missing, Names, member
+from ci_parallel.core.values import Json, did_you_mean, parse_json, to_text
+
+# Jinja2's filters that would call Python's `str` on what they are given.
+_TEXT_FILTERS = frozenset(
+    {"capitalize", "lower", "title", "upper", "center", "indent", "trim", "replace", "format"}
+    | {"e", "escape", "forceescape", "safe", "striptags", "urlize", "wordcount", "wordwrap"}
+)
+
+
+class _Undefined(ChainableUndefined, StrictUndefined):
+    """An error wherever it is used, but `a.b.c | default(…)` gets as far as the filter."""
+
+    __slots__ = ()
+
+    @property
+    def _undefined_message(self) -> str:
+        reason = self._undefined_obj
+        return str(reason) if isinstance(reason, Missing) else super()._undefined_message
+
+
+class _CodeGenerator(CodeGenerator):
+    def visit_Concat(self, node: nodes.Concat, frame: Frame) -> None:  # noqa: N802
+        """Unlike the other operators, `~` cannot be intercepted."""
+        self.write("environment.join_as_text(")
+        self.visit(nodes.List(node.nodes), frame)
+        self.write(")")
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    code_generator_class = _CodeGenerator
+    intercepted_binops = frozenset({"*", "**", "+", "%"})
+    join_as_text = staticmethod(join)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if isinstance(obj, Undefined):
+            return obj
+        try:
+            return member(obj, argument)
+        except Missing as missing:
+            return self.undefined(obj=missing)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "%" and isinstance(left, str):
+            return percent_format(left, right)
+        if operator == "%" and isinstance(left, bytes):
+            raise ValueError("only a string can be a format")
+        ALLOWANCE.get().before_operator(operator, left, right)
+        return super().call_binop(context, operator, left, right)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        allowance = ALLOWANCE.get()
+        if isinstance(function, Undefined):
+            function._fail_with_undefined_error()
+        name, subject = getattr(function, "__name__", ""), getattr(function, "__self__", None)
+        args = tuple(map(_unrolled, args))
+        if name == "join" and isinstance(subject, str) and len(args) == 1:
+            return join(args[0], subject)
+        if name == "join" and isinstance(subject, bytes):
+            raise ValueError("only a string can join a list")
+        call = super().call
+        return allowance.call(
+            name, subject, lambda: call(context, function, *args, **kwargs), args, kwargs
+        )
+
+    def wrap_str_format(self, value: Any) -> Callable[..., str] | None:
+        if super().wrap_str_format(value) is None:
+            return None
+        template, formatter = value.__self__, Formatter(self)
+        if value.__name__ == "format_map":
+            return lambda mapping: formatter.vformat(template, (), mapping)
+        return lambda *args, **kwargs: formatter.vformat(template, args, kwargs)
+
+
+def _unrolled(value: Any) -> Any:
+    """A generator as a list, whose cost can be estimated."""
+    return list(value) if isinstance(value, Iterator) else value
+
+
+def _range(*args: int) -> range:
+    numbers = range(*args)
+    if numbers[MAX_RANGE:]:
+        raise ValueError(f"the range is too large: it may have {MAX_RANGE:,} numbers")
+    return numbers
+
+
+@pass_environment
+def _join(environment: _Environment, values: Any, d: Any = "", attribute: Any = None) -> str:
+    if attribute is not None:
+        values = map(make_attrgetter(environment, attribute), values)
+    return join(values, d)
+
+
+@pass_environment
+def _sum(environment: _Environment, values: Any, attribute: Any = None, start: Any = 0) -> Any:
+    def timed() -> Iterator[Any]:
+        # Summing lists takes quadratic time.
+        for value in values:
+            ALLOWANCE.get().check_time()
+            yield value
+
+    return sync_do_sum(environment, timed(), attribute, start)
+
+
+def _format(template: str, *args: Any, **kwargs: Any) -> str:
+    if args and kwargs:
+        raise ValueError("format takes positional or named values, not both")
+    return percent_format(template, kwargs or args)
+
+
+def _urlencode(value: Any) -> str:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return do_urlencode(as_text(value))
+    pairs = value.items() if isinstance(value, dict) else value
+    return do_urlencode([(as_text(key), as_text(item)) for key, item in pairs])
+
+
+@pass_eval_context
+def _xmlattr(context: EvalContext, mapping: Any, autospace: bool = True) -> str:
+    given = {
+        key: as_text(value)
+        for key, value in mapping.items()
+        if value is not None and not isinstance(value, Undefined)
+    }
+    return do_xmlattr(context, given, autospace)
+
+
+def _flatten(values: Any) -> Iterator[Any]:
+    if isinstance(values, str | dict):
+        raise ValueError("flatten takes a list")
+    for value in values:
+        if isinstance(value, list | tuple | Iterator):
+            yield from _flatten(value)
+        else:
+            yield value
+
+
+def _fromjson(value: Any) -> Json:
+    try:
+        return parse_json(value) if isinstance(value, str) else to_json(value)
+    except ValueError as error:
+        raise ValueError(f"fromjson was given text that is not JSON: {error}") from None
+
+
+def _basename(path: Any) -> str:
+    return posixpath.basename(as_text(path).rstrip("/"))
+
+
+@pass_context
+def _read(context: Context, path: Any) -> str:
+    text: str = context[FILES].read(as_text(path))
+    return text
+
+
+_environment = _Environment(undefined=_Undefined, optimized=False)
+_environment.globals = {"range": _range, "null": None}
+_environment.filters.update(
+    flatten=lambda values: list(_flatten(values)),
+    fromjson=_fromjson,
+    # Jinja2's own escapes for HTML, and knows nothing of views.
+    tojson=lambda value: to_text([to_json(value)])[1:-1],
+    string=lambda value: str(as_text(value)),
+    pprint=lambda value: json.dumps(to_json(value), ensure_ascii=False, indent=2),
+    join=_join,
+    sum=_sum,
+    format=_format,
+    urlencode=_urlencode,
+    xmlattr=_xmlattr,
+    basename=_basename,
+    dirname=lambda path: posixpath.dirname(as_text(path).rstrip("/")),
+    stem=lambda path: posixpath.splitext(_basename(path))[0],
+    read=_read,
+)
+
+
+def _as_list(function: Callable[..., Any]) -> Callable[..., Any]:
+    @pass_context
+    def listed(*args: Any, **kwargs: Any) -> list[Any]:
+        return list(function(*args, **kwargs))
+
+    return listed
+
+
+# As generators these would have no `length`, and would be true even when empty.
+for _name in ("map", "select", "reject", "selectattr", "rejectattr"):
+    _environment.filters[_name] = _as_list(_environment.filters[_name])
+
+
+def _limited(name: str, function: Any) -> Callable[..., Any]:
+    """A filter or a test that keeps within the allowance."""
+    # Jinja2 passes some of them a context or an environment before the value.
+    at = int(hasattr(function, "jinja_pass_arg"))
+
+    @wraps(function)
+    def limited(*args: Any, **kwargs: Any) -> Any:
+        subject, rest = args[at], args[at + 1 :]
+        if name in _TEXT_FILTERS:
+            subject = as_text(subject)
+        if name == "map":
+            subject = _unrolled(subject)
+        if name == "replace":
+            rest = (*map(as_text, rest[:2]), *rest[2:])
+            kwargs |= {key: as_text(kwargs[key]) for key in ("old", "new") if key in kwargs}
+        return ALLOWANCE.get().call(
+            name, subject, lambda: function(*args[:at], subject, *rest, **kwargs), rest, kwargs
+        )
+
+    return limited
+
+
+_environment.filters = {name: _limited(name, one) for name, one in _environment.filters.items()}
+_environment.tests = {name: _limited(f"is {name}", one) for name, one in _environment.tests.items()}
+
+
+def compile_expression(source: str) -> tuple[tuple[Path, ...], Callable[[Names], Json]]:
+    """The names that the expression reads, and a function that evaluates it."""
+    try:
+        parser = Parser(_environment, source, state="variable")
+        tree = parser.parse_expression()
+        if not parser.stream.eos:
+            raise TemplateError("text follows the end of the expression")
+        _check_filters(nodes.Output([tree]))
+    except TemplateSyntaxError as error:
+        reason = str(error.message).replace("end of template", "end of the expression")
+        raise TemplateError(reason) from None
+    except (RecursionError, ValueError):
+        raise TemplateError("the expression is too long or too deeply nested") from None
+
+    # Compiling costs more than all the rest of loading, and `validate` has no need of it.
+    compiled = cache(lambda: _environment.compile_expression(source, undefined_to_none=False))
+
+    def evaluate(names: Names) -> Json:
+        ALLOWANCE.set(Allowance())
+        try:
+            return to_json(compiled()(names))
+        except Exception as error:  # filters and operators can raise anything
+            raise TemplateError(str(error) or type(error).__name__) from None
+
+    return tuple(path for path in _paths(tree) if path[0] not in _environment.globals), evaluate
+
+
+def _check_filters(tree: nodes.Node) -> None:
+    for kind, known in ((nodes.Filter, _environment.filters), (nodes.Test, _environment.tests)):
+        for node in tree.find_all(kind):
+            name = node.name
+            if name not in known:
+                guess = did_you_mean(name, known)
+                noun = kind.__name__.lower()
+                raise TemplateError(
+                    f"there is no {noun} '{name}'" + (f"; {guess}" if guess else "")
+                )
+
+
+def _paths(node: nodes.Node) -> Iterator[Path]:
+    tail: list[str | int] = []
+    while isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
+        tail.insert(0, node.arg.value)
+        node = node.node
+    if isinstance(node, nodes.Name):
+        yield (node.name, *tail)
+    for child in node.iter_child_nodes():
+        yield from _paths(child)

@@ -1,0 +1,1 @@
+"""Templates in scripts: a value travels in a variable, and never becomes code."""

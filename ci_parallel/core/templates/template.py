@@ -1,0 +1,108 @@
+"""Text with `{{ expressions }}` in it. Parsed once; a value is never expanded again."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ci_parallel.core.errors import TemplateError
+from ci_parallel.core.templates.expressions import (
+    STRING_LITERAL,
+    Expression,
+    parse_expression,
+    respell,
+)
+from ci_parallel.core.templates.lookup import Names
+from ci_parallel.core.values import Json, to_text
+
+_BRACE_OR_STRING = re.compile(rf"[{{}}]|{STRING_LITERAL}", re.DOTALL)
+# `{{.Names}}` and `{{json .Config}}` are for docker, go or kubectl.
+_GO_TEMPLATE = re.compile(r"\{\{-?\s*(?:\.|[a-z]+\s+(?:\"[^\"]*\"\s+)?\(?[.$])")
+_GO_KEYWORD = re.compile(r"\{\{-?\s*(?:end|else|println|\$\w*[\w.]*|\"\\[nt]\")\s*-?\}\}")
+_LITERAL_BRACES = re.compile(r"""\s*(['"])([{}$]+)\1\s*""")
+
+
+class TemplateSyntaxError(TemplateError):
+    def __init__(self, message: str, snippet: str) -> None:
+        super().__init__(message)
+        self.snippet = snippet
+
+
+class Template(NamedTuple):
+    source: str
+    parts: tuple[str | Expression, ...]
+
+    @property
+    def expressions(self) -> list[Expression]:
+        return [part for part in self.parts if isinstance(part, Expression)]
+
+    def text(self, names: Names) -> str:
+        return "".join(
+            [
+                part if isinstance(part, str) else to_text(part.evaluate(names))
+                for part in self.parts
+            ]
+        )
+
+    def value(self, names: Names) -> Json:
+        """Like `text`, but a template that is exactly one expression keeps its type."""
+        if len(self.parts) == 1 and isinstance(self.parts[0], Expression):
+            return self.parts[0].evaluate(names)
+        return self.text(names)
+
+
+def parse_template(source: str) -> Template:
+    """Raises TemplateSyntaxError."""
+    parts: list[str | Expression] = []
+    text = respelt = ""
+    done = 0
+    for start, end in _find_expressions(source):
+        inside = source[start + 2 : end - 2]
+        text += source[done:start]
+        respelt += f"{source[done:start]}{{{{{respell(inside)}}}}}"
+        done = end
+        if literal := _LITERAL_BRACES.fullmatch(inside):
+            text += literal[2]
+            continue
+        try:
+            parts += [text, parse_expression(inside)]
+        except TemplateError as error:
+            raise TemplateSyntaxError(f"{source[start:end]}: {error}", source[start:end]) from None
+        text = ""
+    parts.append(text + source[done:])
+    return Template(respelt + source[done:], tuple(part for part in parts if part))
+
+
+def _find_expressions(source: str) -> Iterator[tuple[int, int]]:
+    end = 0
+    speaks_go = "{{" in source and _GO_TEMPLATE.search(source)
+    while (start := source.find("{{", end)) >= 0:
+        while source.startswith("{{{", start):
+            start += 1
+        if speaks_go and (_GO_TEMPLATE.match(source, start) or _GO_KEYWORD.match(source, start)):
+            end = start + 2
+        else:
+            end = _closing_braces(source, start) + 2
+            yield start, end
+
+
+def _closing_braces(source: str, start: int) -> int:
+    depth = 0
+    for token in _BRACE_OR_STRING.finditer(source, start + 2):
+        if token[0] == "{":
+            depth += 1
+        elif token[0] == "}" and depth:
+            depth -= 1
+        elif source.startswith("}}", token.start()):
+            return token.start()
+    raise TemplateSyntaxError("this '{{' is never closed", source[start:].splitlines()[0])
+
+
+def render(data: Any, names: Names) -> Json:
+    """JSON data with each template in it replaced by its value."""
+    if isinstance(data, Template):
+        return data.value(names)
+    if isinstance(data, dict):
+        return {key: render(value, names) for key, value in data.items()}
+    if isinstance(data, list):
+        return [render(value, names) for value in data]
+    return data

@@ -1,0 +1,157 @@
+"""Results as templates see them."""
+
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+from ci_parallel.core.files import Files
+from ci_parallel.core.merging import exact_bytes_of, output_of, response_of
+from ci_parallel.core.results import Reply, Result, Status
+from ci_parallel.core.templates.lookup import Missing, View, member, missing_key, plain
+from ci_parallel.core.text import Text, whole
+from ci_parallel.core.times import format_moment
+from ci_parallel.core.values import Json
+
+_NO_REPLY = Reply()
+
+
+class ResultView(View):
+    __slots__ = ("_cache", "_files", "_result")
+
+    def __init__(self, result: Result, files: Files) -> None:
+        self._result = result
+        self._files = files
+        # Each item of a later loop may read the same merged value.
+        self._cache: dict[str | int, Any] = {}
+
+    def _field(self, name: str | int) -> Any:
+        if name not in self._cache:
+            is_field = name in fields_of(self._result.kind, in_loop=bool(self._result.item))
+            self._cache[name] = _GETTERS[str(name)](self) if is_field else self._short_form(name)
+        return self._cache[name]
+
+    def _short_form(self, name: str | int) -> Any:
+        result = self._result
+        members = {} if result.kind == "for_each" else self._steps()
+        if str(name) in members:
+            return members[str(name)]
+        output = self._field("output")
+        try:
+            return member(output, name)
+        except Missing:
+            if result.status is not Status.COMPLETED:
+                raise Missing(f"{result.key} has no '{name}': it is {result.status}") from None
+            keys = output if isinstance(output, dict) else ()
+            raise missing_key(name, chain(fields_of(result.kind), members, keys)) from None
+
+    def _plain(self) -> Json:
+        fields = fields_of(self._result.kind, in_loop=bool(self._result.item))
+        record = {}
+        for name in [name for name in _GETTERS if name in fields - _TEMPLATES_ONLY]:
+            try:
+                value = self._field(name)
+            except Missing:
+                value = None
+            is_steps = name == "steps"
+            record[name] = (
+                {key: plain(view) for key, view in value.items()} if is_steps else plain(value)
+            )
+        return record
+
+    @property
+    def _reply(self) -> Reply:
+        return self._result.reply or _NO_REPLY
+
+    def _response(self) -> Text:
+        response = response_of(self._result)
+        if response is None:
+            result = self._result
+            why = (
+                "its last step gave none"
+                if result.status is Status.COMPLETED
+                else f"it is {result.status}"
+            )
+            raise Missing(f"{result.key} has no response: {why}. `| default(…)` gives a fallback")
+        return response
+
+    def _steps(self) -> "Steps":
+        return Steps({one.step_id: ResultView(one, self._files) for one in self._result.members})
+
+    def _having(self, status: Status) -> list["ResultView"]:
+        members = self._result.members
+        return [ResultView(one, self._files) for one in members if one.status is status]
+
+    def _file(self) -> str:
+        self._response()  # raises if there is none
+        return self._files.holding(exact_bytes_of(self._result))
+
+
+class Steps(dict[str, ResultView], View):
+    """Results by id: `step` in a template, and a group's `steps`."""
+
+    def _field(self, name: str | int) -> Any:
+        if str(name) not in self:
+            raise missing_key(name, self)
+        return self[str(name)]
+
+    def _plain(self) -> Json:
+        return {step_id: view._plain() for step_id, view in self.items()}
+
+
+def _lines(text: str) -> list[str]:
+    if text.endswith("\0"):  # as from `git -z` or `find -print0`, where a name may hold anything
+        return [name for name in text.split("\0") if name]
+    return [line.removesuffix("\r") for line in text.split("\n") if line.strip()]
+
+
+def _parse_headers(lines: str) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for line in filter(None, lines.split("\n")):
+        name, _, value = line.partition(":")
+        name = name.lower()
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    return headers
+
+
+def _as_dict(record: Any) -> Json:
+    return record and record._asdict()
+
+
+_GETTERS: dict[str, Callable[[ResultView], Any]] = {
+    "key": lambda view: view._result.key,
+    "index": lambda view: view._result.item and view._result.item.position,
+    "item": lambda view: view._result.item and view._result.item.value,
+    "status": lambda view: str(view._result.status),
+    "attempts": lambda view: view._result.attempts,
+    "launched_at": lambda view: format_moment(view._result.launched_at),
+    "completed_at": lambda view: format_moment(view._result.completed_at),
+    "response": lambda view: whole(view._response()),
+    "output": lambda view: output_of(view._result),
+    "error": lambda view: _as_dict(view._result.error),
+    "usage": lambda view: _as_dict(view._result.usage),
+    "lines": lambda view: _lines(view._field("response")),
+    "file": lambda view: view._file(),
+    "exit_code": lambda view: view._reply.exit_code,
+    "stderr": lambda view: whole(view._reply.stderr or ""),
+    "outputs": lambda view: dict(view._reply.outputs or {}),
+    "status_code": lambda view: view._reply.status_code,
+    "headers": lambda view: _parse_headers(view._reply.headers or ""),
+    "results": lambda view: [ResultView(one, view._files) for one in view._result.all_members()],
+    "completed": lambda view: view._having(Status.COMPLETED),
+    "failed": lambda view: view._having(Status.FAILED),
+    "steps": lambda view: view._steps(),
+}
+_TEMPLATES_ONLY = frozenset({"lines", "file", "completed", "failed", "headers"})
+_BY_KIND = {
+    "run": frozenset({"exit_code", "stderr", "outputs"}),
+    "http": frozenset({"status_code", "headers"}),
+    "for_each": frozenset({"results", "completed", "failed"}),
+    **dict.fromkeys(("steps", "parallel", "plan", "join"), frozenset({"steps"})),
+}
+_OF_ITEMS = frozenset({"index", "item"})
+_COMMON = frozenset(_GETTERS).difference(_OF_ITEMS, *_BY_KIND.values())
+
+
+def fields_of(kind: str, *, in_loop: bool = False) -> frozenset[str]:
+    """The names that mean a field of this kind of result, and so hide a key of its output."""
+    return _COMMON.union(_BY_KIND.get(kind, ()), _OF_ITEMS if in_loop else ())

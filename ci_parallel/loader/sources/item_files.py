@@ -1,0 +1,87 @@
+"""`for_each: {file: …}`. Each reader raises ValueError, saying which line and what to do."""
+
+import json
+import re
+from pathlib import Path
+
+from ci_parallel.core.bounds import MAX_ITEMS
+from ci_parallel.core.plan import ItemsWithNotice
+from ci_parallel.core.values import Json, describe, parse_json
+from ci_parallel.loader.diagnostics import Origin, Problems
+from ci_parallel.loader.document import UnreadableError, parse_yaml
+from ci_parallel.loader.literals import spelling_notice
+from ci_parallel.loader.sources.tables import read_table
+from ci_parallel.loader.tree import bare, retyped
+from ci_parallel.system.files import read_text_file
+
+_LINE_END = re.compile(r"\r\n|\r|\n")
+
+
+def read_items(path: Path, name: str) -> list[Json]:
+    suffix = path.suffix.lower()
+    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise ValueError("it is a spreadsheet; save it as CSV")
+    text = read_text_file(path).removesuffix("\x1a")
+    if "\0" in text:
+        line = len(_LINE_END.findall(text, 0, text.index("\0"))) + 1
+        raise ValueError(f"line {line} has a NUL character, so it is not a text file")
+    if suffix == ".json":
+        return _as_list(_json(text, 1))
+    if suffix in (".jsonl", ".ndjson"):
+        lines = enumerate(_LINE_END.split(text), 1)
+        return [_json(line, number) for number, line in lines if line.strip()]
+    if suffix in (".yml", ".yaml"):
+        return _yaml(text, name)
+    if suffix in (".csv", ".tsv"):
+        return read_table(text, usual_separator="\t" if suffix == ".tsv" else ",")
+    return [line.strip() for line in _LINE_END.split(text) if line.strip()]
+
+
+def _json(text: str, first_line: int) -> Json:
+    try:
+        return parse_json(text)
+    except json.JSONDecodeError as error:
+        where = f"line {first_line + error.lineno - 1}, column {error.colno}"
+        raise ValueError(f"{where} is not valid JSON: {_cause_of(error)}") from None
+    except ValueError as error:  # NaN and the like come with no position
+        if "\n" in text.strip():
+            raise
+        raise ValueError(f"line {first_line}: {error}") from None
+
+
+def _cause_of(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].strip(), error.doc[error.pos :].strip()
+    causes = {
+        "it is empty; for no items, write []": not before and not after,
+        "remove the Markdown code fence": after.startswith("```"),
+        "JSON has no comments": after.startswith(("//", "/*", "#")),
+        "remove the last comma": re.match(r",\s*[\]}]", before[-1:] + after) or after[:1] == ",",
+        "a file with one value on each line must end in .jsonl": error.msg == "Extra data",
+        "a file that is one list must end in .json": before == "[" and not after,
+    }
+    return next((cause for cause, holds in causes.items() if holds), error.msg)
+
+
+def _yaml(text: str, name: str) -> list[Json]:
+    problems = Problems()
+    try:
+        parsed = parse_yaml(Origin(name, text), problems, most_nodes=4 * MAX_ITEMS)
+    except UnreadableError:
+        parsed = None
+    if found := problems.error().problems:
+        raise ValueError(f"line {found[0].spot.line + 1}: {found[0].message}; {found[0].mend}")
+    assert parsed
+    if parsed.value is None:
+        return []
+    tree = retyped(parsed.value, parsed.spot, "typed")
+    items, notice = _as_list(bare(tree)), spelling_notice(tree, parsed.spot)
+    return ItemsWithNotice(items, notice) if notice else items
+
+
+def _as_list(value: Json) -> list[Json]:
+    if isinstance(value, list):
+        return value
+    mend = "; for a list within it, write \"{{ ('FILE' | read | fromjson).KEY }}\"" * isinstance(
+        value, dict
+    )
+    raise ValueError(f"it holds {describe(value)}, not a list{mend}")

@@ -1,0 +1,1 @@
+"""When each job waited and ran: as data, as text and as an HTML page."""

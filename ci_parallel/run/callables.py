@@ -1,0 +1,95 @@
+"""Runs async callables as the items of a loop, for `run_with_concurrency`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.jobs import Call, Job
+from ci_parallel.core.order import Link, order_of
+from ci_parallel.core.plan import Loop, Members, Plan, Source, Step, Work
+from ci_parallel.core.results import Reply, Stop, StopReason
+from ci_parallel.engine.scheduler import Scheduler
+from ci_parallel.system.scratch import Scratch
+from ci_parallel.system.workspace import Workspace
+
+T = TypeVar("T")
+
+
+async def run_callables(
+    tasks: list[Callable[[], Awaitable[T]]],
+    max_concurrency: int,
+    is_failed: Callable[[T], bool] | None,
+    cancel: asyncio.Event | None,
+) -> tuple[list[T | Exception], int | None]:
+    """The values of those that finished, in input order, and the lowest index that failed."""
+    runner = _Tasks(tasks, is_failed, cancel)
+    each = Step("task", Work("task", None))
+    loop = Step("tasks", Loop(Source("range", None), "index", each), max_parallel=max_concurrency)
+    scheduler = Scheduler(
+        Plan(Members((loop,), order_of([Link()], sequential=True)), max_jobs=max_concurrency),
+        names={"inputs": {}, "env": {}},
+        runner=runner,
+        files=Workspace(Path(), Scratch()),
+        sources=lambda kind, argument: range(len(runner.tasks)),
+        emit=lambda event: None,
+    )
+
+    async def stop_when_asked() -> None:
+        await (cancel or asyncio.Event()).wait()
+        scheduler.stop(Stop(StopReason.SIGNAL, "cancel"))
+
+    watcher = asyncio.ensure_future(stop_when_asked())
+    try:
+        await scheduler.run()
+    finally:
+        watcher.cancel()
+        await asyncio.wait([watcher])
+    values = [runner.finished[index] for index in sorted(runner.finished)]
+    return values, min(runner.failed, default=None)
+
+
+class _Tasks(Generic[T]):
+    def __init__(
+        self,
+        tasks: list[Callable[[], Awaitable[T]]],
+        is_failed: Callable[[T], bool] | None,
+        cancel: asyncio.Event | None,
+    ) -> None:
+        self.tasks = tasks
+        self.finished: dict[int, T | Exception] = {}
+        self.failed: list[int] = []
+        self._is_failed = is_failed
+        self._cancel = cancel
+
+    def prepare(self, job: Job) -> Call:
+        return _TaskCall(self.run, job.scope.names["index"])
+
+    async def run(self, index: int) -> None:
+        # A task that was admitted before the failure or the cancel reached the scheduler.
+        if self.failed or (self._cancel and self._cancel.is_set()):
+            raise StepError(Code.CANCELLED, "not started")
+        try:
+            self.finished[index] = value = await self.tasks[index]()
+            if not (self._is_failed and self._is_failed(value)):
+                return
+        except Exception as error:
+            self.finished[index] = error
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            self.finished[index] = RuntimeError("the task awaited something that was cancelled")
+        self.failed.append(index)
+        raise StepError(Code.STEP_FAILED, "the task failed")
+
+
+class _TaskCall(Call):
+    def __init__(self, run: Callable[[int], Awaitable[None]], index: int) -> None:
+        super().__init__({})
+        self._run = run
+        self._index = index
+
+    async def attempt(self, reply: Reply) -> None:
+        await self._run(self._index)

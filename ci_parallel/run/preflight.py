@@ -1,0 +1,137 @@
+"""What can be known of a loaded plan before anything runs, beyond what the loader can tell."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from ci_parallel.core.errors import StepError, UsageError
+from ci_parallel.core.plan import Loop, Members, Plan, RunnerSpec, Step, SubPlan, Work
+from ci_parallel.core.shards import Shard
+from ci_parallel.core.templates.lookup import Names
+from ci_parallel.core.templates.template import render
+from ci_parallel.core.values import Json, to_text
+from ci_parallel.loader.load import Loaded
+from ci_parallel.runners.dispatch import Dispatcher, missing_key
+from ci_parallel.system.redaction import Secrets
+
+# Shards and their merge may well differ in these.
+_LIMITS = ("max_parallel", "group_max_parallel", "failure_mode")
+
+
+def key_variables(plan: Plan, names: Names) -> set[str]:
+    """The variables that hold the runners' keys, as far as `names` can tell before the run."""
+    found = set()
+    for runner in plan.runners:
+        with suppress(StepError):  # it is named once its template has a value
+            found.add(to_text(render(runner.settings.get("api_key_env", ""), names)))
+    for step in plan.members.steps:
+        for body in _sub_plans_in(step):
+            inputs = dict(body.plan.input_defaults)
+            for name, given in body.inputs.items():
+                with suppress(StepError):
+                    inputs[name] = render(given, names)
+            found |= key_variables(body.plan, {**names, "inputs": inputs})
+    return found - {""}
+
+
+def _sub_plans_in(step: Step) -> Iterator[SubPlan]:
+    """Only the outermost ones."""
+    body = step.body.each.body if isinstance(step.body, Loop) else step.body
+    if isinstance(body, SubPlan):
+        yield body
+    elif isinstance(body, Members):
+        for member in body.steps:
+            yield from _sub_plans_in(member)
+
+
+def secrets_of(loaded: Loaded, key_names: set[str], environ: Mapping[str, str]) -> Secrets:
+    secrets = Secrets()
+    secrets.names = key_names.union(*(plan.secrets for plan in loaded.plan.with_sub_plans()))
+    secrets.add_from(environ)
+    secrets.add_from(loaded.inputs)
+    return secrets
+
+
+def mask_secret_inputs(
+    loaded: Loaded, given: Mapping[str, Json], environ: Mapping[str, str]
+) -> list[str]:
+    """Masks them in the document, which has the given inputs as defaults. Returns their names."""
+    key_names = key_variables(loaded.plan, {"inputs": loaded.inputs, "env": environ})
+    secrets = secrets_of(loaded, key_names, environ)
+    masked = {name: secrets.redact_data(value) for name, value in given.items()}
+    for name, value in masked.items():
+        loaded.document["inputs"][name]["default"] = value
+    return [name for name in given if masked[name] != given[name]]
+
+
+def check_runners(plan: Plan, dispatcher: Dispatcher, names: Names) -> None:
+    """A missing key must not come to light only after an hour of other work. Raises UsageError."""
+    steps = list(plan.walk())
+    used = {id(step.body.runner): step.body.runner for step in steps if isinstance(step.body, Work)}
+    set_later = {name for inner in plan.with_sub_plans()[1:] for name in inner.env}
+    set_later.update(name for step in steps if not isinstance(step.body, Work) for name in step.env)
+
+    def fault_of(spec: RunnerSpec) -> str | None:
+        if any(spec is own for own in plan.runners):
+            try:
+                dispatcher.set_up(spec, names)
+            except StepError as error:
+                return str(error)
+            return None
+        # A sub-plan's runner can be set up only once that has its inputs.
+        key = spec.settings.get("api_key_env")
+        if (
+            not isinstance(key, str)
+            or key in set_later
+            or to_text(names["env"].get(key, "")).strip()
+        ):
+            return None
+        return f"the runner '{spec.name}': {missing_key(key)}"
+
+    if faults := [fault for spec in used.values() if spec and (fault := fault_of(spec))]:
+        raise UsageError("\n".join(dict.fromkeys(faults)))
+
+
+def shard_identity(
+    loaded: Loaded, shard: Shard | None, environ: Mapping[str, str]
+) -> dict[str, Json]:
+    """What `merge` compares to tell that shards belong together. Raises UsageError."""
+    if not any(isinstance(step.body, Loop) and step.body.sharded for step in loaded.plan.walk()):
+        raise UsageError("no loop of this plan has `shard: true`; add it to the loop to divide")
+    identity: dict[str, Json] = {
+        # The first release's, which also leaves out inputs and data that are named like a limit.
+        "plan_digest": _digest(_without_limits(loaded.document)),
+        "data_digest": _digest(_without_own_limits(loaded.document)),
+    }
+    if shard:
+        parts = [environ.get(name, "") for name in ("GITHUB_RUN_ID", "GITHUB_RUN_ATTEMPT")]
+        attempt = [int(part) if part.isdecimal() else 0 for part in parts]
+        identity["shard"] = {**shard._asdict(), "attempt": attempt}
+    return identity
+
+
+def _digest(document: Json) -> str:
+    return hashlib.sha256(to_text(document).encode(errors="replace")).hexdigest()
+
+
+def _without_own_limits(part: Json) -> Json:
+    """`part` is a plan, its defaults, a runner or a step. The data within stays as it is."""
+    kept = {key: part[key] for key in part if key not in _LIMITS}
+    for key in kept.keys() & {"plan", "defaults", "per_host"}:
+        kept[key] = _without_own_limits(kept[key])
+    for key in kept.keys() & {"steps", "parallel"}:
+        kept[key] = [_without_own_limits(step) for step in kept[key]]
+    if "runners" in kept:
+        kept["runners"] = {name: _without_own_limits(one) for name, one in kept["runners"].items()}
+    return json.loads(json.dumps(kept, sort_keys=True))
+
+
+def _without_limits(document: Json) -> Json:
+    if isinstance(document, dict):
+        return {
+            key: _without_limits(document[key]) for key in sorted(document) if key not in _LIMITS
+        }
+    return (
+        [_without_limits(inner) for inner in document] if isinstance(document, list) else document
+    )

@@ -1,0 +1,1 @@
+"""`prompt` jobs: model APIs and agents."""

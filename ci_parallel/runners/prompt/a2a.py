@@ -1,0 +1,254 @@
+"""Agent2Agent 1.0 and 0.3 over JSON-RPC.
+
+A task is sent without waiting and then polled: dropping a connection does not stop a task, and only
+with its id in hand can we cancel it. Nothing is sent twice, since an agent would do it twice.
+"""
+
+import asyncio
+import uuid
+from typing import NamedTuple
+from urllib.parse import urljoin
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.results import Reply, Usage
+from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RunnerKind
+from ci_parallel.core.values import Json, parse_json, to_text
+from ci_parallel.runners.prompt.a2a_parts import answer_text, parts_text
+from ci_parallel.runners.prompt.base import Answer, PromptCall, PromptRunner
+from ci_parallel.runners.services import Config, Services
+from ci_parallel.system.http.client import NotSentError, Request, Response, origin_of, status_error
+from ci_parallel.system.jsonio import dumps
+
+KIND = RunnerKind("prompt", ENDPOINT_SETTINGS, required=("url",))
+
+_CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
+_FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.05, 2.0
+_AT_WORK = ("submitted", "working", "unspecified", "unknown")
+_WAITING_FOR_US = ("input-required", "auth-required")
+_NOT_CANCELABLE = -32002
+# With these a server says that it has not taken the request on.
+_NOT_TAKEN = (408, 429, 503)
+
+
+class _Dialect(NamedTuple):
+    send: str
+    get: str
+    cancel: str
+    headers: dict[str, str]
+    message: dict[str, str]
+    part: dict[str, str]
+    no_wait: dict[str, bool]
+
+
+_V1 = _Dialect(
+    "SendMessage",
+    "GetTask",
+    "CancelTask",
+    {"a2a-version": "1.0"},
+    {"role": "ROLE_USER"},
+    {},
+    {"returnImmediately": True},
+)
+_V0_3 = _Dialect(
+    "message/send",
+    "tasks/get",
+    "tasks/cancel",
+    {},
+    {"kind": "message", "role": "user"},
+    {"kind": "text"},
+    {"blocking": False},
+)
+
+
+class _Endpoint(NamedTuple):
+    url: str
+    dialect: _Dialect
+    tenant: str | None = None
+
+
+class A2ARunner(PromptRunner):
+    def __init__(self, config: Config, services: Services) -> None:
+        super().__init__(config, services)
+        services.http.warm_up()
+        self._url = config.text("url").strip()
+        self._origin = origin_of(self._url)
+        self._credentials = config.headers(config.bearer)
+        self._endpoint: _Endpoint | None = None
+        self._reading_card = asyncio.Lock()
+        # Conversations that nobody has added to since their last turn. A2A cannot fork one.
+        self._open_contexts: set[str] = set()
+
+    async def ask(self, call: PromptCall, reply: Reply) -> Answer:
+        reply.usage = Usage()
+        if call.in_doubt:
+            raise StepError(
+                Code.AGENT_FAILED,
+                "not sent again: the agent may still be at work on the last attempt",
+            )
+        try:
+            async with self._reading_card:
+                self._endpoint = self._endpoint or await self._read_card()
+            answer = await self._see_through(self._endpoint, call)
+            text = answer_text(answer)
+        except (KeyError, TypeError, AttributeError, ValueError):
+            raise StepError(
+                Code.BAD_REPLY, f"{self._origin} does not answer as an A2A agent does"
+            ) from None
+        context = answer.get("contextId")
+        handle = f"{uuid.uuid4().hex} {context}" if context else None
+        if handle and (call.job.work.shares_conversation or call.schema):
+            self._open_contexts.add(handle)
+        return Answer(text, handle)
+
+    async def _see_through(self, endpoint: _Endpoint, call: PromptCall) -> Json:
+        """The finished task, or the agent's direct reply."""
+
+        async def cancel(task: Json) -> None:
+            if "status" in task:
+                await self._rpc(endpoint, endpoint.dialect.cancel, {"id": task["id"]})
+            call.in_doubt = False
+
+        task = await self.services.submit(call.job.key, self._send(endpoint, call), cancel)
+        pause = _FIRST_POLL_SECONDS
+        try:
+            while _state_of(task) in _AT_WORK:
+                call.waiting_for = f"with the task still {_state_of(task)}"
+                await asyncio.sleep(pause)
+                pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
+                task = await self._look_at(endpoint, task)
+            if _state_of(task) in _WAITING_FOR_US:
+                raise self._failure(task)
+        except (asyncio.CancelledError, Exception):
+            await self.services.call_off(call.job.key, cancel(task))
+            raise
+        call.in_doubt = False
+        if _state_of(task) != "completed":
+            raise self._failure(task)
+        return task
+
+    async def _send(self, endpoint: _Endpoint, call: PromptCall) -> Json:
+        dialect = endpoint.dialect
+        message: dict[str, Json] = {"messageId": str(uuid.uuid4()), **dialect.message}
+        if call.handle and call.may_extend and call.handle in self._open_contexts:
+            self._open_contexts.remove(call.handle)
+            message["contextId"] = call.handle.partition(" ")[2]
+        message["parts"] = [
+            {**dialect.part, "text": call.as_one_text(remembers="contextId" in message)}
+        ]
+        params = {"message": message, "configuration": {**dialect.no_wait, "historyLength": 0}}
+        call.in_doubt = True
+        try:
+            result = await self._rpc(endpoint, dialect.send, params)
+        except NotSentError:
+            call.in_doubt = False
+            raise
+        except StepError as error:
+            error.transient = False
+            raise
+        return (result.get("task") or result["message"]) if dialect is _V1 else result
+
+    async def _look_at(self, endpoint: _Endpoint, task: Json) -> Json:
+        try:
+            return await self._rpc(
+                endpoint, endpoint.dialect.get, {"id": task["id"], "historyLength": 0}
+            )
+        except StepError as error:
+            if not error.transient:
+                raise
+            await asyncio.sleep(error.retry_after or 0)
+            return task
+
+    async def _rpc(self, endpoint: _Endpoint, method: str, params: dict[str, Json]) -> Json:
+        if endpoint.tenant:
+            params = {**params, "tenant": endpoint.tenant}
+        body = dumps({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
+        headers = {"content-type": "application/json", **endpoint.dialect.headers}
+        answer = self._read(await self._fetch("POST", endpoint.url, headers, body), endpoint.url)
+        error = answer.get("error")
+        if error and not (
+            method == endpoint.dialect.cancel and error.get("code") == _NOT_CANCELABLE
+        ):
+            said = self.services.secrets.excerpt(to_text(error.get("message")))
+            raise StepError(
+                Code.AGENT_FAILED,
+                f"the agent answered {method} with error {error.get('code')}: {said}",
+            )
+        return answer.get("result")
+
+    async def _fetch(
+        self, method: str, url: str, headers: dict[str, str], body: bytes | None = None
+    ) -> Response:
+        # The card chooses the URL, and must not be able to send our key elsewhere.
+        credentials = self._credentials if origin_of(url) == self._origin else {}
+        return await self.services.http.transport.fetch(
+            Request(method, url, {**headers, **credentials}, body)
+        )
+
+    def _read(self, response: Response, url: str, *, is_card: bool = False) -> Json:
+        message = (
+            f"{url} answered {response.status}: {self.services.secrets.excerpt(response.text, 200)}"
+        )
+        is_elsewhere = origin_of(url) != self._origin
+        # A 403 may concern only one task, unless it is for the card or no key was sent.
+        if response.status == 401 or (response.status == 403 and (is_card or is_elsewhere)):
+            if is_elsewhere:
+                message += f" (no key was sent there: the runner's `url` is on {self._origin})"
+            raise StepError(
+                Code.AUTH, f"the agent '{self.config.name}' wants a valid key: {message}"
+            )
+        if response.status >= 300:
+            error = status_error(response, message)
+            if response.status in _NOT_TAKEN:
+                error = NotSentError(
+                    *error.failure,
+                    transient=True,
+                    throttled=error.throttled,
+                    retry_after=error.retry_after,
+                )
+            raise error
+        try:
+            return parse_json(response.text)
+        except ValueError:
+            raise StepError(Code.BAD_REPLY, f"{message} (that is not JSON)") from None
+
+    async def _read_card(self) -> _Endpoint:
+        base, mark, query = self._url.partition("?")
+        base = base.rstrip("/")
+        paths = ("",) if base.endswith(".json") else _CARD_PATHS
+        urls = [base + path + mark + query for path in paths]
+        for url in urls:
+            response = await self._fetch("GET", url, {})
+            if response.status != 404:
+                return _endpoint_in(self._read(response, url, is_card=True), url)
+        raise StepError(Code.HTTP_STATUS, f"there is no agent card at {urls[0]}")
+
+    def _failure(self, task: Json) -> StepError:
+        said = self.services.secrets.excerpt(parts_text(task["status"].get("message") or {}))
+        state = _state_of(task)
+        code = Code.REFUSED if state == "rejected" else Code.AGENT_FAILED
+        return StepError(code, f"the agent's task ended as {state}" + (f": {said}" if said else ""))
+
+
+def create(config: Config, services: Services) -> A2ARunner:
+    return A2ARunner(config, services)
+
+
+def _endpoint_in(card: Json, card_url: str) -> _Endpoint:
+    for interface in card.get("supportedInterfaces") or ():
+        dialect = {"1.": _V1, "0.": _V0_3}.get(str(interface.get("protocolVersion", "1.0"))[:2])
+        if dialect and interface.get("protocolBinding") == "JSONRPC":
+            return _Endpoint(urljoin(card_url, interface["url"]), dialect, interface.get("tenant"))
+    preferred = {"url": card.get("url"), "transport": card.get("preferredTransport") or "JSONRPC"}
+    for interface in (preferred, *(card.get("additionalInterfaces") or ())):
+        if interface.get("url") and interface.get("transport") == "JSONRPC":
+            return _Endpoint(urljoin(card_url, interface["url"]), _V0_3)
+    raise StepError(
+        Code.BAD_REPLY, f"the card at {card_url} offers no JSON-RPC interface of A2A 1.0 or 0.3"
+    )
+
+
+def _state_of(task: Json) -> str:
+    if "status" not in task:
+        return "completed" if task["parts"] is not None else "unknown"
+    state: str = task["status"].get("state", "unknown")
+    return state.removeprefix("TASK_STATE_").lower().replace("_", "-")

@@ -1,0 +1,145 @@
+"""What every prompt runner shares: conversations, structured replies, and the second ask."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.events import Notice
+from ci_parallel.core.jobs import Call, Job
+from ci_parallel.core.results import Conversation, Reply
+from ci_parallel.core.schemas.output import OutputSchema
+from ci_parallel.core.specs import PromptSpec
+from ci_parallel.core.text import to_utf8, whole
+from ci_parallel.core.values import Json, to_text
+from ci_parallel.runners.prompt.structured import find_output
+from ci_parallel.runners.services import Config, Services
+from ci_parallel.system.git import Snapshot
+
+Message = dict[str, str]
+
+
+class Answer(NamedTuple):
+    text: str
+    # The agent's own name for the conversation so far.
+    handle: str | None = None
+
+
+class PromptRunner(ABC):
+    # True where a prompt is only a question, so that asking twice does no harm.
+    pure = False
+
+    def __init__(self, config: Config, services: Services) -> None:
+        self.config = config
+        self.services = services
+        self._warnings: set[str] = set()
+
+    def prepare(self, job: Job) -> Call:
+        return PromptCall(job, self)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            self.services.emit(Notice(message, True))
+
+    @abstractmethod
+    async def ask(self, call: "PromptCall", reply: Reply) -> Answer:
+        """Raises StepError. Sets `reply.usage` as soon as it can: a failure costs too."""
+
+
+class PromptCall(Call):
+    paid = True
+    default_timeout = 600.0
+    handle: str | None = None
+    # Only the list that a conversation belongs to may add to the agent's own copy of it.
+    may_extend = False
+    # An earlier attempt may still be at work, so another must not be sent.
+    in_doubt = False
+    # Set by a runner that handed the schema to the provider, instead of putting it in the prompt.
+    schema_was_sent = False
+    # Set by a runner that had the provider answer under a changed schema.
+    schema_was_adapted = False
+    # Set by a runner whose agent works in the workspace.
+    files_before: Snapshot | None = None
+    _asked_again = False
+
+    def __init__(self, job: Job, runner: PromptRunner) -> None:
+        spec: PromptSpec = job.work.spec
+        names, name = job.scope.names, runner.config.name
+        self.job = job
+        self.runner = runner
+        self.spec = spec
+        self.schema: OutputSchema | None = job.step.schema
+        self.pure = runner.pure
+        self.default_retries = 3 if runner.pure else 0
+        self.system = spec.system.text(names) if spec.system else None
+        self.model = spec.model.text(names) if spec.model else runner.config.text("model")
+        self.messages: list[Message] = [{"role": "user", "content": spec.text.text(names)}]
+
+        request: dict[str, Json] = {"runner": name, "prompt": self.messages[0]["content"]}
+        if spec.recalls and (earlier := job.scope.conversations.get(name)):
+            history = [one for one in earlier.messages if one["role"] != "system"]
+            self.messages[:0] = request["history"] = history
+            if self.system is None and earlier.messages[0]["role"] == "system":
+                self.system = earlier.messages[0]["content"]
+            self.handle = earlier.handle
+            self.may_extend = spec.continues and name in job.scope.own_conversations
+        options = {
+            "system": self.system,
+            "model": self.model or None,
+            "max_tokens": spec.max_tokens,
+            "temperature": spec.temperature,
+        }
+        request.update({key: value for key, value in options.items() if value is not None})
+        super().__init__(request, (runner.config.limit,))
+
+    async def attempt(self, reply: Reply) -> None:
+        text, handle = await self.runner.ask(self, reply)
+        store = self.runner.services.scratch.text_of
+        reply.response = store(to_utf8(text))
+        if self.schema:
+            try:
+                output, is_verbatim = find_output(text, self.schema, self.schema_was_adapted)
+            except StepError as mismatch:
+                raise self._ask_again(text, handle, mismatch) from None
+            reply.given_output = (output,)
+            if not is_verbatim:
+                reply.response = store(to_utf8(to_text(output)))
+        self.restore(reply, handle)
+
+    def restore(self, reply: Reply, handle: str | None = None) -> None:
+        if self.job.work.shares_conversation:
+            reply.conversation = Conversation.after(
+                self.request, whole(reply.response or ""), handle
+            )
+
+    def with_schema_spelt_out(self) -> list[Message]:
+        """The messages, for a provider that cannot be handed the schema itself."""
+        if self.schema is None or self._asked_again:
+            return self.messages
+        *earlier, last = self.messages
+        return [*earlier, {**last, "content": f"{last['content']}\n\n{_demand(self.schema)}"}]
+
+    def as_one_text(self, *, remembers: bool) -> str:
+        """For an agent that takes a single text. Unless it remembers, with the history."""
+        *earlier, last = self.with_schema_spelt_out()
+        parts = [self.system] if self.system and (self.spec.system or not remembers) else []
+        if earlier and not remembers:
+            turns = [f"<{one['role']}>\n{one['content']}\n</{one['role']}>" for one in earlier]
+            parts += ["The conversation so far:", *turns, "The next message, to which you reply:"]
+        return "\n\n".join([*parts, last["content"]])
+
+    def _ask_again(self, text: str, handle: str | None, mismatch: StepError) -> StepError:
+        if not self._asked_again and self.schema and mismatch.failure.code is Code.SCHEMA_MISMATCH:
+            self._asked_again = mismatch.free_retry = True
+            self.handle, self.may_extend = handle, True
+            correction = f"That reply cannot be used: {mismatch}.\n\n{_demand(self.schema)}"
+            self.messages = [
+                *self.messages,
+                {"role": "assistant", "content": text if text.strip() else "(nothing)"},
+                {"role": "user", "content": correction},
+            ]
+        return mismatch
+
+
+def _demand(schema: OutputSchema) -> str:
+    return f"Reply with only JSON that matches this JSON Schema:\n{to_text(schema.document)}"

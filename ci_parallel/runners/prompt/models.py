@@ -1,0 +1,223 @@
+"""What the two model APIs share: one POST, answered whole or streamed, priced by the token."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Protocol
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.results import Reply, Usage
+from ci_parallel.core.schemas.output import OutputSchema
+from ci_parallel.core.shapes import (
+    AMOUNT,
+    DATA,
+    ENDPOINT_SETTINGS,
+    FLAG,
+    TEXT,
+    RunnerKind,
+    Shape,
+    mapping,
+)
+from ci_parallel.core.values import Json
+from ci_parallel.runners.prompt.base import Answer, PromptCall, PromptRunner
+from ci_parallel.runners.prompt.endings import Ending, PartialReplyError, ending_of, finished_text
+from ci_parallel.runners.prompt.provider_errors import classify, message_in, status_of
+from ci_parallel.runners.prompt.provider_schemas import Subset, adapt
+from ci_parallel.runners.prompt.usage import count, parse_reply
+from ci_parallel.runners.services import Config, Services
+from ci_parallel.system.http.client import Request, Response, origin_of
+from ci_parallel.system.http.sse import EventParser
+from ci_parallel.system.jsonio import dumps
+
+MODEL_KIND = RunnerKind(
+    "prompt",
+    {
+        **ENDPOINT_SETTINGS,
+        "model": TEXT,
+        "stream": FLAG,
+        "params": DATA,
+        "price": mapping(Shape("price", {"input": AMOUNT, "output": AMOUNT}, ("input", "output"))),
+    },
+    required=("url",),
+    options=frozenset({"model", "max_tokens", "temperature"}),
+)
+
+# A reply this long takes minutes, and proxies drop a connection that is silent for so long.
+_STREAM_ABOVE_TOKENS = 16_384
+_SCHEMA_WORDS = ("response_format", "json_schema", "output_config", "schema")
+_SCHEMA_FAILED = "schema_enforcement_failed"
+
+
+class Assembly(Protocol):
+    """A reply, put together from its stream's events or from its one body."""
+
+    @property
+    def usage(self) -> Usage | None: ...
+
+    @property
+    def text(self) -> str | None:
+        """None if the model wrote none, which is not the same as an empty string."""
+
+    @property
+    def finish_reason(self) -> str | None:
+        """None until the provider has said that the reply is over."""
+
+    def take_event(self, event: Json) -> None: ...
+
+    def take_whole(self, body: Json) -> None: ...
+
+
+class ModelRunner(PromptRunner):
+    pure = True
+    subset: Subset
+
+    def __init__(
+        self, config: Config, services: Services, path: str, headers: Mapping[str, str]
+    ) -> None:
+        super().__init__(config, services)
+        services.http.warm_up()
+        base, mark, query = config.text("url").strip().partition("?")
+        self.origin = origin_of(base)
+        base = base.rstrip("/").removesuffix(path)
+        self._url = (
+            (base.removesuffix("/v1") if path.startswith("/v1/") else base) + path + mark + query
+        )
+        self._headers = config.headers({"content-type": "application/json", **headers})
+        self._adapted: dict[OutputSchema, Json] = {}
+        self._refused: set[OutputSchema] = set()
+
+    @abstractmethod
+    def body_of(self, call: PromptCall, *, streams: bool) -> dict[str, Json]: ...
+
+    @abstractmethod
+    def assembly(self) -> Assembly: ...
+
+    def can_mend(self, body: dict[str, Json], complaint: str) -> bool:
+        """Learn from a 400. Says whether the next request will differ from this one."""
+        return False
+
+    def takes_natively(self, schema: OutputSchema) -> bool:
+        return schema not in self._refused
+
+    def adapted(self, schema: OutputSchema) -> Json:
+        if schema not in self._adapted:
+            self._adapted[schema] = adapt(schema.document, self.subset)
+        return self._adapted[schema]
+
+    async def ask(self, call: PromptCall, reply: Reply) -> Answer:
+        streams = self._streams(call)
+        body = self.body_of(call, streams=streams)
+        request = Request("POST", self._url, self._headers, dumps(body))
+        assembly = self.assembly()
+        reply.usage = Usage()
+        try:
+            if streams:
+                response = await self._stream(request, assembly)
+            else:
+                response = await self.services.http.transport.fetch(request)
+            if response and response.status >= 300:
+                raise self._rejection(response, call, body)
+            if response and "event-stream" in response.headers.get("content-type", ""):
+                parser = EventParser()
+                self._take_events(parser.feed(response.body) + parser.finish(), assembly)
+            elif response:
+                assembly.take_whole(self._parse(response.text))
+            return Answer(self._finished_text(assembly, call))
+        except (KeyError, IndexError, TypeError, AttributeError):
+            raise self._unreadable("its JSON is not in the shape of this API") from None
+        except PartialReplyError as error:
+            reply.response = self.services.scratch.text_of(error.text.encode(errors="replace"))
+            raise
+        finally:
+            reply.usage = self._priced(assembly.usage or Usage())
+
+    def _streams(self, call: PromptCall) -> bool:
+        params = self.config.settings.get("params", {})
+        cap = (
+            call.spec.max_tokens
+            or count(params, "max_completion_tokens")
+            or count(params, "max_tokens")
+            or 0
+        )
+        by_default = cap > _STREAM_ABOVE_TOKENS and params.get("stream") is not False
+        return bool(self.config.settings.get("stream", by_default))
+
+    def _finished_text(self, assembly: Assembly, call: PromptCall) -> str:
+        reason = assembly.finish_reason
+        if reason and ending_of(reason) is not Ending.NORMAL:
+            reason = self.services.secrets.excerpt(reason, 200)
+        if reason == _SCHEMA_FAILED and self._stop_sending_schema(call):
+            message = f"{self.origin} could not enforce output_schema"
+            raise StepError(Code.BAD_REPLY, message, free_retry=True)
+        text = finished_text(assembly.text, reason)
+        if reason and ending_of(reason) is Ending.UNKNOWN:
+            self.warn_once(
+                f"the runner '{self.config.name}' got the unknown finish reason '{reason}'; "
+                "such replies count as complete, so check that they are"
+            )
+        return text
+
+    def _stop_sending_schema(self, call: PromptCall) -> bool:
+        """From now on it goes into the prompt. Says whether the next request will differ."""
+        if call.schema and call.schema_was_sent:
+            self._refused.add(call.schema)
+        return call.schema_was_sent
+
+    async def _stream(self, request: Request, assembly: Assembly) -> Response | None:
+        """Returns the response if it turns out to be no stream."""
+        async with self.services.http.transport.stream(request) as stream:
+            if stream.status >= 300 or "event-stream" not in stream.headers.get("content-type", ""):
+                return await stream.read()
+            parser = EventParser()
+            async for chunk in stream.chunks:
+                if self._take_events(parser.feed(chunk), assembly):
+                    return None
+            self._take_events(parser.finish(), assembly)
+        return None
+
+    def _take_events(self, events: list[str], assembly: Assembly) -> bool:
+        """Says whether the stream has announced its end."""
+        for data in events:
+            if data.strip() == "[DONE]":
+                return True
+            if data.strip():
+                assembly.take_event(self._parse(data))
+        return False
+
+    def _parse(self, text: str) -> Json:
+        try:
+            body = parse_reply(text)
+        except ValueError:
+            raise self._unreadable(
+                f"it is not JSON: {self.services.secrets.excerpt(text, 200)}"
+            ) from None
+        if isinstance(body, list) and body:
+            body = body[0]
+        if error := body.get("error"):
+            response = Response(status_of(error), {}, text.encode(errors="replace"))
+            raise self._classify(response, "reported an error")
+        return body
+
+    def _unreadable(self, why: str) -> StepError:
+        return StepError(
+            Code.BAD_REPLY, f"the reply of {self.origin} cannot be read: {why}", transient=True
+        )
+
+    def _rejection(self, response: Response, call: PromptCall, body: dict[str, Json]) -> StepError:
+        error = self._classify(response, f"answered {response.status}")
+        if response.status in (400, 422, 501) and error.failure.code is Code.HTTP_STATUS:
+            complaint = response.text.lower()
+            is_about_schema = any(word in complaint for word in _SCHEMA_WORDS)
+            falls_back = is_about_schema and self._stop_sending_schema(call)
+            error.free_retry = falls_back or self.can_mend(body, complaint)
+        return error
+
+    def _classify(self, response: Response, what: str) -> StepError:
+        said = self.services.secrets.excerpt(message_in(response.text))
+        return classify(response, f"{self.origin} {what}: {said}".removesuffix(": "), self.config)
+
+    def _priced(self, usage: Usage) -> Usage:
+        price = self.config.settings.get("price")
+        if not price or usage.input_tokens is None or usage.output_tokens is None:
+            return usage
+        cost = (usage.input_tokens * price["input"] + usage.output_tokens * price["output"]) / 1e6
+        return Usage(usage.input_tokens, usage.output_tokens, round(cost, 10))

@@ -1,0 +1,123 @@
+"""Chat Completions, as OpenAI, Azure, Gemini, OpenRouter, Ollama, vLLM and llama.cpp serve it."""
+
+from ci_parallel.core.results import Usage
+from ci_parallel.core.values import Json, to_text
+from ci_parallel.runners.prompt.base import PromptCall
+from ci_parallel.runners.prompt.endings import is_failure
+from ci_parallel.runners.prompt.models import MODEL_KIND, ModelRunner
+from ci_parallel.runners.prompt.provider_schemas import OPENAI
+from ci_parallel.runners.prompt.usage import cost, count
+from ci_parallel.runners.services import Config, Services
+from ci_parallel.system.http.sse import join_chunks
+
+KIND = MODEL_KIND
+
+_OLD_CAP, _NEW_CAP = "max_tokens", "max_completion_tokens"
+
+
+class OpenAIRunner(ModelRunner):
+    subset = OPENAI
+
+    def __init__(self, config: Config, services: Services) -> None:
+        super().__init__(config, services, "/chat/completions", config.bearer)
+        # A server that wants the new name says so; one that wants the old ignores the new silently.
+        wants_new = self.origin.endswith(("//api.openai.com", ".api.openai.com"))
+        self._cap = _NEW_CAP if wants_new else _OLD_CAP
+
+    def body_of(self, call: PromptCall, *, streams: bool) -> dict[str, Json]:
+        body: dict[str, Json] = {"model": call.model, **self.config.settings.get("params", {})}
+        messages = call.messages
+        call.schema_was_sent = bool(call.schema and self.takes_natively(call.schema))
+        call.schema_was_adapted = False
+        if call.schema and call.schema_was_sent:
+            adapted = self.adapted(call.schema)
+            call.schema_was_adapted = adapted is not None
+            schema = {
+                "name": "output",
+                "schema": adapted or call.schema.document,
+                "strict": bool(adapted),
+            }
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        elif call.schema:
+            messages = call.with_schema_spelt_out()
+        body["messages"] = (
+            [{"role": "system", "content": call.system}, *messages] if call.system else messages
+        )
+        if call.spec.max_tokens is not None:
+            body[self._cap] = call.spec.max_tokens
+        if call.spec.temperature is not None:
+            body["temperature"] = call.spec.temperature
+        if streams:
+            body["stream"] = True
+            body.setdefault("stream_options", {"include_usage": True})
+        return body
+
+    def can_mend(self, body: dict[str, Json], complaint: str) -> bool:
+        is_ours = _OLD_CAP in body and _OLD_CAP not in self.config.settings.get("params", {})
+        is_refused = _NEW_CAP in complaint or (
+            "unsupported_parameter" in complaint and _OLD_CAP in complaint
+        )
+        if is_ours and is_refused:
+            self._cap = _NEW_CAP
+        return is_ours and is_refused
+
+    def assembly(self) -> "_Completion":
+        return _Completion()
+
+
+def create(config: Config, services: Services) -> OpenAIRunner:
+    return OpenAIRunner(config, services)
+
+
+class _Completion:
+    usage: Usage | None = None
+    finish_reason: str | None = None
+
+    def __init__(self) -> None:
+        self._pieces: list[str] = []
+        self._refusal: list[str] = []
+
+    @property
+    def text(self) -> str | None:
+        pieces = self._refusal or self._pieces
+        return join_chunks(pieces) if pieces else None
+
+    def take_whole(self, body: Json) -> None:
+        self._take_usage(body)
+        choice = body["choices"][0]
+        self._take(choice, choice.get("message") or {})
+        self.finish_reason = self.finish_reason or "stop"
+
+    def take_event(self, event: Json) -> None:
+        self._take_usage(event)
+        for choice in event.get("choices") or ():
+            if not choice.get("index"):
+                self._take(choice, choice.get("delta") or {})
+
+    def _take(self, choice: Json, message: Json) -> None:
+        content = message.get("content")
+        if isinstance(content, list):
+            self._pieces += [part["text"] for part in content if part.get("type") == "text"]
+        elif content is not None:
+            self._pieces.append(content)
+        if refusal := message.get("refusal"):
+            self._refusal.append(refusal)
+            self._take_reason("refusal")
+        self._take_reason(choice.get("finish_reason"))
+        # OpenRouter adds the provider's own reason, which may say more than "stop".
+        if (native := choice.get("native_finish_reason")) and is_failure(to_text(native)):
+            self._take_reason(native)
+
+    def _take_reason(self, reason: Json) -> None:
+        """A later "stop" does not undo a failure."""
+        if reason and not (self.finish_reason and is_failure(self.finish_reason)):
+            self.finish_reason = to_text(reason)
+
+    def _take_usage(self, body: Json) -> None:
+        if usage := body.get("usage"):
+            read, written = count(usage, "prompt_tokens"), count(usage, "completion_tokens")
+            total = count(usage, "total_tokens")
+            # Gemini counts thinking only in the total.
+            if read is not None and total is not None and total >= read:
+                written = max(written or 0, total - read)
+            self.usage = Usage(read, written, cost(usage, "cost"))

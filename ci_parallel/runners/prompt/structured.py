@@ -1,0 +1,86 @@
+"""Finds the JSON in a model's reply, and holds it to the user's own schema."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.schemas.output import OutputSchema, parse_output
+from ci_parallel.core.values import Json, parse_json
+from ci_parallel.runners.prompt.provider_schemas import undo_adaptation
+
+_THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
+_FENCED = re.compile(r"^[ \t]*```[\w-]*[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
+_OPENER = re.compile(r"[{\[]")
+_MOST_FALSE_STARTS = 200
+
+
+def find_output(text: str, schema: OutputSchema, was_adapted: bool) -> tuple[Json, bool]:
+    """The output, and whether it stands in the text as it is. Raises StepError."""
+    candidates, asides = _candidates(_THINKING.sub("", text))
+    found, mismatch = [], None
+    for candidate in candidates:
+        try:
+            found.append(_checked(candidate, schema, was_adapted))
+        except StepError as error:
+            if error.failure.code is not Code.SCHEMA_MISMATCH:
+                raise
+            mismatch = mismatch or error
+    if not found:
+        if mismatch:
+            raise mismatch
+        return parse_output(text, schema), True
+    for aside in asides:
+        with suppress(StepError):
+            found.append(_checked(aside, schema, was_adapted))
+    # Neither length nor position tells an example from the verdict. As JSON, true is not 1.
+    if len(found) > 1 and len({json.dumps(output, sort_keys=True) for output, _ in found}) > 1:
+        message = "the reply has several different JSON values that match output_schema"
+        raise StepError(Code.SCHEMA_MISMATCH, message)
+    return found[0]
+
+
+def _checked(candidate: Json, schema: OutputSchema, was_adapted: bool) -> tuple[Json, bool]:
+    try:
+        schema.check(candidate)
+    except StepError:
+        if not was_adapted:
+            raise
+        restored = undo_adaptation(candidate, schema.document)
+        schema.check(restored)
+        return restored, False
+    return candidate, True
+
+
+def _candidates(text: str) -> tuple[list[Json], Iterable[Json]]:
+    """What may be the answer, likeliest first, and what else could contradict it."""
+    with suppress(ValueError):
+        return [parse_json(text)], ()
+    fenced = []
+    for fence in _FENCED.finditer(text):
+        with suppress(ValueError):
+            fenced.append(parse_json(fence[1]))
+    # A model that corrects itself does so at the end; in prose, `[1]` is more likely a footnote.
+    if fenced:
+        return fenced[::-1], _in_prose(_FENCED.sub("", text))
+    return sorted(_in_prose(text), key=lambda one: -len(str(one))), ()
+
+
+def _in_prose(text: str) -> Iterator[Json]:
+    """Outermost values only: a part of a broken or wrong answer must not pass for the answer."""
+    decoder, at, false_starts = json.JSONDecoder(), 0, 0
+    while (opener := _OPENER.search(text, at)) and false_starts < _MOST_FALSE_STARTS:
+        try:
+            at = decoder.raw_decode(text, opener.start())[1]
+            yield parse_json(text[opener.start() : at])
+        except json.JSONDecodeError as error:
+            if error.pos > opener.end() and text[opener.end() : error.pos].lstrip()[:1] in (
+                '"',
+                "{",
+                "[",
+            ):
+                return
+            at, false_starts = opener.end(), false_starts + 1
+        except (ValueError, RecursionError):
+            return

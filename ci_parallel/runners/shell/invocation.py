@@ -1,0 +1,80 @@
+"""A `run` step with its templates filled in, wherever it is going to run."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ci_parallel.core.errors import StepError, TemplateError
+from ci_parallel.core.jobs import Job
+from ci_parallel.core.results import Export, Reply
+from ci_parallel.core.specs import RunSpec
+from ci_parallel.core.templates.shell.script import BoundScript, Script, argument, quoted
+from ci_parallel.core.values import Json
+from ci_parallel.runners.shell.process import exit_error
+from ci_parallel.system.redaction import Secrets
+
+# Linux refuses one argument or variable of 128 KiB, and macOS 256 KiB of them in all.
+LONGEST_ARGUMENT = 24_000
+
+
+class Invocation(NamedTuple):
+    # One of the two.
+    script: BoundScript | None
+    argv: list[str]
+    shell: tuple[str, ...] | None
+    stdin: str | None
+
+    @property
+    def request(self) -> dict[str, Json]:
+        request: dict[str, Json] = {"run": self.script.shown if self.script else self.argv}
+        if self.shell:
+            request["shell"] = " ".join(self.shell)
+        if self.stdin is not None:
+            request["stdin"] = self.stdin
+        return request
+
+
+def bind(job: Job) -> Invocation:
+    spec: RunSpec = job.work.spec
+    names = job.scope.names
+    stdin = spec.stdin.text(names) if spec.stdin else None
+    if isinstance(spec.command, Script):
+        return Invocation(spec.command.bind(names), [], spec.shell, stdin)
+    argv: list[str] = []
+    for template in spec.command:
+        value = template.value(names)
+        argv += map(argument, value if isinstance(value, list) else [value])
+    if not argv or not argv[0]:
+        raise TemplateError("`run` gives no program to start")
+    return Invocation(None, argv, None, stdin)
+
+
+def fits_environment(variables: dict[str, str]) -> bool:
+    return sum(map(len, variables.values())) + 30 * len(variables) < LONGEST_ARGUMENT
+
+
+def assignments(variables: dict[str, str]) -> bytes:
+    """For the shell to source, when the values are too large for its environment."""
+    lines = [f"{name}={quoted(value)}\n" for name, value in variables.items()]
+    return "".join(lines).encode(errors="surrogateescape")
+
+
+def judge(
+    code: int,
+    handed_back: Callable[[], tuple[dict[str, str], Export | None]],
+    reply: Reply,
+    job: Job,
+    secrets: Secrets,
+) -> None:
+    """Complete the reply of a command that has ended. `retries` covers any failure of one."""
+    reply.exit_code = code if code >= 0 else 128 - code
+    try:
+        reply.outputs, reply.export = handed_back()
+        if reply.export:
+            secrets.add_from(reply.export.env)
+        reply.check(None if code else job.step.schema)
+    except StepError as error:
+        error.transient = True
+        if not code:
+            raise
+    if code:
+        raise exit_error(code, reply.stderr, secrets)

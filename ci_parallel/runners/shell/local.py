@@ -1,0 +1,119 @@
+"""`run` jobs on this machine."""
+
+from itertools import chain
+from pathlib import Path
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.jobs import Call, Job
+from ci_parallel.core.results import Reply
+from ci_parallel.core.shapes import RunnerKind
+from ci_parallel.core.templates.shell.script import BoundScript, quoted
+from ci_parallel.core.text import chunks_of
+from ci_parallel.runners.services import Config, Services
+from ci_parallel.runners.shell.invocation import (
+    LONGEST_ARGUMENT,
+    assignments,
+    bind,
+    fits_environment,
+    judge,
+)
+from ci_parallel.runners.shell.process import Execution, directory, encoded, environment
+from ci_parallel.system.files import reason
+from ci_parallel.system.process.access_watch import AccessWatch
+from ci_parallel.system.process.command_files import CommandFiles
+from ci_parallel.system.process.manager import Command, find_program
+
+KIND = RunnerKind("run", {})
+
+_SUFFIXES = {"pwsh": ".ps1", "python": ".py", "python3": ".py"}
+
+
+class ShellRunner:
+    def __init__(self, services: Services) -> None:
+        self.services = services
+        # Most jobs write to none of their files, and handing a set on beats making four more.
+        self.spare_files: list[CommandFiles] = []
+        self._accesses = AccessWatch()
+        services.closing.callback(self._accesses.close)
+
+    def prepare(self, job: Job) -> Call:
+        return _ShellCall(job, self)
+
+    def new_files(self) -> CommandFiles:
+        return CommandFiles(self.services.scratch, self._accesses)
+
+
+def create(config: Config, services: Services) -> ShellRunner:
+    return ShellRunner(services)
+
+
+class _ShellCall(Call):
+    def __init__(self, job: Job, runner: ShellRunner) -> None:
+        self._invocation = bind(job)
+        super().__init__(self._invocation.request)
+        self._job = job
+        self._runner = runner
+        self._services = runner.services
+        self._execution = Execution(job.key, runner.services)
+        self._scratch_files: list[str] = []
+
+    async def attempt(self, reply: Reply) -> None:
+        spare = self._runner.spare_files
+        try:
+            files = spare.pop() if spare and spare[-1].exist else self._runner.new_files()
+            command = self._command(files)
+        except OSError as error:
+            raise StepError(
+                Code.START_FAILED, f"cannot write a temporary file: {reason(error)}"
+            ) from None
+        try:
+            code = await self._execution.run(command, reply)
+        finally:
+            while self._scratch_files:
+                Path(self._scratch_files.pop()).unlink(missing_ok=True)
+        try:
+            judge(code, files.collect, reply, self._job, self._services.secrets)
+        finally:
+            if self._execution.child and not self._execution.child.lingers:
+                if files.recycle():
+                    spare.append(files)
+                else:
+                    files.remove()
+
+    def restore(self, reply: Reply) -> None:
+        """The earlier run's log may be gone, so one is made from what the job printed."""
+        chunks = [chunks_of(reply.response or ""), [reply.line_break.encode()]]
+        if reply.stderr:
+            chunks += [chunks_of(reply.stderr), [b"\n"]]
+        if reply.response or reply.stderr:
+            reply.log_file = self._services.logs.write(
+                self._job.key, chain(*chunks), self._services.secrets
+            )
+
+    def _command(self, files: CommandFiles) -> Command:
+        invocation, scope = self._invocation, self._job.scope
+        env = environment(scope, self._services)
+        env.update(files.env)
+        command = Command(invocation.argv, env, directory(scope, self._services), invocation.stdin)
+        return self._in_shell(invocation.script, command) if invocation.script else command
+
+    def _in_shell(self, script: BoundScript, command: Command) -> Command:
+        text, shell, program = script.text, self._invocation.shell, None
+        if fits_environment(script.variables):
+            command.env.update(encoded(script.variables))
+        else:
+            # On the script's first line, so that the line numbers in its errors stay right.
+            text = f". {quoted(self._write(assignments(script.variables)))}; {text}"
+        if shell is None:
+            program = find_program("bash", command)
+            shell = ("bash" if program else "sh", "-e", "{0}")
+            if len(text) < LONGEST_ARGUMENT and not text.startswith(("-", "+")):
+                return command._replace(argv=[*shell[:2], "-c", text], program=program)
+        if shell[0] == "python" and not find_program("python", command):
+            shell = ("python3", *shell[1:])
+        path = self._write(text.encode(errors="replace"), _SUFFIXES.get(shell[0], ""))
+        return command._replace(argv=[word.replace("{0}", path) for word in shell], program=program)
+
+    def _write(self, data: bytes, suffix: str = "") -> str:
+        self._scratch_files.append(self._services.scratch.write(data, suffix))
+        return self._scratch_files[-1]

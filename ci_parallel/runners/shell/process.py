@@ -1,0 +1,111 @@
+"""Running a job's process on this machine: what `run` jobs and agent CLIs have in common."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+
+from ci_parallel.core.errors import Code, StepError, TemplateError
+from ci_parallel.core.jobs import Scope
+from ci_parallel.core.results import Reply
+from ci_parallel.core.templates.shell.script import argument
+from ci_parallel.core.text import Text
+from ci_parallel.core.values import Json
+from ci_parallel.runners.services import Services
+from ci_parallel.system.logs import LogFile
+from ci_parallel.system.process.capture import Capture
+from ci_parallel.system.process.child import Child
+from ci_parallel.system.process.manager import Command, describe_exit
+from ci_parallel.system.redaction import Secrets
+
+
+def env_as_text(env: Mapping[str, Json]) -> dict[str, str]:
+    texts = {}
+    for name, value in env.items():
+        try:
+            texts[name] = argument(value)
+        except TemplateError as error:
+            raise TemplateError(f"env {name}: {error}") from None
+    return texts
+
+
+def environment(scope: Scope, services: Services) -> dict[bytes, bytes]:
+    env = dict(services.job_environ)
+    if scope.env:
+        env.update(encoded(env_as_text(scope.env)))
+    if scope.path:
+        env[b"PATH"] = b":".join([*map(os.fsencode, scope.path), env.get(b"PATH", b"")]).rstrip(
+            b":"
+        )
+    if scope.directory:
+        env[b"PWD"] = os.fsencode(directory(scope, services))
+    return env
+
+
+def encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
+    return {
+        name.encode(errors="replace"): value.encode(errors="surrogateescape")
+        for name, value in variables.items()
+    }
+
+
+def directory(scope: Scope, services: Services) -> str:
+    return (
+        os.path.normpath(services.workspace / scope.directory)
+        if scope.directory
+        else str(services.workspace)
+    )
+
+
+class Execution:
+    """A job's process, over all its attempts."""
+
+    child: Child | None = None
+
+    def __init__(self, key: str, services: Services, *, obeys_masks: bool = True) -> None:
+        self._key = key
+        self._services = services
+        self._obeys_masks = obeys_masks
+        self._log = services.logs.file_for(key)
+
+    async def run(self, command: Command, reply: Reply) -> int:
+        services = self._services
+        if self.child:
+            # What the last attempt left running would be in this one's way.
+            await services.processes.end(self.child)
+            services.background.forget(self._key)
+        capture = start_capture(self._log, services, obeys_masks=self._obeys_masks)
+        self.child = services.processes.start(command, capture)
+        try:
+            code = await services.processes.wait(self.child)
+        except (asyncio.CancelledError, StepError):
+            with suppress(StepError):
+                collect(capture, self._log, reply)
+            raise
+        collect(capture, self._log, reply)
+        if not self.child.is_drained:
+            services.background.watch(self._key, self.child, capture)
+        return code
+
+
+def start_capture(log: LogFile, services: Services, *, obeys_masks: bool = True) -> Capture:
+    if log.exists:
+        log.write(b"\n--- next attempt ---\n")
+        log.close()
+    return Capture(log, services.scratch, services.secrets, obeys_masks=obeys_masks)
+
+
+def collect(capture: Capture, log: LogFile, reply: Reply) -> None:
+    reply.response, reply.stderr = capture.texts()
+    reply.line_break = capture.line_break
+    if log.exists or reply.response or reply.stderr:
+        reply.log_file = log.name
+
+
+def exit_error(code: int, stderr: Text | None, secrets: Secrets) -> StepError:
+    if stderr is not None and not isinstance(stderr, str):
+        stderr = stderr.slice(max(0, stderr.size - 64 * 1024), stderr.size).decode(errors="replace")
+    # Redacted before it is split, because a secret may span lines.
+    lines = [line for line in secrets.redact(stderr or "").split("\n") if line.strip()]
+    said = f": {secrets.excerpt(lines[-1], 200, from_end=True)}" if lines else ""
+    return StepError(Code.EXIT_CODE, describe_exit(code) + said, transient=True)

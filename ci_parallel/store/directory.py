@@ -1,0 +1,113 @@
+"""The output folder: who may use it, and which of its files are ours."""
+
+import fcntl
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from ci_parallel.core.errors import UsageError
+from ci_parallel.core.times import format_moment
+from ci_parallel.system.files import reason
+from ci_parallel.system.jsonio import dumps
+from ci_parallel.system.logs import LOGS, log_name
+
+FORMAT_VERSION = 1
+
+RESULTS = "results.json"
+PREVIOUS_RESULTS = "previous-results.json"
+TURN_LOG = "turn-log.jsonl"
+TIMELINE = "timeline.html"
+CARRIED = "carried.jsonl"
+
+_SEQ = re.compile(rb'^\{"seq":(\d+),', re.MULTILINE)
+_TAIL_BYTES = 64 * 1024
+_STARTED_KEY = re.compile(rb'"event":"step_started","key":"([^"\\]*)"')
+
+
+def supersede(path: Path, *, spare_shards: bool = False) -> None:
+    """Marks the run in this directory as not the latest, and keeps all that it holds.
+
+    This comes before the plan is even read. If the new run then never starts, nobody can take the
+    old verdict for its own. Errors are left for `OutputFolder` to report.
+    """
+    with suppress(OSError, ValueError, AttributeError), ExitStack() as stack:
+        stack.callback(os.close, _lock(path))
+        with suppress(FileNotFoundError), (path / TURN_LOG).open("r+b") as log:
+            start = json.loads(log.readline() or b"{}")
+            if start.get("version") != FORMAT_VERSION or (spare_shards and "shard" in start):
+                return
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            log.write(_superseded_line(log.read()))
+        (path / TIMELINE).unlink(missing_ok=True)
+        (path / RESULTS).replace(path / PREVIOUS_RESULTS)
+
+
+def _superseded_line(tail: bytes) -> bytes:
+    seq = int((_SEQ.findall(tail) or [0])[-1]) + 1
+    line = dumps({"seq": seq, "at": format_moment(time.time()), "event": "run_superseded"})
+    return (b"" if tail.endswith(b"\n") else b"\n") + line + b"\n"
+
+
+def _lock(path: Path) -> int:
+    """Raises BlockingIOError if another run has the directory."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        raise
+    except OSError:  # a file system without locks
+        pass
+    return descriptor
+
+
+class OutputFolder:
+    """Locked from when it is made until `close`, or until the process dies."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            (path / LOGS).mkdir(parents=True, exist_ok=True)
+            self._lock = _lock(path)
+        except BlockingIOError:
+            raise UsageError(
+                f"another run is using {path}; give this one its own --output-dir"
+            ) from None
+        except OSError as error:
+            raise self.unusable(error) from None
+
+    def clear(self) -> None:
+        """Remove what an earlier run left, and nothing else."""
+        for path in list(self.files()):
+            if path.name != CARRIED:
+                path.unlink()
+        (self.path / PREVIOUS_RESULTS).unlink(missing_ok=True)
+
+    def files(self) -> Iterator[Path]:
+        """Ours. The results come first: they must not outlast the rest, or stand for a new run."""
+        present = set()
+        with suppress(FileNotFoundError):  # a job removed it
+            present = {f"{LOGS}/{name}" for name in os.listdir(self.path / LOGS)}
+        logs = sorted(present.intersection(map(log_name, self._started_keys()))) if present else []
+        for name in (RESULTS, TIMELINE, CARRIED, *logs, TURN_LOG):
+            if (self.path / name).is_file():
+                yield self.path / name
+
+    def unusable(self, error: OSError) -> UsageError:
+        return UsageError(
+            f"cannot write to the output folder {self.path}: {reason(error)}; "
+            "choose another --output-dir"
+        )
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def _started_keys(self) -> Iterator[str]:
+        with suppress(OSError), (self.path / TURN_LOG).open("rb") as lines:
+            for line in lines:
+                if started := _STARTED_KEY.search(line):
+                    yield started[1].decode(errors="replace")

@@ -1,0 +1,123 @@
+"""Reads back what a run left, even one that was killed in the middle of a line."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ci_parallel.core.bounds import MAX_TEXT_BYTES
+from ci_parallel.core.errors import UsageError
+from ci_parallel.core.results import Export, Reply, Usage
+from ci_parallel.core.text import StoredText, Text
+from ci_parallel.core.values import Json
+from ci_parallel.store.directory import FORMAT_VERSION, TURN_LOG
+from ci_parallel.store.record import Record
+from ci_parallel.system.files import reason
+from ci_parallel.system.logs import log_name
+from ci_parallel.system.scratch import FileText
+
+# A line names its event within this many bytes.
+_HEAD_BYTES = 100
+END_EVENTS = frozenset({"step_completed", "step_failed", "step_cancelled", "step_skipped"})
+
+
+def read_lines(path: Path, without: bytes | None = None) -> Iterator[Record]:
+    """Skips damaged lines, and without parsing those that hold `without`. Raises UsageError."""
+    try:
+        with path.open("rb") as lines:
+            for line in lines:
+                if without and without in line:
+                    continue
+                try:
+                    record = json.loads(line)
+                except (ValueError, RecursionError):
+                    continue
+                if isinstance(record, dict) and "event" in record:
+                    _check_version(record, path)
+                    yield record
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {reason(error)}") from None
+
+
+def read_turn_log(folder: Path) -> Iterator[Record]:
+    return read_lines(_turn_log_in(folder))
+
+
+def count_started_steps(folder: Path) -> int:
+    """Much faster than reading the records. Raises UsageError if there is no turn log."""
+    with suppress(OSError), _turn_log_in(folder).open("rb") as lines:
+        return sum(b'"event":"step_started"' in line[:_HEAD_BYTES] for line in lines)
+    return 0
+
+
+def _turn_log_in(folder: Path) -> Path:
+    path = folder if folder.is_file() else folder / TURN_LOG
+    if not path.exists():
+        raise UsageError(f"there is no {TURN_LOG} in {folder}; name the output folder of a run")
+    return path
+
+
+def _check_version(record: Record, path: Path) -> None:
+    if record["event"] == "run_started" and record.get("version") != FORMAT_VERSION:
+        raise UsageError(
+            f"{path} is in format {record.get('version')}, and this ci-parallel reads "
+            f"format {FORMAT_VERSION}; upgrade it"
+        )
+
+
+def whole_response(record: Record, folder: Path) -> FileText | None:
+    """The true bytes of a response that its record holds only in part, if its log is just that."""
+    path = folder / log_name(record["key"])
+    with suppress(OSError), path.open("rb") as file:
+        size = path.stat().st_size
+        file.seek(max(0, size - 2))
+        ending = file.read()
+        for length in {size, size - ending.endswith(b"\n"), size - 2 * (ending == b"\r\n")}:
+            digest = hashlib.sha256()
+            file.seek(0)
+            while chunk := file.read(min(1 << 20, length - file.tell())):
+                digest.update(chunk)
+            if digest.hexdigest() == record["response_sha256"]:
+                return FileText(str(path), length)
+    return None
+
+
+def line_break_in_log(record: Record, response: bytes, folder: Path) -> str:
+    """What a command's stdout ended with. The first release kept that only in the log."""
+    with suppress(OSError), (folder / log_name(record["key"])).open("rb") as log:
+        data = log.read(MAX_TEXT_BYTES)
+        if response and (at := data.rfind(response)) >= 0:
+            rest = data[at + len(response) :]
+            return next((end for end in ("\r\n", "\n") if rest.startswith(end.encode())), "")
+    return ""
+
+
+def usage_from(record: Record) -> Usage | None:
+    usage = record.get("usage")
+    return Usage(*(usage.get(name) for name in Usage._fields)) if usage else None
+
+
+def reply_from(record: Record, response: Text | None) -> Reply:
+    exports = record.get("exports")
+    output: tuple[Json] | StoredText = (record.get("output"),)
+    is_whole_json = record["kind"] != "prompt" and record.get("output") is not None
+    if is_whole_json and response is not None and not isinstance(response, str):
+        output = response  # the record may have only the ends of the strings in it
+    return Reply(
+        response=response,
+        line_break=record.get("line_break", ""),
+        given_output=output,
+        usage=usage_from(record),
+        exit_code=record.get("exit_code"),
+        stderr=record.get("stderr"),
+        outputs=record.get("outputs"),
+        export=Export(exports["env"], tuple(exports["path"]), exports["summary"])
+        if exports
+        else None,
+        status_code=record.get("status_code"),
+        headers=record.get("kept_headers"),
+        logs_headers="kept_headers" in record,
+        fingerprint=record.get("fingerprint"),
+        reused_from=record.get("reused_from"),
+    )

@@ -1,0 +1,95 @@
+"""Reading text files as people save them, and writing files atomically."""
+
+import codecs
+import os
+import select
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def encoding_of(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    # UTF-16 without its mark gives itself away: ASCII leaves every other byte zero.
+    even, odd = data[:400:2].count(0), data[1:400:2].count(0)
+    if abs(even - odd) > len(data[:400]) // 5:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8"
+
+
+def decode_file(data: bytes) -> str:
+    """Raises ValueError where only a guess could tell which 8-bit encoding it is."""
+    encoding = encoding_of(data)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(
+            f"line {line} is not {encoding.removesuffix('-sig').upper()} (it has the byte "
+            f"0x{error.object[error.start]:02X}, as in Windows-1252 or Latin-1); "
+            "save the file as UTF-8"
+        ) from None
+
+
+DRAFT_PREFIX = ".ci-parallel-"
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it has been written without error."""
+    draft = path.with_name(f"{DRAFT_PREFIX}{os.urandom(4).hex()}.tmp")
+    try:
+        with draft.open("xb") as file:
+            with suppress(FileNotFoundError):
+                draft.chmod(path.stat().st_mode & 0o777)
+            yield file
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    """Also for an inherited stream that its other users have made non-blocking."""
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
+
+
+def reason(error: Exception) -> str:
+    """Why it went wrong, in words that fit after a colon."""
+    if not isinstance(error, OSError):
+        return str(error)
+    text = error.strerror or str(error)
+    return text[:1].lower() + text[1:]
+
+
+def read_text_file(path: Path, most: int = MAX_TEXT_BYTES) -> str:
+    """Raises OSError, or ValueError for a file that is too large or is not text."""
+    return decode_file(read_bounded(path, most))
+
+
+def read_bounded(path: Path, most: int) -> bytes:
+    with path.open("rb") as file:
+        return read_at_most(file, most)
+
+
+def read_at_most(file: BinaryIO, most: int) -> bytes:
+    data = file.read(most + 1)
+    if len(data) > most:
+        raise ValueError(f"it is larger than the limit of {most // MIB} MiB")
+    return data

@@ -1,0 +1,1 @@
+"""The HTTP client. Only `transport` imports aiohttp."""

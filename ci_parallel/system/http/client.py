@@ -1,0 +1,149 @@
+"""The run's one HTTP client. Only the scheduler and the job's timeout limit it."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
+
+from ci_parallel.core.errors import Code, StepError, TemplateError
+from ci_parallel.system.files import encoding_of
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+    from ci_parallel.system.http.transport import Transport
+
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_ORIGIN = re.compile(r"(https?)://(?:[^/?#]*@)?([^/?#\s]+)", re.IGNORECASE)
+_CHARSET = re.compile(r"charset=\"?([\w-]+)", re.IGNORECASE)
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_PASSING_STATUSES = frozenset({408, 429, *range(500, 600)})
+
+
+class NotSentError(StepError):
+    """No connection was made, so the server cannot have acted on the request."""
+
+
+class Request(NamedTuple):
+    method: str
+    url: str
+    headers: Mapping[str, str]
+    body: bytes | None = None
+    follow_redirects: bool = True
+    tls: SSLContext | None = None
+    # The URL is ready to send: nothing in it is encoded, and no dot segment is resolved.
+    verbatim: bool = False
+    # Used instead of the proxy that the environment names.
+    proxy: str | None = None
+    # The name that the server's certificate must have, if that is not the URL's host.
+    server_name: str | None = None
+
+
+class Response(NamedTuple):
+    status: int
+    # Look-ups ignore case.
+    headers: Mapping[str, str]
+    body: bytes
+
+    @property
+    def text(self) -> str:
+        """For the JSON of an API, which is UTF-8 whatever its label says, unless it has NULs."""
+        return (self.as_utf8() if b"\0" in self.body[:4] else self.body).decode(errors="replace")
+
+    def as_utf8(self) -> bytes:
+        """The body, converted from its declared charset. Unchanged if that is not possible."""
+        body = self.body
+        # UTF-16 and ISO-2022 can be all ASCII bytes too, but then they have NULs or escapes.
+        if body.isascii() and b"\0" not in body and b"\x1b" not in body:
+            return body
+        charset = _CHARSET.search(self.headers.get("content-type", ""))
+        try:
+            name = codecs.lookup(charset[1]).name if charset else "utf-8"
+            if name == "utf-16" and encoding_of(body) == "utf-16-be":
+                name = "utf-16-be"
+            return body if name == "utf-8" else body.decode(name).removeprefix("\ufeff").encode()
+        except (LookupError, ValueError):
+            return body
+
+
+class Stream(NamedTuple):
+    status: int
+    headers: Mapping[str, str]
+    chunks: AsyncIterator[bytes]
+
+    async def read(self) -> Response:
+        return Response(self.status, self.headers, b"".join([chunk async for chunk in self.chunks]))
+
+
+class HttpClient:
+    """Imports aiohttp, which takes longer than all the rest of start-up, only when first used."""
+
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self._transport: Transport | None = None
+
+    def warm_up(self) -> None:
+        """Import it now, so that the time does not count against the first job's timeout."""
+        import_module("ci_parallel.system.http.transport")
+
+    @property
+    def transport(self) -> Transport:
+        if self._transport is None:
+            from ci_parallel.system.http.transport import Transport
+
+            self._transport = Transport(self._environ)
+        return self._transport
+
+    async def close(self) -> None:
+        if self._transport:
+            await self._transport.close()
+
+
+def origin_of(url: str) -> str:
+    """Scheme, host and port. Raises StepError if this is no HTTP URL."""
+    match = _ORIGIN.match(url)
+    if not match:
+        shown = repr(url) if len(url) < 200 else "the URL"
+        raise TemplateError(f"{shown} does not start with http:// or https:// and a host")
+    scheme = match[1].lower()
+    return f"{scheme}://{match[2].lower().removesuffix(_DEFAULT_PORTS[scheme])}"
+
+
+def checked_headers(*layers: Mapping[str, str]) -> dict[str, str]:
+    """The layers merged, later ones winning, under lower-case names. Raises StepError."""
+    headers = {name.lower(): value for layer in layers for name, value in layer.items()}
+    for name, value in headers.items():
+        if not _HEADER_NAME.fullmatch(name):
+            raise TemplateError(f"{name!r} is not a valid header name")
+        if _CONTROL.search(value):
+            raise TemplateError(f"the header '{name}' holds a line break or a control character")
+    return headers
+
+
+def status_error(response: Response, message: str, *, transient: bool | None = None) -> StepError:
+    transient = response.status in _PASSING_STATUSES if transient is None else transient
+    return StepError(
+        Code.HTTP_STATUS,
+        message,
+        transient=transient,
+        throttled=transient and response.status == 429,
+        retry_after=retry_after(response.headers) if transient else None,
+    )
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", headers.get(name, "").strip()):
+            return float(headers[name]) * unit
+    from email.utils import mktime_tz, parsedate_tz
+
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(headers.get("retry-after", "")):
+            return max(0.0, mktime_tz(date) - time.time())
+    return None

@@ -1,0 +1,239 @@
+"""aiohttp, with the defaults that would hurt a fan-out taken out."""
+
+import errno
+import os
+import re
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from functools import cached_property, lru_cache
+from urllib.parse import quote, urljoin
+
+import aiohttp
+from yarl import URL
+
+from ci_parallel import __version__
+from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.system.http.client import NotSentError, Request, Response, Stream, origin_of
+from ci_parallel.system.http.compression import ACCEPTED, COMPRESSIONS, Decompressor
+from ci_parallel.system.http.proxies import proxy_for
+
+_CONNECT_SECONDS = 30
+_MOST_REDIRECTS = 10
+_MOST_HEADERS = 1000
+_REDIRECTS = frozenset({301, 302, 303, 307, 308})
+# Any other header may be a credential, whatever its name.
+_SAFE_ELSEWHERE = frozenset({"accept", "accept-language", "content-type", "range", "user-agent"})
+_FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError)
+_URL_PARTS = re.compile(r"([^/?#]*//[^/?#]*)([^?#]*)([^#]*)")
+# What RFC 3986 does not allow in a path or a query, and a `%` that starts no escape.
+_NOT_SENDABLE = re.compile(r"[^\w.~!$&'()*+,;=:@/?%-]+|%(?![0-9A-Fa-f]{2})", re.ASCII)
+# OpenSSL's verify codes for an issuer that is unknown. Trusting a CA fixes only these.
+_UNKNOWN_ISSUER = frozenset({2, 18, 19, 20, 21})
+
+
+class Transport:
+    def __init__(self, environ: Mapping[str, str]) -> None:
+        self._environ = environ
+        self._has_proxy = any(name.lower().endswith("_proxy") for name in environ)
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"User-Agent": f"ci-parallel/{__version__}", "Accept-Encoding": ACCEPTED},
+            auto_decompress=False,
+            max_headers=_MOST_HEADERS,
+            max_line_size=64 * 1024,
+            max_field_size=64 * 1024,
+        )
+
+    async def fetch(self, request: Request) -> Response:
+        """Raises StepError. Any status is an answer."""
+        response = await self._send(request)
+        try:
+            is_plain = "content-encoding" not in response.headers
+            body = response.content.read_nowait() if is_plain else b""  # all of a small reply
+            if not response.content.at_eof():
+                rest = _chunks(response, request, MAX_TEXT_BYTES - len(body))
+                body = b"".join([body, *[chunk async for chunk in rest]])
+        except _FAULTS as error:
+            raise _explain(error, request) from None
+        finally:
+            response.release()
+        return Response(response.status, response.headers, body)
+
+    @asynccontextmanager
+    async def stream(self, request: Request, most: float = MAX_TEXT_BYTES) -> AsyncIterator[Stream]:
+        """Leaving early closes the connection, which tells the server to stop."""
+        response = await self._send(request)
+        chunks = _chunks(response, request, most)
+        try:
+            yield Stream(response.status, response.headers, chunks)
+        finally:
+            response.release()
+            await chunks.aclose()
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def _send(self, request: Request) -> aiohttp.ClientResponse:
+        try:
+            for _ in range(_MOST_REDIRECTS + 1):
+                url = URL(request.url, encoded=True) if request.verbatim else _sendable(request.url)
+                proxy = request.proxy or (self._proxy(url) if self._has_proxy else None)
+                uses_tls = url.scheme == "https" or (proxy or "").startswith("https:")
+                response = await self._session.request(
+                    request.method,
+                    url,
+                    headers=request.headers,
+                    data=request.body,
+                    allow_redirects=False,
+                    proxy=proxy,
+                    ssl=(request.tls or self._tls) if uses_tls else True,
+                    server_hostname=request.server_name,
+                )
+                follows = request.follow_redirects and response.status in _REDIRECTS
+                if not follows or "location" not in response.headers:
+                    return response
+                response.release()
+                request = _redirected(request, response)
+        except _FAULTS as error:
+            raise _explain(error, request) from None
+        message = f"{origin_of(request.url)} redirected more than {_MOST_REDIRECTS} times"
+        raise StepError(Code.HTTP_STATUS, message)
+
+    def _proxy(self, url: URL) -> str | None:
+        return proxy_for(url.scheme, url.host or "", url.port, self._environ)
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        context = ssl.create_default_context()
+        # As curl verifies. Python 3.13's strict mode rejects a CA made by `openssl req -x509`.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        if path := self._environ.get("SSL_CERT_FILE"):
+            try:
+                context.load_verify_locations(path)
+            except OSError as error:
+                message = f"SSL_CERT_FILE ({path}) cannot be used: {error.strerror}"
+                raise NotSentError(Code.CONNECTION, message) from None
+        return context
+
+
+def _sendable(url: str) -> URL:
+    """The URL as written, except for what cannot be sent raw.
+
+    yarl would also decode escapes that it finds needless, such as %2F in a query, and that breaks
+    a signed URL.
+    """
+    parts = _URL_PARTS.match(url)
+    if not parts:
+        raise ValueError("it has no host")
+    authority, path, query = parts.groups()
+    target = _NOT_SENDABLE.sub(_escape, _without_dot_segments(path) + query)
+    return URL(_normalised(authority) + target, encoded=True)
+
+
+def _escape(match: re.Match[str]) -> str:
+    return quote(match[0], safe="", errors="surrogateescape")
+
+
+@lru_cache(maxsize=256)
+def _normalised(authority: str) -> str:
+    return str(URL(authority))
+
+
+def _without_dot_segments(path: str) -> str:
+    if "/." not in path:
+        return path
+    kept: list[str] = []
+    for segment in path.split("/")[1:]:
+        if segment == "..":
+            del kept[-1:]
+        elif segment != ".":
+            kept.append(segment)
+    if path.endswith(("/.", "/..")):
+        kept.append("")
+    return "/" + "/".join(kept)
+
+
+async def _chunks(
+    response: aiohttp.ClientResponse, request: Request, most: float
+) -> AsyncGenerator[bytes, None]:
+    encoding = response.headers.get("content-encoding", "").lower()
+    decoder = Decompressor(encoding, origin_of(request.url)) if encoding in COMPRESSIONS else None
+    size = 0
+    try:
+        while chunk := await response.content.readany():
+            if decoder:
+                chunk = decoder.feed(chunk, most - size)
+            size += len(chunk)
+            if size > most:
+                message = f"the reply is larger than the limit of {MAX_TEXT_BYTES // MIB} MiB"
+                raise StepError(Code.TOO_LARGE, message)
+            yield chunk
+    except _FAULTS as error:
+        raise _explain(error, request) from None
+    if decoder:
+        decoder.finish()
+
+
+def _redirected(request: Request, response: aiohttp.ClientResponse) -> Request:
+    location = urljoin(str(response.url), response.headers["location"])
+    target = _sendable(location) if location.lower().startswith(("http://", "https://")) else URL()
+    if not target.host:
+        raise StepError(Code.HTTP_STATUS, f"{origin_of(request.url)} redirected to a non-HTTP URL")
+    headers = dict(request.headers)
+    if origin_of(str(target)) != origin_of(str(response.url)):
+        headers = {
+            name: value for name, value in headers.items() if name.lower() in _SAFE_ELSEWHERE
+        }
+        request = request._replace(tls=None, server_name=None)
+    to_get = response.status == 303 or (response.status < 303 and request.method == "POST")
+    if to_get and request.method != "HEAD":
+        headers.pop("content-type", None)
+        request = request._replace(method="GET", body=None)
+    return request._replace(url=str(target), headers=headers, verbatim=True)
+
+
+def _explain(error: Exception, request: Request) -> StepError:
+    """Each kind of fault reads differently, because each has a different mend."""
+    origin = origin_of(request.url)
+    if isinstance(error, aiohttp.ClientSSLError):
+        cause = error.__cause__
+        why = getattr(cause, "verify_message", None) or getattr(cause, "reason", None) or cause
+        hint = "; to trust a private CA, set SSL_CERT_FILE"
+        is_trust = getattr(cause, "verify_code", None) in _UNKNOWN_ISSUER
+        return NotSentError(Code.CONNECTION, f"TLS with {origin} failed: {why}{hint * is_trust}")
+    if isinstance(error, aiohttp.ConnectionTimeoutError):
+        message = f"connecting to {origin} timed out after {_CONNECT_SECONDS}s"
+        return NotSentError(Code.CONNECTION, message, transient=True)
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return NotSentError(Code.CONNECTION, _why_not_connected(error, origin), transient=True)
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        message = f"the proxy answered {error.status} when asked for {origin}"
+        return NotSentError(Code.CONNECTION, message, transient=error.status >= 500)
+    if isinstance(error, ValueError):
+        why = error.description if isinstance(error, aiohttp.InvalidURL) else error
+        return NotSentError(
+            Code.CONNECTION, f"the request to {origin} is not valid: {why or 'bad URL'}"
+        )
+    if isinstance(error, aiohttp.ClientResponseError):
+        if "Too many headers" in error.message:
+            return StepError(Code.CONNECTION, f"{origin} sent more than {_MOST_HEADERS:,} headers")
+        return StepError(Code.CONNECTION, f"{origin} did not answer in valid HTTP", transient=True)
+    message = f"the connection to {origin} broke before the reply was complete"
+    return StepError(Code.CONNECTION, message, transient=True)
+
+
+def _why_not_connected(error: aiohttp.ClientConnectorError, origin: str) -> str:
+    if isinstance(error, aiohttp.ClientConnectorDNSError):
+        return f"DNS lookup of {error.host} failed: {error.os_error.strerror}"
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        origin = f"the proxy {error.host}:{error.port}"
+    if error.errno == errno.ECONNREFUSED:
+        return f"connection refused by {origin}: nothing is listening there"
+    return (
+        f"cannot connect to {origin}: {os.strerror(error.errno) if error.errno else error.os_error}"
+    )

@@ -1,0 +1,119 @@
+"""Where a job's two output streams go: true into its result, and redacted into its log."""
+
+import re
+
+from ci_parallel.core.bounds import MIB
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.text import Text
+from ci_parallel.system.files import reason
+from ci_parallel.system.logs import LogFile
+from ci_parallel.system.redaction import Secrets, StreamRedactor
+from ci_parallel.system.scratch import Scratch, Spool
+
+_LATE_BYTES_KEPT = 4096
+_MARKER = b"::add-mask::"
+_MASK_LINE = re.compile(rb"^[ \t]*::add-mask::([^\n]*)$", re.MULTILINE)
+
+
+class MaskWatcher:
+    """Registers `::add-mask::` lines, and holds back an unfinished line that may become one."""
+
+    __slots__ = ("_at_line_start", "_held", "_secrets")
+
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets = secrets
+        self._held = b""
+        self._at_line_start = True
+
+    def feed(self, chunk: bytes, *, final: bool = False) -> bytes:
+        data, self._held = self._held + chunk, b""
+        if not data:
+            return data
+        last_line = data.rfind(b"\n") + 1
+        if (
+            not final
+            and last_line < len(data) < last_line + MIB
+            and (last_line or self._at_line_start)
+        ):
+            start = data[last_line:].lstrip(b" \t")[: len(_MARKER)]
+            if _MARKER.startswith(start):
+                data, self._held = data[:last_line], data[last_line:]
+        if _MARKER in data:
+            for line in _MASK_LINE.finditer(data):
+                if line.start() or self._at_line_start:
+                    self._secrets.add_mask(_unescape(line[1].decode(errors="surrogateescape")))
+                    self._secrets.add(line[1].decode(errors="surrogateescape"))
+        if data:
+            self._at_line_start = data.endswith(b"\n")
+        return data
+
+
+def _unescape(text: str) -> str:
+    return text.replace("%0D", "\r").replace("%0A", "\n").replace("%25", "%")
+
+
+class _Stream:
+    __slots__ = ("redactor", "spool", "watcher")
+
+    def __init__(self, scratch: Scratch, secrets: Secrets) -> None:
+        self.spool = Spool(scratch)
+        self.watcher = MaskWatcher(secrets)
+        self.redactor = StreamRedactor(secrets)
+
+
+class Capture:
+    def __init__(
+        self, log: LogFile, scratch: Scratch, secrets: Secrets, *, obeys_masks: bool = True
+    ) -> None:
+        self._log = log
+        self._streams = (_Stream(scratch, secrets), _Stream(scratch, secrets))
+        self._obeys_masks = obeys_masks
+        self._is_collecting = True
+        self._fault: OSError | None = None
+        # What `texts` took off the end of stdout.
+        self.line_break = ""
+        # The end of what background processes printed after the job had ended, redacted.
+        self.late_output = b""
+
+    def feed(self, stdout: bytes, stderr: bytes = b"") -> None:
+        if self._is_collecting and not self._fault:
+            try:
+                self._streams[0].spool.write(stdout)
+                self._streams[1].spool.write(stderr)
+            except OSError as error:
+                self._fault = error
+                self._log.report(error)
+        self._write_log(stdout, stderr, final=False)
+
+    def texts(self) -> tuple[Text, Text]:
+        """Stdout and stderr so far. What a background process prints later goes only to the log."""
+        self._is_collecting = False
+        texts = []
+        for stream in self._streams:
+            try:
+                texts.append(stream.spool.finish())
+            except OSError as error:
+                self._fault = error
+        if self._fault:
+            raise StepError(
+                Code.OUTPUT_ERROR, f"cannot keep the job's output: {reason(self._fault)}"
+            )
+        (stdout, self.line_break), (stderr, _) = texts
+        return stdout, stderr
+
+    def close(self) -> None:
+        self._write_log(b"", b"", final=True)
+        self._log.close()
+
+    def _write_log(self, stdout: bytes, stderr: bytes, *, final: bool) -> None:
+        out, err = self._streams
+        if self._obeys_masks:
+            # Both are watched before either is written: a mask on one covers the other.
+            stdout, stderr = (
+                out.watcher.feed(stdout, final=final),
+                err.watcher.feed(stderr, final=final),
+            )
+        data = out.redactor.feed(stdout, final=final) + err.redactor.feed(stderr, final=final)
+        self._log.write(data)
+        if not self._is_collecting and not final:
+            self.late_output = (self.late_output + data)[-_LATE_BYTES_KEPT:]

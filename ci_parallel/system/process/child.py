@@ -1,0 +1,228 @@
+"""One child process, in a process group of its own, with its output read as it comes.
+
+asyncio's own subprocess API costs a third more for each job, and waits for any background process
+that keeps the pipe open.
+"""
+
+import asyncio
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+
+from ci_parallel.system.process.capture import Capture
+
+# Python ignores these, and an ignored signal would stay ignored in the child.
+_RESET_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+def spawn(
+    program: str,
+    argv: Sequence[str],
+    env: Mapping[bytes, bytes],
+    directory: str | None,
+    streams: tuple[int, int, int],
+) -> int:
+    """Returns its id, which is also its group's. Raises OSError. `directory` is None for ours."""
+    stdin, stdout, stderr = streams
+    if directory is None and sys.platform == "linux" and not _has_terminal():
+        copy = os.POSIX_SPAWN_DUP2
+        actions = ((copy, stdin, 0), (copy, stdout, 1), (copy, stderr, 2))
+        return os.posix_spawn(
+            program, tuple(argv), env, file_actions=actions, setpgroup=0, setsigdef=_RESET_SIGNALS
+        )
+    process = subprocess.Popen(
+        argv,
+        executable=program,
+        env=env,
+        cwd=directory,
+        stdin=stdin,
+        stdout=stdout,
+        stderr=stderr,
+        start_new_session=True,
+    )
+    process.returncode = 0  # we reap it ourselves; this keeps Popen from trying to
+    return process.pid
+
+
+@cache
+def _has_terminal() -> bool:
+    """A job that asked ours for a password would be stopped for ever. In a new session it fails."""
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+class Readers:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._callbacks: dict[int, Callable[[], object]] = {}
+        self._epoll = select.epoll() if hasattr(select, "epoll") else None
+        if self._epoll:
+            self._loop.add_reader(self._epoll.fileno(), self._dispatch, self._epoll)
+
+    def add(self, descriptor: int, callback: Callable[[], object]) -> None:
+        self._callbacks[descriptor] = callback
+        if self._epoll:
+            self._epoll.register(descriptor, select.EPOLLIN)
+        else:
+            self._loop.add_reader(descriptor, callback)
+
+    def remove(self, descriptor: int) -> None:
+        del self._callbacks[descriptor]
+        if self._epoll:
+            self._epoll.unregister(descriptor)
+        else:
+            self._loop.remove_reader(descriptor)
+
+    def close(self) -> None:
+        if self._epoll:
+            self._loop.remove_reader(self._epoll.fileno())
+            self._epoll.close()
+
+    def _dispatch(self, epoll: "select.epoll") -> None:
+        for descriptor, _ in epoll.poll(0, 64):
+            if callback := self._callbacks.get(descriptor):
+                callback()
+
+
+_CHUNK = 64 * 1024
+
+
+class Child:
+    def __init__(
+        self, start: Callable[[int, int], int], capture: Capture, readers: Readers
+    ) -> None:
+        """`start` takes the descriptors for stdout and stderr and gives the id. Raises OSError."""
+        self._loop = asyncio.get_running_loop()
+        self._capture = capture
+        self._readers = readers
+        self._change: asyncio.Future[None] | None = None
+        self.exit_code: int | None = None
+        # It has exited, but something that it started has not.
+        self.lingers = False
+        self.is_drained = False
+        self._pipes: list[int] = []
+        ends: list[int] = []
+        try:
+            for _ in ("stdout", "stderr"):
+                ours, theirs = os.pipe()
+                self._pipes.append(ours)
+                ends.append(theirs)
+            self.pid = start(*ends)
+        except BaseException:
+            ends += self._pipes
+            raise
+        finally:
+            for descriptor in ends:
+                os.close(descriptor)
+        for pipe in self._pipes:
+            os.set_blocking(pipe, False)
+            readers.add(pipe, self.read)
+        self._watch_for_exit()
+
+    async def wait(self) -> int:
+        while self.exit_code is None:
+            self._change = self._loop.create_future()
+            await self._change
+        return self.exit_code
+
+    def read(self) -> bool:
+        """One chunk from each stream. Says whether there was any."""
+        if self.is_drained:
+            return False
+        stdout, stderr = self._read(0), self._read(1)
+        if stdout or stderr:
+            self._capture.feed(stdout, stderr)
+        if self.is_drained:
+            self._capture.close()
+        return bool(stdout or stderr)
+
+    def drain(self) -> None:
+        """Read what is waiting; bounded, because a background process may never pause."""
+        for _ in range(32):
+            if not self.read():
+                return
+
+    def close(self) -> None:
+        self.drain()
+        if not self.is_drained:
+            for stream in (0, 1):
+                self._close_pipe(stream)
+            self._capture.close()
+
+    def signal_group(self, number: int) -> bool:
+        """Says whether the group still exists. Raises PermissionError."""
+        if self.exit_code is not None:
+            # The leader's orphans may be ours to reap, and a zombie keeps its group alive.
+            with suppress(ChildProcessError):
+                while os.waitpid(-self.pid, os.WNOHANG)[0]:
+                    pass
+        try:
+            os.killpg(self.pid, number)
+        except ProcessLookupError:
+            return False
+        return True
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether anything is left of its group that we could end."""
+        try:
+            return self.exit_code is None or self.signal_group(0)
+        except PermissionError:
+            return False
+
+    def _read(self, stream: int) -> bytes:
+        if self._pipes[stream] < 0:
+            return b""
+        try:
+            data = os.read(self._pipes[stream], _CHUNK)
+        except BlockingIOError:
+            return b""
+        if not data:
+            self._close_pipe(stream)
+        return data
+
+    def _close_pipe(self, stream: int) -> None:
+        pipe, self._pipes[stream] = self._pipes[stream], -1
+        if pipe >= 0:
+            self._readers.remove(pipe)
+            os.close(pipe)
+            self.is_drained = self._pipes == [-1, -1]
+
+    def _watch_for_exit(self) -> None:
+        try:
+            pidfd = os.pidfd_open(self.pid)
+        except (AttributeError, OSError):  # macOS, an old kernel, or a build without it
+            threading.Thread(target=self._wait_in_thread, daemon=True).start()
+        else:
+            self._readers.add(pidfd, lambda: self._collect(pidfd))
+
+    def _wait_in_thread(self) -> None:
+        code = _reap(self.pid)
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._exited, code)
+
+    def _collect(self, pidfd: int) -> None:
+        self._readers.remove(pidfd)
+        os.close(pidfd)
+        self._exited(_reap(self.pid))
+
+    def _exited(self, code: int) -> None:
+        self.exit_code = code
+        if self._change and not self._change.done():
+            self._change.set_result(None)
+
+
+def _reap(pid: int) -> int:
+    try:
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    except ChildProcessError:  # somebody else took its status; unknown must not pass for success
+        return 255

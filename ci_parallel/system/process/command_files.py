@@ -1,0 +1,128 @@
+"""The files through which a script hands back values: `$GITHUB_OUTPUT` and its three siblings."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from ci_parallel.core.bounds import MAX_TEXT_BYTES
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.results import Export
+from ci_parallel.system.process.access_watch import AccessWatch
+from ci_parallel.system.scratch import Scratch
+
+VARIABLES = ("GITHUB_OUTPUT", "GITHUB_ENV", "GITHUB_PATH", "GITHUB_STEP_SUMMARY")
+_ENCODED_VARIABLES = tuple(name.encode() for name in VARIABLES)
+
+
+def parse_pairs(text: str) -> dict[str, str]:
+    """`name=value` and `name<<DELIMITER` entries. Raises ValueError."""
+    pairs = {}
+    lines = enumerate(text.split("\n"), 1)
+    for number, line in lines:
+        if not line:
+            continue
+        name, equals, value = line.partition("=")
+        if "<<" in name:
+            name, _, delimiter = line.partition("<<")
+            body = []
+            for _, inner in lines:
+                if inner == delimiter and delimiter:
+                    break
+                body.append(inner)
+            else:
+                raise ValueError(f"the value that starts on line {number} has no closing delimiter")
+            value = "\n".join(body)
+        elif not equals:
+            name = ""
+        if not name:
+            raise ValueError(f"line {number} is neither NAME=VALUE nor NAME<<DELIMITER")
+        pairs[name] = value
+    return pairs
+
+
+def format_pairs(pairs: Mapping[str, str]) -> str:
+    """No value can end its entry early and forge another: the delimiter is random."""
+    entries = []
+    for name, value in pairs.items():
+        if "\n" in value or "\r" in value:
+            delimiter = f"ci-parallel-{os.urandom(16).hex()}"
+            entries.append(f"{name}<<{delimiter}\n{value}\n{delimiter}\n")
+        else:
+            entries.append(f"{name}={value}\n")
+    return "".join(entries)
+
+
+def interpret(
+    output: str, env: str, path: str, summary: str
+) -> tuple[dict[str, str], Export | None]:
+    """From the four files' texts: the job's outputs, and what it hands on. Raises StepError."""
+    pairs = []
+    for name, text in (("GITHUB_OUTPUT", output), ("GITHUB_ENV", env)):
+        try:
+            pairs.append(parse_pairs(text))
+        except ValueError as error:
+            raise StepError(Code.OUTPUT_ERROR, f"in ${name}, {error}") from None
+    folders = tuple(line for line in reversed(path.split("\n")) if line)
+    return pairs[0], Export(pairs[1], folders, summary) if env or folders or summary else None
+
+
+class CommandFiles:
+    """One job's own set. They exist from the start, as the Actions toolkit demands."""
+
+    def __init__(self, scratch: Scratch, accesses: AccessWatch) -> None:
+        self._accesses = accesses
+        self._uses = 0
+        self._directory = self._first_path = scratch.new_path()
+        os.mkdir(self._directory)
+        for name in VARIABLES:
+            Path(self._directory, name).write_bytes(b"")
+        self._watch = accesses.watch(self._directory)
+        self._are_empty = True
+
+    @property
+    def env(self) -> dict[bytes, bytes]:
+        directory = os.fsencode(self._directory)
+        return {name: b"%s/%s" % (directory, name) for name in _ENCODED_VARIABLES}
+
+    @property
+    def exist(self) -> bool:
+        return os.access(self._directory, os.F_OK)
+
+    def collect(self) -> tuple[dict[str, str], Export | None]:
+        texts = [self._read(name) for name in VARIABLES]
+        return ({}, None) if self._are_empty else interpret(*texts)
+
+    def recycle(self) -> bool:
+        """Makes the set safe to give to another job, if it can. That is cheaper than a new set.
+
+        A process that left the job's group may still write. After the rename it cannot open the
+        files, so they are safe if nobody opened them before.
+        """
+        if not self._are_empty or self._watch < 0:
+            return False
+        self._uses += 1
+        old, self._directory = self._directory, f"{self._first_path}.{self._uses}"
+        try:
+            os.rename(old, self._directory)
+        except OSError:
+            return False
+        return self._accesses.is_untouched(self._watch)
+
+    def remove(self) -> None:
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+    def _read(self, name: str) -> str:
+        path = f"{self._directory}/{name}"
+        try:
+            if not os.stat(path).st_size:
+                return ""
+            self._are_empty = False
+            with open(path, "rb") as file:
+                data = file.read(MAX_TEXT_BYTES + 1)
+        except OSError:  # the job removed it
+            self._are_empty = False
+            return ""
+        if len(data) > MAX_TEXT_BYTES:
+            raise StepError(Code.TOO_LARGE, f"${name} is larger than the limit of 64 MiB")
+        return data.decode("utf-8-sig", errors="surrogateescape")

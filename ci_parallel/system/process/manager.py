@@ -1,0 +1,221 @@
+"""All the processes of one run, and the promise that none outlives it."""
+
+import asyncio
+import errno
+import os
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.text import to_bytes
+from ci_parallel.core.values import describe
+from ci_parallel.system.files import reason
+from ci_parallel.system.process.capture import Capture
+from ci_parallel.system.process.child import Child, Readers, spawn
+from ci_parallel.system.process.guardian import Guardian
+from ci_parallel.system.process.strays import Strays
+from ci_parallel.system.scratch import Scratch
+from ci_parallel.system.signals import Grace
+
+# After its shell has ended, how long a job waits for output still on its way, as from `>(tee)`.
+_LAST_OUTPUT_SECONDS = 0.1
+_SWEEP_SECONDS = 0.1
+_KILL_SECONDS = 0.3
+
+
+class Command(NamedTuple):
+    argv: Sequence[str]
+    env: dict[bytes, bytes]
+    directory: str
+    stdin: str | None = None
+    # The path of `argv[0]`, if the caller has looked it up already.
+    program: str | None = None
+
+
+def find_program(name: str, command: Command) -> str | None:
+    """Looks on the command's PATH. Each time anew, since a step may install a newer one."""
+    search_path = command.env.get(b"PATH", os.defpath.encode())
+    for path in _candidates(name, search_path, command.directory):
+        if os.access(path, os.X_OK) and not os.path.isdir(path):
+            return path
+    return None
+
+
+@lru_cache(maxsize=256)
+def _candidates(name: str, search_path: bytes, directory: str) -> list[str]:
+    return [os.path.join(directory, entry, name) for entry in os.fsdecode(search_path).split(":")]
+
+
+class Processes:
+    def __init__(self, scratch: Scratch, grace: Grace, *, owns_process: bool) -> None:
+        self._scratch = scratch
+        self._grace = grace
+        self._owns_process = owns_process
+        self._marker = f"CI_PARALLEL_JOB_OF_{os.urandom(6).hex().upper()}"
+        self._children: dict[int, Child] = {}
+        self._guardian: Guardian | None = None
+
+    def start(self, command: Command, capture: Capture) -> Child:
+        """Raises StepError, naming what is missing."""
+        name, directory = command.argv[0], command.directory
+        in_place = directory == _current_directory()
+        if not in_place and not os.path.isdir(directory):
+            raise StepError(Code.START_FAILED, f"the working directory {directory} does not exist")
+        program = command.program or (name if "/" in name else find_program(name, command))
+        if program is None:
+            raise StepError(Code.START_FAILED, f"cannot start {describe(name)}: it is not on PATH")
+        command.env[self._marker.encode()] = b"1"
+        try:
+            guardian = self._guardian or self._set_up()
+            stdin = self._nothing if command.stdin is None else self._holding(command.stdin)
+            where = None if in_place else directory
+            try:
+                child = Child(
+                    lambda out, err: spawn(
+                        program, command.argv, command.env, where, (stdin, out, err)
+                    ),
+                    capture,
+                    self._readers,
+                )
+            finally:
+                if stdin != self._nothing:
+                    os.close(stdin)
+        except (OSError, ValueError) as error:
+            raise StepError(
+                Code.START_FAILED, f"cannot start {describe(name)}: {_why(error)}"
+            ) from None
+        self._children[child.pid] = child
+        guardian.watch(child.pid)
+        return child
+
+    async def wait(self, child: Child) -> int:
+        """The exit code, or minus the signal that killed it. If cancelled, ends the whole group."""
+        try:
+            code = await child.wait()
+            child.drain()
+            if not child.is_drained:
+                await self._grace.until(lambda: child.is_drained, _LAST_OUTPUT_SECONDS)
+                child.drain()
+        except asyncio.CancelledError:
+            await self.end(child)
+            raise
+        if child.is_drained and not child.is_alive:
+            self._forget(child)
+        else:
+            child.lingers = True
+        return code
+
+    async def end(self, child: Child) -> None:
+        """TERM, a grace period, then KILL: for the group, even if its leader has gone."""
+        if self._children.get(child.pid) is not child:
+            return
+        try:
+            if child.signal_group(signal.SIGTERM):
+                child.signal_group(signal.SIGCONT)  # a stopped process could not act on TERM
+                if not await self._grace.until(lambda: not child.is_alive):
+                    child.signal_group(signal.SIGKILL)
+            await self._grace.until(lambda: not child.is_alive, 0, at_least=_KILL_SECONDS)
+        except PermissionError:
+            # macOS also says EPERM when only zombies are left, whose exit is about to reach us.
+            if not await self._grace.until(
+                lambda: child.exit_code is not None, 0, at_least=_KILL_SECONDS
+            ):
+                message = f"cannot stop process {child.pid}: permission denied (EPERM)"
+                self._forget(child)
+                raise StepError(Code.EXIT_CODE, message) from None
+        self._forget(child)
+
+    async def close(self) -> None:
+        if self._guardian is None:
+            return
+        self._sweeper.cancel()
+        groups = [self.end(child) for child in self._children.values()]
+        await asyncio.gather(self._end_strays(), *groups, return_exceptions=True)
+        self._guardian.close()
+        self._readers.close()
+        os.close(self._nothing)
+        self._reap_orphans()
+
+    def _set_up(self) -> Guardian:
+        self._strays = Strays(self._marker, owns_process=self._owns_process)
+        self._guardian = Guardian(self._scratch, self._marker)
+        self._readers = Readers()
+        self._nothing = os.open(os.devnull, os.O_RDONLY)
+        self._sweep()
+        return self._guardian
+
+    def _holding(self, text: str) -> int:
+        """A file, so that a child that never reads its stdin cannot block us."""
+        path = self._scratch.write(to_bytes(text))
+        try:
+            return os.open(path, os.O_RDONLY)
+        finally:
+            os.unlink(path)
+
+    def _forget(self, child: Child) -> None:
+        child.close()
+        if self._children.pop(child.pid, None) and self._guardian:
+            self._guardian.forget(child.pid)
+
+    def _sweep(self) -> None:
+        """Forget groups that have ended, before their ids can pass to a stranger."""
+        self._reap_orphans()
+        for child in list(self._children.values()):
+            if child.lingers and child.is_drained and not child.is_alive:
+                self._forget(child)
+        self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+
+    def _reap_orphans(self) -> None:
+        with suppress(ChildProcessError):
+            while self._strays.adopts:
+                ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+                if ended is None or ended.si_pid in self._children:
+                    return
+                os.waitpid(ended.si_pid, 0)
+
+    async def _end_strays(self) -> None:
+        def remaining() -> list[int]:
+            spared = self._guardian.pid if self._guardian else 0
+            return [pid for pid in self._strays.find() if pid != spared and pid not in refused]
+
+        def send(number: int, pids: list[int]) -> bool:
+            for pid in pids:
+                try:
+                    # Its own group is about to be told, and one TERM is enough.
+                    if number != signal.SIGTERM or os.getpgid(pid) not in self._children:
+                        os.kill(pid, number)
+                except OSError:
+                    refused.add(pid)
+            return not pids
+
+        refused: set[int] = set()
+        if not send(signal.SIGTERM, remaining()) and not await self._grace.until(
+            lambda: not remaining()
+        ):
+            await self._grace.until(
+                lambda: send(signal.SIGKILL, remaining()), 0, at_least=_KILL_SECONDS
+            )
+
+
+def _current_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:  # a job has removed it
+        return None
+
+
+def _why(error: OSError | ValueError) -> str:
+    if isinstance(error, OSError) and error.errno == errno.E2BIG:
+        return "an argument or an env value is too large for the system; pass it through `stdin:`"
+    return reason(error)
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    with suppress(ValueError):
+        return f"killed by {signal.Signals(-code).name}"
+    return f"killed by signal {-code}"

@@ -1,0 +1,90 @@
+"""Each directory in stored/ was written by a release. Every later release must open it whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from jsonschema import Draft202012Validator
+
+from ci_parallel.store.json_schema import RESULTS_SCHEMA, TURN_LOG_SCHEMA
+from tests.support.server import echo
+
+STORED = Path(__file__).parent / "stored/version-1"
+RUNS = ["completed", "killed", "commands", "shards/1", "shards/2"]
+
+
+@pytest.fixture
+def network(project, serve):
+    """Receives every request, since the stored plans name hosts that do not exist."""
+    proxy = serve(echo)
+    project.env["HTTP_PROXY"] = proxy.url
+    return proxy
+
+
+def check_out(project, name):
+    """The empty commit that the runs were made on, with a copy of one run in `stored`."""
+    project.commit()
+    shutil.copytree(STORED / name, project / "stored")
+    shutil.copy(STORED / name / "plan.yml", project.path)
+
+
+def resume(project):
+    return project.cli("run", "plan.yml", "--resume", "stored", "--output-dir", "stored")
+
+
+def has_run_a_command(project):
+    return (project.path.parent / "ran").exists()
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_files_match_todays_schemas(name):
+    for line in (STORED / name / "turn-log.jsonl").read_bytes().splitlines():
+        Draft202012Validator(TURN_LOG_SCHEMA).validate(json.loads(line))
+    for results in (STORED / name).glob("results.json"):
+        Draft202012Validator(RESULTS_SCHEMA).validate(json.loads(results.read_bytes()))
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [("completed", "4 jobs: 4 completed"), ("killed", "8 completed"), ("shards/2", "1 failed")],
+)
+def test_the_timeline_opens(project, name, said):
+    assert said in project.cli("log", STORED / name).stdout
+
+
+@pytest.mark.parametrize("name", ["completed", "commands"])
+def test_a_finished_run_is_resumed_without_running_anything(project, network, name):
+    check_out(project, name)
+    ran = resume(project)
+    assert network.seen == []
+    assert not has_run_a_command(project)
+    for step_id, result in json.loads((STORED / name / "results.json").read_bytes())[
+        "steps"
+    ].items():
+        for field in ("status", "response", "output", "usage"):
+            assert ran[step_id][field] == result[field]
+
+
+def test_a_killed_run_sends_only_the_prompt_that_had_no_answer(project, network):
+    check_out(project, "killed")
+    ran = resume(project)
+    assert [seen.prompt for seen in network.seen] == ["last 3"]
+    assert ran["pages"]["output"] == ["re: a 0", "re: b 1", "re: café 2", "re: last 3"]
+
+
+def test_shards_merge_without_running_anything(project):
+    check_out(project, "shards")
+    ran = project.cli("merge", "plan.yml", "stored")
+    assert not has_run_a_command(project)
+    assert ran.results["status"] == "completed"
+    assert ran.results["outputs"] == {"passed": ["1", "2", "3", "5"]}
+
+
+def test_a_reused_command_saves_its_stdout_byte_for_byte(project, network):
+    check_out(project, "commands")
+    resume(project)
+    assert [(project / "out" / name).read_bytes() for name in ("1", "binary")] == [
+        b"two words\n",
+        b"\xff\n",
+    ]

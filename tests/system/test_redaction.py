@@ -1,0 +1,73 @@
+import base64
+import json
+from urllib.parse import quote
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ci_parallel.system.redaction import Secrets, StreamRedactor
+from tests.support.chunks import CUTS, cut
+
+
+def secrets_of(*values):
+    secrets = Secrets()
+    for value in values:
+        secrets.add(value)
+    return secrets
+
+
+@given(
+    st.lists(st.text("abé", min_size=1, max_size=5), max_size=3),
+    st.text("abé \n", max_size=40),
+    CUTS,
+)
+def test_redaction(values, text, points):
+    secrets = secrets_of(*values)
+    redactor = StreamRedactor(secrets)
+    streamed = b"".join(map(redactor.feed, cut(text.encode(), points))) + redactor.feed(
+        b"", final=True
+    )
+    assert streamed.decode() == secrets.redact(text)
+    assert not any(value in streamed.decode() for value in values)
+
+
+SECRET = "pa\"ss/wörd+\\ $x'y"
+
+
+@pytest.mark.parametrize(
+    "encoded",
+    [
+        json.dumps(SECRET),
+        json.dumps(SECRET, ensure_ascii=False).replace("/", "\\/"),
+        quote(SECRET, safe=""),
+        *(base64.b64encode(f"{user}:{SECRET}!".encode()).decode() for user in ("a", "ab", "abc")),
+    ],
+)
+def test_encodings_of_a_secret(encoded):
+    redacted = secrets_of(SECRET).redact(encoded)
+    assert "***" in redacted
+    assert len(redacted) < 16
+
+
+def test_which_variables_are_secret():
+    secrets = Secrets()
+    secrets.names = {"PIN"}
+    secrets.add_from(
+        {
+            "PIN": 1234,
+            "MY_TOKEN": "short",
+            "db_password": "hunter2222",
+            "A_KEY": "aaaabbbb",
+            "KEYS": "ccccdddd",
+        }
+    )
+    assert secrets.redact_data({"hunter2222": [1234, True, "short aaaabbbb ccccdddd"]}) == {
+        "***": ["***", True, "short *** ccccdddd"]
+    }
+
+
+def test_a_cut_leaves_no_half_of_a_secret():
+    secrets = secrets_of("0123456789")
+    assert secrets.excerpt("abc 0123456789 def", 8) == "abc ***…"
+    assert secrets.excerpt("abc 0123456789 def", 8, from_end=True) == "…*** def"
