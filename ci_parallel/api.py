@@ -19,7 +19,7 @@ from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.overrides import Assignment
 from ci_parallel.loader.settings import Options
 from ci_parallel.run.callables import run_callables
-from ci_parallel.run.execution import DEFAULT_OUTPUT_DIR, Request, Run
+from ci_parallel.run.execution import DEFAULT_OUTPUT_DIR, Run, RunRequest
 from ci_parallel.store.directory import RESULTS, supersede
 
 __all__ = ["ConcurrencyResult", "UsageError", "run_plan", "run_with_concurrency"]
@@ -68,7 +68,7 @@ async def run_plan(
         profile=os.fspath(profile) if profile else None,
     )
     workspace = Path.cwd()
-    request = Request(
+    request = RunRequest(
         read_plan(os.fspath(path), workspace),
         options,
         workspace,
@@ -79,11 +79,11 @@ async def run_plan(
     )
     with closing(Run(request)) as run:
         if on_event:
-            run.line_readers.append(lambda line: _tell(on_event, line))
-        outcome = await _see_through(run)
-        if outcome.error and not (run.folder / RESULTS).exists():
+            run.line_readers.append(lambda line: _notify(on_event, line))
+        outcome = await _run_to_end(run)
+        if outcome.error and not (run.directory / RESULTS).exists():
             raise OSError(outcome.error.message)
-        results: dict[str, Any] = json.loads((run.folder / RESULTS).read_bytes())
+        results: dict[str, Any] = json.loads((run.directory / RESULTS).read_bytes())
         return results
 
 
@@ -124,7 +124,7 @@ async def run_with_concurrency(
     return ConcurrencyResult(results, first_failure, aborted)
 
 
-async def _see_through(run: Run) -> Outcome:
+async def _run_to_end(run: Run) -> Outcome:
     task = asyncio.ensure_future(run.execute())
     cancellation = None
     while not task.done():
@@ -139,7 +139,7 @@ async def _see_through(run: Run) -> Outcome:
     return outcome
 
 
-def _tell(on_event: Callable[[dict[str, Any]], object], line: bytes) -> None:
+def _notify(on_event: Callable[[dict[str, Any]], object], line: bytes) -> None:
     try:
         on_event(json.loads(line))
     except Exception:

@@ -16,11 +16,11 @@ from ci_parallel.github.artifacts import UploadError, as_upload_pattern, upload
 from ci_parallel.github.commands import command
 from ci_parallel.github.context import relative_to_workspace
 from ci_parallel.github.inputs import ActionInputs
-from ci_parallel.github.ownership import hand_back
+from ci_parallel.github.ownership import restore_ownership
 from ci_parallel.report.timeline.page import timeline_page
-from ci_parallel.run.execution import DEFAULT_OUTPUT_DIR, Request
+from ci_parallel.run.execution import DEFAULT_OUTPUT_DIR, RunRequest
 from ci_parallel.store.directory import CARRIED, RESULTS, TIMELINE, TURN_LOG, supersede
-from ci_parallel.system.files import reason, replacing
+from ci_parallel.system.files import atomic_write, reason
 from ci_parallel.system.logs import LOGS
 from ci_parallel.system.process.command_files import format_pairs
 from ci_parallel.system.signals import Interruption
@@ -43,7 +43,7 @@ def run_action(*, on_host: bool) -> int:
     shard = parse_shard(inputs.text("shard")) if inputs.text("shard") else None
     unique = inputs.unique_name(shard and shard.number)
     name, uploads, days = inputs.artifact_name(unique), inputs.uploads, inputs.retention_days
-    request = Request(
+    request = RunRequest(
         inputs.plan(workspace),
         inputs.options,
         workspace,
@@ -51,7 +51,7 @@ def run_action(*, on_host: bool) -> int:
         Path(inputs.text("output-dir") or f"{DEFAULT_OUTPUT_DIR}/{unique}"),
         Path(inputs.text("resume")) if inputs.text("resume") else None,
         shard,
-        inputs.merge_folders(workspace),
+        inputs.merge_directories(workspace),
         boundary=checkout if workspace.is_relative_to(checkout) else None,
     )
 
@@ -66,15 +66,15 @@ def run_action(*, on_host: bool) -> int:
         return run_session(request, artifact_name=name if uploads else "", afterwards=publish)
     finally:
         if not on_host:
-            hand_back(checkout, [workspace / request.output_dir], since=began)
+            restore_ownership(checkout, [workspace / request.output_dir], since=began)
 
 
-def _enter(folder: Path) -> Path:
+def _enter(directory: Path) -> Path:
     try:
-        os.chdir(folder)
+        os.chdir(directory)
     except OSError as error:
         raise UsageError(
-            f"the input `working-directory`: cannot enter {folder}: {reason(error)}"
+            f"the input `working-directory`: cannot enter {directory}: {reason(error)}"
         ) from None
     return Path.cwd()
 
@@ -82,10 +82,10 @@ def _enter(folder: Path) -> Path:
 async def _write_page(session: Session) -> None:
     """Redacted again, since a job may have registered a mask after the log got the value."""
     run = session.run
-    page = in_thread(partial(timeline_page, run.folder, run.secrets))
+    page = in_thread(partial(timeline_page, run.directory, run.secrets))
     await _until_deadline(page, run.interruption, leaving=_UPLOAD_SECONDS)
     if not page.cancelled():
-        with suppress(OSError, UsageError), replacing(run.folder / TIMELINE) as file:
+        with suppress(OSError, UsageError), atomic_write(run.directory / TIMELINE) as file:
             file.write(to_utf8(page.result()))
 
 
@@ -101,9 +101,9 @@ async def _until_deadline(
 def _list_for_upload_step(session: Session) -> None:
     """A `run:` step gets no artifact token, so the host action has a step of its own for that."""
     run = session.run
-    folder = relative_to_workspace(run.folder, run.request.environ)
+    directory = relative_to_workspace(run.directory, run.request.environ)
     paths = [
-        as_upload_pattern(f"{folder}/{name}")
+        as_upload_pattern(f"{directory}/{name}")
         for name in (RESULTS, TURN_LOG, TIMELINE, CARRIED, LOGS)
     ]
     with suppress(OSError, KeyError), open(run.request.environ["GITHUB_OUTPUT"], "a") as outputs:
@@ -113,19 +113,19 @@ def _list_for_upload_step(session: Session) -> None:
 async def _upload(session: Session, name: str, days: int | None) -> None:
     run = session.run
     task = asyncio.ensure_future(
-        upload(name, run.folder, run.output.files(), days, run.request.environ)
+        upload(name, run.directory, run.output.files(), days, run.request.environ)
     )
     await _until_deadline(task, run.interruption)
     try:
         await task
     except (UploadError, asyncio.CancelledError) as error:
-        folder = relative_to_workspace(run.folder, run.request.environ)
+        directory = relative_to_workspace(run.directory, run.request.environ)
         message = (
             "the artifact was not uploaded: "
             f"{str(error) or 'the step was cancelled, and time ran out'}. "
-            f"The files are in {folder}; upload that folder in a later step, "
+            f"The files are in {directory}; upload that folder in a later step, "
             "and set `upload-artifact: false`"
         )
-        session.outlet.line(command("warning", run.secrets.redact(message)))
+        session.writer.line(command("warning", run.secrets.redact(message)))
     else:
-        session.outlet.line(f"{'artifact':<9} {name}")
+        session.writer.line(f"{'artifact':<9} {name}")

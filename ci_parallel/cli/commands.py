@@ -17,10 +17,10 @@ from ci_parallel.cli.streams import open_closed_streams, print_data
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import listing
-from ci_parallel.github.commands import disarm_json
+from ci_parallel.github.commands import escape_commands_in_json
 from ci_parallel.run.execution import DEFAULT_OUTPUT_DIR, Run
 from ci_parallel.run.preflight import mask_secret_inputs
-from ci_parallel.runners.registry import KINDS
+from ci_parallel.runners.registry import RUNNER_TYPES
 from ci_parallel.store.directory import RESULTS, supersede
 from ci_parallel.system.signals import stop_signals
 
@@ -44,7 +44,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(context)
         except UsageError as error:
-            _refuse(error, sets_outputs=context.invoked_subcommand in _RUNNING_COMMANDS)
+            _reject(error, sets_outputs=context.invoked_subcommand in _RUNNING_COMMANDS)
             sys.exit(EXIT_USAGE)
         except _Stopped:
             if context.invoked_subcommand in _RUNNING_COMMANDS:
@@ -54,10 +54,10 @@ class _Commands(click.Group):
             raise
 
 
-def _refuse(error: UsageError, *, sets_outputs: bool = False) -> None:
-    from ci_parallel.github.workflow import report_refusal
+def _reject(error: UsageError, *, sets_outputs: bool = False) -> None:
+    from ci_parallel.github.workflow import report_rejection
 
-    report_refusal(error, os.environ, sets_outputs=sets_outputs)
+    report_rejection(error, os.environ, sets_outputs=sets_outputs)
 
 
 def _print(text: str) -> None:
@@ -90,7 +90,7 @@ def run(plan: str, **given: Any) -> None:
 
 @main.command()
 @click.argument("plan")
-@click.argument("folders", metavar="DIR...", nargs=-1, required=True)
+@click.argument("directories", metavar="DIR...", nargs=-1, required=True)
 @run_options
 def merge(plan: str, **given: Any) -> None:
     """Join the output folders of shards, then run the steps after the sharded loops."""
@@ -99,7 +99,9 @@ def merge(plan: str, **given: Any) -> None:
 
 def _run(plan: str, given: dict[str, Any]) -> None:
     if not given["dry_run"]:
-        supersede(Path(given["output_dir"] or DEFAULT_OUTPUT_DIR), spare_shards="folders" in given)
+        supersede(
+            Path(given["output_dir"] or DEFAULT_OUTPUT_DIR), spare_shards="directories" in given
+        )
     request = request_from(plan, given)
     if given["dry_run"]:
         from ci_parallel.cli.dry_run import preview
@@ -110,7 +112,7 @@ def _run(plan: str, given: dict[str, Any]) -> None:
     code = run_session(request, given["progress"])
     if given["prints_json"]:
         with suppress(FileNotFoundError), (request.output_dir / RESULTS).open("rb") as results:
-            if not print_data(map(disarm_json, results)):
+            if not print_data(map(escape_commands_in_json, results)):
                 code = code or EXIT_FAILED
     sys.exit(code)
 
@@ -125,7 +127,7 @@ def validate(plans: tuple[str, ...], **given: Any) -> None:
         try:
             notices = request_from(plan, given).load().notices
         except UsageError as error:
-            _refuse(error)
+            _reject(error)
             all_valid = False
         else:
             click.echo(
@@ -170,7 +172,7 @@ def set_values(plan: str, edits: tuple[str, ...], **given: Any) -> None:
 
 
 @main.command()
-@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+@click.argument("directory", metavar="DIR", type=click.Path(path_type=Path))
 @click.option(
     "--format",
     "form",
@@ -178,19 +180,19 @@ def set_values(plan: str, edits: tuple[str, ...], **given: Any) -> None:
     default="text",
     show_default=True,
 )
-def log(folder: Path, form: str) -> None:
+def log(directory: Path, form: str) -> None:
     """Print the run in DIR as a timeline."""
-    from ci_parallel.github.commands import disarm
+    from ci_parallel.github.commands import escape_commands
     from ci_parallel.report.timeline.model import read_timeline
     from ci_parallel.report.timeline.page import timeline_page
     from ci_parallel.report.timeline.text import timeline_text
 
     if form == "html":
-        _print(timeline_page(folder))
+        _print(timeline_page(directory))
     elif form == "json":
-        _print(disarm_json(json.dumps(read_timeline(folder)).encode()).decode())
+        _print(escape_commands_in_json(json.dumps(read_timeline(directory)).encode()).decode())
     else:
-        _print(disarm(timeline_text(read_timeline(folder))))
+        _print(escape_commands(timeline_text(read_timeline(directory))))
 
 
 @main.command()
@@ -201,8 +203,8 @@ def schema(name: str) -> None:
     from ci_parallel.store.json_schema import RESULTS_SCHEMA, TURN_LOG_SCHEMA
 
     schemas = {
-        "plan": plan_schema(KINDS),
-        "profile": profile_schema(KINDS),
+        "plan": plan_schema(RUNNER_TYPES),
+        "profile": profile_schema(RUNNER_TYPES),
         "results": RESULTS_SCHEMA,
         "turn-log": TURN_LOG_SCHEMA,
     }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ci_parallel.core.errors import StepError, UsageError
-from ci_parallel.core.plan import Loop, Members, Step, SubPlan, Work
+from ci_parallel.core.plan import JobSpec, Loop, Members, Step, SubPlan
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import Json, plural
@@ -41,7 +41,7 @@ def _rows(
     for step, waits, link in zip(steps, order.waits, order.links, strict=True):
         inner = step.body.each if isinstance(step.body, Loop) else step
         facts = [inner.kind]
-        if isinstance(inner.body, Work) and inner.body.runner:
+        if isinstance(inner.body, JobSpec) and inner.body.runner:
             facts[0] += f" on {inner.body.runner.name}"
         if isinstance(step.body, Loop):
             facts[0] += f" for {_items(step.body, run, names)}"
@@ -60,7 +60,7 @@ def _settings(step: Step, inner: Step) -> Iterator[str]:
         yield f"if {condition.expression.source}"
     if step.kind == "join":
         yield str(step.failure_mode)
-    elif not isinstance(step.body, Work):
+    elif not isinstance(step.body, JobSpec):
         yield f"{step.max_parallel} at once, {step.failure_mode}"
     failures, share = step.tolerance
     if failures or share:

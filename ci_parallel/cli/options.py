@@ -11,7 +11,7 @@ from ci_parallel.core.shards import parse_shard
 from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.overrides import Assignment
 from ci_parallel.loader.settings import Options, parse_inputs
-from ci_parallel.run.execution import DEFAULT_OUTPUT_DIR, Request
+from ci_parallel.run.execution import DEFAULT_OUTPUT_DIR, RunRequest
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -82,7 +82,7 @@ run_options = _together(
 )
 
 
-def request_from(plan: str, given: dict[str, Any], *, needs_inputs: bool = True) -> Request:
+def request_from(plan: str, given: dict[str, Any], *, needs_inputs: bool = True) -> RunRequest:
     """Raises UsageError."""
     assignments = [Assignment(text, f"--set {text}") for text in given.get("assignments", ())]
     for key in ("max_parallel", "failure_mode"):
@@ -97,7 +97,7 @@ def request_from(plan: str, given: dict[str, Any], *, needs_inputs: bool = True)
         needs_inputs=needs_inputs,
     )
     workspace = Path.cwd()
-    return Request(
+    return RunRequest(
         read_plan(plan, workspace),
         options,
         workspace,
@@ -105,5 +105,5 @@ def request_from(plan: str, given: dict[str, Any], *, needs_inputs: bool = True)
         Path(given.get("output_dir") or DEFAULT_OUTPUT_DIR),
         Path(given["resume"]) if given.get("resume") else None,
         None if given.get("shard") is None else parse_shard(given["shard"]),
-        [Path(folder) for folder in given.get("folders", ())],
+        [Path(directory) for directory in given.get("directories", ())],
     )

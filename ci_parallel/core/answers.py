@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ci_parallel.core.results import Reply
+from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json
 
@@ -35,7 +35,7 @@ class StoredAnswer(NamedTuple):
     # The commit that it was made on, and a digest of the changes. None for a model's answer,
     # which holds for any code.
     checkout: tuple[str | None, str | None] | None
-    load: Callable[[], Reply]
+    load: Callable[[], AttemptOutput]
 
 
 def item_digest(item: Json) -> str:

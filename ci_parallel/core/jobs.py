@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ci_parallel.core.plan import NOTHING, Step, Work
-from ci_parallel.core.results import Conversation, Reply
+from ci_parallel.core.plan import NOTHING, JobSpec, Step
+from ci_parallel.core.results import AttemptOutput, Conversation
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.values import Json
 
@@ -45,11 +45,11 @@ class Scope(NamedTuple):
 class Job(NamedTuple):
     key: str
     step: Step
-    work: Work
+    spec: JobSpec
     scope: Scope
 
 
-class Call(ABC):
+class PreparedJob(ABC):
     """A job with its templates filled in, ready to be attempted."""
 
     default_retries = 0
@@ -73,16 +73,16 @@ class Call(ABC):
         self.limits = limits
 
     @abstractmethod
-    async def attempt(self, reply: Reply) -> None:
+    async def run(self, attempt: AttemptOutput) -> None:
         """Fill in the reply, as early as each part is known, or raise StepError.
 
         When cancelled, end whatever was started before letting the cancellation through.
         """
 
-    def restore(self, reply: Reply) -> None:  # noqa: B027 - most calls have nothing to add
+    def restore(self, attempt: AttemptOutput) -> None:  # noqa: B027 - most calls have nothing to add
         """Add to a reused reply what is not stored with it."""
 
 
 class Runner(Protocol):
-    def prepare(self, job: Job) -> Call:
+    def prepare(self, job: Job) -> PreparedJob:
         """Raises StepError. Starts nothing."""

@@ -7,10 +7,10 @@ from ci_parallel.core.text import Text, chunks_of, whole
 from ci_parallel.core.values import Json, to_text
 
 # Templates read a long text whole; reports read its head and tail.
-Reader = Callable[[Text], str]
+TextReader = Callable[[Text], str]
 
 
-def value_of(result: Result, read: Reader = whole) -> Json:
+def value_of(result: Result, read: TextReader = whole) -> Json:
     if result.error:
         return {"error": result.error.message, "error_type": str(result.error.code)}
     output = output_of(result, read)
@@ -20,9 +20,9 @@ def value_of(result: Result, read: Reader = whole) -> Json:
     return None if response is None else read(response)
 
 
-def output_of(result: Result, read: Reader = whole) -> Json:
-    if result.reply:
-        return result.reply.output
+def output_of(result: Result, read: TextReader = whole) -> Json:
+    if result.last_attempt:
+        return result.last_attempt.output
     if not is_merged(result):
         return None
     if result.kind == "steps":
@@ -35,9 +35,9 @@ def output_of(result: Result, read: Reader = whole) -> Json:
     return {member.step_id: value_of(member, read) for member in result.members}
 
 
-def response_of(result: Result, read: Reader = whole) -> Text | None:
-    if result.reply:
-        return result.reply.response
+def response_of(result: Result, read: TextReader = whole) -> Text | None:
+    if result.last_attempt:
+        return result.last_attempt.response
     if not is_merged(result):
         return None
     if result.kind == "steps":
@@ -50,23 +50,23 @@ def response_of(result: Result, read: Reader = whole) -> Text | None:
 def exact_bytes_of(result: Result) -> Iterator[bytes]:
     """The response as a file holds it: for a command, stdout with its final line break."""
     yield from chunks_of(response_of(result) or "")
-    while result.kind == "steps" and result.members and not result.reply:
+    while result.kind == "steps" and result.members and not result.last_attempt:
         result = result.members[-1]
-    if result.reply:
-        yield result.reply.line_break.encode()
+    if result.last_attempt:
+        yield result.last_attempt.line_break.encode()
 
 
-def labelled_responses(result: Result, read: Reader) -> Iterator[str]:
+def labelled_responses(result: Result, read: TextReader) -> Iterator[str]:
     """A fan-out's response, a member at a time."""
     gap = ""
     for member in result.members:
         if member.status is not Status.SKIPPED:
             label = member.item.position if member.item else member.step_id
-            yield f"{gap}[{label}]:\n{_told(member, read)}"
+            yield f"{gap}[{label}]:\n{_response_or_error(member, read)}"
             gap = "\n\n"
     if unstarted := result.unstarted:
-        told = _told(unstarted.template, read)
-        yield gap + "\n\n".join([f"[{position}]:\n{told}" for position in unstarted.positions])
+        text = _response_or_error(unstarted.template, read)
+        yield gap + "\n\n".join([f"[{position}]:\n{text}" for position in unstarted.positions])
 
 
 def is_fan_out(result: Result) -> bool:
@@ -80,5 +80,5 @@ def is_merged(result: Result) -> bool:
     return started and has_members and result.kind != "plan"
 
 
-def _told(result: Result, read: Reader) -> str:
+def _response_or_error(result: Result, read: TextReader) -> str:
     return result.error.message if result.error else read(response_of(result, read) or "")

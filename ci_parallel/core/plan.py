@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from ci_parallel.core.order import Order
 from ci_parallel.core.schemas.output import OutputSchema
-from ci_parallel.core.templates.expressions import Expression, Path
+from ci_parallel.core.templates.expressions import DottedName, Expression
 from ci_parallel.core.templates.template import Template
 from ci_parallel.core.values import Json
 
@@ -68,7 +68,7 @@ class Rule(NamedTuple):
     aborts: bool
     message: Template | None = None
     pattern: Pattern | None = None
-    field: Path | None = None
+    field: DottedName | None = None
     equals: Json = None
     condition: Expression | None = None
 
@@ -86,11 +86,11 @@ class RunnerSpec(NamedTuple):
     late_checks: Mapping[str, tuple[str, Json]] = NOTHING
 
 
-class Work(NamedTuple):
+class JobSpec(NamedTuple):
     """The body of a job. Only the runners look inside `spec`."""
 
     kind: str
-    spec: Any
+    details: Any
     runner: RunnerSpec | None = None
     retries: int | None = None
     reuse: bool | None = None
@@ -139,7 +139,7 @@ class Loop(NamedTuple):
 
 class Step(NamedTuple):
     id: str
-    body: Work | Members | Join | SubPlan | Loop
+    body: JobSpec | Members | Join | SubPlan | Loop
     name: Template | None = None
     condition: Condition | None = None
     env: Mapping[str, Data] = NOTHING
@@ -155,7 +155,7 @@ class Step(NamedTuple):
     @property
     def kind(self) -> str:
         body = self.body
-        if isinstance(body, Work):
+        if isinstance(body, JobSpec):
             return body.kind
         if isinstance(body, Members):
             return "steps" if body.order.sequential else "parallel"

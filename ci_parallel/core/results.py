@@ -106,7 +106,7 @@ class Timing(NamedTuple):
 
 
 @dataclass(slots=True)
-class Reply:
+class AttemptOutput:
     """What one attempt brought back. Its runner fills it in; after that it is only read."""
 
     response: Text | None = None
@@ -167,12 +167,12 @@ class Result(NamedTuple):
     name: str | None = None
     item: Item | None = None
     # A job's last attempt, or a plan's outputs.
-    reply: Reply | None = None
+    last_attempt: AttemptOutput | None = None
     members: tuple[Result, ...] = ()
     usage: Usage | None = None
     error: Failure | None = None
     # The error is the group's own, not a member's.
-    own_fault: bool = False
+    has_own_error: bool = False
     tolerated: bool = False
     stop: Stop | None = None
     skip_reason: str | None = None
@@ -187,7 +187,7 @@ class Result(NamedTuple):
 
     @property
     def is_reused(self) -> bool:
-        return self.reply is not None and self.reply.reused_from is not None
+        return self.last_attempt is not None and self.last_attempt.reused_from is not None
 
     @property
     def own_members(self) -> tuple[Result, ...]:
@@ -215,14 +215,14 @@ class Result(NamedTuple):
             else:
                 yield member
 
-    def faults(self, tolerated: bool = False) -> Iterator[Fault]:
+    def failures(self, tolerated: bool = False) -> Iterator[FailureEntry]:
         """Every failed job and every fault of a group's own, in plan order."""
         tolerated = tolerated or self.tolerated
-        if self.status is Status.FAILED and self.error and (self.is_job or self.own_fault):
-            yield Fault(self, self.error, tolerated)
+        if self.status is Status.FAILED and self.error and (self.is_job or self.has_own_error):
+            yield FailureEntry(self, self.error, tolerated)
         for member in self.own_members:
             if member.members or member.status is Status.FAILED:
-                yield from member.faults(tolerated)
+                yield from member.failures(tolerated)
 
 
 class UnstartedItems(NamedTuple):
@@ -257,17 +257,17 @@ def _at_index(template: Result, index: str) -> Result:
     return template._replace(key=template.key.replace(ANY_INDEX, index), members=members)
 
 
-def forgiven(result: Result) -> Result:
+def as_tolerated(result: Result) -> Result:
     return result._replace(tolerated=True) if result.status is Status.FAILED else result
 
 
 def accepted(group: Result) -> Result:
     """A failed group as completed, with the failures of its members tolerated."""
-    members = tuple(map(forgiven, group.members))
+    members = tuple(map(as_tolerated, group.members))
     return group._replace(status=Status.COMPLETED, error=None, members=members)
 
 
-class Fault(NamedTuple):
+class FailureEntry(NamedTuple):
     result: Result
     error: Failure
     tolerated: bool
@@ -283,4 +283,4 @@ class Outcome(NamedTuple):
     usage: Usage
     exports: tuple[Export, ...]
     counts: dict[str, int]
-    faults: list[Fault]
+    failures: list[FailureEntry]

@@ -10,7 +10,7 @@ from ci_parallel.core.values import Json
 
 class Field(NamedTuple):
     # Completes the sentence "KEY must be …".
-    wants: str
+    expected: str
     schema: Json
     # "text": every scalar is the text that was written. "typed": so is any that JSON would alter.
     # "kept": it holds steps or the like, which are checked in their own turn.
@@ -25,7 +25,7 @@ class Shape(NamedTuple):
     required: tuple[str, ...] = ()
 
 
-class RunnerKind(NamedTuple):
+class RunnerType(NamedTuple):
     """What the loader needs to know about a runner `type`."""
 
     serves: Literal["run", "http", "prompt"]

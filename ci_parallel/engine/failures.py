@@ -16,16 +16,16 @@ class Severity(Enum):
     # Never tolerated.
     FATAL = auto()
     # Never tolerated, but cancels nothing: the calls in flight are paid for already.
-    UNPAID = auto()
+    OVER_BUDGET = auto()
 
 
 def severity_of(code: Code) -> Severity:
     if code is Code.BUDGET_EXCEEDED:
-        return Severity.UNPAID
+        return Severity.OVER_BUDGET
     return Severity.FATAL if code in NEVER_TOLERATED else Severity.ORDINARY
 
 
-class Tally:
+class FailureCounter:
     def __init__(self, step: Step, members: int) -> None:
         self.allowance = step.tolerance.allowance(members)
         self.fails_fast = step.failure_mode is FailureMode.FAIL_FAST
@@ -48,7 +48,7 @@ class Tally:
 
     @property
     def exceeded(self) -> bool:
-        return bool(self.failed) and (self._is_urgent or bool(self._counts[Severity.UNPAID]))
+        return bool(self.failed) and (self._is_urgent or bool(self._counts[Severity.OVER_BUDGET]))
 
     @property
     def stops_the_rest(self) -> bool:
@@ -56,8 +56,8 @@ class Tally:
 
     @property
     def severity(self) -> Severity:
-        if self._counts[Severity.UNPAID]:
-            return Severity.FATAL if self._is_urgent else Severity.UNPAID
+        if self._counts[Severity.OVER_BUDGET]:
+            return Severity.FATAL if self._is_urgent else Severity.OVER_BUDGET
         return Severity.FATAL if self._counts[Severity.FATAL] else Severity.ORDINARY
 
     @property
@@ -91,7 +91,7 @@ def _sentence(result: Result) -> str:
 
 def _causes(result: Result) -> Iterator[Result]:
     failed = [one for one in result.members if one.status is Status.FAILED and not one.tolerated]
-    if result.own_fault or not failed:
+    if result.has_own_error or not failed:
         yield result
     for member in failed:
         yield from _causes(member)

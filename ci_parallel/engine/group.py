@@ -9,30 +9,30 @@ from collections.abc import Sequence
 from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.merging import output_of, response_of
 from ci_parallel.core.results import (
+    AttemptOutput,
     Export,
-    Reply,
     Result,
     Status,
     Stop,
     StopReason,
     UnstartedItems,
     accepted,
-    forgiven,
+    as_tolerated,
     total_usage,
 )
 from ci_parallel.core.schemas.output import parse_output
-from ci_parallel.engine.failures import Severity, Tally
-from ci_parallel.engine.limits import Gate, Purse
+from ci_parallel.engine.failures import FailureCounter, Severity
+from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.node import Node, timed_out
-from ci_parallel.engine.ready_queue import Lineup
+from ci_parallel.engine.ready_queue import ReadyQueue
 
 
-class Merger(Node):
+class CompositeNode(Node):
     """A node whose result is made of other results: a group, or a join."""
 
-    tally: Tally
+    counter: FailureCounter
     # The group's own fault, such as a timeout.
-    fault: Failure | None = None
+    own_error: Failure | None = None
     halt: Stop | None = None
     # Only a share of its work was done here, so its merged result is not judged.
     is_partial = False
@@ -41,7 +41,10 @@ class Merger(Node):
     unstarted: UnstartedItems | None = None
 
     def merge(
-        self, members: Sequence[Result], failed: Sequence[Result], reply: Reply | None = None
+        self,
+        members: Sequence[Result],
+        failed: Sequence[Result],
+        attempt: AttemptOutput | None = None,
     ) -> None:
         """`failed`: the members whose failures make this one fail."""
         stop = next((one.stop for one in members if one.status is Status.CANCELLED), None)
@@ -50,33 +53,35 @@ class Merger(Node):
         result = self.ended(
             Status.COMPLETED,
             members=tuple(members),
-            reply=reply,
+            last_attempt=attempt,
             usage=total_usage([one.usage for one in members if one.kind != "join"]),
             structured=self.step.schema is not None,
             unstarted=self.unstarted,
         )
-        self.severity = self.tally.severity
+        self.severity = self.counter.severity
         acceptable = False
-        if self.fault:
-            result = result._replace(status=Status.FAILED, error=self.fault, own_fault=True)
+        if self.own_error:
+            result = result._replace(status=Status.FAILED, error=self.own_error, has_own_error=True)
         elif failed:
             code = Code.FOREACH_ITEM_FAILED if self.kind == "for_each" else Code.STEP_FAILED
-            error = Failure(code, self.tally.explain(failed, size))
+            error = Failure(code, self.counter.explain(failed, size))
             result = result._replace(status=Status.FAILED, error=error)
-            acceptable = not self.tally.fails_fast and not stop and self._may_accept(failed)
+            acceptable = not self.counter.fails_fast and not stop and self._may_accept(failed)
         elif stop and self.halt:
             error = Failure(Code.CANCELLED, self.halt.message)
             result = result._replace(status=Status.CANCELLED, error=error, stop=self.halt)
         elif unfinished := self._unfinished(members):
             error = Failure(Code.STEP_FAILED, f"{unfinished.key} did not finish")
-            result = result._replace(status=Status.FAILED, error=error, own_fault=True)
+            result = result._replace(status=Status.FAILED, error=error, has_own_error=True)
             self.severity = Severity.FATAL
 
         if (result.status is Status.COMPLETED or acceptable) and not self.is_partial:
             try:
                 result = self._checked(result)
             except StepError as error:
-                result = result._replace(status=Status.FAILED, error=error.failure, own_fault=True)
+                result = result._replace(
+                    status=Status.FAILED, error=error.failure, has_own_error=True
+                )
                 acceptable = False
         if self.is_partial:
             # Only `merge` can apply the rules, so until then their verdict is open.
@@ -98,17 +103,19 @@ class Merger(Node):
         output = output_of(result)
         if self.kind == "steps" and output is None:
             response = response_of(result) or ""
-            return result._replace(reply=Reply(response, (parse_output(response, schema),)))
+            return result._replace(
+                last_attempt=AttemptOutput(response, (parse_output(response, schema),))
+            )
         # A failed member's value is its error, which the plan has chosen to live with.
         failed = {one.step_id for one in result.members if one.status is Status.FAILED}
         schema.check(output, ignoring=failed if self.kind in ("parallel", "join") else ())
         return result
 
 
-class Group(Merger, ABC):
-    lineup: Lineup
-    gates: tuple[Gate, ...] = ()
-    purses: tuple[Purse, ...] = ()
+class Group(CompositeNode, ABC):
+    queue: ReadyQueue
+    limiters: tuple[Limiter, ...] = ()
+    budgets: tuple[BudgetMeter, ...] = ()
     # `failure()` holds for a step that this group, or one around it, waited for.
     follows_failure = False
     # It waits for a sharded loop, so no shard has run it.
@@ -120,14 +127,14 @@ class Group(Merger, ABC):
 
     @abstractmethod
     def open(self) -> None:
-        """Set up `lineup` and `tally`, and `size` now or later. Raises StepError."""
+        """Set up `queue` and `counter`, and `size` now or later. Raises StepError."""
 
     @abstractmethod
     def concurrent_group(self, position: int) -> str | None: ...
 
     def begin(self) -> None:
         if self.parent:
-            self.gates, self.purses = self.parent.gates, self.parent.purses
+            self.limiters, self.budgets = self.parent.limiters, self.parent.budgets
         self.results: dict[int, Result] = {}
         self.member_exports: dict[int, tuple[Export, ...]] = {}
         try:
@@ -139,51 +146,51 @@ class Group(Merger, ABC):
             return
         self.attempts = 1
         if self.step.timeout:
-            self._timer = self.run.later(self.step.timeout, self._time_out)
+            self._timer = self.scheduler.later(self.step.timeout, self._time_out)
         self.advance()
 
     def advance(self) -> None:
         """Do all that needs no slot of the run, and queue for one if a job is next."""
         while not self.result:
             self.release_members()
-            node = self.lineup.next_group()
+            node = self.queue.next_group()
             if node is None:
                 break
             assert isinstance(node, Group)
             node.begin()
-            if self.run.is_turn_over:
-                self.run.stir(self)
+            if self.scheduler.is_turn_over:
+                self.scheduler.mark_dirty(self)
                 return
         if self.result:
             return
         if len(self.results) == self.size:
             self.close()
-        elif self.lineup.wants_slot:
-            self.run.enqueue(self)
+        elif self.queue.wants_slot:
+            self.scheduler.enqueue(self)
 
     def release_members(self) -> None:
         """Put members into the lineup as what they wait for ends."""
 
     def member_ended(self, node: Node) -> None:
         assert node.result
-        self.lineup.active.pop(node.position, None)
+        self.queue.active.pop(node.position, None)
         self.results[node.position] = node.result
         if node.exports:
             self.member_exports[node.position] = node.exports
-        self.run.stir(self)
+        self.scheduler.mark_dirty(self)
         if node.result.status is Status.FAILED and not node.result.tolerated:
             self.member_fails(node.position, node.key, node.severity)
 
     def would_tolerate(self, node: Node) -> bool:
-        return self.tally.has_room_for(node.position, node.severity)
+        return self.counter.has_room_for(node.position, node.severity)
 
     def member_fails(self, position: int, key: str, severity: Severity) -> None:
         """Called as soon as a member is sure to fail, which may be before it has ended."""
-        self.tally.add(position, severity)
-        if self.tally.stops_the_rest and not self.halt:
+        self.counter.add(position, severity)
+        if self.counter.stops_the_rest and not self.halt:
             self.halt_members(Stop(StopReason.FAIL_FAST, key), from_within=True)
             if self.parent:
-                self.parent.member_fails(self.position, key, self.tally.severity)
+                self.parent.member_fails(self.position, key, self.counter.severity)
 
     def stop(self, stop: Stop) -> None:
         if self.launched_at is None:
@@ -193,7 +200,7 @@ class Group(Merger, ABC):
 
     def halt_members(self, stop: Stop, *, from_within: bool) -> None:
         self.halt = self.halt or stop
-        self.run.stir(self)
+        self.scheduler.mark_dirty(self)
         self.stop_members(stop, among=None)
 
     def stop_members(self, stop: Stop, among: Sequence[int] | None) -> None:
@@ -208,19 +215,19 @@ class Group(Merger, ABC):
             # One that is failing is winding down already, and its `failure()` steps should run.
             return not (stop.reason is StopReason.FAIL_FAST and self.is_failing(node.position))
 
-        for node in [*filter(is_hit, self.lineup.active.values()), *self.lineup.withdraw(is_hit)]:
+        for node in [*filter(is_hit, self.queue.active.values()), *self.queue.withdraw(is_hit)]:
             node.stop(stop)
 
     def is_failing(self, position: int) -> bool:
-        return position in self.tally.failed
+        return position in self.counter.failed
 
     def marked(self, position: int) -> Result:
         """A member's result, marked if its failure is tolerated."""
         result = self.results[position]
-        tolerated = position in self.tally.failed and not self.tally.exceeded
-        return forgiven(result) if tolerated else result
+        tolerated = position in self.counter.failed and not self.counter.exceeded
+        return as_tolerated(result) if tolerated else result
 
-    def merged_reply(self, members: Sequence[Result]) -> Reply | None:
+    def merged_output(self, members: Sequence[Result]) -> AttemptOutput | None:
         return None
 
     def close(self) -> None:
@@ -232,15 +239,15 @@ class Group(Merger, ABC):
             for export in self.member_exports[position]
         )
         members = [self.marked(position) for position in sorted(self.results)]
-        positions = sorted(self.tally.failed) if self.tally.exceeded else []
+        positions = sorted(self.counter.failed) if self.counter.exceeded else []
         failed = [self.results[position] for position in positions]
-        self.merge(members, failed, self.merged_reply(members))
+        self.merge(members, failed, self.merged_output(members))
 
     def _time_out(self) -> None:
         if self.result or (self.halt and self.halt.reason is StopReason.SIGNAL):
             return
         assert self.step.timeout
-        self.fault = timed_out(self.step.timeout)
+        self.own_error = timed_out(self.step.timeout)
         self.halt_members(Stop(StopReason.TIMEOUT, self.key or "the plan"), from_within=False)
         if self.parent:
-            self.parent.member_fails(self.position, self.key, self.tally.severity)
+            self.parent.member_fails(self.position, self.key, self.counter.severity)

@@ -8,12 +8,12 @@ from typing import Any
 
 from ci_parallel.core.errors import RUNNER_DOWN, Code, Failure, StepError
 from ci_parallel.core.events import StepRetrying
-from ci_parallel.core.jobs import Call, Job
-from ci_parallel.core.plan import Work
-from ci_parallel.core.results import Reply, Result, Status, Stop, Usage, total_usage
+from ci_parallel.core.jobs import Job, PreparedJob
+from ci_parallel.core.plan import JobSpec
+from ci_parallel.core.results import AttemptOutput, Result, Status, Stop, Usage, total_usage
 from ci_parallel.core.times import format_duration
 from ci_parallel.engine.failures import Severity
-from ci_parallel.engine.limits import Gate, Purse
+from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.node import Node, timed_out
 
 _FIRST_BACKOFF = 0.5
@@ -30,12 +30,12 @@ def backoff(retries_so_far: int, jitter: float) -> float:
 
 
 class JobNode(Node):
-    call: Call | None = None
-    gates: tuple[Gate, ...] = ()
+    prepared: PreparedJob | None = None
+    limiters: tuple[Limiter, ...] = ()
     task: asyncio.Task[None] | None = None
-    _purses: tuple[Purse, ...] = ()
+    _budgets: tuple[BudgetMeter, ...] = ()
     _timer: asyncio.TimerHandle | None = None
-    _reply: Reply | None = None
+    _attempt: AttemptOutput | None = None
     _usage: Usage | None = None
     _retries = 0
     # Why the task in flight was cancelled.
@@ -43,47 +43,49 @@ class JobNode(Node):
     _stop: Stop | None = None
 
     @property
-    def work(self) -> Work:
-        assert isinstance(self.step.body, Work)
+    def spec(self) -> JobSpec:
+        assert isinstance(self.step.body, JobSpec)
         return self.step.body
 
     @property
     def request(self) -> dict[str, Any] | None:
-        return self.call.request if self.call else None
+        return self.prepared.request if self.prepared else None
 
     def prepare(self) -> bool:
         """Fill in the templates. If that fails, so has the job."""
         assert self.parent
         try:
             self.enter()
-            self.call = self.run.runner.prepare(Job(self.key, self.step, self.work, self.scope))
+            self.prepared = self.scheduler.runner.prepare(
+                Job(self.key, self.step, self.spec, self.scope)
+            )
         except StepError as error:
             self.fail_to_start(error.failure)
             return False
-        self.gates = self.parent.gates + self.run.gates_for(self.call.limits)
-        if self.call.paid:
-            self._purses = self.parent.purses
+        self.limiters = self.parent.limiters + self.scheduler.limiters_for(self.prepared.limits)
+        if self.prepared.paid:
+            self._budgets = self.parent.budgets
         return True
 
     def is_admissible(self) -> bool:
         """A job that will be refused need not wait its turn to hear so."""
-        return all(gate.is_open for gate in self.gates) or self._refusal() is not None
+        return all(limiter.is_open for limiter in self.limiters) or self._rejection() is not None
 
     def launch(self) -> None:
         """Start an attempt. The scheduler has found room under every limit."""
-        assert self.call
+        assert self.prepared
         self.mark_started()
-        if refusal := self._refusal():
-            self._finish(Status.FAILED, error=refusal)
+        if rejection := self._rejection():
+            self._finish(Status.FAILED, error=rejection)
             return
-        for gate in self.gates:
-            gate.take()
+        for limiter in self.limiters:
+            limiter.take()
         self.attempts += 1
-        self._reply = Reply()
+        self._attempt = AttemptOutput()
         self._interruption = None
-        self.task = self.run.start_task(self, self.call.attempt(self._reply))
-        if timeout := self.step.timeout or self.call.default_timeout:
-            self._timer = self.run.later(timeout, partial(self._time_out, self.task, timeout))
+        self.task = self.scheduler.start_task(self, self.prepared.run(self._attempt))
+        if timeout := self.step.timeout or self.prepared.default_timeout:
+            self._timer = self.scheduler.later(timeout, partial(self._time_out, self.task, timeout))
 
     def stop(self, stop: Stop) -> None:
         if self.result:
@@ -99,24 +101,26 @@ class JobNode(Node):
         if self.task and not self._interruption and not self.task.done():
             self._interruption = why
             self.task.cancel()
-            self.run.end_turn()
+            self.scheduler.end_turn()
 
     def attempt_ended(self) -> None:
-        assert self.call
+        assert self.prepared
         assert self.task
-        assert self._reply
+        assert self._attempt
         task, self.task = self.task, None
         self._clear_timer()
         error = self._error_of(task)
-        for gate in self.gates:
-            gate.give_back(succeeded=error is None)
-        if usage := self._reply.usage:
+        for limiter in self.limiters:
+            limiter.release(succeeded=error is None)
+        if usage := self._attempt.usage:
             self._usage = total_usage([self._usage, usage]) if self._usage else usage
-            for purse in self._purses:
-                purse.charge(usage)
+            for budget in self._budgets:
+                budget.charge(usage)
 
         if error is None:
-            self._reply.fingerprint = None if self._reply.changed_files else self.call.fingerprint
+            self._attempt.fingerprint = (
+                None if self._attempt.changed_files else self.prepared.fingerprint
+            )
             self._finish(Status.COMPLETED)
         elif isinstance(error, Stop):
             self._cancel(error)
@@ -132,11 +136,11 @@ class JobNode(Node):
         return StepError(Code.INTERNAL_ERROR, f"a bug in ci-parallel: {error!r}")
 
     def _retry_or_fail(self, error: StepError) -> None:
-        assert self.call
+        assert self.prepared
         failure = error.failure
-        runner_gates = self.run.gates_for(self.call.limits)
+        runner_limiters = self.scheduler.limiters_for(self.prepared.limits)
         if failure.code in RUNNER_DOWN:
-            self.run.break_gates(runner_gates, failure)
+            self.scheduler.disable_limiters(runner_limiters, failure)
 
         asked = error.retry_after or 0
         if asked > _LONGEST_RETRY_AFTER:
@@ -145,46 +149,46 @@ class JobNode(Node):
             )
             self._finish(Status.FAILED, error=Failure(failure.code, message))
             return
-        delay = 0.0 if error.free_retry else backoff(self._retries, self.run.jitter())
+        delay = 0.0 if error.free_retry else backoff(self._retries, self.scheduler.jitter())
         if error.retry_after is not None:
             asked = max(asked, _SHORTEST_RETRY_AFTER)
             delay = asked if error.throttled else max(delay, asked)
         if error.throttled:
             # The pause is the wait: the job is first in line when the runner opens again.
-            for gate in runner_gates[-1:]:
-                gate.throttle(delay)
+            for limiter in runner_limiters[-1:]:
+                limiter.throttle(delay)
 
-        allowed = self.call.default_retries if self.work.retries is None else self.work.retries
+        allowed = self.prepared.default_retries if self.spec.retries is None else self.spec.retries
         if not error.free_retry and not (error.transient and self._retries < allowed):
             self._finish(Status.FAILED, error=failure)
         elif self._stop:
             self._cancel(self._stop)
         else:
             self._retries += not error.free_retry
-            now = self.run.now()
-            self.run.emit(
+            now = self.scheduler.now()
+            self.scheduler.emit(
                 StepRetrying(now, self.key, self.step.id, self.kind, self.attempts, failure, delay)
             )
-            self.run.waiting_to_retry[self] = False
-            self._timer = self.run.later(delay, self._end_backoff)
+            self.scheduler.waiting_to_retry[self] = False
+            self._timer = self.scheduler.later(delay, self._end_backoff)
 
     def _end_backoff(self) -> None:
-        if self in self.run.waiting_to_retry:
-            self.run.waiting_to_retry[self] = True
+        if self in self.scheduler.waiting_to_retry:
+            self.scheduler.waiting_to_retry[self] = True
 
     def _time_out(self, task: asyncio.Task[None], timeout: float) -> None:
-        if task is self.task and self.call:
+        if task is self.task and self.prepared:
             code, message = timed_out(timeout)
-            if self.call.waiting_for:
-                message += f", {self.call.waiting_for}"
+            if self.prepared.waiting_for:
+                message += f", {self.prepared.waiting_for}"
             self.interrupt(StepError(code, message, transient=True))
 
-    def _refusal(self) -> Failure | None:
-        for gate in self.gates:
-            if gate.broken:
-                return gate.broken
-        for purse in self._purses:
-            if spent := purse.spent:
+    def _rejection(self) -> Failure | None:
+        for limiter in self.limiters:
+            if limiter.fatal_error:
+                return limiter.fatal_error
+        for budget in self._budgets:
+            if spent := budget.spent:
                 return spent
         return None
 
@@ -193,12 +197,12 @@ class JobNode(Node):
 
     def _finish(self, status: Status, **why: Any) -> None:
         self._clear_timer()
-        self.run.waiting_to_retry.pop(self, None)
-        if self._reply and self._reply.export:
-            self.exports = (self._reply.export,)
-        result = self.ended(status, reply=self._reply, usage=self._usage, **why)
-        if self._reply and self._reply.original:
-            result = result._replace(**self._reply.original._asdict())
+        self.scheduler.waiting_to_retry.pop(self, None)
+        if self._attempt and self._attempt.export:
+            self.exports = (self._attempt.export,)
+        result = self.ended(status, last_attempt=self._attempt, usage=self._usage, **why)
+        if self._attempt and self._attempt.original:
+            result = result._replace(**self._attempt.original._asdict())
         self.conclude(result)
 
     def _clear_timer(self) -> None:
@@ -208,4 +212,4 @@ class JobNode(Node):
 
     def _apply_own_tolerance(self, result: Result) -> Result:
         tolerated = self.severity is Severity.ORDINARY and self.step.tolerance.allowance(1) > 0
-        return result._replace(tolerated=tolerated, own_fault=False)
+        return result._replace(tolerated=tolerated, has_own_error=False)

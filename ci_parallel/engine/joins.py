@@ -3,25 +3,25 @@
 from collections.abc import Sequence
 
 from ci_parallel.core.errors import Failure, StepError
-from ci_parallel.core.results import Result, Status, Stop, forgiven
-from ci_parallel.engine.failures import Tally
-from ci_parallel.engine.group import Merger
+from ci_parallel.core.results import Result, Status, Stop, as_tolerated
+from ci_parallel.engine.failures import FailureCounter
+from ci_parallel.engine.group import CompositeNode
 
 
 class Branches:
     """The async steps that fall under one join. It counts from before the join is reached."""
 
-    def __init__(self, tally: Tally, positions: Sequence[int]) -> None:
-        self.tally = tally
+    def __init__(self, counter: FailureCounter, positions: Sequence[int]) -> None:
+        self.counter = counter
         self.positions = positions
         self.stop: Stop | None = None
         self.is_timed = False
-        self.fault: Failure | None = None
+        self.own_error: Failure | None = None
 
 
-class JoinNode(Merger):
-    def join(self, members: dict[int, Result], branches: Branches, unforgiven: set[int]) -> None:
-        """`unforgiven`: positions whose failures count in the list, whatever the join says."""
+class JoinNode(CompositeNode):
+    def join(self, members: dict[int, Result], branches: Branches, untolerated: set[int]) -> None:
+        """`untolerated`: positions whose failures count in the list, whatever the join says."""
         try:
             self.enter()
         except StepError as error:
@@ -29,17 +29,17 @@ class JoinNode(Merger):
             return
         self.mark_started()
         self.attempts = 1
-        self.tally = tally = branches.tally
-        self.fault = branches.fault
-        self._answers_for_all = not (unforgiven - set(branches.positions)) & set(members)
+        self.counter = counter = branches.counter
+        self.own_error = branches.own_error
+        self._answers_for_all = not (untolerated - set(branches.positions)) & set(members)
         failing = {
             position
             for position, result in members.items()
             if result.status is Status.FAILED
-            and (tally.exceeded if position in tally.failed else position in unforgiven)
+            and (counter.exceeded if position in counter.failed else position in untolerated)
         }
         marked = [
-            one if position in failing else forgiven(one) for position, one in members.items()
+            one if position in failing else as_tolerated(one) for position, one in members.items()
         ]
         self.merge(marked, [members[position] for position in sorted(failing)])
 

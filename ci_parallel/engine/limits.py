@@ -10,14 +10,14 @@ from ci_parallel.core.results import Usage
 Later = Callable[[float, Callable[[], None]], object]
 
 
-class Gate:
+class Limiter:
     """The state of one Limit: its slots, its pace, and any pause that a server asked for."""
 
     def __init__(self, limit: Limit, later: Later) -> None:
         self.limit = limit
         self.in_use = 0
         # Set once the runner's key is rejected or its quota is gone.
-        self.broken: Failure | None = None
+        self.fatal_error: Failure | None = None
         self._later = later
         self._width = self._full_width = limit.max_parallel or float("inf")
         self._pacing = False
@@ -34,7 +34,7 @@ class Gate:
             self._pacing = True
             self._later(60 / self.limit.requests_per_minute, self._end_pacing)
 
-    def give_back(self, *, succeeded: bool) -> None:
+    def release(self, *, succeeded: bool) -> None:
         self.in_use -= 1
         if succeeded and not self._pauses and self._width < self._full_width:
             self._width += 1
@@ -53,7 +53,7 @@ class Gate:
         self._pauses -= 1
 
 
-class Purse:
+class BudgetMeter:
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._tokens = 0

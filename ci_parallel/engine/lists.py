@@ -7,14 +7,14 @@ from ci_parallel.core.errors import StepError
 from ci_parallel.core.events import StepsPlanned
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.order import positions
-from ci_parallel.core.plan import Loop, Step, Work
-from ci_parallel.core.results import Conversation, Result, Status, Stop, StopReason, forgiven
+from ci_parallel.core.plan import JobSpec, Loop, Step
+from ci_parallel.core.results import Conversation, Result, Status, Stop, StopReason, as_tolerated
 from ci_parallel.core.templates.views import ResultView, Steps
-from ci_parallel.engine.failures import Severity, Tally
+from ci_parallel.engine.failures import FailureCounter, Severity
 from ci_parallel.engine.group import Group
 from ci_parallel.engine.joins import Branches, JoinNode
 from ci_parallel.engine.node import Node, count_jobs, member_key, timed_out, with_env
-from ci_parallel.engine.ready_queue import Lineup
+from ci_parallel.engine.ready_queue import ReadyQueue
 
 CONDITION_IS_FALSE = "its `if` is false"
 LEFT_TO_MERGE = "it waits for a sharded loop, so `merge` runs it"
@@ -31,8 +31,8 @@ class ListGroup(Group):
     def open(self) -> None:
         assert self.step.members
         self._steps, self._order = steps, order = self.step.members
-        self.lineup = Lineup(self.step.max_parallel)
-        self.tally = Tally(self.step, len(steps))
+        self.queue = ReadyQueue(self.step.max_parallel)
+        self.counter = FailureCounter(self.step, len(steps))
         self._views = Steps(self.scope.names["step"])
         self.scope = self.scope._replace(names={**self.scope.names, "step": self._views})
         self._waits_left = [len(waits) for waits in order.waits]
@@ -41,18 +41,20 @@ class ListGroup(Group):
         self._cancelled = 0
         self._branches = {
             position: Branches(
-                Tally(steps[position], len(link.depends_on)),
+                FailureCounter(steps[position], len(link.depends_on)),
                 [named for named in link.depends_on if order.joins.get(named) == position],
             )
             for position, link in enumerate(order.links)
             if link.is_join
         }
         self._sharded = 0
-        if self.run.shard or self.run.recording:
+        if self.scheduler.shard or self.scheduler.shard_results:
             self._sharded = sum(holds_shard(step) << at for at, step in enumerate(steps))
-            self.is_partial = bool(self.run.shard and self._sharded)
+            self.is_partial = bool(self.scheduler.shard and self._sharded)
         keys = [member_key(self.key, step.id) for step in steps]
-        self.run.emit(StepsPlanned(self.run.now(), self.key, self.kind, keys, count_jobs(steps)))
+        self.scheduler.emit(
+            StepsPlanned(self.scheduler.now(), self.key, self.kind, keys, count_jobs(steps))
+        )
         self.size = len(steps)
 
     def concurrent_group(self, position: int) -> str | None:
@@ -71,17 +73,17 @@ class ListGroup(Group):
     def member_ended(self, node: Node) -> None:
         assert node.result
         result, position = node.result, node.position
-        self._views[node.step.id] = ResultView(result, self.run.files)
+        self._views[node.step.id] = ResultView(result, self.scheduler.files)
         if result.status is Status.CANCELLED:
             self._cancelled |= 1 << position
-        shares = isinstance(node.step.body, Work) and node.step.body.shares_conversation
+        shares = isinstance(node.step.body, JobSpec) and node.step.body.shares_conversation
         if (
             shares
             and result.status is Status.COMPLETED
-            and result.reply
-            and result.reply.conversation
+            and result.last_attempt
+            and result.last_attempt.conversation
         ):
-            self._conversations[position] = result.reply.conversation
+            self._conversations[position] = result.last_attempt.conversation
         for dependent in self._order.dependents[position]:
             self._waits_left[dependent] -= 1
             if not self._waits_left[dependent]:
@@ -91,22 +93,22 @@ class ListGroup(Group):
         if never_joined and not self._is_left_to_merge(node):
             self._take_over_branches(position)
         elif never_joined:
-            self.tally.remove(position)
+            self.counter.remove(position)
 
     def close(self) -> None:
         super().close()
         # Only this list could continue them, and a loop of lists would keep every prompt.
         for position in self._conversations:
-            if reply := self.results[position].reply:
-                reply.conversation = None
+            if attempt := self.results[position].last_attempt:
+                attempt.conversation = None
 
     # Failures
 
     def would_tolerate(self, node: Node) -> bool:
-        return self._tally_for(node.position).has_room_for(node.position, node.severity)
+        return self._counter_for(node.position).has_room_for(node.position, node.severity)
 
     def is_failing(self, position: int) -> bool:
-        return position in self._tally_for(position).failed
+        return position in self._counter_for(position).failed
 
     def member_fails(self, position: int, key: str, severity: Severity) -> None:
         join = self._order.joins.get(position)
@@ -114,11 +116,11 @@ class ListGroup(Group):
             super().member_fails(position, key, severity)
             return
         branches = self._branches[join]
-        branches.tally.add(position, severity)
-        if branches.tally.stops_the_rest and not branches.stop:
+        branches.counter.add(position, severity)
+        if branches.counter.stops_the_rest and not branches.stop:
             branches.stop = Stop(StopReason.FAIL_FAST, key)
             self.stop_members(branches.stop, among=branches.positions)
-            self.member_fails(join, key, branches.tally.severity)
+            self.member_fails(join, key, branches.counter.severity)
 
     def halt_members(self, stop: Stop, *, from_within: bool) -> None:
         if not from_within:
@@ -128,15 +130,15 @@ class ListGroup(Group):
 
     def marked(self, position: int) -> Result:
         result = self.results[position]
-        is_forgiven = self.is_failing(position) and not self._counts_against(position)
-        return forgiven(result) if is_forgiven else result
+        is_tolerated = self.is_failing(position) and not self._counts_against(position)
+        return as_tolerated(result) if is_tolerated else result
 
     def _branches_of(self, position: int) -> Branches | None:
         return self._branches.get(self._order.joins.get(position, -1))
 
-    def _tally_for(self, position: int) -> Tally:
+    def _counter_for(self, position: int) -> FailureCounter:
         branches = self._branches_of(position)
-        return branches.tally if branches else self.tally
+        return branches.counter if branches else self.counter
 
     def _start_join_clock(self, position: int) -> None:
         """A join's timeout runs from the launch of its first branch."""
@@ -145,13 +147,13 @@ class ListGroup(Group):
             branches.is_timed = True
             join = self._order.joins[position]
             if timeout := self._steps[join].timeout:
-                self.run.later(timeout, partial(self._time_out_join, join, branches, timeout))
+                self.scheduler.later(timeout, partial(self._time_out_join, join, branches, timeout))
 
     def _time_out_join(self, join: int, branches: Branches, timeout: float) -> None:
         if self.halt or branches.stop or all(at in self.results for at in branches.positions):
             return
         key = member_key(self.key, self._steps[join].id)
-        branches.fault = timed_out(timeout)
+        branches.own_error = timed_out(timeout)
         branches.stop = Stop(StopReason.TIMEOUT, key)
         self.stop_members(branches.stop, among=branches.positions)
         self.member_fails(join, key, Severity.ORDINARY)
@@ -161,22 +163,22 @@ class ListGroup(Group):
         if join.result is None or join.result.skip_reason != LEFT_TO_MERGE:
             return False
         branches = self._branches[join.position]
-        tally = branches.tally
+        counter = branches.counter
         may_accept = (
-            join.step.rules and not tally.fails_fast and tally.severity is Severity.ORDINARY
+            join.step.rules and not counter.fails_fast and counter.severity is Severity.ORDINARY
         )
-        return not branches.fault and bool(may_accept or not tally.exceeded)
+        return not branches.own_error and bool(may_accept or not counter.exceeded)
 
     def _take_over_branches(self, join: int) -> None:
         """A join that never runs forgives nothing."""
-        self.tally.remove(join)
-        for position, severity in self._branches.pop(join).tally.failed.items():
+        self.counter.remove(join)
+        for position, severity in self._branches.pop(join).counter.failed.items():
             self.member_fails(position, self.results[position].key, severity)
 
     def _counts_against(self, position: int) -> bool:
         """Whether this member has a failure that, as things stand, nobody has forgiven."""
-        tally = self._tally_for(position)
-        return position in tally.failed and tally.exceeded and not self._is_settled(position)
+        counter = self._counter_for(position)
+        return position in counter.failed and counter.exceeded and not self._is_settled(position)
 
     def _is_settled(self, position: int) -> bool:
         """Whether the join that answers for this member has ended, and failed nothing."""
@@ -187,28 +189,32 @@ class ListGroup(Group):
         cancelled = [at for at in positions(self._cancelled) if not self._is_settled(at)]
         return self.results[cancelled[0]] if cancelled else None
 
-    def _unforgiven(self) -> set[int]:
-        tallies = [self.tally, *(branches.tally for branches in self._branches.values())]
-        return {at for tally in tallies for at in tally.failed if self._counts_against(at)}
+    def _untolerated(self) -> set[int]:
+        counters = [self.counter, *(branches.counter for branches in self._branches.values())]
+        return {at for counter in counters for at in counter.failed if self._counts_against(at)}
 
     # Deciding what becomes of a member whose waits have ended
 
     def _decide(self, position: int) -> None:
         step, upstream = self._steps[position], self._order.upstream[position]
         key = member_key(self.key, step.id)
-        node = self.run.make_node(self, position, key, step, self._scope_for(upstream))
+        node = self.scheduler.make_node(self, position, key, step, self._scope_for(upstream))
         node.is_cleanup = bool(step.condition and step.condition.expression.reads("always"))
         follows_shard = self.follows_shard or bool(upstream & self._sharded)
 
-        recording = self.run.recording
+        shard_results = self.scheduler.shard_results
         is_sharded = bool(self._sharded >> position & 1)
-        if recording and not follows_shard and recording.covers(node, holds_shard=is_sharded):
-            if is_sharded and recording.has_loop_within(key):
-                self.lineup.add(node)
+        if (
+            shard_results
+            and not follows_shard
+            and shard_results.covers(node, holds_shard=is_sharded)
+        ):
+            if is_sharded and shard_results.has_loop_within(key):
+                self.queue.add(node)
             else:
-                recording.replay(node)
+                shard_results.replay(node)
             return
-        if self.run.shard and upstream & self._sharded and not node.is_cleanup:
+        if self.scheduler.shard and upstream & self._sharded and not node.is_cleanup:
             node.skip(LEFT_TO_MERGE)
             return
         if isinstance(node, Group):
@@ -219,15 +225,17 @@ class ListGroup(Group):
             node.fail_to_start(error.failure)
 
     def _admit_or_dismiss(self, node: Node, upstream: int) -> None:
-        unforgiven = self._unforgiven()
-        failed = [at for at in sorted(unforgiven) if upstream >> at & 1]
+        untolerated = self._untolerated()
+        failed = [at for at in sorted(untolerated) if upstream >> at & 1]
         cancelled = [at for at in positions(self._cancelled & upstream) if not self._is_settled(at)]
         branches = self._branches.get(node.position)
         # A join must run to report its own branches' failures, whatever else has happened.
-        must_report = bool(branches and (branches.tally.exceeded or branches.fault))
+        must_report = bool(branches and (branches.counter.exceeded or branches.own_error))
         # In `merge`, nothing that needs success runs once a shard is known to have failed.
-        recording = self.run.recording if self._sharded and not self.follows_shard else None
-        bad_shard = recording.failure if recording else None
+        shard_results = (
+            self.scheduler.shard_results if self._sharded and not self.follows_shard else None
+        )
+        bad_shard = shard_results.failure if shard_results else None
         succeeded = must_report or not (failed or cancelled or bad_shard)
         follows_failure = bool(failed or bad_shard) or self.follows_failure
 
@@ -258,12 +266,12 @@ class ListGroup(Group):
         if isinstance(node, JoinNode) and branches:
             named = self._order.links[node.position].depends_on
             node.halt = self.halt
-            node.join({at: self.results[at] for at in named}, branches, unforgiven)
+            node.join({at: self.results[at] for at in named}, branches, untolerated)
             return
         if isinstance(node, Group):
             node.follows_failure = follows_failure
         self._start_join_clock(node.position)
-        self.lineup.add(node)
+        self.queue.add(node)
 
     def _is_dismissed_by_halt(self, node: Node, *, handles: bool) -> bool:
         """`handles`: the step is there to deal with a failure that has happened."""

@@ -8,15 +8,15 @@ from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.events import ItemsCancelled, StepEnded, StepsPlanned
 from ci_parallel.core.jobs import LoopPosition
-from ci_parallel.core.plan import ItemsWithNotice, Loop, Work
+from ci_parallel.core.plan import ItemsWithNotice, JobSpec, Loop
 from ci_parallel.core.results import ANY_INDEX, Item, Result, Status, Stop, UnstartedItems
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.engine.failures import Tally
+from ci_parallel.engine.failures import FailureCounter
 from ci_parallel.engine.group import Group
 from ci_parallel.engine.lists import CONDITION_IS_FALSE
 from ci_parallel.engine.node import Node, unstarted_members
-from ci_parallel.engine.ready_queue import Lineup
+from ci_parallel.engine.ready_queue import ReadyQueue
 
 # When a loop is halted with more items left than this, they are cancelled together.
 _MOST_CANCELLED_SINGLY = 100
@@ -30,17 +30,19 @@ class LoopGroup(Group):
     def open(self) -> None:
         assert isinstance(self.step.body, Loop)
         self._loop = loop = self.step.body
-        self.lineup = Lineup(self.step.max_parallel, refill=self._add_next_item)
-        self.tally = Tally(self.step, 0)
-        recording = self.run.recording if loop.sharded else None
-        if recording and (recorded := recording.items(self.key)) is not None:
+        self.queue = ReadyQueue(self.step.max_parallel, refill=self._add_next_item)
+        self.counter = FailureCounter(self.step, 0)
+        shard_results = self.scheduler.shard_results if loop.sharded else None
+        if shard_results and (recorded := shard_results.items(self.key)) is not None:
             self._replays = True
             self._plan(recorded)
             return
-        items = self.run.sources(loop.source.kind, render(loop.source.argument, self.scope.names))
+        items = self.scheduler.sources(
+            loop.source.kind, render(loop.source.argument, self.scope.names)
+        )
         if isinstance(items, asyncio.Future):
             self._reading = items
-            self.run.when_done(items, self._items_read)
+            self.scheduler.when_done(items, self._items_read)
         else:
             self._plan(self._batched(items))
 
@@ -65,7 +67,9 @@ class LoopGroup(Group):
     def close(self) -> None:
         # Only now, so that writing their records does not delay stopping the running items.
         if self.unstarted:
-            self.run.emit(ItemsCancelled(self.run.now(), self.unstarted, self._template_events))
+            self.scheduler.emit(
+                ItemsCancelled(self.scheduler.now(), self.unstarted, self._template_events)
+            )
         super().close()
 
     def _items_read(self) -> None:
@@ -76,15 +80,15 @@ class LoopGroup(Group):
             self._plan(self._batched(reading.result()))
         except StepError as error:
             self.fail_to_start(error.failure)
-        self.run.stir(self)
+        self.scheduler.mark_dirty(self)
 
     def _batched(self, items: Sequence[Json]) -> Sequence[Json]:
-        if len(items) > self.run.items_left:
+        if len(items) > self.scheduler.items_left:
             message = f"{len(items):,} more items would pass the limit of {MAX_ITEMS:,} in one run"
             raise StepError(Code.TOO_LARGE, message)
-        self.run.items_left -= len(items)
+        self.scheduler.items_left -= len(items)
         if isinstance(items, ItemsWithNotice):
-            self.run.notice(items.notice)
+            self.scheduler.notice(items.notice)
         if size := self._loop.batch:
             return [list(items[start : start + size]) for start in range(0, len(items), size)]
         return items
@@ -92,15 +96,17 @@ class LoopGroup(Group):
     def _plan(self, items: Sequence[Json]) -> None:
         self._items = items
         mine, all_items = range(len(items)), None
-        if self._loop.sharded and self.run.shard:
-            mine = mine[self.run.shard.number - 1 :: self.run.shard.total]
+        if self._loop.sharded and self.scheduler.shard:
+            mine = mine[self.scheduler.shard.number - 1 :: self.scheduler.shard.total]
             digest = hashlib.sha256(to_text(list(items)).encode(errors="replace")).hexdigest()
             all_items = (len(items), digest)
         self._remaining, self.size = mine, len(mine)
-        self.tally = Tally(self.step, len(items))
+        self.counter = FailureCounter(self.step, len(items))
         keys = [f"{self.key}[{position}]" for position in mine]
-        jobs = len(keys) if isinstance(self._loop.each.body, Work) else 0
-        self.run.emit(StepsPlanned(self.run.now(), self.key, self.kind, keys, jobs, all_items))
+        jobs = len(keys) if isinstance(self._loop.each.body, JobSpec) else 0
+        self.scheduler.emit(
+            StepsPlanned(self.scheduler.now(), self.key, self.kind, keys, jobs, all_items)
+        )
 
     def _add_next_item(self) -> None:
         """An item that ends at once marks the loop as changed, so this will be called again."""
@@ -109,16 +115,16 @@ class LoopGroup(Group):
             node = self._make_item(self._remaining[0])
             self._remaining = self._remaining[1:]
             try:
-                if self._replays and self.run.recording:
-                    self.run.recording.replay(node)
+                if self._replays and self.scheduler.shard_results:
+                    self.scheduler.shard_results.replay(node)
                 elif not condition or condition.expression.evaluate(node.scope.names):
-                    self.lineup.add(node)
+                    self.queue.add(node)
                     return
                 else:
                     node.skip(CONDITION_IS_FALSE)
             except StepError as error:
                 node.fail_to_start(error.failure)
-            if self.run.is_turn_over:
+            if self.scheduler.is_turn_over:
                 return
 
     def _make_item(self, position: int) -> Node:
@@ -132,7 +138,7 @@ class LoopGroup(Group):
             loops=(*outer.loops, LoopPosition(self._items, position)),
         )
         key = f"{self.key}[{position}]"
-        node = self.run.make_node(
+        node = self.scheduler.make_node(
             self, position, key, self._loop.each, scope, Item(position, value)
         )
         node.ready_at = self.ready_at if self.launched_at is None else self.launched_at
@@ -141,7 +147,7 @@ class LoopGroup(Group):
         return node
 
     def _cancel_together(self, positions: range, stop: Stop) -> None:
-        each, key, now = self._loop.each, self.key + ANY_INDEX, self.run.now()
+        each, key, now = self._loop.each, self.key + ANY_INDEX, self.scheduler.now()
         error = Failure(Code.CANCELLED, stop.message)
         events: list[StepsPlanned | StepEnded] = []
         members = unstarted_members(
@@ -161,7 +167,7 @@ class LoopGroup(Group):
         )
         self._template_events = [*events, StepEnded(now, template, self.key, None)]
         records = len(positions) * len(list(template.walk()))
-        as_range = records > self.run.unstarted_records_left
-        self.run.unstarted_records_left -= 0 if as_range else records
+        as_range = records > self.scheduler.unstarted_records_left
+        self.scheduler.unstarted_records_left -= 0 if as_range else records
         self.unstarted = UnstartedItems(template, positions, self._items, as_range)
         self.is_cut_short = True

@@ -10,7 +10,7 @@ from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.events import StepEnded, StepsPlanned, StepStarted
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.merging import exact_bytes_of, response_of
-from ci_parallel.core.plan import Rule, Step, Work
+from ci_parallel.core.plan import JobSpec, Rule, Step
 from ci_parallel.core.results import Export, Item, Result, Status, Stop, StopReason, accepted
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.times import format_duration
@@ -27,7 +27,7 @@ def member_key(group: str, step_id: str) -> str:
 
 
 def count_jobs(steps: tuple[Step, ...]) -> int:
-    return sum(isinstance(step.body, Work) for step in steps)
+    return sum(isinstance(step.body, JobSpec) for step in steps)
 
 
 class Node:
@@ -44,7 +44,7 @@ class Node:
 
     def __init__(
         self,
-        run: Scheduler,
+        scheduler: Scheduler,
         parent: Group | None,
         position: int,
         key: str,
@@ -52,7 +52,7 @@ class Node:
         scope: Scope,
         item: Item | None = None,
     ) -> None:
-        self.run = run
+        self.scheduler = scheduler
         self.parent = parent
         self.position = position
         self.key = key
@@ -60,7 +60,7 @@ class Node:
         self.kind = step.kind
         self.scope = scope
         self.item = item
-        self.ready_at = run.now()
+        self.ready_at = scheduler.now()
 
     @property
     def request(self) -> dict[str, Any] | None:
@@ -78,14 +78,14 @@ class Node:
         members = self._dismiss_members(
             Status.SKIPPED, skip_reason=f"{self.key or 'the plan'} failed"
         )
-        self.conclude(self.ended(Status.FAILED, error=failure, own_fault=True, members=members))
+        self.conclude(self.ended(Status.FAILED, error=failure, has_own_error=True, members=members))
 
     def enter(self) -> None:
         """Add the step's own settings to its scope. Raises StepError."""
         step = self.step
         if step.env:
             env = render(dict(step.env), self.scope.names)
-            self.run.on_variables(env)
+            self.scheduler.on_variables(env)
             self.scope = with_env(self.scope, env)
         names = self.scope.names
         if step.working_directory:
@@ -95,14 +95,14 @@ class Node:
         if step.save_to:
             # Checked now, so that a bad path is found before the work is paid for.
             self._save_to = step.save_to.text(names)
-            self.run.files.target(self._save_to)
+            self.scheduler.files.target(self._save_to)
 
     def mark_started(self) -> None:
         if self.launched_at is None:
-            self.launched_at = now = self.run.now()
+            self.launched_at = now = self.scheduler.now()
             if self.parent:
                 event = StepStarted(now, self.key, self.step.id, self.kind, self._name, self.item)
-                self.run.emit(event)
+                self.scheduler.emit(event)
 
     def ended(self, status: Status, **fields: Any) -> Result:
         return Result(
@@ -110,7 +110,7 @@ class Node:
             self.step.id,
             self.kind,
             status,
-            self.run.now(),
+            self.scheduler.now(),
             self.launched_at,
             self.ready_at,
             self.attempts,
@@ -126,11 +126,11 @@ class Node:
         """
         try:
             if result.status is Status.COMPLETED or acceptable:
-                result = self._save_and_judge(result)
+                result = self._save_and_apply_rules(result)
             elif result.status is Status.FAILED and self.step.rules:
                 self._abort_on_output(result)
         except StepError as error:
-            result = result._replace(status=Status.FAILED, error=error.failure, own_fault=True)
+            result = result._replace(status=Status.FAILED, error=error.failure, has_own_error=True)
         if result.status is Status.FAILED and result.error:
             if self.severity is Severity.ORDINARY:
                 self.severity = severity_of(result.error.code)
@@ -147,15 +147,15 @@ class Node:
         fan_out = self.parent.concurrent_group(self.position)
         # A reused result keeps the times of the run that first made it.
         at = max(result.completed_at, self.launched_at or result.ready_at or 0)
-        self.run.emit(StepEnded(at, result, fan_out, request or self.request))
+        self.scheduler.emit(StepEnded(at, result, fan_out, request or self.request))
         if result.error and result.error.code is Code.ABORTED:
-            self.run.stop_now(Stop(StopReason.ABORT, self.key))
+            self.scheduler.stop_now(Stop(StopReason.ABORT, self.key))
         self.parent.member_ended(self)
 
     def _apply_own_tolerance(self, result: Result) -> Result:
         return result
 
-    def _save_and_judge(self, result: Result) -> Result:
+    def _save_and_apply_rules(self, result: Result) -> Result:
         if result.status is Status.COMPLETED:
             self._save(result)
         if not self.step.rules:
@@ -166,7 +166,7 @@ class Node:
         if rule.aborts:
             raise self._abort(rule, result)
         if rule.message and (text := rule.message.text(names_for_rules(result, self.scope.names))):
-            self.run.notice(f"{self.key}: {text}")
+            self.scheduler.notice(f"{self.key}: {text}")
         if result.status is Status.FAILED:
             result = accepted(result)
             self._save(result)
@@ -187,13 +187,15 @@ class Node:
 
     def _save(self, result: Result) -> None:
         if self._save_to is not None and response_of(result) is not None:
-            self.run.files.save(self._save_to, exact_bytes_of(result))
+            self.scheduler.files.save(self._save_to, exact_bytes_of(result))
 
     def _dismiss(self, status: Status, **why: Any) -> None:
         self.end(self.ended(status, members=self._dismiss_members(status, **why), **why))
 
     def _dismiss_members(self, status: Status, **why: Any) -> tuple[Result, ...]:
-        return unstarted_members(self.step, self.key, status, self.run.now(), self.run.emit, **why)
+        return unstarted_members(
+            self.step, self.key, status, self.scheduler.now(), self.scheduler.emit, **why
+        )
 
 
 def unstarted_members(

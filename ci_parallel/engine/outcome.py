@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ci_parallel.core.errors import NEVER_TOLERATED, Code, Failure
 from ci_parallel.core.results import (
     Export,
-    Fault,
+    FailureEntry,
     Outcome,
     Result,
     Status,
@@ -19,31 +19,33 @@ from ci_parallel.core.values import listing, plural
 def outcome_of(root: Result, exports: tuple[Export, ...], stops: Sequence[Stop]) -> Outcome:
     jobs = root.count_jobs()
     counts = {str(status): jobs[status] for status in Status}
-    faults = [fault for step in root.members for fault in step.faults()]
+    failures = [failure for step in root.members for failure in step.failures()]
 
     signal = next((stop for stop in stops if stop.reason is StopReason.SIGNAL), None)
     if signal:
         status, error = Status.CANCELLED, Failure(Code.CANCELLED, f"stopped by {signal.by}")
     elif root.error:
-        status, error = Status.FAILED, _why_it_failed(root, root.error, faults)
+        status, error = Status.FAILED, _why_it_failed(root, root.error, failures)
     else:
         status, error = Status.COMPLETED, None
-    outputs = root.reply.output if root.reply else {}
+    outputs = root.last_attempt.output if root.last_attempt else {}
     usage = root.usage or Usage()
-    return Outcome(status, error, root.members, outputs, usage, exports, counts, faults)
+    return Outcome(status, error, root.members, outputs, usage, exports, counts, failures)
 
 
-def _why_it_failed(root: Result, error: Failure, faults: list[Fault]) -> Failure:
+def _why_it_failed(root: Result, error: Failure, failures: list[FailureEntry]) -> Failure:
     """The most telling cause: one that nothing can tolerate, else the step that failed."""
-    fatal = next((fault for fault in faults if fault.error.code in NEVER_TOLERATED), None)
+    fatal = next((failure for failure in failures if failure.error.code in NEVER_TOLERATED), None)
     if fatal and fatal.error.code is Code.BUDGET_EXCEEDED:
-        undone = [fault.result.key for fault in faults if fault.error.code is Code.BUDGET_EXCEEDED]
+        undone = [
+            failure.result.key for failure in failures if failure.error.code is Code.BUDGET_EXCEEDED
+        ]
         spent = fatal.error.message.removeprefix("not started: ")
         message = f"{spent}; {plural(len(undone), 'prompt')} not done: {listing(undone, most=100)}"
         return Failure(Code.BUDGET_EXCEEDED, message)
     if fatal:
         return Failure(fatal.error.code, f"{fatal.result.key}: {fatal.error.message}")
-    if root.own_fault:
+    if root.has_own_error:
         return error
     codes = [
         step.error.code

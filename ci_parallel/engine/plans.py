@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.jobs import Limit
 from ci_parallel.core.plan import Plan, SubPlan
-from ci_parallel.core.results import Reply, Result, Status
+from ci_parallel.core.results import AttemptOutput, Result, Status
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.templates.views import Steps
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.engine.limits import Gate, Purse
+from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.lists import ListGroup
 from ci_parallel.engine.node import with_env
 
@@ -26,23 +26,23 @@ class PlanGroup(ListGroup):
             self.step.body.check_unchanged()
         plan, outer = self.plan, self.scope.names
         inputs = {**plan.input_defaults, **render(dict(self.step.body.inputs), outer)}
-        self.run.on_variables(inputs)
-        names = {**self.run.names, "env": outer["env"], "inputs": inputs, "step": Steps()}
+        self.scheduler.on_variables(inputs)
+        names = {**self.scheduler.names, "env": outer["env"], "inputs": inputs, "step": Steps()}
         scope = self.scope._replace(names=names, conversations={})
         env = render(dict(plan.env), names)
-        self.run.on_variables(env)
+        self.scheduler.on_variables(env)
         scope = with_env(scope, env)
         if plan.working_directory:
             scope = scope._replace(directory=plan.working_directory.text(scope.names))
         declared = {runner.name: scope.names for runner in plan.runners}
         self.scope = scope._replace(runner_names={**scope.runner_names, **declared})
         if plan.budget:
-            self.purses += (Purse(plan.budget),)
+            self.budgets += (BudgetMeter(plan.budget),)
         if plan.max_jobs and self.parent:
-            self.gates += (Gate(Limit(self.key, plan.max_jobs), self.run.later),)
+            self.limiters += (Limiter(Limit(self.key, plan.max_jobs), self.scheduler.later),)
         super().open()
 
-    def merged_reply(self, members: Sequence[Result]) -> Reply:
+    def merged_output(self, members: Sequence[Result]) -> AttemptOutput:
         outputs: dict[str, Json] = {}
         for name, data in self.plan.outputs.items():
             try:
@@ -50,13 +50,13 @@ class PlanGroup(ListGroup):
             except StepError as error:
                 outputs[name] = None
                 self._output_failed(name, error, members)
-        return Reply(to_text(outputs), (outputs,))
+        return AttemptOutput(to_text(outputs), (outputs,))
 
     def _output_failed(self, name: str, error: StepError, members: Sequence[Result]) -> None:
-        if self.is_partial or self.halt or self.tally.exceeded:
+        if self.is_partial or self.halt or self.counter.exceeded:
             return
         message = f"output '{name}': {error}"
         if any(one.status is Status.FAILED for member in members for one in member.walk()):
-            self.run.notice(f"{message}; it is null", is_warning=True)
+            self.scheduler.notice(f"{message}; it is null", is_warning=True)
         else:
-            self.fault = self.fault or error.failure._replace(message=message)
+            self.own_error = self.own_error or error.failure._replace(message=message)

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from enum import Enum, auto
 
 from ci_parallel.engine.job import JobNode
-from ci_parallel.engine.limits import Gate
+from ci_parallel.engine.limits import Limiter
 from ci_parallel.engine.node import Node
 
 # How many held-back items a loop looks past for one whose host is free.
 _LOOK_AHEAD = 1000
 
 
-class Turn(Enum):
+class Offer(Enum):
     """What came of offering a free slot to a group."""
 
     TAKEN = auto()
@@ -22,7 +22,7 @@ class Turn(Enum):
     NO_JOB = auto()
 
 
-class Lineup:
+class ReadyQueue:
     def __init__(self, limit: int | None, refill: Callable[[], None] | None = None) -> None:
         """`refill` adds the next item of a loop, so that items exist only once they are needed."""
         self.active: dict[int, Node] = {}
@@ -30,7 +30,7 @@ class Lineup:
         self._refill = refill
         self._ready: list[tuple[int, Node]] = []
         # Jobs whose runner has no room. They hold no slot, so later members may pass them.
-        self._held: dict[tuple[Gate, ...], deque[JobNode]] = {}
+        self._held: dict[tuple[Limiter, ...], deque[JobNode]] = {}
 
     def add(self, node: Node) -> None:
         heapq.heappush(self._ready, (node.position, node))
@@ -48,12 +48,12 @@ class Lineup:
         self.active[node.position] = node
         return node
 
-    def offer_slot(self) -> Turn:
+    def offer_slot(self) -> Offer:
         if len(self.active) >= self._limit:
-            return Turn.NO_JOB
+            return Offer.NO_JOB
         if self._held and (job := self._release_held()):
             self._launch(job)
-            return Turn.TAKEN
+            return Offer.TAKEN
         if self._may_pass_held() and isinstance(node := self._head(), JobNode):
             heapq.heappop(self._ready)
             if not node.prepare():
@@ -61,9 +61,9 @@ class Lineup:
             elif node.is_admissible():
                 self._launch(node)
             else:
-                self._held.setdefault(node.gates, deque()).append(node)
-            return Turn.TAKEN
-        return Turn.HELD_BACK if self._held else Turn.NO_JOB
+                self._held.setdefault(node.limiters, deque()).append(node)
+            return Offer.TAKEN
+        return Offer.HELD_BACK if self._held else Offer.NO_JOB
 
     def withdraw(self, wanted: Callable[[Node], bool]) -> list[Node]:
         """Take out members that have not started, in order."""
@@ -72,10 +72,10 @@ class Lineup:
         taken = {node.position: node for node in waiting if wanted(node)}
         self._ready = sorted(entry for entry in self._ready if entry[0] not in taken)
         held = {
-            gates: deque(job for job in jobs if job.position not in taken)
-            for gates, jobs in self._held.items()
+            limiters: deque(job for job in jobs if job.position not in taken)
+            for limiters, jobs in self._held.items()
         }
-        self._held = {gates: jobs for gates, jobs in held.items() if jobs}
+        self._held = {limiters: jobs for limiters, jobs in held.items() if jobs}
         return [taken[position] for position in sorted(taken)]
 
     def _head(self) -> Node | None:
@@ -94,11 +94,13 @@ class Lineup:
         jobs = min(free, key=lambda jobs: jobs[0].position)
         job = jobs.popleft()
         if not jobs:
-            del self._held[job.gates]
+            del self._held[job.limiters]
         return job
 
     def _may_pass_held(self) -> bool:
         if not self._held or not self._refill:
             return True
-        varies = any(gate.limit.varies_by_item for gates in self._held for gate in gates)
+        varies = any(
+            limiter.limit.varies_by_item for limiters in self._held for limiter in limiters
+        )
         return varies and sum(map(len, self._held.values())) < _LOOK_AHEAD

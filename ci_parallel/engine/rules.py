@@ -8,7 +8,7 @@ from ci_parallel.core.errors import StepError
 from ci_parallel.core.files import FILES
 from ci_parallel.core.plan import Rule
 from ci_parallel.core.results import Result, Status
-from ci_parallel.core.templates.expressions import Path
+from ci_parallel.core.templates.expressions import DottedName
 from ci_parallel.core.templates.lookup import Missing, Names, member, plain
 from ci_parallel.core.templates.views import ResultView, Steps
 from ci_parallel.core.values import Json
@@ -63,7 +63,7 @@ def _aborts_on_output(rule: Rule, result: Result) -> bool:
     return any("output" in path or _NOT_OUTPUT.isdisjoint(path) for path in paths)
 
 
-def _paths_into(rule: Rule, result: Result) -> Iterator[Path]:
+def _paths_into(rule: Rule, result: Result) -> Iterator[DottedName]:
     for path in rule.condition.paths if rule.condition else ():
         if path[0] == "result" or path[:2] == ("step", result.step_id):
             yield path

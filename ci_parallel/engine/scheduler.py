@@ -17,7 +17,7 @@ from ci_parallel.core.errors import Failure, StepError
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.files import FILES, Files
 from ci_parallel.core.jobs import Limit, Runner, Scope
-from ci_parallel.core.plan import Join, Loop, Members, Plan, Step, SubPlan, Work
+from ci_parallel.core.plan import JobSpec, Join, Loop, Members, Plan, Step, SubPlan
 from ci_parallel.core.results import Item, Outcome, Stop
 from ci_parallel.core.shards import Shard
 from ci_parallel.core.templates.lookup import Names
@@ -25,14 +25,14 @@ from ci_parallel.core.values import Json
 from ci_parallel.engine.group import Group
 from ci_parallel.engine.job import JobNode
 from ci_parallel.engine.joins import JoinNode
-from ci_parallel.engine.limits import Gate
+from ci_parallel.engine.limits import Limiter
 from ci_parallel.engine.lists import ListGroup
 from ci_parallel.engine.loops import LoopGroup
 from ci_parallel.engine.node import Node
 from ci_parallel.engine.outcome import outcome_of
 from ci_parallel.engine.plans import PlanGroup
-from ci_parallel.engine.ready_queue import Turn
-from ci_parallel.engine.recording import Recording
+from ci_parallel.engine.ready_queue import Offer
+from ci_parallel.engine.sharding import ShardResults
 
 # A source that reads the disk gives a future, so that the run can be stopped meanwhile.
 Sources = Callable[[str, Json], Sequence[Json] | asyncio.Future[Sequence[Json]]]
@@ -42,7 +42,7 @@ Sources = Callable[[str, Json], Sequence[Json] | asyncio.Future[Sequence[Json]]]
 _LONGEST_TURN = 0.02
 
 _NODE_TYPES: dict[type, type[Node]] = {
-    Work: JobNode,
+    JobSpec: JobNode,
     Members: ListGroup,
     SubPlan: PlanGroup,
     Loop: LoopGroup,
@@ -64,7 +64,7 @@ class Scheduler:
         epoch: float = 0.0,
         jitter: Callable[[], float] = random.random,
         shard: Shard | None = None,
-        recording: Recording | None = None,
+        shard_results: ShardResults | None = None,
     ) -> None:
         """`names` holds `inputs`, `env` and what else every template may read.
 
@@ -80,7 +80,7 @@ class Scheduler:
         self.on_variables = on_variables
         self.jitter = jitter
         self.shard = shard
-        self.recording = recording
+        self.shard_results = shard_results
         self.items_left = MAX_ITEMS
         self.unstarted_records_left = MAX_UNSTARTED_RECORDS
         # Each job between two attempts, and whether its wait is over.
@@ -90,11 +90,11 @@ class Scheduler:
         self._epoch = epoch
         self._slots = plan.max_jobs or 1
         self._running: dict[asyncio.Task[None], JobNode] = {}
-        self._gates: dict[Limit, Gate] = {}
+        self._limiters: dict[Limit, Limiter] = {}
         self._inbox: deque[Callable[[], None]] = deque()
         self._wake_up: asyncio.Future[None] | None = None
         # Groups in which something has changed, and groups in line for a slot.
-        self._stirred: dict[Group, None] = {}
+        self._dirty: dict[Group, None] = {}
         self._rotation: OrderedDict[Group, None] = OrderedDict()
         self._stops: list[Stop] = []
         self._turn_ends_at = math.inf
@@ -169,8 +169,8 @@ class Scheduler:
     ) -> Node:
         return _NODE_TYPES[type(step.body)](self, parent, position, key, step, scope, item)
 
-    def stir(self, group: Group) -> None:
-        self._stirred[group] = None
+    def mark_dirty(self, group: Group) -> None:
+        self._dirty[group] = None
 
     def enqueue(self, group: Group) -> None:
         self._rotation[group] = None
@@ -182,22 +182,22 @@ class Scheduler:
         task.add_done_callback(self._task_done)
         return task
 
-    def gates_for(self, limits: tuple[Limit, ...]) -> tuple[Gate, ...]:
+    def limiters_for(self, limits: tuple[Limit, ...]) -> tuple[Limiter, ...]:
         for limit in limits:
-            if limit not in self._gates:
-                self._gates[limit] = Gate(limit, self.later)
-        return tuple([self._gates[limit] for limit in limits])
+            if limit not in self._limiters:
+                self._limiters[limit] = Limiter(limit, self.later)
+        return tuple([self._limiters[limit] for limit in limits])
 
-    def break_gates(self, gates: Sequence[Gate], failure: Failure) -> None:
+    def disable_limiters(self, limiters: Sequence[Limiter], failure: Failure) -> None:
         """The runner is of no more use, so its other jobs fail now, and for the same reason."""
-        for gate in gates:
-            if not gate.broken:
-                gate.broken = failure
+        for limiter in limiters:
+            if not limiter.fatal_error:
+                limiter.fatal_error = failure
                 for job in self._running.values():
-                    if gate in job.gates:
+                    if limiter in job.limiters:
                         job.interrupt(StepError(*failure))
                 for job in self.waiting_to_retry:
-                    self.waiting_to_retry[job] |= gate in job.gates
+                    self.waiting_to_retry[job] |= limiter in job.limiters
 
     # The loop itself
 
@@ -214,8 +214,8 @@ class Scheduler:
 
     def _admit(self) -> None:
         while not self.is_turn_over:
-            if self._stirred:
-                self._stirred.popitem()[0].advance()
+            if self._dirty:
+                self._dirty.popitem()[0].advance()
             elif len(self._running) >= self._slots or not self._fill_one_slot():
                 return
 
@@ -228,13 +228,13 @@ class Scheduler:
                 return True
         idle = []
         for group in self._rotation:
-            turn = group.lineup.offer_slot()
-            if turn is Turn.TAKEN:
+            turn = group.queue.offer_slot()
+            if turn is Offer.TAKEN:
                 self._rotation.move_to_end(group)
-                self.stir(group)
+                self.mark_dirty(group)
                 break
-            if turn is Turn.NO_JOB:
+            if turn is Offer.NO_JOB:
                 idle.append(group)
         for group in idle:
             del self._rotation[group]
-        return bool(self._stirred)
+        return bool(self._dirty)

@@ -20,12 +20,18 @@ from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.times import format_moment
 from ci_parallel.core.values import Json
-from ci_parallel.system.http.client import HttpClient, Request, Response, origin_of, retry_after
+from ci_parallel.system.http.client import (
+    HttpClient,
+    HttpRequest,
+    HttpResponse,
+    origin_of,
+    retry_after,
+)
 from ci_parallel.system.jsonio import dumps
 
 _SERVICE = "/twirp/github.actions.results.api.v1.ArtifactService/"
 _BLOCK_BYTES = 8 * MIB
-_PASSING_STATUSES = (429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (429, 500, 502, 503, 504)
 _WAITS = (1.0, 2.0, 4.0, 8.0)
 _REQUEST_SECONDS = 120
 
@@ -51,7 +57,7 @@ def as_upload_pattern(path: str) -> str:
 
 async def upload(
     name: str,
-    folder: Path,
+    directory: Path,
     files: Iterable[Path],
     retention_days: int | None,
     environ: Mapping[str, str],
@@ -60,7 +66,7 @@ async def upload(
     service, client = _service_of(environ), HttpClient(environ)
     try:
         with tempfile.TemporaryFile() as archive:
-            await _pack(archive, folder, files)
+            await _pack(archive, directory, files)
             expiry = _expiry(retention_days, environ)
             created = await _call(
                 client, service, "CreateArtifact", {"name": name, "version": 4, **expiry}
@@ -110,12 +116,12 @@ def _expiry(days: int | None, environ: Mapping[str, str]) -> dict[str, Json]:
     return {"expires_at": format_moment(time.time() + days * 86_400)} if days else {}
 
 
-async def _pack(archive: IO[bytes], folder: Path, files: Iterable[Path]) -> None:
+async def _pack(archive: IO[bytes], directory: Path, files: Iterable[Path]) -> None:
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as bundle:
         for path in files:
             with (
                 path.open("rb") as source,
-                bundle.open(str(path.relative_to(folder)), "w", force_zip64=True) as entry,
+                bundle.open(str(path.relative_to(directory)), "w", force_zip64=True) as entry,
             ):
                 while chunk := source.read(MIB):
                     entry.write(chunk)
@@ -131,14 +137,14 @@ async def _put_blocks(client: HttpClient, url: str, archive: IO[bytes]) -> tuple
         ids.append(base64.b64encode(b"block-%06d" % len(ids)).decode())
         target = f"{url}&comp=block&blockid={quote(ids[-1], safe='')}"
         headers = {"content-type": "application/octet-stream"}
-        await _send(client, "a block", Request("PUT", target, headers, block, verbatim=True))
+        await _send(client, "a block", HttpRequest("PUT", target, headers, block, verbatim=True))
     listing = "".join(f"<Latest>{block_id}</Latest>" for block_id in ids)
     body = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{listing}</BlockList>'.encode()
     headers = {"content-type": "application/xml", "x-ms-blob-content-type": "application/zip"}
     await _send(
         client,
         "the block list",
-        Request("PUT", f"{url}&comp=blocklist", headers, body, verbatim=True),
+        HttpRequest("PUT", f"{url}&comp=blocklist", headers, body, verbatim=True),
     )
     return archive.tell(), digest.hexdigest()
 
@@ -147,14 +153,14 @@ async def _call(
     client: HttpClient, service: _Service, method: str, fields: dict[str, Json]
 ) -> Json:
     headers = {"authorization": f"Bearer {service.token}", "content-type": "application/json"}
-    request = Request("POST", service.url + method, headers, dumps({**service.ids, **fields}))
+    request = HttpRequest("POST", service.url + method, headers, dumps({**service.ids, **fields}))
     answer = _json_of(await _send(client, method, request))
     if not answer.get("ok"):
         raise UploadError(f"{method} was not accepted")
     return answer
 
 
-async def _send(client: HttpClient, what: str, request: Request) -> Response:
+async def _send(client: HttpClient, what: str, request: HttpRequest) -> HttpResponse:
     waits = iter(_WAITS)
     while True:
         wait = next(waits, None)
@@ -171,12 +177,12 @@ async def _send(client: HttpClient, what: str, request: Request) -> Response:
             continue
         if response.status < 300:
             return response
-        if wait is None or response.status not in _PASSING_STATUSES:
-            raise UploadError(_refusal(what, response))
+        if wait is None or response.status not in _TRANSIENT_STATUSES:
+            raise UploadError(_rejection(what, response))
         await asyncio.sleep(min(retry_after(response.headers) or wait, 60))
 
 
-def _refusal(what: str, response: Response) -> str:
+def _rejection(what: str, response: HttpResponse) -> str:
     said = str(_json_of(response).get("msg", ""))
     if response.status == 409:
         return (
@@ -188,7 +194,7 @@ def _refusal(what: str, response: Response) -> str:
     return f"{what} was answered with {response.status} {said[:200]}".strip()
 
 
-def _json_of(response: Response) -> dict[str, Json]:
+def _json_of(response: HttpResponse) -> dict[str, Json]:
     try:
         return dict(json.loads(response.body))
     except (ValueError, TypeError):

@@ -21,7 +21,7 @@ def command(name: str, message: str = "", **properties: str | int) -> str:
         for key, value in properties.items()
     )
     # act splits a line at its last `::`.
-    text = disarm(message[:_LONGEST_MESSAGE]).replace("::", ": :")
+    text = escape_commands(message[:_LONGEST_MESSAGE]).replace("::", ": :")
     return f"::{name}{' ' if listed else ''}{listed}::{_escape(text)}"
 
 
@@ -35,12 +35,12 @@ def mask_commands(secret: str, environ: Mapping[str, str]) -> bytes:
     return "".join(f"::add-mask::{_escape(line)}\n" for line in lines).encode(errors="replace")
 
 
-def disarm(text: str) -> str:
+def escape_commands(text: str) -> str:
     """The text, changed just enough that no part of it is read as a command."""
     return _NEW_FORM.sub(r"\1: :", _OLD_FORM.sub("## [", text))
 
 
-def disarm_json(line: bytes) -> bytes:
+def escape_commands_in_json(line: bytes) -> bytes:
     """The same JSON value. A `#` can stand only within a string, where it may be escaped."""
     if b"#" not in line:
         return line
@@ -65,8 +65,8 @@ def as_job_output(chunks: Iterable[bytes], *, only_commands: bool = False) -> It
 def _filtered(line: str, only_commands: bool) -> str:
     if _OWN_LINE.match(line):
         first, carriage_return, rest = line.partition("\r")
-        return _OLD_FORM.sub("## [", first) + carriage_return + disarm(rest) + "\n"
-    return "" if only_commands else disarm(line) + "\n"
+        return _OLD_FORM.sub("## [", first) + carriage_return + escape_commands(rest) + "\n"
+    return "" if only_commands else escape_commands(line) + "\n"
 
 
 def _escape(text: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from ci_parallel.core.errors import StepError, UsageError
 from ci_parallel.core.values import Json
 from ci_parallel.github.context import ACTION_INPUTS
-from ci_parallel.loader.diagnostics import Origin, Problems
+from ci_parallel.loader.diagnostics import Diagnostics, SourceFile
 from ci_parallel.loader.document import UnreadableError, parse_yaml
 from ci_parallel.loader.load import PlanText, read_plan
 from ci_parallel.loader.overrides import Assignment
@@ -106,8 +106,8 @@ class ActionInputs:
         parts += [os.urandom(4).hex(), f"shard-{shard}" if shard else ""]
         return "-".join(re.sub(r"[^\w-]", "_", part, flags=re.ASCII)[:60] for part in parts if part)
 
-    def merge_folders(self, workspace: Path) -> list[Path]:
-        folders: set[Path] = set()
+    def merge_directories(self, workspace: Path) -> list[Path]:
+        directories: set[Path] = set()
         for pattern in self.lines("merge"):
             try:
                 names = find_paths(workspace, [Part(pattern, is_value=True)])
@@ -119,25 +119,29 @@ class ActionInputs:
                     f"the input `merge`: no folder matches '{pattern}'; "
                     "download the shards' artifacts first"
                 )
-            folders.update(path for path in found if path.is_dir())
-        return sorted(folder for folder in folders if not folders.intersection(folder.parents))
+            directories.update(path for path in found if path.is_dir())
+        return sorted(
+            directory
+            for directory in directories
+            if not directories.intersection(directory.parents)
+        )
 
     def _plan_inputs(self) -> dict[str, Json]:
         lines = self.lines("inputs")
         if not lines or _IS_ASSIGNMENT.match(lines[0]):
             return parse_inputs(lines)
-        problems = Problems()
+        diagnostics = Diagnostics()
         try:
-            value, spot, *_ = parse_yaml(
-                Origin("the action's input inputs", self._raw["inputs"]), problems
+            value, span, *_ = parse_yaml(
+                SourceFile("the action's input inputs", self._raw["inputs"]), diagnostics
             )
         except UnreadableError:
-            raise problems.error() from None
+            raise diagnostics.error() from None
         if not isinstance(value, Map):
-            problems.add(
-                spot,
+            diagnostics.add(
+                span,
                 "this is not a mapping",
                 "write `name: value` or `name=value`, one on each line",
             )
-        problems.raise_any()
-        return dict(bare(retyped(value, spot, "typed")))
+        diagnostics.raise_any()
+        return dict(bare(retyped(value, span, "typed")))

@@ -3,7 +3,7 @@
 from ci_parallel.core.events import Notice
 from ci_parallel.core.results import Outcome, Result
 from ci_parallel.core.text import Text
-from ci_parallel.github.commands import as_job_output, command, disarm
+from ci_parallel.github.commands import as_job_output, command, escape_commands
 from ci_parallel.report.console import Console, chunks_of_log
 from ci_parallel.report.wording import printable
 
@@ -17,63 +17,65 @@ class WorkflowLog(Console):
     _errors_by_jobs = 0
 
     def clean(self, text: str) -> str:
-        return disarm(super().clean(text))
+        return escape_commands(super().clean(text))
 
     def notice(self, notice: Notice) -> None:
-        self.outlet.line(
+        self.writer.line(
             command("warning" if notice.is_warning else "notice", self._plain(notice.message))
         )
 
     def show_end(self, result: Result, text: str) -> None:
-        reply = result.reply if result.is_job else None
-        if not reply or not (reply.log_file if result.kind == "run" else reply.response):
+        attempt = result.last_attempt if result.is_job else None
+        if not attempt or not (attempt.log_file if result.kind == "run" else attempt.response):
             self.say(result.status, text)
             return
-        self.outlet.line(command("group", f"{result.status:<9} {self.clean(text)}"))
+        self.writer.line(command("group", f"{result.status:<9} {self.clean(text)}"))
         if result.kind == "run":
             self._show_log(result, only_commands=False)
         else:
             most = _SHOWN_CHARACTERS[result.kind]
-            response = self.secrets.redact(self.recorder.read(reply.response or ""))
+            response = self.secrets.redact(self.encoder.read(attempt.response or ""))
             shown = printable(response[:most]) + "…" * (len(response) > most)
-            self.outlet.line(disarm("| " + shown.replace("\n", "\n| ")))
-        self.outlet.line(command("endgroup"))
+            self.writer.line(escape_commands("| " + shown.replace("\n", "\n| ")))
+        self.writer.line(command("endgroup"))
 
     def pass_over(self, result: Result) -> None:
-        reply = result.reply
+        attempt = result.last_attempt
         if (
             result.kind == "run"
-            and reply
-            and any(map(_may_hold_command, (reply.response, reply.stderr)))
+            and attempt
+            and any(map(_may_hold_command, (attempt.response, attempt.stderr)))
         ):
             self._show_log(result, only_commands=True)
 
     def show_verdict(self, outcome: Outcome, seconds: float) -> None:
-        faults = [fault for fault in outcome.faults if not fault.tolerated]
+        failures = [failure for failure in outcome.failures if not failure.tolerated]
         room = max(1, MOST_ANNOTATIONS - self._errors_by_jobs)
-        shown = faults if len(faults) <= room else faults[: room - 1]
+        shown = failures if len(failures) <= room else failures[: room - 1]
         for result, error, _ in shown:
-            self.outlet.line(
-                command("error", self._plain(error.message), title=disarm(self.label(result)))
+            self.writer.line(
+                command(
+                    "error", self._plain(error.message), title=escape_commands(self.label(result))
+                )
             )
-        if len(shown) < len(faults):
-            self.outlet.line(
-                command("error", f"{len(faults) - len(shown):,} more failures; see the summary")
+        if len(shown) < len(failures):
+            self.writer.line(
+                command("error", f"{len(failures) - len(shown):,} more failures; see the summary")
             )
-        elif outcome.error and not faults:
-            self.outlet.line(command("error", self._plain(outcome.error.message)))
+        elif outcome.error and not failures:
+            self.writer.line(command("error", self._plain(outcome.error.message)))
         super().show_verdict(outcome, seconds)
 
     def _show_log(self, result: Result, *, only_commands: bool) -> None:
-        reply = result.reply
-        if reply and reply.log_file:
+        attempt = result.last_attempt
+        if attempt and attempt.log_file:
             self._errors_by_jobs += sum(
                 text.count("::error")
-                for text in (reply.response, reply.stderr)
+                for text in (attempt.response, attempt.stderr)
                 if isinstance(text, str)
             )
-            chunks = chunks_of_log(self.recorder.logs.folder / reply.log_file)
-            self.outlet.write(as_job_output(chunks, only_commands=only_commands))
+            chunks = chunks_of_log(self.encoder.logs.directory / attempt.log_file)
+            self.writer.write(as_job_output(chunks, only_commands=only_commands))
 
     def _plain(self, text: str) -> str:
         return printable(self.secrets.redact(text))

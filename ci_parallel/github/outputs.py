@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.results import Outcome, Status, Usage
-from ci_parallel.github.commands import disarm_json
-from ci_parallel.store.record import Recorder
+from ci_parallel.github.commands import escape_commands_in_json
+from ci_parallel.store.record import RecordEncoder
 from ci_parallel.store.results_file import pieces_of_values
 from ci_parallel.system.jsonio import dumps
 
@@ -21,7 +21,7 @@ class Places(NamedTuple):
 
 
 def outputs_of(
-    outcome: Outcome, places: Places, recorder: Recorder
+    outcome: Outcome, places: Places, encoder: RecordEncoder
 ) -> tuple[dict[str, str], list[str]]:
     """The outputs, and a warning for each that had to be cut."""
     warnings = []
@@ -29,7 +29,7 @@ def outputs_of(
     def bounded(name: str, pieces: Iterable[bytes]) -> str:
         text = b""
         for piece in pieces:
-            text += disarm_json(piece)  # a later step may well print it
+            text += escape_commands_in_json(piece)  # a later step may well print it
             if len(text) > LARGEST_OUTPUT:
                 warnings.append(
                     f"the output '{name}' is past 100 KiB; read {places.results_file} instead"
@@ -37,19 +37,19 @@ def outputs_of(
                 return dumps({"truncated": True, "file": places.results_file}).decode()
         return text.decode()
 
-    failed = [fault.result.key for fault in outcome.faults]
+    failed = [failure.result.key for failure in outcome.failures]
     while len(dumps(failed)) > LARGEST_OUTPUT:
         failed = failed[: len(failed) * 9 // 10]
-    if len(failed) < len(outcome.faults):
+    if len(failed) < len(outcome.failures):
         warnings.append(
             f"the output 'failed' has only the first {len(failed):,} keys; "
             f"read {places.results_file}"
         )
     outputs = {
-        **{name: text for name, text in _own_outputs(outcome, recorder).items() if _fits(text)},
+        **{name: text for name, text in _own_outputs(outcome, encoder).items() if _fits(text)},
         **_common(outcome.status, outcome.error, outcome.counts, outcome.usage, places),
-        "results": bounded("results", pieces_of_values(outcome.steps, recorder, by_id=True)),
-        "outputs": bounded("outputs", [recorder.encode_data(outcome.outputs)]),
+        "results": bounded("results", pieces_of_values(outcome.steps, encoder, by_id=True)),
+        "outputs": bounded("outputs", [encoder.encode_data(outcome.outputs)]),
         "failed": dumps(failed).decode(),
     }
     return outputs, warnings
@@ -61,9 +61,9 @@ def outputs_of_no_run(status: Status, code: Code) -> dict[str, str]:
     return {**common, "results": "{}", "outputs": "{}", "failed": "[]"}
 
 
-def oversized(outcome: Outcome, recorder: Recorder) -> Failure | None:
+def oversized(outcome: Outcome, encoder: RecordEncoder) -> Failure | None:
     """A job that took a cut value for the whole would go wrong quietly, so this fails the run."""
-    for name, text in _own_outputs(outcome, recorder).items():
+    for name, text in _own_outputs(outcome, encoder).items():
         if not _fits(text):
             return Failure(
                 Code.TOO_LARGE,
@@ -73,11 +73,11 @@ def oversized(outcome: Outcome, recorder: Recorder) -> Failure | None:
     return None
 
 
-def _own_outputs(outcome: Outcome, recorder: Recorder) -> dict[str, str]:
+def _own_outputs(outcome: Outcome, encoder: RecordEncoder) -> dict[str, str]:
     return {
-        name: recorder.secrets.redact(value)
+        name: encoder.secrets.redact(value)
         if isinstance(value, str)
-        else disarm_json(recorder.encode_data(value)).decode()
+        else escape_commands_in_json(encoder.encode_data(value)).decode()
         for name, value in outcome.outputs.items()
     }
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def hand_back(workspace: Path, others: list[Path], since: float) -> None:
+def restore_ownership(workspace: Path, others: list[Path], since: float) -> None:
     """Give the workspace's owner all that root has made or changed there since the step began."""
     owner = workspace.stat()
     if os.geteuid() != 0 or owner.st_uid == 0:
@@ -21,5 +21,5 @@ def hand_back(workspace: Path, others: list[Path], since: float) -> None:
 
 def _all_within(root: Path) -> Iterator[str]:
     yield str(root)
-    for folder, folders, files in os.walk(root):
-        yield from (os.path.join(folder, name) for name in folders + files)
+    for directory, directories, files in os.walk(root):
+        yield from (os.path.join(directory, name) for name in directories + files)

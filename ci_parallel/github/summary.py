@@ -9,10 +9,10 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from ci_parallel.core.results import Fault, Outcome, Result, Status
+from ci_parallel.core.results import FailureEntry, Outcome, Result, Status
 from ci_parallel.core.times import format_duration
 from ci_parallel.report import wording
-from ci_parallel.store.record import Recorder
+from ci_parallel.store.record import RecordEncoder
 
 LARGEST_SUMMARY = 1_000_000
 
@@ -22,14 +22,16 @@ _MOST_ROWS = 100
 _MOST_BARS = 40
 
 
-def summary_of(name: str, outcome: Outcome, seconds: float, recorder: Recorder, room: int) -> str:
+def summary_of(
+    name: str, outcome: Outcome, seconds: float, encoder: RecordEncoder, room: int
+) -> str:
     """Ours, then the jobs' own in plan order, as far as they fit in `room` bytes."""
-    redact = recorder.secrets.redact
+    redact = encoder.secrets.redact
     jobs = list(wording.jobs_of(outcome))
     title = _code_span(_shortened(redact(name), 200))
     sections = [
         f"### {_ICONS[outcome.status]} {title}: {outcome.status}",
-        *_failures(outcome, recorder),
+        *_failures(outcome, encoder),
         _figures(outcome, jobs, seconds),
         _table(outcome),
         _gantt([job for job in jobs if not job.is_reused]),
@@ -66,24 +68,24 @@ def _code_block(text: str) -> str:
     return "\n".join(f"    {line}" for line in wording.printable(text).split("\n"))
 
 
-def _failures(outcome: Outcome, recorder: Recorder) -> Iterator[str]:
+def _failures(outcome: Outcome, encoder: RecordEncoder) -> Iterator[str]:
     if outcome.error:
-        first_line = recorder.secrets.redact(outcome.error.message).partition("\n")[0]
+        first_line = encoder.secrets.redact(outcome.error.message).partition("\n")[0]
         yield _code_block(_shortened(first_line, 1000))
-    faults = sorted(outcome.faults, key=lambda fault: fault.tolerated)
-    for fault in faults[:_MOST_FAILURES]:
-        yield _failure(fault, recorder)
-    if len(faults) > _MOST_FAILURES:
-        yield f"{len(faults) - _MOST_FAILURES:,} more failures are in `results.json`."
+    failures = sorted(outcome.failures, key=lambda failure: failure.tolerated)
+    for failure in failures[:_MOST_FAILURES]:
+        yield _failure(failure, encoder)
+    if len(failures) > _MOST_FAILURES:
+        yield f"{len(failures) - _MOST_FAILURES:,} more failures are in `results.json`."
 
 
-def _failure(fault: Fault, recorder: Recorder) -> str:
-    result, error, tolerated = fault
-    label = wording.label(result.key, result.name, result.item, recorder.secrets)
+def _failure(failure: FailureEntry, encoder: RecordEncoder) -> str:
+    result, error, tolerated = failure
+    label = wording.label(result.key, result.name, result.item, encoder.secrets)
     paragraphs = [
         "" if label == result.key else label,
-        _shortened(recorder.secrets.redact(error.message), 1000),
-        "\n".join(wording.last_lines(result, recorder)),
+        _shortened(encoder.secrets.redact(error.message), 1000),
+        "\n".join(wording.last_lines(result, encoder)),
     ]
     text = _code_block("\n\n".join(filter(None, paragraphs)))
     return (

@@ -9,29 +9,33 @@ from ci_parallel.core.errors import Code, Failure, UsageError
 from ci_parallel.core.events import Event, RunFinished, RunStarted
 from ci_parallel.core.results import Outcome, Status
 from ci_parallel.core.text import to_utf8
-from ci_parallel.github.commands import command, disarm
+from ci_parallel.github.commands import command, escape_commands
 from ci_parallel.github.context import is_in_workflow, relative_to_workspace
 from ci_parallel.github.log import MOST_ANNOTATIONS
 from ci_parallel.github.outputs import Places, outputs_of, outputs_of_no_run, oversized
 from ci_parallel.github.summary import LARGEST_SUMMARY, summary_of
 from ci_parallel.loader.diagnostics import PlanError
-from ci_parallel.report.writer import Outlet
+from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.store.directory import RESULTS, TURN_LOG
-from ci_parallel.store.record import Recorder
+from ci_parallel.store.record import RecordEncoder
 from ci_parallel.system.files import reason
 from ci_parallel.system.process.command_files import format_pairs
 
 
 class Workflow:
     def __init__(
-        self, environ: Mapping[str, str], recorder: Recorder, outlet: Outlet, artifact_name: str
+        self,
+        environ: Mapping[str, str],
+        encoder: RecordEncoder,
+        writer: BackgroundWriter,
+        artifact_name: str,
     ) -> None:
         self._environ = environ
-        self._recorder = recorder
-        self._outlet = outlet
+        self._encoder = encoder
+        self._writer = writer
         self._places = Places(
-            relative_to_workspace(recorder.logs.folder / RESULTS, environ),
-            relative_to_workspace(recorder.logs.folder / TURN_LOG, environ),
+            relative_to_workspace(encoder.logs.directory / RESULTS, environ),
+            relative_to_workspace(encoder.logs.directory / TURN_LOG, environ),
             artifact_name,
         )
         self._name = ""
@@ -44,7 +48,7 @@ class Workflow:
             self._ended_at = event.at
 
     def check_sizes(self, outcome: Outcome) -> Failure | None:
-        return oversized(outcome, self._recorder) if self._environ.get("GITHUB_OUTPUT") else None
+        return oversized(outcome, self._encoder) if self._environ.get("GITHUB_OUTPUT") else None
 
     def finish(self, outcome: Outcome) -> bool:
         """Says whether all could be written."""
@@ -62,35 +66,35 @@ class Workflow:
                 if environ.get(variable):
                     _append(environ[variable], text())
             except OSError as error:
-                self._tell("error", f"cannot write ${variable}: {reason(error)}")
+                self._notify("error", f"cannot write ${variable}: {reason(error)}")
                 return False
         return True
 
     def _outputs(self, outcome: Outcome) -> str:
-        outputs, warnings = outputs_of(outcome, self._places, self._recorder)
+        outputs, warnings = outputs_of(outcome, self._places, self._encoder)
         for warning in warnings:
-            self._tell("warning", warning)
+            self._notify("warning", warning)
         return format_pairs(outputs)
 
     def _summary(self, outcome: Outcome) -> str:
         path = self._environ["GITHUB_STEP_SUMMARY"]
         room = LARGEST_SUMMARY - (os.path.getsize(path) if os.path.exists(path) else 0)
         return summary_of(
-            self._name, outcome, self._ended_at - self._started_at, self._recorder, room
+            self._name, outcome, self._ended_at - self._started_at, self._encoder, room
         )
 
-    def _tell(self, kind: str, message: str) -> None:
-        self._outlet.line(
+    def _notify(self, kind: str, message: str) -> None:
+        self._writer.line(
             command(kind, message) if is_in_workflow(self._environ) else f"{kind:<9} {message}"
         )
 
 
-def report_refusal(error: UsageError, environ: Mapping[str, str], *, sets_outputs: bool) -> None:
+def report_rejection(error: UsageError, environ: Mapping[str, str], *, sets_outputs: bool) -> None:
     """Tell the user, and the workflow, that nothing has run."""
     is_plan_error = isinstance(error, PlanError)
     text = str(error) if is_plan_error else f"error: {error}"
     if is_in_workflow(environ):
-        text = "\n".join([disarm(text), *_annotations(error, environ)])
+        text = "\n".join([escape_commands(text), *_annotations(error, environ)])
     print(text, file=sys.stderr)
     if sets_outputs:
         _set_outputs(outputs_of_no_run(Status.FAILED, Code.INVALID_PLAN), environ)
@@ -105,28 +109,28 @@ def _set_outputs(outputs: Mapping[str, str], environ: Mapping[str, str]) -> None
     if path := environ.get("GITHUB_OUTPUT"):
         try:
             _append(path, format_pairs(outputs))
-        except OSError as fault:
-            print(f"error: cannot write $GITHUB_OUTPUT: {reason(fault)}", file=sys.stderr)
+        except OSError as failure:
+            print(f"error: cannot write $GITHUB_OUTPUT: {reason(failure)}", file=sys.stderr)
 
 
 def _annotations(error: UsageError, environ: Mapping[str, str]) -> list[str]:
     if not isinstance(error, PlanError):
         return [command("error", str(error))]
     lines = []
-    for spot, message, mend in error.problems[:MOST_ANNOTATIONS]:
-        if spot.origin.text and os.path.isfile(spot.origin.name):
-            file = relative_to_workspace(Path(spot.origin.name), environ)
+    for span, message, hint in error.diagnostics[:MOST_ANNOTATIONS]:
+        if span.source_file.text and os.path.isfile(span.source_file.name):
+            file = relative_to_workspace(Path(span.source_file.name), environ)
             lines.append(
                 command(
                     "error",
-                    f"{message}\n{mend}",
+                    f"{message}\n{hint}",
                     file=file,
-                    line=spot.line + 1,
-                    col=spot.column + 1,
+                    line=span.line + 1,
+                    col=span.column + 1,
                 )
             )
         else:
-            lines.append(command("error", f"{spot}: {message}\n{mend}"))
+            lines.append(command("error", f"{span}: {message}\n{hint}"))
     return lines
 
 

@@ -5,17 +5,17 @@ from typing import Any
 from ci_parallel.core.bounds import DEFAULT_CEILING, HIGHEST_CEILING
 from ci_parallel.core.shapes import LIMIT, Field, Shape
 from ci_parallel.core.values import describe, did_you_mean
-from ci_parallel.loader.diagnostics import Problems, Spot
+from ci_parallel.loader.diagnostics import Diagnostics, Span
 from ci_parallel.loader.format import (
+    ALIASES,
     DEFAULTS,
     FAILURE_MODE,
     GROUP_KEYS,
-    HABITS,
     HTTP,
-    KINDS,
+    KEY_HINTS,
+    KEYS_BY_KIND,
     LOOP_KEYS,
     PLAN,
-    SPELLINGS,
     canonical,
 )
 from ci_parallel.loader.quick_check import is_surely_valid
@@ -25,118 +25,118 @@ WORKFLOW_EXPRESSION = "only a workflow evaluates `${{ }}`"
 
 
 class Checker:
-    def __init__(self, problems: Problems) -> None:
-        self.problems = problems
+    def __init__(self, diagnostics: Diagnostics) -> None:
+        self.diagnostics = diagnostics
         self.ceiling = DEFAULT_CEILING
 
-    def check(self, value: Any, spot: Spot, shape: Shape) -> Map:
+    def check(self, value: Any, span: Span, shape: Shape) -> Map:
         """The entries that are right, under their first spelling."""
-        checked = Map(spot)
+        checked = Map(span)
         if not isinstance(value, Map):
             example = f"{(shape.required or tuple(shape.fields))[0]}: …"
             message = f"{shape.noun} must be a mapping, not {describe(value)}"
-            self.problems.add(spot, message, f"write it as `{example}`")
+            self.diagnostics.add(span, message, f"write it as `{example}`")
             return checked
         guessed = set()
         for written in value:
-            key, key_spot = canonical(written), value.key_spots[written]
+            key, key_span = canonical(written), value.key_spans[written]
             if written.startswith(("x-", "x_")):
                 continue
             if key not in shape.fields:
-                mend = _mend_for_unknown(written, shape)
-                guessed.add(mend)
+                hint = _hint_for_unknown(written, shape)
+                guessed.add(hint)
                 checked.has_unknown_keys = True
-                self.problems.add(key_spot, f"unknown key '{written}' in {shape.noun}", mend)
+                self.diagnostics.add(key_span, f"unknown key '{written}' in {shape.noun}", hint)
             elif checked.was_given(key):
-                message = f"'{written}' repeats '{key}' of line {checked.key_spots[key].line + 1}"
-                self.problems.add(key_spot, message, "they are one setting; keep one")
+                message = f"'{written}' repeats '{key}' of line {checked.key_spans[key].line + 1}"
+                self.diagnostics.add(key_span, message, "they are one setting; keep one")
             else:
-                checked.key_spots[key] = key_spot
+                checked.key_spans[key] = key_span
                 self._check_entry(value, written, checked, shape.fields[key])
         for key in shape.required:
             if not checked.was_given(key) and not any(
                 f"'{key}'?" in m or f"`{key}`" in m for m in guessed
             ):
-                mend = f"add '{key}': {shape.fields[key].wants}"
-                self.problems.add(spot, f"{shape.noun} needs '{key}'", mend)
+                hint = f"add '{key}': {shape.fields[key].expected}"
+                self.diagnostics.add(span, f"{shape.noun} needs '{key}'", hint)
         return checked
 
-    def accepts(self, name: str, value: Any, spot: Spot, field: Field) -> bool:
+    def accepts(self, name: str, value: Any, span: Span, field: Field) -> bool:
         if field is LIMIT:
-            return self._accepts_limit(name, value, spot)
+            return self._accepts_limit(name, value, span)
         if is_surely_valid(value, field.schema):
             return True
         from jsonschema import Draft202012Validator
 
         errors = list(Draft202012Validator(field.schema).iter_errors(value))
         for error in errors:
-            where, inner = spot, value
+            where, inner = span, value
             for step in error.absolute_path:
-                where, inner = inner.spots[step], inner[step]
+                where, inner = inner.spans[step], inner[step]
             if "propertyNames" in error.absolute_schema_path:
-                where = inner.key_spots[error.instance]
-            self._refuse(name, error.instance, where, field, within=error.instance is not value)
+                where = inner.key_spans[error.instance]
+            self._reject(name, error.instance, where, field, within=error.instance is not value)
         return not errors
 
     def _check_entry(self, given: Map, written: str, checked: Map, field: Field) -> None:
-        value, spot = given[written], given.spots[written]
-        if spelling := SPELLINGS.get(written.replace("-", "_")):
-            if spelling.field and not self.accepts(written, value, spot, spelling.field):
+        value, span = given[written], given.spans[written]
+        if alias := ALIASES.get(written.replace("-", "_")):
+            if alias.field and not self.accepts(written, value, span, alias.field):
                 return
-            value, spot = (
-                spelling.convert(value),
-                spot._replace(written=None) if spelling.field else spot,
+            value, span = (
+                alias.convert(value),
+                span._replace(written=None) if alias.field else span,
             )
         if field is FAILURE_MODE and isinstance(value, str):
             value = value.replace("-", "_")
         if field.shape and isinstance(value, Map):
-            value = self.check(value, spot, field.shape)
+            value = self.check(value, span, field.shape)
         else:
             # Checked as text where it is wanted as text, but a value left empty is no text.
             if field.scalars != "kept" and (value is not None or field.scalars != "text"):
-                value = retyped(value, spot, field.scalars)
-            if not self.accepts(written, value, spot, field):
+                value = retyped(value, span, field.scalars)
+            if not self.accepts(written, value, span, field):
                 return
             if field.schema.get("type") == "integer":
                 value = int(value)
         checked[canonical(written)] = value
-        checked.spots[canonical(written)] = spot
+        checked.spans[canonical(written)] = span
 
-    def _accepts_limit(self, name: str, value: Any, spot: Spot) -> bool:
+    def _accepts_limit(self, name: str, value: Any, span: Span) -> bool:
         if type(value) is int and 1 <= value <= self.ceiling:
             return True
-        mend = (
+        hint = (
             f"use 1 to {self.ceiling}; --max-parallel-ceiling N (a flag, action input or profile "
             f"key) raises the top, up to {HIGHEST_CEILING}"
         )
         message = f"'{name}' must be a whole number from 1 to {self.ceiling}, not {describe(value)}"
-        self.problems.add(spot, message, mend)
+        self.diagnostics.add(span, message, hint)
         return False
 
-    def _refuse(self, name: str, value: Any, spot: Spot, field: Field, *, within: bool) -> None:
+    def _reject(self, name: str, value: Any, span: Span, field: Field, *, within: bool) -> None:
         if isinstance(value, str) and "${{" in value:
-            self.problems.add(
-                spot, WORKFLOW_EXPRESSION, f"give '{name}' a fixed value, or use --set"
+            self.diagnostics.add(
+                span, WORKFLOW_EXPRESSION, f"give '{name}' a fixed value, or use --set"
             )
             return
-        mend = f"it must be {field.wants}"
+        hint = f"it must be {field.expected}"
         if isinstance(value, str) and "{{" in value:
-            mend = f"'{name}' takes no template; to vary it, use --set"
+            hint = f"'{name}' takes no template; to vary it, use --set"
         elif isinstance(value, str) and "enum" in field.schema:
             guess = did_you_mean(value, map(str, field.schema["enum"]))
-            mend += f"; {guess}" if guess else ""
+            hint += f"; {guess}" if guess else ""
         elif isinstance(value, Map) and field.scalars == "text":
-            mend = "a text that holds ': ' or starts with '{' needs quotes"
+            hint = "a text that holds ': ' or starts with '{' needs quotes"
         found = f"cannot {'hold' if within else 'be'} {describe(value)}"
-        self.problems.add(spot, f"'{name}' {'is empty' if value in (None, '') else found}", mend)
+        self.diagnostics.add(span, f"'{name}' {'is empty' if value in (None, '') else found}", hint)
 
 
-def _mend_for_unknown(written: str, shape: Shape) -> str:
+def _hint_for_unknown(written: str, shape: Shape) -> str:
     plain, key = written.replace("-", "_"), canonical(written)
-    if plain in HABITS:
-        return HABITS[plain]
+    if plain in KEY_HINTS:
+        return KEY_HINTS[plain]
     if "id" in shape.fields:
-        owners = [kind for kind, fields in KINDS.items() if key in fields]
+        owners = [kind for kind, fields in KEYS_BY_KIND.items() if key in fields]
         if key in GROUP_KEYS:
             return "it belongs on a group: a step with for_each, parallel, steps or plan"
         if key in LOOP_KEYS:
@@ -149,7 +149,7 @@ def _mend_for_unknown(written: str, shape: Shape) -> str:
         return "put it under `defaults`"
     known = [
         *shape.fields,
-        *(name for name, other in SPELLINGS.items() if other.key in shape.fields),
+        *(name for name, other in ALIASES.items() if other.key in shape.fields),
     ]
     if "id" in shape.fields:
         known.append("for_each")

@@ -9,35 +9,35 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ci_parallel.core.events import Notice
 from ci_parallel.core.plan import FailureMode
-from ci_parallel.core.shapes import RunnerKind
+from ci_parallel.core.shapes import RunnerType
 from ci_parallel.loader.checker import Checker
-from ci_parallel.loader.diagnostics import Origin, Problems, Spot
+from ci_parallel.loader.diagnostics import Diagnostics, SourceFile, Span
 from ci_parallel.loader.overrides import Overrides
-from ci_parallel.loader.references import Reader, Sight
+from ci_parallel.loader.references import TemplateChecker, VisibleNames
 
 if TYPE_CHECKING:
     from ci_parallel.core.plan import SubPlan
-    from ci_parallel.loader.runners import Declared
+    from ci_parallel.loader.runners import RunnerDeclaration
     from ci_parallel.loader.tree import Map
 
 
 @dataclass
-class Load:
-    problems: Problems
+class LoadState:
+    diagnostics: Diagnostics
     checker: Checker
     overrides: Overrides
-    kinds: Mapping[str, RunnerKind]
+    runner_types: Mapping[str, RunnerType]
     workspace: Path
-    sub_plan: Callable[[Map, Place], SubPlan | None]
+    sub_plan: Callable[[Map, BuildContext], SubPlan | None]
     notices: list[Notice] = field(default_factory=list)
     # Each prompt file and schema file, as it was read.
-    included: dict[Path, Origin] = field(default_factory=dict)
+    included: dict[Path, SourceFile] = field(default_factory=dict)
     # The largest max_parallel that any step asks for.
     widest: int = 0
 
-    def warn(self, spot: Spot, message: str) -> None:
+    def warn(self, span: Span, message: str) -> None:
         """For something that is almost certainly a mistake, but does not stop the plan."""
-        self.notices.append(Notice(f"{spot}: {message}", is_warning=True))
+        self.notices.append(Notice(f"{span}: {message}", is_warning=True))
 
 
 class Inherited(NamedTuple):
@@ -48,30 +48,32 @@ class Inherited(NamedTuple):
     reuse: bool | None = None
     shell: tuple[str, ...] | None = None
     # Named by `defaults` or by enclosing groups, innermost first. Each serves one kind of job.
-    preferred: tuple[Declared, ...] = ()
+    preferred: tuple[RunnerDeclaration, ...] = ()
     # The runners of this plan, then of each plan around it, then of the profile.
-    runners: tuple[Mapping[str, Declared], ...] = ()
-    usd_budget: Spot | None = None
+    runners: tuple[Mapping[str, RunnerDeclaration], ...] = ()
+    usd_budget: Span | None = None
 
 
-class Place(NamedTuple):
+class BuildContext(NamedTuple):
     """Where in the plan the loader stands."""
 
-    load: Load
+    state: LoadState
     inherited: Inherited
-    sight: Sight
+    visible: VisibleNames
     # The folder of the plan file, and the files that led here.
-    folder: Path
+    directory: Path
     files: tuple[Path, ...] = ()
     # The ids of the enclosing steps.
     path: tuple[str, ...] = ()
 
     @property
-    def problems(self) -> Problems:
-        return self.load.problems
+    def diagnostics(self) -> Diagnostics:
+        return self.state.diagnostics
 
-    def reader(self, *names: str) -> Reader:
-        return Reader(self.problems, self.sight.adding(*names) if names else self.sight)
+    def templates(self, *names: str) -> TemplateChecker:
+        return TemplateChecker(
+            self.diagnostics, self.visible.adding(*names) if names else self.visible
+        )
 
-    def inheriting(self, **changes: object) -> Place:
+    def inheriting(self, **changes: object) -> BuildContext:
         return self._replace(inherited=self.inherited._replace(**changes))  # type: ignore[arg-type]

@@ -11,7 +11,7 @@ _WIDEST_LINE = 160
 _MOST_SHOWN = 100
 
 
-class Origin:
+class SourceFile:
     """A file, or with no text an option such as `--set a.timeout=1m`."""
 
     def __init__(self, name: str, text: str = "") -> None:
@@ -24,10 +24,10 @@ class Origin:
         return re.split("\r\n|[\r\n\x85\u2028\u2029]", self.text)
 
 
-class Spot(NamedTuple):
+class Span(NamedTuple):
     """Lines and columns count from 0."""
 
-    origin: Origin
+    source_file: SourceFile
     line: int = 0
     column: int = 0
     end_line: int = 0
@@ -35,24 +35,24 @@ class Spot(NamedTuple):
     # The text of an unquoted scalar, before it became a number, a boolean or null.
     written: str | None = None
 
-    def narrowed_to(self, snippet: str) -> "Spot":
+    def narrowed_to(self, snippet: str) -> "Span":
         """The place of a snippet within this value, if it stands there as it is."""
         snippet = snippet.partition("\n")[0]
-        lines = self.origin.lines[self.line : self.end_line + 1] if snippet else []
+        lines = self.source_file.lines[self.line : self.end_line + 1] if snippet else []
         for number, text in enumerate(lines, self.line):
             column = text.find(snippet, self.column if number == self.line else 0)
             if column >= 0:
-                return Spot(self.origin, number, column, number, column + len(snippet))
+                return Span(self.source_file, number, column, number, column + len(snippet))
         return self
 
     def __str__(self) -> str:
-        name = self.origin.name
-        return f"{name}:{self.line + 1}:{self.column + 1}" if self.origin.text else name
+        name = self.source_file.name
+        return f"{name}:{self.line + 1}:{self.column + 1}" if self.source_file.text else name
 
     def excerpt(self) -> list[str]:
-        if not self.origin.text or self.line >= len(self.origin.lines):
+        if not self.source_file.text or self.line >= len(self.source_file.lines):
             return []
-        text = self.origin.lines[self.line].replace("\t", "→")
+        text = self.source_file.lines[self.line].replace("\t", "→")
         end = self.end_column if self.end_line == self.line else len(text)
         start = max(0, self.column - _WIDEST_LINE // 2) if len(text) > _WIDEST_LINE else 0
         width = max(1, min(end, start + _WIDEST_LINE) - self.column)
@@ -63,39 +63,39 @@ class Spot(NamedTuple):
         ]
 
 
-class Problem(NamedTuple):
-    spot: Spot
+class Diagnostic(NamedTuple):
+    span: Span
     message: str
-    mend: str
+    hint: str
 
     def __str__(self) -> str:
         return "\n".join(
-            [f"{self.spot}: {self.message}", *self.spot.excerpt(), f"     = {self.mend}"]
+            [f"{self.span}: {self.message}", *self.span.excerpt(), f"     = {self.hint}"]
         )
 
 
 class PlanError(UsageError):
     """The plan cannot run. Its text lists every problem."""
 
-    def __init__(self, problems: list[Problem]) -> None:
-        shown = [str(problem) for problem in problems[:_MOST_SHOWN]]
-        hidden = f" (the first {_MOST_SHOWN} are shown)" if len(problems) > _MOST_SHOWN else ""
-        super().__init__("\n\n".join([*shown, f"{plural(len(problems), 'problem')}{hidden}"]))
-        self.problems = problems
+    def __init__(self, diagnostics: list[Diagnostic]) -> None:
+        shown = [str(problem) for problem in diagnostics[:_MOST_SHOWN]]
+        hidden = f" (the first {_MOST_SHOWN} are shown)" if len(diagnostics) > _MOST_SHOWN else ""
+        super().__init__("\n\n".join([*shown, f"{plural(len(diagnostics), 'problem')}{hidden}"]))
+        self.diagnostics = diagnostics
 
 
-class Problems:
+class Diagnostics:
     def __init__(self) -> None:
         # By place and message, since a file or an anchor that is used twice is checked twice.
-        self._found: dict[tuple[str, int, int, str], Problem] = {}
+        self._found: dict[tuple[str, int, int, str], Diagnostic] = {}
 
-    def add(self, spot: Spot, message: str, mend: str) -> None:
-        key = (spot.origin.name, spot.line, spot.column, message)
-        self._found.setdefault(key, Problem(spot, message, mend))
+    def add(self, span: Span, message: str, hint: str) -> None:
+        key = (span.source_file.name, span.line, span.column, message)
+        self._found.setdefault(key, Diagnostic(span, message, hint))
 
-    def fatal(self, spot: Spot, message: str, mend: str) -> PlanError:
+    def fatal(self, span: Span, message: str, hint: str) -> PlanError:
         """For a problem past which nothing more can be learned."""
-        self.add(spot, message, mend)
+        self.add(span, message, hint)
         return self.error()
 
     def raise_any(self) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.loader.diagnostics import Origin, Problems, Spot
+from ci_parallel.loader.diagnostics import Diagnostics, SourceFile, Span
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
-from ci_parallel.loader.format import SPELLINGS, canonical
+from ci_parallel.loader.format import ALIASES, canonical
 from ci_parallel.loader.load import PlanText
 from ci_parallel.loader.overrides import (
     DEFAULTS_PATH,
@@ -22,7 +22,7 @@ from ci_parallel.loader.overrides import (
 from ci_parallel.loader.plans import as_mapping
 from ci_parallel.loader.steps import id_of
 from ci_parallel.loader.tree import Map, Seq, bare
-from ci_parallel.system.files import encoding_of, reason, replacing
+from ci_parallel.system.files import atomic_write, encoding_of, reason
 
 _LINE_START = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
 _SAFE_UNQUOTED = re.compile(r"[\w./%+-]+(?: [\w./%+=$-]+)*")
@@ -32,11 +32,11 @@ def edit(source: PlanText, assignments: Sequence[str]) -> PlanText:
     """Raises PlanError. Whether the result is a valid plan is for the loader to say."""
     text = source.text
     for assignment in assignments:
-        problems = Problems()
-        override = parse_assignment(Assignment(assignment, assignment), problems)
-        problems.raise_any()
+        diagnostics = Diagnostics()
+        override = parse_assignment(Assignment(assignment, assignment), diagnostics)
+        diagnostics.raise_any()
         assert override
-        text = _Editor(Origin(source.name, text), override).edited()
+        text = _Editor(SourceFile(source.name, text), override).edited()
     return source._replace(text=text)
 
 
@@ -47,18 +47,18 @@ def save(path: Path, text: str) -> None:
         encoding = encoding_of(old)
         if old.startswith(codecs.BOM_UTF16_BE):
             encoding, text = "utf-16-be", "\ufeff" + text
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(text.encode(encoding, errors="replace"))
     except OSError as error:
         raise UsageError(f"cannot write {path}: {reason(error)}") from None
 
 
-def _parse(origin: Origin) -> Parsed:
-    problems = Problems()
+def _parse(source_file: SourceFile) -> Parsed:
+    diagnostics = Diagnostics()
     try:
-        return parse_yaml(origin, problems)
+        return parse_yaml(source_file, diagnostics)
     except UnreadableError:
-        raise problems.error() from None
+        raise diagnostics.error() from None
 
 
 def _steps_in(parent: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Map]]:
@@ -76,9 +76,9 @@ def _target(plan: Any, path: tuple[str, ...]) -> Any:
 
 
 class _Editor:
-    def __init__(self, origin: Origin, override: Override) -> None:
-        self._origin = origin
-        self._text = origin.text
+    def __init__(self, source_file: SourceFile, override: Override) -> None:
+        self._source_file = source_file
+        self._text = source_file.text
         self._override = override
         self._starts = [
             0,
@@ -89,7 +89,7 @@ class _Editor:
         self._is_json = self._text.lstrip().startswith(("{", "["))
 
     def edited(self) -> str:
-        override, parsed = self._override, _parse(self._origin)
+        override, parsed = self._override, _parse(self._source_file)
         plan = as_mapping(parsed)
         target = _target(plan, override.path) if isinstance(plan, Map) else None
         if isinstance(target, Map):
@@ -98,7 +98,7 @@ class _Editor:
             text = self._add_defaults(parsed, plan)
         else:
             known = [path for path, _ in _steps_in(plan)]
-            raise Problems().fatal(override.value.spot, *no_such_step(override.path, known))
+            raise Diagnostics().fatal(override.value.span, *no_such_step(override.path, known))
         self._check_nothing_else_changed(plan, text)
         return text
 
@@ -107,47 +107,47 @@ class _Editor:
         own = [
             name
             for name in target
-            if target.spot[1:3] <= target.key_spots[name][1:3] < target.spot[3:5]
+            if target.span[1:3] <= target.key_spans[name][1:3] < target.span[3:5]
         ]
         written = next((name for name in own if canonical(name) == canonical(key)), None)
         if written is None:
             return self._insert(target, own, key, self._value())
-        key_spot, spot = target.key_spots[written], target.spots[written]
-        start, end = self._span(spot)
-        if start == end or spot.line > key_spot.line:
-            start = self._text.index(":", self._span(key_spot)[1]) + 1
+        key_span, span = target.key_spans[written], target.spans[written]
+        start, end = self._span(span)
+        if start == end or span.line > key_span.line:
+            start = self._text.index(":", self._span(key_span)[1]) + 1
             text = f"{self._text[:start]} {self._value()}{self._text[max(start, end) :]}"
         else:
             text = self._text[:start] + self._value() + self._text[end:]
         if not _takes_same_values(written, key) or self._override.text == "0":
-            start, end = self._span(key_spot)
+            start, end = self._span(key_span)
             text = text[:start] + self._quoted(key) + text[end:]
         return text
 
     def _insert(self, target: Map, own: list[str], key: str, value: str) -> str:
         entry = f"{self._quoted(key)}: {value}"
-        opening = self._offset(target.spot.line, target.spot.column)
+        opening = self._offset(target.span.line, target.span.column)
         if not own:
-            at = self._text.index("{", opening) + 1 if not target else self._span(target.spot)[1]
-            entry = entry if not target else f"{self._newline}{' ' * target.spot.column}{entry}"
+            at = self._text.index("{", opening) + 1 if not target else self._span(target.span)[1]
+            entry = entry if not target else f"{self._newline}{' ' * target.span.column}{entry}"
             return self._text[:at] + entry + self._text[at:]
-        first = target.key_spots[own[0]]
+        first = target.key_spans[own[0]]
         at, indent = self._offset(first.line, first.column), self._newline + " " * first.column
         if "{" in self._text[opening:at]:
-            gap = " " if first.line == target.spot.line else indent
+            gap = " " if first.line == target.span.line else indent
             return f"{self._text[:at]}{entry},{gap}{self._text[at:]}"
         one_liners = [
-            name for name in own if target.spots[name].end_line == target.key_spots[name].line
+            name for name in own if target.spans[name].end_line == target.key_spans[name].line
         ]
         if not one_liners:
             return self._text[:at] + entry + indent + self._text[at:]
-        line = target.key_spots[one_liners[-1]].line
-        at = self._offset(line, len(self._origin.lines[line]))
+        line = target.key_spans[one_liners[-1]].line
+        at = self._offset(line, len(self._source_file.lines[line]))
         return self._text[:at] + indent + entry + self._text[at:]
 
     def _add_defaults(self, parsed: Parsed, plan: Map) -> str:
         entry, newline = f"{self._quoted(self._override.key)}: {self._value()}", self._newline
-        start, end = self._span(parsed.spot)
+        start, end = self._span(parsed.span)
         before, after = self._text[:start], self._text[start:]
         if self._is_json and isinstance(parsed.value, Seq):
             steps, rest = self._text[start:end], self._text[end:]
@@ -155,14 +155,14 @@ class _Editor:
         if self._is_json:
             return self._insert(plan, list(plan), "defaults", f"{{{entry}}}")
         if isinstance(parsed.value, Seq):
-            at = self._starts[parsed.spot.line]
+            at = self._starts[parsed.span.line]
             lines = ["defaults:", f"  {entry}", "steps:", self._text[at:]]
             return self._text[:at] + newline.join(lines)
         if "defaults" in plan:
-            line = plan.key_spots["defaults"].line
-            at = self._offset(line, len(self._origin.lines[line]))
+            line = plan.key_spans["defaults"].line
+            at = self._offset(line, len(self._source_file.lines[line]))
             return f"{self._text[:at]}{newline}  {entry}{self._text[at:]}"
-        indent = newline + " " * parsed.spot.column
+        indent = newline + " " * parsed.span.column
         return f"{before}defaults:{indent}  {entry}{indent}{after}"
 
     def _check_nothing_else_changed(self, plan: Map, text: str) -> None:
@@ -184,7 +184,7 @@ class _Editor:
             )
 
         try:
-            new = as_mapping(parse_yaml(Origin("", text), Problems()))
+            new = as_mapping(parse_yaml(SourceFile("", text), Diagnostics()))
             target = _target(new, override.path)
             is_set = bare(override.value.value) in [
                 bare(target[key]) for key in target if canonical(key) == canonical(override.key)
@@ -201,8 +201,8 @@ class _Editor:
         except (UnreadableError, TypeError, AttributeError):
             pass
         message = "this edit would change more than the one value, as where an anchor is shared"
-        raise Problems().fatal(
-            override.value.spot, message, "edit the file by hand, or use --set when you run it"
+        raise Diagnostics().fatal(
+            override.value.span, message, "edit the file by hand, or use --set when you run it"
         )
 
     def _value(self) -> str:
@@ -220,11 +220,11 @@ class _Editor:
     def _offset(self, line: int, column: int) -> int:
         return min(self._starts[line] + column, len(self._text))
 
-    def _span(self, spot: Spot) -> tuple[int, int]:
+    def _span(self, span: Span) -> tuple[int, int]:
         """A block value's own end is the start of whatever follows it, comments included."""
         start, end = (
-            self._offset(spot.line, spot.column),
-            self._offset(spot.end_line, spot.end_column),
+            self._offset(span.line, span.column),
+            self._offset(span.end_line, span.end_column),
         )
         lines = self._text[start:end].rstrip().splitlines(keepends=True)
         is_block_text = self._text[start : start + 1] in ("|", ">")
@@ -234,5 +234,5 @@ class _Editor:
 
 
 def _takes_same_values(written: str, given: str) -> bool:
-    spellings = [SPELLINGS.get(key.replace("-", "_")) for key in (written, given)]
-    return spellings[0] == spellings[1] or not any(one and one.field for one in spellings)
+    aliases = [ALIASES.get(key.replace("-", "_")) for key in (written, given)]
+    return aliases[0] == aliases[1] or not any(one and one.field for one in aliases)

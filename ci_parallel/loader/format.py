@@ -19,7 +19,7 @@ from ci_parallel.core.shapes import (
     TEXTS,
     VARIABLE_NAME,
     Field,
-    RunnerKind,
+    RunnerType,
     Shape,
     choice,
     mapping,
@@ -151,7 +151,7 @@ LOOP_KEYS = {
     "batch": whole_number(1),
     "shard": FLAG,
 }
-KINDS: Mapping[str, Mapping[str, Field]] = {
+KEYS_BY_KIND: Mapping[str, Mapping[str, Field]] = {
     "run": {
         "run": Field(
             "a script, or a list: the program, then its arguments",
@@ -191,12 +191,12 @@ KINDS: Mapping[str, Mapping[str, Field]] = {
 def step_shape(kinds: list[str], *, is_loop: bool) -> Shape:
     fields = {**_ANY_STEP, **({**LOOP_KEYS, **GROUP_KEYS} if is_loop else {})}
     for kind in kinds:
-        fields.update(KINDS[kind])
+        fields.update(KEYS_BY_KIND[kind])
     noun = {"action": "a join", "http": "an http step"}.get(kinds[0], f"a {kinds[0]} step")
     return Shape(noun if len(kinds) == 1 else "a step", fields)
 
 
-def runner_shape(name: str, kind: RunnerKind) -> Shape:
+def runner_shape(name: str, kind: RunnerType) -> Shape:
     fields = {"type": choice(name), **RATE_SETTINGS, **kind.settings}
     return Shape(f"a runner of type {name}", fields, ("type", *kind.required))
 
@@ -241,7 +241,7 @@ PROFILE = Shape(
 )
 
 
-class Spelling(NamedTuple):
+class Alias(NamedTuple):
     """Another way to write a key. With a `field`, its values differ too."""
 
     key: str
@@ -249,23 +249,23 @@ class Spelling(NamedTuple):
     convert: Callable[[Json], Json] = lambda value: value
 
 
-SPELLINGS = {
-    "max_concurrency": Spelling("max_parallel"),
-    "parallelism": Spelling("max_parallel", None, lambda n: 1 if type(n) is int and n == 0 else n),
-    "condition": Spelling("if"),
-    "timeout_minutes": Spelling(
+ALIASES = {
+    "max_concurrency": Alias("max_parallel"),
+    "parallelism": Alias("max_parallel", None, lambda n: 1 if type(n) is int and n == 0 else n),
+    "condition": Alias("if"),
+    "timeout_minutes": Alias(
         "timeout", POSITIVE, lambda minutes: f"{minutes:.9f}".rstrip("0").rstrip(".") + "m"
     ),
-    "on_error": Spelling(
+    "on_error": Alias(
         "failure_mode",
         choice("fail_fast", "wait_for_all"),
         lambda mode: "continue_on_error" if mode == "wait_for_all" else mode,
     ),
-    "continue_on_error": Spelling("tolerate", FLAG, lambda tolerates: "all" if tolerates else 0),
+    "continue_on_error": Alias("tolerate", FLAG, lambda tolerates: "all" if tolerates else 0),
 }
 
 # Keys that people bring from workflows and elsewhere, and what to write instead.
-HABITS = {
+KEY_HINTS = {
     "needs": "write `depends_on`",
     "uses": "an action cannot be a job: use it in the workflow, or call its tool with `run`",
     "jobs": "a plan has `steps`; put those that may overlap under `parallel`",
@@ -286,4 +286,4 @@ HABITS = {
 
 def canonical(key: str) -> str:
     key = key.replace("-", "_")
-    return SPELLINGS[key].key if key in SPELLINGS else key
+    return ALIASES[key].key if key in ALIASES else key

@@ -3,8 +3,8 @@
 import json
 import re
 
-from ci_parallel.core.templates.expressions import STRING_LITERAL, Path
-from ci_parallel.loader.diagnostics import Spot
+from ci_parallel.core.templates.expressions import STRING_LITERAL, DottedName
+from ci_parallel.loader.diagnostics import Span
 
 _LONGEST_REWRITE = 120
 _OPERATORS = {"&&": " and ", "||": " or ", "!": "not "}
@@ -33,7 +33,7 @@ _NAMES = {
 MAY_BE_GUARDED = frozenset({"runner", "strategy", "job"})
 
 
-def for_name(path: Path) -> str | None:
+def for_name(path: DottedName) -> str | None:
     """For a name that means something in a workflow, or in another place in a plan."""
     root = str(path[0])
     if root not in ("runner", "secrets", "vars"):
@@ -64,10 +64,10 @@ def for_workflow_condition(source: str) -> str:
     return f"write the value as `{_quoted(bare)}`{_note_on_secrets(source)}"
 
 
-def for_literal_braces(braced: str, spot: Spot) -> str:
+def for_literal_braces(braced: str, span: Span) -> str:
     """How to write `{{…}}` so that it reaches another tool, within the value's own YAML quotes."""
-    lines = spot.origin.lines
-    in_single_quotes = spot.line < len(lines) and lines[spot.line].startswith("'", spot.column)
+    lines = span.source_file.lines
+    in_single_quotes = span.line < len(lines) and lines[span.line].startswith("'", span.column)
     opening = '{{ "{{" }}' if in_single_quotes else "{{ '{{' }}"
     return f"if the braces are for another tool, write `{opening}{braced[2:]}`"
 

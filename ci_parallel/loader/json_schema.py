@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 
-from ci_parallel.core.shapes import LIMIT, Field, RunnerKind, Shape
+from ci_parallel.core.shapes import LIMIT, Field, RunnerType, Shape
 from ci_parallel.core.values import Json
 from ci_parallel.loader import format as plan_format
 from ci_parallel.loader.format import (
+    ALIASES,
     INPUT,
-    KINDS,
+    KEYS_BY_KIND,
     PLAN,
     PROFILE,
     RULE,
-    SPELLINGS,
     runner_shape,
     step_shape,
 )
@@ -20,23 +20,23 @@ _DRAFT = "https://json-schema.org/draft/2020-12/schema"
 _TEMPLATE = {"type": "string", "pattern": r"^\{\{"}
 
 
-def plan_schema(kinds: Mapping[str, RunnerKind]) -> Json:
+def plan_schema(runner_types: Mapping[str, RunnerType]) -> Json:
     definitions = {
         "plan": _object(PLAN),
-        "step": {"anyOf": [{"$ref": f"#/$defs/{kind}_step"} for kind in KINDS]},
-        **{f"{kind}_step": _step(kind) for kind in KINDS},
-        "runner": _runner(kinds),
+        "step": {"anyOf": [{"$ref": f"#/$defs/{kind}_step"} for kind in KEYS_BY_KIND]},
+        **{f"{kind}_step": _step(kind) for kind in KEYS_BY_KIND},
+        "runner": _runner(runner_types),
     }
     whole = [{"$ref": "#/$defs/plan"}, _field("steps", plan_format.STEPS)]
     return {"$schema": _DRAFT, "title": "A ci-parallel plan", "anyOf": whole, "$defs": definitions}
 
 
-def profile_schema(kinds: Mapping[str, RunnerKind]) -> Json:
+def profile_schema(runner_types: Mapping[str, RunnerType]) -> Json:
     return {
         "$schema": _DRAFT,
         "title": "A ci-parallel profile",
         **_object(PROFILE),
-        "$defs": {"runner": _runner(kinds)},
+        "$defs": {"runner": _runner(runner_types)},
     }
 
 
@@ -44,8 +44,8 @@ def _step(kind: str) -> Json:
     return _object(step_shape([kind], is_loop=kind != "action")._replace(required=(kind,)))
 
 
-def _runner(kinds: Mapping[str, RunnerKind]) -> Json:
-    options = [_object(runner_shape(name, kind)) for name, kind in kinds.items()]
+def _runner(runner_types: Mapping[str, RunnerType]) -> Json:
+    options = [_object(runner_shape(name, kind)) for name, kind in runner_types.items()]
     for option in options:
         for key, schema in option["properties"].items():
             if key != "type":
@@ -55,9 +55,9 @@ def _runner(kinds: Mapping[str, RunnerKind]) -> Json:
 
 def _object(shape: Shape) -> Json:
     properties = {key: _field(key, field) for key, field in shape.fields.items()}
-    for name, spelling in SPELLINGS.items():
-        if spelling.key in shape.fields:
-            properties[name] = _field(name, spelling.field or shape.fields[spelling.key])
+    for name, alias in ALIASES.items():
+        if alias.key in shape.fields:
+            properties[name] = _field(name, alias.field or shape.fields[alias.key])
     return {
         "type": "object",
         "properties": {
@@ -71,7 +71,10 @@ def _object(shape: Shape) -> Json:
 
 
 def _field(key: str, field: Field) -> Json:
-    schema = {"description": "how many at once" if field is LIMIT else field.wants, **field.schema}
+    schema = {
+        "description": "how many at once" if field is LIMIT else field.expected,
+        **field.schema,
+    }
     if field.shape:
         inner = _object(field.shape)
         del inner["type"]

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ci_parallel.core.events import Notice
-from ci_parallel.loader.context import Place
-from ci_parallel.loader.diagnostics import Spot
+from ci_parallel.loader.context import BuildContext
+from ci_parallel.loader.diagnostics import Span
 from ci_parallel.loader.tree import Map, Seq
 
 # Other YAML readers take these for null, true and false.
@@ -16,33 +16,33 @@ _USUAL_MEANINGS = {
 }
 
 
-def check_literal(items: Seq, spot: Spot, place: Place) -> None:
+def check_literal(items: Seq, span: Span, context: BuildContext) -> None:
     """For a list of items, or of a matrix's values, that is written out in the plan."""
-    templated = [text for text, _ in _strings(items, spot) if "{{" in text]
+    templated = [text for text, _ in _strings(items, span) if "{{" in text]
     if any("${{" in text for text in templated):
-        warn_of_workflow_expression(items, spot, place)
+        warn_of_workflow_expression(items, span, context)
     elif templated:
         message = (
-            f"{spot}: items are data, so the '{{{{' in this list is not expanded; to compute "
+            f"{span}: items are data, so the '{{{{' in this list is not expanded; to compute "
             'items, make the whole list one expression, as in "{{ [inputs.a, inputs.b] }}"'
         )
-        place.load.notices.append(Notice(message))
-    if notice := spelling_notice(items, spot):
-        place.load.notices.append(Notice(notice))
+        context.state.notices.append(Notice(message))
+    if notice := spelling_notice(items, span):
+        context.state.notices.append(Notice(notice))
 
 
-def warn_of_workflow_expression(value: Any, spot: Spot, place: Place) -> None:
-    if where := next((at for text, at in _strings(value, spot) if "${{" in text), None):
-        place.load.warn(
+def warn_of_workflow_expression(value: Any, span: Span, context: BuildContext) -> None:
+    if where := next((at for text, at in _strings(value, span) if "${{" in text), None):
+        context.state.warn(
             where,
             "only a workflow evaluates `${{ }}`, so this value is passed on as written; hand "
             "workflow values in through the action's `inputs` or `env`",
         )
 
 
-def spelling_notice(value: Any, spot: Spot) -> str | None:
+def spelling_notice(value: Any, span: Span) -> str | None:
     """About the first unquoted value, such as `~`, that stays a string here but not elsewhere."""
-    for text, where in _strings(value, spot):
+    for text, where in _strings(value, span):
         if where.written in _USUAL_MEANINGS:
             meaning = _USUAL_MEANINGS[text]
             return (
@@ -52,12 +52,12 @@ def spelling_notice(value: Any, spot: Spot) -> str | None:
     return None
 
 
-def _strings(value: Any, spot: Spot) -> Iterator[tuple[str, Spot]]:
+def _strings(value: Any, span: Span) -> Iterator[tuple[str, Span]]:
     if isinstance(value, Map):
         for key, inner in value.items():
-            yield from _strings(inner, value.spots[key])
+            yield from _strings(inner, value.spans[key])
     elif isinstance(value, Seq):
-        for inner, where in zip(value, value.spots, strict=True):
+        for inner, where in zip(value, value.spans, strict=True):
             yield from _strings(inner, where)
     elif isinstance(value, str):
-        yield value, spot
+        yield value, span

@@ -8,16 +8,16 @@ from typing import NamedTuple
 from ci_parallel.core.bounds import MAX_PLAN_BYTES
 from ci_parallel.core.events import Notice
 from ci_parallel.core.plan import BUILT_IN_OUTPUTS, FailureMode, Plan
-from ci_parallel.core.shapes import RunnerKind
+from ci_parallel.core.shapes import RunnerType
 from ci_parallel.core.values import Json, one_of
 from ci_parallel.loader.checker import Checker
-from ci_parallel.loader.context import Inherited, Load, Place
-from ci_parallel.loader.diagnostics import Origin, Problems, Spot
+from ci_parallel.loader.context import BuildContext, Inherited, LoadState
+from ci_parallel.loader.diagnostics import Diagnostics, SourceFile, Span
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
 from ci_parallel.loader.included_files import has_changed
 from ci_parallel.loader.overrides import DEFAULTS_PATH, Overrides
 from ci_parallel.loader.plans import SubPlans, as_mapping, build_plan, check_plan, required_inputs
-from ci_parallel.loader.references import Sight
+from ci_parallel.loader.references import VisibleNames
 from ci_parallel.loader.runners import declare
 from ci_parallel.loader.settings import Options, layer_defaults, load_profile
 from ci_parallel.loader.tree import Map
@@ -40,14 +40,14 @@ class Loaded(NamedTuple):
     # The effective plan as plain data, in its first spellings.
     document: Map
     # Each prompt file and schema file, as it was read.
-    included: Mapping[Path, Origin]
+    included: Mapping[Path, SourceFile]
 
     def stale_file_warnings(self) -> Iterator[Notice]:
-        for path, origin in self.included.items():
-            if has_changed(path, origin):
+        for path, source_file in self.included.items():
+            if has_changed(path, source_file):
                 message = (
-                    f"{origin.name} changed during the run, but prompt files and schema files are "
-                    "read at the start, so its first contents were used"
+                    f"{source_file.name} changed during the run, but prompt files and schema "
+                    "files are read at the start, so its first contents were used"
                 )
                 yield Notice(message, is_warning=True)
 
@@ -60,10 +60,10 @@ def read_plan(name: str, workspace: Path) -> PlanText:
         path = workspace / name
         return PlanText(name, decode_file(read_bounded(path, MAX_PLAN_BYTES)), path.resolve())
     except OSError as error:
-        why, mend = reason(error), f"give the path of a YAML or JSON file, relative to {workspace}"
+        why, hint = reason(error), f"give the path of a YAML or JSON file, relative to {workspace}"
     except ValueError as error:
-        why, mend = str(error), "a plan is a text file; long lists belong in `for_each: {file: …}`"
-    raise Problems().fatal(Spot(Origin(name)), f"cannot read the plan: {why}", mend)
+        why, hint = str(error), "a plan is a text file; long lists belong in `for_each: {file: …}`"
+    raise Diagnostics().fatal(Span(SourceFile(name)), f"cannot read the plan: {why}", hint)
 
 
 def load_plan(
@@ -72,37 +72,42 @@ def load_plan(
     *,
     workspace: Path,
     environ: Mapping[str, str],
-    kinds: Mapping[str, RunnerKind],
+    runner_types: Mapping[str, RunnerType],
 ) -> Loaded:
     """Raises PlanError, with every problem."""
-    problems, sub_plans = Problems(), SubPlans()
-    checker = Checker(problems)
+    diagnostics, sub_plans = Diagnostics(), SubPlans()
+    checker = Checker(diagnostics)
     profile, ceiling = load_profile(options, workspace, environ, checker)
-    load = Load(
-        problems, checker, Overrides(options.assignments, problems), kinds, workspace, sub_plans
+    state = LoadState(
+        diagnostics,
+        checker,
+        Overrides(options.assignments, diagnostics),
+        runner_types,
+        workspace,
+        sub_plans,
     )
-    parsed = _parse(source, problems)
+    parsed = _parse(source, diagnostics)
     sub_plans.nodes = parsed.nodes
-    place = Place(
-        load,
+    context = BuildContext(
+        state,
         Inherited(1, FailureMode.FAIL_FAST),
-        Sight(()),
+        VisibleNames(()),
         source.path.parent if source.path else workspace,
         (source.path,) if source.path else (),
     )
 
-    section = check_plan(_with_set_defaults(parsed, load), parsed.spot, place)
-    layered = layer_defaults(section.get("defaults") or Map(parsed.spot), profile, options, checker)
+    section = check_plan(_with_set_defaults(parsed, state), parsed.span, context)
+    layered = layer_defaults(section.get("defaults") or Map(parsed.span), profile, options, checker)
     defaults = section["defaults"] = layered.defaults
-    from_profile = declare(profile, load, Sight(section.get("inputs", {})))
-    plan = build_plan(section, place.inheriting(runners=(from_profile,)), from_profile)
-    _check_outputs(section, problems)
-    _check_inputs(section, options, problems)
-    load.overrides.report_unused()
-    problems.raise_any()
+    from_profile = declare(profile, state, VisibleNames(section.get("inputs", {})))
+    plan = build_plan(section, context.inheriting(runners=(from_profile,)), from_profile)
+    _check_outputs(section, diagnostics)
+    _check_inputs(section, options, diagnostics)
+    state.overrides.report_unused()
+    diagnostics.raise_any()
 
     settings = {key: layered.origin_of(key) for key in ("max_parallel", "failure_mode")}
-    widest = max(load.widest, defaults.get("group_max_parallel", 0))
+    widest = max(state.widest, defaults.get("group_max_parallel", 0))
     if not layered.has_hard_limit and widest > defaults["max_parallel"]:
         defaults.setdefault("group_max_parallel", defaults["max_parallel"])
         defaults["max_parallel"] = widest
@@ -112,55 +117,57 @@ def load_plan(
         plan._replace(max_jobs=defaults["max_parallel"]),
         {**plan.input_defaults, **options.inputs},
         settings,
-        [*map(Notice, layered.notices), *dict.fromkeys(load.notices)],
+        [*map(Notice, layered.notices), *dict.fromkeys(state.notices)],
         section,
-        load.included,
+        state.included,
     )
 
 
-def _parse(source: PlanText, problems: Problems) -> Parsed:
-    origin = Origin(source.name, source.text)
+def _parse(source: PlanText, diagnostics: Diagnostics) -> Parsed:
+    source_file = SourceFile(source.name, source.text)
     try:
-        parsed = parse_yaml(origin, problems)
+        parsed = parse_yaml(source_file, diagnostics)
     except UnreadableError:
-        raise problems.error() from None
+        raise diagnostics.error() from None
     if parsed.value is None:
-        raise problems.fatal(
-            Spot(origin), "the plan is empty", "write a list of steps, as in `- run: make`"
+        raise diagnostics.fatal(
+            Span(source_file), "the plan is empty", "write a list of steps, as in `- run: make`"
         )
     return parsed
 
 
-def _with_set_defaults(parsed: Parsed, load: Load) -> Json:
+def _with_set_defaults(parsed: Parsed, state: LoadState) -> Json:
     given = as_mapping(parsed)
     if isinstance(given, Map):
-        spot = given.spots.get("defaults", parsed.spot)
+        span = given.spans.get("defaults", parsed.span)
         if (
-            defaults := load.overrides.apply(DEFAULTS_PATH, given.get("defaults"), spot)
+            defaults := state.overrides.apply(DEFAULTS_PATH, given.get("defaults"), span)
         ) is not None:
-            given.put("defaults", defaults, spot, given.key_spots.get("defaults"))
+            given.put("defaults", defaults, span, given.key_spans.get("defaults"))
     return given
 
 
-def _check_outputs(section: Map, problems: Problems) -> None:
+def _check_outputs(section: Map, diagnostics: Diagnostics) -> None:
     for name in section.get("outputs", ()):
         if name.lower() in BUILT_IN_OUTPUTS:
-            mend = f"choose a name other than {', '.join(BUILT_IN_OUTPUTS)}"
-            problems.add(
-                section["outputs"].key_spots[name],
+            hint = f"choose a name other than {', '.join(BUILT_IN_OUTPUTS)}"
+            diagnostics.add(
+                section["outputs"].key_spans[name],
                 f"'{name}' is the name of a built-in output",
-                mend,
+                hint,
             )
 
 
-def _check_inputs(section: Map, options: Options, problems: Problems) -> None:
+def _check_inputs(section: Map, options: Options, diagnostics: Diagnostics) -> None:
     inputs = section.get("inputs", {})
     for name, value in options.inputs.items():
         if name in inputs:
             inputs[name]["default"] = value
         else:
-            mend = one_of(name, inputs, "inputs") if inputs else "declare it under `inputs`"
-            problems.add(Spot(Origin(f"input {name}")), f"the plan has no input '{name}'", mend)
+            hint = one_of(name, inputs, "inputs") if inputs else "declare it under `inputs`"
+            diagnostics.add(
+                Span(SourceFile(f"input {name}")), f"the plan has no input '{name}'", hint
+            )
     for name in required_inputs(section) if options.needs_inputs else ():
-        mend = f"pass --input {name}=VALUE or the action's `inputs`, or give it a `default`"
-        problems.add(inputs.key_spots[name], f"the input '{name}' is missing", mend)
+        hint = f"pass --input {name}=VALUE or the action's `inputs`, or give it a `default`"
+        diagnostics.add(inputs.key_spans[name], f"the input '{name}' is missing", hint)

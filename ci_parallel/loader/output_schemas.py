@@ -2,35 +2,35 @@
 
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.values import describe
-from ci_parallel.loader.context import Place
-from ci_parallel.loader.diagnostics import Spot
+from ci_parallel.loader.context import BuildContext
+from ci_parallel.loader.diagnostics import Span
 from ci_parallel.loader.document import UnreadableError, parse_yaml
 from ci_parallel.loader.included_files import read_included
 from ci_parallel.loader.tree import Map, bare
 from ci_parallel.system.files import reason
 
 
-def build_schema(section: Map, place: Place) -> OutputSchema | None:
+def build_schema(section: Map, context: BuildContext) -> OutputSchema | None:
     """A schema from a file is written into `section`, for `materialize`. A bad one is removed."""
     if "output_schema" not in section:
         return None
-    given, spot = section["output_schema"], section.key_spots["output_schema"]
-    document = _read_file(given, place) if _names_a_file(given) else given
-    schema = None if document is None else _compile(document, spot, place)
+    given, span = section["output_schema"], section.key_spans["output_schema"]
+    document = _read_file(given, context) if _names_a_file(given) else given
+    schema = None if document is None else _compile(document, span, context)
     if schema is None:
         del section["output_schema"]
         return None
     section["output_schema"] = document
-    _warn_if_it_checks_nothing(schema, spot, place)
+    _warn_if_it_checks_nothing(schema, span, context)
     return schema
 
 
-def _compile(document: Map, spot: Spot, place: Place) -> OutputSchema | None:
+def _compile(document: Map, span: Span, context: BuildContext) -> OutputSchema | None:
     try:
         return OutputSchema(bare(document))
     except ValueError as error:
-        mend = "write a JSON Schema that is whole in itself, as in {type: object, required: [name]}"
-        place.problems.add(spot, f"not a valid JSON Schema: {error}", mend)
+        hint = "write a JSON Schema that is whole in itself, as in {type: object, required: [name]}"
+        context.diagnostics.add(span, f"not a valid JSON Schema: {error}", hint)
         return None
 
 
@@ -38,31 +38,33 @@ def _names_a_file(given: Map) -> bool:
     return given.keys() == {"file"} and isinstance(given["file"], str)
 
 
-def _read_file(given: Map, place: Place) -> Map | None:
-    name, spot = given["file"], given.spots["file"]
+def _read_file(given: Map, context: BuildContext) -> Map | None:
+    name, span = given["file"], given.spans["file"]
     if "{{" in name:
-        mend = "name one file, so that it can be checked before anything runs"
-        place.problems.add(spot, "a schema's file is a fixed path", mend)
+        hint = "name one file, so that it can be checked before anything runs"
+        context.diagnostics.add(span, "a schema's file is a fixed path", hint)
         return None
     try:
-        parsed = parse_yaml(read_included(name, place), place.problems)
+        parsed = parse_yaml(read_included(name, context), context.diagnostics)
         if not isinstance(parsed.value, Map):
             raise ValueError(f"it holds {describe(parsed.value)}, not a mapping")
     except UnreadableError:
         return None
     except (OSError, ValueError) as error:
-        mend = "give the path of a JSON or YAML file, relative to the plan or to the workspace"
-        place.problems.add(spot, f"cannot read the schema file '{name}': {reason(error)}", mend)
+        hint = "give the path of a JSON or YAML file, relative to the plan or to the workspace"
+        context.diagnostics.add(
+            span, f"cannot read the schema file '{name}': {reason(error)}", hint
+        )
         return None
     return parsed.value
 
 
-def _warn_if_it_checks_nothing(schema: OutputSchema, spot: Spot, place: Place) -> None:
+def _warn_if_it_checks_nothing(schema: OutputSchema, span: Span, context: BuildContext) -> None:
     if schema.document and not schema.has_known_keyword:
-        place.load.warn(
-            spot,
+        context.state.warn(
+            span,
             "this output_schema has no JSON Schema keyword, so it accepts any JSON; describe "
             "fields as in {type: object, properties: {name: {type: string}}, required: [name]}",
         )
     elif isinstance(schema.document.get("file"), str):
-        place.load.warn(spot, "`file` is read only if it is the output_schema's only key")
+        context.state.warn(span, "`file` is read only if it is the output_schema's only key")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ci_parallel.core.values import one_of
-from ci_parallel.loader.diagnostics import Origin, Problems, Spot
+from ci_parallel.loader.diagnostics import Diagnostics, SourceFile, Span
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
 from ci_parallel.loader.format import canonical
 from ci_parallel.loader.tree import Map, resolve_scalar
@@ -25,60 +25,60 @@ class Override(NamedTuple):
     value: Parsed
 
 
-def parse_value(text: str, origin: str, problems: Problems) -> Parsed:
+def parse_value(text: str, origin: str, diagnostics: Diagnostics) -> Parsed:
     """One unquoted scalar, unless it starts like a list, a mapping or a quote."""
-    spot = Spot(Origin(origin))
+    span = Span(SourceFile(origin))
     if text[:1] in ("[", "{", "'", '"') and not text.startswith("{{"):
         try:
-            return parse_yaml(Origin(origin, text), problems)
+            return parse_yaml(SourceFile(origin, text), diagnostics)
         except UnreadableError:
-            return Parsed(text, spot)
+            return Parsed(text, span)
     value = resolve_scalar(text)
-    return Parsed(value, spot if isinstance(value, str) else spot._replace(written=text))
+    return Parsed(value, span if isinstance(value, str) else span._replace(written=text))
 
 
-def parse_assignment(assignment: Assignment, problems: Problems) -> Override | None:
+def parse_assignment(assignment: Assignment, diagnostics: Diagnostics) -> Override | None:
     dotted, equals, text = assignment.text.partition("=")
     *path, key = dotted.strip().split(".")
     if not (equals and key and path):
-        mend = "write defaults.KEY=VALUE or STEP.KEY=VALUE, as in review.max_parallel=8"
-        problems.add(Spot(Origin(assignment.origin)), "this is not PATH=VALUE", mend)
+        hint = "write defaults.KEY=VALUE or STEP.KEY=VALUE, as in review.max_parallel=8"
+        diagnostics.add(Span(SourceFile(assignment.origin)), "this is not PATH=VALUE", hint)
         return None
     return Override(
-        tuple(path), key, text.strip(), parse_value(text.strip(), assignment.origin, problems)
+        tuple(path), key, text.strip(), parse_value(text.strip(), assignment.origin, diagnostics)
     )
 
 
 class Overrides:
-    def __init__(self, assignments: Iterable[Assignment], problems: Problems) -> None:
-        self._problems = problems
+    def __init__(self, assignments: Iterable[Assignment], diagnostics: Diagnostics) -> None:
+        self._diagnostics = diagnostics
         self._by_path: dict[tuple[str, ...], list[Override]] = {}
         self._seen: set[tuple[str, ...]] = set()
         for assignment in assignments:
-            if override := parse_assignment(assignment, problems):
+            if override := parse_assignment(assignment, diagnostics):
                 self._by_path.setdefault(override.path, []).append(override)
 
     def reaches_into(self, path: tuple[str, ...]) -> bool:
         return any(wanted[: len(path)] == path for wanted in self._by_path)
 
-    def apply(self, path: tuple[str, ...], given: Any, spot: Spot) -> Any:
+    def apply(self, path: tuple[str, ...], given: Any, span: Span) -> Any:
         """The mapping with its overrides in place of whichever spelling it had."""
         self._seen.add(path)
         if path not in self._by_path or not (given is None or isinstance(given, Map)):
             return given
         latest = {canonical(override.key): override for override in self._by_path.pop(path)}
-        merged = Map(spot)
-        given = given or Map(spot)
+        merged = Map(span)
+        given = given or Map(span)
         for key in given:
             if canonical(key) not in latest:
                 merged.take(given, key)
-        for _, key, _, (value, value_spot, *_) in latest.values():
-            merged.put(key, value, value_spot, Spot(Origin(value_spot.origin.name)))
+        for _, key, _, (value, value_span, *_) in latest.values():
+            merged.put(key, value, value_span, Span(SourceFile(value_span.source_file.name)))
         return merged
 
     def report_unused(self) -> None:
         for path, overrides in self._by_path.items():
-            self._problems.add(overrides[0].value.spot, *no_such_step(path, self._seen))
+            self._diagnostics.add(overrides[0].value.span, *no_such_step(path, self._seen))
 
 
 def no_such_step(path: tuple[str, ...], known: Iterable[tuple[str, ...]]) -> tuple[str, str]:

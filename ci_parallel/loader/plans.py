@@ -12,15 +12,15 @@ from ci_parallel.core.order import order_of
 from ci_parallel.core.plan import Budget, FailureMode, Members, Plan, SubPlan
 from ci_parallel.core.times import parse_duration
 from ci_parallel.core.values import one_of
-from ci_parallel.loader.context import Inherited, Place
-from ci_parallel.loader.diagnostics import Origin, Spot
+from ci_parallel.loader.context import BuildContext, Inherited
+from ci_parallel.loader.diagnostics import SourceFile, Span
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
 from ci_parallel.loader.format import INPUT, PLAN
 from ci_parallel.loader.included_files import has_changed
 from ci_parallel.loader.jobs import shell_of
 from ci_parallel.loader.literals import warn_of_workflow_expression
-from ci_parallel.loader.references import Reader, Sight
-from ci_parallel.loader.runners import Declared, declare, preferring
+from ci_parallel.loader.references import TemplateChecker, VisibleNames
+from ci_parallel.loader.runners import RunnerDeclaration, declare, preferring
 from ci_parallel.loader.steps import build_members
 from ci_parallel.loader.tree import Map, Seq, bare
 from ci_parallel.system.files import read_text_file, reason
@@ -30,24 +30,24 @@ def as_mapping(parsed: Parsed) -> Any:
     """A bare list is a plan's `steps`."""
     if not isinstance(parsed.value, Seq):
         return parsed.value
-    plan = Map(parsed.spot)
-    plan.put("steps", parsed.value, parsed.spot)
+    plan = Map(parsed.span)
+    plan.put("steps", parsed.value, parsed.span)
     return plan
 
 
-def check_plan(given: Any, spot: Spot, place: Place) -> Map:
-    checker = place.load.checker
-    section = checker.check(given, spot, PLAN)
+def check_plan(given: Any, span: Span, context: BuildContext) -> Map:
+    checker = context.state.checker
+    section = checker.check(given, span, PLAN)
     if "inputs" in section:
         given_inputs = section["inputs"]
-        section["inputs"] = inputs = Map(given_inputs.spot)
+        section["inputs"] = inputs = Map(given_inputs.span)
         for name, value in given_inputs.items():
-            where = given_inputs.spots[name]
+            where = given_inputs.spans[name]
             checked = Map(where) if value is None else checker.check(value, where, INPUT)
             checked.has_unknown_keys |= not (value is None or isinstance(value, Map))
             if "default" in checked:
-                warn_of_workflow_expression(checked["default"], checked.spots["default"], place)
-            inputs.put(name, checked, where, given_inputs.key_spots[name])
+                warn_of_workflow_expression(checked["default"], checked.spans["default"], context)
+            inputs.put(name, checked, where, given_inputs.key_spans[name])
     return section
 
 
@@ -58,22 +58,24 @@ def required_inputs(section: Map) -> list[str]:
     ]
 
 
-def build_plan(section: Map, place: Place, profile: Mapping[str, Declared] | None = None) -> Plan:
+def build_plan(
+    section: Map, context: BuildContext, profile: Mapping[str, RunnerDeclaration] | None = None
+) -> Plan:
     """`section` comes from `check_plan`. It is left as `materialize` writes it."""
-    inputs, defaults = section.get("inputs", {}), section.get("defaults") or Map(section.spot)
-    place = place._replace(sight=Sight(inputs))
-    runners = declare(section, place.load, place.sight)
-    place = _with_defaults(
-        section, defaults, place.inheriting(runners=(runners, *place.inherited.runners))
+    inputs, defaults = section.get("inputs", {}), section.get("defaults") or Map(section.span)
+    context = context._replace(visible=VisibleNames(inputs))
+    runners = declare(section, context.state, context.visible)
+    context = _with_defaults(
+        section, defaults, context.inheriting(runners=(runners, *context.inherited.runners))
     )
-    reader = place.reader()
-    env = reader.mapping(section, "env")
+    templates = context.templates()
+    env = templates.mapping(section, "env")
     members, outputs = Members((), order_of([], sequential=True)), {}
     if "steps" in section:
-        members, siblings = build_members(section, "steps", place)
-        outputs = Reader(place.problems, place.sight.within(siblings, None)).mapping(
-            section, "outputs"
-        )
+        members, siblings = build_members(section, "steps", context)
+        outputs = TemplateChecker(
+            context.diagnostics, context.visible.within(siblings, None)
+        ).mapping(section, "outputs")
 
     runners = {**{name: one for name, one in (profile or {}).items() if one.is_used}, **runners}
     specs = tuple(runner.spec for runner in runners.values())
@@ -87,30 +89,30 @@ def build_plan(section: Map, place: Place, profile: Mapping[str, Declared] | Non
             name: bare(one["default"]) for name, one in inputs.items() if "default" in one
         },
         env=env,
-        working_directory=reader.optional(defaults, "working_directory"),
+        working_directory=templates.optional(defaults, "working_directory"),
         secrets=tuple(section.get("secrets", ())),
         runners=specs,
         outputs=outputs,
         budget=Budget(budget.get("tokens"), budget.get("usd")) if budget else None,
         timeout=parse_duration(section["timeout"]) if "timeout" in section else None,
         max_jobs=defaults.get("max_parallel"),
-        failure_mode=place.inherited.failure_mode,
+        failure_mode=context.inherited.failure_mode,
     )
 
 
-def _with_defaults(section: Map, defaults: Map, place: Place) -> Place:
-    inherited = place.inherited
+def _with_defaults(section: Map, defaults: Map, context: BuildContext) -> BuildContext:
+    inherited = context.inherited
     limit = defaults.get("group_max_parallel") or defaults.get("max_parallel")
-    if place.path:
-        place.load.widest = max(place.load.widest, limit or 0)
-    budget = section.get("budget") or Map(section.spot)
-    return preferring(defaults, place).inheriting(
+    if context.path:
+        context.state.widest = max(context.state.widest, limit or 0)
+    budget = section.get("budget") or Map(section.span)
+    return preferring(defaults, context).inheriting(
         group_limit=limit or inherited.group_limit,
         failure_mode=FailureMode(defaults.get("failure_mode", inherited.failure_mode)),
         timeout=parse_duration(defaults["timeout"]) if "timeout" in defaults else inherited.timeout,
         retries=defaults.get("retries", inherited.retries),
-        shell=shell_of(defaults, place),
-        usd_budget=budget.key_spots["usd"] if "usd" in budget else inherited.usd_budget,
+        shell=shell_of(defaults, context),
+        usd_budget=budget.key_spans["usd"] if "usd" in budget else inherited.usd_budget,
     )
 
 
@@ -120,7 +122,7 @@ class _Built(NamedTuple):
     nodes: int
     inherited: Inherited
     depth: int
-    origin: Origin
+    source_file: SourceFile
 
 
 class SubPlans:
@@ -130,93 +132,101 @@ class SubPlans:
         self.nodes = 0
         self._built: dict[Path, _Built] = {}
 
-    def __call__(self, step: Map, place: Place) -> SubPlan | None:
-        given, spot = step["plan"], step.spots["plan"]
+    def __call__(self, step: Map, context: BuildContext) -> SubPlan | None:
+        given, span = step["plan"], step.spans["plan"]
         check_unchanged = None
         if isinstance(given, Map):
-            section = check_plan(given, spot, place)
-            plan = build_plan(section, place)
-        elif built := self._load_file(given, spot, place):
+            section = check_plan(given, span, context)
+            plan = build_plan(section, context)
+        elif built := self._load_file(given, span, context):
             plan, section = built.plan, built.section
-            check_unchanged = partial(_check_unchanged, place.folder / given, built.origin)
+            check_unchanged = partial(
+                _check_unchanged, context.directory / given, built.source_file
+            )
         else:
             return None
         step["plan"] = section
-        _check_arguments(step, section, place)
-        return SubPlan(plan, place.reader().mapping(step, "with"), check_unchanged)
+        _check_arguments(step, section, context)
+        return SubPlan(plan, context.templates().mapping(step, "with"), check_unchanged)
 
-    def _load_file(self, name: str, spot: Spot, place: Place) -> _Built | None:
+    def _load_file(self, name: str, span: Span, context: BuildContext) -> _Built | None:
         if "{{" in name or "\0" in name:
-            mend = "name one file, and vary what it does through `with`"
-            place.problems.add(spot, "a sub-plan's path is fixed, so that it can be checked", mend)
-            return None
-        path = Path(os.path.realpath(place.folder / name))
-        if path in place.files:
-            cycle = " -> ".join(
-                file.name for file in (*place.files[place.files.index(path) :], path)
+            hint = "name one file, and vary what it does through `with`"
+            context.diagnostics.add(
+                span, "a sub-plan's path is fixed, so that it can be checked", hint
             )
-            place.problems.add(
-                spot, f"these plans include each other in a cycle: {cycle}", "remove this step"
+            return None
+        path = Path(os.path.realpath(context.directory / name))
+        if path in context.files:
+            cycle = " -> ".join(
+                file.name for file in (*context.files[context.files.index(path) :], path)
+            )
+            context.diagnostics.add(
+                span, f"these plans include each other in a cycle: {cycle}", "remove this step"
             )
             return None
 
         built = self._built.get(path)
-        is_plain = not place.load.overrides.reaches_into(place.path)
+        is_plain = not context.state.overrides.reaches_into(context.path)
         if (
             built
             and is_plain
-            and (built.inherited, built.depth) == (place.inherited, len(place.path))
+            and (built.inherited, built.depth) == (context.inherited, len(context.path))
         ):
             self.nodes += built.nodes
-        elif (built := self._build(path, spot, place)) and is_plain:
+        elif (built := self._build(path, span, context)) and is_plain:
             self._built[path] = built
         if self.nodes > MAX_PLAN_NODES:
             message = (
                 f"with its sub-plans written out, the plan is more than {MAX_PLAN_NODES:,} nodes"
             )
-            raise place.problems.fatal(spot, message, "repeat a sub-plan with for_each instead")
+            raise context.diagnostics.fatal(
+                span, message, "repeat a sub-plan with for_each instead"
+            )
         return built
 
-    def _build(self, path: Path, spot: Spot, place: Place) -> _Built | None:
-        shown, before = os.path.relpath(path, place.load.workspace), self.nodes
+    def _build(self, path: Path, span: Span, context: BuildContext) -> _Built | None:
+        shown, before = os.path.relpath(path, context.state.workspace), self.nodes
         try:
-            origin = Origin(shown, read_text_file(path, MAX_PLAN_BYTES))
-            parsed = parse_yaml(origin, place.problems)
+            source_file = SourceFile(shown, read_text_file(path, MAX_PLAN_BYTES))
+            parsed = parse_yaml(source_file, context.diagnostics)
         except UnreadableError:
             return None
         except (OSError, ValueError) as error:
-            place.problems.add(
-                spot,
+            context.diagnostics.add(
+                span,
                 f"cannot read the plan '{shown}': {reason(error)}",
                 "give a path relative to this file; sub-plans are read before any step runs",
             )
             return None
         self.nodes += parsed.nodes
-        inner = place._replace(folder=path.parent, files=(*place.files, path))
-        section = check_plan(as_mapping(parsed), parsed.spot, inner)
+        inner = context._replace(directory=path.parent, files=(*context.files, path))
+        section = check_plan(as_mapping(parsed), parsed.span, inner)
         plan = build_plan(section, inner)
-        return _Built(plan, section, self.nodes - before, place.inherited, len(place.path), origin)
-
-
-def _check_unchanged(path: Path, origin: Origin) -> None:
-    if has_changed(path, origin):
-        raise StepError(
-            Code.START_FAILED,
-            f"{origin.name} has changed, but sub-plans are read at the start of the run; write it "
-            "before the run, or let a step print items and loop over them with for_each",
+        return _Built(
+            plan, section, self.nodes - before, context.inherited, len(context.path), source_file
         )
 
 
-def _check_arguments(step: Map, section: Map, place: Place) -> None:
+def _check_unchanged(path: Path, source_file: SourceFile) -> None:
+    if has_changed(path, source_file):
+        raise StepError(
+            Code.START_FAILED,
+            f"{source_file.name} has changed, but sub-plans are read at the start of the run; "
+            "write it before the run, or let a step print items and loop over them with for_each",
+        )
+
+
+def _check_arguments(step: Map, section: Map, context: BuildContext) -> None:
     given, inputs = step.get("with", {}), section.get("inputs", {})
     unknown = [name for name in given if name not in inputs]
     for name in unknown:
-        place.problems.add(
-            given.key_spots[name],
+        context.diagnostics.add(
+            given.key_spans[name],
             f"the sub-plan has no input '{name}'",
             one_of(name, inputs, "inputs"),
         )
     for name in required_inputs(section):
         if name not in given and not unknown:
             message = f"the sub-plan's input '{name}' is missing"
-            place.problems.add(step.key_spots["plan"], message, f"add `with: {{{name}: …}}`")
+            context.diagnostics.add(step.key_spans["plan"], message, f"add `with: {{{name}: …}}`")

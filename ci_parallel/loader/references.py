@@ -10,8 +10,8 @@ from ci_parallel.core.plan import Data, Join, Step, SubPlan
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.templates.expressions import (
     STRING_LITERAL,
+    DottedName,
     Expression,
-    Path,
     parse_expression,
 )
 from ci_parallel.core.templates.template import Template, TemplateSyntaxError, parse_template
@@ -20,7 +20,7 @@ from ci_parallel.core.templates.workflow_hints import hint_for_result_field
 from ci_parallel.core.values import did_you_mean, one_of
 from ci_parallel.loader import hints
 from ci_parallel.loader.checker import WORKFLOW_EXPRESSION
-from ci_parallel.loader.diagnostics import Problems, Spot
+from ci_parallel.loader.diagnostics import Diagnostics, Span
 from ci_parallel.loader.tree import Map, Seq
 
 PLAN_NAMES = frozenset({"inputs", "env", "github", "run"})
@@ -39,7 +39,7 @@ class Siblings(NamedTuple):
     built: dict[int, Step]
 
 
-class Sight(NamedTuple):
+class VisibleNames(NamedTuple):
     """What a template can read from where it stands."""
 
     inputs: Collection[str]
@@ -49,38 +49,40 @@ class Sight(NamedTuple):
     # A rule may read the result of its own step.
     sees_itself: bool = False
 
-    def adding(self, *names: str) -> "Sight":
+    def adding(self, *names: str) -> "VisibleNames":
         return self._replace(names=self.names.union(names))
 
-    def within(self, siblings: Siblings, position: int | None) -> "Sight":
-        return Sight(self.inputs, self.names | {"step"}, ((siblings, position), *self.frames))
+    def within(self, siblings: Siblings, position: int | None) -> "VisibleNames":
+        return VisibleNames(
+            self.inputs, self.names | {"step"}, ((siblings, position), *self.frames)
+        )
 
 
-class Reader:
+class TemplateChecker:
     """Each method also writes the first spelling back into the tree, for `materialize`."""
 
-    def __init__(self, problems: Problems, sight: Sight) -> None:
-        self._problems = problems
-        self._sight = sight
+    def __init__(self, diagnostics: Diagnostics, visible: VisibleNames) -> None:
+        self._diagnostics = diagnostics
+        self._visible = visible
 
     def optional(self, parent: Map, key: str) -> Template | None:
         return self.template(parent, key) if key in parent else None
 
     def template(self, parent: Any, key: str | int) -> Template:
-        text, spot = parent[key], parent.spots[key]
+        text, span = parent[key], parent.spans[key]
         if "${{" in text:
             hint = hints.for_workflow_template(text)
-            self._problems.add(spot.narrowed_to("${{"), WORKFLOW_EXPRESSION, hint)
+            self._diagnostics.add(span.narrowed_to("${{"), WORKFLOW_EXPRESSION, hint)
             return Template(text, ())
         try:
             template = parse_template(text)
         except TemplateSyntaxError as error:
-            literal = hints.for_literal_braces(error.snippet.partition("\n")[0], spot)
-            mend = _operator_mend(error.snippet) or f"fix the expression; {literal}"
-            self._problems.add(spot.narrowed_to(error.snippet), str(error), mend)
+            literal = hints.for_literal_braces(error.snippet.partition("\n")[0], span)
+            hint = _operator_hint(error.snippet) or f"fix the expression; {literal}"
+            self._diagnostics.add(span.narrowed_to(error.snippet), str(error), hint)
             return Template(text, ())
         for expression in template.expressions:
-            self._check(expression, spot, within=text)
+            self._check(expression, span, within=text)
         parent[key] = template.source
         return template
 
@@ -99,9 +101,9 @@ class Reader:
         """An `if` or an `until`: the braces are optional."""
         if key not in parent:
             return None
-        source, spot = parent[key].strip(), parent.spots[key]
+        source, span = parent[key].strip(), parent.spans[key]
         if "${{" in source:
-            self._problems.add(spot, WORKFLOW_EXPRESSION, hints.for_workflow_condition(source))
+            self._diagnostics.add(span, WORKFLOW_EXPRESSION, hints.for_workflow_condition(source))
             return None
         if source.startswith("{{") and source.endswith("}}") and source.count("{{") == 1:
             source = source[2:-2].strip()
@@ -114,76 +116,76 @@ class Reader:
                 raise TemplateError(f"{uncalled[0]} needs its parentheses: {uncalled[0]}()")
             expression = parse_expression(source)
         except TemplateError as error:
-            mend = (
-                _operator_mend(source) or "write it as in: step.test.exit_code == 0 and item != 'x'"
+            hint = (
+                _operator_hint(source) or "write it as in: step.test.exit_code == 0 and item != 'x'"
             )
-            self._problems.add(spot, f"'{key}' is not a valid expression: {error}", mend)
+            self._diagnostics.add(span, f"'{key}' is not a valid expression: {error}", hint)
             return None
-        self._check(expression, spot)
+        self._check(expression, span)
         parent[key] = expression.source
         return expression
 
-    def _check(self, expression: Expression, spot: Spot, within: str = "") -> None:
+    def _check(self, expression: Expression, span: Span, within: str = "") -> None:
         """`within` is the string that holds the expression, if that is a template."""
         is_guarded = bool(_IS_GUARDED.search(expression.source))
         for path in expression.paths:
-            if found := self._fault_in(path, is_guarded=is_guarded):
+            if found := self._error_in(path, is_guarded=is_guarded):
                 message, hint = found
-                if path[0] not in self._sight.names and not hints.for_name(path):
+                if path[0] not in self._visible.names and not hints.for_name(path):
                     braced = re.search(rf"\{{\{{\s*{re.escape(expression.source)}\s*\}}\}}", within)
                     if braced:
                         joint = " Or" if hint.endswith("?") else "; or"
-                        hint += f"{joint}, {hints.for_literal_braces(braced[0], spot)}"
+                        hint += f"{joint}, {hints.for_literal_braces(braced[0], span)}"
                 dotted = ".".join(map(str, path[:2]))
-                where = spot.narrowed_to(expression.source).narrowed_to(dotted)
-                self._problems.add(where, message, hint)
+                where = span.narrowed_to(expression.source).narrowed_to(dotted)
+                self._diagnostics.add(where, message, hint)
 
-    def _fault_in(self, path: Path, *, is_guarded: bool) -> tuple[str, str] | None:
-        root, sight = str(path[0]), self._sight
+    def _error_in(self, path: DottedName, *, is_guarded: bool) -> tuple[str, str] | None:
+        root, visible = str(path[0]), self._visible
         name = str(path[1]) if len(path) > 1 else None
-        if root not in sight.names:
-            habit = hints.for_name(path)
-            if is_guarded and (not habit or root in hints.MAY_BE_GUARDED):
+        if root not in visible.names:
+            name_hint = hints.for_name(path)
+            if is_guarded and (not name_hint or root in hints.MAY_BE_GUARDED):
                 return None
-            guess = habit or did_you_mean(root, sight.names)
-            known = f"a template here can read: {', '.join(sorted(sight.names))}"
+            guess = name_hint or did_you_mean(root, visible.names)
+            known = f"a template here can read: {', '.join(sorted(visible.names))}"
             return f"'{root}' is not defined here", guess or known
-        if root == "inputs" and name and name not in sight.inputs and not is_guarded:
-            guess = did_you_mean(name, sight.inputs)
+        if root == "inputs" and name and name not in visible.inputs and not is_guarded:
+            guess = did_you_mean(name, visible.inputs)
             return f"the plan has no input '{name}'", guess or "declare it under `inputs`"
         if root == "loop" and name not in (None, "index", "total"):
             return f"`loop` has no '{name}'", "it has `index`, from 0, and `total`"
-        return self._fault_in_step(name, path[2:]) if root == "step" and name else None
+        return self._error_in_step(name, path[2:]) if root == "step" and name else None
 
-    def _fault_in_step(self, name: str, rest: Path) -> tuple[str, str] | None:
-        for depth, (siblings, position) in enumerate(self._sight.frames):
+    def _error_in_step(self, name: str, rest: DottedName) -> tuple[str, str] | None:
+        for depth, (siblings, position) in enumerate(self._visible.frames):
             target = siblings.ids.get(name)
             if target is None:
                 continue
-            if target == position and depth == 0 and self._sight.sees_itself:
+            if target == position and depth == 0 and self._visible.sees_itself:
                 return None
             if target == position:
-                mend = "read a member by its own id" if depth else "read it in a later step"
-                return f"'{name}' reads its own result, which does not exist yet", mend
+                hint = "read a member by its own id" if depth else "read it in a later step"
+                return f"'{name}' reads its own result, which does not exist yet", hint
             if position is not None and target > position:
                 return f"'{name}' comes later, so it has no result yet", "move it above this step"
             if position is not None and not siblings.order.upstream[position] >> target & 1:
-                reader = next(
+                templates = next(
                     (key for key, at in siblings.ids.items() if at == position), "this step"
                 )
                 message = f"'{name}' may still be running: nothing makes this step wait for it"
-                return message, f"add `depends_on: [{name}]` to '{reader}'"
-            return _fault_within(siblings, target, f"step.{name}", rest)
-        known = [key for siblings, _ in self._sight.frames for key in siblings.ids]
-        for siblings, _ in self._sight.frames:
+                return message, f"add `depends_on: [{name}]` to '{templates}'"
+            return _error_within(siblings, target, f"step.{name}", rest)
+        known = [key for siblings, _ in self._visible.frames for key in siblings.ids]
+        for siblings, _ in self._visible.frames:
             for step in siblings.built.values():
                 if step.members and any(inner.id == name for inner in step.members.steps):
                     return f"there is no step '{name}' here", f"write step.{step.id}.{name}"
         return f"there is no step '{name}'", one_of(name, known, "steps")
 
 
-def _fault_within(
-    siblings: Siblings, position: int, dotted: str, path: Path
+def _error_within(
+    siblings: Siblings, position: int, dotted: str, path: DottedName
 ) -> tuple[str, str] | None:
     """Follow a path into a step's members, as far as the plan alone can tell what is there."""
     step = siblings.built.get(position)
@@ -200,7 +202,7 @@ def _fault_within(
         return None
     members = _members_of(siblings, position, step)
     if name in members.ids:
-        return _fault_within(members, members.ids[name], f"{dotted}.{name}", path[1:])
+        return _error_within(members, members.ids[name], f"{dotted}.{name}", path[1:])
     outputs = step.body.plan.outputs if isinstance(step.body, SubPlan) else ()
     is_index = step.kind == "for_each" and isinstance(path[0], int)
     if (
@@ -230,7 +232,7 @@ def schema_of(step: Step) -> OutputSchema | None:
     return step.schema
 
 
-def _operator_mend(source: str) -> str | None:
+def _operator_hint(source: str) -> str | None:
     if _WORKFLOW_OPERATOR.search(re.sub(STRING_LITERAL, "", source)):
         return "write `and`, `or` and `not` instead of `&&`, `||` and `!`"
     return None

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from ci_parallel.core.plan import Pattern, Rule
 from ci_parallel.core.templates.expressions import split_path
-from ci_parallel.loader.context import Place
+from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.format import RULE
-from ci_parallel.loader.references import Reader
+from ci_parallel.loader.references import TemplateChecker
 from ci_parallel.loader.tree import Map, bare
 
 _TESTS = ("contains", "matches", "field", "if", "always")
@@ -20,42 +20,44 @@ class _Substring(NamedTuple):
         return self.wanted in text
 
 
-def build_rules(section: Map, place: Place) -> tuple[Rule, ...]:
+def build_rules(section: Map, context: BuildContext) -> tuple[Rule, ...]:
     if "on_result" not in section:
         return ()
     given = section["on_result"]
-    check = place.load.checker.check
-    section["on_result"] = [check(*entry, RULE) for entry in zip(given, given.spots, strict=True)]
-    return tuple(_build_rule(rule, place) for rule in section["on_result"] if rule.key_spots)
+    check = context.state.checker.check
+    section["on_result"] = [check(*entry, RULE) for entry in zip(given, given.spans, strict=True)]
+    return tuple(_build_rule(rule, context) for rule in section["on_result"] if rule.key_spans)
 
 
-def _build_rule(rule: Map, place: Place) -> Rule:
-    problems = place.problems
+def _build_rule(rule: Map, context: BuildContext) -> Rule:
+    diagnostics = context.diagnostics
     tests = [test for test in _TESTS if rule.was_given(test)]
     if len(tests) != 1:
         message = f"a rule has one test, not {' and '.join(tests) or 'none'}"
-        problems.add(rule.spot, message, f"give it one of: {', '.join(_TESTS)}")
+        diagnostics.add(rule.span, message, f"give it one of: {', '.join(_TESTS)}")
     elif rule.was_given("field") != rule.was_given("equals"):
-        problems.add(
-            rule.spot, "`field` and `equals` go together", "give the rule both, or neither"
+        diagnostics.add(
+            rule.span, "`field` and `equals` go together", "give the rule both, or neither"
         )
 
     for key in ("contains", "field", "equals"):
         if isinstance(rule.get(key), str) and re.search(r"\{\{.*\}\}", rule[key]):
-            problems.add(rule.spots[key], f"`{key}` takes no template", "use an `if` rule")
+            diagnostics.add(rule.spans[key], f"`{key}` takes no template", "use an `if` rule")
 
-    reader = Reader(problems, place.sight.adding("result")._replace(sees_itself=True))
+    templates = TemplateChecker(
+        diagnostics, context.visible.adding("result")._replace(sees_itself=True)
+    )
     return Rule(
         aborts=rule.get("action") == "abort_pipeline",
-        message=reader.optional(rule, "message"),
-        pattern=_pattern(rule, place),
+        message=templates.optional(rule, "message"),
+        pattern=_pattern(rule, context),
         field=split_path(rule["field"]) if "field" in rule else None,
         equals=bare(rule.get("equals")),
-        condition=reader.expression(rule, "if"),
+        condition=templates.expression(rule, "if"),
     )
 
 
-def _pattern(rule: Map, place: Place) -> Pattern | None:
+def _pattern(rule: Map, context: BuildContext) -> Pattern | None:
     if "matches" not in rule:
         return _Substring(rule["contains"]) if "contains" in rule else None
     from ci_parallel.core.patterns import RegularExpression
@@ -63,6 +65,8 @@ def _pattern(rule: Map, place: Place) -> Pattern | None:
     try:
         return RegularExpression(rule["matches"])
     except ValueError as error:
-        mend = "fix it, or use `contains` for plain text"
-        place.problems.add(rule.spots["matches"], f"not a valid regular expression: {error}", mend)
+        hint = "fix it, or use `contains` for plain text"
+        context.diagnostics.add(
+            rule.spans["matches"], f"not a valid regular expression: {error}", hint
+        )
         return None

@@ -11,14 +11,14 @@ from ci_parallel.core.errors import UsageError
 from ci_parallel.core.plan import NOTHING, FailureMode
 from ci_parallel.core.values import Json, as_typed, parse_json
 from ci_parallel.loader.checker import Checker
-from ci_parallel.loader.diagnostics import Origin, Spot
+from ci_parallel.loader.diagnostics import SourceFile, Span
 from ci_parallel.loader.document import UnreadableError, parse_yaml
 from ci_parallel.loader.format import CEILING, DEFAULTS, PROFILE, canonical
 from ci_parallel.loader.overrides import Assignment, parse_value
 from ci_parallel.loader.tree import Map
 from ci_parallel.system.files import read_text_file, reason
 
-BUILT_IN = Spot(Origin("built in"))
+BUILT_IN = Span(SourceFile("built in"))
 _PROFILE_VARIABLE = "CI_PARALLEL_PROFILE"
 _USUAL_PROFILE = ".github/ci-parallel.yml"
 
@@ -52,26 +52,26 @@ def parse_inputs(pairs: Iterable[str]) -> dict[str, Json]:
 
 def load_profile(
     options: Options, workspace: Path, environ: Mapping[str, str], checker: Checker
-) -> tuple[Map, Spot]:
+) -> tuple[Map, Span]:
     """The profile, and where the ceiling came from. Sets the checker's ceiling."""
-    given, spot = _read_profile(options, workspace, environ, checker)
+    given, span = _read_profile(options, workspace, environ, checker)
     ceiling = BUILT_IN
     # Found first, since the profile's own limits are checked against it.
     for key, value in given.items() if isinstance(given, Map) else ():
         if canonical(key) == "max_parallel_ceiling" and checker.accepts(
-            key, value, given.spots[key], CEILING
+            key, value, given.spans[key], CEILING
         ):
-            checker.ceiling, ceiling = int(value), given.spots[key]
+            checker.ceiling, ceiling = int(value), given.spans[key]
     if options.ceiling:
-        value, where, *_ = parse_value(*options.ceiling, checker.problems)
+        value, where, *_ = parse_value(*options.ceiling, checker.diagnostics)
         if checker.accepts("max-parallel-ceiling", value, where, CEILING):
             checker.ceiling, ceiling = int(value), where
-    return Map(spot) if given is None else checker.check(given, spot, PROFILE), ceiling
+    return Map(span) if given is None else checker.check(given, span, PROFILE), ceiling
 
 
 def _read_profile(
     options: Options, workspace: Path, environ: Mapping[str, str], checker: Checker
-) -> tuple[Json, Spot]:
+) -> tuple[Json, Span]:
     name = options.profile or environ.get(_PROFILE_VARIABLE)
     path = workspace / (name or _USUAL_PROFILE)
     if not name and not path.exists() and (checkout := environ.get("GITHUB_WORKSPACE")):
@@ -80,14 +80,18 @@ def _read_profile(
         return None, BUILT_IN
     shown = name or os.path.relpath(path, workspace)
     try:
-        parsed = parse_yaml(Origin(shown, read_text_file(path, MAX_PLAN_BYTES)), checker.problems)
+        parsed = parse_yaml(
+            SourceFile(shown, read_text_file(path, MAX_PLAN_BYTES)), checker.diagnostics
+        )
     except UnreadableError:
         return None, BUILT_IN
     except (OSError, ValueError) as error:
-        mend = f"check the path in --profile, the action's `profile` or ${_PROFILE_VARIABLE}"
-        checker.problems.add(Spot(Origin(shown)), f"cannot read the profile: {reason(error)}", mend)
+        hint = f"check the path in --profile, the action's `profile` or ${_PROFILE_VARIABLE}"
+        checker.diagnostics.add(
+            Span(SourceFile(shown)), f"cannot read the profile: {reason(error)}", hint
+        )
         return None, BUILT_IN
-    return parsed.value, parsed.spot
+    return parsed.value, parsed.span
 
 
 class Layered(NamedTuple):
@@ -101,21 +105,21 @@ class Layered(NamedTuple):
         return self.layers["max_parallel"] in ("set", "plan")
 
     def origin_of(self, key: str) -> dict[str, Json]:
-        layer, spot = self.layers[key], self.defaults.spots[key]
-        return {"value": self.defaults[key], "origin": layer, "from": str(spot)}
+        layer, span = self.layers[key], self.defaults.spans[key]
+        return {"value": self.defaults[key], "origin": layer, "from": str(span)}
 
 
 def layer_defaults(own: Map, profile: Map, options: Options, checker: Checker) -> Layered:
     """`own` is the plan's `defaults`, with --set already laid over it."""
     from_action, built_in = Map(BUILT_IN), Map(BUILT_IN)
     for name, text in options.action_inputs.items():
-        value, spot, *_ = parse_value(text, f"the action's input {name}", checker.problems)
-        from_action.put(name, value, spot)
+        value, span, *_ = parse_value(text, f"the action's input {name}", checker.diagnostics)
+        from_action.put(name, value, span)
     from_action = checker.check(from_action, BUILT_IN, DEFAULTS)
     built_in.put("max_parallel", min(4, checker.ceiling), BUILT_IN)
     built_in.put("failure_mode", str(FailureMode.FAIL_FAST), BUILT_IN)
 
-    merged, layers, notices = Map(own.spot), {}, []
+    merged, layers, notices = Map(own.span), {}, []
     strongest_first = {
         "plan": own,
         "action input": from_action,
@@ -126,10 +130,12 @@ def layer_defaults(own: Map, profile: Map, options: Options, checker: Checker) -
         for key in given:
             if key not in merged:
                 merged.take(given, key)
-                layers[key] = "set" if given is own and not own.spots[key].origin.text else layer
+                layers[key] = (
+                    "set" if given is own and not own.spans[key].source_file.text else layer
+                )
             elif given is from_action and given[key] != merged[key]:
                 notices.append(
-                    f"{given.spots[key]} ({given[key]}) is overridden by {merged.spots[key]} "
+                    f"{given.spans[key]} ({given[key]}) is overridden by {merged.spans[key]} "
                     f"({merged[key]}); the `set` input, as defaults.{key}={given[key]}, "
                     "wins over a plan"
                 )

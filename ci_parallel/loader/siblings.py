@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 
-from ci_parallel.core.plan import Join, Loop, Step, Work
+from ci_parallel.core.plan import JobSpec, Join, Loop, Step
 from ci_parallel.core.schemas.output import declared_types
 from ci_parallel.core.values import Json
-from ci_parallel.loader.diagnostics import Problems
+from ci_parallel.loader.diagnostics import Diagnostics
 from ci_parallel.loader.references import Siblings, schema_of
 from ci_parallel.loader.tree import Map
 
 
-def check_siblings(sections: Sequence[Map], siblings: Siblings, problems: Problems) -> None:
-    _check_conversations(sections, siblings, problems)
+def check_siblings(sections: Sequence[Map], siblings: Siblings, diagnostics: Diagnostics) -> None:
+    _check_conversations(sections, siblings, diagnostics)
     for position, step in siblings.built.items():
         if isinstance(step.body, Join) and step.schema:
             named = siblings.order.links[position].depends_on
             members = [siblings.built[at] for at in named if _is_sound(sections[at], at, siblings)]
-            for message, mend in _join_faults(step.schema.document, members):
-                problems.add(sections[position].key_spots["output_schema"], message, mend)
+            for message, hint in _join_errors(step.schema.document, members):
+                diagnostics.add(sections[position].key_spans["output_schema"], message, hint)
 
 
 def _is_sound(section: Map, position: int, siblings: Siblings) -> bool:
@@ -25,7 +25,7 @@ def _is_sound(section: Map, position: int, siblings: Siblings) -> bool:
     return position in siblings.built and not has_bad_schema
 
 
-def _join_faults(schema: Json, members: Sequence[Step]) -> Iterator[tuple[str, str]]:
+def _join_errors(schema: Json, members: Sequence[Step]) -> Iterator[tuple[str, str]]:
     if _are_disjoint(declared_types(schema), {"object"}):
         yield "a join's output is an object, with a key for each dependency", "write `type: object`"
     for member in members:
@@ -66,26 +66,28 @@ def _are_disjoint(left: set[str], right: set[str]) -> bool:
     return bool(left and right) and not left & right and not (left & numbers and right & numbers)
 
 
-def _check_conversations(sections: Sequence[Map], siblings: Siblings, problems: Problems) -> None:
+def _check_conversations(
+    sections: Sequence[Map], siblings: Siblings, diagnostics: Diagnostics
+) -> None:
     latest: dict[str, int] = {}
     for position, step in siblings.built.items():
-        section, work = sections[position], step.body
+        section, spec = sections[position], step.body
         if not (
             section.get("async")
             and section.get("resume")
-            and isinstance(work, Work)
-            and work.runner
+            and isinstance(spec, JobSpec)
+            and spec.runner
         ):
             continue
-        earlier = latest.get(work.runner.name)
+        earlier = latest.get(spec.runner.name)
         if earlier is not None and not siblings.order.upstream[position] >> earlier & 1:
             other = sections[earlier]["id"]
             message = (
                 f"'{other}' and '{step.id}' can run at once, and both continue the conversation "
-                f"with '{work.runner.name}'"
+                f"with '{spec.runner.name}'"
             )
-            mend = (
+            hint = (
                 f"remove `resume: true`, so that each gets a copy, or add `depends_on: [{other}]`"
             )
-            problems.add(section.key_spots["resume"], message, mend)
-        latest[work.runner.name] = position
+            diagnostics.add(section.key_spans["resume"], message, hint)
+        latest[spec.runner.name] = position

@@ -7,21 +7,21 @@ from ci_parallel.core.bounds import MAX_STEP_NESTING
 from ci_parallel.core.plan import (
     Condition,
     FailureMode,
+    JobSpec,
     Join,
     Loop,
     Members,
     Step,
     SubPlan,
     Tolerance,
-    Work,
 )
 from ci_parallel.core.shapes import Shape
 from ci_parallel.core.templates.expressions import parse_expression
 from ci_parallel.core.times import parse_duration
 from ci_parallel.core.values import did_you_mean
-from ci_parallel.loader.context import Place
-from ci_parallel.loader.diagnostics import Spot
-from ci_parallel.loader.format import KINDS, canonical, step_shape
+from ci_parallel.loader.context import BuildContext
+from ci_parallel.loader.diagnostics import Span
+from ci_parallel.loader.format import KEYS_BY_KIND, canonical, step_shape
 from ci_parallel.loader.jobs import build_work
 from ci_parallel.loader.loops import build_source, variable_of
 from ci_parallel.loader.ordering import arrange
@@ -35,92 +35,96 @@ from ci_parallel.loader.tree import Map
 _JOB_KINDS = ("run", "http", "prompt")
 
 
-def build_members(parent: Map, key: str, place: Place) -> tuple[Members, Siblings]:
+def build_members(parent: Map, key: str, context: BuildContext) -> tuple[Members, Siblings]:
     """Steps that are wrong are left out. The load then fails, so nobody runs what remains."""
     given, sequential = parent[key], key == "steps"
-    if len(place.path) > MAX_STEP_NESTING:
+    if len(context.path) > MAX_STEP_NESTING:
         message = f"steps are nested more than {MAX_STEP_NESTING} deep"
-        raise place.problems.fatal(parent.key_spots[key], message, "flatten the plan")
+        raise context.diagnostics.fatal(parent.key_spans[key], message, "flatten the plan")
     sections = parent[key] = [
-        _check_step(value, spot, position, place)
-        for position, (value, spot) in enumerate(zip(given, given.spots, strict=True))
+        _check_step(value, span, position, context)
+        for position, (value, span) in enumerate(zip(given, given.spans, strict=True))
     ]
-    siblings = arrange(sections, place.sight, place.problems, sequential=sequential)
+    siblings = arrange(sections, context.visible, context.diagnostics, sequential=sequential)
     for position, section in enumerate(sections):
-        here = place._replace(
-            sight=place.sight.within(siblings, position), path=(*place.path, section["id"])
+        here = context._replace(
+            visible=context.visible.within(siblings, position), path=(*context.path, section["id"])
         )
-        kinds = [kind for kind in KINDS if section.was_given(kind)]
+        kinds = [kind for kind in KEYS_BY_KIND if section.was_given(kind)]
         is_buildable = len(kinds) == 1 and kinds[0] in section
         if is_buildable and (step := _build_step(section, kinds[0], here, in_sequence=sequential)):
             siblings.built[position] = step
-    check_siblings(sections, siblings, place.problems)
+    check_siblings(sections, siblings, context.diagnostics)
     return Members(tuple(siblings.built.values()), siblings.order), siblings
 
 
 def id_of(given: Any, position: int) -> str:
     if isinstance(given, Map) and given.get("id") is not None:
-        return str(given.spots["id"].written or given["id"])
+        return str(given.spans["id"].written or given["id"])
     return f"step_{position + 1}"
 
 
 @lru_cache
 def _shape(kinds: tuple[str, ...], is_loop: bool) -> Shape:
-    return step_shape(list(kinds or KINDS), is_loop=is_loop and kinds != ("action",))
+    return step_shape(list(kinds or KEYS_BY_KIND), is_loop=is_loop and kinds != ("action",))
 
 
-def _check_step(given: Any, spot: Spot, position: int, place: Place) -> Map:
+def _check_step(given: Any, span: Span, position: int, context: BuildContext) -> Map:
     step_id = id_of(given, position)
-    given = place.load.overrides.apply((*place.path, step_id), given, spot)
+    given = context.state.overrides.apply((*context.path, step_id), given, span)
     if not isinstance(given, Map):
-        section = place.load.checker.check(given, spot, Shape("a step", KINDS["run"]))
+        section = context.state.checker.check(given, span, Shape("a step", KEYS_BY_KIND["run"]))
     else:
         # The kind first: against all kinds at once, a misspelt key reads as "nothing matched".
         keys = [canonical(key) for key in given]
-        kinds = tuple(kind for kind in KINDS if kind in keys)
+        kinds = tuple(kind for kind in KEYS_BY_KIND if kind in keys)
         is_loop = any(key in ("for_each", "foreach", "matrix", "strategy") for key in keys)
-        section = place.load.checker.check(given, spot, _shape(kinds, is_loop))
-        _check_kind(section, kinds, keys, place)
+        section = context.state.checker.check(given, span, _shape(kinds, is_loop))
+        _check_kind(section, kinds, keys, context)
     section.setdefault("id", step_id)
-    section.spots.setdefault("id", spot)
+    section.spans.setdefault("id", span)
     return section
 
 
-def _check_kind(section: Map, kinds: tuple[str, ...], keys: list[str], place: Place) -> None:
+def _check_kind(
+    section: Map, kinds: tuple[str, ...], keys: list[str], context: BuildContext
+) -> None:
     if len(kinds) > 1:
         message = f"a step does one thing, but this has `{kinds[0]}` and `{kinds[1]}`"
-        spot = max((section.key_spots[kind] for kind in kinds), key=lambda spot: spot.line)
-        place.problems.add(spot, message, "split it into two steps")
+        span = max((section.key_spans[kind] for kind in kinds), key=lambda span: span.line)
+        context.diagnostics.add(span, message, "split it into two steps")
     unknown = [key for key in keys if not section.was_given(key)]
-    is_explained = any(key == "uses" or did_you_mean(key.lower(), KINDS) for key in unknown)
+    is_explained = any(key == "uses" or did_you_mean(key.lower(), KEYS_BY_KIND) for key in unknown)
     if not kinds and not is_explained:
-        mend = "add one of: run, http, prompt, parallel, steps, plan, or `action: join`"
-        place.problems.add(section.spot, "this step has nothing to do", mend)
+        hint = "add one of: run, http, prompt, parallel, steps, plan, or `action: join`"
+        context.diagnostics.add(section.span, "this step has nothing to do", hint)
 
 
-def _build_step(section: Map, kind: str, place: Place, *, in_sequence: bool) -> Step | None:
-    place.load.widest = max(place.load.widest, section.get("max_parallel", 0))
+def _build_step(
+    section: Map, kind: str, context: BuildContext, *, in_sequence: bool
+) -> Step | None:
+    context.state.widest = max(context.state.widest, section.get("max_parallel", 0))
     if not section.was_given("for_each"):
         # A misspelt `for_each` has been reported; its item need not be as well.
         loose = (
-            place._replace(sight=place.sight.adding("item", "loop"))
+            context._replace(visible=context.visible.adding("item", "loop"))
             if section.has_unknown_keys
-            else place
+            else context
         )
         step = _build_single(section, kind, loose, in_sequence=in_sequence)
         return _with_policy(step, section) if step else None
 
-    variable = variable_of(section, place)
-    within = place._replace(sight=place.sight.adding(variable, "loop"))
+    variable = variable_of(section, context)
+    within = context._replace(visible=context.visible.adding(variable, "loop"))
     each = _build_single(section, kind, within, in_sequence=False)
-    source = build_source(section, place)
+    source = build_source(section, context)
     if each is None:
         return None
     whole, per_item = _split_condition(each.condition, variable)
     each = each._replace(condition=per_item)
     loop = Loop(source, variable, each, section.get("batch"), section.get("shard", False))
     name = each.name if each.name and not each.name.expressions else None
-    limit, mode = place.inherited.group_limit, place.inherited.failure_mode
+    limit, mode = context.inherited.group_limit, context.inherited.failure_mode
     step = Step(each.id, loop, name, whole, max_parallel=limit, failure_mode=mode)
     return _with_policy(step, section)
 
@@ -134,28 +138,30 @@ def _with_policy(step: Step, section: Map) -> Step:
     )
 
 
-def _build_single(section: Map, kind: str, place: Place, *, in_sequence: bool) -> Step | None:
-    reader, inherited = place.reader(), place.inherited
-    body = _build_body(section, kind, place, in_sequence=in_sequence)
+def _build_single(
+    section: Map, kind: str, context: BuildContext, *, in_sequence: bool
+) -> Step | None:
+    templates, inherited = context.templates(), context.inherited
+    body = _build_body(section, kind, context, in_sequence=in_sequence)
     timeout = parse_duration(section["timeout"]) if "timeout" in section else None
-    if isinstance(body, Work):
+    if isinstance(body, JobSpec):
         timeout = timeout or inherited.timeout
     elif isinstance(body, SubPlan):
         timeout = min(filter(None, (timeout, body.plan.timeout)), default=None)
         limit = body.plan.max_jobs or inherited.group_limit
         inherited = inherited._replace(failure_mode=body.plan.failure_mode, group_limit=limit)
-    condition = place.reader(*STATUS_FUNCTIONS).expression(section, "if")
+    condition = context.templates(*STATUS_FUNCTIONS).expression(section, "if")
     step = Step(
         section["id"],
         Join() if body is None else body,
-        name=reader.optional(section, "name"),
+        name=templates.optional(section, "name"),
         condition=Condition(condition) if condition else None,
-        env=reader.mapping(section, "env"),
-        working_directory=reader.optional(section, "working_directory"),
+        env=templates.mapping(section, "env"),
+        working_directory=templates.optional(section, "working_directory"),
         timeout=timeout,
-        schema=build_schema(section, place),
-        rules=build_rules(section, place),
-        save_to=reader.optional(section, "save_to"),
+        schema=build_schema(section, context),
+        rules=build_rules(section, context),
+        save_to=templates.optional(section, "save_to"),
         max_parallel=inherited.group_limit,
         failure_mode=inherited.failure_mode,
     )
@@ -163,18 +169,20 @@ def _build_single(section: Map, kind: str, place: Place, *, in_sequence: bool) -
 
 
 def _build_body(
-    section: Map, kind: str, place: Place, *, in_sequence: bool
-) -> Work | Members | Join | SubPlan | None:
+    section: Map, kind: str, context: BuildContext, *, in_sequence: bool
+) -> JobSpec | Members | Join | SubPlan | None:
     if kind in _JOB_KINDS:
-        return build_work(section, kind, place, in_sequence=in_sequence)
+        return build_work(section, kind, context, in_sequence=in_sequence)
     # On a group, these are what the jobs within get unless they say otherwise.
-    handed_down = {key: section[key] for key in ("retries", "reuse") if key in section}
-    place = preferring(section, place.inheriting(**handed_down) if handed_down else place)
+    inherited_keys = {key: section[key] for key in ("retries", "reuse") if key in section}
+    context = preferring(
+        section, context.inheriting(**inherited_keys) if inherited_keys else context
+    )
     if kind == "action":
         return Join()
     if kind == "plan":
-        return place.load.sub_plan(section, place)
-    return build_members(section, kind, place)[0]
+        return context.state.sub_plan(section, context)
+    return build_members(section, kind, context)[0]
 
 
 def _split_condition(
@@ -186,8 +194,8 @@ def _split_condition(
     if not condition.checks_status:
         return None, condition
     # The items decide what an earlier failure means, so the loop must get as far as them.
-    gate = "always()" if condition.expression.reads("always") else "success() or failure()"
-    return Condition(parse_expression(gate)), condition
+    limiter = "always()" if condition.expression.reads("always") else "success() or failure()"
+    return Condition(parse_expression(limiter)), condition
 
 
 def _tolerance(given: float | str) -> Tolerance:

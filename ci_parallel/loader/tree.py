@@ -4,7 +4,7 @@ import re
 from typing import Any, TypeAlias
 
 from ci_parallel.core.values import Json, as_typed
-from ci_parallel.loader.diagnostics import Spot
+from ci_parallel.loader.diagnostics import Span
 
 _WORDS = {
     **dict.fromkeys(("true", "True", "TRUE"), True),
@@ -18,34 +18,34 @@ _FLOAT = re.compile(
 
 
 class Map(dict[str, Any]):
-    def __init__(self, spot: Spot) -> None:
-        self.spot = spot
-        self.spots: dict[str, Spot] = {}
+    def __init__(self, span: Span) -> None:
+        self.span = span
+        self.spans: dict[str, Span] = {}
         # Also holds the keys whose values were refused.
-        self.key_spots: dict[str, Spot] = {}
+        self.key_spans: dict[str, Span] = {}
         # A key that seems to be missing may only have been misspelt, which has been reported.
         self.has_unknown_keys = False
 
-    def put(self, key: str, value: Any, spot: Spot, key_spot: Spot | None = None) -> None:
+    def put(self, key: str, value: Any, span: Span, key_span: Span | None = None) -> None:
         self[key] = value
-        self.spots[key] = spot
-        self.key_spots[key] = key_spot or spot
+        self.spans[key] = span
+        self.key_spans[key] = key_span or span
 
     def take(self, other: "Map", key: str) -> None:
-        self.put(key, other[key], other.spots[key], other.key_spots[key])
+        self.put(key, other[key], other.spans[key], other.key_spans[key])
 
     def was_given(self, key: str) -> bool:
-        return key in self.key_spots
+        return key in self.key_spans
 
 
 class Seq(list[Any]):
-    def __init__(self, spot: Spot) -> None:
-        self.spot = spot
-        self.spots: list[Spot] = []
+    def __init__(self, span: Span) -> None:
+        self.span = span
+        self.spans: list[Span] = []
 
-    def put(self, value: Any, spot: Spot) -> None:
+    def put(self, value: Any, span: Span) -> None:
         self.append(value)
-        self.spots.append(spot)
+        self.spans.append(span)
 
 
 Container: TypeAlias = Map | Seq
@@ -60,22 +60,22 @@ def resolve_scalar(text: str) -> Json:
     return float(text) if _FLOAT.fullmatch(text) else text
 
 
-def retyped(value: Any, spot: Spot, scalars: str) -> Any:
+def retyped(value: Any, span: Span, scalars: str) -> Any:
     """A copy in which scalars are as `Field.scalars` asks."""
     if isinstance(value, Map):
-        mapping = Map(value.spot)
+        mapping = Map(value.span)
         for key, inner in value.items():
-            where = value.spots[key]
-            mapping.put(key, retyped(inner, where, scalars), where, value.key_spots[key])
+            where = value.spans[key]
+            mapping.put(key, retyped(inner, where, scalars), where, value.key_spans[key])
         return mapping
     if isinstance(value, Seq):
-        sequence = Seq(value.spot)
-        for inner, where in zip(value, value.spots, strict=True):
+        sequence = Seq(value.span)
+        for inner, where in zip(value, value.spans, strict=True):
             sequence.put(retyped(inner, where, scalars), where)
         return sequence
-    if spot.written is None or scalars == "json":
+    if span.written is None or scalars == "json":
         return value
-    return spot.written if scalars == "text" else as_typed(spot.written)
+    return span.written if scalars == "text" else as_typed(span.written)
 
 
 def bare(value: Any) -> Json:

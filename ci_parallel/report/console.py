@@ -18,16 +18,23 @@ from ci_parallel.core.events import (
     StepsPlanned,
     StepStarted,
 )
-from ci_parallel.core.results import GROUP_KINDS, Fault, Outcome, Result, Status, UnstartedItems
+from ci_parallel.core.results import (
+    GROUP_KINDS,
+    FailureEntry,
+    Outcome,
+    Result,
+    Status,
+    UnstartedItems,
+)
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing
 from ci_parallel.report import wording
-from ci_parallel.report.writer import Outlet
-from ci_parallel.store.record import Recorder
+from ci_parallel.report.writer import BackgroundWriter
+from ci_parallel.store.record import RecordEncoder
 
 # Past this many, the items of loops get a line only if something is wrong with them.
 _ITEMS_IN_FULL = 300
-_TROUBLES_IN_FULL = 100
+_FAILURES_IN_FULL = 100
 _FAILURES_UNFOLDED = 20
 _HEARTBEAT_SECONDS = 30.0
 # A longer log is shown by its two ends.
@@ -38,15 +45,15 @@ class Console:
     shows_starts = True
     _empty_inner_loops_left = 10
 
-    def __init__(self, outlet: Outlet, recorder: Recorder, *, abridges: bool) -> None:
-        self.outlet = outlet
-        self.recorder = recorder
-        self.secrets = recorder.secrets
+    def __init__(self, writer: BackgroundWriter, encoder: RecordEncoder, *, abridges: bool) -> None:
+        self.writer = writer
+        self.encoder = encoder
+        self.secrets = encoder.secrets
         self.running: dict[str, StepStarted] = {}
         self.jobs_planned = self.jobs_ended = self.jobs_failed = 0
         self.started_at = 0.0
         self._items_left = _ITEMS_IN_FULL if abridges else float("inf")
-        self._troubles_left = _TROUBLES_IN_FULL if abridges else float("inf")
+        self._failures_left = _FAILURES_IN_FULL if abridges else float("inf")
         self._clock = asyncio.get_running_loop()
         self._heartbeat: asyncio.TimerHandle | None = None
 
@@ -72,7 +79,7 @@ class Console:
 
     def say(self, word: str, text: str) -> None:
         """One line of ours, which may quote a job, a server or a model."""
-        self.outlet.line(f"{word:<9} {self.clean(text)}")
+        self.writer.line(f"{word:<9} {self.clean(text)}")
 
     def clean(self, text: str) -> str:
         return wording.printable(self.secrets.redact(text)).replace("\n", "\n          | ")
@@ -89,20 +96,22 @@ class Console:
 
     def show_end(self, result: Result, text: str) -> None:
         self.say(result.status, text)
-        if result.kind == "run" and result.reply and result.reply.log_file:
-            self.outlet.write(chunks_of_log(self.recorder.logs.folder / result.reply.log_file))
+        if result.kind == "run" and result.last_attempt and result.last_attempt.log_file:
+            self.writer.write(
+                chunks_of_log(self.encoder.logs.directory / result.last_attempt.log_file)
+            )
 
     def pass_over(self, result: Result) -> None:
         """A step has ended whose line is left out."""
 
-    def show_failure(self, fault: Fault) -> None:
-        result = fault.result
-        self.outlet.line("")
-        self.say("failed", f"{self.label(result)}: {fault.error.message}")
-        for line in wording.last_lines(result, self.recorder):
-            self.outlet.line(f"          | {self.clean(line)}")
-        if result.reply and result.reply.log_file:
-            self.say("log", str(self.recorder.logs.folder / result.reply.log_file))
+    def show_failure(self, failure: FailureEntry) -> None:
+        result = failure.result
+        self.writer.line("")
+        self.say("failed", f"{self.label(result)}: {failure.error.message}")
+        for line in wording.last_lines(result, self.encoder):
+            self.writer.line(f"          | {self.clean(line)}")
+        if result.last_attempt and result.last_attempt.log_file:
+            self.say("log", str(self.encoder.logs.directory / result.last_attempt.log_file))
 
     def beat(self) -> None:
         now = self.started_at + self._clock.time() - self._clock_at_start
@@ -139,8 +148,8 @@ class Console:
             self.say("started", self.label(event))
 
     def _retrying(self, event: StepRetrying) -> None:
-        if self._items_left > 0 or self._troubles_left > _TROUBLES_IN_FULL / 2:
-            self._troubles_left -= self._items_left <= 0
+        if self._items_left > 0 or self._failures_left > _FAILURES_IN_FULL / 2:
+            self._failures_left -= self._items_left <= 0
             self.say(
                 "retrying", f"{event.key} in {format_duration(event.delay)}: {event.error.message}"
             )
@@ -158,8 +167,8 @@ class Console:
                     "note", "from here on only failed items get a line; the turn log has them all"
                 )
             if self._items_left < 0:
-                self._troubles_left -= has_failed
-                if not has_failed or self._troubles_left < 0:
+                self._failures_left -= has_failed
+                if not has_failed or self._failures_left < 0:
                     self.pass_over(result)
                     return
         self.show_end(result, self.label(result) + wording.describe_end(result))
@@ -176,18 +185,18 @@ class Console:
     def _run_finished(self, event: RunFinished) -> None:
         self.close()
         outcome = event.outcome
-        faults = [
-            fault
-            for fault in outcome.faults
-            if not fault.tolerated and fault.error.code is not Code.BUDGET_EXCEEDED
+        failures = [
+            failure
+            for failure in outcome.failures
+            if not failure.tolerated and failure.error.code is not Code.BUDGET_EXCEEDED
         ]
-        for fault in faults[:_FAILURES_UNFOLDED]:
-            self.show_failure(fault)
-        if len(faults) > _FAILURES_UNFOLDED:
+        for failure in failures[:_FAILURES_UNFOLDED]:
+            self.show_failure(failure)
+        if len(failures) > _FAILURES_UNFOLDED:
             self.say(
-                "note", f"{len(faults) - _FAILURES_UNFOLDED:,} more failures are in results.json"
+                "note", f"{len(failures) - _FAILURES_UNFOLDED:,} more failures are in results.json"
             )
-        self.outlet.line("")
+        self.writer.line("")
         self.show_verdict(outcome, event.at - self.started_at)
 
     def show_verdict(self, outcome: Outcome, seconds: float) -> None:
@@ -196,13 +205,13 @@ class Console:
             self.say(
                 "error", "\n".join(lines if len(lines) < 13 else [*lines[:11], "…", lines[-1]])
             )
-        tolerated = sum(fault.tolerated for fault in outcome.faults)
+        tolerated = sum(failure.tolerated for failure in outcome.failures)
         counts = wording.describe_counts(outcome.counts) + f" ({tolerated:,} tolerated)" * bool(
             tolerated
         )
         parts = [f"in {format_duration(seconds)}", counts, wording.describe_usage(outcome.usage)]
         self.say(outcome.status, "; ".join(filter(None, parts)))
-        self.say("results", str(self.recorder.logs.folder))
+        self.say("results", str(self.encoder.logs.directory))
 
 
 def chunks_of_log(path: Path) -> Iterator[bytes]:

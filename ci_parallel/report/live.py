@@ -20,8 +20,8 @@ from ci_parallel.core.events import Event, StepEnded, StepsPlanned
 from ci_parallel.core.results import Status
 from ci_parallel.core.times import format_duration
 from ci_parallel.report.console import Console
-from ci_parallel.report.writer import Outlet
-from ci_parallel.store.record import Recorder
+from ci_parallel.report.writer import BackgroundWriter
+from ci_parallel.store.record import RecordEncoder
 
 _COLOURS = {
     "completed": 32,
@@ -38,8 +38,8 @@ _MOST_RUNNING_SHOWN = 8
 class LiveConsole(Console):
     shows_starts = False
 
-    def __init__(self, outlet: Outlet, recorder: Recorder) -> None:
-        super().__init__(outlet, recorder, abridges=True)
+    def __init__(self, writer: BackgroundWriter, encoder: RecordEncoder) -> None:
+        super().__init__(writer, encoder, abridges=True)
         # rich itself obeys NO_COLOR, also for the codes that `say` and the jobs write.
         self._terminal = Terminal(stderr=True)
         self._progress = Progress(
@@ -62,7 +62,7 @@ class LiveConsole(Console):
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        outlet.sink = self._print
+        writer.sink = self._print
         self._live.start()
 
     def __call__(self, event: Event) -> None:
@@ -84,7 +84,7 @@ class LiveConsole(Console):
             self._failures[event.group] = 0
 
     def say(self, word: str, text: str) -> None:
-        self.outlet.line(f"\x1b[{_COLOURS.get(word, _DIM)}m{word:<9}\x1b[0m {self.clean(text)}")
+        self.writer.line(f"\x1b[{_COLOURS.get(word, _DIM)}m{word:<9}\x1b[0m {self.clean(text)}")
 
     def beat(self) -> None:
         """The display is the heartbeat."""

@@ -9,7 +9,7 @@ from ci_parallel.core.results import Item, Outcome, Result, Status, Usage
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import plural, to_text
-from ci_parallel.store.record import Recorder
+from ci_parallel.store.record import RecordEncoder
 from ci_parallel.system.redaction import Secrets
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -65,14 +65,14 @@ def describe_end(result: Result) -> str:
     return text
 
 
-def last_lines(result: Result, recorder: Recorder, count: int = 20) -> list[str]:
+def last_lines(result: Result, encoder: RecordEncoder, count: int = 20) -> list[str]:
     """The end of what a job printed or answered, redacted and printable."""
-    reply, data = result.reply, b""
-    if reply and reply.log_file:
-        data = _tail_of(recorder.logs.folder / reply.log_file)
-    elif reply and reply.response:
-        data = to_bytes(recorder.read(reply.response))[-_TAIL_BYTES - recorder.secrets.longest :]
-    data = recorder.secrets.redact_part(data, max(0, len(data) - _TAIL_BYTES), len(data))
+    attempt, data = result.last_attempt, b""
+    if attempt and attempt.log_file:
+        data = _tail_of(encoder.logs.directory / attempt.log_file)
+    elif attempt and attempt.response:
+        data = to_bytes(encoder.read(attempt.response))[-_TAIL_BYTES - encoder.secrets.longest :]
+    data = encoder.secrets.redact_part(data, max(0, len(data) - _TAIL_BYTES), len(data))
     text = printable(data.decode(errors="replace")).rstrip()
     return [line[:500] for line in text.split("\n")[-count:]] if text else []
 

@@ -10,7 +10,7 @@ _PAUSE_SECONDS = 0.05
 _BATCH_BYTES = 64 * 1024
 
 
-class Outlet:
+class BackgroundWriter:
     def __init__(self, sink: Callable[[bytes], None]) -> None:
         self.sink = sink
         self._queue: deque[bytes | Iterable[bytes]] = deque()

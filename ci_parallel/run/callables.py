@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.jobs import Call, Job
+from ci_parallel.core.jobs import Job, PreparedJob
 from ci_parallel.core.order import Link, order_of
-from ci_parallel.core.plan import Loop, Members, Plan, Source, Step, Work
-from ci_parallel.core.results import Reply, Stop, StopReason
+from ci_parallel.core.plan import JobSpec, Loop, Members, Plan, Source, Step
+from ci_parallel.core.results import AttemptOutput, Stop, StopReason
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.workspace import Workspace
@@ -25,7 +25,7 @@ async def run_callables(
 ) -> tuple[list[T | Exception], int | None]:
     """The values of those that finished, in input order, and the lowest index that failed."""
     runner = _Tasks(tasks, is_failed, cancel)
-    each = Step("task", Work("task", None))
+    each = Step("task", JobSpec("task", None))
     loop = Step("tasks", Loop(Source("range", None), "index", each), max_parallel=max_concurrency)
     scheduler = Scheduler(
         Plan(Members((loop,), order_of([Link()], sequential=True)), max_jobs=max_concurrency),
@@ -63,8 +63,8 @@ class _Tasks(Generic[T]):
         self._is_failed = is_failed
         self._cancel = cancel
 
-    def prepare(self, job: Job) -> Call:
-        return _TaskCall(self.run, job.scope.names["index"])
+    def prepare(self, job: Job) -> PreparedJob:
+        return _PreparedTask(self.run, job.scope.names["index"])
 
     async def run(self, index: int) -> None:
         # A task that was admitted before the failure or the cancel reached the scheduler.
@@ -85,11 +85,11 @@ class _Tasks(Generic[T]):
         raise StepError(Code.STEP_FAILED, "the task failed")
 
 
-class _TaskCall(Call):
+class _PreparedTask(PreparedJob):
     def __init__(self, run: Callable[[int], Awaitable[None]], index: int) -> None:
         super().__init__({})
         self._run = run
         self._index = index
 
-    async def attempt(self, reply: Reply) -> None:
+    async def run(self, attempt: AttemptOutput) -> None:
         await self._run(self._index)

@@ -17,8 +17,8 @@ from ci_parallel.core.results import Outcome, Status, Stop, StopReason
 from ci_parallel.core.shards import Shard
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, plural
-from ci_parallel.engine.recording import Recording
 from ci_parallel.engine.scheduler import Scheduler
+from ci_parallel.engine.sharding import ShardResults
 from ci_parallel.github.context import github_context, is_withheld_from_jobs
 from ci_parallel.loader.load import Loaded, PlanText, load_plan
 from ci_parallel.loader.settings import Options
@@ -26,12 +26,12 @@ from ci_parallel.loader.sources.items import items_from
 from ci_parallel.run.preflight import check_runners, key_variables, secrets_of, shard_identity
 from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.dispatch import Dispatcher
-from ci_parallel.runners.registry import KINDS
+from ci_parallel.runners.registry import RUNNER_TYPES
 from ci_parallel.runners.reuse import ReusingRunner
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.shell.background import BackgroundOutput
-from ci_parallel.store.directory import CARRIED, RESULTS, TURN_LOG, OutputFolder
-from ci_parallel.store.record import Recorder
+from ci_parallel.store.directory import CARRIED, RESULTS, TURN_LOG, OutputDirectory
+from ci_parallel.store.record import RecordEncoder
 from ci_parallel.store.results_file import write_results
 from ci_parallel.store.turn_log import TurnLog
 from ci_parallel.system.files import DRAFT_PREFIX, reason
@@ -39,7 +39,7 @@ from ci_parallel.system.git import Checkout, inspect_checkout
 from ci_parallel.system.http.client import HttpClient
 from ci_parallel.system.logs import LOGS, Logs
 from ci_parallel.system.process.manager import Processes
-from ci_parallel.system.process.open_files import make_room_for
+from ci_parallel.system.process.open_files import raise_open_file_limit
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import Grace, Interruption
 from ci_parallel.system.tasks import in_thread
@@ -57,7 +57,7 @@ _SECONDS_PER_STEP = 30e-6
 _SECONDS_PER_BYTE = 10e-9
 
 
-class Request(NamedTuple):
+class RunRequest(NamedTuple):
     source: PlanText
     options: Options
     workspace: Path
@@ -74,19 +74,23 @@ class Request(NamedTuple):
 
     def load(self) -> Loaded:
         return load_plan(
-            self.source, self.options, workspace=self.workspace, environ=self.environ, kinds=KINDS
+            self.source,
+            self.options,
+            workspace=self.workspace,
+            environ=self.environ,
+            runner_types=RUNNER_TYPES,
         )
 
 
 class Run:
     """Add listeners before `execute`, and close it when done with the outcome."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: RunRequest) -> None:
         """Raises UsageError. Writes nothing."""
         self.request = request
         self.loaded = request.load()
         self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
-        self.folder = request.workspace / request.output_dir
+        self.directory = request.workspace / request.output_dir
         self.listeners: list[Listener] = []
         self.line_readers: list[Callable[[bytes], None]] = []
         # May still fail a run whose jobs all passed, before anything says that it completed.
@@ -112,7 +116,7 @@ class Run:
         }
         self._key_names = key_variables(self.loaded.plan, self._names_with_env())
         self.secrets = secrets_of(self.loaded, self._key_names, request.environ)
-        self.recorder = Recorder(self.secrets, Logs(self.folder, self._on_write_fault))
+        self.encoder = RecordEncoder(self.secrets, Logs(self.directory, self._on_write_fault))
 
     def close(self) -> None:
         self.interruption.close()
@@ -124,10 +128,10 @@ class Run:
         services = self._services()
         dispatcher = Dispatcher(services)
         check_runners(plan, dispatcher, self.plan_names())
-        make_room_for(plan.max_jobs or 1)
+        raise_open_file_limit(plan.max_jobs or 1)
         identity = self._identity()
         shards = self._read_shards(identity)
-        turn_log, pool = self._open_folder(shards)
+        turn_log, pool = self._open_directory(shards)
         runner = ReusingRunner(dispatcher, self._checkout, pool)
         self.listeners[:] = [turn_log, *self.listeners, self._after_event]
         if pool:
@@ -144,7 +148,9 @@ class Run:
             on_variables=self.secrets.add_from,
             epoch=time.time() - clock(),
             shard=request.shard,
-            recording=Recording(shards.ends, shards.loops, shards.failure) if shards else None,
+            shard_results=ShardResults(shards.ends, shards.loops, shards.failure)
+            if shards
+            else None,
         )
         self.interruption.writing_time = self.writing_time
         self.interruption.on_stop = lambda by, forced: scheduler.stop(
@@ -156,7 +162,7 @@ class Run:
         self._emit(RunStarted(scheduler.now(), self.id, name, self.loaded.settings, identity))
         for notice in self._notices:
             self._emit(notice)
-        watching = asyncio.ensure_future(self._watch_folder(turn_log))
+        watching = asyncio.ensure_future(self._watch_directory(turn_log))
         try:
             outcome = await scheduler.run()
         finally:
@@ -166,8 +172,8 @@ class Run:
             await asyncio.gather(services.processes.close(), services.closing.aclose())
             await services.http.close()
 
-        self._check_folder(turn_log)
-        has_failed_job = any(one.result.is_job and not one.tolerated for one in outcome.faults)
+        self._check_directory(turn_log)
+        has_failed_job = any(one.result.is_job and not one.tolerated for one in outcome.failures)
         if shards and shards.failure and not has_failed_job:
             outcome = self._failed_by(shards.failure, outcome)
         has_failed = outcome.status is not Status.COMPLETED
@@ -181,10 +187,10 @@ class Run:
         self._emit(RunFinished(scheduler.now(), outcome))
         turn_log.flush()
         if turn_log.is_removed:
-            self._restore_folder(turn_log)
+            self._restore_directory(turn_log)
         if self._reusable and outcome.status is Status.COMPLETED and not self._write_fault:
             with suppress(OSError):  # the file as it is has all the answers
-                self._reusable.prune(self.folder, turn_log.logged_again)
+                self._reusable.prune(self.directory, turn_log.logged_again)
         return self._failed_by(self._write_fault, outcome)
 
     def writing_time(self) -> float:
@@ -207,8 +213,8 @@ class Run:
     def _after_event(self, event: Event) -> None:
         if type(event) is StepEnded:
             self._steps_ended += 1
-            if event.result.reply:
-                self._scratch.keep_reply(event.result.reply)
+            if event.result.last_attempt:
+                self._scratch.keep_attempt(event.result.last_attempt)
 
     def _items_from(
         self, kind: str, argument: Json
@@ -216,31 +222,31 @@ class Run:
         read = partial(self.sources, kind, argument)
         return read() if kind in ("list", "range") else in_thread(read)
 
-    async def _watch_folder(self, turn_log: TurnLog) -> None:
+    async def _watch_directory(self, turn_log: TurnLog) -> None:
         while True:
             await asyncio.sleep(_DIRECTORY_CHECK_SECONDS)
-            self._check_folder(turn_log)
+            self._check_directory(turn_log)
 
-    def _check_folder(self, turn_log: TurnLog) -> None:
+    def _check_directory(self, turn_log: TurnLog) -> None:
         """A job may remove the output directory, as `git clean -x` does, and make it again."""
         if not turn_log.is_removed:
             return
-        if not self.folder.is_dir():
+        if not self.directory.is_dir():
             self._on_write_fault(TURN_LOG, OSError(errno.ENOENT, "a job removed the directory"))
-        elif self._restore_folder(turn_log):
+        elif self._restore_directory(turn_log):
             message = (
-                f"a job removed {self.folder / TURN_LOG}. It has been written again, but the logs "
-                "of earlier jobs may be lost; choose an --output-dir that no job cleans"
+                f"a job removed {self.directory / TURN_LOG}. It has been written again, but "
+                "the logs of earlier jobs may be lost; choose an --output-dir that no job cleans"
             )
             self._emit(Notice(message, is_warning=True))
 
-    def _restore_folder(self, turn_log: TurnLog) -> bool:
+    def _restore_directory(self, turn_log: TurnLog) -> bool:
         """Puts the answers back, so that resume finds them. Says whether that worked."""
         try:
-            (self.folder / LOGS).mkdir(parents=True, exist_ok=True)
+            (self.directory / LOGS).mkdir(parents=True, exist_ok=True)
             turn_log.restore()
             if self._reusable:
-                self._reusable.carry_into(self.folder)
+                self._reusable.carry_into(self.directory)
         except OSError as error:
             self._on_write_fault(TURN_LOG, error)
             return False
@@ -269,7 +275,7 @@ class Run:
             HttpClient(request.environ),
             self._scratch,
             self.secrets,
-            self.recorder.logs,
+            self.encoder.logs,
             self.grace,
             self._emit,
             AsyncExitStack(),
@@ -280,7 +286,7 @@ class Run:
 
     def _is_own_file(self, path: str) -> bool:
         """Whether we wrote it, and not a job."""
-        is_in_output = Path(path).is_relative_to(self.folder.resolve())
+        is_in_output = Path(path).is_relative_to(self.directory.resolve())
         return is_in_output or path in self._files.saved or DRAFT_PREFIX in path
 
     @cached_property
@@ -304,20 +310,20 @@ class Run:
             return None
         from ci_parallel.store.shards import read_shards
 
-        folders = [self.request.workspace / folder for folder in self.request.merge]
-        shards = read_shards(folders, identity, self.folder, self._scratch)
+        directories = [self.request.workspace / directory for directory in self.request.merge]
+        shards = read_shards(directories, identity, self.directory, self._scratch)
         self._notices += shards.notices
         return shards
 
-    def _open_folder(self, shards: "Shards | None") -> tuple[TurnLog, AnswerPool | None]:
-        self.output = OutputFolder(self.folder)
+    def _open_directory(self, shards: "Shards | None") -> tuple[TurnLog, AnswerPool | None]:
+        self.output = OutputDirectory(self.directory)
         self._resources.callback(self.output.close)
         try:
             pool = self._carry_over()
             self.output.clear()
             if shards:
-                shards.copy_logs(self.folder)
-            turn_log = TurnLog(self.folder, self.recorder)
+                shards.copy_logs(self.directory)
+            turn_log = TurnLog(self.directory, self.encoder)
         except OSError as error:
             raise self.output.unusable(error) from None
         self._resources.callback(turn_log.close)
@@ -326,19 +332,19 @@ class Run:
 
     def _carry_over(self) -> AnswerPool | None:
         if not self.request.resume:
-            (self.folder / CARRIED).unlink(missing_ok=True)
+            (self.directory / CARRIED).unlink(missing_ok=True)
             return None
         earlier = self.request.workspace / self.request.resume
         if earlier.is_file():
-            raise UsageError(f"--resume takes the output folder of a run, and {earlier} is a file")
+            raise UsageError(f"--resume takes a directory, and {earlier} is a file")
         from ci_parallel.store.carried import Reusable
 
-        self._reusable = Reusable(self._scratch, self.recorder)
-        if earlier.resolve() != self.folder.resolve():
+        self._reusable = Reusable(self._scratch, self.encoder)
+        if earlier.resolve() != self.directory.resolve():
             # Not reused, but not lost to a mistyped --resume either.
-            self._reusable.read(self.folder)
+            self._reusable.read(self.directory)
         answers = self._reusable.read(earlier)
-        self._reusable.carry_into(self.folder)
+        self._reusable.carry_into(self.directory)
         if not any((earlier / name).exists() for name in (TURN_LOG, CARRIED)):
             message = f"there is no run to resume in {self.request.resume}; starting afresh"
         else:
@@ -354,7 +360,7 @@ class Run:
         """Work whose result cannot be kept is wasted, so the run stops."""
         if self._write_fault is None:
             self._write_fault = Failure(
-                Code.OUTPUT_ERROR, f"cannot write {self.folder / name}: {reason(error)}"
+                Code.OUTPUT_ERROR, f"cannot write {self.directory / name}: {reason(error)}"
             )
             if self._scheduler:
                 self._scheduler.stop(Stop(StopReason.ABORT, "a write error"))
@@ -365,13 +371,13 @@ class Run:
         fault_before = self._write_fault
         try:
             write_results(
-                self.folder, self.id, self._failed_by(fault_before, outcome), self.recorder
+                self.directory, self.id, self._failed_by(fault_before, outcome), self.encoder
             )
         except OSError as error:
             self._on_write_fault(RESULTS, error)
         if self._write_fault is not fault_before:
             with suppress(OSError):  # it would not tell of this fault
-                (self.folder / RESULTS).unlink()
+                (self.directory / RESULTS).unlink()
         return self._failed_by(self._write_fault, outcome)
 
     @staticmethod

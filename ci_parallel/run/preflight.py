@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from ci_parallel.core.errors import StepError, UsageError
-from ci_parallel.core.plan import Loop, Members, Plan, RunnerSpec, Step, SubPlan, Work
+from ci_parallel.core.plan import JobSpec, Loop, Members, Plan, RunnerSpec, Step, SubPlan
 from ci_parallel.core.shards import Shard
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render
@@ -68,11 +68,15 @@ def mask_secret_inputs(
 def check_runners(plan: Plan, dispatcher: Dispatcher, names: Names) -> None:
     """A missing key must not come to light only after an hour of other work. Raises UsageError."""
     steps = list(plan.walk())
-    used = {id(step.body.runner): step.body.runner for step in steps if isinstance(step.body, Work)}
+    used = {
+        id(step.body.runner): step.body.runner for step in steps if isinstance(step.body, JobSpec)
+    }
     set_later = {name for inner in plan.with_sub_plans()[1:] for name in inner.env}
-    set_later.update(name for step in steps if not isinstance(step.body, Work) for name in step.env)
+    set_later.update(
+        name for step in steps if not isinstance(step.body, JobSpec) for name in step.env
+    )
 
-    def fault_of(spec: RunnerSpec) -> str | None:
+    def error_of(spec: RunnerSpec) -> str | None:
         if any(spec is own for own in plan.runners):
             try:
                 dispatcher.set_up(spec, names)
@@ -89,8 +93,8 @@ def check_runners(plan: Plan, dispatcher: Dispatcher, names: Names) -> None:
             return None
         return f"the runner '{spec.name}': {missing_key(key)}"
 
-    if faults := [fault for spec in used.values() if spec and (fault := fault_of(spec))]:
-        raise UsageError("\n".join(dict.fromkeys(faults)))
+    if failures := [failure for spec in used.values() if spec and (failure := error_of(spec))]:
+        raise UsageError("\n".join(dict.fromkeys(failures)))
 
 
 def shard_identity(

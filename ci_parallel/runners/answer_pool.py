@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ci_parallel.core.answers import Owner, StoredAnswer, indexes_in, item_digest
 from ci_parallel.core.jobs import Job
-from ci_parallel.core.plan import Loop, Members, Plan, Step, Work
+from ci_parallel.core.plan import JobSpec, Loop, Members, Plan, Step
 from ci_parallel.core.specs import PromptSpec
 from ci_parallel.core.values import Json
 
@@ -106,5 +106,5 @@ def _prompts_in(members: Members, prefix: str) -> Iterator[tuple[str, str]]:
         path = prefix + step.id + ("" if inner is step else "[]")
         if inner.members:
             yield from _prompts_in(inner.members, f"{path}/")
-        elif isinstance(inner.body, Work) and isinstance(inner.body.spec, PromptSpec):
-            yield path, inner.body.spec.text.source
+        elif isinstance(inner.body, JobSpec) and isinstance(inner.body.details, PromptSpec):
+            yield path, inner.body.details.text.source

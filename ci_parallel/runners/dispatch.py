@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
-from ci_parallel.core.jobs import Call, Job, Limit, Runner
+from ci_parallel.core.jobs import Job, Limit, PreparedJob, Runner
 from ci_parallel.core.plan import RunnerSpec
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render
@@ -32,15 +32,15 @@ class Dispatcher:
         # The plan holds every spec for the whole run, so their ids are stable.
         self._latest: dict[int, tuple[Names, _Instance]] = {}
 
-    def prepare(self, job: Job) -> Call:
-        work = job.work
-        if work.runner:
-            instance = self.set_up(work.runner, job.scope.runner_names[work.runner.name])
+    def prepare(self, job: Job) -> PreparedJob:
+        spec = job.spec
+        if spec.runner:
+            instance = self.set_up(spec.runner, job.scope.runner_names[spec.runner.name])
         else:
-            instance = self._instances.get(work.kind) or self._built_in(work.kind)
-        call = instance.runner.prepare(job)
-        call.runner_identity = instance.identity
-        return call
+            instance = self._instances.get(spec.kind) or self._built_in(spec.kind)
+        prepared = instance.runner.prepare(job)
+        prepared.runner_identity = instance.identity
+        return prepared
 
     def set_up(self, spec: RunnerSpec, names: Names) -> _Instance:
         """Raises StepError. Equal settings share one runner, and so one set of limits."""
@@ -88,7 +88,7 @@ def missing_key(variable: str) -> str:
 
 def _settings_of(spec: RunnerSpec, names: Names) -> dict[str, Json]:
     settings: dict[str, Json] = render(dict(spec.settings), names)
-    for name, (wants, schema) in spec.late_checks.items():
+    for name, (expected, schema) in spec.late_checks.items():
         from jsonschema import Draft202012Validator
 
         is_valid = Draft202012Validator(schema).is_valid
@@ -96,5 +96,5 @@ def _settings_of(spec: RunnerSpec, names: Names) -> dict[str, Json]:
             with suppress(ValueError):  # a variable's value is always a text
                 settings[name] = parse_json(to_text(settings[name]))
         if not is_valid(settings[name]):
-            raise TemplateError(f"'{name}' must be {wants}, not {describe(settings[name])}")
+            raise TemplateError(f"'{name}' must be {expected}, not {describe(settings[name])}")
     return settings

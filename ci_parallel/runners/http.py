@@ -8,9 +8,9 @@ from urllib.parse import quote, urlencode, urljoin
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.files import FILES
-from ci_parallel.core.jobs import Call, Job, Limit
-from ci_parallel.core.results import Reply, Result, Status
-from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RATE_SETTINGS, RunnerKind, Shape, mapping
+from ci_parallel.core.jobs import Job, Limit, PreparedJob
+from ci_parallel.core.results import AttemptOutput, Result, Status
+from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RATE_SETTINGS, RunnerType, Shape, mapping
 from ci_parallel.core.specs import HttpSpec, Poll
 from ci_parallel.core.templates.expressions import Expression
 from ci_parallel.core.templates.lookup import Names
@@ -21,8 +21,8 @@ from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.system.http.client import (
-    Request,
-    Response,
+    HttpRequest,
+    HttpResponse,
     checked_headers,
     origin_of,
     retry_after,
@@ -31,7 +31,7 @@ from ci_parallel.system.http.client import (
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.redaction import MASK
 
-KIND = RunnerKind(
+RUNNER_TYPE = RunnerType(
     "http", {**ENDPOINT_SETTINGS, "per_host": mapping(Shape("per_host", RATE_SETTINGS))}
 )
 
@@ -49,9 +49,9 @@ class HttpRunner:
         self._headers = config.headers(config.bearer)
         self.limits_for = lru_cache(maxsize=None)(self._limits_for)
 
-    def prepare(self, job: Job) -> Call:
-        spec: HttpSpec = job.work.spec
-        return (_RemoteCall if spec.poll or spec.cancel else _HttpCall)(job, self)
+    def prepare(self, job: Job) -> PreparedJob:
+        spec: HttpSpec = job.spec.details
+        return (_PreparedRemoteJob if spec.poll or spec.cancel else _PreparedRequest)(job, self)
 
     def headers_for(self, origin: str) -> Mapping[str, str]:
         """A runner with a `url` keeps its credentials for that origin."""
@@ -67,13 +67,13 @@ def create(config: Config, services: Services) -> HttpRunner:
     return HttpRunner(config, services)
 
 
-class _HttpCall(Call):
+class _PreparedRequest(PreparedJob):
     default_timeout = 60.0
 
     def __init__(self, job: Job, runner: HttpRunner) -> None:
         self._job = job
         self._runner = runner
-        self._spec: HttpSpec = job.work.spec
+        self._spec: HttpSpec = job.spec.details
         spec, names = self._spec, job.scope.names
         method = _method(spec.method, names)
         url = _under(runner.base, render_url(spec.url, names))
@@ -99,27 +99,27 @@ class _HttpCall(Call):
             }
 
         super().__init__(request, runner.limits_for(origin))
-        self._request = Request(method, url, headers, body, spec.follow_redirects)
+        self._request = HttpRequest(method, url, headers, body, spec.follow_redirects)
         self.default_retries = 3 if method in _SAFE_METHODS and not spec.poll else 0
         polled = spec.poll and [part and part.source for part in spec.poll[:2]]
         self.unlogged = [own, _summary(spec.expected), spec.follow_redirects, polled]
 
-    async def attempt(self, reply: Reply) -> None:
-        response = await self._fetch(self._request, reply)
+    async def run(self, attempt: AttemptOutput) -> None:
+        response = await self._fetch(self._request, attempt)
         if response.status not in self._spec.expected:
             raise self._unexpected(response)
-        reply.check(self._job.step.schema)
+        attempt.check(self._job.step.schema)
 
-    async def _fetch(self, request: Request, reply: Reply) -> Response:
+    async def _fetch(self, request: HttpRequest, attempt: AttemptOutput) -> HttpResponse:
         services, self._latest = self._runner.services, request
         response = await services.http.transport.fetch(request)
-        reply.status_code = response.status
-        reply.headers = "\n".join(map(":".join, response.headers.items()))
-        reply.logs_headers = bool(self._job.work.reuse) or services.is_shard
-        reply.response = services.scratch.text_of(response.as_utf8())
+        attempt.status_code = response.status
+        attempt.headers = "\n".join(map(":".join, response.headers.items()))
+        attempt.logs_headers = bool(self._job.spec.reuse) or services.is_shard
+        attempt.response = services.scratch.text_of(response.as_utf8())
         return response
 
-    def _unexpected(self, response: Response) -> StepError:
+    def _unexpected(self, response: HttpResponse) -> StepError:
         runner, request = self._runner, self._latest
         said = runner.services.secrets.excerpt(
             response.as_utf8()[:8192].decode(errors="replace"), 200
@@ -134,61 +134,61 @@ class _HttpCall(Call):
         return status_error(response, message)
 
 
-class _RemoteCall(_HttpCall):
+class _PreparedRemoteJob(_PreparedRequest):
     """A request that starts work elsewhere, or that waits for it."""
 
-    async def attempt(self, reply: Reply) -> None:
+    async def run(self, attempt: AttemptOutput) -> None:
         spec, services, key = self._spec, self._runner.services, self._job.key
         self._seen: dict[str, ResultView] = {}
-        only_waits = spec.poll and not spec.poll.url and self._request.method in _SAFE_METHODS
+        only_polls = spec.poll and not spec.poll.url and self._request.method in _SAFE_METHODS
         needs_reply = spec.cancel and any(
             one.reads("submitted", "reply") for one in spec.cancel.url.expressions
         )
-        if needs_reply and not only_waits:
-            await services.submit(key, self._submit(reply), lambda _: self._cancel())
+        if needs_reply and not only_polls:
+            await services.submit(key, self._submit(attempt), lambda _: self._cancel())
         try:
-            if not needs_reply and not only_waits:
-                await self._submit(reply)
+            if not needs_reply and not only_polls:
+                await self._submit(attempt)
             if spec.poll:
-                await self._poll(spec.poll, reply)
+                await self._poll(spec.poll, attempt)
         except (asyncio.CancelledError, StepError) as error:
             was_started = self._seen or (
                 isinstance(error, asyncio.CancelledError) and not needs_reply
             )
             if spec.cancel and was_started:
-                await services.call_off(key, self._cancel())
+                await services.cancel_remote(key, self._cancel())
             raise
-        reply.check(self._job.step.schema)
+        attempt.check(self._job.step.schema)
 
-    async def _submit(self, reply: Reply) -> None:
-        response = await self._fetch(self._request, reply)
+    async def _submit(self, attempt: AttemptOutput) -> None:
+        response = await self._fetch(self._request, attempt)
         is_accepted = self._spec.poll and 200 <= response.status < 300
         if response.status not in self._spec.expected and not is_accepted:
             raise self._unexpected(response)
-        self._note(reply)
+        self._note(attempt)
 
-    async def _poll(self, poll: Poll, reply: Reply) -> None:
+    async def _poll(self, poll: Poll, attempt: AttemptOutput) -> None:
         while True:
             request = self._follow_up("GET", poll.url) if self._seen else self._request
             pause = poll.every
             try:
-                response = await self._fetch(request, reply)
+                response = await self._fetch(request, attempt)
             except StepError as error:
                 if not error.transient:
                     raise
                 self.waiting_for = f"still waiting: {error}"
             else:
-                if self._is_done(poll, response, reply):
+                if self._is_done(poll, response, attempt):
                     return
                 self.waiting_for = f"still waiting: the last reply had status {response.status}"
                 pause = max(pause, retry_after(response.headers) or 0)
             await asyncio.sleep(pause)
 
-    def _is_done(self, poll: Poll, response: Response, reply: Reply) -> bool:
+    def _is_done(self, poll: Poll, response: HttpResponse, attempt: AttemptOutput) -> bool:
         is_expected = response.status in self._spec.expected
         if not is_expected and status_error(response, "").transient:
             return False
-        self._note(reply)
+        self._note(attempt)
         if not poll.until:
             return is_expected
         try:
@@ -198,11 +198,11 @@ class _RemoteCall(_HttpCall):
                 raise self._unexpected(response) from None
             raise
         # An error page can satisfy `until` by accident, as with `status != 'running'`.
-        if is_done and not is_expected and not self._until_judges_status(poll.until):
+        if is_done and not is_expected and not self._until_checks_status(poll.until):
             raise self._unexpected(response)
         return is_done
 
-    def _until_judges_status(self, until: Expression) -> bool:
+    def _until_checks_status(self, until: Expression) -> bool:
         reads_status = any(path[:2] == ("reply", "status_code") for path in until.paths)
         return reads_status and not self._spec.has_expect_status
 
@@ -214,9 +214,13 @@ class _RemoteCall(_HttpCall):
         if response.status >= 400 and response.status not in (404, 409, 410):  # those: it has ended
             raise status_error(response, "the cancel was refused")
 
-    def _note(self, reply: Reply) -> None:
-        copy = Reply(reply.response, status_code=reply.status_code, headers=reply.headers)
-        result = Result(self._job.key, self._job.step.id, "http", Status.COMPLETED, 0, reply=copy)
+    def _note(self, attempt: AttemptOutput) -> None:
+        copy = AttemptOutput(
+            attempt.response, status_code=attempt.status_code, headers=attempt.headers
+        )
+        result = Result(
+            self._job.key, self._job.step.id, "http", Status.COMPLETED, 0, last_attempt=copy
+        )
         self._seen["reply"] = ResultView(result, self._job.scope.names[FILES])
         self._seen.setdefault("submitted", self._seen["reply"])
 
@@ -224,7 +228,7 @@ class _RemoteCall(_HttpCall):
     def _names(self) -> Names:
         return {**self._job.scope.names, **self._seen}
 
-    def _follow_up(self, method: str, template: Template | None) -> Request:
+    def _follow_up(self, method: str, template: Template | None) -> HttpRequest:
         first = self._request
         url = first.url
         if template:
@@ -233,7 +237,7 @@ class _RemoteCall(_HttpCall):
             url = urljoin(first.url, _under(base, render_url(template, self._names)))
         headers = dict(first.headers) if origin_of(url) == self._origin else {}
         headers.pop("content-type", None)
-        return Request(method, url, headers, None, first.follow_redirects)
+        return HttpRequest(method, url, headers, None, first.follow_redirects)
 
 
 def _method(template: Template, names: Names) -> str:

@@ -1,11 +1,11 @@
-"""The runner types. To add one, write a module with `KIND` and `create`, and list it here."""
+"""The runner types. To add one, list here a module that has `RUNNER_TYPE` and `create`."""
 
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from typing import Protocol, cast
 
 from ci_parallel.core.jobs import Runner
-from ci_parallel.core.shapes import RunnerKind
+from ci_parallel.core.shapes import RunnerType
 from ci_parallel.runners.services import Config, Services
 
 # By name, so that a run imports only the ones that it uses.
@@ -22,7 +22,7 @@ _BUILT_IN = {"run": "ci_parallel.runners.shell.local", "http": "ci_parallel.runn
 
 
 class RunnerModule(Protocol):
-    KIND: RunnerKind
+    RUNNER_TYPE: RunnerType
 
     def create(self, config: Config, services: Services) -> Runner:
         """Raises StepError if the settings cannot work. Does not touch the network."""
@@ -36,9 +36,9 @@ def built_in_for(job_kind: str) -> RunnerModule:
     return cast(RunnerModule, import_module(_BUILT_IN[job_kind]))
 
 
-class _Kinds(Mapping[str, RunnerKind]):
-    def __getitem__(self, type_name: str) -> RunnerKind:
-        return module_for(type_name).KIND
+class _RunnerTypes(Mapping[str, RunnerType]):
+    def __getitem__(self, type_name: str) -> RunnerType:
+        return module_for(type_name).RUNNER_TYPE
 
     def __iter__(self) -> Iterator[str]:
         return iter(_MODULES)
@@ -47,4 +47,4 @@ class _Kinds(Mapping[str, RunnerKind]):
         return len(_MODULES)
 
 
-KINDS: Mapping[str, RunnerKind] = _Kinds()
+RUNNER_TYPES: Mapping[str, RunnerType] = _RunnerTypes()

@@ -8,8 +8,8 @@ from dataclasses import fields
 
 from ci_parallel.core.answers import StoredAnswer
 from ci_parallel.core.events import Event, Notice, StepEnded
-from ci_parallel.core.jobs import Call, Job, Runner
-from ci_parallel.core.results import Reply
+from ci_parallel.core.jobs import Job, PreparedJob, Runner
+from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.values import Json, listing, plural
 from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.system.git import Checkout
@@ -30,27 +30,31 @@ class ReusingRunner:
         # The keys of jobs that ran again only because they lack `reuse: true`.
         self._repeated: dict[str, None] = {}
 
-    def prepare(self, job: Job) -> Call:
-        call = self._runner.prepare(job)
-        identity = self._identity_of(job, call)
+    def prepare(self, job: Job) -> PreparedJob:
+        prepared = self._runner.prepare(job)
+        identity = self._identity_of(job, prepared)
         encoded = dumps(identity)
-        call.fingerprint = fingerprint = _digest(encoded)
+        prepared.fingerprint = fingerprint = _digest(encoded)
         if self._pool is None:
-            return call
+            return prepared
         if _REPLACEMENT_CHARACTER in encoded and not self._pool.has(fingerprint):
             fingerprint = _first_release_fingerprint(identity)
-        reuse = job.work.reuse
-        if reuse or (reuse is None and call.pure):
+        reuse = job.spec.reuse
+        if reuse or (reuse is None and prepared.pure):
             answer = self._pool.take(fingerprint, job)
-            return _Reused(call, answer) if answer else call
+            return _Reused(prepared, answer) if answer else prepared
         if self._pool.has(fingerprint):
             self._declined[fingerprint] = reuse
             if reuse is None:
                 self._repeated[job.key] = None
-        return call
+        return prepared
 
     def on_event(self, event: Event) -> None:
-        if type(event) is StepEnded and event.result.reply and event.result.reply.changed_files:
+        if (
+            type(event) is StepEnded
+            and event.result.last_attempt
+            and event.result.last_attempt.changed_files
+        ):
             self._repeated.pop(event.result.key, None)
 
     def notices(self) -> Iterator[Notice]:
@@ -68,10 +72,15 @@ class ReusingRunner:
                 "Set it only where later steps need the output, and no files that the job writes"
             )
 
-    def _identity_of(self, job: Job, call: Call) -> list[Json]:
+    def _identity_of(self, job: Job, prepared: PreparedJob) -> list[Json]:
         schema, scope = job.step.schema, job.scope
-        identity = [call.runner_identity, call.request, call.unlogged, schema and schema.document]
-        if not call.pure:
+        identity = [
+            prepared.runner_identity,
+            prepared.request,
+            prepared.unlogged,
+            schema and schema.document,
+        ]
+        if not prepared.pure:
             identity += [self._checkout.state, dict(scope.env), scope.path, scope.directory]
         return identity
 
@@ -100,17 +109,17 @@ def _first_release_fingerprint(identity: list[Json]) -> str:
     return _digest(text.encode(errors="replace"))
 
 
-class _Reused(Call):
+class _Reused(PreparedJob):
     """Under no runner's limit and no budget, since nothing is sent."""
 
-    def __init__(self, call: Call, answer: StoredAnswer) -> None:
-        super().__init__(call.request)
-        self.fingerprint = call.fingerprint
-        self._call = call
+    def __init__(self, prepared: PreparedJob, answer: StoredAnswer) -> None:
+        super().__init__(prepared.request)
+        self.fingerprint = prepared.fingerprint
+        self._prepared = prepared
         self._answer = answer
 
-    async def attempt(self, reply: Reply) -> None:
+    async def run(self, attempt: AttemptOutput) -> None:
         stored = self._answer.load()
-        for field in fields(Reply):
-            setattr(reply, field.name, getattr(stored, field.name))
-        self._call.restore(reply)
+        for field in fields(AttemptOutput):
+            setattr(attempt, field.name, getattr(stored, field.name))
+        self._prepared.restore(attempt)

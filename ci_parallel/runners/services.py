@@ -61,7 +61,7 @@ class Services(NamedTuple):
     is_own_file: Callable[[str], bool]
     is_shard: bool = False
 
-    async def call_off(self, key: str, cancel: Coroutine[Any, Any, None]) -> bool:
+    async def cancel_remote(self, key: str, cancel: Coroutine[Any, Any, None]) -> bool:
         """Tell remote work to end, within a bounded time, and warn if that did not work."""
         worked = await self.grace.finish(cancel)
         if not worked:
@@ -84,5 +84,5 @@ class Services(NamedTuple):
         try:
             return await asyncio.shield(task)
         except asyncio.CancelledError:
-            await self.call_off(key, undo_once_known())
+            await self.cancel_remote(key, undo_once_known())
             raise

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from ci_parallel.core.answers import Owner, StoredAnswer, item_digest, item_keys_in
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
-from ci_parallel.core.results import Reply, Timing
+from ci_parallel.core.results import AttemptOutput, Timing
 from ci_parallel.core.text import Text, chunks_of, to_bytes, whole
 from ci_parallel.core.times import parse_moment
 from ci_parallel.store.directory import CARRIED, TURN_LOG
-from ci_parallel.store.reading import line_break_in_log, read_lines, reply_from, whole_response
-from ci_parallel.store.record import Record, Recorder
-from ci_parallel.system.files import replacing
+from ci_parallel.store.reading import attempt_from, line_break_in_log, read_lines, whole_response
+from ci_parallel.store.record import Record, RecordEncoder
+from ci_parallel.system.files import atomic_write
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.scratch import Scratch
 
@@ -33,26 +33,26 @@ class _Entry(NamedTuple):
 
 
 class Reusable:
-    def __init__(self, scratch: Scratch, recorder: Recorder) -> None:
+    def __init__(self, scratch: Scratch, encoder: RecordEncoder) -> None:
         self._scratch = scratch
-        self._recorder = recorder
+        self._encoder = encoder
         # By origin. A job that ran again has only its latest answer here.
         self._entries: dict[str, _Entry] = {}
         self._origins: dict[tuple[str, str, Owner], str] = {}
 
-    def read(self, folder: Path) -> list[StoredAnswer]:
+    def read(self, directory: Path) -> list[StoredAnswer]:
         """Reads all of it now, because the folder may be the one that this run replaces."""
         origins = []
-        for record in _records_in(folder):
+        for record in _records_in(directory):
             with suppress(KeyError, TypeError, ValueError):  # a damaged line costs only itself
                 origins.append(self._add(record))
         return [self._entries[one].answer for one in dict.fromkeys(origins) if one in self._entries]
 
-    def carry_into(self, folder: Path) -> None:
+    def carry_into(self, directory: Path) -> None:
         """Put every answer on disk before the old turn log goes, so that a kill loses none."""
-        _write(folder, self._entries.values())
+        _write(directory, self._entries.values())
 
-    def prune(self, folder: Path, logged_again: Container[str]) -> None:
+    def prune(self, directory: Path, logged_again: Container[str]) -> None:
         """Drop the answers that the new turn log has, the expired ones, and then the oldest."""
         oldest, room, kept = time.time() - KEPT_UNUSED_SECONDS, MOST_KEPT_BYTES, []
         for entry in sorted(self._entries.values(), key=lambda entry: -entry.last_used):
@@ -62,8 +62,8 @@ class Reusable:
                 if room < 0:
                     break
                 kept.append(entry)
-        if len(kept) < len(self._entries) or not (folder / CARRIED).exists():
-            _write(folder, kept[::-1])
+        if len(kept) < len(self._entries) or not (directory / CARRIED).exists():
+            _write(directory, kept[::-1])
 
     def _add(self, record: Record) -> str:
         key, origin = record["key"], record["reused_from"]
@@ -75,7 +75,7 @@ class Reusable:
             parse_moment(record["completed_at"]) or 0.0,
         )
         fingerprint, true_line = record["fingerprint"], dumps(record)
-        masked_line = self._recorder.encode(record)
+        masked_line = self._encoder.encode(record)
         text = self._scratch.keep(true_line.decode())
         answer = StoredAnswer(
             fingerprint=fingerprint,
@@ -93,39 +93,39 @@ class Reusable:
         self._entries[origin] = _Entry(answer, last_used, line if "fingerprint" in record else None)
         return str(origin)
 
-    def _load(self, line: Text, timing: Timing) -> Reply:
+    def _load(self, line: Text, timing: Timing) -> AttemptOutput:
         record = json.loads(whole(line))
         response = record["response"]
         if "response_base64" in record:
             response = self._scratch.text_of(base64.b64decode(record["response_base64"]))
-        reply = reply_from(record, response)
-        reply.original = timing
-        return reply
+        attempt = attempt_from(record, response)
+        attempt.original = timing
+        return attempt
 
 
-def _write(folder: Path, entries: Iterable[_Entry]) -> None:
+def _write(directory: Path, entries: Iterable[_Entry]) -> None:
     lines = [entry.line for entry in entries if entry.line]
     if not lines:
-        (folder / CARRIED).unlink(missing_ok=True)
+        (directory / CARRIED).unlink(missing_ok=True)
         return
-    with replacing(folder / CARRIED) as file:
+    with atomic_write(directory / CARRIED) as file:
         for line in lines:
             file.writelines([*chunks_of(line), b"\n"])
 
 
-def _records_in(folder: Path) -> Iterator[Record]:
+def _records_in(directory: Path) -> Iterator[Record]:
     """Each reusable answer, as `carried.jsonl` holds it: whole in itself, without its request."""
-    if (folder / CARRIED).exists():
-        for record in filter(_is_answer, read_lines(folder / CARRIED)):
+    if (directory / CARRIED).exists():
+        for record in filter(_is_answer, read_lines(directory / CARRIED)):
             yield _completed(record, {}, {})
-    if not (folder / TURN_LOG).exists():
+    if not (directory / TURN_LOG).exists():
         return
-    items = _items_of_groups(folder / TURN_LOG)
+    items = _items_of_groups(directory / TURN_LOG)
     start: Record = {}
-    for record in read_lines(folder / TURN_LOG):
+    for record in read_lines(directory / TURN_LOG):
         if record["event"] == "run_started":
             start = record
-        elif _is_answer(record) and _add_exact_response(record, folder):
+        elif _is_answer(record) and _add_exact_response(record, directory):
             yield _completed(record, start, items)
 
 
@@ -157,10 +157,10 @@ def _completed(record: Record, start: Record, items: dict[str, str]) -> Record:
     return record
 
 
-def _add_exact_response(record: Record, folder: Path) -> bool:
+def _add_exact_response(record: Record, directory: Path) -> bool:
     """Takes from the job's log what the record lacks. Says whether the answer is then whole."""
     if "response_sha256" in record:
-        text = whole_response(record, folder)
+        text = whole_response(record, directory)
         if text is None or text.size > MAX_TEXT_BYTES:
             return False
         response = text.slice(0, text.size)
@@ -168,5 +168,5 @@ def _add_exact_response(record: Record, folder: Path) -> bool:
     else:
         response = to_bytes(record["response"])
     if record["kind"] == "run" and "line_break" not in record:
-        record["line_break"] = line_break_in_log(record, response, folder)
+        record["line_break"] = line_break_in_log(record, response, directory)
     return True

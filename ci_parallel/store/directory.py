@@ -32,7 +32,7 @@ def supersede(path: Path, *, spare_shards: bool = False) -> None:
     """Marks the run in this directory as not the latest, and keeps all that it holds.
 
     This comes before the plan is even read. If the new run then never starts, nobody can take the
-    old verdict for its own. Errors are left for `OutputFolder` to report.
+    old verdict for its own. Errors are left for `OutputDirectory` to report.
     """
     with suppress(OSError, ValueError, AttributeError), ExitStack() as stack:
         stack.callback(os.close, _lock(path))
@@ -65,7 +65,7 @@ def _lock(path: Path) -> int:
     return descriptor
 
 
-class OutputFolder:
+class OutputDirectory:
     """Locked from when it is made until `close`, or until the process dies."""
 
     def __init__(self, path: Path) -> None:

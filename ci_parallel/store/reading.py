@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.results import Export, Reply, Usage
+from ci_parallel.core.results import AttemptOutput, Export, Usage
 from ci_parallel.core.text import StoredText, Text
 from ci_parallel.core.values import Json
 from ci_parallel.store.directory import FORMAT_VERSION, TURN_LOG
@@ -40,21 +40,21 @@ def read_lines(path: Path, without: bytes | None = None) -> Iterator[Record]:
         raise UsageError(f"cannot read {path}: {reason(error)}") from None
 
 
-def read_turn_log(folder: Path) -> Iterator[Record]:
-    return read_lines(_turn_log_in(folder))
+def read_turn_log(directory: Path) -> Iterator[Record]:
+    return read_lines(_turn_log_in(directory))
 
 
-def count_started_steps(folder: Path) -> int:
+def count_started_steps(directory: Path) -> int:
     """Much faster than reading the records. Raises UsageError if there is no turn log."""
-    with suppress(OSError), _turn_log_in(folder).open("rb") as lines:
+    with suppress(OSError), _turn_log_in(directory).open("rb") as lines:
         return sum(b'"event":"step_started"' in line[:_HEAD_BYTES] for line in lines)
     return 0
 
 
-def _turn_log_in(folder: Path) -> Path:
-    path = folder if folder.is_file() else folder / TURN_LOG
+def _turn_log_in(directory: Path) -> Path:
+    path = directory if directory.is_file() else directory / TURN_LOG
     if not path.exists():
-        raise UsageError(f"there is no {TURN_LOG} in {folder}; name the output folder of a run")
+        raise UsageError(f"there is no {TURN_LOG} in {directory}; name the output folder of a run")
     return path
 
 
@@ -66,9 +66,9 @@ def _check_version(record: Record, path: Path) -> None:
         )
 
 
-def whole_response(record: Record, folder: Path) -> FileText | None:
+def whole_response(record: Record, directory: Path) -> FileText | None:
     """The true bytes of a response that its record holds only in part, if its log is just that."""
-    path = folder / log_name(record["key"])
+    path = directory / log_name(record["key"])
     with suppress(OSError), path.open("rb") as file:
         size = path.stat().st_size
         file.seek(max(0, size - 2))
@@ -83,9 +83,9 @@ def whole_response(record: Record, folder: Path) -> FileText | None:
     return None
 
 
-def line_break_in_log(record: Record, response: bytes, folder: Path) -> str:
+def line_break_in_log(record: Record, response: bytes, directory: Path) -> str:
     """What a command's stdout ended with. The first release kept that only in the log."""
-    with suppress(OSError), (folder / log_name(record["key"])).open("rb") as log:
+    with suppress(OSError), (directory / log_name(record["key"])).open("rb") as log:
         data = log.read(MAX_TEXT_BYTES)
         if response and (at := data.rfind(response)) >= 0:
             rest = data[at + len(response) :]
@@ -98,13 +98,13 @@ def usage_from(record: Record) -> Usage | None:
     return Usage(*(usage.get(name) for name in Usage._fields)) if usage else None
 
 
-def reply_from(record: Record, response: Text | None) -> Reply:
+def attempt_from(record: Record, response: Text | None) -> AttemptOutput:
     exports = record.get("exports")
     output: tuple[Json] | StoredText = (record.get("output"),)
     is_whole_json = record["kind"] != "prompt" and record.get("output") is not None
     if is_whole_json and response is not None and not isinstance(response, str):
         output = response  # the record may have only the ends of the strings in it
-    return Reply(
+    return AttemptOutput(
         response=response,
         line_break=record.get("line_break", ""),
         given_output=output,

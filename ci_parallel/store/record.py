@@ -30,7 +30,7 @@ def error_record(error: Failure | None) -> Record | None:
     return {"code": error.code.value, "message": error.message} if error else None
 
 
-class Recorder:
+class RecordEncoder:
     def __init__(self, secrets: Secrets, logs: Logs) -> None:
         self.secrets = secrets
         self.logs = logs
@@ -59,8 +59,8 @@ class Recorder:
             record["cancelled_by"], record["reason"] = result.stop.by, result.stop.reason.value
         elif result.skip_reason:
             record["reason"] = result.skip_reason
-        if result.reply or result.is_job:
-            self._add_reply(record, result)
+        if result.last_attempt or result.is_job:
+            self._add_attempt(record, result)
         return record
 
     def encode(self, record: Record) -> bytes:
@@ -111,8 +111,8 @@ class Recorder:
 
     def keep_whole(self, result: Result) -> str | None:
         """Make sure that a response that the record cannot hold exactly is in a log; its digest."""
-        text = result.reply.response if result.reply else None
-        if result.reply is None or text is None or isinstance(text, str):
+        text = result.last_attempt.response if result.last_attempt else None
+        if result.last_attempt is None or text is None or isinstance(text, str):
             return None
         digest = hashlib.sha256()
         try:
@@ -120,30 +120,30 @@ class Recorder:
                 return None
             for chunk in chunks_of(text):
                 digest.update(chunk)
-            if not result.reply.log_file:
+            if not result.last_attempt.log_file:
                 self.logs.write(result.key, chunks_of(text), self.secrets)
         except StepError:  # no log will match this, so the job will not be reused
             return "lost"
         return digest.hexdigest()
 
-    def _add_reply(self, record: Record, result: Result) -> None:
-        reply, kind = result.reply, result.kind
-        response = reply.response if reply else None
+    def _add_attempt(self, record: Record, result: Result) -> None:
+        attempt, kind = result.last_attempt, result.kind
+        response = attempt.response if attempt else None
         record["response"] = (
             response if response is None or type(response) is str else self._text(record, response)
         )
-        record["output"] = reply.output if reply else None
+        record["output"] = attempt.output if attempt else None
         if kind == "run":
-            stderr = reply.stderr if reply else None
-            record["exit_code"] = reply and reply.exit_code
+            stderr = attempt.stderr if attempt else None
+            record["exit_code"] = attempt and attempt.exit_code
             record["stderr"] = None if stderr is None else self._text(record, stderr)
-            record["outputs"] = (reply and reply.outputs) or {}
+            record["outputs"] = (attempt and attempt.outputs) or {}
         elif kind == "http":
-            record["status_code"] = reply and reply.status_code
-        if reply:
-            if reply.log_file:
-                record["log_file"] = reply.log_file
-            if reply.reused_from:
+            record["status_code"] = attempt and attempt.status_code
+        if attempt:
+            if attempt.log_file:
+                record["log_file"] = attempt.log_file
+            if attempt.reused_from:
                 record["reused"] = True
 
     def _text(self, record: Record, text: Text) -> str:

@@ -13,19 +13,19 @@ from ci_parallel.core.merging import (
     response_of,
     value_of,
 )
-from ci_parallel.core.results import Outcome, Result, UnstartedItems, forgiven
+from ci_parallel.core.results import Outcome, Result, UnstartedItems, as_tolerated
 from ci_parallel.core.text import to_utf8
 from ci_parallel.store.directory import FORMAT_VERSION, RESULTS
-from ci_parallel.store.record import KEPT_AT_EACH_END, Record, Recorder, elided, is_long
+from ci_parallel.store.record import KEPT_AT_EACH_END, Record, RecordEncoder, elided, is_long
 from ci_parallel.store.unstarted import expand, range_fields
-from ci_parallel.system.files import replacing
+from ci_parallel.system.files import atomic_write
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.logs import log_name
 
 
-def write_results(folder: Path, run_id: str, outcome: Outcome, recorder: Recorder) -> None:
+def write_results(directory: Path, run_id: str, outcome: Outcome, encoder: RecordEncoder) -> None:
     """Raises OSError, and then leaves no file."""
-    redact = recorder.secrets.redact
+    redact = encoder.secrets.redact
     error = outcome.error
     head = {
         "version": FORMAT_VERSION,
@@ -40,20 +40,20 @@ def write_results(folder: Path, run_id: str, outcome: Outcome, recorder: Recorde
                 "message": redact(message),
                 "tolerated": tolerated,
             }
-            for result, (code, message), tolerated in outcome.faults
+            for result, (code, message), tolerated in outcome.failures
         ],
         "usage": outcome.usage._asdict(),
     }
-    with replacing(folder / RESULTS) as file:
-        file.write(dumps(head)[:-1] + b',\n"outputs":' + recorder.encode_data(outcome.outputs))
+    with atomic_write(directory / RESULTS) as file:
+        file.write(dumps(head)[:-1] + b',\n"outputs":' + encoder.encode_data(outcome.outputs))
         file.write(b',\n"steps":')
-        file.writelines(_members(outcome.steps, recorder, by_id=True))
+        file.writelines(_members(outcome.steps, encoder, by_id=True))
         file.write(b"}\n")
 
 
 def _members(
     members: tuple[Result, ...],
-    recorder: Recorder,
+    encoder: RecordEncoder,
     *,
     by_id: bool,
     unstarted: UnstartedItems | None = None,
@@ -63,31 +63,31 @@ def _members(
     for member in members:
         label = gap + dumps(member.step_id) + b":" if by_id else gap
         if member.is_job:
-            yield label + recorder.encode(recorder.fields(member))
+            yield label + encoder.encode(encoder.fields(member))
         else:
             yield label
-            yield from _group(member, recorder)
+            yield from _group(member, encoder)
         gap = b",\n"
     if unstarted:
-        template = b"".join(_members((unstarted.template,), recorder, by_id=False))[2:-1]
-        yield gap + b",\n".join(expand([template], unstarted, recorder))
+        template = b"".join(_members((unstarted.template,), encoder, by_id=False))[2:-1]
+        yield gap + b",\n".join(expand([template], unstarted, encoder))
     yield b"}" if by_id else b"]"
 
 
-def _group(result: Result, recorder: Recorder) -> Iterator[bytes]:
-    record = recorder.fields(result)
+def _group(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:
+    record = encoder.fields(result)
     record.pop("output", None)
     if result.unstarted and result.unstarted.is_stored_as_range:
-        record["unstarted"] = range_fields(result.unstarted, recorder)
+        record["unstarted"] = range_fields(result.unstarted, encoder)
     result = _as_stored(result)
-    record.update(_response(result, recorder))
-    yield recorder.encode(record)[:-1] + b',"output":'
-    yield from pieces_of_output(result, recorder)
+    record.update(_response(result, encoder))
+    yield encoder.encode(record)[:-1] + b',"output":'
+    yield from pieces_of_output(result, encoder)
     is_loop = result.kind == "for_each"
     # What a tolerated failure consists of is tolerated too.
-    members = tuple(map(forgiven, result.members)) if result.tolerated else result.members
+    members = tuple(map(as_tolerated, result.members)) if result.tolerated else result.members
     yield b',"results":' if is_loop else b',"steps":'
-    yield from _members(members, recorder, by_id=not is_loop, unstarted=result.unstarted)
+    yield from _members(members, encoder, by_id=not is_loop, unstarted=result.unstarted)
     yield b"}"
 
 
@@ -99,20 +99,20 @@ def _as_stored(result: Result) -> Result:
     return result._replace(unstarted=None) if is_range else result
 
 
-def pieces_of_output(result: Result, recorder: Recorder) -> Iterator[bytes]:
+def pieces_of_output(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:
     result = _last_step_of(result)
     if is_fan_out(result):
         by_id = result.kind != "for_each"
         yield from pieces_of_values(
-            result.members, recorder, by_id=by_id, unstarted=result.unstarted
+            result.members, encoder, by_id=by_id, unstarted=result.unstarted
         )
     else:
-        yield recorder.encode_data(output_of(result, recorder.read))
+        yield encoder.encode_data(output_of(result, encoder.read))
 
 
 def pieces_of_values(
     members: tuple[Result, ...],
-    recorder: Recorder,
+    encoder: RecordEncoder,
     *,
     by_id: bool,
     unstarted: UnstartedItems | None = None,
@@ -123,40 +123,40 @@ def pieces_of_values(
         label = gap + dumps(member.step_id) + b":" if by_id else gap
         if member.members and not member.error and is_fan_out(_last_step_of(member)):
             yield label
-            yield from pieces_of_output(member, recorder)
+            yield from pieces_of_output(member, encoder)
         else:
-            yield label + recorder.encode_data(value_of(member, recorder.read))
+            yield label + encoder.encode_data(value_of(member, encoder.read))
         gap = b","
     if unstarted:
-        value = recorder.encode_data(value_of(unstarted.template))
+        value = encoder.encode_data(value_of(unstarted.template))
         yield gap + b",".join([value] * len(unstarted.positions))
     yield b"}" if by_id else b"]"
 
 
 def _last_step_of(result: Result) -> Result:
     """The result that a list of steps takes its output and response from."""
-    while result.kind == "steps" and not result.reply and is_merged(result):
+    while result.kind == "steps" and not result.last_attempt and is_merged(result):
         result = result.members[-1]
     return result
 
 
-def _response(result: Result, recorder: Recorder) -> Record:
+def _response(result: Result, encoder: RecordEncoder) -> Record:
     result = _last_step_of(result)
     if is_fan_out(result) and not result.structured:
-        return _clipped(result.key, labelled_responses(result, recorder.read), recorder)
-    text = response_of(result, recorder.read)
+        return _clipped(result.key, labelled_responses(result, encoder.read), encoder)
+    text = response_of(result, encoder.read)
     if text is None:
         return {"response": None}
     if result.is_job and is_long(text):
         return {
-            "response": recorder.read(text),
+            "response": encoder.read(text),
             "truncated": True,
             "log_file": log_name(result.key),
         }
-    return _clipped(result.key, iter([recorder.read(text)]), recorder)
+    return _clipped(result.key, iter([encoder.read(text)]), encoder)
 
 
-def _clipped(key: str, pieces: Iterator[str], recorder: Recorder) -> Record:
+def _clipped(key: str, pieces: Iterator[str], encoder: RecordEncoder) -> Record:
     """The pieces joined, or if that is too long its two ends, with all of it in a log."""
     chunks = map(to_utf8, pieces)
     start = bytearray()
@@ -166,8 +166,8 @@ def _clipped(key: str, pieces: Iterator[str], recorder: Recorder) -> Record:
             break
     else:
         return {"response": start.decode()}
-    name = recorder.logs.write(key, chain([bytes(start)], _batched(chunks)), recorder.secrets)
-    with (recorder.logs.folder / name).open("rb") as log:
+    name = encoder.logs.write(key, chain([bytes(start)], _batched(chunks)), encoder.secrets)
+    with (encoder.logs.directory / name).open("rb") as log:
         head = log.read(KEPT_AT_EACH_END)
         left_out = log.seek(max(len(head), log.seek(0, 2) - KEPT_AT_EACH_END)) - len(head)
         text = elided(head.decode(errors="ignore"), left_out, log.read().decode(errors="ignore"))

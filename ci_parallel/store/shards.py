@@ -22,9 +22,9 @@ from ci_parallel.core.values import Json, listing
 from ci_parallel.store.directory import TURN_LOG
 from ci_parallel.store.reading import (
     END_EVENTS,
+    attempt_from,
     line_break_in_log,
     read_turn_log,
-    reply_from,
     usage_from,
     whole_response,
 )
@@ -36,7 +36,7 @@ _OF_THE_WHOLE_SHARD = (Code.CANCELLED, Code.TIMEOUT, Code.OUTPUT_ERROR)
 
 
 class _Shard(NamedTuple):
-    folder: Path
+    directory: Path
     start: Record
     # By group, and by key.
     planned: dict[str, Record]
@@ -49,7 +49,7 @@ class _Shard(NamedTuple):
         return int(self.start["shard"]["number"])
 
     def __str__(self) -> str:
-        return f"shard {self.number} ({self.folder})"
+        return f"shard {self.number} ({self.directory})"
 
 
 class Shards:
@@ -64,9 +64,9 @@ class Shards:
         for key, total in _sharded_loops(shards).items():
             self.loops[key] = [self._item(key, position, len(shards)) for position in range(total)]
 
-    def copy_logs(self, folder: Path) -> None:
+    def copy_logs(self, directory: Path) -> None:
         for name, source in self._logs.items():
-            shutil.copyfile(source, folder / name)
+            shutil.copyfile(source, directory / name)
 
     def _take(self, shard: _Shard) -> None:
         """Members end before their group, so the log's order builds each tree from its leaves."""
@@ -86,8 +86,8 @@ class Shards:
                     record["concurrent_group"],
                     record.get("request"),
                 )
-                if (shard.folder / log_name(key)).is_file() and result.is_job:
-                    self._logs[log_name(key)] = shard.folder / log_name(key)
+                if (shard.directory / log_name(key)).is_file() and result.is_job:
+                    self._logs[log_name(key)] = shard.directory / log_name(key)
         if altered := [key for key, record in shard.ends.items() if _is_altered(record)]:
             message = (
                 f"later steps get {listing(altered)} as {shard} stored them: "
@@ -127,7 +127,7 @@ def _badness(result: Result) -> tuple[bool, bool, int, bool]:
     return (
         result.status is Status.FAILED and not result.tolerated,
         result.status is Status.CANCELLED,
-        sum(1 for _ in result.faults()),
+        sum(1 for _ in result.failures()),
         result.status is Status.COMPLETED,
     )
 
@@ -147,11 +147,13 @@ def _failure_of(shard: _Shard) -> Failure | None:
 
 
 def read_shards(
-    folders: Sequence[Path], identity: Record, output: Path, scratch: Scratch
+    directories: Sequence[Path], identity: Record, output: Path, scratch: Scratch
 ) -> Shards:
     """`identity` is that of the run that merges. Raises UsageError, saying which shard is wrong."""
     try:
-        found = [shard for folder in folders for shard in _shards_in(folder, output, scratch)]
+        found = [
+            shard for directory in directories for shard in _shards_in(directory, output, scratch)
+        ]
         notices: list[Notice] = []
         shards = _one_of_each(found, notices)
         for shard in shards:
@@ -161,11 +163,11 @@ def read_shards(
         raise UsageError("a shard's turn log is damaged; run that shard again") from None
 
 
-def _shards_in(folder: Path, output: Path, scratch: Scratch) -> Iterator[_Shard]:
+def _shards_in(directory: Path, output: Path, scratch: Scratch) -> Iterator[_Shard]:
     """A shard's own folder, or one with a folder for each artifact, as download-artifact makes."""
-    is_one = (folder / TURN_LOG).is_file()
+    is_one = (directory / TURN_LOG).is_file()
     count = 0
-    for path in [folder] if is_one else sorted(log.parent for log in folder.rglob(TURN_LOG)):
+    for path in [directory] if is_one else sorted(log.parent for log in directory.rglob(TURN_LOG)):
         shard = _read(path, scratch)
         if "shard" in shard.start:
             if path.resolve() == output.resolve():
@@ -174,19 +176,19 @@ def _shards_in(folder: Path, output: Path, scratch: Scratch) -> Iterator[_Shard]
             yield shard
     if not count:
         raise UsageError(
-            f"{folder} holds no shard's output: there is no {TURN_LOG} of a run with --shard"
+            f"{directory} holds no shard's output: there is no {TURN_LOG} of a run with --shard"
         )
 
 
-def _read(folder: Path, scratch: Scratch) -> _Shard:
-    shard = _Shard(folder, {}, {}, {}, {})
-    for record in read_turn_log(folder):
+def _read(directory: Path, scratch: Scratch) -> _Shard:
+    shard = _Shard(directory, {}, {}, {}, {})
+    for record in read_turn_log(directory):
         if record["event"] == "run_started":
             shard.start.update(record)
         elif record["event"] == "steps_planned":
             shard.planned[record["parent"]] = record
         elif record["event"] in END_EVENTS:
-            shard.ends[record["key"]] = _with_reply(record, folder, scratch)
+            shard.ends[record["key"]] = _with_reply(record, directory, scratch)
         elif record["event"] == "run_finished":
             shard.finish.update(record)
         elif record["event"] == "run_superseded":
@@ -207,9 +209,9 @@ def _one_of_each(found: list[_Shard], notices: list[Notice]) -> list[_Shard]:
             if earlier.start["shard"]["attempt"] == shard.start["shard"]["attempt"]:
                 raise UsageError(
                     f"shard {shard.number} is there twice: "
-                    f"in {earlier.folder} and in {shard.folder}"
+                    f"in {earlier.directory} and in {shard.directory}"
                 )
-            notices.append(Notice(f"{shard} replaces the earlier attempt in {earlier.folder}"))
+            notices.append(Notice(f"{shard} replaces the earlier attempt in {earlier.directory}"))
         latest[shard.number] = shard
     if missing := [f"{number}/{total}" for number in range(1, total + 1) if number not in latest]:
         raise UsageError(f"shard {listing(missing, most=50)} is missing; merge needs all {total}")
@@ -255,24 +257,24 @@ def _is_altered(record: Record) -> bool:
     return bool(record.get("redacted") or record.get("is_cut"))
 
 
-def _with_reply(record: Record, folder: Path, scratch: Scratch) -> Record:
-    """The record with a `Reply` in place of its texts, which need not stay in memory."""
+def _with_reply(record: Record, directory: Path, scratch: Scratch) -> Record:
+    """The record with a `AttemptOutput` in place of its texts, which need not stay in memory."""
     text = record.get("response")
     has_asked = record.get("attempts") and "request" in record
     if text is None and not record.get("status_code") and not has_asked:
         return record
     response: Text | None = text
     if "response_sha256" in record:
-        exact = whole_response(record, folder)
+        exact = whole_response(record, directory)
         response, record["is_cut"] = exact or text, exact is None
     if record["kind"] == "run" and "line_break" not in record and response:
-        record["line_break"] = line_break_in_log(record, b"".join(chunks_of(response)), folder)
-    reply = record["reply"] = reply_from(record, response)
-    reply.log_file = log_name(record["key"]) if "log_file" in record else None
+        record["line_break"] = line_break_in_log(record, b"".join(chunks_of(response)), directory)
+    attempt = record["reply"] = attempt_from(record, response)
+    attempt.log_file = log_name(record["key"]) if "log_file" in record else None
     is_answer = record["kind"] == "prompt" and record["status"] == Status.COMPLETED
     if is_answer and "index" not in record:
-        reply.conversation = Conversation.after(record["request"], record["response"])
-    scratch.keep_reply(reply)
+        attempt.conversation = Conversation.after(record["request"], record["response"])
+    scratch.keep_attempt(attempt)
     for name in ("response", "output", "stderr"):
         record.pop(name, None)
     return record

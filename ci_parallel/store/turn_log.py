@@ -19,18 +19,18 @@ from ci_parallel.core.events import (
 from ci_parallel.core.results import GROUP_KINDS
 from ci_parallel.core.times import format_moment
 from ci_parallel.store.directory import FORMAT_VERSION, TURN_LOG
-from ci_parallel.store.record import Record, Recorder, error_record, is_long
+from ci_parallel.store.record import Record, RecordEncoder, error_record, is_long
 from ci_parallel.store.unstarted import expand, range_fields
-from ci_parallel.system.files import replacing, write_all
+from ci_parallel.system.files import atomic_write, write_all
 
 _LARGEST_BATCH = 256 * 1024
 
 
 class TurnLog:
-    def __init__(self, folder: Path, recorder: Recorder) -> None:
-        self._path = folder / TURN_LOG
+    def __init__(self, directory: Path, encoder: RecordEncoder) -> None:
+        self._path = directory / TURN_LOG
         self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
-        self._recorder = recorder
+        self._encoder = encoder
         self._loop = asyncio.get_running_loop()
         self._seq = 0
         self._batch = bytearray()
@@ -43,7 +43,7 @@ class TurnLog:
     def __call__(self, event: Event) -> None:
         if type(event) is ItemsCancelled and not event.items.is_stored_as_range:
             lines = [self._encode(one) for one in event.events]
-            for line in expand(lines, event.items, self._recorder):
+            for line in expand(lines, event.items, self._encoder):
                 self._append(line)
         elif type(event) in _DESCRIBERS:
             self._append(self._encode(event))
@@ -57,7 +57,7 @@ class TurnLog:
 
     def restore(self) -> None:
         """Writes the file again, from the removed one that is still open. Raises OSError."""
-        with replacing(self._path) as file:
+        with atomic_write(self._path) as file:
             while chunk := os.pread(self._descriptor, _LARGEST_BATCH, file.tell()):
                 file.write(chunk)
         removed, self._descriptor = self._descriptor, os.open(self._path, os.O_RDWR | os.O_APPEND)
@@ -65,8 +65,8 @@ class TurnLog:
 
     def _encode(self, event: Event) -> bytes:
         record: Record = {"at": format_moment(event[0])}  # type: ignore[arg-type]
-        _DESCRIBERS[type(event)](self._recorder, record, event)
-        line = self._recorder.encode(record)
+        _DESCRIBERS[type(event)](self._encoder, record, event)
+        line = self._encoder.encode(record)
         if "reused_from" in record and "fingerprint" in record:
             self.logged_again.add(record["reused_from"])
         return line
@@ -93,19 +93,19 @@ class TurnLog:
             except OSError as error:
                 # A line may be torn. That is readable only while it stays the last.
                 self._is_broken = True
-                self._recorder.logs.on_fault(TURN_LOG, error)
+                self._encoder.logs.on_error(TURN_LOG, error)
 
     def close(self) -> None:
         self.flush()
         os.close(self._descriptor)
 
 
-def _run_started(recorder: Recorder, record: Record, event: RunStarted) -> None:
+def _run_started(encoder: RecordEncoder, record: Record, event: RunStarted) -> None:
     record.update(event="run_started", version=FORMAT_VERSION, run_id=event.run_id, name=event.name)
     record.update(settings=event.settings, tool_version=__version__, **event.identity)
 
 
-def _planned(recorder: Recorder, record: Record, event: StepsPlanned) -> None:
+def _planned(encoder: RecordEncoder, record: Record, event: StepsPlanned) -> None:
     record.update(
         event="steps_planned", parent=event.group or None, keys=event.keys, jobs=event.jobs
     )
@@ -113,7 +113,7 @@ def _planned(recorder: Recorder, record: Record, event: StepsPlanned) -> None:
         record["total_items"], record["items_digest"] = event.all_items
 
 
-def _started(recorder: Recorder, record: Record, event: StepStarted) -> None:
+def _started(encoder: RecordEncoder, record: Record, event: StepStarted) -> None:
     record["event"] = "step_started"
     record["key"] = event.key
     record["step_id"] = event.step_id
@@ -123,51 +123,51 @@ def _started(recorder: Recorder, record: Record, event: StepStarted) -> None:
         record["index"], record["item"] = event.item
 
 
-def _retrying(recorder: Recorder, record: Record, event: StepRetrying) -> None:
+def _retrying(encoder: RecordEncoder, record: Record, event: StepRetrying) -> None:
     record.update(event="step_retrying", key=event.key, step_id=event.step_id, kind=event.kind)
     record.update(
         attempt=event.attempt, error=error_record(event.error), delay=round(event.delay, 3)
     )
 
 
-def _ended(recorder: Recorder, record: Record, event: StepEnded) -> None:
-    result, reply = event.result, event.result.reply
+def _ended(encoder: RecordEncoder, record: Record, event: StepEnded) -> None:
+    result, attempt = event.result, event.result.last_attempt
     record["event"] = "step_" + result.status
-    record.update(recorder.fields(result))
+    record.update(encoder.fields(result))
     record["ready_at"] = format_moment(result.ready_at)
     record["concurrent_group"] = event.concurrent_group
     if not result.is_job:
-        record["own_fault"], record["structured"] = result.own_fault, result.structured
+        record["own_fault"], record["structured"] = result.has_own_error, result.structured
         # A member's own event could not know this yet.
         record["tolerated_members"] = [member.key for member in result.members if member.tolerated]
         if result.kind == "join":
             record["members"] = [member.key for member in result.members]
         return
     record["request"] = event.request
-    if reply is None:
+    if attempt is None:
         return
-    if reply.fingerprint and not is_long(reply.stderr):
-        record["fingerprint"] = reply.fingerprint
-    if type(reply.response) is not str and (digest := recorder.keep_whole(result)):
+    if attempt.fingerprint and not is_long(attempt.stderr):
+        record["fingerprint"] = attempt.fingerprint
+    if type(attempt.response) is not str and (digest := encoder.keep_whole(result)):
         record["response_sha256"] = digest
     if result.kind == "run":
-        record["line_break"] = reply.line_break
-    if reply.export:
-        record["exports"] = reply.export._asdict()
-    if reply.logs_headers:
-        lines = (reply.headers or "").split("\n")
+        record["line_break"] = attempt.line_break
+    if attempt.export:
+        record["exports"] = attempt.export._asdict()
+    if attempt.logs_headers:
+        lines = (attempt.headers or "").split("\n")
         record["kept_headers"] = "\n".join(
             line for line in lines if not line.lower().startswith("set-cookie")
         )
-    if reply.reused_from:
-        record["reused_from"] = reply.reused_from
+    if attempt.reused_from:
+        record["reused_from"] = attempt.reused_from
 
 
-def _items_cancelled(recorder: Recorder, record: Record, event: ItemsCancelled) -> None:
-    record.update(event="items_cancelled", **range_fields(event.items, recorder))
+def _items_cancelled(encoder: RecordEncoder, record: Record, event: ItemsCancelled) -> None:
+    record.update(event="items_cancelled", **range_fields(event.items, encoder))
 
 
-def _finished(recorder: Recorder, record: Record, event: RunFinished) -> None:
+def _finished(encoder: RecordEncoder, record: Record, event: RunFinished) -> None:
     outcome = event.outcome
     record.update(
         event="run_finished", status=outcome.status.value, error=error_record(outcome.error)

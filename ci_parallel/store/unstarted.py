@@ -3,26 +3,26 @@
 from collections.abc import Iterator, Sequence
 
 from ci_parallel.core.results import ANY_INDEX, UnstartedItems
-from ci_parallel.store.record import Record, Recorder
+from ci_parallel.store.record import Record, RecordEncoder
 
 _ANY_INDEX = ANY_INDEX.encode()
 _ANY_ITEM = b'"index":-1,"item":null'
 
 
 def expand(
-    templates: Sequence[bytes], items: UnstartedItems, recorder: Recorder
+    templates: Sequence[bytes], items: UnstartedItems, encoder: RecordEncoder
 ) -> Iterator[bytes]:
     """The encoded templates, once for each item. This is ten times as fast as encoding each."""
     for position in items.positions:
         index = b"[%d]" % position
-        item = b'"index":%d,"item":%b' % (position, recorder.encode_data(items.items[position]))
+        item = b'"index":%d,"item":%b' % (position, encoder.encode_data(items.items[position]))
         for template in templates:
             yield template.replace(_ANY_INDEX, index).replace(_ANY_ITEM, item)
 
 
-def range_fields(items: UnstartedItems, recorder: Recorder) -> Record:
+def range_fields(items: UnstartedItems, encoder: RecordEncoder) -> Record:
     """One record for all of them."""
-    fields, positions = recorder.fields(items.template), items.positions
+    fields, positions = encoder.fields(items.template), items.positions
     return {
         "parent": items.template.key.removesuffix(ANY_INDEX),
         "first_index": positions[0],

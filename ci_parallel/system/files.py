@@ -48,7 +48,7 @@ DRAFT_PREFIX = ".ci-parallel-"
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it has been written without error."""
     draft = path.with_name(f"{DRAFT_PREFIX}{os.urandom(4).hex()}.tmp")
     try:

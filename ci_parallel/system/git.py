@@ -66,31 +66,31 @@ class Checkout(NamedTuple):
     problem: str | None = None
 
 
-def inspect_checkout(folder: Path, environ: Mapping[str, str]) -> Checkout:
-    root = repository_of(folder, environ)
+def inspect_checkout(directory: Path, environ: Mapping[str, str]) -> Checkout:
+    root = repository_of(directory, environ)
     if root is None:
         # A checkout that was made without git still has a commit.
         commit = environ.get("GITHUB_SHA")
-        return Checkout(commit, _digest(os.fsencode(folder), (commit or "").encode()))
+        return Checkout(commit, _digest(os.fsencode(directory), (commit or "").encode()))
     try:
-        head = git(folder, environ, "rev-parse", "--verify", "HEAD")
-        changes = git(folder, environ, "diff-index", "--binary", "--no-ext-diff", "HEAD", "--")
+        head = git(directory, environ, "rev-parse", "--verify", "HEAD")
+        changes = git(directory, environ, "diff-index", "--binary", "--no-ext-diff", "HEAD", "--")
     except GitError as error:
         return Checkout(None, os.urandom(16).hex(), str(error))
-    prefix = folder.relative_to(root)
+    prefix = directory.relative_to(root)
     return Checkout(head.decode().strip(), _digest(head, changes, os.fsencode(prefix)))
 
 
-def repository_of(folder: Path, environ: Mapping[str, str]) -> Path | None:
-    return next((one for one in _searched(folder, environ) if (one / ".git").exists()), None)
+def repository_of(directory: Path, environ: Mapping[str, str]) -> Path | None:
+    return next((one for one in _searched(directory, environ) if (one / ".git").exists()), None)
 
 
-def git(folder: Path, environ: Mapping[str, str], *arguments: str) -> bytes:
+def git(directory: Path, environ: Mapping[str, str], *arguments: str) -> bytes:
     """Its stdout. Raises GitError."""
     try:
         done = subprocess.run(
             ["git", "--no-optional-locks", *arguments],
-            cwd=folder,
+            cwd=directory,
             env=environ,
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -105,12 +105,12 @@ def git(folder: Path, environ: Mapping[str, str], *arguments: str) -> bytes:
     return done.stdout
 
 
-def _searched(folder: Path, environ: Mapping[str, str]) -> Iterator[Path]:
+def _searched(directory: Path, environ: Mapping[str, str]) -> Iterator[Path]:
     """The directories in which git would look for the repository."""
     ceilings = environ.get("GIT_CEILING_DIRECTORIES", "").split(":")
     resolved = {os.path.realpath(ceiling) for ceiling in ceilings if ceiling}
-    yield folder
-    for parent in folder.parents:
+    yield directory
+    for parent in directory.parents:
         if str(parent) in resolved:
             return
         yield parent

@@ -25,9 +25,9 @@ def log_name(key: str) -> str:
 
 
 class Logs:
-    def __init__(self, folder: Path, on_fault: Callable[[str, OSError], None]) -> None:
-        self.folder = folder
-        self.on_fault = on_fault
+    def __init__(self, directory: Path, on_error: Callable[[str, OSError], None]) -> None:
+        self.directory = directory
+        self.on_error = on_error
 
     def file_for(self, key: str) -> "LogFile":
         return LogFile(self, log_name(key))
@@ -59,7 +59,7 @@ class LogFile:
         try:
             if self._descriptor < 0:
                 mode = os.O_APPEND if self.exists else os.O_APPEND | os.O_TRUNC
-                path = f"{self._logs.folder}/{self.name}"
+                path = f"{self._logs.directory}/{self.name}"
                 self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | mode, 0o666)
                 self.exists = True
             write_all(self._descriptor, data)
@@ -67,7 +67,7 @@ class LogFile:
             self.report(error)
 
     def report(self, error: OSError) -> None:
-        self._logs.on_fault(self.name, error)
+        self._logs.on_error(self.name, error)
 
     def close(self) -> None:
         if self._descriptor >= 0:

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, StepError, TemplateError
-from ci_parallel.core.results import Reply
+from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.text import Text, to_bytes
 from ci_parallel.system.files import write_all
 
@@ -65,15 +65,15 @@ class Scratch:
                 return self._append_to_pack(to_bytes(text))
         return text
 
-    def keep_reply(self, reply: Reply) -> None:
+    def keep_attempt(self, attempt: AttemptOutput) -> None:
         """Applies `keep` to all that can be large in the reply of a job that has ended."""
-        if reply.stderr:
-            reply.stderr = self.keep(reply.stderr)
-        if reply.response:
-            reply.response = self.keep(reply.response)
-            if isinstance(reply.given_output, tuple) and not isinstance(reply.response, str):
-                stored = self.keep(json.dumps(reply.given_output[0]))
-                reply.given_output = reply.given_output if isinstance(stored, str) else stored
+        if attempt.stderr:
+            attempt.stderr = self.keep(attempt.stderr)
+        if attempt.response:
+            attempt.response = self.keep(attempt.response)
+            if isinstance(attempt.given_output, tuple) and not isinstance(attempt.response, str):
+                stored = self.keep(json.dumps(attempt.given_output[0]))
+                attempt.given_output = attempt.given_output if isinstance(stored, str) else stored
 
     def close(self) -> None:
         if self._pack:

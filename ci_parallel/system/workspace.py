@@ -6,9 +6,9 @@ from pathlib import Path
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.values import describe
 from ci_parallel.system.files import (
+    atomic_write,
     read_text_file,
     reason,
-    replacing,
 )
 from ci_parallel.system.scratch import Scratch
 
@@ -47,7 +47,7 @@ class Workspace:
         self.saved.add(str(target))
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(target) as file:
+            with atomic_write(target) as file:
                 file.writelines(chunks)
         except OSError as error:
             message = f"save_to: cannot write {describe(path)}: {reason(error)}"

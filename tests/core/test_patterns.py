@@ -64,7 +64,7 @@ def test_a_slow_pattern_fails_only_the_items_that_it_is_slow_on():
           on_result: [{{matches: "{SLOW}", action: continue}}]
         """
     )
-    assert run.faults == [(f"a[{at}]", Code.TIMEOUT, False) for at in range(200)]
+    assert run.failures == [(f"a[{at}]", Code.TIMEOUT, False) for at in range(200)]
 
 
 def test_the_error_names_the_pattern():

@@ -18,7 +18,7 @@ from ci_parallel.loader import format as plan_format
 from ci_parallel.loader.json_schema import plan_schema
 from ci_parallel.loader.materialize import as_yaml
 from ci_parallel.runners import registry
-from ci_parallel.runners.registry import KINDS
+from ci_parallel.runners.registry import RUNNER_TYPES
 from tests.support.documents import PAGES, is_workflow, timeless, workflows, yaml_blocks
 from tests.support.project import ROOT
 from tests.support.server import completion, status
@@ -41,7 +41,7 @@ EXAMPLES = {
 def check_plan(text, folder=ROOT):
     document = as_yaml(load(text, folder, needs_inputs=False).document)
     for form in (text, document):
-        Draft202012Validator(plan_schema(KINDS)).validate(yaml.safe_load(form))
+        Draft202012Validator(plan_schema(RUNNER_TYPES)).validate(yaml.safe_load(form))
 
 
 @pytest.mark.parametrize("name", PLANS)
@@ -134,8 +134,8 @@ def test_every_key_and_error_code_is_in_the_manual():
         plan_format.SOURCE,
         plan_format.PROFILE,
     ]
-    shapes += [plan_format.step_shape(list(plan_format.KINDS), is_loop=True)]
-    shapes += [plan_format.runner_shape(name, kind) for name, kind in KINDS.items()]
+    shapes += [plan_format.step_shape(list(plan_format.KEYS_BY_KIND), is_loop=True)]
+    shapes += [plan_format.runner_shape(name, kind) for name, kind in RUNNER_TYPES.items()]
     quoted = " ".join(
         re.findall(r"`([^`\n]+)`", "\n".join(page.read_text("utf-8") for page in PAGES))
     )

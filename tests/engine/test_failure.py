@@ -72,7 +72,7 @@ def test_a_long_list_of_failures_is_cut():
         "[{id: a, for_each: {range: 150}, failure_mode: continue_on_error, run: 1 fail}]"
     )
     assert "and 50 more" in run["a"].error.message
-    assert len(run.faults) == 150
+    assert len(run.failures) == 150
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ def test_tolerate(tolerate, failures, status):
         - {{id: after, run: 1}}
     """)
     assert run.status == status
-    assert [tolerated for *_, tolerated in run.faults] == [status == "completed"] * failures
+    assert [tolerated for *_, tolerated in run.failures] == [status == "completed"] * failures
     assert run.outcome.counts["cancelled"] == (0 if status == "completed" else 100 - failures)
     assert ("after" in run.starts) == (status == "completed")
 
@@ -104,7 +104,7 @@ def test_a_tolerated_job_stays_marked_and_counts_as_success():
         "[{id: a, run: 1 fail, continue-on-error: true}, {id: b, run: 1}, {id: c, if: failure(), run: 1}]"
     )
     assert run.statuses == {"a": "failed", "b": "completed", "c": "skipped"}
-    assert (run.status, run.faults) == ("completed", [("a", "EXIT_CODE", True)])
+    assert (run.status, run.failures) == ("completed", [("a", "EXIT_CODE", True)])
 
 
 def test_a_list_that_tolerates_goes_on():
@@ -166,7 +166,7 @@ def test_a_group_that_times_out_fails_the_run(mode):
         "g/tidy": "completed",
     }
     assert (run["g/a"].stop.reason, run.seconds) == ("timeout", 6)
-    assert (run.status, run.outcome.error.code, run.faults) == (
+    assert (run.status, run.outcome.error.code, run.failures) == (
         "failed",
         "TIMEOUT",
         [("g", "TIMEOUT", False)],
@@ -217,7 +217,7 @@ def test_a_signal_during_the_last_clean_up_still_cancels_the_run():
 )
 def test_a_template_that_cannot_be_filled_fails_its_step(step):
     run = simulate(f"[{{id: a, run: '1 say [1]'}}, {step}]")
-    assert (run.status, [code for _, code, _ in run.faults], list(run.starts)) == (
+    assert (run.status, [code for _, code, _ in run.failures], list(run.starts)) == (
         "failed",
         ["TEMPLATE_ERROR"],
         ["a"],
@@ -226,7 +226,7 @@ def test_a_template_that_cannot_be_filled_fails_its_step(step):
 
 def test_a_bug_in_a_runner_fails_only_its_job():
     run = simulate("[{id: a, run: 1 crash}, {id: b, if: always(), run: 1}]")
-    assert (run.faults, run["b"].status) == ([("a", "INTERNAL_ERROR", False)], "completed")
+    assert (run.failures, run["b"].status) == ([("a", "INTERNAL_ERROR", False)], "completed")
 
 
 def test_a_timeout_that_comes_after_a_signal_spares_the_clean_up():

@@ -51,7 +51,7 @@ def test_a_join_can_accept_a_failure(policy):
         "completed",
         "1",
     )
-    assert run.faults == [("bad", "EXIT_CODE", True)]
+    assert run.failures == [("bad", "EXIT_CODE", True)]
 
 
 def test_a_rule_that_does_not_match_accepts_nothing():
@@ -64,7 +64,7 @@ def test_a_rule_that_does_not_match_accepts_nothing():
 
 def test_a_skipped_join_leaves_the_failure_to_the_list():
     run = simulate(BRANCHES % (5, 1, "tolerate: all, if: 'false'"))
-    assert (run.status, run["done"].status, run.faults) == (
+    assert (run.status, run["done"].status, run.failures) == (
         "failed",
         "skipped",
         [("bad", "EXIT_CODE", False)],
@@ -83,7 +83,7 @@ def test_a_join_forgives_no_step_that_is_not_async():
         - {id: a, run: 1 fail}
         - {id: j, if: always(), action: join, depends_on: a, tolerate: all, on_error: wait_for_all, on_result: [{always: true, action: continue}]}
     """)
-    assert (run.status, run["j"].status, run.faults) == (
+    assert (run.status, run["j"].status, run.failures) == (
         "failed",
         "failed",
         [("a", "EXIT_CODE", False)],
@@ -135,7 +135,7 @@ def test_a_branch_that_never_runs_unblocks_its_join():
 def test_a_joins_timeout_covers_its_branches():
     plan = "[{id: a, async: true, run: %d}, {id: m, run: 3}, {id: j, action: join, depends_on: a, timeout: 2}]"
     run = simulate(plan % 60)
-    assert (run.faults, run["a"].stop.reason, run.seconds) == (
+    assert (run.failures, run["a"].stop.reason, run.seconds) == (
         [("j", "TIMEOUT", False)],
         "timeout",
         2,
@@ -147,7 +147,7 @@ def test_a_join_whose_settings_cannot_be_filled_fails():
     run = simulate(
         "[{id: a, async: true, run: 1}, {id: j, action: join, depends_on: a, name: '{{ env.NOPE }}'}]"
     )
-    assert run.faults == [("j", "TEMPLATE_ERROR", False)]
+    assert run.failures == [("j", "TEMPLATE_ERROR", False)]
 
 
 @pytest.mark.parametrize(

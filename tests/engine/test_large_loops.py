@@ -81,7 +81,7 @@ def test_a_loop_starts_once_its_items_have_been_read():
 
 def test_a_source_that_fails_late_fails_its_loop():
     run = simulate("[{id: a, for_each: {glob: x}, run: 1}]", sources=slow_source(5, None))
-    assert run.faults == [("a", "ITEMS_ERROR", False)]
+    assert run.failures == [("a", "ITEMS_ERROR", False)]
 
 
 def test_a_signal_does_not_wait_for_a_slow_source():

@@ -31,7 +31,7 @@ def test_each_kind_of_group_merges_in_its_own_way():
 def test_a_groups_schema_makes_its_response_json_and_checks_it():
     plan = f"[{{id: p, output_schema: {{properties: {{a: {OBJECT}}}}}, tolerate: 1, parallel: [{{id: a, run: '%s'}}]}}]"
     assert json.loads(simulate(plan % '1 say {"n": 1}').response("p")) == {"a": {"n": 1}}
-    assert simulate(plan % "1 say {}").faults == [("p", "SCHEMA_MISMATCH", False)]
+    assert simulate(plan % "1 say {}").failures == [("p", "SCHEMA_MISMATCH", False)]
     assert simulate(plan % "1 fail").status == "completed"
 
 
@@ -117,7 +117,7 @@ def test_batches():
 
 def test_the_limit_on_items_is_for_the_whole_run():
     step = f"{{for_each: {{range: {MAX_ITEMS // 2 + 1}}}, batch: {MAX_ITEMS}, run: 1}}"
-    assert simulate(f"[{step}, {step}]").faults == [("step_2", "TOO_LARGE", False)]
+    assert simulate(f"[{step}, {step}]").failures == [("step_2", "TOO_LARGE", False)]
 
 
 def test_env_flows_inwards_and_keeps_its_types():
@@ -196,4 +196,4 @@ class TestSubPlans:
                   - {id: a, plan: {budget: {tokens: 1}, steps: [{prompt: 1}, {id: more, prompt: 1}]}}
                   - {id: b, plan: {timeout: 2, steps: [{run: 9}]}}
         """)
-        assert [code for _, code, _ in run.faults] == ["BUDGET_EXCEEDED", "TIMEOUT"]
+        assert [code for _, code, _ in run.failures] == ["BUDGET_EXCEEDED", "TIMEOUT"]

@@ -4,7 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_parallel.github.commands import as_job_output, disarm, disarm_json, mask_commands
+from ci_parallel.github.commands import (
+    as_job_output,
+    escape_commands,
+    escape_commands_in_json,
+    mask_commands,
+)
 from tests.support.github import Step, commands_in
 from tests.support.server import completion, in_turn, status
 
@@ -19,9 +24,9 @@ PIECES = st.lists(
 
 @given(PIECES)
 def test_no_text_is_a_command_once_disarmed(text):
-    assert not commands_in(disarm(text))
+    assert not commands_in(escape_commands(text))
     assert not commands_in(b"".join(as_job_output([text.encode(), b"\n"])).decode())
-    assert b"##[" not in disarm_json(text.encode())
+    assert b"##[" not in escape_commands_in_json(text.encode())
 
 
 def test_masks_are_passed_on_a_line_at_a_time():

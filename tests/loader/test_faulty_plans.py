@@ -8,16 +8,16 @@ import pytest
 from ci_parallel import UsageError
 from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.settings import Options
-from ci_parallel.run.execution import Request
+from ci_parallel.run.execution import RunRequest
 
 FOLDER = Path(__file__).parent / "faulty"
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.yml")))
 def test_what_is_said(name):
-    with pytest.raises(UsageError) as refusal:
-        Request(read_plan(f"{name}.yml", FOLDER), Options(), FOLDER, {}).load()
+    with pytest.raises(UsageError) as rejection:
+        RunRequest(read_plan(f"{name}.yml", FOLDER), Options(), FOLDER, {}).load()
     expected = FOLDER / f"{name}.out"
     if os.environ.get("UPDATE_EXPECTED"):
-        expected.write_text(f"{refusal.value}\n", "utf-8")
-    assert f"{refusal.value}\n" == expected.read_text("utf-8")
+        expected.write_text(f"{rejection.value}\n", "utf-8")
+    assert f"{rejection.value}\n" == expected.read_text("utf-8")

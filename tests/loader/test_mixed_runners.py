@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_parallel import UsageError
-from ci_parallel.runners.registry import KINDS
+from ci_parallel.runners.registry import RUNNER_TYPES
 from tests.support.virtual import load
 
 URL = "http://localhost/v1"
@@ -38,7 +38,7 @@ def runner(type_name):
 
 
 def runners_of_type(type_name):
-    keys = {"max_parallel", "requests_per_minute", *KINDS[type_name].settings}
+    keys = {"max_parallel", "requests_per_minute", *RUNNER_TYPES[type_name].settings}
     optional = {key: values for key, values in OPTIONAL.items() if key in keys}
     settings = st.fixed_dictionaries({}, optional=optional)
     return settings.map(lambda more: runner(type_name) | more)
@@ -46,7 +46,7 @@ def runners_of_type(type_name):
 
 def loaded_types(runners):
     named = {f"r{number}": one for number, one in enumerate(runners)}
-    kinds = {name: KINDS[one["type"]].serves for name, one in named.items()}
+    kinds = {name: RUNNER_TYPES[one["type"]].serves for name, one in named.items()}
     steps = [{"runner": name, kind: JOBS[kind]} for name, kind in kinds.items()]
     plan = load(json.dumps({"runners": named, "steps": steps})).plan
     return [step.body.runner.type for step in plan.walk()]
@@ -54,11 +54,13 @@ def loaded_types(runners):
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_every_pair_and_triple_of_types_loads(count):
-    for types in product(KINDS, repeat=count):
+    for types in product(RUNNER_TYPES, repeat=count):
         assert loaded_types(map(runner, types)) == list(types)
 
 
-@given(st.lists(st.sampled_from(list(KINDS)).flatmap(runners_of_type), min_size=2, max_size=12))
+@given(
+    st.lists(st.sampled_from(list(RUNNER_TYPES)).flatmap(runners_of_type), min_size=2, max_size=12)
+)
 def test_generated_plans_with_mixed_runners_load_in_one_process(runners):
     assert loaded_types(runners) == [one["type"] for one in runners]
 

@@ -13,7 +13,9 @@ USES_SCHEMA = "[{id: a, run: 1 say 7, output_schema: {file: s.json}}]"
 @pytest.mark.parametrize("text", ['{"type": "string"}', "type: string"])
 def test_a_schema_file_is_enforced(tmp_path, text):
     (tmp_path / "s.json").write_text(text)
-    assert simulate(USES_SCHEMA, workspace=tmp_path).faults == [("a", Code.SCHEMA_MISMATCH, False)]
+    assert simulate(USES_SCHEMA, workspace=tmp_path).failures == [
+        ("a", Code.SCHEMA_MISMATCH, False)
+    ]
 
 
 def test_materialize_writes_a_schema_file_in(tmp_path):

@@ -4,15 +4,15 @@ from jsonschema import Draft202012Validator
 
 from ci_parallel.loader import format as plan_format
 from ci_parallel.loader.quick_check import is_surely_valid
-from ci_parallel.runners.registry import KINDS
+from ci_parallel.runners.registry import RUNNER_TYPES
 
 SHAPES = [
     plan_format.PLAN,
     plan_format.HTTP,
     plan_format.RULE,
     plan_format.SOURCE,
-    plan_format.step_shape(list(plan_format.KINDS), is_loop=True),
-    *(plan_format.runner_shape(name, kind) for name, kind in KINDS.items()),
+    plan_format.step_shape(list(plan_format.KEYS_BY_KIND), is_loop=True),
+    *(plan_format.runner_shape(name, kind) for name, kind in RUNNER_TYPES.items()),
 ]
 SCHEMAS = list(
     {

@@ -43,10 +43,10 @@ def test_items_env_and_inputs_keep_what_was_typed():
 
 
 def test_elsewhere_a_number_is_a_number_and_a_command_is_a_text():
-    assert first_step("[{http: {url: 'http://x', json: {v: 3.10}}}]").body.spec.json == (
+    assert first_step("[{http: {url: 'http://x', json: {v: 3.10}}}]").body.details.json == (
         {"v": 3.1},
     )
-    assert [part.source for part in first_step("[{run: [true, 3.10]}]").body.spec.command] == [
+    assert [part.source for part in first_step("[{run: [true, 3.10]}]").body.details.command] == [
         "true",
         "3.10",
     ]
@@ -93,7 +93,7 @@ def test_an_undefined_name_may_have_a_default():
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_a_plan_as_windows_saves_it(tmp_path, encoding):
     (tmp_path / "p.yml").write_bytes("- run: |\r\n    é\r\n    b\r\n".encode(encoding))
-    assert first_step(read_plan("p.yml", tmp_path).text).body.spec.command.parts == ("é\nb\n",)
+    assert first_step(read_plan("p.yml", tmp_path).text).body.details.command.parts == ("é\nb\n",)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_what_yaml_chokes_on(text, said):
 def test_a_prompt_file_is_a_template_with_positions_of_its_own(tmp_path):
     plan = "{runners: {ai: {type: command, command: [cat]}}, steps: [{prompt: {file: p.md}}]}"
     (tmp_path / "p.md").write_bytes(b"Hello\r\n{{ run.id }}")
-    assert first_step(plan, workspace=tmp_path).body.spec.text.source == "Hello\n{{ run.id }}"
+    assert first_step(plan, workspace=tmp_path).body.details.text.source == "Hello\n{{ run.id }}"
     for text, said in (("Hello\n{{ nope }}", r"p\.md:2:4"), (" ", "it is empty")):
         (tmp_path / "p.md").write_text(text)
         with pytest.raises(UsageError, match=said):

@@ -45,10 +45,12 @@ def test_the_strongest_layer_wins_and_says_so(tmp_path, strongest):
 @pytest.mark.parametrize("value", [0, 33, "many"])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_bad_limit_is_refused_at_every_layer(tmp_path, layer, value):
-    with pytest.raises(UsageError) as refusal:
+    with pytest.raises(UsageError) as rejection:
         load_with(tmp_path, {layer: value})
-    assert str(refusal.value).startswith(PLACES[layer])
-    assert all(part in str(refusal.value) for part in ("from 1 to 32", "--max-parallel-ceiling N"))
+    assert str(rejection.value).startswith(PLACES[layer])
+    assert all(
+        part in str(rejection.value) for part in ("from 1 to 32", "--max-parallel-ceiling N")
+    )
 
 
 def test_the_ceiling_comes_from_the_flag_or_else_the_profile(tmp_path):
@@ -109,7 +111,7 @@ def test_set_reaches_nested_steps_and_replaces_any_spelling():
         plan, assignments=[Assignment(text, text) for text in texts]
     ).plan.members.steps
     (lint,) = checks.body.steps
-    assert (checks.max_parallel, lint.timeout, lint.env, lint.body.spec.command.parts) == (
+    assert (checks.max_parallel, lint.timeout, lint.env, lint.body.details.command.parts) == (
         10,
         60,
         {"A": "3.10"},

@@ -9,8 +9,8 @@ import pytest
 
 from ci_parallel.core.events import RunStarted, StepsPlanned, StepStarted
 from ci_parallel.report.console import Console
-from ci_parallel.report.writer import Outlet
-from ci_parallel.store.record import Recorder
+from ci_parallel.report.writer import BackgroundWriter
+from ci_parallel.store.record import RecordEncoder
 from ci_parallel.system.redaction import Secrets
 from tests.support.project import wait_until
 from tests.support.virtual import on_virtual_time
@@ -93,10 +93,10 @@ def test_the_page_in_a_browser(project):
 
 def test_the_heartbeat_names_what_still_runs():
     written = []
-    outlet = Outlet(written.append)
+    writer = BackgroundWriter(written.append)
 
     async def main():
-        console = Console(outlet, Recorder(Secrets(), None), abridges=True)
+        console = Console(writer, RecordEncoder(Secrets(), None), abridges=True)
         setting = {"value": 1, "from": "built in"}
         console(
             RunStarted(100, "1", "plan", {"max_parallel": setting, "failure_mode": setting}, {})
@@ -106,8 +106,8 @@ def test_the_heartbeat_names_what_still_runs():
         await asyncio.sleep(61)
 
     on_virtual_time(main())
-    outlet.close()
-    wait_until(lambda: outlet.is_flushed)
+    writer.close()
+    wait_until(lambda: writer.is_flushed)
     assert b"".join(written).decode().splitlines()[-2:] == [
         f"progress  0 of 1 jobs ended; running: slow ({time})" for time in ("30s", "1m")
     ]

@@ -13,14 +13,14 @@ from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import StepEnded
-from ci_parallel.core.jobs import Call, Limit
+from ci_parallel.core.jobs import Limit, PreparedJob
 from ci_parallel.core.merging import output_of, response_of
 from ci_parallel.core.results import Stop, StopReason, Usage
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.loader.load import PlanText, load_plan
 from ci_parallel.loader.settings import Options
 from ci_parallel.loader.sources.items import items_from
-from ci_parallel.runners.registry import KINDS
+from ci_parallel.runners.registry import RUNNER_TYPES
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.workspace import Workspace
 
@@ -56,7 +56,11 @@ def on_virtual_time(coroutine):
 def load(text, workspace=NOWHERE, environ=None, **options):
     source = PlanText("plan.yml", textwrap.dedent(text).lstrip("\n"), workspace / "plan.yml")
     return load_plan(
-        source, Options(**options), workspace=workspace, environ=environ or {}, kinds=KINDS
+        source,
+        Options(**options),
+        workspace=workspace,
+        environ=environ or {},
+        runner_types=RUNNER_TYPES,
     )
 
 
@@ -68,9 +72,9 @@ class Attempt:
     end: float | None = None
 
 
-class _Scripted(Call):
+class _Scripted(PreparedJob):
     def __init__(self, job, attempts):
-        spec, names, runner = job.work.spec, job.scope.names, job.work.runner
+        spec, names, runner = job.spec.details, job.scope.names, job.spec.runner
         text = spec.text.text(names) if runner else spec.command.bind(names).shown
         limits = ()
         if runner:
@@ -80,20 +84,20 @@ class _Scripted(Call):
         self.paid = bool(runner)
         self._job, self._attempts, self._script = job, attempts, text.split(" / ")
 
-    async def attempt(self, reply):
+    async def run(self, attempt):
         script = self._script.pop(0) if len(self._script) > 1 else self._script[0]
         seconds, verb, rest = [*script.split(" ", 2), "", ""][:3]
-        clock, runner = asyncio.get_running_loop().time, self._job.work.runner
-        self._attempts.append(attempt := Attempt(self._job.key, runner and runner.name, clock()))
+        clock, runner = asyncio.get_running_loop().time, self._job.spec.runner
+        self._attempts.append(span := Attempt(self._job.key, runner and runner.name, clock()))
         try:
             await asyncio.sleep(float(seconds))
         except asyncio.CancelledError:
             await asyncio.sleep(3 if verb == "linger" else 0)
             raise
         finally:
-            attempt.end = clock()
-        reply.response = rest if verb.startswith("say") else self._job.key
-        reply.usage = Usage(7, 3, 0.25) if self.paid else None
+            span.end = clock()
+        attempt.response = rest if verb.startswith("say") else self._job.key
+        attempt.usage = Usage(7, 3, 0.25) if self.paid else None
         if verb == "fail":
             raise StepError(Code(rest or "EXIT_CODE"), "it broke", transient=not rest)
         if verb == "says-and-fails":
@@ -107,7 +111,7 @@ class _Scripted(Call):
             )
         if verb == "crash":
             raise ZeroDivisionError
-        reply.check(self._job.step.schema)
+        attempt.check(self._job.step.schema)
 
 
 @dataclass
@@ -138,9 +142,10 @@ class Simulation:
         return [event for event in self.events if isinstance(event, StepEnded)]
 
     @property
-    def faults(self):
+    def failures(self):
         return [
-            (fault.result.key, fault.error.code, fault.tolerated) for fault in self.outcome.faults
+            (failure.result.key, failure.error.code, failure.tolerated)
+            for failure in self.outcome.failures
         ]
 
     def output(self, key):

@@ -14,7 +14,7 @@ from ci_parallel.core.templates.workflow_hints import (
 )
 from ci_parallel.core.values import Json
 
-Path: TypeAlias = tuple[str | int, ...]
+DottedName: TypeAlias = tuple[str | int, ...]
 
 STRING_LITERAL = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 KEYWORDS = frozenset({"true", "false", "none", "null", "True", "False", "None", "not"})
@@ -31,7 +31,7 @@ _TOKEN = re.compile(
 class Expression(NamedTuple):
     source: str
     # The dotted names it reads, as far as they are fixed. Functions count as names.
-    paths: tuple[Path, ...]
+    paths: tuple[DottedName, ...]
     function: Callable[[Names], Json]
 
     def evaluate(self, names: Names) -> Json:
@@ -60,7 +60,7 @@ class Expression(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def parse_expression(source: str) -> Expression:
-    source = respell(source).strip()
+    source = normalize(source).strip()
     if _DOTTED_NAME.fullmatch(source) and source not in KEYWORDS:
         # Most expressions are this simple, and need neither Jinja2's import nor its call cost.
         path = split_path(source)
@@ -71,12 +71,12 @@ def parse_expression(source: str) -> Expression:
     return Expression(source, *compile_expression(_TOKEN.sub(_as_subscript, source)))
 
 
-def respell(source: str) -> str:
+def normalize(source: str) -> str:
     """`steps.`, as workflows write it, becomes `step.`."""
     return _STEPS.sub(lambda token: "step" if token["steps"] else token[0], source)
 
 
-def split_path(dotted: str) -> Path:
+def split_path(dotted: str) -> DottedName:
     return tuple(_segment(part) for part in dotted.split("."))
 
 
@@ -90,7 +90,7 @@ def _as_subscript(token: re.Match[str]) -> str:
     return f"[{_segment(token['name'])!r}]" if token["name"] else token[0]
 
 
-def _first_missing(names: Names, path: Path) -> tuple[int, Any, Missing | None]:
+def _first_missing(names: Names, path: DottedName) -> tuple[int, Any, Missing | None]:
     """How many of the names can be followed, the value that they lead to, and what stops it."""
     value: Any = dict(names)
     for at, name in enumerate(path):
@@ -103,7 +103,7 @@ def _first_missing(names: Names, path: Path) -> tuple[int, Any, Missing | None]:
     return len(path), value, None
 
 
-def _follow(names: Names, path: Path) -> Json:
+def _follow(names: Names, path: DottedName) -> Json:
     root = str(path[0])
     if root not in names:
         raise missing_key(root, names)

@@ -26,7 +26,7 @@ from jinja2.sandbox import MAX_RANGE, ImmutableSandboxedEnvironment
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.files import FILES
 from ci_parallel.core.templates.allowance import ALLOWANCE, Allowance
-from ci_parallel.core.templates.expressions import Path
+from ci_parallel.core.templates.expressions import DottedName
 from ci_parallel.core.templates.formatting import Formatter, as_text, join, percent_format, to_json
 from ci_parallel.core.templates.lookup import Missing, Names, member
 from ci_parallel.core.values import Json, did_you_mean, parse_json, to_text
@@ -242,7 +242,7 @@ _environment.filters = {name: _limited(name, one) for name, one in _environment.
 _environment.tests = {name: _limited(f"is {name}", one) for name, one in _environment.tests.items()}
 
 
-def compile_expression(source: str) -> tuple[tuple[Path, ...], Callable[[Names], Json]]:
+def compile_expression(source: str) -> tuple[tuple[DottedName, ...], Callable[[Names], Json]]:
     """The names that the expression reads, and a function that evaluates it."""
     try:
         parser = Parser(_environment, source, state="variable")
@@ -281,7 +281,7 @@ def _check_filters(tree: nodes.Node) -> None:
                 )
 
 
-def _paths(node: nodes.Node) -> Iterator[Path]:
+def _paths(node: nodes.Node) -> Iterator[DottedName]:
     tail: list[str | int] = []
     while isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
         tail.insert(0, node.arg.value)

@@ -8,8 +8,8 @@ from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.templates.expressions import (
     STRING_LITERAL,
     Expression,
+    normalize,
     parse_expression,
-    respell,
 )
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.values import Json, to_text
@@ -53,12 +53,12 @@ class Template(NamedTuple):
 def parse_template(source: str) -> Template:
     """Raises TemplateSyntaxError."""
     parts: list[str | Expression] = []
-    text = respelt = ""
+    text = normalized = ""
     done = 0
     for start, end in _find_expressions(source):
         inside = source[start + 2 : end - 2]
         text += source[done:start]
-        respelt += f"{source[done:start]}{{{{{respell(inside)}}}}}"
+        normalized += f"{source[done:start]}{{{{{normalize(inside)}}}}}"
         done = end
         if literal := _LITERAL_BRACES.fullmatch(inside):
             text += literal[2]
@@ -69,7 +69,7 @@ def parse_template(source: str) -> Template:
             raise TemplateSyntaxError(f"{source[start:end]}: {error}", source[start:end]) from None
         text = ""
     parts.append(text + source[done:])
-    return Template(respelt + source[done:], tuple(part for part in parts if part))
+    return Template(normalized + source[done:], tuple(part for part in parts if part))
 
 
 def _find_expressions(source: str) -> Iterator[tuple[int, int]]:

@@ -6,13 +6,13 @@ from typing import Any
 
 from ci_parallel.core.files import Files
 from ci_parallel.core.merging import exact_bytes_of, output_of, response_of
-from ci_parallel.core.results import Reply, Result, Status
+from ci_parallel.core.results import AttemptOutput, Result, Status
 from ci_parallel.core.templates.lookup import Missing, View, member, missing_key, plain
 from ci_parallel.core.text import Text, whole
 from ci_parallel.core.times import format_moment
 from ci_parallel.core.values import Json
 
-_NO_REPLY = Reply()
+_NO_ATTEMPT = AttemptOutput()
 
 
 class ResultView(View):
@@ -59,8 +59,8 @@ class ResultView(View):
         return record
 
     @property
-    def _reply(self) -> Reply:
-        return self._result.reply or _NO_REPLY
+    def _attempt(self) -> AttemptOutput:
+        return self._result.last_attempt or _NO_ATTEMPT
 
     def _response(self) -> Text:
         response = response_of(self._result)
@@ -131,11 +131,11 @@ _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "usage": lambda view: _as_dict(view._result.usage),
     "lines": lambda view: _lines(view._field("response")),
     "file": lambda view: view._file(),
-    "exit_code": lambda view: view._reply.exit_code,
-    "stderr": lambda view: whole(view._reply.stderr or ""),
-    "outputs": lambda view: dict(view._reply.outputs or {}),
-    "status_code": lambda view: view._reply.status_code,
-    "headers": lambda view: _parse_headers(view._reply.headers or ""),
+    "exit_code": lambda view: view._attempt.exit_code,
+    "stderr": lambda view: whole(view._attempt.stderr or ""),
+    "outputs": lambda view: dict(view._attempt.outputs or {}),
+    "status_code": lambda view: view._attempt.status_code,
+    "headers": lambda view: _parse_headers(view._attempt.headers or ""),
     "results": lambda view: [ResultView(one, view._files) for one in view._result.all_members()],
     "completed": lambda view: view._having(Status.COMPLETED),
     "failed": lambda view: view._having(Status.FAILED),

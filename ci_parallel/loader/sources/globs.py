@@ -119,19 +119,19 @@ def _directories(root: Path, starts: list[str]) -> list[str]:
     reals = [(start, os.path.realpath(root / start)) for start in starts]
     pending = deque((start, real, real) for start, real in reals)
     while pending:
-        path, real, origin = pending.popleft()
+        path, real, source_file = pending.popleft()
         if real in found:
             continue
         found[real] = path
         for entry in _subdirectories(real):
             child = os.path.join(path, entry.name)
             if not entry.is_symlink():
-                pending.appendleft((child, entry.path, origin))
+                pending.appendleft((child, entry.path, source_file))
                 continue
             target = os.path.realpath(entry.path)
-            leads_back = any(Path(one).is_relative_to(target) for one in (real, origin))
+            leads_back = any(Path(one).is_relative_to(target) for one in (real, source_file))
             if not leads_back:
-                pending.append((child, target, origin))
+                pending.append((child, target, source_file))
     return list(found.values())
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.plan import ItemsWithNotice
 from ci_parallel.core.values import Json, describe, parse_json
-from ci_parallel.loader.diagnostics import Origin, Problems
+from ci_parallel.loader.diagnostics import Diagnostics, SourceFile
 from ci_parallel.loader.document import UnreadableError, parse_yaml
 from ci_parallel.loader.literals import spelling_notice
 from ci_parallel.loader.sources.tables import read_table
@@ -63,25 +63,25 @@ def _cause_of(error: json.JSONDecodeError) -> str:
 
 
 def _yaml(text: str, name: str) -> list[Json]:
-    problems = Problems()
+    diagnostics = Diagnostics()
     try:
-        parsed = parse_yaml(Origin(name, text), problems, most_nodes=4 * MAX_ITEMS)
+        parsed = parse_yaml(SourceFile(name, text), diagnostics, most_nodes=4 * MAX_ITEMS)
     except UnreadableError:
         parsed = None
-    if found := problems.error().problems:
-        raise ValueError(f"line {found[0].spot.line + 1}: {found[0].message}; {found[0].mend}")
+    if found := diagnostics.error().diagnostics:
+        raise ValueError(f"line {found[0].span.line + 1}: {found[0].message}; {found[0].hint}")
     assert parsed
     if parsed.value is None:
         return []
-    tree = retyped(parsed.value, parsed.spot, "typed")
-    items, notice = _as_list(bare(tree)), spelling_notice(tree, parsed.spot)
+    tree = retyped(parsed.value, parsed.span, "typed")
+    items, notice = _as_list(bare(tree)), spelling_notice(tree, parsed.span)
     return ItemsWithNotice(items, notice) if notice else items
 
 
 def _as_list(value: Json) -> list[Json]:
     if isinstance(value, list):
         return value
-    mend = "; for a list within it, write \"{{ ('FILE' | read | fromjson).KEY }}\"" * isinstance(
+    hint = "; for a list within it, write \"{{ ('FILE' | read | fromjson).KEY }}\"" * isinstance(
         value, dict
     )
-    raise ValueError(f"it holds {describe(value)}, not a list{mend}")
+    raise ValueError(f"it holds {describe(value)}, not a list{hint}")

@@ -24,11 +24,11 @@ def items_from(workspace: Path, kind: str, argument: Json) -> Sequence[Json]:
     if kind == "matrix":
         return _matrix(argument)
     if not isinstance(argument, list):
-        mend = "; `.lines` splits a response, and `| fromjson` parses JSON" * isinstance(
+        hint = "; `.lines` splits a response, and `| fromjson` parses JSON" * isinstance(
             argument, str
         )
         raise StepError(
-            Code.TEMPLATE_ERROR, f"for_each needs a list, not {describe(argument)}{mend}"
+            Code.TEMPLATE_ERROR, f"for_each needs a list, not {describe(argument)}{hint}"
         )
     return argument
 

@@ -70,12 +70,12 @@ def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
 
 
 def _choose(text: str, separators: list[str]) -> _Reading | None:
-    readings, faults = [], []
+    readings, failures = [], []
     for separator in separators:
         try:
             rows = _split(text, separator) if separator in text else []
-        except ValueError as fault:
-            faults.append(fault)
+        except ValueError as failure:
+            failures.append(failure)
             continue
         # A title fills one cell; the header is the first row that fills more.
         start = next((at for at, row in enumerate(rows) if row.filled > 1), None)
@@ -93,8 +93,8 @@ def _choose(text: str, separators: list[str]) -> _Reading | None:
                 f"its cells could be separated by {either}; add a first line such as sep=;"
             )
         return best[0]
-    if faults and not readings:
-        raise faults[0]
+    if failures and not readings:
+        raise failures[0]
     plausible = [
         one
         for one in readings

@@ -38,18 +38,18 @@ _SUPERSEDED = {
 }
 
 
-def read_timeline(folder: Path, shorten: Callable[[Record], Record] = lambda job: job) -> Record:
+def read_timeline(directory: Path, shorten: Callable[[Record], Record] = lambda job: job) -> Record:
     """Times count from the start, and a killed run's jobs are `unfinished`. Raises UsageError.
 
     `shorten` is applied to each record as it is read, so that long texts need not all be in memory.
     """
     try:
-        return _timeline_of(map(shorten, read_turn_log(folder)), folder)
+        return _timeline_of(map(shorten, read_turn_log(directory)), directory)
     except (KeyError, TypeError, ValueError, AttributeError):
-        raise UsageError(f"the turn log in {folder} was not written by ci-parallel") from None
+        raise UsageError(f"the turn log in {directory} was not written by ci-parallel") from None
 
 
-def _timeline_of(records: Iterable[Record], folder: Path) -> Record:
+def _timeline_of(records: Iterable[Record], directory: Path) -> Record:
     run: Record = {"status": "unfinished", "error": None, "usage": None}
     steps: dict[str, Record] = {}
     moments = []
@@ -87,7 +87,7 @@ def _timeline_of(records: Iterable[Record], folder: Path) -> Record:
             unstarted_left -= event == "step_cancelled" and record["launched_at"] is None
             _take_end(record, steps)
     if not moments:
-        raise UsageError(f"the turn log in {folder} is empty")
+        raise UsageError(f"the turn log in {directory} is empty")
 
     zero, last = min(moments), max(moments)
     for step in steps.values():

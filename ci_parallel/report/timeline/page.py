@@ -16,10 +16,10 @@ _MOST_FOR_ONE_TEXT = 200_000
 _LEAST_FOR_ONE_TEXT = 200
 
 
-def timeline_page(folder: Path, secrets: Secrets | None = None) -> str:
+def timeline_page(directory: Path, secrets: Secrets | None = None) -> str:
     """Raises UsageError."""
     redact = (secrets or Secrets()).redact
-    share = _CHARACTERS_OF_TEXT // (2 * count_started_steps(folder) or 1)
+    share = _CHARACTERS_OF_TEXT // (2 * count_started_steps(directory) or 1)
     most = min(_MOST_FOR_ONE_TEXT, max(_LEAST_FOR_ONE_TEXT, share))
 
     def shown(value: Json) -> str:
@@ -37,7 +37,7 @@ def timeline_page(folder: Path, secrets: Secrets | None = None) -> str:
                 error["message"] = shown(error["message"])
         return record
 
-    timeline = read_timeline(folder, shorten)
+    timeline = read_timeline(directory, shorten)
     jobs = [{"request": {}, "error": None, **job} for job in timeline["jobs"]]
     # No text may close the script element that it stands in.
     data = (

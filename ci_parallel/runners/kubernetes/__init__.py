@@ -1,10 +1,10 @@
 """`run` steps as Kubernetes Jobs."""
 
-from ci_parallel.core.shapes import DATA, DURATION, TEXT, RunnerKind
+from ci_parallel.core.shapes import DATA, DURATION, TEXT, RunnerType
 from ci_parallel.runners.kubernetes.jobs import KubernetesRunner
 from ci_parallel.runners.services import Config, Services
 
-KIND = RunnerKind(
+RUNNER_TYPE = RunnerType(
     "run",
     {
         "image": TEXT,

@@ -10,7 +10,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.values import Json, parse_json, to_text
 from ci_parallel.runners.kubernetes.credentials import Credentials
 from ci_parallel.runners.services import Services
-from ci_parallel.system.http.client import Request, Response, retry_after, status_error
+from ci_parallel.system.http.client import HttpRequest, HttpResponse, retry_after, status_error
 from ci_parallel.system.jsonio import dumps
 
 _WAITS = (0.2, 0.5, 1.0, 2.0, 4.0)
@@ -40,7 +40,7 @@ class Cluster:
                 if existing := await self.get(f"jobs/{manifest['metadata']['name']}"):
                     return existing
             await asyncio.sleep(random.uniform(0, longest_wait))
-        raise StepError(*self._refusal(response).failure, transient=True)
+        raise StepError(*self._rejection(response).failure, transient=True)
 
     async def get(self, resource: str, **query: str) -> Json:
         """None if there is no such thing."""
@@ -56,12 +56,12 @@ class Cluster:
         request = await self._request("GET", _with(resource, query), None)
         async with self._services.http.transport.stream(request, most=float("inf")) as stream:
             if stream.status >= 300:
-                raise self._refusal(await stream.read())
+                raise self._rejection(await stream.read())
             yield stream.chunks
 
     async def _call(
         self, method: str, resource: str, body: Json = None, *, expecting: int
-    ) -> Response:
+    ) -> HttpResponse:
         waits, renewed = iter(_WAITS), False
         while True:
             asked = None
@@ -75,19 +75,19 @@ class Cluster:
                     await self._credentials.headers(renew=True)
                     renewed = True
                     continue
-                asked, fault = retry_after(response.headers), self._refusal(response)
+                asked, failure = retry_after(response.headers), self._rejection(response)
             except TimeoutError:
-                fault = StepError(
+                failure = StepError(
                     Code.CONNECTION, f"{self._credentials.server} does not answer", transient=True
                 )
             except StepError as error:
-                fault = error
+                failure = error
             wait = next(waits, None)
-            if wait is None or not fault.transient:
-                raise fault
+            if wait is None or not failure.transient:
+                raise failure
             await asyncio.sleep(asked or wait)
 
-    async def _request(self, method: str, resource: str, body: Json) -> Request:
+    async def _request(self, method: str, resource: str, body: Json) -> HttpRequest:
         from multidict import MultiDict
 
         credentials = self._credentials
@@ -96,7 +96,7 @@ class Cluster:
         # Groups to impersonate repeat a header, which a dict cannot do.
         headers = MultiDict(credentials.impersonation)
         headers.extend({"content-type": "application/json", **await credentials.headers()})
-        return Request(
+        return HttpRequest(
             method,
             url,
             headers,
@@ -107,7 +107,7 @@ class Cluster:
             server_name=credentials.server_name,
         )
 
-    def _parse(self, response: Response) -> Json:
+    def _parse(self, response: HttpResponse) -> Json:
         try:
             return dict(parse_json(response.text))
         except (ValueError, TypeError):
@@ -115,7 +115,7 @@ class Cluster:
                 Code.BAD_REPLY, f"{self._credentials.server} is not a Kubernetes API server"
             ) from None
 
-    def _refusal(self, response: Response) -> StepError:
+    def _rejection(self, response: HttpResponse) -> StepError:
         said = _status_field(response, "message") or response.text
         said, server = self._services.secrets.excerpt(said), self._credentials.server
         if response.status == 401:
@@ -127,7 +127,7 @@ class Cluster:
         return error if error.transient else StepError(Code.START_FAILED, message)
 
 
-def _status_field(response: Response, name: str) -> str:
+def _status_field(response: HttpResponse, name: str) -> str:
     """A field of the Status object that the API server sends with an error."""
     try:
         return to_text(parse_json(response.text)[name])

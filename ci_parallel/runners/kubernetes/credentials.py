@@ -169,12 +169,12 @@ def _from_files(paths: list[Path]) -> tuple[Json, Json, str]:
     return entries["cluster"][context["cluster"]], user, context.get("namespace") or "default"
 
 
-def _anchored(entry: Json, folder: Path) -> Json:
+def _anchored(entry: Json, directory: Path) -> Json:
     """Paths in a kubeconfig are relative to it."""
     if "/" in (entry.get("exec") or {}).get("command", ""):
-        entry["exec"]["command"] = str(folder / entry["exec"]["command"])
+        entry["exec"]["command"] = str(directory / entry["exec"]["command"])
     return {
-        key: str(folder / value) if key in _PATH_KEYS else value for key, value in entry.items()
+        key: str(directory / value) if key in _PATH_KEYS else value for key, value in entry.items()
     }
 
 

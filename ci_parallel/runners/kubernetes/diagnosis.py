@@ -40,7 +40,7 @@ def _containers_of(pod: Json) -> list[Json]:
     return [*(status.get("initContainerStatuses") or ()), *(status.get("containerStatuses") or ())]
 
 
-def trouble_of(
+def pod_error(
     pod: Json, own_secret: str, *, is_gone: bool, pull_error: str = ""
 ) -> StepError | None:
     """What keeps this pod from ever giving the command's own result.
@@ -92,7 +92,7 @@ def condition_of(pod: Json, kind: str, status: str) -> Json:
     return next((one for one in conditions if (one["type"], one["status"]) == (kind, status)), None)
 
 
-def standstill_of(pod: Json, events: list[Json], *, others_run: bool) -> StepError | None:
+def pending_error(pod: Json, events: list[Json], *, others_run: bool) -> StepError | None:
     """For a pod that has been pending for long: the reason, unless there is cause to wait on."""
     said = {event.get("reason"): event.get("message", "") for event in events}
     if unscheduled := condition_of(pod, "PodScheduled", "False"):

@@ -7,23 +7,23 @@ from functools import partial
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Notice
-from ci_parallel.core.jobs import Call, Job
-from ci_parallel.core.results import Reply
+from ci_parallel.core.jobs import Job, PreparedJob
+from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.times import parse_duration
 from ci_parallel.core.values import Json, listing
 from ci_parallel.runners.kubernetes.cluster import Cluster
 from ci_parallel.runners.kubernetes.credentials import Credentials
 from ci_parallel.runners.kubernetes.diagnosis import (
+    pending_error,
+    pod_error,
     pull_error_in,
-    standstill_of,
     state_of,
-    trouble_of,
 )
 from ci_parallel.runners.kubernetes.manifests import CONTAINER, Builder, Manifests
-from ci_parallel.runners.kubernetes.streams import Untangler
-from ci_parallel.runners.kubernetes.watch import PodWatch, Sighting
+from ci_parallel.runners.kubernetes.streams import LogDemuxer
+from ci_parallel.runners.kubernetes.watch import PodState, PodWatch
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.runners.shell.invocation import bind, judge
+from ci_parallel.runners.shell.invocation import bind, finish_command
 from ci_parallel.runners.shell.process import collect, start_capture
 from ci_parallel.system.process.command_files import interpret
 
@@ -50,13 +50,13 @@ class KubernetesRunner:
         self.image_has_shell = True
         services.closing.push_async_callback(self._close)
 
-    def prepare(self, job: Job) -> Call:
-        return _JobCall(job, self)
+    def prepare(self, job: Job) -> PreparedJob:
+        return _PreparedPodJob(job, self)
 
     async def _close(self) -> None:
         watch = self.watch
         if not await self.services.grace.until(
-            lambda: not watch.alive or bool(watch.fault), _REMOVAL_SECONDS
+            lambda: not watch.alive or bool(watch.failure), _REMOVAL_SECONDS
         ):
             self.services.emit(
                 Notice(f"these pods are still shutting down: {listing(sorted(watch.alive))}", True)
@@ -64,7 +64,7 @@ class KubernetesRunner:
         await watch.close()
 
 
-class _JobCall(Call):
+class _PreparedPodJob(PreparedJob):
     # The cluster needs some deadline by which to clean up if we are killed.
     default_timeout = 24 * 3600.0
 
@@ -79,7 +79,7 @@ class _JobCall(Call):
         self._log = runner.services.logs.file_for(job.key)
         self._restarts_left = _RESTARTS_AFTER_EVICTION
 
-    async def attempt(self, reply: Reply) -> None:
+    async def run(self, attempt: AttemptOutput) -> None:
         runner, job = self._runner, self._job
         needs_shell = self._invocation.script is not None or self._invocation.stdin is not None
         wraps = needs_shell or runner.image_has_shell
@@ -90,7 +90,7 @@ class _JobCall(Call):
         await runner.watch.start()
 
         capture = start_capture(self._log, self._services)
-        output = Untangler(manifests.tag, capture)
+        output = LogDemuxer(manifests.tag, capture)
         try:
             code = await self._run(manifests, output)
         except StepError as error:
@@ -102,30 +102,30 @@ class _JobCall(Call):
             raise
         finally:
             output.finish()
-            collect(capture, self._log, reply)
+            collect(capture, self._log, attempt)
         if wraps and not code and not output.saw_beginning:
             message = (
                 "the node has dropped the start of the pod's log, "
                 "so the output is not whole; print less"
             )
             raise StepError(Code.TOO_LARGE, message)
-        judge(code, lambda: interpret(*output.files), reply, job, self._services.secrets)
+        finish_command(code, lambda: interpret(*output.files), attempt, job, self._services.secrets)
 
-    async def _run(self, manifests: Manifests, output: Untangler) -> int:
+    async def _run(self, manifests: Manifests, output: LogDemuxer) -> int:
         watch, services, key = self._runner.watch, self._services, self._job.key
-        sighting = watch.sightings[manifests.name] = Sighting()
+        pod_state = watch.pod_states[manifests.name] = PodState()
         try:
             owner = await services.submit(
-                key, self._create(manifests), lambda _: self._remove(manifests, sighting)
+                key, self._create(manifests), lambda _: self._remove(manifests, pod_state)
             )
             try:
                 if manifests.secret_data:
                     await self._runner.cluster.create("secrets", manifests.secret(owner))
-                return await self._follow(manifests.name, sighting, output)
+                return await self._follow(manifests.name, pod_state, output)
             finally:
-                await self._clean_up(manifests, sighting)
+                await self._clean_up(manifests, pod_state)
         finally:
-            del watch.sightings[manifests.name]
+            del watch.pod_states[manifests.name]
 
     async def _create(self, manifests: Manifests) -> Json:
         try:
@@ -137,33 +137,33 @@ class _JobCall(Call):
                 )
             raise
 
-    async def _clean_up(self, manifests: Manifests, sighting: Sighting) -> None:
+    async def _clean_up(self, manifests: Manifests, pod_state: PodState) -> None:
         """A stop that comes now changes nothing: the result is in, and the Job must go anyway."""
         task = asyncio.ensure_future(
-            self._services.call_off(self._job.key, self._remove(manifests, sighting))
+            self._services.cancel_remote(self._job.key, self._remove(manifests, pod_state))
         )
         while not task.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([task])
 
-    async def _remove(self, manifests: Manifests, sighting: Sighting) -> None:
+    async def _remove(self, manifests: Manifests, pod_state: PodState) -> None:
         cluster = self._runner.cluster
         await cluster.delete(f"jobs/{manifests.name}")
         if manifests.secret_data:
             await cluster.delete(f"secrets/{manifests.name}")
         # The slot is not free while the command still runs.
         await self._services.grace.until(
-            lambda: sighting.is_gone or "running" not in state_of(sighting.pod), 4
+            lambda: pod_state.is_gone or "running" not in state_of(pod_state.pod), 4
         )
 
-    async def _follow(self, name: str, sighting: Sighting, output: Untangler) -> int:
+    async def _follow(self, name: str, pod_state: PodState, output: LogDemuxer) -> int:
         log = _PodLog(self._runner.cluster, output)
         following: asyncio.Task[None] | None = None
         try:
             while True:
-                pod = await self._next_sight(name, sighting)
-                trouble, state = await self._trouble(pod, name, sighting), state_of(pod)
-                if trouble or "terminated" in state:
+                pod = await self._next_pod_state(name, pod_state)
+                pod_failure, state = await self._pod_error(pod, name, pod_state), state_of(pod)
+                if pod_failure or "terminated" in state:
                     break
                 if "running" in state and not following:
                     self.waiting_for = None
@@ -172,21 +172,21 @@ class _JobCall(Call):
             if following:
                 following.cancel()
                 await asyncio.wait([following])
-        if trouble is None or trouble.failure.code is Code.OOM_KILLED:
+        if pod_failure is None or pod_failure.failure.code is Code.OOM_KILLED:
             await log.read_rest(pod["metadata"]["name"])
-        if trouble:
-            raise trouble
+        if pod_failure:
+            raise pod_failure
         return int(state["terminated"]["exitCode"])
 
-    async def _trouble(self, pod: Json, name: str, sighting: Sighting) -> StepError | None:
-        diagnose = partial(trouble_of, pod, name, is_gone=sighting.is_gone)
-        trouble = diagnose(pull_error=sighting.pull_error)
-        if trouble and trouble.failure.code is Code.IMAGE_PULL and not sighting.pull_error:
+    async def _pod_error(self, pod: Json, name: str, pod_state: PodState) -> StepError | None:
+        diagnose = partial(pod_error, pod, name, is_gone=pod_state.is_gone)
+        pod_failure = diagnose(pull_error=pod_state.pull_error)
+        if pod_failure and pod_failure.failure.code is Code.IMAGE_PULL and not pod_state.pull_error:
             # The watch missed the failed pull itself, so only the events still have its cause.
             with suppress(StepError):
                 events = await self._events_about(pod["metadata"]["name"])
                 return diagnose(pull_error=pull_error_in(events))
-        return trouble
+        return pod_failure
 
     async def _events_about(self, name: str) -> list[Json]:
         found = await self._runner.cluster.get(
@@ -194,41 +194,41 @@ class _JobCall(Call):
         )
         return (found or {}).get("items") or []
 
-    async def _next_sight(self, name: str, sighting: Sighting) -> Json:
+    async def _next_pod_state(self, name: str, pod_state: PodState) -> Json:
         runner = self._runner
-        while not sighting.changed.is_set() and not runner.watch.fault:
-            is_running = "running" in state_of(sighting.pod)
+        while not pod_state.changed.is_set() and not runner.watch.failure:
+            is_running = "running" in state_of(pod_state.pod)
             self.waiting_for = None if is_running else "with its pod still pending"
             try:
                 async with asyncio.timeout(None if is_running else runner.pending_timeout):
-                    await sighting.changed.wait()
+                    await pod_state.changed.wait()
             except TimeoutError:
-                await self._look_into_standstill(name, sighting)
-        sighting.changed.clear()
-        if runner.watch.fault:
-            raise StepError(*runner.watch.fault.failure)
-        return sighting.pod
+                await self._check_pending(name, pod_state)
+        pod_state.changed.clear()
+        if runner.watch.failure:
+            raise StepError(*runner.watch.failure.failure)
+        return pod_state.pod
 
-    async def _look_into_standstill(self, name: str, sighting: Sighting) -> None:
-        cluster, pod = self._runner.cluster, sighting.pod
+    async def _check_pending(self, name: str, pod_state: PodState) -> None:
+        cluster, pod = self._runner.cluster, pod_state.pod
         if pod is None and await cluster.get(f"jobs/{name}") is None:
             raise StepError(Code.EVICTED, "the Job was deleted before it had a pod")
         events = await self._events_about(pod["metadata"]["name"] if pod else name)
         others = (
             one.pod
-            for one in self._runner.watch.sightings.values()
-            if one.pod and one is not sighting
+            for one in self._runner.watch.pod_states.values()
+            if one.pod and one is not pod_state
         )
         others_run = any(other["spec"].get("nodeName") for other in others)
-        error = standstill_of(pod, events, others_run=others_run)
-        if error and not sighting.changed.is_set():
+        error = pending_error(pod, events, others_run=others_run)
+        if error and not pod_state.changed.is_set():
             raise error
 
 
 class _PodLog:
     """Each read starts at the top, so what has been seen is skipped."""
 
-    def __init__(self, cluster: Cluster, output: Untangler) -> None:
+    def __init__(self, cluster: Cluster, output: LogDemuxer) -> None:
         self._cluster = cluster
         self._output = output
         self._seen = 0

@@ -40,7 +40,7 @@ exit $status
 """
 
 
-class Untangler:
+class LogDemuxer:
     """Takes the pod's log in chunks. A tagged line may start in the middle of a line of stdout."""
 
     def __init__(self, tag: str, capture: Capture) -> None:

@@ -14,7 +14,7 @@ _WATCH_SECONDS = 120
 _PAUSE_SECONDS = 0.3
 
 
-class Sighting:
+class PodState:
     """The pod of one Job, as it was last seen."""
 
     def __init__(self) -> None:
@@ -31,10 +31,10 @@ class PodWatch:
         self._selector = f"{RUNNER_LABEL}={runner_id}"
         self._task: asyncio.Task[None] | None = None
         self._starting = asyncio.Lock()
-        self.sightings: dict[str, Sighting] = {}
+        self.pod_states: dict[str, PodState] = {}
         # The names of the pods that exist, those of finished jobs too.
         self.alive: set[str] = set()
-        self.fault: StepError | None = None
+        self.failure: StepError | None = None
 
     async def start(self) -> None:
         """The first list is made here, so that a wrong token shows before any Job is made."""
@@ -48,7 +48,7 @@ class PodWatch:
             await asyncio.wait([self._task])
 
     async def _follow(self, version: str) -> None:
-        while not self.fault:
+        while not self.failure:
             with suppress(StepError, TimeoutError, ValueError, KeyError):
                 async with asyncio.timeout(_WATCH_SECONDS + 15):
                     await self._watch(version)
@@ -56,16 +56,16 @@ class PodWatch:
             try:
                 version = await self._list()
             except StepError as error:
-                self.fault = None if error.transient else error
-        for sighting in self.sightings.values():
-            sighting.changed.set()
+                self.failure = None if error.transient else error
+        for pod_state in self.pod_states.values():
+            pod_state.changed.set()
 
     async def _list(self) -> str:
         listed = await self._cluster.get("pods", labelSelector=self._selector) or {}
         pods = {pod["metadata"]["name"]: pod for pod in listed.get("items") or ()}
-        for sighting in self.sightings.values():
-            if sighting.pod and sighting.pod["metadata"]["name"] not in pods:
-                self._see(sighting.pod, is_gone=True)
+        for pod_state in self.pod_states.values():
+            if pod_state.pod and pod_state.pod["metadata"]["name"] not in pods:
+                self._see(pod_state.pod, is_gone=True)
         self.alive &= pods.keys()
         for pod in pods.values():
             self._see(pod, is_gone=False)
@@ -88,8 +88,10 @@ class PodWatch:
     def _see(self, pod: Json, *, is_gone: bool) -> None:
         metadata = pod["metadata"]
         (self.alive.discard if is_gone else self.alive.add)(metadata["name"])
-        sighting = self.sightings.get(metadata.get("labels", {}).get(JOB_LABEL, ""))
-        if sighting and (not sighting.pod or sighting.pod["metadata"]["name"] == metadata["name"]):
-            sighting.pod, sighting.is_gone = pod, is_gone
-            sighting.pull_error = pull_error_of(pod) or sighting.pull_error
-            sighting.changed.set()
+        pod_state = self.pod_states.get(metadata.get("labels", {}).get(JOB_LABEL, ""))
+        if pod_state and (
+            not pod_state.pod or pod_state.pod["metadata"]["name"] == metadata["name"]
+        ):
+            pod_state.pod, pod_state.is_gone = pod, is_gone
+            pod_state.pull_error = pull_error_of(pod) or pod_state.pull_error
+            pod_state.changed.set()

@@ -10,16 +10,22 @@ from typing import NamedTuple
 from urllib.parse import urljoin
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import Reply, Usage
-from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RunnerKind
+from ci_parallel.core.results import AttemptOutput, Usage
+from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RunnerType
 from ci_parallel.core.values import Json, parse_json, to_text
 from ci_parallel.runners.prompt.a2a_parts import answer_text, parts_text
-from ci_parallel.runners.prompt.base import Answer, PromptCall, PromptRunner
+from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.system.http.client import NotSentError, Request, Response, origin_of, status_error
+from ci_parallel.system.http.client import (
+    HttpRequest,
+    HttpResponse,
+    NotSentError,
+    origin_of,
+    status_error,
+)
 from ci_parallel.system.jsonio import dumps
 
-KIND = RunnerKind("prompt", ENDPOINT_SETTINGS, required=("url",))
+RUNNER_TYPE = RunnerType("prompt", ENDPOINT_SETTINGS, required=("url",))
 
 _CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.05, 2.0
@@ -78,9 +84,9 @@ class A2ARunner(PromptRunner):
         # Conversations that nobody has added to since their last turn. A2A cannot fork one.
         self._open_contexts: set[str] = set()
 
-    async def ask(self, call: PromptCall, reply: Reply) -> Answer:
-        reply.usage = Usage()
-        if call.in_doubt:
+    async def ask(self, prepared: PreparedPrompt, attempt: AttemptOutput) -> Answer:
+        attempt.usage = Usage()
+        if prepared.in_doubt:
             raise StepError(
                 Code.AGENT_FAILED,
                 "not sent again: the agent may still be at work on the last attempt",
@@ -88,7 +94,7 @@ class A2ARunner(PromptRunner):
         try:
             async with self._reading_card:
                 self._endpoint = self._endpoint or await self._read_card()
-            answer = await self._see_through(self._endpoint, call)
+            answer = await self._run_to_end(self._endpoint, prepared)
             text = answer_text(answer)
         except (KeyError, TypeError, AttributeError, ValueError):
             raise StepError(
@@ -96,51 +102,51 @@ class A2ARunner(PromptRunner):
             ) from None
         context = answer.get("contextId")
         handle = f"{uuid.uuid4().hex} {context}" if context else None
-        if handle and (call.job.work.shares_conversation or call.schema):
+        if handle and (prepared.job.spec.shares_conversation or prepared.schema):
             self._open_contexts.add(handle)
         return Answer(text, handle)
 
-    async def _see_through(self, endpoint: _Endpoint, call: PromptCall) -> Json:
+    async def _run_to_end(self, endpoint: _Endpoint, prepared: PreparedPrompt) -> Json:
         """The finished task, or the agent's direct reply."""
 
         async def cancel(task: Json) -> None:
             if "status" in task:
                 await self._rpc(endpoint, endpoint.dialect.cancel, {"id": task["id"]})
-            call.in_doubt = False
+            prepared.in_doubt = False
 
-        task = await self.services.submit(call.job.key, self._send(endpoint, call), cancel)
+        task = await self.services.submit(prepared.job.key, self._send(endpoint, prepared), cancel)
         pause = _FIRST_POLL_SECONDS
         try:
             while _state_of(task) in _AT_WORK:
-                call.waiting_for = f"with the task still {_state_of(task)}"
+                prepared.waiting_for = f"with the task still {_state_of(task)}"
                 await asyncio.sleep(pause)
                 pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
                 task = await self._look_at(endpoint, task)
             if _state_of(task) in _WAITING_FOR_US:
                 raise self._failure(task)
         except (asyncio.CancelledError, Exception):
-            await self.services.call_off(call.job.key, cancel(task))
+            await self.services.cancel_remote(prepared.job.key, cancel(task))
             raise
-        call.in_doubt = False
+        prepared.in_doubt = False
         if _state_of(task) != "completed":
             raise self._failure(task)
         return task
 
-    async def _send(self, endpoint: _Endpoint, call: PromptCall) -> Json:
+    async def _send(self, endpoint: _Endpoint, prepared: PreparedPrompt) -> Json:
         dialect = endpoint.dialect
         message: dict[str, Json] = {"messageId": str(uuid.uuid4()), **dialect.message}
-        if call.handle and call.may_extend and call.handle in self._open_contexts:
-            self._open_contexts.remove(call.handle)
-            message["contextId"] = call.handle.partition(" ")[2]
+        if prepared.handle and prepared.may_extend and prepared.handle in self._open_contexts:
+            self._open_contexts.remove(prepared.handle)
+            message["contextId"] = prepared.handle.partition(" ")[2]
         message["parts"] = [
-            {**dialect.part, "text": call.as_one_text(remembers="contextId" in message)}
+            {**dialect.part, "text": prepared.as_one_text(remembers="contextId" in message)}
         ]
         params = {"message": message, "configuration": {**dialect.no_wait, "historyLength": 0}}
-        call.in_doubt = True
+        prepared.in_doubt = True
         try:
             result = await self._rpc(endpoint, dialect.send, params)
         except NotSentError:
-            call.in_doubt = False
+            prepared.in_doubt = False
             raise
         except StepError as error:
             error.transient = False
@@ -177,14 +183,14 @@ class A2ARunner(PromptRunner):
 
     async def _fetch(
         self, method: str, url: str, headers: dict[str, str], body: bytes | None = None
-    ) -> Response:
+    ) -> HttpResponse:
         # The card chooses the URL, and must not be able to send our key elsewhere.
         credentials = self._credentials if origin_of(url) == self._origin else {}
         return await self.services.http.transport.fetch(
-            Request(method, url, {**headers, **credentials}, body)
+            HttpRequest(method, url, {**headers, **credentials}, body)
         )
 
-    def _read(self, response: Response, url: str, *, is_card: bool = False) -> Json:
+    def _read(self, response: HttpResponse, url: str, *, is_card: bool = False) -> Json:
         message = (
             f"{url} answered {response.status}: {self.services.secrets.excerpt(response.text, 200)}"
         )

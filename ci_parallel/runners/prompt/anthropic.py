@@ -2,14 +2,14 @@
 
 from ci_parallel.core.results import Usage
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.runners.prompt.base import PromptCall
-from ci_parallel.runners.prompt.models import MODEL_KIND, ModelRunner
+from ci_parallel.runners.prompt.base import PreparedPrompt
+from ci_parallel.runners.prompt.models import MODEL_TYPE, ModelRunner
 from ci_parallel.runners.prompt.provider_schemas import ANTHROPIC
 from ci_parallel.runners.prompt.usage import count, count_all
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.system.http.sse import join_chunks
 
-KIND = MODEL_KIND
+RUNNER_TYPE = MODEL_TYPE
 
 # The version that gateways know, and the last that takes `temperature`. `headers` can replace it.
 _VERSION = "2023-06-01"
@@ -28,22 +28,26 @@ class AnthropicRunner(ModelRunner):
         }
         super().__init__(config, services, "/v1/messages", headers)
 
-    def body_of(self, call: PromptCall, *, streams: bool) -> dict[str, Json]:
+    def body_of(self, prepared: PreparedPrompt, *, streams: bool) -> dict[str, Json]:
         body = {
-            "model": call.model,
+            "model": prepared.model,
             "max_tokens": _MAX_TOKENS,
             **self.config.settings.get("params", {}),
         }
-        adapted = call.schema and self.takes_natively(call.schema) and self.adapted(call.schema)
-        call.schema_was_sent = call.schema_was_adapted = bool(adapted)
+        adapted = (
+            prepared.schema
+            and self.takes_natively(prepared.schema)
+            and self.adapted(prepared.schema)
+        )
+        prepared.schema_was_sent = prepared.schema_was_adapted = bool(adapted)
         if adapted:
             output_format = {"type": "json_schema", "schema": adapted}
             body["output_config"] = {**body.get("output_config", {}), "format": output_format}
-        body["messages"] = call.messages if adapted else call.with_schema_spelt_out()
+        body["messages"] = prepared.messages if adapted else prepared.with_schema_in_prompt()
         options = {
-            "system": call.system,
-            "max_tokens": call.spec.max_tokens,
-            "temperature": call.spec.temperature,
+            "system": prepared.system,
+            "max_tokens": prepared.spec.max_tokens,
+            "temperature": prepared.spec.temperature,
         }
         body.update({name: value for name, value in options.items() if value is not None})
         if streams:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Notice
-from ci_parallel.core.jobs import Call, Job
-from ci_parallel.core.results import Conversation, Reply
+from ci_parallel.core.jobs import Job, PreparedJob
+from ci_parallel.core.results import AttemptOutput, Conversation
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.specs import PromptSpec
 from ci_parallel.core.text import to_utf8, whole
@@ -33,8 +33,8 @@ class PromptRunner(ABC):
         self.services = services
         self._warnings: set[str] = set()
 
-    def prepare(self, job: Job) -> Call:
-        return PromptCall(job, self)
+    def prepare(self, job: Job) -> PreparedJob:
+        return PreparedPrompt(job, self)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warnings:
@@ -42,11 +42,11 @@ class PromptRunner(ABC):
             self.services.emit(Notice(message, True))
 
     @abstractmethod
-    async def ask(self, call: "PromptCall", reply: Reply) -> Answer:
-        """Raises StepError. Sets `reply.usage` as soon as it can: a failure costs too."""
+    async def ask(self, prepared: "PreparedPrompt", attempt: AttemptOutput) -> Answer:
+        """Raises StepError. Sets `attempt.usage` as soon as it can: a failure costs too."""
 
 
-class PromptCall(Call):
+class PreparedPrompt(PreparedJob):
     paid = True
     default_timeout = 600.0
     handle: str | None = None
@@ -63,7 +63,7 @@ class PromptCall(Call):
     _asked_again = False
 
     def __init__(self, job: Job, runner: PromptRunner) -> None:
-        spec: PromptSpec = job.work.spec
+        spec: PromptSpec = job.spec.details
         names, name = job.scope.names, runner.config.name
         self.job = job
         self.runner = runner
@@ -92,27 +92,27 @@ class PromptCall(Call):
         request.update({key: value for key, value in options.items() if value is not None})
         super().__init__(request, (runner.config.limit,))
 
-    async def attempt(self, reply: Reply) -> None:
-        text, handle = await self.runner.ask(self, reply)
+    async def run(self, attempt: AttemptOutput) -> None:
+        text, handle = await self.runner.ask(self, attempt)
         store = self.runner.services.scratch.text_of
-        reply.response = store(to_utf8(text))
+        attempt.response = store(to_utf8(text))
         if self.schema:
             try:
                 output, is_verbatim = find_output(text, self.schema, self.schema_was_adapted)
             except StepError as mismatch:
                 raise self._ask_again(text, handle, mismatch) from None
-            reply.given_output = (output,)
+            attempt.given_output = (output,)
             if not is_verbatim:
-                reply.response = store(to_utf8(to_text(output)))
-        self.restore(reply, handle)
+                attempt.response = store(to_utf8(to_text(output)))
+        self.restore(attempt, handle)
 
-    def restore(self, reply: Reply, handle: str | None = None) -> None:
-        if self.job.work.shares_conversation:
-            reply.conversation = Conversation.after(
-                self.request, whole(reply.response or ""), handle
+    def restore(self, attempt: AttemptOutput, handle: str | None = None) -> None:
+        if self.job.spec.shares_conversation:
+            attempt.conversation = Conversation.after(
+                self.request, whole(attempt.response or ""), handle
             )
 
-    def with_schema_spelt_out(self) -> list[Message]:
+    def with_schema_in_prompt(self) -> list[Message]:
         """The messages, for a provider that cannot be handed the schema itself."""
         if self.schema is None or self._asked_again:
             return self.messages
@@ -121,7 +121,7 @@ class PromptCall(Call):
 
     def as_one_text(self, *, remembers: bool) -> str:
         """For an agent that takes a single text. Unless it remembers, with the history."""
-        *earlier, last = self.with_schema_spelt_out()
+        *earlier, last = self.with_schema_in_prompt()
         parts = [self.system] if self.system and (self.spec.system or not remembers) else []
         if earlier and not remembers:
             turns = [f"<{one['role']}>\n{one['content']}\n</{one['role']}>" for one in earlier]

@@ -4,12 +4,12 @@ from functools import partial
 from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import Reply, Usage
-from ci_parallel.core.shapes import ARGV, VARIABLE, RunnerKind, choice
+from ci_parallel.core.results import AttemptOutput, Usage
+from ci_parallel.core.shapes import ARGV, VARIABLE, RunnerType, choice
 from ci_parallel.core.templates.shell.script import argument
 from ci_parallel.core.text import whole
 from ci_parallel.runners.prompt.agent_reports import Report, gemini_failure, read_report
-from ci_parallel.runners.prompt.base import Answer, PromptCall, PromptRunner
+from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner
 from ci_parallel.runners.prompt.endings import Ending, ending_of
 from ci_parallel.runners.prompt.provider_errors import is_key_rejected, is_quota_spent, quota_error
 from ci_parallel.runners.services import Config, Services
@@ -18,7 +18,7 @@ from ci_parallel.system.git import take_snapshot
 from ci_parallel.system.process.manager import Command
 from ci_parallel.system.tasks import in_thread
 
-KIND = RunnerKind(
+RUNNER_TYPE = RunnerType(
     "prompt",
     {
         "command": ARGV,
@@ -57,37 +57,37 @@ class CommandRunner(PromptRunner):
         # The latest report of each session, without its text.
         self._sessions: dict[str, Report] = {}
 
-    async def ask(self, call: PromptCall, reply: Reply) -> Answer:
-        reply.usage = Usage()
-        where = directory(call.job.scope, self.services)
-        if call.job.work.reuse is False:
-            return await self._run(call, where, reply)
+    async def ask(self, prepared: PreparedPrompt, attempt: AttemptOutput) -> Answer:
+        attempt.usage = Usage()
+        where = directory(prepared.job.scope, self.services)
+        if prepared.job.spec.reuse is False:
+            return await self._run(prepared, where, attempt)
         snapshot = partial(take_snapshot, Path(where).resolve(), self.services.environ)
         # From before the first attempt, since a later one may find its edits made already.
-        before = call.files_before = call.files_before or await in_thread(snapshot)
-        answer = await self._run(call, where, reply)
+        before = prepared.files_before = prepared.files_before or await in_thread(snapshot)
+        answer = await self._run(prepared, where, attempt)
         after = await in_thread(snapshot)
-        reply.changed_files = after.differs_from(before, self.services.is_own_file)
-        if reply.changed_files and call.job.work.reuse:
+        attempt.changed_files = after.differs_from(before, self.services.is_own_file)
+        if attempt.changed_files and prepared.job.spec.reuse:
             self.warn_once(
                 f"files changed while '{self.config.name}' was at work, so such replies will "
                 "not be reused: that would not make the edits again"
             )
         return answer
 
-    async def _run(self, call: PromptCall, where: str, reply: Reply) -> Answer:
-        printed = Reply()
-        execution = Execution(call.job.key, self.services, obeys_masks=False)
-        forked = self._session_to_fork(call, where)
+    async def _run(self, prepared: PreparedPrompt, where: str, attempt: AttemptOutput) -> Answer:
+        printed = AttemptOutput()
+        execution = Execution(prepared.job.key, self.services, obeys_masks=False)
+        forked = self._session_to_fork(prepared, where)
         try:
-            code = await execution.run(self._command(call, where, forked), printed)
+            code = await execution.run(self._command(prepared, where, forked), printed)
         finally:
-            reply.log_file = printed.log_file
+            attempt.log_file = printed.log_file
         report = read_report(self._format, whole(printed.response or ""))
         if self._format == "gemini" and code and report.error is None:
             failure = gemini_failure(whole(printed.stderr or "")) or report
             report = failure._replace(usage=report.usage)
-        reply.usage = self._own_usage(report, forked)
+        attempt.usage = self._own_usage(report, forked)
 
         if self._format == "gemini" and code == _GEMINI_AUTH_EXIT:
             report = report._replace(error=report.error or "", status=401)
@@ -122,18 +122,18 @@ class CommandRunner(PromptRunner):
             return usage
         return usage._replace(cost_usd=round(usage.cost_usd - (earlier.usage.cost_usd or 0), 10))
 
-    def _session_to_fork(self, call: PromptCall, where: str) -> str | None:
+    def _session_to_fork(self, prepared: PreparedPrompt, where: str) -> str | None:
         """Claude Code files its sessions by directory. Forking leaves the original to others."""
-        session, _, folder = (call.handle or "").partition(" ")
-        can_fork = folder == where and not _OWN_SESSION_FLAGS.intersection(self._argv)
+        session, _, directory = (prepared.handle or "").partition(" ")
+        can_fork = directory == where and not _OWN_SESSION_FLAGS.intersection(self._argv)
         return session if can_fork else None
 
-    def _command(self, call: PromptCall, where: str, session: str | None) -> Command:
-        env = environment(call.job.scope, self.services)
+    def _command(self, prepared: PreparedPrompt, where: str, session: str | None) -> Command:
+        env = environment(prepared.job.scope, self.services)
         if self.config.key:
             env.update(encoded({self.config.text("api_key_env"): self.config.key}))
         argv = [*self._argv, "--resume", session, "--fork-session"] if session else self._argv
-        return Command(argv, env, where, call.as_one_text(remembers=bool(session)))
+        return Command(argv, env, where, prepared.as_one_text(remembers=bool(session)))
 
 
 def create(config: Config, services: Services) -> CommandRunner:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import Reply, Usage
+from ci_parallel.core.results import AttemptOutput, Usage
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.shapes import (
     AMOUNT,
@@ -13,22 +13,22 @@ from ci_parallel.core.shapes import (
     ENDPOINT_SETTINGS,
     FLAG,
     TEXT,
-    RunnerKind,
+    RunnerType,
     Shape,
     mapping,
 )
 from ci_parallel.core.values import Json
-from ci_parallel.runners.prompt.base import Answer, PromptCall, PromptRunner
+from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner
 from ci_parallel.runners.prompt.endings import Ending, PartialReplyError, ending_of, finished_text
 from ci_parallel.runners.prompt.provider_errors import classify, message_in, status_of
 from ci_parallel.runners.prompt.provider_schemas import Subset, adapt
 from ci_parallel.runners.prompt.usage import count, parse_reply
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.system.http.client import Request, Response, origin_of
+from ci_parallel.system.http.client import HttpRequest, HttpResponse, origin_of
 from ci_parallel.system.http.sse import EventParser
 from ci_parallel.system.jsonio import dumps
 
-MODEL_KIND = RunnerKind(
+MODEL_TYPE = RunnerType(
     "prompt",
     {
         **ENDPOINT_SETTINGS,
@@ -83,57 +83,57 @@ class ModelRunner(PromptRunner):
         )
         self._headers = config.headers({"content-type": "application/json", **headers})
         self._adapted: dict[OutputSchema, Json] = {}
-        self._refused: set[OutputSchema] = set()
+        self._rejected: set[OutputSchema] = set()
 
     @abstractmethod
-    def body_of(self, call: PromptCall, *, streams: bool) -> dict[str, Json]: ...
+    def body_of(self, prepared: PreparedPrompt, *, streams: bool) -> dict[str, Json]: ...
 
     @abstractmethod
     def assembly(self) -> Assembly: ...
 
-    def can_mend(self, body: dict[str, Json], complaint: str) -> bool:
+    def can_correct(self, body: dict[str, Json], complaint: str) -> bool:
         """Learn from a 400. Says whether the next request will differ from this one."""
         return False
 
     def takes_natively(self, schema: OutputSchema) -> bool:
-        return schema not in self._refused
+        return schema not in self._rejected
 
     def adapted(self, schema: OutputSchema) -> Json:
         if schema not in self._adapted:
             self._adapted[schema] = adapt(schema.document, self.subset)
         return self._adapted[schema]
 
-    async def ask(self, call: PromptCall, reply: Reply) -> Answer:
-        streams = self._streams(call)
-        body = self.body_of(call, streams=streams)
-        request = Request("POST", self._url, self._headers, dumps(body))
+    async def ask(self, prepared: PreparedPrompt, attempt: AttemptOutput) -> Answer:
+        streams = self._streams(prepared)
+        body = self.body_of(prepared, streams=streams)
+        request = HttpRequest("POST", self._url, self._headers, dumps(body))
         assembly = self.assembly()
-        reply.usage = Usage()
+        attempt.usage = Usage()
         try:
             if streams:
                 response = await self._stream(request, assembly)
             else:
                 response = await self.services.http.transport.fetch(request)
             if response and response.status >= 300:
-                raise self._rejection(response, call, body)
+                raise self._rejection(response, prepared, body)
             if response and "event-stream" in response.headers.get("content-type", ""):
                 parser = EventParser()
                 self._take_events(parser.feed(response.body) + parser.finish(), assembly)
             elif response:
                 assembly.take_whole(self._parse(response.text))
-            return Answer(self._finished_text(assembly, call))
+            return Answer(self._finished_text(assembly, prepared))
         except (KeyError, IndexError, TypeError, AttributeError):
             raise self._unreadable("its JSON is not in the shape of this API") from None
         except PartialReplyError as error:
-            reply.response = self.services.scratch.text_of(error.text.encode(errors="replace"))
+            attempt.response = self.services.scratch.text_of(error.text.encode(errors="replace"))
             raise
         finally:
-            reply.usage = self._priced(assembly.usage or Usage())
+            attempt.usage = self._priced(assembly.usage or Usage())
 
-    def _streams(self, call: PromptCall) -> bool:
+    def _streams(self, prepared: PreparedPrompt) -> bool:
         params = self.config.settings.get("params", {})
         cap = (
-            call.spec.max_tokens
+            prepared.spec.max_tokens
             or count(params, "max_completion_tokens")
             or count(params, "max_tokens")
             or 0
@@ -141,11 +141,11 @@ class ModelRunner(PromptRunner):
         by_default = cap > _STREAM_ABOVE_TOKENS and params.get("stream") is not False
         return bool(self.config.settings.get("stream", by_default))
 
-    def _finished_text(self, assembly: Assembly, call: PromptCall) -> str:
+    def _finished_text(self, assembly: Assembly, prepared: PreparedPrompt) -> str:
         reason = assembly.finish_reason
         if reason and ending_of(reason) is not Ending.NORMAL:
             reason = self.services.secrets.excerpt(reason, 200)
-        if reason == _SCHEMA_FAILED and self._stop_sending_schema(call):
+        if reason == _SCHEMA_FAILED and self._stop_sending_schema(prepared):
             message = f"{self.origin} could not enforce output_schema"
             raise StepError(Code.BAD_REPLY, message, free_retry=True)
         text = finished_text(assembly.text, reason)
@@ -156,13 +156,13 @@ class ModelRunner(PromptRunner):
             )
         return text
 
-    def _stop_sending_schema(self, call: PromptCall) -> bool:
+    def _stop_sending_schema(self, prepared: PreparedPrompt) -> bool:
         """From now on it goes into the prompt. Says whether the next request will differ."""
-        if call.schema and call.schema_was_sent:
-            self._refused.add(call.schema)
-        return call.schema_was_sent
+        if prepared.schema and prepared.schema_was_sent:
+            self._rejected.add(prepared.schema)
+        return prepared.schema_was_sent
 
-    async def _stream(self, request: Request, assembly: Assembly) -> Response | None:
+    async def _stream(self, request: HttpRequest, assembly: Assembly) -> HttpResponse | None:
         """Returns the response if it turns out to be no stream."""
         async with self.services.http.transport.stream(request) as stream:
             if stream.status >= 300 or "event-stream" not in stream.headers.get("content-type", ""):
@@ -193,7 +193,7 @@ class ModelRunner(PromptRunner):
         if isinstance(body, list) and body:
             body = body[0]
         if error := body.get("error"):
-            response = Response(status_of(error), {}, text.encode(errors="replace"))
+            response = HttpResponse(status_of(error), {}, text.encode(errors="replace"))
             raise self._classify(response, "reported an error")
         return body
 
@@ -202,16 +202,18 @@ class ModelRunner(PromptRunner):
             Code.BAD_REPLY, f"the reply of {self.origin} cannot be read: {why}", transient=True
         )
 
-    def _rejection(self, response: Response, call: PromptCall, body: dict[str, Json]) -> StepError:
+    def _rejection(
+        self, response: HttpResponse, prepared: PreparedPrompt, body: dict[str, Json]
+    ) -> StepError:
         error = self._classify(response, f"answered {response.status}")
         if response.status in (400, 422, 501) and error.failure.code is Code.HTTP_STATUS:
             complaint = response.text.lower()
             is_about_schema = any(word in complaint for word in _SCHEMA_WORDS)
-            falls_back = is_about_schema and self._stop_sending_schema(call)
-            error.free_retry = falls_back or self.can_mend(body, complaint)
+            falls_back = is_about_schema and self._stop_sending_schema(prepared)
+            error.free_retry = falls_back or self.can_correct(body, complaint)
         return error
 
-    def _classify(self, response: Response, what: str) -> StepError:
+    def _classify(self, response: HttpResponse, what: str) -> StepError:
         said = self.services.secrets.excerpt(message_in(response.text))
         return classify(response, f"{self.origin} {what}: {said}".removesuffix(": "), self.config)
 

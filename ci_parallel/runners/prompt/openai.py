@@ -2,15 +2,15 @@
 
 from ci_parallel.core.results import Usage
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.runners.prompt.base import PromptCall
+from ci_parallel.runners.prompt.base import PreparedPrompt
 from ci_parallel.runners.prompt.endings import is_failure
-from ci_parallel.runners.prompt.models import MODEL_KIND, ModelRunner
+from ci_parallel.runners.prompt.models import MODEL_TYPE, ModelRunner
 from ci_parallel.runners.prompt.provider_schemas import OPENAI
 from ci_parallel.runners.prompt.usage import cost, count
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.system.http.sse import join_chunks
 
-KIND = MODEL_KIND
+RUNNER_TYPE = MODEL_TYPE
 
 _OLD_CAP, _NEW_CAP = "max_tokens", "max_completion_tokens"
 
@@ -24,42 +24,44 @@ class OpenAIRunner(ModelRunner):
         wants_new = self.origin.endswith(("//api.openai.com", ".api.openai.com"))
         self._cap = _NEW_CAP if wants_new else _OLD_CAP
 
-    def body_of(self, call: PromptCall, *, streams: bool) -> dict[str, Json]:
-        body: dict[str, Json] = {"model": call.model, **self.config.settings.get("params", {})}
-        messages = call.messages
-        call.schema_was_sent = bool(call.schema and self.takes_natively(call.schema))
-        call.schema_was_adapted = False
-        if call.schema and call.schema_was_sent:
-            adapted = self.adapted(call.schema)
-            call.schema_was_adapted = adapted is not None
+    def body_of(self, prepared: PreparedPrompt, *, streams: bool) -> dict[str, Json]:
+        body: dict[str, Json] = {"model": prepared.model, **self.config.settings.get("params", {})}
+        messages = prepared.messages
+        prepared.schema_was_sent = bool(prepared.schema and self.takes_natively(prepared.schema))
+        prepared.schema_was_adapted = False
+        if prepared.schema and prepared.schema_was_sent:
+            adapted = self.adapted(prepared.schema)
+            prepared.schema_was_adapted = adapted is not None
             schema = {
                 "name": "output",
-                "schema": adapted or call.schema.document,
+                "schema": adapted or prepared.schema.document,
                 "strict": bool(adapted),
             }
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
-        elif call.schema:
-            messages = call.with_schema_spelt_out()
+        elif prepared.schema:
+            messages = prepared.with_schema_in_prompt()
         body["messages"] = (
-            [{"role": "system", "content": call.system}, *messages] if call.system else messages
+            [{"role": "system", "content": prepared.system}, *messages]
+            if prepared.system
+            else messages
         )
-        if call.spec.max_tokens is not None:
-            body[self._cap] = call.spec.max_tokens
-        if call.spec.temperature is not None:
-            body["temperature"] = call.spec.temperature
+        if prepared.spec.max_tokens is not None:
+            body[self._cap] = prepared.spec.max_tokens
+        if prepared.spec.temperature is not None:
+            body["temperature"] = prepared.spec.temperature
         if streams:
             body["stream"] = True
             body.setdefault("stream_options", {"include_usage": True})
         return body
 
-    def can_mend(self, body: dict[str, Json], complaint: str) -> bool:
+    def can_correct(self, body: dict[str, Json], complaint: str) -> bool:
         is_ours = _OLD_CAP in body and _OLD_CAP not in self.config.settings.get("params", {})
-        is_refused = _NEW_CAP in complaint or (
+        is_rejected = _NEW_CAP in complaint or (
             "unsupported_parameter" in complaint and _OLD_CAP in complaint
         )
-        if is_ours and is_refused:
+        if is_ours and is_rejected:
             self._cap = _NEW_CAP
-        return is_ours and is_refused
+        return is_ours and is_rejected
 
     def assembly(self) -> "_Completion":
         return _Completion()

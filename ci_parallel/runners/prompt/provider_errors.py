@@ -5,7 +5,7 @@ import re
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.values import Json, parse_json, to_text
 from ci_parallel.runners.services import Config
-from ci_parallel.system.http.client import Response, retry_after, status_error
+from ci_parallel.system.http.client import HttpResponse, retry_after, status_error
 
 _QUOTA_WORDS = (
     "insufficient_quota",
@@ -43,7 +43,7 @@ _DAILY_QUOTA = re.compile(r'"quotaId"\s*:\s*"[^"]*(PerDay|Daily)')
 _RETRY_DELAY = re.compile(r'"retryDelay"\s*:\s*"([0-9]{1,12}(?:\.[0-9]+)?)s"')
 
 
-def classify(response: Response, message: str, config: Config) -> StepError:
+def classify(response: HttpResponse, message: str, config: Config) -> StepError:
     status, text = response.status, response.text
     wait = retry_after(response.headers)
     if status == 402 and wait is not None:
@@ -96,7 +96,7 @@ def message_in(text: str) -> str:
         return text
 
 
-def _should_retry(response: Response) -> bool | None:
+def _should_retry(response: HttpResponse) -> bool | None:
     """None leaves it to the status. The providers' own SDKs also retry a 409."""
     advice = {"true": True, "false": False}.get(response.headers.get("x-should-retry", ""))
     return True if advice is None and response.status == 409 else advice

@@ -53,7 +53,7 @@ def adapt(schema: Json, subset: Subset) -> Json:
     """None if the provider could not enforce it. Bounds that it lacks move into the description."""
     try:
         if not subset.allows_recursion:
-            _refuse_recursion(schema, schema, ())
+            _reject_recursion(schema, schema, ())
         adapted = _adapt(schema, subset)
         _define_targets(adapted, schema, subset)
     except _UnfitError:
@@ -167,14 +167,14 @@ def _resolve(reference: str, root: Json) -> Json:
     return target
 
 
-def _refuse_recursion(node: Json, root: Json, following: tuple[str, ...]) -> None:
+def _reject_recursion(node: Json, root: Json, following: tuple[str, ...]) -> None:
     if isinstance(node, dict) and isinstance(reference := node.get("$ref"), str):
         if reference in following:
             raise _UnfitError
-        _refuse_recursion(_resolve(reference, root), root, (*following, reference))
+        _reject_recursion(_resolve(reference, root), root, (*following, reference))
     elif isinstance(node, dict | list):
         for inner in node.values() if isinstance(node, dict) else node:
-            _refuse_recursion(inner, root, following)
+            _reject_recursion(inner, root, following)
 
 
 def _without_stand_in_nulls(value: Json, schema: Json, root: Json) -> Json:

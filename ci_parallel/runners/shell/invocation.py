@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ci_parallel.core.errors import StepError, TemplateError
 from ci_parallel.core.jobs import Job
-from ci_parallel.core.results import Export, Reply
+from ci_parallel.core.results import AttemptOutput, Export
 from ci_parallel.core.specs import RunSpec
 from ci_parallel.core.templates.shell.script import BoundScript, Script, argument, quoted
 from ci_parallel.core.values import Json
@@ -34,7 +34,7 @@ class Invocation(NamedTuple):
 
 
 def bind(job: Job) -> Invocation:
-    spec: RunSpec = job.work.spec
+    spec: RunSpec = job.spec.details
     names = job.scope.names
     stdin = spec.stdin.text(names) if spec.stdin else None
     if isinstance(spec.command, Script):
@@ -58,23 +58,23 @@ def assignments(variables: dict[str, str]) -> bytes:
     return "".join(lines).encode(errors="surrogateescape")
 
 
-def judge(
+def finish_command(
     code: int,
-    handed_back: Callable[[], tuple[dict[str, str], Export | None]],
-    reply: Reply,
+    read_command_files: Callable[[], tuple[dict[str, str], Export | None]],
+    attempt: AttemptOutput,
     job: Job,
     secrets: Secrets,
 ) -> None:
     """Complete the reply of a command that has ended. `retries` covers any failure of one."""
-    reply.exit_code = code if code >= 0 else 128 - code
+    attempt.exit_code = code if code >= 0 else 128 - code
     try:
-        reply.outputs, reply.export = handed_back()
-        if reply.export:
-            secrets.add_from(reply.export.env)
-        reply.check(None if code else job.step.schema)
+        attempt.outputs, attempt.export = read_command_files()
+        if attempt.export:
+            secrets.add_from(attempt.export.env)
+        attempt.check(None if code else job.step.schema)
     except StepError as error:
         error.transient = True
         if not code:
             raise
     if code:
-        raise exit_error(code, reply.stderr, secrets)
+        raise exit_error(code, attempt.stderr, secrets)

@@ -4,9 +4,9 @@ from itertools import chain
 from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.jobs import Call, Job
-from ci_parallel.core.results import Reply
-from ci_parallel.core.shapes import RunnerKind
+from ci_parallel.core.jobs import Job, PreparedJob
+from ci_parallel.core.results import AttemptOutput
+from ci_parallel.core.shapes import RunnerType
 from ci_parallel.core.templates.shell.script import BoundScript, quoted
 from ci_parallel.core.text import chunks_of
 from ci_parallel.runners.services import Config, Services
@@ -14,8 +14,8 @@ from ci_parallel.runners.shell.invocation import (
     LONGEST_ARGUMENT,
     assignments,
     bind,
+    finish_command,
     fits_environment,
-    judge,
 )
 from ci_parallel.runners.shell.process import Execution, directory, encoded, environment
 from ci_parallel.system.files import reason
@@ -23,7 +23,7 @@ from ci_parallel.system.process.access_watch import AccessWatch
 from ci_parallel.system.process.command_files import CommandFiles
 from ci_parallel.system.process.manager import Command, find_program
 
-KIND = RunnerKind("run", {})
+RUNNER_TYPE = RunnerType("run", {})
 
 _SUFFIXES = {"pwsh": ".ps1", "python": ".py", "python3": ".py"}
 
@@ -36,8 +36,8 @@ class ShellRunner:
         self._accesses = AccessWatch()
         services.closing.callback(self._accesses.close)
 
-    def prepare(self, job: Job) -> Call:
-        return _ShellCall(job, self)
+    def prepare(self, job: Job) -> PreparedJob:
+        return _PreparedCommand(job, self)
 
     def new_files(self) -> CommandFiles:
         return CommandFiles(self.services.scratch, self._accesses)
@@ -47,7 +47,7 @@ def create(config: Config, services: Services) -> ShellRunner:
     return ShellRunner(services)
 
 
-class _ShellCall(Call):
+class _PreparedCommand(PreparedJob):
     def __init__(self, job: Job, runner: ShellRunner) -> None:
         self._invocation = bind(job)
         super().__init__(self._invocation.request)
@@ -57,7 +57,7 @@ class _ShellCall(Call):
         self._execution = Execution(job.key, runner.services)
         self._scratch_files: list[str] = []
 
-    async def attempt(self, reply: Reply) -> None:
+    async def run(self, attempt: AttemptOutput) -> None:
         spare = self._runner.spare_files
         try:
             files = spare.pop() if spare and spare[-1].exist else self._runner.new_files()
@@ -67,12 +67,12 @@ class _ShellCall(Call):
                 Code.START_FAILED, f"cannot write a temporary file: {reason(error)}"
             ) from None
         try:
-            code = await self._execution.run(command, reply)
+            code = await self._execution.run(command, attempt)
         finally:
             while self._scratch_files:
                 Path(self._scratch_files.pop()).unlink(missing_ok=True)
         try:
-            judge(code, files.collect, reply, self._job, self._services.secrets)
+            finish_command(code, files.collect, attempt, self._job, self._services.secrets)
         finally:
             if self._execution.child and not self._execution.child.lingers:
                 if files.recycle():
@@ -80,13 +80,13 @@ class _ShellCall(Call):
                 else:
                     files.remove()
 
-    def restore(self, reply: Reply) -> None:
+    def restore(self, attempt: AttemptOutput) -> None:
         """The earlier run's log may be gone, so one is made from what the job printed."""
-        chunks = [chunks_of(reply.response or ""), [reply.line_break.encode()]]
-        if reply.stderr:
-            chunks += [chunks_of(reply.stderr), [b"\n"]]
-        if reply.response or reply.stderr:
-            reply.log_file = self._services.logs.write(
+        chunks = [chunks_of(attempt.response or ""), [attempt.line_break.encode()]]
+        if attempt.stderr:
+            chunks += [chunks_of(attempt.stderr), [b"\n"]]
+        if attempt.response or attempt.stderr:
+            attempt.log_file = self._services.logs.write(
                 self._job.key, chain(*chunks), self._services.secrets
             )
 

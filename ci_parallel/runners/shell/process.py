@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.jobs import Scope
-from ci_parallel.core.results import Reply
+from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.templates.shell.script import argument
 from ci_parallel.core.text import Text
 from ci_parallel.core.values import Json
@@ -68,7 +68,7 @@ class Execution:
         self._obeys_masks = obeys_masks
         self._log = services.logs.file_for(key)
 
-    async def run(self, command: Command, reply: Reply) -> int:
+    async def run(self, command: Command, attempt: AttemptOutput) -> int:
         services = self._services
         if self.child:
             # What the last attempt left running would be in this one's way.
@@ -80,9 +80,9 @@ class Execution:
             code = await services.processes.wait(self.child)
         except (asyncio.CancelledError, StepError):
             with suppress(StepError):
-                collect(capture, self._log, reply)
+                collect(capture, self._log, attempt)
             raise
-        collect(capture, self._log, reply)
+        collect(capture, self._log, attempt)
         if not self.child.is_drained:
             services.background.watch(self._key, self.child, capture)
         return code
@@ -95,11 +95,11 @@ def start_capture(log: LogFile, services: Services, *, obeys_masks: bool = True)
     return Capture(log, services.scratch, services.secrets, obeys_masks=obeys_masks)
 
 
-def collect(capture: Capture, log: LogFile, reply: Reply) -> None:
-    reply.response, reply.stderr = capture.texts()
-    reply.line_break = capture.line_break
-    if log.exists or reply.response or reply.stderr:
-        reply.log_file = log.name
+def collect(capture: Capture, log: LogFile, attempt: AttemptOutput) -> None:
+    attempt.response, attempt.stderr = capture.texts()
+    attempt.line_break = capture.line_break
+    if log.exists or attempt.response or attempt.stderr:
+        attempt.log_file = log.name
 
 
 def exit_error(code: int, stderr: Text | None, secrets: Secrets) -> StepError:

@@ -23,14 +23,14 @@ _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _ORIGIN = re.compile(r"(https?)://(?:[^/?#]*@)?([^/?#\s]+)", re.IGNORECASE)
 _CHARSET = re.compile(r"charset=\"?([\w-]+)", re.IGNORECASE)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
-_PASSING_STATUSES = frozenset({408, 429, *range(500, 600)})
+_TRANSIENT_STATUSES = frozenset({408, 429, *range(500, 600)})
 
 
 class NotSentError(StepError):
     """No connection was made, so the server cannot have acted on the request."""
 
 
-class Request(NamedTuple):
+class HttpRequest(NamedTuple):
     method: str
     url: str
     headers: Mapping[str, str]
@@ -45,7 +45,7 @@ class Request(NamedTuple):
     server_name: str | None = None
 
 
-class Response(NamedTuple):
+class HttpResponse(NamedTuple):
     status: int
     # Look-ups ignore case.
     headers: Mapping[str, str]
@@ -72,13 +72,15 @@ class Response(NamedTuple):
             return body
 
 
-class Stream(NamedTuple):
+class HttpStream(NamedTuple):
     status: int
     headers: Mapping[str, str]
     chunks: AsyncIterator[bytes]
 
-    async def read(self) -> Response:
-        return Response(self.status, self.headers, b"".join([chunk async for chunk in self.chunks]))
+    async def read(self) -> HttpResponse:
+        return HttpResponse(
+            self.status, self.headers, b"".join([chunk async for chunk in self.chunks])
+        )
 
 
 class HttpClient:
@@ -126,8 +128,10 @@ def checked_headers(*layers: Mapping[str, str]) -> dict[str, str]:
     return headers
 
 
-def status_error(response: Response, message: str, *, transient: bool | None = None) -> StepError:
-    transient = response.status in _PASSING_STATUSES if transient is None else transient
+def status_error(
+    response: HttpResponse, message: str, *, transient: bool | None = None
+) -> StepError:
+    transient = response.status in _TRANSIENT_STATUSES if transient is None else transient
     return StepError(
         Code.HTTP_STATUS,
         message,

@@ -15,7 +15,13 @@ from yarl import URL
 from ci_parallel import __version__
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.system.http.client import NotSentError, Request, Response, Stream, origin_of
+from ci_parallel.system.http.client import (
+    HttpRequest,
+    HttpResponse,
+    HttpStream,
+    NotSentError,
+    origin_of,
+)
 from ci_parallel.system.http.compression import ACCEPTED, COMPRESSIONS, Decompressor
 from ci_parallel.system.http.proxies import proxy_for
 
@@ -25,7 +31,7 @@ _MOST_HEADERS = 1000
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 # Any other header may be a credential, whatever its name.
 _SAFE_ELSEWHERE = frozenset({"accept", "accept-language", "content-type", "range", "user-agent"})
-_FAULTS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError)
+_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError)
 _URL_PARTS = re.compile(r"([^/?#]*//[^/?#]*)([^?#]*)([^#]*)")
 # What RFC 3986 does not allow in a path or a query, and a `%` that starts no escape.
 _NOT_SENDABLE = re.compile(r"[^\w.~!$&'()*+,;=:@/?%-]+|%(?![0-9A-Fa-f]{2})", re.ASCII)
@@ -48,7 +54,7 @@ class Transport:
             max_field_size=64 * 1024,
         )
 
-    async def fetch(self, request: Request) -> Response:
+    async def fetch(self, request: HttpRequest) -> HttpResponse:
         """Raises StepError. Any status is an answer."""
         response = await self._send(request)
         try:
@@ -57,19 +63,21 @@ class Transport:
             if not response.content.at_eof():
                 rest = _chunks(response, request, MAX_TEXT_BYTES - len(body))
                 body = b"".join([body, *[chunk async for chunk in rest]])
-        except _FAULTS as error:
+        except _ERRORS as error:
             raise _explain(error, request) from None
         finally:
             response.release()
-        return Response(response.status, response.headers, body)
+        return HttpResponse(response.status, response.headers, body)
 
     @asynccontextmanager
-    async def stream(self, request: Request, most: float = MAX_TEXT_BYTES) -> AsyncIterator[Stream]:
+    async def stream(
+        self, request: HttpRequest, most: float = MAX_TEXT_BYTES
+    ) -> AsyncIterator[HttpStream]:
         """Leaving early closes the connection, which tells the server to stop."""
         response = await self._send(request)
         chunks = _chunks(response, request, most)
         try:
-            yield Stream(response.status, response.headers, chunks)
+            yield HttpStream(response.status, response.headers, chunks)
         finally:
             response.release()
             await chunks.aclose()
@@ -77,7 +85,7 @@ class Transport:
     async def close(self) -> None:
         await self._session.close()
 
-    async def _send(self, request: Request) -> aiohttp.ClientResponse:
+    async def _send(self, request: HttpRequest) -> aiohttp.ClientResponse:
         try:
             for _ in range(_MOST_REDIRECTS + 1):
                 url = URL(request.url, encoded=True) if request.verbatim else _sendable(request.url)
@@ -98,7 +106,7 @@ class Transport:
                     return response
                 response.release()
                 request = _redirected(request, response)
-        except _FAULTS as error:
+        except _ERRORS as error:
             raise _explain(error, request) from None
         message = f"{origin_of(request.url)} redirected more than {_MOST_REDIRECTS} times"
         raise StepError(Code.HTTP_STATUS, message)
@@ -159,7 +167,7 @@ def _without_dot_segments(path: str) -> str:
 
 
 async def _chunks(
-    response: aiohttp.ClientResponse, request: Request, most: float
+    response: aiohttp.ClientResponse, request: HttpRequest, most: float
 ) -> AsyncGenerator[bytes, None]:
     encoding = response.headers.get("content-encoding", "").lower()
     decoder = Decompressor(encoding, origin_of(request.url)) if encoding in COMPRESSIONS else None
@@ -173,13 +181,13 @@ async def _chunks(
                 message = f"the reply is larger than the limit of {MAX_TEXT_BYTES // MIB} MiB"
                 raise StepError(Code.TOO_LARGE, message)
             yield chunk
-    except _FAULTS as error:
+    except _ERRORS as error:
         raise _explain(error, request) from None
     if decoder:
         decoder.finish()
 
 
-def _redirected(request: Request, response: aiohttp.ClientResponse) -> Request:
+def _redirected(request: HttpRequest, response: aiohttp.ClientResponse) -> HttpRequest:
     location = urljoin(str(response.url), response.headers["location"])
     target = _sendable(location) if location.lower().startswith(("http://", "https://")) else URL()
     if not target.host:
@@ -197,7 +205,7 @@ def _redirected(request: Request, response: aiohttp.ClientResponse) -> Request:
     return request._replace(url=str(target), headers=headers, verbatim=True)
 
 
-def _explain(error: Exception, request: Request) -> StepError:
+def _explain(error: Exception, request: HttpRequest) -> StepError:
     """Each kind of fault reads differently, because each has a different mend."""
     origin = origin_of(request.url)
     if isinstance(error, aiohttp.ClientSSLError):

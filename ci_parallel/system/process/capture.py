@@ -69,19 +69,19 @@ class Capture:
         self._streams = (_Stream(scratch, secrets), _Stream(scratch, secrets))
         self._obeys_masks = obeys_masks
         self._is_collecting = True
-        self._fault: OSError | None = None
+        self._error: OSError | None = None
         # What `texts` took off the end of stdout.
         self.line_break = ""
         # The end of what background processes printed after the job had ended, redacted.
         self.late_output = b""
 
     def feed(self, stdout: bytes, stderr: bytes = b"") -> None:
-        if self._is_collecting and not self._fault:
+        if self._is_collecting and not self._error:
             try:
                 self._streams[0].spool.write(stdout)
                 self._streams[1].spool.write(stderr)
             except OSError as error:
-                self._fault = error
+                self._error = error
                 self._log.report(error)
         self._write_log(stdout, stderr, final=False)
 
@@ -93,10 +93,10 @@ class Capture:
             try:
                 texts.append(stream.spool.finish())
             except OSError as error:
-                self._fault = error
-        if self._fault:
+                self._error = error
+        if self._error:
             raise StepError(
-                Code.OUTPUT_ERROR, f"cannot keep the job's output: {reason(self._fault)}"
+                Code.OUTPUT_ERROR, f"cannot keep the job's output: {reason(self._error)}"
             )
         (stdout, self.line_break), (stderr, _) = texts
         return stdout, stderr

@@ -63,8 +63,10 @@ def interpret(
             pairs.append(parse_pairs(text))
         except ValueError as error:
             raise StepError(Code.OUTPUT_ERROR, f"in ${name}, {error}") from None
-    folders = tuple(line for line in reversed(path.split("\n")) if line)
-    return pairs[0], Export(pairs[1], folders, summary) if env or folders or summary else None
+    directories = tuple(line for line in reversed(path.split("\n")) if line)
+    return pairs[0], Export(
+        pairs[1], directories, summary
+    ) if env or directories or summary else None
 
 
 class CommandFiles:

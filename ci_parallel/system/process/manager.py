@@ -15,8 +15,8 @@ from ci_parallel.core.values import describe
 from ci_parallel.system.files import reason
 from ci_parallel.system.process.capture import Capture
 from ci_parallel.system.process.child import Child, Readers, spawn
+from ci_parallel.system.process.escaped import EscapedProcesses
 from ci_parallel.system.process.guardian import Guardian
-from ci_parallel.system.process.strays import Strays
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import Grace
 
@@ -133,14 +133,14 @@ class Processes:
             return
         self._sweeper.cancel()
         groups = [self.end(child) for child in self._children.values()]
-        await asyncio.gather(self._end_strays(), *groups, return_exceptions=True)
+        await asyncio.gather(self._end_escaped(), *groups, return_exceptions=True)
         self._guardian.close()
         self._readers.close()
         os.close(self._nothing)
         self._reap_orphans()
 
     def _set_up(self) -> Guardian:
-        self._strays = Strays(self._marker, owns_process=self._owns_process)
+        self._escaped = EscapedProcesses(self._marker, owns_process=self._owns_process)
         self._guardian = Guardian(self._scratch, self._marker)
         self._readers = Readers()
         self._nothing = os.open(os.devnull, os.O_RDONLY)
@@ -170,16 +170,16 @@ class Processes:
 
     def _reap_orphans(self) -> None:
         with suppress(ChildProcessError):
-            while self._strays.adopts:
+            while self._escaped.adopts:
                 ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
                 if ended is None or ended.si_pid in self._children:
                     return
                 os.waitpid(ended.si_pid, 0)
 
-    async def _end_strays(self) -> None:
+    async def _end_escaped(self) -> None:
         def remaining() -> list[int]:
             spared = self._guardian.pid if self._guardian else 0
-            return [pid for pid in self._strays.find() if pid != spared and pid not in refused]
+            return [pid for pid in self._escaped.find() if pid != spared and pid not in refused]
 
         def send(number: int, pids: list[int]) -> bool:
             for pid in pids:

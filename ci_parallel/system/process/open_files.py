@@ -11,7 +11,7 @@ _FOR_OURSELVES = 32
 _COMFORTABLE = 4096
 
 
-def make_room_for(jobs: int) -> None:
+def raise_open_file_limit(jobs: int) -> None:
     needed = jobs * _PER_JOB + _FOR_OURSELVES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = max(needed, _COMFORTABLE)

@@ -116,6 +116,6 @@ def test_single_stars_through_links_stop_at_the_limit_on_items(tmp_path, monkeyp
 @pytest.mark.parametrize("pattern", ["**/[[]1]", "shards/[1]"])
 def test_the_merge_input_finds_directories_in_the_same_way(tmp_path, pattern):
     make(tmp_path, "shards/[1]/results.json", "shards/a -> .", "shards/b -> .")
-    assert ActionInputs({"INPUT_MERGE": pattern}).merge_folders(tmp_path) == [
+    assert ActionInputs({"INPUT_MERGE": pattern}).merge_directories(tmp_path) == [
         tmp_path / "shards/[1]"
     ]

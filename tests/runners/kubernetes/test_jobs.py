@@ -11,7 +11,7 @@ from aiohttp import web
 
 from ci_parallel import UsageError, run_plan
 from ci_parallel.runners.kubernetes import credentials
-from ci_parallel.runners.kubernetes.diagnosis import standstill_of, trouble_of
+from ci_parallel.runners.kubernetes.diagnosis import pending_error, pod_error
 from tests.support.server import hang_up, in_turn, status
 
 
@@ -262,7 +262,7 @@ def test_credentials_that_cannot_work(project, serve):
     ],
 )
 def test_diagnosis(state, code):
-    trouble = trouble_of({"metadata": {}, "status": state}, "ours", is_gone=False)
+    trouble = pod_error({"metadata": {}, "status": state}, "ours", is_gone=False)
     assert (trouble and trouble.failure.code) == code
 
 
@@ -274,13 +274,13 @@ def test_an_unscheduled_pod_waits_only_while_room_may_come():
             ]
         }
     }
-    assert standstill_of(pod, [], others_run=False).failure.code == "UNSCHEDULABLE"
+    assert pending_error(pod, [], others_run=False).failure.code == "UNSCHEDULABLE"
     assert (
-        standstill_of(pod, [], others_run=True)
-        is standstill_of(pod, [{"reason": "TriggeredScaleUp"}], others_run=False)
+        pending_error(pod, [], others_run=True)
+        is pending_error(pod, [{"reason": "TriggeredScaleUp"}], others_run=False)
         is None
     )
-    assert standstill_of({"status": {}}, [], others_run=False) is None
+    assert pending_error({"status": {}}, [], others_run=False) is None
 
 
 CONFLICT = status(
@@ -359,7 +359,7 @@ def test_a_pull_that_fails_for_good_after_a_throttle_fails_the_job(project, serv
 )
 def test_a_failed_mount_is_waited_for_only_if_the_kubelet_is_busy(message, fails):
     events = [{"reason": "FailedMount", "message": message}]
-    assert bool(standstill_of({"status": {}}, events, others_run=False)) is fails
+    assert bool(pending_error({"status": {}}, events, others_run=False)) is fails
 
 
 def test_an_empty_kubeconfig_in_the_list_is_skipped(project, serve):

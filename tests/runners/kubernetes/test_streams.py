@@ -1,6 +1,6 @@
 from hypothesis import given
 
-from ci_parallel.runners.kubernetes.streams import Untangler
+from ci_parallel.runners.kubernetes.streams import LogDemuxer
 from tests.support.chunks import CUTS, cut
 
 
@@ -15,11 +15,11 @@ def test_a_pods_log(points):
         def close(self):
             pass
 
-    untangler = Untangler("<t>", streams := Streams())
+    demuxer = LogDemuxer("<t>", streams := Streams())
     for chunk in cut(b"<t>B\nout <<t>Eerr <\n1\n<t>0a=b\n<t>3# hi\n<t", points):
-        untangler.feed(chunk)
-    untangler.finish()
-    assert (streams.out, streams.err, untangler.files) == (
+        demuxer.feed(chunk)
+    demuxer.finish()
+    assert (streams.out, streams.err, demuxer.files) == (
         b"out <1\n<t",
         b"err <\n",
         ["a=b\n", "", "", "# hi\n"],

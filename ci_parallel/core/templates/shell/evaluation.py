@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from ci_parallel.core.templates.shell.words import (
     EXPANDED_VARIABLES,
-    GAP,
     INTEGER_VARIABLES,
+    MARKER,
     Check,
     Word,
 )
@@ -170,7 +170,7 @@ class Evaluations:
                 self._declarations.append(_Assignment(name, value))
 
     def _declare_without_value(self, word: Word, letters: set[str]) -> None:
-        if GAP in word.text and "[" not in word.text and not letters & {"i", "n"}:
+        if MARKER in word.text and "[" not in word.text and not letters & {"i", "n"}:
             # The value may bring its own `=`.
             word.require(Check.DECLARATION)
             self.assign(word.text, word)
@@ -197,7 +197,7 @@ class Evaluations:
             self._assignments += [_Assignment(name, one, is_partial=True) for one in operands]
         if operands and "-" not in options:
             text = operands[0].text
-            operands[0][: len(text) - len(text.lstrip(GAP))].require(Check.NO_OPTION)
+            operands[0][: len(text) - len(text.lstrip(MARKER))].require(Check.NO_OPTION)
 
     def _wait(self, arguments: list[Word]) -> None:
         options, operands = _parse_options(arguments, _OPTIONS["wait"])
@@ -212,7 +212,7 @@ class Evaluations:
         for left, right in pairwise(arguments):
             if left.text == "-v":
                 self.variable(right)
-            elif GAP in left.text and left.text.replace(GAP, "") in ("", "-"):
+            elif MARKER in left.text and left.text.replace(MARKER, "") in ("", "-"):
                 right.require(Check.NO_SUBSTITUTION)
 
 
@@ -236,7 +236,7 @@ def _parse_options(
             if word.text[0] == "-":
                 options[letter] = Word()
         # An option that comes from a value could give the operands any meaning.
-        if GAP in options:
+        if MARKER in options:
             for operand in rest:
                 operand.require(Check.NO_SUBSTITUTION)
     return options, rest

@@ -11,12 +11,12 @@ from ci_parallel.core.templates.template import Template, TemplateSyntaxError
 from ci_parallel.core.values import Json, to_text
 
 if TYPE_CHECKING:
-    from ci_parallel.core.templates.shell.words import Check, Placeholder
+    from ci_parallel.core.templates.shell.words import Check, Site
 
 _VARIABLE = "CI_PARALLEL_VALUE_"
 
 
-class Gap(NamedTuple):
+class Placeholder(NamedTuple):
     expression: Expression
     # What stands in the script instead, around the variable's expansion.
     form: str
@@ -57,7 +57,7 @@ class BoundScript(NamedTuple):
 
 
 class Script(NamedTuple):
-    parts: tuple[str | Gap, ...]
+    parts: tuple[str | Placeholder, ...]
 
     def bind(self, names: Names) -> BoundScript:
         text = shown = ""
@@ -106,7 +106,7 @@ def parse_script(template: Template) -> Script:
     if not expressions:
         return Script(tuple(str(part) for part in template.parts))
 
-    from ci_parallel.core.templates.shell.syntax import find_placeholders
+    from ci_parallel.core.templates.shell.syntax import find_sites
     from ci_parallel.core.templates.shell.words import Quoting
 
     pieces = [""]
@@ -116,28 +116,28 @@ def parse_script(template: Template) -> Script:
         else:
             pieces.append("")
     try:
-        placeholders = find_placeholders(pieces)
+        sites = find_sites(pieces)
     except RecursionError:
         raise TemplateSyntaxError("the script is nested too deeply to be read", "") from None
 
-    parts: list[str | Gap] = [pieces[0]]
-    for expression, placeholder, piece in zip(expressions, placeholders, pieces[1:], strict=True):
-        if placeholder.quoting.is_error:
-            message = f"{{{{ {expression.source} }}}} cannot stand {placeholder.quoting.value}"
+    parts: list[str | Placeholder] = [pieces[0]]
+    for expression, site, piece in zip(expressions, sites, pieces[1:], strict=True):
+        if site.quoting.is_error:
+            message = f"{{{{ {expression.source} }}}} cannot stand {site.quoting.value}"
             raise TemplateSyntaxError(message, expression.source)
-        if placeholder.quoting is not Quoting.COMMENT:
-            parts.append(_gap(expression, placeholder))
+        if site.quoting is not Quoting.COMMENT:
+            parts.append(_placeholder(expression, site))
         parts.append(piece)
     return Script(tuple(parts))
 
 
-def _gap(expression: Expression, placeholder: Placeholder) -> Gap:
-    return Gap(
+def _placeholder(expression: Expression, site: Site) -> Placeholder:
+    return Placeholder(
         expression,
-        placeholder.quoting.form,
-        tuple(quoting.form for quoting in reversed(placeholder.later_quotings)),
-        placeholder.shown_as.form,
-        placeholder.splits_lists,
-        tuple(dict.fromkeys(placeholder.checks)),
-        tuple(placeholder.list_checks),
+        site.quoting.form,
+        tuple(quoting.form for quoting in reversed(site.later_quotings)),
+        site.shown_as.form,
+        site.splits_lists,
+        tuple(dict.fromkeys(site.checks)),
+        tuple(site.list_checks),
     )

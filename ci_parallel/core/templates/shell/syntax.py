@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ci_parallel.core.templates.shell.evaluation import Evaluations
-from ci_parallel.core.templates.shell.words import GAP, Check, Placeholder, Quoting, Word
+from ci_parallel.core.templates.shell.words import MARKER, Check, Quoting, Site, Word
 
 _WORD_ENDS = " \t\n;&|()<>"
 _BLANKS = re.compile(r"(?:[ \t]|\\\n)+")
@@ -41,15 +41,15 @@ class _Command:
     here_strings: list[Word] = field(default_factory=list)
 
 
-def find_placeholders(pieces: Sequence[str]) -> list[Placeholder]:
+def find_sites(pieces: Sequence[str]) -> list[Site]:
     """What stands between each piece of a script and the next."""
     evaluations = Evaluations()
-    found = _scan(GAP.join(pieces), evaluations)
+    found = _scan(MARKER.join(pieces), evaluations)
     _scan_later_code(evaluations)
     return found
 
 
-def _scan(text: str, evaluations: Evaluations) -> list[Placeholder]:
+def _scan(text: str, evaluations: Evaluations) -> list[Site]:
     scanner = _Scanner(text, evaluations)
     scanner.commands()
     return scanner.found
@@ -57,13 +57,13 @@ def _scan(text: str, evaluations: Evaluations) -> list[Placeholder]:
 
 def _scan_later_code(evaluations: Evaluations) -> None:
     """Scan what the shell parses later, such as a trap's action, and complete all the checks."""
-    pairs: list[tuple[Placeholder, Placeholder]] = []
+    pairs: list[tuple[Site, Site]] = []
     while evaluations.code:
         word = evaluations.code.pop()
-        if word.text == GAP:
+        if word.text == MARKER:
             continue  # a value that is the whole action is meant as code, as it is for `eval`
         Word(uses=[use for use in word.uses if not use.is_direct]).require(Check.NO_SUBSTITUTION)
-        direct = [use.placeholder for use in word.uses if use.is_direct]
+        direct = [use.site for use in word.uses if use.is_direct]
         pairs += zip(direct, _scan(word.text, evaluations), strict=True)
     evaluations.finish()
     for outer, inner in reversed(pairs):
@@ -81,7 +81,7 @@ class _Scanner:
         self.text = text
         self.at = 0
         self.evaluations = evaluations
-        self.found: list[Placeholder] = []
+        self.found: list[Site] = []
         self.heredocs: list[_Heredoc] = []
 
     def commands(self, *, in_parentheses: bool = False) -> None:
@@ -203,8 +203,8 @@ class _Scanner:
                 self.array(array[1])
             elif char in _WORD_ENDS:
                 break
-            elif char == GAP:
-                word.add_value(self.gap(Quoting.WORD if self.stands_alone() else Quoting.BARE))
+            elif char == MARKER:
+                word.add_value(self.site(Quoting.WORD if self.stands_alone() else Quoting.BARE))
             else:
                 self.unquoted(word)
         return word
@@ -233,14 +233,14 @@ class _Scanner:
     def expansion(self, word: Word, quoting: Quoting) -> None:
         """One character, or all of the substitution that it opens."""
         char = self.peek()
-        if char == GAP:
-            word.add_value(self.gap(quoting))
+        if char == MARKER:
+            word.add_value(self.site(quoting))
         elif char not in "\\$`":
             word.text += char
             self.at += 1
-        elif self.text.startswith(("\\" + GAP, "$" + GAP), self.at):
+        elif self.text.startswith(("\\" + MARKER, "$" + MARKER), self.at):
             self.at += 1
-            word.add_value(self.gap(Quoting.ESCAPED))
+            word.add_value(self.site(Quoting.ESCAPED))
         elif self.take("\\"):
             self.escaped(word, quoting)
         elif char == "`":
@@ -296,8 +296,8 @@ class _Scanner:
         parameter = self.match(_PARAMETER)
         assert parameter, "the pattern matches the empty string"
         prefix, name = parameter.groups()
-        if self.peek() == GAP:
-            word.add_value(self.gap(Quoting.PARAMETER))
+        if self.peek() == MARKER:
+            word.add_value(self.site(Quoting.PARAMETER))
         before = len(self.found)
         if self.take("["):
             self.evaluations.subscript(name, self.subscript())
@@ -347,8 +347,8 @@ class _Scanner:
         while (char := self.peek()) and char != until:
             escapes = char == "\\" and quoting is Quoting.ANSI
             self.at += escapes
-            if self.peek() == GAP:
-                word.add_value(self.gap(Quoting.ESCAPED if escapes else quoting))
+            if self.peek() == MARKER:
+                word.add_value(self.site(Quoting.ESCAPED if escapes else quoting))
             else:
                 word.text += self.peek()
                 self.at += 1
@@ -356,7 +356,7 @@ class _Scanner:
 
     def heredoc_operator(self, operator: re.Match[str]) -> None:
         word = operator[2]
-        self.unusable_gaps(word, Quoting.DELIMITER)
+        self.unusable_sites(word, Quoting.DELIMITER)
         delimiter = re.sub(r"""['"\\]""", "", word)
         self.heredocs.append(_Heredoc(delimiter, delimiter != word, bool(operator[1])))
 
@@ -369,13 +369,13 @@ class _Scanner:
             assert end, "the pattern matches the end of any text"
             body = self.text[self.at : end.start()]
             if quoted:
-                self.unusable_gaps(body, Quoting.QUOTED_HEREDOC)
+                self.unusable_sites(body, Quoting.QUOTED_HEREDOC)
             else:
                 scanner = _Scanner(body, self.evaluations)
                 while scanner.peek():
                     scanner.expansion(Word(), Quoting.DOUBLE)
                 self.found += scanner.found
-            self.unusable_gaps(end[0], Quoting.DELIMITER)
+            self.unusable_sites(end[0], Quoting.DELIMITER)
             self.at = end.end() + 1
 
     def stands_alone(self) -> bool:
@@ -384,13 +384,13 @@ class _Scanner:
         ends = _WORD_ENDS + "`"
         return before[-1:] in ends and after in ends and not redirected
 
-    def gap(self, quoting: Quoting) -> Placeholder:
-        self.found.append(Placeholder(quoting, shown_as=quoting))
+    def site(self, quoting: Quoting) -> Site:
+        self.found.append(Site(quoting, shown_as=quoting))
         self.at += 1
         return self.found[-1]
 
-    def unusable_gaps(self, text: str, quoting: Quoting) -> None:
-        self.found += [Placeholder(quoting, shown_as=quoting) for _ in range(text.count(GAP))]
+    def unusable_sites(self, text: str, quoting: Quoting) -> None:
+        self.found += [Site(quoting, shown_as=quoting) for _ in range(text.count(MARKER))]
 
     def peek(self) -> str:
         return self.text[self.at : self.at + 1]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-GAP = "\0"  # no script can hold one
+MARKER = "\0"  # no script can hold one
 
 
 class Quoting(Enum):
@@ -72,7 +72,7 @@ class Check(Enum):
 
 
 @dataclass
-class Placeholder:
+class Site:
     """One template in a script."""
 
     quoting: Quoting
@@ -91,7 +91,7 @@ class Placeholder:
 
 class Use(NamedTuple):
     offset: int
-    placeholder: Placeholder
+    site: Site
     # False where the word gets only something made from the value, such as a command's output.
     is_direct: bool
 
@@ -108,12 +108,12 @@ class Word:
         inside = [use for use in self.uses if start <= use.offset < stop]
         return Word(self.text[part], [use._replace(offset=use.offset - start) for use in inside])
 
-    def add_value(self, placeholder: Placeholder) -> None:
-        self.uses.append(Use(len(self.text), placeholder, is_direct=True))
-        self.text += GAP
+    def add_value(self, site: Site) -> None:
+        self.uses.append(Use(len(self.text), site, is_direct=True))
+        self.text += MARKER
 
-    def add_expansion(self, placeholders: list[Placeholder], name: str = "_") -> None:
-        self.uses += [Use(len(self.text), one, is_direct=False) for one in placeholders]
+    def add_expansion(self, sites: list[Site], name: str = "_") -> None:
+        self.uses += [Use(len(self.text), one, is_direct=False) for one in sites]
         self.text += f"${name}"
 
     def extend(self, other: "Word") -> None:
@@ -123,8 +123,8 @@ class Word:
     def require(self, check: Check) -> None:
         """A value that only feeds a command may be any ordinary text, such as a file's name."""
         for use in self.uses:
-            use.placeholder.checks.append(check if use.is_direct else Check.NO_SUBSTITUTION)
+            use.site.checks.append(check if use.is_direct else Check.NO_SUBSTITUTION)
 
     def require_of_lists(self, check: Check) -> None:
         for use in self.uses:
-            use.placeholder.list_checks.append(check)
+            use.site.list_checks.append(check)

@@ -11,7 +11,7 @@ from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.node import Node
 
 
-class Recording(NamedTuple):
+class ShardResults(NamedTuple):
     # By key. A sharded loop's items are here; so is each step beside or before such a loop.
     ends: Mapping[str, StepEnded]
     # The items of each sharded loop that the shards reached.
@@ -37,20 +37,20 @@ class Recording(NamedTuple):
         result = ended.result
         self._announce(node, result)
         if result.status is Status.FAILED:
-            severities = {severity_of(fault.error.code) for fault in result.faults()}
+            severities = {severity_of(fault.error.code) for fault in result.failures()}
             node.severity = (
                 Severity.FATAL if severities - {Severity.ORDINARY} else Severity.ORDINARY
             )
             # Whether the group tolerates it is decided anew, over all shards.
             is_own_choice = result.is_job and node.step.tolerance.allowance(1) > 0
             result = result._replace(tolerated=is_own_choice and result.tolerated)
-        replies = [one.reply for one in result.walk() if one.reply]
-        node.exports = tuple(reply.export for reply in replies if reply.export)
+        replies = [one.last_attempt for one in result.walk() if one.last_attempt]
+        node.exports = tuple(attempt.export for attempt in replies if attempt.export)
         node.end(result, ended.request)
 
     def _announce(self, node: Node, result: Result) -> None:
         """Emit all that led up to a result, so that the merged turn log is whole."""
-        emit, key = node.run.emit, result.key
+        emit, key = node.scheduler.emit, result.key
         if result.launched_at is not None:
             at = max(result.launched_at, result.ready_at or 0)
             emit(StepStarted(at, key, result.step_id, result.kind, result.name, result.item))

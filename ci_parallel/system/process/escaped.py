@@ -14,7 +14,7 @@ class _Entry(NamedTuple):
     group: int
 
 
-class Strays:
+class EscapedProcesses:
     def __init__(self, marker: str, *, owns_process: bool) -> None:
         """If the process is ours alone, orphans are made our children, so none can hide.
 
