@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ci_parallel.core.errors import StepError, UsageError
 from ci_parallel.core.plan import JobSpec, Loop, Members, Step, SubPlan
+from ci_parallel.core.results import Kind
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import Json, plural
@@ -40,7 +41,7 @@ def _rows(
     steps, order = members
     for step, waits, link in zip(steps, order.waits, order.links, strict=True):
         inner = step.body.each if isinstance(step.body, Loop) else step
-        facts = [inner.kind]
+        facts: list[str] = [inner.kind]
         if isinstance(inner.body, JobSpec) and inner.body.runner:
             facts[0] += f" on {inner.body.runner.name}"
         if isinstance(step.body, Loop):
@@ -58,7 +59,7 @@ def _rows(
 def _settings(step: Step, inner: Step) -> Iterator[str]:
     if condition := inner.condition or step.condition:
         yield f"if {condition.expression.source}"
-    if step.kind == "join":
+    if step.kind is Kind.JOIN:
         yield str(step.failure_mode)
     elif not isinstance(step.body, JobSpec):
         yield f"{step.max_parallel} at once, {step.failure_mode}"

@@ -2,15 +2,13 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ci_parallel.core.keys import without_indexes
 from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json
-
-_INDEX = re.compile(r"\[(\d+)\]")
 
 
 class Owner(NamedTuple):
@@ -23,7 +21,7 @@ class Owner(NamedTuple):
 
     @classmethod
     def of(cls, key: str, items: tuple[str, ...]) -> "Owner":
-        return cls(_INDEX.sub("[]", key), items) if items else cls(key)
+        return cls(without_indexes(key), items) if items else cls(key)
 
 
 class StoredAnswer(NamedTuple):
@@ -40,12 +38,3 @@ class StoredAnswer(NamedTuple):
 
 def item_digest(item: Json) -> str:
     return hashlib.sha256(to_utf8(json.dumps(item, ensure_ascii=False))).hexdigest()[:16]
-
-
-def indexes_in(key: str) -> list[int]:
-    return [int(index) for index in _INDEX.findall(key)]
-
-
-def item_keys_in(key: str) -> list[str]:
-    """`a[1]/b[2]/c` is within `a[1]` and `a[1]/b[2]`."""
-    return [key[: index.end()] for index in _INDEX.finditer(key)]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ci_parallel.core.errors import Failure
-from ci_parallel.core.results import Item, Outcome, Result, UnstartedItems
+from ci_parallel.core.results import Item, Kind, Outcome, Result, UnstartedItems
 from ci_parallel.core.values import Json
 
 
@@ -21,9 +21,11 @@ class StepsPlanned(NamedTuple):
     at: float
     # The group's key and kind; the key is empty for the plan itself.
     group: str
-    kind: str
+    kind: Kind
     keys: Sequence[str]
     jobs: int
+    # The group is an item of a loop, or within one. The same in the events below.
+    in_loop: bool
     # For a sharded loop: the number and the digest of all its items.
     all_items: tuple[int, str] | None = None
 
@@ -32,16 +34,17 @@ class StepStarted(NamedTuple):
     at: float
     key: str
     step_id: str
-    kind: str
+    kind: Kind
     name: str | None
     item: Item | None
+    in_loop: bool
 
 
 class StepRetrying(NamedTuple):
     at: float
     key: str
     step_id: str
-    kind: str
+    kind: Kind
     # The attempt that failed.
     attempt: int
     error: Failure
@@ -53,6 +56,7 @@ class StepEnded(NamedTuple):
     result: Result
     concurrent_group: str | None
     request: dict[str, Json] | None
+    in_loop: bool
 
 
 class ItemsCancelled(NamedTuple):
@@ -65,6 +69,13 @@ class ItemsCancelled(NamedTuple):
 class RunFinished(NamedTuple):
     at: float
     outcome: Outcome
+
+
+class BugFound(NamedTuple):
+    """A job raised something other than StepError. It fails, and the run goes on."""
+
+    key: str
+    error: BaseException
 
 
 class Notice(NamedTuple):
@@ -86,6 +97,7 @@ Event: TypeAlias = (
     | StepEnded
     | ItemsCancelled
     | RunFinished
+    | BugFound
     | Notice
 )
 Listener: TypeAlias = Callable[[Event], None]

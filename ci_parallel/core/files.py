@@ -1,6 +1,7 @@
 """What templates and the engine need from the disk."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Protocol
 
 # Where the `read` filter finds the files among a template's names. No expression can spell it.
@@ -8,7 +9,11 @@ FILES = "<files>"
 
 
 class Files(Protocol):
-    """Each method raises StepError when it cannot do its work."""
+    """A workspace. Each method raises StepError when it cannot do its work."""
+
+    @property
+    def root(self) -> Path:
+        """The directory that relative paths start from."""
 
     def read(self, path: str) -> str:
         """The text of a workspace file."""

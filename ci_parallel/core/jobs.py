@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from ci_parallel.core.files import FILES, Files
 from ci_parallel.core.plan import NOTHING, JobSpec, Step
 from ci_parallel.core.results import AttemptOutput, Conversation
 from ci_parallel.core.templates.lookup import Names
@@ -40,6 +41,16 @@ class Scope(NamedTuple):
     own_conversations: frozenset[str] = frozenset()
     # The loops around the step, outermost first.
     loops: tuple[LoopPosition, ...] = ()
+
+    @property
+    def files(self) -> Files:
+        """The step's workspace. It is kept among the names, since the `read` filter needs it."""
+        files: Files = self.names[FILES]
+        return files
+
+    def with_env(self, env: Mapping[str, Json]) -> "Scope":
+        names = {**self.names, "env": {**self.names["env"], **env}}
+        return self._replace(names=names, env={**self.env, **env})
 
 
 class Job(NamedTuple):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from ci_parallel.core.results import Result, Status
+from ci_parallel.core.results import Kind, Result, Status
 from ci_parallel.core.text import Text, chunks_of, whole
 from ci_parallel.core.values import Json, to_text
 
@@ -25,9 +25,9 @@ def output_of(result: Result, read: TextReader = whole) -> Json:
         return result.last_attempt.output
     if not is_merged(result):
         return None
-    if result.kind == "steps":
+    if result.kind is Kind.STEPS:
         return output_of(result.members[-1], read)
-    if result.kind == "for_each":
+    if result.kind is Kind.FOR_EACH:
         values = [value_of(member, read) for member in result.members]
         if unstarted := result.unstarted:
             values += [value_of(unstarted.template)] * len(unstarted.positions)
@@ -40,7 +40,7 @@ def response_of(result: Result, read: TextReader = whole) -> Text | None:
         return result.last_attempt.response
     if not is_merged(result):
         return None
-    if result.kind == "steps":
+    if result.kind is Kind.STEPS:
         return response_of(result.members[-1], read)
     if result.structured:
         return to_text(output_of(result, read))
@@ -50,7 +50,7 @@ def response_of(result: Result, read: TextReader = whole) -> Text | None:
 def exact_bytes_of(result: Result) -> Iterator[bytes]:
     """The response as a file holds it: for a command, stdout with its final line break."""
     yield from chunks_of(response_of(result) or "")
-    while result.kind == "steps" and result.members and not result.last_attempt:
+    while result.kind is Kind.STEPS and result.members and not result.last_attempt:
         result = result.members[-1]
     if result.last_attempt:
         yield result.last_attempt.line_break.encode()
@@ -71,13 +71,13 @@ def labelled_responses(result: Result, read: TextReader) -> Iterator[str]:
 
 def is_fan_out(result: Result) -> bool:
     """Whether its output has an entry for each member."""
-    return result.kind in ("for_each", "parallel", "join") and is_merged(result)
+    return result.kind in (Kind.FOR_EACH, Kind.PARALLEL, Kind.JOIN) and is_merged(result)
 
 
 def is_merged(result: Result) -> bool:
     started = result.launched_at is not None and result.status is not Status.SKIPPED
-    has_members = bool(result.members) or result.kind == "for_each"
-    return started and has_members and result.kind != "plan"
+    has_members = bool(result.members) or result.kind is Kind.FOR_EACH
+    return started and has_members and result.kind is not Kind.PLAN
 
 
 def _response_or_error(result: Result, read: TextReader) -> str:

@@ -8,9 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from enum import StrEnum
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ci_parallel.core.order import Order
+from ci_parallel.core.results import Kind
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.templates.expressions import DottedName, Expression
 from ci_parallel.core.templates.template import Template
@@ -89,7 +90,7 @@ class RunnerSpec(NamedTuple):
 class JobSpec(NamedTuple):
     """The body of a job. Only the runners look inside `spec`."""
 
-    kind: str
+    kind: Kind
     details: Any
     runner: RunnerSpec | None = None
     retries: int | None = None
@@ -116,8 +117,16 @@ class SubPlan(NamedTuple):
     check_unchanged: Callable[[], None] | None = None
 
 
+class SourceKind(StrEnum):
+    LIST = "list"
+    GLOB = "glob"
+    FILE = "file"
+    RANGE = "range"
+    MATRIX = "matrix"
+
+
 class Source(NamedTuple):
-    kind: Literal["list", "glob", "file", "range", "matrix"]
+    kind: SourceKind
     argument: Data
 
 
@@ -153,13 +162,13 @@ class Step(NamedTuple):
     failure_mode: FailureMode = FailureMode.FAIL_FAST
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> Kind:
         body = self.body
         if isinstance(body, JobSpec):
             return body.kind
         if isinstance(body, Members):
-            return "steps" if body.order.sequential else "parallel"
-        return {Join: "join", SubPlan: "plan", Loop: "for_each"}[type(body)]
+            return Kind.STEPS if body.order.sequential else Kind.PARALLEL
+        return {Join: Kind.JOIN, SubPlan: Kind.PLAN, Loop: Kind.FOR_EACH}[type(body)]
 
     @property
     def members(self) -> Members | None:

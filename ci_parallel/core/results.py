@@ -8,15 +8,27 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from ci_parallel.core.errors import Failure
+from ci_parallel.core.errors import Code, Failure
+from ci_parallel.core.keys import ANY_INDEX
 from ci_parallel.core.schemas.output import OutputSchema, parse_output
 from ci_parallel.core.text import StoredText, Text
 from ci_parallel.core.values import Json, parse_json
 
-GROUP_KINDS = frozenset({"steps", "parallel", "plan", "join", "for_each"})
 
-# Stands for the item's position in the keys of `UnstartedItems.template`.
-ANY_INDEX = "[#]"
+class Kind(StrEnum):
+    """What a step does. The values are the plan's keys, and are stored in results."""
+
+    RUN = "run"
+    HTTP = "http"
+    PROMPT = "prompt"
+    STEPS = "steps"
+    PARALLEL = "parallel"
+    PLAN = "plan"
+    JOIN = "join"
+    FOR_EACH = "for_each"
+
+
+GROUP_KINDS = frozenset({Kind.STEPS, Kind.PARALLEL, Kind.PLAN, Kind.JOIN, Kind.FOR_EACH})
 
 
 class Status(StrEnum):
@@ -41,14 +53,18 @@ class Stop(NamedTuple):
     forced: bool = False
 
     @property
-    def message(self) -> str:
-        cause = {
+    def cause(self) -> str:
+        return {
             StopReason.FAIL_FAST: f"{self.by} failed",
             StopReason.ABORT: f"{self.by} aborted the run",
             StopReason.TIMEOUT: f"{self.by} timed out",
             StopReason.SIGNAL: f"the run was stopped by {self.by}",
-        }
-        return f"cancelled because {cause[self.reason]}"
+        }[self.reason]
+
+    @property
+    def error(self) -> Failure:
+        """The error of a step that this cancels."""
+        return Failure(Code.CANCELLED, f"cancelled because {self.cause}")
 
 
 class Usage(NamedTuple):
@@ -158,7 +174,7 @@ class Item(NamedTuple):
 class Result(NamedTuple):
     key: str
     step_id: str
-    kind: str
+    kind: Kind
     status: Status
     completed_at: float
     launched_at: float | None = None
@@ -192,7 +208,7 @@ class Result(NamedTuple):
     @property
     def own_members(self) -> tuple[Result, ...]:
         """A join only borrows its members from its list."""
-        return () if self.kind == "join" else self.members
+        return () if self.kind is Kind.JOIN else self.members
 
     def all_members(self) -> Iterator[Result]:
         """`members`, and then a result for each of the `unstarted` items."""

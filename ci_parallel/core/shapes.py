@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 from ci_parallel.core.bounds import HIGHEST_CEILING
+from ci_parallel.core.results import Kind
 from ci_parallel.core.times import DURATION_PATTERN
 from ci_parallel.core.values import Json
 
@@ -28,7 +29,7 @@ class Shape(NamedTuple):
 class RunnerType(NamedTuple):
     """What the loader needs to know about a runner `type`."""
 
-    serves: Literal["run", "http", "prompt"]
+    serves: Kind
     settings: Mapping[str, Field]
     required: tuple[str, ...] = ()
     # The keys of a prompt step that this runner can honour, beyond `system` and `resume`.

@@ -11,6 +11,7 @@ from ci_parallel.core.merging import output_of, response_of
 from ci_parallel.core.results import (
     AttemptOutput,
     Export,
+    Kind,
     Result,
     Status,
     Stop,
@@ -23,18 +24,21 @@ from ci_parallel.core.results import (
 from ci_parallel.core.schemas.output import parse_output
 from ci_parallel.engine.failures import FailureCounter, Severity
 from ci_parallel.engine.limits import BudgetMeter, Limiter
-from ci_parallel.engine.node import Node, timed_out
+from ci_parallel.engine.node import Node, Offer, timed_out
 from ci_parallel.engine.ready_queue import ReadyQueue
+
+CONDITION_IS_FALSE = "its `if` is false"
 
 
 class CompositeNode(Node):
     """A node whose result is made of other results: a group, or a join."""
 
     counter: FailureCounter
-    # The group's own fault, such as a timeout.
+    # An error that is not a member's, such as a timeout.
     own_error: Failure | None = None
+    # Why members are being cancelled, once that has begun.
     halt: Stop | None = None
-    # Only a share of its work was done here, so its merged result is not judged.
+    # In a shard, it holds a sharded loop. Its schema, rules and `save_to` are left to `merge`.
     is_partial = False
     # A halt cancelled members that have no result of their own.
     is_cut_short = False
@@ -50,11 +54,11 @@ class CompositeNode(Node):
         stop = next((one.stop for one in members if one.status is Status.CANCELLED), None)
         stop = stop or (self.halt if self.is_cut_short else None)
         size = len(members) + (len(self.unstarted.positions) if self.unstarted else 0)
-        result = self.ended(
+        result = self.make_result(
             Status.COMPLETED,
             members=tuple(members),
             last_attempt=attempt,
-            usage=total_usage([one.usage for one in members if one.kind != "join"]),
+            usage=total_usage([one.usage for one in members if one.kind is not Kind.JOIN]),
             structured=self.step.schema is not None,
             unstarted=self.unstarted,
         )
@@ -63,12 +67,12 @@ class CompositeNode(Node):
         if self.own_error:
             result = result._replace(status=Status.FAILED, error=self.own_error, has_own_error=True)
         elif failed:
-            code = Code.FOREACH_ITEM_FAILED if self.kind == "for_each" else Code.STEP_FAILED
+            code = Code.FOREACH_ITEM_FAILED if self.kind is Kind.FOR_EACH else Code.STEP_FAILED
             error = Failure(code, self.counter.explain(failed, size))
             result = result._replace(status=Status.FAILED, error=error)
             acceptable = not self.counter.fails_fast and not stop and self._may_accept(failed)
         elif stop and self.halt:
-            error = Failure(Code.CANCELLED, self.halt.message)
+            error = self.halt.error
             result = result._replace(status=Status.CANCELLED, error=error, stop=self.halt)
         elif unfinished := self._unfinished(members):
             error = Failure(Code.STEP_FAILED, f"{unfinished.key} did not finish")
@@ -84,7 +88,7 @@ class CompositeNode(Node):
                 )
                 acceptable = False
         if self.is_partial:
-            # Only `merge` can apply the rules, so until then their verdict is open.
+            # A rule may accept this failure in `merge`, so the shard must not fail on it.
             self.end(accepted(result) if acceptable else result)
         else:
             self.conclude(result, acceptable=acceptable)
@@ -101,18 +105,24 @@ class CompositeNode(Node):
         if schema is None:
             return result
         output = output_of(result)
-        if self.kind == "steps" and output is None:
+        if self.kind is Kind.STEPS and output is None:
             response = response_of(result) or ""
             return result._replace(
                 last_attempt=AttemptOutput(response, (parse_output(response, schema),))
             )
         # A failed member's value is its error, which the plan has chosen to live with.
         failed = {one.step_id for one in result.members if one.status is Status.FAILED}
-        schema.check(output, ignoring=failed if self.kind in ("parallel", "join") else ())
+        schema.check(output, ignoring=failed if self.kind in (Kind.PARALLEL, Kind.JOIN) else ())
         return result
 
 
 class Group(CompositeNode, ABC):
+    """A step with members: a list, a loop or a plan.
+
+    It has no task and holds no slot of the run, so nested groups cannot deadlock. It ends only
+    after each of its members has, even if it is cancelled or times out.
+    """
+
     queue: ReadyQueue
     limiters: tuple[Limiter, ...] = ()
     budgets: tuple[BudgetMeter, ...] = ()
@@ -168,6 +178,9 @@ class Group(CompositeNode, ABC):
         elif self.queue.wants_slot:
             self.scheduler.enqueue(self)
 
+    def offer_slot(self) -> Offer:
+        return self.queue.offer_slot()
+
     def release_members(self) -> None:
         """Put members into the lineup as what they wait for ends."""
 
@@ -221,7 +234,7 @@ class Group(CompositeNode, ABC):
     def is_failing(self, position: int) -> bool:
         return position in self.counter.failed
 
-    def marked(self, position: int) -> Result:
+    def final_result(self, position: int) -> Result:
         """A member's result, marked if its failure is tolerated."""
         result = self.results[position]
         tolerated = position in self.counter.failed and not self.counter.exceeded
@@ -238,7 +251,7 @@ class Group(CompositeNode, ABC):
             for position in sorted(self.member_exports)
             for export in self.member_exports[position]
         )
-        members = [self.marked(position) for position in sorted(self.results)]
+        members = [self.final_result(position) for position in sorted(self.results)]
         positions = sorted(self.counter.failed) if self.counter.exceeded else []
         failed = [self.results[position] for position in positions]
         self.merge(members, failed, self.merged_output(members))

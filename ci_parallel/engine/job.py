@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ci_parallel.core.errors import RUNNER_DOWN, Code, Failure, StepError
-from ci_parallel.core.events import StepRetrying
+from ci_parallel.core.events import BugFound, StepRetrying
 from ci_parallel.core.jobs import Job, PreparedJob
 from ci_parallel.core.plan import JobSpec
 from ci_parallel.core.results import AttemptOutput, Result, Status, Stop, Usage, total_usage
@@ -30,6 +30,12 @@ def backoff(retries_so_far: int, jitter: float) -> float:
 
 
 class JobNode(Node):
+    """A `run`, `http` or `prompt` step.
+
+    Each attempt is one task, and holds a slot of the run and of every limiter while it runs.
+    Between attempts the job holds only its place in its group.
+    """
+
     prepared: PreparedJob | None = None
     limiters: tuple[Limiter, ...] = ()
     task: asyncio.Task[None] | None = None
@@ -56,19 +62,21 @@ class JobNode(Node):
         assert self.parent
         try:
             self.enter()
-            self.prepared = self.scheduler.runner.prepare(
+            self.prepared = self.context.runner.prepare(
                 Job(self.key, self.step, self.spec, self.scope)
             )
         except StepError as error:
             self.fail_to_start(error.failure)
             return False
-        self.limiters = self.parent.limiters + self.scheduler.limiters_for(self.prepared.limits)
+        self.limiters = self.parent.limiters + self.scheduler.jobs.limiters_for(
+            self.prepared.limits
+        )
         if self.prepared.paid:
             self._budgets = self.parent.budgets
         return True
 
     def is_admissible(self) -> bool:
-        """A job that will be refused need not wait its turn to hear so."""
+        """A job whose runner is down or whose budget is spent is admitted at once, to fail."""
         return all(limiter.is_open for limiter in self.limiters) or self._rejection() is not None
 
     def launch(self) -> None:
@@ -83,7 +91,7 @@ class JobNode(Node):
         self.attempts += 1
         self._attempt = AttemptOutput()
         self._interruption = None
-        self.task = self.scheduler.start_task(self, self.prepared.run(self._attempt))
+        self.task = self.scheduler.jobs.start(self, self.prepared.run(self._attempt))
         if timeout := self.step.timeout or self.prepared.default_timeout:
             self._timer = self.scheduler.later(timeout, partial(self._time_out, self.task, timeout))
 
@@ -97,7 +105,7 @@ class JobNode(Node):
             self._cancel(stop)
 
     def interrupt(self, why: Stop | StepError) -> None:
-        """The first cause stands; a task that has already finished keeps its own result."""
+        """Only the first cause counts. A task that has already finished keeps its own result."""
         if self.task and not self._interruption and not self.task.done():
             self._interruption = why
             self.task.cancel()
@@ -133,14 +141,15 @@ class JobNode(Node):
         error = task.exception()
         if error is None or isinstance(error, StepError):
             return error
+        self.context.emit(BugFound(self.key, error))
         return StepError(Code.INTERNAL_ERROR, f"a bug in ci-parallel: {error!r}")
 
     def _retry_or_fail(self, error: StepError) -> None:
         assert self.prepared
         failure = error.failure
-        runner_limiters = self.scheduler.limiters_for(self.prepared.limits)
+        runner_limiters = self.scheduler.jobs.limiters_for(self.prepared.limits)
         if failure.code in RUNNER_DOWN:
-            self.scheduler.disable_limiters(runner_limiters, failure)
+            self.scheduler.jobs.disable(runner_limiters, failure)
 
         asked = error.retry_after or 0
         if asked > _LONGEST_RETRY_AFTER:
@@ -149,12 +158,12 @@ class JobNode(Node):
             )
             self._finish(Status.FAILED, error=Failure(failure.code, message))
             return
-        delay = 0.0 if error.free_retry else backoff(self._retries, self.scheduler.jitter())
+        delay = 0.0 if error.free_retry else backoff(self._retries, self.context.jitter())
         if error.retry_after is not None:
             asked = max(asked, _SHORTEST_RETRY_AFTER)
             delay = asked if error.throttled else max(delay, asked)
         if error.throttled:
-            # The pause is the wait: the job is first in line when the runner opens again.
+            # The job waits exactly as long as its runner pauses, so it is the first to go on.
             for limiter in runner_limiters[-1:]:
                 limiter.throttle(delay)
 
@@ -166,15 +175,10 @@ class JobNode(Node):
         else:
             self._retries += not error.free_retry
             now = self.scheduler.now()
-            self.scheduler.emit(
+            self.context.emit(
                 StepRetrying(now, self.key, self.step.id, self.kind, self.attempts, failure, delay)
             )
-            self.scheduler.waiting_to_retry[self] = False
-            self._timer = self.scheduler.later(delay, self._end_backoff)
-
-    def _end_backoff(self) -> None:
-        if self in self.scheduler.waiting_to_retry:
-            self.scheduler.waiting_to_retry[self] = True
+            self._timer = self.scheduler.jobs.retry_later(self, delay)
 
     def _time_out(self, task: asyncio.Task[None], timeout: float) -> None:
         if task is self.task and self.prepared:
@@ -193,14 +197,14 @@ class JobNode(Node):
         return None
 
     def _cancel(self, stop: Stop) -> None:
-        self._finish(Status.CANCELLED, error=Failure(Code.CANCELLED, stop.message), stop=stop)
+        self._finish(Status.CANCELLED, error=stop.error, stop=stop)
 
     def _finish(self, status: Status, **why: Any) -> None:
         self._clear_timer()
-        self.scheduler.waiting_to_retry.pop(self, None)
+        self.scheduler.jobs.cancel_retry(self)
         if self._attempt and self._attempt.export:
             self.exports = (self._attempt.export,)
-        result = self.ended(status, last_attempt=self._attempt, usage=self._usage, **why)
+        result = self.make_result(status, last_attempt=self._attempt, usage=self._usage, **why)
         if self._attempt and self._attempt.original:
             result = result._replace(**self._attempt.original._asdict())
         self.conclude(result)

@@ -1,5 +1,6 @@
 """What can keep a ready job from starting: a gate that is shut, or a budget that is spent."""
 
+import asyncio
 from collections.abc import Callable
 
 from ci_parallel.core.errors import Code, Failure
@@ -7,7 +8,7 @@ from ci_parallel.core.jobs import Limit
 from ci_parallel.core.plan import Budget
 from ci_parallel.core.results import Usage
 
-Later = Callable[[float, Callable[[], None]], object]
+Later = Callable[[float, Callable[[], None]], asyncio.TimerHandle]
 
 
 class Limiter:
@@ -72,4 +73,4 @@ class BudgetMeter:
             what = f"{usd:g} USD"
         else:
             return None
-        return Failure(Code.BUDGET_EXCEEDED, f"not started: the budget of {what} is spent")
+        return Failure(Code.BUDGET_EXCEEDED, f"the budget of {what} is spent")

@@ -5,24 +5,30 @@ import hashlib
 from collections.abc import Sequence
 
 from ci_parallel.core.bounds import MAX_ITEMS
-from ci_parallel.core.errors import Code, Failure, StepError
-from ci_parallel.core.events import ItemsCancelled, StepEnded, StepsPlanned
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.events import ItemsCancelled, Notice, StepEnded, StepsPlanned
 from ci_parallel.core.jobs import LoopPosition
+from ci_parallel.core.keys import ANY_INDEX, item_key
 from ci_parallel.core.plan import ItemsWithNotice, JobSpec, Loop
-from ci_parallel.core.results import ANY_INDEX, Item, Result, Status, Stop, UnstartedItems
+from ci_parallel.core.results import Item, Result, Status, Stop, UnstartedItems
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.engine.failures import FailureCounter
-from ci_parallel.engine.group import Group
-from ci_parallel.engine.lists import CONDITION_IS_FALSE
+from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
 from ci_parallel.engine.node import Node, unstarted_members
 from ci_parallel.engine.ready_queue import ReadyQueue
+from ci_parallel.engine.sharding import replay
 
 # When a loop is halted with more items left than this, they are cancelled together.
 _MOST_CANCELLED_SINGLY = 100
 
 
 class LoopGroup(Group):
+    """A `for_each`. Its size is not known until its source has been read, which may take a while.
+
+    An item becomes a node only when it is next in line, so an item that waits costs no memory.
+    """
+
     _replays = False
     _reading: asyncio.Future[Sequence[Json]] | None = None
     _remaining = range(0)
@@ -32,14 +38,13 @@ class LoopGroup(Group):
         self._loop = loop = self.step.body
         self.queue = ReadyQueue(self.step.max_parallel, refill=self._add_next_item)
         self.counter = FailureCounter(self.step, 0)
-        shard_results = self.scheduler.shard_results if loop.sharded else None
-        if shard_results and (recorded := shard_results.items(self.key)) is not None:
+        shard_results = self.context.shard_results if loop.sharded else None
+        if shard_results and (recorded := shard_results.loops.get(self.key)) is not None:
             self._replays = True
             self._plan(recorded)
             return
-        items = self.scheduler.sources(
-            loop.source.kind, render(loop.source.argument, self.scope.names)
-        )
+        argument = render(loop.source.argument, self.scope.names)
+        items = self.context.sources(self.scope.files.root, loop.source.kind, argument)
         if isinstance(items, asyncio.Future):
             self._reading = items
             self.scheduler.when_done(items, self._items_read)
@@ -67,7 +72,7 @@ class LoopGroup(Group):
     def close(self) -> None:
         # Only now, so that writing their records does not delay stopping the running items.
         if self.unstarted:
-            self.scheduler.emit(
+            self.context.emit(
                 ItemsCancelled(self.scheduler.now(), self.unstarted, self._template_events)
             )
         super().close()
@@ -83,12 +88,12 @@ class LoopGroup(Group):
         self.scheduler.mark_dirty(self)
 
     def _batched(self, items: Sequence[Json]) -> Sequence[Json]:
-        if len(items) > self.scheduler.items_left:
+        if len(items) > self.context.items_left:
             message = f"{len(items):,} more items would pass the limit of {MAX_ITEMS:,} in one run"
             raise StepError(Code.TOO_LARGE, message)
-        self.scheduler.items_left -= len(items)
+        self.context.items_left -= len(items)
         if isinstance(items, ItemsWithNotice):
-            self.scheduler.notice(items.notice)
+            self.context.emit(Notice(items.notice))
         if size := self._loop.batch:
             return [list(items[start : start + size]) for start in range(0, len(items), size)]
         return items
@@ -96,16 +101,18 @@ class LoopGroup(Group):
     def _plan(self, items: Sequence[Json]) -> None:
         self._items = items
         mine, all_items = range(len(items)), None
-        if self._loop.sharded and self.scheduler.shard:
-            mine = mine[self.scheduler.shard.number - 1 :: self.scheduler.shard.total]
+        if self._loop.sharded and self.context.shard:
+            mine = mine[self.context.shard.number - 1 :: self.context.shard.total]
             digest = hashlib.sha256(to_text(list(items)).encode(errors="replace")).hexdigest()
             all_items = (len(items), digest)
         self._remaining, self.size = mine, len(mine)
         self.counter = FailureCounter(self.step, len(items))
-        keys = [f"{self.key}[{position}]" for position in mine]
+        keys = [item_key(self.key, position) for position in mine]
         jobs = len(keys) if isinstance(self._loop.each.body, JobSpec) else 0
-        self.scheduler.emit(
-            StepsPlanned(self.scheduler.now(), self.key, self.kind, keys, jobs, all_items)
+        self.context.emit(
+            StepsPlanned(
+                self.scheduler.now(), self.key, self.kind, keys, jobs, self.in_loop, all_items
+            )
         )
 
     def _add_next_item(self) -> None:
@@ -115,8 +122,8 @@ class LoopGroup(Group):
             node = self._make_item(self._remaining[0])
             self._remaining = self._remaining[1:]
             try:
-                if self._replays and self.scheduler.shard_results:
-                    self.scheduler.shard_results.replay(node)
+                if self._replays and self.context.shard_results:
+                    replay(node, self.context.shard_results)
                 elif not condition or condition.expression.evaluate(node.scope.names):
                     self.queue.add(node)
                     return
@@ -137,7 +144,7 @@ class LoopGroup(Group):
             own_conversations=frozenset(),
             loops=(*outer.loops, LoopPosition(self._items, position)),
         )
-        key = f"{self.key}[{position}]"
+        key = item_key(self.key, position)
         node = self.scheduler.make_node(
             self, position, key, self._loop.each, scope, Item(position, value)
         )
@@ -148,10 +155,10 @@ class LoopGroup(Group):
 
     def _cancel_together(self, positions: range, stop: Stop) -> None:
         each, key, now = self._loop.each, self.key + ANY_INDEX, self.scheduler.now()
-        error = Failure(Code.CANCELLED, stop.message)
+        error = stop.error
         events: list[StepsPlanned | StepEnded] = []
         members = unstarted_members(
-            each, key, Status.CANCELLED, now, events.append, error=error, stop=stop
+            each, key, Status.CANCELLED, now, events.append, in_loop=True, error=error, stop=stop
         )
         template = Result(
             key=key,
@@ -165,9 +172,9 @@ class LoopGroup(Group):
             error=error,
             stop=stop,
         )
-        self._template_events = [*events, StepEnded(now, template, self.key, None)]
+        self._template_events = [*events, StepEnded(now, template, self.key, None, in_loop=True)]
         records = len(positions) * len(list(template.walk()))
-        as_range = records > self.scheduler.unstarted_records_left
-        self.scheduler.unstarted_records_left -= 0 if as_range else records
+        as_range = records > self.context.unstarted_records_left
+        self.context.unstarted_records_left -= 0 if as_range else records
         self.unstarted = UnstartedItems(template, positions, self._items, as_range)
         self.is_cut_short = True

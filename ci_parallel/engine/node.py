@@ -1,29 +1,90 @@
-"""One step, or one item of a loop, on its way from pending to exactly one result."""
+"""What every step and item goes through in a run, and what it may ask of those around it."""
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from enum import Enum, auto
+from typing import Any, Protocol
 
 from ci_parallel.core.errors import Code, Failure, StepError
-from ci_parallel.core.events import StepEnded, StepsPlanned, StepStarted
+from ci_parallel.core.events import Notice, StepEnded, StepsPlanned, StepStarted
 from ci_parallel.core.jobs import Scope
+from ci_parallel.core.keys import member_key
 from ci_parallel.core.merging import exact_bytes_of, response_of
 from ci_parallel.core.plan import JobSpec, Rule, Step
-from ci_parallel.core.results import Export, Item, Result, Status, Stop, StopReason, accepted
+from ci_parallel.core.results import Export, Item, Kind, Result, Status, Stop, StopReason, accepted
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.times import format_duration
+from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.failures import Severity, severity_of
+from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.rules import abort_of_failed, first_match, names_for_rules
-
-if TYPE_CHECKING:
-    from ci_parallel.engine.group import Group
-    from ci_parallel.engine.scheduler import Scheduler
+from ci_parallel.engine.running import RunningJobs
 
 
-def member_key(group: str, step_id: str) -> str:
-    return f"{group}/{step_id}" if group else step_id
+class Offer(Enum):
+    """What a group did with a free slot of the run."""
+
+    TAKEN = auto()
+    # It has a job that is ready, but that job's runner has no room.
+    HELD_BACK = auto()
+    NO_JOB = auto()
+
+
+class Parent(Protocol):
+    """A group, as its members and the scheduler see it."""
+
+    # What the jobs within are limited by, apart from their own runner's limits.
+    limiters: tuple[Limiter, ...]
+    budgets: tuple[BudgetMeter, ...]
+
+    def advance(self) -> None: ...
+
+    def offer_slot(self) -> Offer: ...
+
+    def concurrent_group(self, position: int) -> str | None: ...
+
+    def would_tolerate(self, node: Node) -> bool: ...
+
+    def member_fails(self, position: int, key: str, severity: Severity) -> None: ...
+
+    def member_ended(self, node: Node) -> None: ...
+
+
+class Scheduling(Protocol):
+    """The scheduler, as nodes see it. Every `action` runs in one of the scheduler's turns."""
+
+    context: EngineContext
+    jobs: RunningJobs
+
+    def now(self) -> float:
+        """Seconds since the epoch."""
+
+    def later(self, delay: float, action: Callable[[], None]) -> asyncio.TimerHandle: ...
+
+    def when_done(self, future: asyncio.Future[Any], action: Callable[[], None]) -> None: ...
+
+    @property
+    def is_turn_over(self) -> bool:
+        """Whether the event loop should get to run before any more work is admitted."""
+
+    def end_turn(self) -> None:
+        """Lets a task that was just cancelled stop its process before anything else is done."""
+
+    def stop_now(self, stop: Stop) -> None:
+        """Stops the whole run."""
+
+    def make_node(
+        self, parent: Parent, position: int, key: str, step: Step, scope: Scope, item: Item | None
+    ) -> Node: ...
+
+    def mark_dirty(self, group: Parent) -> None:
+        """Has the group's `advance` called before any more work is admitted."""
+
+    def enqueue(self, group: Parent) -> None:
+        """Has the group's `offer_slot` called when its turn for a free slot comes."""
 
 
 def count_jobs(steps: tuple[Step, ...]) -> int:
@@ -31,7 +92,14 @@ def count_jobs(steps: tuple[Step, ...]) -> int:
 
 
 class Node:
-    # Until a node is told otherwise, these class-level values stand, which keeps it cheap to make.
+    """One step of a plan, or one item of a loop, in one run.
+
+    Its group makes it once all that it waits for has ended. It may then start, be skipped, be
+    cancelled or fail to start. Whichever happens, it ends exactly once, in `end`, which gives its
+    result to the listeners and to its parent.
+    """
+
+    # Defaults at class level, so that making a node sets as few attributes as possible.
     result: Result | None = None
     launched_at: float | None = None
     severity = Severity.ORDINARY
@@ -44,8 +112,8 @@ class Node:
 
     def __init__(
         self,
-        scheduler: Scheduler,
-        parent: Group | None,
+        scheduler: Scheduling,
+        parent: Parent | None,
         position: int,
         key: str,
         step: Step,
@@ -53,6 +121,7 @@ class Node:
         item: Item | None = None,
     ) -> None:
         self.scheduler = scheduler
+        self.context = scheduler.context
         self.parent = parent
         self.position = position
         self.key = key
@@ -64,11 +133,16 @@ class Node:
 
     @property
     def request(self) -> dict[str, Any] | None:
+        """What a job was asked to do, for the turn log."""
         return None
+
+    @property
+    def in_loop(self) -> bool:
+        return bool(self.scope.loops)
 
     def stop(self, stop: Stop) -> None:
         """Cancel a node that has not started. Subclasses know how to cancel one that has."""
-        self._dismiss(Status.CANCELLED, error=Failure(Code.CANCELLED, stop.message), stop=stop)
+        self._dismiss(Status.CANCELLED, error=stop.error, stop=stop)
 
     def skip(self, reason: str) -> None:
         self._dismiss(Status.SKIPPED, skip_reason=reason)
@@ -78,15 +152,17 @@ class Node:
         members = self._dismiss_members(
             Status.SKIPPED, skip_reason=f"{self.key or 'the plan'} failed"
         )
-        self.conclude(self.ended(Status.FAILED, error=failure, has_own_error=True, members=members))
+        self.conclude(
+            self.make_result(Status.FAILED, error=failure, has_own_error=True, members=members)
+        )
 
     def enter(self) -> None:
         """Add the step's own settings to its scope. Raises StepError."""
         step = self.step
         if step.env:
             env = render(dict(step.env), self.scope.names)
-            self.scheduler.on_variables(env)
-            self.scope = with_env(self.scope, env)
+            self.context.on_variables(env)
+            self.scope = self.scope.with_env(env)
         names = self.scope.names
         if step.working_directory:
             self.scope = self.scope._replace(directory=step.working_directory.text(names))
@@ -95,27 +171,29 @@ class Node:
         if step.save_to:
             # Checked now, so that a bad path is found before the work is paid for.
             self._save_to = step.save_to.text(names)
-            self.scheduler.files.target(self._save_to)
+            self.scope.files.target(self._save_to)
 
     def mark_started(self) -> None:
         if self.launched_at is None:
             self.launched_at = now = self.scheduler.now()
             if self.parent:
-                event = StepStarted(now, self.key, self.step.id, self.kind, self._name, self.item)
-                self.scheduler.emit(event)
+                event = StepStarted(
+                    now, self.key, self.step.id, self.kind, self._name, self.item, self.in_loop
+                )
+                self.context.emit(event)
 
-    def ended(self, status: Status, **fields: Any) -> Result:
+    def make_result(self, status: Status, **fields: Any) -> Result:
         return Result(
-            self.key,
-            self.step.id,
-            self.kind,
-            status,
-            self.scheduler.now(),
-            self.launched_at,
-            self.ready_at,
-            self.attempts,
-            self._name,
-            self.item,
+            key=self.key,
+            step_id=self.step.id,
+            kind=self.kind,
+            status=status,
+            completed_at=self.scheduler.now(),
+            launched_at=self.launched_at,
+            ready_at=self.ready_at,
+            attempts=self.attempts,
+            name=self._name,
+            item=self.item,
             **fields,
         )
 
@@ -142,12 +220,12 @@ class Node:
         if self.parent is None:
             return
         if result.status is Status.FAILED and self.parent.would_tolerate(self):
-            # True for now: one failure too many takes the mark away again.
+            # This is provisional. If a later failure exceeds the allowance, none is tolerated.
             result = result._replace(tolerated=True)
         fan_out = self.parent.concurrent_group(self.position)
         # A reused result keeps the times of the run that first made it.
         at = max(result.completed_at, self.launched_at or result.ready_at or 0)
-        self.scheduler.emit(StepEnded(at, result, fan_out, request or self.request))
+        self.context.emit(StepEnded(at, result, fan_out, request or self.request, self.in_loop))
         if result.error and result.error.code is Code.ABORTED:
             self.scheduler.stop_now(Stop(StopReason.ABORT, self.key))
         self.parent.member_ended(self)
@@ -166,7 +244,7 @@ class Node:
         if rule.aborts:
             raise self._abort(rule, result)
         if rule.message and (text := rule.message.text(names_for_rules(result, self.scope.names))):
-            self.scheduler.notice(f"{self.key}: {text}")
+            self.context.emit(Notice(f"{self.key}: {text}"))
         if result.status is Status.FAILED:
             result = accepted(result)
             self._save(result)
@@ -187,14 +265,20 @@ class Node:
 
     def _save(self, result: Result) -> None:
         if self._save_to is not None and response_of(result) is not None:
-            self.scheduler.files.save(self._save_to, exact_bytes_of(result))
+            self.scope.files.save(self._save_to, exact_bytes_of(result))
 
     def _dismiss(self, status: Status, **why: Any) -> None:
-        self.end(self.ended(status, members=self._dismiss_members(status, **why), **why))
+        self.end(self.make_result(status, members=self._dismiss_members(status, **why), **why))
 
     def _dismiss_members(self, status: Status, **why: Any) -> tuple[Result, ...]:
         return unstarted_members(
-            self.step, self.key, status, self.scheduler.now(), self.scheduler.emit, **why
+            self.step,
+            self.key,
+            status,
+            self.scheduler.now(),
+            self.context.emit,
+            self.in_loop,
+            **why,
         )
 
 
@@ -204,6 +288,7 @@ def unstarted_members(
     status: Status,
     now: float,
     emit: Callable[[StepsPlanned | StepEnded], None],
+    in_loop: bool,
     **why: Any,
 ) -> tuple[Result, ...]:
     """The steps within a group that never starts get their one result too."""
@@ -211,20 +296,23 @@ def unstarted_members(
         return ()
     steps = step.members.steps
     keys = [member_key(key, member.id) for member in steps]
-    emit(StepsPlanned(now, key, step.kind, keys, count_jobs(steps)))
+    emit(StepsPlanned(now, key, step.kind, keys, count_jobs(steps), in_loop))
     results = []
     for member, inner_key in zip(steps, keys, strict=True):
-        inner = unstarted_members(member, inner_key, status, now, emit, **why)
-        result = Result(inner_key, member.id, member.kind, status, now, members=inner, **why)
-        emit(StepEnded(now, result, key if step.kind == "parallel" else None, None))
+        inner = unstarted_members(member, inner_key, status, now, emit, in_loop, **why)
+        result = Result(
+            key=inner_key,
+            step_id=member.id,
+            kind=member.kind,
+            status=status,
+            completed_at=now,
+            members=inner,
+            **why,
+        )
+        emit(StepEnded(now, result, key if step.kind is Kind.PARALLEL else None, None, in_loop))
         results.append(result)
     return tuple(results)
 
 
 def timed_out(seconds: float) -> Failure:
     return Failure(Code.TIMEOUT, f"timed out after {format_duration(seconds)}")
-
-
-def with_env(scope: Scope, env: dict[str, Any]) -> Scope:
-    names = {**scope.names, "env": {**scope.names["env"], **env}}
-    return scope._replace(names=names, env={**scope.env, **env})

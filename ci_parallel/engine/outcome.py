@@ -40,7 +40,7 @@ def _why_it_failed(root: Result, error: Failure, failures: list[FailureEntry]) -
         undone = [
             failure.result.key for failure in failures if failure.error.code is Code.BUDGET_EXCEEDED
         ]
-        spent = fatal.error.message.removeprefix("not started: ")
+        spent = fatal.error.message
         message = f"{spent}; {plural(len(undone), 'prompt')} not done: {listing(undone, most=100)}"
         return Failure(Code.BUDGET_EXCEEDED, message)
     if fatal:

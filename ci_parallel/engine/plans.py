@@ -1,8 +1,10 @@
-"""A plan, the outermost or one within it: a list with inputs, settings and outputs of its own."""
+"""A plan as a step: a list with inputs, settings and outputs of its own."""
 
 from collections.abc import Sequence
 
 from ci_parallel.core.errors import StepError
+from ci_parallel.core.events import Notice
+from ci_parallel.core.files import FILES
 from ci_parallel.core.jobs import Limit
 from ci_parallel.core.plan import Plan, SubPlan
 from ci_parallel.core.results import AttemptOutput, Result, Status
@@ -11,10 +13,11 @@ from ci_parallel.core.templates.views import Steps
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.lists import ListGroup
-from ci_parallel.engine.node import with_env
 
 
 class PlanGroup(ListGroup):
+    """The root of a run, or one use of a sub-plan. It sees none of the steps around it."""
+
     @property
     def plan(self) -> Plan:
         assert isinstance(self.step.body, SubPlan)
@@ -26,12 +29,18 @@ class PlanGroup(ListGroup):
             self.step.body.check_unchanged()
         plan, outer = self.plan, self.scope.names
         inputs = {**plan.input_defaults, **render(dict(self.step.body.inputs), outer)}
-        self.scheduler.on_variables(inputs)
-        names = {**self.scheduler.names, "env": outer["env"], "inputs": inputs, "step": Steps()}
+        self.context.on_variables(inputs)
+        names = {
+            **self.context.names,
+            "env": outer["env"],
+            "inputs": inputs,
+            "step": Steps(),
+            FILES: self.scope.files,
+        }
         scope = self.scope._replace(names=names, conversations={})
         env = render(dict(plan.env), names)
-        self.scheduler.on_variables(env)
-        scope = with_env(scope, env)
+        self.context.on_variables(env)
+        scope = scope.with_env(env)
         if plan.working_directory:
             scope = scope._replace(directory=plan.working_directory.text(scope.names))
         declared = {runner.name: scope.names for runner in plan.runners}
@@ -57,6 +66,6 @@ class PlanGroup(ListGroup):
             return
         message = f"output '{name}': {error}"
         if any(one.status is Status.FAILED for member in members for one in member.walk()):
-            self.scheduler.notice(f"{message}; it is null", is_warning=True)
+            self.context.emit(Notice(f"{message}; it is null", is_warning=True))
         else:
             self.own_error = self.own_error or error.failure._replace(message=message)

@@ -3,23 +3,13 @@
 import heapq
 from collections import deque
 from collections.abc import Callable
-from enum import Enum, auto
 
 from ci_parallel.engine.job import JobNode
 from ci_parallel.engine.limits import Limiter
-from ci_parallel.engine.node import Node
+from ci_parallel.engine.node import Node, Offer
 
 # How many held-back items a loop looks past for one whose host is free.
 _LOOK_AHEAD = 1000
-
-
-class Offer(Enum):
-    """What came of offering a free slot to a group."""
-
-    TAKEN = auto()
-    # It has a job, but that job's runner has no room.
-    HELD_BACK = auto()
-    NO_JOB = auto()
 
 
 class ReadyQueue:

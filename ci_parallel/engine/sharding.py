@@ -1,63 +1,109 @@
-"""What shards have done, for `merge` to take as it stands instead of running it again."""
+"""How a run is divided: what a shard leaves to `merge`, and what `merge` takes from the shards."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 from ci_parallel.core.errors import Failure
-from ci_parallel.core.events import StepEnded, StepsPlanned, StepStarted
+from ci_parallel.core.events import StepsPlanned, StepStarted
+from ci_parallel.core.plan import Loop, Step
 from ci_parallel.core.results import Result, Status
-from ci_parallel.core.values import Json
+from ci_parallel.core.shards import ShardResults
+from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.node import Node
 
 
-class ShardResults(NamedTuple):
-    # By key. A sharded loop's items are here; so is each step beside or before such a loop.
-    ends: Mapping[str, StepEnded]
-    # The items of each sharded loop that the shards reached.
-    loops: Mapping[str, Sequence[Json]]
-    # Why a shard as a whole failed: it was killed, or it timed out, for example.
-    failure: Failure | None = None
+class ListSharding:
+    """Decides where each step of one list runs. In a run that is not divided, all run here.
 
-    def items(self, key: str) -> Sequence[Json] | None:
-        return self.loops.get(key)
+    Sets of steps are bit masks over positions, as in `Order`.
+    """
 
-    def covers(self, node: Node, *, holds_shard: bool) -> bool:
-        ended = self.ends.get(node.key)
-        if not holds_shard:
-            return ended is not None
-        has_failed = ended is not None and ended.result.status in (Status.FAILED, Status.CANCELLED)
-        return has_failed or self.has_loop_within(node.key)
+    def __init__(self, steps: Sequence[Step], context: EngineContext, follows_shard: bool) -> None:
+        """`follows_shard`: the list itself waits for a sharded loop, so no shard has run it."""
+        self._is_shard = context.shard is not None
+        self._results = None if follows_shard else context.shard_results
+        self._follows_shard = follows_shard
+        # The steps that are a sharded loop, or have one within.
+        self._sharded = 0
+        if context.shard or context.shard_results:
+            self._sharded = sum(_has_sharded_loop(step) << at for at, step in enumerate(steps))
+        self.left_to_merge: set[int] = set()
 
-    def has_loop_within(self, key: str) -> bool:
-        return any(f"{loop}/".startswith((f"{key}/", f"{key}[")) for loop in self.loops)
+    @property
+    def is_partial(self) -> bool:
+        return self._is_shard and bool(self._sharded)
 
-    def replay(self, node: Node) -> None:
-        ended = self.ends[node.key]
-        result = ended.result
-        self._announce(node, result)
-        if result.status is Status.FAILED:
-            severities = {severity_of(fault.error.code) for fault in result.failures()}
-            node.severity = (
-                Severity.FATAL if severities - {Severity.ORDINARY} else Severity.ORDINARY
-            )
-            # Whether the group tolerates it is decided anew, over all shards.
-            is_own_choice = result.is_job and node.step.tolerance.allowance(1) > 0
-            result = result._replace(tolerated=is_own_choice and result.tolerated)
-        replies = [one.last_attempt for one in result.walk() if one.last_attempt]
-        node.exports = tuple(attempt.export for attempt in replies if attempt.export)
-        node.end(result, ended.request)
+    @property
+    def shard_failure(self) -> Failure | None:
+        """In `merge`: a shard failed, so this list must run nothing that needs success."""
+        return self._results.failure if self._results and self._sharded else None
 
-    def _announce(self, node: Node, result: Result) -> None:
-        """Emit all that led up to a result, so that the merged turn log is whole."""
-        emit, key = node.scheduler.emit, result.key
-        if result.launched_at is not None:
-            at = max(result.launched_at, result.ready_at or 0)
-            emit(StepStarted(at, key, result.step_id, result.kind, result.name, result.item))
-        if members := result.own_members:
-            keys, jobs = [one.key for one in members], sum(one.is_job for one in members)
-            at = result.launched_at or result.completed_at
-            emit(StepsPlanned(at, key, result.kind, keys, jobs))
-            for member in members:
-                self._announce(node, member)
-                emit(self.ends[member.key]._replace(result=member))
+    def follows_shard(self, upstream: int) -> bool:
+        return self._follows_shard or bool(upstream & self._sharded)
+
+    def leave_to_merge(self, node: Node, upstream: int) -> bool:
+        """In a shard, skips a step that waits for a sharded loop. Returns whether it did."""
+        if not (self._is_shard and upstream & self._sharded) or node.is_cleanup:
+            return False
+        self.left_to_merge.add(node.position)
+        node.skip("it waits for a sharded loop, so `merge` runs it")
+        return True
+
+    def was_opened_by_shards(self, node: Node, upstream: int) -> bool:
+        """In `merge`, whether the step must open to collect a loop's items, whatever its `if`."""
+        if self._results is None or self.follows_shard(upstream):
+            return False
+        return self._is_sharded(node) and self._results.has_loop_within(node.key)
+
+    def replay_if_recorded(self, node: Node, upstream: int) -> bool:
+        """In `merge`, ends a step with the result that the shards have. Returns whether it did."""
+        if self._results is None or self.follows_shard(upstream):
+            return False
+        ended = self._results.ends.get(node.key)
+        if ended is None:
+            return False
+        # A sharded loop that the shards skipped is decided again, so that it cannot pass unrun.
+        if self._is_sharded(node) and ended.result.status in (Status.SKIPPED, Status.COMPLETED):
+            return False
+        replay(node, self._results)
+        return True
+
+    def _is_sharded(self, node: Node) -> bool:
+        return bool(self._sharded >> node.position & 1)
+
+
+def replay(node: Node, results: ShardResults) -> None:
+    """Ends the node with its recorded result."""
+    ended = results.ends[node.key]
+    result = ended.result
+    _announce(result, results, node.context)
+    if result.status is Status.FAILED:
+        severities = {severity_of(failure.error.code) for failure in result.failures()}
+        node.severity = Severity.FATAL if severities - {Severity.ORDINARY} else Severity.ORDINARY
+        # Whether its group tolerates it is decided again, over the failures of all the shards.
+        tolerates_itself = result.is_job and node.step.tolerance.allowance(1) > 0
+        result = result._replace(tolerated=tolerates_itself and result.tolerated)
+    attempts = [one.last_attempt for one in result.walk() if one.last_attempt]
+    node.exports = tuple(attempt.export for attempt in attempts if attempt.export)
+    node.end(result, ended.request)
+
+
+def _announce(result: Result, results: ShardResults, context: EngineContext) -> None:
+    """Emits the events that led up to a result, so that the merged turn log is complete."""
+    key, in_loop = result.key, results.ends[result.key].in_loop
+    if result.launched_at is not None:
+        at = max(result.launched_at, result.ready_at or 0)
+        context.emit(
+            StepStarted(at, key, result.step_id, result.kind, result.name, result.item, in_loop)
+        )
+    if members := result.own_members:
+        keys, jobs = [one.key for one in members], sum(one.is_job for one in members)
+        at = result.launched_at or result.completed_at
+        context.emit(StepsPlanned(at, key, result.kind, keys, jobs, in_loop))
+        for member in members:
+            _announce(member, results, context)
+            context.emit(results.ends[member.key]._replace(result=member))
+
+
+def _has_sharded_loop(step: Step) -> bool:
+    return any(isinstance(inner.body, Loop) and inner.body.sharded for inner in step.walk())

@@ -1,7 +1,7 @@
 """The console, as a workflow's log wants it: folds, annotations, and no forged commands."""
 
 from ci_parallel.core.events import Notice
-from ci_parallel.core.results import Outcome, Result
+from ci_parallel.core.results import Kind, Outcome, Result
 from ci_parallel.core.text import Text
 from ci_parallel.github.commands import as_job_output, command, escape_commands
 from ci_parallel.report.console import Console, chunks_of_log
@@ -9,7 +9,7 @@ from ci_parallel.report.wording import printable
 
 # GitHub shows ten of each kind for a step.
 MOST_ANNOTATIONS = 10
-_SHOWN_CHARACTERS = {"http": 2_000, "prompt": 64_000}
+_SHOWN_CHARACTERS = {Kind.HTTP: 2_000, Kind.PROMPT: 64_000}
 
 
 class WorkflowLog(Console):
@@ -26,11 +26,11 @@ class WorkflowLog(Console):
 
     def show_end(self, result: Result, text: str) -> None:
         attempt = result.last_attempt if result.is_job else None
-        if not attempt or not (attempt.log_file if result.kind == "run" else attempt.response):
+        if not attempt or not (attempt.log_file if result.kind is Kind.RUN else attempt.response):
             self.say(result.status, text)
             return
         self.writer.line(command("group", f"{result.status:<9} {self.clean(text)}"))
-        if result.kind == "run":
+        if result.kind is Kind.RUN:
             self._show_log(result, only_commands=False)
         else:
             most = _SHOWN_CHARACTERS[result.kind]
@@ -42,7 +42,7 @@ class WorkflowLog(Console):
     def pass_over(self, result: Result) -> None:
         attempt = result.last_attempt
         if (
-            result.kind == "run"
+            result.kind is Kind.RUN
             and attempt
             and any(map(_may_hold_command, (attempt.response, attempt.stderr)))
         ):

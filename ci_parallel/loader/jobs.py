@@ -4,6 +4,7 @@ import os
 import shlex
 
 from ci_parallel.core.plan import JobSpec
+from ci_parallel.core.results import Kind
 from ci_parallel.core.specs import Cancel, HttpSpec, Poll, PromptSpec, RunSpec
 from ci_parallel.core.templates.shell.script import Script, parse_script
 from ci_parallel.core.templates.template import Template, TemplateSyntaxError, parse_template
@@ -26,9 +27,9 @@ _USE_ENV = "hand the value in through `env:` and read the variable"
 _POLL_SECONDS = 2.0
 
 
-def build_work(section: Map, kind: str, context: BuildContext, *, in_sequence: bool) -> JobSpec:
+def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: bool) -> JobSpec:
     runner = choose(section, kind, context)
-    build = {"run": _run, "http": _http, "prompt": _prompt}[kind]
+    build = {Kind.RUN: _run, Kind.HTTP: _http, Kind.PROMPT: _prompt}[kind]
     publishes = not section.get("async") or bool(section.get("resume"))
     return JobSpec(
         kind,
@@ -36,7 +37,7 @@ def build_work(section: Map, kind: str, context: BuildContext, *, in_sequence: b
         runner.spec if runner else None,
         section.get("retries", context.inherited.retries),
         section.get("reuse", context.inherited.reuse),
-        shares_conversation=kind == "prompt" and in_sequence and publishes,
+        shares_conversation=kind is Kind.PROMPT and in_sequence and publishes,
     )
 
 

@@ -1,7 +1,7 @@
 """`for_each`: where the items come from, and which keys belong to the loop."""
 
 from ci_parallel.core.bounds import MAX_ITEMS
-from ci_parallel.core.plan import Data, Source
+from ci_parallel.core.plan import Data, Source, SourceKind
 from ci_parallel.core.templates.expressions import KEYWORDS
 from ci_parallel.core.templates.template import Template
 from ci_parallel.loader.context import BuildContext
@@ -11,7 +11,7 @@ from ci_parallel.loader.references import PLAN_NAMES, STATUS_FUNCTIONS
 from ci_parallel.loader.tree import Map, Seq, bare
 
 _RESERVED = PLAN_NAMES | STATUS_FUNCTIONS | KEYWORDS | {"step", "steps", "loop"}
-_NO_ITEMS = Source("list", [])
+_NO_ITEMS = Source(SourceKind.LIST, [])
 
 
 def variable_of(section: Map, context: BuildContext) -> str:
@@ -30,7 +30,7 @@ def build_source(section: Map, context: BuildContext) -> Source:
         return _named_source(given, context)
     if isinstance(given, Seq):
         check_literal(given, span, context)
-        return Source("list", bare(given))
+        return Source(SourceKind.LIST, bare(given))
 
     section["for_each"] = given.strip()
     template = context.templates().template(section, "for_each")
@@ -43,7 +43,7 @@ def build_source(section: Map, context: BuildContext) -> Source:
             'write a list, one expression such as "{{ step.ID.lines }}", or {glob: …} or {file: …}'
         )
         context.diagnostics.add(span, "for_each needs a list, and this is a text", hint)
-    return Source("list", template)
+    return Source(SourceKind.LIST, template)
 
 
 def _named_source(given: Map, context: BuildContext) -> Source:
@@ -55,7 +55,7 @@ def _named_source(given: Map, context: BuildContext) -> Source:
     ((kind, value),) = given.items()
     templates = context.templates()
     if kind == "glob":
-        return Source("glob", _glob_parts(templates.template(given, kind)))
+        return Source(SourceKind.GLOB, _glob_parts(templates.template(given, kind)))
     if kind == "matrix":
         for name, axis in value.items():
             if isinstance(axis, Seq):
@@ -64,13 +64,13 @@ def _named_source(given: Map, context: BuildContext) -> Source:
             name: bare(axis) if isinstance(axis, Seq) else templates.data(value, name)
             for name, axis in value.items()
         }
-        return Source("matrix", axes)
+        return Source(SourceKind.MATRIX, axes)
     if kind == "range" and not isinstance(value, str) and value > MAX_ITEMS:
         message = f"{int(value):,} items are past the limit of {MAX_ITEMS:,} in one run"
         context.diagnostics.add(
             given.spans[kind], message, "let each job handle a part of the range"
         )
-    return Source(kind, templates.data(given, kind))  # type: ignore[arg-type]
+    return Source(SourceKind(kind), templates.data(given, kind))
 
 
 def _glob_parts(template: Template) -> Data:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.order import Order
 from ci_parallel.core.plan import Data, Join, Step, SubPlan
+from ci_parallel.core.results import Kind
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.templates.expressions import (
     STRING_LITERAL,
@@ -204,9 +205,9 @@ def _error_within(
     if name in members.ids:
         return _error_within(members, members.ids[name], f"{dotted}.{name}", path[1:])
     outputs = step.body.plan.outputs if isinstance(step.body, SubPlan) else ()
-    is_index = step.kind == "for_each" and isinstance(path[0], int)
+    is_index = step.kind is Kind.FOR_EACH and isinstance(path[0], int)
     if (
-        step.kind in ("parallel", "join", "plan", "for_each")
+        step.kind in (Kind.PARALLEL, Kind.JOIN, Kind.PLAN, Kind.FOR_EACH)
         and name not in outputs
         and not is_index
     ):
@@ -227,7 +228,7 @@ def _members_of(siblings: Siblings, position: int, step: Step) -> Siblings:
 
 def schema_of(step: Step) -> OutputSchema | None:
     """The schema that the step's `output` is known to match."""
-    if step.schema is None and step.kind == "steps" and step.members and step.members.steps:
+    if step.schema is None and step.kind is Kind.STEPS and step.members and step.members.steps:
         return schema_of(step.members.steps[-1])
     return step.schema
 

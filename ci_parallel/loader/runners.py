@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from ci_parallel.core.plan import RunnerSpec
+from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import LIMIT, RunnerType
 from ci_parallel.core.values import one_of
 from ci_parallel.loader.context import BuildContext, LoadState
@@ -94,7 +95,7 @@ def preferring(section: Map, context: BuildContext) -> BuildContext:
     )
 
 
-def choose(section: Map, kind: str, context: BuildContext) -> RunnerDeclaration | None:
+def choose(section: Map, kind: Kind, context: BuildContext) -> RunnerDeclaration | None:
     runner = named_in(section, context) if "runner" in section else _implied(section, kind, context)
     if runner is None or runner.kind is None:
         return None
@@ -109,13 +110,13 @@ def choose(section: Map, kind: str, context: BuildContext) -> RunnerDeclaration 
     return runner
 
 
-def _implied(section: Map, kind: str, context: BuildContext) -> RunnerDeclaration | None:
+def _implied(section: Map, kind: Kind, context: BuildContext) -> RunnerDeclaration | None:
     visible = _visible(context)
     # By name, so that a sub-plan's own runner replaces its parent's.
     for runner in (visible[one.name] for one in context.inherited.preferred):
         if runner.kind is None or runner.kind.serves == kind:
             return runner
-    if kind != "prompt":
+    if kind is not Kind.PROMPT:
         return None
     for layer in context.inherited.runners:
         able = [one for one in layer.values() if one.kind is None or one.kind.serves == kind]

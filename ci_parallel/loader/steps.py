@@ -15,6 +15,7 @@ from ci_parallel.core.plan import (
     SubPlan,
     Tolerance,
 )
+from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import Shape
 from ci_parallel.core.templates.expressions import parse_expression
 from ci_parallel.core.times import parse_duration
@@ -22,7 +23,7 @@ from ci_parallel.core.values import did_you_mean
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.diagnostics import Span
 from ci_parallel.loader.format import KEYS_BY_KIND, canonical, step_shape
-from ci_parallel.loader.jobs import build_work
+from ci_parallel.loader.jobs import build_job
 from ci_parallel.loader.loops import build_source, variable_of
 from ci_parallel.loader.ordering import arrange
 from ci_parallel.loader.output_schemas import build_schema
@@ -172,7 +173,7 @@ def _build_body(
     section: Map, kind: str, context: BuildContext, *, in_sequence: bool
 ) -> JobSpec | Members | Join | SubPlan | None:
     if kind in _JOB_KINDS:
-        return build_work(section, kind, context, in_sequence=in_sequence)
+        return build_job(section, Kind(kind), context, in_sequence=in_sequence)
     # On a group, these are what the jobs within get unless they say otherwise.
     inherited_keys = {key: section[key] for key in ("retries", "reuse") if key in section}
     context = preferring(

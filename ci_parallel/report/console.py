@@ -21,6 +21,7 @@ from ci_parallel.core.events import (
 from ci_parallel.core.results import (
     GROUP_KINDS,
     FailureEntry,
+    Kind,
     Outcome,
     Result,
     Status,
@@ -61,7 +62,7 @@ class Console:
         if isinstance(event, StepStarted):
             self._started(event)
         elif isinstance(event, StepEnded):
-            self._ended(event.result)
+            self._ended(event.result, event.in_loop)
         elif isinstance(event, StepsPlanned):
             self.planned(event)
         elif isinstance(event, StepRetrying):
@@ -72,7 +73,7 @@ class Console:
             self.notice(event)
         elif isinstance(event, RunStarted):
             self._run_started(event)
-        else:
+        elif isinstance(event, RunFinished):
             self._run_finished(event)
 
     # What the live display and GitHub's log do their own way
@@ -89,14 +90,14 @@ class Console:
 
     def planned(self, event: StepsPlanned) -> None:
         self.jobs_planned += event.jobs
-        if not event.keys and ("[" not in event.group or self._empty_inner_loops_left):
-            self._empty_inner_loops_left -= "[" in event.group
+        if not event.keys and (not event.in_loop or self._empty_inner_loops_left):
+            self._empty_inner_loops_left -= event.in_loop
             more = "" if self._empty_inner_loops_left else "; later empty inner loops get no notice"
-            self.notice(Notice(f"{event.group} has no items{more * ('[' in event.group)}"))
+            self.notice(Notice(f"{event.group} has no items{more * event.in_loop}"))
 
     def show_end(self, result: Result, text: str) -> None:
         self.say(result.status, text)
-        if result.kind == "run" and result.last_attempt and result.last_attempt.log_file:
+        if result.kind is Kind.RUN and result.last_attempt and result.last_attempt.log_file:
             self.writer.write(
                 chunks_of_log(self.encoder.logs.directory / result.last_attempt.log_file)
             )
@@ -144,7 +145,7 @@ class Console:
     def _started(self, event: StepStarted) -> None:
         if event.kind not in GROUP_KINDS:
             self.running[event.key] = event
-        if self.shows_starts and (self._items_left > 0 or "[" not in event.key):
+        if self.shows_starts and (self._items_left > 0 or not event.in_loop):
             self.say("started", self.label(event))
 
     def _retrying(self, event: StepRetrying) -> None:
@@ -154,13 +155,13 @@ class Console:
                 "retrying", f"{event.key} in {format_duration(event.delay)}: {event.error.message}"
             )
 
-    def _ended(self, result: Result) -> None:
+    def _ended(self, result: Result, in_loop: bool) -> None:
         has_failed = result.status is Status.FAILED
         if result.is_job:
             self.running.pop(result.key, None)
             self.jobs_ended += 1
             self.jobs_failed += has_failed
-        if "[" in result.key:
+        if in_loop:
             self._items_left -= 1
             if self._items_left == -1:
                 self.say(

@@ -17,7 +17,7 @@ from rich.progress import (
 from rich.text import Text
 
 from ci_parallel.core.events import Event, StepEnded, StepsPlanned
-from ci_parallel.core.results import Status
+from ci_parallel.core.results import Kind, Status
 from ci_parallel.core.times import format_duration
 from ci_parallel.report.console import Console
 from ci_parallel.report.writer import BackgroundWriter
@@ -77,7 +77,7 @@ class LiveConsole(Console):
 
     def planned(self, event: StepsPlanned) -> None:
         super().planned(event)
-        if event.kind in ("for_each", "parallel") and "[" not in event.group:
+        if event.kind in (Kind.FOR_EACH, Kind.PARALLEL) and not event.in_loop:
             self._bars[event.group] = self._progress.add_task(
                 event.group, total=len(event.keys), trouble=""
             )

@@ -52,8 +52,8 @@ def describe_usage(usage: Usage) -> str:
 def describe_end(result: Result) -> str:
     if result.status is Status.SKIPPED:
         return f": {result.skip_reason}"
-    if result.error and result.status is Status.CANCELLED:
-        return f": {result.error.message.removeprefix('cancelled because ')}"
+    if result.stop:
+        return f": {result.stop.cause}"
     if result.is_reused and not result.error:
         return ", reused"
     text = f" in {format_duration(seconds_of(result))}"

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.files import FILES
 from ci_parallel.core.jobs import Job, PreparedJob
 from ci_parallel.core.order import Link, order_of
-from ci_parallel.core.plan import JobSpec, Loop, Members, Plan, Source, Step
-from ci_parallel.core.results import AttemptOutput, Stop, StopReason
+from ci_parallel.core.plan import JobSpec, Loop, Members, Plan, Source, SourceKind, Step
+from ci_parallel.core.results import AttemptOutput, Kind, Stop, StopReason
+from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.workspace import Workspace
@@ -25,16 +27,18 @@ async def run_callables(
 ) -> tuple[list[T | Exception], int | None]:
     """The values of those that finished, in input order, and the lowest index that failed."""
     runner = _Tasks(tasks, is_failed, cancel)
-    each = Step("task", JobSpec("task", None))
-    loop = Step("tasks", Loop(Source("range", None), "index", each), max_parallel=max_concurrency)
-    scheduler = Scheduler(
-        Plan(Members((loop,), order_of([Link()], sequential=True)), max_jobs=max_concurrency),
-        names={"inputs": {}, "env": {}},
+    each = Step("task", JobSpec(Kind.RUN, None))
+    loop = Step(
+        "tasks", Loop(Source(SourceKind.RANGE, None), "index", each), max_parallel=max_concurrency
+    )
+    context = EngineContext(
+        names={"inputs": {}, "env": {}, FILES: Workspace(Path(), Scratch())},
         runner=runner,
-        files=Workspace(Path(), Scratch()),
-        sources=lambda kind, argument: range(len(runner.tasks)),
+        sources=lambda root, kind, argument: range(len(tasks)),
         emit=lambda event: None,
     )
+    members = Members((loop,), order_of([Link()], sequential=True))
+    scheduler = Scheduler(Plan(members, max_jobs=max_concurrency), context)
 
     async def stop_when_asked() -> None:
         await (cancel or asyncio.Event()).wait()

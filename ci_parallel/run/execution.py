@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from ci_parallel.core.errors import Code, Failure, StepError, UsageError
 from ci_parallel.core.events import Event, Listener, Notice, RunFinished, RunStarted, StepEnded
 from ci_parallel.core.files import FILES
+from ci_parallel.core.plan import SourceKind
 from ci_parallel.core.results import Outcome, Status, Stop, StopReason
-from ci_parallel.core.shards import Shard
+from ci_parallel.core.shards import Shard, ShardResults
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, plural
+from ci_parallel.engine.context import EngineContext, Items
 from ci_parallel.engine.scheduler import Scheduler
-from ci_parallel.engine.sharding import ShardResults
 from ci_parallel.github.context import github_context, is_withheld_from_jobs
 from ci_parallel.loader.load import Loaded, PlanText, load_plan
 from ci_parallel.loader.settings import Options
@@ -140,17 +141,18 @@ class Run:
         clock = asyncio.get_running_loop().time
         scheduler = self._scheduler = Scheduler(
             plan,
-            names=self.names,
-            runner=runner,
-            files=self._files,
-            sources=self._items_from,
-            emit=self._emit,
-            on_variables=self.secrets.add_from,
-            epoch=time.time() - clock(),
-            shard=request.shard,
-            shard_results=ShardResults(shards.ends, shards.loops, shards.failure)
-            if shards
-            else None,
+            EngineContext(
+                names=self.names,
+                runner=runner,
+                sources=self._items_from,
+                emit=self._emit,
+                on_variables=self.secrets.add_from,
+                epoch=time.time() - clock(),
+                shard=request.shard,
+                shard_results=ShardResults(shards.ends, shards.loops, shards.failure)
+                if shards
+                else None,
+            ),
         )
         self.interruption.writing_time = self.writing_time
         self.interruption.on_stop = lambda by, forced: scheduler.stop(
@@ -217,10 +219,10 @@ class Run:
                 self._scratch.keep_attempt(event.result.last_attempt)
 
     def _items_from(
-        self, kind: str, argument: Json
-    ) -> Sequence[Json] | asyncio.Future[Sequence[Json]]:
-        read = partial(self.sources, kind, argument)
-        return read() if kind in ("list", "range") else in_thread(read)
+        self, root: Path, kind: SourceKind, argument: Json
+    ) -> Items | asyncio.Future[Items]:
+        read = partial(items_from, root, kind, argument)
+        return read() if kind in (SourceKind.LIST, SourceKind.RANGE) else in_thread(read)
 
     async def _watch_directory(self, turn_log: TurnLog) -> None:
         while True:

@@ -7,8 +7,9 @@ would change, and be paid for again. So an answer is kept for its owner while th
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
-from ci_parallel.core.answers import Owner, StoredAnswer, indexes_in, item_digest
+from ci_parallel.core.answers import Owner, StoredAnswer, item_digest
 from ci_parallel.core.jobs import Job
+from ci_parallel.core.keys import indexes_in
 from ci_parallel.core.plan import JobSpec, Loop, Members, Plan, Step
 from ci_parallel.core.specs import PromptSpec
 from ci_parallel.core.values import Json
@@ -69,7 +70,7 @@ class AnswerPool:
         if answer.owner in self._arrived:
             return False
         is_shared = answer.fingerprint in self._shared
-        if not answer.owner.items and "[" in answer.key:
+        if not answer.owner.items and indexes_in(answer.key):
             return is_shared  # the first release did not always record the item
         if not is_shared and owner in self._owners:
             return False  # this job asked something else last time, so the request has moved

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.jobs import Job, Limit, PreparedJob, Runner
 from ci_parallel.core.plan import RunnerSpec
+from ci_parallel.core.results import Kind
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, describe, parse_json, to_text
@@ -73,9 +74,9 @@ class Dispatcher:
         essential = {name: settings[name] for name in sorted(settings) if name not in _INCIDENTAL}
         return _Instance(runner, to_text([spec.type, essential]))
 
-    def _built_in(self, kind: str) -> _Instance:
+    def _built_in(self, kind: Kind) -> _Instance:
         runner = built_in_for(kind).create(Config("", {}, None, Limit(kind)), self._services)
-        self._instances[kind] = _Instance(runner, kind)
+        self._instances[kind] = _Instance(runner, kind.value)
         return self._instances[kind]
 
 

@@ -7,9 +7,8 @@ from functools import lru_cache
 from urllib.parse import quote, urlencode, urljoin
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
-from ci_parallel.core.files import FILES
 from ci_parallel.core.jobs import Job, Limit, PreparedJob
-from ci_parallel.core.results import AttemptOutput, Result, Status
+from ci_parallel.core.results import AttemptOutput, Kind, Result, Status
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RATE_SETTINGS, RunnerType, Shape, mapping
 from ci_parallel.core.specs import HttpSpec, Poll
 from ci_parallel.core.templates.expressions import Expression
@@ -32,7 +31,7 @@ from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.redaction import MASK
 
 RUNNER_TYPE = RunnerType(
-    "http", {**ENDPOINT_SETTINGS, "per_host": mapping(Shape("per_host", RATE_SETTINGS))}
+    Kind.HTTP, {**ENDPOINT_SETTINGS, "per_host": mapping(Shape("per_host", RATE_SETTINGS))}
 )
 
 _SAFE_METHODS = ("GET", "HEAD")
@@ -219,9 +218,9 @@ class _PreparedRemoteJob(_PreparedRequest):
             attempt.response, status_code=attempt.status_code, headers=attempt.headers
         )
         result = Result(
-            self._job.key, self._job.step.id, "http", Status.COMPLETED, 0, last_attempt=copy
+            self._job.key, self._job.step.id, Kind.HTTP, Status.COMPLETED, 0, last_attempt=copy
         )
-        self._seen["reply"] = ResultView(result, self._job.scope.names[FILES])
+        self._seen["reply"] = ResultView(result, self._job.scope.files)
         self._seen.setdefault("submitted", self._seen["reply"])
 
     @property

@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Protocol, cast
 
 from ci_parallel.core.jobs import Runner
+from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import RunnerType
 from ci_parallel.runners.services import Config, Services
 
@@ -18,7 +19,7 @@ _MODULES = {
     "kubernetes": "ci_parallel.runners.kubernetes",
 }
 # For a job that names no runner.
-_BUILT_IN = {"run": "ci_parallel.runners.shell.local", "http": "ci_parallel.runners.http"}
+_BUILT_IN = {Kind.RUN: "ci_parallel.runners.shell.local", Kind.HTTP: "ci_parallel.runners.http"}
 
 
 class RunnerModule(Protocol):
@@ -32,7 +33,7 @@ def module_for(type_name: str) -> RunnerModule:
     return cast(RunnerModule, import_module(_MODULES[type_name]))
 
 
-def built_in_for(job_kind: str) -> RunnerModule:
+def built_in_for(job_kind: Kind) -> RunnerModule:
     return cast(RunnerModule, import_module(_BUILT_IN[job_kind]))
 
 

@@ -9,8 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ci_parallel.core.answers import Owner, StoredAnswer, item_digest, item_keys_in
+from ci_parallel.core.answers import Owner, StoredAnswer, item_digest
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
+from ci_parallel.core.keys import item_keys_in
 from ci_parallel.core.results import AttemptOutput, Timing
 from ci_parallel.core.text import Text, chunks_of, to_bytes, whole
 from ci_parallel.core.times import parse_moment

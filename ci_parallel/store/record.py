@@ -4,7 +4,7 @@ import hashlib
 
 from ci_parallel.core.bounds import MAX_INLINE_BYTES
 from ci_parallel.core.errors import Failure, StepError
-from ci_parallel.core.results import Result, Status
+from ci_parallel.core.results import Kind, Result, Status
 from ci_parallel.core.text import StoredText, Text, chunks_of
 from ci_parallel.core.times import format_moment
 from ci_parallel.core.values import Json
@@ -133,12 +133,12 @@ class RecordEncoder:
             response if response is None or type(response) is str else self._text(record, response)
         )
         record["output"] = attempt.output if attempt else None
-        if kind == "run":
+        if kind is Kind.RUN:
             stderr = attempt.stderr if attempt else None
             record["exit_code"] = attempt and attempt.exit_code
             record["stderr"] = None if stderr is None else self._text(record, stderr)
             record["outputs"] = (attempt and attempt.outputs) or {}
-        elif kind == "http":
+        elif kind is Kind.HTTP:
             record["status_code"] = attempt and attempt.status_code
         if attempt:
             if attempt.log_file:

@@ -13,7 +13,7 @@ from ci_parallel.core.merging import (
     response_of,
     value_of,
 )
-from ci_parallel.core.results import Outcome, Result, UnstartedItems, as_tolerated
+from ci_parallel.core.results import Kind, Outcome, Result, UnstartedItems, as_tolerated
 from ci_parallel.core.text import to_utf8
 from ci_parallel.store.directory import FORMAT_VERSION, RESULTS
 from ci_parallel.store.record import KEPT_AT_EACH_END, Record, RecordEncoder, elided, is_long
@@ -83,7 +83,7 @@ def _group(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:
     record.update(_response(result, encoder))
     yield encoder.encode(record)[:-1] + b',"output":'
     yield from pieces_of_output(result, encoder)
-    is_loop = result.kind == "for_each"
+    is_loop = result.kind is Kind.FOR_EACH
     # What a tolerated failure consists of is tolerated too.
     members = tuple(map(as_tolerated, result.members)) if result.tolerated else result.members
     yield b',"results":' if is_loop else b',"steps":'
@@ -93,7 +93,7 @@ def _group(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:
 
 def _as_stored(result: Result) -> Result:
     """Items that are stored as a range have no entry in their loop's output or response."""
-    if result.kind == "steps" and result.members:
+    if result.kind is Kind.STEPS and result.members:
         return result._replace(members=(*result.members[:-1], _as_stored(result.members[-1])))
     is_range = result.unstarted and result.unstarted.is_stored_as_range
     return result._replace(unstarted=None) if is_range else result
@@ -102,7 +102,7 @@ def _as_stored(result: Result) -> Result:
 def pieces_of_output(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:
     result = _last_step_of(result)
     if is_fan_out(result):
-        by_id = result.kind != "for_each"
+        by_id = result.kind is not Kind.FOR_EACH
         yield from pieces_of_values(
             result.members, encoder, by_id=by_id, unstarted=result.unstarted
         )
@@ -135,7 +135,7 @@ def pieces_of_values(
 
 def _last_step_of(result: Result) -> Result:
     """The result that a list of steps takes its output and response from."""
-    while result.kind == "steps" and not result.last_attempt and is_merged(result):
+    while result.kind is Kind.STEPS and not result.last_attempt and is_merged(result):
         result = result.members[-1]
     return result
 

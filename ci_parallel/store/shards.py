@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, Failure, UsageError
 from ci_parallel.core.events import Notice, StepEnded
+from ci_parallel.core.keys import indexes_in
 from ci_parallel.core.results import (
     GROUP_KINDS,
     Conversation,
     Item,
+    Kind,
     Result,
     Status,
     Stop,
@@ -85,6 +87,7 @@ class Shards:
                     result,
                     record["concurrent_group"],
                     record.get("request"),
+                    in_loop=bool(indexes_in(key)),
                 )
                 if (shard.directory / log_name(key)).is_file() and result.is_job:
                     self._logs[log_name(key)] = shard.directory / log_name(key)
@@ -110,14 +113,14 @@ class Shards:
             result = Result(
                 key,
                 loop.rpartition("/")[2],
-                like.result.kind if like else "run",
+                like.result.kind if like else Kind.RUN,
                 Status.CANCELLED,
                 like.at if like else 0.0,
                 item=Item(position, None),
                 error=Failure(Code.CANCELLED, f"shard {number} never finished it"),
                 stop=Stop(StopReason.SIGNAL, f"shard {number}"),
             )
-            self.ends[key] = StepEnded(result.completed_at, result, loop, None)
+            self.ends[key] = StepEnded(result.completed_at, result, loop, None, in_loop=True)
         item = self.ends[key].result.item
         return item and item.value
 
@@ -285,7 +288,7 @@ def _result_from(record: Record, members: tuple[Result, ...]) -> Result:
     return Result(
         record["key"],
         record["step_id"],
-        record["kind"],
+        Kind(record["kind"]),
         status,
         parse_moment(record["completed_at"]) or 0.0,
         parse_moment(record["launched_at"]),

@@ -16,7 +16,7 @@ from ci_parallel.core.events import (
     StepsPlanned,
     StepStarted,
 )
-from ci_parallel.core.results import GROUP_KINDS
+from ci_parallel.core.results import GROUP_KINDS, Kind
 from ci_parallel.core.times import format_moment
 from ci_parallel.store.directory import FORMAT_VERSION, TURN_LOG
 from ci_parallel.store.record import Record, RecordEncoder, error_record, is_long
@@ -140,7 +140,7 @@ def _ended(encoder: RecordEncoder, record: Record, event: StepEnded) -> None:
         record["own_fault"], record["structured"] = result.has_own_error, result.structured
         # A member's own event could not know this yet.
         record["tolerated_members"] = [member.key for member in result.members if member.tolerated]
-        if result.kind == "join":
+        if result.kind is Kind.JOIN:
             record["members"] = [member.key for member in result.members]
         return
     record["request"] = event.request
@@ -150,7 +150,7 @@ def _ended(encoder: RecordEncoder, record: Record, event: StepEnded) -> None:
         record["fingerprint"] = attempt.fingerprint
     if type(attempt.response) is not str and (digest := encoder.keep_whole(result)):
         record["response_sha256"] = digest
-    if result.kind == "run":
+    if result.kind is Kind.RUN:
         record["line_break"] = attempt.line_break
     if attempt.export:
         record["exports"] = attempt.export._asdict()

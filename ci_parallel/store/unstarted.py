@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from ci_parallel.core.results import ANY_INDEX, UnstartedItems
+from ci_parallel.core.keys import ANY_INDEX
+from ci_parallel.core.results import UnstartedItems
 from ci_parallel.store.record import Record, RecordEncoder
 
 _ANY_INDEX = ANY_INDEX.encode()

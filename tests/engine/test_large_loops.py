@@ -19,7 +19,7 @@ def slow_source(seconds, items):
             raise StepError(Code.ITEMS_ERROR, "unreadable")
         return items
 
-    return lambda kind, argument: asyncio.ensure_future(read())
+    return lambda root, kind, argument: asyncio.ensure_future(read())
 
 
 def test_a_signal_makes_no_result_for_each_unstarted_item():

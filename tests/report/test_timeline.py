@@ -101,8 +101,8 @@ def test_the_heartbeat_names_what_still_runs():
         console(
             RunStarted(100, "1", "plan", {"max_parallel": setting, "failure_mode": setting}, {})
         )
-        console(StepsPlanned(100, "", "plan", ["slow"], 1))
-        console(StepStarted(100, "slow", "slow", "run", None, None))
+        console(StepsPlanned(100, "", "plan", ["slow"], 1, False))
+        console(StepStarted(100, "slow", "slow", "run", None, None, False))
         await asyncio.sleep(61)
 
     on_virtual_time(main())

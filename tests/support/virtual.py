@@ -8,14 +8,15 @@ import asyncio
 import selectors
 import textwrap
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import StepEnded
+from ci_parallel.core.files import FILES
 from ci_parallel.core.jobs import Limit, PreparedJob
 from ci_parallel.core.merging import output_of, response_of
 from ci_parallel.core.results import Stop, StopReason, Usage
+from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.loader.load import PlanText, load_plan
 from ci_parallel.loader.settings import Options
@@ -162,21 +163,21 @@ class Simulation:
         return max(sum(one.start <= at.start < one.end for one in spans) for at in spans)
 
 
-def simulate(text, *, signals=(), workspace=NOWHERE, sources=None, **options):
+def simulate(text, *, signals=(), workspace=NOWHERE, sources=items_from, **options):
     """`signals` are the times at which one arrives; any after the first is forced."""
     simulation = Simulation()
     simulation.loaded = loaded = load(text, workspace, **options)
 
     async def main():
-        scheduler = Scheduler(
-            loaded.plan,
-            names={"inputs": loaded.inputs, "env": {}, "github": {}, "run": {"id": "1"}},
+        names = {"inputs": loaded.inputs, "env": {}, "github": {}, "run": {"id": "1"}}
+        context = EngineContext(
+            names={**names, FILES: Workspace(workspace, Scratch())},
             runner=simulation,
-            files=Workspace(workspace, Scratch()),
-            sources=sources or partial(items_from, workspace),
+            sources=sources,
             emit=simulation.events.append,
             jitter=lambda: 0.0,
         )
+        scheduler = Scheduler(loaded.plan, context)
         loop = asyncio.get_running_loop()
         for number, at in enumerate(signals):
             loop.call_at(at, scheduler.stop, Stop(StopReason.SIGNAL, "SIGINT", forced=number > 0))

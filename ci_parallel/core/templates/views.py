@@ -6,7 +6,7 @@ from typing import Any
 
 from ci_parallel.core.files import Files
 from ci_parallel.core.merging import exact_bytes_of, output_of, response_of
-from ci_parallel.core.results import AttemptOutput, Result, Status
+from ci_parallel.core.results import AttemptOutput, Kind, Result, Status
 from ci_parallel.core.templates.lookup import Missing, View, member, missing_key, plain
 from ci_parallel.core.text import Text, whole
 from ci_parallel.core.times import format_moment
@@ -32,7 +32,7 @@ class ResultView(View):
 
     def _short_form(self, name: str | int) -> Any:
         result = self._result
-        members = {} if result.kind == "for_each" else self._steps()
+        members = {} if result.kind is Kind.FOR_EACH else self._steps()
         if str(name) in members:
             return members[str(name)]
         output = self._field("output")
@@ -143,15 +143,15 @@ _GETTERS: dict[str, Callable[[ResultView], Any]] = {
 }
 _TEMPLATES_ONLY = frozenset({"lines", "file", "completed", "failed", "headers"})
 _BY_KIND = {
-    "run": frozenset({"exit_code", "stderr", "outputs"}),
-    "http": frozenset({"status_code", "headers"}),
-    "for_each": frozenset({"results", "completed", "failed"}),
-    **dict.fromkeys(("steps", "parallel", "plan", "join"), frozenset({"steps"})),
+    Kind.RUN: frozenset({"exit_code", "stderr", "outputs"}),
+    Kind.HTTP: frozenset({"status_code", "headers"}),
+    Kind.FOR_EACH: frozenset({"results", "completed", "failed"}),
+    **dict.fromkeys((Kind.STEPS, Kind.PARALLEL, Kind.PLAN, Kind.JOIN), frozenset({"steps"})),
 }
 _OF_ITEMS = frozenset({"index", "item"})
 _COMMON = frozenset(_GETTERS).difference(_OF_ITEMS, *_BY_KIND.values())
 
 
-def fields_of(kind: str, *, in_loop: bool = False) -> frozenset[str]:
+def fields_of(kind: Kind, *, in_loop: bool = False) -> frozenset[str]:
     """The names that mean a field of this kind of result, and so hide a key of its output."""
     return _COMMON.union(_BY_KIND.get(kind, ()), _OF_ITEMS if in_loop else ())

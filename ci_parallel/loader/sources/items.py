@@ -8,20 +8,21 @@ from pathlib import Path
 
 from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.plan import SourceKind
 from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.loader.sources.globs import Part, find_paths
 from ci_parallel.system.files import reason
 
 
-def items_from(workspace: Path, kind: str, argument: Json) -> Sequence[Json]:
+def items_from(workspace: Path, kind: SourceKind, argument: Json) -> Sequence[Json]:
     """Raises StepError."""
-    if kind == "glob":
+    if kind == SourceKind.GLOB:
         return find_paths(workspace, _glob_parts(argument))
-    if kind == "file":
+    if kind == SourceKind.FILE:
         return _file_items(workspace, to_text(argument))
-    if kind == "range":
+    if kind == SourceKind.RANGE:
         return _range(argument)
-    if kind == "matrix":
+    if kind == SourceKind.MATRIX:
         return _matrix(argument)
     if not isinstance(argument, list):
         hint = "; `.lines` splits a response, and `| fromjson` parses JSON" * isinstance(

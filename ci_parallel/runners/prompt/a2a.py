@@ -10,7 +10,7 @@ from typing import NamedTuple
 from urllib.parse import urljoin
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import AttemptOutput, Usage
+from ci_parallel.core.results import AttemptOutput, Kind, Usage
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RunnerType
 from ci_parallel.core.values import Json, parse_json, to_text
 from ci_parallel.runners.prompt.a2a_parts import answer_text, parts_text
@@ -25,7 +25,7 @@ from ci_parallel.system.http.client import (
 )
 from ci_parallel.system.jsonio import dumps
 
-RUNNER_TYPE = RunnerType("prompt", ENDPOINT_SETTINGS, required=("url",))
+RUNNER_TYPE = RunnerType(Kind.PROMPT, ENDPOINT_SETTINGS, required=("url",))
 
 _CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.05, 2.0

@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import AttemptOutput, Usage
+from ci_parallel.core.results import AttemptOutput, Kind, Usage
 from ci_parallel.core.shapes import ARGV, VARIABLE, RunnerType, choice
 from ci_parallel.core.templates.shell.script import argument
 from ci_parallel.core.text import whole
@@ -19,7 +19,7 @@ from ci_parallel.system.process.manager import Command
 from ci_parallel.system.tasks import in_thread
 
 RUNNER_TYPE = RunnerType(
-    "prompt",
+    Kind.PROMPT,
     {
         "command": ARGV,
         "format": choice("text", "claude", "codex", "gemini"),
@@ -59,7 +59,7 @@ class CommandRunner(PromptRunner):
 
     async def ask(self, prepared: PreparedPrompt, attempt: AttemptOutput) -> Answer:
         attempt.usage = Usage()
-        where = directory(prepared.job.scope, self.services)
+        where = directory(prepared.job.scope)
         if prepared.job.spec.reuse is False:
             return await self._run(prepared, where, attempt)
         snapshot = partial(take_snapshot, Path(where).resolve(), self.services.environ)

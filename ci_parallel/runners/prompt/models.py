@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import AttemptOutput, Usage
+from ci_parallel.core.results import AttemptOutput, Kind, Usage
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.shapes import (
     AMOUNT,
@@ -29,7 +29,7 @@ from ci_parallel.system.http.sse import EventParser
 from ci_parallel.system.jsonio import dumps
 
 MODEL_TYPE = RunnerType(
-    "prompt",
+    Kind.PROMPT,
     {
         **ENDPOINT_SETTINGS,
         "model": TEXT,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.jobs import Job, PreparedJob
-from ci_parallel.core.results import AttemptOutput
+from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.shapes import RunnerType
 from ci_parallel.core.templates.shell.script import BoundScript, quoted
 from ci_parallel.core.text import chunks_of
@@ -23,7 +23,7 @@ from ci_parallel.system.process.access_watch import AccessWatch
 from ci_parallel.system.process.command_files import CommandFiles
 from ci_parallel.system.process.manager import Command, find_program
 
-RUNNER_TYPE = RunnerType("run", {})
+RUNNER_TYPE = RunnerType(Kind.RUN, {})
 
 _SUFFIXES = {"pwsh": ".ps1", "python": ".py", "python3": ".py"}
 
@@ -94,7 +94,7 @@ class _PreparedCommand(PreparedJob):
         invocation, scope = self._invocation, self._job.scope
         env = environment(scope, self._services)
         env.update(files.env)
-        command = Command(invocation.argv, env, directory(scope, self._services), invocation.stdin)
+        command = Command(invocation.argv, env, directory(scope), invocation.stdin)
         return self._in_shell(invocation.script, command) if invocation.script else command
 
     def _in_shell(self, script: BoundScript, command: Command) -> Command:

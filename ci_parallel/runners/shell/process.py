@@ -38,7 +38,7 @@ def environment(scope: Scope, services: Services) -> dict[bytes, bytes]:
             b":"
         )
     if scope.directory:
-        env[b"PWD"] = os.fsencode(directory(scope, services))
+        env[b"PWD"] = os.fsencode(directory(scope))
     return env
 
 
@@ -49,12 +49,9 @@ def encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
     }
 
 
-def directory(scope: Scope, services: Services) -> str:
-    return (
-        os.path.normpath(services.workspace / scope.directory)
-        if scope.directory
-        else str(services.workspace)
-    )
+def directory(scope: Scope) -> str:
+    root = scope.files.root
+    return os.path.normpath(root / scope.directory) if scope.directory else str(root)
 
 
 class Execution:

@@ -1,0 +1,35 @@
+"""A key names one step or item in a run: `lint`, `checks/lint`, `review[3]`, `review[3]/diff`."""
+
+import re
+
+# Stands for every position at once, in the keys of `UnstartedItems.template`.
+ANY_INDEX = "[#]"
+
+_INDEX = re.compile(r"\[(\d+)\]")
+
+
+def member_key(group: str, step_id: str) -> str:
+    """The plan itself is the group whose key is empty."""
+    return f"{group}/{step_id}" if group else step_id
+
+
+def item_key(loop: str, position: int) -> str:
+    return f"{loop}[{position}]"
+
+
+def is_within(key: str, group: str) -> bool:
+    """Whether the key is the group's own, or that of something in it."""
+    return key == group or key.startswith((f"{group}/", f"{group}["))
+
+
+def indexes_in(key: str) -> list[int]:
+    return [int(index) for index in _INDEX.findall(key)]
+
+
+def item_keys_in(key: str) -> list[str]:
+    """`a[1]/b[2]/c` is within the items `a[1]` and `a[1]/b[2]`."""
+    return [key[: index.end()] for index in _INDEX.finditer(key)]
+
+
+def without_indexes(key: str) -> str:
+    return _INDEX.sub("[]", key)

@@ -1,0 +1,43 @@
+"""What the engine is given for one run."""
+
+import asyncio
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ci_parallel.core.bounds import MAX_ITEMS, MAX_UNSTARTED_RECORDS
+from ci_parallel.core.events import Listener
+from ci_parallel.core.jobs import Runner
+from ci_parallel.core.plan import SourceKind
+from ci_parallel.core.shards import Shard, ShardResults
+from ci_parallel.core.templates.lookup import Names
+from ci_parallel.core.values import Json
+
+Items = Sequence[Json]
+# Takes a workspace's root, and a source with its templates filled in. A source that reads the disk
+# returns a future, so that the run can be stopped meanwhile.
+Sources = Callable[[Path, SourceKind, Json], Items | asyncio.Future[Items]]
+
+
+@dataclass(kw_only=True, slots=True)
+class EngineContext:
+    """The engine's only connection to the outside. Every node of a run has the same one."""
+
+    # What every template may read: `inputs`, `env`, the workspace under `FILES`, and so on.
+    names: Names
+    runner: Runner
+    sources: Sources
+    emit: Listener
+    # Is told of each `env` and each sub-plan's inputs before they are used, as they may be secrets.
+    on_variables: Callable[[Mapping[str, Json]], None] = lambda variables: None
+    # The time of day at which the event loop's clock read zero. The engine reads no other clock.
+    epoch: float = 0.0
+    # Gives a number from 0 to 1, to spread out retries.
+    jitter: Callable[[], float] = random.random
+    # Set in a shard, and in a merge, respectively.
+    shard: Shard | None = None
+    shard_results: ShardResults | None = None
+    # What is left of the limits that hold for the whole run.
+    items_left: int = MAX_ITEMS
+    unstarted_records_left: int = MAX_UNSTARTED_RECORDS

@@ -1,0 +1,43 @@
+"""What the steps of a list pass on to those that wait for them: env, PATH and conversations."""
+
+from ci_parallel.core.jobs import Scope
+from ci_parallel.core.plan import JobSpec
+from ci_parallel.core.results import AttemptOutput, Export, Status
+from ci_parallel.engine.node import Node
+
+
+class Inheritance:
+    def __init__(self) -> None:
+        self._exports: dict[int, tuple[Export, ...]] = {}
+        # The attempts that hold a conversation which later steps may continue.
+        self._prompts: dict[int, AttemptOutput] = {}
+
+    def add(self, node: Node) -> None:
+        """Takes what a member that has ended passes on."""
+        if node.exports:
+            self._exports[node.position] = node.exports
+        body, result = node.step.body, node.result
+        is_shared = isinstance(body, JobSpec) and body.shares_conversation
+        if is_shared and result and result.status is Status.COMPLETED and result.last_attempt:
+            self._prompts[node.position] = result.last_attempt
+
+    def scope_for(self, scope: Scope, upstream: int) -> Scope:
+        """The list's scope, plus what the `upstream` steps have passed on, in plan order."""
+        for position in sorted(self._exports):
+            for export in self._exports[position] if upstream >> position & 1 else ():
+                scope = scope.with_env(export.env) if export.env else scope
+                scope = scope._replace(path=export.path + scope.path)
+        own = {
+            attempt.conversation.runner: attempt.conversation
+            for position, attempt in sorted(self._prompts.items())
+            if attempt.conversation and upstream >> position & 1
+        }
+        if own or scope.own_conversations:
+            conversations = {**scope.conversations, **own}
+            scope = scope._replace(conversations=conversations, own_conversations=frozenset(own))
+        return scope
+
+    def close(self) -> None:
+        """Frees the conversations. A loop of lists would otherwise keep every prompt in memory."""
+        for attempt in self._prompts.values():
+            attempt.conversation = None
