@@ -57,7 +57,7 @@ def test_past_tolerate_continue_on_error_still_runs_every_member():
     run = simulate(
         "[{for_each: {range: 5}, max_parallel: 1, tolerate: 1, failure_mode: continue_on_error, run: 1 fail}]"
     )
-    assert [tolerated for *_, tolerated in run.faults] == [False] * 5
+    assert [tolerated for *_, tolerated in run.failures] == [False] * 5
 
 
 def test_a_rule_may_have_only_one_test(run):
@@ -205,7 +205,7 @@ def test_a_jobs_timeout_excludes_its_time_in_the_queue():
 
 def test_a_loops_timeout_is_for_each_item():
     run = simulate("[{id: a, for_each: [4, 4, 9], max_parallel: 1, timeout: 5, run: '{{ item }}'}]")
-    assert run.faults == [("a[2]", "TIMEOUT", False)]
+    assert run.failures == [("a[2]", "TIMEOUT", False)]
 
 
 def test_a_joins_timeout_starts_with_its_first_async_step():
