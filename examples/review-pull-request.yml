@@ -23,7 +23,7 @@ steps:
       - id: diff
         run: git --literal-pathspecs diff {{ inputs.base }}...HEAD -- {{ file }}
       - id: verdict
-        if: "'@@' in step.diff.response and step.diff.response | length < 50000"  # not binary, not huge
+        if: "'@@ -' in step.diff.response and step.diff.response | length < 50000"  # not binary, not huge
         prompt: {file: prompts/review.md}
         output_schema:
           type: object

@@ -1,12 +1,13 @@
 """A shard, and what all the shards of a run have recorded."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ci_parallel.core.errors import Failure, UsageError
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import is_within
+from ci_parallel.core.results import Result
 from ci_parallel.core.values import Json
 
 
@@ -23,10 +24,30 @@ class ShardResults(NamedTuple):
     # The items of each sharded loop that a shard reached.
     loops: Mapping[str, Sequence[Json]]
     # Why a shard as a whole failed: it was killed, or it timed out, for example.
-    failure: Failure | None = None
+    failure: Failure | None
+    # For each shard, by key: its own result of each job that several shards ran.
+    repeated: Sequence[Mapping[str, Result]]
 
     def has_loop_within(self, key: str) -> bool:
         return any(is_within(loop, key) for loop in self.loops)
+
+    def versions_of(self, result: Result) -> Iterator[Result]:
+        """A group's result for each shard, with that shard's own results of its jobs."""
+        for own in self.repeated:
+            if any(key in own for key in _keys_in(result)):
+                yield _with_jobs(result, own)
+
+
+def _keys_in(result: Result) -> Iterator[str]:
+    for member in result.members:
+        yield member.key
+        yield from _keys_in(member)
+
+
+def _with_jobs(result: Result, jobs: Mapping[str, Result]) -> Result:
+    if result.is_job:
+        return jobs.get(result.key, result)
+    return result._replace(members=tuple(_with_jobs(member, jobs) for member in result.members))
 
 
 def parse_shard(text: str) -> Shard:

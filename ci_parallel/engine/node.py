@@ -238,6 +238,7 @@ class Node:
             self._save(result)
         if not self.step.rules:
             return result
+        self._abort_on_any_shard(result)
         rule = first_match(self.step.rules, result, self.scope.names)
         if rule is None:
             return result
@@ -254,6 +255,14 @@ class Node:
         is_ordinary = result.error and severity_of(result.error.code) is Severity.ORDINARY
         if is_ordinary and (rule := abort_of_failed(self.step.rules, result, self.scope.names)):
             raise self._abort(rule, result)
+
+    def _abort_on_any_shard(self, result: Result) -> None:
+        """`merge` keeps one result of a job that every shard ran. The others can still abort."""
+        shards = self.context.shard_results
+        for version in shards.versions_of(result) if shards else ():
+            rule = first_match(self.step.rules, version, self.scope.names)
+            if rule and rule.aborts:
+                raise self._abort(rule, version)
 
     def _abort(self, rule: Rule, result: Result) -> StepError:
         message = ""

@@ -31,7 +31,7 @@ from ci_parallel.runners.registry import RUNNER_TYPES
 from ci_parallel.runners.reuse import ReusingRunner
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.shell.background import BackgroundOutput
-from ci_parallel.store.directory import CARRIED, RESULTS, TURN_LOG, OutputDirectory
+from ci_parallel.store.directory import CARRIED, RESULTS, TURN_LOG, OutputDirectory, runs_in
 from ci_parallel.store.record import RecordEncoder
 from ci_parallel.store.results_file import write_results
 from ci_parallel.store.turn_log import TurnLog
@@ -133,10 +133,8 @@ class Run:
         identity = self._identity()
         shards = self._read_shards(identity)
         turn_log, pool = self._open_directory(shards)
-        runner = ReusingRunner(dispatcher, self._checkout, pool)
-        self.listeners[:] = [turn_log, *self.listeners, self._after_event]
-        if pool:
-            self.listeners.append(runner.on_event)
+        runner = ReusingRunner(dispatcher, pool, self._checkout, self._inspect_checkout)
+        self.listeners[:] = [turn_log, *self.listeners, self._after_event, runner.on_event]
 
         clock = asyncio.get_running_loop().time
         scheduler = self._scheduler = Scheduler(
@@ -149,7 +147,9 @@ class Run:
                 on_variables=self.secrets.add_from,
                 epoch=time.time() - clock(),
                 shard=request.shard,
-                shard_results=ShardResults(shards.ends, shards.loops, shards.failure)
+                shard_results=ShardResults(
+                    shards.ends, shards.loops, shards.failure, shards.repeated
+                )
                 if shards
                 else None,
             ),
@@ -293,7 +293,11 @@ class Run:
 
     @cached_property
     def _checkout(self) -> Checkout:
-        return inspect_checkout(self._files.root, self.request.environ)
+        return self._inspect_checkout()
+
+    def _inspect_checkout(self) -> Checkout:
+        # `save_to` files appear in no fixed order, which would make reuse a matter of chance.
+        return inspect_checkout(self._files.root, self.request.environ, self._files.saved)
 
     def _identity(self) -> dict[str, Json]:
         """Also looks at the checkout, which must happen before any job can change it."""
@@ -345,9 +349,10 @@ class Run:
         if earlier.resolve() != self.directory.resolve():
             # Not reused, but not lost to a mistyped --resume either.
             self._reusable.read(self.directory)
-        answers = self._reusable.read(earlier)
+        runs = runs_in(earlier)
+        answers = self._reusable.read(*runs)
         self._reusable.carry_into(self.directory)
-        if not any((earlier / name).exists() for name in (TURN_LOG, CARRIED)):
+        if not runs:
             message = f"there is no run to resume in {self.request.resume}; starting afresh"
         else:
             message = (

@@ -3,13 +3,13 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import fields
 
 from ci_parallel.core.answers import StoredAnswer
 from ci_parallel.core.events import Event, Notice, StepEnded
 from ci_parallel.core.jobs import Job, PreparedJob, Runner
-from ci_parallel.core.results import AttemptOutput
+from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.values import Json, listing, plural
 from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.system.git import Checkout
@@ -21,9 +21,20 @@ _REPLACEMENT_CHARACTER = "\ufffd".encode()
 class ReusingRunner:
     """Also gives each job its fingerprint, by which a later run will find its answer."""
 
-    def __init__(self, runner: Runner, checkout: Checkout, pool: AnswerPool | None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        pool: AnswerPool | None,
+        checkout: Checkout,
+        inspect_checkout: Callable[[], Checkout],
+    ) -> None:
+        """`checkout` is as it was before any job ran."""
         self._runner = runner
-        self._checkout = checkout
+        self._checkout = self._latest_checkout = checkout
+        self._inspect_checkout = inspect_checkout
+        # The keys of the running jobs that may change tracked files, and whether one has ended.
+        self._may_edit: set[str] = set()
+        self._is_checkout_stale = False
         self._pool = pool
         # The fingerprints of stored answers that a job matched but may not reuse, with its `reuse`.
         self._declined: dict[str, bool | None] = {}
@@ -32,6 +43,8 @@ class ReusingRunner:
 
     def prepare(self, job: Job) -> PreparedJob:
         prepared = self._runner.prepare(job)
+        if not prepared.pure and not job.spec.reuse:
+            self._may_edit.add(job.key)
         identity = self._identity_of(job, prepared)
         encoded = dumps(identity)
         prepared.fingerprint = fingerprint = _digest(encoded)
@@ -50,11 +63,12 @@ class ReusingRunner:
         return prepared
 
     def on_event(self, event: Event) -> None:
-        if (
-            type(event) is StepEnded
-            and event.result.last_attempt
-            and event.result.last_attempt.changed_files
-        ):
+        if type(event) is not StepEnded:
+            return
+        if event.result.key in self._may_edit:
+            self._may_edit.remove(event.result.key)
+            self._is_checkout_stale |= event.result.kind is not Kind.HTTP
+        if event.result.last_attempt and event.result.last_attempt.changed_files:
             self._repeated.pop(event.result.key, None)
 
     def notices(self) -> Iterator[Notice]:
@@ -81,8 +95,15 @@ class ReusingRunner:
             schema and schema.document,
         ]
         if not prepared.pure:
-            identity += [self._checkout.state, dict(scope.env), scope.path, scope.directory]
+            checkout = self._current_checkout() if job.spec.reuse else self._checkout
+            identity += [checkout.state, dict(scope.env), scope.path, scope.directory]
         return identity
+
+    def _current_checkout(self) -> Checkout:
+        """An earlier step may have switched branches or edited files. Asking git takes a while."""
+        if self._is_checkout_stale:
+            self._latest_checkout, self._is_checkout_stale = self._inspect_checkout(), False
+        return self._latest_checkout
 
     def _why_unused(self, answer: StoredAnswer) -> str:
         if answer.fingerprint in self._declined:
@@ -96,6 +117,8 @@ class ReusingRunner:
                 return f"made on another commit ({commit[:12]})"
             if state and state != now.state:
                 return "made with other changes to tracked files, or in another directory"
+            if self._latest_checkout.state != now.state:
+                return "no job made the same request on the same code, which a step had changed"
         return "no job of this run made the same request"
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,10 +42,10 @@ class Reusable:
         self._entries: dict[str, _Entry] = {}
         self._origins: dict[tuple[str, str, Owner], str] = {}
 
-    def read(self, directory: Path) -> list[StoredAnswer]:
+    def read(self, *directories: Path) -> list[StoredAnswer]:
         """Reads all of it now, because the folder may be the one that this run replaces."""
         origins = []
-        for record in _records_in(directory):
+        for record in chain.from_iterable(map(_records_in, directories)):
             with suppress(KeyError, TypeError, ValueError):  # a damaged line costs only itself
                 origins.append(self._add(record))
         return [self._entries[one].answer for one in dict.fromkeys(origins) if one in self._entries]

@@ -28,6 +28,15 @@ _TAIL_BYTES = 64 * 1024
 _STARTED_KEY = re.compile(rb'"event":"step_started","key":"([^"\\]*)"')
 
 
+def runs_in(path: Path) -> list[Path]:
+    """The directory, if it holds a run. Else those within it that do, such as shards."""
+
+    def holds_run(directory: Path) -> bool:
+        return any(os.path.exists(directory / name) for name in (TURN_LOG, CARRIED))
+
+    return [path] if holds_run(path) else sorted(filter(holds_run, path.glob("*/")))
+
+
 def supersede(path: Path, *, spare_shards: bool = False) -> None:
     """Marks the run in this directory as not the latest, and keeps all that it holds.
 

@@ -61,8 +61,15 @@ class Shards:
         self.ends: dict[str, StepEnded] = {}
         self.loops: dict[str, list[Json]] = {}
         self._logs: dict[str, Path] = {}
-        for shard in shards:
-            self._take(shard)
+        results = [self._take(shard) for shard in shards]
+        self.repeated = [
+            {
+                key: one
+                for key, one in own.items()
+                if one.is_job and one is not self.ends[key].result
+            }
+            for own in results
+        ]
         for key, total in _sharded_loops(shards).items():
             self.loops[key] = [self._item(key, position, len(shards)) for position in range(total)]
 
@@ -70,7 +77,7 @@ class Shards:
         for name, source in self._logs.items():
             shutil.copyfile(source, directory / name)
 
-    def _take(self, shard: _Shard) -> None:
+    def _take(self, shard: _Shard) -> dict[str, Result]:
         """Members end before their group, so the log's order builds each tree from its leaves."""
         results: dict[str, Result] = {}
         for key, record in shard.ends.items():
@@ -93,10 +100,11 @@ class Shards:
                     self._logs[log_name(key)] = shard.directory / log_name(key)
         if altered := [key for key, record in shard.ends.items() if _is_altered(record)]:
             message = (
-                f"later steps get {listing(altered)} as {shard} stored them: "
+                f"later steps and on_result rules get {listing(altered)} as {shard} stored them: "
                 "with secrets masked, or cut to their ends"
             )
             self.notices.append(Notice(message, is_warning=True))
+        return results
 
     def _item(self, loop: str, position: int, shards: int) -> Json:
         key = f"{loop}[{position}]"

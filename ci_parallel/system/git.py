@@ -3,7 +3,7 @@
 import hashlib
 import os
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -66,7 +66,10 @@ class Checkout(NamedTuple):
     problem: str | None = None
 
 
-def inspect_checkout(directory: Path, environ: Mapping[str, str]) -> Checkout:
+def inspect_checkout(
+    directory: Path, environ: Mapping[str, str], ignored: Collection[str] = ()
+) -> Checkout:
+    """Blocks. Changes to the files in `ignored`, given as absolute paths, do not count."""
     root = repository_of(directory, environ)
     if root is None:
         # A checkout that was made without git still has a commit.
@@ -74,7 +77,15 @@ def inspect_checkout(directory: Path, environ: Mapping[str, str]) -> Checkout:
         return Checkout(commit, _digest(os.fsencode(directory), (commit or "").encode()))
     try:
         head = git(directory, environ, "rev-parse", "--verify", "HEAD")
-        changes = git(directory, environ, "diff-index", "--binary", "--no-ext-diff", "HEAD", "--")
+        names = git(root, environ, "diff-index", "--name-only", "-z", "HEAD") if ignored else b""
+        excluded = [
+            f":(exclude,literal){name}"
+            for name in os.fsdecode(names).split("\0")
+            if str(root / name) in ignored
+        ]
+        # Without --submodule=diff, every change within a submodule looks the same: "dirty".
+        options = ("--binary", "--no-ext-diff", "--submodule=diff")
+        changes = git(root, environ, "diff-index", *options, "HEAD", "--", *excluded)
     except GitError as error:
         return Checkout(None, os.urandom(16).hex(), str(error))
     prefix = directory.relative_to(root)

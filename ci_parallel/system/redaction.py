@@ -9,6 +9,7 @@ from urllib.parse import quote, quote_plus
 from ci_parallel.core.text import to_bytes, to_utf8
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.system.substrings import SubstringSet
+from ci_parallel.system.wrapped_lines import BREAK_IN_JSON, SHORTEST_WRAPPED_LINE, Unwrapped
 
 MASK = "***"
 
@@ -17,6 +18,7 @@ _SHORTEST_GUESSED = 8
 # A shorter line of a secret, such as a lone brace, would mask half of all JSON.
 _SHORTEST_LINE = 4
 _BASE64_LINE = 76
+_CONTEXT_BYTES = SHORTEST_WRAPPED_LINE + 1
 
 
 class Secrets:
@@ -31,7 +33,9 @@ class Secrets:
 
     @property
     def longest(self) -> int:
-        return self.spellings.longest
+        """How far from a position the text must be known to tell whether a secret covers it."""
+        longest = self.spellings.longest
+        return longest and longest + 2 * (longest // SHORTEST_WRAPPED_LINE + 1) + _CONTEXT_BYTES
 
     def add(self, value: str) -> None:
         value = value.strip()
@@ -56,18 +60,39 @@ class Secrets:
             elif _SECRET_NAME.search(name) and len(text := to_text(value)) >= _SHORTEST_GUESSED:
                 self.add(text)
 
+    def find(self, data: bytes, before: bytes = b"") -> Iterator[tuple[int, int]]:
+        """The span of every secret, also if it is in base64 that is wrapped over lines."""
+        yield from self.spellings.find(data)
+        unwrapped = Unwrapped(data, before)
+        if unwrapped.has_breaks:
+            for start, end in self.spellings.find(unwrapped.data):
+                yield unwrapped.original_start(start), unwrapped.original_end(end)
+
+    def incomplete_from(self, data: bytes, before: bytes) -> int:
+        """Where the longest ending starts that more data could turn into a secret."""
+        skipped = max(0, len(data) - self.longest)
+        before = (before + data[max(0, skipped - _CONTEXT_BYTES) : skipped])[-_CONTEXT_BYTES:]
+        ending = data[skipped:]
+        # A last carriage return may be the first half of a break.
+        unwrapped = Unwrapped(ending + b"\n" * ending.endswith(b"\r"), before)
+        start = self.spellings.incomplete_from(ending)
+        if unwrapped.has_breaks:
+            across = unwrapped.original_start(self.spellings.incomplete_from(unwrapped.data))
+            start = min(start, across)
+        return skipped + start
+
     def redact(self, text: str) -> str:
         if not self.spellings:
             return text
         data = to_bytes(text)
-        spans = _merged(self.spellings.find(data))
+        spans = _merged(self.find(data))
         return (
             _masked(data, spans, 0, len(data)).decode(errors="surrogateescape") if spans else text
         )
 
     def redact_part(self, data: bytes, start: int, end: int) -> bytes:
         """`data[start:end]`, in which a secret that the cut runs through is masked as well."""
-        return _masked(data, _merged(self.spellings.find(data)), start, end)
+        return _masked(data, _merged(self.find(data)), start, end)
 
     def redact_data(self, value: Json) -> Json:
         if isinstance(value, str):
@@ -83,7 +108,9 @@ class Secrets:
 
     def may_be_in(self, encoded_json: bytes) -> bool:
         """A quick test, to spare most records the slow walk of `redact_data`."""
-        return self._in_json.occurs_in(encoded_json)
+        if not self._known:
+            return False
+        return self._in_json.occurs_in(encoded_json) or bool(BREAK_IN_JSON.search(encoded_json))
 
     def excerpt(self, text: str, length: int = 500, *, from_end: bool = False) -> str:
         """A short piece of a text on one line. Redacted first, so that no cut halves a secret."""
@@ -102,19 +129,22 @@ class StreamRedactor:
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = secrets
         self._held = b""
+        # The last bytes before those.
+        self._before = b""
         # How much of what is held belongs to a secret whose mask has been written already.
         self._covered = 0
 
     def feed(self, chunk: bytes, *, final: bool = False) -> bytes:
-        spellings = self._secrets.spellings
-        if not spellings or not (chunk or self._held):
+        secrets, before = self._secrets, self._before
+        if not secrets.spellings or not (chunk or self._held):
             return chunk
         data, covered = self._held + chunk, self._covered
-        spans = _merged([*spellings.find(data), *([(0, covered)] if covered else [])])
-        cut = len(data) if final else spellings.incomplete_from(data)
+        spans = _merged([*secrets.find(data, before), *([(0, covered)] if covered else [])])
+        cut = len(data) if final else secrets.incomplete_from(data, before)
         start = spans.pop(0)[1] if covered else 0
         reached = max([start, *(end for begin, end in spans if begin < cut)])
         self._held, self._covered = data[cut:], max(0, reached - cut)
+        self._before = (before + data[max(0, cut - _CONTEXT_BYTES) : cut])[-_CONTEXT_BYTES:]
         return _masked(data, spans, start, cut)
 
 

@@ -358,3 +358,54 @@ def test_reuse_is_not_advised_for_an_agent_that_edits(project):
         ran = project.run(agent("[ ! -e ../edit ] || touch new", for_each=[1]), *HERE)
         (project.path.parent / "edit").touch()
     assert "would have saved" not in ran.stderr
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["git checkout -q {{ inputs.version }}", "git show {{ inputs.version }}:t.sh > t.sh"],
+    ids=["switches the branch", "edits a tracked file"],
+)
+def test_what_an_earlier_step_does_to_the_checkout_counts(project, change):
+    project.write("t.sh", "exit 1")
+    project.commit()
+    project.git("branch", "bad")
+    project.write("t.sh", "exit 0")
+    project.commit()
+    plan = {
+        "inputs": {"version": {}},
+        "steps": [{"run": change}, {"id": "test", "run": "sh t.sh", "reuse": True}],
+    }
+    assert project.run(plan, *HERE, "--input", "version=main").code == 0
+    assert project.run(plan, *HERE, "--input", "version=main")["test"]["reused"]
+    assert project.run(plan, *HERE, "--input", "version=bad")["test"]["exit_code"] == 1
+
+
+def test_a_tracked_file_that_save_to_wrote_does_not_prevent_reuse(project):
+    project.write("out [1].txt", "old")
+    project.commit()
+
+    def run(word):
+        project.git("checkout", "--", ".")
+        saves = {"run": f"echo {word}", "save_to": "out [1].txt"}
+        return project.run([saves, {"id": "b", "run": "true", "reuse": True}], *HERE)
+
+    run("first")
+    assert run("second")["b"]["reused"]
+
+
+def test_a_further_edit_in_a_changed_submodule_counts(project):
+    project.write("module/t.sh", "true")
+    for arguments in (["init", "-q"], ["add", "t.sh"], ["commit", "-qm", "work"]):
+        project.git("-C", "module", *arguments)
+    project.commit()
+    for code in (0, 2):
+        project.write("module/t.sh", f"exit {code}")
+        ran = project.run([{"run": "sh module/t.sh", "reuse": True}], *HERE)
+        assert ran.only["exit_code"] == code
+
+
+def test_a_directory_of_shards_can_be_resumed(project):
+    plan = [{"for_each": [1, 2], "shard": True, "run": "echo {{ item }}", "reuse": True}]
+    for number in (1, 2):
+        project.run(plan, "--shard", f"{number}/2", "--output-dir", f"shards/{number}")
+    assert "reused 2 of 2 stored answers" in project.run(plan, "--resume", "shards").stderr

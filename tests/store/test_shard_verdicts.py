@@ -144,3 +144,35 @@ def test_an_old_pass_does_not_stand_for_a_shard_that_never_started(project):
 def test_a_merged_command_keeps_its_final_line_break(project):
     plan = [{"id": "a", "run": "echo one"}, LOOP, {"id": "b", "run": "wc -c < {{ step.a.file }}"}]
     assert json.loads(shards_and_merge(project, plan)[1]["b"]["response"]) == 4
+
+
+SCAN = {"id": "scan", "run": '[ "$N" != 2 ] || echo CRITICAL'}
+ABORT = {"on_result": [{"contains": "CRITICAL", "action": "abort_pipeline"}]}
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [
+            {**LOOP, "async": True},
+            {**SCAN, "async": True},
+            {"action": "join", "depends_on": ["tests", "scan"], **ABORT},
+        ],
+        [{"parallel": [LOOP, {"steps": [SCAN]}], **ABORT}],
+    ],
+    ids=["join", "group"],
+)
+def test_a_rule_aborts_on_what_only_one_shard_printed(project, steps):
+    _, merged = shards_and_merge(project, [*steps, DEPLOY])
+    assert (merged.code, merged.results["error"]["code"]) == (1, "ABORTED")
+    assert not (project / "deployed").exists()
+
+
+def test_merge_warns_that_rules_see_masked_output(project):
+    plan = [{**LOOP, "run": "echo production down"}]
+    for number in (1, 2):
+        shard(project, plan, number, A_KEY="production")
+    assert (
+        "on_result rules get tests[0] as shard 1"
+        in project.cli("merge", "plan.yml", "shards").stderr
+    )

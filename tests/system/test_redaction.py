@@ -1,4 +1,5 @@
 import base64
+import hashlib
 import json
 from urllib.parse import quote
 
@@ -71,3 +72,25 @@ def test_a_cut_leaves_no_half_of_a_secret():
     secrets = secrets_of("0123456789")
     assert secrets.excerpt("abc 0123456789 def", 8) == "abc ***…"
     assert secrets.excerpt("abc 0123456789 def", 8, from_end=True) == "…*** def"
+
+
+TOKEN = "github_pat_" + hashlib.sha512(b"token").hexdigest()[:82]
+
+
+@given(
+    st.integers(0, 120),
+    st.sampled_from([60, 64, 76]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.integers(1, 90),
+)
+def test_wrapped_base64_is_masked_wherever_the_lines_break(prefix, width, line_break, chunk_size):
+    secrets = secrets_of(TOKEN)
+    encoded = base64.b64encode(b"u" * prefix + TOKEN.encode()).decode()
+    text = "".join(encoded[at : at + width] + line_break for at in range(0, len(encoded), width))
+    redactor = StreamRedactor(secrets)
+    chunks = cut(text.encode(), range(0, len(text), chunk_size))
+    streamed = b"".join([*map(redactor.feed, chunks), redactor.feed(b"", final=True)]).decode()
+
+    assert streamed == secrets.redact(text)
+    assert "".join(streamed.split()) == secrets.redact(encoded)
+    assert secrets.may_be_in(json.dumps(text).encode())

@@ -12,17 +12,20 @@ from ci_parallel.runners.prompt.provider_schemas import undo_adaptation
 
 _THINKING = re.compile(r"\A\s*<think>.*?</think>", re.DOTALL)
 _FENCED = re.compile(r"^[ \t]*```[\w-]*[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
+_SOURCE_CODE = re.compile(r"^[ \t]*```(?!json)[\w-]+.*?^[ \t]*```", re.DOTALL | re.MULTILINE)
 _OPENER = re.compile(r"[{\[]")
 _MOST_FALSE_STARTS = 200
 
 
 def find_output(text: str, schema: OutputSchema, was_adapted: bool) -> tuple[Json, bool]:
     """The output, and whether it stands in the text as it is. Raises StepError."""
-    candidates, asides = _candidates(_THINKING.sub("", text))
-    found, mismatch = [], None
+    reply = _THINKING.sub("", text)
+    candidates, asides = _candidates(reply)
+    found, passed, mismatch = [], [], None
     for candidate in candidates:
         try:
             found.append(_checked(candidate, schema, was_adapted))
+            passed.append(candidate)
         except StepError as error:
             if error.failure.code is not Code.SCHEMA_MISMATCH:
                 raise
@@ -34,11 +37,28 @@ def find_output(text: str, schema: OutputSchema, was_adapted: bool) -> tuple[Jso
     for aside in asides:
         with suppress(StepError):
             found.append(_checked(aside, schema, was_adapted))
+            passed.append(aside)
     # Neither length nor position tells an example from the verdict. As JSON, true is not 1.
     if len(found) > 1 and len({json.dumps(output, sort_keys=True) for output, _ in found}) > 1:
         message = "the reply has several different JSON values that match output_schema"
         raise StepError(Code.SCHEMA_MISMATCH, message)
+    if key := _key_used_elsewhere(passed, _SOURCE_CODE.sub("", reply)):
+        message = f"the reply gives {key} again, in JSON that is broken or fails output_schema"
+        raise StepError(Code.SCHEMA_MISMATCH, message)
     return found[0]
+
+
+def _key_used_elsewhere(passed: list[Json], reply: str) -> str | None:
+    """A value that passes may be the model's example, next to a real answer that does not."""
+    if not isinstance(passed[0], dict):
+        return None
+    own = json.dumps(passed, ensure_ascii=False)
+    for name in passed[0]:
+        key = json.dumps(name, ensure_ascii=False)
+        pattern = re.compile(rf"(?<!\\){re.escape(key)}\s*:")
+        if len(pattern.findall(reply)) > len(pattern.findall(own)):
+            return key
+    return None
 
 
 def _checked(candidate: Json, schema: OutputSchema, was_adapted: bool) -> tuple[Json, bool]:

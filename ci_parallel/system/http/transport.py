@@ -7,6 +7,7 @@ import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from functools import cached_property, lru_cache
+from io import BytesIO
 from urllib.parse import quote, urljoin
 
 import aiohttp
@@ -90,12 +91,14 @@ class Transport:
             for _ in range(_MOST_REDIRECTS + 1):
                 url = URL(request.url, encoded=True) if request.verbatim else _sendable(request.url)
                 proxy = request.proxy or (self._proxy(url) if self._has_proxy else None)
+                body = request.body or b""
                 uses_tls = url.scheme == "https" or (proxy or "").startswith("https:")
                 response = await self._session.request(
                     request.method,
                     url,
                     headers=request.headers,
-                    data=request.body,
+                    # aiohttp warns about large bytes, which it would write in one piece.
+                    data=BytesIO(body) if len(body) > MIB else request.body,
                     allow_redirects=False,
                     proxy=proxy,
                     ssl=(request.tls or self._tls) if uses_tls else True,

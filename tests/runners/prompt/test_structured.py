@@ -112,6 +112,20 @@ def test_two_different_valid_values_are_a_mismatch(text):
         find_output(text, NEEDS_N, False)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"ok": false} (a pass would be {"ok": true})',
+        'The format is {"ok": true}. Mine: {"ok": false,}',
+        '```json\n{"ok": true}\n```\nis the format. Mine:\n```json\n{"ok": False}\n```',
+    ],
+)
+def test_an_example_that_passes_does_not_hide_an_answer_that_fails(text):
+    schema = OutputSchema({"type": "object", "properties": {"ok": {"const": True}}})
+    with pytest.raises(StepError, match='gives "ok" again'):
+        find_output(text, schema, False)
+
+
 def test_an_example_in_prose_does_not_replace_a_wrong_answer_in_a_fence():
     with pytest.raises(StepError, match="'n' is a required property"):
         find_output('Like {"n": 0}:\n```json\n{"m": 1}\n```', NEEDS_N, False)
