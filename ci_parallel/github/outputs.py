@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.results import Outcome, Status, Usage
 from ci_parallel.github.commands import escape_commands_in_json
-from ci_parallel.store.record import RecordEncoder
+from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.results_file import pieces_of_values
 from ci_parallel.system.jsonio import dumps
 

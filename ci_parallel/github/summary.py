@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from ci_parallel.core.results import FailureEntry, Outcome, Result, Status
 from ci_parallel.core.times import format_duration
 from ci_parallel.report import wording
-from ci_parallel.store.record import RecordEncoder
+from ci_parallel.store.encoder import RecordEncoder
 
 LARGEST_SUMMARY = 1_000_000
 

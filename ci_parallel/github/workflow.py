@@ -17,7 +17,7 @@ from ci_parallel.github.summary import LARGEST_SUMMARY, summary_of
 from ci_parallel.loader.diagnostics import PlanError
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.store.directory import RESULTS, TURN_LOG
-from ci_parallel.store.record import RecordEncoder
+from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.system.files import reason
 from ci_parallel.system.process.command_files import format_pairs
 

@@ -31,7 +31,7 @@ from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing
 from ci_parallel.report import wording
 from ci_parallel.report.writer import BackgroundWriter
-from ci_parallel.store.record import RecordEncoder
+from ci_parallel.store.encoder import RecordEncoder
 
 # Past this many, the items of loops get a line only if something is wrong with them.
 _ITEMS_IN_FULL = 300

@@ -21,7 +21,7 @@ from ci_parallel.core.results import Kind, Status
 from ci_parallel.core.times import format_duration
 from ci_parallel.report.console import Console
 from ci_parallel.report.writer import BackgroundWriter
-from ci_parallel.store.record import RecordEncoder
+from ci_parallel.store.encoder import RecordEncoder
 
 _COLOURS = {
     "completed": 32,

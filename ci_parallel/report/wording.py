@@ -9,7 +9,7 @@ from ci_parallel.core.results import Item, Outcome, Result, Status, Usage
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import plural, to_text
-from ci_parallel.store.record import RecordEncoder
+from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.system.redaction import Secrets
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")

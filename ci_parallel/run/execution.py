@@ -32,7 +32,7 @@ from ci_parallel.runners.reuse import ReusingRunner
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.shell.background import BackgroundOutput
 from ci_parallel.store.directory import CARRIED, RESULTS, TURN_LOG, OutputDirectory, runs_in
-from ci_parallel.store.record import RecordEncoder
+from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.results_file import write_results
 from ci_parallel.store.turn_log import TurnLog
 from ci_parallel.system.files import DRAFT_PREFIX, reason
@@ -329,11 +329,10 @@ class Run:
             self.output.clear()
             if shards:
                 shards.copy_logs(self.directory)
-            turn_log = TurnLog(self.directory, self.encoder)
+            turn_log = TurnLog(self.directory, self.encoder, self.line_readers)
         except OSError as error:
             raise self.output.unusable(error) from None
         self._resources.callback(turn_log.close)
-        turn_log.readers = self.line_readers
         return turn_log, pool
 
     def _carry_over(self) -> AnswerPool | None:

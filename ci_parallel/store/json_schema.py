@@ -1,136 +1,105 @@
-"""The JSON Schemas of `results.json` and of a line of the turn log. Fields may be added."""
+"""The JSON Schemas of `results.json` and of a line of the turn log, made from the record types.
 
-from ci_parallel.core.results import GROUP_KINDS, Status, StopReason
+They allow fields that they do not name, since a later release may add some.
+"""
+
+from enum import Enum
+from types import NoneType, UnionType
+from typing import (
+    Annotated,
+    Any,
+    NotRequired,
+    Union,
+    get_args,
+    get_origin,
+    is_typeddict,
+)
+
+from ci_parallel.core.results import StopReason
 from ci_parallel.core.values import Json
-from ci_parallel.store.directory import FORMAT_VERSION
+from ci_parallel.store import log_records
+from ci_parallel.store.field_types import Count, Keyword
+from ci_parallel.store.record import EndRecord, ErrorRecord, EventRecord
+from ci_parallel.store.results_file import GroupRecord, HeadRecord
+from ci_parallel.store.unstarted import ItemsCancelledRecord
 
 _DRAFT = "https://json-schema.org/draft/2020-12/schema"
-_TEXT = {"type": "string"}
-_FLAG = {"type": "boolean"}
-_COUNT = {"type": "integer", "minimum": 0}
-_MOMENT = {"type": "string", "pattern": r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z$"}
+_TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number"}
+
+
+def schema_of(hint: Any) -> Json:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if hint is Any:
+        return {}
+    if is_typeddict(hint):
+        return {
+            "type": "object",
+            "required": [name for name in hint.__annotations__ if name in hint.__required_keys__],
+            "properties": {name: schema_of(one) for name, one in hint.__annotations__.items()},
+        }
+    if origin is NotRequired:
+        return schema_of(arguments[0])
+    if origin is Annotated:
+        keywords = {
+            one.name: list(one.value) if isinstance(one.value, tuple) else one.value
+            for one in arguments
+            if isinstance(one, Keyword)
+        }
+        return {**schema_of(arguments[0]), **keywords}
+    if origin in (Union, UnionType):
+        (schema,) = [schema_of(one) for one in arguments if one is not NoneType]
+        return {**schema, "type": [schema["type"], "null"]}
+    if origin is list:
+        return {"type": "array", "items": schema_of(arguments[0])}
+    if origin is dict:
+        return {"type": "object", "additionalProperties": schema_of(arguments[1])}
+    if issubclass(hint, Enum):
+        return {"enum": [member.value for member in hint]}
+    return {"type": _TYPE_NAMES[hint]}
+
+
+def _extended(record_type: type, *also_required: str, **properties: Json) -> Json:
+    schema = schema_of(record_type)
+    schema["required"] += also_required
+    schema["properties"].update(properties)
+    return schema
+
+
 _RESULT = {"$ref": "#/$defs/result"}
-
-
-def _object(required: dict[str, Json], optional: dict[str, Json] | None = None) -> Json:
-    return {
-        "type": "object",
-        "required": list(required),
-        "properties": {**required, **(optional or {})},
-    }
-
-
-def _or_null(schema: Json) -> Json:
-    return {**schema, "type": [schema["type"], "null"]}
-
-
-def _list(schema: Json) -> Json:
-    return {"type": "array", "items": schema}
-
-
-_ERROR = _object({"code": _TEXT, "message": _TEXT})
-_USAGE = _object(
-    {
-        "input_tokens": _or_null(_COUNT),
-        "output_tokens": _or_null(_COUNT),
-        "cost_usd": _or_null({"type": "number"}),
-    }
-)
-_VERDICT = {
-    "status": {"enum": ["completed", "failed", "cancelled"]},
-    "error": _or_null(_ERROR),
-    "counts": _object({str(status): _COUNT for status in Status}),
-    "usage": _USAGE,
-}
-_STEP = {
-    "key": _TEXT,
-    "step_id": _TEXT,
-    "kind": {"enum": ["run", "http", "prompt", *sorted(GROUP_KINDS)]},
-}
-_ENDED = {
-    **_STEP,
-    "status": {"enum": [str(status) for status in Status]},
-    "attempts": _COUNT,
-    "launched_at": _or_null(_MOMENT),
-    "completed_at": _MOMENT,
-    "error": _or_null(_ERROR),
-    "usage": _or_null(_USAGE),
-}
-_ANSWER = {"response": _or_null(_TEXT), "output": {}}
-_DETAILS = {
-    "name": _TEXT,
-    "index": _COUNT,
-    "item": {},
-    "exit_code": _or_null({"type": "integer"}),
-    "stderr": _or_null(_TEXT),
-    "outputs": {"type": "object", "additionalProperties": _TEXT},
-    "status_code": _or_null(_COUNT),
-    "log_file": _TEXT,
-    "cancelled_by": _TEXT,
-    "reason": _TEXT,
-    **dict.fromkeys(("tolerated", "reused", "truncated", "redacted"), _FLAG),
-}
-_UNSTARTED = _object(
-    {
-        "parent": _TEXT,
-        **dict.fromkeys(("first_index", "last_index", "stride", "count", "jobs"), _COUNT),
-        "status": {"const": "cancelled"},
-        "error": _ERROR,
-        "cancelled_by": _TEXT,
-        "reason": _TEXT,
-    }
-)
 _BY_ID = {"type": "object", "additionalProperties": _RESULT}
 
 RESULTS_SCHEMA: Json = {
     "$schema": _DRAFT,
     "title": "ci-parallel's results.json",
-    **_object(
-        {
-            "version": {"const": FORMAT_VERSION},
-            "run_id": _TEXT,
-            **_VERDICT,
-            "failures": _list(
-                _object({"key": _TEXT, "code": _TEXT, "message": _TEXT, "tolerated": _FLAG})
-            ),
-            "outputs": {"type": "object"},
-            "steps": _BY_ID,
-        }
-    ),
+    **_extended(HeadRecord, "outputs", "steps", outputs={"type": "object"}, steps=_BY_ID),
     "$defs": {
-        "result": _object(
-            {**_ENDED, **_ANSWER},
-            {**_DETAILS, "results": _list(_RESULT), "steps": _BY_ID, "unstarted": _UNSTARTED},
+        "result": _extended(
+            GroupRecord,
+            "response",
+            "output",
+            results={"type": "array", "items": _RESULT},
+            steps=_BY_ID,
         )
     },
 }
 
-_END_EVENT = {**_ENDED, "ready_at": _or_null(_MOMENT), "concurrent_group": _or_null(_TEXT)}
-_TURN = {**_ANSWER, **_DETAILS, "request": _or_null({"type": "object"}), "fingerprint": _TEXT}
 _EVENTS = {
-    "run_started": _object(
-        {"version": {"const": FORMAT_VERSION}, "run_id": _TEXT, "settings": {"type": "object"}}
-    ),
-    "steps_planned": _object({"parent": _or_null(_TEXT), "keys": _list(_TEXT), "jobs": _COUNT}),
-    "step_started": _object(_STEP),
-    "step_retrying": _object(
-        {**_STEP, "attempt": _COUNT, "error": _ERROR, "delay": {"type": "number"}}
-    ),
-    "step_completed": _object(_END_EVENT, _TURN),
-    "step_failed": _object({**_END_EVENT, "error": _ERROR}, _TURN),
-    "step_cancelled": _object(
-        {**_END_EVENT, "cancelled_by": _TEXT},
-        {**_TURN, "reason": {"enum": [str(reason) for reason in StopReason]}},
-    ),
-    "step_skipped": _object({**_END_EVENT, "reason": _TEXT}, _TURN),
-    "items_cancelled": _UNSTARTED,
-    "run_finished": _object(_VERDICT),
-    "run_superseded": _object({}),
+    "run_started": schema_of(log_records.RunStartedRecord),
+    "steps_planned": schema_of(log_records.PlannedRecord),
+    "step_started": schema_of(log_records.StartedRecord),
+    "step_retrying": schema_of(log_records.RetryingRecord),
+    "step_completed": schema_of(EndRecord),
+    "step_failed": _extended(EndRecord, error=schema_of(ErrorRecord)),
+    "step_cancelled": _extended(EndRecord, "cancelled_by", reason=schema_of(StopReason)),
+    "step_skipped": _extended(EndRecord, "reason"),
+    "items_cancelled": schema_of(ItemsCancelledRecord),
+    "run_finished": schema_of(log_records.FinishedRecord),
+    "run_superseded": schema_of(EventRecord),
 }
 TURN_LOG_SCHEMA: Json = {
     "$schema": _DRAFT,
     "title": "A line of ci-parallel's turn-log.jsonl",
-    **_object({"seq": _COUNT, "at": _MOMENT, "event": {"enum": list(_EVENTS)}}),
+    **_extended(EventRecord, "seq", seq=schema_of(Count), event={"enum": list(_EVENTS)}),
     "allOf": [
         {"if": {"properties": {"event": {"const": name}}}, "then": fields}
         for name, fields in _EVENTS.items()

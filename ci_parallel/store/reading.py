@@ -8,17 +8,18 @@ from pathlib import Path
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.results import AttemptOutput, Export, Usage
-from ci_parallel.core.text import StoredText, Text
 from ci_parallel.core.values import Json
 from ci_parallel.store.directory import FORMAT_VERSION, TURN_LOG
-from ci_parallel.store.record import Record
+from ci_parallel.store.record import EndRecord
 from ci_parallel.system.files import reason
 from ci_parallel.system.logs import log_name
 from ci_parallel.system.scratch import FileText
 
 # A line names its event within this many bytes.
 _HEAD_BYTES = 100
+# A line as it was parsed. Its `event` tells which of the record types it should be.
+Record = dict[str, Json]
+
 END_EVENTS = frozenset({"step_completed", "step_failed", "step_cancelled", "step_skipped"})
 
 
@@ -66,7 +67,7 @@ def _check_version(record: Record, path: Path) -> None:
         )
 
 
-def whole_response(record: Record, directory: Path) -> FileText | None:
+def whole_response(record: EndRecord, directory: Path) -> FileText | None:
     """The true bytes of a response that its record holds only in part, if its log is just that."""
     path = directory / log_name(record["key"])
     with suppress(OSError), path.open("rb") as file:
@@ -83,7 +84,7 @@ def whole_response(record: Record, directory: Path) -> FileText | None:
     return None
 
 
-def line_break_in_log(record: Record, response: bytes, directory: Path) -> str:
+def line_break_in_log(record: EndRecord, response: bytes, directory: Path) -> str:
     """What a command's stdout ended with. The first release kept that only in the log."""
     with suppress(OSError), (directory / log_name(record["key"])).open("rb") as log:
         data = log.read(MAX_TEXT_BYTES)
@@ -91,33 +92,3 @@ def line_break_in_log(record: Record, response: bytes, directory: Path) -> str:
             rest = data[at + len(response) :]
             return next((end for end in ("\r\n", "\n") if rest.startswith(end.encode())), "")
     return ""
-
-
-def usage_from(record: Record) -> Usage | None:
-    usage = record.get("usage")
-    return Usage(*(usage.get(name) for name in Usage._fields)) if usage else None
-
-
-def attempt_from(record: Record, response: Text | None) -> AttemptOutput:
-    exports = record.get("exports")
-    output: tuple[Json] | StoredText = (record.get("output"),)
-    is_whole_json = record["kind"] != "prompt" and record.get("output") is not None
-    if is_whole_json and response is not None and not isinstance(response, str):
-        output = response  # the record may have only the ends of the strings in it
-    return AttemptOutput(
-        response=response,
-        line_break=record.get("line_break", ""),
-        given_output=output,
-        usage=usage_from(record),
-        exit_code=record.get("exit_code"),
-        stderr=record.get("stderr"),
-        outputs=record.get("outputs"),
-        export=Export(exports["env"], tuple(exports["path"]), exports["summary"])
-        if exports
-        else None,
-        status_code=record.get("status_code"),
-        headers=record.get("kept_headers"),
-        logs_headers="kept_headers" in record,
-        fingerprint=record.get("fingerprint"),
-        reused_from=record.get("reused_from"),
-    )

@@ -1,174 +1,298 @@
-"""A result as the JSON that is stored: long texts cut down, and secrets masked."""
+"""A result as it is stored: its fields, how they are filled in, and how they are read back."""
 
-import hashlib
+from collections.abc import Callable
+from typing import NotRequired, TypedDict, cast
 
 from ci_parallel.core.bounds import MAX_INLINE_BYTES
-from ci_parallel.core.errors import Failure, StepError
-from ci_parallel.core.results import Kind, Result, Status
-from ci_parallel.core.text import StoredText, Text, chunks_of
-from ci_parallel.core.times import format_moment
+from ci_parallel.core.errors import Code, Failure
+from ci_parallel.core.events import StepEnded
+from ci_parallel.core.keys import indexes_in
+from ci_parallel.core.results import (
+    AttemptOutput,
+    Conversation,
+    Export,
+    Item,
+    Kind,
+    Result,
+    Status,
+    Stop,
+    StopReason,
+    Usage,
+)
+from ci_parallel.core.text import StoredText, Text
+from ci_parallel.core.times import format_moment, parse_moment
 from ci_parallel.core.values import Json
-from ci_parallel.system.jsonio import dumps
-from ci_parallel.system.logs import Logs, log_name
-from ci_parallel.system.redaction import Secrets
+from ci_parallel.store.field_types import Context, Count, Moment, Safe
+from ci_parallel.system.logs import log_name
 
-Record = dict[str, Json]
-
-KEPT_AT_EACH_END = 128 * 1024
-
-# What a later run or a later step would be given.
-_ANSWER = ("response", "output", "stderr", "outputs", "exports", "kept_headers")
-# The other fields hold only our own words, which a short mask must not mangle.
-_FREE_TEXT = (*_ANSWER, "name", "item", "request", "reason", "settings")
+# Gives a response or stderr whole if it is short enough to store, else its two ends.
+ReadText = Callable[[Text], str]
 
 
-def elided(head: str, left_out: int, tail: str) -> str:
-    return f"{head}\n[… {left_out:,} bytes left out …]\n{tail}"
+class ErrorRecord(TypedDict):
+    code: Safe[str]
+    message: Context[str]
 
 
-def error_record(error: Failure | None) -> Record | None:
-    return {"code": error.code.value, "message": error.message} if error else None
+class UsageRecord(TypedDict):
+    input_tokens: Count | None
+    output_tokens: Count | None
+    cost_usd: Safe[float] | None
 
 
-class RecordEncoder:
-    def __init__(self, secrets: Secrets, logs: Logs) -> None:
-        self.secrets = secrets
-        self.logs = logs
-
-    def fields(self, result: Result) -> Record:
-        """All but the members, and what is merged from them."""
-        error, usage = result.error, result.usage
-        record: Record = {
-            "key": result.key,
-            "step_id": result.step_id,
-            "kind": result.kind,
-            "status": result.status,
-            "attempts": result.attempts,
-            "launched_at": format_moment(result.launched_at),
-            "completed_at": format_moment(result.completed_at),
-            "error": error_record(error),
-            "usage": usage and usage._asdict(),
-        }
-        if result.item:
-            record["index"], record["item"] = result.item
-        if result.name is not None:
-            record["name"] = result.name
-        if result.status is Status.FAILED:
-            record["tolerated"] = result.tolerated
-        elif result.stop:
-            record["cancelled_by"], record["reason"] = result.stop.by, result.stop.reason.value
-        elif result.skip_reason:
-            record["reason"] = result.skip_reason
-        if result.last_attempt or result.is_job:
-            self._add_attempt(record, result)
-        return record
-
-    def encode(self, record: Record) -> bytes:
-        """Changes the record to match. One that lost a part of its answer is not for reuse."""
-        line = dumps(record)
-        if len(line) <= MAX_INLINE_BYTES and not self.secrets.may_be_in(line):
-            return line
-        for name in record.keys() & _FREE_TEXT:
-            redacted = self.secrets.redact_data(record[name])
-            clipped = self._clip_data(redacted)
-            if clipped != redacted:
-                record["truncated"] = True
-            if name in _ANSWER and clipped != record[name]:
-                record.pop("fingerprint", None)
-                if redacted != record[name]:
-                    record["redacted"] = True
-            record[name] = clipped
-        if record.get("error"):
-            record["error"] = {
-                **record["error"],
-                "message": self.secrets.redact(record["error"]["message"]),
-            }
-        return dumps(record)
-
-    def encode_data(self, value: Json) -> bytes:
-        line = dumps(value)
-        if len(line) <= MAX_INLINE_BYTES and not self.secrets.may_be_in(line):
-            return line
-        return dumps(self._clip_data(self.secrets.redact_data(value)))
-
-    def read(self, text: Text) -> str:
-        """A text whole if it is short enough to be stored so, else its two ends."""
-        if isinstance(text, str):
-            return text
-        try:
-            return text.read() if text.size <= MAX_INLINE_BYTES else self._ends_of(text)
-        except StepError as error:
-            return f"[{error}]"
-
-    def _ends_of(self, text: StoredText) -> str:
-        kept, margin = KEPT_AT_EACH_END, self.secrets.longest
-        head = self.secrets.redact_part(text.slice(0, kept + margin), 0, kept)
-        ending = text.slice(max(0, text.size - kept - margin), text.size)
-        tail = self.secrets.redact_part(ending, len(ending) - kept, len(ending))
-        return elided(
-            head.decode(errors="ignore"), text.size - 2 * kept, tail.decode(errors="ignore")
-        )
-
-    def keep_whole(self, result: Result) -> str | None:
-        """Make sure that a response that the record cannot hold exactly is in a log; its digest."""
-        text = result.last_attempt.response if result.last_attempt else None
-        if result.last_attempt is None or text is None or isinstance(text, str):
-            return None
-        digest = hashlib.sha256()
-        try:
-            if text.size <= MAX_INLINE_BYTES and _is_utf8(text.slice(0, text.size)):
-                return None
-            for chunk in chunks_of(text):
-                digest.update(chunk)
-            if not result.last_attempt.log_file:
-                self.logs.write(result.key, chunks_of(text), self.secrets)
-        except StepError:  # no log will match this, so the job will not be reused
-            return "lost"
-        return digest.hexdigest()
-
-    def _add_attempt(self, record: Record, result: Result) -> None:
-        attempt, kind = result.last_attempt, result.kind
-        response = attempt.response if attempt else None
-        record["response"] = (
-            response if response is None or type(response) is str else self._text(record, response)
-        )
-        record["output"] = attempt.output if attempt else None
-        if kind is Kind.RUN:
-            stderr = attempt.stderr if attempt else None
-            record["exit_code"] = attempt and attempt.exit_code
-            record["stderr"] = None if stderr is None else self._text(record, stderr)
-            record["outputs"] = (attempt and attempt.outputs) or {}
-        elif kind is Kind.HTTP:
-            record["status_code"] = attempt and attempt.status_code
-        if attempt:
-            if attempt.log_file:
-                record["log_file"] = attempt.log_file
-            if attempt.reused_from:
-                record["reused"] = True
-
-    def _text(self, record: Record, text: Text) -> str:
-        if is_long(text):
-            record["truncated"], record["log_file"] = True, log_name(record["key"])
-        return self.read(text)
-
-    def _clip_data(self, value: Json) -> Json:
-        if isinstance(value, dict):
-            return {name: self._clip_data(inner) for name, inner in value.items()}
-        if isinstance(value, list):
-            return [self._clip_data(inner) for inner in value]
-        if isinstance(value, str) and len(value) > MAX_INLINE_BYTES:
-            kept = KEPT_AT_EACH_END
-            return elided(value[:kept], len(value) - 2 * kept, value[-kept:])
-        return value
+class ExportRecord(TypedDict):
+    env: dict[str, str]
+    path: list[str]
+    summary: str
 
 
-def _is_utf8(data: bytes) -> bool:
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return False
-    return True
+class StepRecord(TypedDict):
+    key: Safe[str]
+    step_id: Safe[str]
+    kind: Safe[Kind]
+
+
+class ResultRecord(StepRecord):
+    """What `results.json` and the turn log both have of a result, apart from its members."""
+
+    status: Safe[Status]
+    attempts: Count
+    launched_at: Moment | None
+    completed_at: Moment
+    error: ErrorRecord | None
+    usage: UsageRecord | None
+    index: NotRequired[Count]
+    item: NotRequired[Context[Json]]
+    name: NotRequired[Context[str]]
+    tolerated: NotRequired[Safe[bool]]
+    cancelled_by: NotRequired[Safe[str]]
+    reason: NotRequired[Context[str]]
+    response: NotRequired[str | None]
+    output: NotRequired[Json]
+    exit_code: NotRequired[Safe[int] | None]
+    stderr: NotRequired[str | None]
+    outputs: NotRequired[dict[str, str]]
+    status_code: NotRequired[Count | None]
+    log_file: NotRequired[Safe[str]]
+    reused: NotRequired[Safe[bool]]
+    truncated: NotRequired[Safe[bool]]
+    redacted: NotRequired[Safe[bool]]
+
+
+class EventRecord(TypedDict):
+    """What every line of the turn log starts with, after its `seq`."""
+
+    at: Moment
+    event: Safe[str]
+
+
+class EndRecord(EventRecord, ResultRecord):
+    """A result in the turn log, with what resume and `merge` need to rebuild it."""
+
+    ready_at: Moment | None
+    concurrent_group: Safe[str] | None
+    # Of a group.
+    own_fault: NotRequired[Safe[bool]]
+    structured: NotRequired[Safe[bool]]
+    tolerated_members: NotRequired[Safe[list[str]]]
+    members: NotRequired[Safe[list[str]]]
+    # Of a job.
+    request: NotRequired[Context[dict[str, Json] | None]]
+    fingerprint: NotRequired[Safe[str]]
+    # Set if `response` is not exact. The job's log then has the bytes with this digest.
+    response_sha256: NotRequired[Safe[str]]
+    line_break: NotRequired[Safe[str]]
+    exports: NotRequired[ExportRecord]
+    kept_headers: NotRequired[str]
+    reused_from: NotRequired[Safe[str]]
+
+
+# From a result to its record
+
+
+def error_record(error: Failure) -> ErrorRecord:
+    return {"code": error.code.value, "message": error.message}
+
+
+def usage_record(usage: Usage) -> UsageRecord:
+    return cast(UsageRecord, usage._asdict())
+
+
+def moment(seconds: float) -> str:
+    return cast(str, format_moment(seconds))
 
 
 def is_long(text: Text | None) -> bool:
     return text is not None and not isinstance(text, str) and text.size > MAX_INLINE_BYTES
+
+
+def to_record(result: Result, read: ReadText) -> ResultRecord:
+    """Not yet redacted: `RecordEncoder.encode` does that."""
+    record: ResultRecord = {
+        "key": result.key,
+        "step_id": result.step_id,
+        "kind": result.kind,
+        "status": result.status,
+        "attempts": result.attempts,
+        "launched_at": format_moment(result.launched_at),
+        "completed_at": moment(result.completed_at),
+        "error": error_record(result.error) if result.error else None,
+        "usage": usage_record(result.usage) if result.usage else None,
+    }
+    if result.item:
+        record["index"], record["item"] = result.item
+    if result.name is not None:
+        record["name"] = result.name
+    if result.status is Status.FAILED:
+        record["tolerated"] = result.tolerated
+    elif result.stop:
+        record["cancelled_by"], record["reason"] = result.stop.by, result.stop.reason.value
+    elif result.skip_reason:
+        record["reason"] = result.skip_reason
+    if result.last_attempt or result.is_job:
+        _add_attempt(record, result.last_attempt or _NO_ATTEMPT, read)
+    return record
+
+
+_NO_ATTEMPT = AttemptOutput()
+
+
+def _add_attempt(record: ResultRecord, attempt: AttemptOutput, read: ReadText) -> None:
+    record["response"] = _text(record, attempt.response, read)
+    record["output"] = attempt.output
+    if record["kind"] is Kind.RUN:
+        record["exit_code"] = attempt.exit_code
+        record["stderr"] = _text(record, attempt.stderr, read)
+        record["outputs"] = dict(attempt.outputs or {})
+    elif record["kind"] is Kind.HTTP:
+        record["status_code"] = attempt.status_code
+    if attempt.log_file:
+        record["log_file"] = attempt.log_file
+    if attempt.reused_from:
+        record["reused"] = True
+
+
+def _text(record: ResultRecord, text: Text | None, read: ReadText) -> str | None:
+    if text is None or type(text) is str:
+        return text
+    if is_long(text):
+        record["truncated"], record["log_file"] = True, log_name(record["key"])
+    return read(text)
+
+
+def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
+    result, attempt = event.result, event.result.last_attempt
+    record = cast(
+        EndRecord,
+        {"at": moment(event.at), "event": "step_" + result.status, **to_record(result, read)},
+    )
+    record["ready_at"] = format_moment(result.ready_at)
+    record["concurrent_group"] = event.concurrent_group
+    if not result.is_job:
+        record["own_fault"], record["structured"] = result.has_own_error, result.structured
+        # When a member ended, it was not yet sure whether its failure would be tolerated.
+        record["tolerated_members"] = [member.key for member in result.members if member.tolerated]
+        if result.kind is Kind.JOIN:
+            record["members"] = [member.key for member in result.members]
+        return record
+    record["request"] = event.request
+    if attempt is None:
+        return record
+    if attempt.fingerprint and not is_long(attempt.stderr):
+        record["fingerprint"] = attempt.fingerprint
+    if result.kind is Kind.RUN:
+        record["line_break"] = attempt.line_break
+    if attempt.export:
+        env, path, summary = attempt.export
+        record["exports"] = {"env": dict(env), "path": list(path), "summary": summary}
+    if attempt.logs_headers:
+        lines = (attempt.headers or "").split("\n")
+        record["kept_headers"] = "\n".join(
+            line for line in lines if not line.lower().startswith("set-cookie")
+        )
+    if attempt.reused_from:
+        record["reused_from"] = attempt.reused_from
+    return record
+
+
+# From a record to its result. A damaged one raises KeyError, TypeError or ValueError.
+
+
+def from_end_record(record: EndRecord, response: Text | None) -> StepEnded:
+    """The result has no members yet. `response` is the record's own, or its exact bytes."""
+    error, status = record["error"], Status(record["status"])
+    has_attempted = record["attempts"] and "request" in record
+    attempt = attempt_from(record, response) if has_attempted or response is not None else None
+    if attempt:
+        attempt.log_file = log_name(record["key"]) if "log_file" in record else None
+        attempt.conversation = _conversation_from(record)
+    is_cancelled = status is Status.CANCELLED
+    result = Result(
+        key=record["key"],
+        step_id=record["step_id"],
+        kind=Kind(record["kind"]),
+        status=status,
+        completed_at=parse_moment(record["completed_at"]) or 0.0,
+        launched_at=parse_moment(record["launched_at"]),
+        ready_at=parse_moment(record["ready_at"]),
+        attempts=record["attempts"],
+        name=record.get("name"),
+        item=Item(record["index"], record["item"]) if "index" in record else None,
+        last_attempt=attempt,
+        usage=_usage_from(record),
+        error=Failure(Code(error["code"]), error["message"]) if error else None,
+        has_own_error=record.get("own_fault", False),
+        tolerated=record.get("tolerated", False),
+        stop=Stop(StopReason(record["reason"]), record["cancelled_by"]) if is_cancelled else None,
+        skip_reason=record.get("reason") if status is Status.SKIPPED else None,
+        structured=record.get("structured", False),
+    )
+    return StepEnded(
+        at=parse_moment(record["at"]) or 0.0,
+        result=result,
+        concurrent_group=record["concurrent_group"],
+        request=record.get("request"),
+        in_loop=bool(indexes_in(result.key)),
+    )
+
+
+def attempt_from(record: EndRecord, response: Text | None) -> AttemptOutput:
+    """The part of a result that a reused job takes over."""
+    exports = record.get("exports")
+    output: tuple[Json] | StoredText = (record.get("output"),)
+    is_whole_json = record["kind"] != Kind.PROMPT and record.get("output") is not None
+    if is_whole_json and response is not None and not isinstance(response, str):
+        output = response  # the record may have only the ends of the strings in it
+    return AttemptOutput(
+        response=response,
+        line_break=record.get("line_break", ""),
+        given_output=output,
+        usage=_usage_from(record),
+        exit_code=record.get("exit_code"),
+        stderr=record.get("stderr"),
+        outputs=record.get("outputs"),
+        export=Export(exports["env"], tuple(exports["path"]), exports["summary"])
+        if exports
+        else None,
+        status_code=record.get("status_code"),
+        headers=record.get("kept_headers"),
+        logs_headers="kept_headers" in record,
+        fingerprint=record.get("fingerprint"),
+        reused_from=record.get("reused_from"),
+    )
+
+
+def _usage_from(record: ResultRecord) -> Usage | None:
+    usage = record.get("usage")
+    if not usage:
+        return None
+    return Usage(usage.get("input_tokens"), usage.get("output_tokens"), usage.get("cost_usd"))
+
+
+def _conversation_from(record: EndRecord) -> Conversation | None:
+    """An item's conversation ends with it, so no later step could continue that."""
+    request, response = record.get("request"), record.get("response")
+    is_answer = record["kind"] == Kind.PROMPT and record["status"] == Status.COMPLETED
+    if is_answer and "index" not in record and request and response is not None:
+        return Conversation.after(request, response)
+    return None

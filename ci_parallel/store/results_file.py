@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
+from typing import NotRequired, TypedDict, cast
 
 from ci_parallel.core.bounds import MAX_INLINE_BYTES
 from ci_parallel.core.merging import (
@@ -16,36 +17,63 @@ from ci_parallel.core.merging import (
 from ci_parallel.core.results import Kind, Outcome, Result, UnstartedItems, as_tolerated
 from ci_parallel.core.text import to_utf8
 from ci_parallel.store.directory import FORMAT_VERSION, RESULTS
-from ci_parallel.store.record import KEPT_AT_EACH_END, Record, RecordEncoder, elided, is_long
-from ci_parallel.store.unstarted import expand, range_fields
+from ci_parallel.store.encoder import KEPT_AT_EACH_END, RecordEncoder, elided
+from ci_parallel.store.field_types import Safe
+from ci_parallel.store.log_records import CountsRecord, Verdict, Version
+from ci_parallel.store.record import (
+    ErrorRecord,
+    ResultRecord,
+    error_record,
+    is_long,
+    to_record,
+    usage_record,
+)
+from ci_parallel.store.unstarted import RangeRecord, expand, range_record
 from ci_parallel.system.files import atomic_write
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.logs import log_name
 
 
+class FailureRecord(ErrorRecord):
+    key: Safe[str]
+    tolerated: Safe[bool]
+
+
+class HeadRecord(Verdict):
+    """All of `results.json` but its outputs and steps."""
+
+    version: Version
+    run_id: Safe[str]
+    failures: list[FailureRecord]
+
+
+class GroupRecord(ResultRecord):
+    unstarted: NotRequired[RangeRecord]
+
+
+class _Response(TypedDict):
+    response: str | None
+    truncated: NotRequired[bool]
+    log_file: NotRequired[str]
+
+
 def write_results(directory: Path, run_id: str, outcome: Outcome, encoder: RecordEncoder) -> None:
     """Raises OSError, and then leaves no file."""
-    redact = encoder.secrets.redact
-    error = outcome.error
-    head = {
+    head: HeadRecord = {
         "version": FORMAT_VERSION,
         "run_id": run_id,
         "status": outcome.status.value,
-        "error": error and {"code": error.code.value, "message": redact(error.message)},
-        "counts": outcome.counts,
+        "error": error_record(outcome.error) if outcome.error else None,
+        "counts": cast(CountsRecord, outcome.counts),
         "failures": [
-            {
-                "key": result.key,
-                "code": code.value,
-                "message": redact(message),
-                "tolerated": tolerated,
-            }
-            for result, (code, message), tolerated in outcome.failures
+            {"key": result.key, **error_record(error), "tolerated": tolerated}
+            for result, error, tolerated in outcome.failures
         ],
-        "usage": outcome.usage._asdict(),
+        "usage": usage_record(outcome.usage),
     }
     with atomic_write(directory / RESULTS) as file:
-        file.write(dumps(head)[:-1] + b',\n"outputs":' + encoder.encode_data(outcome.outputs))
+        file.write(encoder.encode(head, HeadRecord)[:-1])
+        file.write(b',\n"outputs":' + encoder.encode_data(outcome.outputs))
         file.write(b',\n"steps":')
         file.writelines(_members(outcome.steps, encoder, by_id=True))
         file.write(b"}\n")
@@ -63,7 +91,7 @@ def _members(
     for member in members:
         label = gap + dumps(member.step_id) + b":" if by_id else gap
         if member.is_job:
-            yield label + encoder.encode(encoder.fields(member))
+            yield label + encoder.encode(to_record(member, encoder.read), ResultRecord)
         else:
             yield label
             yield from _group(member, encoder)
@@ -75,13 +103,12 @@ def _members(
 
 
 def _group(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:
-    record = encoder.fields(result)
+    record = cast(GroupRecord, to_record(result, encoder.read))
     record.pop("output", None)
     if result.unstarted and result.unstarted.is_stored_as_range:
-        record["unstarted"] = range_fields(result.unstarted, encoder)
+        record["unstarted"] = range_record(result.unstarted)
     result = _as_stored(result)
-    record.update(_response(result, encoder))
-    yield encoder.encode(record)[:-1] + b',"output":'
+    yield encoder.encode({**record, **_response(result, encoder)}, GroupRecord)[:-1] + b',"output":'
     yield from pieces_of_output(result, encoder)
     is_loop = result.kind is Kind.FOR_EACH
     # What a tolerated failure consists of is tolerated too.
@@ -140,7 +167,7 @@ def _last_step_of(result: Result) -> Result:
     return result
 
 
-def _response(result: Result, encoder: RecordEncoder) -> Record:
+def _response(result: Result, encoder: RecordEncoder) -> _Response:
     result = _last_step_of(result)
     if is_fan_out(result) and not result.structured:
         return _clipped(result.key, labelled_responses(result, encoder.read), encoder)
@@ -156,7 +183,7 @@ def _response(result: Result, encoder: RecordEncoder) -> Record:
     return _clipped(result.key, iter([encoder.read(text)]), encoder)
 
 
-def _clipped(key: str, pieces: Iterator[str], encoder: RecordEncoder) -> Record:
+def _clipped(key: str, pieces: Iterator[str], encoder: RecordEncoder) -> _Response:
     """The pieces joined, or if that is too long its two ends, with all of it in a log."""
     chunks = map(to_utf8, pieces)
     start = bytearray()

@@ -2,10 +2,10 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from ci_parallel import __version__
 from ci_parallel.core.events import (
     Event,
     ItemsCancelled,
@@ -16,18 +16,32 @@ from ci_parallel.core.events import (
     StepsPlanned,
     StepStarted,
 )
-from ci_parallel.core.results import GROUP_KINDS, Kind
-from ci_parallel.core.times import format_moment
-from ci_parallel.store.directory import FORMAT_VERSION, TURN_LOG
-from ci_parallel.store.record import Record, RecordEncoder, error_record, is_long
-from ci_parallel.store.unstarted import expand, range_fields
+from ci_parallel.store import log_records
+from ci_parallel.store.directory import TURN_LOG
+from ci_parallel.store.encoder import RecordEncoder
+from ci_parallel.store.record import EndRecord, to_end_record
+from ci_parallel.store.unstarted import ItemsCancelledRecord, expand, items_cancelled_record
 from ci_parallel.system.files import atomic_write, write_all
 
+# Is given every line as it is written, without its line break.
+LineReader = Callable[[bytes], None]
+
 _LARGEST_BATCH = 256 * 1024
+# By event: what makes its record, and the type of that.
+_RECORDS: dict[type, tuple[Callable[[Any], Mapping[str, object]], type]] = {
+    RunStarted: (log_records.run_started_record, log_records.RunStartedRecord),
+    StepsPlanned: (log_records.planned_record, log_records.PlannedRecord),
+    StepStarted: (log_records.started_record, log_records.StartedRecord),
+    StepRetrying: (log_records.retrying_record, log_records.RetryingRecord),
+    ItemsCancelled: (items_cancelled_record, ItemsCancelledRecord),
+    RunFinished: (log_records.finished_record, log_records.FinishedRecord),
+}
 
 
 class TurnLog:
-    def __init__(self, directory: Path, encoder: RecordEncoder) -> None:
+    def __init__(
+        self, directory: Path, encoder: RecordEncoder, readers: Sequence[LineReader] = ()
+    ) -> None:
         self._path = directory / TURN_LOG
         self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o666)
         self._encoder = encoder
@@ -35,8 +49,7 @@ class TurnLog:
         self._seq = 0
         self._batch = bytearray()
         self._is_broken = False
-        # Each is given every line, without its line break.
-        self.readers: list[Callable[[bytes], None]] = []
+        self._readers = readers
         # The origins of the reused answers that a later run will find in this log.
         self.logged_again: set[str] = set()
 
@@ -45,7 +58,7 @@ class TurnLog:
             lines = [self._encode(one) for one in event.events]
             for line in expand(lines, event.items, self._encoder):
                 self._append(line)
-        elif type(event) in _DESCRIBERS:
+        elif type(event) is StepEnded or type(event) in _RECORDS:
             self._append(self._encode(event))
 
     @property
@@ -64,9 +77,13 @@ class TurnLog:
         os.close(removed)
 
     def _encode(self, event: Event) -> bytes:
-        record: Record = {"at": format_moment(event[0])}  # type: ignore[arg-type]
-        _DESCRIBERS[type(event)](self._encoder, record, event)
-        line = self._encoder.encode(record)
+        if type(event) is not StepEnded:
+            make_record, record_type = _RECORDS[type(event)]
+            return self._encoder.encode(make_record(event), record_type)
+        record = to_end_record(event, self._encoder.read)
+        if event.result.is_job and (digest := self._encoder.keep_whole(event.result)):
+            record["response_sha256"] = digest
+        line = self._encoder.encode(record, EndRecord)
         if "reused_from" in record and "fingerprint" in record:
             self.logged_again.add(record["reused_from"])
         return line
@@ -82,7 +99,7 @@ class TurnLog:
         self._batch += b"\n"
         if len(self._batch) > _LARGEST_BATCH:
             self.flush()
-        for reader in self.readers:
+        for reader in self._readers:
             reader(line)
 
     def flush(self) -> None:
@@ -98,89 +115,3 @@ class TurnLog:
     def close(self) -> None:
         self.flush()
         os.close(self._descriptor)
-
-
-def _run_started(encoder: RecordEncoder, record: Record, event: RunStarted) -> None:
-    record.update(event="run_started", version=FORMAT_VERSION, run_id=event.run_id, name=event.name)
-    record.update(settings=event.settings, tool_version=__version__, **event.identity)
-
-
-def _planned(encoder: RecordEncoder, record: Record, event: StepsPlanned) -> None:
-    record.update(
-        event="steps_planned", parent=event.group or None, keys=event.keys, jobs=event.jobs
-    )
-    if event.all_items:
-        record["total_items"], record["items_digest"] = event.all_items
-
-
-def _started(encoder: RecordEncoder, record: Record, event: StepStarted) -> None:
-    record["event"] = "step_started"
-    record["key"] = event.key
-    record["step_id"] = event.step_id
-    record["kind"] = event.kind
-    if event.item and event.kind in GROUP_KINDS:
-        # Resume needs it to tell whose answers are within, even if the group never ends.
-        record["index"], record["item"] = event.item
-
-
-def _retrying(encoder: RecordEncoder, record: Record, event: StepRetrying) -> None:
-    record.update(event="step_retrying", key=event.key, step_id=event.step_id, kind=event.kind)
-    record.update(
-        attempt=event.attempt, error=error_record(event.error), delay=round(event.delay, 3)
-    )
-
-
-def _ended(encoder: RecordEncoder, record: Record, event: StepEnded) -> None:
-    result, attempt = event.result, event.result.last_attempt
-    record["event"] = "step_" + result.status
-    record.update(encoder.fields(result))
-    record["ready_at"] = format_moment(result.ready_at)
-    record["concurrent_group"] = event.concurrent_group
-    if not result.is_job:
-        record["own_fault"], record["structured"] = result.has_own_error, result.structured
-        # A member's own event could not know this yet.
-        record["tolerated_members"] = [member.key for member in result.members if member.tolerated]
-        if result.kind is Kind.JOIN:
-            record["members"] = [member.key for member in result.members]
-        return
-    record["request"] = event.request
-    if attempt is None:
-        return
-    if attempt.fingerprint and not is_long(attempt.stderr):
-        record["fingerprint"] = attempt.fingerprint
-    if type(attempt.response) is not str and (digest := encoder.keep_whole(result)):
-        record["response_sha256"] = digest
-    if result.kind is Kind.RUN:
-        record["line_break"] = attempt.line_break
-    if attempt.export:
-        record["exports"] = attempt.export._asdict()
-    if attempt.logs_headers:
-        lines = (attempt.headers or "").split("\n")
-        record["kept_headers"] = "\n".join(
-            line for line in lines if not line.lower().startswith("set-cookie")
-        )
-    if attempt.reused_from:
-        record["reused_from"] = attempt.reused_from
-
-
-def _items_cancelled(encoder: RecordEncoder, record: Record, event: ItemsCancelled) -> None:
-    record.update(event="items_cancelled", **range_fields(event.items, encoder))
-
-
-def _finished(encoder: RecordEncoder, record: Record, event: RunFinished) -> None:
-    outcome = event.outcome
-    record.update(
-        event="run_finished", status=outcome.status.value, error=error_record(outcome.error)
-    )
-    record.update(counts=outcome.counts, usage=outcome.usage._asdict())
-
-
-_DESCRIBERS: dict[type, Callable[..., None]] = {
-    RunStarted: _run_started,
-    StepsPlanned: _planned,
-    StepStarted: _started,
-    StepRetrying: _retrying,
-    StepEnded: _ended,
-    ItemsCancelled: _items_cancelled,
-    RunFinished: _finished,
-}

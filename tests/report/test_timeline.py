@@ -10,7 +10,7 @@ import pytest
 from ci_parallel.core.events import RunStarted, StepsPlanned, StepStarted
 from ci_parallel.report.console import Console
 from ci_parallel.report.writer import BackgroundWriter
-from ci_parallel.store.record import RecordEncoder
+from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.system.redaction import Secrets
 from tests.support.project import wait_until
 from tests.support.virtual import on_virtual_time

@@ -9,8 +9,7 @@ from ci_parallel.core.errors import UsageError
 from ci_parallel.core.results import GROUP_KINDS
 from ci_parallel.core.times import parse_moment
 from ci_parallel.core.values import Json
-from ci_parallel.store.reading import END_EVENTS, read_turn_log
-from ci_parallel.store.record import Record
+from ci_parallel.store.reading import END_EVENTS, Record, read_turn_log
 
 _KEPT = (
     "key",

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.report.timeline.model import read_timeline
-from ci_parallel.store.reading import count_started_steps
-from ci_parallel.store.record import Record
+from ci_parallel.store.reading import Record, count_started_steps
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.redaction import Secrets
 

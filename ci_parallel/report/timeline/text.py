@@ -3,7 +3,7 @@
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing, plural
 from ci_parallel.report.wording import describe_counts, printable
-from ci_parallel.store.record import Record
+from ci_parallel.store.reading import Record
 
 _WIDTH = 40
 _LONGEST_KEY = 48

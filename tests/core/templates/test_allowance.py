@@ -1,5 +1,7 @@
 """No expression can fill the memory or hold up the event loop."""
 
+import time
+
 import pytest
 
 from ci_parallel.core.errors import TemplateError
@@ -72,7 +74,10 @@ def evaluate(source):
     ],
     ids=lambda source: source[:40],
 )
-def test_a_huge_value_is_an_error(source):
+def test_a_huge_value_is_an_error(source, monkeypatch):
+    monkeypatch.setattr(
+        time, "thread_time", lambda: 0.0
+    )  # else a slow machine runs out of time first
     with pytest.raises(TemplateError, match="too large"):
         evaluate(source)
 

@@ -1,0 +1,113 @@
+"""Turns records into the bytes that are stored: with secrets masked and long strings clipped."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import cast
+
+from ci_parallel.core.bounds import MAX_INLINE_BYTES
+from ci_parallel.core.errors import StepError
+from ci_parallel.core.results import Result
+from ci_parallel.core.text import StoredText, Text, chunks_of
+from ci_parallel.core.values import Json
+from ci_parallel.store.field_types import Treatment, treatments_of
+from ci_parallel.system.jsonio import dumps
+from ci_parallel.system.logs import Logs
+from ci_parallel.system.redaction import Secrets
+
+KEPT_AT_EACH_END = 128 * 1024
+
+
+def elided(head: str, left_out: int, tail: str) -> str:
+    return f"{head}\n[… {left_out:,} bytes left out …]\n{tail}"
+
+
+class RecordEncoder:
+    def __init__(self, secrets: Secrets, logs: Logs) -> None:
+        self.secrets = secrets
+        self.logs = logs
+
+    def encode(self, record: Mapping[str, object], record_type: type) -> bytes:
+        """Changes the record to match, so that the caller can see if it lost its fingerprint."""
+        line = dumps(record)
+        if len(line) <= MAX_INLINE_BYTES and not self.secrets.may_be_in(line):
+            return line
+        fields = cast(dict[str, Json], record)
+        self._clean(fields, record_type, fields)
+        return dumps(record)
+
+    def _clean(self, fields: dict[str, Json], record_type: type, record: dict[str, Json]) -> None:
+        """`fields` is the record itself, or one within it."""
+        treatments = treatments_of(record_type)
+        for name, value in list(fields.items()):
+            treatment = treatments.get(name, Treatment.ANSWER)
+            if isinstance(treatment, type) and isinstance(value, dict | list):
+                for inner in value if isinstance(value, list) else [value]:
+                    self._clean(inner, treatment, record)
+            elif treatment is not Treatment.SAFE:
+                redacted = self.secrets.redact_data(value)
+                fields[name] = clipped = self._clip_data(redacted)
+                if clipped != redacted:
+                    record["truncated"] = True
+                if treatment is not Treatment.CONTEXT and clipped != value:
+                    record.pop("fingerprint", None)
+                    if redacted != value:
+                        record["redacted"] = True
+
+    def encode_data(self, value: Json) -> bytes:
+        line = dumps(value)
+        if len(line) <= MAX_INLINE_BYTES and not self.secrets.may_be_in(line):
+            return line
+        return dumps(self._clip_data(self.secrets.redact_data(value)))
+
+    def read(self, text: Text) -> str:
+        """All of it if it is short enough to store, else its two ends."""
+        if isinstance(text, str):
+            return text
+        try:
+            return text.read() if text.size <= MAX_INLINE_BYTES else self._ends_of(text)
+        except StepError as error:
+            return f"[{error}]"
+
+    def _ends_of(self, text: StoredText) -> str:
+        kept, margin = KEPT_AT_EACH_END, self.secrets.longest
+        head = self.secrets.redact_part(text.slice(0, kept + margin), 0, kept)
+        ending = text.slice(max(0, text.size - kept - margin), text.size)
+        tail = self.secrets.redact_part(ending, len(ending) - kept, len(ending))
+        return elided(
+            head.decode(errors="ignore"), text.size - 2 * kept, tail.decode(errors="ignore")
+        )
+
+    def keep_whole(self, result: Result) -> str | None:
+        """Puts a response that no record can hold exactly into a log, and returns its digest."""
+        text = result.last_attempt.response if result.last_attempt else None
+        if result.last_attempt is None or text is None or isinstance(text, str):
+            return None
+        digest = hashlib.sha256()
+        try:
+            if text.size <= MAX_INLINE_BYTES and _is_utf8(text.slice(0, text.size)):
+                return None
+            for chunk in chunks_of(text):
+                digest.update(chunk)
+            if not result.last_attempt.log_file:
+                self.logs.write(result.key, chunks_of(text), self.secrets)
+        except StepError:  # no log will match this, so the job will not be reused
+            return "lost"
+        return digest.hexdigest()
+
+    def _clip_data(self, value: Json) -> Json:
+        if isinstance(value, dict):
+            return {name: self._clip_data(inner) for name, inner in value.items()}
+        if isinstance(value, list):
+            return [self._clip_data(inner) for inner in value]
+        if isinstance(value, str) and len(value) > MAX_INLINE_BYTES:
+            kept = KEPT_AT_EACH_END
+            return elided(value[:kept], len(value) - 2 * kept, value[-kept:])
+        return value
+
+
+def _is_utf8(data: bytes) -> bool:
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return False
+    return True

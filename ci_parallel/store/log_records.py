@@ -1,0 +1,150 @@
+"""The lines of the turn log, other than a step's end: their fields, and how each is made."""
+
+from typing import Annotated, NotRequired, TypedDict, cast
+
+from ci_parallel import __version__
+from ci_parallel.core.events import RunFinished, RunStarted, StepRetrying, StepsPlanned, StepStarted
+from ci_parallel.core.results import GROUP_KINDS
+from ci_parallel.core.values import Json
+from ci_parallel.store.directory import FORMAT_VERSION
+from ci_parallel.store.field_types import Context, Count, Keyword, Safe
+from ci_parallel.store.record import (
+    ErrorRecord,
+    EventRecord,
+    StepRecord,
+    UsageRecord,
+    error_record,
+    moment,
+    usage_record,
+)
+
+Version = Safe[Annotated[int, Keyword("const", FORMAT_VERSION)]]
+
+
+class ShardRecord(TypedDict):
+    number: Count
+    total: Count
+    # GitHub's run id and attempt, by which the later of two attempts is known.
+    attempt: Safe[list[int]]
+
+
+class Identity(TypedDict, total=False):
+    """Which code, plan and shard a run had, so that resume and `merge` can compare runs."""
+
+    commit: Safe[str] | None
+    checkout: Safe[str]
+    plan_digest: Safe[str]
+    data_digest: Safe[str]
+    shard: ShardRecord
+
+
+class RunStartedRecord(EventRecord, Identity):
+    version: Version
+    run_id: Safe[str]
+    name: NotRequired[Context[str] | None]
+    settings: Context[dict[str, Json]]
+    tool_version: NotRequired[Safe[str]]
+
+
+class PlannedRecord(EventRecord):
+    parent: Safe[str] | None
+    keys: Safe[list[str]]
+    jobs: Count
+    # Of a sharded loop, over all the shards.
+    total_items: NotRequired[Count]
+    items_digest: NotRequired[Safe[str]]
+
+
+class StartedRecord(EventRecord, StepRecord):
+    index: NotRequired[Count]
+    item: NotRequired[Context[Json]]
+
+
+class RetryingRecord(EventRecord, StepRecord):
+    attempt: Count
+    error: ErrorRecord
+    delay: Safe[float]
+
+
+class CountsRecord(TypedDict):
+    completed: Count
+    failed: Count
+    cancelled: Count
+    skipped: Count
+
+
+class Verdict(TypedDict):
+    status: Safe[Annotated[str, Keyword("enum", ("completed", "failed", "cancelled"))]]
+    error: ErrorRecord | None
+    counts: CountsRecord
+    usage: UsageRecord
+
+
+class FinishedRecord(EventRecord, Verdict):
+    pass
+
+
+def run_started_record(event: RunStarted) -> RunStartedRecord:
+    return {
+        "at": moment(event.at),
+        "event": "run_started",
+        "version": FORMAT_VERSION,
+        "run_id": event.run_id,
+        "name": event.name,
+        "settings": event.settings,
+        "tool_version": __version__,
+        **cast(Identity, event.identity),
+    }
+
+
+def planned_record(event: StepsPlanned) -> PlannedRecord:
+    record: PlannedRecord = {
+        "at": moment(event.at),
+        "event": "steps_planned",
+        "parent": event.group or None,
+        "keys": list(event.keys),
+        "jobs": event.jobs,
+    }
+    if event.all_items:
+        record["total_items"], record["items_digest"] = event.all_items
+    return record
+
+
+def started_record(event: StepStarted) -> StartedRecord:
+    # `OutputDirectory` finds our logs by a search for these fields in this order.
+    record: StartedRecord = {
+        "at": moment(event.at),
+        "event": "step_started",
+        "key": event.key,
+        "step_id": event.step_id,
+        "kind": event.kind,
+    }
+    if event.item and event.kind in GROUP_KINDS:
+        # Resume needs it to tell whose answers are within, even if the group never ends.
+        record["index"], record["item"] = event.item
+    return record
+
+
+def retrying_record(event: StepRetrying) -> RetryingRecord:
+    return {
+        "at": moment(event.at),
+        "event": "step_retrying",
+        "key": event.key,
+        "step_id": event.step_id,
+        "kind": event.kind,
+        "attempt": event.attempt,
+        "error": error_record(event.error),
+        "delay": round(event.delay, 3),
+    }
+
+
+def finished_record(event: RunFinished) -> FinishedRecord:
+    outcome = event.outcome
+    return {
+        "at": moment(event.at),
+        "event": "run_finished",
+        "status": outcome.status.value,
+        "error": error_record(outcome.error) if outcome.error else None,
+        "counts": cast(CountsRecord, outcome.counts),
+        "usage": usage_record(outcome.usage),
+    }

@@ -1,0 +1,161 @@
+"""The output directories of shards: what each holds, and whether they belong together."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, cast
+
+from ci_parallel.core.errors import UsageError
+from ci_parallel.core.events import Notice, StepEnded
+from ci_parallel.core.results import (
+    Kind,
+)
+from ci_parallel.core.text import chunks_of
+from ci_parallel.core.values import listing
+from ci_parallel.store.directory import TURN_LOG
+from ci_parallel.store.log_records import FinishedRecord, PlannedRecord, RunStartedRecord
+from ci_parallel.store.reading import (
+    END_EVENTS,
+    Record,
+    line_break_in_log,
+    read_turn_log,
+    whole_response,
+)
+from ci_parallel.store.record import EndRecord, from_end_record
+from ci_parallel.system.scratch import Scratch
+
+
+class RecordedEnd(NamedTuple):
+    # Its result has no members yet.
+    event: StepEnded
+    # Of a join. Any other group's members are in its `steps_planned` line.
+    member_keys: Sequence[str]
+    tolerated_keys: frozenset[str]
+    # The record has less than the job gave: a secret was masked, or a long response is lost.
+    is_altered: bool
+
+
+@dataclass
+class RecordedShard:
+    directory: Path
+    start: RunStartedRecord
+    # By the key of the group.
+    planned: dict[str, PlannedRecord] = field(default_factory=dict)
+    # By key, in the order in which they ended.
+    ends: dict[str, RecordedEnd] = field(default_factory=dict)
+    # None if the shard was killed.
+    finish: FinishedRecord | None = None
+    is_superseded: bool = False
+
+    @property
+    def number(self) -> int:
+        return int(self.start["shard"]["number"])
+
+    def __str__(self) -> str:
+        return f"shard {self.number} ({self.directory})"
+
+
+def read_shard_directories(
+    directories: Sequence[Path], identity: Record, output: Path, scratch: Scratch
+) -> tuple[list[RecordedShard], list[Notice]]:
+    """One of each shard, in order. `identity` is that of the run that merges. Raises UsageError."""
+    found = [shard for directory in directories for shard in _shards_in(directory, output, scratch)]
+    notices: list[Notice] = []
+    shards = _one_of_each(found, notices)
+    for shard in shards:
+        _check_origin(shard, shards[0], identity)
+    return shards, notices
+
+
+def _shards_in(directory: Path, output: Path, scratch: Scratch) -> Iterator[RecordedShard]:
+    """A shard's own folder, or one with a folder for each artifact, as download-artifact makes."""
+    is_one = (directory / TURN_LOG).is_file()
+    count = 0
+    for path in [directory] if is_one else sorted(log.parent for log in directory.rglob(TURN_LOG)):
+        shard = _read(path, scratch)
+        if shard:
+            if path.resolve() == output.resolve():
+                raise UsageError(f"merging would replace {shard}; choose another --output-dir")
+            count += 1
+            yield shard
+    if not count:
+        raise UsageError(
+            f"{directory} holds no shard's output: there is no {TURN_LOG} of a run with --shard"
+        )
+
+
+def _read(directory: Path, scratch: Scratch) -> RecordedShard | None:
+    """None if the run was no shard."""
+    records = read_turn_log(directory)
+    start = next((record for record in records if record["event"] == "run_started"), {})
+    if "shard" not in start:
+        return None
+    shard = RecordedShard(directory, cast(RunStartedRecord, start))
+    for record in records:
+        if record["event"] == "steps_planned":
+            shard.planned[record["parent"]] = cast(PlannedRecord, record)
+        elif record["event"] in END_EVENTS:
+            shard.ends[record["key"]] = _end_from(cast(EndRecord, record), directory, scratch)
+        elif record["event"] == "run_finished":
+            shard.finish = cast(FinishedRecord, record)
+        elif record["event"] == "run_superseded":
+            shard.is_superseded = True
+    return shard
+
+
+def _end_from(record: EndRecord, directory: Path, scratch: Scratch) -> RecordedEnd:
+    exact = whole_response(record, directory) if "response_sha256" in record else None
+    response = exact or record.get("response")
+    if record["kind"] == Kind.RUN and "line_break" not in record and response:
+        record["line_break"] = line_break_in_log(record, b"".join(chunks_of(response)), directory)
+    event = from_end_record(record, response)
+    if event.result.last_attempt:
+        scratch.keep_attempt(event.result.last_attempt)
+    return RecordedEnd(
+        event=event,
+        member_keys=record.get("members", ()),
+        tolerated_keys=frozenset(record.get("tolerated_members", ())),
+        is_altered=record.get("redacted", False) or ("response_sha256" in record and not exact),
+    )
+
+
+def _one_of_each(found: list[RecordedShard], notices: list[Notice]) -> list[RecordedShard]:
+    total = found[0].start["shard"]["total"]
+    latest: dict[int, RecordedShard] = {}
+    for shard in sorted(found, key=lambda shard: shard.start["shard"]["attempt"]):
+        if shard.start["shard"]["total"] != total:
+            raise UsageError(
+                f"{shard} is one of {shard.start['shard']['total']}, "
+                f"but {found[0]} is one of {total}"
+            )
+        if earlier := latest.get(shard.number):
+            if earlier.start["shard"]["attempt"] == shard.start["shard"]["attempt"]:
+                raise UsageError(
+                    f"shard {shard.number} is there twice: "
+                    f"in {earlier.directory} and in {shard.directory}"
+                )
+            notices.append(Notice(f"{shard} replaces the earlier attempt in {earlier.directory}"))
+        latest[shard.number] = shard
+    if missing := [f"{number}/{total}" for number in range(1, total + 1) if number not in latest]:
+        raise UsageError(f"shard {listing(missing, most=50)} is missing; merge needs all {total}")
+    return [latest[number] for number in sorted(latest)]
+
+
+def _check_origin(shard: RecordedShard, first: RecordedShard, identity: Record) -> None:
+    if shard.is_superseded:
+        raise UsageError(
+            f"{shard} is left from an earlier run: the latest one there never started; "
+            "run that shard again"
+        )
+    digests = shard.start.keys() & {"data_digest"} | {"plan_digest"}
+    if any(shard.start.get(name) != identity[name] for name in digests):
+        raise UsageError(
+            f"{shard} ran another plan; give merge the same plan, inputs and --set as the shards"
+        )
+    for other, name in ((first.start["commit"], str(first)), (identity["commit"], "this checkout")):
+        if shard.start["commit"] != other and (
+            name != "this checkout" or (other and shard.start["commit"])
+        ):
+            raise UsageError(
+                f"{shard} ran on the commit {shard.start['commit']}, but {name} is on {other}"
+            )
