@@ -5,22 +5,27 @@ import json
 import logging
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.results import Outcome
 from ci_parallel.core.values import to_text
 from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.overrides import Assignment
 from ci_parallel.loader.settings import Options
 from ci_parallel.run.callables import run_callables
-from ci_parallel.run.execution import DEFAULT_OUTPUT_DIR, Run, RunRequest
+from ci_parallel.run.context import open_context
+from ci_parallel.run.execution import Run
+from ci_parallel.run.request import DEFAULT_OUTPUT_DIR, RunRequest
 from ci_parallel.store.directory import RESULTS, supersede
+from ci_parallel.system.redaction import Secrets
+from ci_parallel.system.signals import Interruption
+from ci_parallel.system.tasks import wait_despite_cancel
 
 __all__ = ["ConcurrencyResult", "UsageError", "run_plan", "run_with_concurrency"]
 
@@ -69,22 +74,25 @@ async def run_plan(
     )
     workspace = Path.cwd()
     request = RunRequest(
-        read_plan(os.fspath(path), workspace),
-        options,
-        workspace,
-        dict(os.environ),
-        Path(output_dir),
-        None if resume is None else Path(resume),
+        source=read_plan(os.fspath(path), workspace),
+        options=options,
+        workspace=workspace,
+        environ=dict(os.environ),
+        output_dir=Path(output_dir),
+        resume=None if resume is None else Path(resume),
         owns_process=False,
     )
-    with closing(Run(request)) as run:
-        if on_event:
-            run.line_readers.append(lambda line: _notify(on_event, line))
-        outcome = await _run_to_end(run)
-        if outcome.error and not (run.directory / RESULTS).exists():
-            raise OSError(outcome.error.message)
-        results: dict[str, Any] = json.loads((run.directory / RESULTS).read_bytes())
-        return results
+    readers = [partial(_notify, on_event)] if on_event else []
+    with open_context(request, Secrets()) as context, closing(Interruption()) as interruption:
+        task = asyncio.ensure_future(Run(context, interruption, line_readers=readers).execute())
+        cancellation = await wait_despite_cancel(task, partial(interruption.request, "the caller"))
+        outcome = task.result()
+        if cancellation:
+            raise cancellation
+        with suppress(OSError):
+            results: dict[str, Any] = json.loads((request.output_path / RESULTS).read_bytes())
+            return results
+    raise OSError(outcome.error.message if outcome.error else f"{RESULTS} has been removed")
 
 
 @dataclass(frozen=True)
@@ -122,21 +130,6 @@ async def run_with_concurrency(
     results, first_failure = await run_callables(given, max_concurrency, is_failed, cancel)
     aborted = bool(cancel and cancel.is_set()) and len(results) < len(given)
     return ConcurrencyResult(results, first_failure, aborted)
-
-
-async def _run_to_end(run: Run) -> Outcome:
-    task = asyncio.ensure_future(run.execute())
-    cancellation = None
-    while not task.done():
-        try:
-            await asyncio.wait([task])
-        except asyncio.CancelledError as error:
-            cancellation = error
-            run.interruption.request("the caller")
-    outcome = task.result()
-    if cancellation:
-        raise cancellation
-    return outcome
 
 
 def _notify(on_event: Callable[[dict[str, Any]], object], line: bytes) -> None:

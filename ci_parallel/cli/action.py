@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ci_parallel.cli.foreground import Session, run_session
+from ci_parallel.cli.foreground import FinishedRun, run_in_foreground
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.shards import parse_shard
 from ci_parallel.core.text import to_utf8
@@ -18,8 +18,8 @@ from ci_parallel.github.context import relative_to_workspace
 from ci_parallel.github.inputs import ActionInputs
 from ci_parallel.github.ownership import restore_ownership
 from ci_parallel.report.timeline.page import timeline_page
-from ci_parallel.run.execution import DEFAULT_OUTPUT_DIR, RunRequest
-from ci_parallel.store.directory import CARRIED, RESULTS, TIMELINE, TURN_LOG, supersede
+from ci_parallel.run.request import DEFAULT_OUTPUT_DIR, RunRequest
+from ci_parallel.store.directory import CARRIED, RESULTS, TIMELINE, TRACEBACK, TURN_LOG, supersede
 from ci_parallel.system.files import atomic_write, reason
 from ci_parallel.system.logs import LOGS
 from ci_parallel.system.process.command_files import format_pairs
@@ -44,29 +44,29 @@ def run_action(*, on_host: bool) -> int:
     unique = inputs.unique_name(shard and shard.number)
     name, uploads, days = inputs.artifact_name(unique), inputs.uploads, inputs.retention_days
     request = RunRequest(
-        inputs.plan(workspace),
-        inputs.options,
-        workspace,
-        {key: value for key, value in os.environ.items() if not key.startswith("INPUT_")},
-        Path(inputs.text("output-dir") or f"{DEFAULT_OUTPUT_DIR}/{unique}"),
-        Path(inputs.text("resume")) if inputs.text("resume") else None,
-        shard,
-        inputs.merge_directories(workspace),
+        source=inputs.plan(workspace),
+        options=inputs.options,
+        workspace=workspace,
+        environ={key: value for key, value in os.environ.items() if not key.startswith("INPUT_")},
+        output_dir=Path(inputs.text("output-dir") or f"{DEFAULT_OUTPUT_DIR}/{unique}"),
+        resume=Path(inputs.text("resume")) if inputs.text("resume") else None,
+        shard=shard,
+        merge=inputs.merge_directories(workspace),
         boundary=checkout if workspace.is_relative_to(checkout) else None,
     )
 
-    async def publish(session: Session) -> None:
-        await _write_page(session)
+    async def publish(run: FinishedRun) -> None:
+        await _write_page(run)
         if uploads and on_host:
-            _list_for_upload_step(session)
+            _list_for_upload_step(run)
         elif uploads:
-            await _upload(session, name, days)
+            await _upload(run, name, days)
 
     try:
-        return run_session(request, artifact_name=name if uploads else "", afterwards=publish)
+        return run_in_foreground(request, artifact_name=name if uploads else "", afterwards=publish)
     finally:
         if not on_host:
-            restore_ownership(checkout, [workspace / request.output_dir], since=began)
+            restore_ownership(checkout, [request.output_path], since=began)
 
 
 def _enter(directory: Path) -> Path:
@@ -79,13 +79,13 @@ def _enter(directory: Path) -> Path:
     return Path.cwd()
 
 
-async def _write_page(session: Session) -> None:
+async def _write_page(run: FinishedRun) -> None:
     """Redacted again, since a job may have registered a mask after the log got the value."""
-    run = session.run
-    page = in_thread(partial(timeline_page, run.directory, run.secrets))
+    context = run.context
+    page = in_thread(partial(timeline_page, context.output.path, context.secrets))
     await _until_deadline(page, run.interruption, leaving=_UPLOAD_SECONDS)
     if not page.cancelled():
-        with suppress(OSError, UsageError), atomic_write(run.directory / TIMELINE) as file:
+        with suppress(OSError, UsageError), atomic_write(context.output.path / TIMELINE) as file:
             file.write(to_utf8(page.result()))
 
 
@@ -98,34 +98,37 @@ async def _until_deadline(
     work.cancel()
 
 
-def _list_for_upload_step(session: Session) -> None:
+def _list_for_upload_step(run: FinishedRun) -> None:
     """A `run:` step gets no artifact token, so the host action has a step of its own for that."""
-    run = session.run
-    directory = relative_to_workspace(run.directory, run.request.environ)
+    context = run.context
+    directory = relative_to_workspace(context.output.path, context.request.environ)
     paths = [
         as_upload_pattern(f"{directory}/{name}")
-        for name in (RESULTS, TURN_LOG, TIMELINE, CARRIED, LOGS)
+        for name in (RESULTS, TURN_LOG, TIMELINE, TRACEBACK, CARRIED, LOGS)
     ]
-    with suppress(OSError, KeyError), open(run.request.environ["GITHUB_OUTPUT"], "a") as outputs:
+    with (
+        suppress(OSError, KeyError),
+        open(context.request.environ["GITHUB_OUTPUT"], "a") as outputs,
+    ):
         outputs.write(format_pairs({"ci-parallel-upload": "\n".join(paths)}))
 
 
-async def _upload(session: Session, name: str, days: int | None) -> None:
-    run = session.run
+async def _upload(run: FinishedRun, name: str, days: int | None) -> None:
+    context = run.context
     task = asyncio.ensure_future(
-        upload(name, run.directory, run.output.files(), days, run.request.environ)
+        upload(name, context.output.path, context.output.files(), days, context.request.environ)
     )
     await _until_deadline(task, run.interruption)
     try:
         await task
     except (UploadError, asyncio.CancelledError) as error:
-        directory = relative_to_workspace(run.directory, run.request.environ)
+        directory = relative_to_workspace(context.output.path, context.request.environ)
         message = (
             "the artifact was not uploaded: "
             f"{str(error) or 'the step was cancelled, and time ran out'}. "
             f"The files are in {directory}; upload that folder in a later step, "
             "and set `upload-artifact: false`"
         )
-        session.writer.line(command("warning", run.secrets.redact(message)))
+        run.writer.line(command("warning", context.secrets.redact(message)))
     else:
-        session.writer.line(f"{'artifact':<9} {name}")
+        run.writer.line(f"{'artifact':<9} {name}")

@@ -5,23 +5,26 @@ import os
 import signal
 import sys
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ci_parallel import __version__
-from ci_parallel.cli.foreground import EXIT_FAILED, EXIT_USAGE, run_session
+from ci_parallel.cli.foreground import EXIT_FAILED, EXIT_USAGE, run_in_foreground
 from ci_parallel.cli.options import ceiling_options, plan_options, request_from, run_options
 from ci_parallel.cli.streams import open_closed_streams, print_data
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import listing
 from ci_parallel.github.commands import escape_commands_in_json
-from ci_parallel.run.execution import DEFAULT_OUTPUT_DIR, Run
+from ci_parallel.run.context import RunContext
 from ci_parallel.run.preflight import mask_secret_inputs
+from ci_parallel.run.request import DEFAULT_OUTPUT_DIR
 from ci_parallel.runners.registry import RUNNER_TYPES
 from ci_parallel.store.directory import RESULTS, supersede
+from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.signals import stop_signals
 
 _RUNNING_COMMANDS = ("run", "merge", "action")
@@ -106,10 +109,10 @@ def _run(plan: str, given: dict[str, Any]) -> None:
     if given["dry_run"]:
         from ci_parallel.cli.dry_run import preview
 
-        with closing(Run(request)) as planned:
-            _print(preview(planned))
+        with closing(RunContext(request, Secrets())) as context:
+            _print(preview(context))
         return
-    code = run_session(request, given["progress"])
+    code = run_in_foreground(request, given["progress"])
     if given["prints_json"]:
         with suppress(FileNotFoundError), (request.output_dir / RESULTS).open("rb") as results:
             if not print_data(map(escape_commands_in_json, results)):
@@ -164,7 +167,7 @@ def set_values(plan: str, edits: tuple[str, ...], **given: Any) -> None:
 
     request = request_from(plan, given, needs_inputs=False)
     edited = edit(request.source, edits)
-    request._replace(source=edited).load()
+    replace(request, source=edited).load()
     if edited.path:
         save(edited.path, edited.text)
     else:

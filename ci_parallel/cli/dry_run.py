@@ -8,10 +8,11 @@ from ci_parallel.core.results import Kind
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import Json, plural
-from ci_parallel.run.execution import Run
+from ci_parallel.loader.sources.items import items_from
+from ci_parallel.run.context import RunContext
 
 
-def preview(run: Run) -> str:
+def preview(run: RunContext) -> str:
     plan, settings = run.loaded.plan, run.loaded.settings
     try:
         names = run.plan_names()
@@ -36,7 +37,7 @@ def preview(run: Run) -> str:
 
 
 def _rows(
-    members: Members, run: Run, names: dict[str, Json], indent: str
+    members: Members, run: RunContext, names: dict[str, Json], indent: str
 ) -> Iterator[tuple[str, str]]:
     steps, order = members
     for step, waits, link in zip(steps, order.waits, order.links, strict=True):
@@ -70,9 +71,11 @@ def _settings(step: Step, inner: Step) -> Iterator[str]:
         yield f"timeout {format_duration(inner.timeout)}"
 
 
-def _items(loop: Loop, run: Run, names: dict[str, Json]) -> str:
+def _items(loop: Loop, run: RunContext, names: dict[str, Json]) -> str:
     try:
-        count = len(run.sources(loop.source.kind, render(loop.source.argument, names)))
+        count = len(
+            items_from(run.request.workspace, loop.source.kind, render(loop.source.argument, names))
+        )
     except StepError:
         return "items known only at run time"
     text = plural(count, "item")

@@ -5,115 +5,145 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import closing
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.results import Outcome, Status
+from ci_parallel.core.results import Status
 from ci_parallel.github.commands import escape_commands, escape_commands_in_json, mask_commands
 from ci_parallel.github.context import is_in_workflow
 from ci_parallel.report.console import Console
 from ci_parallel.report.wording import printable
 from ci_parallel.report.writer import BackgroundWriter
-from ci_parallel.run.execution import Run, RunRequest
+from ci_parallel.run.context import RunContext, open_context
+from ci_parallel.run.execution import Run
+from ci_parallel.run.request import RunRequest
+from ci_parallel.store.directory import TRACEBACK
+from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.system.files import write_all
+from ci_parallel.system.redaction import Secrets
+from ci_parallel.system.signals import Interruption
+
+if TYPE_CHECKING:
+    from ci_parallel.github.workflow import Workflow
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
 
 
-class Session(NamedTuple):
-    run: Run
-    outcome: Outcome
+class FinishedRun(NamedTuple):
+    """What is still open after a run, for work that must follow it."""
+
+    context: RunContext
+    interruption: Interruption
     writer: BackgroundWriter
 
 
-def run_session(
+def run_in_foreground(
     request: RunRequest,
     progress: str = "auto",
     *,
     artifact_name: str = "",
-    afterwards: Callable[[Session], Awaitable[None]] | None = None,
+    afterwards: Callable[[FinishedRun], Awaitable[None]] | None = None,
 ) -> int:
     """Returns the exit code. Raises UsageError."""
     # Results only pile up during a run, so looking through them for cycles is time lost.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
-    return asyncio.run(_run(request, progress, artifact_name, afterwards))
+    try:
+        return asyncio.run(_run(request, progress, artifact_name, afterwards))
+    except UsageError:
+        raise
+    except Exception as error:
+        from ci_parallel.github.workflow import report_bug
+
+        report_bug(error, request.output_dir / TRACEBACK, request.environ)
+        return EXIT_FAILED
 
 
 async def _run(
     request: RunRequest,
     progress: str,
     artifact_name: str,
-    afterwards: Callable[[Session], Awaitable[None]] | None,
+    afterwards: Callable[[FinishedRun], Awaitable[None]] | None,
 ) -> int:
-    with closing(Run(request)) as run, run.interruption.on_signals():
-        writer = BackgroundWriter(partial(write_all, sys.stderr.fileno()))
-        console = _console(run, writer, progress)
-        workflow = None
-        if request.environ.keys() & {
-            "GITHUB_OUTPUT",
-            "GITHUB_STEP_SUMMARY",
-            "GITHUB_ENV",
-            "GITHUB_PATH",
-        }:
-            from ci_parallel.github.workflow import Workflow
+    environ = request.environ
+    writer = BackgroundWriter(partial(write_all, sys.stderr.fileno()))
 
-            workflow = Workflow(request.environ, run.encoder, writer, artifact_name)
-            run.listeners.append(workflow)
-            run.last_check = workflow.check_sizes
+    def register_mask(value: str) -> None:
+        writer.write(mask_commands(value, environ))
+
+    def print_line(line: bytes) -> None:
+        writer.write(escape_commands_in_json(line) + b"\n")
+
+    secrets = Secrets(register_mask if is_in_workflow(environ) else None)
+    with (
+        open_context(request, secrets) as context,
+        closing(Interruption()) as interruption,
+        interruption.on_signals(),
+    ):
+        console = _console(environ, context.output.encoder, writer, progress)
+        workflow = _workflow(environ, context.output.encoder, writer, artifact_name)
+        run = Run(
+            context,
+            interruption,
+            listeners=[listener for listener in (console, workflow) if listener],
+            line_readers=[print_line] if progress == "json" else [],
+            last_check=workflow.check_sizes if workflow else None,
+        )
         try:
             outcome = await run.execute()
             is_reported = workflow.finish(outcome) if workflow else True
             if afterwards:
-                await afterwards(Session(run, outcome, writer))
+                await afterwards(FinishedRun(context, interruption, writer))
         except UsageError as error:
-            raise UsageError(run.secrets.redact(str(error))) from None
+            raise UsageError(secrets.redact(str(error))) from None
         finally:
-            await _flush(writer, run)
+            await _flush(writer, interruption)
             if console:
                 console.close()
         if outcome.status is Status.CANCELLED:
-            return 128 + signal.Signals[run.interruption.cause or "SIGINT"]
+            return 128 + signal.Signals[interruption.cause or "SIGINT"]
         if outcome.error and not console and progress != "json":
             print(
-                f"error: {escape_commands(printable(run.secrets.redact(outcome.error.message)))}",
+                f"error: {escape_commands(printable(secrets.redact(outcome.error.message)))}",
                 file=sys.stderr,
             )
         return 0 if outcome.status is Status.COMPLETED and is_reported else EXIT_FAILED
 
 
-def _console(run: Run, writer: BackgroundWriter, progress: str) -> Console | None:
-    in_workflow = is_in_workflow(run.request.environ)
-    if in_workflow:
-        run.secrets.on_mask = lambda value: writer.write(mask_commands(value, run.request.environ))
-    if progress == "json":
-        run.line_readers.append(lambda line: writer.write(escape_commands_in_json(line) + b"\n"))
+def _console(
+    environ: Mapping[str, str], encoder: RecordEncoder, writer: BackgroundWriter, progress: str
+) -> Console | None:
     if progress in ("json", "none"):
         return None
-
-    console: Console
-    if in_workflow:
+    if is_in_workflow(environ):
         from ci_parallel.github.log import WorkflowLog
 
-        console = WorkflowLog(writer, run.encoder, abridges=progress == "auto")
-    elif progress == "auto" and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        return WorkflowLog(writer, encoder, abridges=progress == "auto")
+    if progress == "auto" and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
         from ci_parallel.report.live import LiveConsole
 
-        console = LiveConsole(writer, run.encoder)
-    else:
-        console = Console(writer, run.encoder, abridges=progress == "auto")
-    run.listeners.append(console)
-    return console
+        return LiveConsole(writer, encoder)
+    return Console(writer, encoder, abridges=progress == "auto")
 
 
-async def _flush(writer: BackgroundWriter, run: Run) -> None:
+def _workflow(
+    environ: Mapping[str, str], encoder: RecordEncoder, writer: BackgroundWriter, artifact_name: str
+) -> "Workflow | None":
+    if not environ.keys() & {"GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY", "GITHUB_ENV", "GITHUB_PATH"}:
+        return None
+    from ci_parallel.github.workflow import Workflow
+
+    return Workflow(environ, encoder, writer, artifact_name)
+
+
+async def _flush(writer: BackgroundWriter, interruption: Interruption) -> None:
     """However slow the reader is, unless a signal has set a deadline."""
     writer.close()
     pause = 0.0005
-    while not writer.is_flushed and run.interruption.time_left != 0:
+    while not writer.is_flushed and interruption.time_left != 0:
         await asyncio.sleep(pause)
         pause = min(2 * pause, 0.05)

@@ -11,7 +11,7 @@ from ci_parallel.core.shards import parse_shard
 from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.overrides import Assignment
 from ci_parallel.loader.settings import Options, parse_inputs
-from ci_parallel.run.execution import DEFAULT_OUTPUT_DIR, RunRequest
+from ci_parallel.run.request import DEFAULT_OUTPUT_DIR, RunRequest
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -98,12 +98,12 @@ def request_from(plan: str, given: dict[str, Any], *, needs_inputs: bool = True)
     )
     workspace = Path.cwd()
     return RunRequest(
-        read_plan(plan, workspace),
-        options,
-        workspace,
-        dict(os.environ),
-        Path(given.get("output_dir") or DEFAULT_OUTPUT_DIR),
-        Path(given["resume"]) if given.get("resume") else None,
-        None if given.get("shard") is None else parse_shard(given["shard"]),
-        [Path(directory) for directory in given.get("directories", ())],
+        source=read_plan(plan, workspace),
+        options=options,
+        workspace=workspace,
+        environ=dict(os.environ),
+        output_dir=Path(given.get("output_dir") or DEFAULT_OUTPUT_DIR),
+        resume=Path(given["resume"]) if given.get("resume") else None,
+        shard=None if given.get("shard") is None else parse_shard(given["shard"]),
+        merge=[Path(directory) for directory in given.get("directories", ())],
     )

@@ -300,3 +300,10 @@ class Outcome(NamedTuple):
     exports: tuple[Export, ...]
     counts: dict[str, int]
     failures: list[FailureEntry]
+
+    def failed_by(self, failure: Failure | None) -> Outcome:
+        """With an error from outside the steps, if there is one. A cancelled run stays so."""
+        if failure is None:
+            return self
+        status = self.status if self.status is Status.CANCELLED else Status.FAILED
+        return self._replace(status=status, error=failure)

@@ -142,7 +142,10 @@ class JobNode(Node):
         if error is None or isinstance(error, StepError):
             return error
         self.context.emit(BugFound(self.key, error))
-        return StepError(Code.INTERNAL_ERROR, f"a bug in ci-parallel: {error!r}")
+        return StepError(
+            Code.INTERNAL_ERROR,
+            f"a bug in ci-parallel: {error!r}; please report it with traceback.txt",
+        )
 
     def _retry_or_fail(self, error: StepError) -> None:
         assert self.prepared

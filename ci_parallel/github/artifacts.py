@@ -17,7 +17,7 @@ from typing import IO, NamedTuple
 from urllib.parse import quote, urlsplit
 
 from ci_parallel.core.bounds import MIB
-from ci_parallel.core.errors import StepError
+from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.times import format_moment
 from ci_parallel.core.values import Json
 from ci_parallel.system.http.client import (
@@ -28,11 +28,13 @@ from ci_parallel.system.http.client import (
     retry_after,
 )
 from ci_parallel.system.jsonio import dumps
+from ci_parallel.system.tasks import retrying
 
 _SERVICE = "/twirp/github.actions.results.api.v1.ArtifactService/"
 _BLOCK_BYTES = 8 * MIB
 _TRANSIENT_STATUSES = (429, 500, 502, 503, 504)
 _WAITS = (1.0, 2.0, 4.0, 8.0)
+_LONGEST_WAIT = 60
 _REQUEST_SECONDS = 120
 
 
@@ -161,9 +163,7 @@ async def _call(
 
 
 async def _send(client: HttpClient, what: str, request: HttpRequest) -> HttpResponse:
-    waits = iter(_WAITS)
-    while True:
-        wait = next(waits, None)
+    async def send_once() -> HttpResponse:
         try:
             async with asyncio.timeout(_REQUEST_SECONDS):
                 response = await client.transport.fetch(request)
@@ -171,15 +171,18 @@ async def _send(client: HttpClient, what: str, request: HttpRequest) -> HttpResp
             raise UploadError(f"{what} got no answer in {_REQUEST_SECONDS}s") from None
         except StepError as error:
             # A block can be sent twice. A second CreateArtifact may find its own name taken.
-            if wait is None or not error.transient or request.method != "PUT":
-                raise
-            await asyncio.sleep(wait)
-            continue
+            error.transient &= request.method == "PUT"
+            raise
         if response.status < 300:
             return response
-        if wait is None or response.status not in _TRANSIENT_STATUSES:
-            raise UploadError(_rejection(what, response))
-        await asyncio.sleep(min(retry_after(response.headers) or wait, 60))
+        raise StepError(
+            Code.HTTP_STATUS,
+            _rejection(what, response),
+            transient=response.status in _TRANSIENT_STATUSES,
+            retry_after=min(retry_after(response.headers) or 0, _LONGEST_WAIT),
+        )
+
+    return await retrying(send_once, _WAITS)
 
 
 def _rejection(what: str, response: HttpResponse) -> str:

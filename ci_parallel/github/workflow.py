@@ -100,6 +100,16 @@ def report_rejection(error: UsageError, environ: Mapping[str, str], *, sets_outp
         _set_outputs(outputs_of_no_run(Status.FAILED, Code.INVALID_PLAN), environ)
 
 
+def report_bug(error: Exception, traceback: Path, environ: Mapping[str, str]) -> None:
+    """Only the exception's type is shown: its message may hold a secret."""
+    message = f"a bug in ci-parallel ({type(error).__name__}); please report it with {traceback}"
+    print(
+        command("error", message) if is_in_workflow(environ) else f"error: {message}",
+        file=sys.stderr,
+    )
+    _set_outputs(outputs_of_no_run(Status.FAILED, Code.INTERNAL_ERROR), environ)
+
+
 def report_early_stop(environ: Mapping[str, str]) -> None:
     """A signal came while the plan was loading."""
     _set_outputs(outputs_of_no_run(Status.CANCELLED, Code.CANCELLED), environ)

@@ -114,12 +114,12 @@ def load_plan(
     settings["run_limit"] = defaults["max_parallel"]
     settings["max_parallel_ceiling"] = {"value": checker.ceiling, "from": str(ceiling)}
     return Loaded(
-        plan._replace(max_jobs=defaults["max_parallel"]),
-        {**plan.input_defaults, **options.inputs},
-        settings,
-        [*map(Notice, layered.notices), *dict.fromkeys(state.notices)],
-        section,
-        state.included,
+        plan=plan._replace(max_jobs=defaults["max_parallel"]),
+        inputs={**plan.input_defaults, **options.inputs},
+        settings=settings,
+        notices=[*map(Notice, layered.notices), *dict.fromkeys(state.notices)],
+        document=section,
+        included=state.included,
     )
 
 

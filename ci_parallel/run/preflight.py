@@ -45,12 +45,12 @@ def _sub_plans_in(step: Step) -> Iterator[SubPlan]:
             yield from _sub_plans_in(member)
 
 
-def secrets_of(loaded: Loaded, key_names: set[str], environ: Mapping[str, str]) -> Secrets:
-    secrets = Secrets()
+def add_secrets(
+    secrets: Secrets, loaded: Loaded, key_names: set[str], environ: Mapping[str, str]
+) -> None:
     secrets.names = key_names.union(*(plan.secrets for plan in loaded.plan.with_sub_plans()))
     secrets.add_from(environ)
     secrets.add_from(loaded.inputs)
-    return secrets
 
 
 def mask_secret_inputs(
@@ -58,7 +58,8 @@ def mask_secret_inputs(
 ) -> list[str]:
     """Masks them in the document, which has the given inputs as defaults. Returns their names."""
     key_names = key_variables(loaded.plan, {"inputs": loaded.inputs, "env": environ})
-    secrets = secrets_of(loaded, key_names, environ)
+    secrets = Secrets()
+    add_secrets(secrets, loaded, key_names, environ)
     masked = {name: secrets.redact_data(value) for name, value in given.items()}
     for name, value in masked.items():
         loaded.document["inputs"][name]["default"] = value

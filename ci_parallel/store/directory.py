@@ -22,6 +22,7 @@ PREVIOUS_RESULTS = "previous-results.json"
 TURN_LOG = "turn-log.jsonl"
 TIMELINE = "timeline.html"
 CARRIED = "carried.jsonl"
+TRACEBACK = "traceback.txt"
 
 _SEQ = re.compile(rb'^\{"seq":(\d+),', re.MULTILINE)
 _TAIL_BYTES = 64 * 1024
@@ -102,7 +103,7 @@ class OutputDirectory:
         with suppress(FileNotFoundError):  # a job removed it
             present = {f"{LOGS}/{name}" for name in os.listdir(self.path / LOGS)}
         logs = sorted(present.intersection(map(log_name, self._started_keys()))) if present else []
-        for name in (RESULTS, TIMELINE, CARRIED, *logs, TURN_LOG):
+        for name in (RESULTS, TIMELINE, TRACEBACK, CARRIED, *logs, TURN_LOG):
             if (self.path / name).is_file():
                 yield self.path / name
 

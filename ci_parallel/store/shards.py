@@ -1,6 +1,5 @@
 """The results of all the shards of a run, put together for `merge`."""
 
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from ci_parallel.core.results import (
     Stop,
     StopReason,
 )
+from ci_parallel.core.shards import ShardResults
 from ci_parallel.core.values import Json, listing
 from ci_parallel.store.log_records import PlannedRecord
 from ci_parallel.store.reading import (
@@ -32,7 +32,8 @@ class Shards:
         self.failure = next(filter(None, map(_failure_of, shards)), None)
         self.ends: dict[str, StepEnded] = {}
         self.loops: dict[str, list[Json]] = {}
-        self._logs: dict[str, Path] = {}
+        # By name in the merged directory.
+        self.logs: dict[str, Path] = {}
         results = [self._take(shard) for shard in shards]
         self.repeated = [
             {
@@ -45,9 +46,9 @@ class Shards:
         for key, total in _sharded_loops(shards).items():
             self.loops[key] = [self._item(key, position, len(shards)) for position in range(total)]
 
-    def copy_logs(self, directory: Path) -> None:
-        for name, source in self._logs.items():
-            shutil.copyfile(source, directory / name)
+    @property
+    def results(self) -> ShardResults:
+        return ShardResults(self.ends, self.loops, self.failure, self.repeated)
 
     def _take(self, shard: RecordedShard) -> dict[str, Result]:
         """Members end before their group, so the log's order builds each tree from its leaves."""
@@ -64,7 +65,7 @@ class Shards:
             if rival is None or _badness(result) > _badness(rival.result):
                 self.ends[key] = end.event._replace(result=result)
                 if (shard.directory / log_name(key)).is_file() and result.is_job:
-                    self._logs[log_name(key)] = shard.directory / log_name(key)
+                    self.logs[log_name(key)] = shard.directory / log_name(key)
         if altered := [key for key, end in shard.ends.items() if end.is_altered]:
             message = (
                 f"later steps and on_result rules get {listing(altered)} as {shard} stored them: "

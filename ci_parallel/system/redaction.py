@@ -22,8 +22,12 @@ _CONTEXT_BYTES = SHORTEST_WRAPPED_LINE + 1
 
 
 class Secrets:
-    def __init__(self) -> None:
-        self.on_mask: Callable[[str], None] | None = None
+    """The values to mask. The set only grows."""
+
+    def __init__(self, on_mask: Callable[[str], None] | None = None) -> None:
+        """`on_mask` is told of each secret that a job registers."""
+        self._on_mask = on_mask
+        # The variables that are declared secret.
         self.names: set[str] = set()
         # Every spelling of every secret.
         self.spellings = SubstringSet()
@@ -48,8 +52,8 @@ class Secrets:
 
     def add_mask(self, value: str) -> None:
         """A secret that a job has registered."""
-        if self.on_mask and value.strip() not in self._known:
-            self.on_mask(value)
+        if self._on_mask and value.strip() not in self._known:
+            self._on_mask(value)
         self.add(value)
 
     def add_from(self, variables: Mapping[str, Json]) -> None:

@@ -59,24 +59,34 @@ def stop_signals() -> list[signal.Signals]:
 class Interruption:
     """Turns requests to stop into a stop, and in time into a forced one."""
 
-    def __init__(self, grace: Grace) -> None:
-        self.on_stop: Callable[[str, bool], None] | None = None
-        # An estimate of the seconds that writing the results will take.
-        self.writing_time: Callable[[], float] = lambda: 0.0
+    def __init__(self) -> None:
+        self.grace = Grace()
+        # The signal's name, or who else first asked.
         self.cause: str | None = None
-        self._grace = grace
+        self._on_stop: Callable[[str, bool], None] | None = None
+        self._writing_time: Callable[[], float] = lambda: 0.0
         self._exit_by: float | None = None
         self._timer: asyncio.TimerHandle | None = None
 
+    def connect(
+        self, on_stop: Callable[[str, bool], None], writing_time: Callable[[], float]
+    ) -> None:
+        """`on_stop(cause, forced)` is also told of a request that has come already.
+
+        `writing_time` estimates the seconds that writing the results will take.
+        """
+        self._on_stop, self._writing_time = on_stop, writing_time
+        self._stop(forced=False)
+
     def request(self, cause: str) -> None:
         if self.cause:
-            self._grace.end_within(0)
+            self.grace.end_within(0)
             self._stop(forced=True)
             return
         self.cause = cause
         self._exit_by = time.monotonic() + _EXIT_BY
-        reserve = min(self.writing_time(), _LONGEST_RESERVE)
-        self._grace.end_within(_KILL_AT - reserve)
+        reserve = min(self._writing_time(), _LONGEST_RESERVE)
+        self.grace.end_within(_KILL_AT - reserve)
         loop = asyncio.get_running_loop()
         self._timer = loop.call_later(_CLEAN_UP_UNTIL - reserve, self._stop, True)
         self._stop(forced=False)
@@ -87,13 +97,13 @@ class Interruption:
         return None if self._exit_by is None else max(0.0, self._exit_by - time.monotonic())
 
     def close(self) -> None:
-        self.on_stop = None
+        self._on_stop = None
         if self._timer:
             self._timer.cancel()
 
     def _stop(self, forced: bool) -> None:
-        if self.on_stop and self.cause:
-            self.on_stop(self.cause, forced)
+        if self._on_stop and self.cause:
+            self._on_stop(self.cause, forced)
 
     @contextmanager
     def on_signals(self) -> Iterator[None]:

@@ -1,10 +1,12 @@
 """`run_plan`, inside this process, where what it leaves behind can be counted."""
 
 import asyncio
+import csv
 import errno
 import gc
 import json
 import os
+import resource
 import signal
 import socket
 import sys
@@ -256,3 +258,36 @@ def test_a_rejected_plan_sets_the_old_verdict_aside(project):
     with pytest.raises(UsageError):
         run(project, "[{rnu: x}]")
     assert not (project / "ci-parallel-results/results.json").exists()
+
+
+def test_the_limits_of_the_host_process_are_left_as_they_were(project):
+    project.write("rows.csv", "text\n" + "x" * 200_000)
+    project.write(
+        "slow.yml",
+        [{"run": "until [ -e go ]; do sleep 0.01; done"}, {"id": "limit", "run": "ulimit -n"}],
+    )
+    project.write("quick.yml", [{"for_each": {"file": "rows.csv"}, "run": "true"}])
+
+    async def overlapping_runs():
+        slow = asyncio.ensure_future(run_plan("slow.yml", output_dir="slow"))
+        quick = await run_plan("quick.yml")
+        project.write("go", "")
+        return quick, await slow
+
+    before = _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    cell_limit = csv.field_size_limit()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (500, hard))
+    try:
+        quick, slow = asyncio.run(overlapping_runs())
+        after = resource.getrlimit(resource.RLIMIT_NOFILE)[0], csv.field_size_limit()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+    assert (quick["status"], after) == ("completed", (500, cell_limit))
+    assert int(slow["steps"]["limit"]["response"]) > 500
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_large_request_body_raises_no_warning(project, serve):
+    server, body = serve(in_turn("ok")), "{{ 'x' * 2000000 }}"
+    results = run(project, [{"http": {"url": server.url, "method": "POST", "body": body}}])
+    assert (results["status"], len(server.seen[0].body)) == ("completed", 2_000_000)

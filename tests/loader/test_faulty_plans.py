@@ -8,7 +8,7 @@ import pytest
 from ci_parallel import UsageError
 from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.settings import Options
-from ci_parallel.run.execution import RunRequest
+from ci_parallel.run.request import RunRequest
 
 FOLDER = Path(__file__).parent / "faulty"
 
@@ -16,7 +16,9 @@ FOLDER = Path(__file__).parent / "faulty"
 @pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.yml")))
 def test_what_is_said(name):
     with pytest.raises(UsageError) as rejection:
-        RunRequest(read_plan(f"{name}.yml", FOLDER), Options(), FOLDER, {}).load()
+        RunRequest(
+            source=read_plan(f"{name}.yml", FOLDER), options=Options(), workspace=FOLDER, environ={}
+        ).load()
     expected = FOLDER / f"{name}.out"
     if os.environ.get("UPDATE_EXPECTED"):
         expected.write_text(f"{rejection.value}\n", "utf-8")

@@ -3,12 +3,16 @@
 import csv
 import io
 import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[^\S\r\n]*(?=[\r\n])', re.IGNORECASE)
+_LIMIT_LOCK = threading.Lock()
 
 
 class _Row(NamedTuple):
@@ -40,11 +44,11 @@ def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
     """One mapping for each row, keyed by the header. Every cell stays a text."""
     if text.lstrip().startswith("```") and text.rstrip().endswith("```"):
         raise ValueError("it is inside a Markdown code fence; remove the first and the last line")
-    csv.field_size_limit(MAX_TEXT_BYTES)
     separators = [usual_separator, *(one for one in _SEPARATORS if one != usual_separator)]
     if declared := _DECLARED_SEPARATOR.match(text):
         separators, text = [declared[1]], text[declared.end() :]
-    reading = _choose(text, separators)
+    with _long_cells_allowed():
+        reading = _choose(text, separators)
     if reading is None:
         raise ValueError("it is empty; a table with no rows still has its header")
     _check_titles(reading)
@@ -67,6 +71,17 @@ def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
         {name: cell for name, cell in zip(names, row.cells, strict=False) if name}
         for row in reading.rows
     ]
+
+
+@contextmanager
+def _long_cells_allowed() -> Iterator[None]:
+    """The limit belongs to the process, which may be somebody else's program."""
+    with _LIMIT_LOCK:
+        before = csv.field_size_limit(MAX_TEXT_BYTES)
+        try:
+            yield
+        finally:
+            csv.field_size_limit(before)
 
 
 def _choose(text: str, separators: list[str]) -> _Reading | None:

@@ -10,12 +10,17 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.values import Json, parse_json, to_text
 from ci_parallel.runners.kubernetes.credentials import Credentials
 from ci_parallel.runners.services import Services
-from ci_parallel.system.http.client import HttpRequest, HttpResponse, retry_after, status_error
+from ci_parallel.system.http.client import HttpRequest, HttpResponse, status_error
 from ci_parallel.system.jsonio import dumps
+from ci_parallel.system.tasks import retrying
 
 _WAITS = (0.2, 0.5, 1.0, 2.0, 4.0)
 _REQUEST_SECONDS = 30
 _CONFLICT_WAITS = (0.05, 0.1, 0.2, 0.5, 1.0, *[2.0] * 25)
+
+
+class _ConflictError(StepError):
+    """Nothing was created, and trying again may work."""
 
 
 class Cluster:
@@ -30,7 +35,8 @@ class Cluster:
         Under a ResourceQuota, concurrent creates race to update the quota. The losers get a 409
         with the reason `Conflict`, and nothing is created. Random waits keep them apart.
         """
-        for longest_wait in _CONFLICT_WAITS:
+
+        async def create_once() -> Json:
             response = await self._call("POST", resource, manifest, expecting=409)
             if response.status != 409:
                 return self._parse(response)
@@ -39,8 +45,10 @@ class Cluster:
                     return None  # it exists, and the Role does not let us read a Secret
                 if existing := await self.get(f"jobs/{manifest['metadata']['name']}"):
                     return existing
-            await asyncio.sleep(random.uniform(0, longest_wait))
-        raise StepError(*self._rejection(response).failure, transient=True)
+            raise _ConflictError(*self._rejection(response).failure, transient=True)
+
+        waits = (random.uniform(0, longest) for longest in _CONFLICT_WAITS)
+        return await retrying(create_once, waits, on=_ConflictError)
 
     async def get(self, resource: str, **query: str) -> Json:
         """None if there is no such thing."""
@@ -62,30 +70,29 @@ class Cluster:
     async def _call(
         self, method: str, resource: str, body: Json = None, *, expecting: int
     ) -> HttpResponse:
-        waits, renewed = iter(_WAITS), False
-        while True:
-            asked = None
-            try:
-                request = await self._request(method, resource, body)
-                async with asyncio.timeout(_REQUEST_SECONDS):
-                    response = await self._services.http.transport.fetch(request)
-                if response.status < 300 or response.status == expecting:
-                    return response
-                if response.status == 401 and not renewed:
-                    await self._credentials.headers(renew=True)
-                    renewed = True
-                    continue
-                asked, failure = retry_after(response.headers), self._rejection(response)
-            except TimeoutError:
-                failure = StepError(
-                    Code.CONNECTION, f"{self._credentials.server} does not answer", transient=True
-                )
-            except StepError as error:
-                failure = error
-            wait = next(waits, None)
-            if wait is None or not failure.transient:
-                raise failure
-            await asyncio.sleep(asked or wait)
+        renewed = False
+
+        async def call_once() -> HttpResponse:
+            nonlocal renewed
+            response = await self._fetch(method, resource, body)
+            if response.status == 401 and not renewed:
+                await self._credentials.headers(renew=True)
+                renewed = True
+                response = await self._fetch(method, resource, body)
+            if response.status < 300 or response.status == expecting:
+                return response
+            raise self._rejection(response)
+
+        return await retrying(call_once, _WAITS)
+
+    async def _fetch(self, method: str, resource: str, body: Json) -> HttpResponse:
+        request = await self._request(method, resource, body)
+        try:
+            async with asyncio.timeout(_REQUEST_SECONDS):
+                return await self._services.http.transport.fetch(request)
+        except TimeoutError:
+            message = f"{self._credentials.server} does not answer"
+            raise StepError(Code.CONNECTION, message, transient=True) from None
 
     async def _request(self, method: str, resource: str, body: Json) -> HttpRequest:
         from multidict import MultiDict

@@ -26,6 +26,7 @@ from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.invocation import bind, finish_command
 from ci_parallel.runners.shell.process import collect, start_capture
 from ci_parallel.system.process.command_files import interpret
+from ci_parallel.system.tasks import retrying, wait_despite_cancel
 
 _PENDING_SECONDS = 15
 _RESTARTS_AFTER_EVICTION = 3
@@ -98,6 +99,7 @@ class _PreparedPodJob(PreparedJob):
                 self._restarts_left -= 1
                 error.free_retry = True
             elif wraps and not needs_shell and '"sh"' in str(error):
+                # Container runtimes have no code for a missing program; they only quote its name.
                 runner.image_has_shell, error.free_retry = False, True
             raise
         finally:
@@ -142,9 +144,7 @@ class _PreparedPodJob(PreparedJob):
         task = asyncio.ensure_future(
             self._services.cancel_remote(self._job.key, self._remove(manifests, pod_state))
         )
-        while not task.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([task])
+        await wait_despite_cancel(task)
 
     async def _remove(self, manifests: Manifests, pod_state: PodState) -> None:
         cluster = self._runner.cluster
@@ -240,16 +240,17 @@ class _PodLog:
             await asyncio.sleep(1)
 
     async def read_rest(self, pod: str) -> None:
-        for tries_left in reversed(range(_LOG_TRIES)):
+        async def read_once() -> None:
             try:
                 await self._read(pod)
-                break
             except StepError as error:
-                if not tries_left or error.failure.code is Code.AUTH:
-                    raise StepError(
-                        error.failure.code, f"cannot read the pod's log: {error}"
-                    ) from None
-                await asyncio.sleep(0.5)
+                error.transient = error.failure.code is not Code.AUTH
+                raise
+
+        try:
+            await retrying(read_once, [0.5] * (_LOG_TRIES - 1))
+        except StepError as error:
+            raise StepError(error.failure.code, f"cannot read the pod's log: {error}") from None
 
     async def _read(self, pod: str, **query: str) -> None:
         position = 0

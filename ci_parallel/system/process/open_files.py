@@ -1,6 +1,9 @@
-"""Makes sure, before anything runs, that the limit on open files can bear the run."""
+"""Makes sure, before anything runs, that the limit on open files is high enough for the run."""
 
 import resource
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from ci_parallel.core.errors import UsageError
 
@@ -11,7 +14,33 @@ _FOR_OURSELVES = 32
 _COMFORTABLE = 4096
 
 
-def raise_open_file_limit(jobs: int) -> None:
+class _Runs:
+    """The limit belongs to the process, so only the last of several runs may put it back."""
+
+    lock = threading.Lock()
+    count = 0
+    limit_before = 0
+
+
+@contextmanager
+def enough_open_files(jobs: int) -> Iterator[None]:
+    """Raises UsageError."""
+    with _Runs.lock:
+        if not _Runs.count:
+            _Runs.limit_before = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        _raise_limit(jobs)
+        _Runs.count += 1
+    try:
+        yield
+    finally:
+        with _Runs.lock, suppress(ValueError):  # the host has lowered the hard limit meanwhile
+            _Runs.count -= 1
+            if not _Runs.count:
+                hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+                resource.setrlimit(resource.RLIMIT_NOFILE, (_Runs.limit_before, hard))
+
+
+def _raise_limit(jobs: int) -> None:
     needed = jobs * _PER_JOB + _FOR_OURSELVES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = max(needed, _COMFORTABLE)

@@ -1,0 +1,79 @@
+"""A loaded plan with its names, secrets and files: all that exists before anything runs."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+
+from ci_parallel.core.errors import StepError, UsageError
+from ci_parallel.core.files import FILES
+from ci_parallel.core.templates.template import render
+from ci_parallel.core.values import Json
+from ci_parallel.github.context import github_context
+from ci_parallel.run.output import RunOutput
+from ci_parallel.run.preflight import add_secrets, key_variables
+from ci_parallel.run.request import RunRequest
+from ci_parallel.store.tracebacks import save_traceback
+from ci_parallel.system.redaction import Secrets
+from ci_parallel.system.scratch import Scratch
+from ci_parallel.system.workspace import Workspace
+
+
+class RunContext:
+    """A dry run needs no more than this. Close it when done with the run's outcome."""
+
+    def __init__(self, request: RunRequest, secrets: Secrets) -> None:
+        """Adds the plan's secrets to `secrets`. Writes nothing. Raises UsageError."""
+        self.request = request
+        self.secrets = secrets
+        self.loaded = request.load()
+        self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
+        self.scratch = Scratch()
+        self.files = Workspace(request.workspace, self.scratch, boundary=request.boundary)
+        self.output = RunOutput(request.output_path, secrets, self.scratch)
+        self.names: dict[str, Json] = {
+            "inputs": self.loaded.inputs,
+            "env": dict(request.environ),
+            "github": github_context(request.environ),
+            "run": {"id": self.id},
+            FILES: self.files,
+        }
+        names = self.names
+        with suppress(StepError):  # `plan_names` reports it
+            names = self._names_with(self._plan_env())
+        # The variables that hold the runners' keys.
+        self.key_names = key_variables(self.loaded.plan, names)
+        add_secrets(secrets, self.loaded, self.key_names, request.environ)
+
+    def plan_names(self) -> dict[str, Json]:
+        """The names as the plan's first step will see them. Raises UsageError."""
+        try:
+            env = self._plan_env()
+        except StepError as error:
+            raise UsageError(f"the plan's env: {error}") from None
+        self.secrets.add_from(env)
+        return self._names_with(env)
+
+    def close(self) -> None:
+        with closing(self.scratch):
+            self.output.close()
+
+    def _plan_env(self) -> Json:
+        return render(dict(self.loaded.plan.env), self.names)
+
+    def _names_with(self, env: Mapping[str, Json]) -> dict[str, Json]:
+        return {**self.names, "env": {**self.request.environ, **env}}
+
+
+@contextmanager
+def open_context(request: RunRequest, secrets: Secrets) -> Iterator[RunContext]:
+    """Any exception within, other than UsageError, is a bug and leaves its traceback."""
+    try:
+        with closing(RunContext(request, secrets)) as context:
+            yield context
+    except UsageError:
+        raise
+    except Exception as error:
+        secrets.add_from(request.environ)  # the plan may not have loaded
+        save_traceback(request.output_path, error, secrets)
+        raise

@@ -1,0 +1,138 @@
+"""What a run keeps in its output directory, from carrying old answers over to `results.json`."""
+
+import errno
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ci_parallel.core.answers import StoredAnswer
+from ci_parallel.core.errors import Code, Failure
+from ci_parallel.core.events import Notice
+from ci_parallel.core.results import Outcome, Status
+from ci_parallel.store.directory import CARRIED, RESULTS, TURN_LOG, OutputDirectory
+from ci_parallel.store.encoder import RecordEncoder
+from ci_parallel.store.results_file import write_results
+from ci_parallel.store.turn_log import LineReader, TurnLog
+from ci_parallel.system.files import reason
+from ci_parallel.system.logs import LOGS, Logs
+from ci_parallel.system.redaction import Secrets
+from ci_parallel.system.scratch import Scratch
+
+if TYPE_CHECKING:
+    from ci_parallel.store.carried import Reusable
+
+
+class RunOutput:
+    """Writes nothing before `open`. After it, a write error fails the run instead of raising."""
+
+    turn_log: TurnLog
+    _directory: OutputDirectory
+
+    def __init__(self, path: Path, secrets: Secrets, scratch: Scratch) -> None:
+        self.path = path
+        self.encoder = RecordEncoder(secrets, Logs(path, self._on_write_error))
+        # The first write error.
+        self.failure: Failure | None = None
+        self._scratch = scratch
+        self._reusable: Reusable | None = None
+        self._on_failure: Callable[[], None] = lambda: None
+        self._resources = ExitStack()
+
+    def open(
+        self,
+        *,
+        resume: Sequence[Path] | None,
+        logs: Mapping[str, Path],
+        line_readers: Sequence[LineReader],
+        on_failure: Callable[[], None],
+    ) -> list[StoredAnswer]:
+        """Replaces the earlier run, and returns the answers of the runs in `resume`.
+
+        `logs` are files to copy in, by name. Raises UsageError.
+        """
+        self._on_failure = on_failure
+        self._directory = OutputDirectory(self.path)
+        self._resources.callback(self._directory.close)
+        try:
+            answers = self._carry_over(resume)
+            self._directory.clear()
+            for name, source in logs.items():
+                shutil.copyfile(source, self.path / name)
+            self.turn_log = TurnLog(self.path, self.encoder, line_readers)
+        except OSError as error:
+            raise self._directory.unusable(error) from None
+        self._resources.callback(self.turn_log.close)
+        return answers
+
+    def files(self) -> Iterator[Path]:
+        return self._directory.files()
+
+    def check(self) -> Notice | None:
+        """A job may remove the directory, as `git clean -x` does, and make it again."""
+        if not self.turn_log.is_removed:
+            return None
+        if not self.path.is_dir():
+            self._on_write_error(TURN_LOG, OSError(errno.ENOENT, "a job removed the directory"))
+        elif self._restore():
+            message = (
+                f"a job removed {self.path / TURN_LOG}. It has been written again, but "
+                "the logs of earlier jobs may be lost; choose an --output-dir that no job cleans"
+            )
+            return Notice(message, is_warning=True)
+        return None
+
+    def write_results(self, run_id: str, outcome: Outcome) -> None:
+        failure_before = self.failure
+        try:
+            write_results(self.path, run_id, outcome.failed_by(failure_before), self.encoder)
+        except OSError as error:
+            self._on_write_error(RESULTS, error)
+        if self.failure is not failure_before:
+            with suppress(OSError):  # it would not tell of this error
+                (self.path / RESULTS).unlink()
+
+    def finish(self, outcome: Outcome) -> None:
+        """After the turn log's last line."""
+        self.turn_log.flush()
+        if self.turn_log.is_removed:
+            self._restore()
+        if self._reusable and outcome.status is Status.COMPLETED and not self.failure:
+            with suppress(OSError):  # the file as it is has all the answers
+                self._reusable.prune(self.path, self.turn_log.logged_again)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _carry_over(self, resume: Sequence[Path] | None) -> list[StoredAnswer]:
+        if resume is None:
+            (self.path / CARRIED).unlink(missing_ok=True)
+            return []
+        from ci_parallel.store.carried import Reusable
+
+        self._reusable = Reusable(self._scratch, self.encoder)
+        if self.path.resolve() not in map(Path.resolve, resume):
+            # Not reused, but not lost to a mistyped --resume either.
+            self._reusable.read(self.path)
+        answers = self._reusable.read(*resume)
+        self._reusable.carry_into(self.path)
+        return answers
+
+    def _restore(self) -> bool:
+        """Puts the answers back, so that resume finds them. Says whether that worked."""
+        try:
+            (self.path / LOGS).mkdir(parents=True, exist_ok=True)
+            self.turn_log.restore()
+            if self._reusable:
+                self._reusable.carry_into(self.path)
+        except OSError as error:
+            self._on_write_error(TURN_LOG, error)
+            return False
+        return True
+
+    def _on_write_error(self, name: str, error: OSError) -> None:
+        if self.failure is None:
+            message = f"cannot write {self.path / name}: {reason(error)}"
+            self.failure = Failure(Code.OUTPUT_ERROR, message)
+            self._on_failure()

@@ -1,0 +1,42 @@
+"""What a caller asks for: a plan, its options, and where to run it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ci_parallel.core.shards import Shard
+from ci_parallel.loader.load import Loaded, PlanText, load_plan
+from ci_parallel.loader.settings import Options
+from ci_parallel.runners.registry import RUNNER_TYPES
+
+DEFAULT_OUTPUT_DIR = "ci-parallel-results"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRequest:
+    source: PlanText
+    options: Options
+    workspace: Path
+    environ: Mapping[str, str]
+    output_dir: Path = Path(DEFAULT_OUTPUT_DIR)
+    resume: Path | None = None
+    shard: Shard | None = None
+    # The folders of the shards to merge.
+    merge: Sequence[Path] = ()
+    # The checkout, if the workspace is a folder within it.
+    boundary: Path | None = None
+    # False inside somebody else's program.
+    owns_process: bool = True
+
+    @property
+    def output_path(self) -> Path:
+        return self.workspace / self.output_dir
+
+    def load(self) -> Loaded:
+        return load_plan(
+            self.source,
+            self.options,
+            workspace=self.workspace,
+            environ=self.environ,
+            runner_types=RUNNER_TYPES,
+        )
