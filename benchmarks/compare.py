@@ -186,19 +186,19 @@ def signal(bench: Bench) -> Iterator[Row]:
 
 
 def large_signal(bench: Bench) -> Iterator[Row]:
-    folder = bench.folder / "ci-parallel-results"
-    job = f"trap 'touch {folder}/termed; exit' TERM; touch {folder}/running; sleep 100 & wait"
-    tidy = {"if": "always()", "run": f"touch {folder}/tidied"}
+    directory = bench.directory / "ci-parallel-results"
+    job = f"trap 'touch {directory}/termed; exit' TERM; touch {directory}/running; sleep 100 & wait"
+    tidy = {"if": "always()", "run": f"touch {directory}/tidied"}
     for count in (100_000, 200_000, 1_000_000):
         plan = [loop(count, 1, run=job), tidy]
         for way, command in (
             ("command", bench.ours("large", plan)),
             ("action", bench.as_action("large", plan)),
         ):
-            shutil.rmtree(folder, ignore_errors=True)
-            seconds = bench.once(command, expected=130, interrupt_at=folder / "running").seconds
+            shutil.rmtree(directory, ignore_errors=True)
+            seconds = bench.once(command, expected=130, interrupt_at=directory / "running").seconds
             signalled, termed, *_ = (
-                (folder / name).stat().st_mtime
+                (directory / name).stat().st_mtime
                 for name in ("running", "termed", "tidied", "results.json")
             )
             figure = f"{seconds:.2f} s; TERM after {1000 * (termed - signalled):.0f} ms"
@@ -268,12 +268,12 @@ def main() -> None:
     print("| Work | Median | Ratio | Target |\n|---|--:|--:|---|")
     server = [sys.executable, str(Path(__file__).with_name("server.py"))]
     with (
-        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryDirectory() as directory,
         subprocess.Popen(server, stdout=subprocess.PIPE) as process,
     ):
         try:
             bench = Bench(
-                Path(folder), f"http://127.0.0.1:{int(process.stdout.readline())}", given.rounds
+                Path(directory), f"http://127.0.0.1:{int(process.stdout.readline())}", given.rounds
             )
             for name in given.cases or CASES:
                 for row in CASES[name](bench):

@@ -21,12 +21,12 @@ class Sample(NamedTuple):
 
 
 class Bench(NamedTuple):
-    folder: Path
+    directory: Path
     url: str
     rounds: int
 
     def ours(self, name: str, plan: Any, command: str = "run") -> list[str]:
-        (self.folder / f"{name}.json").write_text(json.dumps(plan))
+        (self.directory / f"{name}.json").write_text(json.dumps(plan))
         return [COMMAND, command, f"{name}.json"]
 
     def as_action(self, name: str, plan: Any) -> list[str]:
@@ -53,12 +53,12 @@ class Bench(NamedTuple):
             if name in os.environ
         }
         # Clearing away the last run is no part of this one.
-        subprocess.run(["rm", "-rf", "ci-parallel-results"], cwd=self.folder, check=True)
-        with (self.folder / "printed").open("wb") as printed:
+        subprocess.run(["rm", "-rf", "ci-parallel-results"], cwd=self.directory, check=True)
+        with (self.directory / "printed").open("wb") as printed:
             start = time.perf_counter()
             process = subprocess.Popen(
                 command,
-                cwd=self.folder,
+                cwd=self.directory,
                 env=env,
                 stdin=subprocess.DEVNULL,
                 stdout=printed,
@@ -76,7 +76,7 @@ class Bench(NamedTuple):
         if process.returncode != expected:
             sys.exit(
                 f"{command} exited with {process.returncode}:\n"
-                + (self.folder / "printed").read_text()[-2000:]
+                + (self.directory / "printed").read_text()[-2000:]
             )
         return Sample(seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
 
@@ -95,6 +95,8 @@ class Bench(NamedTuple):
         for _ in range(self.rounds):
             self.once(command, expected)
             figures.append(
-                figure(json.loads((self.folder / "ci-parallel-results/results.json").read_bytes()))
+                figure(
+                    json.loads((self.directory / "ci-parallel-results/results.json").read_bytes())
+                )
             )
         return statistics.median(figures)

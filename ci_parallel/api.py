@@ -45,7 +45,7 @@ async def run_plan(
     resume: str | os.PathLike[str] | None = None,
     on_event: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
-    """Run a plan in the current folder, and return what `results.json` holds.
+    """Run a plan in the current directory, and return what `results.json` holds.
 
     A run that fails returns too: look at its `status`. `overrides` maps the PATH of `--set` to its
     value. `on_event` is given each entry of the turn log; if it raises, that is logged and the run

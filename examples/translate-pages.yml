@@ -1,4 +1,4 @@
-# Translates a folder of pages. With --resume, a second run pays only for new and failed pages.
+# Translates a directory of pages. With --resume, a second run pays only for new and failed pages.
 name: Translate
 inputs:
   pages: {default: "pages/**/*.md"}

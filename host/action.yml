@@ -19,22 +19,22 @@ inputs:
   profile:
     description: A file of shared defaults and runners. By default .github/ci-parallel.yml.
   working-directory:
-    description: The folder to run in. The other paths are relative to it.
+    description: The directory to run in. The other paths are relative to it.
   output-dir:
-    description: Where results and logs go. By default a new folder under ci-parallel-results.
+    description: Where results and logs go. By default a new directory under ci-parallel-results.
   upload-artifact:
-    description: Whether to upload the output folder, also on failure.
+    description: Whether to upload the output directory, also on failure.
     default: "true"
   artifact-name:
     description: By default a name that no other step, matrix leg or attempt has.
   retention-days:
     description: How long to keep the artifact. By default as the repository says.
   resume:
-    description: The output folder of an earlier run, whose finished work is reused.
+    description: The output directory of an earlier run, whose finished work is reused.
   shard:
     description: I/N, to run every Nth item of the loops marked for sharding.
   merge:
-    description: The folders of shards to merge, one glob on each line.
+    description: The directories of shards to merge, one glob on each line.
 
 outputs:
   status:
@@ -113,6 +113,6 @@ runs:
       shell: bash
       run: >-
         echo "::warning::the artifact was not uploaded. The files are in ${RESULTS%/*};
-        upload that folder in a later step, and set upload-artifact to false"
+        upload that directory in a later step, and set upload-artifact to false"
       env:
         RESULTS: ${{ steps.run.outputs.results-file }}

@@ -62,7 +62,7 @@ def closed_port():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    """Where all that the tests need has been provided, a skip would hide a fault."""
+    """Where all that the tests need has been provided, a skip would hide an error."""
     report = yield
     if report.skipped and os.environ.get("SKIP_IS_FAILURE"):
         report.outcome = "failed"

@@ -126,7 +126,7 @@ async def _upload(run: FinishedRun, name: str, days: int | None) -> None:
         message = (
             "the artifact was not uploaded: "
             f"{str(error) or 'the step was cancelled, and time ran out'}. "
-            f"The files are in {directory}; upload that folder in a later step, "
+            f"The files are in {directory}; upload that directory in a later step, "
             "and set `upload-artifact: false`"
         )
         run.writer.line(command("warning", context.secrets.redact(message)))

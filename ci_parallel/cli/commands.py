@@ -96,7 +96,7 @@ def run(plan: str, **given: Any) -> None:
 @click.argument("directories", metavar="DIR...", nargs=-1, required=True)
 @run_options
 def merge(plan: str, **given: Any) -> None:
-    """Join the output folders of shards, then run the steps after the sharded loops."""
+    """Join the output directories of shards, then run the steps after the sharded loops."""
     _run(plan, given)
 
 

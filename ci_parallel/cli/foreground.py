@@ -49,7 +49,7 @@ def run_in_foreground(
     afterwards: Callable[[FinishedRun], Awaitable[None]] | None = None,
 ) -> int:
     """Returns the exit code. Raises UsageError."""
-    # Results only pile up during a run, so looking through them for cycles is time lost.
+    # No result is freed during a run, so collecting garbage often would only cost time.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
     try:
@@ -141,7 +141,7 @@ def _workflow(
 
 
 async def _flush(writer: BackgroundWriter, interruption: Interruption) -> None:
-    """However slow the reader is, unless a signal has set a deadline."""
+    """Waits for the reader however slow it is, unless a signal has set a deadline."""
     writer.close()
     pause = 0.0005
     while not writer.is_flushed and interruption.time_left != 0:

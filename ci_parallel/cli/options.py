@@ -66,7 +66,7 @@ run_options = _together(
         help="Where results and logs go.",
     ),
     click.option(
-        "--resume", metavar="DIR", help="Reuse finished work from an earlier run's folder."
+        "--resume", metavar="DIR", help="Reuse finished work from an earlier run's directory."
     ),
     click.option(
         "--dry-run", is_flag=True, help="Show the order, limits and item counts; run nothing."

@@ -34,7 +34,7 @@ class Code(StrEnum):
     UNSCHEDULABLE = "UNSCHEDULABLE"
 
 
-# Every later job of the runner would meet the same fate.
+# Every later job of the runner would fail in the same way.
 RUNNER_DOWN = frozenset({Code.AUTH, Code.QUOTA})
 NEVER_TOLERATED = RUNNER_DOWN | {Code.BUDGET_EXCEEDED, Code.ABORTED}
 

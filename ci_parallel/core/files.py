@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
 
-# Where the `read` filter finds the files among a template's names. No expression can spell it.
+# Where the `read` filter finds the files among a template's names. No expression can name it.
 FILES = "<files>"
 
 

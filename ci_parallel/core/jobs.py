@@ -74,7 +74,7 @@ class PreparedJob(ABC):
     # The type and settings of its runner, as far as they decide the answer.
     runner_identity = ""
     fingerprint: str | None = None
-    # What it is waiting for, to tell if it times out.
+    # What it is waiting for, which a timeout's message mentions.
     waiting_for: str | None = None
 
     def __init__(self, request: dict[str, Json], limits: tuple[Limit, ...] = ()) -> None:
@@ -85,13 +85,13 @@ class PreparedJob(ABC):
 
     @abstractmethod
     async def run(self, attempt: AttemptOutput) -> None:
-        """Fill in the reply, as early as each part is known, or raise StepError.
+        """Fill in `attempt`, as early as each part is known, or raise StepError.
 
         When cancelled, end whatever was started before letting the cancellation through.
         """
 
-    def restore(self, attempt: AttemptOutput) -> None:  # noqa: B027 - most calls have nothing to add
-        """Add to a reused reply what is not stored with it."""
+    def restore(self, attempt: AttemptOutput) -> None:  # noqa: B027 - most jobs have nothing to add
+        """Add to a reused answer what is not stored with it."""
 
 
 class Runner(Protocol):

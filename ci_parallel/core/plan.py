@@ -42,7 +42,7 @@ class FailureMode(StrEnum):
 
 class Tolerance(NamedTuple):
     failures: int = 0
-    # In millionths, so that 29% of 100 is exactly 29.
+    # A percentage is kept in millionths, so that 29% of 100 is exactly 29.
     share: int = 0
 
     def allowance(self, members: int) -> int:
@@ -88,7 +88,7 @@ class RunnerSpec(NamedTuple):
 
 
 class JobSpec(NamedTuple):
-    """The body of a job. Only the runners look inside `spec`."""
+    """The body of a job. Only the runners look inside `details`."""
 
     kind: Kind
     details: Any
@@ -147,6 +147,13 @@ class Loop(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One entry of a list of steps, as the plan has it. Its `body` says what kind it is.
+
+    It is immutable and holds templates, not their values. So one Step serves every item of a loop,
+    and all that belongs to a single run is in the engine's nodes. A step with `for_each` is a Step
+    whose body is a `Loop`, around a second Step for each item.
+    """
+
     id: str
     body: JobSpec | Members | Join | SubPlan | Loop
     name: Template | None = None
@@ -187,6 +194,12 @@ class Step(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """A whole plan or a sub-plan, after the loader has checked it and applied every default.
+
+    Its ids are unique within each list, its steps wait only for earlier ones, and each job has its
+    runner. The engine relies on that and checks none of it again.
+    """
+
     members: Members
     name: str | None = None
     input_defaults: Mapping[str, Json] = NOTHING

@@ -49,7 +49,7 @@ class Stop(NamedTuple):
     reason: StopReason
     # The key of the step that caused it, or the signal's name.
     by: str
-    # Spares nothing, not even `always()` steps.
+    # Also cancels `always()` steps.
     forced: bool = False
 
     @property
@@ -123,7 +123,7 @@ class Timing(NamedTuple):
 
 @dataclass(slots=True)
 class AttemptOutput:
-    """What one attempt brought back. Its runner fills it in; after that it is only read."""
+    """The output of one attempt. Its runner fills it in; after that it is only read."""
 
     response: Text | None = None
     # Where the output is not simply the response parsed: the value in a tuple, or JSON on disk.
@@ -172,6 +172,13 @@ class Item(NamedTuple):
 
 
 class Result(NamedTuple):
+    """How one step or item ended. Each has exactly one, even if it never started.
+
+    It is immutable, and its values are the true ones: `store` masks secrets when it writes them.
+    A failed or cancelled result has an `error`, a cancelled one also a `stop`, and a skipped one a
+    `skip_reason`. A group's response and output are not kept; `merging` makes them from `members`.
+    """
+
     key: str
     step_id: str
     kind: Kind
@@ -189,6 +196,7 @@ class Result(NamedTuple):
     error: Failure | None = None
     # The error is the group's own, not a member's.
     has_own_error: bool = False
+    # It failed, and that does not fail its group.
     tolerated: bool = False
     stop: Stop | None = None
     skip_reason: str | None = None
@@ -207,7 +215,7 @@ class Result(NamedTuple):
 
     @property
     def own_members(self) -> tuple[Result, ...]:
-        """A join only borrows its members from its list."""
+        """None for a join, whose members belong to the list that it is in."""
         return () if self.kind is Kind.JOIN else self.members
 
     def all_members(self) -> Iterator[Result]:
@@ -232,7 +240,7 @@ class Result(NamedTuple):
                 yield member
 
     def failures(self, tolerated: bool = False) -> Iterator[FailureEntry]:
-        """Every failed job and every fault of a group's own, in plan order."""
+        """Every failed job and every error of a group's own, in plan order."""
         tolerated = tolerated or self.tolerated
         if self.status is Status.FAILED and self.error and (self.is_job or self.has_own_error):
             yield FailureEntry(self, self.error, tolerated)

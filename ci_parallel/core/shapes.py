@@ -53,10 +53,10 @@ def whole_number(least: int) -> Field:
 SCALAR: Json = {"type": ["string", "number", "boolean"]}
 VARIABLE_NAME: Json = {"type": "string", "pattern": r"^[^=\s\u0000]+$"}
 
-TEXT = Field("a text", {**SCALAR, "minLength": 1}, "text")
-ANY_TEXT = Field("a text", SCALAR, "text")
+TEXT = Field("a string", {**SCALAR, "minLength": 1}, "text")
+ANY_TEXT = Field("a string", SCALAR, "text")
 TEXTS = Field(
-    "a mapping of names to texts", {"type": "object", "additionalProperties": SCALAR}, "text"
+    "a mapping of names to strings", {"type": "object", "additionalProperties": SCALAR}, "text"
 )
 ARGV = Field(
     "a list: the program, then its arguments",
@@ -69,7 +69,7 @@ AMOUNT = Field("a number, 0 or more", {"type": "number", "minimum": 0})
 POSITIVE = Field("a number above 0", {"type": "number", "exclusiveMinimum": 0})
 VARIABLE = Field("the name of an environment variable", VARIABLE_NAME)
 DURATION = Field(
-    "a duration above 0: seconds, or a text such as 500ms, 90s, 10m or 1h30m",
+    "a duration above 0: seconds, or a string such as 500ms, 90s, 10m or 1h30m",
     {
         "type": ["number", "string"],
         "exclusiveMinimum": 0,

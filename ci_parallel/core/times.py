@@ -8,12 +8,12 @@ _UNITS = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
 _PART = re.compile(rf"({_NUMBER})(ms|s|m|h)")
 
-# The look-ahead refuses a duration of nothing.
+# The look-ahead rejects a duration of nothing.
 DURATION_PATTERN = rf"^(?=.*[1-9])(?:{_NUMBER}|(?:{_NUMBER}(?:ms|s|m|h) ?)+)$"
 
 
 def parse_duration(value: float | str) -> float:
-    """Seconds, from a number or a text that matches DURATION_PATTERN."""
+    """Seconds, from a number or a string that matches DURATION_PATTERN."""
     if isinstance(value, str) and (parts := _PART.findall(value)):
         return sum(float(number) * _UNITS[unit] for number, unit in parts)
     return float(value)

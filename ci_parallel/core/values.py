@@ -89,19 +89,23 @@ def describe(value: Json) -> str:
     if isinstance(value, list):
         return "a list" if value else "an empty list"
     if isinstance(value, str):
-        return repr(value) if len(value) <= 60 else f"a text of {len(value):,} characters"
+        return repr(value) if len(value) <= 60 else f"a string of {len(value):,} characters"
     return "nothing" if value is None else to_text(value)
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str | None:
+def closest(word: str, known: Iterable[str]) -> str | None:
     from difflib import get_close_matches
 
-    matches = get_close_matches(word, list(known), n=1)
-    return f"did you mean '{matches[0]}'?" if matches else None
+    return next(iter(get_close_matches(word, list(known), n=1)), None)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str | None:
+    match = closest(word, known)
+    return f"did you mean '{match}'?" if match else None
 
 
 def one_of(word: str, known: Iterable[str], noun: str) -> str:
-    """How to mend a name that is not among the known ones."""
+    """The hint for a name that is not among the known ones."""
     names = list(known)
     if not names:
         return f"there are no {noun}"

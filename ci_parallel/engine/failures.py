@@ -1,4 +1,4 @@
-"""A group's count of failures, and what it then says about them."""
+"""A group's count of failures, and its error message about them."""
 
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
@@ -26,6 +26,8 @@ def severity_of(code: Code) -> Severity:
 
 
 class FailureCounter:
+    """The failed members of a group or a join, measured against its `tolerate`."""
+
     def __init__(self, step: Step, members: int) -> None:
         self.allowance = step.tolerance.allowance(members)
         self.fails_fast = step.failure_mode is FailureMode.FAIL_FAST
@@ -48,20 +50,20 @@ class FailureCounter:
 
     @property
     def exceeded(self) -> bool:
-        return bool(self.failed) and (self._is_urgent or bool(self._counts[Severity.OVER_BUDGET]))
+        return bool(self.failed) and (self._must_fail or bool(self._counts[Severity.OVER_BUDGET]))
 
     @property
     def stops_the_rest(self) -> bool:
-        return self.fails_fast and self._is_urgent
+        return self.fails_fast and self._must_fail
 
     @property
     def severity(self) -> Severity:
         if self._counts[Severity.OVER_BUDGET]:
-            return Severity.FATAL if self._is_urgent else Severity.OVER_BUDGET
+            return Severity.FATAL if self._must_fail else Severity.OVER_BUDGET
         return Severity.FATAL if self._counts[Severity.FATAL] else Severity.ORDINARY
 
     @property
-    def _is_urgent(self) -> bool:
+    def _must_fail(self) -> bool:
         return (
             bool(self._counts[Severity.FATAL]) or self._counts[Severity.ORDINARY] > self.allowance
         )

@@ -182,7 +182,7 @@ class Group(CompositeNode, ABC):
         return self.queue.offer_slot()
 
     def release_members(self) -> None:
-        """Put members into the lineup as what they wait for ends."""
+        """Put members into the ready queue as what they wait for ends."""
 
     def member_ended(self, node: Node) -> None:
         assert node.result

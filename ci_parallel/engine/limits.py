@@ -1,4 +1,4 @@
-"""What can keep a ready job from starting: a gate that is shut, or a budget that is spent."""
+"""What can keep a ready job from starting: a limit that is reached, or a budget that is spent."""
 
 import asyncio
 from collections.abc import Callable
@@ -20,13 +20,13 @@ class Limiter:
         # Set once the runner's key is rejected or its quota is gone.
         self.fatal_error: Failure | None = None
         self._later = later
-        self._width = self._full_width = limit.max_parallel or float("inf")
+        self._concurrency = self._full_concurrency = limit.max_parallel or float("inf")
         self._pacing = False
         self._pauses = 0
 
     @property
     def is_open(self) -> bool:
-        return self.in_use < self._width and not self._pacing and not self._pauses
+        return self.in_use < self._concurrency and not self._pacing and not self._pauses
 
     def take(self) -> None:
         self.in_use += 1
@@ -37,13 +37,13 @@ class Limiter:
 
     def release(self, *, succeeded: bool) -> None:
         self.in_use -= 1
-        if succeeded and not self._pauses and self._width < self._full_width:
-            self._width += 1
+        if succeeded and not self._pauses and self._concurrency < self._full_concurrency:
+            self._concurrency += 1
 
     def throttle(self, pause: float) -> None:
-        """A burst of refusals is one signal, so it halves the width once."""
+        """Halves the concurrency, but only once for a burst of 429s."""
         if not self._pauses:
-            self._width = max(1, min(self._width, self.in_use + 1) // 2)
+            self._concurrency = max(1, min(self._concurrency, self.in_use + 1) // 2)
         self._pauses += 1
         self._later(pause, self._end_pause)
 
@@ -55,6 +55,8 @@ class Limiter:
 
 
 class BudgetMeter:
+    """What has been spent of one budget."""
+
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._tokens = 0

@@ -1,4 +1,4 @@
-"""Uploads the output folder as an artifact, in the one sequence that both GitHub and act accept.
+"""Uploads the output directory as an artifact, in the one sequence that both GitHub and act accept.
 
 That is: version 4 and no `mime_type`; blocks one at a time and in order; the signed URL untouched.
 """

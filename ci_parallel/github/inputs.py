@@ -1,4 +1,4 @@
-"""The action's inputs, which arrive as texts in `INPUT_*` variables."""
+"""The action's inputs, which arrive as strings in `INPUT_*` variables."""
 
 import os
 import re
@@ -116,7 +116,7 @@ class ActionInputs:
             found = [workspace / name for name in names]
             if not any(path.is_dir() for path in found):
                 raise UsageError(
-                    f"the input `merge`: no folder matches '{pattern}'; "
+                    f"the input `merge`: no directory matches '{pattern}'; "
                     "download the shards' artifacts first"
                 )
             directories.update(path for path in found if path.is_dir())

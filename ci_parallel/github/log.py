@@ -1,4 +1,4 @@
-"""The console, as a workflow's log wants it: folds, annotations, and no forged commands."""
+"""The console, as a workflow's log wants it: log groups, annotations, and no forged commands."""
 
 from ci_parallel.core.events import Notice
 from ci_parallel.core.results import Kind, Outcome, Result

@@ -10,7 +10,7 @@ from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.results_file import pieces_of_values
 from ci_parallel.system.jsonio import dumps
 
-# Later steps take outputs through `env:`, where Linux refuses 128 KiB.
+# Later steps take outputs through `env:`, where Linux rejects 128 KiB.
 LARGEST_OUTPUT = 100 * 1024
 
 

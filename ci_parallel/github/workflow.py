@@ -1,4 +1,4 @@
-"""What the workflow is told through its command files, once a run has ended or been refused."""
+"""What the workflow is told through its command files, once a run has ended or been rejected."""
 
 import os
 import sys

@@ -4,7 +4,7 @@ from typing import Any
 
 from ci_parallel.core.bounds import DEFAULT_CEILING, HIGHEST_CEILING
 from ci_parallel.core.shapes import LIMIT, Field, Shape
-from ci_parallel.core.values import describe, did_you_mean
+from ci_parallel.core.values import closest, describe, did_you_mean
 from ci_parallel.loader.diagnostics import Diagnostics, Span
 from ci_parallel.loader.format import (
     ALIASES,
@@ -22,6 +22,8 @@ from ci_parallel.loader.quick_check import is_surely_valid
 from ci_parallel.loader.tree import Map, retyped
 
 WORKFLOW_EXPRESSION = "only a workflow evaluates `${{ }}`"
+# Of the keys in KEY_HINTS, those that stand in for a required one.
+_REPLACED_KEYS = {"jobs": "steps", "on": "steps", "needs": "depends_on"}
 
 
 class Checker:
@@ -30,21 +32,22 @@ class Checker:
         self.ceiling = DEFAULT_CEILING
 
     def check(self, value: Any, span: Span, shape: Shape) -> Map:
-        """The entries that are right, under their first spelling."""
+        """The valid entries, with each alias replaced by its key."""
         checked = Map(span)
         if not isinstance(value, Map):
             example = f"{(shape.required or tuple(shape.fields))[0]}: …"
             message = f"{shape.noun} must be a mapping, not {describe(value)}"
             self.diagnostics.add(span, message, f"write it as `{example}`")
             return checked
-        guessed = set()
+        # What the unknown keys were probably meant to be. Their absence is no second mistake.
+        meant = set()
         for written in value:
             key, key_span = canonical(written), value.key_spans[written]
             if written.startswith(("x-", "x_")):
                 continue
             if key not in shape.fields:
                 hint = _hint_for_unknown(written, shape)
-                guessed.add(hint)
+                meant.add(_meant_key(written, shape))
                 checked.has_unknown_keys = True
                 self.diagnostics.add(key_span, f"unknown key '{written}' in {shape.noun}", hint)
             elif checked.was_given(key):
@@ -54,9 +57,7 @@ class Checker:
                 checked.key_spans[key] = key_span
                 self._check_entry(value, written, checked, shape.fields[key])
         for key in shape.required:
-            if not checked.was_given(key) and not any(
-                f"'{key}'?" in m or f"`{key}`" in m for m in guessed
-            ):
+            if not checked.was_given(key) and key not in meant:
                 hint = f"add '{key}': {shape.fields[key].expected}"
                 self.diagnostics.add(span, f"{shape.noun} needs '{key}'", hint)
         return checked
@@ -92,7 +93,7 @@ class Checker:
         if field.shape and isinstance(value, Map):
             value = self.check(value, span, field.shape)
         else:
-            # Checked as text where it is wanted as text, but a value left empty is no text.
+            # A scalar counts as a string where one is expected, unless it was left empty.
             if field.scalars != "kept" and (value is not None or field.scalars != "text"):
                 value = retyped(value, span, field.scalars)
             if not self.accepts(written, value, span, field):
@@ -126,7 +127,7 @@ class Checker:
             guess = did_you_mean(value, map(str, field.schema["enum"]))
             hint += f"; {guess}" if guess else ""
         elif isinstance(value, Map) and field.scalars == "text":
-            hint = "a text that holds ': ' or starts with '{' needs quotes"
+            hint = "a string that holds ': ' or starts with '{' needs quotes"
         found = f"cannot {'hold' if within else 'be'} {describe(value)}"
         self.diagnostics.add(span, f"'{name}' {'is empty' if value in (None, '') else found}", hint)
 
@@ -147,10 +148,19 @@ def _hint_for_unknown(written: str, shape: Shape) -> str:
             return "indent it under `http`, beside `url`"
     if shape is PLAN and key in DEFAULTS.fields:
         return "put it under `defaults`"
-    known = [
-        *shape.fields,
-        *(name for name, other in ALIASES.items() if other.key in shape.fields),
-    ]
-    if "id" in shape.fields:
-        known.append("for_each")
-    return did_you_mean(plain.lower(), known) or f"the keys are: {', '.join(shape.fields)}"
+    return (
+        did_you_mean(plain.lower(), _known_keys(shape))
+        or f"the keys are: {', '.join(shape.fields)}"
+    )
+
+
+def _meant_key(written: str, shape: Shape) -> str | None:
+    plain = written.replace("-", "_")
+    if plain in KEY_HINTS:
+        return _REPLACED_KEYS.get(plain)
+    return closest(plain.lower(), _known_keys(shape))
+
+
+def _known_keys(shape: Shape) -> list[str]:
+    aliases = (name for name, other in ALIASES.items() if other.key in shape.fields)
+    return [*shape.fields, *aliases, *(["for_each"] if "id" in shape.fields else [])]

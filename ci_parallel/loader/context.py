@@ -55,12 +55,12 @@ class Inherited(NamedTuple):
 
 
 class BuildContext(NamedTuple):
-    """Where in the plan the loader stands."""
+    """What the step that is being built inherits from the plan and the groups around it."""
 
     state: LoadState
     inherited: Inherited
     visible: VisibleNames
-    # The folder of the plan file, and the files that led here.
+    # The directory of the plan file, and the files that led here.
     directory: Path
     files: tuple[Path, ...] = ()
     # The ids of the enclosing steps.

@@ -1,4 +1,4 @@
-"""What is wrong with a plan, where, and how to mend it. Collected, so all are told at once."""
+"""What is wrong with a plan, where, and how to fix it. All are reported at once."""
 
 import re
 from functools import cached_property
@@ -94,7 +94,7 @@ class Diagnostics:
         self._found.setdefault(key, Diagnostic(span, message, hint))
 
     def fatal(self, span: Span, message: str, hint: str) -> PlanError:
-        """For a problem past which nothing more can be learned."""
+        """For an error after which the plan cannot be checked any further."""
         self.add(span, message, hint)
         return self.error()
 

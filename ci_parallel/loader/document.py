@@ -61,7 +61,7 @@ def parse_yaml(
 
 
 def _as_yaml(text: str) -> str:
-    """JSON spells an emoji as two escapes, which YAML refuses."""
+    """JSON spells an emoji as two escapes, which YAML rejects."""
 
     def joined(pair: re.Match[str]) -> str:
         return pair[0] if len(pair[0]) == 2 else json.loads(f'"{pair[0]}"')
@@ -177,7 +177,7 @@ class _Builder:
             start = mapping.span
             top.is_template = self._source_file.lines[start.line].startswith("{{", start.column)
             if not top.is_template:
-                self._diagnostics.add(key.span, "a key must be a text", "put it in quotes")
+                self._diagnostics.add(key.span, "a key must be a string", "put it in quotes")
             return
         name = key.value if key.span.written is None else key.span.written
         if name in mapping:
@@ -220,7 +220,7 @@ def _explain(error: yaml.YAMLError, source_file: SourceFile) -> tuple[Span, str,
     problem, context = getattr(error, "problem", ""), getattr(error, "context", "") or ""
     message = f"not valid YAML: {problem}"
     indent = line[: len(line) - len(line.lstrip())]
-    if "nesting" in problem:  # libyaml's own guard, where it looks ahead past ours
+    if "nesting" in problem:  # libyaml's own nesting limit, which it may reach before ours
         return span, _TOO_DEEP, "flatten it"
     if "\t" in indent or line[mark.column :].startswith("\t"):
         return (

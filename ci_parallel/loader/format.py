@@ -166,7 +166,7 @@ KEYS_BY_KIND: Mapping[str, Mapping[str, Field]] = {
     },
     "prompt": {
         "prompt": Field(
-            "a text, or {file: path}",
+            "a string, or {file: path}",
             {"type": [*SCALAR["type"], "object"], "minLength": 1},
             "text",
             Shape("prompt", {"file": TEXT}, required=("file",)),

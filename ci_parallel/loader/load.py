@@ -1,4 +1,4 @@
-"""The loader's front door."""
+"""Reads a plan, and turns it into a checked `Plan`."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -37,7 +37,7 @@ class Loaded(NamedTuple):
     # Each setting's value and origin.
     settings: dict[str, Json]
     notices: list[Notice]
-    # The effective plan as plain data, in its first spellings.
+    # The effective plan as plain data, with each alias replaced by its key.
     document: Map
     # Each prompt file and schema file, as it was read.
     included: Mapping[Path, SourceFile]

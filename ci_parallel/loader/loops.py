@@ -42,7 +42,7 @@ def build_source(section: Map, context: BuildContext) -> Source:
         hint = (
             'write a list, one expression such as "{{ step.ID.lines }}", or {glob: …} or {file: …}'
         )
-        context.diagnostics.add(span, "for_each needs a list, and this is a text", hint)
+        context.diagnostics.add(span, "for_each needs a list, and this is a string", hint)
     return Source(SourceKind.LIST, template)
 
 

@@ -22,7 +22,7 @@ class _Dumper(yaml.SafeDumper):
         super().increase_indent(flow, False)
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        """A text is quoted if we, or a YAML 1.1 reader, would take it for something else."""
+        """A string is quoted if we, or a YAML 1.1 reader, would take it for something else."""
         if kind is yaml.ScalarNode and implicit[0] and isinstance(resolve_scalar(value), float):
             return f"{_TAG}float"
         return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]

@@ -17,7 +17,7 @@ def arrange(
     named = [_named_in(section) for section in sections]
     in_cycle = _report_cycle(sections, ids, named, diagnostics)
     links = []
-    # One mistake should give one message, so a bad name excuses the async step it was meant for.
+    # One mistake gives one message: an async step whose name was misspelt is not reported too.
     is_sound = not any(map(_may_hide_dependencies, sections))
     for position, (section, names) in enumerate(zip(sections, named, strict=True)):
         earlier = [ids[name] for name in names if ids.get(name, position) < position]

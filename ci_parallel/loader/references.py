@@ -41,7 +41,7 @@ class Siblings(NamedTuple):
 
 
 class VisibleNames(NamedTuple):
-    """What a template can read from where it stands."""
+    """The names that a template at one place in the plan can read."""
 
     inputs: Collection[str]
     names: frozenset[str] = PLAN_NAMES
@@ -60,7 +60,7 @@ class VisibleNames(NamedTuple):
 
 
 class TemplateChecker:
-    """Each method also writes the first spelling back into the tree, for `materialize`."""
+    """Each method also writes the normalized template back into the tree, for `materialize`."""
 
     def __init__(self, diagnostics: Diagnostics, visible: VisibleNames) -> None:
         self._diagnostics = diagnostics
@@ -112,7 +112,7 @@ class TemplateChecker:
         code = re.sub(STRING_LITERAL, "''", source)
         try:
             if "{{" in code or re.fullmatch(r"""(['"])\{\{.*\}\}\1""", source):
-                raise TemplateError("it is one expression, not a text with templates in it")
+                raise TemplateError("it is one expression, not a string with templates in it")
             if uncalled := _UNCALLED.search(code):
                 raise TemplateError(f"{uncalled[0]} needs its parentheses: {uncalled[0]}()")
             expression = parse_expression(source)

@@ -88,7 +88,7 @@ def named_in(section: Map, context: BuildContext) -> RunnerDeclaration | None:
 
 
 def preferring(section: Map, context: BuildContext) -> BuildContext:
-    """The place, with the section's `runner` as the first choice of the jobs within."""
+    """The context, with the section's `runner` as the first choice of the jobs within."""
     runner = named_in(section, context) if "runner" in section else None
     return (
         context.inheriting(preferred=(runner, *context.inherited.preferred)) if runner else context

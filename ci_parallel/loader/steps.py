@@ -76,7 +76,7 @@ def _check_step(given: Any, span: Span, position: int, context: BuildContext) ->
     if not isinstance(given, Map):
         section = context.state.checker.check(given, span, Shape("a step", KEYS_BY_KIND["run"]))
     else:
-        # The kind first: against all kinds at once, a misspelt key reads as "nothing matched".
+        # The kind is found first. Against all kinds, a typo would give only "nothing matched".
         keys = [canonical(key) for key in given]
         kinds = tuple(kind for kind in KEYS_BY_KIND if kind in keys)
         is_loop = any(key in ("for_each", "foreach", "matrix", "strategy") for key in keys)
@@ -106,7 +106,7 @@ def _build_step(
 ) -> Step | None:
     context.state.widest = max(context.state.widest, section.get("max_parallel", 0))
     if not section.was_given("for_each"):
-        # A misspelt `for_each` has been reported; its item need not be as well.
+        # A misspelt `for_each` has been reported, so `item` is not reported as undefined too.
         loose = (
             context._replace(visible=context.visible.adding("item", "loop"))
             if section.has_unknown_keys

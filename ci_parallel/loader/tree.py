@@ -21,7 +21,7 @@ class Map(dict[str, Any]):
     def __init__(self, span: Span) -> None:
         self.span = span
         self.spans: dict[str, Span] = {}
-        # Also holds the keys whose values were refused.
+        # Also holds the keys whose values were rejected.
         self.key_spans: dict[str, Span] = {}
         # A key that seems to be missing may only have been misspelt, which has been reported.
         self.has_unknown_keys = False
@@ -52,7 +52,7 @@ Container: TypeAlias = Map | Seq
 
 
 def resolve_scalar(text: str) -> Json:
-    """An unquoted scalar, as YAML 1.2 reads it: `NO`, `on`, `0755` and `12:30` are texts."""
+    """An unquoted scalar, as YAML 1.2 reads it: `NO`, `on`, `0755` and `12:30` are strings."""
     if text in _WORDS:
         return _WORDS[text]
     if _INTEGER.fullmatch(text):

@@ -76,7 +76,7 @@ class Console:
         elif isinstance(event, RunFinished):
             self._run_finished(event)
 
-    # What the live display and GitHub's log do their own way
+    # Methods that the live display and GitHub's log override
 
     def say(self, word: str, text: str) -> None:
         """One line of ours, which may quote a job, a server or a model."""

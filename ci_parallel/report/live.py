@@ -87,7 +87,7 @@ class LiveConsole(Console):
         self.writer.line(f"\x1b[{_COLOURS.get(word, _DIM)}m{word:<9}\x1b[0m {self.clean(text)}")
 
     def beat(self) -> None:
-        """The display is the heartbeat."""
+        """Prints nothing, since the display already shows what is running."""
 
     def close(self) -> None:
         super().close()

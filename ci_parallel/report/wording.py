@@ -1,4 +1,4 @@
-"""How the console and the summary put things into words."""
+"""Phrases and excerpts that the console and the summary share."""
 
 import re
 from collections.abc import Iterator

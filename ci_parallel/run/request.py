@@ -21,9 +21,9 @@ class RunRequest:
     output_dir: Path = Path(DEFAULT_OUTPUT_DIR)
     resume: Path | None = None
     shard: Shard | None = None
-    # The folders of the shards to merge.
+    # The directories of the shards to merge.
     merge: Sequence[Path] = ()
-    # The checkout, if the workspace is a folder within it.
+    # The checkout, if the workspace is a directory within it.
     boundary: Path | None = None
     # False inside somebody else's program.
     owns_process: bool = True

@@ -94,7 +94,7 @@ def _settings_of(spec: RunnerSpec, names: Names) -> dict[str, Json]:
 
         is_valid = Draft202012Validator(schema).is_valid
         if not is_valid(settings[name]):
-            with suppress(ValueError):  # a variable's value is always a text
+            with suppress(ValueError):  # a variable's value is always a string
                 settings[name] = parse_json(to_text(settings[name]))
         if not is_valid(settings[name]):
             raise TemplateError(f"'{name}' must be {expected}, not {describe(settings[name])}")

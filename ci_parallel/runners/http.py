@@ -211,7 +211,7 @@ class _PreparedRemoteJob(_PreparedRequest):
         request = self._follow_up(_method(method, self._names), url)
         response = await self._runner.services.http.transport.fetch(request)
         if response.status >= 400 and response.status not in (404, 409, 410):  # those: it has ended
-            raise status_error(response, "the cancel was refused")
+            raise status_error(response, "the cancel was rejected")
 
     def _note(self, attempt: AttemptOutput) -> None:
         copy = AttemptOutput(

@@ -1,4 +1,4 @@
-"""What every runner is given: its own settings, and the run's shared means."""
+"""What every runner is given: its own settings, and what the run's jobs share."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
@@ -43,9 +43,15 @@ class Config(NamedTuple):
 
 
 class Services(NamedTuple):
+    """What a runner may use to reach the outside world. One is shared by all runners of a run.
+
+    The run closes these when its last job has ended, also after a failure or a signal. So a process
+    or a connection that is opened through them cannot outlive the run.
+    """
+
     workspace: Path
     environ: Mapping[str, str]
-    # The environment less what jobs must not inherit.
+    # The environment without the variables that jobs must not inherit, such as API keys.
     job_environ: dict[bytes, bytes]
     processes: Processes
     http: HttpClient

@@ -59,7 +59,7 @@ class Reusable:
         self._origins: dict[tuple[str, str, Owner], str] = {}
 
     def read(self, *directories: Path) -> list[StoredAnswer]:
-        """Reads all of it now, because the folder may be the one that this run replaces."""
+        """Reads all of it now, because the directory may be the one that this run replaces."""
         origins = []
         for record in chain.from_iterable(map(_records_in, directories)):
             with suppress(LookupError, TypeError, ValueError):  # a damaged line costs only itself

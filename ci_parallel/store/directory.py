@@ -1,4 +1,4 @@
-"""The output folder: who may use it, and which of its files are ours."""
+"""The output directory: who may use it, and which of its files are ours."""
 
 import fcntl
 import json
@@ -109,7 +109,7 @@ class OutputDirectory:
 
     def unusable(self, error: OSError) -> UsageError:
         return UsageError(
-            f"cannot write to the output folder {self.path}: {reason(error)}; "
+            f"cannot write to the output directory {self.path}: {reason(error)}; "
             "choose another --output-dir"
         )
 

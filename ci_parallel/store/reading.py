@@ -55,7 +55,9 @@ def count_started_steps(directory: Path) -> int:
 def _turn_log_in(directory: Path) -> Path:
     path = directory if directory.is_file() else directory / TURN_LOG
     if not path.exists():
-        raise UsageError(f"there is no {TURN_LOG} in {directory}; name the output folder of a run")
+        raise UsageError(
+            f"there is no {TURN_LOG} in {directory}; name the output directory of a run"
+        )
     return path
 
 

@@ -68,7 +68,7 @@ def read_shard_directories(
 
 
 def _shards_in(directory: Path, output: Path, scratch: Scratch) -> Iterator[RecordedShard]:
-    """A shard's own folder, or one with a folder for each artifact, as download-artifact makes."""
+    """A shard's own directory, or one that holds several, as download-artifact makes."""
     is_one = (directory / TURN_LOG).is_file()
     count = 0
     for path in [directory] if is_one else sorted(log.parent for log in directory.rglob(TURN_LOG)):

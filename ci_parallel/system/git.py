@@ -60,7 +60,7 @@ class GitError(Exception):
 
 class Checkout(NamedTuple):
     commit: str | None
-    # The commit and every change to tracked files; outside git, the folder.
+    # The commit and every change to tracked files; outside git, the directory.
     state: str
     # Why git could not tell. The state then matches no other run's.
     problem: str | None = None

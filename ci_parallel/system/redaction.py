@@ -117,7 +117,7 @@ class Secrets:
         return self._in_json.occurs_in(encoded_json) or bool(BREAK_IN_JSON.search(encoded_json))
 
     def excerpt(self, text: str, length: int = 500, *, from_end: bool = False) -> str:
-        """A short piece of a text on one line. Redacted first, so that no cut halves a secret."""
+        """A short piece of a string on one line. Redacted first, so that no cut halves a secret."""
         reach = 4 * length + self.longest
         data = to_bytes(text[-reach:] if from_end else text[:reach])
         start, end = (max(0, len(data) - length), len(data)) if from_end else (0, length)

@@ -1,4 +1,4 @@
-"""The run's private folder, and the long texts that live in it. Nothing here is redacted."""
+"""The run's private directory, and the long strings that live in it. Nothing here is redacted."""
 
 import itertools
 import json
@@ -97,7 +97,7 @@ class _DiskText(ABC):
     def read(self) -> str:
         if self.size > MAX_TEXT_BYTES:
             raise TemplateError(
-                f"a text of {self.size // MIB} MiB is past the {MAX_TEXT_BYTES // MIB} MiB that "
+                f"a string of {self.size // MIB} MiB is past the {MAX_TEXT_BYTES // MIB} MiB that "
                 "can be read whole; pass on its `.file` instead"
             )
         return self.slice(0, self.size).decode(errors="surrogateescape")
@@ -121,7 +121,7 @@ class FileText(_DiskText):
                 file.seek(start)
                 return file.read(min(end, self.size) - start)
         except OSError:
-            message = "this output is lost: something removed the run's temporary folder"
+            message = "this output is lost: something removed the run's temporary directory"
             raise StepError(Code.OUTPUT_ERROR, message) from None
 
 

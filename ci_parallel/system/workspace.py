@@ -1,4 +1,4 @@
-"""The folder that a plan's paths are relative to, and that `read` and `save_to` stay inside."""
+"""The directory that a plan's paths are relative to, and that `read` and `save_to` stay inside."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,7 +17,7 @@ _LONGEST_NAME = 255
 
 class Workspace:
     def __init__(self, root: Path, scratch: Scratch, *, boundary: Path | None = None) -> None:
-        """`boundary` is the checkout, where `root` is only a folder within it."""
+        """`boundary` is the checkout, where `root` is only a directory within it."""
         self.root = root.resolve()
         self._boundary = (boundary or root).resolve()
         self._scratch = scratch
@@ -37,9 +37,9 @@ class Workspace:
     def target(self, path: str) -> str:
         target = self._inside(path, "save_to")
         if not path or path.endswith("/") or target.is_dir():
-            raise TemplateError(f"save_to: {describe(path)} is a folder; name a file")
+            raise TemplateError(f"save_to: {describe(path)} is a directory; name a file")
         if ".git" in target.relative_to(self._boundary).parts:
-            raise TemplateError(f"save_to: {describe(path)} is inside git's own folder")
+            raise TemplateError(f"save_to: {describe(path)} is inside git's own directory")
         return str(target)
 
     def save(self, path: str, chunks: Iterable[bytes]) -> None:

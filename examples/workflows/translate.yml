@@ -1,4 +1,4 @@
-# Keeps the output folder in the cache, so that a re-run pays only for what failed or changed.
+# Keeps the output directory in the cache, so that a re-run pays only for what failed or changed.
 name: Translate
 on:
   schedule: [{cron: "0 2 * * *"}]

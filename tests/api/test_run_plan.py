@@ -146,7 +146,7 @@ def test_a_kill_that_is_refused(project, monkeypatch):
     ) == (["step_2"], True)
 
 
-def test_a_full_temporary_folder_fails_the_job(project, monkeypatch):
+def test_a_full_temporary_directory_fails_the_job(project, monkeypatch):
     def full(*arguments, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -200,19 +200,19 @@ def test_chaos(project, serve, monkeypatch):
     top = {"runners": {"ai": {"type": "openai", "url": server.url, "model": "m"}}}
     monkeypatch.setenv("ITEM", ITEM)
 
-    async def attempt(folder, stop_at=None):
+    async def attempt(directory, stop_at=None):
         def on_event(event):
             if event["seq"] == stop_at:
                 task.cancel()
 
         task = asyncio.ensure_future(
-            run_plan("plan.yml", output_dir=folder, resume=folder, on_event=on_event)
+            run_plan("plan.yml", output_dir=directory, resume=directory, on_event=on_event)
         )
         await asyncio.wait([task])
         assert task.cancelled() or task.result()
-        results = json.loads(Path(folder, "results.json").read_text())
+        results = json.loads(Path(directory, "results.json").read_text())
         events = [
-            json.loads(line) for line in Path(folder, "turn-log.jsonl").read_text().splitlines()
+            json.loads(line) for line in Path(directory, "turn-log.jsonl").read_text().splitlines()
         ]
         jobs = list(jobs_in(results["steps"].values()))
 
@@ -231,9 +231,9 @@ def test_chaos(project, serve, monkeypatch):
     def check(plan, stop_at):
         project.write("plan.yml", plan)
         project.write("pids", "")
-        folder = tempfile.mkdtemp(dir=project.path)
-        first = Counter(job["response"] for job in asyncio.run(attempt(folder, stop_at)))
-        second = asyncio.run(attempt(folder))
+        directory = tempfile.mkdtemp(dir=project.path)
+        first = Counter(job["response"] for job in asyncio.run(attempt(directory, stop_at)))
+        second = asyncio.run(attempt(directory))
         reused = Counter(job["response"] for job in second if job.get("reused"))
         assert reused == first & Counter(job["response"] for job in second)
         assert not (project / "injected").exists()

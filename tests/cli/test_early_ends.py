@@ -20,11 +20,11 @@ def in_shell(redirection):
 
 @pytest.mark.parametrize("plan", ["[{rnu: x}]", NO_KEY])
 def test_after_a_rejected_plan_the_old_verdict_is_set_aside(project, plan):
-    folder = project.run(GREEN).folder
+    directory = project.run(GREEN).directory
     assert project.run(plan).code == 2
-    assert not (folder / "results.json").exists()
-    assert json.loads((folder / "previous-results.json").read_text())["status"] == "completed"
-    assert "superseded" in project.cli("log", folder).stdout
+    assert not (directory / "results.json").exists()
+    assert json.loads((directory / "previous-results.json").read_text())["status"] == "completed"
+    assert "superseded" in project.cli("log", directory).stdout
 
 
 def test_after_a_rejected_plan_the_answers_are_still_reused(project):
@@ -32,27 +32,27 @@ def test_after_a_rejected_plan_the_answers_are_still_reused(project):
     assert project.run("[{rnu: x}]").events[-1]["event"] == "run_superseded"
     ran = project.run(GREEN, "--resume", "ci-parallel-results")
     assert ran["a"]["reused"]
-    assert not (ran.folder / "previous-results.json").exists()
+    assert not (ran.directory / "previous-results.json").exists()
 
 
 def test_the_action_sets_the_old_verdict_aside_too(project):
-    folder = project.run(GREEN).folder
-    Step(project, {"plan": "absent.yml", "output-dir": folder.name})
-    assert not (folder / "results.json").exists()
+    directory = project.run(GREEN).directory
+    Step(project, {"plan": "absent.yml", "output-dir": directory.name})
+    assert not (directory / "results.json").exists()
 
 
 @pytest.mark.parametrize("command", [["run", "--dry-run"], ["validate"]])
 def test_a_check_leaves_the_old_verdict_alone(project, command):
-    folder = project.run(GREEN).folder
+    directory = project.run(GREEN).directory
     project.cli(*command, "plan.yml")
-    assert (folder / "results.json").exists()
+    assert (directory / "results.json").exists()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_while_the_plan_loads_sets_the_outputs(project, number):
-    folder = project.run(GREEN).folder
+    directory = project.run(GREEN).directory
     process = project.start("run", "-", env={"GITHUB_OUTPUT": "outputs"})
-    wait_until(lambda: not (folder / "results.json").exists())
+    wait_until(lambda: not (directory / "results.json").exists())
     process.send_signal(number)
     process.wait()
     assert project.finish(process).code == 128 + number

@@ -38,8 +38,8 @@ EXAMPLES = {
 }
 
 
-def check_plan(text, folder=ROOT):
-    document = as_yaml(load(text, folder, needs_inputs=False).document)
+def check_plan(text, directory=ROOT):
+    document = as_yaml(load(text, directory, needs_inputs=False).document)
     for form in (text, document):
         Draft202012Validator(plan_schema(RUNNER_TYPES)).validate(yaml.safe_load(form))
 

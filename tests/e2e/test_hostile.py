@@ -24,7 +24,7 @@ def test_a_reader_that_does_not_read_holds_up_no_job(project):
     ran = project.finish(process)
     assert [failure["code"] for failure in ran.results["failures"]] == ["EXIT_CODE", "TIMEOUT"]
     lines = "".join(f"{n}\n" for n in range(1, 400001))
-    assert ((ran.folder / "logs/step_1.loud.log").read_text() == lines, lines in ran.stderr) == (
+    assert ((ran.directory / "logs/step_1.loud.log").read_text() == lines, lines in ran.stderr) == (
         True,
         True,
     )
@@ -64,13 +64,13 @@ def test_more_output_than_there_is_memory(project):
             "x\nlast",
             True,
         )
-        assert (ran.folder / result["log_file"]).stat().st_size == 600_000_012
+        assert (ran.directory / result["log_file"]).stat().st_size == 600_000_012
     assert (
         int(ran["size"]["response"]),
         "past the 64 MiB" in ran.error,
         len(ran.stderr) < 3e6,
     ) == (600_000_012, True, True)
-    (ran.folder / "logs/g.big.log").unlink()
+    (ran.directory / "logs/g.big.log").unlink()
 
 
 def test_long_texts_are_cut_in_the_files_and_whole_in_templates(project):
@@ -83,11 +83,11 @@ def test_long_texts_are_cut_in_the_files_and_whole_in_templates(project):
         "2000000 1500019",
         True,
     )
-    assert (ran["each"]["truncated"], (ran.folder / ran["each"]["log_file"]).stat().st_size) == (
+    assert (ran["each"]["truncated"], (ran.directory / ran["each"]["log_file"]).stat().st_size) == (
         True,
         1500019,
     )
-    assert max(map(len, (ran.folder / "turn-log.jsonl").read_bytes().splitlines())) < 2**20
+    assert max(map(len, (ran.directory / "turn-log.jsonl").read_bytes().splitlines())) < 2**20
 
 
 def test_bytes_that_are_not_text(project):
@@ -95,7 +95,7 @@ def test_bytes_that_are_not_text(project):
         r"""[{run: "printf 'a\\377\\0b'"}, {run: "printf '\\303'; sleep 0.1; printf '\\251\\r\\n'"}]"""
     )
     assert [step["response"] for step in ran.results["steps"].values()] == ["a\ufffd\0b", "é"]
-    assert (ran.folder / "logs/step_1.log").read_bytes() == b"a\xff\0b"
+    assert (ran.directory / "logs/step_1.log").read_bytes() == b"a\xff\0b"
 
 
 @pytest.mark.parametrize(
@@ -119,21 +119,22 @@ def test_a_write_that_fails_stops_the_run(project, job):
         False,
     )
     assert (
-        not (ran.folder / "results.json").exists() or ran.results["error"]["code"] == "OUTPUT_ERROR"
+        not (ran.directory / "results.json").exists()
+        or ran.results["error"]["code"] == "OUTPUT_ERROR"
     )
-    assert not list(ran.folder.glob(".*"))
+    assert not list(ran.directory.glob(".*"))
 
 
-def test_an_output_folder_that_is_not_usable(project):
+def test_an_output_directory_that_is_not_usable(project):
     ran = project.run("[{run: touch ran}]", "--output-dir", "plan.yml/out")
     assert (
         ran.code,
-        "cannot write to the output folder" in ran.stderr,
+        "cannot write to the output directory" in ran.stderr,
         (project / "ran").exists(),
     ) == (2, True, False)
 
 
-def test_an_output_folder_that_a_job_removes(project):
+def test_an_output_directory_that_a_job_removes(project):
     ran = project.run(
         "[{run: rm -r ci-parallel-results}, {run: echo a; sleep 600}]", "--progress", "none"
     )
@@ -183,7 +184,7 @@ def test_a_reply_without_end_is_refused(project, serve, is_compressed):
     assert (ran.only["error"]["code"], ran.only["attempts"]) == ("TOO_LARGE", 1)
 
 
-def test_nothing_is_written_or_read_outside_its_folder(project):
+def test_nothing_is_written_or_read_outside_its_directory(project):
     (project / "link").symlink_to(project.path.parent)
     items = ["../../x", "/tmp/x", "link/x", ".git/hooks/x", "x" * 10_000, "", "a\0b"]
     plan = [
@@ -197,7 +198,7 @@ def test_nothing_is_written_or_read_outside_its_folder(project):
         ["tmp", "work"],
         False,
     )
-    assert len(os.listdir(ran.folder / "logs")) == 5
+    assert len(os.listdir(ran.directory / "logs")) == 5
     assert project.run([{"id": "../../x", "run": "echo a"}]).code == 2
 
 
@@ -208,7 +209,7 @@ def test_a_limit_that_open_files_cannot_bear(project):
     assert project.run(plan, "--max-parallel-ceiling", 512, prefix=limited("-S -n 256")).code == 0
 
 
-def test_a_job_that_clears_out_the_temporary_folder(project):
+def test_a_job_that_clears_out_the_temporary_directory(project):
     ran = project.run("""
         - {id: long, for_each: [1, 2], run: seq 50000}
         - {id: wipe, run: 'seq 50000; rm -rf "$TMPDIR"/ci-parallel-*'}
@@ -216,4 +217,4 @@ def test_a_job_that_clears_out_the_temporary_folder(project):
         - {id: read, run: "echo {{ step.long.response }}"}
     """)
     assert (ran["next"]["outputs"], ran["read"]["error"]["code"]) == ({"a": "1"}, "OUTPUT_ERROR")
-    assert (ran.folder / "logs/wipe.log").read_text().endswith("50000\n")
+    assert (ran.directory / "logs/wipe.log").read_text().endswith("50000\n")

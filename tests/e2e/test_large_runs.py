@@ -60,7 +60,7 @@ def test_past_100_000_unstarted_items_they_are_stored_as_a_range(project):
     (line,) = [one for one in ran.events if one["event"] == "items_cancelled"]
     assert line.items() >= ran["each"]["unstarted"].items() >= expected.items()
     assert "each[2] to each[199999], 199,998 items" in ran.stderr
-    assert "200,000 cancelled" in project.cli("log", ran.folder).stdout
+    assert "200,000 cancelled" in project.cli("log", ran.directory).stdout
 
 
 def test_the_actions_summary_counts_unstarted_items(project):

@@ -12,7 +12,7 @@ PEM = "-----BEGIN-----\nMIIfirstline\nMIIsecondline\n-----END-----"
 
 
 def everything_left(project, ran):
-    files = [path for path in ran.folder.rglob("*") if path.is_file()] + [
+    files = [path for path in ran.directory.rglob("*") if path.is_file()] + [
         project / "outputs",
         project / "summary",
     ]

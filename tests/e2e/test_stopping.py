@@ -115,14 +115,14 @@ def test_if_we_are_killed_the_jobs_die_and_what_finished_is_readable(project):
     process.kill()
     ran = project.finish(process)
     wait_until(lambda: not any(map(is_alive, pids)) and not os.listdir(project.env["TMPDIR"]))
-    with (ran.folder / "turn-log.jsonl").open("a") as log:
+    with (ran.directory / "turn-log.jsonl").open("a") as log:
         log.write('{"seq":99,"event":"step_comp')
-    timeline = json.loads(project.cli("log", ran.folder, "--format", "json").stdout)
+    timeline = json.loads(project.cli("log", ran.directory, "--format", "json").stdout)
     assert (timeline["status"], timeline["counts"]) == (
         "unfinished",
         {"completed": 1, "unfinished": 1},
     )
-    assert project.cli("run", "plan.yml", "--resume", ran.folder)["done"]["reused"] is True
+    assert project.cli("run", "plan.yml", "--resume", ran.directory)["done"]["reused"] is True
 
 
 def test_a_server_started_in_one_step_serves_the_next_and_is_then_stopped(project):
@@ -140,17 +140,17 @@ def test_a_server_started_in_one_step_serves_the_next_and_is_then_stopped(projec
         - {{id: ask, http: "http://127.0.0.1:{{{{ step.start.response }}}}/server.py", retries: 5}}
     """)
     assert (ran["ask"]["status_code"], is_alive(project.pids()[0])) == (200, False)
-    assert "GET /server.py" in (ran.folder / "logs/start.log").read_text()
+    assert "GET /server.py" in (ran.directory / "logs/start.log").read_text()
     assert ran["start"]["stderr"] == ""
 
 
-def test_a_folder_in_use_is_refused_and_an_old_run_is_replaced(project):
+def test_a_directory_in_use_is_refused_and_an_old_run_is_replaced(project):
     project.write("ci-parallel-results/logs/mine.log", "kept")
     project.write("ci-parallel-results/notes.txt", "kept")
-    folder = project.run("[{id: old, run: echo old}]").folder
+    directory = project.run("[{id: old, run: echo old}]").directory
     process = project.launch(SLEEPERS % "")
     project.pids()
-    assert sorted(path.name for path in folder.rglob("*")) == [
+    assert sorted(path.name for path in directory.rglob("*")) == [
         "logs",
         "mine.log",
         "notes.txt",

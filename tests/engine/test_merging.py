@@ -130,7 +130,7 @@ def test_env_flows_inwards_and_keeps_its_types():
 
 class TestSubPlans:
     @pytest.fixture
-    def folder(self, tmp_path):
+    def directory(self, tmp_path):
         (tmp_path / "lib").mkdir()
         (tmp_path / "lib/outer.yml").write_text("[{id: deep, plan: sub.yml, with: {verb: say}}]")
         (tmp_path / "lib/sub.yml").write_text("""
@@ -140,10 +140,10 @@ class TestSubPlans:
         """)
         return tmp_path
 
-    def test_twelve_at_a_limit_of_ten(self, folder):
+    def test_twelve_at_a_limit_of_ten(self, directory):
         run = simulate(
             "[{id: a, for_each: {range: 12}, max_parallel: 10, plan: lib/sub.yml, with: {verb: ok, n: '{{ item + 1 }}'}}]",
-            workspace=folder,
+            workspace=directory,
         )
         assert (run.peak(), run.output("a")[11], run.response("a[0]")) == (
             10,
@@ -151,14 +151,14 @@ class TestSubPlans:
             '{"n": 1}',
         )
 
-    def test_all_their_failures_are_reported_together(self, folder):
+    def test_all_their_failures_are_reported_together(self, directory):
         members = [
             f"{{id: {name}, plan: lib/sub.yml, with: {{verb: fail, n: {n}}}}}"
             for n, name in enumerate("xy", 1)
         ]
         run = simulate(
             f"[{{id: p, failure_mode: continue_on_error, parallel: [{', '.join(members)}]}}]",
-            workspace=folder,
+            workspace=directory,
         )
         assert (
             "p/x/work" in run["p"].error.message,
@@ -166,11 +166,11 @@ class TestSubPlans:
             run.seconds,
         ) == (True, True, 2)
 
-    def test_paths_are_relative_to_the_file_and_set_reaches_inside(self, folder):
+    def test_paths_are_relative_to_the_file_and_set_reaches_inside(self, directory):
         assignments = [Assignment("a.deep.work.run=7", "--set")]
         run = simulate(
             "[{id: a, plan: lib/outer.yml}, {id: b, plan: lib/outer.yml}]",
-            workspace=folder,
+            workspace=directory,
             assignments=assignments,
         )
         assert run.starts == {"a/deep/work": 0, "b/deep/work": 7}

@@ -91,11 +91,11 @@ def check_order(run):
 
 
 def check_never_green_by_accident(run):
-    if any(not fault.tolerated for fault in run.outcome.failures):
+    if any(not error.tolerated for error in run.outcome.failures):
         assert run.status != "completed"
     if run.status == "failed":
         assert (
-            any(not fault.tolerated for fault in run.outcome.failures)
+            any(not error.tolerated for error in run.outcome.failures)
             or run.outcome.error.code == "TIMEOUT"
         )
     tolerant = [
@@ -103,8 +103,8 @@ def check_never_green_by_accident(run):
         for step, result in pairs(run.loaded.plan.members.steps, run.outcome.steps)
         if any(step.tolerance)
     ]
-    for fault in run.outcome.failures:
-        assert not fault.tolerated or fault.result.key.startswith(tuple(tolerant))
+    for error in run.outcome.failures:
+        assert not error.tolerated or error.result.key.startswith(tuple(tolerant))
     if run.status == "completed" and not tolerant:
         assert run.outcome.counts["failed"] == run.outcome.counts["cancelled"] == 0
 

@@ -76,7 +76,7 @@ def test_an_upload_that_is_impossible_is_a_warning(project, serve, answer, env, 
         step.code,
         step.ran.results["status"],
         said in warning,
-        "upload that folder" in warning,
+        "upload that directory" in warning,
     ) == (0, "completed", True, True)
 
 

@@ -164,7 +164,7 @@ def test_every_input_has_its_effect(project, inputs, hyphen):
         ("artifact-name", "a/b", "may not hold '/'"),
         ("working-directory", "absent", "cannot enter"),
         ("shard", "0/2", "I from 1 to N"),
-        ("merge", "shards/*", "no folder matches"),
+        ("merge", "shards/*", "no directory matches"),
     ],
 )
 def test_a_bad_input_is_an_annotation_and_still_sets_outputs(project, name, value, said):

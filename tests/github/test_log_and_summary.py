@@ -56,7 +56,7 @@ def test_text_from_a_server_or_a_model_is_never_obeyed(project, serve):
     for arguments in (["--progress", "json", "--json"], ["--progress", "none"]):
         ran = project.run(plan, *arguments, env={"GITHUB_ACTIONS": "true"})
         assert not commands_in(ran.stdout + ran.stderr)
-    assert not commands_in(project.cli("log", ran.folder).stdout)
+    assert not commands_in(project.cli("log", ran.directory).stdout)
 
 
 def test_a_jobs_output_is_whole_in_its_fold_and_its_annotations_work(project):

@@ -10,16 +10,19 @@ from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.settings import Options
 from ci_parallel.run.request import RunRequest
 
-FOLDER = Path(__file__).parent / "faulty"
+DIRECTORY = Path(__file__).parent / "faulty"
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.yml")))
+@pytest.mark.parametrize("name", sorted(path.stem for path in DIRECTORY.glob("*.yml")))
 def test_what_is_said(name):
     with pytest.raises(UsageError) as rejection:
         RunRequest(
-            source=read_plan(f"{name}.yml", FOLDER), options=Options(), workspace=FOLDER, environ={}
+            source=read_plan(f"{name}.yml", DIRECTORY),
+            options=Options(),
+            workspace=DIRECTORY,
+            environ={},
         ).load()
-    expected = FOLDER / f"{name}.out"
+    expected = DIRECTORY / f"{name}.out"
     if os.environ.get("UPDATE_EXPECTED"):
         expected.write_text(f"{rejection.value}\n", "utf-8")
     assert f"{rejection.value}\n" == expected.read_text("utf-8")

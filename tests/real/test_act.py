@@ -110,8 +110,8 @@ def test_failures_hostile_replies_and_artifacts(project, serve):
 
 def test_the_host_action(project, tmp_path):
     offline = (
-        {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": os.environ["WHEEL_FOLDER"]}
-        if "WHEEL_FOLDER" in os.environ
+        {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": os.environ["WHEEL_DIRECTORY"]}
+        if "WHEEL_DIRECTORY" in os.environ
         else {}
     )
     (kept := tmp_path / "kept").mkdir()

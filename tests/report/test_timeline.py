@@ -24,8 +24,8 @@ PLAN = """
 
 
 def test_the_timeline_as_data_and_as_text(project):
-    folder = project.run(PLAN).folder
-    timeline = json.loads(project.cli("log", folder, "--format", "json").stdout)
+    directory = project.run(PLAN).directory
+    timeline = json.loads(project.cli("log", directory, "--format", "json").stdout)
     jobs = {job["key"]: job for job in timeline["jobs"]}
     assert (timeline["critical_path"], timeline["lanes"], len(jobs["first"]["retries"])) == (
         ["first", "each[0]", "last"],
@@ -34,7 +34,7 @@ def test_the_timeline_as_data_and_as_text(project):
     )
     assert [jobs[f"each[{index}]"]["lane"] for index in range(4)] == [0, 1, 1, 1]
     assert jobs["each[3]"]["ready"] == jobs["each[0]"]["ready"] < jobs["each[3]"]["start"]
-    text = project.cli("log", folder / "turn-log.jsonl").stdout
+    text = project.cli("log", directory / "turn-log.jsonl").stdout
     for line in (
         r"\* first +\|█+ +\| completed .*2 attempts",
         r"  each\[3\] \| +·+█+ +\| completed .*queued",
@@ -61,7 +61,7 @@ def test_the_page_in_a_browser(project):
         pytest.skip("needs chromium or google-chrome")
     page = project.write(
         "page.html",
-        project.cli("log", project.run(PLAN).folder, "--format", "html").stdout.encode(),
+        project.cli("log", project.run(PLAN).directory, "--format", "html").stdout.encode(),
     )
     click_last = b"<script>[...document.querySelectorAll('#rows button')].find((row) => row.textContent.includes('last')).click()</script></body>"
     page.write_bytes(page.read_bytes().replace(b"</body>", click_last))

@@ -83,7 +83,7 @@ def test_what_is_sent_and_what_comes_back(project, httpserver):
         404,
     )
     assert "headers" not in ran["b"]
-    assert "Basic abc" not in (ran.folder / "turn-log.jsonl").read_text()
+    assert "Basic abc" not in (ran.directory / "turn-log.jsonl").read_text()
 
 
 def test_only_safe_methods_and_passing_faults_are_retried(project, serve):

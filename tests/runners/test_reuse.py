@@ -90,7 +90,7 @@ def test_commands_are_matched_by_what_they_are_and_only_if_asked(project):
     assert (
         what_ran(project),
         ran.only["output"],
-        (ran.folder / "logs/step_1.2.log").read_text(),
+        (ran.directory / "logs/step_1.2.log").read_text(),
     ) == (["NEW"], ["NEW", "a", "b"], "b\n")
     ran = project.run(commands(["NEW", "a", "b"]), *HERE)
     assert (what_ran(project), "`reuse: true` would have saved 3 jobs" in ran.stderr) == (
@@ -211,7 +211,7 @@ def test_a_reused_result_is_as_it_was(project):
 def test_a_reused_job_takes_no_time_in_the_timeline(project):
     project.run([{"run": "sleep 0.2", "reuse": True}])
     ran = project.run([{"run": "sleep 0.2", "reuse": True}], *HERE)
-    (job,) = json.loads(project.cli("log", ran.folder, "--format", "json").stdout)["jobs"]
+    (job,) = json.loads(project.cli("log", ran.directory, "--format", "json").stdout)["jobs"]
     assert job["start"] == job["end"]
 
 

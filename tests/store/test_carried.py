@@ -66,7 +66,7 @@ def test_a_run_without_resume_starts_with_no_answers(project, serve):
 
 def test_an_answer_is_dropped_once_it_has_been_unused_for_30_days(project, serve):
     server = serve(echo)
-    log = project.run(plan_of(server, loop("ab"))).folder / "turn-log.jsonl"
+    log = project.run(plan_of(server, loop("ab"))).directory / "turn-log.jsonl"
     lines = [
         {**json.loads(line), "at": "2001-01-01T00:00:00.000Z"}
         for line in log.read_text().splitlines()
@@ -113,7 +113,7 @@ def test_an_answer_that_holds_a_new_secret_is_not_written_again(project, serve):
     server = serve(echo)
     project.run(plan_of(server, loop(["hunter2222"])))
     ran = project.run(plan_of(server, loop([])), *HERE, env={"MY_TOKEN": "hunter2222"})
-    assert not [path for path in ran.folder.glob("*.json*") if "hunter2222" in path.read_text()]
+    assert not [path for path in ran.directory.glob("*.json*") if "hunter2222" in path.read_text()]
 
 
 def two_prompts(items, **keys):
@@ -205,8 +205,8 @@ RUNS = st.lists(
 @settings(max_examples=settings.default.max_examples // 10)
 @given(runs=RUNS)
 def test_in_any_sequence_of_runs_no_answered_prompt_is_sent_again(project, serve, runs):
-    folder = project / "ci-parallel-results"
-    shutil.rmtree(folder, ignore_errors=True)
+    directory = project / "ci-parallel-results"
+    shutil.rmtree(directory, ignore_errors=True)
     numbers, answered = itertools.count(), {}
 
     def model(seen):
@@ -230,7 +230,9 @@ def test_in_any_sequence_of_runs_no_answered_prompt_is_sent_again(project, serve
         project.finish(process)
         assert not answered.keys() & set(sent(server)) - {"pick"}
         lines = (
-            (folder / "turn-log.jsonl").read_text().splitlines() if os.path.exists(folder) else []
+            (directory / "turn-log.jsonl").read_text().splitlines()
+            if os.path.exists(directory)
+            else []
         )
         ends = [
             one

@@ -162,4 +162,4 @@ def test_a_long_answer_that_holds_a_new_secret_is_not_carried_on(project, serve)
     project.run(long_answer_plan(serve(in_turn(completion("x" * 2_000_000 + "hunter2")))))
     plan = {"secrets": ["WORD"], "steps": [{"run": "true"}]}
     ran = project.run(plan, "--resume", "ci-parallel-results", env={"WORD": "hunter2"})
-    assert not (ran.folder / "carried.jsonl").exists()
+    assert not (ran.directory / "carried.jsonl").exists()

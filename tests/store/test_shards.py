@@ -51,7 +51,7 @@ def test_a_thousand_items_in_three_shards_merge_to_the_results_of_one_run(projec
     assert sorted((one["event"], one.get("key", "")) for one in merged.events) == sorted(
         (one["event"], one.get("key", "")) for one in whole.events
     )
-    assert (merged.folder / "logs/each.500.log").read_text() == "501\n"
+    assert (merged.directory / "logs/each.500.log").read_text() == "501\n"
 
 
 def test_tolerate_counts_over_all_shards(project):

@@ -34,7 +34,7 @@ def run_with_bug(project, where):
 @pytest.mark.parametrize("where", [IN_A_JOB, IN_THE_ENGINE, IN_THE_LOADER], ids=lambda one: one[1])
 def test_a_bug_fails_the_run_and_leaves_a_redacted_traceback(project, where):
     ran = run_with_bug(project, where)
-    saved = (ran.folder / "traceback.txt").read_text()
+    saved = (ran.directory / "traceback.txt").read_text()
     assert (ran.code, "traceback.txt" in ran.stderr, TOKEN in ran.stderr) == (1, True, False)
     assert ", in broken\n" in saved
     assert "ZeroDivisionError: ***" in saved
@@ -43,4 +43,4 @@ def test_a_bug_fails_the_run_and_leaves_a_redacted_traceback(project, where):
 
 def test_the_next_run_removes_the_traceback(project):
     run_with_bug(project, IN_A_JOB)
-    assert not (project.run([{"run": "true"}]).folder / "traceback.txt").exists()
+    assert not (project.run([{"run": "true"}]).directory / "traceback.txt").exists()

@@ -102,7 +102,7 @@ class Step:
         self.code, self.log = self.ran.code, self.ran.stdout + self.ran.stderr
         output, self.env, self.path, self.summary = (path.read_text() for path in files.values())
         self.outputs = parse_pairs(output)
-        self.ran.folder = (project.path / self.outputs.get("results-file", "")).parent
+        self.ran.directory = (project.path / self.outputs.get("results-file", "")).parent
 
     def commands(self, *names):
         return [command for command in commands_in(self.log) if command[0] in names]

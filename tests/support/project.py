@@ -1,4 +1,4 @@
-"""A folder in which a test runs the installed command, as a user would."""
+"""A directory in which a test runs the installed command, as a user would."""
 
 import json
 import os
@@ -41,8 +41,8 @@ def is_alive(pid):
 
 
 class Ran:
-    def __init__(self, code, stdout, stderr, folder):
-        self.code, self.folder = code, folder
+    def __init__(self, code, stdout, stderr, directory):
+        self.code, self.directory = code, directory
         self.stdout, self.stderr = stdout.decode(errors="replace"), stderr.decode(errors="replace")
         assert "Traceback" not in self.stderr, self.stderr
 
@@ -51,7 +51,7 @@ class Ran:
 
     @cached_property
     def results(self):
-        results = json.loads((self.folder / "results.json").read_bytes())
+        results = json.loads((self.directory / "results.json").read_bytes())
         if sum(results["counts"].values()) < _MOST_VALIDATED:
             _RESULTS.validate(results)
         return results
@@ -59,7 +59,8 @@ class Ran:
     @cached_property
     def events(self):
         events = [
-            json.loads(line) for line in (self.folder / "turn-log.jsonl").read_bytes().splitlines()
+            json.loads(line)
+            for line in (self.directory / "turn-log.jsonl").read_bytes().splitlines()
         ]
         for event in events[:_MOST_VALIDATED]:
             _TURN_LOG.validate(event)
@@ -116,15 +117,15 @@ class Project:
         self.started.append(process)
         return process
 
-    def finish(self, process, stdin=None, folder="ci-parallel-results"):
+    def finish(self, process, stdin=None, directory="ci-parallel-results"):
         stdout, stderr = process.communicate(stdin, timeout=100)
-        return Ran(process.returncode, stdout or b"", stderr or b"", self.path / folder)
+        return Ran(process.returncode, stdout or b"", stderr or b"", self.path / directory)
 
     def cli(self, *arguments, stdin=None, **options):
-        folder = "ci-parallel-results"
+        directory = "ci-parallel-results"
         if "--output-dir" in arguments:
-            folder = arguments[arguments.index("--output-dir") + 1]
-        return self.finish(self.start(*arguments, **options), stdin, folder)
+            directory = arguments[arguments.index("--output-dir") + 1]
+        return self.finish(self.start(*arguments, **options), stdin, directory)
 
     def run(self, plan, *arguments, **options):
         self.write("plan.yml", plan)

@@ -32,7 +32,7 @@ class Seen:
 
 
 class Server:
-    """`handler` takes a Seen and gives a response, a text, or JSON; it may be async."""
+    """`handler` takes a Seen and gives a response, a string, or JSON; it may be async."""
 
     def __init__(self, handler, tls=None):
         self.handler = handler

@@ -29,7 +29,7 @@ class OutputSchema:
         return dict(self.document.get("properties", {}))
 
     def check(self, value: Json, *, ignoring: Container[str] = ()) -> None:
-        """Raises StepError. Faults beneath the keys in `ignoring` do not count."""
+        """Raises StepError. Errors beneath the keys in `ignoring` do not count."""
         from referencing.exceptions import Unresolvable
 
         try:

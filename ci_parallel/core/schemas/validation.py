@@ -38,7 +38,7 @@ class Validator:
         try:
             dialect = validators.validator_for(document, default=Draft202012Validator)
         except (TypeError, AttributeError):
-            raise ValueError("'$schema' must be a text") from None
+            raise ValueError("'$schema' must be a string") from None
         if error := self._schema_error(document, dialect):
             is_older = "$schema" not in document and not self._schema_error(
                 document, Draft7Validator

@@ -136,7 +136,7 @@ def _require_quick(nanoseconds: float) -> None:
 
 
 # The estimates take the arguments of the filter or method that they stand before, by the same
-# names. Their nanoseconds are rough: they only have to tell a moment from a minute.
+# names. Their nanoseconds are rough: they only have to tell milliseconds from minutes.
 
 
 def _pad(allowance: Allowance, text: str, width: int = 0, *_: Any) -> None:

@@ -1,4 +1,4 @@
-"""Jinja2's sandboxed expression language, taught our rules for names and undefined values."""
+"""Jinja2's sandboxed expression language, with our rules for names and undefined values."""
 
 import json
 import posixpath

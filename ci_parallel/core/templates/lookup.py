@@ -62,7 +62,7 @@ def member(value: Any, name: Any) -> Any:
         raise Missing(f"there is no element {name}: the length is {len(value)}")
     if isinstance(value, tuple) and name in getattr(value, "_fields", ()):
         return getattr(value, name)  # the pairs that the `groupby` filter makes
-    kind = "a text" if isinstance(value, str) else "null" if value is None else describe(value)
+    kind = "a string" if isinstance(value, str) else "null" if value is None else describe(value)
     raise Missing(f"{kind} has no '{name}'")
 
 

@@ -41,7 +41,7 @@ class _Reading(NamedTuple):
 
 
 def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
-    """One mapping for each row, keyed by the header. Every cell stays a text."""
+    """One mapping for each row, keyed by the header. Every cell stays a string."""
     if text.lstrip().startswith("```") and text.rstrip().endswith("```"):
         raise ValueError("it is inside a Markdown code fence; remove the first and the last line")
     separators = [usual_separator, *(one for one in _SEPARATORS if one != usual_separator)]

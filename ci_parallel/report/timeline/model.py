@@ -40,7 +40,7 @@ _SUPERSEDED = {
 def read_timeline(directory: Path, shorten: Callable[[Record], Record] = lambda job: job) -> Record:
     """Times count from the start, and a killed run's jobs are `unfinished`. Raises UsageError.
 
-    `shorten` is applied to each record as it is read, so that long texts need not all be in memory.
+    `shorten` is applied to each record as it is read, to keep long strings out of memory.
     """
     try:
         return _timeline_of(map(shorten, read_turn_log(directory)), directory)

@@ -115,7 +115,7 @@ class Credentials:
             return self._services.scratch.write(base64.b64decode(data)) if data else holder.get(key)
 
         context = ssl.create_default_context(cafile=file_of(self._cluster, "certificate-authority"))
-        # Python 3.13 turns this on, and the authorities of many clusters do not pass it.
+        # Python 3.13 turns this on, and the CA certificates of many clusters do not pass it.
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         if self._cluster.get("insecure-skip-tls-verify"):
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE

@@ -1,4 +1,4 @@
-"""Reads a pod's status, and tells the cluster's troubles apart from a command that failed."""
+"""Reads a pod's status, and tells the cluster's errors apart from a command that failed."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Finds the JSON in a model's reply, and holds it to the user's own schema."""
+"""Finds the JSON in a model's reply, and checks it against the user's own schema."""
 
 import json
 import re

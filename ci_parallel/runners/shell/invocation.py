@@ -12,7 +12,7 @@ from ci_parallel.core.values import Json
 from ci_parallel.runners.shell.process import exit_error
 from ci_parallel.system.redaction import Secrets
 
-# Linux refuses one argument or variable of 128 KiB, and macOS 256 KiB of them in all.
+# Linux rejects one argument or variable of 128 KiB, and macOS 256 KiB of them in all.
 LONGEST_ARGUMENT = 24_000
 
 
@@ -65,7 +65,7 @@ def finish_command(
     job: Job,
     secrets: Secrets,
 ) -> None:
-    """Complete the reply of a command that has ended. `retries` covers any failure of one."""
+    """Complete the output of a command that has ended. `retries` covers any failure of one."""
     attempt.exit_code = code if code >= 0 else 128 - code
     try:
         attempt.outputs, attempt.export = read_command_files()

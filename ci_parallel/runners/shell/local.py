@@ -31,7 +31,7 @@ _SUFFIXES = {"pwsh": ".ps1", "python": ".py", "python3": ".py"}
 class ShellRunner:
     def __init__(self, services: Services) -> None:
         self.services = services
-        # Most jobs write to none of their files, and handing a set on beats making four more.
+        # Most jobs write to none of their files, and reusing a set is faster than making four more.
         self.spare_files: list[CommandFiles] = []
         self._accesses = AccessWatch()
         services.closing.callback(self._accesses.close)

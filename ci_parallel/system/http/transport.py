@@ -1,4 +1,4 @@
-"""aiohttp, with the defaults that would hurt a fan-out taken out."""
+"""aiohttp, without its default limits, timeouts and shared cookies."""
 
 import errno
 import os
@@ -209,7 +209,7 @@ def _redirected(request: HttpRequest, response: aiohttp.ClientResponse) -> HttpR
 
 
 def _explain(error: Exception, request: HttpRequest) -> StepError:
-    """Each kind of fault reads differently, because each has a different mend."""
+    """Each kind of error reads differently, because each has a different fix."""
     origin = origin_of(request.url)
     if isinstance(error, aiohttp.ClientSSLError):
         cause = error.__cause__

@@ -161,7 +161,7 @@ class Processes:
             self._guardian.forget(child.pid)
 
     def _sweep(self) -> None:
-        """Forget groups that have ended, before their ids can pass to a stranger."""
+        """Forget groups that have ended, before their ids can be given to another process."""
         self._reap_orphans()
         for child in list(self._children.values()):
             if child.lingers and child.is_drained and not child.is_alive:

@@ -74,7 +74,7 @@ def test_values(source, value):
         ("{{ [item.nope] }}", "'nope' is not defined"),
         ("{{ rows | map(attribute='x') }}", "'x' is not defined"),
         ("{{ rows.5 }}", "the length is 2"),
-        ("{{ path.title }}", "a text has no 'title'"),
+        ("{{ path.title }}", "a string has no 'title'"),
         ("{{ item.keys | list }}", "'keys' is not defined"),
         ("{{ path.__class__.mro() }}", "has no '__class__'"),
         ("{{ path | attr('__class__') }}", "unsafe"),

@@ -3,7 +3,7 @@ secrets: TOKEN
 env: {"A B": 1}
 defaults: {failure_mode: failfast, timeout: 5 minutes, retries: -1}
 steps:
-  - just a text
+  - just a string
   - id: has space
     async: yes
     run:

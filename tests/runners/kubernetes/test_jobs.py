@@ -196,7 +196,7 @@ def test_ways_to_prove_who_we_are(project, secure, way):
         }
         cluster = {"insecure-skip-tls-verify": True}
     ran = run_on(project, kubeconfig(secure.url, user, **cluster))
-    assert (ran.only["response"], [path.name for path in (ran.folder / "logs").iterdir()]) == (
+    assert (ran.only["response"], [path.name for path in (ran.directory / "logs").iterdir()]) == (
         "hello",
         ["step_1.log"],
     )

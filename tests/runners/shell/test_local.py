@@ -46,8 +46,8 @@ def test_what_a_job_leaves(project):
         "Count 2",
         "EXIT_CODE: exited with code 3: oops",
     )
-    assert [path.name for path in (ran.folder / "logs").iterdir()] == ["a.log"]
-    assert sorted((ran.folder / result["log_file"]).read_text().split()) == ["oops", '{"n":1}']
+    assert [path.name for path in (ran.directory / "logs").iterdir()] == ["a.log"]
+    assert sorted((ran.directory / result["log_file"]).read_text().split()) == ["oops", '{"n":1}']
 
 
 def test_argv_stdin_and_files(project):
@@ -167,7 +167,7 @@ def test_a_retry_starts_clean_and_the_log_has_every_attempt(project):
             ! kill -0 "$(cat pids)" 2>/dev/null && echo second
     """)
     assert (ran.only["attempts"], ran.only["response"]) == (2, "second")
-    assert (ran.folder / "logs/step_1.log").read_text().split("--- next attempt ---") == [
+    assert (ran.directory / "logs/step_1.log").read_text().split("--- next attempt ---") == [
         "first\n\n",
         "\nsecond\n",
     ]

@@ -1,7 +1,7 @@
-"""Reads a script as the shell would, to learn how each gap in it is quoted and used.
+"""Reads a script as the shell would, to learn how each template in it is quoted and used.
 
 Values always travel in variables, so a misread quote can split a word but never run one. The places
-where the shell evaluates a variable's content are the concern of `shell_evaluation`.
+where the shell evaluates a variable's content are the concern of `evaluation`.
 """
 
 import re
