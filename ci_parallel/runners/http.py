@@ -210,7 +210,8 @@ class _PreparedRemoteJob(_PreparedRequest):
         url, method = self._spec.cancel
         request = self._follow_up(_method(method, self._names), url)
         response = await self._runner.services.http.transport.fetch(request)
-        if response.status >= 400 and response.status not in (404, 409, 410):  # those: it has ended
+        # With 404, 409 or 410 the server says that the work has ended already.
+        if response.status >= 400 and response.status not in (404, 409, 410):
             raise status_error(response, "the cancel was rejected")
 
     def _note(self, attempt: AttemptOutput) -> None:
