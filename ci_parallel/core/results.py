@@ -14,6 +14,8 @@ from ci_parallel.core.schemas.output import OutputSchema, parse_output
 from ci_parallel.core.text import StoredText, Text
 from ci_parallel.core.values import Json, parse_json
 
+_LONGEST_KEPT_PARSED = 128
+
 
 class Kind(StrEnum):
     """What a step does. The values are the plan's keys, and are stored in results."""
@@ -153,12 +155,15 @@ class AttemptOutput:
 
     @property
     def output(self) -> Json:
-        """Parsed anew each time: as objects, 100,000 replies take several times their text."""
         if isinstance(self.given_output, tuple):
             return self.given_output[0]
         if self.given_output is not None:
             return parse_json(self.given_output.read())
-        return parse_output(self.response, None) if self.response else None
+        output = parse_output(self.response, None) if self.response else None
+        # A longer one is parsed anew each time: as objects, it takes several times the memory.
+        if type(self.response) is str and len(self.response) <= _LONGEST_KEPT_PARSED:
+            self.given_output = (output,)
+        return output
 
     def check(self, schema: OutputSchema | None) -> None:
         """Raises StepError if the response fails the schema."""

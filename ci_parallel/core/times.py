@@ -3,6 +3,7 @@
 import re
 import time
 from functools import lru_cache
+from typing import overload
 
 _UNITS = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
@@ -30,6 +31,10 @@ def format_duration(seconds: float) -> str:
     return "".join(f"{count}{unit}" for count, unit in parts if count)
 
 
+@overload
+def format_moment(moment: float) -> str: ...
+@overload
+def format_moment(moment: float | None) -> str | None: ...
 def format_moment(moment: float | None) -> str | None:
     return None if moment is None else _format_millisecond(int(moment * 1000 + 0.5))
 

@@ -5,6 +5,7 @@ from typing import Annotated, NotRequired, TypedDict, cast
 from ci_parallel import __version__
 from ci_parallel.core.events import RunFinished, RunStarted, StepRetrying, StepsPlanned, StepStarted
 from ci_parallel.core.results import GROUP_KINDS
+from ci_parallel.core.times import format_moment
 from ci_parallel.core.values import Json
 from ci_parallel.store.directory import FORMAT_VERSION
 from ci_parallel.store.field_types import Context, Count, Keyword, Safe
@@ -14,7 +15,6 @@ from ci_parallel.store.record import (
     StepRecord,
     UsageRecord,
     error_record,
-    moment,
     usage_record,
 )
 
@@ -86,7 +86,7 @@ class FinishedRecord(EventRecord, Verdict):
 
 def run_started_record(event: RunStarted) -> RunStartedRecord:
     return {
-        "at": moment(event.at),
+        "at": format_moment(event.at),
         "event": "run_started",
         "version": FORMAT_VERSION,
         "run_id": event.run_id,
@@ -99,7 +99,7 @@ def run_started_record(event: RunStarted) -> RunStartedRecord:
 
 def planned_record(event: StepsPlanned) -> PlannedRecord:
     record: PlannedRecord = {
-        "at": moment(event.at),
+        "at": format_moment(event.at),
         "event": "steps_planned",
         "parent": event.group or None,
         "keys": list(event.keys),
@@ -113,7 +113,7 @@ def planned_record(event: StepsPlanned) -> PlannedRecord:
 def started_record(event: StepStarted) -> StartedRecord:
     # `OutputDirectory` finds our logs by a search for these fields in this order.
     record: StartedRecord = {
-        "at": moment(event.at),
+        "at": format_moment(event.at),
         "event": "step_started",
         "key": event.key,
         "step_id": event.step_id,
@@ -127,7 +127,7 @@ def started_record(event: StepStarted) -> StartedRecord:
 
 def retrying_record(event: StepRetrying) -> RetryingRecord:
     return {
-        "at": moment(event.at),
+        "at": format_moment(event.at),
         "event": "step_retrying",
         "key": event.key,
         "step_id": event.step_id,
@@ -141,7 +141,7 @@ def retrying_record(event: StepRetrying) -> RetryingRecord:
 def finished_record(event: RunFinished) -> FinishedRecord:
     outcome = event.outcome
     return {
-        "at": moment(event.at),
+        "at": format_moment(event.at),
         "event": "run_finished",
         "status": outcome.status.value,
         "error": error_record(outcome.error) if outcome.error else None,

@@ -118,10 +118,6 @@ def usage_record(usage: Usage) -> UsageRecord:
     return cast(UsageRecord, usage._asdict())
 
 
-def moment(seconds: float) -> str:
-    return cast(str, format_moment(seconds))
-
-
 def is_long(text: Text | None) -> bool:
     return text is not None and not isinstance(text, str) and text.size > MAX_INLINE_BYTES
 
@@ -135,7 +131,7 @@ def to_record(result: Result, read: ReadText) -> ResultRecord:
         "status": result.status,
         "attempts": result.attempts,
         "launched_at": format_moment(result.launched_at),
-        "completed_at": moment(result.completed_at),
+        "completed_at": format_moment(result.completed_at),
         "error": error_record(result.error) if result.error else None,
         "usage": usage_record(result.usage) if result.usage else None,
     }
@@ -184,7 +180,11 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
     result, attempt = event.result, event.result.last_attempt
     record = cast(
         EndRecord,
-        {"at": moment(event.at), "event": "step_" + result.status, **to_record(result, read)},
+        {
+            "at": format_moment(event.at),
+            "event": "step_" + result.status,
+            **to_record(result, read),
+        },
     )
     record["ready_at"] = format_moment(result.ready_at)
     record["concurrent_group"] = event.concurrent_group

@@ -6,9 +6,10 @@ from typing import Annotated, TypedDict
 from ci_parallel.core.events import ItemsCancelled
 from ci_parallel.core.keys import ANY_INDEX
 from ci_parallel.core.results import Status, UnstartedItems
+from ci_parallel.core.times import format_moment
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.field_types import Context, Count, Keyword, Safe
-from ci_parallel.store.record import ErrorRecord, EventRecord, error_record, moment
+from ci_parallel.store.record import ErrorRecord, EventRecord, error_record
 
 _ANY_INDEX = ANY_INDEX.encode()
 _ANY_ITEM = b'"index":-1,"item":null'
@@ -63,4 +64,4 @@ def range_record(items: UnstartedItems) -> RangeRecord:
 
 
 def items_cancelled_record(event: ItemsCancelled) -> ItemsCancelledRecord:
-    return {"at": moment(event.at), "event": "items_cancelled", **range_record(event.items)}
+    return {"at": format_moment(event.at), "event": "items_cancelled", **range_record(event.items)}
