@@ -21,7 +21,7 @@ from ci_parallel.report.timeline.page import timeline_page
 from ci_parallel.run.request import DEFAULT_OUTPUT_DIR, RunRequest
 from ci_parallel.store.directory import CARRIED, RESULTS, TIMELINE, TRACEBACK, TURN_LOG, supersede
 from ci_parallel.system.files import atomic_write, reason
-from ci_parallel.system.logs import LOGS
+from ci_parallel.system.logs import LOGS, PATCHES
 from ci_parallel.system.process.command_files import format_pairs
 from ci_parallel.system.signals import Interruption
 from ci_parallel.system.tasks import in_thread
@@ -104,7 +104,7 @@ def _list_for_upload_step(run: FinishedRun) -> None:
     directory = relative_to_workspace(context.output.path, context.request.environ)
     paths = [
         as_upload_pattern(f"{directory}/{name}")
-        for name in (RESULTS, TURN_LOG, TIMELINE, TRACEBACK, CARRIED, LOGS)
+        for name in (RESULTS, TURN_LOG, TIMELINE, TRACEBACK, CARRIED, LOGS, PATCHES)
     ]
     with (
         suppress(OSError, KeyError),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ci_parallel.core.errors import StepError, UsageError
-from ci_parallel.core.plan import JobSpec, Loop, Members, Step, SubPlan
+from ci_parallel.core.plan import Apply, Gate, JobSpec, Loop, Members, Step, SubPlan
 from ci_parallel.core.results import Kind
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.times import format_duration
@@ -43,7 +43,9 @@ def _rows(
     for step, waits, link in zip(steps, order.waits, order.links, strict=True):
         inner = step.body.each if isinstance(step.body, Loop) else step
         facts: list[str] = [inner.kind]
-        if isinstance(inner.body, JobSpec) and inner.body.runner:
+        if inner.late_runner:
+            facts[0] += f" on {inner.late_runner.source}"
+        elif isinstance(inner.body, JobSpec) and inner.body.runner:
             facts[0] += f" on {inner.body.runner.name}"
         if isinstance(step.body, Loop):
             facts[0] += f" for {_items(step.body, run, names)}"
@@ -62,12 +64,27 @@ def _settings(step: Step, inner: Step) -> Iterator[str]:
         yield f"if {condition.expression.source}"
     if step.kind is Kind.JOIN:
         yield str(step.failure_mode)
-    elif not isinstance(step.body, JobSpec):
+    elif not isinstance(step.body, JobSpec | Gate | Apply):
         yield f"{step.max_parallel} at once, {step.failure_mode}"
+    if isinstance(inner.body, Apply):
+        source = inner.body.source
+        yield f"from {source if isinstance(source, str) else source.source}"
+        yield from ["checked"] * bool(inner.body.check) + ["commits"] * bool(inner.body.commit)
+    if step.first:
+        yield f"first {step.first}"
+    if inner.worktree:
+        yield "in a worktree"
+    if inner.rounds:
+        most = inner.rounds.most
+        yield f"up to {plural(most, 'round') if isinstance(most, int) else f'{most.source} rounds'}"
+    if inner.assertions:
+        yield plural(len(inner.assertions), "assertion")
     failures, share = step.tolerance
     if failures or share:
         yield f"tolerates {failures or f'{share / 10_000:g}%'}"
-    if inner.timeout:
+    if inner.late_timeout:
+        yield f"timeout {inner.late_timeout.source}"
+    elif inner.timeout:
         yield f"timeout {format_duration(inner.timeout)}"
 
 

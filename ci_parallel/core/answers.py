@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import without_indexes
 from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.text import to_utf8
@@ -34,6 +35,17 @@ class StoredAnswer(NamedTuple):
     # which holds for any code.
     checkout: tuple[str | None, str | None] | None
     load: Callable[[], AttemptOutput]
+    # For a whole worktree step: gives its end and those within it, under the step's new key.
+    load_step: Callable[[str], Mapping[str, StepEnded]] | None = None
+
+
+class StoredApply(NamedTuple):
+    """An `apply` that changed the workspace in an earlier run."""
+
+    key: str
+    # The tree before it, and the digests of the patches that it applied.
+    base: str
+    patches: tuple[str, ...]
 
 
 def item_digest(item: Json) -> str:

@@ -35,3 +35,6 @@ MAX_TEXT_BYTES = 64 * MIB
 
 # A longer text lives in a file, and the JSON files keep its head and tail.
 MAX_INLINE_BYTES = MIB
+
+
+MAX_ROUNDS = 100

@@ -38,6 +38,8 @@ class StepStarted(NamedTuple):
     name: str | None
     item: Item | None
     in_loop: bool
+    # It has `rounds` or `worktree`, so its work is done under the keys of its rounds.
+    has_rounds: bool = False
 
 
 class StepRetrying(NamedTuple):

@@ -1,7 +1,7 @@
 """The contract between the engine, which decides when a job runs, and a runner, which runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from ci_parallel.core.files import FILES, Files
@@ -41,6 +41,11 @@ class Scope(NamedTuple):
     own_conversations: frozenset[str] = frozenset()
     # The loops around the step, outermost first.
     loops: tuple[LoopPosition, ...] = ()
+    # The values of the `runner` templates around the step, innermost first.
+    chosen_runners: tuple[str, ...] = ()
+    in_worktree: bool = False
+    # To call when a job starts that is not reused. See `Race`.
+    on_new_work: Callable[[], None] | None = None
 
     @property
     def files(self) -> Files:
@@ -69,6 +74,8 @@ class PreparedJob(ABC):
     paid = False
     # Has no side effect and does not go stale, so a stored answer is as good as a new one.
     pure = False
+    # It gives a stored answer, and sends nothing.
+    is_reused = False
     # What also decides the answer, but must stay out of the log.
     unlogged: Json = None
     # The type and settings of its runner, as far as they decide the answer.

@@ -1,4 +1,7 @@
-"""A key names one step or item in a run: `lint`, `checks/lint`, `review[3]`, `review[3]/diff`."""
+"""A key names one step or item in a run: `lint`, `checks/lint`, `review[3]`, `review[3]/diff`.
+
+A round has its index after an `@`: `fix[3]@0`, `fix[3]@0/test`.
+"""
 
 import re
 
@@ -6,6 +9,7 @@ import re
 ANY_INDEX = "[#]"
 
 _INDEX = re.compile(r"\[(\d+)\]")
+_ROUND = re.compile(r"@(\d+)")
 
 
 def member_key(group: str, step_id: str) -> str:
@@ -17,9 +21,22 @@ def item_key(loop: str, position: int) -> str:
     return f"{loop}[{position}]"
 
 
+def round_key(step: str, index: int) -> str:
+    return f"{step}@{index}"
+
+
+def rounds_in(key: str) -> list[tuple[str, int]]:
+    """`a@1/b@0` is in round 1 of `a`, and in round 0 of `a@1/b`."""
+    return [(key[: found.start()], int(found[1])) for found in _ROUND.finditer(key)]
+
+
+def is_in_round(key: str) -> bool:
+    return "@" in key
+
+
 def is_within(key: str, group: str) -> bool:
     """Whether the key is the group's own, or that of something in it."""
-    return key == group or key.startswith((f"{group}/", f"{group}["))
+    return key == group or key.startswith((f"{group}/", f"{group}[", f"{group}@"))
 
 
 def indexes_in(key: str) -> list[int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from ci_parallel.core.results import Kind, Result, Status
+from ci_parallel.core.results import LIST_KINDS, Kind, Result, Status
 from ci_parallel.core.text import Text, chunks_of, whole
 from ci_parallel.core.values import Json, to_text
 
@@ -26,8 +26,8 @@ def output_of(result: Result, read: TextReader = whole) -> Json:
     if not is_merged(result):
         return None
     if result.kind is Kind.STEPS:
-        return output_of(result.members[-1], read)
-    if result.kind is Kind.FOR_EACH:
+        return output_of(result.last_step, read)
+    if result.kind in LIST_KINDS:
         values = [value_of(member, read) for member in result.members]
         if unstarted := result.unstarted:
             values += [value_of(unstarted.template)] * len(unstarted.positions)
@@ -41,7 +41,7 @@ def response_of(result: Result, read: TextReader = whole) -> Text | None:
     if not is_merged(result):
         return None
     if result.kind is Kind.STEPS:
-        return response_of(result.members[-1], read)
+        return response_of(result.last_step, read)
     if result.structured:
         return to_text(output_of(result, read))
     return "".join(labelled_responses(result, read))
@@ -51,7 +51,7 @@ def exact_bytes_of(result: Result) -> Iterator[bytes]:
     """The response as a file holds it: for a command, stdout with its final line break."""
     yield from chunks_of(response_of(result) or "")
     while result.kind is Kind.STEPS and result.members and not result.last_attempt:
-        result = result.members[-1]
+        result = result.last_step
     if result.last_attempt:
         yield result.last_attempt.line_break.encode()
 
@@ -71,12 +71,12 @@ def labelled_responses(result: Result, read: TextReader) -> Iterator[str]:
 
 def is_fan_out(result: Result) -> bool:
     """Whether its output has an entry for each member."""
-    return result.kind in (Kind.FOR_EACH, Kind.PARALLEL, Kind.JOIN) and is_merged(result)
+    return result.kind in (*LIST_KINDS, Kind.PARALLEL, Kind.JOIN) and is_merged(result)
 
 
 def is_merged(result: Result) -> bool:
     started = result.launched_at is not None and result.status is not Status.SKIPPED
-    has_members = bool(result.members) or result.kind is Kind.FOR_EACH
+    has_members = bool(result.members) or result.kind in LIST_KINDS
     return started and has_members and result.kind is not Kind.PLAN
 
 

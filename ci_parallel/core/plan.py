@@ -14,6 +14,7 @@ from ci_parallel.core.order import Order
 from ci_parallel.core.results import Kind
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.templates.expressions import DottedName, Expression
+from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import Template
 from ci_parallel.core.values import Json
 
@@ -74,6 +75,29 @@ class Rule(NamedTuple):
     condition: Expression | None = None
 
 
+class Assertion(NamedTuple):
+    expression: Expression
+    message: Template | None = None
+
+
+class Rounds(NamedTuple):
+    most: int | Template
+    until: Expression | None = None
+
+
+class WorktreeSpec(NamedTuple):
+    copy: tuple[str, ...] = ()
+    link: tuple[str, ...] = ()
+    # Globs. None allows everything.
+    allow: Data = None
+    deny: Data = ()
+    require_changes: bool = False
+    reuse: bool = True
+    # For the fingerprint: a digest of the step as it is written, and the names that it reads.
+    definition: str = ""
+    reads: tuple[DottedName, ...] = ()
+
+
 class Budget(NamedTuple):
     tokens: int | None = None
     usd: float | None = None
@@ -87,6 +111,23 @@ class RunnerSpec(NamedTuple):
     late_checks: Mapping[str, tuple[str, Json]] = NOTHING
 
 
+class LateValue(NamedTuple):
+    """A setting of a job that is written as a template, and is checked once that has a value."""
+
+    template: Template
+    # Gives the fields of `JobSpec.details` to replace. Raises StepError.
+    convert: Callable[[Json, Names], Mapping[str, Any]]
+
+
+class RunnerChoice(NamedTuple):
+    """A job's runner is named by a template, on the job itself or on a group around it."""
+
+    # How many of `Scope.chosen_runners` may name it.
+    depth: int
+    # By name: the runner, why it cannot take this job, or None if it is for another kind of job.
+    options: Mapping[str, RunnerSpec | str | None]
+
+
 class JobSpec(NamedTuple):
     """The body of a job. Only the runners look inside `details`."""
 
@@ -97,6 +138,11 @@ class JobSpec(NamedTuple):
     reuse: bool | None = None
     # Whether later steps of the list may continue the conversation that this job leaves.
     shares_conversation: bool = False
+    # The step sets `retries` itself, so they also cover a false `assert`.
+    retries_assertions: bool = False
+    late_values: tuple[LateValue, ...] = ()
+    # If it chooses none, `runner` applies.
+    runner_choice: RunnerChoice | None = None
 
 
 class Members(NamedTuple):
@@ -108,6 +154,21 @@ class Members(NamedTuple):
 
 class Join(NamedTuple):
     """The body of a join. Its members are the steps that its `depends_on` names."""
+
+
+class Gate(NamedTuple):
+    """The body of a step that has only `assert`."""
+
+
+class Apply(NamedTuple):
+    # A step's id, or a template that gives results.
+    source: str | Template
+    check: Step | None = None
+    commit: Template | None = None
+    # What the worktrees of `check` get: the `copy` and `link` of the source's.
+    worktree: WorktreeSpec = WorktreeSpec()
+    # For `commit`: the id and the `as` of each loop that the patches may come from.
+    variables: tuple[tuple[str, str], ...] = ()
 
 
 class SubPlan(NamedTuple):
@@ -146,6 +207,15 @@ class Loop(NamedTuple):
     sharded: bool = False
 
 
+_KINDS: dict[type, Kind] = {
+    Join: Kind.JOIN,
+    SubPlan: Kind.PLAN,
+    Loop: Kind.FOR_EACH,
+    Gate: Kind.ASSERT,
+    Apply: Kind.APPLY,
+}
+
+
 class Step(NamedTuple):
     """One entry of a list of steps, as the plan has it. Its `body` says what kind it is.
 
@@ -155,7 +225,7 @@ class Step(NamedTuple):
     """
 
     id: str
-    body: JobSpec | Members | Join | SubPlan | Loop
+    body: JobSpec | Members | Join | SubPlan | Loop | Gate | Apply
     name: Template | None = None
     condition: Condition | None = None
     env: Mapping[str, Data] = NOTHING
@@ -167,6 +237,18 @@ class Step(NamedTuple):
     tolerance: Tolerance = Tolerance()
     max_parallel: int | None = None
     failure_mode: FailureMode = FailureMode.FAIL_FAST
+    assertions: tuple[Assertion, ...] = ()
+    rounds: Rounds | None = None
+    worktree: WorktreeSpec | None = None
+    first: int | None = None
+    # Where `timeout` and `runner` are templates.
+    late_timeout: Template | None = None
+    late_runner: Template | None = None
+
+    @property
+    def has_rounds(self) -> bool:
+        """A step with a `worktree` and no `rounds` runs as one round."""
+        return self.rounds is not None or self.worktree is not None
 
     @property
     def kind(self) -> Kind:
@@ -175,7 +257,7 @@ class Step(NamedTuple):
             return body.kind
         if isinstance(body, Members):
             return Kind.STEPS if body.order.sequential else Kind.PARALLEL
-        return {Join: Kind.JOIN, SubPlan: Kind.PLAN, Loop: Kind.FOR_EACH}[type(body)]
+        return _KINDS[type(body)]
 
     @property
     def members(self) -> Members | None:

@@ -28,9 +28,16 @@ class Kind(StrEnum):
     PLAN = "plan"
     JOIN = "join"
     FOR_EACH = "for_each"
+    ASSERT = "assert"
+    APPLY = "apply"
+    # A member of an `apply`.
+    PATCH = "patch"
 
 
-GROUP_KINDS = frozenset({Kind.STEPS, Kind.PARALLEL, Kind.PLAN, Kind.JOIN, Kind.FOR_EACH})
+# All that are not jobs, and so take no slot and are not in `counts`.
+GROUP_KINDS = frozenset(Kind) - {Kind.RUN, Kind.HTTP, Kind.PROMPT}
+# Their members are known by position, not by id.
+LIST_KINDS = frozenset({Kind.FOR_EACH, Kind.APPLY})
 
 
 class Status(StrEnum):
@@ -45,6 +52,8 @@ class StopReason(StrEnum):
     ABORT = "abort"
     TIMEOUT = "timeout"
     SIGNAL = "signal"
+    # A group with `first` has its winners.
+    ENOUGH = "enough"
 
 
 class Stop(NamedTuple):
@@ -61,6 +70,7 @@ class Stop(NamedTuple):
             StopReason.ABORT: f"{self.by} aborted the run",
             StopReason.TIMEOUT: f"{self.by} timed out",
             StopReason.SIGNAL: f"the run was stopped by {self.by}",
+            StopReason.ENOUGH: f"{self.by} finished first",
         }[self.reason]
 
     @property
@@ -133,6 +143,7 @@ class AttemptOutput:
     usage: Usage | None = None
     # What a command's stdout ended with, which `response` leaves out.
     line_break: str = ""
+    duration_ms: int | None = None
     exit_code: int | None = None
     stderr: Text | None = None
     outputs: Mapping[str, str] | None = None
@@ -169,6 +180,26 @@ class AttemptOutput:
         """Raises StepError if the response fails the schema."""
         if schema:
             self.given_output = (parse_output(self.response or "", schema),)
+
+
+class Changes(NamedTuple):
+    """What a worktree step changed, or what an `apply` did to the workspace."""
+
+    # Relative to the workspace.
+    files: tuple[str, ...]
+    # The id of the git tree that the patch was made against.
+    base: str
+    # The exact bytes. None if nothing changed, or if the patch would have held a secret.
+    patch: StoredText | None = None
+    sha256: str | None = None
+    # In the output directory: its name there, and its path.
+    patch_file: str | None = None
+    path: str | None = None
+    # Identifies a completed step to a later run. For an `apply`, it is the tree that resulted.
+    fingerprint: str | None = None
+    reused_from: str | None = None
+    # For an `apply`: the digests of the patches that it applied.
+    applied: tuple[str, ...] = ()
 
 
 class Item(NamedTuple):
@@ -209,6 +240,28 @@ class Result(NamedTuple):
     structured: bool = False
     # The rest of a loop's members, if many were cancelled before they started.
     unstarted: UnstartedItems | None = None
+    # For a step with `rounds` or `worktree`: how many rounds it ran. The rest is its last round's.
+    rounds: int | None = None
+    # The results of those rounds, or of the runs of an apply's `check`. They count only in `usage`.
+    round_results: tuple[Result, ...] = ()
+    # For a group with `first`: the keys of its winners, in the order in which they finished.
+    winners: tuple[str, ...] | None = None
+    changes: Changes | None = None
+
+    @property
+    def duration_ms(self) -> int | None:
+        """For a job, that of its last attempt."""
+        if self.last_attempt and self.last_attempt.duration_ms is not None:
+            return self.last_attempt.duration_ms
+        if self.launched_at is None:
+            return None
+        return round((self.completed_at - self.launched_at) * 1000)
+
+    @property
+    def last_step(self) -> Result:
+        """The member that a list takes its response and output from. A gate has neither."""
+        others = (one for one in reversed(self.members) if one.kind is not Kind.ASSERT)
+        return next(others, self.members[-1])
 
     @property
     def is_job(self) -> bool:
@@ -216,7 +269,8 @@ class Result(NamedTuple):
 
     @property
     def is_reused(self) -> bool:
-        return self.last_attempt is not None and self.last_attempt.reused_from is not None
+        origin = self.changes or self.last_attempt
+        return origin is not None and origin.reused_from is not None
 
     @property
     def own_members(self) -> tuple[Result, ...]:

@@ -54,3 +54,10 @@ def parse_moment(text: str | None) -> float | None:
     from datetime import datetime
 
     return None if text is None else datetime.fromisoformat(text).timestamp()
+
+
+def duration_from(value: object) -> float:
+    """For the value of a template. Raises ValueError."""
+    if isinstance(value, bool) or not re.match(DURATION_PATTERN, str(value).strip()):
+        raise ValueError("a duration above 0, such as 90s or 10m")
+    return parse_duration(str(value).strip())

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_UNSTARTED_RECORDS
@@ -13,6 +13,7 @@ from ci_parallel.core.plan import SourceKind
 from ci_parallel.core.shards import Shard, ShardResults
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.values import Json
+from ci_parallel.core.worktrees import Worktrees
 
 Items = Sequence[Json]
 # Takes a workspace's root, and a source with its templates filled in. A source that reads the disk
@@ -31,6 +32,12 @@ class EngineContext:
     emit: Listener
     # Is told of each `env` and each sub-plan's inputs before they are used, as they may be secrets.
     on_variables: Callable[[Mapping[str, Json]], None] = lambda variables: None
+    # None if the plan has no `worktree` and no `apply`.
+    worktrees: Worktrees | None = None
+    # Masks the secrets in text that is about to be cut, or to be sent to a model.
+    redact: Callable[[str], str] = lambda text: text
+    # The keys that a resumed run has completed before, each with its rank in time.
+    completed_before: Mapping[str, int] = field(default_factory=dict)
     # The time of day at which the event loop's clock read zero. The engine reads no other clock.
     epoch: float = 0.0
     # Gives a number from 0 to 1, to spread out retries.

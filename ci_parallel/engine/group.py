@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.merging import output_of, response_of
@@ -22,9 +23,11 @@ from ci_parallel.core.results import (
     total_usage,
 )
 from ci_parallel.core.schemas.output import parse_output
+from ci_parallel.core.worktrees import StartingPoint
 from ci_parallel.engine.failures import FailureCounter, Severity
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.node import Node, Offer, timed_out
+from ci_parallel.engine.race import Race
 from ci_parallel.engine.ready_queue import ReadyQueue
 
 CONDITION_IS_FALSE = "its `if` is false"
@@ -43,6 +46,7 @@ class CompositeNode(Node):
     # A halt cancelled members that have no result of their own.
     is_cut_short = False
     unstarted: UnstartedItems | None = None
+    race: Race | None = None
 
     def merge(
         self,
@@ -53,6 +57,11 @@ class CompositeNode(Node):
         """`failed`: the members whose failures make this one fail."""
         stop = next((one.stop for one in members if one.status is Status.CANCELLED), None)
         stop = stop or (self.halt if self.is_cut_short else None)
+        race = self.race
+        if race and race.is_won:
+            stop = None
+        elif race and not (failed or stop or self.own_error):
+            self.own_error = Failure(Code.STEP_FAILED, race.explain(()))
         size = len(members) + (len(self.unstarted.positions) if self.unstarted else 0)
         result = self.make_result(
             Status.COMPLETED,
@@ -61,6 +70,7 @@ class CompositeNode(Node):
             usage=total_usage([one.usage for one in members if one.kind is not Kind.JOIN]),
             structured=self.step.schema is not None,
             unstarted=self.unstarted,
+            winners=tuple(race.winners) if race else None,
         )
         self.severity = self.counter.severity
         acceptable = False
@@ -68,13 +78,17 @@ class CompositeNode(Node):
             result = result._replace(status=Status.FAILED, error=self.own_error, has_own_error=True)
         elif failed:
             code = Code.FOREACH_ITEM_FAILED if self.kind is Kind.FOR_EACH else Code.STEP_FAILED
-            error = Failure(code, self.counter.explain(failed, size))
+            error = Failure(
+                code, race.explain(failed) if race else self.counter.explain(failed, size)
+            )
+            if race and race.has_quota_failure:
+                self.severity = Severity.FATAL
             result = result._replace(status=Status.FAILED, error=error)
             acceptable = not self.counter.fails_fast and not stop and self._may_accept(failed)
         elif stop and self.halt:
             error = self.halt.error
             result = result._replace(status=Status.CANCELLED, error=error, stop=self.halt)
-        elif unfinished := self._unfinished(members):
+        elif not race and (unfinished := self._unfinished(members)):
             error = Failure(Code.STEP_FAILED, f"{unfinished.key} did not finish")
             result = result._replace(status=Status.FAILED, error=error, has_own_error=True)
             self.severity = Severity.FATAL
@@ -82,6 +96,7 @@ class CompositeNode(Node):
         if (result.status is Status.COMPLETED or acceptable) and not self.is_partial:
             try:
                 result = self._checked(result)
+                self.check_assertions(result, self.step.assertions)
             except StepError as error:
                 result = result._replace(
                     status=Status.FAILED, error=error.failure, has_own_error=True
@@ -111,7 +126,7 @@ class CompositeNode(Node):
                 last_attempt=AttemptOutput(response, (parse_output(response, schema),))
             )
         # A failed member's value is its error, which the plan has chosen to live with.
-        failed = {one.step_id for one in result.members if one.status is Status.FAILED}
+        failed = {one.step_id for one in result.members if one.error}
         schema.check(output, ignoring=failed if self.kind in (Kind.PARALLEL, Kind.JOIN) else ())
         return result
 
@@ -130,6 +145,10 @@ class Group(CompositeNode, ABC):
     follows_failure = False
     # It waits for a sharded loop, so no shard has run it.
     follows_shard = False
+    # It is one round of a step with `rounds`.
+    is_round = False
+    # For an item with a `worktree`: what all the items of its loop start from.
+    starting_point: StartingPoint | None = None
     _timer: asyncio.TimerHandle | None = None
 
     # How many members will end. None until a loop has read its items.
@@ -155,8 +174,8 @@ class Group(CompositeNode, ABC):
             self.fail_to_start(error.failure)
             return
         self.attempts = 1
-        if self.step.timeout:
-            self._timer = self.scheduler.later(self.step.timeout, self._time_out)
+        if self.timeout and not self.result:
+            self._timer = self.scheduler.later(self.timeout, self._time_out)
         self.advance()
 
     def advance(self) -> None:
@@ -192,13 +211,34 @@ class Group(CompositeNode, ABC):
             self.member_exports[node.position] = node.exports
         self.scheduler.mark_dirty(self)
         if node.result.status is Status.FAILED and not node.result.tolerated:
-            self.member_fails(node.position, node.key, node.severity)
+            self.member_fails(node.position, node.key, self.severity_of(node))
+        if self.race and self.race.add(node.position, node.result) and not self.halt:
+            self.halt_members(Stop(StopReason.ENOUGH, node.key), from_within=True)
+
+    def start_race(self, size: int, members: Iterable[tuple[int, str]]) -> None:
+        """For a group with `first`. `members` may start at once. Raises StepError."""
+        assert self.step.first
+        if size < self.step.first:
+            message = f"`first` needs {self.step.first:,} to complete, and there are only {size:,}"
+            raise StepError(Code.STEP_FAILED, message)
+        self.race = Race(self.step.first, partial(self.scheduler.mark_dirty, self))
+        self.race.recall(
+            members if self.context.completed_before else (), self.context.completed_before
+        )
+        self.counter.allowance = size - self.step.first
+
+    def severity_of(self, node: Node) -> Severity:
+        if self.race and node.result:
+            return self.race.severity_of(node.result, node.severity)
+        return node.severity
 
     def would_tolerate(self, node: Node) -> bool:
-        return self.counter.has_room_for(node.position, node.severity)
+        return self.counter.has_room_for(node.position, self.severity_of(node))
 
     def member_fails(self, position: int, key: str, severity: Severity) -> None:
         """Called as soon as a member is sure to fail, which may be before it has ended."""
+        if self.race and position not in self.results:
+            return  # only its result tells whether a race can tolerate it
         self.counter.add(position, severity)
         if self.counter.stops_the_rest and not self.halt:
             self.halt_members(Stop(StopReason.FAIL_FAST, key), from_within=True)
@@ -257,10 +297,12 @@ class Group(CompositeNode, ABC):
         self.merge(members, failed, self.merged_output(members))
 
     def _time_out(self) -> None:
-        if self.result or (self.halt and self.halt.reason is StopReason.SIGNAL):
+        if self.result or (
+            self.halt and self.halt.reason in (StopReason.SIGNAL, StopReason.ENOUGH)
+        ):
             return
-        assert self.step.timeout
-        self.own_error = timed_out(self.step.timeout)
+        assert self.timeout
+        self.own_error = timed_out(self.timeout)
         self.halt_members(Stop(StopReason.TIMEOUT, self.key or "the plan"), from_within=False)
         if self.parent:
             self.parent.member_fails(self.position, self.key, self.counter.severity)

@@ -2,12 +2,16 @@
 
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import JobSpec
-from ci_parallel.core.results import AttemptOutput, Export, Status
+from ci_parallel.core.results import AttemptOutput, Conversation, Export, Status
 from ci_parallel.engine.node import Node
 
 
 class Inheritance:
-    def __init__(self) -> None:
+    def __init__(self, owned: frozenset[str] = frozenset()) -> None:
+        """`owned`: the runners whose conversation an earlier round has left to this list."""
+        self._owned = owned
+        # By runner: the latest conversation, whether or not its step completed.
+        self.conversations: dict[str, Conversation] = {}
         self._exports: dict[int, tuple[Export, ...]] = {}
         # The attempts that hold a conversation which later steps may continue.
         self._prompts: dict[int, AttemptOutput] = {}
@@ -16,6 +20,7 @@ class Inheritance:
         """Takes what a member that has ended passes on."""
         if node.exports:
             self._exports[node.position] = node.exports
+        self.conversations.update(node.conversations)
         body, result = node.step.body, node.result
         is_shared = isinstance(body, JobSpec) and body.shares_conversation
         if is_shared and result and result.status is Status.COMPLETED and result.last_attempt:
@@ -34,7 +39,9 @@ class Inheritance:
         }
         if own or scope.own_conversations:
             conversations = {**scope.conversations, **own}
-            scope = scope._replace(conversations=conversations, own_conversations=frozenset(own))
+            scope = scope._replace(
+                conversations=conversations, own_conversations=self._owned.union(own)
+            )
         return scope
 
     def close(self) -> None:

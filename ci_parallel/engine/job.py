@@ -10,9 +10,9 @@ from ci_parallel.core.errors import RUNNER_DOWN, Code, Failure, StepError
 from ci_parallel.core.events import BugFound, StepRetrying
 from ci_parallel.core.jobs import Job, PreparedJob
 from ci_parallel.core.plan import JobSpec
-from ci_parallel.core.results import AttemptOutput, Result, Status, Stop, Usage, total_usage
+from ci_parallel.core.results import AttemptOutput, Status, Stop, Usage, total_usage
 from ci_parallel.core.times import format_duration
-from ci_parallel.engine.failures import Severity
+from ci_parallel.engine.late_values import resolved
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.node import Node, timed_out
 
@@ -44,6 +44,7 @@ class JobNode(Node):
     _attempt: AttemptOutput | None = None
     _usage: Usage | None = None
     _retries = 0
+    _attempt_began = 0.0
     # Why the task in flight was cancelled.
     _interruption: Stop | StepError | None = None
     _stop: Stop | None = None
@@ -59,21 +60,25 @@ class JobNode(Node):
 
     def prepare(self) -> bool:
         """Fill in the templates. If that fails, so has the job."""
-        assert self.parent
         try:
             self.enter()
-            self.prepared = self.context.runner.prepare(
-                Job(self.key, self.step, self.spec, self.scope)
-            )
+            self._prepare_attempts()
         except StepError as error:
             self.fail_to_start(error.failure)
             return False
+        return True
+
+    def _prepare_attempts(self) -> None:
+        assert self.parent
+        spec = self.spec
+        if spec.late_values or spec.runner_choice:
+            spec = resolved(spec, self.scope)
+        self.prepared = self.context.runner.prepare(Job(self.key, self.step, spec, self.scope))
         self.limiters = self.parent.limiters + self.scheduler.jobs.limiters_for(
             self.prepared.limits
         )
         if self.prepared.paid:
             self._budgets = self.parent.budgets
-        return True
 
     def is_admissible(self) -> bool:
         """A job whose runner is down or whose budget is spent is admitted at once, to fail."""
@@ -88,11 +93,14 @@ class JobNode(Node):
             return
         for limiter in self.limiters:
             limiter.take()
+        if self.scope.on_new_work and not self.prepared.is_reused:
+            self.scope.on_new_work()
         self.attempts += 1
+        self._attempt_began = self.scheduler.now()
         self._attempt = AttemptOutput()
         self._interruption = None
         self.task = self.scheduler.jobs.start(self, self.prepared.run(self._attempt))
-        if timeout := self.step.timeout or self.prepared.default_timeout:
+        if timeout := self.timeout or self.prepared.default_timeout:
             self._timer = self.scheduler.later(timeout, partial(self._time_out, self.task, timeout))
 
     def stop(self, stop: Stop) -> None:
@@ -125,6 +133,10 @@ class JobNode(Node):
             for budget in self._budgets:
                 budget.charge(usage)
 
+        if not self.prepared.is_reused:
+            self._attempt.duration_ms = round((self.scheduler.now() - self._attempt_began) * 1000)
+        if error is None and self.step.assertions:
+            error = self._assertion_error()
         if error is None:
             self._attempt.fingerprint = (
                 None if self._attempt.changed_files else self.prepared.fingerprint
@@ -134,6 +146,23 @@ class JobNode(Node):
             self._cancel(error)
         else:
             self._retry_or_fail(error)
+
+    def _assertion_error(self) -> StepError | None:
+        assert self.prepared
+        assert self._attempt
+        result = self.make_result(Status.COMPLETED, last_attempt=self._attempt, usage=self._usage)
+        try:
+            self.check_assertions(result, self.step.assertions)
+        except StepError as error:
+            is_false = error.failure.code is Code.ASSERTION_FAILED
+            error.transient = is_false and self.spec.retries_assertions
+            self._attempt.fingerprint = None
+            if is_false and self.prepared.is_reused:
+                # The stored answer was given under other assertions, so the job gets a real try.
+                self.attempts, self._usage, self._attempt, error.free_retry = 0, None, None, True
+                self._prepare_attempts()
+            return error
+        return None
 
     def _error_of(self, task: asyncio.Task[None]) -> Stop | StepError | None:
         if task.cancelled():
@@ -207,6 +236,8 @@ class JobNode(Node):
         self.scheduler.jobs.cancel_retry(self)
         if self._attempt and self._attempt.export:
             self.exports = (self._attempt.export,)
+        if self._attempt and (conversation := self._attempt.conversation):
+            self.conversations = {conversation.runner: conversation}
         result = self.make_result(status, last_attempt=self._attempt, usage=self._usage, **why)
         if self._attempt and self._attempt.original:
             result = result._replace(**self._attempt.original._asdict())
@@ -216,7 +247,3 @@ class JobNode(Node):
         if self._timer:
             self._timer.cancel()
             self._timer = None
-
-    def _apply_own_tolerance(self, result: Result) -> Result:
-        tolerated = self.severity is Severity.ORDINARY and self.step.tolerance.allowance(1) > 0
-        return result._replace(tolerated=tolerated, has_own_error=False)

@@ -7,7 +7,7 @@ from ci_parallel.core.errors import StepError
 from ci_parallel.core.events import StepsPlanned
 from ci_parallel.core.keys import member_key
 from ci_parallel.core.order import positions
-from ci_parallel.core.results import Result, Status, Stop, StopReason, as_tolerated
+from ci_parallel.core.results import Kind, Result, Status, Stop, StopReason, as_tolerated
 from ci_parallel.core.templates.views import ResultView, Steps
 from ci_parallel.engine.dependencies import Dependencies
 from ci_parallel.engine.failures import FailureCounter, Severity
@@ -39,17 +39,24 @@ class ListGroup(Group):
         self._dependencies = Dependencies(order.waits, order.dependents)
         self._joins = JoinAccounts(self.step.members, self.counter, self.results)
         self._sharding = ListSharding(steps, self.context, self.follows_shard)
-        self._inheritance = Inheritance()
+        continues = self.is_round and order.sequential
+        self._inheritance = Inheritance(self.scope.own_conversations if continues else frozenset())
+        # Members of a race that wait for its earlier winners to be reused.
+        self._held_back: list[int] = []
         self.is_partial = self._sharding.is_partial
         self._views = Steps(self.scope.names["step"])
         self.scope = self.scope._replace(names={**self.scope.names, "step": self._views})
         keys = [member_key(self.key, step.id) for step in steps]
+        if self.step.first:
+            self.start_race(len(steps), [one for one in enumerate(keys) if not order.waits[one[0]]])
         now = self.scheduler.now()
         self.context.emit(
             StepsPlanned(now, self.key, self.kind, keys, count_jobs(steps), self.in_loop)
         )
 
     def close(self) -> None:
+        if self.kind is Kind.STEPS:
+            self.conversations = self._inheritance.conversations
         super().close()
         self._inheritance.close()
 
@@ -63,13 +70,24 @@ class ListGroup(Group):
         return member_key(self.key, f"async@{point}")
 
     def release_members(self) -> None:
-        while (position := self._dependencies.pop_ready()) is not None:
-            self._decide(position)
+        race = self.race
+        while (position := self._next_ready()) is not None:
+            if race and not (race.is_open or self.halt or position in race.earlier_winners):
+                self._held_back.append(position)
+            else:
+                self._decide(position)
+
+    def _next_ready(self) -> int | None:
+        if self._held_back and self.race and (self.race.is_open or self.halt):
+            return self._held_back.pop(0)
+        return self._dependencies.pop_ready()
 
     def member_ended(self, node: Node) -> None:
         assert node.result
         result, position = node.result, node.position
-        self._views[node.step.id] = ResultView(result, self.scope.files)
+        self._views[node.step.id] = ResultView(
+            result, self.scope.files, prefers_fields=bool(node.step.assertions)
+        )
         if result.status is Status.CANCELLED:
             self._cancelled |= 1 << position
         self._inheritance.add(node)
@@ -81,7 +99,9 @@ class ListGroup(Group):
     # Failures
 
     def would_tolerate(self, node: Node) -> bool:
-        return self._joins.counter_for(node.position).has_room_for(node.position, node.severity)
+        return self._joins.counter_for(node.position).has_room_for(
+            node.position, self.severity_of(node)
+        )
 
     def is_failing(self, position: int) -> bool:
         return position in self._joins.counter_for(position).failed
@@ -149,6 +169,7 @@ class ListGroup(Group):
         step, upstream = self._steps[position], self._order.upstream[position]
         key, sharding = member_key(self.key, step.id), self._sharding
         scope = self._inheritance.scope_for(self.scope, upstream)
+        scope = self.race.scope_for(position, scope) if self.race else scope
         node = self.scheduler.make_node(self, position, key, step, scope, None)
         node.is_cleanup = bool(step.condition and step.condition.expression.reads("always"))
         if sharding.was_opened_by_shards(node, upstream):

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import Code, StepError
@@ -13,11 +13,12 @@ from ci_parallel.core.plan import ItemsWithNotice, JobSpec, Loop
 from ci_parallel.core.results import Item, Result, Status, Stop, UnstartedItems
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, to_text
+from ci_parallel.core.worktrees import StartingPoint
 from ci_parallel.engine.failures import FailureCounter
 from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
 from ci_parallel.engine.node import Node, unstarted_members
 from ci_parallel.engine.ready_queue import ReadyQueue
-from ci_parallel.engine.sharding import replay
+from ci_parallel.engine.replay import replay
 
 # When a loop is halted with more items left than this, they are cancelled together.
 _MOST_CANCELLED_SINGLY = 100
@@ -32,6 +33,9 @@ class LoopGroup(Group):
     _replays = False
     _reading: asyncio.Future[Sequence[Json]] | None = None
     _remaining = range(0)
+    # The earlier winners of a race, which have been made out of turn.
+    _made_early: Collection[int] = ()
+    _items_start_from: StartingPoint | None = None
 
     def open(self) -> None:
         assert isinstance(self.step.body, Loop)
@@ -62,12 +66,13 @@ class LoopGroup(Group):
         if self._replays or self.size is None:
             return
         remaining, self._remaining = self._remaining, range(0)
-        if len(remaining) > _MOST_CANCELLED_SINGLY:
+        if len(remaining) > _MOST_CANCELLED_SINGLY and not self._made_early:
             self._cancel_together(remaining, stop)
             self.size -= len(remaining)
         else:
             for position in remaining:
-                self._make_item(position).stop(stop)
+                if position not in self._made_early:
+                    self._make_item(position).stop(stop)
 
     def close(self) -> None:
         # Only now, so that writing their records does not delay stopping the running items.
@@ -105,9 +110,13 @@ class LoopGroup(Group):
             mine = mine[self.context.shard.number - 1 :: self.context.shard.total]
             digest = hashlib.sha256(to_text(list(items)).encode(errors="replace")).hexdigest()
             all_items = (len(items), digest)
-        self._remaining, self.size = mine, len(mine)
         self.counter = FailureCounter(self.step, len(items))
         keys = [item_key(self.key, position) for position in mine]
+        if self.step.first:
+            self.start_race(len(items), enumerate(keys))
+        if self._loop.each.worktree and self.context.worktrees:
+            self._items_start_from = self.context.worktrees.starting_point(self.scope.files)
+        self._remaining, self.size = mine, len(mine)
         jobs = len(keys) if isinstance(self._loop.each.body, JobSpec) else 0
         self.context.emit(
             StepsPlanned(
@@ -117,22 +126,32 @@ class LoopGroup(Group):
 
     def _add_next_item(self) -> None:
         """An item that ends at once marks the loop as changed, so this will be called again."""
-        condition = self._loop.each.condition
-        while self._remaining:
-            node = self._make_item(self._remaining[0])
-            self._remaining = self._remaining[1:]
-            try:
-                if self._replays and self.context.shard_results:
-                    replay(node, self.context.shard_results)
-                elif not condition or condition.expression.evaluate(node.scope.names):
-                    self.queue.add(node)
-                    return
-                else:
-                    node.skip(CONDITION_IS_FALSE)
-            except StepError as error:
-                node.fail_to_start(error.failure)
+        race = self.race
+        if race and race.earlier_winners and not self._made_early and not self.halt:
+            self._made_early = set(race.earlier_winners)
+            for position in race.earlier_winners:
+                self._add_item(position)
+        while self._remaining and (not race or race.is_open):
+            position, self._remaining = self._remaining[0], self._remaining[1:]
+            if position not in self._made_early and self._add_item(position):
+                return
             if self.scheduler.is_turn_over:
                 return
+
+    def _add_item(self, position: int) -> bool:
+        """Returns whether it was queued. If not, it has ended."""
+        node, condition = self._make_item(position), self._loop.each.condition
+        try:
+            if self._replays and self.context.shard_results:
+                replay(node, self.context.shard_results.ends)
+            elif not condition or condition.expression.evaluate(node.scope.names):
+                self.queue.add(node)
+                return True
+            else:
+                node.skip(CONDITION_IS_FALSE)
+        except StepError as error:
+            node.fail_to_start(error.failure)
+        return False
 
     def _make_item(self, position: int) -> Node:
         value, outer = self._items[position], self.scope
@@ -144,6 +163,7 @@ class LoopGroup(Group):
             own_conversations=frozenset(),
             loops=(*outer.loops, LoopPosition(self._items, position)),
         )
+        scope = self.race.scope_for(position, scope) if self.race else scope
         key = item_key(self.key, position)
         node = self.scheduler.make_node(
             self, position, key, self._loop.each, scope, Item(position, value)
@@ -151,6 +171,7 @@ class LoopGroup(Group):
         node.ready_at = self.ready_at if self.launched_at is None else self.launched_at
         if isinstance(node, Group):
             node.follows_failure, node.follows_shard = self.follows_failure, self.follows_shard
+            node.starting_point = self._items_start_from
         return node
 
     def _cancel_together(self, positions: range, stop: Stop) -> None:

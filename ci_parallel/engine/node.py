@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from typing import Any, Protocol
 
-from ci_parallel.core.errors import Code, Failure, StepError
+from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import Notice, StepEnded, StepsPlanned, StepStarted
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.keys import member_key
 from ci_parallel.core.merging import exact_bytes_of, response_of
-from ci_parallel.core.plan import JobSpec, Rule, Step
-from ci_parallel.core.results import Export, Item, Kind, Result, Status, Stop, StopReason, accepted
+from ci_parallel.core.plan import NOTHING, Assertion, Gate, JobSpec, Rule, Step
+from ci_parallel.core.results import (
+    Conversation,
+    Export,
+    Item,
+    Kind,
+    Result,
+    Status,
+    Stop,
+    StopReason,
+    accepted,
+)
+from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render
-from ci_parallel.core.times import format_duration
+from ci_parallel.core.templates.views import preferring_fields
+from ci_parallel.core.times import duration_from, format_duration
+from ci_parallel.core.values import describe
+from ci_parallel.engine.assertions import check_assertions
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.limits import BudgetMeter, Limiter
@@ -58,6 +73,8 @@ class Scheduling(Protocol):
 
     context: EngineContext
     jobs: RunningJobs
+
+    def post(self, action: Callable[[], None]) -> None: ...
 
     def now(self) -> float:
         """Seconds since the epoch."""
@@ -104,7 +121,10 @@ class Node:
     launched_at: float | None = None
     severity = Severity.ORDINARY
     exports: tuple[Export, ...] = ()
+    # The conversations that it leaves to a next round, by runner.
+    conversations: Mapping[str, Conversation] = NOTHING
     attempts = 0
+    timeout: float | None = None
     # Has `if: always()`.
     is_cleanup = False
     _name: str | None = None
@@ -164,6 +184,10 @@ class Node:
             self.context.on_variables(env)
             self.scope = self.scope.with_env(env)
         names = self.scope.names
+        self.timeout = _timeout_of(step, names) if step.late_timeout else step.timeout
+        if step.late_runner:
+            chosen = (step.late_runner.text(names), *self.scope.chosen_runners)
+            self.scope = self.scope._replace(chosen_runners=chosen)
         if step.working_directory:
             self.scope = self.scope._replace(directory=step.working_directory.text(names))
         if step.name:
@@ -178,7 +202,14 @@ class Node:
             self.launched_at = now = self.scheduler.now()
             if self.parent:
                 event = StepStarted(
-                    now, self.key, self.step.id, self.kind, self._name, self.item, self.in_loop
+                    now,
+                    self.key,
+                    self.step.id,
+                    self.kind,
+                    self._name,
+                    self.item,
+                    self.in_loop,
+                    self.step.has_rounds,
                 )
                 self.context.emit(event)
 
@@ -196,6 +227,12 @@ class Node:
             item=self.item,
             **fields,
         )
+
+    def check_assertions(self, result: Result | None, assertions: Sequence[Assertion]) -> None:
+        """Raises StepError."""
+        if assertions:
+            names = preferring_fields(self.scope.names, result)
+            check_assertions(assertions, names, self.context.redact)
 
     def conclude(self, result: Result, *, acceptable: bool = False) -> None:
         """Save the response and apply the rules, then end.
@@ -230,8 +267,19 @@ class Node:
             self.scheduler.stop_now(Stop(StopReason.ABORT, self.key))
         self.parent.member_ended(self)
 
+    @property
+    def tolerates_itself(self) -> bool:
+        """On a job or a gate, `tolerate` is about the step itself, not about members."""
+        is_single = isinstance(self.step.body, JobSpec | Gate)
+        return (
+            is_single
+            and self.severity is Severity.ORDINARY
+            and self.step.tolerance.allowance(1) > 0
+        )
+
     def _apply_own_tolerance(self, result: Result) -> Result:
-        return result
+        has_own_error = result.has_own_error and not result.is_job
+        return result._replace(tolerated=self.tolerates_itself, has_own_error=has_own_error)
 
     def _save_and_apply_rules(self, result: Result) -> Result:
         if result.status is Status.COMPLETED:
@@ -321,6 +369,16 @@ def unstarted_members(
         emit(StepEnded(now, result, key if step.kind is Kind.PARALLEL else None, None, in_loop))
         results.append(result)
     return tuple(results)
+
+
+def _timeout_of(step: Step, names: Names) -> float:
+    assert step.late_timeout
+    value = step.late_timeout.value(names)
+    try:
+        # A sub-plan's own timeout still holds.
+        return min(duration_from(value), step.timeout or math.inf)
+    except ValueError as error:
+        raise TemplateError(f"'timeout' must be {error}, not {describe(value)}") from None
 
 
 def timed_out(seconds: float) -> Failure:

@@ -35,7 +35,14 @@ def outcome_of(root: Result, exports: tuple[Export, ...], stops: Sequence[Stop])
 
 def _why_it_failed(root: Result, error: Failure, failures: list[FailureEntry]) -> Failure:
     """The most telling cause: one that nothing can tolerate, else the step that failed."""
-    fatal = next((failure for failure in failures if failure.error.code in NEVER_TOLERATED), None)
+    fatal = next(
+        (
+            failure
+            for failure in failures
+            if failure.error.code in NEVER_TOLERATED and not failure.tolerated
+        ),
+        None,
+    )
     if fatal and fatal.error.code is Code.BUDGET_EXCEEDED:
         undone = [
             failure.result.key for failure in failures if failure.error.code is Code.BUDGET_EXCEEDED

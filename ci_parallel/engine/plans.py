@@ -33,6 +33,7 @@ class PlanGroup(ListGroup):
         names = {
             **self.context.names,
             "env": outer["env"],
+            "github": outer.get("github", {}),
             "inputs": inputs,
             "step": Steps(),
             FILES: self.scope.files,

@@ -16,7 +16,7 @@ from ci_parallel.core.values import Json
 # The fields of a result that say how a step went, as opposed to what it printed or answered.
 _NOT_OUTPUT = frozenset(
     {"status", "error", "exit_code", "status_code", "attempts", "usage"}
-    | {"key", "index", "item", "launched_at", "completed_at"}
+    | {"key", "index", "item", "launched_at", "completed_at", "duration_ms", "rounds"}
 )
 
 

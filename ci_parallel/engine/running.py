@@ -33,6 +33,8 @@ class RunningJobs:
         self._tasks: dict[asyncio.Task[None], StartedJob] = {}
         # Each job that is between two attempts, and whether its backoff is over.
         self._retries: dict[StartedJob, bool] = {}
+        # Tasks that hold no slot: those of groups that work in steps of their own.
+        self._drivers: set[asyncio.Task[None]] = set()
         self._limiters: dict[Limit, Limiter] = {}
 
     @property
@@ -45,6 +47,12 @@ class RunningJobs:
         # A task that is cancelled before its first step runs no `finally`, so it cannot report its
         # own end.
         task.add_done_callback(self._task_done)
+        return task
+
+    def start_driver(self, driver: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(driver)
+        self._drivers.add(task)
+        task.add_done_callback(self._drivers.discard)
         return task
 
     def retry_later(self, job: StartedJob, delay: float) -> asyncio.TimerHandle:
@@ -86,10 +94,11 @@ class RunningJobs:
 
     async def close(self) -> None:
         """Cancels the tasks that are left, which happens only if the run itself is cancelled."""
-        for task in self._tasks:
+        tasks = [*self._tasks, *self._drivers]
+        for task in tasks:
             task.cancel()
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+        if tasks:
+            await asyncio.wait(tasks)
 
     def _task_done(self, task: asyncio.Task[None]) -> None:
         self._post(lambda: self._tasks.pop(task).attempt_ended())

@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any
 
 from ci_parallel.core.jobs import Scope
-from ci_parallel.core.plan import JobSpec, Join, Loop, Members, Plan, Step, SubPlan
+from ci_parallel.core.plan import Apply, Gate, JobSpec, Join, Loop, Members, Plan, Step, SubPlan
 from ci_parallel.core.results import Item, Outcome, Stop
+from ci_parallel.engine.apply import ApplyGroup
 from ci_parallel.engine.context import EngineContext
+from ci_parallel.engine.gate import GateNode
 from ci_parallel.engine.job import JobNode
 from ci_parallel.engine.joins import JoinNode
 from ci_parallel.engine.lists import ListGroup
@@ -18,6 +20,7 @@ from ci_parallel.engine.loops import LoopGroup
 from ci_parallel.engine.node import Node, Offer, Parent
 from ci_parallel.engine.outcome import outcome_of
 from ci_parallel.engine.plans import PlanGroup
+from ci_parallel.engine.rounds import RoundsGroup
 from ci_parallel.engine.running import RunningJobs
 
 # A million items that are skipped or rejected never wait for anything. This is how many seconds
@@ -30,6 +33,8 @@ _NODE_TYPES: dict[type, type[Node]] = {
     SubPlan: PlanGroup,
     Loop: LoopGroup,
     Join: JoinNode,
+    Gate: GateNode,
+    Apply: ApplyGroup,
 }
 
 
@@ -43,7 +48,7 @@ class Scheduler:
 
     def __init__(self, plan: Plan, context: EngineContext) -> None:
         self.context = context
-        self.jobs = RunningJobs(plan.max_jobs or 1, self._post, self.later)
+        self.jobs = RunningJobs(plan.max_jobs or 1, self.post, self.later)
         self._loop = asyncio.get_running_loop()
         self._inbox: deque[Callable[[], None]] = deque()
         self._wake_up: asyncio.Future[None] | None = None
@@ -80,18 +85,23 @@ class Scheduler:
             await self.jobs.close()
 
     def stop(self, stop: Stop) -> None:
-        self._post(partial(self.stop_now, stop))
+        self.post(partial(self.stop_now, stop))
 
     # The methods of `Scheduling`, which describes them
+
+    def post(self, action: Callable[[], None]) -> None:
+        self._inbox.append(action)
+        if self._wake_up and not self._wake_up.done():
+            self._wake_up.set_result(None)
 
     def now(self) -> float:
         return self.context.epoch + self._loop.time()
 
     def later(self, delay: float, action: Callable[[], None]) -> asyncio.TimerHandle:
-        return self._loop.call_later(delay, self._post, action)
+        return self._loop.call_later(delay, self.post, action)
 
     def when_done(self, future: asyncio.Future[Any], action: Callable[[], None]) -> None:
-        future.add_done_callback(lambda _: self._post(action))
+        future.add_done_callback(lambda _: self.post(action))
 
     @property
     def is_turn_over(self) -> bool:
@@ -108,7 +118,8 @@ class Scheduler:
     def make_node(
         self, parent: Parent, position: int, key: str, step: Step, scope: Scope, item: Item | None
     ) -> Node:
-        return _NODE_TYPES[type(step.body)](self, parent, position, key, step, scope, item)
+        node_type = RoundsGroup if step.has_rounds else _NODE_TYPES[type(step.body)]
+        return node_type(self, parent, position, key, step, scope, item)
 
     def mark_dirty(self, group: Parent) -> None:
         self._dirty[group] = None
@@ -117,11 +128,6 @@ class Scheduler:
         self._rotation[group] = None
 
     # The loop itself
-
-    def _post(self, action: Callable[[], None]) -> None:
-        self._inbox.append(action)
-        if self._wake_up and not self._wake_up.done():
-            self._wake_up.set_result(None)
 
     def _begin_turn(self) -> None:
         self._turn_ends_at = self._loop.time() + _LONGEST_TURN

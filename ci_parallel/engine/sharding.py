@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 
 from ci_parallel.core.errors import Failure
-from ci_parallel.core.events import StepsPlanned, StepStarted
 from ci_parallel.core.plan import Loop, Step
-from ci_parallel.core.results import Result, Status
-from ci_parallel.core.shards import ShardResults
+from ci_parallel.core.results import Status
 from ci_parallel.engine.context import EngineContext
-from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.node import Node
+from ci_parallel.engine.replay import replay
 
 
 class ListSharding:
@@ -65,44 +63,11 @@ class ListSharding:
         # A sharded loop that the shards skipped is decided again, so that it cannot pass unrun.
         if self._is_sharded(node) and ended.result.status in (Status.SKIPPED, Status.COMPLETED):
             return False
-        replay(node, self._results)
+        replay(node, self._results.ends)
         return True
 
     def _is_sharded(self, node: Node) -> bool:
         return bool(self._sharded >> node.position & 1)
-
-
-def replay(node: Node, results: ShardResults) -> None:
-    """Ends the node with its recorded result."""
-    ended = results.ends[node.key]
-    result = ended.result
-    _announce(result, results, node.context)
-    if result.status is Status.FAILED:
-        severities = {severity_of(failure.error.code) for failure in result.failures()}
-        node.severity = Severity.FATAL if severities - {Severity.ORDINARY} else Severity.ORDINARY
-        # Whether its group tolerates it is decided again, over the failures of all the shards.
-        tolerates_itself = result.is_job and node.step.tolerance.allowance(1) > 0
-        result = result._replace(tolerated=tolerates_itself and result.tolerated)
-    attempts = [one.last_attempt for one in result.walk() if one.last_attempt]
-    node.exports = tuple(attempt.export for attempt in attempts if attempt.export)
-    node.end(result, ended.request)
-
-
-def _announce(result: Result, results: ShardResults, context: EngineContext) -> None:
-    """Emits the events that led up to a result, so that the merged turn log is complete."""
-    key, in_loop = result.key, results.ends[result.key].in_loop
-    if result.launched_at is not None:
-        at = max(result.launched_at, result.ready_at or 0)
-        context.emit(
-            StepStarted(at, key, result.step_id, result.kind, result.name, result.item, in_loop)
-        )
-    if members := result.own_members:
-        keys, jobs = [one.key for one in members], sum(one.is_job for one in members)
-        at = result.launched_at or result.completed_at
-        context.emit(StepsPlanned(at, key, result.kind, keys, jobs, in_loop))
-        for member in members:
-            _announce(member, results, context)
-            context.emit(results.ends[member.key]._replace(result=member))
 
 
 def _has_sharded_loop(step: Step) -> bool:

@@ -9,8 +9,9 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from ci_parallel.core.results import FailureEntry, Outcome, Result, Status
+from ci_parallel.core.results import FailureEntry, Kind, Outcome, Result, Status
 from ci_parallel.core.times import format_duration
+from ci_parallel.core.values import listing
 from ci_parallel.report import wording
 from ci_parallel.store.encoder import RecordEncoder
 
@@ -34,6 +35,7 @@ def summary_of(
         *_failures(outcome, encoder),
         _figures(outcome, jobs, seconds),
         _table(outcome),
+        _changes(outcome, encoder),
         _gantt([job for job in jobs if not job.is_reused]),
         *(redact(export.summary) for export in outcome.exports),
     ]
@@ -85,7 +87,7 @@ def _failure(failure: FailureEntry, encoder: RecordEncoder) -> str:
     paragraphs = [
         "" if label == result.key else label,
         _shortened(encoder.secrets.redact(error.message), 1000),
-        "\n".join(wording.last_lines(result, encoder)),
+        "\n".join(wording.last_lines(wording.with_output(result), encoder)),
     ]
     text = _code_block("\n\n".join(filter(None, paragraphs)))
     return (
@@ -124,6 +126,30 @@ def _table(outcome: Outcome) -> str:
         )
         rows.append(f"| {' | '.join(cells)} |")
     return "\n".join(rows)
+
+
+def _changes(outcome: Outcome, encoder: RecordEncoder) -> str:
+    """A row for each worktree step: its rounds, its files, and what became of its patch."""
+    results = [result for step in outcome.steps for result in step.walk()]
+    patches = {one.name: one for one in results if one.kind is Kind.PATCH}
+    edits = [one for one in results if one.changes and one.rounds]
+
+    def cell(text: str) -> str:
+        return _code_span(_shortened(encoder.secrets.redact(text), 300)).replace("|", "\\|")
+
+    rows = ["| Worktree | Rounds | Files | Patch |", "|---|--:|---|---|"]
+    for edit in edits[:_MOST_ROWS]:
+        last = patches.get(edit.key, edit)
+        if why := last.error.message.partition("\n")[0] if last.error else last.skip_reason:
+            fate = f"{_ICONS[last.status]} left out: {cell(why)}"
+        else:
+            fate = "not applied" if last is edit else f"{_ICONS[last.status]} applied"
+        files = listing(list(edit.changes.files if edit.changes else ()))
+        label = wording.label(edit.key, edit.name, edit.item, encoder.secrets)
+        rows.append(f"| {cell(label)} | {edit.rounds} | {files and cell(files)} | {fate} |")
+    if len(edits) > _MOST_ROWS:
+        rows.append(f"\n{len(edits) - _MOST_ROWS:,} more are in `results.json`.")
+    return "\n".join(rows) if edits else ""
 
 
 def _gantt(jobs: list[Result]) -> str:

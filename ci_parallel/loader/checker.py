@@ -16,6 +16,7 @@ from ci_parallel.loader.format import (
     KEYS_BY_KIND,
     LOOP_KEYS,
     PLAN,
+    ROUND_KEYS,
     canonical,
 )
 from ci_parallel.loader.quick_check import is_surely_valid
@@ -138,6 +139,10 @@ def _hint_for_unknown(written: str, shape: Shape) -> str:
         return KEY_HINTS[plain]
     if "id" in shape.fields:
         owners = [kind for kind, fields in KEYS_BY_KIND.items() if key in fields]
+        if key == "first":
+            return "it belongs on a step with `for_each` or `parallel`"
+        if key in ROUND_KEYS:
+            return "it belongs on a job, or on a step with steps, parallel or plan"
         if key in GROUP_KEYS:
             return "it belongs on a group: a step with for_each, parallel, steps or plan"
         if key in LOOP_KEYS:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ci_parallel.core.events import Notice
 from ci_parallel.core.plan import FailureMode
 from ci_parallel.core.shapes import RunnerType
+from ci_parallel.core.templates.expressions import DottedName
 from ci_parallel.loader.checker import Checker
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile, Span
 from ci_parallel.loader.overrides import Overrides
@@ -32,6 +33,8 @@ class LoadState:
     notices: list[Notice] = field(default_factory=list)
     # Each prompt file and schema file, as it was read.
     included: dict[Path, SourceFile] = field(default_factory=dict)
+    # Every name that the templates so far have read, in order.
+    reads: list[DottedName] = field(default_factory=list)
     # The largest max_parallel that any step asks for.
     widest: int = 0
 
@@ -48,10 +51,15 @@ class Inherited(NamedTuple):
     reuse: bool | None = None
     shell: tuple[str, ...] | None = None
     # Named by `defaults` or by enclosing groups, innermost first. Each serves one kind of job.
-    preferred: tuple[RunnerDeclaration, ...] = ()
+    # None stands for one that a template names.
+    preferred: tuple[RunnerDeclaration | None, ...] = ()
     # The runners of this plan, then of each plan around it, then of the profile.
     runners: tuple[Mapping[str, RunnerDeclaration], ...] = ()
     usd_budget: Span | None = None
+    # Whether the step is within one that has `worktree`, `rounds` or `first`.
+    in_worktree: bool = False
+    in_rounds: bool = False
+    in_race: bool = False
 
 
 class BuildContext(NamedTuple):
@@ -70,10 +78,11 @@ class BuildContext(NamedTuple):
     def diagnostics(self) -> Diagnostics:
         return self.state.diagnostics
 
-    def templates(self, *names: str) -> TemplateChecker:
-        return TemplateChecker(
-            self.diagnostics, self.visible.adding(*names) if names else self.visible
-        )
+    def templates(self, *names: str, sees_itself: bool = False) -> TemplateChecker:
+        visible = self.visible.adding(*names) if names else self.visible
+        if sees_itself:
+            visible = visible._replace(sees_itself=True)
+        return TemplateChecker(self.diagnostics, visible, self.state.reads)
 
     def inheriting(self, **changes: object) -> BuildContext:
         return self._replace(inherited=self.inherited._replace(**changes))  # type: ignore[arg-type]

@@ -1,9 +1,9 @@
 """The plan format: every key, what it takes, and the other ways to spell it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple
 
-from ci_parallel.core.bounds import HIGHEST_CEILING
+from ci_parallel.core.bounds import HIGHEST_CEILING, MAX_ROUNDS
 from ci_parallel.core.plan import FailureMode
 from ci_parallel.core.shapes import (
     AMOUNT,
@@ -36,6 +36,13 @@ _STATUS = {
     "pattern": "^[1-5](xx|[0-9]{2})$",
 }
 
+_TEMPLATE = {"type": "string", "pattern": r"\{\{"}
+
+
+def _or_template(field: Field) -> Field:
+    return field._replace(schema={"anyOf": [field.schema, _TEMPLATE]})
+
+
 ID = Field("made of letters, digits, '_' and '-'", _ID, "text")
 STEPS = Field("a list of one or more steps", {"type": "array", "minItems": 1}, "kept")
 RUNNERS = Field("a mapping of names to runners", {"type": "object"}, "kept")
@@ -62,6 +69,65 @@ CEILING = Field(
     {"type": "integer", "minimum": 1, "maximum": HIGHEST_CEILING},
 )
 
+EXPECTED_STATUS = Field(
+    "a status such as 200 or 2xx, or a list of them",
+    {**_STATUS, "type": ["integer", "string", "array"], "minItems": 1, "items": _STATUS},
+)
+MAX_TOKENS = whole_number(1)
+_TEXT_OR_FILE = Field(
+    "a string, or {file: path}",
+    {"type": [*SCALAR["type"], "object"], "minLength": 1},
+    "text",
+    Shape("prompt", {"file": TEXT}, required=("file",)),
+)
+_PATHS = Field(
+    "a path or a glob, or a list of them",
+    {"type": [*SCALAR["type"], "array"], "minLength": 1, "items": TEXT.schema},
+    "text",
+)
+_ROUND_COUNT = Field(
+    f"a whole number from 1 to {MAX_ROUNDS}, or a template",
+    {**_TEMPLATE, "type": ["integer", "string"], "minimum": 1, "maximum": MAX_ROUNDS},
+)
+
+ASSERTION = Shape("an assertion", {"that": CONDITION, "message": TEXT}, required=("that",))
+_ONE_ASSERTION: Json = {"type": [*SCALAR["type"], "object"], "minLength": 1}
+_ASSERT = Field(
+    "an expression or {that, message}, or a list of them",
+    {
+        **_ONE_ASSERTION,
+        "type": [*_ONE_ASSERTION["type"], "array"],
+        "minItems": 1,
+        "items": _ONE_ASSERTION,
+    },
+    "text",
+)
+ROUND_KEYS = {
+    "rounds": Field(
+        f"{_ROUND_COUNT.expected}, or {{max, until}}",
+        {**_ROUND_COUNT.schema, "type": ["integer", "string", "object"]},
+        shape=Shape("rounds", {"max": _ROUND_COUNT, "until": CONDITION}, required=("max",)),
+    ),
+    "worktree": Field(
+        "true, false, or a mapping of copy, link, allow, deny, require_changes",
+        {"type": ["boolean", "object"]},
+        shape=Shape(
+            "worktree",
+            {**dict.fromkeys(("copy", "link", "allow", "deny"), _PATHS), "require_changes": FLAG},
+        ),
+    ),
+}
+APPLY = Shape(
+    "apply",
+    {
+        "from": TEXT,
+        "check": TEXT,
+        "commit": Field("a commit message", {"type": "string", "minLength": 1}),
+    },
+    required=("from",),
+)
+_FIRST = whole_number(1)
+
 RULE = Shape(
     "a rule",
     {
@@ -86,11 +152,11 @@ SOURCE = Shape(
             {"type": ["integer", "string"], "minimum": 0, "pattern": r"\{\{"},
         ),
         "matrix": Field(
-            "a mapping of names to lists",
+            "a mapping of names to lists or other sources",
             {
                 "type": "object",
                 "minProperties": 1,
-                "additionalProperties": {"type": ["array", "string"], "pattern": r"\{\{"},
+                "additionalProperties": {"type": ["array", "string", "object"], "pattern": r"\{\{"},
             },
             "typed",
         ),
@@ -105,10 +171,7 @@ HTTP = Shape(
         "query": VALUES,
         "json": Field("any JSON value", {}),
         "body": ANY_TEXT,
-        "expect_status": Field(
-            "a status such as 200 or 2xx, or a list of them",
-            {**_STATUS, "type": ["integer", "string", "array"], "minItems": 1, "items": _STATUS},
-        ),
+        "expect_status": _or_template(EXPECTED_STATUS),
         "follow_redirects": FLAG,
         "poll": mapping(Shape("poll", {"url": TEXT, "until": CONDITION, "every": DURATION})),
         "cancel": mapping(Shape("cancel", {"url": TEXT, "method": METHOD}, required=("url",))),
@@ -128,9 +191,10 @@ _ANY_STEP = {
     ),
     "env": ENV,
     "working_directory": TEXT,
-    "timeout": DURATION,
+    "timeout": _or_template(DURATION),
     "retries": RETRIES,
     "runner": TEXT,
+    "assert": _ASSERT,
     "output_schema": Field("a JSON Schema, or {file: path}", {"type": "object"}),
     "on_result": Field("a list of rules", {"type": "array"}, "kept"),
     "tolerate": TOLERATE,
@@ -150,6 +214,7 @@ LOOP_KEYS = {
     ),
     "batch": whole_number(1),
     "shard": FLAG,
+    "first": _FIRST,
 }
 KEYS_BY_KIND: Mapping[str, Mapping[str, Field]] = {
     "run": {
@@ -165,34 +230,63 @@ KEYS_BY_KIND: Mapping[str, Mapping[str, Field]] = {
         "http": Field("a URL, or a mapping with 'url'", {"type": ["string", "object"]}, shape=HTTP)
     },
     "prompt": {
-        "prompt": Field(
-            "a string, or {file: path}",
-            {"type": [*SCALAR["type"], "object"], "minLength": 1},
-            "text",
-            Shape("prompt", {"file": TEXT}, required=("file",)),
-        ),
-        "system": TEXT,
+        "prompt": _TEXT_OR_FILE,
+        "system": _TEXT_OR_FILE._replace(shape=Shape("system", {"file": TEXT}, required=("file",))),
         "model": TEXT,
-        "max_tokens": whole_number(1),
-        "temperature": AMOUNT,
+        "max_tokens": _or_template(MAX_TOKENS),
+        "temperature": _or_template(AMOUNT),
         "resume": FLAG,
     },
-    "parallel": {"parallel": STEPS, **GROUP_KEYS},
+    "parallel": {"parallel": STEPS, **GROUP_KEYS, "first": _FIRST},
     "steps": {"steps": STEPS, **GROUP_KEYS},
     "plan": {
         "plan": Field("the path of a plan file", {"type": ["string", "object"]}, "kept"),
         "with": VALUES,
         **GROUP_KEYS,
     },
-    "action": {"action": choice("join"), "failure_mode": FAILURE_MODE},
+    "action": {"action": choice("join"), "failure_mode": FAILURE_MODE, "timeout": DURATION},
+    "apply": {
+        "apply": Field(
+            "a step's id, a template, or a mapping with 'from'",
+            {"type": [*SCALAR["type"], "object"], "minLength": 1},
+            "text",
+            APPLY,
+        ),
+    },
+    # Any step may have `assert`. It is a kind only for a step that has no other.
+    "assert": {"assert": _ASSERT},
 }
+# A gate starts nothing and has no response, so these would have no effect on it.
+_NOT_FOR_GATES = (
+    "timeout",
+    "retries",
+    "runner",
+    "output_schema",
+    "reuse",
+    "save_to",
+    "working_directory",
+)
+
+
+def kinds_among(keys: Container[str]) -> tuple[str, ...]:
+    kinds = tuple(kind for kind in KEYS_BY_KIND if kind in keys)
+    return tuple(kind for kind in kinds if kind != "assert") or kinds
 
 
 def step_shape(kinds: list[str], *, is_loop: bool) -> Shape:
     fields = {**_ANY_STEP, **({**LOOP_KEYS, **GROUP_KEYS} if is_loop else {})}
     for kind in kinds:
         fields.update(KEYS_BY_KIND[kind])
-    noun = {"action": "a join", "http": "an http step"}.get(kinds[0], f"a {kinds[0]} step")
+    if set(kinds) - {"action", "assert", "apply"}:
+        fields.update(ROUND_KEYS)
+    if kinds == ["assert"]:
+        fields = {key: field for key, field in fields.items() if key not in _NOT_FOR_GATES}
+    noun = {
+        "action": "a join",
+        "http": "an http step",
+        "apply": "an apply step",
+        "assert": "a gate",
+    }.get(kinds[0], f"a {kinds[0]} step")
     return Shape(noun if len(kinds) == 1 else "a step", fields)
 
 

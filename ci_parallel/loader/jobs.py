@@ -2,8 +2,9 @@
 
 import os
 import shlex
+from collections.abc import Iterator
 
-from ci_parallel.core.plan import JobSpec
+from ci_parallel.core.plan import JobSpec, RunnerChoice, RunnerSpec
 from ci_parallel.core.results import Kind
 from ci_parallel.core.specs import Cancel, HttpSpec, Poll, PromptSpec, RunSpec
 from ci_parallel.core.templates.shell.script import Script, parse_script
@@ -12,7 +13,14 @@ from ci_parallel.core.times import parse_duration
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.diagnostics import SourceFile, Span
 from ci_parallel.loader.included_files import read_included
-from ci_parallel.loader.runners import RunnerDeclaration, choose
+from ci_parallel.loader.late_values import build_late_values, expecting, is_template
+from ci_parallel.loader.runners import (
+    RunnerDeclaration,
+    choose,
+    count_runner_templates,
+    visible_runners,
+    wrong_kind,
+)
 from ci_parallel.loader.tree import Map, Seq
 from ci_parallel.system.files import reason
 
@@ -30,15 +38,37 @@ _POLL_SECONDS = 2.0
 def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: bool) -> JobSpec:
     runner = choose(section, kind, context)
     build = {Kind.RUN: _run, Kind.HTTP: _http, Kind.PROMPT: _prompt}[kind]
+    late_values = build_late_values(section, context)
     publishes = not section.get("async") or bool(section.get("resume"))
+    is_continued = "rounds" in section and bool(section.get("resume"))
     return JobSpec(
-        kind,
-        build(section, runner, context),
-        runner.spec if runner else None,
-        section.get("retries", context.inherited.retries),
-        section.get("reuse", context.inherited.reuse),
-        shares_conversation=kind is Kind.PROMPT and in_sequence and publishes,
+        kind=kind,
+        details=build(section, runner, context),
+        runner=runner.spec if runner else None,
+        retries=section.get("retries", context.inherited.retries),
+        reuse=section.get("reuse", context.inherited.reuse),
+        shares_conversation=kind is Kind.PROMPT and ((in_sequence and publishes) or is_continued),
+        retries_assertions="retries" in section,
+        late_values=late_values,
+        runner_choice=_runner_choice(section, kind, context),
     )
+
+
+def _runner_choice(section: Map, kind: Kind, context: BuildContext) -> RunnerChoice | None:
+    depth = count_runner_templates(section, kind, context)
+    if not depth:
+        return None
+    options: dict[str, RunnerSpec | str | None] = {}
+    for name, runner in visible_runners(context).items():
+        if runner.kind and runner.kind.serves == kind:
+            runner.is_used = True
+            errors = _inabilities(section, runner, context) if kind is Kind.PROMPT else iter(())
+            options[name] = next((f"{message}; {hint}" for _, message, hint in errors), runner.spec)
+        else:
+            options[name] = (
+                wrong_kind(runner, kind) if runner.kind and "runner" in section else None
+            )
+    return RunnerChoice(depth, options)
 
 
 def shell_of(section: Map, context: BuildContext) -> tuple[str, ...] | None:
@@ -95,6 +125,7 @@ def _http(section: Map, runner: RunnerDeclaration | None, context: BuildContext)
         return None
     url = templates.template(parent, key)
     has_base = runner.section.was_given("url") if runner else section.was_given("runner")
+    has_base |= count_runner_templates(section, Kind.HTTP, context) > 0
     if not has_base and not url.source.lower().lstrip().startswith(
         ("http://", "https://", "{{", "${{", "http{{")
     ):
@@ -118,11 +149,8 @@ def _http(section: Map, runner: RunnerDeclaration | None, context: BuildContext)
         templates.optional(request, "body"),
         follow_redirects=request.get("follow_redirects", True),
     )
-    if "expect_status" in request:
-        expected = _statuses(request["expect_status"])
-        # Following the redirect would hide the very status that is expected.
-        follows = request.get("follow_redirects", not expected & {301, 302, 303, 307, 308})
-        spec = spec._replace(expected=expected, follow_redirects=follows, has_expect_status=True)
+    if "expect_status" in request and not is_template(request["expect_status"]):
+        spec = spec._replace(**expecting(request["expect_status"], request.get("follow_redirects")))
     return _with_follow_ups(spec, request, context)
 
 
@@ -139,62 +167,55 @@ def _with_follow_ups(spec: HttpSpec, request: Map, context: BuildContext) -> Htt
     return spec
 
 
-def _statuses(given: int | str | list[int | str]) -> frozenset[int]:
-    statuses: set[int] = set()
-    for one in given if isinstance(given, list) else [given]:
-        if str(one).endswith("xx"):
-            statuses.update(range(int(str(one)[0]) * 100, int(str(one)[0]) * 100 + 100))
-        else:
-            statuses.add(int(one))
-    return frozenset(statuses)
-
-
 def _prompt(section: Map, runner: RunnerDeclaration | None, context: BuildContext) -> PromptSpec:
     templates = context.templates()
-    if runner:
-        _check_abilities(section, runner, context)
-    is_readable = not isinstance(section["prompt"], Map) or _inline_prompt_file(section, context)
+    for error in _inabilities(section, runner, context) if runner else ():
+        context.diagnostics.add(*error)
     resume = section.get("resume")
+    max_tokens, temperature = section.get("max_tokens"), section.get("temperature")
     is_branch = bool(section.get("async")) and "for_each" not in section
     return PromptSpec(
-        templates.template(section, "prompt") if is_readable else Template("", ()),
-        templates.optional(section, "system"),
-        templates.optional(section, "model"),
-        section.get("max_tokens"),
-        section.get("temperature"),
+        text=_text_or_file(section, "prompt", context) or Template("", ()),
+        system=_text_or_file(section, "system", context),
+        model=templates.optional(section, "model"),
+        max_tokens=None if is_template(max_tokens) or max_tokens is None else int(max_tokens),
+        temperature=None if is_template(temperature) else temperature,
         recalls=is_branch if resume is None else resume,
         continues=bool(resume),
     )
 
 
-def _check_abilities(section: Map, runner: RunnerDeclaration, context: BuildContext) -> None:
+def _inabilities(
+    section: Map, runner: RunnerDeclaration, context: BuildContext
+) -> Iterator[tuple[Span, str, str]]:
+    """Each reason why the runner cannot take this prompt, as a place, a message and a hint."""
     assert runner.kind
     for key in ("model", "max_tokens", "temperature"):
         if key in section and key not in runner.kind.options:
             message = f"the runner '{runner.name}' has no way to pass on `{key}`"
-            context.diagnostics.add(
-                section.key_spans[key], message, "remove it, and set it on the agent"
-            )
+            yield section.key_spans[key], message, "remove it, and set it on the agent"
     if "model" in runner.kind.options and not (
         section.was_given("model") or runner.section.was_given("model")
     ):
         hint = f"set `model` on this step or on the runner '{runner.name}'"
-        context.diagnostics.add(section.key_spans["prompt"], "there is no default model", hint)
+        yield section.key_spans["prompt"], "there is no default model", hint
     if context.inherited.usd_budget and not runner.kind.knows_cost(runner.section):
         message = f"a budget in usd needs a price, and the runner '{runner.name}' has none"
         hint = "add `price: {input: …, output: …}` in USD per million tokens, or budget in tokens"
-        context.diagnostics.add(context.inherited.usd_budget, message, hint)
+        yield context.inherited.usd_budget, message, hint
 
 
-def _inline_prompt_file(section: Map, context: BuildContext) -> bool:
-    given = section["prompt"]
-    if "file" not in given:
+def _text_or_file(section: Map, key: str, context: BuildContext) -> Template | None:
+    if isinstance(section.get(key), Map) and not _inline_file(section, key, context):
+        return None
+    return context.templates().optional(section, key)
+
+
+def _inline_file(section: Map, key: str, context: BuildContext) -> bool:
+    given = section[key]
+    if "file" not in given or is_template(given["file"]):
         return False
     name, span = given["file"], given.spans["file"]
-    if "{{" in name:
-        hint = "to send a file that varies, write the prompt as {{ path | read }}"
-        context.diagnostics.add(span, "a prompt's file is a fixed path", hint)
-        return False
     try:
         file = read_included(name, context)
         text = file.text.replace("\r\n", "\n")
@@ -206,7 +227,7 @@ def _inline_prompt_file(section: Map, context: BuildContext) -> bool:
             span, f"cannot read the prompt file '{name}': {reason(error)}", hint
         )
         return False
-    section["prompt"] = text
+    section[key] = text
     source_file = SourceFile(file.name, text)
-    section.spans["prompt"] = Span(source_file, end_line=text.count("\n"))
+    section.spans[key] = Span(source_file, end_line=text.count("\n"))
     return True

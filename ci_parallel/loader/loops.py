@@ -8,6 +8,7 @@ from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.format import SOURCE
 from ci_parallel.loader.literals import check_literal
 from ci_parallel.loader.references import PLAN_NAMES, STATUS_FUNCTIONS
+from ci_parallel.loader.sources.items import AXIS_SOURCE
 from ci_parallel.loader.tree import Map, Seq, bare
 
 _RESERVED = PLAN_NAMES | STATUS_FUNCTIONS | KEYWORDS | {"step", "steps", "loop"}
@@ -60,10 +61,7 @@ def _named_source(given: Map, context: BuildContext) -> Source:
         for name, axis in value.items():
             if isinstance(axis, Seq):
                 check_literal(axis, value.spans[name], context)
-        axes = {
-            name: bare(axis) if isinstance(axis, Seq) else templates.data(value, name)
-            for name, axis in value.items()
-        }
+        axes = {name: _axis(value, name, context) for name in value}
         return Source(SourceKind.MATRIX, axes)
     if kind == "range" and not isinstance(value, str) and value > MAX_ITEMS:
         message = f"{int(value):,} items are past the limit of {MAX_ITEMS:,} in one run"
@@ -71,6 +69,16 @@ def _named_source(given: Map, context: BuildContext) -> Source:
             given.spans[kind], message, "let each job handle a part of the range"
         )
     return Source(SourceKind(kind), templates.data(given, kind))
+
+
+def _axis(matrix: Map, name: str, context: BuildContext) -> Data:
+    """A source in place of a list becomes a mapping with the key AXIS_SOURCE."""
+    axis = matrix[name]
+    if not isinstance(axis, Map):
+        return bare(axis) if isinstance(axis, Seq) else context.templates().data(matrix, name)
+    matrix[name] = checked = context.state.checker.check(axis, matrix.spans[name], SOURCE)
+    kind, argument = _named_source(checked, context)
+    return {AXIS_SOURCE: [kind, argument]}
 
 
 def _glob_parts(template: Template) -> Data:

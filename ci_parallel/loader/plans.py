@@ -19,7 +19,7 @@ from ci_parallel.loader.format import INPUT, PLAN
 from ci_parallel.loader.included_files import has_changed
 from ci_parallel.loader.jobs import shell_of
 from ci_parallel.loader.literals import warn_of_workflow_expression
-from ci_parallel.loader.references import TemplateChecker, VisibleNames
+from ci_parallel.loader.references import VisibleNames
 from ci_parallel.loader.runners import RunnerDeclaration, declare, preferring
 from ci_parallel.loader.steps import build_members
 from ci_parallel.loader.tree import Map, Seq, bare
@@ -73,9 +73,8 @@ def build_plan(
     members, outputs = Members((), order_of([], sequential=True)), {}
     if "steps" in section:
         members, siblings = build_members(section, "steps", context)
-        outputs = TemplateChecker(
-            context.diagnostics, context.visible.within(siblings, None)
-        ).mapping(section, "outputs")
+        ended = context._replace(visible=context.visible.within(siblings, None))
+        outputs = ended.templates().mapping(section, "outputs")
 
     runners = {**{name: one for name, one in (profile or {}).items() if one.is_used}, **runners}
     specs = tuple(runner.spec for runner in runners.values())
@@ -167,7 +166,9 @@ class SubPlans:
             return None
 
         built = self._built.get(path)
+        # In a worktree it is built anew, since the step there must learn which names it reads.
         is_plain = not context.state.overrides.reaches_into(context.path)
+        is_plain &= not context.inherited.in_worktree
         if (
             built
             and is_plain

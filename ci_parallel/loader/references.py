@@ -27,6 +27,7 @@ from ci_parallel.loader.tree import Map, Seq
 PLAN_NAMES = frozenset({"inputs", "env", "github", "run"})
 STATUS_FUNCTIONS = frozenset({"success", "failure", "always"})
 
+_OF_A_ROUND = ("index", "previous", "feedback")
 _IS_GUARDED = re.compile(r"\|\s*(default|d)\b|\bis\s+(not\s+)?(un)?defined\b")
 _WORKFLOW_OPERATOR = re.compile(r"&&|\|\||!(?!=)")
 _UNCALLED = re.compile(r"(?<![\w.])(success|failure|always)\b(?!\s*\()")
@@ -49,20 +50,31 @@ class VisibleNames(NamedTuple):
     frames: tuple[tuple[Siblings, int | None], ...] = ()
     # A rule may read the result of its own step.
     sees_itself: bool = False
+    # `round` is that of `rounds`, not the item of a loop.
+    has_rounds: bool = False
 
     def adding(self, *names: str) -> "VisibleNames":
         return self._replace(names=self.names.union(names))
 
     def within(self, siblings: Siblings, position: int | None) -> "VisibleNames":
-        return VisibleNames(
-            self.inputs, self.names | {"step"}, ((siblings, position), *self.frames)
-        )
+        frames = ((siblings, position), *self.frames)
+        return self._replace(names=self.names | {"step"}, frames=frames, sees_itself=False)
+
+    def step_named(self, step_id: str) -> Step | None:
+        for siblings, _ in self.frames:
+            if step_id in siblings.ids:
+                return siblings.built.get(siblings.ids[step_id])
+        return None
 
 
 class TemplateChecker:
     """Each method also writes the normalized template back into the tree, for `materialize`."""
 
-    def __init__(self, diagnostics: Diagnostics, visible: VisibleNames) -> None:
+    def __init__(
+        self, diagnostics: Diagnostics, visible: VisibleNames, reads: list[DottedName] | None = None
+    ) -> None:
+        """The names that the templates read are added to `reads`."""
+        self._reads = [] if reads is None else reads
         self._diagnostics = diagnostics
         self._visible = visible
 
@@ -98,9 +110,9 @@ class TemplateChecker:
     def mapping(self, parent: Map, key: str) -> dict[str, Data]:
         return dict(self.data(parent, key)) if key in parent else {}
 
-    def expression(self, parent: Map, key: str) -> Expression | None:
-        """An `if` or an `until`: the braces are optional."""
-        if key not in parent:
+    def expression(self, parent: Any, key: str | int) -> Expression | None:
+        """An `if`, an `until` or an assertion: the braces are optional."""
+        if isinstance(key, str) and key not in parent:
             return None
         source, span = parent[key].strip(), parent.spans[key]
         if "${{" in source:
@@ -120,14 +132,25 @@ class TemplateChecker:
             hint = (
                 _operator_hint(source) or "write it as in: step.test.exit_code == 0 and item != 'x'"
             )
-            self._diagnostics.add(span, f"'{key}' is not a valid expression: {error}", hint)
+            self._diagnostics.add(
+                span,
+                f"'{'assert' if isinstance(key, int) else key}' is not a valid expression: {error}",
+                hint,
+            )
             return None
         self._check(expression, span)
         parent[key] = expression.source
         return expression
 
+    def check_step_id(self, step_id: str, span: Span) -> None:
+        """For a key that names a step whose result it needs."""
+        self._reads.append(("step", step_id))
+        if found := self._error_in_step(step_id, ()):
+            self._diagnostics.add(span, *found)
+
     def _check(self, expression: Expression, span: Span, within: str = "") -> None:
         """`within` is the string that holds the expression, if that is a template."""
+        self._reads += expression.paths
         is_guarded = bool(_IS_GUARDED.search(expression.source))
         for path in expression.paths:
             if found := self._error_in(path, is_guarded=is_guarded):
@@ -154,6 +177,8 @@ class TemplateChecker:
         if root == "inputs" and name and name not in visible.inputs and not is_guarded:
             guess = did_you_mean(name, visible.inputs)
             return f"the plan has no input '{name}'", guess or "declare it under `inputs`"
+        if root == "round" and visible.has_rounds and name not in (None, *_OF_A_ROUND):
+            return f"`round` has no '{name}'", f"it has: {', '.join(_OF_A_ROUND)}"
         if root == "loop" and name not in (None, "index", "total"):
             return f"`loop` has no '{name}'", "it has `index`, from 0, and `total`"
         return self._error_in_step(name, path[2:]) if root == "step" and name else None
@@ -204,6 +229,14 @@ def _error_within(
     members = _members_of(siblings, position, step)
     if name in members.ids:
         return _error_within(members, members.ids[name], f"{dotted}.{name}", path[1:])
+    added = {
+        "duration_ms": True,
+        "rounds": step.has_rounds,
+        "changes": step.worktree,
+        "completed": step.first,
+    }
+    if added.get(name):
+        return None
     outputs = step.body.plan.outputs if isinstance(step.body, SubPlan) else ()
     is_index = step.kind is Kind.FOR_EACH and isinstance(path[0], int)
     if (
@@ -229,7 +262,8 @@ def _members_of(siblings: Siblings, position: int, step: Step) -> Siblings:
 def schema_of(step: Step) -> OutputSchema | None:
     """The schema that the step's `output` is known to match."""
     if step.schema is None and step.kind is Kind.STEPS and step.members and step.members.steps:
-        return schema_of(step.members.steps[-1])
+        steps = [one for one in step.members.steps if one.kind is not Kind.ASSERT]
+        return schema_of(steps[-1]) if steps else None
     return step.schema
 
 

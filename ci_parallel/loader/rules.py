@@ -7,7 +7,6 @@ from ci_parallel.core.plan import Pattern, Rule
 from ci_parallel.core.templates.expressions import split_path
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.format import RULE
-from ci_parallel.loader.references import TemplateChecker
 from ci_parallel.loader.tree import Map, bare
 
 _TESTS = ("contains", "matches", "field", "if", "always")
@@ -44,9 +43,7 @@ def _build_rule(rule: Map, context: BuildContext) -> Rule:
         if isinstance(rule.get(key), str) and re.search(r"\{\{.*\}\}", rule[key]):
             diagnostics.add(rule.spans[key], f"`{key}` takes no template", "use an `if` rule")
 
-    templates = TemplateChecker(
-        diagnostics, context.visible.adding("result")._replace(sees_itself=True)
-    )
+    templates = context.templates("result", sees_itself=True)
     return Rule(
         aborts=rule.get("action") == "abort_pipeline",
         message=templates.optional(rule, "message"),

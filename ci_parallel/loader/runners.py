@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import takewhile
 
 from ci_parallel.core.plan import RunnerSpec
 from ci_parallel.core.results import Kind
@@ -73,49 +74,81 @@ def declare(section: Map, state: LoadState, visible: VisibleNames) -> dict[str, 
     }
 
 
-def _visible(context: BuildContext) -> Mapping[str, RunnerDeclaration]:
+def visible_runners(context: BuildContext) -> Mapping[str, RunnerDeclaration]:
     return {
         name: one for layer in reversed(context.inherited.runners) for name, one in layer.items()
     }
 
 
 def named_in(section: Map, context: BuildContext) -> RunnerDeclaration | None:
-    name, visible = section["runner"], _visible(context)
+    name, visible = section["runner"], visible_runners(context)
     if name not in visible:
         hint = one_of(name, visible, "runners") if visible else "declare it under `runners`"
         context.diagnostics.add(section.spans["runner"], f"there is no runner '{name}'", hint)
     return visible.get(name)
 
 
+def has_runner_template(section: Map) -> bool:
+    return "{{" in section.get("runner", "") and "id" in section
+
+
 def preferring(section: Map, context: BuildContext) -> BuildContext:
     """The context, with the section's `runner` as the first choice of the jobs within."""
+    if has_runner_template(section):
+        return context.inheriting(preferred=(None, *context.inherited.preferred))
     runner = named_in(section, context) if "runner" in section else None
     return (
         context.inheriting(preferred=(runner, *context.inherited.preferred)) if runner else context
     )
 
 
+def count_runner_templates(section: Map, kind: Kind, context: BuildContext) -> int:
+    """How many templates may name the job's runner before a fixed name does."""
+    if "runner" in section:
+        return int(has_runner_template(section))
+    before = takewhile(
+        lambda one: one is None or (one.kind is not None and one.kind.serves != kind),
+        context.inherited.preferred,
+    )
+    return sum(one is None for one in before)
+
+
 def choose(section: Map, kind: Kind, context: BuildContext) -> RunnerDeclaration | None:
-    runner = named_in(section, context) if "runner" in section else _implied(section, kind, context)
+    """The job's runner, unless a template names one."""
+    if has_runner_template(section):
+        return None
+    is_late = count_runner_templates(section, kind, context) > 0
+    if "runner" in section:
+        runner = named_in(section, context)
+    else:
+        runner = _preferred(kind, context) or (
+            None if is_late else _implied(section, kind, context)
+        )
     if runner is None or runner.kind is None:
         return None
     if runner.kind.serves != kind:
-        message = f"the runner '{runner.name}' takes `{runner.kind.serves}` steps, not `{kind}`"
-        context.diagnostics.add(
-            section.spans["runner"], message, "name another runner, or remove `runner`"
-        )
+        hint = "name another runner, or remove `runner`"
+        context.diagnostics.add(section.spans["runner"], wrong_kind(runner, kind), hint)
         return None
     runner.is_used = True
-    section["runner"] = runner.name
+    if not is_late:
+        section["runner"] = runner.name
     return runner
 
 
-def _implied(section: Map, kind: Kind, context: BuildContext) -> RunnerDeclaration | None:
-    visible = _visible(context)
+def wrong_kind(runner: RunnerDeclaration, kind: Kind) -> str:
+    assert runner.kind
+    return f"the runner '{runner.name}' takes `{runner.kind.serves}` steps, not `{kind}`"
+
+
+def _preferred(kind: Kind, context: BuildContext) -> RunnerDeclaration | None:
+    visible = visible_runners(context)
     # By name, so that a sub-plan's own runner replaces its parent's.
-    for runner in (visible[one.name] for one in context.inherited.preferred):
-        if runner.kind is None or runner.kind.serves == kind:
-            return runner
+    runners = (visible[one.name] for one in context.inherited.preferred if one)
+    return next((one for one in runners if one.kind is None or one.kind.serves == kind), None)
+
+
+def _implied(section: Map, kind: Kind, context: BuildContext) -> RunnerDeclaration | None:
     if kind is not Kind.PROMPT:
         return None
     for layer in context.inherited.runners:

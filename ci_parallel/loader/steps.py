@@ -5,8 +5,10 @@ from typing import Any
 
 from ci_parallel.core.bounds import MAX_STEP_NESTING
 from ci_parallel.core.plan import (
+    Apply,
     Condition,
     FailureMode,
+    Gate,
     JobSpec,
     Join,
     Loop,
@@ -20,18 +22,26 @@ from ci_parallel.core.shapes import Shape
 from ci_parallel.core.templates.expressions import parse_expression
 from ci_parallel.core.times import parse_duration
 from ci_parallel.core.values import did_you_mean
+from ci_parallel.loader.checks import (
+    build_assertions,
+    build_rounds,
+    check_combinations,
+    within_rounds,
+)
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.diagnostics import Span
-from ci_parallel.loader.format import KEYS_BY_KIND, canonical, step_shape
+from ci_parallel.loader.format import KEYS_BY_KIND, canonical, kinds_among, step_shape
 from ci_parallel.loader.jobs import build_job
+from ci_parallel.loader.late_values import is_template
 from ci_parallel.loader.loops import build_source, variable_of
 from ci_parallel.loader.ordering import arrange
 from ci_parallel.loader.output_schemas import build_schema
 from ci_parallel.loader.references import STATUS_FUNCTIONS, Siblings
 from ci_parallel.loader.rules import build_rules
-from ci_parallel.loader.runners import preferring
+from ci_parallel.loader.runners import has_runner_template, preferring
 from ci_parallel.loader.siblings import check_siblings
 from ci_parallel.loader.tree import Map
+from ci_parallel.loader.worktrees import build_apply, build_worktree
 
 _JOB_KINDS = ("run", "http", "prompt")
 
@@ -51,9 +61,10 @@ def build_members(parent: Map, key: str, context: BuildContext) -> tuple[Members
         here = context._replace(
             visible=context.visible.within(siblings, position), path=(*context.path, section["id"])
         )
-        kinds = [kind for kind in KEYS_BY_KIND if section.was_given(kind)]
+        kinds = kinds_among(section.key_spans)
         is_buildable = len(kinds) == 1 and kinds[0] in section
         if is_buildable and (step := _build_step(section, kinds[0], here, in_sequence=sequential)):
+            check_combinations(section, step, here)
             siblings.built[position] = step
     check_siblings(sections, siblings, context.diagnostics)
     return Members(tuple(siblings.built.values()), siblings.order), siblings
@@ -78,7 +89,7 @@ def _check_step(given: Any, span: Span, position: int, context: BuildContext) ->
     else:
         # The kind is found first. Against all kinds, a typo would give only "nothing matched".
         keys = [canonical(key) for key in given]
-        kinds = tuple(kind for kind in KEYS_BY_KIND if kind in keys)
+        kinds = kinds_among(keys)
         is_loop = any(key in ("for_each", "foreach", "matrix", "strategy") for key in keys)
         section = context.state.checker.check(given, span, _shape(kinds, is_loop))
         _check_kind(section, kinds, keys, context)
@@ -97,7 +108,9 @@ def _check_kind(
     unknown = [key for key in keys if not section.was_given(key)]
     is_explained = any(key == "uses" or did_you_mean(key.lower(), KEYS_BY_KIND) for key in unknown)
     if not kinds and not is_explained:
-        hint = "add one of: run, http, prompt, parallel, steps, plan, or `action: join`"
+        hint = (
+            "add one of: run, http, prompt, parallel, steps, plan, apply, assert, or `action: join`"
+        )
         context.diagnostics.add(section.span, "this step has nothing to do", hint)
 
 
@@ -105,6 +118,8 @@ def _build_step(
     section: Map, kind: str, context: BuildContext, *, in_sequence: bool
 ) -> Step | None:
     context.state.widest = max(context.state.widest, section.get("max_parallel", 0))
+    if "first" in section:
+        context = context.inheriting(in_race=True)
     if not section.was_given("for_each"):
         # A misspelt `for_each` has been reported, so `item` is not reported as undefined too.
         loose = (
@@ -117,6 +132,8 @@ def _build_step(
 
     variable = variable_of(section, context)
     within = context._replace(visible=context.visible.adding(variable, "loop"))
+    if variable == "round":
+        within = within._replace(visible=within.visible._replace(has_rounds=False))
     each = _build_single(section, kind, within, in_sequence=False)
     source = build_source(section, context)
     if each is None:
@@ -136,26 +153,35 @@ def _with_policy(step: Step, section: Map) -> Step:
         tolerance=_tolerance(section.get("tolerate", 0)),
         max_parallel=section.get("max_parallel", step.max_parallel),
         failure_mode=FailureMode(section.get("failure_mode", step.failure_mode)),
+        first=section.get("first"),
     )
 
 
 def _build_single(
     section: Map, kind: str, context: BuildContext, *, in_sequence: bool
 ) -> Step | None:
+    outer, context = context, within_rounds(section, context)
     templates, inherited = context.templates(), context.inherited
+    condition = outer.templates(*STATUS_FUNCTIONS).expression(section, "if")
+    name = templates.optional(section, "name")
+    reads_before = len(context.state.reads)
     body = _build_body(section, kind, context, in_sequence=in_sequence)
-    timeout = parse_duration(section["timeout"]) if "timeout" in section else None
+    late_timeout = (
+        templates.template(section, "timeout") if is_template(section.get("timeout")) else None
+    )
+    timeout = (
+        parse_duration(section["timeout"]) if "timeout" in section and not late_timeout else None
+    )
     if isinstance(body, JobSpec):
-        timeout = timeout or inherited.timeout
+        timeout = timeout or (None if late_timeout else inherited.timeout)
     elif isinstance(body, SubPlan):
         timeout = min(filter(None, (timeout, body.plan.timeout)), default=None)
         limit = body.plan.max_jobs or inherited.group_limit
         inherited = inherited._replace(failure_mode=body.plan.failure_mode, group_limit=limit)
-    condition = context.templates(*STATUS_FUNCTIONS).expression(section, "if")
     step = Step(
-        section["id"],
-        Join() if body is None else body,
-        name=templates.optional(section, "name"),
+        id=section["id"],
+        body=Join() if body is None else body,
+        name=name,
         condition=Condition(condition) if condition else None,
         env=templates.mapping(section, "env"),
         working_directory=templates.optional(section, "working_directory"),
@@ -165,13 +191,18 @@ def _build_single(
         save_to=templates.optional(section, "save_to"),
         max_parallel=inherited.group_limit,
         failure_mode=inherited.failure_mode,
+        assertions=build_assertions(section, context, is_gate=kind == "assert"),
+        rounds=build_rounds(section, outer, context),
+        late_timeout=late_timeout,
+        late_runner=templates.template(section, "runner") if has_runner_template(section) else None,
+        worktree=build_worktree(section, outer, reads_before),
     )
     return None if body is None else step
 
 
 def _build_body(
     section: Map, kind: str, context: BuildContext, *, in_sequence: bool
-) -> JobSpec | Members | Join | SubPlan | None:
+) -> JobSpec | Members | Join | SubPlan | Gate | Apply | None:
     if kind in _JOB_KINDS:
         return build_job(section, Kind(kind), context, in_sequence=in_sequence)
     # On a group, these are what the jobs within get unless they say otherwise.
@@ -181,6 +212,10 @@ def _build_body(
     )
     if kind == "action":
         return Join()
+    if kind == "assert":
+        return Gate()
+    if kind == "apply":
+        return build_apply(section, context)
     if kind == "plan":
         return context.state.sub_plan(section, context)
     return build_members(section, kind, context)[0]

@@ -109,6 +109,7 @@ class Console:
         result = failure.result
         self.writer.line("")
         self.say("failed", f"{self.label(result)}: {failure.error.message}")
+        result = wording.with_output(result)
         for line in wording.last_lines(result, self.encoder):
             self.writer.line(f"          | {self.clean(line)}")
         if result.last_attempt and result.last_attempt.log_file:
@@ -143,7 +144,7 @@ class Console:
         self._heartbeat = self._clock.call_later(_HEARTBEAT_SECONDS, self.beat)
 
     def _started(self, event: StepStarted) -> None:
-        if event.kind not in GROUP_KINDS:
+        if event.kind not in GROUP_KINDS and not event.has_rounds:
             self.running[event.key] = event
         if self.shows_starts and (self._items_left > 0 or not event.in_loop):
             self.say("started", self.label(event))
@@ -157,7 +158,8 @@ class Console:
 
     def _ended(self, result: Result, in_loop: bool) -> None:
         has_failed = result.status is Status.FAILED
-        if result.is_job:
+        # The end of each of its rounds has been counted and shown.
+        if result.is_job and not result.round_results:
             self.running.pop(result.key, None)
             self.jobs_ended += 1
             self.jobs_failed += has_failed
@@ -170,9 +172,14 @@ class Console:
             if self._items_left < 0:
                 self._failures_left -= has_failed
                 if not has_failed or self._failures_left < 0:
-                    self.pass_over(result)
+                    if not result.round_results:
+                        self.pass_over(result)
                     return
-        self.show_end(result, self.label(result) + wording.describe_end(result))
+        text = self.label(result) + wording.describe_end(result)
+        if result.round_results:
+            self.say(result.status, text)
+        else:
+            self.show_end(result, text)
 
     def _items_cancelled(self, items: UnstartedItems) -> None:
         template, positions = items.template, items.positions

@@ -1,14 +1,15 @@
 """Phrases and excerpts that the console and the summary share."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ci_parallel.core.results import Item, Outcome, Result, Status, Usage
+from ci_parallel.core.errors import Code
+from ci_parallel.core.results import Item, Kind, Outcome, Result, Status, Usage
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.times import format_duration
-from ci_parallel.core.values import plural, to_text
+from ci_parallel.core.values import listing, plural, to_text
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.system.redaction import Secrets
 
@@ -32,7 +33,18 @@ def seconds_of(result: Result) -> float:
 
 
 def jobs_of(outcome: Outcome) -> Iterator[Result]:
-    return (result for step in outcome.steps for result in step.walk() if result.is_job)
+    """Those of every round, and each run of a `check`."""
+
+    def within(results: Iterable[Result]) -> Iterator[Result]:
+        for result in results:
+            if result.round_results:
+                yield from within(result.round_results)
+            elif result.is_job:
+                yield result
+            else:
+                yield from within(result.own_members)
+
+    return within(outcome.steps)
 
 
 def describe_counts(counts: dict[str, int]) -> str:
@@ -54,15 +66,33 @@ def describe_end(result: Result) -> str:
         return f": {result.skip_reason}"
     if result.stop:
         return f": {result.stop.cause}"
+    if result.kind is Kind.PATCH and not result.error:
+        return f": applied; {describe_changes(result)}"
+    changes = (
+        f"; {describe_changes(result)}" if result.changes and result.kind is not Kind.PATCH else ""
+    )
     if result.is_reused and not result.error:
-        return ", reused"
+        return f", reused{changes}"
     text = f" in {format_duration(seconds_of(result))}"
-    if result.attempts > 1:
+    if result.rounds and result.rounds > 1:
+        text += f" after {result.rounds} rounds"
+    elif result.attempts > 1:
         text += f" on attempt {result.attempts}"
     if result.error:
         first_line = result.error.message.partition("\n")[0].removesuffix(":")
         text += f"{' (tolerated)' * result.tolerated}: {first_line}"
-    return text
+    return text + changes
+
+
+def describe_changes(result: Result) -> str:
+    files = list(result.changes.files) if result.changes else []
+    return f"changed {listing(files, most=5)}" if files else "changed nothing"
+
+
+def with_output(result: Result) -> Result:
+    """The result whose output explains this one's failure: for an `apply`, its last `check`."""
+    is_check = result.kind is Kind.APPLY and result.error and result.error.code is Code.CHECK_FAILED
+    return result.round_results[-1] if is_check and result.round_results else result
 
 
 def last_lines(result: Result, encoder: RecordEncoder, count: int = 20) -> list[str]:

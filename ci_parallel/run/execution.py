@@ -20,8 +20,9 @@ from ci_parallel.core.events import (
     StepEnded,
 )
 from ci_parallel.core.plan import SourceKind
-from ci_parallel.core.results import Outcome, Status, Stop, StopReason
+from ci_parallel.core.results import Kind, Outcome, Status, Stop, StopReason
 from ci_parallel.core.values import Json, plural
+from ci_parallel.core.worktrees import Worktrees
 from ci_parallel.engine.context import EngineContext, Items
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.github.context import is_withheld_from_jobs
@@ -95,7 +96,9 @@ class Run:
                 self._on_event,
                 runner.on_event,
             ]
-            scheduler = self._scheduler = self._make_scheduler(runner, shards)
+            scheduler = self._scheduler = self._make_scheduler(
+                runner, self._make_worktrees(services, pool), shards
+            )
             self._interruption.connect(self._on_stop, self._writing_time)
 
             name = loaded.plan.name or self._request.source.name
@@ -180,13 +183,30 @@ class Run:
             self._notices.append(Notice(f"there is no run to resume in {resume}; starting afresh"))
         return AnswerPool(answers, self._context.loaded.plan) if answers else None
 
-    def _make_scheduler(self, runner: ReusingRunner, shards: "Shards | None") -> Scheduler:
+    def _make_worktrees(self, services: Services, pool: AnswerPool | None) -> Worktrees | None:
+        if not any(
+            step.worktree or step.kind is Kind.APPLY for step in self._context.loaded.plan.walk()
+        ):
+            return None
+        from ci_parallel.runners.worktrees.service import GitWorktrees
+
+        own_paths = list(self._request.own_paths())
+        worktrees = GitWorktrees(services, own_paths, pool, self._output.earlier_applies)
+        services.closing.push_async_callback(worktrees.close)
+        return worktrees
+
+    def _make_scheduler(
+        self, runner: ReusingRunner, worktrees: Worktrees | None, shards: "Shards | None"
+    ) -> Scheduler:
         engine_context = EngineContext(
             names=self._context.names,
             runner=runner,
             sources=_items_from,
             emit=self._emit,
             on_variables=self._context.secrets.add_from,
+            worktrees=worktrees,
+            redact=self._context.secrets.redact,
+            completed_before=self._output.completed_before,
             epoch=time.time() - asyncio.get_running_loop().time(),
             shard=self._request.shard,
             shard_results=shards.results if shards else None,

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ci_parallel.core.answers import StoredAnswer
+from ci_parallel.core.answers import StoredAnswer, StoredApply
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import Notice
 from ci_parallel.core.results import Outcome, Status
@@ -59,12 +59,21 @@ class RunOutput:
             answers = self._carry_over(resume)
             self._directory.clear()
             for name, source in logs.items():
+                (self.path / name).parent.mkdir(exist_ok=True)
                 shutil.copyfile(source, self.path / name)
             self.turn_log = TurnLog(self.path, self.encoder, line_readers)
         except OSError as error:
             raise self._directory.unusable(error) from None
         self._resources.callback(self.turn_log.close)
         return answers
+
+    @property
+    def earlier_applies(self) -> Mapping[str, StoredApply]:
+        return self._reusable.applies if self._reusable else {}
+
+    @property
+    def completed_before(self) -> Mapping[str, int]:
+        return self._reusable.completed if self._reusable else {}
 
     def files(self) -> Iterator[Path]:
         return self._directory.files()

@@ -1,6 +1,6 @@
 """What a caller asks for: a plan, its options, and where to run it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from ci_parallel.core.shards import Shard
 from ci_parallel.loader.load import Loaded, PlanText, load_plan
 from ci_parallel.loader.settings import Options
 from ci_parallel.runners.registry import RUNNER_TYPES
+from ci_parallel.store.directory import OWN_NAMES
 
 DEFAULT_OUTPUT_DIR = "ci-parallel-results"
 
@@ -31,6 +32,15 @@ class RunRequest:
     @property
     def output_path(self) -> Path:
         return self.workspace / self.output_dir
+
+    def own_paths(self) -> Iterator[Path]:
+        """What ci-parallel writes in the workspace. None of it belongs in a worktree or a patch."""
+        given = (self.output_dir, Path(DEFAULT_OUTPUT_DIR), self.resume, *self.merge)
+        for directory in (self.workspace / one for one in given if one):
+            if self.workspace.resolve().is_relative_to(directory.resolve()):
+                yield from (directory / name for name in OWN_NAMES)
+            else:
+                yield directory
 
     def load(self) -> Loaded:
         return load_plan(

@@ -6,13 +6,19 @@ would change, and be paid for again. So an answer is kept for its owner while th
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from ci_parallel.core.answers import Owner, StoredAnswer, item_digest
-from ci_parallel.core.jobs import Job
-from ci_parallel.core.keys import indexes_in
+from ci_parallel.core.jobs import Scope
+from ci_parallel.core.keys import indexes_in, is_in_round
 from ci_parallel.core.plan import JobSpec, Loop, Members, Plan, Step
 from ci_parallel.core.specs import PromptSpec
 from ci_parallel.core.values import Json
+
+
+class _Asker(NamedTuple):
+    key: str
+    scope: Scope
 
 
 class AnswerPool:
@@ -29,7 +35,11 @@ class AnswerPool:
         self._unexamined: dict[str, deque[StoredAnswer]] = {}
         self._arrived: set[Owner] = set()
         self._digests: dict[int, tuple[Sequence[Json], frozenset[str]]] = {}
+        # By the key of the step with rounds that they were given in.
+        self._within: dict[str, list[StoredAnswer]] = {}
         for answer in self.unused.values():
+            if is_in_round(answer.key):
+                self._within.setdefault(answer.key.partition("@")[0], []).append(answer)
             self._owned.setdefault((answer.fingerprint, answer.owner), {})[answer.key] = answer
             self._unexamined.setdefault(answer.fingerprint, deque()).append(answer)
         self._shared = {one for one, answers in self._unexamined.items() if len(answers) > 1}
@@ -37,7 +47,15 @@ class AnswerPool:
     def has(self, fingerprint: str) -> bool:
         return fingerprint in self._unexamined
 
-    def take(self, fingerprint: str, job: Job) -> StoredAnswer | None:
+    def take_step(self, fingerprint: str, key: str, scope: Scope) -> StoredAnswer | None:
+        """A worktree step's answer also stands for the single answers of the prompts within it."""
+        answer = self.take(fingerprint, key, scope)
+        for inner in self._within.pop(answer.key, ()) if answer else ():
+            self.size -= self.unused.pop(inner.origin, None) is not None
+        return answer
+
+    def take(self, fingerprint: str, key: str, scope: Scope) -> StoredAnswer | None:
+        job = _Asker(key, scope)
         items = tuple(item_digest(items[position]) for items, position in job.scope.loops)
         owner = Owner.of(job.key, items)
         self._arrived.update((owner, Owner(job.key)))
@@ -47,15 +65,16 @@ class AnswerPool:
             or self._spare(fingerprint, owner, job)
         )
         if answer:
-            del self.unused[answer.origin], self._owned[fingerprint, answer.owner][answer.key]
+            self.size += self.unused.pop(answer.origin, None) is None
+            del self._owned[fingerprint, answer.owner][answer.key]
         return answer
 
-    def _own(self, fingerprint: str, owner: Owner, job: Job) -> StoredAnswer | None:
+    def _own(self, fingerprint: str, owner: Owner, job: _Asker) -> StoredAnswer | None:
         answers = self._owned.get((fingerprint, owner), {})
         moved = (answer for answer in answers.values() if not _is_in_place(answer, job))
         return answers.get(job.key) or next(moved, None)
 
-    def _spare(self, fingerprint: str, owner: Owner, job: Job) -> StoredAnswer | None:
+    def _spare(self, fingerprint: str, owner: Owner, job: _Asker) -> StoredAnswer | None:
         candidates = self._unexamined.get(fingerprint)
         while candidates:
             answer = candidates.popleft()
@@ -63,7 +82,7 @@ class AnswerPool:
                 return answer
         return None
 
-    def _is_reserved(self, answer: StoredAnswer, owner: Owner, job: Job) -> bool:
+    def _is_reserved(self, answer: StoredAnswer, owner: Owner, job: _Asker) -> bool:
         """Whether its owner is still to come, and is likely to send this request again."""
         if answer.owner == owner:
             return True  # an equal item, at the position that it had
@@ -91,7 +110,7 @@ class AnswerPool:
         return self._digests[id(items)][1]
 
 
-def _is_in_place(answer: StoredAnswer, job: Job) -> bool:
+def _is_in_place(answer: StoredAnswer, job: _Asker) -> bool:
     """Whether the positions at which the answer was given still hold the same items."""
     levels = zip(job.scope.loops, indexes_in(answer.key), answer.owner.items, strict=False)
     return all(

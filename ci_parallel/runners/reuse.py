@@ -43,6 +43,9 @@ class ReusingRunner:
 
     def prepare(self, job: Job) -> PreparedJob:
         prepared = self._runner.prepare(job)
+        if job.scope.in_worktree and not prepared.pure:
+            # Its answer is no use without its edits, so it is reused only with the whole step.
+            return self._runner.prepare(job._replace(spec=job.spec._replace(reuse=False)))
         if not prepared.pure and not job.spec.reuse:
             self._may_edit.add(job.key)
         identity = self._identity_of(job, prepared)
@@ -54,7 +57,7 @@ class ReusingRunner:
             fingerprint = _first_release_fingerprint(identity)
         reuse = job.spec.reuse
         if reuse or (reuse is None and prepared.pure):
-            answer = self._pool.take(fingerprint, job)
+            answer = self._pool.take(fingerprint, job.key, job.scope)
             return _Reused(prepared, answer) if answer else prepared
         if self._pool.has(fingerprint):
             self._declined[fingerprint] = reuse
@@ -109,6 +112,8 @@ class ReusingRunner:
         if answer.fingerprint in self._declined:
             is_unset = self._declined[answer.fingerprint] is None
             return "the step does not set `reuse`" if is_unset else "the step has `reuse: false`"
+        if answer.load_step:
+            return "no worktree step had the same definition, item and files, and allowed reuse"
         if answer.checkout:
             (commit, state), now = answer.checkout, self._checkout
             if now.problem:
@@ -134,6 +139,8 @@ def _first_release_fingerprint(identity: list[Json]) -> str:
 
 class _Reused(PreparedJob):
     """Under no runner's limit and no budget, since nothing is sent."""
+
+    is_reused = True
 
     def __init__(self, prepared: PreparedJob, answer: StoredAnswer) -> None:
         super().__init__(prepared.request)

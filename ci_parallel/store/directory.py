@@ -13,7 +13,7 @@ from ci_parallel.core.errors import UsageError
 from ci_parallel.core.times import format_moment
 from ci_parallel.system.files import reason
 from ci_parallel.system.jsonio import dumps
-from ci_parallel.system.logs import LOGS, log_name
+from ci_parallel.system.logs import LOGS, PATCHES, log_name, patch_name
 
 FORMAT_VERSION = 1
 
@@ -23,6 +23,7 @@ TURN_LOG = "turn-log.jsonl"
 TIMELINE = "timeline.html"
 CARRIED = "carried.jsonl"
 TRACEBACK = "traceback.txt"
+OWN_NAMES = (RESULTS, PREVIOUS_RESULTS, TURN_LOG, TIMELINE, CARRIED, TRACEBACK, LOGS, PATCHES)
 
 _SEQ = re.compile(rb'^\{"seq":(\d+),', re.MULTILINE)
 _TAIL_BYTES = 64 * 1024
@@ -100,10 +101,14 @@ class OutputDirectory:
     def files(self) -> Iterator[Path]:
         """Ours. The results come first: they must not outlast the rest, or stand for a new run."""
         present = set()
-        with suppress(FileNotFoundError):  # a job removed it
-            present = {f"{LOGS}/{name}" for name in os.listdir(self.path / LOGS)}
-        logs = sorted(present.intersection(map(log_name, self._started_keys()))) if present else []
-        for name in (RESULTS, TIMELINE, TRACEBACK, CARRIED, *logs, TURN_LOG):
+        for directory in (LOGS, PATCHES):
+            with suppress(FileNotFoundError, NotADirectoryError):  # a job removed it
+                present |= {f"{directory}/{name}" for name in os.listdir(self.path / directory)}
+        keys = list(self._started_keys()) if present else []
+        ours = present.intersection(map(log_name, keys))
+        if any(name.startswith(PATCHES) for name in present):
+            ours |= present.intersection(map(patch_name, keys))
+        for name in (RESULTS, TIMELINE, TRACEBACK, CARRIED, *sorted(ours), TURN_LOG):
             if (self.path / name).is_file():
                 yield self.path / name
 

@@ -119,7 +119,7 @@ def started_record(event: StepStarted) -> StartedRecord:
         "step_id": event.step_id,
         "kind": event.kind,
     }
-    if event.item and event.kind in GROUP_KINDS:
+    if event.item and (event.kind in GROUP_KINDS or event.has_rounds):
         # Resume needs it to tell whose answers are within, even if the group never ends.
         record["index"], record["item"] = event.item
     return record

@@ -12,7 +12,7 @@ from ci_parallel.core.values import Json
 from ci_parallel.store.directory import FORMAT_VERSION, TURN_LOG
 from ci_parallel.store.record import EndRecord
 from ci_parallel.system.files import reason
-from ci_parallel.system.logs import log_name
+from ci_parallel.system.logs import PATCHES, log_name
 from ci_parallel.system.scratch import FileText
 
 # A line names its event within this many bytes.
@@ -94,3 +94,13 @@ def line_break_in_log(record: EndRecord, response: bytes, directory: Path) -> st
             rest = data[at + len(response) :]
             return next((end for end in ("\r\n", "\n") if rest.startswith(end.encode())), "")
     return ""
+
+
+def stored_patch(record: EndRecord, directory: Path) -> FileText | None:
+    """A step's patch, if its file still is what the record says."""
+    if "changes" in record and (name := record["changes"]["patch_file"]):
+        path = directory.resolve() / PATCHES / Path(name).name
+        with suppress(OSError), path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() == record["patch_sha256"]:
+                return FileText(str(path), path.stat().st_size)
+    return None

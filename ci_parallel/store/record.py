@@ -6,9 +6,10 @@ from typing import NotRequired, TypedDict, cast
 from ci_parallel.core.bounds import MAX_INLINE_BYTES
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import StepEnded
-from ci_parallel.core.keys import indexes_in
+from ci_parallel.core.keys import indexes_in, is_in_round
 from ci_parallel.core.results import (
     AttemptOutput,
+    Changes,
     Conversation,
     Export,
     Item,
@@ -24,6 +25,7 @@ from ci_parallel.core.times import format_moment, parse_moment
 from ci_parallel.core.values import Json
 from ci_parallel.store.field_types import Context, Count, Moment, Safe
 from ci_parallel.system.logs import log_name
+from ci_parallel.system.scratch import FileText
 
 # Gives a response or stderr whole if it is short enough to store, else its two ends.
 ReadText = Callable[[Text], str]
@@ -46,6 +48,11 @@ class ExportRecord(TypedDict):
     summary: str
 
 
+class ChangesRecord(TypedDict):
+    files: Context[list[str]]
+    patch_file: Safe[str] | None
+
+
 class StepRecord(TypedDict):
     key: Safe[str]
     step_id: Safe[str]
@@ -65,6 +72,10 @@ class ResultRecord(StepRecord):
     item: NotRequired[Context[Json]]
     name: NotRequired[Context[str]]
     tolerated: NotRequired[Safe[bool]]
+    duration_ms: NotRequired[Count]
+    rounds: NotRequired[Count]
+    winners: NotRequired[Safe[list[str]]]
+    changes: NotRequired[ChangesRecord]
     cancelled_by: NotRequired[Safe[str]]
     reason: NotRequired[Context[str]]
     response: NotRequired[str | None]
@@ -96,6 +107,10 @@ class EndRecord(EventRecord, ResultRecord):
     structured: NotRequired[Safe[bool]]
     tolerated_members: NotRequired[Safe[list[str]]]
     members: NotRequired[Safe[list[str]]]
+    # With `changes`: the tree that the patch was made against, and for an `apply` what it applied.
+    patch_base: NotRequired[Safe[str]]
+    patch_sha256: NotRequired[Safe[str] | None]
+    applied: NotRequired[Safe[list[str]]]
     # Of a job.
     request: NotRequired[Context[dict[str, Json] | None]]
     fingerprint: NotRequired[Safe[str]]
@@ -145,8 +160,18 @@ def to_record(result: Result, read: ReadText) -> ResultRecord:
         record["cancelled_by"], record["reason"] = result.stop.by, result.stop.reason.value
     elif result.skip_reason:
         record["reason"] = result.skip_reason
+    if (duration := result.duration_ms) is not None:
+        record["duration_ms"] = duration
     if result.last_attempt or result.is_job:
         _add_attempt(record, result.last_attempt or _NO_ATTEMPT, read)
+    if result.rounds is not None:
+        record["rounds"] = result.rounds
+    if result.winners is not None:
+        record["winners"] = list(result.winners)
+    if changes := result.changes:
+        record["changes"] = {"files": list(changes.files), "patch_file": changes.patch_file}
+        if changes.reused_from:
+            record["reused"] = True
     return record
 
 
@@ -188,17 +213,22 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
     )
     record["ready_at"] = format_moment(result.ready_at)
     record["concurrent_group"] = event.concurrent_group
+    if result.changes:
+        _add_changes(record, result.changes)
     if not result.is_job:
         record["own_fault"], record["structured"] = result.has_own_error, result.structured
         # When a member ended, it was not yet sure whether its failure would be tolerated.
         record["tolerated_members"] = [member.key for member in result.members if member.tolerated]
-        if result.kind is Kind.JOIN:
+        # Any other group's members are those of its `steps_planned` line.
+        if result.kind in (Kind.JOIN, Kind.APPLY) or result.rounds or is_in_round(result.key):
             record["members"] = [member.key for member in result.members]
         return record
     record["request"] = event.request
     if attempt is None:
         return record
-    if attempt.fingerprint and not is_long(attempt.stderr):
+    # The answer of a job's last round is stored with that round.
+    is_own = result.rounds is None
+    if is_own and attempt.fingerprint and not is_long(attempt.stderr):
         record["fingerprint"] = attempt.fingerprint
     if result.kind is Kind.RUN:
         record["line_break"] = attempt.line_break
@@ -210,15 +240,27 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
         record["kept_headers"] = "\n".join(
             line for line in lines if not line.lower().startswith("set-cookie")
         )
-    if attempt.reused_from:
+    if is_own and attempt.reused_from:
         record["reused_from"] = attempt.reused_from
     return record
+
+
+def _add_changes(record: EndRecord, changes: Changes) -> None:
+    record["patch_base"], record["patch_sha256"] = changes.base, changes.sha256
+    if changes.applied:
+        record["applied"] = list(changes.applied)
+    if changes.fingerprint:
+        record["fingerprint"] = changes.fingerprint
+    if changes.reused_from:
+        record["reused_from"] = changes.reused_from
 
 
 # From a record to its result. A damaged one raises KeyError, TypeError or ValueError.
 
 
-def from_end_record(record: EndRecord, response: Text | None) -> StepEnded:
+def from_end_record(
+    record: EndRecord, response: Text | None, patch: FileText | None = None
+) -> StepEnded:
     """The result has no members yet. `response` is the record's own, or its exact bytes."""
     error, status = record["error"], Status(record["status"])
     has_attempted = record["attempts"] and "request" in record
@@ -246,6 +288,9 @@ def from_end_record(record: EndRecord, response: Text | None) -> StepEnded:
         stop=Stop(StopReason(record["reason"]), record["cancelled_by"]) if is_cancelled else None,
         skip_reason=record.get("reason") if status is Status.SKIPPED else None,
         structured=record.get("structured", False),
+        rounds=record.get("rounds"),
+        winners=tuple(record["winners"]) if "winners" in record else None,
+        changes=_changes_from(record, patch),
     )
     return StepEnded(
         at=parse_moment(record["at"]) or 0.0,
@@ -267,6 +312,7 @@ def attempt_from(record: EndRecord, response: Text | None) -> AttemptOutput:
         response=response,
         line_break=record.get("line_break", ""),
         given_output=output,
+        duration_ms=record.get("duration_ms"),
         usage=_usage_from(record),
         exit_code=record.get("exit_code"),
         stderr=record.get("stderr"),
@@ -279,6 +325,22 @@ def attempt_from(record: EndRecord, response: Text | None) -> AttemptOutput:
         logs_headers="kept_headers" in record,
         fingerprint=record.get("fingerprint"),
         reused_from=record.get("reused_from"),
+    )
+
+
+def _changes_from(record: EndRecord, patch: FileText | None) -> Changes | None:
+    if "changes" not in record:
+        return None
+    return Changes(
+        files=tuple(record["changes"]["files"]),
+        base=record["patch_base"],
+        patch=patch,
+        sha256=record["patch_sha256"],
+        patch_file=record["changes"]["patch_file"],
+        path=patch.path if patch else None,
+        fingerprint=record.get("fingerprint"),
+        reused_from=record.get("reused_from"),
+        applied=tuple(record.get("applied", ())),
     )
 
 

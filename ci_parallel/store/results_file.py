@@ -14,7 +14,7 @@ from ci_parallel.core.merging import (
     response_of,
     value_of,
 )
-from ci_parallel.core.results import Kind, Outcome, Result, UnstartedItems, as_tolerated
+from ci_parallel.core.results import LIST_KINDS, Kind, Outcome, Result, UnstartedItems, as_tolerated
 from ci_parallel.core.text import to_utf8
 from ci_parallel.store.directory import FORMAT_VERSION, RESULTS
 from ci_parallel.store.encoder import KEPT_AT_EACH_END, RecordEncoder, elided
@@ -110,7 +110,7 @@ def _group(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:
     result = _as_stored(result)
     yield encoder.encode({**record, **_response(result, encoder)}, GroupRecord)[:-1] + b',"output":'
     yield from pieces_of_output(result, encoder)
-    is_loop = result.kind is Kind.FOR_EACH
+    is_loop = result.kind in LIST_KINDS
     # What a tolerated failure consists of is tolerated too.
     members = tuple(map(as_tolerated, result.members)) if result.tolerated else result.members
     yield b',"results":' if is_loop else b',"steps":'
@@ -121,7 +121,9 @@ def _group(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:
 def _as_stored(result: Result) -> Result:
     """Items that are stored as a range have no entry in their loop's output or response."""
     if result.kind is Kind.STEPS and result.members:
-        return result._replace(members=(*result.members[:-1], _as_stored(result.members[-1])))
+        last = result.last_step
+        members = (_as_stored(one) if one is last else one for one in result.members)
+        return result._replace(members=tuple(members))
     is_range = result.unstarted and result.unstarted.is_stored_as_range
     return result._replace(unstarted=None) if is_range else result
 
@@ -129,7 +131,7 @@ def _as_stored(result: Result) -> Result:
 def pieces_of_output(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:
     result = _last_step_of(result)
     if is_fan_out(result):
-        by_id = result.kind is not Kind.FOR_EACH
+        by_id = result.kind not in LIST_KINDS
         yield from pieces_of_values(
             result.members, encoder, by_id=by_id, unstarted=result.unstarted
         )
@@ -163,7 +165,7 @@ def pieces_of_values(
 def _last_step_of(result: Result) -> Result:
     """The result that a list of steps takes its output and response from."""
     while result.kind is Kind.STEPS and not result.last_attempt and is_merged(result):
-        result = result.members[-1]
+        result = result.last_step
     return result
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import cast
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.events import Notice, StepEnded
+from ci_parallel.core.events import Notice
 from ci_parallel.core.results import (
     Kind,
 )
@@ -19,20 +19,12 @@ from ci_parallel.store.reading import (
     Record,
     line_break_in_log,
     read_turn_log,
+    stored_patch,
     whole_response,
 )
 from ci_parallel.store.record import EndRecord, from_end_record
+from ci_parallel.store.trees import RecordedEnd
 from ci_parallel.system.scratch import Scratch
-
-
-class RecordedEnd(NamedTuple):
-    # Its result has no members yet.
-    event: StepEnded
-    # Of a join. Any other group's members are in its `steps_planned` line.
-    member_keys: Sequence[str]
-    tolerated_keys: frozenset[str]
-    # The record has less than the job gave: a secret was masked, or a long response is lost.
-    is_altered: bool
 
 
 @dataclass
@@ -46,6 +38,9 @@ class RecordedShard:
     # None if the shard was killed.
     finish: FinishedRecord | None = None
     is_superseded: bool = False
+
+    def keys_planned_in(self, group: str) -> Sequence[str]:
+        return self.planned[group]["keys"] if group in self.planned else ()
 
     @property
     def number(self) -> int:
@@ -108,12 +103,12 @@ def _end_from(record: EndRecord, directory: Path, scratch: Scratch) -> RecordedE
     response = exact or record.get("response")
     if record["kind"] == Kind.RUN and "line_break" not in record and response:
         record["line_break"] = line_break_in_log(record, b"".join(chunks_of(response)), directory)
-    event = from_end_record(record, response)
+    event = from_end_record(record, response, stored_patch(record, directory))
     if event.result.last_attempt:
         scratch.keep_attempt(event.result.last_attempt)
     return RecordedEnd(
         event=event,
-        member_keys=record.get("members", ()),
+        member_keys=record.get("members"),
         tolerated_keys=frozenset(record.get("tolerated_members", ())),
         is_altered=record.get("redacted", False) or ("response_sha256" in record and not exact),
     )

@@ -20,7 +20,8 @@ from ci_parallel.store.reading import (
     Record,
 )
 from ci_parallel.store.shard_directories import RecordedShard, read_shard_directories
-from ci_parallel.system.logs import log_name
+from ci_parallel.store.trees import assemble
+from ci_parallel.system.logs import PATCHES, log_name
 from ci_parallel.system.scratch import Scratch
 
 _OF_THE_WHOLE_SHARD = (Code.CANCELLED, Code.TIMEOUT, Code.OUTPUT_ERROR)
@@ -51,19 +52,15 @@ class Shards:
         return ShardResults(self.ends, self.loops, self.failure, self.repeated)
 
     def _take(self, shard: RecordedShard) -> dict[str, Result]:
-        """Members end before their group, so the log's order builds each tree from its leaves."""
         results: dict[str, Result] = {}
-        for key, end in shard.ends.items():
-            planned = shard.planned.get(key)
-            members = tuple(
-                results[one]._replace(tolerated=one in end.tolerated_keys)
-                for one in end.member_keys or (planned["keys"] if planned else ())
-                if one in results
-            )
-            results[key] = result = end.event.result._replace(members=members)
+        for key, event in assemble(shard.ends, shard.keys_planned_in).items():
+            results[key] = result = event.result
             rival = self.ends.get(key)
             if rival is None or _badness(result) > _badness(rival.result):
-                self.ends[key] = end.event._replace(result=result)
+                self.ends[key] = event
+                if result.changes and result.changes.path:
+                    path = Path(result.changes.path)
+                    self.logs[f"{PATCHES}/{path.name}"] = path
                 if (shard.directory / log_name(key)).is_file() and result.is_job:
                     self.logs[log_name(key)] = shard.directory / log_name(key)
         if altered := [key for key, end in shard.ends.items() if end.is_altered]:

@@ -81,7 +81,8 @@ class TurnLog:
             make_record, record_type = _RECORDS[type(event)]
             return self._encoder.encode(make_record(event), record_type)
         record = to_end_record(event, self._encoder.read)
-        if event.result.is_job and (digest := self._encoder.keep_whole(event.result)):
+        is_own_answer = event.result.is_job and not event.result.round_results
+        if is_own_answer and (digest := self._encoder.keep_whole(event.result)):
             record["response_sha256"] = digest
         line = self._encoder.encode(record, EndRecord)
         if "reused_from" in record and "fingerprint" in record:

@@ -10,18 +10,27 @@ from ci_parallel.system.files import write_all
 from ci_parallel.system.redaction import Secrets, StreamRedactor
 
 LOGS = "logs"
+PATCHES = "patches"
 _LONGEST_STEM = 180
 _AS_FILE_NAME = str.maketrans({"[": ".", "/": ".", "]": None})
-_PLAIN = re.compile(r"[\w.-]+", re.ASCII)
+_PLAIN = re.compile(r"[\w.@-]+", re.ASCII)
 
 
 def log_name(key: str) -> str:
-    """`review[3]/diff` is `logs/review.3.diff.log`."""
+    """`review[3]/diff` is `logs/review.3.diff.log`, and `fix@0` is `logs/fix@0.log`."""
+    return f"{LOGS}/{_stem(key)}.log"
+
+
+def patch_name(key: str) -> str:
+    return f"{PATCHES}/{_stem(key)}.patch"
+
+
+def _stem(key: str) -> str:
     stem = key.translate(_AS_FILE_NAME)
     if len(stem) > _LONGEST_STEM or not _PLAIN.fullmatch(stem):
         digest = hashlib.sha256(key.encode(errors="replace")).hexdigest()[:16]
         stem = f"{re.sub(r'[^A-Za-z0-9._-]', '_', stem[:100])}.{digest}"
-    return f"{LOGS}/{stem}.log"
+    return stem
 
 
 class Logs:

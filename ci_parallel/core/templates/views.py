@@ -1,13 +1,13 @@
 """Results as templates see them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any
 
-from ci_parallel.core.files import Files
+from ci_parallel.core.files import FILES, Files
 from ci_parallel.core.merging import exact_bytes_of, output_of, response_of
-from ci_parallel.core.results import AttemptOutput, Kind, Result, Status
-from ci_parallel.core.templates.lookup import Missing, View, member, missing_key, plain
+from ci_parallel.core.results import LIST_KINDS, AttemptOutput, Changes, Kind, Result, Status
+from ci_parallel.core.templates.lookup import Missing, Names, View, member, missing_key, plain
 from ci_parallel.core.text import Text, whole
 from ci_parallel.core.times import format_moment
 from ci_parallel.core.values import Json
@@ -16,23 +16,54 @@ _NO_ATTEMPT = AttemptOutput()
 
 
 class ResultView(View):
-    __slots__ = ("_cache", "_files", "_result")
+    """`duration_ms` came after the first release, so a member or an output of that name hides it.
 
-    def __init__(self, result: Result, files: Files) -> None:
+    That is not so with `prefers_fields`, which is for places that no older plan can have.
+    """
+
+    __slots__ = ("_cache", "_files", "_prefers_fields", "_result")
+
+    def __init__(self, result: Result, files: Files, *, prefers_fields: bool = False) -> None:
         self._result = result
+        self._prefers_fields = prefers_fields
         self._files = files
         # Each item of a later loop may read the same merged value.
         self._cache: dict[str | int, Any] = {}
 
     def _field(self, name: str | int) -> Any:
         if name not in self._cache:
-            is_field = name in fields_of(self._result.kind, in_loop=bool(self._result.item))
-            self._cache[name] = _GETTERS[str(name)](self) if is_field else self._short_form(name)
+            self._cache[name] = self._look_up(name)
         return self._cache[name]
+
+    def _look_up(self, name: str | int) -> Any:
+        if name in self._own_fields():
+            return _GETTERS[str(name)](self)
+        try:
+            return self._short_form(name)
+        except Missing:
+            if name != "duration_ms":
+                raise
+            return self._result.duration_ms
+
+    def _own_fields(self) -> frozenset[str]:
+        result = self._result
+        fields = fields_of(result.kind, in_loop=bool(result.item))
+        added = {
+            "rounds": result.rounds is not None,
+            "changes": result.changes is not None,
+            "completed": result.winners is not None,
+        }
+        added["duration_ms"] = self._prefers_fields or any(added.values())
+        return (
+            fields.union(name for name in added if added[name]) if added["duration_ms"] else fields
+        )
+
+    def _of(self, result: Result) -> "ResultView":
+        return ResultView(result, self._files, prefers_fields=self._prefers_fields)
 
     def _short_form(self, name: str | int) -> Any:
         result = self._result
-        members = {} if result.kind is Kind.FOR_EACH else self._steps()
+        members = {} if result.kind in LIST_KINDS else self._steps()
         if str(name) in members:
             return members[str(name)]
         output = self._field("output")
@@ -45,7 +76,7 @@ class ResultView(View):
             raise missing_key(name, chain(fields_of(result.kind), members, keys)) from None
 
     def _plain(self) -> Json:
-        fields = fields_of(self._result.kind, in_loop=bool(self._result.item))
+        fields = self._own_fields()
         record = {}
         for name in [name for name in _GETTERS if name in fields - _TEMPLATES_ONLY]:
             try:
@@ -75,11 +106,17 @@ class ResultView(View):
         return response
 
     def _steps(self) -> "Steps":
-        return Steps({one.step_id: ResultView(one, self._files) for one in self._result.members})
+        return Steps({one.step_id: self._of(one) for one in self._result.members})
 
     def _having(self, status: Status) -> list["ResultView"]:
         members = self._result.members
-        return [ResultView(one, self._files) for one in members if one.status is status]
+        return [self._of(one) for one in members if one.status is status]
+
+    def _completed(self) -> list["ResultView"]:
+        if self._result.winners is None:
+            return self._having(Status.COMPLETED)
+        members = {one.key: one for one in self._result.members}
+        return [self._of(members[key]) for key in self._result.winners]
 
     def _file(self) -> str:
         self._response()  # raises if there is none
@@ -96,6 +133,32 @@ class Steps(dict[str, ResultView], View):
 
     def _plain(self) -> Json:
         return {step_id: view._plain() for step_id, view in self.items()}
+
+
+class _ChangesView(View):
+    def __init__(self, changes: Changes) -> None:
+        self._changes = changes
+
+    def _field(self, name: str | int) -> Any:
+        if name == "patch":
+            return whole(self._changes.patch or "")
+        return member(self._plain(), name)
+
+    def _plain(self) -> Json:
+        return {"files": list(self._changes.files), "patch_file": self._changes.path}
+
+
+def results_in(steps: Mapping[str, ResultView]) -> dict[str, Result]:
+    return {step_id: view._result for step_id, view in steps.items()}
+
+
+def preferring_fields(names: Names, result: Result | None = None) -> Names:
+    """The names for an `assert`, an `until` or a `from`, with the step's own `result` if given."""
+    results = results_in(names["step"]) | ({result.step_id: result} if result else {})
+    views = Steps(
+        {key: ResultView(one, names[FILES], prefers_fields=True) for key, one in results.items()}
+    )
+    return {**names, "step": views, **({"result": views[result.step_id]} if result else {})}
 
 
 def _lines(text: str) -> list[str]:
@@ -136,20 +199,24 @@ _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "outputs": lambda view: dict(view._attempt.outputs or {}),
     "status_code": lambda view: view._attempt.status_code,
     "headers": lambda view: _parse_headers(view._attempt.headers or ""),
-    "results": lambda view: [ResultView(one, view._files) for one in view._result.all_members()],
-    "completed": lambda view: view._having(Status.COMPLETED),
+    "results": lambda view: [view._of(one) for one in view._result.all_members()],
+    "completed": lambda view: view._completed(),
     "failed": lambda view: view._having(Status.FAILED),
     "steps": lambda view: view._steps(),
+    "duration_ms": lambda view: view._result.duration_ms,
+    "rounds": lambda view: view._result.rounds,
+    "changes": lambda view: view._result.changes and _ChangesView(view._result.changes),
 }
 _TEMPLATES_ONLY = frozenset({"lines", "file", "completed", "failed", "headers"})
 _BY_KIND = {
     Kind.RUN: frozenset({"exit_code", "stderr", "outputs"}),
     Kind.HTTP: frozenset({"status_code", "headers"}),
-    Kind.FOR_EACH: frozenset({"results", "completed", "failed"}),
+    **dict.fromkeys(LIST_KINDS, frozenset({"results", "completed", "failed"})),
     **dict.fromkeys((Kind.STEPS, Kind.PARALLEL, Kind.PLAN, Kind.JOIN), frozenset({"steps"})),
 }
 _OF_ITEMS = frozenset({"index", "item"})
-_COMMON = frozenset(_GETTERS).difference(_OF_ITEMS, *_BY_KIND.values())
+_OF_SOME_STEPS = frozenset({"duration_ms", "rounds", "changes"})
+_COMMON = frozenset(_GETTERS).difference(_OF_ITEMS, _OF_SOME_STEPS, *_BY_KIND.values())
 
 
 def fields_of(kind: Kind, *, in_loop: bool = False) -> frozenset[str]:

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ci_parallel.core.bounds import MAX_ITEMS, MAX_TEXT_BYTES
+from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.globs import expand_braces
 
-_MOST_ALTERNATIVES = 100_000
-_ALTERNATIVES = re.compile(r"\{([^{},]*+,[^{}]*+)\}")
 _WILDCARD = re.compile(r"[*?[]")
 _SPECIAL = re.compile(r"[*?[{]")
 # Hides a path's own braces and commas while the pattern's are expanded. No path has a NUL.
@@ -48,35 +47,11 @@ def _escape(path: str) -> str:
 
 def _find(root: Path, pattern: str) -> Iterable[str]:
     paths: set[str] = set()
-    for alternative in _expand_braces(pattern):
+    for alternative in expand_braces(pattern):
         for character, hidden in _HIDDEN.items():
             alternative = alternative.replace(hidden, character)
         paths.update(_matches(root, alternative))
     return _each_once(root, paths) if "**" in pattern else paths
-
-
-def _expand_braces(pattern: str) -> set[str]:
-    """`*.{md,txt}` would otherwise match nothing, and the loop would pass without a word."""
-    done: set[str] = set()
-    pending, room = {pattern}, MAX_TEXT_BYTES
-    while pending:
-        current, pending = pending, set()
-        for one in current:
-            match = _ALTERNATIVES.search(one)
-            if match is None:
-                done.add(one)
-                continue
-            before, after = one[: match.start()], one[match.end() :]
-            for choice in match[1].split(","):
-                pending.add(expanded := before + choice + after)
-                room -= len(expanded)
-                if room < 0 or len(done) + len(pending) > _MOST_ALTERNATIVES:
-                    raise StepError(
-                        Code.TOO_LARGE,
-                        f"the glob's braces make too many patterns (the limit is "
-                        f"{_MOST_ALTERNATIVES:,}); use * or [ab] instead",
-                    )
-    return done
 
 
 def _matches(root: Path, pattern: str) -> list[str]:

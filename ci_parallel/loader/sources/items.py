@@ -13,6 +13,10 @@ from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.loader.sources.globs import Part, find_paths
 from ci_parallel.system.files import reason
 
+# Marks an axis of a matrix that is itself a source. The value of a template is never taken for one,
+# since no JSON has such a key.
+AXIS_SOURCE = ("source",)
+
 
 def items_from(workspace: Path, kind: SourceKind, argument: Json) -> Sequence[Json]:
     """Raises StepError."""
@@ -23,7 +27,7 @@ def items_from(workspace: Path, kind: SourceKind, argument: Json) -> Sequence[Js
     if kind == SourceKind.RANGE:
         return _range(argument)
     if kind == SourceKind.MATRIX:
-        return _matrix(argument)
+        return _matrix({name: _axis(workspace, axis) for name, axis in argument.items()})
     if not isinstance(argument, list):
         hint = "; `.lines` splits a response, and `| fromjson` parses JSON" * isinstance(
             argument, str
@@ -32,6 +36,11 @@ def items_from(workspace: Path, kind: SourceKind, argument: Json) -> Sequence[Js
             Code.TEMPLATE_ERROR, f"for_each needs a list, not {describe(argument)}{hint}"
         )
     return argument
+
+
+def _axis(workspace: Path, axis: Json) -> Json:
+    is_source = isinstance(axis, dict) and AXIS_SOURCE in axis
+    return list(items_from(workspace, *axis[AXIS_SOURCE])) if is_source else axis
 
 
 def _glob_parts(argument: Json) -> list[Part]:

@@ -2,11 +2,12 @@
 
 import heapq
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.results import GROUP_KINDS
+from ci_parallel.core.keys import round_key, rounds_in
+from ci_parallel.core.results import GROUP_KINDS, Kind
 from ci_parallel.core.times import parse_moment
 from ci_parallel.core.values import Json
 from ci_parallel.store.reading import END_EVENTS, Record, read_turn_log
@@ -28,6 +29,8 @@ _KEPT = (
     "response",
     "stderr",
     "log_file",
+    "rounds",
+    "changes",
 )
 # Steps that were cancelled before they started. The rest are only counted.
 _MOST_UNSTARTED = 10_000
@@ -94,10 +97,11 @@ def _timeline_of(records: Iterable[Record], directory: Path) -> Record:
     ordered = sorted(
         steps.values(), key=lambda step: step["end"] if step["start"] is None else step["start"]
     )
-    jobs = [step for step in ordered if step["kind"] not in GROUP_KINDS]
+    jobs = [step for step in ordered if _is_job(step, steps)]
     ran = [job for job in jobs if job["start"] is not None]
     for job in jobs:
-        counts[job["status"]] = counts.get(job["status"], 0) + 1
+        if _counts(job["key"], steps):
+            counts[job["status"]] = counts.get(job["status"], 0) + 1
     return {
         **run,
         "seconds": round(last - zero, 3),
@@ -105,8 +109,39 @@ def _timeline_of(records: Iterable[Record], directory: Path) -> Record:
         "lanes": _assign_lanes(ran),
         "critical_path": _critical_path(ran),
         "jobs": jobs,
-        "groups": [step for step in ordered if step["kind"] in GROUP_KINDS],
+        "groups": [step for step in ordered if not _is_job(step, steps)],
+        "changes": list(_changes_among(steps)),
     }
+
+
+def _is_job(step: Record, steps: dict[str, Record]) -> bool:
+    """A job with rounds is shown as those rounds."""
+    return step["kind"] not in GROUP_KINDS and round_key(step["key"], 0) not in steps
+
+
+def _counts(key: str, steps: dict[str, Record]) -> bool:
+    """Whether it is within no earlier round, and is no run of a `check`."""
+    for step_key, index in rounds_in(key):
+        step = steps.get(step_key, {})
+        if step.get("kind") == Kind.APPLY or round_key(step_key, index + 1) in steps:
+            return False
+    return True
+
+
+def _changes_among(steps: dict[str, Record]) -> Iterator[Record]:
+    """For each worktree step: its rounds, its files, and what became of its patch."""
+    patches = {step.get("name"): step for step in steps.values() if step["kind"] == Kind.PATCH}
+    for key, step in steps.items():
+        if "changes" in step and "rounds" in step:
+            last = patches.get(key, step)
+            why = last["error"]["message"] if last.get("error") else last.get("reason")
+            fate = "not applied" if last is step else "applied"
+            yield {
+                "key": key,
+                "rounds": step["rounds"],
+                "files": step["changes"]["files"],
+                "patch": f"left out: {why.splitlines()[0]}" if why else fate,
+            }
 
 
 def _take_end(record: Record, steps: dict[str, Record]) -> None:

@@ -34,6 +34,8 @@ def timeline_page(directory: Path, secrets: Secrets | None = None) -> str:
             record["request"] = {name: shown(value) for name, value in request.items()}
             if error := record.get("error"):
                 error["message"] = shown(error["message"])
+            if changes := record.get("changes"):
+                changes["files"] = list(map(redact, changes["files"]))
         return record
 
     timeline = read_timeline(directory, shorten)

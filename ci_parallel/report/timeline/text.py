@@ -27,9 +27,16 @@ def timeline_text(timeline: Record) -> str:
     lines += ["", "· queued   █ running   * on the critical path"]
     if critical:
         lines.append(f"critical path: {listing(timeline['critical_path'], most=12)}")
+    if timeline["changes"]:
+        lines += ["", *map(_describe_changes, timeline["changes"])]
     if timeline["error"]:
         lines.append(f"error: {timeline['error']['message']}")
     return printable("\n".join(line.rstrip() for line in lines))
+
+
+def _describe_changes(step: Record) -> str:
+    files = listing(step["files"]) or "nothing"
+    return f"{step['key']}: {plural(step['rounds'], 'round')}; changed {files}; {step['patch']}"
 
 
 def _bar(job: Record, seconds: float) -> str:

@@ -188,6 +188,10 @@ function filter() {
 
 // One job
 
+function describeChanges({ key, rounds, files, patch }) {
+  return `${key}: ${rounds} round${rounds === 1 ? "" : "s"}; changed ${files.join(", ") || "nothing"}; ${patch}`;
+}
+
 function showDetails(job) {
   const facts = [job.status, ...["tolerated", "reused"].filter((word) => job[word])];
   if (job.start !== null) {
@@ -202,6 +206,7 @@ function showDetails(job) {
     Response: job.response,
     Stderr: job.stderr,
     Log: job.log_file,
+    Worktree: run.changes.filter(({ key }) => job.key === key || job.key.startsWith(`${key}@`)).map(describeChanges).join("\n"),
   };
   byId("details").replaceChildren(
     element("h2", "", job.key),

@@ -56,6 +56,8 @@ class Processes:
         self._owns_process = owns_process
         self._marker = f"CI_PARALLEL_JOB_OF_{os.urandom(6).hex().upper()}"
         self._children: dict[int, Child] = {}
+        # By child: the directory that it was started in.
+        self._directories: dict[int, str] = {}
         self._guardian: Guardian | None = None
 
     def start(self, command: Command, capture: Capture) -> Child:
@@ -88,6 +90,7 @@ class Processes:
                 Code.START_FAILED, f"cannot start {describe(name)}: {_why(error)}"
             ) from None
         self._children[child.pid] = child
+        self._directories[child.pid] = directory
         guardian.watch(child.pid)
         return child
 
@@ -128,6 +131,15 @@ class Processes:
                 raise StepError(Code.EXIT_CODE, message) from None
         self._forget(child)
 
+    async def end_within(self, directory: str) -> None:
+        """Ends what the jobs that were started in or under the directory have left running."""
+        inside = [
+            self._children[pid]
+            for pid, started_in in self._directories.items()
+            if f"{started_in}/".startswith(f"{directory}/")
+        ]
+        await asyncio.gather(*map(self.end, inside), return_exceptions=True)
+
     async def close(self) -> None:
         if self._guardian is None:
             return
@@ -157,6 +169,7 @@ class Processes:
 
     def _forget(self, child: Child) -> None:
         child.close()
+        self._directories.pop(child.pid, None)
         if self._children.pop(child.pid, None) and self._guardian:
             self._guardian.forget(child.pid)
 

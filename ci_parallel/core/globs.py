@@ -1,0 +1,61 @@
+"""Glob patterns, apart from the disk."""
+
+import re
+from fnmatch import fnmatchcase
+
+from ci_parallel.core.bounds import MAX_TEXT_BYTES
+from ci_parallel.core.errors import Code, StepError
+
+_MOST_ALTERNATIVES = 100_000
+
+
+_ALTERNATIVES = re.compile(r"\{([^{},]*+,[^{}]*+)\}")
+
+
+def expand_braces(pattern: str) -> set[str]:
+    """`*.{md,txt}` would otherwise match nothing, and the loop would pass without a word."""
+    done: set[str] = set()
+    pending, room = {pattern}, MAX_TEXT_BYTES
+    while pending:
+        current, pending = pending, set()
+        for one in current:
+            match = _ALTERNATIVES.search(one)
+            if match is None:
+                done.add(one)
+                continue
+            before, after = one[: match.start()], one[match.end() :]
+            for choice in match[1].split(","):
+                pending.add(expanded := before + choice + after)
+                room -= len(expanded)
+                if room < 0 or len(done) + len(pending) > _MOST_ALTERNATIVES:
+                    raise StepError(
+                        Code.TOO_LARGE,
+                        f"the glob's braces make too many patterns (the limit is "
+                        f"{_MOST_ALTERNATIVES:,}); use * or [ab] instead",
+                    )
+    return done
+
+
+def matches(pattern: str, path: str) -> bool:
+    """Whether it matches the path or a directory above it. Wildcards match dot names too.
+
+    A pattern also matches its own spelling, so a path such as `app/[id].ts` needs no escaping.
+    """
+    if f"{path}/".startswith(f"{pattern}/"):
+        return True
+    return any(_matches(one.split("/"), path.split("/")) for one in expand_braces(pattern))
+
+
+def _matches(parts: list[str], names: list[str]) -> bool:
+    # How many names the parts so far can have matched.
+    reached = {0}
+    for part in parts:
+        if part == "**":
+            reached = set(range(min(reached), len(names) + 1))
+        elif not (
+            reached := {
+                at + 1 for at in reached if at < len(names) and fnmatchcase(names[at], part)
+            }
+        ):
+            return False
+    return True

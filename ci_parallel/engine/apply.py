@@ -1,0 +1,194 @@
+"""`apply`: merges patches, finds those that break `check`, and changes the workspace."""
+
+from contextlib import closing
+from functools import partial
+
+from ci_parallel.core.errors import Code, Failure, StepError
+from ci_parallel.core.events import Notice, StepEnded, StepsPlanned
+from ci_parallel.core.keys import item_key
+from ci_parallel.core.plan import Apply
+from ci_parallel.core.results import AttemptOutput, Changes, Item, Kind, Result, Status
+from ci_parallel.core.values import listing
+from ci_parallel.core.worktrees import Conflict, Merge, MergedTree
+from ci_parallel.engine.driven import DrivenGroup, Stopped, scope_in
+from ci_parallel.engine.failures import FailureCounter, Severity
+from ci_parallel.engine.patch_sources import Source, find_sources
+
+
+class ApplyGroup(DrivenGroup):
+    """Its members are the patches, which need no node. Each run of `check` is a round."""
+
+    # What it did to the workspace. Set only if it completes.
+    _changes: Changes | None = None
+
+    def open(self) -> None:
+        assert isinstance(self.step.body, Apply)
+        self._spec = self.step.body
+        sources = find_sources(self._spec, self.scope.names)
+        self._failed_sources = [
+            one.result.key for one in sources if one.result.status is Status.FAILED
+        ]
+        self._sources = [one for one in sources if _patch_of(one)]
+        self._patches = {
+            at: patch for at, one in enumerate(self._sources) if (patch := _patch_of(one))
+        }
+        commit = self._spec.commit
+        self._messages = {
+            at: self.context.redact(commit.text({**self.scope.names, **one.names}))
+            for at, one in enumerate(self._sources)
+            if commit
+        }
+        self._rejected: dict[int, Failure] = {}
+        # By tree: why `check` fails on it, or None if it passes.
+        self._verdicts: dict[str, str | None] = {}
+        self._note_left_out(sources)
+        super().open()
+        self.counter = FailureCounter(self.step, len(self._patches))
+
+    async def drive(self) -> None:
+        assert self.context.worktrees
+        begin = partial(self.context.worktrees.begin_merge, self.key, self.scope.files)
+        with closing(await self.unless_stopped(begin)) as merge:
+            merged = await self._sift(merge)
+            if len(self._rejected) > self.counter.allowance:
+                return
+            if not merged.steps and (self._rejected or self._failed_sources):
+                left_out = [self._sources[at].result.key for at in sorted(self._rejected)]
+                why = f"{listing([*self._failed_sources, *left_out])} failed"
+                raise StepError(Code.STEP_FAILED, f"no patch was applied: {why}")
+            if self.halt:
+                raise Stopped
+            self._changes = await merge.write(self.key, merged, self._patches, self._messages)
+
+    async def _sift(self, merge: Merge) -> MergedTree:
+        """Leaves out patches until the rest pass, or more are left out than is tolerated."""
+        broken: dict[int, Failure] = {}
+        while True:
+            # From the start each time, since a patch may have conflicted only with a broken one.
+            patches = {at: patch for at, patch in self._patches.items() if at not in broken}
+            merged = await self.unless_stopped(partial(merge.merge, patches))
+            conflicts = {at: self._conflict(one) for at, one in merged.conflicts.items()}
+            self._rejected = broken | conflicts
+            allowance = self.counter.allowance
+            is_lost = len(broken) > allowance or (bool(conflicts) and not allowance)
+            if is_lost or not await self._why_check_fails(merge, merged.tree):
+                return merged
+            at, why = await self._bisect(merge, merged)
+            broken[at] = Failure(Code.CHECK_FAILED, f"with this patch, {why}")
+
+    async def _bisect(self, merge: Merge, merged: MergedTree) -> tuple[int, str]:
+        """The first patch after which `check` fails, and why it does."""
+        untouched = await self.unless_stopped(partial(merge.merge, {}))
+        if why := await self._why_check_fails(merge, untouched.tree):
+            raise StepError(Code.CHECK_FAILED, f"even with no patch, {why}")
+        positions, trees = list(merged.steps), list(merged.steps.values())
+        # The longest start of the list that is known to pass saves looking at it again.
+        low = max(
+            (at + 1 for at, tree in enumerate(trees) if self._verdicts.get(tree, "") is None),
+            default=0,
+        )
+        high = len(trees) - 1
+        while low < high:
+            middle = (low + high) // 2
+            if await self._why_check_fails(merge, trees[middle]):
+                high = middle
+            else:
+                low = middle + 1
+        return positions[high], self._verdicts[trees[high]] or ""
+
+    async def _why_check_fails(self, merge: Merge, tree: str) -> str | None:
+        if self._spec.check is None:
+            return None
+        if tree not in self._verdicts:
+            # A new checkout each time, so that no run passes on what an earlier one has built.
+            worktree = await self.unless_stopped(
+                partial(merge.check_out, tree, self._spec.worktree)
+            )
+            try:
+                result = (
+                    await self.run_round(self._spec.check, scope_in(worktree, self.scope))
+                ).result
+            finally:
+                await worktree.remove()
+            assert result
+            if self.halt:
+                raise Stopped
+            error = result.error
+            self._verdicts[tree] = error and f"`check` fails ({result.key}): {error.message}"
+        return self._verdicts[tree]
+
+    def _conflict(self, conflict: Conflict) -> Failure:
+        if not conflict.files:
+            return Failure(Code.CONFLICT, "it was made on other code, and does not fit this")
+        others = [self._sources[at].result.key for at in conflict.others]
+        other = listing(others) or "changes that were made to the workspace meanwhile"
+        return Failure(
+            Code.CONFLICT, f"it conflicts with {other} in {listing(list(conflict.files))}"
+        )
+
+    def _note_left_out(self, sources: list[Source]) -> None:
+        completed = [one for one in sources if one.result.status is Status.COMPLETED]
+        idle = [one.result.key for one in completed if not _patch_of(one)]
+        reasons = {"failed": self._failed_sources, "changed nothing": idle}
+        left_out = [f"{listing(keys)} {reason}" for reason, keys in reasons.items() if keys]
+        if left_out or not self._patches:
+            count = f"{len(self._patches):,} {'patch' if len(self._patches) == 1 else 'patches'}"
+            self.context.emit(Notice("; ".join([f"{self.key} has {count} to apply", *left_out])))
+
+    def finish(self) -> None:
+        if self._changes:
+            self.own_error = None  # a timeout came while the workspace was being changed
+        self.own_error = self.own_error or (self.error.failure if self.error else None)
+        if not self.was_stopped:
+            for at in self._rejected:
+                self.counter.add(at, Severity.ORDINARY)
+        members = [self._member(at) for at in self._patches]
+        now = self.scheduler.now()
+        if members:
+            keys = [member.key for member in members]
+            self.context.emit(StepsPlanned(now, self.key, self.kind, keys, 0, self.in_loop))
+        for member in members:
+            self.context.emit(StepEnded(now, member, None, None, self.in_loop))
+        self.is_cut_short = self.was_stopped
+        failed = [one for one in members if one.status is Status.FAILED and not one.tolerated]
+        self.merge(members, failed)
+
+    def make_result(self, status: Status, **fields: object) -> Result:
+        return super().make_result(
+            status, changes=self._changes, round_results=self.round_results, **fields
+        )
+
+    def _may_accept(self, failed: object) -> bool:
+        """No rule can accept a failed `apply`, since the workspace has not changed."""
+        return False
+
+    def _member(self, at: int) -> Result:
+        source, patch, now = self._sources[at], self._patches[at], self.scheduler.now()
+        member = Result(
+            key=item_key(self.key, at),
+            step_id=self.step.id,
+            kind=Kind.PATCH,
+            status=Status.COMPLETED,
+            completed_at=now,
+            launched_at=self.launched_at,
+            ready_at=self.launched_at,
+            name=source.result.key,
+            item=Item(at, source.item),
+            changes=patch._replace(fingerprint=None, reused_from=None),
+        )
+        if self.was_stopped and self.halt:
+            return member._replace(status=Status.CANCELLED, error=self.halt.error, stop=self.halt)
+        if error := self._rejected.get(at):
+            tolerated = not self.counter.exceeded
+            return member._replace(
+                status=Status.FAILED, error=error, has_own_error=True, tolerated=tolerated
+            )
+        if self._changes is None:
+            return member._replace(status=Status.SKIPPED, skip_reason=f"{self.key} failed")
+        return member._replace(last_attempt=AttemptOutput("\n".join(patch.files)))
+
+
+def _patch_of(source: Source) -> Changes | None:
+    changes = source.result.changes
+    is_completed = source.result.status is Status.COMPLETED
+    return changes if is_completed and changes and changes.files else None

@@ -1,0 +1,207 @@
+"""A step with `rounds`, a `worktree` or both: it runs its own body once for each round."""
+
+from contextlib import suppress
+from functools import partial
+
+from ci_parallel.core.bounds import MAX_ROUNDS
+from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
+from ci_parallel.core.jobs import Scope
+from ci_parallel.core.plan import Assertion, Data, JobSpec, WorktreeSpec
+from ci_parallel.core.results import Changes, Result, Status, total_usage
+from ci_parallel.core.templates.lookup import Names
+from ci_parallel.core.templates.template import render
+from ci_parallel.core.templates.views import preferring_fields
+from ci_parallel.core.values import describe, to_text
+from ci_parallel.core.worktrees import StoredStep, Worktree
+from ci_parallel.engine.assertions import check_assertions, is_true, why_false
+from ci_parallel.engine.driven import DrivenGroup, scope_in
+from ci_parallel.engine.failures import Severity
+from ci_parallel.engine.feedback import RoundView
+from ci_parallel.engine.node import Node
+from ci_parallel.engine.replay import replay
+
+
+class RoundsGroup(DrivenGroup):
+    """Each round is a node of its own, which applies the step's settings, schema and rules.
+
+    This node adds the worktree and `until`. Its result is its last round's, under its own key.
+    """
+
+    _worktree: Worktree | None = None
+    _stored: StoredStep | None = None
+    _fingerprint: str | None = None
+    _changes: Changes | None = None
+    # The latest round, with this node's verdict on it.
+    _latest: Result | None = None
+
+    def enter(self) -> None:
+        self._most = _count_of_rounds(self)
+        if self.step.name:
+            with suppress(StepError):  # it may read the step's env; the round reports any error
+                self._name = self.step.name.text(self.scope.names)
+
+    async def drive(self) -> None:
+        spec = self.step.worktree
+        if spec is None:
+            await self._run_rounds(self.scope)
+            return
+        assert self.context.worktrees
+        start = self.starting_point or self.context.worktrees.starting_point(self.scope.files)
+        look_up = partial(start.look_up, self.key, self.step, self.scope)
+        self._fingerprint, self._stored = await self.unless_stopped(look_up)
+        if self._stored:
+            return
+        self._allow = None if spec.allow is None else _globs(spec.allow, self.scope.names)
+        self._deny = _globs(spec.deny, self.scope.names)
+        self._worktree = await self.unless_stopped(partial(start.check_out, spec))
+        try:
+            await self._run_rounds(scope_in(self._worktree, self.scope))
+        finally:
+            await self._worktree.remove()
+
+    async def _run_rounds(self, scope: Scope) -> None:
+        own = tuple(filter(_reads_changes, self.step.assertions)) if self._worktree else ()
+        inner = tuple(one for one in self.step.assertions if one not in own)
+        step = self.step._replace(rounds=None, worktree=None, assertions=inner)
+        for index in range(self._most):
+            scope = self._with_round(scope, index)
+            node = await self.run_round(step, scope)
+            assert node.result
+            self.exports, self.severity = node.exports, node.severity
+            self._latest = result = node.result._replace(rounds=index + 1, tolerated=False)
+            if result.status is Status.CANCELLED:
+                return
+            self._latest = result = await self._judge(result, own, scope.names)
+            self.conversations = {**self.conversations, **node.conversations}
+            if result.status is Status.COMPLETED or self.severity is not Severity.ORDINARY:
+                return
+            scope = scope._replace(
+                conversations={**scope.conversations, **node.conversations},
+                own_conversations=scope.own_conversations.union(node.conversations),
+            )
+
+    def _with_round(self, scope: Scope, index: int) -> Scope:
+        # A loop with `as: round` keeps its name.
+        is_taken = "round" in scope.names and not isinstance(scope.names["round"], RoundView)
+        if is_taken or self.step.rounds is None:
+            return scope
+        view = RoundView(index, self._latest, scope.files, self.context.redact)
+        return scope._replace(names={**scope.names, "round": view})
+
+    async def _judge(
+        self, result: Result, assertions: tuple[Assertion, ...], names: Names
+    ) -> Result:
+        """The round with its changes. It has failed if those are refused, or `until` is false."""
+        failure = None
+        if self._worktree and self.step.worktree:
+            failure = await self._collect(self._worktree, self.step.worktree)
+            result = result._replace(changes=self._changes)
+        if result.status is not Status.COMPLETED:
+            return result
+        failure = failure or self._false_condition(result, assertions, names)
+        return _failed(result, failure) if failure else result
+
+    async def _collect(self, worktree: Worktree, spec: WorktreeSpec) -> Failure | None:
+        self._changes, refusal = await worktree.collect(self.key, self._allow, self._deny)
+        if refusal:
+            return Failure(Code.PATCH_REFUSED, refusal)
+        if spec.require_changes and not self._changes.files:
+            return Failure(Code.NO_CHANGES, "no file has changed")
+        return None
+
+    def _false_condition(
+        self, result: Result, assertions: tuple[Assertion, ...], names: Names
+    ) -> Failure | None:
+        """Raises StepError if one cannot be evaluated, since another round would not help."""
+        names, redact = preferring_fields(names, result), self.context.redact
+        try:
+            check_assertions(assertions, names, redact)
+        except StepError as error:
+            if error.failure.code is not Code.ASSERTION_FAILED:
+                raise
+            return error.failure
+        until = self.step.rounds and self.step.rounds.until
+        if until and not is_true(until, names):
+            return Failure(Code.UNTIL_NOT_MET, why_false(until, names, redact))
+        return None
+
+    def member_ended(self, node: Node) -> None:
+        super().member_ended(node)
+        has_failed = node.result and node.result.status is Status.FAILED
+        is_last = len(self.results) == self._most or node.severity is not Severity.ORDINARY
+        if has_failed and is_last and self.parent and not node.tolerates_itself:
+            # Now, so that no job starts in the time that collecting the patch takes.
+            self.parent.member_fails(self.position, self.key, node.severity)
+
+    def finish(self) -> None:
+        if self._stored:
+            ended = self._stored.ends[self.key]
+            result = ended.result._replace(item=self.item, name=self._name)
+            replay(self, {**self._stored.ends, self.key: ended._replace(result=result)})
+        elif self.was_stopped:
+            assert self.halt
+            members = self._dismiss_members(Status.CANCELLED, error=self.halt.error, stop=self.halt)
+            cancelled = self.make_result(
+                Status.CANCELLED, members=members, error=self.halt.error, stop=self.halt
+            )
+            self.end(self._with_totals(cancelled))
+        elif self._latest is None:
+            assert self.error
+            self.fail_to_start(self.error.failure)
+        else:
+            self._end_with(self._latest)
+
+    def _end_with(self, result: Result) -> None:
+        if self.error and self.severity is Severity.ORDINARY:
+            result = _failed(result, self.error.failure)
+        result = result._replace(
+            key=self.key,
+            name=result.name or self._name,
+            launched_at=self.launched_at,
+            ready_at=self.ready_at,
+            completed_at=self.scheduler.now(),
+        )
+        if result.status is Status.FAILED:
+            result = self._apply_own_tolerance(result)
+        if result.status is Status.COMPLETED and self._changes:
+            self._changes = self._changes._replace(fingerprint=self._fingerprint)
+        if not (isinstance(self.step.body, JobSpec) and self.step.body.shares_conversation):
+            self.conversations = {}
+        self.end(self._with_totals(result))
+
+    def _with_totals(self, result: Result) -> Result:
+        rounds = self.round_results
+        return result._replace(
+            rounds=len(rounds),
+            round_results=rounds,
+            usage=total_usage([one.usage for one in rounds]),
+            changes=self._changes,
+        )
+
+
+def _failed(result: Result, error: Failure) -> Result:
+    return result._replace(status=Status.FAILED, error=error, has_own_error=not result.is_job)
+
+
+def _count_of_rounds(node: Node) -> int:
+    most = node.step.rounds.most if node.step.rounds else 1
+    value = most if isinstance(most, int) else most.value(node.scope.names)
+    text = to_text(value).strip()
+    if not (text.isdecimal() and len(text) < 4 and 1 <= int(text) <= MAX_ROUNDS):
+        raise TemplateError(
+            f"'rounds' must be a whole number from 1 to {MAX_ROUNDS}, not {describe(value)}"
+        )
+    return int(text)
+
+
+def _reads_changes(assertion: Assertion) -> bool:
+    """Such an assertion cannot be checked before the round has ended."""
+    return any("changes" in path[1:3] for path in assertion.expression.paths)
+
+
+def _globs(data: Data, names: Names) -> list[str]:
+    """A template among them may give a list."""
+    values = render(list(data), names)
+    return [
+        to_text(one) for value in values for one in (value if isinstance(value, list) else [value])
+    ]

@@ -1,0 +1,135 @@
+"""`worktree` and `apply`."""
+
+import hashlib
+import json
+import posixpath
+from collections.abc import Iterator
+
+from ci_parallel.core.plan import Apply, Data, Loop, Step, WorktreeSpec
+from ci_parallel.core.results import Kind
+from ci_parallel.core.templates.template import Template
+from ci_parallel.loader.context import BuildContext
+from ci_parallel.loader.jobs import build_job
+from ci_parallel.loader.late_values import is_template
+from ci_parallel.loader.tree import Map, Seq, bare
+
+# These decide whether and when a step runs, but not what it does.
+_INCIDENTAL = frozenset(
+    {"name", "if", "async", "depends_on", "for_each", "shard", "first", "max_parallel", "reuse"}
+)
+
+
+def build_worktree(section: Map, context: BuildContext, reads_before: int) -> WorktreeSpec | None:
+    """Call it last. `reads_before` is how many names had been read before the step's templates."""
+    given = section.get("worktree", False)
+    if given is False:
+        return None
+    settings = given if isinstance(given, Map) else Map(section.spans["worktree"])
+    allow, deny = (_globs(settings, key, context) for key in ("allow", "deny"))
+    of_the_loop = {"tolerate", "failure_mode"} if "for_each" in section else set()
+    own = {key: bare(section[key]) for key in section.keys() - _INCIDENTAL - of_the_loop}
+    require_changes = settings.get("require_changes", context.inherited.in_race)
+    definition = json.dumps([own, context.inherited.shell, require_changes], sort_keys=True)
+    return WorktreeSpec(
+        copy=_fixed_paths(settings, "copy", context),
+        link=_fixed_paths(settings, "link", context),
+        allow=allow if "allow" in settings else None,
+        deny=deny,
+        require_changes=require_changes,
+        reuse=section.get("reuse", context.inherited.reuse) is not False,
+        definition=hashlib.sha256(definition.encode()).hexdigest(),
+        reads=tuple(dict.fromkeys(context.state.reads[reads_before:])),
+    )
+
+
+def _globs(settings: Map, key: str, context: BuildContext) -> list[Data]:
+    data = context.templates().data(settings, key) if key in settings else []
+    return data if isinstance(data, list) else [data]
+
+
+def _fixed_paths(settings: Map, key: str, context: BuildContext) -> tuple[str, ...]:
+    given = settings.get(key, Seq(settings.span))
+    entries = (
+        zip(given, given.spans, strict=True)
+        if isinstance(given, Seq)
+        else [(given, settings.spans[key])]
+    )
+    paths = []
+    for path, span in entries:
+        paths.append(posixpath.normpath(path))
+        if is_template(path):
+            context.diagnostics.add(span, f"`{key}` takes no template", "write a path or a glob")
+        elif paths[-1].partition("/")[0] in ("", ".", "..", ".git") or "\0" in path:
+            hint = "name an ignored file or directory, relative to the workspace"
+            context.diagnostics.add(span, f"`{key}` cannot take '{path}'", hint)
+    return tuple(paths)
+
+
+def build_apply(section: Map, context: BuildContext) -> Apply | None:
+    given = section["apply"]
+    settings = given if isinstance(given, Map) else Map(section.span)
+    parent, key = (given, "from") if isinstance(given, Map) else (section, "apply")
+    if key not in parent:
+        return None
+    source: str | Template = parent[key]
+    if is_template(source):
+        source = context.templates().template(parent, key)
+        steps = [step for siblings, _ in context.visible.frames for step in siblings.built.values()]
+        named = {
+            path[1]
+            for one in source.expressions
+            for path in one.paths
+            if path[0] == "step" and path[1:]
+        }
+        steps = [step for step in steps if step.id in named and _has_worktree(step)] or steps
+    else:
+        steps = list(_named_steps(parent, key, context))
+    inner = [one for step in steps for one in step.walk()]
+    specs = [step.worktree for step in inner if step.worktree]
+    variables = tuple(
+        (step.id, step.body.variable)
+        for step in inner
+        if isinstance(step.body, Loop) and _has_worktree(step)
+    )
+    loop_names = ["loop", *(name for _, name in variables)] if variables else []
+    return Apply(
+        source=source,
+        check=_check_step(settings, context),
+        commit=context.templates(*loop_names).optional(settings, "commit"),
+        worktree=WorktreeSpec(
+            copy=tuple(dict.fromkeys(path for spec in specs for path in spec.copy)),
+            link=tuple(dict.fromkeys(path for spec in specs for path in spec.link)),
+        ),
+        variables=variables,
+    )
+
+
+def _named_steps(parent: Map, key: str, context: BuildContext) -> Iterator[Step]:
+    step_id, span = parent[key], parent.spans[key]
+    context.templates().check_step_id(step_id, span)
+    step = context.visible.step_named(step_id)
+    if step and step.kind is Kind.JOIN:
+        yield from (
+            one for siblings, _ in context.visible.frames for one in siblings.built.values()
+        )
+    elif step and _has_worktree(step):
+        yield step
+    elif step:
+        hint = f"add `worktree: true` to '{step_id}', or name the step that has it"
+        context.diagnostics.add(span, f"'{step_id}' has no worktree, so it gives no patch", hint)
+
+
+def _has_worktree(step: Step) -> bool:
+    return any(inner.worktree for inner in step.walk())
+
+
+def _check_step(settings: Map, context: BuildContext) -> Step | None:
+    """It runs on this machine, whatever runner is preferred: only here is the merged tree."""
+    if "check" not in settings:
+        return None
+    section = Map(settings.span)
+    section.put("run", settings["check"], settings.spans["check"])
+    local = context.inheriting(preferred=(), reuse=False)
+    job = build_job(section, Kind.RUN, local, in_sequence=False)
+    settings["check"] = section["run"]
+    return Step("check", job, timeout=context.inherited.timeout)

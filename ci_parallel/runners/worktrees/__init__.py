@@ -1,0 +1,1 @@
+"""`worktree` and `apply`, behind `core.worktrees.Worktrees`."""

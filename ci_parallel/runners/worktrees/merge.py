@@ -1,0 +1,94 @@
+"""The git side of one `apply`."""
+
+from collections.abc import Callable, Container, Mapping
+from pathlib import Path
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.plan import WorktreeSpec
+from ci_parallel.core.results import Changes
+from ci_parallel.core.text import chunks_of
+from ci_parallel.core.worktrees import Conflict, MergedTree
+from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors, with_patch
+from ci_parallel.runners.worktrees.worktree import GitWorktree
+from ci_parallel.system.repository.merging import Change, TreeMerger
+
+
+class GitMerge:
+    def __init__(
+        self, origin: Origin, already_applied: Container[str], on_close: Callable[[], None]
+    ) -> None:
+        """`already_applied`: the digests of the patches that an earlier run put into these files."""
+        self.close = on_close
+        self._origin = origin
+        self._already_applied = already_applied
+        self._merger = TreeMerger(origin.snapshot, origin.directories)
+        self._changes: dict[int, Change | None] = {}
+
+    async def merge(self, patches: Mapping[int, Changes]) -> MergedTree:
+        tree, steps, conflicts = self._origin.snapshot.tree, {}, {}
+        for at, patch in patches.items():
+            if patch.sha256 in self._already_applied:
+                steps[at] = tree
+            elif change := await self._read(at, patch):
+                merged, paths = await self._merger.merge(tree, change)
+                if paths:
+                    earlier = {other: patches[other] for other in steps}
+                    conflicts[at] = self._conflict(paths, patch, earlier)
+                else:
+                    tree = steps[at] = merged
+            else:
+                conflicts[at] = Conflict((), ())
+        return MergedTree(tree, steps, conflicts)
+
+    async def check_out(self, tree: str, spec: WorktreeSpec) -> GitWorktree:
+        snapshot = self._origin.snapshot
+        if tree != snapshot.tree:
+            commit = await snapshot.store.commit(tree, snapshot.commit, message="Merged patches")
+            snapshot = snapshot._replace(tree=tree, commit=commit)
+        return await GitWorktree.create(self._origin._replace(snapshot=snapshot), spec)
+
+    async def write(
+        self,
+        key: str,
+        merged: MergedTree,
+        patches: Mapping[int, Changes],
+        messages: Mapping[int, str],
+    ) -> Changes:
+        origin, snapshot = self._origin, self._origin.snapshot
+        if merged.tree == snapshot.tree:
+            return Changes((), snapshot.tree)
+        commits = [(tree, messages[at]) for at, tree in merged.steps.items() if at in messages]
+        await self._merger.write(merged.tree, commits)
+        paths, patch = await snapshot.index.diff(snapshot.tree)
+        changes = Changes(
+            files=tuple(map(origin.from_workspace, paths)),
+            base=snapshot.tree,
+            fingerprint=merged.tree,
+            applied=tuple(patches[at].sha256 or "" for at in merged.steps),
+        )
+        return with_patch(changes, key, patch, origin.services)
+
+    async def _read(self, at: int, changes: Changes) -> Change | None:
+        if at not in self._changes:
+            if changes.patch is None:
+                message = f"the patch {changes.patch_file} is missing or has been altered"
+                raise StepError(Code.GIT_ERROR, f"{message}; run its shard again")
+            with reporting_os_errors("write a temporary file"):
+                path = self._origin.services.scratch.write(b"".join(chunks_of(changes.patch)))
+            self._changes[at] = await self._merger.read(Path(path), changes.base)
+        return self._changes[at]
+
+    def _conflict(
+        self, paths: list[str], patch: Changes, earlier: Mapping[int, Changes]
+    ) -> Conflict:
+        named = set(map(self._origin.from_workspace, paths))
+        # Where a file meets a directory or a rename, git names a path that neither patch has.
+        files = [name for name in patch.files if name in named] or list(patch.files)
+
+        def overlaps(other: str) -> bool:
+            return any(
+                f"{one}/".startswith(f"{other}/") or other.startswith(f"{one}/") for one in files
+            )
+
+        others = [at for at, changes in earlier.items() if any(map(overlaps, changes.files))]
+        return Conflict(tuple(files), tuple(others))

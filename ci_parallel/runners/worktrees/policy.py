@@ -1,0 +1,49 @@
+"""Which changes a patch may hold."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ci_parallel.core.globs import matches
+from ci_parallel.core.values import listing
+from ci_parallel.runners.worktrees.origin import Origin
+from ci_parallel.system.redaction import Secrets
+
+# A change to a workflow could hand the repository's secrets to whoever wrote it.
+_PROTECTED = ".github"
+
+
+def why_not_allowed(
+    paths: Sequence[str], allow: Sequence[str] | None, deny: Sequence[str], origin: Origin
+) -> str | None:
+    """`paths` are from the top of the repository, and the globs from the workspace."""
+
+    def matching(globs: Sequence[str], path: str) -> list[str]:
+        patterns = (origin.from_top(glob) for glob in globs if glob)
+        return [one for one in patterns if one == "." or matches(one, path)]
+
+    def why(path: str) -> str | None:
+        allowing = matching(allow or (), path)
+        if matching(deny, path):
+            return "`deny` forbids changes to"
+        if allow is not None and not allowing:
+            return "`allow` does not cover"
+        if matches(_PROTECTED, path.lower()) and not any(_PROTECTED in one for one in allowing):
+            return f"only an `allow` that names {_PROTECTED} permits changes to"
+        return None
+
+    refused: dict[str, list[str]] = {}
+    for path in paths:
+        if reason := why(path):
+            refused.setdefault(reason, []).append(origin.from_workspace(path))
+    return "; ".join(f"{reason} {listing(names)}" for reason, names in refused.items()) or None
+
+
+def adds_secret(patch: bytes, secrets: Secrets) -> bool:
+    """A secret that was there before, and is only moved or removed, does not count."""
+    lines = patch.split(b"\n")
+
+    def found_in(sign: bytes) -> Counter[bytes]:
+        text = b"\n".join(line[1:] for line in lines if line.startswith(sign))
+        return Counter(text[start:end] for start, end in secrets.find(text))
+
+    return bool(secrets.spellings) and bool(found_in(b"+") - found_in(b"-"))

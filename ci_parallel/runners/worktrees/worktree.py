@@ -1,0 +1,123 @@
+"""One private checkout, from when it is made until it is removed."""
+
+import asyncio
+import glob
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from ci_parallel.core.errors import StepError
+from ci_parallel.core.plan import WorktreeSpec
+from ci_parallel.core.results import Changes
+from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors, with_patch
+from ci_parallel.runners.worktrees.policy import adds_secret, why_not_allowed
+from ci_parallel.system.repository.directories import remove_tree
+from ci_parallel.system.repository.snapshots import Checkout
+from ci_parallel.system.tasks import in_thread, wait_despite_cancel
+from ci_parallel.system.workspace import Workspace
+
+
+class GitWorktree:
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._services = origin.services
+        self._git = origin.snapshot.store.git
+        # Under the repository's own name, which some tools take for the project's.
+        self._parent = origin.directories.new_path()
+        self._top = top = self._parent / (origin.root.name or "repository")
+        self._checkout = Checkout(origin.snapshot, top, origin.directories)
+        self._brought: list[str] = []
+        self.files = Workspace(top / origin.prefix, self._services.scratch, boundary=top)
+        self.env = self._variables()
+
+    @classmethod
+    async def create(cls, origin: Origin, spec: WorktreeSpec) -> "GitWorktree":
+        worktree = cls(origin)
+        try:
+            with reporting_os_errors("make the worktree"):
+                await worktree._checkout.fill()
+                worktree.files.root.mkdir(parents=True, exist_ok=True)
+                await worktree._bring(spec)
+        except BaseException:
+            await worktree.remove()
+            raise
+        return worktree
+
+    async def collect(
+        self, key: str, allow: Sequence[str] | None, deny: Sequence[str]
+    ) -> tuple[Changes, str | None]:
+        origin, index, base = self._origin, self._checkout.index, self._origin.snapshot.tree
+        refusal = await self._checkout.add_changes([*origin.own_paths, *self._brought])
+        paths, patch = await index.diff(base)
+        changes = Changes(tuple(map(origin.from_workspace, paths)), base)
+        secrets, readable = self._services.secrets, patch
+        if secrets.spellings and b"\nGIT binary patch\n" in patch:
+            readable = (await index.diff(base, "--text")).patch
+        if adds_secret(readable, secrets):
+            refusal, patch = "the changes add a secret to the files, so no patch was stored", b""
+        refusal = refusal or why_not_allowed(paths, allow, deny, origin)
+        return with_patch(changes, key, patch, self._services), refusal
+
+    async def remove(self) -> None:
+        await wait_despite_cancel(asyncio.ensure_future(self._remove()))
+
+    async def _remove(self) -> None:
+        await self._git.processes.end_within(str(self._top))
+        # A process, since a thread would compete with the event loop for the interpreter.
+        with suppress(StepError):
+            await self._git.execute(
+                ["rm", "-rf", str(self._parent), str(self._checkout.index.path)]
+            )
+        if self._parent.exists():
+            await in_thread(partial(remove_tree, self._parent))
+
+    def _variables(self) -> dict[str, str]:
+        environ, top = self._services.environ, self._top
+        checkout = Path(environ.get("GITHUB_WORKSPACE") or self._services.workspace).resolve()
+        # It stays the top of the checkout, where the workspace is only a directory within that.
+        is_above = self._services.workspace != checkout and self._services.workspace.is_relative_to(
+            checkout
+        )
+        locations = {
+            "GIT_DIR": top / ".git",
+            "GIT_COMMON_DIR": top / ".git",
+            "GIT_WORK_TREE": top,
+            "GIT_INDEX_FILE": top / ".git" / "index",
+        }
+        return {
+            "GITHUB_WORKSPACE": str(top if is_above else self.files.root),
+            "PWD": str(self.files.root),
+            # Git sets these for its hooks, and they would lead a job back to the user's repository.
+            **{name: str(path) for name, path in locations.items() if name in environ},
+        }
+
+    async def _bring(self, spec: WorktreeSpec) -> None:
+        source = self._origin.root / self._origin.prefix
+        for pattern, is_link in [
+            *((one, False) for one in spec.copy),
+            *((one, True) for one in spec.link),
+        ]:
+            is_path = os.path.lexists(source / pattern)
+            names = (
+                [pattern] if is_path else glob.glob(pattern, root_dir=source, include_hidden=True)
+            )
+            for name in names:
+                target = self.files.root / name
+                if not os.path.lexists(target):  # else it is not ignored, and is there already
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    self._brought.append(self._origin.from_top(name))
+                    await (self._link if is_link else self._copy)(source / name, target)
+        if self._brought:
+            # `node_modules/` in a .gitignore does not match a link, which a job might then commit.
+            with (self._top / ".git/info/exclude").open("ab") as file:
+                file.writelines(os.fsencode(f"\n/{glob.escape(path)}") for path in self._brought)
+
+    async def _link(self, source: Path, target: Path) -> None:
+        target.symlink_to(source)
+
+    async def _copy(self, source: Path, target: Path) -> None:
+        code, _, said = await self._git.execute(["cp", "-RpH", str(source), str(target)])
+        if code:
+            raise OSError(said.partition("\n")[0])

@@ -1,0 +1,156 @@
+"""The answers that a run has stored, as the lines of `carried.jsonl` hold them."""
+
+import base64
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NotRequired, cast
+
+from ci_parallel.core.answers import item_digest
+from ci_parallel.core.bounds import MAX_TEXT_BYTES
+from ci_parallel.core.keys import item_keys_in, round_key
+from ci_parallel.core.results import Kind
+from ci_parallel.core.text import to_bytes
+from ci_parallel.store.directory import CARRIED, TURN_LOG
+from ci_parallel.store.field_types import Count, Safe
+from ci_parallel.store.reading import (
+    END_EVENTS,
+    Record,
+    line_break_in_log,
+    read_lines,
+    stored_patch,
+    whole_response,
+)
+from ci_parallel.store.record import EndRecord
+
+
+class ExactRecord(EndRecord):
+    """A record that needs no file beside it."""
+
+    seq: NotRequired[Count]
+    # A response that is long or not UTF-8. `Reusable` looks for secrets in the decoded bytes.
+    response_base64: NotRequired[Safe[str]]
+    patch_base64: NotRequired[Safe[str]]
+
+
+class CarriedRecord(ExactRecord):
+    """A line of `carried.jsonl`: a job's answer, a whole worktree step, or an `apply`."""
+
+    # The commit, and the state of the checkout, unless the answer holds on any.
+    checkout: NotRequired[Safe[list[str | None]]]
+    # Of the item in each loop around the job, outermost first.
+    item_digests: Safe[list[str]]
+    # Of a worktree step: the steps within its last round, each before its group.
+    inner: NotRequired[list[ExactRecord]]
+
+
+def answers_in(directory: Path, completed: dict[str, int]) -> Iterator[CarriedRecord]:
+    """Each reusable answer of a run. Adds the keys that it completed to `completed`, in order."""
+    if (directory / CARRIED).exists():
+        for record in filter(_is_answer, read_lines(directory / CARRIED)):
+            yield _with_origin(cast(CarriedRecord, record), {}, {})
+    if not (directory / TURN_LOG).exists():
+        return
+    items = _items_of_groups(directory / TURN_LOG)
+    start: Record = {}
+    # By the key of the outermost step with rounds, until that ends: the ends within it.
+    within: dict[str, dict[str, ExactRecord]] = {}
+    for record in read_lines(directory / TURN_LOG):
+        if record["event"] == "run_started":
+            start = record
+        elif record["event"] in END_EVENTS and isinstance(key := record.get("key"), str):
+            if record["event"] == "step_completed":
+                completed.setdefault(key, len(completed))
+            outermost = key.partition("@")[0]
+            if key != outermost:
+                within.setdefault(outermost, {})[key] = cast(ExactRecord, dict(record))
+            ends = within.pop(key, {}) if key == outermost else within[outermost]
+            answer = cast(CarriedRecord, record)
+            with suppress(LookupError, TypeError):  # a damaged line costs only itself
+                if _is_answer(record) and _make_whole(answer, ends, directory):
+                    yield _with_origin(answer, start, items)
+
+
+def _make_whole(record: CarriedRecord, ends: Mapping[str, ExactRecord], directory: Path) -> bool:
+    """Adds what the record only points to. Says whether all of that is still as it was."""
+    if "changes" not in record:
+        return _add_exact_response(record, directory)
+    if "rounds" not in record:  # of an `apply`, only which tree it left matters
+        return True
+    last_round = ends.get(round_key(record["key"], record["rounds"] - 1))
+    if last_round and "request" in last_round:  # the step is a job, whose log is its round's
+        if not _add_exact_response(last_round, directory):
+            return False
+        if "response_base64" in last_round:
+            record["response"], record["response_base64"] = "", last_round["response_base64"]
+    elif not _add_exact_response(record, directory):
+        return False
+    record["inner"] = list({one["key"]: one for one in _ends_within(record, ends)}.values())
+    for inner in record["inner"]:
+        if inner.get("redacted") or not _add_exact_response(inner, directory):
+            return False
+        inner["request"] = None
+    return all(_add_patch(one, directory) for one in (record, *record["inner"]))
+
+
+def _ends_within(record: EndRecord, ends: Mapping[str, ExactRecord]) -> Iterator[ExactRecord]:
+    for key in record.get("members", ()):
+        yield from _ends_within(ends[key], ends)
+        yield ends[key]
+
+
+def _add_patch(record: ExactRecord, directory: Path) -> bool:
+    if not record.get("patch_sha256"):
+        return True
+    patch = stored_patch(record, directory)
+    if patch is None or patch.size > MAX_TEXT_BYTES:
+        return False
+    record["patch_base64"] = base64.b64encode(patch.slice(0, patch.size)).decode()
+    return True
+
+
+def _is_answer(record: Record) -> bool:
+    if "changes" in record:
+        return isinstance(record.get("fingerprint"), str)
+    names = ("fingerprint", "key", "kind", "response")
+    lacks_headers = record.get("kind") == Kind.HTTP and "kept_headers" not in record
+    return all(isinstance(record.get(name), str) for name in names) and not lacks_headers
+
+
+def _items_of_groups(turn_log: Path) -> dict[str, str]:
+    """The digest of the item of each group in a loop. A job's own record has only its own item."""
+    return {
+        record["key"]: item_digest(record["item"])
+        for record in read_lines(turn_log, without=b'"request":')
+        if "item" in record and isinstance(record.get("key"), str)
+    }
+
+
+def _with_origin(record: CarriedRecord, start: Record, items: dict[str, str]) -> CarriedRecord:
+    record.setdefault("reused_from", f"{start.get('run_id', '')}:{record.get('seq')}")
+    request = record.pop("request", None)
+    if start and not (record["kind"] == Kind.PROMPT and request and "model" in request):
+        record["checkout"] = [start.get("commit"), start.get("checkout")]
+    if "item_digests" not in record:
+        digests = [items.get(key, "") for key in item_keys_in(record["key"])]
+        if digests and "item" in record:
+            digests[-1] = item_digest(record["item"])
+        record["item_digests"] = digests if all(digests) else []
+    return record
+
+
+def _add_exact_response(record: ExactRecord, directory: Path) -> bool:
+    """Takes from the job's log what the record lacks. Says whether the answer is then whole."""
+    if "response_base64" in record:
+        return True
+    if "response_sha256" in record:
+        text = whole_response(record, directory)
+        if text is None or text.size > MAX_TEXT_BYTES:
+            return False
+        response = text.slice(0, text.size)
+        record["response"], record["response_base64"] = "", base64.b64encode(response).decode()
+    else:
+        response = to_bytes(record.get("response") or "")
+    if record["kind"] == Kind.RUN and "line_break" not in record:
+        record["line_break"] = line_break_in_log(record, response, directory)
+    return True

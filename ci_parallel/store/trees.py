@@ -1,0 +1,39 @@
+"""Puts results back together from the flat records of a turn log."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import count, takewhile
+from typing import NamedTuple
+
+from ci_parallel.core.events import StepEnded
+from ci_parallel.core.keys import round_key
+from ci_parallel.core.results import Result
+
+
+class RecordedEnd(NamedTuple):
+    # Its result has no members yet.
+    event: StepEnded
+    # None if they are those of its `steps_planned` line.
+    member_keys: Sequence[str] | None
+    tolerated_keys: frozenset[str]
+    # The record has less than the job gave: a secret was masked, or a long response is lost.
+    is_altered: bool = False
+
+
+def assemble(
+    ends: Mapping[str, RecordedEnd], planned: Callable[[str], Sequence[str]] = lambda key: ()
+) -> dict[str, StepEnded]:
+    """Members end before their group, so the order of `ends` builds each tree from its leaves."""
+    results: dict[str, Result] = {}
+    for key, end in ends.items():
+        keys = planned(key) if end.member_keys is None else end.member_keys
+        members = (results[one] for one in keys if one in results and not end.event.result.is_job)
+        round_keys = takewhile(results.__contains__, (round_key(key, index) for index in count()))
+        result = end.event.result._replace(
+            members=tuple(one._replace(tolerated=one.key in end.tolerated_keys) for one in members),
+            round_results=tuple(results[one] for one in round_keys),
+        )
+        if result.rounds and result.round_results and result.last_attempt:
+            # Only the round has the log that holds a long response.
+            result = result._replace(last_attempt=result.round_results[-1].last_attempt)
+        results[key] = result
+    return {key: ends[key].event._replace(result=result) for key, result in results.items()}

@@ -1,0 +1,1 @@
+"""Snapshots, private checkouts and merges, made without writing to the user's repository."""

@@ -1,0 +1,142 @@
+"""A repository of our own, which borrows the user's objects and takes all the new ones."""
+
+import os
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.system.repository.commands import Git, Output
+
+# The settings of the user's repository that decide what a file's content is, and who commits.
+_SHARED_SETTINGS = (
+    r"^(core\.(autocrlf|eol|filemode|symlinks|ignorecase|precomposeunicode|excludesfile"
+    r"|attributesfile|sparsecheckout)$|filter\.|user\.)"
+)
+_SHARED_FILES = ("info/exclude", "info/attributes", "shallow")
+OWN_IDENTITY = {
+    f"GIT_{role}_{part}": value
+    for role in ("AUTHOR", "COMMITTER")
+    for part, value in (("NAME", "ci-parallel"), ("EMAIL", "ci-parallel@localhost"))
+}
+
+
+class Diff(NamedTuple):
+    # Relative to the top of the repository.
+    paths: list[str]
+    patch: bytes
+
+
+class Store:
+    def __init__(self, git: Git, root: Path, path: Path) -> None:
+        """`root` is the top of the user's repository. Call `set_up` next."""
+        self.git = git
+        self.root = root
+        self.path = path
+        self.objects = path / "objects"
+
+    async def set_up(self) -> None:
+        names = ("objects", "index", *_SHARED_FILES)
+        options = [word for name in names for word in ("--git-path", name)]
+        found = await self.git.run(
+            self.root, "rev-parse", "--show-object-format", "--path-format=absolute", *options
+        )
+        self._object_format, *paths = found.line.split("\n")
+        self.user_files = dict(zip(names, map(Path, paths), strict=True))
+        listed = await self.git.run(
+            self.root, "config", "-z", "--get-regexp", _SHARED_SETTINGS, accepts=(0, 1)
+        )
+        self._settings = dict((*entry.split("\n", 1), "true")[:2] for entry in listed.names)
+        if self._settings.get("core.sparsecheckout") == "true":
+            raise StepError(
+                Code.GIT_ERROR,
+                "`worktree` and `apply` need every file, and this is a sparse checkout; "
+                "run `git sparse-checkout disable` first",
+            )
+        self.make_repository(
+            self.path, "ref: refs/heads/none", self.user_files["objects"], is_bare=True
+        )
+
+    def make_repository(self, path: Path, head: str, borrows_from: Path, *, is_bare: bool) -> None:
+        """By hand, since `git init` would also copy hooks, and costs a process."""
+        for directory in ("objects/info", "refs", "info"):
+            (path / directory).mkdir(parents=True)
+        (path / "HEAD").write_text(f"{head}\n")
+        (path / "objects/info/alternates").write_bytes(os.fsencode(borrows_from) + b"\n")
+        settings = {**self._settings, "core.bare": str(is_bare).lower(), "gc.auto": "0"}
+        if self._object_format != "sha1":
+            settings["core.repositoryformatversion"] = "1"
+            settings["extensions.objectformat"] = self._object_format
+        (path / "config").write_bytes(os.fsencode(_as_config(settings)))
+        for name in _SHARED_FILES:
+            with suppress(FileNotFoundError, NotADirectoryError):
+                shutil.copyfile(self.user_files[name], path / name)
+
+    async def run(
+        self, *arguments: str, env: Mapping[str, str | Path] = {}, **options: Any
+    ) -> Output:
+        return await self.git.run(
+            self.path, *arguments, env={"GIT_DIR": self.path, **env}, **options
+        )
+
+    async def commit(self, tree: str, *parents: str, message: str = "ci-parallel") -> str:
+        options = [word for parent in parents for word in ("-p", parent)]
+        made = await self.run(
+            "commit-tree", "--no-gpg-sign", *options, "-m", message, tree, env=OWN_IDENTITY
+        )
+        return made.line
+
+
+class Index(NamedTuple):
+    """An index of our own for a directory of files: the user's workspace, or a checkout."""
+
+    git: Git
+    directory: Path
+    path: Path
+    # Says which repository to use, and where new objects go.
+    env: Mapping[str, str | Path]
+
+    async def run(self, *arguments: str, **options: Any) -> Output:
+        env = {**self.env, "GIT_INDEX_FILE": self.path}
+        return await self.git.run(self.directory, *arguments, env=env, **options)
+
+    async def add_all(self, excluded: Sequence[str]) -> list[str]:
+        """Like `git add --all`. Returns the repositories within, which it cannot add."""
+        await self.run("add", "--update", "--", *(f":(exclude,literal){path}" for path in excluded))
+        untracked = (await self.run("ls-files", "-z", "--others", "--exclude-standard")).names
+        prefixes = tuple(f"{path}/" for path in excluded)
+        new = [path for path in untracked if not f"{path}/".startswith(prefixes)]
+        if files := [path for path in new if not path.endswith("/")]:
+            await self.run(
+                "update-index", "--add", "--remove", "-z", "--stdin", stdin=with_nuls(files)
+            )
+        return [path for path in new if path.endswith("/")]
+
+    async def diff(self, base: str, *options: str) -> Diff:
+        """From a tree to what the index holds."""
+        output = await self.run(
+            "diff-index", "--cached", "-z", "--raw", "--patch", "--full-index", "--no-renames",
+            *(options or ["--binary"]), base,
+        )  # fmt: skip
+        # Each path follows a line of modes and ids. An empty entry comes before the patch.
+        listing, _, patch = output.stdout.partition(b"\0\0")
+        return Diff(os.fsdecode(listing).split("\0")[1::2], patch)
+
+
+def with_nuls(entries: Iterable[str]) -> str:
+    return "".join(f"{entry}\0" for entry in entries)
+
+
+def _as_config(settings: Mapping[str, str]) -> str:
+    def quoted(text: str) -> str:
+        return '"{}"'.format(text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n"))
+
+    lines = []
+    for name, value in settings.items():
+        section, _, rest = name.partition(".")
+        subsection, _, key = rest.rpartition(".")
+        heading = f"{section} {quoted(subsection)}" if subsection else section
+        lines.append(f"[{heading}]\n\t{key} = {quoted(value)}\n")
+    return "".join(lines)
