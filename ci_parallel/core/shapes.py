@@ -36,6 +36,10 @@ class RunnerType(NamedTuple):
     options: frozenset[str] = frozenset()
     # Whether, with these settings, it can tell what a prompt cost.
     knows_cost: Callable[[Mapping[str, Json]], bool] = lambda settings: "price" in settings
+    # A prompt need not name a model, though `options` lets it.
+    has_default_model: bool = False
+    # Where it looks for its key if `api_key_env` is not set.
+    key_variables: tuple[str, ...] = ()
 
 
 def mapping(shape: Shape) -> Field:
@@ -63,10 +67,12 @@ ARGV = Field(
     {"type": "array", "minItems": 1, "items": SCALAR},
     "text",
 )
+ARGUMENTS = Field("a list of arguments", {"type": "array", "items": SCALAR}, "text")
 FLAG = Field("true or false", {"type": "boolean"})
 DATA = Field("a mapping", {"type": "object"})
 AMOUNT = Field("a number, 0 or more", {"type": "number", "minimum": 0})
 POSITIVE = Field("a number above 0", {"type": "number", "exclusiveMinimum": 0})
+PRICE = mapping(Shape("price", {"input": AMOUNT, "output": AMOUNT}, ("input", "output")))
 VARIABLE = Field("the name of an environment variable", VARIABLE_NAME)
 DURATION = Field(
     "a duration above 0: seconds, or a string such as 500ms, 90s, 10m or 1h30m",

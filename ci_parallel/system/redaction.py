@@ -59,10 +59,17 @@ class Secrets:
     def add_from(self, variables: Mapping[str, Json]) -> None:
         """Add the variables that are declared secret, or whose names say that they are."""
         for name, value in variables.items():
-            if name in self.names:
+            if self._is_secret_by_name(name, value):
                 self.add(to_text(value))
-            elif _SECRET_NAME.search(name) and len(text := to_text(value)) >= _SHORTEST_GUESSED:
-                self.add(text)
+
+    def is_secret_variable(self, name: str, value: str) -> bool:
+        """By its name, or because it is a copy of a secret."""
+        return self._is_secret_by_name(name, value) or value.strip() in self._known
+
+    def _is_secret_by_name(self, name: str, value: Json) -> bool:
+        if name in self.names:
+            return True
+        return bool(_SECRET_NAME.search(name)) and len(to_text(value)) >= _SHORTEST_GUESSED
 
     def find(self, data: bytes, before: bytes = b"") -> Iterator[tuple[int, int]]:
         """The span of every secret, also if it is in base64 that is wrapped over lines."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -11,7 +11,8 @@ from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt import anthropic
 from ci_parallel.runners.prompt.usage import cost, count, count_all, parse_reply
 
-_UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
+GEMINI_AUTH_EXIT = 41
+UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
 _CODEX_STATUS = re.compile(r"unexpected status (\d{3})\b")
 
 
@@ -33,18 +34,34 @@ def read_report(form: str, stdout: str) -> Report:
     """Without text or error if the output is not in that format."""
     try:
         return _READERS[form](stdout)
-    except _UNREADABLE:
+    except UNREADABLE:
         return Report(None)
 
 
 def gemini_failure(stderr: str) -> Report | None:
     """Gemini CLI reports a failed API call on stderr, as the last JSON among its stack traces."""
     start = f"\n{stderr}".rfind("\n{")
-    with suppress(*_UNREADABLE):
+    with suppress(*UNREADABLE):
         result = json.JSONDecoder().raw_decode(stderr, max(start, 0))[0]
         if result["error"]:
             return _gemini_result(result)
     return None
+
+
+def without_earlier_cost(report: Report, earlier: Report | None) -> Usage:
+    """This call's share, since Claude Code's cost includes the session that it resumed."""
+    usage = report.usage
+    if earlier is None or usage.cost_usd is None or not _includes(report, earlier):
+        return usage
+    return usage._replace(cost_usd=round(usage.cost_usd - (earlier.usage.cost_usd or 0), 10))
+
+
+def _includes(report: Report, earlier: Report) -> bool:
+    """A version that starts its count again on resume must not have anything subtracted."""
+    if (report.usage.cost_usd or 0) < (earlier.usage.cost_usd or 0):
+        return False
+    both = (earlier.priced_tokens or 0) + (report.usage.output_tokens or 0)
+    return report.priced_tokens is None or report.priced_tokens >= both
 
 
 def _objects(text: str) -> list[Json]:
@@ -62,7 +79,11 @@ def _models(by_name: Json) -> list[Json]:
 
 
 def _claude(text: str) -> Report:
-    result = [one for one in _objects(text) if one.get("type", "result") == "result"][-1]
+    results = [one for one in _objects(text) if one.get("type", "result") == "result"]
+    return claude_report(results[-1])
+
+
+def claude_report(result: Json) -> Report:
     usage = anthropic.usage_of(result.get("usage"))
     session = result.get("session_id")
     is_usable = isinstance(session, str) and session[:1].isalnum() and " " not in session
@@ -85,9 +106,9 @@ def _claude(text: str) -> Report:
     return report._replace(text=to_text(result["result"] if structured is None else structured))
 
 
-def _codex(text: str) -> Report:
+def codex_report(events: Iterable[Json]) -> Report:
     answer, usage, error, is_finished = None, Usage(), None, False
-    for event in _objects(text):
+    for event in events:
         kind = event.get("type")
         if kind == "item.completed" and event["item"].get("type") == "agent_message":
             answer = to_text(event["item"]["text"])
@@ -97,8 +118,12 @@ def _codex(text: str) -> Report:
             usage, error, is_finished = total_usage([usage, turn]) or usage, None, True
         elif kind in ("turn.failed", "error"):
             error = to_text((event.get("error") or event).get("message", kind))
-    status = _CODEX_STATUS.search(error or "")
-    return Report(answer if is_finished else None, usage, error, int(status[1]) if status else None)
+    return Report(answer if is_finished else None, usage, error, codex_status(error or ""))
+
+
+def codex_status(error: str) -> int | None:
+    status = _CODEX_STATUS.search(error)
+    return int(status[1]) if status else None
 
 
 def _gemini_result(result: Json) -> Report:
@@ -120,6 +145,6 @@ def _gemini_result(result: Json) -> Report:
 _READERS: dict[str, Callable[[str], Report]] = {
     "text": Report,
     "claude": _claude,
-    "codex": _codex,
+    "codex": lambda text: codex_report(_objects(text)),
     "gemini": lambda text: _gemini_result(_objects(text)[-1]),
 }

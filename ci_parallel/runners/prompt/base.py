@@ -119,10 +119,11 @@ class PreparedPrompt(PreparedJob):
         *earlier, last = self.messages
         return [*earlier, {**last, "content": f"{last['content']}\n\n{_demand(self.schema)}"}]
 
-    def as_one_text(self, *, remembers: bool) -> str:
+    def as_one_text(self, *, remembers: bool, with_system: bool = True) -> str:
         """For an agent that takes a single text. Unless it remembers, with the history."""
         *earlier, last = self.with_schema_in_prompt()
-        parts = [self.system] if self.system and (self.spec.system or not remembers) else []
+        is_system_due = with_system and (self.spec.system or not remembers)
+        parts = [self.system] if self.system and is_system_due else []
         if earlier and not remembers:
             turns = [f"<{one['role']}>\n{one['content']}\n</{one['role']}>" for one in earlier]
             parts += ["The conversation so far:", *turns, "The next message, to which you reply:"]

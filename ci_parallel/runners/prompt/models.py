@@ -8,21 +8,19 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import AttemptOutput, Kind, Usage
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.shapes import (
-    AMOUNT,
     DATA,
     ENDPOINT_SETTINGS,
     FLAG,
+    PRICE,
     TEXT,
     RunnerType,
-    Shape,
-    mapping,
 )
 from ci_parallel.core.values import Json
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner
 from ci_parallel.runners.prompt.endings import Ending, PartialReplyError, ending_of, finished_text
 from ci_parallel.runners.prompt.provider_errors import classify, message_in, status_of
 from ci_parallel.runners.prompt.provider_schemas import Subset, adapt
-from ci_parallel.runners.prompt.usage import count, parse_reply
+from ci_parallel.runners.prompt.usage import count, parse_reply, priced
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.system.http.client import HttpRequest, HttpResponse, origin_of
 from ci_parallel.system.http.sse import EventParser
@@ -35,7 +33,7 @@ MODEL_TYPE = RunnerType(
         "model": TEXT,
         "stream": FLAG,
         "params": DATA,
-        "price": mapping(Shape("price", {"input": AMOUNT, "output": AMOUNT}, ("input", "output"))),
+        "price": PRICE,
     },
     required=("url",),
     options=frozenset({"model", "max_tokens", "temperature"}),
@@ -128,7 +126,7 @@ class ModelRunner(PromptRunner):
             attempt.response = self.services.scratch.text_of(error.text.encode(errors="replace"))
             raise
         finally:
-            attempt.usage = self._priced(assembly.usage or Usage())
+            attempt.usage = priced(assembly.usage or Usage(), self.config.settings.get("price"))
 
     def _streams(self, prepared: PreparedPrompt) -> bool:
         params = self.config.settings.get("params", {})
@@ -216,10 +214,3 @@ class ModelRunner(PromptRunner):
     def _classify(self, response: HttpResponse, what: str) -> StepError:
         said = self.services.secrets.excerpt(message_in(response.text))
         return classify(response, f"{self.origin} {what}: {said}".removesuffix(": "), self.config)
-
-    def _priced(self, usage: Usage) -> Usage:
-        price = self.config.settings.get("price")
-        if not price or usage.input_tokens is None or usage.output_tokens is None:
-            return usage
-        cost = (usage.input_tokens * price["input"] + usage.output_tokens * price["output"]) / 1e6
-        return Usage(usage.input_tokens, usage.output_tokens, round(cost, 10))

@@ -3,6 +3,7 @@
 import json
 import math
 
+from ci_parallel.core.results import Usage
 from ci_parallel.core.values import Json, parse_json
 
 # Far above what one reply can use, and low enough that no sum or price of them overflows.
@@ -25,6 +26,14 @@ def count_all(usage: Json, *names: str) -> int | None:
 
 def cost(usage: Json, name: str) -> float | None:
     return _figure(usage, name, _MOST_USD)
+
+
+def priced(usage: Usage, price: Json) -> Usage:
+    """With the cost that a runner's `price` gives, if it has one."""
+    if not price or usage.input_tokens is None or usage.output_tokens is None:
+        return usage
+    usd = (usage.input_tokens * price["input"] + usage.output_tokens * price["output"]) / 1e6
+    return usage._replace(cost_usd=round(usd, 10))
 
 
 def parse_reply(text: str) -> Json:

@@ -13,10 +13,12 @@ from ci_parallel.core.text import Text
 from ci_parallel.core.values import Json
 from ci_parallel.runners.services import Services
 from ci_parallel.system.logs import LogFile
-from ci_parallel.system.process.capture import Capture
+from ci_parallel.system.process.capture import Capture, OutputFilter
 from ci_parallel.system.process.child import Child
 from ci_parallel.system.process.manager import Command, describe_exit
 from ci_parallel.system.redaction import Secrets
+
+_INTERRUPT_SECONDS = 1.0
 
 
 def env_as_text(env: Mapping[str, Json]) -> dict[str, str]:
@@ -29,8 +31,17 @@ def env_as_text(env: Mapping[str, Json]) -> dict[str, str]:
     return texts
 
 
-def environment(scope: Scope, services: Services) -> dict[bytes, bytes]:
+def environment(
+    scope: Scope, services: Services, *, inherits_secrets: bool = True
+) -> dict[bytes, bytes]:
     env = dict(services.job_environ)
+    if not inherits_secrets:
+        is_secret = services.secrets.is_secret_variable
+        env = {
+            name: value
+            for name, value in env.items()
+            if not is_secret(os.fsdecode(name), os.fsdecode(value))
+        }
     if scope.env:
         env.update(encoded(env_as_text(scope.env)))
     if scope.path:
@@ -59,23 +70,40 @@ class Execution:
 
     child: Child | None = None
 
-    def __init__(self, key: str, services: Services, *, obeys_masks: bool = True) -> None:
+    def __init__(
+        self,
+        key: str,
+        services: Services,
+        *,
+        obeys_masks: bool = True,
+        interrupt: int | None = None,
+    ) -> None:
+        """When cancelled, the process gets the signal `interrupt` a moment before SIGTERM."""
+        self._interrupt = interrupt
         self._key = key
         self._services = services
         self._obeys_masks = obeys_masks
         self._log = services.logs.file_for(key)
 
-    async def run(self, command: Command, attempt: AttemptOutput) -> int:
+    async def run(
+        self, command: Command, attempt: AttemptOutput, output_filter: OutputFilter | None = None
+    ) -> int:
         services = self._services
         if self.child:
             # What the last attempt left running would be in this one's way.
             await services.processes.end(self.child)
             services.background.forget(self._key)
-        capture = start_capture(self._log, services, obeys_masks=self._obeys_masks)
+        capture = start_capture(
+            self._log, services, obeys_masks=self._obeys_masks, output_filter=output_filter
+        )
         self.child = services.processes.start(command, capture)
         try:
+            if self._interrupt:
+                await self._wait_or_interrupt(self.child, self._interrupt)
             code = await services.processes.wait(self.child)
         except (asyncio.CancelledError, StepError):
+            # It has been ended already, unless it was interrupted or we were cancelled twice.
+            await services.processes.end(self.child)
             with suppress(StepError):
                 collect(capture, self._log, attempt)
             raise
@@ -84,12 +112,35 @@ class Execution:
             services.background.watch(self._key, self.child, capture)
         return code
 
+    async def _wait_or_interrupt(self, child: Child, number: int) -> None:
+        try:
+            await child.wait()
+        except asyncio.CancelledError:
+            with suppress(PermissionError):
+                child.signal_group(number)
+            await self._services.grace.until(
+                lambda: child.exit_code is not None, _INTERRUPT_SECONDS
+            )
+            raise
 
-def start_capture(log: LogFile, services: Services, *, obeys_masks: bool = True) -> Capture:
+
+def start_capture(
+    log: LogFile,
+    services: Services,
+    *,
+    obeys_masks: bool = True,
+    output_filter: OutputFilter | None = None,
+) -> Capture:
     if log.exists:
         log.write(b"\n--- next attempt ---\n")
         log.close()
-    return Capture(log, services.scratch, services.secrets, obeys_masks=obeys_masks)
+    return Capture(
+        log,
+        services.scratch,
+        services.secrets,
+        obeys_masks=obeys_masks,
+        output_filter=output_filter,
+    )
 
 
 def collect(capture: Capture, log: LogFile, attempt: AttemptOutput) -> None:

@@ -1,6 +1,7 @@
 """Where a job's two output streams go: true into its result, and redacted into its log."""
 
 import re
+from typing import Protocol
 
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError
@@ -52,6 +53,11 @@ def _unescape(text: str) -> str:
     return text.replace("%0D", "\r").replace("%0A", "\n").replace("%25", "%")
 
 
+class OutputFilter(Protocol):
+    def feed(self, stdout: bytes, stderr: bytes) -> tuple[bytes, bytes]:
+        """Reads output as it comes. Returns what to keep and log in its place."""
+
+
 class _Stream:
     __slots__ = ("redactor", "spool", "watcher")
 
@@ -63,11 +69,18 @@ class _Stream:
 
 class Capture:
     def __init__(
-        self, log: LogFile, scratch: Scratch, secrets: Secrets, *, obeys_masks: bool = True
+        self,
+        log: LogFile,
+        scratch: Scratch,
+        secrets: Secrets,
+        *,
+        obeys_masks: bool = True,
+        output_filter: OutputFilter | None = None,
     ) -> None:
         self._log = log
         self._streams = (_Stream(scratch, secrets), _Stream(scratch, secrets))
         self._obeys_masks = obeys_masks
+        self._filter = output_filter
         self._is_collecting = True
         self._error: OSError | None = None
         # What `texts` took off the end of stdout.
@@ -76,6 +89,8 @@ class Capture:
         self.late_output = b""
 
     def feed(self, stdout: bytes, stderr: bytes = b"") -> None:
+        if self._filter:
+            stdout, stderr = self._filter.feed(stdout, stderr)
         if self._is_collecting and not self._error:
             try:
                 self._streams[0].spool.write(stdout)

@@ -1,0 +1,1 @@
+"""The agent CLIs whose flags, sessions, errors and usage we know."""

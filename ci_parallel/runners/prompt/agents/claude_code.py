@@ -1,0 +1,134 @@
+"""Claude Code."""
+
+import signal
+
+from ci_parallel.core.results import Usage, total_usage
+from ci_parallel.core.text import to_utf8
+from ci_parallel.core.values import Json, to_text
+from ci_parallel.runners.prompt import anthropic
+from ci_parallel.runners.prompt.agent_reports import Report, claude_report, without_earlier_cost
+from ci_parallel.runners.prompt.agents.events import EventReader, as_line, tool_call
+from ci_parallel.runners.prompt.agents.runner import AGENT_TYPE, AgentRunner, Cli, Turn
+from ci_parallel.runners.prompt.usage import cost, count, count_all
+from ci_parallel.system.process.manager import Command
+
+CLI = Cli(
+    "claude",
+    "@anthropic-ai/claude-code",
+    ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
+    can_fork=True,
+    session_flags=frozenset(
+        {"--no-session-persistence", "--resume", "-r", "--continue", "-c", "--session-id"}
+    ),
+    interrupt=signal.SIGINT,
+)
+RUNNER_TYPE = AGENT_TYPE._replace(knows_cost=lambda settings: True, key_variables=CLI.key_variables)
+
+# Only partial messages have each reply's final count of output tokens.
+_OUTPUT = ("--output-format=stream-json", "--verbose", "--include-partial-messages")
+# These keep their state in the working directory.
+_STATEFUL_TOOLS = "EnterWorktree,CronCreate"
+# `bypassPermissions` would be simpler, but root may not use it.
+_EDIT = (
+    "--permission-mode=acceptEdits",
+    "--allowedTools=Bash",
+    f"--disallowedTools={_STATEFUL_TOOLS}",
+)
+# The checkout's own settings could allow tools, and start hooks and servers.
+_READ_ONLY = (
+    "--permission-mode=dontAsk",
+    "--setting-sources=user",
+    "--strict-mcp-config",
+    f"--disallowedTools={_STATEFUL_TOOLS}",
+)
+_INPUT_COUNTS = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
+
+
+class ClaudeCode(AgentRunner):
+    cli = CLI
+
+    def arguments(self, turn: Turn) -> list[str]:
+        arguments = ["--print", *_OUTPUT, *(_EDIT if self.edits else _READ_ONLY)]
+        if turn.model:
+            arguments.append(f"--model={turn.model}")
+        if turn.system:
+            path = self.services.scratch.write(to_utf8(turn.system))
+            arguments.append(f"--append-system-prompt-file={path}")
+        if turn.session:
+            arguments += [f"--resume={turn.session}", "--fork-session"]
+        return arguments + self.args
+
+    def reader(self, command: Command) -> EventReader:
+        return _Reader()
+
+
+class _Reader(EventReader):
+    def __init__(self) -> None:
+        super().__init__()
+        self._result: Report | None = None
+        # What the results say that this run used, subagents included. Older versions do not.
+        self._reported: list[Usage] = []
+        # The token counts of each reply since the last result, by its id.
+        self._replies: dict[str, dict[str, Json]] = {}
+        # The id of the reply that is being streamed, by the tool call of its subagent.
+        self._streaming: dict[str | None, str] = {}
+
+    def read_event(self, event: Json) -> str:
+        kind = event["type"]
+        if kind == "result":
+            self._read_result(event)
+        elif kind == "stream_event":
+            self._read_partial(event["event"], event.get("parent_tool_use_id"))
+        elif kind == "assistant":
+            self._start_reply(event["message"])
+            return _shown(event["message"]["content"])
+        elif kind == "user":
+            return _shown(event["message"]["content"])
+        elif event.get("subtype") == "api_retry":
+            status, error = count(event, "error_status"), to_text(event.get("error"))
+            self.retrying(status, error, is_first=event.get("attempt") == 1)
+            return f"retrying after {error}\n"
+        return ""
+
+    def report(self, exit_code: int | None) -> Report:
+        return self._result or Report(None)
+
+    def own_usage(self, report: Report, earlier: Report | None) -> Usage:
+        finished = self._reported or [without_earlier_cost(report, earlier)]
+        return total_usage([*finished, *map(anthropic.usage_of, self._replies.values())]) or Usage()
+
+    def _read_result(self, result: Json) -> None:
+        self._result = claude_report(result)
+        self._replies.clear()
+        self._reported += [
+            Usage(count_all(one, *_INPUT_COUNTS), count(one, "outputTokens"), cost(one, "costUSD"))
+            for one in result.get("model_usage_since_last_result", {}).values()
+        ]
+        if result.get("model_usage_since_last_result") == {}:
+            self._reported.append(Usage(0, 0, 0))
+        self.denied += [to_text(one["tool_name"]) for one in result.get("permission_denials", ())]
+
+    def _read_partial(self, event: Json, subagent: str | None) -> None:
+        if event["type"] == "message_start":
+            self._start_reply(event["message"])
+            self._streaming[subagent] = event["message"]["id"]
+        elif event["type"] == "message_delta":
+            counts = {name: value for name, value in event["usage"].items() if value is not None}
+            self._replies[self._streaming[subagent]].update(counts)
+
+    def _start_reply(self, message: Json) -> None:
+        self._replies.setdefault(message["id"], dict(message["usage"]))
+
+
+def _shown(content: Json) -> str:
+    if not isinstance(content, list):
+        return as_line(content)
+    return "".join(
+        tool_call(block["name"], block["input"])
+        if block["type"] == "tool_use"
+        else _shown(block.get("text") or block.get("content"))
+        for block in content
+    )
+
+
+create = ClaudeCode

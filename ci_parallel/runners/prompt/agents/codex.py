@@ -1,0 +1,161 @@
+"""OpenAI's Codex CLI."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ci_parallel.core.results import Usage
+from ci_parallel.core.text import to_utf8
+from ci_parallel.core.values import Json, to_text
+from ci_parallel.runners.prompt.agent_reports import UNREADABLE, Report, codex_report, codex_status
+from ci_parallel.runners.prompt.agents.events import EventReader, as_line, tool_call
+from ci_parallel.runners.prompt.agents.runner import AGENT_TYPE, AgentRunner, Cli, Turn
+from ci_parallel.runners.prompt.usage import count, parse_reply
+from ci_parallel.runners.shell.invocation import LONGEST_ARGUMENT
+from ci_parallel.system.process.manager import Command
+
+CLI = Cli(
+    "codex",
+    "@openai/codex",
+    ("CODEX_API_KEY", "OPENAI_API_KEY"),
+    can_fork=True,
+    session_flags=frozenset({"--ephemeral"}),
+    longest_system=LONGEST_ARGUMENT,
+)
+RUNNER_TYPE = AGENT_TYPE._replace(key_variables=CLI.key_variables)
+
+_SESSION_ID = re.compile(r"\w[\w-]*")
+_INCOMPLETE = re.compile(r"Incomplete response returned, reason: (\w+)")
+_SANDBOX_DENIAL = re.compile(
+    r"exited with code [1-9].*(?:Read-only file system|Operation not permitted)|\Apatch rejected",
+    re.DOTALL,
+)
+
+
+class Codex(AgentRunner):
+    cli = CLI
+
+    def arguments(self, turn: Turn) -> list[str]:
+        # As settings, which a flag in `args` overrides. A repeated flag would be an error.
+        settings = {
+            "sandbox_mode": "workspace-write" if self.edits else "read-only",
+            "approval_policy": "never",
+            "model": turn.model,
+            "developer_instructions": turn.system,
+        }
+        return [
+            "exec",
+            "--json",
+            "--skip-git-repo-check",
+            *(f"--config={name}={_as_toml(value)}" for name, value in settings.items() if value),
+            *self.args,
+            *(("fork", turn.session) if turn.session else ()),
+            "-",
+        ]
+
+    def variables(self, turn: Turn, keys: dict[str, str]) -> dict[str, str]:
+        """`codex exec` reads the first variable, and a configured provider often the second."""
+        key = next((keys[name] for name in CLI.key_variables if name in keys), None)
+        return {**dict.fromkeys(CLI.key_variables, key), **keys} if key else keys
+
+    def reader(self, command: Command) -> EventReader:
+        home = command.env.get(b"CODEX_HOME") or command.env.get(b"HOME", b"~") + b"/.codex"
+        return _Reader(Path(command.directory, os.path.expanduser(os.fsdecode(home))))
+
+
+class _Reader(EventReader):
+    def __init__(self, home: Path) -> None:
+        super().__init__()
+        self._home = home
+        self._session: str | None = None
+        # Those that decide the report.
+        self._events: list[Json] = []
+
+    def read_event(self, event: Json) -> str:
+        kind = event["type"]
+        if kind == "thread.started" and _SESSION_ID.fullmatch(event["thread_id"]):
+            self._session = event["thread_id"]
+        elif kind == "item.completed":
+            return self._read_item(event, event["item"])
+        elif kind in ("turn.completed", "turn.failed", "error"):
+            self._events.append(event)
+        if kind != "error":
+            return ""
+        message = event["message"]
+        if message.startswith("Reconnecting"):
+            self.retrying(codex_status(message), message, is_first=" 1/" in message)
+        return as_line(message)
+
+    def report(self, exit_code: int | None) -> Report:
+        report = Report(None)
+        with suppress(*UNREADABLE):
+            report = codex_report(self._events)
+        saved_usage = self._read_session_file()
+        incomplete = _INCOMPLETE.search(report.error or "")
+        return report._replace(
+            usage=saved_usage if report.usage == Usage() else report.usage,
+            finish_reason=incomplete[1] if incomplete else "",
+            session=self._session,
+        )
+
+    def own_usage(self, report: Report, earlier: Report | None) -> Usage:
+        """Codex counts from the start of the session."""
+        now, before = report.usage, earlier.usage if earlier else Usage()
+        return Usage(
+            _since(before.input_tokens, now.input_tokens),
+            _since(before.output_tokens, now.output_tokens),
+        )
+
+    def _read_item(self, event: Json, item: Json) -> str:
+        if item["type"] == "agent_message":
+            self._events.append(event)
+        elif item["type"] == "command_execution":
+            return tool_call("shell", item["command"]) + as_line(item.get("aggregated_output"))
+        elif item["type"] == "file_change":
+            return tool_call("edit", item["changes"])
+        return as_line(item.get("text") or item.get("message"))
+
+    def _read_session_file(self) -> Usage:
+        """The events leave out what the sandbox denied, and the usage of an unfinished turn."""
+        usage = Usage()
+        for line in self._session_lines():
+            with suppress(*UNREADABLE):
+                record = parse_reply(line)["payload"]
+                if counts := record.get("thread_token_usage") or _total_usage_in(record):
+                    usage = Usage(count(counts, "input_tokens"), count(counts, "output_tokens"))
+                elif record["type"].endswith("call_output"):
+                    self.denied += _denials_in(record)
+        return usage
+
+    def _session_lines(self) -> Iterator[str]:
+        with suppress(OSError):
+            for path in self._home.glob(f"sessions/*/*/*/rollout-*-{self._session}.jsonl"):
+                with path.open(encoding="utf-8", errors="replace") as lines:
+                    yield from (
+                        one for one in lines if "token_usage" in one or "call_output" in one
+                    )
+
+
+def _total_usage_in(record: Json) -> Json:
+    return (record.get("info") or {}).get("total_token_usage")
+
+
+def _denials_in(record: Json) -> list[str]:
+    output = to_text(record["output"])
+    if not _SANDBOX_DENIAL.search(output):
+        return []
+    return ["apply_patch" if output.startswith("patch") else "shell"]
+
+
+def _since(before: int | None, now: int | None) -> int | None:
+    return now - before if before and now and now >= before else now
+
+
+def _as_toml(text: str) -> str:
+    return json.dumps(to_utf8(text).decode(), ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+create = Codex

@@ -1,0 +1,137 @@
+"""Google's Gemini CLI."""
+
+import re
+
+from ci_parallel.core.bounds import MIB
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.results import Usage
+from ci_parallel.core.text import to_bytes, to_utf8
+from ci_parallel.core.values import Json, to_text
+from ci_parallel.runners.prompt.agent_reports import GEMINI_AUTH_EXIT, Report
+from ci_parallel.runners.prompt.agents.events import EventReader, as_line, tool_call
+from ci_parallel.runners.prompt.agents.runner import AGENT_TYPE, AgentRunner, Cli, Turn
+from ci_parallel.runners.prompt.provider_errors import message_in
+from ci_parallel.runners.prompt.usage import count
+from ci_parallel.system.process.manager import Command
+
+CLI = Cli(
+    "gemini",
+    "@google/gemini-cli",
+    ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+    can_fork=False,
+    session_flags=frozenset({"--resume", "-r", "--session-id", "--session-file"}),
+)
+RUNNER_TYPE = AGENT_TYPE._replace(key_variables=CLI.key_variables)
+
+# It cuts a longer prompt short, with only a warning.
+_LONGEST_PROMPT = 8 * MIB
+# Settings could allow these tools, and leaving plan mode would allow all of them.
+_READ_ONLY_POLICY = b"""\
+[[rule]]
+toolName = ["run_shell_command", "write_file", "replace", "enter_plan_mode", "exit_plan_mode"]
+decision = "deny"
+priority = 999
+"""
+# A tool that is denied outright is not registered at all.
+_DENIALS = ("policy_violation", "tool_not_registered")
+# A throttle has the same words as a spent quota, but names a wait: "Retrying after".
+_RETRY = re.compile(r"Attempt (\d+) failed with status (\d{3})\. Retrying with backoff[^{]*(.*)")
+_API_ERROR = re.compile(r'Error when talking to Gemini API.*?"code\\*": ?(\d{3})\b')
+
+
+class GeminiCli(AgentRunner):
+    cli = CLI
+
+    def arguments(self, turn: Turn) -> list[str]:
+        if len(to_bytes(turn.prompt)) > _LONGEST_PROMPT:
+            message = f"Gemini CLI reads only {_LONGEST_PROMPT // MIB} MiB of a prompt"
+            raise StepError(Code.TOO_LARGE, f"{message}; name a file for it to read instead")
+        arguments = ["--output-format=stream-json", "--skip-trust"]
+        if self.edits:
+            arguments.append("--approval-mode=yolo")
+        else:
+            policy = self.services.scratch.write(_READ_ONLY_POLICY, ".toml")
+            arguments += ["--approval-mode=default", f"--admin-policy={policy}"]
+        if turn.model:
+            arguments.append(f"--model={turn.model}")
+        if turn.session:
+            arguments.append(f"--resume={turn.session}")
+        return arguments + self.args
+
+    def variables(self, turn: Turn, keys: dict[str, str]) -> dict[str, str]:
+        if not turn.system:
+            return keys
+        return {
+            **keys,
+            "GEMINI_SYSTEM_MD": self.services.scratch.write(to_utf8(turn.system), ".md"),
+        }
+
+    def reader(self, command: Command) -> EventReader:
+        return _Reader()
+
+
+class _Reader(EventReader):
+    def __init__(self) -> None:
+        super().__init__()
+        self._report = Report(None)
+        # What the model has said since its last tool call.
+        self._pieces: list[str] = []
+        self._tools: dict[str, str] = {}
+        self._last_error = ""
+        self._last_stderr = ""
+
+    def read_event(self, event: Json) -> str:
+        kind = event["type"]
+        if kind == "init":
+            self._report = self._report._replace(session=to_text(event["session_id"]))
+        elif kind == "message" and event["role"] == "assistant":
+            self._pieces.append(to_text(event["content"]))
+        elif kind == "tool_use":
+            self._tools[event["tool_id"]] = to_text(event["tool_name"])
+            return as_line(self._take_text()) + tool_call(event["tool_name"], event["parameters"])
+        elif kind == "tool_result":
+            if (event.get("error") or {}).get("type") in _DENIALS:
+                self.denied.append(self._tools[event["tool_id"]])
+            return as_line(event.get("output"))
+        elif kind == "error":
+            self._last_error = to_text(event["message"])
+            return as_line(self._last_error)
+        elif kind == "result":
+            return self._read_result(event)
+        return ""
+
+    def read_stderr(self, line: str) -> None:
+        self._last_stderr = line.strip() or self._last_stderr
+        if retry := _RETRY.match(line):
+            self.retrying(int(retry[2]), message_in(retry[3]), is_first=retry[1] == "1")
+        elif failure := _API_ERROR.match(line):
+            self._report = self._report._replace(status=int(failure[1]))
+
+    def report(self, exit_code: int | None) -> Report:
+        if exit_code == GEMINI_AUTH_EXIT:
+            return self._report._replace(error=self._report.error or self._last_stderr, status=401)
+        return self._report
+
+    def _read_result(self, result: Json) -> str:
+        text, report = self._take_text(), self._report._replace(usage=_usage(result.get("stats")))
+        if result.get("status") == "success":
+            self._report = report._replace(text=text)
+        else:
+            error = (result.get("error") or {}).get("message") or self._last_error
+            self._report = report._replace(error=to_text(error))
+        return as_line(text)
+
+    def _take_text(self) -> str:
+        text, self._pieces = "".join(self._pieces), []
+        return text
+
+
+def _usage(stats: Json) -> Usage:
+    """Thinking is paid for as output, but only the total includes it."""
+    read, written = count(stats, "input_tokens"), count(stats, "output_tokens")
+    if read is None or written is None:
+        return Usage(read, written)
+    return Usage(read, max(written, (count(stats, "total_tokens") or 0) - read))
+
+
+create = GeminiCli

@@ -1,0 +1,190 @@
+"""Runs an agent CLI: its environment, its sessions, and what its end means."""
+
+import asyncio
+import itertools
+import os
+from abc import abstractmethod
+from contextlib import suppress
+from typing import ClassVar, NamedTuple
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.events import Notice
+from ci_parallel.core.jobs import Scope
+from ci_parallel.core.results import AttemptOutput, Kind
+from ci_parallel.core.shapes import ARGUMENTS, FLAG, PRICE, TEXT, VARIABLE, RunnerType
+from ci_parallel.core.templates.shell.script import argument
+from ci_parallel.core.values import describe, plural, to_text
+from ci_parallel.runners.prompt.agent_reports import Report
+from ci_parallel.runners.prompt.agents.events import EventReader
+from ci_parallel.runners.prompt.base import Answer, PreparedPrompt
+from ci_parallel.runners.prompt.local_agent import LocalAgent
+from ci_parallel.runners.prompt.usage import priced
+from ci_parallel.runners.services import Config, Services
+from ci_parallel.runners.shell.process import Execution, encoded, environment, exit_error
+from ci_parallel.system.process.manager import Command, find_program
+
+AGENT_TYPE = RunnerType(
+    Kind.PROMPT,
+    {
+        "model": TEXT,
+        "edit": FLAG,
+        "price": PRICE,
+        "args": ARGUMENTS,
+        "executable": TEXT,
+        "api_key_env": VARIABLE,
+    },
+    options=frozenset({"model"}),
+    has_default_model=True,
+)
+
+
+class Cli(NamedTuple):
+    executable: str
+    npm_package: str
+    # The variables that it takes a key from. The first is where an API key goes.
+    key_variables: tuple[str, ...]
+    # It can continue a copy of a session, and leave the original as it is.
+    can_fork: bool
+    # With one of these in `args`, its sessions are not ours to continue.
+    session_flags: frozenset[str]
+    # A longer system prompt goes into the prompt.
+    longest_system: int | None = None
+    # The signal on which it still reports its usage, if SIGTERM is not that.
+    interrupt: int | None = None
+
+
+class Turn(NamedTuple):
+    """What one run of the CLI is asked."""
+
+    prompt: str
+    system: str | None
+    model: str
+    # The id of the session to continue.
+    session: str | None
+
+
+class _Session(NamedTuple):
+    directory: str
+    system: str | None
+    # The report of its last turn, without the text.
+    report: Report
+
+
+class AgentRunner(LocalAgent):
+    cli: ClassVar[Cli]
+
+    def __init__(self, config: Config, services: Services) -> None:
+        super().__init__(config, services)
+        self.edits = bool(config.settings.get("edit"))
+        self.args = [argument(word) for word in config.settings.get("args", ())]
+        # By handle. A handle names one turn, since a session that is not forked moves on.
+        self._sessions: dict[str, _Session] = {}
+        self._turns = itertools.count()
+        for name in self.cli.key_variables:
+            services.job_environ.pop(os.fsencode(name), None)
+
+    @abstractmethod
+    def arguments(self, turn: Turn) -> list[str]:
+        """All that follows the executable. The prompt goes in on stdin."""
+
+    def variables(self, turn: Turn, keys: dict[str, str]) -> dict[str, str]:
+        """What the CLI gets beyond the job's environment."""
+        return keys
+
+    @abstractmethod
+    def reader(self, command: Command) -> EventReader: ...
+
+    async def work(self, prepared: PreparedPrompt, where: str, attempt: AttemptOutput) -> Answer:
+        session = self._take_session(prepared, where)
+        earlier = session.report if session else None
+        command = self._command(self._turn(prepared, earlier), prepared.job.scope, where)
+        reader, printed, code = self.reader(command), AttemptOutput(), None
+        try:
+            code = await self._run(prepared.job.key, command, reader, printed)
+        finally:
+            report = reader.finish(code)
+            usage = reader.own_usage(report, earlier)
+            attempt.usage = priced(usage, self.config.settings.get("price"))
+            attempt.log_file = printed.log_file
+            self._warn_of_denials(prepared.job.key, reader.denied)
+        if report.error is not None:
+            raise self.failure(report)
+        if code:
+            raise exit_error(code, printed.stderr, self.services.secrets)
+        if report.text is None:
+            message = f"{describe(self.cli.executable)} ended without an answer"
+            raise StepError(Code.BAD_REPLY, message, transient=True)
+        return Answer(report.text, self._keep_session(prepared, where, report))
+
+    async def _run(
+        self, key: str, command: Command, reader: EventReader, printed: AttemptOutput
+    ) -> int | None:
+        """The exit code, or None if it was stopped for retrying in vain."""
+        execution = Execution(key, self.services, obeys_masks=False, interrupt=self.cli.interrupt)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as deadline:
+                reader.on_fatal = lambda: deadline.reschedule(0)
+                try:
+                    return await execution.run(command, printed, reader)
+                finally:
+                    reader.on_fatal = lambda: None
+        return None
+
+    def _turn(self, prepared: PreparedPrompt, earlier: Report | None) -> Turn:
+        system, longest = prepared.system, self.cli.longest_system
+        if system and longest and len(system) > longest:
+            system = None
+        prompt = prepared.as_one_text(remembers=earlier is not None, with_system=system is None)
+        return Turn(prompt, system, prepared.model, earlier.session if earlier else None)
+
+    def _take_session(self, prepared: PreparedPrompt, where: str) -> _Session | None:
+        """The CLIs file a session by its directory, and keep its first system prompt."""
+        handle = prepared.handle or ""
+        session = self._sessions.get(handle)
+        if session is None or (session.directory, session.system) != (where, prepared.system):
+            return None
+        if self.cli.can_fork:
+            return session
+        return self._sessions.pop(handle) if prepared.may_extend else None
+
+    def _keep_session(self, prepared: PreparedPrompt, where: str, report: Report) -> str | None:
+        flags = {word.partition("=")[0] for word in self.args}
+        may_go_on = prepared.job.spec.shares_conversation or prepared.schema
+        if not may_go_on or not report.session or flags & self.cli.session_flags:
+            return None
+        handle = f"{self.config.limit.name} {next(self._turns)}"
+        self._sessions[handle] = _Session(where, prepared.system, report._replace(text=None))
+        return handle
+
+    def _command(self, turn: Turn, scope: Scope, where: str) -> Command:
+        env = environment(scope, self.services, inherits_secrets=False)
+        env.update(encoded(self.variables(turn, self._keys(scope))))
+        name = self.config.text("executable", self.cli.executable)
+        command = Command([name, *self.arguments(turn)], env, where, turn.prompt)
+        # From the run's workspace, since a private checkout lacks what git ignores.
+        path = str(self.services.workspace / name) if "/" in name else name
+        if program := find_program(path, command):
+            return command._replace(program=program)
+        problem = "there is no such program" if "/" in name else "it is not on PATH"
+        raise StepError(
+            Code.START_FAILED,
+            f"cannot start {describe(name)}: {problem}. Install it with "
+            f"`npm install -g {self.cli.npm_package}`, or set `executable` "
+            f"on the runner '{self.config.name}'",
+        )
+
+    def _keys(self, scope: Scope) -> dict[str, str]:
+        """Empty if there is none: the CLI may be logged in."""
+        known, env = self.cli.key_variables, scope.names["env"]
+        if self.config.key:
+            name = self.config.text("api_key_env")
+            return dict.fromkeys([name] if name in known else [name, known[0]], self.config.key)
+        return {name: key for name in known if (key := to_text(env.get(name, "")).strip())}
+
+    def _warn_of_denials(self, key: str, tools: list[str]) -> None:
+        if tools:
+            hint = "`args` can allow more" if self.edits else "it is read only without `edit: true`"
+            calls = f"{plural(len(tools), 'tool call')} ({', '.join(dict.fromkeys(tools))})"
+            self.services.emit(
+                Notice(f"{key}: '{self.config.name}' was denied {calls}; {hint}", True)
+            )

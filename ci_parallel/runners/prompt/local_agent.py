@@ -1,0 +1,64 @@
+"""What all agents that run on this machine share: they may change files, and they fail alike."""
+
+from abc import abstractmethod
+from functools import partial
+from pathlib import Path
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.results import AttemptOutput, Usage
+from ci_parallel.runners.prompt.agent_reports import Report
+from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner
+from ci_parallel.runners.prompt.endings import Ending, ending_of
+from ci_parallel.runners.prompt.provider_errors import is_key_rejected, is_quota_spent, quota_error
+from ci_parallel.runners.shell.process import directory
+from ci_parallel.system.git import take_snapshot
+from ci_parallel.system.tasks import in_thread
+
+# The tools replace the providers' error codes with sentences of their own.
+_QUOTA_SENTENCES = (
+    "check your plan and billing",
+    "exhausted your daily quota",
+    "quota will reset after",
+    "hit your usage limit",
+    "usage limit reached",
+)
+_ENDING_CODES = {Ending.FILTER: Code.REFUSED, Ending.LENGTH: Code.TRUNCATED}
+
+
+class LocalAgent(PromptRunner):
+    @abstractmethod
+    async def work(self, prepared: PreparedPrompt, where: str, attempt: AttemptOutput) -> Answer:
+        """As `ask`, in the directory `where`."""
+
+    async def ask(self, prepared: PreparedPrompt, attempt: AttemptOutput) -> Answer:
+        attempt.usage = Usage()
+        where = directory(prepared.job.scope)
+        if prepared.job.spec.reuse is False:
+            return await self.work(prepared, where, attempt)
+        snapshot = partial(take_snapshot, Path(where).resolve(), self.services.environ)
+        # From before the first attempt, since a later one may find its edits made already.
+        before = prepared.files_before = prepared.files_before or await in_thread(snapshot)
+        answer = await self.work(prepared, where, attempt)
+        after = await in_thread(snapshot)
+        attempt.changed_files = after.differs_from(before, self.services.is_own_file)
+        if attempt.changed_files and prepared.job.spec.reuse:
+            self.warn_once(
+                f"files changed while '{self.config.name}' was at work, so such replies will "
+                "not be reused: that would not make the edits again"
+            )
+        return answer
+
+    def failure(self, report: Report) -> StepError:
+        error = report.error or ""
+        said = self.services.secrets.excerpt(error)
+        if is_key_rejected(report.status, error):
+            return StepError(Code.AUTH, f"the key of '{self.config.name}' was rejected: {said}")
+        if is_out_of_quota(report.status, error):
+            return quota_error(self.config, said)
+        code = _ENDING_CODES.get(ending_of(report.finish_reason), Code.AGENT_FAILED)
+        return StepError(code, f"the agent reported an error: {said}", transient=True)
+
+
+def is_out_of_quota(status: int | None, error: str) -> bool:
+    is_spent = any(sentence in error.lower() for sentence in _QUOTA_SENTENCES)
+    return is_spent or is_quota_spent(status, error)
