@@ -17,7 +17,7 @@ def plan_for(kind, *steps, **settings):
 
 
 def test_agents_edit_side_by_side_and_each_continues_its_own_session(project, kind):
-    items = ["a", "b"] if kind == "gemini-cli" else ["a", "b", "c", "d"]
+    items = ["a", "b", "c", "d"]
     for item in items:
         (project / item / "tree").mkdir(parents=True)
     first = "MARK-{{ item }}" + script('echo "[$DEPLOY_TOKEN]" > made')

@@ -18,8 +18,6 @@ from ci_parallel.system.process.child import Child
 from ci_parallel.system.process.manager import Command, describe_exit
 from ci_parallel.system.redaction import Secrets
 
-_INTERRUPT_SECONDS = 1.0
-
 
 def env_as_text(env: Mapping[str, Json]) -> dict[str, str]:
     texts = {}
@@ -70,16 +68,7 @@ class Execution:
 
     child: Child | None = None
 
-    def __init__(
-        self,
-        key: str,
-        services: Services,
-        *,
-        obeys_masks: bool = True,
-        interrupt: int | None = None,
-    ) -> None:
-        """When cancelled, the process gets the signal `interrupt` a moment before SIGTERM."""
-        self._interrupt = interrupt
+    def __init__(self, key: str, services: Services, *, obeys_masks: bool = True) -> None:
         self._key = key
         self._services = services
         self._obeys_masks = obeys_masks
@@ -98,12 +87,8 @@ class Execution:
         )
         self.child = services.processes.start(command, capture)
         try:
-            if self._interrupt:
-                await self._wait_or_interrupt(self.child, self._interrupt)
-            code = await services.processes.wait(self.child)
+            code = await self._wait(self.child)
         except (asyncio.CancelledError, StepError):
-            # It has been ended already, unless it was interrupted or we were cancelled twice.
-            await services.processes.end(self.child)
             with suppress(StepError):
                 collect(capture, self._log, attempt)
             raise
@@ -112,16 +97,8 @@ class Execution:
             services.background.watch(self._key, self.child, capture)
         return code
 
-    async def _wait_or_interrupt(self, child: Child, number: int) -> None:
-        try:
-            await child.wait()
-        except asyncio.CancelledError:
-            with suppress(PermissionError):
-                child.signal_group(number)
-            await self._services.grace.until(
-                lambda: child.exit_code is not None, _INTERRUPT_SECONDS
-            )
-            raise
+    async def _wait(self, child: Child) -> int:
+        return await self._services.processes.wait(child)
 
 
 def start_capture(

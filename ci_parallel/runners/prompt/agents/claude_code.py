@@ -1,7 +1,5 @@
 """Claude Code."""
 
-import signal
-
 from ci_parallel.core.results import Usage, total_usage
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json, to_text
@@ -20,7 +18,6 @@ CLI = Cli(
     session_flags=frozenset(
         {"--no-session-persistence", "--resume", "-r", "--continue", "-c", "--session-id"}
     ),
-    interrupt=signal.SIGINT,
 )
 RUNNER_TYPE = AGENT_TYPE._replace(knows_cost=lambda settings: True, key_variables=CLI.key_variables)
 

@@ -3,17 +3,21 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ci_parallel.core.results import Usage
+from ci_parallel.core.results import AttemptOutput, Usage
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.agent_reports import UNREADABLE, Report, codex_report, codex_status
 from ci_parallel.runners.prompt.agents.events import EventReader, as_line, tool_call
 from ci_parallel.runners.prompt.agents.runner import AGENT_TYPE, AgentRunner, Cli, Turn
-from ci_parallel.runners.prompt.usage import count, parse_reply
+from ci_parallel.runners.prompt.agents.sessions import home_of, path_in, records_in, session_id
+from ci_parallel.runners.prompt.base import Answer, PreparedPrompt
+from ci_parallel.runners.prompt.usage import count
+from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.invocation import LONGEST_ARGUMENT
 from ci_parallel.system.process.manager import Command
 
@@ -27,7 +31,7 @@ CLI = Cli(
 )
 RUNNER_TYPE = AGENT_TYPE._replace(key_variables=CLI.key_variables)
 
-_SESSION_ID = re.compile(r"\w[\w-]*")
+_MOUNT_POINTS = (".agents", ".aws", ".codex", ".git")
 _INCOMPLETE = re.compile(r"Incomplete response returned, reason: (\w+)")
 _SANDBOX_DENIAL = re.compile(
     r"exited with code [1-9].*(?:Read-only file system|Operation not permitted)|\Apatch rejected",
@@ -37,6 +41,14 @@ _SANDBOX_DENIAL = re.compile(
 
 class Codex(AgentRunner):
     cli = CLI
+
+    def __init__(self, config: Config, services: Services) -> None:
+        super().__init__(config, services)
+        self._mount_points = _MountPoints()
+
+    async def work(self, prepared: PreparedPrompt, where: str, attempt: AttemptOutput) -> Answer:
+        with self._mount_points.removed_after(where):
+            return await super().work(prepared, where, attempt)
 
     def arguments(self, turn: Turn) -> list[str]:
         # As settings, which a flag in `args` overrides. A repeated flag would be an error.
@@ -62,8 +74,31 @@ class Codex(AgentRunner):
         return {**dict.fromkeys(CLI.key_variables, key), **keys} if key else keys
 
     def reader(self, command: Command) -> EventReader:
-        home = command.env.get(b"CODEX_HOME") or command.env.get(b"HOME", b"~") + b"/.codex"
-        return _Reader(Path(command.directory, os.path.expanduser(os.fsdecode(home))))
+        home = path_in(command, "CODEX_HOME") or home_of(command) / ".codex"
+        return _Reader(home)
+
+
+class _MountPoints:
+    """The empty directories that the sandbox makes for each command, and leaves if stopped."""
+
+    def __init__(self) -> None:
+        self._users: Counter[str] = Counter()
+        self._absent: dict[str, list[Path]] = {}
+
+    @contextmanager
+    def removed_after(self, directory: str) -> Iterator[None]:
+        if not self._users[directory]:
+            paths = (Path(directory, name) for name in _MOUNT_POINTS)
+            self._absent[directory] = [path for path in paths if not os.path.lexists(path)]
+        self._users[directory] += 1
+        try:
+            yield
+        finally:
+            self._users[directory] -= 1
+            # Not while another job's sandbox may rely on them.
+            for path in () if self._users[directory] else self._absent.pop(directory):
+                with suppress(OSError):
+                    path.rmdir()
 
 
 class _Reader(EventReader):
@@ -76,8 +111,8 @@ class _Reader(EventReader):
 
     def read_event(self, event: Json) -> str:
         kind = event["type"]
-        if kind == "thread.started" and _SESSION_ID.fullmatch(event["thread_id"]):
-            self._session = event["thread_id"]
+        if kind == "thread.started":
+            self._session = session_id(event["thread_id"])
         elif kind == "item.completed":
             return self._read_item(event, event["item"])
         elif kind in ("turn.completed", "turn.failed", "error"):
@@ -121,22 +156,15 @@ class _Reader(EventReader):
     def _read_session_file(self) -> Usage:
         """The events leave out what the sandbox denied, and the usage of an unfinished turn."""
         usage = Usage()
-        for line in self._session_lines():
+        pattern = f"sessions/*/*/*/rollout-*-{self._session}.jsonl"
+        for line in records_in(self._home, pattern, "token_usage", "call_output"):
             with suppress(*UNREADABLE):
-                record = parse_reply(line)["payload"]
+                record = line["payload"]
                 if counts := record.get("thread_token_usage") or _total_usage_in(record):
                     usage = Usage(count(counts, "input_tokens"), count(counts, "output_tokens"))
                 elif record["type"].endswith("call_output"):
                     self.denied += _denials_in(record)
         return usage
-
-    def _session_lines(self) -> Iterator[str]:
-        with suppress(OSError):
-            for path in self._home.glob(f"sessions/*/*/*/rollout-*-{self._session}.jsonl"):
-                with path.open(encoding="utf-8", errors="replace") as lines:
-                    yield from (
-                        one for one in lines if "token_usage" in one or "call_output" in one
-                    )
 
 
 def _total_usage_in(record: Json) -> Json:

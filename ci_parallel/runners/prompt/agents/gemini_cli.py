@@ -1,17 +1,20 @@
 """Google's Gemini CLI."""
 
 import re
+from contextlib import suppress
+from pathlib import Path
 
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import Usage
+from ci_parallel.core.results import Usage, total_usage
 from ci_parallel.core.text import to_bytes, to_utf8
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.runners.prompt.agent_reports import GEMINI_AUTH_EXIT, Report
+from ci_parallel.runners.prompt.agent_reports import GEMINI_AUTH_EXIT, UNREADABLE, Report
 from ci_parallel.runners.prompt.agents.events import EventReader, as_line, tool_call
 from ci_parallel.runners.prompt.agents.runner import AGENT_TYPE, AgentRunner, Cli, Turn
+from ci_parallel.runners.prompt.agents.sessions import home_of, path_in, records_in, session_id
 from ci_parallel.runners.prompt.provider_errors import message_in
-from ci_parallel.runners.prompt.usage import count
+from ci_parallel.runners.prompt.usage import count, count_all
 from ci_parallel.system.process.manager import Command
 
 CLI = Cli(
@@ -67,12 +70,14 @@ class GeminiCli(AgentRunner):
         }
 
     def reader(self, command: Command) -> EventReader:
-        return _Reader()
+        return _Reader((path_in(command, "GEMINI_CLI_HOME") or home_of(command)) / ".gemini")
 
 
 class _Reader(EventReader):
-    def __init__(self) -> None:
+    def __init__(self, home: Path) -> None:
         super().__init__()
+        self._home = home
+        self._started_at = ""
         self._report = Report(None)
         # What the model has said since its last tool call.
         self._pieces: list[str] = []
@@ -83,7 +88,8 @@ class _Reader(EventReader):
     def read_event(self, event: Json) -> str:
         kind = event["type"]
         if kind == "init":
-            self._report = self._report._replace(session=to_text(event["session_id"]))
+            self._report = self._report._replace(session=session_id(event["session_id"]))
+            self._started_at = event["timestamp"]
         elif kind == "message" and event["role"] == "assistant":
             self._pieces.append(to_text(event["content"]))
         elif kind == "tool_use":
@@ -110,7 +116,22 @@ class _Reader(EventReader):
     def report(self, exit_code: int | None) -> Report:
         if exit_code == GEMINI_AUTH_EXIT:
             return self._report._replace(error=self._report.error or self._last_stderr, status=401)
+        if self._report.usage.input_tokens is None:
+            return self._report._replace(usage=self._saved_usage())
         return self._report
+
+    def _saved_usage(self) -> Usage:
+        """Stopped during a tool call, it prints no result. Its session's file has each reply."""
+        pattern = f"tmp/*/chats/session-*-{str(self._report.session)[:8]}.jsonl"
+        # By id, since a reply is saved again as its tool calls go on.
+        replies = {}
+        for reply in records_in(self._home, pattern, '"tokens"'):
+            with suppress(*UNREADABLE):
+                if reply["timestamp"] >= self._started_at:
+                    tokens = reply["tokens"]
+                    written = count_all(tokens, "output", "thoughts")
+                    replies[reply["id"]] = Usage(count(tokens, "input"), written)
+        return total_usage(replies.values()) or Usage()
 
     def _read_result(self, result: Json) -> str:
         text, report = self._take_text(), self._report._replace(usage=_usage(result.get("stats")))

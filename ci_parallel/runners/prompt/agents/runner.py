@@ -1,10 +1,8 @@
 """Runs an agent CLI: its environment, its sessions, and what its end means."""
 
-import asyncio
 import itertools
 import os
 from abc import abstractmethod
-from contextlib import suppress
 from typing import ClassVar, NamedTuple
 
 from ci_parallel.core.errors import Code, StepError
@@ -16,11 +14,12 @@ from ci_parallel.core.templates.shell.script import argument
 from ci_parallel.core.values import describe, plural, to_text
 from ci_parallel.runners.prompt.agent_reports import Report
 from ci_parallel.runners.prompt.agents.events import EventReader
+from ci_parallel.runners.prompt.agents.execution import AgentExecution
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt
 from ci_parallel.runners.prompt.local_agent import LocalAgent
 from ci_parallel.runners.prompt.usage import priced
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.runners.shell.process import Execution, encoded, environment, exit_error
+from ci_parallel.runners.shell.process import encoded, environment, exit_error
 from ci_parallel.system.process.manager import Command, find_program
 
 AGENT_TYPE = RunnerType(
@@ -49,8 +48,6 @@ class Cli(NamedTuple):
     session_flags: frozenset[str]
     # A longer system prompt goes into the prompt.
     longest_system: int | None = None
-    # The signal on which it still reports its usage, if SIGTERM is not that.
-    interrupt: int | None = None
 
 
 class Turn(NamedTuple):
@@ -100,7 +97,9 @@ class AgentRunner(LocalAgent):
         command = self._command(self._turn(prepared, earlier), prepared.job.scope, where)
         reader, printed, code = self.reader(command), AttemptOutput(), None
         try:
-            code = await self._run(prepared.job.key, command, reader, printed)
+            code = await AgentExecution(prepared.job.key, self.services).watch(
+                command, reader, printed
+            )
         finally:
             report = reader.finish(code)
             usage = reader.own_usage(report, earlier)
@@ -115,20 +114,6 @@ class AgentRunner(LocalAgent):
             message = f"{describe(self.cli.executable)} ended without an answer"
             raise StepError(Code.BAD_REPLY, message, transient=True)
         return Answer(report.text, self._keep_session(prepared, where, report))
-
-    async def _run(
-        self, key: str, command: Command, reader: EventReader, printed: AttemptOutput
-    ) -> int | None:
-        """The exit code, or None if it was stopped for retrying in vain."""
-        execution = Execution(key, self.services, obeys_masks=False, interrupt=self.cli.interrupt)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(None) as deadline:
-                reader.on_fatal = lambda: deadline.reschedule(0)
-                try:
-                    return await execution.run(command, printed, reader)
-                finally:
-                    reader.on_fatal = lambda: None
-        return None
 
     def _turn(self, prepared: PreparedPrompt, earlier: Report | None) -> Turn:
         system, longest = prepared.system, self.cli.longest_system
