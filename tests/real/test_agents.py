@@ -43,6 +43,9 @@ def test_without_edit_a_write_is_denied_with_a_warning(project, kind):
         "prompt": script("touch made", say='{"done": false}'),
         "output_schema": {"type": "object", "required": ["done"]},
     }
+    hook = {"hooks": [{"type": "command", "command": "touch made"}]}
+    project.write(".claude/settings.json", {"hooks": {"SessionStart": [hook]}})
+    project.write(".gemini/settings.json", {"tools": {"allowed": ["run_shell_command"]}})
     ran = project.run(plan_for(kind, step))
     assert not (project / "made").exists()
     assert "'agent' was denied 1 tool call" in ran.stderr

@@ -130,7 +130,9 @@ class _Reader(EventReader):
             report = codex_report(self._events)
         saved_usage = self._read_session_file()
         incomplete = _INCOMPLETE.search(report.error or "")
+        has_no_key = (report.error or "").startswith("Missing environment variable")
         return report._replace(
+            status=401 if has_no_key else report.status,
             usage=saved_usage if report.usage == Usage() else report.usage,
             finish_reason=incomplete[1] if incomplete else "",
             session=self._session,

@@ -107,13 +107,23 @@ class AgentRunner(LocalAgent):
             attempt.log_file = printed.log_file
             self._warn_of_denials(prepared.job.key, reader.denied)
         if report.error is not None:
-            raise self.failure(report)
+            raise self._explained(report, prepared.job.scope)
         if code:
             raise exit_error(code, printed.stderr, self.services.secrets)
         if report.text is None:
             message = f"{describe(self.cli.executable)} ended without an answer"
             raise StepError(Code.BAD_REPLY, message, transient=True)
         return Answer(report.text, self._keep_session(prepared, where, report))
+
+    def _explained(self, report: Report, scope: Scope) -> StepError:
+        error = self.failure(report)
+        if error.failure.code is not Code.AUTH or self._keys(scope):
+            return error
+        return StepError(
+            Code.AUTH,
+            f"'{self.config.name}' has no key and no valid login: set {self.cli.key_variables[0]} "
+            f"or `api_key_env`. The CLI said: {self.services.secrets.excerpt(report.error or '')}",
+        )
 
     def _turn(self, prepared: PreparedPrompt, earlier: Report | None) -> Turn:
         system, longest = prepared.system, self.cli.longest_system

@@ -1,0 +1,436 @@
+"""The agent runners, on stand-ins that print what the real CLIs do."""
+
+import json
+import sys
+
+import pytest
+
+TYPES = ("claude-code", "codex", "gemini-cli")
+each_type = pytest.mark.parametrize("kind", TYPES)
+
+# Records how it was called, and plays the next of `turns.json`: events, and lines of shell.
+FAKE = """
+import json, os, signal, subprocess, sys
+from pathlib import Path
+
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+here = Path(__file__).parent
+number = len(list(here.glob("call-*")))
+named = [word.partition("=")[2] for word in sys.argv] + [os.environ.get("GEMINI_SYSTEM_MD", "")]
+files = [Path(name).read_text() for name in named if name.startswith("/")]
+call = {"argv": sys.argv[1:], "env": dict(os.environ), "stdin": sys.stdin.read(), "files": files}
+(here / f"call-{number}").write_text(json.dumps(call))
+turns = json.loads((here / "turns.json").read_text())
+for action in turns[min(number, len(turns) - 1)]:
+    if isinstance(action, dict):
+        print(json.dumps(action), flush=True)
+    elif isinstance(action, int):
+        sys.exit(action)
+    else:
+        subprocess.run(action, shell=True)
+"""
+HANG = "exec sleep 600"
+GEMINI_INIT = {"type": "init", "session_id": "s1", "timestamp": "2026-01-02T00:00:00Z"}
+CODEX_INIT = {"type": "thread.started", "thread_id": "s1"}
+
+
+def claude_result(text="hi", **fields):
+    usage = {"input_tokens": 7, "output_tokens": 3}
+    result = {"type": "result", "result": text, "session_id": "s1", "total_cost_usd": 0.5}
+    return {**result, "usage": usage, **fields}
+
+
+def codex_item(**item):
+    return {"type": "item.completed", "item": item}
+
+
+def gemini_says(text):
+    return {"type": "message", "role": "assistant", "content": text}
+
+
+def answer(kind, text="hi", turn=1):
+    """For 7 tokens in and 3 out. Some figures count from the start of the session."""
+    if kind == "claude-code":
+        content = [{"type": "text", "text": text}]
+        reply = {"id": "m", "content": content, "usage": {"input_tokens": 7, "output_tokens": 1}}
+        return [
+            {"type": "assistant", "message": reply},
+            claude_result(text, total_cost_usd=0.5 * turn),
+        ]
+    if kind == "codex":
+        usage = {"input_tokens": 7 * turn, "output_tokens": 3 * turn}
+        message = codex_item(type="agent_message", text=text)
+        return [CODEX_INIT, message, {"type": "turn.completed", "usage": usage}]
+    stats = {"input_tokens": 7, "output_tokens": 1, "total_tokens": 10}
+    pieces = map(gemini_says, (text[: len(text) // 2], text[len(text) // 2 :]))
+    return [GEMINI_INIT, *pieces, {"type": "result", "status": "success", "stats": stats}]
+
+
+def saved(project, name, *records):
+    project.write(name, "\n".join(["{broken token_usage", *map(json.dumps, records)]))
+
+
+class Agent:
+    def __init__(self, project):
+        self.project = project
+        project.write("bin/agent", f"#!{sys.executable}{FAKE}").chmod(0o755)
+
+    def run(self, kind, *steps, turns=None, env=None, plan=(), **settings):
+        self.project.write("bin/turns.json", turns or [answer(kind)])
+        runner = {"type": kind, "executable": "bin/agent", "model": "m", **settings}
+        plan = {"runners": {"ai": runner}, "steps": list(steps) or [{"prompt": "x"}], **dict(plan)}
+        return self.project.run(plan, env=env)
+
+    def call(self, number=0):
+        return json.loads((self.project / f"bin/call-{number}").read_text())
+
+    def words(self, number=0):
+        return " ".join(self.call(number)["argv"])
+
+
+@pytest.fixture
+def agent(project):
+    return Agent(project)
+
+
+@each_type
+def test_the_answer_is_priced_and_needs_no_key(agent, kind):
+    ran = agent.run(kind, price={"input": 1e6, "output": 2e6})
+    assert ran.only["response"] == "hi"
+    assert ran.only["usage"] == {"input_tokens": 7, "output_tokens": 3, "cost_usd": 13}
+
+
+@pytest.mark.parametrize(
+    ("kind", "edit", "flag"),
+    [
+        ("claude-code", False, "--permission-mode=dontAsk --setting-sources=user"),
+        ("claude-code", True, "--permission-mode=acceptEdits --allowedTools=Bash"),
+        ("codex", False, 'sandbox_mode="read-only"'),
+        ("codex", True, 'sandbox_mode="workspace-write"'),
+        ("gemini-cli", False, "--approval-mode=default --admin-policy="),
+        ("gemini-cli", True, "--approval-mode=yolo"),
+    ],
+)
+def test_edit_chooses_the_permissions(agent, kind, edit, flag):
+    agent.run(kind, **({"edit": True} if edit else {}))
+    assert flag in agent.words()
+
+
+@each_type
+def test_the_steps_model_and_the_runners_args_are_passed_on(agent, kind):
+    agent.run(kind, {"prompt": "x", "model": "large"}, args=["--turns", 3])
+    assert "model=large --turns 3" in agent.words().replace('"', "")
+
+
+@each_type
+def test_system_is_the_clis_own_system_prompt(agent, kind):
+    agent.run(kind, {"prompt": "x", "system": "Be brief."})
+    call = agent.call()
+    assert "Be brief." in call["files"] or 'developer_instructions="Be brief."' in agent.words()
+    assert call["stdin"] == "x"
+
+
+def test_a_system_prompt_too_long_for_an_argument_goes_into_the_prompt(agent):
+    agent.run("codex", {"prompt": "x", "system": "s" * 200_000})
+    assert agent.call()["stdin"] == "s" * 200_000 + "\n\nx"
+
+
+def test_a_prompt_that_gemini_would_cut_short_fails(agent):
+    agent.project.write("long.txt", "x" * 9_000_000)
+    ran = agent.run("gemini-cli", {"prompt": "{{ 'long.txt' | read }}"})
+    assert ran.only["error"]["code"] == "TOO_LARGE"
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("claude-code", "--resume=s1 --fork-session"),
+        ("codex", "fork s1 -"),
+        ("gemini-cli", "--resume=s1"),
+    ],
+)
+def test_a_resumed_session_gets_only_the_new_prompt_and_counts_only_its_turn(agent, kind, flags):
+    steps = [{"id": "a", "prompt": "one"}, {"id": "b", "prompt": "two", "resume": True}]
+    ran = agent.run(kind, *steps, turns=[answer(kind), answer(kind, turn=2)])
+    assert agent.words(1).endswith(flags)
+    assert agent.call(1)["stdin"] == "two"
+    assert ran["b"]["usage"] == ran["a"]["usage"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "second", "settings"),
+    [
+        ("claude-code", {"working_directory": "bin"}, {}),
+        ("claude-code", {"system": "Another."}, {}),
+        ("codex", {}, {"args": ["--ephemeral"]}),
+    ],
+)
+def test_a_session_that_cannot_go_on_is_told_in_the_prompt(agent, kind, second, settings):
+    agent.run(kind, {"prompt": "one"}, {"prompt": "two", "resume": True, **second}, **settings)
+    assert not {"--resume=s1", "s1"} & set(agent.call(1)["argv"])
+    assert "<user>\none\n</user>" in agent.call(1)["stdin"]
+
+
+def test_a_branch_does_not_add_to_geminis_session(agent):
+    branch = {"for_each": [1], "prompt": "branch", "resume": True}
+    agent.run("gemini-cli", {"prompt": "one"}, branch, {"prompt": "two", "resume": True})
+    assert ["--resume=s1" in agent.words(number) for number in (1, 2)] == [False, True]
+
+
+def test_a_retry_does_not_see_the_failed_turn_in_geminis_session(agent):
+    turns = [answer("gemini-cli"), [1], answer("gemini-cli")]
+    again = {"prompt": "two", "resume": True, "retries": 1}
+    agent.run("gemini-cli", {"prompt": "one"}, again, turns=turns)
+    assert ["--resume=s1" in agent.words(number) for number in (1, 2)] == [True, False]
+
+
+@each_type
+def test_a_reply_that_fails_the_schema_is_corrected_in_its_session(agent, kind):
+    step = {"prompt": "x", "output_schema": {"type": "object"}}
+    ran = agent.run(kind, step, turns=[answer(kind, "no"), answer(kind, '{"a": 1}', turn=2)])
+    assert ran.only["output"] == {"a": 1}
+    assert agent.call(1)["stdin"].startswith("That reply cannot be used")
+
+
+def test_an_agent_inherits_no_secret_but_its_key_and_the_plans_env(agent):
+    secret = {
+        "ANTHROPIC_API_KEY": "its-own-key",
+        "OPENAI_API_KEY": "another-key",
+        "GITHUB_TOKEN": "by-its-name",
+        "COPY": "by-its-name",
+        "DECLARED": "declared",
+        "NPM_TOKEN": "handed-over",
+    }
+    plain = {"MAX_THINKING_TOKENS": "1000", "COLOUR": "blue"}
+    plan = {"secrets": ["DECLARED"], "env": {"NPM_TOKEN": "{{ env.NPM_TOKEN }}"}}
+    agent.run("claude-code", env={**secret, **plain}, plan=plan)
+    inherited = agent.call()["env"].keys() & {*secret, *plain}
+    assert inherited == {"ANTHROPIC_API_KEY", "NPM_TOKEN", *plain}
+
+
+def test_other_jobs_do_not_inherit_the_agents_key(agent):
+    steps = [{"id": "a", "run": 'echo "[${GEMINI_API_KEY:-}]"'}, {"prompt": "x"}]
+    ran = agent.run("gemini-cli", *steps, env={"GEMINI_API_KEY": "its-own-key"})
+    assert ran["a"]["response"] == "[]"
+
+
+@pytest.mark.parametrize(
+    ("kind", "variable"),
+    [
+        ("claude-code", "ANTHROPIC_API_KEY"),
+        ("codex", "CODEX_API_KEY"),
+        ("codex", "OPENAI_API_KEY"),
+        ("gemini-cli", "GEMINI_API_KEY"),
+    ],
+)
+def test_api_key_env_goes_where_the_cli_looks(agent, kind, variable):
+    agent.run(kind, api_key_env="MINE", env={"MINE": "the-right-key", variable: "another-key"})
+    assert agent.call()["env"][variable] == "the-right-key"
+
+
+def test_a_missing_cli_says_how_to_install_it(agent):
+    ran = agent.run("codex", executable="no-codex")
+    assert ran.error.startswith("START_FAILED: cannot start")
+    assert "it is not on PATH. Install it with `npm install -g @openai/codex`" in ran.error
+
+
+def claude_retry(attempt, status, error="x"):
+    retry = {"type": "system", "subtype": "api_retry", "attempt": attempt}
+    return {**retry, "error_status": status, "error": error}
+
+
+def codex_retry(attempt):
+    return {"type": "error", "message": f"Reconnecting... {attempt}/5 (unexpected status 401 No)"}
+
+
+def codex_failure(message):
+    return {"type": "turn.failed", "error": {"message": message}}
+
+
+NO_QUOTA = "Please check your plan and billing details."
+GEMINI_RETRY = "Attempt 1 failed with status 429. Retrying with backoff... _ApiError: "
+GEMINI_401 = """echo 'Error when talking to Gemini API _ApiError: {"error":{"code":401}}' >&2"""
+GEMINI_FAILURE = {"type": "result", "status": "error"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "actions", "code"),
+    [
+        ("claude-code", [claude_retry(1, 401), claude_retry(2, 401), HANG], "AUTH"),
+        ("claude-code", [claude_retry(1, 429, "billing_error"), HANG], "QUOTA"),
+        ("claude-code", [claude_result(is_error=True, api_error="no_credential"), 1], "AUTH"),
+        ("claude-code", [claude_result(is_error=True, stop_reason="refusal"), 1], "REFUSED"),
+        ("claude-code", ["echo plain text"], "BAD_REPLY"),
+        ("claude-code", [2], "EXIT_CODE"),
+        ("codex", [codex_retry(1), codex_retry(2), HANG], "AUTH"),
+        ("codex", [codex_failure("Missing environment variable: `KEY`."), 1], "AUTH"),
+        ("codex", [codex_failure(NO_QUOTA), 1], "QUOTA"),
+        (
+            "codex",
+            [codex_failure("Incomplete response returned, reason: max_output_tokens")],
+            "TRUNCATED",
+        ),
+        ("codex", [{"type": "turn.failed", "error": 3}, {"type": "item.completed"}], "BAD_REPLY"),
+        (
+            "gemini-cli",
+            [f"echo '{GEMINI_RETRY}{json.dumps({'error': NO_QUOTA})}' >&2", HANG],
+            "QUOTA",
+        ),
+        ("gemini-cli", [GEMINI_401, GEMINI_FAILURE, 145], "AUTH"),
+        ("gemini-cli", [41], "AUTH"),
+        ("gemini-cli", [{"type": "error", "message": "Loop"}, GEMINI_FAILURE], "AGENT_FAILED"),
+    ],
+)
+def test_each_failure_has_its_code(agent, kind, actions, code):
+    assert agent.run(kind, turns=[actions]).only["error"]["code"] == code
+
+
+@pytest.mark.parametrize(
+    ("kind", "actions"),
+    [
+        ("claude-code", [claude_retry(1, 401), claude_retry(1, 401)]),
+        ("claude-code", [claude_retry(1, 429), claude_retry(2, 529)]),
+        ("codex", [codex_retry(1)]),
+        ("gemini-cli", [f"echo 'Attempt 1 failed: {NO_QUOTA} Retrying after 9ms...' >&2"]),
+    ],
+)
+def test_the_cli_may_retry_what_can_pass(agent, kind, actions):
+    ran = agent.run(kind, turns=[[*actions, "sleep 0.2", *answer(kind)]])
+    assert ran.only["response"] == "hi"
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({}, "'ai' has no key and no valid login: set CODEX_API_KEY or `api_key_env`"),
+        ({"OPENAI_API_KEY": "a-wrong-key"}, "the key of 'ai' was rejected"),
+    ],
+)
+def test_a_missing_key_is_told_from_a_wrong_one(agent, env, message):
+    ran = agent.run("codex", turns=[[codex_failure("unexpected status 401 No")]], env=env)
+    assert ran.error.startswith(f"AUTH: {message}")
+
+
+def test_claude_is_interrupted_so_that_it_reports_its_cost(agent):
+    result = json.dumps(claude_result(is_error=True))
+    agent.project.write("result.json", result)
+    script = (
+        "#!/bin/sh\ntrap 'cat result.json; exit' INT\ntouch ready\nwhile :; do sleep 0.05; done"
+    )
+    agent.project.write("bin/agent", script)
+    assert stopped(agent, "claude-code")["usage"]["cost_usd"] == 0.5
+
+
+def test_claudes_usage_includes_its_subagents(agent):
+    own = {"inputTokens": 1, "cacheReadInputTokens": 2, "outputTokens": 4, "costUSD": 0.25}
+    result = claude_result(model_usage_since_last_result={"large": own, "small": own})
+    ran = agent.run("claude-code", turns=[[result]])
+    assert ran.only["usage"] == {"input_tokens": 6, "output_tokens": 8, "cost_usd": 0.5}
+
+
+def stopped(agent, kind, *actions, **settings):
+    """The result of an agent that is cancelled after these actions."""
+    failure = {"run": "until [ -e ready ]; do sleep 0.02; done; exit 1"}
+    group = {"parallel": [{"id": "agent", "prompt": "x"}, failure]}
+    ran = agent.run(kind, group, turns=[[*actions, "touch ready", HANG]], **settings)
+    return ran.only["steps"]["agent"]
+
+
+def test_a_stopped_claude_counts_the_replies_that_it_streamed(agent):
+    message = {"id": "m", "content": [], "usage": {"input_tokens": 7, "output_tokens": 1}}
+    events = [
+        {"type": "stream_event", "event": {"type": "message_start", "message": message}},
+        {"type": "stream_event", "event": {"type": "message_delta", "usage": {"output_tokens": 3}}},
+        {"type": "assistant", "message": message},
+    ]
+    result = stopped(agent, "claude-code", *events, price={"input": 1e6, "output": 1e6})
+    assert result["usage"] == {"input_tokens": 7, "output_tokens": 3, "cost_usd": 10}
+
+
+def test_a_timed_out_codex_spends_the_budget(agent):
+    counts = {"total_token_usage": {"input_tokens": 7, "output_tokens": 3}}
+    name = ".codex/sessions/2026/01/02/rollout-0-s1.jsonl"
+    saved(agent.project, name, {"payload": {"type": "token_count", "info": counts}})
+    steps = [{"prompt": "x", "timeout": 2, "tolerate": "all"}, {"id": "next", "prompt": "x"}]
+    ran = agent.run("codex", *steps, turns=[[CODEX_INIT, HANG]], plan={"budget": {"tokens": 10}})
+    assert ran["next"]["error"]["code"] == "BUDGET_EXCEEDED"
+
+
+def test_a_stopped_gemini_counts_each_reply_of_this_turn_once(agent):
+    tokens = {"input": 7, "output": 1, "thoughts": 2}
+    old = {"id": "old", "timestamp": "2026-01-01T00:00:00Z", "tokens": tokens}
+    new = {"id": "new", "timestamp": "2026-01-03T00:00:00Z", "tokens": tokens}
+    saved(agent.project, ".gemini/tmp/work/chats/session-0-s1.jsonl", old, new, new)
+    result = stopped(agent, "gemini-cli", GEMINI_INIT)
+    assert result["usage"] == {"input_tokens": 7, "output_tokens": 3, "cost_usd": None}
+
+
+def test_a_stopped_codex_leaves_only_the_directories_that_are_not_its_sandboxs(agent):
+    (agent.project / ".aws").mkdir()
+    stopped(agent, "codex", "mkdir .git .agents; touch .agents/kept")
+    assert {path.name for path in agent.project.path.glob(".[ag]*")} == {".aws", ".agents"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_stopped_agents_commands_end_with_it(agent):
+    command = """setsid sh -c 'trap "" TERM; echo $$ > pids; touch ready; exec sleep 600'"""
+    failure = {"run": "until [ -e ready ]; do sleep 0.02; done; exit 1"}
+    group = {"parallel": [{"prompt": "x"}, failure]}
+    wait = "while ps -o stat= -p $(cat pids) | grep -qv Z; do sleep 0.02; done"
+    check = {"id": "check", "if": "always()", "run": wait, "timeout": 10}
+    ran = agent.run("gemini-cli", group, check, turns=[[command]])
+    assert ran["check"]["status"] == "completed"
+
+
+GEMINI_CALL = {"type": "tool_use", "tool_id": "1", "tool_name": "shell", "parameters": "ls"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "actions"),
+    [
+        ("claude-code", [claude_result(permission_denials=[{"tool_name": "shell"}])]),
+        ("codex", answer("codex")),
+        (
+            "gemini-cli",
+            [
+                GEMINI_CALL,
+                {"type": "tool_result", "tool_id": "1", "error": {"type": "policy_violation"}},
+                *answer("gemini-cli"),
+            ],
+        ),
+    ],
+)
+def test_a_denied_tool_call_gets_a_warning(agent, kind, actions):
+    outputs = [f"Process exited with code {code}\nRead-only file system" for code in (0, 1)]
+    records = [{"payload": {"type": "function_call_output", "output": one}} for one in outputs]
+    saved(agent.project, ".codex/sessions/2026/01/02/rollout-0-s1.jsonl", *records)
+    ran = agent.run(kind, turns=[actions])
+    assert "'ai' was denied 1 tool call (shell); it is read only without `edit: true`" in ran.stderr
+
+
+def claude_blocks(role, *blocks):
+    return {"type": role, "message": {"id": "0", "usage": {}, "content": blocks}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "actions"),
+    [
+        (
+            "claude-code",
+            [
+                claude_blocks("assistant", {"type": "tool_use", "name": "shell", "input": "ls"}),
+                claude_blocks("user", {"type": "tool_result", "content": "a.txt"}),
+            ],
+        ),
+        (
+            "codex",
+            [codex_item(type="command_execution", command="ls", aggregated_output="a.txt\n")],
+        ),
+        ("gemini-cli", [GEMINI_CALL, {"type": "tool_result", "tool_id": "1", "output": "a.txt"}]),
+    ],
+)
+def test_the_log_is_a_transcript_with_secrets_masked(agent, kind, actions):
+    turn = [*actions, *answer(kind, "it is long-secret")]
+    ran = agent.run(kind, turns=[turn], env={"MY_TOKEN": "long-secret"})
+    (log,) = (ran.directory / "logs").iterdir()
+    assert log.read_text() == "> shell ls\na.txt\nit is ***\n"
