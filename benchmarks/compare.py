@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.measure import PEERS, Bench
+from benchmarks.worktrees import ONE_WORKTREE, make_repository
 
 
 class Row(NamedTuple):
@@ -234,6 +235,32 @@ def long_replies(bench: Bench) -> Iterator[Row]:
         yield Row(what, f"{megabytes:.0f} MB", None, 200, megabytes)
 
 
+def worktrees(bench: Bench) -> Iterator[Row]:
+    bench = bench._replace(directory=bench.directory / "large")
+    make_repository(bench.directory, 5000)
+    xargs = ["sh", "-c", 'seq 0 31 | xargs -P4 -n1 sh -c "$0" -', ONE_WORKTREE]
+    plan = [loop(32, 4, worktree=True, run="echo {{ item }} >> 0/{{ item }}.txt")]
+    base, ours = bench.race(xargs, bench.ours("worktrees", plan))
+    what = "32 worktrees of 5,000 files, 4 at once"
+    yield against(f"{what}: git under `xargs`", base.seconds, base.seconds)
+    yield against(f"{what}: ci-parallel", ours.seconds, base.seconds, 1.3)
+
+
+def bisection(bench: Bench) -> Iterator[Row]:
+    bench = bench._replace(directory=bench.directory / "small")
+    make_repository(bench.directory, 1)
+    counts = []
+    for bad in (0, 31, 63):
+        check = f"echo >> {bench.directory.parent}/checks-{bad}; test ! -e new-{bad}"
+        edits = loop(64, 4, worktree=True, run="touch new-{{ item }}")
+        apply = {"apply": {"from": "each", "check": check}, "tolerate": 1}
+        bench.once(bench.ours("bisection", [edits, apply]))
+        subprocess.run(["git", "clean", "-fq"], cwd=bench.directory, check=True)
+        counts.append(len((bench.directory.parent / f"checks-{bad}").read_text()))
+    what = "One bad patch among 64 (the first, the 32nd or the last): runs of `check`"
+    yield Row(what, f"at most {max(counts)}", None, 16, max(counts))
+
+
 CASES = {
     case.__name__: case
     for case in (
@@ -250,6 +277,8 @@ CASES = {
         large_signal,
         secrets,
         long_replies,
+        worktrees,
+        bisection,
     )
 }
 

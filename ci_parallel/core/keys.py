@@ -39,6 +39,11 @@ def is_within(key: str, group: str) -> bool:
     return key == group or key.startswith((f"{group}/", f"{group}[", f"{group}@"))
 
 
+def outermost_loop_of(key: str) -> str:
+    """The key itself, if it is in no loop."""
+    return key.partition("[")[0]
+
+
 def indexes_in(key: str) -> list[int]:
     return [int(index) for index in _INDEX.findall(key)]
 

@@ -255,7 +255,7 @@ class Result(NamedTuple):
             return self.last_attempt.duration_ms
         if self.launched_at is None:
             return None
-        return round((self.completed_at - self.launched_at) * 1000)
+        return max(0, round((self.completed_at - self.launched_at) * 1000))
 
     @property
     def last_step(self) -> Result:

@@ -69,13 +69,12 @@ class Merge(Protocol):
 
     async def check_out(self, tree: str, spec: WorktreeSpec) -> Worktree: ...
 
-    async def write(
-        self,
-        key: str,
-        merged: MergedTree,
-        patches: Mapping[int, Changes],
-        messages: Mapping[int, str],
+    async def changes(
+        self, key: str, merged: MergedTree, patches: Mapping[int, Changes]
     ) -> Changes:
+        """What `write` would do. Stores that as a patch, until `close` if it is never done."""
+
+    async def write(self, merged: MergedTree, messages: Mapping[int, str]) -> None:
         """Changes the workspace, and makes a commit for each patch that has a message."""
 
     def close(self) -> None: ...

@@ -8,7 +8,7 @@ from ci_parallel.core.events import Notice, StepEnded, StepsPlanned
 from ci_parallel.core.keys import item_key
 from ci_parallel.core.plan import Apply
 from ci_parallel.core.results import AttemptOutput, Changes, Item, Kind, Result, Status
-from ci_parallel.core.values import listing
+from ci_parallel.core.values import listing, plural
 from ci_parallel.core.worktrees import Conflict, Merge, MergedTree
 from ci_parallel.engine.driven import DrivenGroup, Stopped, scope_in
 from ci_parallel.engine.failures import FailureCounter, Severity
@@ -56,9 +56,20 @@ class ApplyGroup(DrivenGroup):
                 left_out = [self._sources[at].result.key for at in sorted(self._rejected)]
                 why = f"{listing([*self._failed_sources, *left_out])} failed"
                 raise StepError(Code.STEP_FAILED, f"no patch was applied: {why}")
-            if self.halt:
-                raise Stopped
-            self._changes = await merge.write(self.key, merged, self._patches, self._messages)
+            changes = await self.unless_stopped(
+                partial(merge.changes, self.key, merged, self._patches)
+            )
+            self._check_before_writing(changes)
+            await merge.write(merged, self._messages)
+            self._changes = changes
+
+    def _check_before_writing(self, changes: Changes) -> None:
+        """Raises StepError or Stopped."""
+        if self.halt:
+            raise Stopped
+        members = tuple(self._member(at, is_applied=True) for at in self._patches)
+        result = self.make_result(Status.COMPLETED, members=members)._replace(changes=changes)
+        self.check_assertions(result, self.step.assertions)
 
     async def _sift(self, merge: Merge) -> MergedTree:
         """Leaves out patches until the rest pass, or more are left out than is tolerated."""
@@ -120,7 +131,7 @@ class ApplyGroup(DrivenGroup):
     def _conflict(self, conflict: Conflict) -> Failure:
         if not conflict.files:
             return Failure(Code.CONFLICT, "it was made on other code, and does not fit this")
-        others = [self._sources[at].result.key for at in conflict.others]
+        others = [self._sources[at].label for at in conflict.others]
         other = listing(others) or "changes that were made to the workspace meanwhile"
         return Failure(
             Code.CONFLICT, f"it conflicts with {other} in {listing(list(conflict.files))}"
@@ -132,7 +143,7 @@ class ApplyGroup(DrivenGroup):
         reasons = {"failed": self._failed_sources, "changed nothing": idle}
         left_out = [f"{listing(keys)} {reason}" for reason, keys in reasons.items() if keys]
         if left_out or not self._patches:
-            count = f"{len(self._patches):,} {'patch' if len(self._patches) == 1 else 'patches'}"
+            count = plural(len(self._patches), "patch")
             self.context.emit(Notice("; ".join([f"{self.key} has {count} to apply", *left_out])))
 
     def finish(self) -> None:
@@ -142,7 +153,7 @@ class ApplyGroup(DrivenGroup):
         if not self.was_stopped:
             for at in self._rejected:
                 self.counter.add(at, Severity.ORDINARY)
-        members = [self._member(at) for at in self._patches]
+        members = [self._member(at, is_applied=bool(self._changes)) for at in self._patches]
         now = self.scheduler.now()
         if members:
             keys = [member.key for member in members]
@@ -158,11 +169,11 @@ class ApplyGroup(DrivenGroup):
             status, changes=self._changes, round_results=self.round_results, **fields
         )
 
-    def _may_accept(self, failed: object) -> bool:
-        """No rule can accept a failed `apply`, since the workspace has not changed."""
-        return False
+    def verified(self, result: Result) -> Result:
+        """Its assertions were checked before the workspace changed."""
+        return result
 
-    def _member(self, at: int) -> Result:
+    def _member(self, at: int, *, is_applied: bool) -> Result:
         source, patch, now = self._sources[at], self._patches[at], self.scheduler.now()
         member = Result(
             key=item_key(self.key, at),
@@ -183,7 +194,7 @@ class ApplyGroup(DrivenGroup):
             return member._replace(
                 status=Status.FAILED, error=error, has_own_error=True, tolerated=tolerated
             )
-        if self._changes is None:
+        if not is_applied:
             return member._replace(status=Status.SKIPPED, skip_reason=f"{self.key} failed")
         return member._replace(last_attempt=AttemptOutput("\n".join(patch.files)))
 

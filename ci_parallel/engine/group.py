@@ -95,8 +95,7 @@ class CompositeNode(Node):
 
         if (result.status is Status.COMPLETED or acceptable) and not self.is_partial:
             try:
-                result = self._checked(result)
-                self.check_assertions(result, self.step.assertions)
+                result = self.verified(result)
             except StepError as error:
                 result = result._replace(
                     status=Status.FAILED, error=error.failure, has_own_error=True
@@ -114,6 +113,12 @@ class CompositeNode(Node):
     def _unfinished(self, members: Sequence[Result]) -> Result | None:
         """A member that was cancelled from elsewhere, as in a shard. That is never a pass."""
         return next((one for one in members if one.status is Status.CANCELLED), None)
+
+    def verified(self, result: Result) -> Result:
+        """Applies the schema and the assertions. Raises StepError."""
+        result = self._checked(result)
+        self.check_assertions(result, self.step.assertions)
+        return result
 
     def _checked(self, result: Result) -> Result:
         schema = self.step.schema

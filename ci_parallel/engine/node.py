@@ -314,7 +314,7 @@ class Node:
 
     def _abort(self, rule: Rule, result: Result) -> StepError:
         message = ""
-        # An error in the message could be tolerated, and must not take the abort's place.
+        # If the message's template fails, the run must still abort: that error could be tolerated.
         with suppress(StepError):
             names = names_for_rules(result, self.scope.names)
             message = rule.message.text(names) if rule.message else ""

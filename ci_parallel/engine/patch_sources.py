@@ -10,6 +10,8 @@ from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.views import preferring_fields, results_in
 from ci_parallel.core.values import Json, describe
 
+_LISTS = (Kind.STEPS, Kind.PLAN)
+
 
 class Source(NamedTuple):
     """A worktree step, or a group with one in it that did not complete."""
@@ -18,6 +20,11 @@ class Source(NamedTuple):
     # The names of the loops around it, for a commit's message.
     names: Mapping[str, Json]
     item: Json
+
+    @property
+    def label(self) -> str:
+        is_short = isinstance(self.item, str) and len(self.item) <= 80
+        return f"{self.result.key} ({self.item})" if is_short else self.result.key
 
 
 def find_sources(spec: Apply, names: Names) -> list[Source]:
@@ -45,11 +52,8 @@ def _sources_in(source: Source, spec: Apply, *, is_top: bool = False) -> Iterato
             yield source
         return
     for member in _members_of(source, spec):
-        if result.winners is None or not result.winners or member.result.key in result.winners:
+        if not result.winners or member.result.key in result.winners:
             yield from _sources_in(member, spec)
-
-
-_LISTS = (Kind.STEPS, Kind.PLAN)
 
 
 def _has_worktree(result: Result) -> bool:

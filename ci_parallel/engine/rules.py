@@ -10,14 +10,8 @@ from ci_parallel.core.plan import Rule
 from ci_parallel.core.results import Result, Status
 from ci_parallel.core.templates.expressions import DottedName
 from ci_parallel.core.templates.lookup import Missing, Names, member, plain
-from ci_parallel.core.templates.views import ResultView, Steps
+from ci_parallel.core.templates.views import STATUS_FIELDS, ResultView, Steps
 from ci_parallel.core.values import Json
-
-# The fields of a result that say how a step went, as opposed to what it printed or answered.
-_NOT_OUTPUT = frozenset(
-    {"status", "error", "exit_code", "status_code", "attempts", "usage"}
-    | {"key", "index", "item", "launched_at", "completed_at", "duration_ms", "rounds"}
-)
 
 
 def first_match(rules: Sequence[Rule], result: Result, names: Names) -> Rule | None:
@@ -60,7 +54,7 @@ def _aborts_on_output(rule: Rule, result: Result) -> bool:
     if not rule.aborts or not rule.condition:
         return rule.aborts and bool(rule.pattern or rule.field)
     paths = _paths_into(rule, result)
-    return any("output" in path or _NOT_OUTPUT.isdisjoint(path) for path in paths)
+    return any("output" in path or STATUS_FIELDS.isdisjoint(path) for path in paths)
 
 
 def _paths_into(rule: Rule, result: Result) -> Iterator[DottedName]:

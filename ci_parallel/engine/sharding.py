@@ -48,7 +48,7 @@ class ListSharding:
         return True
 
     def was_opened_by_shards(self, node: Node, upstream: int) -> bool:
-        """In `merge`, whether the step must open to collect a loop's items, whatever its `if`."""
+        """In `merge`, whether the shards ran a loop within the step. Its `if` is then not asked."""
         if self._results is None or self.follows_shard(upstream):
             return False
         return self._is_sharded(node) and self._results.has_loop_within(node.key)

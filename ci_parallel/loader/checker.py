@@ -17,6 +17,7 @@ from ci_parallel.loader.format import (
     LOOP_KEYS,
     PLAN,
     ROUND_KEYS,
+    WITHOUT_EFFECT,
     canonical,
 )
 from ci_parallel.loader.quick_check import is_surely_valid
@@ -139,6 +140,8 @@ def _hint_for_unknown(written: str, shape: Shape) -> str:
         return KEY_HINTS[plain]
     if "id" in shape.fields:
         owners = [kind for kind, fields in KEYS_BY_KIND.items() if key in fields]
+        if any(key in keys for keys in WITHOUT_EFFECT.values()):
+            return f"remove it: {shape.noun} takes only {', '.join(shape.fields)}"
         if key == "first":
             return "it belongs on a step with `for_each` or `parallel`"
         if key in ROUND_KEYS:

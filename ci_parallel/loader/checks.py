@@ -95,11 +95,7 @@ def check_combinations(section: Map, step: Step, context: BuildContext) -> None:
     if not isinstance(step.body, Loop) and step.members:
         members = step.members.steps
         if step.first > len(section["parallel"]):
-            reject(
-                "first",
-                f"there are only {len(section['parallel'])} steps to come first",
-                "lower `first`",
-            )
+            reject("first", "`first` is more than the number of steps", "lower `first`")
         if any(isinstance(member.body, Join) for member in members):
             hint = "put the join and its steps into a `steps` group, which then competes as one"
             reject("first", "a join cannot compete with the steps that it waits for", hint)

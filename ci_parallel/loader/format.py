@@ -40,7 +40,10 @@ _TEMPLATE = {"type": "string", "pattern": r"\{\{"}
 
 
 def _or_template(field: Field) -> Field:
-    return field._replace(schema={"anyOf": [field.schema, _TEMPLATE]})
+    types = field.schema["type"]
+    types = [types, "string"] if isinstance(types, str) else types
+    pattern = "|".join(filter(None, (field.schema.get("pattern"), _TEMPLATE["pattern"])))
+    return field._replace(schema={**field.schema, "type": types, "pattern": pattern})
 
 
 ID = Field("made of letters, digits, '_' and '-'", _ID, "text")
@@ -256,16 +259,12 @@ KEYS_BY_KIND: Mapping[str, Mapping[str, Field]] = {
     # Any step may have `assert`. It is a kind only for a step that has no other.
     "assert": {"assert": _ASSERT},
 }
-# A gate starts nothing and has no response, so these would have no effect on it.
-_NOT_FOR_GATES = (
-    "timeout",
-    "retries",
-    "runner",
-    "output_schema",
-    "reuse",
-    "save_to",
-    "working_directory",
-)
+_ABOUT_ANSWERS = ("runner", "output_schema", "reuse", "save_to")
+# A gate starts nothing. A rule would fail an `apply` only after it has changed the workspace.
+WITHOUT_EFFECT = {
+    "assert": (*_ABOUT_ANSWERS, "timeout", "retries", "working_directory"),
+    "apply": (*_ABOUT_ANSWERS, "on_result"),
+}
 
 
 def kinds_among(keys: Container[str]) -> tuple[str, ...]:
@@ -279,8 +278,8 @@ def step_shape(kinds: list[str], *, is_loop: bool) -> Shape:
         fields.update(KEYS_BY_KIND[kind])
     if set(kinds) - {"action", "assert", "apply"}:
         fields.update(ROUND_KEYS)
-    if kinds == ["assert"]:
-        fields = {key: field for key, field in fields.items() if key not in _NOT_FOR_GATES}
+    for key in WITHOUT_EFFECT.get(kinds[0], ()) if len(kinds) == 1 else ():
+        del fields[key]
     noun = {
         "action": "a join",
         "http": "an http step",

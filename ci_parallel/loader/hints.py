@@ -26,11 +26,12 @@ _NAMES = {
     "fromJSON": "write `value | fromjson`",
     "toJSON": "write `value | tojson`",
     "len": "write `value | length`",
+    "round": "`round` exists only within a step that has `rounds`",
     "loop": "`loop` exists only within a for_each",
     **dict.fromkeys(("success", "failure", "always"), "it can be called only in a step's `if`"),
 }
 # Unlike the other names that have a hint, these are no error under `| default(…)`.
-MAY_BE_GUARDED = frozenset({"runner", "strategy", "job"})
+MAY_BE_GUARDED = frozenset({"runner", "strategy", "job", "round"})
 
 
 def for_name(path: DottedName) -> str | None:

@@ -194,9 +194,8 @@ def _inabilities(
         if key in section and key not in runner.kind.options:
             message = f"the runner '{runner.name}' has no way to pass on `{key}`"
             yield section.key_spans[key], message, "remove it, and set it on the agent"
-    if "model" in runner.kind.options and not (
-        section.was_given("model") or runner.section.was_given("model")
-    ):
+    has_model = section.was_given("model") or runner.section.was_given("model")
+    if "model" in runner.kind.options and not (has_model or runner.kind.has_default_model):
         hint = f"set `model` on this step or on the runner '{runner.name}'"
         yield section.key_spans["prompt"], "there is no default model", hint
     if context.inherited.usd_budget and not runner.kind.knows_cost(runner.section):

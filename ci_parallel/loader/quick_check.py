@@ -22,7 +22,6 @@ _TYPES = {
 _KEYWORDS: dict[str, tuple[str | None, Callable[[Json, Json], bool]]] = {
     "type": (None, lambda value, names: _has_type(value, names)),
     "enum": (None, lambda value, options: any(_is_same(value, one) for one in options)),
-    "anyOf": (None, lambda value, schemas: any(is_surely_valid(value, one) for one in schemas)),
     "const": (None, lambda value, wanted: _is_same(value, wanted)),
     "minimum": ("number", lambda value, least: value >= least),
     "exclusiveMinimum": ("number", lambda value, bound: value > bound),

@@ -28,7 +28,7 @@ from ci_parallel.core.results import (
     UnstartedItems,
 )
 from ci_parallel.core.times import format_duration
-from ci_parallel.core.values import listing
+from ci_parallel.core.values import listing, plural
 from ci_parallel.report import wording
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.store.encoder import RecordEncoder
@@ -213,11 +213,15 @@ class Console:
             self.say(
                 "error", "\n".join(lines if len(lines) < 13 else [*lines[:11], "…", lines[-1]])
             )
-        tolerated = sum(failure.tolerated for failure in outcome.failures)
-        counts = wording.describe_counts(outcome.counts) + f" ({tolerated:,} tolerated)" * bool(
-            tolerated
-        )
-        parts = [f"in {format_duration(seconds)}", counts, wording.describe_usage(outcome.usage)]
+        tolerated = [one.result for one in outcome.failures if one.tolerated]
+        patches = sum(one.kind is Kind.PATCH for one in tolerated)
+        others = len(tolerated) - patches
+        parts = [
+            f"in {format_duration(seconds)}",
+            wording.describe_counts(outcome.counts) + f" ({others:,} tolerated)" * bool(others),
+            f"{plural(patches, 'patch')} left out" * bool(patches),
+            wording.describe_usage(outcome.usage),
+        ]
         self.say(outcome.status, "; ".join(filter(None, parts)))
         self.say("results", str(self.encoder.logs.directory))
 

@@ -66,11 +66,9 @@ def describe_end(result: Result) -> str:
         return f": {result.skip_reason}"
     if result.stop:
         return f": {result.stop.cause}"
-    if result.kind is Kind.PATCH and not result.error:
-        return f": applied; {describe_changes(result)}"
-    changes = (
-        f"; {describe_changes(result)}" if result.changes and result.kind is not Kind.PATCH else ""
-    )
+    if result.kind is Kind.PATCH:
+        return f": {result.error.message}" if result.error else f": {describe_changes(result)}"
+    changes = f"; {describe_changes(result)}" if result.changes else ""
     if result.is_reused and not result.error:
         return f", reused{changes}"
     text = f" in {format_duration(seconds_of(result))}"

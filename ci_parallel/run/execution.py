@@ -30,6 +30,7 @@ from ci_parallel.loader.sources.items import items_from
 from ci_parallel.run.context import RunContext
 from ci_parallel.run.preflight import check_runners, shard_identity
 from ci_parallel.runners.answer_pool import AnswerPool
+from ci_parallel.runners.checkouts import CheckoutWatch
 from ci_parallel.runners.dispatch import Dispatcher
 from ci_parallel.runners.reuse import ReusingRunner
 from ci_parallel.runners.services import Services
@@ -38,7 +39,7 @@ from ci_parallel.store.directory import runs_in
 from ci_parallel.store.tracebacks import save_traceback
 from ci_parallel.store.turn_log import LineReader
 from ci_parallel.system.files import DRAFT_PREFIX
-from ci_parallel.system.git import Checkout, inspect_checkout
+from ci_parallel.system.git import CheckoutState
 from ci_parallel.system.http.client import HttpClient
 from ci_parallel.system.process.manager import Processes
 from ci_parallel.system.process.open_files import enough_open_files
@@ -85,11 +86,11 @@ class Run:
         dispatcher = Dispatcher(services)
         check_runners(loaded.plan, dispatcher, context.plan_names())
         with enough_open_files(loaded.plan.max_jobs or 1):
-            checkout = self._inspect_checkout()
-            identity = self._identity(checkout)
+            checkout = CheckoutWatch(context.files, self._request.environ)
+            identity = self._identity(checkout.at_start)
             shards = self._read_shards(identity)
             pool = self._open_output(shards)
-            runner = ReusingRunner(dispatcher, pool, checkout, self._inspect_checkout)
+            runner = ReusingRunner(dispatcher, pool, checkout)
             self._listeners = [
                 self._output.turn_log,
                 *self._listeners,
@@ -137,12 +138,7 @@ class Run:
         is_in_output = Path(path).is_relative_to(self._output.path.resolve())
         return is_in_output or path in self._context.files.saved or DRAFT_PREFIX in path
 
-    def _inspect_checkout(self) -> Checkout:
-        # `save_to` files appear in no fixed order, which would make reuse a matter of chance.
-        files = self._context.files
-        return inspect_checkout(files.root, self._request.environ, files.saved)
-
-    def _identity(self, checkout: Checkout) -> dict[str, Json]:
+    def _identity(self, checkout: CheckoutState) -> dict[str, Json]:
         request = self._request
         identity = {"commit": checkout.commit, "checkout": checkout.state}
         if request.shard and request.merge:

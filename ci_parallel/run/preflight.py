@@ -13,6 +13,7 @@ from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.loader.load import Loaded
 from ci_parallel.runners.dispatch import Dispatcher, missing_key
+from ci_parallel.runners.registry import RUNNER_TYPES
 from ci_parallel.system.redaction import Secrets
 
 # Shards and their merge may well differ in these.
@@ -21,8 +22,9 @@ _LIMITS = ("max_parallel", "group_max_parallel", "failure_mode")
 
 def key_variables(plan: Plan, names: Names) -> set[str]:
     """The variables that hold the runners' keys, as far as `names` can tell before the run."""
-    found = set()
+    found: set[str] = set()
     for runner in plan.runners:
+        found.update(RUNNER_TYPES[runner.type].key_variables)
         with suppress(StepError):  # it is named once its template has a value
             found.add(to_text(render(runner.settings.get("api_key_env", ""), names)))
     for step in plan.members.steps:
@@ -105,7 +107,8 @@ def shard_identity(
     if not any(isinstance(step.body, Loop) and step.body.sharded for step in loaded.plan.walk()):
         raise UsageError("no loop of this plan has `shard: true`; add it to the loop to divide")
     identity: dict[str, Json] = {
-        # The first release's, which also leaves out inputs and data that are named like a limit.
+        # Shards of the first release have only `plan_digest`. It misses a difference in data that
+        # is named like a limit, such as an input `max_parallel`, which `data_digest` sees.
         "plan_digest": _digest(_without_limits(loaded.document)),
         "data_digest": _digest(_without_own_limits(loaded.document)),
     }
@@ -133,6 +136,7 @@ def _without_own_limits(part: Json) -> Json:
 
 
 def _without_limits(document: Json) -> Json:
+    """Drops those keys at any depth, also within data."""
     if isinstance(document, dict):
         return {
             key: _without_limits(document[key]) for key in sorted(document) if key not in _LIMITS

@@ -15,7 +15,7 @@ from ci_parallel.runners.registry import built_in_for, module_for
 from ci_parallel.runners.services import Config, Services
 
 # Changing one of these changes no answer, so it does not stop an answer from being reused.
-_INCIDENTAL = frozenset(
+INCIDENTAL_SETTINGS = frozenset(
     {"max_parallel", "requests_per_minute", "per_host", "price", "stream", "api_key_env"}
 )
 
@@ -71,7 +71,9 @@ class Dispatcher:
         runner = module_for(spec.type).create(
             Config(spec.name, settings, key, limit), self._services
         )
-        essential = {name: settings[name] for name in sorted(settings) if name not in _INCIDENTAL}
+        essential = {
+            name: settings[name] for name in sorted(settings) if name not in INCIDENTAL_SETTINGS
+        }
         return _Instance(runner, to_text([spec.type, essential]))
 
     def _built_in(self, kind: Kind) -> _Instance:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import fields
 
 from ci_parallel.core.answers import StoredAnswer
@@ -12,7 +12,7 @@ from ci_parallel.core.jobs import Job, PreparedJob, Runner
 from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.values import Json, listing, plural
 from ci_parallel.runners.answer_pool import AnswerPool
-from ci_parallel.system.git import Checkout
+from ci_parallel.runners.checkouts import CheckoutWatch
 from ci_parallel.system.jsonio import dumps
 
 _REPLACEMENT_CHARACTER = "\ufffd".encode()
@@ -21,20 +21,11 @@ _REPLACEMENT_CHARACTER = "\ufffd".encode()
 class ReusingRunner:
     """Also gives each job its fingerprint, by which a later run will find its answer."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        pool: AnswerPool | None,
-        checkout: Checkout,
-        inspect_checkout: Callable[[], Checkout],
-    ) -> None:
-        """`checkout` is as it was before any job ran."""
+    def __init__(self, runner: Runner, pool: AnswerPool | None, checkout: CheckoutWatch) -> None:
         self._runner = runner
-        self._checkout = self._latest_checkout = checkout
-        self._inspect_checkout = inspect_checkout
-        # The keys of the running jobs that may change tracked files, and whether one has ended.
-        self._may_edit: set[str] = set()
-        self._is_checkout_stale = False
+        self._checkout = checkout
+        # The running jobs that may change tracked files, by key, and whether each is reusable.
+        self._may_edit: dict[str, bool] = {}
         self._pool = pool
         # The fingerprints of stored answers that a job matched but may not reuse, with its `reuse`.
         self._declined: dict[str, bool | None] = {}
@@ -46,8 +37,8 @@ class ReusingRunner:
         if job.scope.in_worktree and not prepared.pure:
             # Its answer is no use without its edits, so it is reused only with the whole step.
             return self._runner.prepare(job._replace(spec=job.spec._replace(reuse=False)))
-        if not prepared.pure and not job.spec.reuse:
-            self._may_edit.add(job.key)
+        if not prepared.pure and job.spec.kind is not Kind.HTTP:
+            self._may_edit[job.key] = bool(job.spec.reuse)
         identity = self._identity_of(job, prepared)
         encoded = dumps(identity)
         prepared.fingerprint = fingerprint = _digest(encoded)
@@ -68,11 +59,12 @@ class ReusingRunner:
     def on_event(self, event: Event) -> None:
         if type(event) is not StepEnded:
             return
-        if event.result.key in self._may_edit:
-            self._may_edit.remove(event.result.key)
-            self._is_checkout_stale |= event.result.kind is not Kind.HTTP
-        if event.result.last_attempt and event.result.last_attempt.changed_files:
-            self._repeated.pop(event.result.key, None)
+        result = event.result
+        is_reusable = self._may_edit.pop(result.key, None)
+        if (is_reusable is not None and not result.is_reused) or result.kind is Kind.APPLY:
+            self._checkout.job_ended(is_reusable=bool(is_reusable))
+        if result.last_attempt and result.last_attempt.changed_files:
+            self._repeated.pop(result.key, None)
 
     def notices(self) -> Iterator[Notice]:
         """How many answers were reused, and why the rest were not."""
@@ -98,15 +90,10 @@ class ReusingRunner:
             schema and schema.document,
         ]
         if not prepared.pure:
-            checkout = self._current_checkout() if job.spec.reuse else self._checkout
+            watch = self._checkout
+            checkout = watch.state_for(job.key) if job.spec.reuse else watch.at_start
             identity += [checkout.state, dict(scope.env), scope.path, scope.directory]
         return identity
-
-    def _current_checkout(self) -> Checkout:
-        """An earlier step may have switched branches or edited files. Asking git takes a while."""
-        if self._is_checkout_stale:
-            self._latest_checkout, self._is_checkout_stale = self._inspect_checkout(), False
-        return self._latest_checkout
 
     def _why_unused(self, answer: StoredAnswer) -> str:
         if answer.fingerprint in self._declined:
@@ -115,14 +102,14 @@ class ReusingRunner:
         if answer.load_step:
             return "no worktree step had the same definition, item and files, and allowed reuse"
         if answer.checkout:
-            (commit, state), now = answer.checkout, self._checkout
+            (commit, state), now = answer.checkout, self._checkout.at_start
             if now.problem:
                 return f"git cannot tell which code is checked out ({now.problem})"
             if commit and commit != now.commit:
                 return f"made on another commit ({commit[:12]})"
             if state and state != now.state:
                 return "made with other changes to tracked files, or in another directory"
-            if self._latest_checkout.state != now.state:
+            if self._checkout.latest.state != now.state:
                 return "no job made the same request on the same code, which a step had changed"
         return "no job of this run made the same request"
 

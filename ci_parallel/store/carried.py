@@ -58,9 +58,8 @@ class Reusable:
         origins = []
         for directory in directories:
             for record in answers_in(directory, self.completed):
-                with suppress(
-                    LookupError, TypeError, ValueError
-                ):  # a damaged line costs only itself
+                # A damaged line costs only itself.
+                with suppress(LookupError, TypeError, ValueError):
                     self._add(record)
                     if "applied" in record:
                         self._add_apply(record)
@@ -78,7 +77,10 @@ class Reusable:
         _write(directory, self._entries.values())
 
     def prune(self, directory: Path, logged_again: Container[str]) -> None:
-        """Drop the answers that the new turn log has, the expired ones, and then the oldest."""
+        """Drops the answers that the new turn log has, the expired ones, and then the oldest.
+
+        `logged_again` has the origins of the answers that this run reused, and so logged itself.
+        """
         oldest, room, kept = time.time() - KEPT_UNUSED_SECONDS, MOST_KEPT_BYTES, []
         for entry in sorted(self._entries.values(), key=lambda entry: -entry.last_used):
             line = entry.line
@@ -105,7 +107,11 @@ class Reusable:
         )
         fingerprint, true_line = record["fingerprint"], dumps(record)
         masked_line = self._encoder.encode(record, CarriedRecord)
-        encoded = (one.get("response_base64", "") for one in (record, *record.get("inner", ())))
+        encoded = (
+            text
+            for one in (record, *record.get("inner", ()))
+            for text in (one.get("response_base64", ""), one.get("patch_base64", ""))
+        )
         if any(any(self._encoder.secrets.find(base64.b64decode(one))) for one in encoded):
             record.pop("fingerprint", None)
         checkout = record.get("checkout")

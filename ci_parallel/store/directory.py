@@ -31,12 +31,12 @@ _STARTED_KEY = re.compile(rb'"event":"step_started","key":"([^"\\]*)"')
 
 
 def runs_in(path: Path) -> list[Path]:
-    """The directory, if it holds a run. Else those within it that do, such as shards."""
+    """The directory and those directly within it, such as shards, as far as each holds a run."""
 
     def holds_run(directory: Path) -> bool:
         return any(os.path.exists(directory / name) for name in (TURN_LOG, CARRIED))
 
-    return [path] if holds_run(path) else sorted(filter(holds_run, path.glob("*/")))
+    return list(filter(holds_run, [*sorted(path.glob("*/")), path]))
 
 
 def supersede(path: Path, *, spare_shards: bool = False) -> None:
@@ -82,7 +82,10 @@ class OutputDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
+            is_new = not path.exists()
             (path / LOGS).mkdir(parents=True, exist_ok=True)
+            if is_new:
+                (path / ".gitignore").write_text("# Made by ci-parallel.\n*\n")
             self._lock = _lock(path)
         except BlockingIOError:
             raise UsageError(

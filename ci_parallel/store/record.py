@@ -102,7 +102,7 @@ class EndRecord(EventRecord, ResultRecord):
 
     ready_at: Moment | None
     concurrent_group: Safe[str] | None
-    # Of a group.
+    # Of a group: `Result.has_own_error` and `Result.structured`.
     own_fault: NotRequired[Safe[bool]]
     structured: NotRequired[Safe[bool]]
     tolerated_members: NotRequired[Safe[list[str]]]
@@ -119,6 +119,7 @@ class EndRecord(EventRecord, ResultRecord):
     line_break: NotRequired[Safe[str]]
     exports: NotRequired[ExportRecord]
     kept_headers: NotRequired[str]
+    # The run and the line that first gave a reused answer, as `run_id:seq`: its origin.
     reused_from: NotRequired[Safe[str]]
 
 

@@ -64,19 +64,26 @@ def read_shard_directories(
 
 def _shards_in(directory: Path, output: Path, scratch: Scratch) -> Iterator[RecordedShard]:
     """A shard's own directory, or one that holds several, as download-artifact makes."""
-    is_one = (directory / TURN_LOG).is_file()
     count = 0
-    for path in [directory] if is_one else sorted(log.parent for log in directory.rglob(TURN_LOG)):
-        shard = _read(path, scratch)
-        if shard:
+    for path in _directories_in(directory):
+        if shard := _read(path, scratch):
             if path.resolve() == output.resolve():
                 raise UsageError(f"merging would replace {shard}; choose another --output-dir")
             count += 1
             yield shard
+            if path == directory:
+                return
     if not count:
         raise UsageError(
             f"{directory} holds no shard's output: there is no {TURN_LOG} of a run with --shard"
         )
+
+
+def _directories_in(directory: Path) -> Iterator[Path]:
+    """Those that hold a run, starting with the directory itself."""
+    if (directory / TURN_LOG).is_file():
+        yield directory
+    yield from sorted({log.parent for log in directory.rglob(TURN_LOG)} - {directory})
 
 
 def _read(directory: Path, scratch: Scratch) -> RecordedShard | None:

@@ -36,6 +36,7 @@ class Shards:
         # By name in the merged directory.
         self.logs: dict[str, Path] = {}
         results = [self._take(shard) for shard in shards]
+        # For each shard: its results of the jobs that all shards ran, where another's was kept.
         self.repeated = [
             {
                 key: one

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import subprocess
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,28 +11,28 @@ from typing import NamedTuple
 from ci_parallel.system.files import reason
 
 
-class Snapshot(NamedTuple):
+class FileTimes(NamedTuple):
     commit: bytes
     # The time of last change of each file. In a repository, only of those that are not committed.
     files: dict[str, int | None]
 
-    def differs_from(self, other: "Snapshot", is_ignored: Callable[[str], bool]) -> bool:
+    def differs_from(self, other: "FileTimes", is_ignored: Callable[[str], bool]) -> bool:
         changed = {path for path, _ in self.files.items() ^ other.files.items()}
         return self.commit != other.commit or not all(map(is_ignored, changed))
 
 
-def take_snapshot(directory: Path, environ: Mapping[str, str]) -> Snapshot:
+def read_file_times(directory: Path, environ: Mapping[str, str]) -> FileTimes:
     """Blocks. In a repository it covers all of it, except for the files that git ignores."""
     if root := repository_of(directory, environ):
         with suppress(GitError):
             commit = git(root, environ, "rev-parse", "HEAD")
             status = git(root, environ, "status", "--porcelain", "-z", "-uall", "--no-renames")
             names = [os.fsdecode(entry[3:]) for entry in status.split(b"\0") if entry]
-            return Snapshot(commit, dict(_times_of(str(root / name) for name in names)))
+            return FileTimes(commit, dict(_times_of(str(root / name) for name in names)))
     paths = (
         os.path.join(parent, name) for parent, _, names in os.walk(directory) for name in names
     )
-    return Snapshot(b"", dict(_times_of(paths)))
+    return FileTimes(b"", dict(_times_of(paths)))
 
 
 def _times_of(paths: Iterator[str]) -> Iterator[tuple[str, int | None]]:
@@ -58,7 +58,7 @@ class GitError(Exception):
     """Git gave no answer. The message says why."""
 
 
-class Checkout(NamedTuple):
+class CheckoutState(NamedTuple):
     commit: str | None
     # The commit and every change to tracked files; outside git, the directory.
     state: str
@@ -67,29 +67,29 @@ class Checkout(NamedTuple):
 
 
 def inspect_checkout(
-    directory: Path, environ: Mapping[str, str], ignored: Collection[str] = ()
-) -> Checkout:
-    """Blocks. Changes to the files in `ignored`, given as absolute paths, do not count."""
+    directory: Path, environ: Mapping[str, str], is_ignored: Callable[[str], bool] | None = None
+) -> CheckoutState:
+    """Blocks. `is_ignored` takes an absolute path, and says that changes to it do not count."""
     root = repository_of(directory, environ)
     if root is None:
         # A checkout that was made without git still has a commit.
         commit = environ.get("GITHUB_SHA")
-        return Checkout(commit, _digest(os.fsencode(directory), (commit or "").encode()))
+        return CheckoutState(commit, _digest(os.fsencode(directory), (commit or "").encode()))
     try:
         head = git(directory, environ, "rev-parse", "--verify", "HEAD")
-        names = git(root, environ, "diff-index", "--name-only", "-z", "HEAD") if ignored else b""
+        names = git(root, environ, "diff-index", "--name-only", "-z", "HEAD") if is_ignored else b""
         excluded = [
             f":(exclude,literal){name}"
             for name in os.fsdecode(names).split("\0")
-            if str(root / name) in ignored
+            if is_ignored and is_ignored(str(root / name))
         ]
         # Without --submodule=diff, every change within a submodule looks the same: "dirty".
         options = ("--binary", "--no-ext-diff", "--submodule=diff")
         changes = git(root, environ, "diff-index", *options, "HEAD", "--", *excluded)
     except GitError as error:
-        return Checkout(None, os.urandom(16).hex(), str(error))
+        return CheckoutState(None, os.urandom(16).hex(), str(error))
     prefix = directory.relative_to(root)
-    return Checkout(head.decode().strip(), _digest(head, changes, os.fsencode(prefix)))
+    return CheckoutState(head.decode().strip(), _digest(head, changes, os.fsencode(prefix)))
 
 
 def repository_of(directory: Path, environ: Mapping[str, str]) -> Path | None:

@@ -1,6 +1,7 @@
 """The directory that a plan's paths are relative to, and that `read` and `save_to` stay inside."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
@@ -13,6 +14,12 @@ from ci_parallel.system.files import (
 from ci_parallel.system.scratch import Scratch
 
 _LONGEST_NAME = 255
+_Stamp = tuple[int, int, int]
+
+
+def _stamp_of(path: Path) -> _Stamp:
+    status = path.lstat()
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 class Workspace:
@@ -21,8 +28,9 @@ class Workspace:
         self.root = root.resolve()
         self._boundary = (boundary or root).resolve()
         self._scratch = scratch
-        # Every path that `save` has written.
-        self.saved: set[str] = set()
+        self.saves = 0
+        # Each path that `save` has written: which save that was, and how it left the file.
+        self.saved: dict[str, tuple[int, _Stamp | None]] = {}
 
     def read(self, path: str) -> str:
         try:
@@ -44,14 +52,23 @@ class Workspace:
 
     def save(self, path: str, chunks: Iterable[bytes]) -> None:
         target = Path(self.target(path))
-        self.saved.add(str(target))
+        self.saves += 1
+        self.saved[str(target)] = (self.saves, None)
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(target) as file:
                 file.writelines(chunks)
+            self.saved[str(target)] = (self.saves, _stamp_of(target))
         except OSError as error:
             message = f"save_to: cannot write {describe(path)}: {reason(error)}"
             raise StepError(Code.OUTPUT_ERROR, message) from None
+
+    def is_as_saved(self, path: str, *, after: int) -> bool:
+        """Whether a save later than the first `after` wrote the file, and nothing has since."""
+        number, stamp = self.saved.get(path, (0, None))
+        with suppress(OSError):
+            return number > after and stamp == _stamp_of(Path(path))
+        return False
 
     def holding(self, chunks: Iterable[bytes]) -> str:
         """A copy, because the job that is given it may well change or move it."""

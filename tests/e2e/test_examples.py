@@ -67,8 +67,10 @@ def test_a_workflow_uses_the_action_rightly(name):
         )
 
 
-def test_every_example_is_run_below():
-    assert {path.stem for path in (ROOT / "examples").glob("*.yml")} == EXAMPLES.keys()
+def test_every_example_is_run_below_or_with_the_real_agents():
+    with_agents = (ROOT / "tests/real/test_editing_code.py").read_text()
+    names = {path.stem for path in (ROOT / "examples").glob("*.yml")}
+    assert {name for name in names if f"{name}.yml" not in with_agents} == EXAMPLES.keys()
 
 
 def everything_server(seen):
@@ -133,6 +135,8 @@ def test_every_key_and_error_code_is_in_the_manual():
         plan_format.RULE,
         plan_format.SOURCE,
         plan_format.PROFILE,
+        plan_format.APPLY,
+        *(field.shape for field in plan_format.ROUND_KEYS.values()),
     ]
     shapes += [plan_format.step_shape(list(plan_format.KEYS_BY_KIND), is_loop=True)]
     shapes += [plan_format.runner_shape(name, kind) for name, kind in RUNNER_TYPES.items()]

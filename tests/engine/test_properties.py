@@ -152,7 +152,7 @@ def test_no_slot_idles_while_a_job_could_use_it(plan):
                 assert not waiting or sum(bool(one.runner) for one in running) == RUNNER_LIMIT
 
 
-@given(plans(rough_jobs(), runners=RUNNERS), st.booleans())
+@given(plans(rough_jobs(), checks=True, runners=RUNNERS), st.booleans())
 def test_a_materialized_plan_is_a_fixed_point_and_runs_the_same(plan, has_soft_limit):
     options = {}
     if has_soft_limit:
@@ -160,3 +160,47 @@ def test_a_materialized_plan_is_a_fixed_point_and_runs_the_same(plan, has_soft_l
     text = as_yaml(load(json.dumps(plan), **options).document)
     assert as_yaml(load(text).document) == text
     assert simulate(text).outcome == simulate(json.dumps(plan), **options).outcome
+
+
+def every_result(results):
+    """Those of earlier rounds too. A step with rounds shares its members with the last one."""
+    for result in results:
+        yield result
+        inner = result.round_results or result.own_members
+        yield from every_result(inner)
+
+
+@settings(max_examples=EXAMPLES)
+@given(
+    plans(rough_jobs(), checks=True, runners=RUNNERS),
+    st.sampled_from([(), (), (), (2.5,), (3.5, 4.5)]),
+    st.sampled_from([99999, 99999, 7.5]),
+)
+def test_rounds_races_and_assertions_keep_the_promises(plan, signals, timeout):
+    run = simulate(json.dumps({**plan, "timeout": timeout}), signals=signals)
+    planned = [key for event in run.events if isinstance(event, StepsPlanned) for key in event.keys]
+    assert Counter(planned) == Counter(event.result.key for event in run.ends)
+    assert max(Counter(planned).values()) == 1
+    assert all(attempt.end is not None for attempt in run.attempts)
+    check_limits(run)
+    is_untolerated = any(not error.tolerated for error in run.outcome.failures)
+    assert not (is_untolerated and run.status == "completed")
+    assert is_untolerated or run.status != "failed" or run.outcome.error.code == "TIMEOUT"
+
+    for step, result in pairs(run.loaded.plan.members.steps, run.outcome.steps):
+        if result.status != "completed":
+            continue
+        assert all(one.expression.source != "false" for one in step.assertions)
+        if step.first:
+            assert [run[key].status for key in result.winners] == ["completed"] * step.first
+        elif not any(step.tolerance) and result.kind in ("for_each", "parallel"):
+            assert all(one.status != "cancelled" for one in result.members)
+        if step.rounds:
+            assert result.rounds == len(result.round_results) <= step.rounds.most
+            assert not step.rounds.until or result.rounds == 2
+    paid = sum(
+        one.usage.tokens
+        for one in every_result(run.outcome.steps)
+        if one.is_job and one.usage and not one.round_results
+    )
+    assert run.outcome.usage.tokens == paid

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import migration
 from tests.support.documents import workflows
 from tests.support.project import ROOT, wait_until
 from tests.support.server import completion, in_turn
@@ -108,20 +109,45 @@ def test_failures_hostile_replies_and_artifacts(project, serve):
     assert sorted(statuses) == ["completed", "completed", "failed", "failed"]
 
 
-def test_the_host_action(project, tmp_path):
-    offline = (
-        {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": os.environ["WHEEL_DIRECTORY"]}
-        if "WHEEL_DIRECTORY" in os.environ
-        else {}
-    )
-    (kept := tmp_path / "kept").mkdir()
+def host_options():
+    """What the host action needs here: its wheels, and a stand-in for the action that it uses."""
     (pinned,) = re.findall(r"actions/upload-artifact@\w+", (ROOT / "host/action.yml").read_text())
-    stand_in = f"--local-repository={pinned}={HERE / 'upload-artifact'}"
-    act = Act(project, "host.yml", stand_in, STAND_IN_ARTIFACTS=kept, **offline)
+    options = [f"--local-repository={pinned}={HERE / 'upload-artifact'}"]
+    if wheels := os.environ.get("WHEEL_DIRECTORY"):
+        options += ["--env=PIP_NO_INDEX=1", f"--env=PIP_FIND_LINKS={wheels}"]
+    return options
+
+
+def test_the_host_action(project, tmp_path):
+    (kept := tmp_path / "kept").mkdir()
+    act = Act(project, "host.yml", *host_options(), STAND_IN_ARTIFACTS=kept)
     assert (act.code, 'saw {"a":"tool 3.10"} EXIT_CODE on' in act.log) == (0, True), act.log
     assert sorted(
         json.loads(path.read_text())["status"] for path in kept.glob("*/results.json")
     ) == ["completed", "failed"]
+
+
+def test_the_host_action_migrates_twelve_files(project, tmp_path):
+    migration.prepare(project)
+    project.write("plan.yml", migration.steps({"run": migration.AGENT}))
+    (kept := tmp_path / "kept").mkdir()
+    act = Act(project, "migrate.yml", *host_options(), KEPT=kept)
+    assert act.code == 0, act.log
+    assert migration.actual_files(kept) == migration.expected_files()
+    assert "ci-parallel-results" not in (kept / "status").read_text()
+
+
+def test_the_container_applies_and_commits_in_another_users_checkout(project):
+    migration.prepare(project)
+    steps = migration.steps({"run": migration.AGENT})
+    steps[1]["apply"]["commit"] = "Migrate {{ item }}"
+    project.write("plan.yml", steps)
+    subprocess.run(["chown", "-R", "1001:1001", project.path], check=True)
+    mount = ["--network", "none", "-v", f"{project.path}:/w", "-w", "/w"]
+    variables = ["-e", "INPUT_PLAN=plan.yml", "-e", "GITHUB_WORKSPACE=/w"]
+    subprocess.run(["docker", "run", "--rm", *mount, *variables, "ci-parallel:test"], check=True)
+    assert migration.actual_files(project.path) == migration.expected_files()
+    assert [path for path in project.path.rglob("*") if path.lstat().st_uid != 1001] == []
 
 
 def test_the_artifacts_of_a_matrix_merge(project):

@@ -380,17 +380,38 @@ def test_what_an_earlier_step_does_to_the_checkout_counts(project, change):
     assert project.run(plan, *HERE, "--input", "version=bad")["test"]["exit_code"] == 1
 
 
-def test_a_tracked_file_that_save_to_wrote_does_not_prevent_reuse(project):
-    project.write("out [1].txt", "old")
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [{"run": "echo exit {{ inputs.code }}", "save_to": "t.sh"}],
+        [{"run": "echo exit {{ inputs.code }} > t.sh", "reuse": True}],
+        [{"run": "echo true", "save_to": "t.sh"}, {"run": "echo exit {{ inputs.code }} > t.sh"}],
+    ],
+    ids=["by save_to", "by a reusable job", "after a save_to"],
+)
+def test_any_earlier_change_to_a_tracked_file_counts(project, steps):
+    project.write("t.sh", "old")
+    project.commit()
+    test = {"id": "test", "run": "sh t.sh", "reuse": True}
+    for code in (0, 3):
+        project.git("checkout", "--", ".")
+        plan = {"inputs": {"code": {"default": code}}, "steps": [*steps, test]}
+        assert project.run(plan, *HERE)["test"]["exit_code"] == code
+
+
+def test_what_a_loop_saves_does_not_prevent_reuse_within_it(project):
+    for name in "abc":
+        project.write(f"out [{name}].txt", "old")
     project.commit()
 
-    def run(word):
+    def run(items):
         project.git("checkout", "--", ".")
-        saves = {"run": f"echo {word}", "save_to": "out [1].txt"}
-        return project.run([saves, {"id": "b", "run": "true", "reuse": True}], *HERE)
+        reusable = {"run": "echo {{ item }}", "reuse": True, "save_to": "out [{{ item }}].txt"}
+        loop = {"for_each": items, "max_parallel": 1, "steps": [{"run": "true"}, reusable]}
+        return project.run([loop], *HERE)
 
-    run("first")
-    assert run("second")["b"]["reused"]
+    run(["a", "b", "c"])
+    assert "reused 3 of 6 stored answers" in run(["c", "b", "a"]).stderr
 
 
 def test_a_further_edit_in_a_changed_submodule_counts(project):
@@ -409,3 +430,13 @@ def test_a_directory_of_shards_can_be_resumed(project):
     for number in (1, 2):
         project.run(plan, "--shard", f"{number}/2", "--output-dir", f"shards/{number}")
     assert "reused 2 of 2 stored answers" in project.run(plan, "--resume", "shards").stderr
+
+
+def test_shards_are_found_beside_another_run(project):
+    plan = [{"for_each": [1, 2], "shard": True, "run": "echo {{ item }}", "reuse": True}]
+    for number in (1, 2):
+        project.run(plan, "--shard", f"{number}/2", "--output-dir", f"shards/{number}")
+    project.write("other.yml", [{"run": "true"}])
+    project.cli("run", "other.yml", "--output-dir", "shards")
+    assert project.cli("merge", "plan.yml", "shards").only["output"] == ["1", "2"]
+    assert "reused 2 of 3 stored answers" in project.run(plan, "--resume", "shards").stderr

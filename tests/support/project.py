@@ -143,13 +143,13 @@ class Project:
 
     def git(self, *arguments):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-        subprocess.run(
+        return subprocess.run(
             ["git", *identity, *arguments],
             cwd=self.path,
             env={**self.env, "GIT_AUTHOR_DATE": _DATE, "GIT_COMMITTER_DATE": _DATE},
             check=True,
             capture_output=True,
-        )
+        ).stdout.decode()
 
     def commit(self):
         self.git("init", "-q", "-b", "main")

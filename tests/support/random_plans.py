@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 
 @st.composite
-def steps(draw, job, depth=0, *, sequential=True):
+def steps(draw, job, depth=0, *, sequential=True, checks=False):
     members, unawaited = [], set()
     for position in range(draw(st.integers(1, 4))):
         step = {"id": f"s{position}"}
@@ -20,13 +20,15 @@ def steps(draw, job, depth=0, *, sequential=True):
         elif kind == "join":
             step["action"] = "join"
         else:
-            inner = draw(steps(job, depth + 1, sequential=kind != "parallel"))
+            inner = draw(steps(job, depth + 1, sequential=kind != "parallel", checks=checks))
             step[kind] = {"steps": inner} if kind == "plan" else inner
         if kind != "join" and draw(st.integers(0, 2)) == 0:
             step["for_each"] = list(range(draw(st.integers(0, 4))))
         step.update(
             draw(_options(is_group=kind != "job" or "for_each" in step, is_join=kind == "join"))
         )
+        if checks and kind != "join":
+            _add_checks(draw, step)
         if sequential and draw(st.integers(0, 2)) == 0:
             step["async"] = True
             unawaited.add(step["id"])
@@ -35,6 +37,18 @@ def steps(draw, job, depth=0, *, sequential=True):
         join = {"id": "end", "action": "join", "depends_on": sorted(unawaited)}
         members.append({**join, **draw(_options(is_group=True, is_join=True))})
     return members
+
+
+def _add_checks(draw, step):
+    until = {"max": 2, "until": "round.index == 1"}
+    if rounds := draw(st.sampled_from([None] * 4 + [2, 3, until, {**until, "until": "false"}])):
+        step["rounds"] = rounds
+    if check := draw(st.sampled_from([None] * 5 + ["true", "false", "result.duration_ms < 3000"])):
+        step["assert"] = check
+    can_race = "parallel" in step and not any("action" in one for one in step["parallel"])
+    if (can_race or "for_each" in step) and draw(st.booleans()):
+        step.pop("tolerate", None)
+        step["first"] = draw(st.integers(1, 2 if "for_each" in step else len(step["parallel"])))
 
 
 @st.composite
@@ -50,9 +64,9 @@ def _options(draw, is_group, is_join):
 
 
 @st.composite
-def plans(draw, job, **top):
+def plans(draw, job, *, checks=False, **top):
     defaults = {
         "max_parallel": draw(st.integers(1, 5)),
         "failure_mode": draw(st.sampled_from(["fail_fast", "continue_on_error"])),
     }
-    return {**top, "defaults": defaults, "steps": draw(steps(job))}
+    return {**top, "defaults": defaults, "steps": draw(steps(job, checks=checks))}

@@ -214,6 +214,11 @@ _BY_KIND = {
     **dict.fromkeys(LIST_KINDS, frozenset({"results", "completed", "failed"})),
     **dict.fromkeys((Kind.STEPS, Kind.PARALLEL, Kind.PLAN, Kind.JOIN), frozenset({"steps"})),
 }
+# These say how a step went, as opposed to what it printed or answered.
+STATUS_FIELDS = frozenset(
+    {"status", "error", "exit_code", "status_code", "attempts", "usage"}
+    | {"key", "index", "item", "launched_at", "completed_at", "duration_ms", "rounds"}
+)
 _OF_ITEMS = frozenset({"index", "item"})
 _OF_SOME_STEPS = frozenset({"duration_ms", "rounds", "changes"})
 _COMMON = frozenset(_GETTERS).difference(_OF_ITEMS, _OF_SOME_STEPS, *_BY_KIND.values())

@@ -13,7 +13,7 @@ from ci_parallel.core.text import to_utf8, whole
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.structured import find_output
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.system.git import Snapshot
+from ci_parallel.system.git import FileTimes
 
 Message = dict[str, str]
 
@@ -59,7 +59,7 @@ class PreparedPrompt(PreparedJob):
     # Set by a runner that had the provider answer under a changed schema.
     schema_was_adapted = False
     # Set by a runner whose agent works in the workspace.
-    files_before: Snapshot | None = None
+    files_before: FileTimes | None = None
     _asked_again = False
 
     def __init__(self, job: Job, runner: PromptRunner) -> None:

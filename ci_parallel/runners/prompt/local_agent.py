@@ -11,7 +11,7 @@ from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner
 from ci_parallel.runners.prompt.endings import Ending, ending_of
 from ci_parallel.runners.prompt.provider_errors import is_key_rejected, is_quota_spent, quota_error
 from ci_parallel.runners.shell.process import directory
-from ci_parallel.system.git import take_snapshot
+from ci_parallel.system.git import read_file_times
 from ci_parallel.system.tasks import in_thread
 
 # The tools replace the providers' error codes with sentences of their own.
@@ -35,11 +35,11 @@ class LocalAgent(PromptRunner):
         where = directory(prepared.job.scope)
         if prepared.job.spec.reuse is False:
             return await self.work(prepared, where, attempt)
-        snapshot = partial(take_snapshot, Path(where).resolve(), self.services.environ)
+        times = partial(read_file_times, Path(where).resolve(), self.services.environ)
         # From before the first attempt, since a later one may find its edits made already.
-        before = prepared.files_before = prepared.files_before or await in_thread(snapshot)
+        before = prepared.files_before = prepared.files_before or await in_thread(times)
         answer = await self.work(prepared, where, attempt)
-        after = await in_thread(snapshot)
+        after = await in_thread(times)
         attempt.changed_files = after.differs_from(before, self.services.is_own_file)
         if attempt.changed_files and prepared.job.spec.reuse:
             self.warn_once(

@@ -13,7 +13,7 @@ from ci_parallel.core.templates.expressions import DottedName
 from ci_parallel.core.templates.lookup import Missing, Names, View, member, plain
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json
-from ci_parallel.runners.dispatch import _INCIDENTAL as INCIDENTAL_SETTINGS
+from ci_parallel.runners.dispatch import INCIDENTAL_SETTINGS
 
 # The fields of a result that differ from run to run, though its answer is the same.
 _VOLATILE = frozenset({"launched_at", "completed_at", "duration_ms", "attempts", "changes"})

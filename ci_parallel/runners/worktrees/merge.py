@@ -1,14 +1,17 @@
 """The git side of one `apply`."""
 
 from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.plan import WorktreeSpec
 from ci_parallel.core.results import Changes
 from ci_parallel.core.text import chunks_of
+from ci_parallel.core.values import listing
 from ci_parallel.core.worktrees import Conflict, MergedTree
-from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors, with_patch
+from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
+from ci_parallel.runners.worktrees.patches import diff, store_patch
 from ci_parallel.runners.worktrees.worktree import GitWorktree
 from ci_parallel.system.repository.merging import Change, TreeMerger
 
@@ -17,8 +20,9 @@ class GitMerge:
     def __init__(
         self, origin: Origin, already_applied: Container[str], on_close: Callable[[], None]
     ) -> None:
-        """`already_applied`: the digests of the patches that an earlier run put into these files."""
-        self.close = on_close
+        """`already_applied`: the digests of the patches that an earlier run has applied here."""
+        self._on_close = on_close
+        self._unwritten: str | None = None
         self._origin = origin
         self._already_applied = already_applied
         self._merger = TreeMerger(origin.snapshot, origin.directories)
@@ -47,32 +51,40 @@ class GitMerge:
             snapshot = snapshot._replace(tree=tree, commit=commit)
         return await GitWorktree.create(self._origin._replace(snapshot=snapshot), spec)
 
-    async def write(
-        self,
-        key: str,
-        merged: MergedTree,
-        patches: Mapping[int, Changes],
-        messages: Mapping[int, str],
+    async def changes(
+        self, key: str, merged: MergedTree, patches: Mapping[int, Changes]
     ) -> Changes:
-        origin, snapshot = self._origin, self._origin.snapshot
-        if merged.tree == snapshot.tree:
-            return Changes((), snapshot.tree)
-        commits = [(tree, messages[at]) for at, tree in merged.steps.items() if at in messages]
-        await self._merger.write(merged.tree, commits)
-        paths, patch = await snapshot.index.diff(snapshot.tree)
+        origin, base = self._origin, self._origin.snapshot.tree
+        if merged.tree == base:
+            return Changes((), base)
+        index = await self._merger.index_of(merged.tree)
+        paths, patch = await diff(index, base, origin.services.secrets)
         changes = Changes(
             files=tuple(map(origin.from_workspace, paths)),
-            base=snapshot.tree,
+            base=base,
             fingerprint=merged.tree,
             applied=tuple(patches[at].sha256 or "" for at in merged.steps),
         )
-        return with_patch(changes, key, patch, origin.services)
+        changes = store_patch(changes, key, patch, origin.services)
+        self._unwritten = changes.path
+        return changes
+
+    async def write(self, merged: MergedTree, messages: Mapping[int, str]) -> None:
+        if merged.tree != self._origin.snapshot.tree:
+            commits = [(tree, messages[at]) for at, tree in merged.steps.items() if at in messages]
+            await self._merger.write(merged.tree, commits)
+        self._unwritten = None
+
+    def close(self) -> None:
+        if self._unwritten:
+            with suppress(OSError):
+                Path(self._unwritten).unlink()
+        self._on_close()
 
     async def _read(self, at: int, changes: Changes) -> Change | None:
         if at not in self._changes:
             if changes.patch is None:
-                message = f"the patch {changes.patch_file} is missing or has been altered"
-                raise StepError(Code.GIT_ERROR, f"{message}; run its shard again")
+                raise StepError(Code.GIT_ERROR, _why_missing(changes))
             with reporting_os_errors("write a temporary file"):
                 path = self._origin.services.scratch.write(b"".join(chunks_of(changes.patch)))
             self._changes[at] = await self._merger.read(Path(path), changes.base)
@@ -92,3 +104,9 @@ class GitMerge:
 
         others = [at for at, changes in earlier.items() if any(map(overlaps, changes.files))]
         return Conflict(tuple(files), tuple(others))
+
+
+def _why_missing(changes: Changes) -> str:
+    if changes.patch_file:
+        return f"the patch {changes.patch_file} is missing or has been altered; run its shard again"
+    return f"the patch of {listing(list(changes.files))} shows a secret, so no shard stored it"

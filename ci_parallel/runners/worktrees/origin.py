@@ -1,7 +1,5 @@
 """A workspace within its repository, and what the worktrees of a run share."""
 
-import hashlib
-import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,13 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import Changes
 from ci_parallel.runners.services import Services
-from ci_parallel.system.files import atomic_write, reason
-from ci_parallel.system.logs import patch_name
+from ci_parallel.system.files import reason
 from ci_parallel.system.repository.directories import Directories
 from ci_parallel.system.repository.snapshots import Snapshot
-from ci_parallel.system.scratch import FileText
 
 
 class Origin(NamedTuple):
@@ -38,25 +33,6 @@ class Origin(NamedTuple):
 
     def from_workspace(self, path: str) -> str:
         return posixpath.relpath(f"/{path}", f"/{self.prefix}")
-
-
-def with_patch(changes: Changes, key: str, patch: bytes, services: Services) -> Changes:
-    """Stores the patch in the output directory, in place of an earlier round's. Raises StepError."""
-    path = services.logs.directory / patch_name(key)
-    with reporting_os_errors(f"write {path}", Code.OUTPUT_ERROR):
-        if not patch:
-            path.unlink(missing_ok=True)
-            return changes
-        path.parent.mkdir(exist_ok=True)
-        with atomic_write(path) as file:
-            file.write(patch)
-        return changes._replace(
-            # A copy, since a later job may clean the output directory away.
-            patch=FileText(services.scratch.write(patch), len(patch)),
-            sha256=hashlib.sha256(patch).hexdigest(),
-            patch_file=patch_name(key),
-            path=os.path.abspath(path),
-        )
 
 
 @contextmanager

@@ -1,12 +1,10 @@
 """Which changes a patch may hold."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from ci_parallel.core.globs import matches
 from ci_parallel.core.values import listing
 from ci_parallel.runners.worktrees.origin import Origin
-from ci_parallel.system.redaction import Secrets
 
 # A change to a workflow could hand the repository's secrets to whoever wrote it.
 _PROTECTED = ".github"
@@ -36,14 +34,3 @@ def why_not_allowed(
         if reason := why(path):
             refused.setdefault(reason, []).append(origin.from_workspace(path))
     return "; ".join(f"{reason} {listing(names)}" for reason, names in refused.items()) or None
-
-
-def adds_secret(patch: bytes, secrets: Secrets) -> bool:
-    """A secret that was there before, and is only moved or removed, does not count."""
-    lines = patch.split(b"\n")
-
-    def found_in(sign: bytes) -> Counter[bytes]:
-        text = b"\n".join(line[1:] for line in lines if line.startswith(sign))
-        return Counter(text[start:end] for start, end in secrets.find(text))
-
-    return bool(secrets.spellings) and bool(found_in(b"+") - found_in(b"-"))

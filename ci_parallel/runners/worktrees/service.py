@@ -17,8 +17,8 @@ from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.worktrees.fingerprints import fingerprint_of, inputs_of
 from ci_parallel.runners.worktrees.merge import GitMerge
-from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors, with_patch
-from ci_parallel.runners.worktrees.policy import adds_secret
+from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
+from ci_parallel.runners.worktrees.patches import Patch, store_patch
 from ci_parallel.runners.worktrees.worktree import GitWorktree
 from ci_parallel.system.git import repository_of
 from ci_parallel.system.repository.commands import Git
@@ -115,18 +115,17 @@ class GitWorktrees:
                 await self._git.check_version()
                 self._directories = Directories(self.services.scratch)
                 await in_thread(self._directories.remove_abandoned)
-            if (
-                prefix != "."
-                and not (
-                    await self._git.run(root, "check-ignore", "-q", f"./{prefix}", accepts=(0, 1))
-                ).code
-            ):
-                message = (
-                    f"the repository in {root} ignores {prefix}, so no change there would be seen"
-                )
-                raise StepError(Code.GIT_ERROR, f"{message}; run `git init` there")
+            await self._check_not_ignored(root, prefix)
             snapshot = await take_snapshot(self._git, self._directories, root, own_paths)
         return Origin(self.services, self._directories, snapshot, prefix, own_paths)
+
+    async def _check_not_ignored(self, root: Path, prefix: str) -> None:
+        if prefix == ".":
+            return
+        answer = await self._git.run(root, "check-ignore", "-q", f"./{prefix}", accepts=(0, 1))
+        if answer.code == 0:
+            message = f"the repository in {root} ignores {prefix}, so no change there would be seen"
+            raise StepError(Code.GIT_ERROR, f"{message}; run `git init` there")
 
 
 class _StartingPoint:
@@ -138,7 +137,7 @@ class _StartingPoint:
     async def look_up(self, key: str, step: Step, scope: Scope) -> tuple[str, StoredStep | None]:
         origin, pool = await self._origin(), self._worktrees.pool
         inputs, snapshot = inputs_of(step, scope), origin.snapshot
-        # The files may differ from the step's earlier start only by its own patch having been applied.
+        # The files may differ from those that it started from only by the earlier run's `apply`.
         trees = [snapshot.tree, *(one.base for one in self._worktrees.applies_behind(origin))]
         fingerprints = [
             fingerprint_of(inputs, [tree, origin.prefix, snapshot.contents]) for tree in trees
@@ -162,9 +161,9 @@ class _StartingPoint:
         ends, services = dict(answer.load_step(key)), self._worktrees.services
         result = ends[key].result
         assert result.changes
-        patch = b"".join(chunks_of(result.changes.patch or ""))
-        if adds_secret(patch, services.secrets):
+        data = b"".join(chunks_of(result.changes.patch or ""))
+        if (patch := Patch(data, data)).holds_secret(services.secrets):
             return None
-        changes = with_patch(result.changes, key, patch, services)
+        changes = store_patch(result.changes, key, patch, services)
         ends[key] = ends[key]._replace(result=result._replace(changes=changes))
         return StoredStep(ends)

@@ -11,8 +11,9 @@ from pathlib import Path
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.plan import WorktreeSpec
 from ci_parallel.core.results import Changes
-from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors, with_patch
-from ci_parallel.runners.worktrees.policy import adds_secret, why_not_allowed
+from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
+from ci_parallel.runners.worktrees.patches import Patch, diff, store_patch
+from ci_parallel.runners.worktrees.policy import why_not_allowed
 from ci_parallel.system.repository.directories import remove_tree
 from ci_parallel.system.repository.snapshots import Checkout
 from ci_parallel.system.tasks import in_thread, wait_despite_cancel
@@ -50,15 +51,13 @@ class GitWorktree:
     ) -> tuple[Changes, str | None]:
         origin, index, base = self._origin, self._checkout.index, self._origin.snapshot.tree
         refusal = await self._checkout.add_changes([*origin.own_paths, *self._brought])
-        paths, patch = await index.diff(base)
+        paths, patch = await diff(index, base, self._services.secrets)
         changes = Changes(tuple(map(origin.from_workspace, paths)), base)
-        secrets, readable = self._services.secrets, patch
-        if secrets.spellings and b"\nGIT binary patch\n" in patch:
-            readable = (await index.diff(base, "--text")).patch
-        if adds_secret(readable, secrets):
-            refusal, patch = "the changes add a secret to the files, so no patch was stored", b""
+        if patch.adds_secret(self._services.secrets):
+            refusal = "the changes add a secret to the files, so no patch was stored"
+            patch = Patch()
         refusal = refusal or why_not_allowed(paths, allow, deny, origin)
-        return with_patch(changes, key, patch, self._services), refusal
+        return store_patch(changes, key, patch, self._services), refusal
 
     async def remove(self) -> None:
         await wait_despite_cancel(asyncio.ensure_future(self._remove()))

@@ -20,7 +20,6 @@ _OLDEST_VERSION = (2, 38)
 # More at once would only compete for the disk.
 _MOST_AT_ONCE = max(4, min(os.cpu_count() or 1, 16))
 # Git sets these for its hooks. They would send every command to the user's repository.
-LOCATION_VARIABLES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR")
 _IGNORED_VARIABLE = re.compile(
     rb"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|OBJECT_DIRECTORY|DIFF_OPTS|\w+_PATHSPECS)"
 )

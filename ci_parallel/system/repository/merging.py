@@ -28,15 +28,28 @@ class TreeMerger:
         self._merges: dict[tuple[str, Change], tuple[str, list[str]]] = {}
 
     async def read(self, patch: Path, base: str) -> Change | None:
-        """None if it does not apply. A base that this machine lacks gives way to the snapshot."""
+        """None if it does not apply."""
         if (await self._index.run("read-tree", base, accepts=_FAILURES)).code:
-            await self._index.run("read-tree", base := self._snapshot.tree)
+            base = await self._stand_in_for_base(patch)
         options = ("--cached", "--binary", "--whitespace=nowarn")
         if (await self._index.run("apply", *options, str(patch), accepts=_FAILURES)).code:
             return None
         tree = (await self._index.run("write-tree")).line
         base_commit = await self._store.commit(base)
         return Change(base, tree, base_commit, await self._store.commit(tree, base_commit))
+
+    async def _stand_in_for_base(self, patch: Path) -> str:
+        """A tree with uncommitted changes exists only in the run that made it.
+
+        Its place is taken by just the files that the patch names, or failing that by the snapshot.
+        """
+        option = f"--build-fake-ancestor={self._index.path}"
+        if (await self._store.run("apply", option, str(patch), accepts=_FAILURES)).code == 0:
+            written = await self._index.run("write-tree", accepts=_FAILURES)
+            if written.code == 0:
+                return written.line
+        await self._index.run("read-tree", self._snapshot.tree)
+        return self._snapshot.tree
 
     async def merge(self, tree: str, change: Change) -> tuple[str, list[str]]:
         """The merged tree, and the paths that conflict. If any do, the tree is of no use."""
@@ -52,6 +65,10 @@ class TreeMerger:
             self._merges[tree, change] = merged, (conflicts or ["."]) if output.code else []
         return self._merges[tree, change]
 
+    async def index_of(self, tree: str) -> Index:
+        await self._index.run("read-tree", tree)
+        return self._index
+
     async def write(self, tree: str, commits: Sequence[tuple[str, str]]) -> None:
         """Changes the user's files. `commits` are trees on the way there, each with a message.
 
@@ -59,8 +76,8 @@ class TreeMerger:
         """
         snapshot, git, root = self._snapshot, self._store.git, self._store.root
         head, entries = await self._make_commits(commits)
-        await snapshot.index.run("update-index", "-q", "--refresh", accepts=_FAILURES)
-        await snapshot.index.run(
+        await snapshot.staged.run("update-index", "-q", "--refresh", accepts=_FAILURES)
+        await snapshot.staged.run(
             "read-tree", "-m", "-u", "--no-recurse-submodules", snapshot.tree, tree
         )
         if head and head != snapshot.head:
@@ -75,7 +92,8 @@ class TreeMerger:
     ) -> tuple[str | None, list[str]]:
         """Each has only the files that its patch changed, so other uncommitted work stays so."""
         snapshot, git, root = self._snapshot, self._store.git, self._store.root
-        head, before, entries = snapshot.head, snapshot.tree, []
+        head, before = snapshot.head, snapshot.tree
+        entries: list[str] = []
         if not commits:
             return head, entries
         await self._index.run("read-tree", head or "--empty")

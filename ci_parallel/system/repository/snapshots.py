@@ -20,7 +20,7 @@ class Snapshot(NamedTuple):
 
     store: Store
     # Holds `tree`, and knows the files' times.
-    index: Index
+    staged: Index
     tree: str
     # The user's commit. None if there is none yet.
     head: str | None

@@ -48,7 +48,10 @@ class Store:
         listed = await self.git.run(
             self.root, "config", "-z", "--get-regexp", _SHARED_SETTINGS, accepts=(0, 1)
         )
-        self._settings = dict((*entry.split("\n", 1), "true")[:2] for entry in listed.names)
+        entries = (entry.partition("\n") for entry in listed.names)
+        self._settings = {
+            name: value if has_value else "true" for name, has_value, value in entries
+        }
         if self._settings.get("core.sparsecheckout") == "true":
             raise StepError(
                 Code.GIT_ERROR,

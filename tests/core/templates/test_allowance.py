@@ -113,7 +113,7 @@ def test_slow_work_is_an_error(source, monkeypatch):
         ("1 ** 1000000 + 2 ** -1", 1.5),
         ("'7'.zfill(3) ~ 'a'.ljust(2, '.') ~ 'b' | center(3)", "007a. b "),
         ("'%03d %-3s|%*d %.1f%%' % (7, 'a', 2, 1, 0.25)", "007 a  | 1 0.2%"),
-        ("'{:>3}{n:03d}{0[0]}'.format('ab', n=7)", " ab007a"),
+        ("'{0:>3}{n:03d}{0[0]}'.format('ab', n=7)", " ab007a"),
         ("'a\\nb' | indent(2, first=true)", "  a\n  b"),
         ("'a b c' | wordwrap(3)", "a b\nc"),
         ("'<b>a</b>' | striptags | title", "A"),

@@ -224,3 +224,12 @@ def test_each_cause_has_its_code(run_step, step, code):
 def test_a_connection_that_cannot_be_made_has_its_code(run_step, serve, closed_port, cause):
     url = f"https://127.0.0.1:{serve(echo).port if cause == 'TLS' else closed_port}"
     assert run_step({"http": url, "retries": 0})["error"]["code"] == "CONNECTION"
+
+
+def test_only_an_output_directory_that_the_run_creates_ignores_itself(project):
+    project.write("plan.yml", [{"run": "true"}])
+    project.commit()
+    (project / "given").mkdir()
+    for directory in ("made/by/us", "given"):
+        project.cli("run", "plan.yml", "--output-dir", directory)
+    assert project.git("status", "--short") == "?? given/\n"

@@ -7,4 +7,3 @@ steps:
         - {id: b, async: true, resume: true, prompt: Two}
         - {action: join, depends_on: [a, b]}
         - prompt: {file: absent.md}
-        - prompt: {file: "{{ env.NAME }}"}

@@ -1,0 +1,73 @@
+"""Patches: made from an index, searched for secrets, and stored in the output directory."""
+
+import hashlib
+import os
+from collections import Counter
+from typing import NamedTuple
+
+from ci_parallel.core.errors import Code
+from ci_parallel.core.events import Notice
+from ci_parallel.core.results import Changes
+from ci_parallel.runners.services import Services
+from ci_parallel.runners.worktrees.origin import reporting_os_errors
+from ci_parallel.system.files import atomic_write
+from ci_parallel.system.logs import patch_name
+from ci_parallel.system.redaction import Secrets
+from ci_parallel.system.repository.store import Index
+from ci_parallel.system.scratch import FileText
+
+
+class Patch(NamedTuple):
+    data: bytes = b""
+    # The same with binary files written out, so that a secret in one can be found.
+    searchable: bytes = b""
+
+    def holds_secret(self, secrets: Secrets) -> bool:
+        return any(secrets.find(self.searchable))
+
+    def adds_secret(self, secrets: Secrets) -> bool:
+        """A secret that was there before, and is only moved or removed, does not count."""
+        if not self.holds_secret(secrets):
+            return False
+        lines = self.searchable.split(b"\n")
+
+        def found_in(sign: bytes, mode_line: bytes) -> Counter[bytes]:
+            content = (line[1:] for line in lines if line.startswith(sign))
+            names = (lines[at - 1] for at, line in enumerate(lines) if line.startswith(mode_line))
+            text = b"\n".join([*content, *names])
+            return Counter(text[start:end] for start, end in secrets.find(text))
+
+        return bool(found_in(b"+", b"new file mode") - found_in(b"-", b"deleted file mode"))
+
+
+async def diff(index: Index, base: str, secrets: Secrets) -> tuple[list[str], Patch]:
+    """The changed paths, from the top of the repository, and the patch."""
+    paths, data = await index.diff(base)
+    if secrets.spellings and b"\nGIT binary patch\n" in data:
+        return paths, Patch(data, (await index.diff(base, "--text")).patch)
+    return paths, Patch(data, data)
+
+
+def store_patch(changes: Changes, key: str, patch: Patch, services: Services) -> Changes:
+    """Replaces an earlier round's patch. Raises StepError."""
+    path = services.logs.directory / patch_name(key)
+    with reporting_os_errors(f"write {path}", Code.OUTPUT_ERROR):
+        path.unlink(missing_ok=True)
+        if not patch.data:
+            return changes
+        changes = changes._replace(
+            # A copy, since a later job may clean the output directory away.
+            patch=FileText(services.scratch.write(patch.data), len(patch.data)),
+            sha256=hashlib.sha256(patch.data).hexdigest(),
+        )
+        if patch.holds_secret(services.secrets):
+            message = (
+                f"{key}: its patch shows a secret that was in the files before. It can be applied "
+                "in this run, but is not stored, so resume and `merge` will not have it"
+            )
+            services.emit(Notice(message, is_warning=True))
+            return changes._replace(patch_file=None, path=None)
+        path.parent.mkdir(exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(patch.data)
+        return changes._replace(patch_file=patch_name(key), path=os.path.abspath(path))

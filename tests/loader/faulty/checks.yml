@@ -1,0 +1,15 @@
+- {id: a, run: make, assert: []}
+- {id: b, run: make, assert: "result.exit_code == 0 && true"}
+- {id: c, run: make, assert: {message: Too slow}}
+- {id: d, assert: result.exit_code == 0}
+- {id: e, assert: "true", timeout: 5}
+- {id: f, run: make, rounds: 0}
+- {id: g, run: make, rounds: {until: "true"}}
+- {id: h, run: "echo {{ round.index }}"}
+- {id: i, run: "echo {{ round.number }}", rounds: 2}
+- {id: j, run: make, first: 1}
+- {id: k, run: make, for_each: [1], first: 1, tolerate: all}
+- {id: l, run: make, for_each: [1], first: 1, shard: true}
+- {id: m, first: 2, parallel: [{run: make}]}
+- {id: n, first: 1, parallel: [{id: x, run: make}, {action: join, depends_on: x}]}
+- {id: o, rounds: 2, steps: [{for_each: [1], shard: true, run: make}]}

@@ -1,0 +1,12 @@
+- {id: plain, run: make}
+- {id: a, run: make, worktree: yes please}
+- {id: b, run: make, worktree: {copy: ../secrets, link: "{{ env.HOME }}"}}
+- {id: c, run: make, worktree: {alow: src}}
+- {apply: plain}
+- {apply: nothing}
+- {apply: {check: make}}
+- {apply: {from: c, commit: "Fix {{ item }}"}}
+- {apply: c, worktree: true}
+- {apply: c, on_result: []}
+- {apply: later}
+- {id: later, run: make, worktree: true}

@@ -1,0 +1,239 @@
+"""No finished worktree step runs again, and no patch is applied twice."""
+
+import shutil
+
+import pytest
+
+from tests.support.project import Project, wait_until
+from tests.support.repository import codes_of, edits, landing, texts_in
+from tests.support.server import completion, echo
+
+HERE = ["--resume", "ci-parallel-results"]
+
+
+@pytest.fixture
+def ran_items(repo):
+    """Gives the items that have run since it was last called."""
+    repo.env["RAN"] = str(path := repo.path.parent / "ran")
+
+    def read():
+        items = sorted(path.read_text().split()) if path.exists() else []
+        path.unlink(missing_ok=True)
+        return "".join(items)
+
+    return read
+
+
+def appending(items="abc", **keys):
+    script = "echo {{ item }} >> $RAN; echo more >> {{ item }}.txt"
+    return edits(*items, **{"run": script, **keys})
+
+
+def reset(repo):
+    repo.git("checkout", "--", ".")
+
+
+def clone_of(repo, name):
+    shutil.copytree(repo.path, repo.path.parent / name)
+    clone = Project(repo.path.parent / name)
+    clone.env.update(repo.env)
+    return clone
+
+
+# b passes in its second round, c never does, e conflicts with d, and f breaks the check.
+MIXED = [
+    {
+        "id": "edit",
+        "for_each": list("abcdef"),
+        "shard": True,
+        "worktree": True,
+        "rounds": 2,
+        "tolerate": "all",
+        "max_parallel": 1,
+        "steps": [
+            {
+                "run": "echo {{ item }} >> $RAN; echo {{ item }} >> {{ item | replace('e', 'd') }}.txt"
+            },
+            {"run": 'test {{ item }} != "$HANGS" || sleep 600'},
+            {"run": "test {{ item }} != c -a {{ item ~ round.index }} != b0"},
+        ],
+    },
+    landing("all", check="test ! -e f.txt"),
+]
+FINAL = {"a.txt": "a\na\n", "b.txt": "b\nb\nb\n", "c.txt": "c\n", "d.txt": "d\n"}
+FATES = ["completed", "completed", "completed", "CONFLICT", "CHECK_FAILED"]
+
+
+def test_killed_half_way_and_resumed(repo, ran_items):
+    process = repo.launch(MIXED, env={"HANGS": "d"})
+    log = repo / "ci-parallel-results/turn-log.jsonl"
+    wait_until(
+        lambda: (
+            log.exists()
+            and "edit[3]@0/step_2"
+            in log.read_text().partition("edit[3]@0/step_1")[2].partition("step_completed")[2]
+        )
+    )
+    process.kill()
+    repo.finish(process)
+    assert ran_items() == "abbccd"
+
+    ran = repo.run(MIXED, *HERE)
+    assert (ran_items(), codes_of(ran["land"]), texts_in(repo.path)) == ("ccdef", FATES, FINAL)
+    assert ran["edit"]["results"][1]["rounds"] == 2
+
+
+def test_three_shards_and_a_merge_give_the_same_files(repo, ran_items):
+    repo.write("plan.yml", MIXED)
+    for number in (1, 2, 3):
+        clone = clone_of(repo, f"machine-{number}")
+        assert clone.cli("run", "plan.yml", "--shard", f"{number}/3").code == 0
+        shutil.move(clone / "ci-parallel-results", repo.path.parent / f"shards/{number}")
+        shutil.rmtree(clone.path)
+    ran_items()
+    ran = repo.cli("merge", "plan.yml", "../shards")
+    assert (ran_items(), codes_of(ran["land"]), texts_in(repo.path)) == ("", FATES, FINAL)
+    assert (
+        "+b\n" in (ran.directory / ran["edit"]["results"][1]["changes"]["patch_file"]).read_text()
+    )
+
+
+def test_merge_rejects_a_patch_that_was_altered(repo, ran_items):
+    repo.run([appending(shard=True), landing("all")], "--shard", "1/1", "--output-dir", "shards/1")
+    repo.write("shards/1/patches/edit.1.patch", "other")
+    ran = repo.cli("merge", "plan.yml", "shards")
+    assert "patches/edit.1.patch is missing or has been altered" in ran.error
+    assert (ran.code, (repo / "a.txt").read_text()) == (1, "a\n")
+
+
+@pytest.mark.parametrize("commit", [{}, {"commit": "Fix {{ item }}"}])
+def test_running_again_after_its_own_apply_applies_nothing_twice(repo, ran_items, commit):
+    plan = [MIXED[0], landing("all", check="test ! -e f.txt", **commit)]
+    repo.run(plan, *HERE)
+    history = repo.git("log")
+    for _ in range(2):
+        ran_items()
+        ran = repo.run(plan, *HERE)
+        assert (ran_items(), codes_of(ran["land"]), texts_in(repo.path)) == ("cc", FATES, FINAL)
+        assert (
+            ran["land"]["results"][3]["error"]["message"]
+            == "it conflicts with edit[3] (d) in d.txt"
+        )
+    assert repo.git("log") == history
+
+
+def test_on_a_fresh_checkout_the_stored_patches_are_applied_again(repo, ran_items):
+    repo.run([appending(), landing()])
+    ran_items(), reset(repo)
+    ran = repo.run([appending(), landing()], *HERE)
+    assert (ran_items(), (repo / "b.txt").read_text()) == ("", "b\nmore\n")
+    assert [one["reused"] for one in ran["edit"]["results"]] == [True] * 3
+
+
+def test_a_step_is_reused_wherever_its_item_has_moved(repo, ran_items):
+    repo.write(".gitignore", "plan.yml")
+    repo.run([appending("ab")])
+    ran_items()
+    ran = repo.run([appending("cba")], *HERE)
+    assert ran_items() == "c"
+    assert [one["changes"]["files"] for one in ran.only["results"]] == [
+        ["c.txt"],
+        ["b.txt"],
+        ["a.txt"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "file", "given"),
+    [
+        ({"reuse": False}, None, "1"),
+        ({"worktree": {"deny": "x"}}, None, "1"),
+        ({"assert": "true"}, None, "1"),
+        ({}, "c.txt", "1"),
+        ({}, "untracked.txt", "1"),
+        ({}, None, "2"),
+    ],
+    ids=["reuse: false", "worktree", "assert", "a file", "a new file", "an input"],
+)
+def test_what_makes_it_run_again(repo, ran_items, keys, file, given):
+    repo.write(".gitignore", "plan.yml")
+
+    def run(given, **keys):
+        step = appending("a", env={"N": "{{ inputs.n }}"}, **keys)
+        repo.run({"inputs": {"n": {"default": given}}, "steps": [step]}, *HERE)
+        return ran_items()
+
+    assert (run("1"), run("1")) == ("a", "")
+    if file:
+        repo.write(file, "other")
+    assert run(given, **keys) == "a"
+
+
+def test_what_an_earlier_step_gave_it_counts(repo, ran_items):
+    plan = [{"id": "rule", "run": "echo $RULE"}, appending("a", stdin="{{ step.rule.response }}")]
+    for rule, expected in (("x", "a"), ("x", ""), ("y", "a")):
+        repo.run(plan, *HERE, env={"RULE": rule})
+        assert ran_items() == expected
+
+
+def test_a_command_within_is_never_reused_singly(repo, ran_items):
+    steps = [
+        {"run": "echo a >> $RAN; touch x", "reuse": True},
+        {"run": 'test -e x -a -n "$PASSES"'},
+    ]
+    repo.run([{"worktree": True, "steps": steps}])
+    assert repo.run([{"worktree": True, "steps": steps}], *HERE, env={"PASSES": "1"}).code == 0
+    assert ran_items() == "aa"
+
+
+def test_a_models_answer_within_a_failed_step_is_reused(repo, serve):
+    server = serve(echo)
+    steps = [{"prompt": "write", "save_to": "x"}, {"run": 'test -n "$PASSES"'}]
+    plan = {
+        "runners": {"ai": {"type": "openai", "url": server.url, "model": "m"}},
+        "steps": [{"worktree": True, "steps": steps}],
+    }
+    repo.run(plan)
+    ran = repo.run(plan, *HERE, env={"PASSES": "1"})
+    assert (len(server.seen), ran.only["changes"]["files"]) == (1, ["x"])
+
+
+def test_a_reused_step_hands_on_its_results_and_its_usage(repo, serve):
+    server = serve(lambda seen: completion('{"n": 1}'))
+    edit = {
+        "id": "edit",
+        "worktree": True,
+        "steps": [{"id": "ask", "prompt": "write", "save_to": "x"}],
+    }
+    show = {
+        "id": "show",
+        "run": "echo {{ step.edit.ask.n }} {{ step.edit.changes.patch | length }}",
+    }
+    plan = {
+        "runners": {"ai": {"type": "openai", "url": server.url, "model": "m"}},
+        "steps": [edit, show],
+    }
+    first = repo.run(plan).results
+    for _ in range(2):
+        again = repo.run(plan, *HERE).results
+        assert (again["steps"]["show"]["response"], again["usage"]) == (
+            first["steps"]["show"]["response"],
+            first["usage"],
+        )
+    assert len(server.seen) == 1
+
+
+def test_a_race_counts_its_stored_winner_before_it_starts_anyone(repo, ran_items):
+    script = "echo {{ item }} >> $RAN; test {{ item }} = c || sleep 600; touch won"
+    plan = [edits("a", "b", "c", first=1, run=script)]
+    repo.run(plan)
+    ran_items()
+    ran = repo.run(plan, *HERE)
+    assert (ran.code, ran_items(), ran.only["winners"]) == (0, "", ["edit[2]"])
+
+
+def test_a_race_is_open_to_all_if_its_winner_cannot_be_reused(repo, ran_items):
+    plan = [edits("a", "b", first=1, run='test {{ item }} = "$WINS" || sleep 600; touch won')]
+    repo.run(plan, env={"WINS": "a"})
+    repo.write("c.txt", "other")
+    assert repo.run(plan, *HERE, env={"WINS": "b"}).only["winners"] == ["edit[1]"]
