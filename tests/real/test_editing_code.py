@@ -77,6 +77,6 @@ def test_the_judge_example(project, example, serve):
     judge = serve(lambda seen: completion('{"best": 2, "why": "shortest"}'))
     project.env.update(MODEL_URL=judge.url, MODEL="m", MODEL_KEY="the-key")
     outputs = example("best-of-three.yml", script("pwd > src/a.py"), a="broken")
-    patches = json.loads(judge.seen[0].prompt.splitlines()[2])
+    patches = json.loads(judge.seen[0].prompt.strip().splitlines()[-1])
     assert (outputs, len(set(patches))) == ({"why": "shortest"}, 3)
     assert f"+{(project / 'src/a.py').read_text()}" in patches[2]
