@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ci_parallel.core.events import StepEnded
@@ -40,12 +40,19 @@ class StoredAnswer(NamedTuple):
 
 
 class StoredApply(NamedTuple):
-    """An `apply` that changed the workspace in an earlier run."""
+    """How a run changed the workspace: by an `apply`, or by the steps after the last one."""
 
+    # Empty for those later steps.
     key: str
-    # The tree before it, and the digests of the patches that it applied.
+    # The ids of the git trees before and after.
     base: str
-    patches: tuple[str, ...]
+    tree: str
+    # The fingerprints of the worktree steps whose patches it applied.
+    steps: Sequence[str] = ()
+    # What it changed, as `git update-index --index-info` takes it.
+    entries: Sequence[str] = ()
+    # False from just before the first file is written until after the last.
+    is_written: bool = True
 
 
 def item_digest(item: Json) -> str:

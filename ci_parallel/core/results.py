@@ -195,11 +195,9 @@ class Changes(NamedTuple):
     # In the output directory: its name there, and its path.
     patch_file: str | None = None
     path: str | None = None
-    # Identifies a completed step to a later run. For an `apply`, it is the tree that resulted.
+    # Identifies a completed step to a later run.
     fingerprint: str | None = None
     reused_from: str | None = None
-    # For an `apply`: the digests of the patches that it applied.
-    applied: tuple[str, ...] = ()
 
 
 class Item(NamedTuple):

@@ -52,6 +52,8 @@ class Conflict(NamedTuple):
     files: tuple[str, ...]
     # The positions of the merged patches that changed those files. If none did, the workspace has.
     others: tuple[int, ...]
+    # The files are ones that git ignores, and the patch would replace them.
+    are_ignored: bool = False
 
 
 class MergedTree(NamedTuple):
@@ -69,12 +71,12 @@ class Merge(Protocol):
 
     async def check_out(self, tree: str, spec: WorktreeSpec) -> Worktree: ...
 
-    async def changes(
-        self, key: str, merged: MergedTree, patches: Mapping[int, Changes]
-    ) -> Changes:
+    async def changes(self, merged: MergedTree) -> Changes:
         """What `write` would do. Stores that as a patch, until `close` if it is never done."""
 
-    async def write(self, merged: MergedTree, messages: Mapping[int, str]) -> None:
+    async def write(
+        self, merged: MergedTree, patches: Mapping[int, Changes], messages: Mapping[int, str]
+    ) -> None:
         """Changes the workspace, and makes a commit for each patch that has a message."""
 
     def close(self) -> None: ...
@@ -84,3 +86,6 @@ class Worktrees(Protocol):
     def starting_point(self, files: Files) -> StartingPoint: ...
 
     async def begin_merge(self, key: str, files: Files) -> Merge: ...
+
+    async def finish(self) -> None:
+        """After the last step. Raises nothing."""

@@ -56,11 +56,9 @@ class ApplyGroup(DrivenGroup):
                 left_out = [self._sources[at].result.key for at in sorted(self._rejected)]
                 why = f"{listing([*self._failed_sources, *left_out])} failed"
                 raise StepError(Code.STEP_FAILED, f"no patch was applied: {why}")
-            changes = await self.unless_stopped(
-                partial(merge.changes, self.key, merged, self._patches)
-            )
+            changes = await self.unless_stopped(partial(merge.changes, merged))
             self._check_before_writing(changes)
-            await merge.write(merged, self._messages)
+            await merge.write(merged, self._patches, self._messages)
             self._changes = changes
 
     def _check_before_writing(self, changes: Changes) -> None:
@@ -131,6 +129,9 @@ class ApplyGroup(DrivenGroup):
     def _conflict(self, conflict: Conflict) -> Failure:
         if not conflict.files:
             return Failure(Code.CONFLICT, "it was made on other code, and does not fit this")
+        if conflict.are_ignored:
+            message = f"it would replace {listing(list(conflict.files))}, which git ignores"
+            return Failure(Code.CONFLICT, message)
         others = [self._sources[at].label for at in conflict.others]
         other = listing(others) or "changes that were made to the workspace meanwhile"
         return Failure(

@@ -31,7 +31,7 @@ def find_sources(spec: Apply, names: Names) -> list[Source]:
     """In input order, each once. Raises StepError."""
     steps = results_in(names["step"])
     if isinstance(spec.source, str):
-        found = list(_sources_in(Source(steps[spec.source], {}, None), spec, is_top=True))
+        found = list(_sources_in(Source(steps[spec.source], {}, None), spec))
     else:
         known = {
             source.result.key: source
@@ -43,10 +43,10 @@ def find_sources(spec: Apply, names: Names) -> list[Source]:
     return list({source.result.key: source for source in found}.values())
 
 
-def _sources_in(source: Source, spec: Apply, *, is_top: bool = False) -> Iterator[Source]:
+def _sources_in(source: Source, spec: Apply) -> Iterator[Source]:
     result = source.result
     # A patch must not get past a later step of its own list that failed, such as a review.
-    is_unfinished = result.status is not Status.COMPLETED and not is_top
+    is_unfinished = result.status is not Status.COMPLETED
     if _has_worktree(result) or not result.members or (is_unfinished and result.kind in _LISTS):
         if _has_worktree(result) or result.status is Status.FAILED:
             yield source

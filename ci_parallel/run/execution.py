@@ -77,6 +77,7 @@ class Run:
         self._last_check = last_check
         self._notices = list(context.loaded.notices)
         self._scheduler: Scheduler | None = None
+        self._worktrees: Worktrees | None = None
         self._steps_ended = 0
 
     async def execute(self) -> Outcome:
@@ -184,10 +185,12 @@ class Run:
             step.worktree or step.kind is Kind.APPLY for step in self._context.loaded.plan.walk()
         ):
             return None
+        from ci_parallel.runners.worktrees.history import History
         from ci_parallel.runners.worktrees.service import GitWorktrees
 
         own_paths = list(self._request.own_paths())
-        worktrees = GitWorktrees(services, own_paths, pool, self._output.earlier_applies)
+        history = History(self._output.applies, self._output.save_applies, services)
+        self._worktrees = worktrees = GitWorktrees(services, own_paths, pool, history)
         services.closing.push_async_callback(worktrees.close)
         return worktrees
 
@@ -216,6 +219,8 @@ class Run:
         watching = asyncio.ensure_future(self._watch_output())
         try:
             outcome = await scheduler.run()
+            if self._worktrees:
+                await self._worktrees.finish()
         finally:
             watching.cancel()
             self._output.turn_log.flush()

@@ -11,6 +11,7 @@ from ci_parallel.core.answers import StoredAnswer, StoredApply
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import Notice
 from ci_parallel.core.results import Outcome, Status
+from ci_parallel.store.applies import read_applies, write_applies
 from ci_parallel.store.directory import CARRIED, RESULTS, TURN_LOG, OutputDirectory
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.results_file import write_results
@@ -35,6 +36,8 @@ class RunOutput:
         self.encoder = RecordEncoder(secrets, Logs(path, self._on_write_error))
         # The first write error.
         self.failure: Failure | None = None
+        # Those of the runs that this one resumes, and then its own.
+        self.applies: Sequence[StoredApply] = ()
         self._scratch = scratch
         self._reusable: Reusable | None = None
         self._on_failure: Callable[[], None] = lambda: None
@@ -67,9 +70,10 @@ class RunOutput:
         self._resources.callback(self.turn_log.close)
         return answers
 
-    @property
-    def earlier_applies(self) -> Mapping[str, StoredApply]:
-        return self._reusable.applies if self._reusable else {}
+    def save_applies(self, applies: Sequence[StoredApply]) -> None:
+        """Raises OSError."""
+        self.applies = applies
+        write_applies(self.path, applies, self.encoder.secrets)
 
     @property
     def completed_before(self) -> Mapping[str, int]:
@@ -115,6 +119,7 @@ class RunOutput:
         self._resources.close()
 
     def _carry_over(self, resume: Sequence[Path] | None) -> list[StoredAnswer]:
+        self.save_applies([one for run in resume or () for one in read_applies(run)])
         if resume is None:
             (self.path / CARRIED).unlink(missing_ok=True)
             return []
@@ -135,6 +140,7 @@ class RunOutput:
             self.turn_log.restore()
             if self._reusable:
                 self._reusable.carry_into(self.path)
+            self.save_applies(self.applies)
         except OSError as error:
             self._on_write_error(TURN_LOG, error)
             return False

@@ -34,7 +34,7 @@ class ExactRecord(EndRecord):
 
 
 class CarriedRecord(ExactRecord):
-    """A line of `carried.jsonl`: a job's answer, a whole worktree step, or an `apply`."""
+    """A line of `carried.jsonl`: a job's answer, or a whole worktree step."""
 
     # The commit, and the state of the checkout, unless the answer holds on any.
     checkout: NotRequired[Safe[list[str | None]]]
@@ -75,8 +75,6 @@ def _make_whole(record: CarriedRecord, ends: Mapping[str, ExactRecord], director
     """Adds what the record only points to. Says whether all of that is still as it was."""
     if "changes" not in record:
         return _add_exact_response(record, directory)
-    if "rounds" not in record:  # of an `apply`, only which tree it left matters
-        return True
     last_round = ends.get(round_key(record["key"], record["rounds"] - 1))
     if last_round and "request" in last_round:  # the step is a job, whose log is its round's
         if not _add_exact_response(last_round, directory):

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ci_parallel.core.answers import Owner, StoredAnswer, StoredApply
+from ci_parallel.core.answers import Owner, StoredAnswer
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.results import AttemptOutput, Timing
@@ -48,8 +48,6 @@ class Reusable:
         # By origin. A job that ran again has only its latest answer here.
         self._entries: dict[str, _Entry] = {}
         self._origins: dict[tuple[str, str, Owner], str] = {}
-        # By the tree that each left in the workspace.
-        self.applies: dict[str, StoredApply] = {}
         # The keys that have completed, each with its rank in time.
         self.completed: dict[str, int] = {}
 
@@ -61,10 +59,7 @@ class Reusable:
                 # A damaged line costs only itself.
                 with suppress(LookupError, TypeError, ValueError):
                     self._add(record)
-                    if "applied" in record:
-                        self._add_apply(record)
-                    else:
-                        origins.append(record["reused_from"])
+                    origins.append(record["reused_from"])
         answers = [
             self._entries[one].answer for one in dict.fromkeys(origins) if one in self._entries
         ]
@@ -91,10 +86,6 @@ class Reusable:
                 kept.append(entry)
         if len(kept) < len(self._entries) or not (directory / CARRIED).exists():
             _write(directory, kept[::-1])
-
-    def _add_apply(self, record: CarriedRecord) -> None:
-        stored = StoredApply(record["key"], record["patch_base"], tuple(record["applied"]))
-        self.applies[record["fingerprint"]] = stored
 
     def _add(self, record: CarriedRecord) -> None:
         key, origin = record["key"], record["reused_from"]

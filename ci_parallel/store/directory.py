@@ -23,6 +23,7 @@ TURN_LOG = "turn-log.jsonl"
 TIMELINE = "timeline.html"
 CARRIED = "carried.jsonl"
 TRACEBACK = "traceback.txt"
+APPLIED = f"{PATCHES}/applied.json"
 OWN_NAMES = (RESULTS, PREVIOUS_RESULTS, TURN_LOG, TIMELINE, CARRIED, TRACEBACK, LOGS, PATCHES)
 
 _SEQ = re.compile(rb'^\{"seq":(\d+),', re.MULTILINE)
@@ -97,7 +98,7 @@ class OutputDirectory:
     def clear(self) -> None:
         """Remove what an earlier run left, and nothing else."""
         for path in list(self.files()):
-            if path.name != CARRIED:
+            if path not in (self.path / CARRIED, self.path / APPLIED):
                 path.unlink()
         (self.path / PREVIOUS_RESULTS).unlink(missing_ok=True)
 
@@ -111,7 +112,7 @@ class OutputDirectory:
         ours = present.intersection(map(log_name, keys))
         if any(name.startswith(PATCHES) for name in present):
             ours |= present.intersection(map(patch_name, keys))
-        for name in (RESULTS, TIMELINE, TRACEBACK, CARRIED, *sorted(ours), TURN_LOG):
+        for name in (RESULTS, TIMELINE, TRACEBACK, CARRIED, APPLIED, *sorted(ours), TURN_LOG):
             if (self.path / name).is_file():
                 yield self.path / name
 

@@ -107,10 +107,9 @@ class EndRecord(EventRecord, ResultRecord):
     structured: NotRequired[Safe[bool]]
     tolerated_members: NotRequired[Safe[list[str]]]
     members: NotRequired[Safe[list[str]]]
-    # With `changes`: the tree that the patch was made against, and for an `apply` what it applied.
+    # With `changes`: the tree that the patch was made against.
     patch_base: NotRequired[Safe[str]]
     patch_sha256: NotRequired[Safe[str] | None]
-    applied: NotRequired[Safe[list[str]]]
     # Of a job.
     request: NotRequired[Context[dict[str, Json] | None]]
     fingerprint: NotRequired[Safe[str]]
@@ -248,8 +247,6 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
 
 def _add_changes(record: EndRecord, changes: Changes) -> None:
     record["patch_base"], record["patch_sha256"] = changes.base, changes.sha256
-    if changes.applied:
-        record["applied"] = list(changes.applied)
     if changes.fingerprint:
         record["fingerprint"] = changes.fingerprint
     if changes.reused_from:
@@ -341,7 +338,6 @@ def _changes_from(record: EndRecord, patch: FileText | None) -> Changes | None:
         path=patch.path if patch else None,
         fingerprint=record.get("fingerprint"),
         reused_from=record.get("reused_from"),
-        applied=tuple(record.get("applied", ())),
     )
 
 

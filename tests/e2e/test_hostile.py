@@ -122,7 +122,7 @@ def test_a_write_that_fails_stops_the_run(project, job):
         not (ran.directory / "results.json").exists()
         or ran.results["error"]["code"] == "OUTPUT_ERROR"
     )
-    assert not list(ran.directory.glob(".*"))
+    assert [path.name for path in ran.directory.glob(".*")] == [".gitignore"]
 
 
 def test_an_output_directory_that_is_not_usable(project):

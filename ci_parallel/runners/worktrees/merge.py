@@ -1,9 +1,10 @@
 """The git side of one `apply`."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from ci_parallel.core.answers import StoredApply
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.plan import WorktreeSpec
 from ci_parallel.core.results import Changes
@@ -14,25 +15,35 @@ from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
 from ci_parallel.runners.worktrees.patches import diff, store_patch
 from ci_parallel.runners.worktrees.worktree import GitWorktree
 from ci_parallel.system.repository.merging import Change, TreeMerger
+from ci_parallel.system.repository.writing import TreeWriter
 
 
 class GitMerge:
     def __init__(
-        self, origin: Origin, already_applied: Container[str], on_close: Callable[[], None]
+        self,
+        key: str,
+        origin: Origin,
+        record: Callable[[StoredApply], None],
+        on_close: Callable[[], None],
     ) -> None:
-        """`already_applied`: the digests of the patches that an earlier run has applied here."""
-        self._on_close = on_close
-        self._unwritten: str | None = None
+        self._key = key
         self._origin = origin
-        self._already_applied = already_applied
+        self._record = record
+        self._on_close = on_close
         self._merger = TreeMerger(origin.snapshot, origin.directories)
+        self._writer = TreeWriter(origin.snapshot, origin.directories)
         self._changes: dict[int, Change | None] = {}
+        # The stored patch of a change that has not been made.
+        self._unwritten: str | None = None
 
     async def merge(self, patches: Mapping[int, Changes]) -> MergedTree:
         tree, steps, conflicts = self._origin.snapshot.tree, {}, {}
+        applied = self._origin.applied_steps
         for at, patch in patches.items():
-            if patch.sha256 in self._already_applied:
+            if patch.fingerprint in applied:
                 steps[at] = tree
+            elif ignored := await self._writer.ignored_at(map(self._origin.from_top, patch.files)):
+                conflicts[at] = Conflict(tuple(map(self._origin.from_workspace, ignored)), (), True)
             elif change := await self._read(at, patch):
                 merged, paths = await self._merger.merge(tree, change)
                 if paths:
@@ -51,28 +62,35 @@ class GitMerge:
             snapshot = snapshot._replace(tree=tree, commit=commit)
         return await GitWorktree.create(self._origin._replace(snapshot=snapshot), spec)
 
-    async def changes(
-        self, key: str, merged: MergedTree, patches: Mapping[int, Changes]
-    ) -> Changes:
+    async def changes(self, merged: MergedTree) -> Changes:
         origin, base = self._origin, self._origin.snapshot.tree
         if merged.tree == base:
             return Changes((), base)
         index = await self._merger.index_of(merged.tree)
         paths, patch = await diff(index, base, origin.services.secrets)
-        changes = Changes(
-            files=tuple(map(origin.from_workspace, paths)),
-            base=base,
-            fingerprint=merged.tree,
-            applied=tuple(patches[at].sha256 or "" for at in merged.steps),
-        )
-        changes = store_patch(changes, key, patch, origin.services)
+        changes = Changes(tuple(map(origin.from_workspace, paths)), base)
+        changes = store_patch(changes, self._key, patch, origin.services)
         self._unwritten = changes.path
         return changes
 
-    async def write(self, merged: MergedTree, messages: Mapping[int, str]) -> None:
-        if merged.tree != self._origin.snapshot.tree:
+    async def write(
+        self, merged: MergedTree, patches: Mapping[int, Changes], messages: Mapping[int, str]
+    ) -> None:
+        snapshot = self._origin.snapshot
+        change = StoredApply(
+            key=self._key,
+            base=snapshot.tree,
+            tree=merged.tree,
+            steps=[one for at in merged.steps if (one := patches[at].fingerprint)],
+            entries=await snapshot.store.changed_entries(snapshot.tree, merged.tree),
+        )
+        if change.entries:
             commits = [(tree, messages[at]) for at, tree in merged.steps.items() if at in messages]
-            await self._merger.write(merged.tree, commits)
+            self._record(change._replace(is_written=False))
+            with reporting_os_errors("change the workspace"):
+                await self._writer.write(merged.tree, change.entries, commits)
+        with suppress(StepError):  # the first record is enough for resume
+            self._record(change)
         self._unwritten = None
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from ci_parallel.core.answers import StoredApply
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.runners.services import Services
 from ci_parallel.system.files import reason
@@ -23,10 +24,16 @@ class Origin(NamedTuple):
     prefix: str
     # Our own output, from the top of the repository.
     own_paths: Sequence[str]
+    # The changes of earlier runs that led to these very files, latest first.
+    applies: Sequence[StoredApply] = ()
 
     @property
     def root(self) -> Path:
         return self.snapshot.store.root
+
+    @property
+    def applied_steps(self) -> set[str]:
+        return {fingerprint for one in self.applies for fingerprint in one.steps}
 
     def from_top(self, path: str) -> str:
         return posixpath.normpath(posixpath.join(self.prefix, path))

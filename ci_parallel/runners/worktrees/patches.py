@@ -62,8 +62,8 @@ def store_patch(changes: Changes, key: str, patch: Patch, services: Services) ->
         )
         if patch.holds_secret(services.secrets):
             message = (
-                f"{key}: its patch shows a secret that was in the files before. It can be applied "
-                "in this run, but is not stored, so resume and `merge` will not have it"
+                f"{key}: its patch shows a secret. It can be applied in this run, "
+                "but is not stored, so resume and `merge` will not have it"
             )
             services.emit(Notice(message, is_warning=True))
             return changes._replace(patch_file=None, path=None)

@@ -16,7 +16,7 @@ def why_not_allowed(
     """`paths` are from the top of the repository, and the globs from the workspace."""
 
     def matching(globs: Sequence[str], path: str) -> list[str]:
-        patterns = (origin.from_top(glob) for glob in globs if glob)
+        patterns = (origin.from_top(glob.lstrip("/")) for glob in globs if glob)
         return [one for one in patterns if one == "." or matches(one, path)]
 
     def why(path: str) -> str | None:

@@ -3,7 +3,8 @@
 import asyncio
 import os
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ci_parallel.core.answers import StoredAnswer, StoredApply
@@ -16,6 +17,7 @@ from ci_parallel.core.worktrees import StoredStep
 from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.worktrees.fingerprints import fingerprint_of, inputs_of
+from ci_parallel.runners.worktrees.history import History
 from ci_parallel.runners.worktrees.merge import GitMerge
 from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
 from ci_parallel.runners.worktrees.patches import Patch, store_patch
@@ -33,15 +35,16 @@ class GitWorktrees:
         services: Services,
         own_paths: Sequence[Path],
         pool: AnswerPool | None,
-        applies: Mapping[str, StoredApply],
+        history: History,
     ) -> None:
-        """`applies` are those of earlier runs, by the tree that each left in the workspace."""
         self.services = services
         self.pool = pool
         self._own_paths = [
             os.path.relpath(path.resolve(), services.workspace) for path in own_paths
         ]
-        self._applies = dict(applies)
+        self._history = history
+        # The run's own workspace, and its tree as the latest `apply` left it.
+        self._applied: tuple[Files, str] | None = None
         self._git = Git(
             services.processes,
             services.scratch,
@@ -64,14 +67,18 @@ class GitWorktrees:
         except BaseException:
             lock.release()
             raise
-        applied = {digest for one in self.applies_behind(origin) for digest in one.patches}
+
+        def record(change: StoredApply) -> None:
+            if self._is_workspace(files):
+                self._applied = (files, change.tree)
+                if change.tree != change.base:
+                    self._history.add(change)
 
         def close() -> None:
-            # From here on, what this step applied is a true part of what later steps start from.
-            self._applies = {tree: one for tree, one in self._applies.items() if one.key != key}
+            self._history.pass_over(key)
             lock.release()
 
-        return GitMerge(origin, applied, close)
+        return GitMerge(key, origin, record, close)
 
     def start_snapshot(self, files: Files) -> asyncio.Task[Origin]:
         async def between_merges() -> Origin:
@@ -81,13 +88,13 @@ class GitWorktrees:
         self._tasks.add(task := asyncio.create_task(between_merges()))
         return task
 
-    def applies_behind(self, origin: Origin) -> Iterator[StoredApply]:
-        """The earlier runs' applies that led to these very files, latest first."""
-        tree, seen = origin.snapshot.tree, set()
-        while tree in self._applies and tree not in seen:
-            seen.add(tree)
-            yield self._applies[tree]
-            tree = self._applies[tree].base
+    async def finish(self) -> None:
+        """A later step, such as a formatter, must not hide the `apply` from a resumed run."""
+        if self._applied:
+            files, applied = self._applied
+            with suppress(StepError):
+                if (tree := (await self._snapshot(files)).snapshot.tree) != applied:
+                    self._history.add(StoredApply("", applied, tree))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -95,6 +102,10 @@ class GitWorktrees:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         if self._directories:
             self._directories.close()
+
+    def _is_workspace(self, files: Files) -> bool:
+        """As opposed to a worktree, which no later run will find again."""
+        return files.root == self.services.workspace
 
     def _lock_for(self, files: Files) -> asyncio.Lock:
         return self._locks.setdefault(files.root, asyncio.Lock())
@@ -117,7 +128,9 @@ class GitWorktrees:
                 await in_thread(self._directories.remove_abandoned)
             await self._check_not_ignored(root, prefix)
             snapshot = await take_snapshot(self._git, self._directories, root, own_paths)
-        return Origin(self.services, self._directories, snapshot, prefix, own_paths)
+        origin = Origin(self.services, self._directories, snapshot, prefix, own_paths)
+        applies = await self._history.behind(origin) if self._is_workspace(files) else ()
+        return origin._replace(applies=applies)
 
     async def _check_not_ignored(self, root: Path, prefix: str) -> None:
         if prefix == ".":
@@ -138,15 +151,19 @@ class _StartingPoint:
         origin, pool = await self._origin(), self._worktrees.pool
         inputs, snapshot = inputs_of(step, scope), origin.snapshot
         # The files may differ from those that it started from only by the earlier run's `apply`.
-        trees = [snapshot.tree, *(one.base for one in self._worktrees.applies_behind(origin))]
+        trees = [snapshot.tree, *(one.base for one in origin.applies)]
         fingerprints = [
             fingerprint_of(inputs, [tree, origin.prefix, snapshot.contents]) for tree in trees
         ]
-        for fingerprint in fingerprints if pool and step.worktree and step.worktree.reuse else ():
+        if not (step.worktree and step.worktree.reuse):
+            return fingerprints[0], None
+        for fingerprint in fingerprints:
             answer = pool.take_step(fingerprint, key, scope) if pool else None
             if answer and (stored := self._restore(answer, key)):
                 return fingerprint, stored
-        return fingerprints[0], None
+        # A step that was applied but could not be stored runs again, and is not applied again.
+        applied = (one for one in fingerprints if one in origin.applied_steps)
+        return next(applied, fingerprints[0]), None
 
     async def check_out(self, spec: WorktreeSpec) -> GitWorktree:
         return await GitWorktree.create(await self._origin(), spec)

@@ -38,7 +38,7 @@ class Store:
         self.objects = path / "objects"
 
     async def set_up(self) -> None:
-        names = ("objects", "index", *_SHARED_FILES)
+        names = ("objects", "index", "MERGE_HEAD", *_SHARED_FILES)
         options = [word for name in names for word in ("--git-path", name)]
         found = await self.git.run(
             self.root, "rev-parse", "--show-object-format", "--path-format=absolute", *options
@@ -91,6 +91,19 @@ class Store:
         )
         return made.line
 
+    def new_index(self, path: Path) -> "Index":
+        """One that belongs to no directory of files."""
+        return Index(self.git, self.path, path, {"GIT_DIR": self.path})
+
+    async def changed_entries(self, before: str, after: str) -> list[str]:
+        """From one tree to another, as `Index.put` takes them, with deletions first."""
+        fields = (await self.run("diff-tree", "-r", "-z", "--no-renames", before, after)).names
+        entries = []
+        for line, path in zip(fields[::2], fields[1::2], strict=True):
+            _, mode, _, blob, _ = line.split()
+            entries.append(f"{mode} {blob}\t{path}")
+        return sorted(entries)
+
 
 class Index(NamedTuple):
     """An index of our own for a directory of files: the user's workspace, or a checkout."""
@@ -104,6 +117,10 @@ class Index(NamedTuple):
     async def run(self, *arguments: str, **options: Any) -> Output:
         env = {**self.env, "GIT_INDEX_FILE": self.path}
         return await self.git.run(self.directory, *arguments, env=env, **options)
+
+    async def put(self, entries: Iterable[str]) -> None:
+        """Each is `MODE ID<tab>PATH`. A mode of zeros removes the path."""
+        await self.run("update-index", "-z", "--index-info", stdin=with_nuls(entries))
 
     async def add_all(self, excluded: Sequence[str]) -> list[str]:
         """Like `git add --all`. Returns the repositories within, which it cannot add."""

@@ -20,7 +20,7 @@ def test_a_nested_jobs_log_is_named_after_its_key(run_step):
 
 def test_the_command_writes_no_timeline(project):
     names = {path.name for path in project.run([{"run": "echo hi"}]).directory.iterdir()}
-    assert names == {"results.json", "turn-log.jsonl", "logs"}
+    assert names == {"results.json", "turn-log.jsonl", "logs", ".gitignore"}
 
 
 def test_both_formats_are_version_1(run):

@@ -1,5 +1,10 @@
+import asyncio
+import shutil
+from pathlib import Path
+
 import pytest
 
+from ci_parallel import run_plan
 from tests.support.github import Step
 from tests.support.repository import codes_of, edits, git_directory_of, landing, texts_in
 
@@ -282,3 +287,70 @@ def test_a_dry_run_describes_it_and_makes_no_worktree(repo):
         "from edit" in ran.stdout,
     ) == (True, True)
     assert not (repo / "ci-parallel-results").exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "named"),
+    [
+        ("echo '!my.log' >> .gitignore; echo agent > d/my.log", "d/my.log"),
+        ("rm -r d; ln -s a.txt d", "d/my.log"),
+        (": > .gitignore; mkdir d/my.log; touch d/my.log/x", "d/my.log"),
+    ],
+)
+def test_a_patch_never_replaces_an_ignored_file(repo, script, named):
+    repo.write(".gitignore", "*.log\n")
+    repo.write("d/x", "x")
+    repo.write("d/my.log", "precious")
+    ran = repo.run([edits(script), landing()])
+    assert ran.error == f"CONFLICT: it would replace {named}, which git ignores"
+    assert (repo / "d/my.log").read_text() == "precious"
+
+
+def test_a_changed_file_keeps_its_permissions(repo):
+    for name in "ab":
+        (repo / f"{name}.txt").chmod(0o600)
+    repo.run([edits("echo 1 > a.txt; chmod +x b.txt"), landing()])
+    assert [(repo / f"{name}.txt").stat().st_mode & 0o777 for name in "ab"] == [0o600, 0o700]
+
+
+@pytest.mark.parametrize("lock", ["index.lock", "refs/heads/main.lock"])
+def test_a_commit_that_cannot_be_made_changes_nothing(repo, lock):
+    repo.write(f".git/{lock}", "")
+    ran = repo.run([edits("echo 1 > a.txt", "touch new"), landing(commit="Edit")])
+    assert (ran["land"]["error"]["code"], texts_in(repo.path)) == ("GIT_ERROR", UNTOUCHED)
+    assert (repo.git("log", "--format=%s"), repo.git("status", "-s", "-uno")) == ("work\n", "")
+
+
+def test_a_file_that_cannot_be_written_undoes_the_rest(repo, monkeypatch):
+    replace = Path.replace
+
+    def replace_all_but_one(source, target):
+        if Path(target).name == "z":
+            shutil.rmtree(source.parent)
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", replace_all_but_one)
+    monkeypatch.chdir(repo.path)
+    plan = [
+        edits("rm c.txt; echo 1 > a.txt; touch new; touch z; chmod +x z"),
+        landing(commit="Edit"),
+    ]
+    results = asyncio.run(run_plan(repo.write("plan.yml", plan)))
+    assert (results["error"]["code"], texts_in(repo.path)) == ("GIT_ERROR", UNTOUCHED)
+    assert (repo.git("log", "--format=%s"), repo.git("status", "-s", "-uno")) == ("work\n", "")
+
+
+def test_nothing_is_committed_during_a_merge(repo):
+    repo.git("checkout", "-qb", "other")
+    repo.write("c.txt", "theirs\n")
+    repo.git("commit", "-qam", "theirs")
+    repo.git("checkout", "-q", "main")
+    repo.git("merge", "--no-ff", "--no-commit", "other")
+    ran = repo.run([edits("echo 1 > a.txt"), landing(commit="Edit")])
+    assert ran.error == "GIT_ERROR: cannot commit during a merge; finish or abort it first"
+
+
+def test_a_list_that_failed_at_its_review_gives_no_patch(repo):
+    steps = [{"worktree": True, "run": "touch x"}, {"run": "false"}]
+    repo.run([{"id": "edit", "steps": steps}, {**landing("all"), "if": "always()"}])
+    assert texts_in(repo.path) == UNTOUCHED

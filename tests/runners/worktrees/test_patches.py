@@ -190,6 +190,7 @@ def test_an_assertion_sees_the_changes(repo):
         ({"allow": "*.md"}, "docs/x.md", "`allow` does not cover docs/x.md"),
         ({"allow": []}, "x", "`allow` does not cover x"),
         ({"deny": "**/test_*"}, "a/test_x.py", "`deny` forbids changes to a/test_x.py"),
+        ({"deny": "/tests"}, "tests/x", "`deny` forbids changes to tests/x"),
         ({"allow": "**", "deny": "*.lock"}, ".x.lock", "`deny` forbids changes to .x.lock"),
         (
             True,
@@ -245,7 +246,7 @@ def test_a_patch_that_only_shows_a_secret_is_applied_but_not_stored(repo, script
     ran = repo.run([edits(script), landing()], env={"API_TOKEN": "very-private"})
     assert (ran.code, "a.txt" in ran["land"]["changes"]["files"]) == (0, True)
     assert "edit[0]: its patch shows a secret" in ran.stderr
-    assert not list(ran.directory.glob("patches/*"))
+    assert not list(ran.directory.glob("patches/*.patch"))
 
 
 def test_a_new_run_removes_the_old_patches(repo):

@@ -237,3 +237,44 @@ def test_a_race_is_open_to_all_if_its_winner_cannot_be_reused(repo, ran_items):
     repo.run(plan, env={"WINS": "a"})
     repo.write("c.txt", "other")
     assert repo.run(plan, *HERE, env={"WINS": "b"}).only["winners"] == ["edit[1]"]
+
+
+def test_what_later_steps_wrote_does_not_hide_the_apply(repo, ran_items):
+    later = [{"run": "sort -o a.txt -r a.txt", "save_to": "report.md"}, {"run": "false"}]
+    for expected in ("ab", "", ""):
+        repo.run([appending("ab"), landing(), *later], *HERE)
+        assert (ran_items(), (repo / "a.txt").read_text()) == (expected, "more\na\n")
+
+
+def test_after_another_change_it_warns_that_the_patches_are_there_already(repo, ran_items):
+    repo.run([appending("a"), landing()])
+    repo.write("c.txt", "mine")
+    assert (
+        "the workspace holds what land applied"
+        in repo.run([appending("a"), landing()], *HERE).stderr
+    )
+
+
+def test_a_patch_that_could_not_be_stored_is_not_applied_twice(repo, ran_items):
+    repo.write("a.txt", "very-private\n")
+    for _ in range(2):
+        repo.run([appending("a"), landing()], *HERE, env={"API_TOKEN": "very-private"})
+        assert (repo / "a.txt").read_text() == "very-private\nmore\n"
+
+
+@pytest.mark.parametrize("commit", [{}, {"commit": "Edit"}])
+def test_killed_while_it_writes_the_files_a_resumed_run_finishes_them(repo, ran_items, commit):
+    names = [f"s/{number}" for number in range(1000, 2500)]
+    for name in names:
+        repo.write(name, f"{name}\n")
+    repo.commit()
+    script = 'echo {{ item }} >> $RAN; for name in s/*; do echo {{ item }} >> "$name"; done'
+    plan = [edits("x", run=script), landing(**commit)]
+    process = repo.launch(plan)
+    wait_until(lambda: any("x" in (repo / name).read_text() for name in names[::100]))
+    process.kill()
+    repo.finish(process)
+    assert (repo.run(plan, *HERE).code, ran_items()) == (0, "x")
+    assert texts_in(repo / "s") == {name[2:]: f"{name}\nx\n" for name in names}
+    assert repo.git("log", "--format=%s").count("Edit") == len(commit)
+    assert bool(repo.git("status", "-s", "-uno")) == (not commit)

@@ -1,0 +1,38 @@
+"""`patches/applied.json`: what earlier runs put into the workspace, so that none does it twice."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ci_parallel.core.answers import StoredApply
+from ci_parallel.store.directory import APPLIED
+from ci_parallel.system.files import atomic_write
+from ci_parallel.system.redaction import Secrets
+
+_VERSION = 1
+_MOST_KEPT = 100
+
+
+def read_applies(directory: Path) -> list[StoredApply]:
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        stored = json.loads((directory / APPLIED).read_bytes())
+        if stored["version"] == _VERSION:
+            return [StoredApply(**one) for one in stored["applies"]]
+    return []
+
+
+def write_applies(directory: Path, applies: Sequence[StoredApply], secrets: Secrets) -> None:
+    """Raises OSError."""
+    path = directory / APPLIED
+    if not applies:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            path.unlink()
+        return
+    records = [
+        one._replace(entries=secrets.redact_data(list(one.entries)))._asdict()
+        for one in applies[-_MOST_KEPT:]
+    ]
+    path.parent.mkdir(exist_ok=True)
+    with atomic_write(path) as file:
+        file.write(json.dumps({"version": _VERSION, "applies": records}).encode())
