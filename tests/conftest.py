@@ -32,9 +32,12 @@ def _isolated_from_the_caller(tmp_path_factory):
 
 
 @pytest.fixture
-def project(tmp_path):
+def project(tmp_path, request):
     (tmp_path / "work").mkdir()
-    project = Project((tmp_path / "work").resolve())
+    # These tests, and coverage, need a new interpreter for each run.
+    is_whole = request.path.parent.name in ("e2e", "real", "cli")
+    forks = not (is_whole or request.config.getoption("--cov", None))
+    project = Project((tmp_path / "work").resolve(), forks=forks)
     yield project
     project.close()
 

@@ -203,6 +203,7 @@ def test_outputs_that_cannot_be_written_fail_the_step(project):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
 def test_what_root_writes_goes_to_the_workspaces_owner(project):
+    project.forks = False  # a new interpreter starts late enough for `old` to count as old
     os.utime(project.write("old", "root's before the step"))
     os.chown(project.path, 1234, 1234)
     assert (

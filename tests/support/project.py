@@ -12,12 +12,14 @@ from pathlib import Path
 from jsonschema import Draft202012Validator
 
 from ci_parallel.store.json_schema import RESULTS_SCHEMA, TURN_LOG_SCHEMA
+from tests.support import fork_server
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "ci_parallel"]
 _KEPT = ("PATH", "LANG", "LD_LIBRARY_PATH", "COVERAGE_", "GIT_CEILING_DIRECTORIES")
 _RESULTS, _TURN_LOG = Draft202012Validator(RESULTS_SCHEMA), Draft202012Validator(TURN_LOG_SCHEMA)
 _MOST_VALIDATED = 60
+_MOST_SECONDS = 100
 # With a fixed date, the same files give the same commit, which the stored runs rely on.
 _DATE = "2026-01-01T00:00:00Z"
 
@@ -80,8 +82,8 @@ class Ran:
 
 
 class Project:
-    def __init__(self, path):
-        self.path = path
+    def __init__(self, path, *, forks=True):
+        self.path, self.forks = path, forks
         self.env = {**clean_environment(), "HOME": str(path), "TMPDIR": str(path.parent / "tmp")}
         (path.parent / "tmp").mkdir(exist_ok=True)
         self.started = []
@@ -118,14 +120,19 @@ class Project:
         return process
 
     def finish(self, process, stdin=None, directory="ci-parallel-results"):
-        stdout, stderr = process.communicate(stdin, timeout=100)
+        stdout, stderr = process.communicate(stdin, timeout=_MOST_SECONDS)
         return Ran(process.returncode, stdout or b"", stderr or b"", self.path / directory)
 
     def cli(self, *arguments, stdin=None, **options):
         directory = "ci-parallel-results"
         if "--output-dir" in arguments:
             directory = arguments[arguments.index("--output-dir") + 1]
-        return self.finish(self.start(*arguments, **options), stdin, directory)
+        env = {name: str(value) for name, value in (self.env | (options.get("env") or {})).items()}
+        is_plain = options.keys() <= {"env"} and not any(name.startswith("PYTHON") for name in env)
+        if not (self.forks and is_plain and stdin is None):
+            return self.finish(self.start(*arguments, **options), stdin, directory)
+        ended = fork_server.run(list(map(str, arguments)), self.path, env, _MOST_SECONDS)
+        return Ran(*ended, self.path / directory)
 
     def run(self, plan, *arguments, **options):
         self.write("plan.yml", plan)
@@ -149,7 +156,7 @@ class Project:
             env={**self.env, "GIT_AUTHOR_DATE": _DATE, "GIT_COMMITTER_DATE": _DATE},
             check=True,
             capture_output=True,
-        ).stdout.decode()
+        ).stdout.decode(errors="replace")
 
     def commit(self):
         self.git("init", "-q", "-b", "main")
