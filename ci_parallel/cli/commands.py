@@ -35,6 +35,9 @@ class _Stopped(SystemExit):
 
 
 def _stop(number: int, frame: object) -> None:
+    # Python drops an exception that is raised in some places, such as a finalizer.
+    signal.signal(signal.SIGALRM, lambda *_: _stop(number, None))
+    signal.alarm(1)
     raise _Stopped(128 + number)
 
 
@@ -50,6 +53,7 @@ class _Commands(click.Group):
             _reject(error, sets_outputs=context.invoked_subcommand in _RUNNING_COMMANDS)
             sys.exit(EXIT_USAGE)
         except _Stopped:
+            signal.alarm(0)
             if context.invoked_subcommand in _RUNNING_COMMANDS:
                 from ci_parallel.github.workflow import report_early_stop
 

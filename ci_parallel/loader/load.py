@@ -1,5 +1,6 @@
 """Reads a plan, and turns it into a checked `Plan`."""
 
+import select
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -56,6 +57,9 @@ def read_plan(name: str, workspace: Path) -> PlanText:
     """Raises PlanError."""
     try:
         if name == "-":
+            # A signal that comes just before a blocking read would be handled only after it.
+            while not select.select([sys.stdin], [], [], 0.2)[0]:
+                pass
             return PlanText("<stdin>", decode_file(read_at_most(sys.stdin.buffer, MAX_PLAN_BYTES)))
         path = workspace / name
         return PlanText(name, decode_file(read_bounded(path, MAX_PLAN_BYTES)), path.resolve())

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -54,9 +55,28 @@ def test_a_signal_while_the_plan_loads_sets_the_outputs(project, number):
     process = project.start("run", "-", env={"GITHUB_OUTPUT": "outputs"})
     wait_until(lambda: not (directory / "results.json").exists())
     process.send_signal(number)
-    process.wait()
+    process.wait(30)
     assert project.finish(process).code == 128 + number
     assert "status=cancelled\n" in (project / "outputs").read_text()
+
+
+SIGNAL_IN_A_FINALIZER = """
+import signal
+from ci_parallel.cli import commands
+
+class Garbage:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+commands.supersede = lambda *arguments, **options: Garbage()
+commands.main(["run", "-"])
+"""
+
+
+def test_a_signal_whose_exception_python_drops_still_stops_it(project):
+    command = [sys.executable, "-c", SIGNAL_IN_A_FINALIZER]
+    with subprocess.Popen(command, cwd=project.path, env=project.env, stdin=subprocess.PIPE) as run:
+        assert run.wait(30) == 143
 
 
 @pytest.mark.parametrize("redirection", ["2>&-", ">&-", "<&-", "<&- >&- 2>&-"])
