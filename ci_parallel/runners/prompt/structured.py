@@ -55,7 +55,8 @@ def _key_used_elsewhere(passed: list[Json], reply: str) -> str | None:
     own = json.dumps(passed, ensure_ascii=False)
     for name in passed[0]:
         key = json.dumps(name, ensure_ascii=False)
-        pattern = re.compile(rf"(?<!\\){re.escape(key)}\s*:")
+        # The search is far quicker if the pattern starts with fixed text.
+        pattern = re.compile(rf"{re.escape(key)}(?<!\\{re.escape(key)})\s*:")
         if len(pattern.findall(reply)) > len(pattern.findall(own)):
             return key
     return None
