@@ -35,6 +35,8 @@ inputs:
     description: I/N, to run every Nth item of the loops marked for sharding.
   merge:
     description: The directories of shards to merge, one glob on each line.
+  mock:
+    description: Whether to send no prompt, and answer each with a placeholder.
 
 outputs:
   status:
@@ -51,6 +53,10 @@ outputs:
     description: JSON of the number of jobs in each end state.
   usage:
     description: JSON of tokens and cost.
+  spent:
+    description: JSON of the tokens and cost of this run alone, without what was reused.
+  reused-count:
+    description: How many jobs were reused from an earlier run.
   results-file:
     description: The path of results.json, relative to the workspace.
   turn-log:

@@ -44,6 +44,7 @@ async def run_plan(
     output_dir: str | os.PathLike[str] = DEFAULT_OUTPUT_DIR,
     resume: str | os.PathLike[str] | None = None,
     on_event: Callable[[dict[str, Any]], object] | None = None,
+    mock: bool = False,
 ) -> dict[str, Any]:
     """Run a plan in the current directory, and return what `results.json` holds.
 
@@ -80,6 +81,7 @@ async def run_plan(
         environ=dict(os.environ),
         output_dir=Path(output_dir),
         resume=None if resume is None else Path(resume),
+        is_mock=mock,
         owns_process=False,
     )
     readers = [partial(_notify, on_event)] if on_event else []

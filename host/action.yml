@@ -35,6 +35,8 @@ inputs:
     description: I/N, to run every Nth item of the loops marked for sharding.
   merge:
     description: The directories of shards to merge, one glob on each line.
+  mock:
+    description: Whether to send no prompt, and answer each with a placeholder.
 
 outputs:
   status:
@@ -58,6 +60,12 @@ outputs:
   usage:
     description: JSON of tokens and cost.
     value: ${{ steps.run.outputs.usage }}
+  spent:
+    description: JSON of the tokens and cost of this run alone, without what was reused.
+    value: ${{ steps.run.outputs.spent }}
+  reused-count:
+    description: How many jobs were reused from an earlier run.
+    value: ${{ steps.run.outputs.reused-count }}
   results-file:
     description: The path of results.json, relative to the workspace.
     value: ${{ steps.run.outputs.results-file }}
@@ -97,6 +105,7 @@ runs:
         INPUT_RESUME: ${{ inputs.resume }}
         INPUT_SHARD: ${{ inputs.shard }}
         INPUT_MERGE: ${{ inputs.merge }}
+        INPUT_MOCK: ${{ inputs.mock }}
 
     - id: upload
       if: always() && steps.run.outputs.ci-parallel-upload

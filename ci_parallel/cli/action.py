@@ -42,7 +42,8 @@ def run_action(*, on_host: bool) -> int:
         supersede(workspace / inputs.text("output-dir"), spare_shards=bool(inputs.text("merge")))
     shard = parse_shard(inputs.text("shard")) if inputs.text("shard") else None
     unique = inputs.unique_name(shard and shard.number)
-    name, uploads, days = inputs.artifact_name(unique), inputs.uploads, inputs.retention_days
+    name, days = inputs.artifact_name(unique), inputs.retention_days
+    uploads = inputs.flag("upload-artifact", default=True)
     request = RunRequest(
         source=inputs.plan(workspace),
         options=inputs.options,
@@ -52,6 +53,7 @@ def run_action(*, on_host: bool) -> int:
         resume=Path(inputs.text("resume")) if inputs.text("resume") else None,
         shard=shard,
         merge=inputs.merge_directories(workspace),
+        is_mock=inputs.flag("mock", default=False),
         boundary=checkout if workspace.is_relative_to(checkout) else None,
     )
 

@@ -113,8 +113,12 @@ def _run(plan: str, given: dict[str, Any]) -> None:
     if given["dry_run"]:
         from ci_parallel.cli.dry_run import preview
 
-        with closing(RunContext(request, Secrets())) as context:
-            _print(preview(context))
+        with closing(RunContext(request, Secrets(), is_dry_run=True)) as context:
+            text, error = preview(context)
+            _print(text)
+        if error:
+            _reject(error)
+            sys.exit(EXIT_USAGE)
         return
     code = run_in_foreground(request, given["progress"])
     if given["prints_json"]:
@@ -166,7 +170,7 @@ def materialize(plan: str, **given: Any) -> None:
 @click.argument("edits", metavar="PATH=VALUE...", nargs=-1, required=True)
 @ceiling_options
 def set_values(plan: str, edits: tuple[str, ...], **given: Any) -> None:
-    """Edit PLAN in place, keeping its comments and layout. PATH is defaults.KEY or STEP.KEY."""
+    """Edit PLAN in place, keeping its comments and layout. PATH is as for --set."""
     from ci_parallel.loader.editing import edit, save
 
     request = request_from(plan, given, needs_inputs=False)

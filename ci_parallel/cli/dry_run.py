@@ -1,18 +1,24 @@
-"""`run --dry-run`: the order, the limits, and the number of items where that is known."""
+"""`run --dry-run`: the order, the limits, the number of items, and what the prompts would cost."""
 
+import asyncio
 from collections.abc import Iterator
 
+from ci_parallel.cli.estimate import describe_errors, describe_estimate
 from ci_parallel.core.errors import StepError, UsageError
 from ci_parallel.core.plan import Apply, Gate, JobSpec, Loop, Members, Step, SubPlan
 from ci_parallel.core.results import Kind
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import Json, plural
+from ci_parallel.github.commands import escape_commands
 from ci_parallel.loader.sources.items import items_from
+from ci_parallel.report.wording import printable
 from ci_parallel.run.context import RunContext
+from ci_parallel.run.estimate import Estimate, estimate
 
 
-def preview(run: RunContext) -> str:
+def preview(run: RunContext) -> tuple[str, UsageError | None]:
+    """The text, and the errors that would fail the run."""
     plan, settings = run.loaded.plan, run.loaded.settings
     try:
         names = run.plan_names()
@@ -33,7 +39,12 @@ def preview(run: RunContext) -> str:
     rows = list(_rows(plan.members, run, names, ""))
     width = max(len(label) for label, _ in rows)
     lines += [f"{label:<{width}}  {about}" for label, about in rows]
-    return run.secrets.redact("\n".join(lines))
+    # What follows the shards depends on their results.
+    found = Estimate() if run.request.merge else asyncio.run(estimate(run))
+    lines += describe_estimate(found)
+    fatal = describe_errors([one for one in found.errors if not one.tolerated])
+    error = UsageError(run.secrets.redact("\n".join(fatal))) if fatal else None
+    return escape_commands(printable(run.secrets.redact("\n".join(lines)))), error
 
 
 def _rows(
@@ -89,6 +100,8 @@ def _settings(step: Step, inner: Step) -> Iterator[str]:
 
 
 def _items(loop: Loop, run: RunContext, names: dict[str, Json]) -> str:
+    if loop.source.has_diff:
+        return "the items of a diff"
     try:
         count = len(
             items_from(run.request.workspace, loop.source.kind, render(loop.source.argument, names))

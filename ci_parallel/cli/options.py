@@ -50,7 +50,7 @@ plan_options = _together(
         "assignments",
         metavar="PATH=VALUE",
         multiple=True,
-        help="Override defaults.KEY or STEP.KEY.",
+        help="Override defaults.KEY, runners.NAME.KEY or STEP.KEY.",
     ),
     click.option("--max-parallel", metavar="N", help="The most jobs in flight in the whole run."),
     click.option("--failure-mode", metavar="MODE", help="fail_fast or continue_on_error."),
@@ -69,8 +69,11 @@ run_options = _together(
         "--resume", metavar="DIR", help="Reuse finished work from an earlier run's directory."
     ),
     click.option(
-        "--dry-run", is_flag=True, help="Show the order, limits and item counts; run nothing."
+        "--dry-run",
+        is_flag=True,
+        help="Show the order, check the templates and estimate the cost; run nothing.",
     ),
+    click.option("--mock", is_flag=True, help="Send no prompt: answer each with a placeholder."),
     click.option("--json", "prints_json", is_flag=True, help="Print results.json on stdout."),
     click.option(
         "--progress",
@@ -105,5 +108,6 @@ def request_from(plan: str, given: dict[str, Any], *, needs_inputs: bool = True)
         output_dir=Path(given.get("output_dir") or DEFAULT_OUTPUT_DIR),
         resume=Path(given["resume"]) if given.get("resume") else None,
         shard=None if given.get("shard") is None else parse_shard(given["shard"]),
+        is_mock=given.get("mock", False),
         merge=[Path(directory) for directory in given.get("directories", ())],
     )

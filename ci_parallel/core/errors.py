@@ -17,6 +17,7 @@ class Code(StrEnum):
     CONNECTION = "CONNECTION"
     EVICTED = "EVICTED"
     EXIT_CODE = "EXIT_CODE"
+    FINDINGS = "FINDINGS"
     FOREACH_ITEM_FAILED = "FOREACH_ITEM_FAILED"
     GIT_ERROR = "GIT_ERROR"
     HTTP_STATUS = "HTTP_STATUS"
@@ -25,6 +26,7 @@ class Code(StrEnum):
     INVALID_PLAN = "INVALID_PLAN"
     ITEMS_ERROR = "ITEMS_ERROR"
     NO_CHANGES = "NO_CHANGES"
+    NOT_KNOWN = "NOT_KNOWN"
     OOM_KILLED = "OOM_KILLED"
     OUTPUT_ERROR = "OUTPUT_ERROR"
     PATCH_REFUSED = "PATCH_REFUSED"
@@ -44,6 +46,7 @@ class Code(StrEnum):
 # Every later job of the runner would fail in the same way.
 RUNNER_DOWN = frozenset({Code.AUTH, Code.QUOTA})
 NEVER_TOLERATED = RUNNER_DOWN | {Code.BUDGET_EXCEEDED, Code.ABORTED}
+_OUTAGES = frozenset({Code.CONNECTION, Code.TIMEOUT, Code.QUOTA, Code.START_FAILED})
 
 
 class Failure(NamedTuple):
@@ -63,6 +66,7 @@ class StepError(Exception):
         throttled: bool = False,
         retry_after: float | None = None,
         free_retry: bool = False,
+        outage: bool = False,
     ) -> None:
         super().__init__(message)
         self.failure = Failure(code, message)
@@ -72,11 +76,25 @@ class StepError(Exception):
         self.retry_after = retry_after
         # Try again at once, outside `retries`. Whoever raises this bounds how often.
         self.free_retry = free_retry
+        self._outage = outage
+
+    @property
+    def is_outage(self) -> bool:
+        """The runner is at fault and not the request, so another runner may well answer."""
+        code = self.failure.code
+        return self._outage or code in _OUTAGES or (code is Code.HTTP_STATUS and self.transient)
 
 
 class TemplateError(StepError):
     def __init__(self, message: str) -> None:
         super().__init__(Code.TEMPLATE_ERROR, message)
+
+
+class NotKnownError(StepError):
+    """In a dry run: only the real run will have this value. The step counts as completed."""
+
+    def __init__(self, what_is_missing: str = "") -> None:
+        super().__init__(Code.NOT_KNOWN, what_is_missing)
 
 
 class UsageError(Exception):

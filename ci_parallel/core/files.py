@@ -18,6 +18,8 @@ class Files(Protocol):
     def read(self, path: str) -> str:
         """The text of a workspace file."""
 
+    def read_bytes(self, path: str) -> bytes: ...
+
     def target(self, path: str) -> str:
         """Where `save` would write, if that is inside the workspace."""
 

@@ -80,6 +80,7 @@ class PreparedJob(ABC):
     unlogged: Json = None
     # The type and settings of its runner, as far as they decide the answer.
     runner_identity = ""
+    runner_name: str | None = None
     fingerprint: str | None = None
     # What it is waiting for, which a timeout's message mentions.
     waiting_for: str | None = None

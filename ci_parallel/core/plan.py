@@ -5,13 +5,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import StrEnum
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ci_parallel.core.order import Order
-from ci_parallel.core.results import Kind
+from ci_parallel.core.results import Kind, LeftOut
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.templates.expressions import DottedName, Expression
 from ci_parallel.core.templates.lookup import Names
@@ -143,6 +143,16 @@ class JobSpec(NamedTuple):
     late_values: tuple[LateValue, ...] = ()
     # If it chooses none, `runner` applies.
     runner_choice: RunnerChoice | None = None
+    # The rest of a list of runners; and once one of those is `runner`, the name of the first.
+    fallbacks: tuple[RunnerSpec, ...] = ()
+    in_place_of: str | None = None
+
+    def with_next_runner(self) -> JobSpec:
+        assert self.runner
+        first = self.in_place_of or self.runner.name
+        return self._replace(
+            runner=self.fallbacks[0], fallbacks=self.fallbacks[1:], in_place_of=first
+        )
 
 
 class Members(NamedTuple):
@@ -184,11 +194,29 @@ class SourceKind(StrEnum):
     FILE = "file"
     RANGE = "range"
     MATRIX = "matrix"
+    DIFF = "diff"
+
+
+# Marks an axis of a matrix that is itself a source. The value of a template is never taken for one,
+# since no JSON has such a key.
+AXIS_SOURCE = ("source",)
 
 
 class Source(NamedTuple):
     kind: SourceKind
     argument: Data
+
+    @property
+    def has_diff(self) -> bool:
+        return bool(self.arguments_of(SourceKind.DIFF))
+
+    def arguments_of(self, kind: SourceKind) -> list[Data]:
+        """Its own argument if it is of that kind, or else those of such axes."""
+        axes = self.argument.values() if self.kind is SourceKind.MATRIX else ()
+        inner = [
+            axis[AXIS_SOURCE] for axis in axes if isinstance(axis, dict) and AXIS_SOURCE in axis
+        ]
+        return [argument for its_kind, argument in (self, *inner) if its_kind is kind]
 
 
 class ItemsWithNotice(list[Json]):
@@ -197,6 +225,12 @@ class ItemsWithNotice(list[Json]):
     def __init__(self, items: list[Json], notice: str) -> None:
         super().__init__(items)
         self.notice = notice
+
+
+class ItemsOfDiff(list[Json]):
+    def __init__(self, items: Iterable[Json], left_out: Iterable[LeftOut]) -> None:
+        super().__init__(items)
+        self.left_out = tuple(left_out)
 
 
 class Loop(NamedTuple):

@@ -32,10 +32,11 @@ class Kind(StrEnum):
     APPLY = "apply"
     # A member of an `apply`.
     PATCH = "patch"
+    FINDINGS = "findings"
 
 
 # All that are not jobs, and so take no slot and are not in `counts`.
-GROUP_KINDS = frozenset(Kind) - {Kind.RUN, Kind.HTTP, Kind.PROMPT}
+GROUP_KINDS = frozenset(Kind) - {Kind.RUN, Kind.HTTP, Kind.PROMPT, Kind.FINDINGS}
 # Their members are known by position, not by id.
 LIST_KINDS = frozenset({Kind.FOR_EACH, Kind.APPLY})
 
@@ -85,6 +86,14 @@ class Usage(NamedTuple):
     input_tokens: int | None = None
     output_tokens: int | None = None
     cost_usd: float | None = None
+    # The parts of the input that a provider's cache gave, and took. They matter only for the price.
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+    @property
+    def figures(self) -> dict[str, Json]:
+        """As results and templates have it."""
+        return dict(zip(self._fields[:3], self, strict=False))
 
     @property
     def tokens(self) -> int:
@@ -99,12 +108,31 @@ def total_usage(usages: Iterable[Usage | None]) -> Usage | None:
     return Usage(*(round(sum(column), 10) if column else None for column in columns))
 
 
+class Spending(NamedTuple):
+    """The usage of several attempts."""
+
+    usage: Usage = Usage()
+    # One of them was paid for, at an unknown cost.
+    has_unpriced: bool = False
+
+    def plus(self, usage: Usage, *, is_answer: bool) -> Spending:
+        is_unpriced = usage.cost_usd is None and (is_answer or usage.tokens > 0)
+        return Spending(total_usage([self.usage, usage]) or usage, self.has_unpriced or is_unpriced)
+
+    @property
+    def figures(self) -> dict[str, Json]:
+        is_partial = self.has_unpriced and self.usage.cost_usd is not None
+        return self.usage.figures | ({"cost_is_partial": True} if is_partial else {})
+
+
 class Conversation(NamedTuple):
+    # The runner that later steps find it under. Of a list of runners, that is the first.
     runner: str
-    # Chat messages, each with `role` and `content`.
-    messages: tuple[dict[str, str], ...]
-    # What the agent itself calls this conversation, if it keeps one.
+    # Chat messages, each with `role` and `content`, and perhaps `attachments`.
+    messages: tuple[dict[str, Json], ...]
+    # What the agent itself calls this conversation, if it keeps one, and which runner that is.
     handle: str | None = None
+    handle_of: str | None = None
 
     @classmethod
     def after(
@@ -112,11 +140,14 @@ class Conversation(NamedTuple):
     ) -> Conversation:
         """As it stands once a prompt's request, as the turn log has it, has been answered."""
         system = [{"role": "system", "content": request["system"]}] if "system" in request else []
-        turn = [
-            {"role": "user", "content": request["prompt"]},
-            {"role": "assistant", "content": response},
-        ]
-        return cls(request["runner"], (*system, *request.get("history", ()), *turn), handle)
+        question = {"role": "user", "content": request["prompt"]}
+        if "attachments" in request:
+            question["attachments"] = request["attachments"]
+        answer = {"role": "assistant", "content": response}
+        messages = (*system, *request.get("history", ()), question, answer)
+        return cls(
+            request.get("in_place_of", request["runner"]), messages, handle, request["runner"]
+        )
 
 
 class Export(NamedTuple):
@@ -125,6 +156,13 @@ class Export(NamedTuple):
     env: Mapping[str, str]
     path: tuple[str, ...]
     summary: str
+
+
+class LeftOut(NamedTuple):
+    """A file, or an item that is no file, which has not been looked at."""
+
+    path: str
+    reason: str
 
 
 class Timing(NamedTuple):
@@ -155,6 +193,8 @@ class AttemptOutput:
     # Headers may hold a session, so they are logged only where a later run will need them.
     logs_headers: bool = False
     conversation: Conversation | None = None
+    # For a `findings` step.
+    not_reviewed: tuple[LeftOut, ...] | None = None
     # Identifies what was asked. Set only on a good answer, which a later run may reuse.
     fingerprint: str | None = None
     # Where a reused answer was first given.
@@ -245,6 +285,12 @@ class Result(NamedTuple):
     # For a group with `first`: the keys of its winners, in the order in which they finished.
     winners: tuple[str, ...] | None = None
     changes: Changes | None = None
+    # The runner of a job's last attempt, where a list or a template leaves that open.
+    runner: str | None = None
+    # For a loop over a diff: the changed files that are in no item.
+    left_out: tuple[LeftOut, ...] | None = None
+    # In a dry run: what it would give cannot be known without running it.
+    is_unknown: bool = False
 
     @property
     def duration_ms(self) -> int | None:
@@ -365,6 +411,16 @@ class Outcome(NamedTuple):
     exports: tuple[Export, ...]
     counts: dict[str, int]
     failures: list[FailureEntry]
+    # Some of `usage` has an unknown cost.
+    has_unpriced: bool = False
+    # Of this run alone: without what was reused, or what the shards of a merge used.
+    spent: Spending = Spending()
+    reused_count: int = 0
+    is_mock: bool = False
+
+    @property
+    def total(self) -> Spending:
+        return Spending(self.usage, self.has_unpriced)
 
     def failed_by(self, failure: Failure | None) -> Outcome:
         """With an error from outside the steps, if there is one. A cancelled run stays so."""

@@ -72,7 +72,9 @@ FLAG = Field("true or false", {"type": "boolean"})
 DATA = Field("a mapping", {"type": "object"})
 AMOUNT = Field("a number, 0 or more", {"type": "number", "minimum": 0})
 POSITIVE = Field("a number above 0", {"type": "number", "exclusiveMinimum": 0})
-PRICE = mapping(Shape("price", {"input": AMOUNT, "output": AMOUNT}, ("input", "output")))
+PRICE = mapping(
+    Shape("price", dict.fromkeys(("input", "output", "cached_input"), AMOUNT), ("input", "output"))
+)
 VARIABLE = Field("the name of an environment variable", VARIABLE_NAME)
 DURATION = Field(
     "a duration above 0: seconds, or a string such as 500ms, 90s, 10m or 1h30m",

@@ -52,3 +52,13 @@ class PromptSpec(NamedTuple):
     # Whether it starts from the conversation so far, and whether it may add to the original.
     recalls: bool = False
     continues: bool = False
+    # Paths. A template among them may give a list.
+    attach: Data = ()
+
+
+class FindingsSpec(NamedTuple):
+    # The id of the step whose findings these are.
+    source: str
+    sarif: Template | None = None
+    comments: bool = False
+    fail_on: str | None = None

@@ -58,7 +58,11 @@ class ApplyGroup(DrivenGroup):
                 raise StepError(Code.STEP_FAILED, f"no patch was applied: {why}")
             changes = await self.unless_stopped(partial(merge.changes, merged))
             self._check_before_writing(changes)
-            await merge.write(merged, self._patches, self._messages)
+            if self.context.is_real:
+                await merge.write(merged, self._patches, self._messages)
+            else:
+                self.context.emit(Notice(f"{self.key} changes no file, since this is a mock run"))
+                changes = Changes((), changes.base)
             self._changes = changes
 
     def _check_before_writing(self, changes: Changes) -> None:
@@ -197,6 +201,8 @@ class ApplyGroup(DrivenGroup):
             )
         if not is_applied:
             return member._replace(status=Status.SKIPPED, skip_reason=f"{self.key} failed")
+        if not self.context.is_real:
+            return member._replace(status=Status.SKIPPED, skip_reason="this is a mock run")
         return member._replace(last_attempt=AttemptOutput("\n".join(patch.files)))
 
 

@@ -10,6 +10,7 @@ from ci_parallel.core.bounds import MAX_ITEMS, MAX_UNSTARTED_RECORDS
 from ci_parallel.core.events import Listener
 from ci_parallel.core.jobs import Runner
 from ci_parallel.core.plan import SourceKind
+from ci_parallel.core.results import Spending
 from ci_parallel.core.shards import Shard, ShardResults
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.values import Json
@@ -45,6 +46,10 @@ class EngineContext:
     # Set in a shard, and in a merge, respectively.
     shard: Shard | None = None
     shard_results: ShardResults | None = None
+    # False in a mock run and in a dry run, where no agent changes a file and no patch is applied.
+    is_real: bool = True
+    is_dry_run: bool = False
+    spent: Spending = field(default_factory=Spending)
     # What is left of the limits that hold for the whole run.
     items_left: int = MAX_ITEMS
     unstarted_records_left: int = MAX_UNSTARTED_RECORDS

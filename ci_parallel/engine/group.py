@@ -13,6 +13,7 @@ from ci_parallel.core.results import (
     AttemptOutput,
     Export,
     Kind,
+    LeftOut,
     Result,
     Status,
     Stop,
@@ -47,6 +48,7 @@ class CompositeNode(Node):
     is_cut_short = False
     unstarted: UnstartedItems | None = None
     race: Race | None = None
+    left_out: tuple[LeftOut, ...] | None = None
 
     def merge(
         self,
@@ -71,6 +73,7 @@ class CompositeNode(Node):
             structured=self.step.schema is not None,
             unstarted=self.unstarted,
             winners=tuple(race.winners) if race else None,
+            left_out=self.left_out,
         )
         self.severity = self.counter.severity
         acceptable = False
@@ -116,6 +119,8 @@ class CompositeNode(Node):
 
     def verified(self, result: Result) -> Result:
         """Applies the schema and the assertions. Raises StepError."""
+        if self.context.is_dry_run and any(one.is_unknown for one in result.members):
+            return result
         result = self._checked(result)
         self.check_assertions(result, self.step.assertions)
         return result

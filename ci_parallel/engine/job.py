@@ -7,11 +7,12 @@ from functools import partial
 from typing import Any
 
 from ci_parallel.core.errors import RUNNER_DOWN, Code, Failure, StepError
-from ci_parallel.core.events import BugFound, StepRetrying
+from ci_parallel.core.events import BugFound, Notice, StepRetrying
 from ci_parallel.core.jobs import Job, PreparedJob
 from ci_parallel.core.plan import JobSpec
 from ci_parallel.core.results import AttemptOutput, Status, Stop, Usage, total_usage
 from ci_parallel.core.times import format_duration
+from ci_parallel.engine.health import RunnerHealth
 from ci_parallel.engine.late_values import resolved
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.node import Node, timed_out
@@ -48,6 +49,10 @@ class JobNode(Node):
     # Why the task in flight was cancelled.
     _interruption: Stop | StepError | None = None
     _stop: Stop | None = None
+    # With its templates' values, and the runner whose turn it is.
+    _current: JobSpec
+    # That runner's, if there is another to fall back on.
+    _health: RunnerHealth | None = None
 
     @property
     def spec(self) -> JobSpec:
@@ -62,35 +67,43 @@ class JobNode(Node):
         """Fill in the templates. If that fails, so has the job."""
         try:
             self.enter()
-            self._prepare_attempts()
+            spec = self.spec
+            is_late = spec.late_values or spec.runner_choice
+            self._prepare_attempts(resolved(spec, self.scope) if is_late else spec)
         except StepError as error:
             self.fail_to_start(error.failure)
             return False
         return True
 
-    def _prepare_attempts(self) -> None:
+    def _prepare_attempts(self, spec: JobSpec) -> None:
         assert self.parent
-        spec = self.spec
-        if spec.late_values or spec.runner_choice:
-            spec = resolved(spec, self.scope)
+        self._current = spec
         self.prepared = self.context.runner.prepare(Job(self.key, self.step, spec, self.scope))
         self.limiters = self.parent.limiters + self.scheduler.jobs.limiters_for(
             self.prepared.limits
         )
         if self.prepared.paid:
             self._budgets = self.parent.budgets
+        has_next = spec.fallbacks and not self.prepared.is_reused
+        self._health = self.scheduler.jobs.health_of(self.prepared.limits) if has_next else None
 
     def is_admissible(self) -> bool:
         """A job whose runner is down or whose budget is spent is admitted at once, to fail."""
-        return all(limiter.is_open for limiter in self.limiters) or self._rejection() is not None
+        has_room = all(limiter.is_open for limiter in self.limiters)
+        return has_room or self._rejection() is not None or self._skips_runner()
 
     def launch(self) -> None:
         """Start an attempt. The scheduler has found room under every limit."""
         assert self.prepared
         self.mark_started()
+        if self._skips_runner():
+            self._fall_back()
+            return
         if rejection := self._rejection():
             self._finish(Status.FAILED, error=rejection)
             return
+        if self._health:
+            self._health.attempt_started()
         for limiter in self.limiters:
             limiter.take()
         if self.scope.on_new_work and not self.prepared.is_reused:
@@ -132,6 +145,10 @@ class JobNode(Node):
             self._usage = total_usage([self._usage, usage]) if self._usage else usage
             for budget in self._budgets:
                 budget.charge(usage)
+            if not self.prepared.is_reused:
+                self.context.spent = self.context.spent.plus(usage, is_answer=error is None)
+        if self._health and not isinstance(error, Stop) and not (error and error.is_outage):
+            self._health.answered()
 
         if not self.prepared.is_reused:
             self._attempt.duration_ms = round((self.scheduler.now() - self._attempt_began) * 1000)
@@ -160,7 +177,7 @@ class JobNode(Node):
             if is_false and self.prepared.is_reused:
                 # The stored answer was given under other assertions, so the job gets a real try.
                 self.attempts, self._usage, self._attempt, error.free_retry = 0, None, None, True
-                self._prepare_attempts()
+                self._prepare_attempts(self._current)
             return error
         return None
 
@@ -185,10 +202,8 @@ class JobNode(Node):
 
         asked = error.retry_after or 0
         if asked > _LONGEST_RETRY_AFTER:
-            message = (
-                f"{failure.message} (it asks for a wait of {format_duration(asked)}: too long)"
-            )
-            self._finish(Status.FAILED, error=Failure(failure.code, message))
+            wait = f" (it asks for a wait of {format_duration(asked)}: too long)"
+            self._give_up(error, Failure(failure.code, failure.message + wait))
             return
         delay = 0.0 if error.free_retry else backoff(self._retries, self.context.jitter())
         if error.retry_after is not None:
@@ -200,17 +215,57 @@ class JobNode(Node):
                 limiter.throttle(delay)
 
         allowed = self.prepared.default_retries if self.spec.retries is None else self.spec.retries
-        if not error.free_retry and not (error.transient and self._retries < allowed):
+        is_in_vain = self._health and self._health.is_down and error.is_outage
+        if is_in_vain or not (error.free_retry or (error.transient and self._retries < allowed)):
+            self._give_up(error, failure)
+        elif self._stop:
+            self._cancel(self._stop)
+        else:
+            if not error.throttled:  # a throttle is an outage only if it outlasts the retries
+                self._count_outage(error)
+            self._retries += not error.free_retry
+            self._announce_retry(failure, delay)
+            self._timer = self.scheduler.jobs.retry_later(self, delay)
+
+    def _announce_retry(self, failure: Failure, delay: float) -> None:
+        now = self.scheduler.now()
+        self.context.emit(
+            StepRetrying(now, self.key, self.step.id, self.kind, self.attempts, failure, delay)
+        )
+
+    def _give_up(self, error: StepError, failure: Failure) -> None:
+        """On this runner."""
+        if not (self._health and error.is_outage):
             self._finish(Status.FAILED, error=failure)
         elif self._stop:
             self._cancel(self._stop)
         else:
-            self._retries += not error.free_retry
-            now = self.scheduler.now()
-            self.context.emit(
-                StepRetrying(now, self.key, self.step.id, self.kind, self.attempts, failure, delay)
-            )
-            self._timer = self.scheduler.jobs.retry_later(self, delay)
+            self._count_outage(error)
+            turn = f"; falling back to '{self._current.fallbacks[0].name}'"
+            self._announce_retry(Failure(failure.code, failure.message + turn), 0)
+            self._fall_back()
+
+    def _count_outage(self, error: StepError) -> None:
+        if self._health and error.is_outage and self._health.failed():
+            assert self._current.runner
+            message = f"the runner '{self._current.runner.name}' is skipped for now: {error}"
+            self.context.emit(Notice(message, is_warning=True))
+
+    def _skips_runner(self) -> bool:
+        if self._health is None:
+            return False
+        rejection = self._rejection()
+        return rejection.code is Code.QUOTA if rejection else self._health.is_skipped
+
+    def _fall_back(self) -> None:
+        """It queues as a retry does, since the next runner has limits of its own."""
+        try:
+            self._prepare_attempts(self._current.with_next_runner())
+        except StepError as error:
+            self._finish(Status.FAILED, error=error.failure)
+            return
+        self._retries = 0
+        self._timer = self.scheduler.jobs.retry_later(self, 0)
 
     def _time_out(self, task: asyncio.Task[None], timeout: float) -> None:
         if task is self.task and self.prepared:
@@ -239,6 +294,8 @@ class JobNode(Node):
         if self._attempt and (conversation := self._attempt.conversation):
             self.conversations = {conversation.runner: conversation}
         result = self.make_result(status, last_attempt=self._attempt, usage=self._usage, **why)
+        if self.prepared and (self.spec.fallbacks or self.spec.runner_choice):
+            result = result._replace(runner=self.prepared.runner_name)
         if self._attempt and self._attempt.original:
             result = result._replace(**self._attempt.original._asdict())
         self.conclude(result)

@@ -15,7 +15,8 @@ def resolved(spec: JobSpec, scope: Scope) -> JobSpec:
     runner = (spec.runner_choice and _chosen(spec.runner_choice, scope)) or spec.runner
     if runner is None and spec.kind is Kind.PROMPT:
         raise TemplateError(f"the runner '{scope.chosen_runners[0]}' takes no prompts")
-    return spec._replace(details=details, runner=runner)
+    fallbacks = spec.fallbacks if runner is spec.runner else ()
+    return spec._replace(details=details, runner=runner, fallbacks=fallbacks)
 
 
 def _chosen(choice: RunnerChoice, scope: Scope) -> RunnerSpec | None:

@@ -9,10 +9,10 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import ItemsCancelled, Notice, StepEnded, StepsPlanned
 from ci_parallel.core.jobs import LoopPosition
 from ci_parallel.core.keys import ANY_INDEX, item_key
-from ci_parallel.core.plan import ItemsWithNotice, JobSpec, Loop
+from ci_parallel.core.plan import ItemsOfDiff, ItemsWithNotice, JobSpec, Loop
 from ci_parallel.core.results import Item, Result, Status, Stop, UnstartedItems
 from ci_parallel.core.templates.template import render
-from ci_parallel.core.values import Json, to_text
+from ci_parallel.core.values import Json, listing, to_text
 from ci_parallel.core.worktrees import StartingPoint
 from ci_parallel.engine.failures import FailureCounter
 from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
@@ -45,6 +45,8 @@ class LoopGroup(Group):
         shard_results = self.context.shard_results if loop.sharded else None
         if shard_results and (recorded := shard_results.loops.get(self.key)) is not None:
             self._replays = True
+            if ended := shard_results.ends.get(self.key):
+                self.left_out = ended.result.left_out
             self._plan(recorded)
             return
         argument = render(loop.source.argument, self.scope.names)
@@ -99,6 +101,10 @@ class LoopGroup(Group):
         self.context.items_left -= len(items)
         if isinstance(items, ItemsWithNotice):
             self.context.emit(Notice(items.notice))
+        if isinstance(items, ItemsOfDiff):
+            self.left_out = items.left_out
+            if names := [f"{path} ({reason})" for path, reason in items.left_out]:
+                self.context.emit(Notice(f"{self.key} leaves out {listing(names, most=100)}"))
         if size := self._loop.batch:
             return [list(items[start : start + size]) for start in range(0, len(items), size)]
         return items
@@ -111,6 +117,8 @@ class LoopGroup(Group):
             digest = hashlib.sha256(to_text(list(items)).encode(errors="replace")).hexdigest()
             all_items = (len(items), digest)
         self.counter = FailureCounter(self.step, len(items))
+        # A dry run checks every item, also past one that has failed.
+        self.counter.fails_fast &= not self.context.is_dry_run
         keys = [item_key(self.key, position) for position in mine]
         if self.step.first:
             self.start_race(len(items), enumerate(keys))

@@ -240,7 +240,9 @@ class Node:
         `acceptable`: the result is a failure that a matching `continue` rule may accept.
         """
         try:
-            if result.status is Status.COMPLETED or acceptable:
+            if self.context.is_dry_run and _is_unknown(result):
+                pass
+            elif result.status is Status.COMPLETED or acceptable:
                 result = self._save_and_apply_rules(result)
             elif result.status is Status.FAILED and self.step.rules:
                 self._abort_on_output(result)
@@ -253,6 +255,8 @@ class Node:
         self.end(result)
 
     def end(self, result: Result, request: dict[str, Any] | None = None) -> None:
+        if self.context.is_dry_run and _is_unknown(result):
+            result = _as_unknown(result)
         self.result = result
         if self.parent is None:
             return
@@ -369,6 +373,19 @@ def unstarted_members(
         emit(StepEnded(now, result, key if step.kind is Kind.PARALLEL else None, None, in_loop))
         results.append(result)
     return tuple(results)
+
+
+def _is_unknown(result: Result) -> bool:
+    is_own = result.error is not None and result.error.code is Code.NOT_KNOWN
+    return is_own or result.is_unknown or any(one.is_unknown for one in result.members)
+
+
+def _as_unknown(result: Result) -> Result:
+    """It counts as completed, so that the dry run goes on to the later steps."""
+    error = result.error
+    if error and error.code is Code.NOT_KNOWN:
+        result = result._replace(status=Status.COMPLETED, error=None, skip_reason=error.message)
+    return result._replace(is_unknown=True)
 
 
 def _timeout_of(step: Step, names: Names) -> float:

@@ -8,6 +8,7 @@ from ci_parallel.core.results import (
     FailureEntry,
     Outcome,
     Result,
+    Spending,
     Status,
     Stop,
     StopReason,
@@ -16,7 +17,9 @@ from ci_parallel.core.results import (
 from ci_parallel.core.values import listing, plural
 
 
-def outcome_of(root: Result, exports: tuple[Export, ...], stops: Sequence[Stop]) -> Outcome:
+def outcome_of(
+    root: Result, exports: tuple[Export, ...], stops: Sequence[Stop], spent: Spending
+) -> Outcome:
     jobs = root.count_jobs()
     counts = {str(status): jobs[status] for status in Status}
     failures = [failure for step in root.members for failure in step.failures()]
@@ -30,7 +33,26 @@ def outcome_of(root: Result, exports: tuple[Export, ...], stops: Sequence[Stop])
         status, error = Status.COMPLETED, None
     outputs = root.last_attempt.output if root.last_attempt else {}
     usage = root.usage or Usage()
-    return Outcome(status, error, root.members, outputs, usage, exports, counts, failures)
+    return Outcome(
+        status=status,
+        error=error,
+        steps=root.members,
+        outputs=outputs,
+        usage=usage,
+        exports=exports,
+        counts=counts,
+        failures=failures,
+        has_unpriced=spent.has_unpriced or (usage.cost_usd is not None and _has_unpriced(root)),
+        spent=spent,
+        reused_count=sum(one.is_reused and one.is_job for one in root.walk()),
+    )
+
+
+def _has_unpriced(root: Result) -> bool:
+    return any(
+        one.is_job and one.usage and one.usage.cost_usd is None and one.status is Status.COMPLETED
+        for one in root.walk()
+    )
 
 
 def _why_it_failed(root: Result, error: Failure, failures: list[FailureEntry]) -> Failure:

@@ -9,7 +9,7 @@ from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import Assertion, Data, JobSpec, WorktreeSpec
 from ci_parallel.core.results import Changes, Result, Status, total_usage
 from ci_parallel.core.templates.lookup import Names
-from ci_parallel.core.templates.template import render
+from ci_parallel.core.templates.template import render_list
 from ci_parallel.core.templates.views import preferring_fields
 from ci_parallel.core.values import describe, to_text
 from ci_parallel.core.worktrees import StoredStep, Worktree
@@ -105,7 +105,7 @@ class RoundsGroup(DrivenGroup):
         self._changes, refusal = await worktree.collect(self.key, self._allow, self._deny)
         if refusal:
             return Failure(Code.PATCH_REFUSED, refusal)
-        if spec.require_changes and not self._changes.files:
+        if spec.require_changes and not self._changes.files and self.context.is_real:
             return Failure(Code.NO_CHANGES, "no file has changed")
         return None
 
@@ -163,7 +163,7 @@ class RoundsGroup(DrivenGroup):
         )
         if result.status is Status.FAILED:
             result = self._apply_own_tolerance(result)
-        if result.status is Status.COMPLETED and self._changes:
+        if result.status is Status.COMPLETED and self._changes and self.context.is_real:
             self._changes = self._changes._replace(fingerprint=self._fingerprint)
         if not (isinstance(self.step.body, JobSpec) and self.step.body.shares_conversation):
             self.conversations = {}
@@ -200,8 +200,4 @@ def _reads_changes(assertion: Assertion) -> bool:
 
 
 def _globs(data: Data, names: Names) -> list[str]:
-    """A template among them may give a list."""
-    values = render(list(data), names)
-    return [
-        to_text(one) for value in values for one in (value if isinstance(value, list) else [value])
-    ]
+    return list(map(to_text, render_list(data, names)))

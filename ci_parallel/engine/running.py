@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from ci_parallel.core.errors import Failure, StepError
 from ci_parallel.core.jobs import Limit
+from ci_parallel.engine.health import RunnerHealth
 from ci_parallel.engine.limits import Later, Limiter
 
 
@@ -36,6 +37,7 @@ class RunningJobs:
         # Tasks that hold no slot: those of groups that work in steps of their own.
         self._drivers: set[asyncio.Task[None]] = set()
         self._limiters: dict[Limit, Limiter] = {}
+        self._health: dict[tuple[Limit, ...], RunnerHealth] = {}
 
     @property
     def has_free_slot(self) -> bool:
@@ -80,6 +82,9 @@ class RunningJobs:
             if limit not in self._limiters:
                 self._limiters[limit] = Limiter(limit, self._later)
         return tuple([self._limiters[limit] for limit in limits])
+
+    def health_of(self, limits: tuple[Limit, ...]) -> RunnerHealth:
+        return self._health.setdefault(limits, RunnerHealth(self._later))
 
     def disable(self, limiters: Sequence[Limiter], failure: Failure) -> None:
         """A runner can take no more jobs, so its other jobs fail now, with the same error."""

@@ -74,7 +74,9 @@ class Scheduler:
                     self._inbox.popleft()()
                 self._admit()
                 if self._root.result:
-                    return outcome_of(self._root.result, self._root.exports, self._stops)
+                    return outcome_of(
+                        self._root.result, self._root.exports, self._stops, self.context.spent
+                    )
                 if self.is_turn_over:
                     await asyncio.sleep(0)
                 elif not self._inbox:

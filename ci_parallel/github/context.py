@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ci_parallel.core.values import Json
 
@@ -23,6 +24,12 @@ ACTION_INPUTS = (
     "resume",
     "shard",
     "merge",
+    "mock",
+)
+
+TOKEN_HINT = (
+    "`comment: true` needs a token; add `GITHUB_TOKEN: ${{ github.token }}` to the workflow "
+    "step's `env:`"
 )
 
 _WITHHELD = frozenset(
@@ -53,6 +60,20 @@ def github_context(environ: Mapping[str, str]) -> dict[str, Json]:
         with suppress(OSError, ValueError):
             context["event"] = json.loads(Path(path).read_bytes())
     return context
+
+
+class PullRequest(NamedTuple):
+    repository: str
+    number: int
+    head: str
+
+
+def pull_request_in(github: Json) -> PullRequest | None:
+    """`github` is what `github_context` gives."""
+    with suppress(LookupError, TypeError, ValueError):
+        request = github["event"]["pull_request"]
+        return PullRequest(github["repository"], int(request["number"]), request["head"]["sha"])
+    return None
 
 
 def relative_to_workspace(path: Path, environ: Mapping[str, str]) -> str:

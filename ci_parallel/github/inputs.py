@@ -19,7 +19,7 @@ from ci_parallel.loader.tree import Map, bare, retyped
 _LOOKS_LIKE_YAML = re.compile(r"\n|^[\[{]|^- |: ")
 _IS_ASSIGNMENT = re.compile(r"[\w.-]+=")
 _BANNED_IN_NAMES = re.compile(r'["\\/:<>|*?\r\n]')
-_FLAGS = {"": True, "true": True, "false": False}
+_FLAGS = {"true": True, "false": False}
 
 
 class ActionInputs:
@@ -70,12 +70,11 @@ class ActionInputs:
             profile=self.text("profile") or None,
         )
 
-    @property
-    def uploads(self) -> bool:
-        text = self.text("upload-artifact")
-        if text.lower() not in _FLAGS:
-            raise UsageError(f"the input `upload-artifact` must be true or false, not '{text}'")
-        return _FLAGS[text.lower()]
+    def flag(self, name: str, *, default: bool) -> bool:
+        text = self.text(name)
+        if text and text.lower() not in _FLAGS:
+            raise UsageError(f"the input `{name}` must be true or false, not '{text}'")
+        return _FLAGS.get(text.lower(), default)
 
     @property
     def retention_days(self) -> int | None:

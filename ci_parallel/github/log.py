@@ -1,9 +1,14 @@
 """The console, as a workflow's log wants it: log groups, annotations, and no forged commands."""
 
+import os
+from pathlib import Path
+
 from ci_parallel.core.events import Notice
+from ci_parallel.core.findings import SEVERITIES, Finding, findings_of
 from ci_parallel.core.results import Kind, Outcome, Result
 from ci_parallel.core.text import Text
 from ci_parallel.github.commands import as_job_output, command, escape_commands
+from ci_parallel.github.context import relative_to_workspace
 from ci_parallel.report.console import Console, chunks_of_log
 from ci_parallel.report.wording import printable
 
@@ -38,6 +43,25 @@ class WorkflowLog(Console):
             shown = printable(response[:most]) + "…" * (len(response) > most)
             self.writer.line(escape_commands("| " + shown.replace("\n", "\n| ")))
         self.writer.line(command("endgroup"))
+
+    def show_findings(self, result: Result) -> None:
+        super().show_findings(result)
+        # One annotation of each level is left for the run's own errors and warnings.
+        room = dict.fromkeys(SEVERITIES, MOST_ANNOTATIONS - 1)
+        room["error"] -= self._errors_by_jobs
+        for finding in findings_of(result):
+            room[finding.severity] -= 1
+            if room[finding.severity] >= 0:
+                self._errors_by_jobs += finding.severity == "error"
+                self.writer.line(self._annotation(finding))
+
+    def _annotation(self, finding: Finding) -> str:
+        level = "notice" if finding.severity == "note" else finding.severity
+        if finding.path is None:
+            return command(level, self._plain(f"{finding.place}: {finding.message}"))
+        file = escape_commands(self._plain(relative_to_workspace(Path(finding.path), os.environ)))
+        place = {"file": file, "line": str(finding.line), "endLine": str(finding.last_line)}
+        return command(level, self._plain(finding.message), **place)
 
     def pass_over(self, result: Result) -> None:
         attempt = result.last_attempt

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, Failure
-from ci_parallel.core.results import Outcome, Status, Usage
+from ci_parallel.core.results import Outcome, Spending, Status
 from ci_parallel.github.commands import escape_commands_in_json
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.results_file import pieces_of_values
@@ -45,9 +45,16 @@ def outputs_of(
             f"the output 'failed' has only the first {len(failed):,} keys; "
             f"read {places.results_file}"
         )
+    taken = {name.lower() for name in outcome.outputs}
     outputs = {
+        # A plan may have outputs of these names, and then those win.
+        **{
+            name: text
+            for name, text in _newer(outcome.spent, outcome.reused_count).items()
+            if name not in taken
+        },
         **{name: text for name, text in _own_outputs(outcome, encoder).items() if _fits(text)},
-        **_common(outcome.status, outcome.error, outcome.counts, outcome.usage, places),
+        **_common(outcome.status, outcome.error, outcome.counts, outcome.total, places),
         "results": bounded("results", pieces_of_values(outcome.steps, encoder, by_id=True)),
         "outputs": bounded("outputs", [encoder.encode_data(outcome.outputs)]),
         "failed": dumps(failed).decode(),
@@ -57,8 +64,8 @@ def outputs_of(
 
 def outputs_of_no_run(status: Status, code: Code) -> dict[str, str]:
     counts = {str(one): 0 for one in Status}
-    common = _common(status, Failure(code, ""), counts, Usage(), Places())
-    return {**common, "results": "{}", "outputs": "{}", "failed": "[]"}
+    common = _common(status, Failure(code, ""), counts, Spending(), Places())
+    return {**common, **_newer(Spending(), 0), "results": "{}", "outputs": "{}", "failed": "[]"}
 
 
 def oversized(outcome: Outcome, encoder: RecordEncoder) -> Failure | None:
@@ -86,14 +93,18 @@ def _fits(text: str) -> bool:
     return len(text.encode(errors="replace")) <= LARGEST_OUTPUT
 
 
+def _newer(spent: Spending, reused_count: int) -> dict[str, str]:
+    return {"spent": dumps(spent.figures).decode(), "reused-count": str(reused_count)}
+
+
 def _common(
-    status: Status, error: Failure | None, counts: dict[str, int], usage: Usage, places: Places
+    status: Status, error: Failure | None, counts: dict[str, int], usage: Spending, places: Places
 ) -> dict[str, str]:
     return {
         "status": status.value,
         "error-code": error.code.value if error else "",
         "counts": dumps(counts).decode(),
-        "usage": dumps(usage._asdict()).decode(),
+        "usage": dumps(usage.figures).decode(),
         "results-file": places.results_file,
         "turn-log": places.turn_log,
         "artifact-name": places.artifact_name,

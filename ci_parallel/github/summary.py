@@ -5,13 +5,14 @@ knows by looking for their exact characters, so it would miss one in which `@` h
 """
 
 import html
-import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from ci_parallel.core.results import FailureEntry, Kind, Outcome, Result, Status
+from ci_parallel.core.findings import findings_of
+from ci_parallel.core.results import FailureEntry, Kind, LeftOut, Outcome, Result, Status
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing
+from ci_parallel.github.markdown import code_block, code_span
 from ci_parallel.report import wording
 from ci_parallel.store.encoder import RecordEncoder
 
@@ -29,11 +30,13 @@ def summary_of(
     """Ours, then the jobs' own in plan order, as far as they fit in `room` bytes."""
     redact = encoder.secrets.redact
     jobs = list(wording.jobs_of(outcome))
-    title = _code_span(_shortened(redact(name), 200))
+    title = code_span(_shortened(redact(name), 200))
     sections = [
-        f"### {_ICONS[outcome.status]} {title}: {outcome.status}",
+        f"### {_ICONS[outcome.status]} {title}: {outcome.status}"
+        + " (a mock run)" * outcome.is_mock,
         *_failures(outcome, encoder),
         _figures(outcome, jobs, seconds),
+        *_findings(outcome, encoder),
         _table(outcome),
         _changes(outcome, encoder),
         _gantt([job for job in jobs if not job.is_reused]),
@@ -57,23 +60,10 @@ def _shortened(text: str, most: int) -> str:
     return f"{words[0] if words else ''}…"
 
 
-def _code_span(text: str) -> str:
-    text = wording.printable(text).replace("\n", " ")
-    taken = {len(run) for run in re.findall("`+", text)}
-    quote = "`" * next(length for length in itertools.count(1) if length not in taken)
-    padding = " " * bool(taken)
-    return f"{quote}{padding}{text}{padding}{quote}"
-
-
-def _code_block(text: str) -> str:
-    # Indented and not fenced, because no text can close an indented block.
-    return "\n".join(f"    {line}" for line in wording.printable(text).split("\n"))
-
-
 def _failures(outcome: Outcome, encoder: RecordEncoder) -> Iterator[str]:
     if outcome.error:
         first_line = encoder.secrets.redact(outcome.error.message).partition("\n")[0]
-        yield _code_block(_shortened(first_line, 1000))
+        yield code_block(_shortened(first_line, 1000))
     failures = sorted(outcome.failures, key=lambda failure: failure.tolerated)
     for failure in failures[:_MOST_FAILURES]:
         yield _failure(failure, encoder)
@@ -89,7 +79,7 @@ def _failure(failure: FailureEntry, encoder: RecordEncoder) -> str:
         _shortened(encoder.secrets.redact(error.message), 1000),
         "\n".join(wording.last_lines(wording.with_output(result), encoder)),
     ]
-    text = _code_block("\n\n".join(filter(None, paragraphs)))
+    text = code_block("\n\n".join(filter(None, paragraphs)))
     return (
         f"<details{'' if tolerated else ' open'}><summary><b>{html.escape(result.key)}</b>: "
         f"{error.code}{' (tolerated)' * tolerated}</summary>\n\n{text}\n\n</details>"
@@ -104,7 +94,7 @@ def _figures(outcome: Outcome, jobs: list[Result], seconds: float) -> str:
         f"- {format_duration(seconds)}, "
         f"against {format_duration(in_order)} one after another{saved}"
     )
-    if usage := wording.describe_usage(outcome.usage):
+    if usage := wording.describe_spending(outcome):
         lines.append(f"- {usage}")
     if reused := sum(job.is_reused for job in jobs):
         lines.append(
@@ -118,7 +108,7 @@ def _table(outcome: Outcome) -> str:
     rows = ["| Step | Status | Jobs | Time | Usage |", "|---|---|--:|--:|---|"]
     for step in outcome.steps[:_MOST_ROWS]:
         cells = (
-            _code_span(step.key),
+            code_span(step.key),
             f"{_ICONS[step.status]} {step.status}{' (tolerated)' * step.tolerated}",
             f"{step.count_jobs().total():,}",
             "reused" if step.is_reused else format_duration(wording.seconds_of(step)),
@@ -128,28 +118,53 @@ def _table(outcome: Outcome) -> str:
     return "\n".join(rows)
 
 
+def _cell(text: str, encoder: RecordEncoder, most: int = 300) -> str:
+    return code_span(_shortened(encoder.secrets.redact(text), most)).replace("|", "\\|")
+
+
+def _findings(outcome: Outcome, encoder: RecordEncoder) -> Iterator[str]:
+    """The findings of each `findings` step, and all that was not looked at."""
+    left_out: dict[LeftOut, None] = {}
+    for result in (result for step in outcome.steps for result in step.walk()):
+        left_out |= dict.fromkeys(result.left_out or ())
+        if result.last_attempt and result.last_attempt.not_reviewed is not None:
+            left_out |= dict.fromkeys(result.last_attempt.not_reviewed)
+            findings = findings_of(result)
+            yield f"#### {code_span(result.key)}: {wording.count_findings(findings)}"
+            rows = [
+                (one.severity, _cell(one.place, encoder), _cell(one.message, encoder, 1000))
+                for one in findings
+            ]
+            yield _rows(("Severity", "Where", "Finding"), rows)
+    cells = [(_cell(path, encoder), _cell(reason, encoder)) for path, reason in left_out]
+    yield _rows(("Not reviewed", "Why"), cells)
+
+
+def _rows(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    shown = [heading, ["---"] * len(heading), *rows[:_MOST_ROWS]]
+    lines = [f"| {' | '.join(row)} |" for row in shown]
+    if len(rows) > _MOST_ROWS:
+        lines.append(f"\n{len(rows) - _MOST_ROWS:,} more are in `results.json`.")
+    return "\n".join(lines) if rows else ""
+
+
 def _changes(outcome: Outcome, encoder: RecordEncoder) -> str:
     """A row for each worktree step: its rounds, its files, and what became of its patch."""
     results = [result for step in outcome.steps for result in step.walk()]
     patches = {one.name: one for one in results if one.kind is Kind.PATCH}
     edits = [one for one in results if one.changes and one.rounds]
 
-    def cell(text: str) -> str:
-        return _code_span(_shortened(encoder.secrets.redact(text), 300)).replace("|", "\\|")
-
-    rows = ["| Worktree | Rounds | Files | Patch |", "|---|--:|---|---|"]
-    for edit in edits[:_MOST_ROWS]:
+    rows = []
+    for edit in edits:
         last = patches.get(edit.key, edit)
         if why := last.error.message.partition("\n")[0] if last.error else last.skip_reason:
-            fate = f"{_ICONS[last.status]} left out: {cell(why)}"
+            fate = f"{_ICONS[last.status]} left out: {_cell(why, encoder)}"
         else:
             fate = "not applied" if last is edit else f"{_ICONS[last.status]} applied"
         files = listing(list(edit.changes.files if edit.changes else ()))
-        label = wording.label(edit.key, edit.name, edit.item, encoder.secrets)
-        rows.append(f"| {cell(label)} | {edit.rounds} | {files and cell(files)} | {fate} |")
-    if len(edits) > _MOST_ROWS:
-        rows.append(f"\n{len(edits) - _MOST_ROWS:,} more are in `results.json`.")
-    return "\n".join(rows) if edits else ""
+        label = _cell(wording.label(edit.key, edit.name, edit.item, encoder.secrets), encoder)
+        rows.append((label, str(edit.rounds), files and _cell(files, encoder), fate))
+    return _rows(("Worktree", "Rounds", "Files", "Patch"), rows)
 
 
 def _gantt(jobs: list[Result]) -> str:

@@ -51,8 +51,8 @@ class Inherited(NamedTuple):
     reuse: bool | None = None
     shell: tuple[str, ...] | None = None
     # Named by `defaults` or by enclosing groups, innermost first. Each serves one kind of job.
-    # None stands for one that a template names.
-    preferred: tuple[RunnerDeclaration | None, ...] = ()
+    # Each is a runner with its fallbacks, or empty for one that a template names.
+    preferred: tuple[tuple[RunnerDeclaration, ...], ...] = ()
     # The runners of this plan, then of each plan around it, then of the profile.
     runners: tuple[Mapping[str, RunnerDeclaration], ...] = ()
     usd_budget: Span | None = None

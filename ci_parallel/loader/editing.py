@@ -14,6 +14,7 @@ from ci_parallel.loader.format import ALIASES, canonical
 from ci_parallel.loader.load import PlanText
 from ci_parallel.loader.overrides import (
     DEFAULTS_PATH,
+    RUNNERS,
     Assignment,
     Override,
     no_such_step,
@@ -72,7 +73,13 @@ def _steps_in(parent: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[s
 
 
 def _target(plan: Any, path: tuple[str, ...]) -> Any:
-    return plan.get("defaults") if path == DEFAULTS_PATH else dict(_steps_in(plan)).get(path)
+    return plan.get("defaults") if path == DEFAULTS_PATH else _places_in(plan).get(path)
+
+
+def _places_in(plan: Any) -> dict[tuple[str, ...], Any]:
+    runners = plan.get(RUNNERS) if isinstance(plan, Map) else None
+    named = runners.items() if isinstance(runners, Map) else ()
+    return {(RUNNERS, name): runner for name, runner in named} | dict(_steps_in(plan))
 
 
 class _Editor:
@@ -97,7 +104,7 @@ class _Editor:
         elif override.path == DEFAULTS_PATH and isinstance(plan, Map) and target is None:
             text = self._add_defaults(parsed, plan)
         else:
-            known = [path for path, _ in _steps_in(plan)]
+            known = _places_in(plan)
             raise Diagnostics().fatal(override.value.span, *no_such_step(override.path, known))
         self._check_nothing_else_changed(plan, text)
         return text

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Mapping
 from typing import NamedTuple
 
 from ci_parallel.core.bounds import HIGHEST_CEILING, MAX_ROUNDS
+from ci_parallel.core.findings import SEVERITIES
 from ci_parallel.core.plan import FailureMode
 from ci_parallel.core.shapes import (
     AMOUNT,
@@ -88,6 +89,11 @@ _PATHS = Field(
     {"type": [*SCALAR["type"], "array"], "minLength": 1, "items": TEXT.schema},
     "text",
 )
+_RUNNER = Field(
+    "a runner's name, or a list of names",
+    {**_PATHS.schema, "minItems": 1},
+    "text",
+)
 _ROUND_COUNT = Field(
     f"a whole number from 1 to {MAX_ROUNDS}, or a template",
     {**_TEMPLATE, "type": ["integer", "string"], "minimum": 1, "maximum": MAX_ROUNDS},
@@ -129,6 +135,11 @@ APPLY = Shape(
     },
     required=("from",),
 )
+FINDINGS = Shape(
+    "findings",
+    {"from": ID, "sarif": TEXT, "comment": FLAG, "fail_on": choice(*SEVERITIES)},
+    required=("from",),
+)
 _FIRST = whole_number(1)
 
 RULE = Shape(
@@ -153,6 +164,20 @@ SOURCE = Shape(
         "range": Field(
             "a whole number, 0 or more, or a template",
             {"type": ["integer", "string"], "minimum": 0, "pattern": r"\{\{"},
+        ),
+        "diff": Field(
+            "true, a base such as origin/main, or a mapping of base, include, exclude, max_chars",
+            {"type": [*SCALAR["type"], "object"], "minLength": 1},
+            "text",
+            Shape(
+                "diff",
+                {
+                    "base": TEXT,
+                    "include": _PATHS,
+                    "exclude": _PATHS,
+                    "max_chars": whole_number(500),
+                },
+            ),
         ),
         "matrix": Field(
             "a mapping of names to lists or other sources",
@@ -196,9 +221,12 @@ _ANY_STEP = {
     "working_directory": TEXT,
     "timeout": _or_template(DURATION),
     "retries": RETRIES,
-    "runner": TEXT,
+    "runner": _RUNNER,
     "assert": _ASSERT,
-    "output_schema": Field("a JSON Schema, or {file: path}", {"type": "object"}),
+    "output_schema": Field(
+        "a JSON Schema, {file: path}, or `findings`",
+        {"type": ["object", "string"], "pattern": "^findings$"},
+    ),
     "on_result": Field("a list of rules", {"type": "array"}, "kept"),
     "tolerate": TOLERATE,
     "reuse": FLAG,
@@ -207,7 +235,7 @@ _ANY_STEP = {
 GROUP_KEYS = {"max_parallel": LIMIT, "failure_mode": FAILURE_MODE}
 LOOP_KEYS = {
     "for_each": Field(
-        "a list, a template that gives a list, or a mapping with glob, file, range or matrix",
+        "a list, a template that gives a list, or a mapping with glob, file, range, diff or matrix",
         {"type": ["array", "string", "object"]},
         "typed",
         SOURCE,
@@ -239,6 +267,7 @@ KEYS_BY_KIND: Mapping[str, Mapping[str, Field]] = {
         "max_tokens": _or_template(MAX_TOKENS),
         "temperature": _or_template(AMOUNT),
         "resume": FLAG,
+        "attach": _PATHS._replace(expected="a path, or a list of paths"),
     },
     "parallel": {"parallel": STEPS, **GROUP_KEYS, "first": _FIRST},
     "steps": {"steps": STEPS, **GROUP_KEYS},
@@ -256,6 +285,14 @@ KEYS_BY_KIND: Mapping[str, Mapping[str, Field]] = {
             APPLY,
         ),
     },
+    "findings": {
+        "findings": Field(
+            "a step's id, or a mapping with 'from'",
+            {"type": [*SCALAR["type"], "object"], "minLength": 1},
+            "text",
+            FINDINGS,
+        ),
+    },
     # Any step may have `assert`. It is a kind only for a step that has no other.
     "assert": {"assert": _ASSERT},
 }
@@ -263,6 +300,7 @@ _ABOUT_ANSWERS = ("runner", "output_schema", "reuse", "save_to")
 # A gate starts nothing. A rule would fail an `apply` only after it has changed the workspace.
 WITHOUT_EFFECT = {
     "assert": (*_ABOUT_ANSWERS, "timeout", "retries", "working_directory"),
+    "findings": ("runner", "output_schema", "reuse", "retries", "working_directory"),
     "apply": (*_ABOUT_ANSWERS, "on_result"),
 }
 
@@ -276,7 +314,7 @@ def step_shape(kinds: list[str], *, is_loop: bool) -> Shape:
     fields = {**_ANY_STEP, **({**LOOP_KEYS, **GROUP_KEYS} if is_loop else {})}
     for kind in kinds:
         fields.update(KEYS_BY_KIND[kind])
-    if set(kinds) - {"action", "assert", "apply"}:
+    if set(kinds) - {"action", "assert", "apply", "findings"}:
         fields.update(ROUND_KEYS)
     for key in WITHOUT_EFFECT.get(kinds[0], ()) if len(kinds) == 1 else ():
         del fields[key]
@@ -301,7 +339,7 @@ DEFAULTS = Shape(
         "group_max_parallel": LIMIT,
         "timeout": DURATION,
         "retries": RETRIES,
-        "runner": TEXT,
+        "runner": _RUNNER,
         "shell": TEXT,
         "working_directory": TEXT,
     },

@@ -36,7 +36,11 @@ _POLL_SECONDS = 2.0
 
 
 def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: bool) -> JobSpec:
-    runner = choose(section, kind, context)
+    chain = choose(section, kind, context)
+    runner = chain[0] if chain else None
+    for one in chain if kind is Kind.PROMPT else ():
+        for error in _inabilities(section, one, context):
+            context.diagnostics.add(*error)
     build = {Kind.RUN: _run, Kind.HTTP: _http, Kind.PROMPT: _prompt}[kind]
     late_values = build_late_values(section, context)
     publishes = not section.get("async") or bool(section.get("resume"))
@@ -51,6 +55,7 @@ def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: b
         retries_assertions="retries" in section,
         late_values=late_values,
         runner_choice=_runner_choice(section, kind, context),
+        fallbacks=tuple(one.spec for one in chain[1:]),
     )
 
 
@@ -169,8 +174,6 @@ def _with_follow_ups(spec: HttpSpec, request: Map, context: BuildContext) -> Htt
 
 def _prompt(section: Map, runner: RunnerDeclaration | None, context: BuildContext) -> PromptSpec:
     templates = context.templates()
-    for error in _inabilities(section, runner, context) if runner else ():
-        context.diagnostics.add(*error)
     resume = section.get("resume")
     max_tokens, temperature = section.get("max_tokens"), section.get("temperature")
     is_branch = bool(section.get("async")) and "for_each" not in section
@@ -182,6 +185,7 @@ def _prompt(section: Map, runner: RunnerDeclaration | None, context: BuildContex
         temperature=None if is_template(temperature) else temperature,
         recalls=is_branch if resume is None else resume,
         continues=bool(resume),
+        attach=templates.listed(section, "attach"),
     )
 
 
@@ -194,6 +198,9 @@ def _inabilities(
         if key in section and key not in runner.kind.options:
             message = f"the runner '{runner.name}' has no way to pass on `{key}`"
             yield section.key_spans[key], message, "remove it, and set it on the agent"
+    if "attach" in section and "attach" not in runner.kind.options:
+        message = f"the runner '{runner.name}' takes no attachments; only the model APIs do"
+        yield section.key_spans["attach"], message, "name the file in the prompt instead"
     has_model = section.was_given("model") or runner.section.was_given("model")
     if "model" in runner.kind.options and not (has_model or runner.kind.has_default_model):
         hint = f"set `model` on this step or on the runner '{runner.name}'"

@@ -103,7 +103,9 @@ def load_plan(
     section = check_plan(_with_set_defaults(parsed, state), parsed.span, context)
     layered = layer_defaults(section.get("defaults") or Map(parsed.span), profile, options, checker)
     defaults = section["defaults"] = layered.defaults
-    from_profile = declare(profile, state, VisibleNames(section.get("inputs", {})))
+    for name in section.get("runners", ()):  # the plan's own replaces the profile's
+        profile.get("runners", {}).pop(name, None)
+    from_profile = declare(profile, state, VisibleNames(section.get("inputs", {})), ())
     plan = build_plan(section, context.inheriting(runners=(from_profile,)), from_profile)
     _check_outputs(section, diagnostics)
     _check_inputs(section, options, diagnostics)

@@ -1,17 +1,17 @@
 """`for_each`: where the items come from, and which keys belong to the loop."""
 
 from ci_parallel.core.bounds import MAX_ITEMS
-from ci_parallel.core.plan import Data, Source, SourceKind
+from ci_parallel.core.plan import AXIS_SOURCE, Data, Source, SourceKind
 from ci_parallel.core.templates.expressions import KEYWORDS
-from ci_parallel.core.templates.template import Template
+from ci_parallel.core.templates.template import Template, parse_template
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.format import SOURCE
 from ci_parallel.loader.literals import check_literal
 from ci_parallel.loader.references import PLAN_NAMES, STATUS_FUNCTIONS
-from ci_parallel.loader.sources.items import AXIS_SOURCE
 from ci_parallel.loader.tree import Map, Seq, bare
 
 _RESERVED = PLAN_NAMES | STATUS_FUNCTIONS | KEYWORDS | {"step", "steps", "loop"}
+_MAX_CHARS = 40_000
 _NO_ITEMS = Source(SourceKind.LIST, [])
 
 
@@ -57,6 +57,8 @@ def _named_source(given: Map, context: BuildContext) -> Source:
     templates = context.templates()
     if kind == "glob":
         return Source(SourceKind.GLOB, _glob_parts(templates.template(given, kind)))
+    if kind == "diff":
+        return Source(SourceKind.DIFF, _diff_settings(given, context))
     if kind == "matrix":
         for name, axis in value.items():
             if isinstance(axis, Seq):
@@ -69,6 +71,23 @@ def _named_source(given: Map, context: BuildContext) -> Source:
             given.spans[kind], message, "let each job handle a part of the range"
         )
     return Source(SourceKind(kind), templates.data(given, kind))
+
+
+def _diff_settings(source: Map, context: BuildContext) -> Data:
+    templates = context.templates()
+    settings = source["diff"] if isinstance(source["diff"], Map) else Map(source.span)
+    parent, key = (settings, "base") if settings is source["diff"] else (source, "diff")
+    if parent.get(key) == "false":
+        hint = "write true for the event's own range, or name a base"
+        context.diagnostics.add(parent.spans[key], f"'{key}' cannot be false", hint)
+    return {
+        "base": templates.data(parent, key) if key in parent else "true",
+        "include": templates.listed(settings, "include"),
+        "exclude": templates.listed(settings, "exclude"),
+        "max_chars": int(settings.get("max_chars", _MAX_CHARS)),
+        "github": parse_template("{{ github }}"),
+        "env": parse_template("{{ env }}"),
+    }
 
 
 def _axis(matrix: Map, name: str, context: BuildContext) -> Data:

@@ -1,5 +1,6 @@
 """`output_schema`: written in the plan, or in a file of its own."""
 
+from ci_parallel.core.findings import FINDINGS_SCHEMA
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.values import describe
 from ci_parallel.loader.context import BuildContext
@@ -15,6 +16,8 @@ def build_schema(section: Map, context: BuildContext) -> OutputSchema | None:
     if "output_schema" not in section:
         return None
     given, span = section["output_schema"], section.key_spans["output_schema"]
+    if given == "findings":
+        return OutputSchema(FINDINGS_SCHEMA)
     document = _read_file(given, context) if _names_a_file(given) else given
     schema = None if document is None else _compile(document, span, context)
     if schema is None:

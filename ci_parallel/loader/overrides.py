@@ -10,6 +10,7 @@ from ci_parallel.loader.format import canonical
 from ci_parallel.loader.tree import Map, resolve_scalar
 
 DEFAULTS_PATH = ("defaults",)
+RUNNERS = "runners"
 
 
 class Assignment(NamedTuple):
@@ -41,7 +42,7 @@ def parse_assignment(assignment: Assignment, diagnostics: Diagnostics) -> Overri
     dotted, equals, text = assignment.text.partition("=")
     *path, key = dotted.strip().split(".")
     if not (equals and key and path):
-        hint = "write defaults.KEY=VALUE or STEP.KEY=VALUE, as in review.max_parallel=8"
+        hint = "PATH is defaults.KEY, runners.NAME.KEY or STEP.KEY, as in review.max_parallel=8"
         diagnostics.add(Span(SourceFile(assignment.origin)), "this is not PATH=VALUE", hint)
         return None
     return Override(
@@ -82,9 +83,15 @@ class Overrides:
 
 
 def no_such_step(path: tuple[str, ...], known: Iterable[tuple[str, ...]]) -> tuple[str, str]:
-    paths = sorted(".".join(one) for one in known)
+    is_runner = path[0] == RUNNERS
+    if is_runner and len(path) != 2:
+        hint = "set a mapping as a whole, as in runners.ai.price={input: 1, output: 2}"
+        return "this is not runners.NAME.KEY=VALUE", hint
+    paths = sorted(".".join(one) for one in known if (one[-2:-1] == (RUNNERS,)) == is_runner)
     dotted = ".".join(path)
+    if is_runner:
+        hint = one_of(dotted, paths, "runners") if paths else "declare it under `runners`"
+        return f"there is no runner '{path[1]}'", hint
     nested = [one for one in paths if one.endswith(f".{dotted}")]
-    return f"there is no step '{dotted}'", f"write {nested[0]}" if nested else one_of(
-        dotted, paths, "steps"
-    )
+    hint = f"write {nested[0]}" if nested else one_of(dotted, paths, "steps")
+    return f"there is no step '{dotted}'", hint

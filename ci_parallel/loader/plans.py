@@ -19,9 +19,10 @@ from ci_parallel.loader.format import INPUT, PLAN
 from ci_parallel.loader.included_files import has_changed
 from ci_parallel.loader.jobs import shell_of
 from ci_parallel.loader.literals import warn_of_workflow_expression
+from ci_parallel.loader.overrides import RUNNERS
 from ci_parallel.loader.references import VisibleNames
 from ci_parallel.loader.runners import RunnerDeclaration, declare, preferring
-from ci_parallel.loader.steps import build_members
+from ci_parallel.loader.steps import build_members, id_of
 from ci_parallel.loader.tree import Map, Seq, bare
 from ci_parallel.system.files import read_text_file, reason
 
@@ -64,7 +65,11 @@ def build_plan(
     """`section` comes from `check_plan`. It is left as `materialize` writes it."""
     inputs, defaults = section.get("inputs", {}), section.get("defaults") or Map(section.span)
     context = context._replace(visible=VisibleNames(inputs))
-    runners = declare(section, context.state, context.visible)
+    # For --set, a step with the id `runners` comes first, as it did before runners could be set.
+    ids = {id_of(step, at) for at, step in enumerate(section.get("steps", ()))}
+    runners = declare(
+        section, context.state, context.visible, None if RUNNERS in ids else context.path
+    )
     context = _with_defaults(
         section, defaults, context.inheriting(runners=(runners, *context.inherited.runners))
     )

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.order import Order
-from ci_parallel.core.plan import Data, Join, Step, SubPlan
+from ci_parallel.core.plan import Data, Join, Loop, Step, SubPlan
 from ci_parallel.core.results import Kind
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.templates.expressions import (
@@ -106,6 +106,11 @@ class TemplateChecker:
         if isinstance(value, Seq):
             return [self.data(value, index) for index in range(len(value))]
         return self.template(parent, key) if isinstance(value, str) and "{{" in value else value
+
+    def listed(self, parent: Map, key: str) -> list[Data]:
+        """For a key that takes one value, or a list of them."""
+        data = self.data(parent, key) if key in parent else []
+        return data if isinstance(data, list) else [data]
 
     def mapping(self, parent: Map, key: str) -> dict[str, Data]:
         return dict(self.data(parent, key)) if key in parent else {}
@@ -234,6 +239,7 @@ def _error_within(
         "rounds": step.has_rounds,
         "changes": step.worktree,
         "completed": step.first,
+        "left_out": isinstance(step.body, Loop) and step.body.source.has_diff,
     }
     if added.get(name):
         return None

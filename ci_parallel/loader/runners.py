@@ -10,8 +10,10 @@ from ci_parallel.core.shapes import LIMIT, RunnerType
 from ci_parallel.core.values import one_of
 from ci_parallel.loader.context import BuildContext, LoadState
 from ci_parallel.loader.format import canonical, runner_shape
+from ci_parallel.loader.late_values import is_template
+from ci_parallel.loader.overrides import RUNNERS
 from ci_parallel.loader.references import TemplateChecker, VisibleNames
-from ci_parallel.loader.tree import Map
+from ci_parallel.loader.tree import Map, Seq
 
 
 class RunnerDeclaration:
@@ -65,13 +67,24 @@ class RunnerDeclaration:
         return RunnerSpec(self.name, settings.pop("type", ""), settings, self._late)
 
 
-def declare(section: Map, state: LoadState, visible: VisibleNames) -> dict[str, RunnerDeclaration]:
+# A runner, and then those to fall back on.
+Chain = tuple[RunnerDeclaration, ...]
+
+
+def declare(
+    section: Map, state: LoadState, visible: VisibleNames, path: tuple[str, ...] | None
+) -> dict[str, RunnerDeclaration]:
+    """`path` is the plan's for --set, or None if that may not reach these runners."""
     given = section.get("runners") or Map(section.span)
-    return {
-        name: RunnerDeclaration(name, given, state, visible)
-        for name in given
-        if not name.startswith("x-")
-    }
+    # A copy, since a YAML alias may share the mapping with another plan.
+    runners = Map(given.span)
+    for name in (name for name in given if not name.startswith("x-")):
+        runners.take(given, name)
+        if path is not None:
+            runners[name] = state.overrides.apply(
+                (*path, RUNNERS, name), given[name], given.spans[name]
+            )
+    return {name: RunnerDeclaration(name, runners, state, visible) for name in runners}
 
 
 def visible_runners(context: BuildContext) -> Mapping[str, RunnerDeclaration]:
@@ -80,26 +93,38 @@ def visible_runners(context: BuildContext) -> Mapping[str, RunnerDeclaration]:
     }
 
 
-def named_in(section: Map, context: BuildContext) -> RunnerDeclaration | None:
-    name, visible = section["runner"], visible_runners(context)
-    if name not in visible:
-        hint = one_of(name, visible, "runners") if visible else "declare it under `runners`"
-        context.diagnostics.add(section.spans["runner"], f"there is no runner '{name}'", hint)
-    return visible.get(name)
+def named_in(section: Map, context: BuildContext) -> Chain:
+    """Empty if a name is wrong."""
+    given, visible = section["runner"], visible_runners(context)
+    is_list = isinstance(given, Seq)
+    entries = list(zip(given, given.spans, strict=True)) if is_list else []
+    chain = []
+    for name, span in entries or [(given, section.spans["runner"])]:
+        runner = visible.get(name)
+        if runner is None:
+            hint = one_of(name, visible, "runners") if visible else "declare it under `runners`"
+            context.diagnostics.add(span, f"there is no runner '{name}'", hint)
+        elif len(entries) > 1 and runner.kind and runner.kind.serves is not Kind.PROMPT:
+            message = (
+                f"only prompts fall back, since other work may be half done; '{name}' takes none"
+            )
+            context.diagnostics.add(span, message, "name one runner")
+        else:
+            chain.append(runner)
+    return tuple(chain) if len(chain) == max(1, len(entries)) else ()
 
 
 def has_runner_template(section: Map) -> bool:
-    return "{{" in section.get("runner", "") and "id" in section
+    return is_template(section.get("runner")) and "id" in section
 
 
 def preferring(section: Map, context: BuildContext) -> BuildContext:
     """The context, with the section's `runner` as the first choice of the jobs within."""
-    if has_runner_template(section):
-        return context.inheriting(preferred=(None, *context.inherited.preferred))
-    runner = named_in(section, context) if "runner" in section else None
-    return (
-        context.inheriting(preferred=(runner, *context.inherited.preferred)) if runner else context
-    )
+    is_late = has_runner_template(section)
+    chain = named_in(section, context) if "runner" in section and not is_late else ()
+    if not (chain or is_late):
+        return context
+    return context.inheriting(preferred=(chain, *context.inherited.preferred))
 
 
 def count_runner_templates(section: Map, kind: Kind, context: BuildContext) -> int:
@@ -107,33 +132,36 @@ def count_runner_templates(section: Map, kind: Kind, context: BuildContext) -> i
     if "runner" in section:
         return int(has_runner_template(section))
     before = takewhile(
-        lambda one: one is None or (one.kind is not None and one.kind.serves != kind),
-        context.inherited.preferred,
+        lambda chain: not chain or not _may_serve(chain[0], kind), context.inherited.preferred
     )
-    return sum(one is None for one in before)
+    return sum(not chain for chain in before)
 
 
-def choose(section: Map, kind: Kind, context: BuildContext) -> RunnerDeclaration | None:
-    """The job's runner, unless a template names one."""
+def choose(section: Map, kind: Kind, context: BuildContext) -> Chain:
+    """The job's runners, unless a template names one."""
     if has_runner_template(section):
-        return None
+        return ()
     is_late = count_runner_templates(section, kind, context) > 0
     if "runner" in section:
-        runner = named_in(section, context)
+        chain = named_in(section, context)
     else:
-        runner = _preferred(kind, context) or (
-            None if is_late else _implied(section, kind, context)
-        )
-    if runner is None or runner.kind is None:
-        return None
-    if runner.kind.serves != kind:
+        chain = _preferred(kind, context) or (() if is_late else _implied(section, kind, context))
+    if not chain or any(runner.kind is None for runner in chain):
+        return ()
+    if not _may_serve(chain[0], kind):
         hint = "name another runner, or remove `runner`"
-        context.diagnostics.add(section.spans["runner"], wrong_kind(runner, kind), hint)
-        return None
-    runner.is_used = True
+        context.diagnostics.add(section.spans["runner"], wrong_kind(chain[0], kind), hint)
+        return ()
+    for runner in chain:
+        runner.is_used = True
     if not is_late:
-        section["runner"] = runner.name
-    return runner
+        section["runner"] = [runner.name for runner in chain] if chain[1:] else chain[0].name
+    return chain
+
+
+def _may_serve(runner: RunnerDeclaration, kind: Kind) -> bool:
+    """One of an unknown type has been reported, and may have been meant for anything."""
+    return runner.kind is None or runner.kind.serves == kind
 
 
 def wrong_kind(runner: RunnerDeclaration, kind: Kind) -> str:
@@ -141,28 +169,31 @@ def wrong_kind(runner: RunnerDeclaration, kind: Kind) -> str:
     return f"the runner '{runner.name}' takes `{runner.kind.serves}` steps, not `{kind}`"
 
 
-def _preferred(kind: Kind, context: BuildContext) -> RunnerDeclaration | None:
+def _preferred(kind: Kind, context: BuildContext) -> Chain:
     visible = visible_runners(context)
-    # By name, so that a sub-plan's own runner replaces its parent's.
-    runners = (visible[one.name] for one in context.inherited.preferred if one)
-    return next((one for one in runners if one.kind is None or one.kind.serves == kind), None)
+    for preferred in filter(None, context.inherited.preferred):
+        # By name, so that a sub-plan's own runner replaces its parent's.
+        chain = tuple(visible[runner.name] for runner in preferred)
+        if all(_may_serve(runner, kind) for runner in chain):
+            return chain
+    return ()
 
 
-def _implied(section: Map, kind: Kind, context: BuildContext) -> RunnerDeclaration | None:
+def _implied(section: Map, kind: Kind, context: BuildContext) -> Chain:
     if kind is not Kind.PROMPT:
-        return None
+        return ()
     for layer in context.inherited.runners:
-        able = [one for one in layer.values() if one.kind is None or one.kind.serves == kind]
+        able = [one for one in layer.values() if _may_serve(one, kind)]
         if len(able) == 1:
-            return able[0]
+            return (able[0],)
         if able:
             hint = f"add `runner:` here or under `defaults`: {', '.join(one.name for one in able)}"
             context.diagnostics.add(
                 section.key_spans[kind], "several runners could take this prompt", hint
             )
-            return None
+            return ()
     hint = "declare one, as in `runners: {ai: {type: openai, url: …, model: …}}`"
     context.diagnostics.add(
         section.key_spans[kind], "a prompt needs a runner, and there is none", hint
     )
-    return None
+    return ()

@@ -13,6 +13,7 @@ from ci_parallel.core.plan import (
     Join,
     Loop,
     Members,
+    SourceKind,
     Step,
     SubPlan,
     Tolerance,
@@ -20,6 +21,7 @@ from ci_parallel.core.plan import (
 from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import Shape
 from ci_parallel.core.templates.expressions import parse_expression
+from ci_parallel.core.templates.template import parse_template
 from ci_parallel.core.times import parse_duration
 from ci_parallel.core.values import did_you_mean
 from ci_parallel.loader.checks import (
@@ -30,6 +32,7 @@ from ci_parallel.loader.checks import (
 )
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.diagnostics import Span
+from ci_parallel.loader.findings import also_after_failure, build_findings
 from ci_parallel.loader.format import KEYS_BY_KIND, canonical, kinds_among, step_shape
 from ci_parallel.loader.jobs import build_job
 from ci_parallel.loader.late_values import is_template
@@ -109,7 +112,8 @@ def _check_kind(
     is_explained = any(key == "uses" or did_you_mean(key.lower(), KEYS_BY_KIND) for key in unknown)
     if not kinds and not is_explained:
         hint = (
-            "add one of: run, http, prompt, parallel, steps, plan, apply, assert, or `action: join`"
+            "add one of: run, http, prompt, parallel, steps, plan, apply, findings, assert, "
+            "or `action: join`"
         )
         context.diagnostics.add(section.span, "this step has nothing to do", hint)
 
@@ -138,6 +142,8 @@ def _build_step(
     source = build_source(section, context)
     if each is None:
         return None
+    if source.kind is SourceKind.DIFF and not each.name and "batch" not in section:
+        each = each._replace(name=parse_template(f"{{{{ {variable}.path }}}}"))
     whole, per_item = _split_condition(each.condition, variable)
     each = each._replace(condition=per_item)
     loop = Loop(source, variable, each, section.get("batch"), section.get("shard", False))
@@ -166,6 +172,8 @@ def _build_single(
     name = templates.optional(section, "name")
     reads_before = len(context.state.reads)
     body = _build_body(section, kind, context, in_sequence=in_sequence)
+    if kind == "findings" and isinstance(body, JobSpec):
+        condition = also_after_failure(condition, body)
     late_timeout = (
         templates.template(section, "timeout") if is_template(section.get("timeout")) else None
     )
@@ -205,6 +213,8 @@ def _build_body(
 ) -> JobSpec | Members | Join | SubPlan | Gate | Apply | None:
     if kind in _JOB_KINDS:
         return build_job(section, Kind(kind), context, in_sequence=in_sequence)
+    if kind == "findings":
+        return build_findings(section, context)
     # On a group, these are what the jobs within get unless they say otherwise.
     inherited_keys = {key: section[key] for key in ("retries", "reuse") if key in section}
     context = preferring(

@@ -5,7 +5,7 @@ import json
 import posixpath
 from collections.abc import Iterator
 
-from ci_parallel.core.plan import Apply, Data, Loop, Step, WorktreeSpec
+from ci_parallel.core.plan import Apply, Loop, Step, WorktreeSpec
 from ci_parallel.core.results import Kind
 from ci_parallel.core.templates.template import Template
 from ci_parallel.loader.context import BuildContext
@@ -25,7 +25,7 @@ def build_worktree(section: Map, context: BuildContext, reads_before: int) -> Wo
     if given is False:
         return None
     settings = given if isinstance(given, Map) else Map(section.spans["worktree"])
-    allow, deny = (_globs(settings, key, context) for key in ("allow", "deny"))
+    allow, deny = (context.templates().listed(settings, key) for key in ("allow", "deny"))
     of_the_loop = {"tolerate", "failure_mode"} if "for_each" in section else set()
     own = {key: bare(section[key]) for key in section.keys() - _INCIDENTAL - of_the_loop}
     require_changes = settings.get("require_changes", context.inherited.in_race)
@@ -40,11 +40,6 @@ def build_worktree(section: Map, context: BuildContext, reads_before: int) -> Wo
         definition=hashlib.sha256(definition.encode()).hexdigest(),
         reads=tuple(dict.fromkeys(context.state.reads[reads_before:])),
     )
-
-
-def _globs(settings: Map, key: str, context: BuildContext) -> list[Data]:
-    data = context.templates().data(settings, key) if key in settings else []
-    return data if isinstance(data, list) else [data]
 
 
 def _fixed_paths(settings: Map, key: str, context: BuildContext) -> tuple[str, ...]:

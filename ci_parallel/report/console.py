@@ -18,6 +18,7 @@ from ci_parallel.core.events import (
     StepsPlanned,
     StepStarted,
 )
+from ci_parallel.core.findings import findings_of
 from ci_parallel.core.results import (
     GROUP_KINDS,
     FailureEntry,
@@ -102,6 +103,12 @@ class Console:
                 chunks_of_log(self.encoder.logs.directory / result.last_attempt.log_file)
             )
 
+    def show_findings(self, result: Result) -> None:
+        for finding in findings_of(result):
+            self.say(finding.severity, f"{finding.place}: {finding.message}")
+        for path, reason in (result.last_attempt and result.last_attempt.not_reviewed) or ():
+            self.say("note", f"not reviewed: {path} ({reason})")
+
     def pass_over(self, result: Result) -> None:
         """A step has ended whose line is left out."""
 
@@ -178,6 +185,9 @@ class Console:
         text = self.label(result) + wording.describe_end(result)
         if result.round_results:
             self.say(result.status, text)
+        elif result.kind is Kind.FINDINGS:
+            self.say(result.status, text)
+            self.show_findings(result)
         else:
             self.show_end(result, text)
 
@@ -220,7 +230,8 @@ class Console:
             f"in {format_duration(seconds)}",
             wording.describe_counts(outcome.counts) + f" ({others:,} tolerated)" * bool(others),
             f"{plural(patches, 'patch')} left out" * bool(patches),
-            wording.describe_usage(outcome.usage),
+            wording.describe_spending(outcome),
+            "a mock run" * outcome.is_mock,
         ]
         self.say(outcome.status, "; ".join(filter(None, parts)))
         self.say("results", str(self.encoder.logs.directory))

@@ -1,12 +1,14 @@
 """Phrases and excerpts that the console and the summary share."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from ci_parallel.core.errors import Code
-from ci_parallel.core.results import Item, Kind, Outcome, Result, Status, Usage
+from ci_parallel.core.findings import SEVERITIES, Finding, findings_of
+from ci_parallel.core.results import Item, Kind, Outcome, Result, Spending, Status, Usage
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing, plural, to_text
@@ -61,6 +63,15 @@ def describe_usage(usage: Usage) -> str:
     return ", ".join(parts)
 
 
+def describe_spending(outcome: Outcome) -> str:
+    def described(spending: Spending) -> str:
+        partial = ", plus what has no price" * ("cost_is_partial" in spending.figures)
+        return describe_usage(spending.usage) + partial
+
+    total, spent = described(outcome.total), described(outcome.spent)
+    return total if total == spent else f"{total} (in this run: {spent or 'nothing'})"
+
+
 def describe_end(result: Result) -> str:
     if result.status is Status.SKIPPED:
         return f": {result.skip_reason}"
@@ -76,10 +87,24 @@ def describe_end(result: Result) -> str:
         text += f" after {result.rounds} rounds"
     elif result.attempts > 1:
         text += f" on attempt {result.attempts}"
+    if result.runner:
+        text += f" by '{result.runner}'"
+    if result.kind is Kind.FINDINGS and not result.error:
+        text += f": {count_findings(findings_of(result))}"
+        if missed := result.last_attempt and result.last_attempt.not_reviewed:
+            text += f"; {len(missed):,} not reviewed"
     if result.error:
         first_line = result.error.message.partition("\n")[0].removesuffix(":")
         text += f"{' (tolerated)' * result.tolerated}: {first_line}"
     return text + changes
+
+
+def count_findings(findings: Sequence[Finding]) -> str:
+    counts = Counter(finding.severity for finding in findings)
+    parts = [
+        plural(counts[severity], severity) for severity in SEVERITIES[::-1] if counts[severity]
+    ]
+    return ", ".join(parts) or "no findings"
 
 
 def describe_changes(result: Result) -> str:

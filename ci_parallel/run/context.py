@@ -16,20 +16,21 @@ from ci_parallel.run.request import RunRequest
 from ci_parallel.store.tracebacks import save_traceback
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
-from ci_parallel.system.workspace import Workspace
+from ci_parallel.system.workspace import DryWorkspace, MockWorkspace, Workspace
 
 
 class RunContext:
     """A dry run needs no more than this. Close it when done with the run's outcome."""
 
-    def __init__(self, request: RunRequest, secrets: Secrets) -> None:
+    def __init__(self, request: RunRequest, secrets: Secrets, *, is_dry_run: bool = False) -> None:
         """Adds the plan's secrets to `secrets`. Writes nothing. Raises UsageError."""
         self.request = request
         self.secrets = secrets
         self.loaded = request.load()
         self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
         self.scratch = Scratch()
-        self.files = Workspace(request.workspace, self.scratch, boundary=request.boundary)
+        kind = DryWorkspace if is_dry_run else MockWorkspace if request.is_mock else Workspace
+        self.files: Workspace = kind(request.workspace, self.scratch, boundary=request.boundary)
         self.output = RunOutput(request.output_path, secrets, self.scratch)
         self.names: dict[str, Json] = {
             "inputs": self.loaded.inputs,

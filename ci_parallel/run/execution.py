@@ -3,10 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ci_parallel.core.errors import Failure, UsageError
@@ -19,32 +16,29 @@ from ci_parallel.core.events import (
     RunStarted,
     StepEnded,
 )
-from ci_parallel.core.plan import SourceKind
-from ci_parallel.core.results import Kind, Outcome, Status, Stop, StopReason
-from ci_parallel.core.values import Json, plural
+from ci_parallel.core.jobs import Runner
+from ci_parallel.core.results import Outcome, Status, Stop, StopReason
+from ci_parallel.core.values import Json, listing, plural
 from ci_parallel.core.worktrees import Worktrees
-from ci_parallel.engine.context import EngineContext, Items
+from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.scheduler import Scheduler
-from ci_parallel.github.context import is_withheld_from_jobs
-from ci_parallel.loader.sources.items import items_from
 from ci_parallel.run.context import RunContext
-from ci_parallel.run.preflight import check_runners, shard_identity
+from ci_parallel.run.preflight import check_review_token, check_runners, shard_identity
+from ci_parallel.run.services import make_dispatcher, make_services, make_worktrees
+from ci_parallel.run.sources import ItemReader
 from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.checkouts import CheckoutWatch
 from ci_parallel.runners.dispatch import Dispatcher
+from ci_parallel.runners.prompt.mock import MockingRunner
 from ci_parallel.runners.reuse import ReusingRunner
 from ci_parallel.runners.services import Services
-from ci_parallel.runners.shell.background import BackgroundOutput
 from ci_parallel.store.directory import runs_in
 from ci_parallel.store.tracebacks import save_traceback
 from ci_parallel.store.turn_log import LineReader
-from ci_parallel.system.files import DRAFT_PREFIX
 from ci_parallel.system.git import CheckoutState
-from ci_parallel.system.http.client import HttpClient
-from ci_parallel.system.process.manager import Processes
 from ci_parallel.system.process.open_files import enough_open_files
 from ci_parallel.system.signals import Interruption
-from ci_parallel.system.tasks import in_thread
+from ci_parallel.system.workspace import Workspace
 
 if TYPE_CHECKING:
     from ci_parallel.store.shards import Shards
@@ -83,24 +77,27 @@ class Run:
     async def execute(self) -> Outcome:
         """Raises UsageError, but only before anything has run."""
         context, loaded = self._context, self._context.loaded
-        services = self._services()
-        dispatcher = Dispatcher(services)
-        check_runners(loaded.plan, dispatcher, context.plan_names())
+        is_mock = self._request.is_mock
+        logs, grace = self._output.encoder.logs, self._interruption.grace
+        services = make_services(context, logs, grace, self._emit)
+        dispatcher = make_dispatcher(context, services, sends_prompts=not is_mock)
+        names = context.plan_names()
+        check_runners(loaded.plan, dispatcher, names)
+        if not is_mock:
+            check_review_token(loaded.plan, names)
         with enough_open_files(loaded.plan.max_jobs or 1):
             checkout = CheckoutWatch(context.files, self._request.environ)
             identity = self._identity(checkout.at_start)
             shards = self._read_shards(identity)
             pool = self._open_output(shards)
-            runner = ReusingRunner(dispatcher, pool, checkout)
-            self._listeners = [
-                self._output.turn_log,
-                *self._listeners,
-                self._on_event,
-                runner.on_event,
-            ]
-            scheduler = self._scheduler = self._make_scheduler(
-                runner, self._make_worktrees(services, pool), shards
+            reusing = ReusingRunner(dispatcher, pool, checkout)
+            runner = MockingRunner(dispatcher) if is_mock else reusing
+            own = [self._on_event, reusing.on_event]
+            self._listeners = [self._output.turn_log, *self._listeners, *own]
+            self._worktrees = make_worktrees(
+                context, services, pool, self._output.applies, self._output.save_applies
             )
+            scheduler = self._scheduler = self._make_scheduler(runner, services, shards)
             self._interruption.connect(self._on_stop, self._writing_time)
 
             name = loaded.plan.name or self._request.source.name
@@ -108,40 +105,16 @@ class Run:
             for notice in self._notices:
                 self._emit(notice)
             outcome = await self._schedule(scheduler, services, shards)
-            for notice in (*runner.notices(), *loaded.stale_file_warnings()):
+            notices = _mock_notices(dispatcher, context.files) if is_mock else reusing.notices()
+            for notice in (*notices, *loaded.stale_file_warnings()):
                 self._emit(notice)
-            return self._write_down(outcome, scheduler)
-
-    def _services(self) -> Services:
-        context, request, grace = self._context, self._request, self._interruption.grace
-        return Services(
-            workspace=context.files.root,
-            environ=request.environ,
-            job_environ={
-                os.fsencode(name): os.fsencode(value)
-                for name, value in request.environ.items()
-                if name not in context.key_names and not is_withheld_from_jobs(name)
-            },
-            processes=Processes(context.scratch, grace, owns_process=request.owns_process),
-            http=HttpClient(request.environ),
-            scratch=context.scratch,
-            secrets=context.secrets,
-            logs=self._output.encoder.logs,
-            grace=grace,
-            emit=self._emit,
-            closing=AsyncExitStack(),
-            background=BackgroundOutput(),
-            is_own_file=self._is_own_file,
-            is_shard=request.shard is not None,
-        )
-
-    def _is_own_file(self, path: str) -> bool:
-        is_in_output = Path(path).is_relative_to(self._output.path.resolve())
-        return is_in_output or path in self._context.files.saved or DRAFT_PREFIX in path
+            return self._write_down(outcome._replace(is_mock=is_mock), scheduler)
 
     def _identity(self, checkout: CheckoutState) -> dict[str, Json]:
         request = self._request
-        identity = {"commit": checkout.commit, "checkout": checkout.state}
+        identity: dict[str, Json] = {"commit": checkout.commit, "checkout": checkout.state}
+        if request.is_mock:
+            identity["mock"] = True
         if request.shard and request.merge:
             raise UsageError(
                 "`shard` and `merge` belong to different steps; give this step one of them"
@@ -167,12 +140,17 @@ class Run:
             if earlier.is_file():
                 raise UsageError(f"--resume takes a directory, and {earlier} is a file")
             runs = runs_in(earlier)
+        is_mock = self._request.is_mock
         answers = self._output.open(
-            resume=runs,
+            # A mock run reuses no answer, but it must drop none either.
+            resume=[*(runs or ()), self._output.path] if is_mock else runs,
             logs=shards.logs if shards else {},
             line_readers=self._line_readers,
             on_failure=self._on_write_error,
         )
+        if is_mock:
+            self._notices.append(Notice("this is a mock run: no prompt is sent"))
+            return None
         if runs:
             found = plural(len(answers), "stored answer")
             self._notices.append(Notice(f"resuming from {resume}: {found}"))
@@ -180,35 +158,22 @@ class Run:
             self._notices.append(Notice(f"there is no run to resume in {resume}; starting afresh"))
         return AnswerPool(answers, self._context.loaded.plan) if answers else None
 
-    def _make_worktrees(self, services: Services, pool: AnswerPool | None) -> Worktrees | None:
-        if not any(
-            step.worktree or step.kind is Kind.APPLY for step in self._context.loaded.plan.walk()
-        ):
-            return None
-        from ci_parallel.runners.worktrees.history import History
-        from ci_parallel.runners.worktrees.service import GitWorktrees
-
-        own_paths = list(self._request.own_paths())
-        history = History(self._output.applies, self._output.save_applies, services)
-        self._worktrees = worktrees = GitWorktrees(services, own_paths, pool, history)
-        services.closing.push_async_callback(worktrees.close)
-        return worktrees
-
     def _make_scheduler(
-        self, runner: ReusingRunner, worktrees: Worktrees | None, shards: "Shards | None"
+        self, runner: Runner, services: Services, shards: "Shards | None"
     ) -> Scheduler:
         engine_context = EngineContext(
             names=self._context.names,
             runner=runner,
-            sources=_items_from,
+            sources=ItemReader(services),
             emit=self._emit,
             on_variables=self._context.secrets.add_from,
-            worktrees=worktrees,
+            worktrees=self._worktrees,
             redact=self._context.secrets.redact,
             completed_before=self._output.completed_before,
             epoch=time.time() - asyncio.get_running_loop().time(),
             shard=self._request.shard,
             shard_results=shards.results if shards else None,
+            is_real=not self._request.is_mock,
         )
         return Scheduler(self._context.loaded.plan, engine_context)
 
@@ -282,7 +247,11 @@ class Run:
             self._emit(notice)
 
 
-def _items_from(root: Path, kind: SourceKind, argument: Json) -> Items | asyncio.Future[Items]:
-    """A source that reads files gets a thread, so that a signal can still stop the run."""
-    read = partial(items_from, root, kind, argument)
-    return read() if kind in (SourceKind.LIST, SourceKind.RANGE) else in_thread(read)
+def _mock_notices(dispatcher: Dispatcher, files: Workspace) -> Iterator[Notice]:
+    if unset := list(dispatcher.unset):
+        yield Notice(f"a real run needs more: {listing(unset)}")
+    if saved := [os.path.relpath(path, files.root) for path in files.saved]:
+        message = f"this mock run has made files that may hold placeholders: {listing(saved)}"
+        yield Notice(message, is_warning=True)
+    if spared := list(files.spared):
+        yield Notice(f"`save_to` overwrites no file in a mock run: {listing(spared)}")

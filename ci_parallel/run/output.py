@@ -111,7 +111,8 @@ class RunOutput:
         self.turn_log.flush()
         if self.turn_log.is_removed:
             self._restore()
-        if self._reusable and outcome.status is Status.COMPLETED and not self.failure:
+        is_done = outcome.status is Status.COMPLETED and not outcome.is_mock and not self.failure
+        if self._reusable and is_done:
             with suppress(OSError):  # the file as it is has all the answers
                 self._reusable.prune(self.path, self.turn_log.logged_again)
 

@@ -7,10 +7,12 @@ from contextlib import suppress
 
 from ci_parallel.core.errors import StepError, UsageError
 from ci_parallel.core.plan import JobSpec, Loop, Members, Plan, RunnerSpec, Step, SubPlan
+from ci_parallel.core.results import Kind
 from ci_parallel.core.shards import Shard
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, to_text
+from ci_parallel.github.context import TOKEN_HINT, pull_request_in
 from ci_parallel.loader.load import Loaded
 from ci_parallel.runners.dispatch import Dispatcher, missing_key
 from ci_parallel.runners.registry import RUNNER_TYPES
@@ -71,9 +73,8 @@ def mask_secret_inputs(
 def check_runners(plan: Plan, dispatcher: Dispatcher, names: Names) -> None:
     """A missing key must not come to light only after an hour of other work. Raises UsageError."""
     steps = list(plan.walk())
-    used = {
-        id(step.body.runner): step.body.runner for step in steps if isinstance(step.body, JobSpec)
-    }
+    jobs = [step.body for step in steps if isinstance(step.body, JobSpec)]
+    used = {id(runner): runner for job in jobs for runner in (job.runner, *job.fallbacks)}
     set_later = {name for inner in plan.with_sub_plans()[1:] for name in inner.env}
     set_later.update(
         name for step in steps if not isinstance(step.body, JobSpec) for name in step.env
@@ -91,6 +92,7 @@ def check_runners(plan: Plan, dispatcher: Dispatcher, names: Names) -> None:
         if (
             not isinstance(key, str)
             or key in set_later
+            or dispatcher.is_offline(spec)
             or to_text(names["env"].get(key, "")).strip()
         ):
             return None
@@ -98,6 +100,17 @@ def check_runners(plan: Plan, dispatcher: Dispatcher, names: Names) -> None:
 
     if failures := [failure for spec in used.values() if spec and (failure := error_of(spec))]:
         raise UsageError("\n".join(dict.fromkeys(failures)))
+
+
+def check_review_token(plan: Plan, names: Names) -> None:
+    """Before the review is paid for. Raises UsageError."""
+    steps = list(plan.walk())
+    jobs = (step.body for step in steps if isinstance(step.body, JobSpec))
+    comments = any(job.kind is Kind.FINDINGS and job.details.comments for job in jobs)
+    envs = [*(step.env for step in steps), *(inner.env for inner in plan.with_sub_plans())]
+    has_token = names["env"].get("GITHUB_TOKEN") or any("GITHUB_TOKEN" in env for env in envs)
+    if comments and not has_token and pull_request_in(names["github"]):
+        raise UsageError(TOKEN_HINT)
 
 
 def shard_identity(

@@ -24,6 +24,7 @@ class RunRequest:
     shard: Shard | None = None
     # The directories of the shards to merge.
     merge: Sequence[Path] = ()
+    is_mock: bool = False
     # The checkout, if the workspace is a directory within it.
     boundary: Path | None = None
     # False inside somebody else's program.

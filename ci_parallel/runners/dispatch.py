@@ -1,23 +1,27 @@
 """Sets up each runner once, and hands each job to its runner."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from ci_parallel.core.errors import Code, StepError, TemplateError
+from ci_parallel.core.errors import Code, NotKnownError, StepError, TemplateError
 from ci_parallel.core.jobs import Job, Limit, PreparedJob, Runner
 from ci_parallel.core.plan import RunnerSpec
 from ci_parallel.core.results import Kind
+from ci_parallel.core.templates.expressions import UNSET_IS_UNKNOWN
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, describe, parse_json, to_text
-from ci_parallel.runners.registry import built_in_for, module_for
+from ci_parallel.runners.registry import RUNNER_TYPES, built_in_for, module_for
 from ci_parallel.runners.services import Config, Services
 
 # Changing one of these changes no answer, so it does not stop an answer from being reused.
 INCIDENTAL_SETTINGS = frozenset(
     {"max_parallel", "requests_per_minute", "per_host", "price", "stream", "api_key_env"}
 )
+# For the required settings of a runner that is never called.
+_STAND_INS: dict[str, Json] = {"url": "http://unset.invalid", "command": ["unset"]}
 
 
 class _Instance(NamedTuple):
@@ -26,9 +30,20 @@ class _Instance(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(self, services: Services) -> None:
+    def __init__(
+        self, services: Services, others: Mapping[Kind, Runner], *, sends_prompts: bool = True
+    ) -> None:
+        """`others` take the kinds of job that no module here does.
+
+        Unless it `sends_prompts`, a prompt runner needs neither its key nor its variables.
+        """
         self._services = services
-        self._instances: dict[str, _Instance] = {}
+        self.sends_prompts = sends_prompts
+        self._instances: dict[str, _Instance] = {
+            kind: _Instance(runner, kind.value) for kind, runner in others.items()
+        }
+        # What a real run would need, but is not set.
+        self.unset: dict[str, None] = {}
         # By runner: the names that it was last set up with, which nearly always are the next job's.
         # The plan holds every spec for the whole run, so their ids are stable.
         self._latest: dict[int, tuple[Names, _Instance]] = {}
@@ -41,6 +56,7 @@ class Dispatcher:
             instance = self._instances.get(spec.kind) or self._built_in(spec.kind)
         prepared = instance.runner.prepare(job)
         prepared.runner_identity = instance.identity
+        prepared.runner_name = spec.runner.name if spec.runner else None
         return prepared
 
     def set_up(self, spec: RunnerSpec, names: Names) -> _Instance:
@@ -49,7 +65,7 @@ class Dispatcher:
         if latest and latest[0] is names:
             return latest[1]
         try:
-            settings = _settings_of(spec, names)
+            settings = _settings_of(self._without_unset(spec, names), names)
             label = to_text([spec.name, spec.type, settings])
             if label not in self._instances:
                 self._instances[label] = self._create(spec, settings, names)
@@ -58,13 +74,33 @@ class Dispatcher:
         self._latest[id(spec)] = (names, self._instances[label])
         return self._instances[label]
 
+    def is_offline(self, spec: RunnerSpec) -> bool:
+        return not self.sends_prompts and RUNNER_TYPES[spec.type].serves is Kind.PROMPT
+
+    def _without_unset(self, spec: RunnerSpec, names: Names) -> RunnerSpec:
+        if not self.is_offline(spec):
+            return spec
+        settings = dict(spec.settings)
+        for name, data in spec.settings.items():
+            try:
+                render(data, {**names, UNSET_IS_UNKNOWN: True})
+            except NotKnownError as error:
+                self.unset[str(error)] = None
+                del settings[name]
+        checks = {name: check for name, check in spec.late_checks.items() if name in settings}
+        stand_ins = {name: _STAND_INS[name] for name in _STAND_INS.keys() & spec.settings.keys()}
+        return spec._replace(settings=stand_ins | settings, late_checks=checks)
+
     def _create(self, spec: RunnerSpec, settings: dict[str, Json], names: Names) -> _Instance:
         key = None
         if variable := settings.get("api_key_env"):
             key = to_text(names["env"].get(variable, "")).strip()
-            if not key:
+            if key:
+                self._services.secrets.add(key)
+            elif self.is_offline(spec):
+                self.unset[f"env.{variable} is not set"] = None
+            else:
                 raise StepError(Code.AUTH, missing_key(variable))
-            self._services.secrets.add(key)
             self._services.job_environ.pop(os.fsencode(variable), None)
         name = f"{spec.name}#{len(self._instances)}"
         limit = Limit(name, settings.get("max_parallel"), settings.get("requests_per_minute"))

@@ -12,6 +12,7 @@ from ci_parallel.runners.services import Config, Services
 # By name, so that a run imports only the ones that it uses.
 _MODULES = {
     "openai": "ci_parallel.runners.prompt.openai",
+    "openai-responses": "ci_parallel.runners.prompt.openai_responses",
     "anthropic": "ci_parallel.runners.prompt.anthropic",
     "a2a": "ci_parallel.runners.prompt.a2a",
     "claude-code": "ci_parallel.runners.prompt.agents.claude_code",

@@ -49,12 +49,12 @@ class ReusingRunner:
         reuse = job.spec.reuse
         if reuse or (reuse is None and prepared.pure):
             answer = self._pool.take(fingerprint, job.key, job.scope)
-            return _Reused(prepared, answer) if answer else prepared
+            return _Reused(prepared, answer) if answer else self._from_fallback(job) or prepared
         if self._pool.has(fingerprint):
             self._declined[fingerprint] = reuse
             if reuse is None:
                 self._repeated[job.key] = None
-        return prepared
+        return self._from_fallback(job) or prepared
 
     def on_event(self, event: Event) -> None:
         if type(event) is not StepEnded:
@@ -80,6 +80,13 @@ class ReusingRunner:
                 f"`reuse: true` would have saved {plural(len(keys), 'job')}: {listing(keys)}. "
                 "Set it only where later steps need the output, and no files that the job writes"
             )
+
+    def _from_fallback(self, job: Job) -> PreparedJob | None:
+        """An answer that a later runner of the list gave is paid for too."""
+        if not job.spec.fallbacks:
+            return None
+        other = self.prepare(job._replace(spec=job.spec.with_next_runner()))
+        return other if other.is_reused else None
 
     def _identity_of(self, job: Job, prepared: PreparedJob) -> list[Json]:
         schema, scope = job.step.schema, job.scope
@@ -131,7 +138,7 @@ class _Reused(PreparedJob):
 
     def __init__(self, prepared: PreparedJob, answer: StoredAnswer) -> None:
         super().__init__(prepared.request)
-        self.fingerprint = prepared.fingerprint
+        self.fingerprint, self.runner_name = prepared.fingerprint, prepared.runner_name
         self._prepared = prepared
         self._answer = answer
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.jobs import Limit
@@ -16,6 +16,9 @@ from ci_parallel.system.process.manager import Processes
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import Grace
+
+if TYPE_CHECKING:
+    from ci_parallel.system.repository.commands import Git
 
 T = TypeVar("T")
 
@@ -66,6 +69,11 @@ class Services(NamedTuple):
     # Tells a file that we wrote, such as a `save_to`, from one that a job did.
     is_own_file: Callable[[str], bool]
     is_shard: bool = False
+
+    def new_git(self) -> "Git":
+        from ci_parallel.system.repository.commands import Git
+
+        return Git(self.processes, self.scratch, self.logs, self.job_environ, self.workspace)
 
     async def cancel_remote(self, key: str, cancel: Coroutine[Any, Any, None]) -> bool:
         """Tell remote work to end, within a bounded time, and warn if that did not work."""

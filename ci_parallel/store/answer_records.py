@@ -58,6 +58,8 @@ def answers_in(directory: Path, completed: dict[str, int]) -> Iterator[CarriedRe
     for record in read_lines(directory / TURN_LOG):
         if record["event"] == "run_started":
             start = record
+            if start.get("mock"):
+                return
         elif record["event"] in END_EVENTS and isinstance(key := record.get("key"), str):
             if record["event"] == "step_completed":
                 completed.setdefault(key, len(completed))

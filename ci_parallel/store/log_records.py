@@ -4,7 +4,7 @@ from typing import Annotated, NotRequired, TypedDict, cast
 
 from ci_parallel import __version__
 from ci_parallel.core.events import RunFinished, RunStarted, StepRetrying, StepsPlanned, StepStarted
-from ci_parallel.core.results import GROUP_KINDS
+from ci_parallel.core.results import GROUP_KINDS, Outcome
 from ci_parallel.core.times import format_moment
 from ci_parallel.core.values import Json
 from ci_parallel.store.directory import FORMAT_VERSION
@@ -36,6 +36,7 @@ class Identity(TypedDict, total=False):
     plan_digest: Safe[str]
     data_digest: Safe[str]
     shard: ShardRecord
+    mock: Safe[bool]
 
 
 class RunStartedRecord(EventRecord, Identity):
@@ -78,6 +79,9 @@ class Verdict(TypedDict):
     error: ErrorRecord | None
     counts: CountsRecord
     usage: UsageRecord
+    spent: NotRequired[UsageRecord]
+    reused_count: NotRequired[Count]
+    mock: NotRequired[Safe[bool]]
 
 
 class FinishedRecord(EventRecord, Verdict):
@@ -138,13 +142,19 @@ def retrying_record(event: StepRetrying) -> RetryingRecord:
     }
 
 
-def finished_record(event: RunFinished) -> FinishedRecord:
-    outcome = event.outcome
-    return {
-        "at": format_moment(event.at),
-        "event": "run_finished",
+def verdict_of(outcome: Outcome) -> Verdict:
+    verdict: Verdict = {
         "status": outcome.status.value,
         "error": error_record(outcome.error) if outcome.error else None,
         "counts": cast(CountsRecord, outcome.counts),
-        "usage": usage_record(outcome.usage),
+        "usage": usage_record(outcome.total),
+        "spent": usage_record(outcome.spent),
+        "reused_count": outcome.reused_count,
     }
+    if outcome.is_mock:
+        verdict["mock"] = True
+    return verdict
+
+
+def finished_record(event: RunFinished) -> FinishedRecord:
+    return {"at": format_moment(event.at), "event": "run_finished", **verdict_of(event.outcome)}

@@ -14,7 +14,9 @@ from ci_parallel.core.results import (
     Export,
     Item,
     Kind,
+    LeftOut,
     Result,
+    Spending,
     Status,
     Stop,
     StopReason,
@@ -40,6 +42,7 @@ class UsageRecord(TypedDict):
     input_tokens: Count | None
     output_tokens: Count | None
     cost_usd: Safe[float] | None
+    cost_is_partial: NotRequired[Safe[bool]]
 
 
 class ExportRecord(TypedDict):
@@ -51,6 +54,11 @@ class ExportRecord(TypedDict):
 class ChangesRecord(TypedDict):
     files: Context[list[str]]
     patch_file: Safe[str] | None
+
+
+class LeftOutRecord(TypedDict):
+    path: Context[str]
+    reason: Context[str]
 
 
 class StepRecord(TypedDict):
@@ -76,6 +84,9 @@ class ResultRecord(StepRecord):
     rounds: NotRequired[Count]
     winners: NotRequired[Safe[list[str]]]
     changes: NotRequired[ChangesRecord]
+    runner: NotRequired[Context[str]]
+    left_out: NotRequired[list[LeftOutRecord]]
+    not_reviewed: NotRequired[list[LeftOutRecord]]
     cancelled_by: NotRequired[Safe[str]]
     reason: NotRequired[Context[str]]
     response: NotRequired[str | None]
@@ -129,8 +140,8 @@ def error_record(error: Failure) -> ErrorRecord:
     return {"code": error.code.value, "message": error.message}
 
 
-def usage_record(usage: Usage) -> UsageRecord:
-    return cast(UsageRecord, usage._asdict())
+def usage_record(usage: Usage | Spending) -> UsageRecord:
+    return cast(UsageRecord, usage.figures)
 
 
 def is_long(text: Text | None) -> bool:
@@ -168,11 +179,19 @@ def to_record(result: Result, read: ReadText) -> ResultRecord:
         record["rounds"] = result.rounds
     if result.winners is not None:
         record["winners"] = list(result.winners)
+    if result.runner is not None:
+        record["runner"] = result.runner
+    if result.left_out is not None:
+        record["left_out"] = _left_out_records(result.left_out)
     if changes := result.changes:
         record["changes"] = {"files": list(changes.files), "patch_file": changes.patch_file}
         if changes.reused_from:
             record["reused"] = True
     return record
+
+
+def _left_out_records(entries: tuple[LeftOut, ...]) -> list[LeftOutRecord]:
+    return [{"path": path, "reason": reason} for path, reason in entries]
 
 
 _NO_ATTEMPT = AttemptOutput()
@@ -187,6 +206,8 @@ def _add_attempt(record: ResultRecord, attempt: AttemptOutput, read: ReadText) -
         record["outputs"] = dict(attempt.outputs or {})
     elif record["kind"] is Kind.HTTP:
         record["status_code"] = attempt.status_code
+    if attempt.not_reviewed is not None:
+        record["not_reviewed"] = _left_out_records(attempt.not_reviewed)
     if attempt.log_file:
         record["log_file"] = attempt.log_file
     if attempt.reused_from:
@@ -289,6 +310,8 @@ def from_end_record(
         rounds=record.get("rounds"),
         winners=tuple(record["winners"]) if "winners" in record else None,
         changes=_changes_from(record, patch),
+        runner=record.get("runner"),
+        left_out=_left_out_from(record.get("left_out")),
     )
     return StepEnded(
         at=parse_moment(record["at"]) or 0.0,
@@ -321,6 +344,7 @@ def attempt_from(record: EndRecord, response: Text | None) -> AttemptOutput:
         status_code=record.get("status_code"),
         headers=record.get("kept_headers"),
         logs_headers="kept_headers" in record,
+        not_reviewed=_left_out_from(record.get("not_reviewed")),
         fingerprint=record.get("fingerprint"),
         reused_from=record.get("reused_from"),
     )
@@ -338,6 +362,12 @@ def _changes_from(record: EndRecord, patch: FileText | None) -> Changes | None:
         path=patch.path if patch else None,
         fingerprint=record.get("fingerprint"),
         reused_from=record.get("reused_from"),
+    )
+
+
+def _left_out_from(records: list[LeftOutRecord] | None) -> tuple[LeftOut, ...] | None:
+    return (
+        None if records is None else tuple(LeftOut(one["path"], one["reason"]) for one in records)
     )
 
 

@@ -19,14 +19,13 @@ from ci_parallel.core.text import to_utf8
 from ci_parallel.store.directory import FORMAT_VERSION, RESULTS
 from ci_parallel.store.encoder import KEPT_AT_EACH_END, RecordEncoder, elided
 from ci_parallel.store.field_types import Safe
-from ci_parallel.store.log_records import CountsRecord, Verdict, Version
+from ci_parallel.store.log_records import Verdict, Version, verdict_of
 from ci_parallel.store.record import (
     ErrorRecord,
     ResultRecord,
     error_record,
     is_long,
     to_record,
-    usage_record,
 )
 from ci_parallel.store.unstarted import RangeRecord, expand, range_record
 from ci_parallel.system.files import atomic_write
@@ -62,14 +61,11 @@ def write_results(directory: Path, run_id: str, outcome: Outcome, encoder: Recor
     head: HeadRecord = {
         "version": FORMAT_VERSION,
         "run_id": run_id,
-        "status": outcome.status.value,
-        "error": error_record(outcome.error) if outcome.error else None,
-        "counts": cast(CountsRecord, outcome.counts),
+        **verdict_of(outcome),
         "failures": [
             {"key": result.key, **error_record(error), "tolerated": tolerated}
             for result, error, tolerated in outcome.failures
         ],
-        "usage": usage_record(outcome.usage),
     }
     with atomic_write(directory / RESULTS) as file:
         file.write(encoder.encode(head, HeadRecord)[:-1])

@@ -149,6 +149,9 @@ def _check_origin(shard: RecordedShard, first: RecordedShard, identity: Record) 
             f"{shard} is left from an earlier run: the latest one there never started; "
             "run that shard again"
         )
+    if shard.start.get("mock", False) != identity.get("mock", False):
+        what = "was a mock run, and this is not" if "mock" in shard.start else "was a real run"
+        raise UsageError(f"{shard} {what}; give --mock to all the shards and `merge`, or to none")
     digests = shard.start.keys() & {"data_digest"} | {"plan_digest"}
     if any(shard.start.get(name) != identity[name] for name in digests):
         raise UsageError(

@@ -1,13 +1,17 @@
 """The directory that a plan's paths are relative to, and that `read` and `save_to` stay inside."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import AnyStr
 
-from ci_parallel.core.errors import Code, StepError, TemplateError
+from ci_parallel.core.bounds import MAX_TEXT_BYTES
+from ci_parallel.core.errors import Code, NotKnownError, StepError, TemplateError
 from ci_parallel.core.values import describe
 from ci_parallel.system.files import (
     atomic_write,
+    read_bounded,
     read_text_file,
     reason,
 )
@@ -28,17 +32,25 @@ class Workspace:
         self.root = root.resolve()
         self._boundary = (boundary or root).resolve()
         self._scratch = scratch
+        # The paths that `save` was asked to write, and has left as they were.
+        self.spared: dict[str, None] = {}
         self.saves = 0
         # Each path that `save` has written: which save that was, and how it left the file.
         self.saved: dict[str, tuple[int, _Stamp | None]] = {}
 
     def read(self, path: str) -> str:
+        return self._read(path, read_text_file)
+
+    def read_bytes(self, path: str) -> bytes:
+        return self._read(path, partial(read_bounded, most=MAX_TEXT_BYTES))
+
+    def _read(self, path: str, read: Callable[[Path], AnyStr]) -> AnyStr:
         try:
             file = self._inside(path, "read")
             # Reading a pipe or a device could block for ever, and the whole run with it.
             if file.exists() and not (file.is_file() or file.is_dir()):
                 raise ValueError("it is not a regular file")
-            return read_text_file(file)
+            return read(file)
         except (OSError, ValueError) as error:
             raise TemplateError(f"cannot read {describe(path)}: {reason(error)}") from None
 
@@ -93,3 +105,26 @@ class Workspace:
         if not resolved.is_relative_to(self._boundary):
             raise TemplateError(f"{purpose}: {describe(path)} is outside the workspace")
         return resolved
+
+
+class MockWorkspace(Workspace):
+    """A placeholder must not replace what a real run, or a person, has written."""
+
+    def save(self, path: str, chunks: Iterable[bytes]) -> None:
+        target = self.target(path)
+        if target in self.saved or not Path(target).exists():
+            super().save(path, chunks)
+        else:
+            self.spared[path] = None
+
+
+class DryWorkspace(Workspace):
+    """Writes nothing. A file that is missing may be one that an earlier step would write."""
+
+    def save(self, path: str, chunks: Iterable[bytes]) -> None:
+        pass
+
+    def _read(self, path: str, read: Callable[[Path], AnyStr]) -> AnyStr:
+        if not self._inside(path, "read").exists():
+            raise NotKnownError(f"there is no file {describe(path)} yet")
+        return super()._read(path, read)

@@ -1,22 +1,21 @@
+# Reviews pull requests from forks too. The plan comes from the base branch, and the fork's commits
+# are only fetched and compared: none of its code is checked out or run.
 name: Review
-on: pull_request
-permissions: {contents: read}
+on: pull_request_target
+permissions: {contents: read, pull-requests: write}
+concurrency:
+  group: review-${{ github.event.pull_request.number }}
+  cancel-in-progress: true
 jobs:
   review:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v7
-        with: {fetch-depth: 0, persist-credentials: false}
-      - id: review
-        uses: OWNER/ci-parallel@v1
+      - uses: OWNER/ci-parallel@v1
         with:
           plan: examples/review-pull-request.yml
-          inputs: base=${{ github.event.pull_request.base.sha }}
         env:
+          GITHUB_TOKEN: ${{ github.token }}
           MODEL_URL: ${{ vars.MODEL_URL }}
           MODEL: ${{ vars.MODEL }}
           MODEL_KEY: ${{ secrets.MODEL_KEY }}
-      # Not to the log, where the runner would obey any workflow command in the model's text.
-      - run: jq -r '.[] | "- " + .' <<< "$FINDINGS" >> "$GITHUB_STEP_SUMMARY"
-        env:
-          FINDINGS: ${{ steps.review.outputs.findings }}

@@ -21,6 +21,7 @@ from ci_parallel.runners import registry
 from ci_parallel.runners.registry import RUNNER_TYPES
 from tests.support.documents import PAGES, is_workflow, timeless, workflows, yaml_blocks
 from tests.support.project import ROOT
+from tests.support.pull_request import PullRequest, finding, reviewing
 from tests.support.server import completion, status
 from tests.support.virtual import load
 
@@ -30,12 +31,22 @@ EXAMPLES = {
         ["--input", "files=pages/**/*.md"],
         {"total-lines": 3, "longest": ["pages/b/c d.md has 2 lines", "pages/a.md has 1 lines"]},
     ),
-    "review-pull-request": (["--input", "base=HEAD~1"], {"findings": ["a bug"] * 2}),
+    "review-pull-request": (
+        ["--input", "base=HEAD~1"],
+        {"files": ["pages/a.md", "pages/b/c d.md"]},
+    ),
+    "evaluate": ([], {"pass-rate": 1.0}),
     "translate-pages": ([], {}),
     "ask-and-judge": ([], {"model": "medium", "answer": "from medium"}),
     "smoke-test": (["--input", "site=SERVER", "--set", "pages.tolerate=1"], {"broken": ["/gone"]}),
     "sharded-tests": (["--input", "files=pages/*.md"], {}),
 }
+ANSWER = {"findings": [finding(1)], "best": 1, "why": "it is", "same": True}
+MODEL_EXAMPLES = [
+    path.name
+    for path in sorted(ROOT.glob("examples/*.yml"))
+    if "runners:" in path.read_text() and "prompt:" in path.read_text()
+]
 
 
 def check_plan(text, directory=ROOT):
@@ -83,7 +94,7 @@ def everything_server(seen):
             "usage": {"input_tokens": 1, "output_tokens": 1},
         }
     if "response_format" in seen.json:
-        return completion(json.dumps({"findings": ["a bug"], "best": 1, "why": "it is"}))
+        return completion(json.dumps(ANSWER))
     return completion(f"from {seen.json['model']}")
 
 
@@ -121,6 +132,35 @@ def test_an_example_runs_and_so_does_its_materialized_form(project, serve, name)
     assert project.cli("materialize", "plan.yml").stdout == text
 
 
+@pytest.mark.parametrize("name", MODEL_EXAMPLES)
+def test_an_example_with_prompts_passes_with_mock_and_no_key(project, name):
+    shutil.copytree(ROOT / "examples", project / "examples")
+    for tool in ("pytest", "mypy"):
+        project.write(f"bin/{tool}", "#!/bin/sh").chmod(0o755)
+    project.commit()
+    project.git("update-ref", "refs/remotes/origin/HEAD", "HEAD")
+    project.write("pages/a.md", "one\n")
+    project.write("src/a.py", "one = 1\n")
+    project.commit()
+    env = {"PATH": f"{project / 'bin'}:{project.env['PATH']}"}
+    ran = project.cli("run", f"examples/{name}", "--mock", env=env)
+    assert (ran.code, ran.results["failures"]) == (0, []), ran
+    assert any(event.get("kind") == "prompt" for event in ran.events)
+    assert project.cli("run", f"examples/{name}", "--dry-run").code == 0
+
+
+@pytest.mark.parametrize(("wrong", "code", "rate"), [(["429"], 0, 0.8), (["429", "31"], 1, 0.6)])
+def test_the_eval_fails_below_its_pass_rate(project, serve, wrong, code, rate):
+    def model(seen):
+        is_wrong = any(f"Is '{answer}'" in seen.prompt for answer in wrong)
+        return completion(json.dumps({"same": not is_wrong}))
+
+    shutil.copytree(ROOT / "examples", project / "examples")
+    env = {"MODEL_URL": serve(model).url, "MODEL": "m", "MODEL_KEY": "the-key"}
+    ran = project.cli("run", "examples/evaluate.yml", env=env)
+    assert (ran.code, ran.results["outputs"]) == (code, {"pass-rate": rate})
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
@@ -136,6 +176,8 @@ def test_every_key_and_error_code_is_in_the_manual():
         plan_format.SOURCE,
         plan_format.PROFILE,
         plan_format.APPLY,
+        plan_format.FINDINGS,
+        plan_format.SOURCE.fields["diff"].shape,
         *(field.shape for field in plan_format.ROUND_KEYS.values()),
     ]
     shapes += [plan_format.step_shape(list(plan_format.KEYS_BY_KIND), is_loop=True)]
@@ -181,27 +223,12 @@ def test_a_runner_takes_one_module_and_its_registration(project, monkeypatch):
 
 
 def test_the_readmes_plan_reviews_every_text_file_of_an_awkward_change(project, serve):
-    server = serve(lambda seen: completion("fine"))
+    model = serve(reviewing({"new-name.txt": [finding(21)]}))
     (job,) = yaml.safe_load(workflows()["README.md-1"])["jobs"].values()
-    plan = job["steps"][1]["with"]["plan"].replace("https://api.openai.com/v1", server.url)
+    plan = job["steps"][1]["with"]["plan"].replace("https://api.openai.com/v1", model.url)
     expected = project.commit_an_awkward_change()
-    assert project.run(plan, env={"GITHUB_BASE_REF": "main", "MODEL_KEY": "the-key"}).code == 0
-    assert sorted(seen.prompt.splitlines()[-1] for seen in server.seen) == expected
-
-
-@pytest.mark.skipif(not shutil.which("jq"), reason="needs jq")
-@pytest.mark.parametrize("name", ["README.md-1", "review.yml"])
-def test_a_workflow_keeps_the_models_text_out_of_the_log(project, name):
-    (job,) = yaml.safe_load(workflows()[name])["jobs"].values()
-    step, text = job["steps"][-1], "\n::error::forged ##[error]forged"
-    env = {
-        **project.env,
-        "GITHUB_STEP_SUMMARY": "summary",
-        "REPORT": text,
-        "FINDINGS": json.dumps([text]),
-    }
-    done = subprocess.run(
-        ["bash", "-ec", step["run"]], cwd=project.path, env=env, capture_output=True, check=True
-    )
-    assert done.stdout + done.stderr == b""
-    assert text in (project / "summary").read_text()
+    request = PullRequest(project, base="origin/main")
+    env = {**request.environment(serve(request).url), "MODEL_KEY": "the-key"}
+    assert project.run(plan, env=env).code == 0
+    assert sorted(seen.prompt.splitlines()[-1] for seen in model.seen) == expected
+    assert (request.places, "logo.png" in request.text) == ([("new-name.txt", 21)], True)

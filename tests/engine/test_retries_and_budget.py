@@ -1,6 +1,7 @@
 import pytest
 
 from ci_parallel.core.events import StepRetrying
+from ci_parallel.core.results import Usage
 from ci_parallel.engine.job import backoff
 from tests.support.virtual import simulate
 
@@ -130,7 +131,7 @@ steps:
     assert (run["next"].status, run["tidy"].status, run.outcome.usage) == (
         "skipped",
         "completed",
-        (28, 12, 1.0),
+        Usage(28, 12, 1.0),
     )
 
 
@@ -139,7 +140,7 @@ def test_usage_counts_every_attempt_and_a_join_does_not_count_twice():
         AI
         + "steps: [{id: a, async: true, retries: 1, prompt: 1 fail / 1}, {id: j, action: join, depends_on: a}]"
     )
-    assert run["a"].usage == run["j"].usage == run.outcome.usage == (14, 6, 0.5)
+    assert run["a"].usage == run["j"].usage == run.outcome.usage == Usage(14, 6, 0.5)
 
 
 def test_retry_after_zero_is_obeyed_with_a_small_floor():

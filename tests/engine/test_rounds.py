@@ -1,5 +1,6 @@
 import pytest
 
+from ci_parallel.core.results import Usage
 from tests.support.virtual import simulate
 
 FAILS_TWICE = '\'1 {{ "ok" if round.index == 2 else "fail" }}\''
@@ -17,7 +18,7 @@ def test_earlier_rounds_count_only_in_usage():
         f" steps: [{{id: a, rounds: 3, prompt: {FAILS_TWICE}}}]}}"
     )
     assert (run.outcome.counts["completed"], run.outcome.counts["failed"]) == (1, 0)
-    assert (run.failures, run.outcome.usage) == ([], (21, 9, 0.75))
+    assert (run.failures, run.outcome.usage) == ([], Usage(21, 9, 0.75))
 
 
 def test_after_the_last_round_it_fails_with_that_rounds_error():

@@ -33,13 +33,13 @@ def test_both_actions_the_command_and_the_manual_agree(project):
     assert not any("${{" in step.get("run", "") for step in host["runs"]["steps"])
     assert (
         set(container["outputs"])
-        == set(BUILT_IN_OUTPUTS)
+        == {*BUILT_IN_OUTPUTS, "spent", "reused-count"}
         == set(Step(project, {"plan": "[{run: 'true'}]"}).outputs)
     )
     documented = re.findall(
         r"^\| `([\w-]+)` \|", (ROOT / "docs/actions.md").read_text(), re.MULTILINE
     )
-    assert documented == [*ACTION_INPUTS, *BUILT_IN_OUTPUTS]
+    assert documented == [*ACTION_INPUTS, *container["outputs"]]
 
 
 def test_outputs_are_set_on_failure_and_cannot_be_forged(project):

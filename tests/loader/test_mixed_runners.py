@@ -14,6 +14,7 @@ from tests.support.virtual import load
 URL = "http://localhost/v1"
 REQUIRED = {
     "openai": {"url": URL, "model": "m"},
+    "openai-responses": {"url": URL, "model": "m"},
     "anthropic": {"url": URL, "model": "m"},
     "a2a": {"url": URL},
     "claude-code": {},

@@ -15,7 +15,8 @@ import pytest
 from tests.support import migration
 from tests.support.documents import workflows
 from tests.support.project import ROOT, wait_until
-from tests.support.server import completion, in_turn
+from tests.support.pull_request import PullRequest, finding, reviewing
+from tests.support.server import in_turn
 
 pytestmark = [
     pytest.mark.act,
@@ -76,17 +77,22 @@ def test_a_plan_fans_out_and_a_later_job_builds_its_matrix_from_the_result(proje
 
 
 def test_the_readmes_workflow_reviews_an_awkward_change(project, serve, tmp_path):
-    server = serve(lambda seen: completion("a bug\n::error::forged"))
+    model = serve(reviewing({"new-name.txt": [finding(21, "a bug\n::error::forged")]}))
     expected = project.commit_an_awkward_change()
+    request = PullRequest(project, base="origin/main")
+    env = request.environment(serve(request).url)
     workflow = workflows()["README.md-1"].replace("OWNER/ci-parallel@v1", "./")
-    (tmp_path / "readme.yml").write_text(workflow.replace("https://api.openai.com/v1", server.url))
-    (tmp_path / "event.json").write_text(
-        json.dumps({"pull_request": {"base": {"ref": "main"}, "head": {"ref": "work"}}})
-    )
-    options = ["--eventpath", tmp_path / "event.json", "--secret", "MODEL_KEY=the-key"]
+    (tmp_path / "readme.yml").write_text(workflow.replace("https://api.openai.com/v1", model.url))
+    options = [
+        f"--eventpath={env['GITHUB_EVENT_PATH']}",
+        "--secret=MODEL_KEY=the-key",
+        f"--secret=GITHUB_TOKEN={env['GITHUB_TOKEN']}",
+        *(f"--env={name}={env[name]}" for name in ("GITHUB_API_URL", "GITHUB_REPOSITORY")),
+    ]
     act = Act(project, tmp_path / "readme.yml", *options, event="pull_request")
     assert act.code == 0, act.log
-    assert sorted(seen.prompt.splitlines()[-1] for seen in server.seen) == expected
+    assert sorted(seen.prompt.splitlines()[-1] for seen in model.seen) == expected
+    assert request.places == [("new-name.txt", 21)]
 
 
 def test_failures_hostile_replies_and_artifacts(project, serve):

@@ -1,8 +1,11 @@
 """Against a real model server. The model may be tiny, so only protocol, shape and usage are judged."""
 
 import os
+import re
 
 import pytest
+
+from tests.support.project import ROOT
 
 pytestmark = [
     pytest.mark.model,
@@ -22,7 +25,8 @@ def plan_for(kind, *steps, **settings):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_each_item_gets_valid_json_and_its_usage(project, stream):
+@pytest.mark.parametrize("kind", ["openai", "openai-responses"])
+def test_each_item_gets_valid_json_and_its_usage(project, kind, stream):
     schema = {
         "type": "object",
         "required": ["kind"],
@@ -35,7 +39,7 @@ def test_each_item_gets_valid_json_and_its_usage(project, stream):
         "temperature": 0,
         "max_tokens": 200,
     }
-    ran = project.run(plan_for("openai", step, stream=stream))
+    ran = project.run(plan_for(kind, step, stream=stream))
     assert ran.code == 0, ran
     for result in ran.only["results"]:
         assert result["output"]["kind"] in ("animal", "plant")
@@ -43,7 +47,7 @@ def test_each_item_gets_valid_json_and_its_usage(project, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("kind", ["openai", "anthropic"])
+@pytest.mark.parametrize("kind", ["openai", "openai-responses", "anthropic"])
 def test_a_conversation_and_a_cap_that_is_obeyed(project, kind, stream):
     ask = {
         "prompt": "What is the capital of France? One word.",
@@ -71,3 +75,12 @@ def test_a_conversation_and_a_cap_that_is_obeyed(project, kind, stream):
         "TRUNCATED",
         4,
     )
+
+
+@pytest.mark.parametrize("path", ["docs/security.md", "ci_parallel/engine/job.py"])
+def test_the_estimate_is_within_a_quarter_of_the_servers_count(project, path):
+    project.write("text", (ROOT / path).read_text("utf-8")[:2000].encode())
+    plan = plan_for("openai", {"prompt": "{{ 'text' | read }}", "max_tokens": 1, "tolerate": 1})
+    estimate = re.search(r"about ([\d,]+) tokens in", project.run(plan, "--dry-run").stdout)[1]
+    counted = project.run(plan).only["usage"]["input_tokens"]
+    assert int(estimate.replace(",", "")) == pytest.approx(counted, rel=0.25)

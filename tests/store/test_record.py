@@ -16,6 +16,7 @@ from ci_parallel.core.results import (
     Export,
     Item,
     Kind,
+    LeftOut,
     Result,
     Status,
     Stop,
@@ -39,7 +40,10 @@ PAIRS = st.dictionaries(TEXT, TEXT, max_size=2)
 # Times are stored to the millisecond, and eighths of a second are exact in binary.
 MOMENTS = st.integers(8, 2**34).map(lambda eighths: eighths / 8)
 COUNTS = st.none() | st.integers(0, 999)
-USAGES = st.none() | st.builds(Usage, COUNTS, COUNTS, st.none() | st.floats(0, 9))
+USAGES = st.none() | st.builds(
+    Usage, COUNTS, COUNTS, st.none() | st.floats(0, 9), st.none(), st.none()
+)
+LEFT_OUT = st.none() | st.tuples(st.builds(LeftOut, TEXT, TEXT))
 FAILURES = st.builds(Failure, st.sampled_from(Code), TEXT)
 LINE = Draft202012Validator(TURN_LOG_SCHEMA)
 
@@ -63,6 +67,8 @@ def attempts(kind, usage):
         lambda **fields: AttemptOutput(usage=usage, **fields),
         response=st.none() | TEXT,
         given_output=st.tuples(DATA),
+        duration_ms=st.integers(0, 999),
+        not_reviewed=LEFT_OUT,
         log_file=st.sampled_from([None, "logs/a.log"]),
         fingerprint=st.sampled_from([None, "f" * 32]),
         reused_from=st.sampled_from([None, "run:3"]),
@@ -72,7 +78,8 @@ def attempts(kind, usage):
 
 @st.composite
 def ends(draw):
-    kind, status, usage = draw(st.sampled_from(Kind)), draw(st.sampled_from(Status)), draw(USAGES)
+    kinds = st.sampled_from(sorted(set(Kind) - GROUP_KINDS)) | st.sampled_from(sorted(GROUP_KINDS))
+    kind, status, usage = draw(kinds), draw(st.sampled_from(Status)), draw(USAGES)
     is_job = kind not in GROUP_KINDS
     of_status = {
         Status.FAILED: {"error": FAILURES, "tolerated": st.booleans()},
@@ -89,6 +96,8 @@ def ends(draw):
         "ready_at": st.none() | MOMENTS,
         "attempts": st.integers(1, 9),
         "name": st.none() | TEXT,
+        "runner": st.none() | TEXT,
+        "left_out": LEFT_OUT,
         "item": st.builds(Item, st.integers(0, 9), DATA),
         **of_status.get(status, {}),
         **({"last_attempt": attempts(kind, usage)} if is_job else of_group),

@@ -164,11 +164,12 @@ class Project:
         self.git("commit", "-q", "--allow-empty", "-m", "work")
 
     def commit_an_awkward_change(self):
-        """On top of `origin/main`. Returns what a reviewer must be shown of each text file."""
+        """On top of `origin/main`. Returns the last line of each text file's patch."""
         self.write("old-name.txt", "".join(f"line {number}\n" for number in range(20)))
         self.commit()
         self.git("update-ref", "refs/remotes/origin/main", "HEAD")
         self.git("mv", "old-name.txt", "new-name.txt")
+        self.write("new-name.txt", (self / "new-name.txt").read_text() + "one more\n")
         self.write("logo.png", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR")
         self.write("café.py", "accented = 1\n")
         self.write('say "hi" [1].py', "quoted = 1\n")
@@ -176,7 +177,7 @@ class Project:
         (self / "module").mkdir()
         self.git("update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},module")
         self.commit()
-        return ["+Latin-1: \ufffd", "+accented = 1", "+line 19", "+quoted = 1"]
+        return ["    1 +Latin-1: é", "    1 +accented = 1", "    1 +quoted = 1", "   21 +one more"]
 
     def close(self):
         for process in self.started:

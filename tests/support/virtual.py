@@ -2,6 +2,7 @@
 
 A job's text says what it does: `5` takes five seconds, `5 fail` then fails, `1 say TEXT`
 answers TEXT, and `1 says-and-fails TEXT` does both. Attempts are separated by `/`; the last one repeats.
+A prompt that is only `ask` does what its runner's `model` says.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ from ci_parallel.core.files import FILES
 from ci_parallel.core.jobs import Limit, PreparedJob
 from ci_parallel.core.merging import output_of, response_of
 from ci_parallel.core.results import Stop, StopReason, Usage
+from ci_parallel.core.templates.template import render
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.loader.load import PlanText, load_plan
@@ -77,6 +79,7 @@ class _Scripted(PreparedJob):
     def __init__(self, job, attempts):
         spec, names, runner = job.spec.details, job.scope.names, job.spec.runner
         text = spec.text.text(names) if runner else spec.command.bind(names).shown
+        text = render(runner.settings["model"], names) if text == "ask" else text
         limits = ()
         if runner:
             caps = [runner.settings.get(name) for name in ("max_parallel", "requests_per_minute")]
@@ -97,6 +100,8 @@ class _Scripted(PreparedJob):
             raise
         finally:
             span.end = clock()
+        if verb == "down-until" and clock() < float(rest):
+            raise StepError(Code.CONNECTION, "it is down", transient=True)
         attempt.response = rest if verb.startswith("say") else self._job.key
         attempt.usage = Usage(7, 3, 0.25) if self.paid else None
         if verb == "fail":

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
-from ci_parallel.core.errors import StepError, TemplateError
+from ci_parallel.core.errors import NotKnownError, StepError, TemplateError
 from ci_parallel.core.templates.lookup import Missing, Names, View, member, missing_key, plain
 from ci_parallel.core.templates.workflow_hints import (
     hint_for_optional,
@@ -15,6 +15,9 @@ from ci_parallel.core.templates.workflow_hints import (
 from ci_parallel.core.values import Json
 
 DottedName: TypeAlias = tuple[str | int, ...]
+
+# Among the names where a variable that is not set here may well be set in the real run.
+UNSET_IS_UNKNOWN = "<unset is unknown>"
 
 STRING_LITERAL = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 KEYWORDS = frozenset({"true", "false", "none", "null", "True", "False", "None", "not"})
@@ -38,8 +41,16 @@ class Expression(NamedTuple):
         try:
             return self.function(names)
         except (Missing, TemplateError) as error:
+            if UNSET_IS_UNKNOWN in names:
+                self._check_variables(names)
             reason = self._explained(str(error), names)
             raise TemplateError(f"{{{{ {self.source} }}}}: {reason}") from None
+
+    def _check_variables(self, names: Names) -> None:
+        for path in self.paths:
+            at, parent, missing = _first_missing(names, path)
+            if missing and path[0] in ("env", "github") and isinstance(parent, dict):
+                raise NotKnownError(f"{spelled(path[: at + 1])} is not set")
 
     def _explained(self, reason: str, names: Names) -> str:
         """The reason for a failure, with a hint if it is a path that a workflow would accept."""

@@ -106,3 +106,9 @@ def render(data: Any, names: Names) -> Json:
     if isinstance(data, list):
         return [render(value, names) for value in data]
     return data
+
+
+def render_list(data: Any, names: Names) -> list[Json]:
+    """For a list in which a template may give a list of its own."""
+    values = render(list(data), names)
+    return [one for value in values for one in (value if isinstance(value, list) else [value])]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any
 
+from ci_parallel.core.errors import NotKnownError
 from ci_parallel.core.files import FILES, Files
 from ci_parallel.core.merging import exact_bytes_of, output_of, response_of
 from ci_parallel.core.results import LIST_KINDS, AttemptOutput, Changes, Kind, Result, Status
@@ -31,6 +32,8 @@ class ResultView(View):
         self._cache: dict[str | int, Any] = {}
 
     def _field(self, name: str | int) -> Any:
+        if self._result.is_unknown:
+            raise NotKnownError
         if name not in self._cache:
             self._cache[name] = self._look_up(name)
         return self._cache[name]
@@ -52,6 +55,8 @@ class ResultView(View):
             "rounds": result.rounds is not None,
             "changes": result.changes is not None,
             "completed": result.winners is not None,
+            "runner": result.runner is not None,
+            "left_out": result.left_out is not None,
         }
         added["duration_ms"] = self._prefers_fields or any(added.values())
         return (
@@ -191,7 +196,7 @@ _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "response": lambda view: whole(view._response()),
     "output": lambda view: output_of(view._result),
     "error": lambda view: _as_dict(view._result.error),
-    "usage": lambda view: _as_dict(view._result.usage),
+    "usage": lambda view: view._result.usage and view._result.usage.figures,
     "lines": lambda view: _lines(view._field("response")),
     "file": lambda view: view._file(),
     "exit_code": lambda view: view._attempt.exit_code,
@@ -204,6 +209,9 @@ _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "failed": lambda view: view._having(Status.FAILED),
     "steps": lambda view: view._steps(),
     "duration_ms": lambda view: view._result.duration_ms,
+    "runner": lambda view: view._result.runner,
+    "left_out": lambda view: list(map(_as_dict, view._result.left_out or ())),
+    "not_reviewed": lambda view: list(map(_as_dict, view._attempt.not_reviewed or ())),
     "rounds": lambda view: view._result.rounds,
     "changes": lambda view: view._result.changes and _ChangesView(view._result.changes),
 }
@@ -211,16 +219,17 @@ _TEMPLATES_ONLY = frozenset({"lines", "file", "completed", "failed", "headers"})
 _BY_KIND = {
     Kind.RUN: frozenset({"exit_code", "stderr", "outputs"}),
     Kind.HTTP: frozenset({"status_code", "headers"}),
+    Kind.FINDINGS: frozenset({"not_reviewed"}),
     **dict.fromkeys(LIST_KINDS, frozenset({"results", "completed", "failed"})),
     **dict.fromkeys((Kind.STEPS, Kind.PARALLEL, Kind.PLAN, Kind.JOIN), frozenset({"steps"})),
 }
 # These say how a step went, as opposed to what it printed or answered.
 STATUS_FIELDS = frozenset(
     {"status", "error", "exit_code", "status_code", "attempts", "usage"}
-    | {"key", "index", "item", "launched_at", "completed_at", "duration_ms", "rounds"}
+    | {"key", "index", "item", "launched_at", "completed_at", "duration_ms", "rounds", "runner"}
 )
 _OF_ITEMS = frozenset({"index", "item"})
-_OF_SOME_STEPS = frozenset({"duration_ms", "rounds", "changes"})
+_OF_SOME_STEPS = frozenset({"duration_ms", "rounds", "changes", "runner", "left_out"})
 _COMMON = frozenset(_GETTERS).difference(_OF_ITEMS, _OF_SOME_STEPS, *_BY_KIND.values())
 
 

@@ -8,14 +8,10 @@ from pathlib import Path
 
 from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.plan import SourceKind
+from ci_parallel.core.plan import AXIS_SOURCE, SourceKind
 from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.loader.sources.globs import Part, find_paths
 from ci_parallel.system.files import reason
-
-# Marks an axis of a matrix that is itself a source. The value of a template is never taken for one,
-# since no JSON has such a key.
-AXIS_SOURCE = ("source",)
 
 
 def items_from(workspace: Path, kind: SourceKind, argument: Json) -> Sequence[Json]:

@@ -67,7 +67,7 @@ def _timeline_of(records: Iterable[Record], directory: Path) -> Record:
             counts["cancelled"] = counts.get("cancelled", 0) + record["jobs"]
         elif event == "run_started":
             run.update(
-                {name: record.get(name) for name in ("run_id", "name", "settings")},
+                {name: record.get(name) for name in ("run_id", "name", "settings", "mock")},
                 started_at=record["at"],
             )
         elif event == "run_finished":

@@ -15,7 +15,9 @@ def timeline_text(timeline: Record) -> str:
     width = min(_LONGEST_KEY, max((len(job["key"]) for job in jobs), default=0))
     lines = [
         f"{timeline.get('name') or 'run'}: {timeline['status']} after {format_duration(seconds)}; "
-        f"{describe_counts(timeline['counts'])}; {plural(timeline['lanes'], 'lane')}",
+        f"{describe_counts(timeline['counts'])}; {plural(timeline['lanes'], 'lane')}"
+        + "; a mock run"
+        * bool(timeline.get("mock")),
         "",
     ]
     for job in jobs:

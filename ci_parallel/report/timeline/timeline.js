@@ -48,6 +48,7 @@ function showHeader() {
   Object.assign(byId("verdict"), { className: run.status, textContent: run.status });
   byId("name").textContent = run.name ?? "";
   byId("figures").textContent = [
+    ...(run.mock ? ["a mock run"] : []),
     ...counts,
     `${duration(run.seconds)}, against ${duration(busy)} one after another`,
     `at most ${run.lanes} at once`,

@@ -113,12 +113,16 @@ def codex_report(events: Iterable[Json]) -> Report:
         if kind == "item.completed" and event["item"].get("type") == "agent_message":
             answer = to_text(event["item"]["text"])
         elif kind == "turn.completed":
-            counts = event.get("usage")
-            turn = Usage(count(counts, "input_tokens"), count(counts, "output_tokens"))
+            turn = codex_usage(event.get("usage"))
             usage, error, is_finished = total_usage([usage, turn]) or usage, None, True
         elif kind in ("turn.failed", "error"):
             error = to_text((event.get("error") or event).get("message", kind))
     return Report(answer if is_finished else None, usage, error, codex_status(error or ""))
+
+
+def codex_usage(counts: Json) -> Usage:
+    read, written = count(counts, "input_tokens"), count(counts, "output_tokens")
+    return Usage(read, written, cache_read_tokens=count(counts, "cached_input_tokens"))
 
 
 def codex_status(error: str) -> int | None:

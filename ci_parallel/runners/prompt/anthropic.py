@@ -2,6 +2,7 @@
 
 from ci_parallel.core.results import Usage
 from ci_parallel.core.values import Json, to_text
+from ci_parallel.runners.prompt.attachments import Attachment, with_attachments
 from ci_parallel.runners.prompt.base import PreparedPrompt
 from ci_parallel.runners.prompt.models import MODEL_TYPE, ModelRunner
 from ci_parallel.runners.prompt.provider_schemas import ANTHROPIC
@@ -15,6 +16,9 @@ RUNNER_TYPE = MODEL_TYPE
 _VERSION = "2023-06-01"
 # The API has no default of its own.
 _MAX_TOKENS = 8192
+# In characters. No model caches less than 512 tokens.
+_SHORTEST_CACHED = 2000
+_SAME_FOR_ALL_ITEMS = ("inputs", "github", "run")
 _INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 
 
@@ -27,6 +31,9 @@ class AnthropicRunner(ModelRunner):
             **({"x-api-key": config.key} if config.key else {}),
         }
         super().__init__(config, services, "/v1/messages", headers)
+        self._caches = True
+        # The hashes of the long system prompts that items have sent.
+        self._systems: set[int] = set()
 
     def body_of(self, prepared: PreparedPrompt, *, streams: bool) -> dict[str, Json]:
         body = {
@@ -43,9 +50,11 @@ class AnthropicRunner(ModelRunner):
         if adapted:
             output_format = {"type": "json_schema", "schema": adapted}
             body["output_config"] = {**body.get("output_config", {}), "format": output_format}
-        body["messages"] = prepared.messages if adapted else prepared.with_schema_in_prompt()
+        messages = prepared.messages if adapted else prepared.with_schema_in_prompt()
+        files = prepared.job.scope.files
+        body["messages"] = with_attachments(messages, files, _text_part, _file_part)
         options = {
-            "system": prepared.system,
+            "system": self._system_of(prepared),
             "max_tokens": prepared.spec.max_tokens,
             "temperature": prepared.spec.temperature,
         }
@@ -54,8 +63,35 @@ class AnthropicRunner(ModelRunner):
             body["stream"] = True
         return body
 
+    def cap_of(self, prepared: PreparedPrompt) -> int:
+        return super().cap_of(prepared) or _MAX_TOKENS
+
+    def can_correct(self, body: dict[str, Json], complaint: str) -> bool:
+        """A gateway may know nothing of caching, or take only a string as `system`."""
+        is_marked = isinstance(body.get("system"), list) and self._rejects_cache(complaint)
+        self._caches &= not is_marked
+        return is_marked
+
     def assembly(self) -> "_Message":
         return _Message()
+
+    def _rejects_cache(self, complaint: str) -> bool:
+        is_ours = "system" not in self.config.settings.get("params", {})
+        return is_ours and ("cache_control" in complaint or "system" in complaint)
+
+    def _system_of(self, prepared: PreparedPrompt) -> Json:
+        """Writing to the cache costs extra, so only what other items will read is marked."""
+        system, template = prepared.system, prepared.spec.system
+        has_others = any(len(loop.items) > 1 for loop in prepared.job.scope.loops)
+        if not (self._caches and has_others and system and len(system) >= _SHORTEST_CACHED):
+            return system
+        is_fixed = template is None or all(
+            path[0] in _SAME_FOR_ALL_ITEMS for one in template.expressions for path in one.paths
+        )
+        if is_fixed or hash(system) in self._systems:
+            return [{**_text_part(system), "cache_control": {"type": "ephemeral"}}]
+        self._systems.add(hash(system))
+        return system
 
 
 def create(config: Config, services: Services) -> AnthropicRunner:
@@ -64,7 +100,21 @@ def create(config: Config, services: Services) -> AnthropicRunner:
 
 def usage_of(counts: Json) -> Usage:
     """Cached input is counted apart from the rest, and is input all the same."""
-    return Usage(count_all(counts, *_INPUT_COUNTS), count(counts, "output_tokens"))
+    return Usage(
+        input_tokens=count_all(counts, *_INPUT_COUNTS),
+        output_tokens=count(counts, "output_tokens"),
+        cache_read_tokens=count(counts, "cache_read_input_tokens"),
+        cache_write_tokens=count(counts, "cache_creation_input_tokens"),
+    )
+
+
+def _text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _file_part(file: Attachment) -> Json:
+    source = {"type": "base64", "media_type": file.media_type, "data": file.base64}
+    return {"type": "image" if file.is_image else "document", "source": source}
 
 
 class _Message:

@@ -9,13 +9,15 @@ from ci_parallel.core.jobs import Job, PreparedJob
 from ci_parallel.core.results import AttemptOutput, Conversation
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.specs import PromptSpec
+from ci_parallel.core.templates.template import render_list
 from ci_parallel.core.text import to_utf8, whole
 from ci_parallel.core.values import Json, to_text
+from ci_parallel.runners.prompt.attachments import describe_files
 from ci_parallel.runners.prompt.structured import find_output
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.system.git import FileTimes
 
-Message = dict[str, str]
+Message = dict[str, Json]
 
 
 class Answer(NamedTuple):
@@ -35,6 +37,10 @@ class PromptRunner(ABC):
 
     def prepare(self, job: Job) -> PreparedJob:
         return PreparedPrompt(job, self)
+
+    def cap_of(self, prepared: "PreparedPrompt") -> int | None:
+        """The most tokens that the reply may have, if the plan says."""
+        return None
 
     def warn_once(self, message: str) -> None:
         if message not in self._warnings:
@@ -76,13 +82,18 @@ class PreparedPrompt(PreparedJob):
         self.messages: list[Message] = [{"role": "user", "content": spec.text.text(names)}]
 
         request: dict[str, Json] = {"runner": name, "prompt": self.messages[0]["content"]}
-        if spec.recalls and (earlier := job.scope.conversations.get(name)):
+        if spec.attach and (paths := render_list(spec.attach, names)):
+            attachments = describe_files(paths, job.scope.files)
+            self.messages[0]["attachments"] = request["attachments"] = attachments
+        if job.spec.in_place_of:
+            request["in_place_of"] = job.spec.in_place_of
+        if spec.recalls and (earlier := job.scope.conversations.get(job.spec.in_place_of or name)):
             history = [one for one in earlier.messages if one["role"] != "system"]
             self.messages[:0] = request["history"] = history
             if self.system is None and earlier.messages[0]["role"] == "system":
                 self.system = earlier.messages[0]["content"]
-            self.handle = earlier.handle
-            self.may_extend = spec.continues and name in job.scope.own_conversations
+            self.handle = earlier.handle if earlier.handle_of == name else None
+            self.may_extend = spec.continues and earlier.runner in job.scope.own_conversations
         options = {
             "system": self.system,
             "model": self.model or None,

@@ -56,7 +56,10 @@ class LocalAgent(PromptRunner):
         if is_out_of_quota(report.status, error):
             return quota_error(self.config, said)
         code = _ENDING_CODES.get(ending_of(report.finish_reason), Code.AGENT_FAILED)
-        return StepError(code, f"the agent reported an error: {said}", transient=True)
+        outage = report.status is not None and (report.status == 429 or report.status >= 500)
+        return StepError(
+            code, f"the agent reported an error: {said}", transient=True, outage=outage
+        )
 
 
 def is_out_of_quota(status: int | None, error: str) -> bool:

@@ -1,4 +1,4 @@
-"""What the two model APIs share: one POST, answered whole or streamed, priced by the token."""
+"""What the model APIs share: one POST, answered whole or streamed, priced by the token."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -15,7 +15,8 @@ from ci_parallel.core.shapes import (
     TEXT,
     RunnerType,
 )
-from ci_parallel.core.values import Json
+from ci_parallel.core.values import Json, to_text
+from ci_parallel.runners.prompt.attachments import without_base64
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner
 from ci_parallel.runners.prompt.endings import Ending, PartialReplyError, ending_of, finished_text
 from ci_parallel.runners.prompt.provider_errors import classify, message_in, status_of
@@ -36,12 +37,13 @@ MODEL_TYPE = RunnerType(
         "price": PRICE,
     },
     required=("url",),
-    options=frozenset({"model", "max_tokens", "temperature"}),
+    options=frozenset({"model", "max_tokens", "temperature", "attach"}),
 )
 
 # A reply this long takes minutes, and proxies drop a connection that is silent for so long.
 _STREAM_ABOVE_TOKENS = 16_384
-_SCHEMA_WORDS = ("response_format", "json_schema", "output_config", "schema")
+_SCHEMA_WORDS = ("response_format", "json_schema", "output_config", "text.format", "schema")
+_CAP_NAMES = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _SCHEMA_FAILED = "schema_enforcement_failed"
 
 
@@ -93,6 +95,9 @@ class ModelRunner(PromptRunner):
         """Learn from a 400. Says whether the next request will differ from this one."""
         return False
 
+    def error_in(self, body: Json) -> Json:
+        return body.get("error")
+
     def takes_natively(self, schema: OutputSchema) -> bool:
         return schema not in self._rejected
 
@@ -128,14 +133,13 @@ class ModelRunner(PromptRunner):
         finally:
             attempt.usage = priced(assembly.usage or Usage(), self.config.settings.get("price"))
 
-    def _streams(self, prepared: PreparedPrompt) -> bool:
+    def cap_of(self, prepared: PreparedPrompt) -> int | None:
         params = self.config.settings.get("params", {})
-        cap = (
-            prepared.spec.max_tokens
-            or count(params, "max_completion_tokens")
-            or count(params, "max_tokens")
-            or 0
-        )
+        caps = (count(params, name) for name in _CAP_NAMES)
+        return prepared.spec.max_tokens or next(filter(None, caps), None)
+
+    def _streams(self, prepared: PreparedPrompt) -> bool:
+        params, cap = self.config.settings.get("params", {}), self.cap_of(prepared) or 0
         by_default = cap > _STREAM_ABOVE_TOKENS and params.get("stream") is not False
         return bool(self.config.settings.get("stream", by_default))
 
@@ -186,11 +190,12 @@ class ModelRunner(PromptRunner):
             body = parse_reply(text)
         except ValueError:
             raise self._unreadable(
-                f"it is not JSON: {self.services.secrets.excerpt(text, 200)}"
+                f"it is not JSON: {self.services.secrets.excerpt(without_base64(text), 200)}"
             ) from None
         if isinstance(body, list) and body:
             body = body[0]
-        if error := body.get("error"):
+        if error := self.error_in(body):
+            text = text if body.get("error") else to_text({"error": error})
             response = HttpResponse(status_of(error), {}, text.encode(errors="replace"))
             raise self._classify(response, "reported an error")
         return body
@@ -212,5 +217,5 @@ class ModelRunner(PromptRunner):
         return error
 
     def _classify(self, response: HttpResponse, what: str) -> StepError:
-        said = self.services.secrets.excerpt(message_in(response.text))
+        said = self.services.secrets.excerpt(without_base64(message_in(response.text)))
         return classify(response, f"{self.origin} {what}: {said}".removesuffix(": "), self.config)

@@ -2,7 +2,8 @@
 
 from ci_parallel.core.results import Usage
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.runners.prompt.base import PreparedPrompt
+from ci_parallel.runners.prompt.attachments import Attachment, with_attachments
+from ci_parallel.runners.prompt.base import Message, PreparedPrompt
 from ci_parallel.runners.prompt.endings import is_failure
 from ci_parallel.runners.prompt.models import MODEL_TYPE, ModelRunner
 from ci_parallel.runners.prompt.provider_schemas import OPENAI
@@ -15,9 +16,24 @@ RUNNER_TYPE = MODEL_TYPE
 _OLD_CAP, _NEW_CAP = "max_tokens", "max_completion_tokens"
 
 
-class OpenAIRunner(ModelRunner):
+class OpenAIBase(ModelRunner):
+    """What both of OpenAI's APIs share."""
+
     subset = OPENAI
 
+    def with_schema(self, prepared: PreparedPrompt) -> tuple[list[Message], Json]:
+        """The messages, and the schema to hand over natively unless those hold it."""
+        prepared.schema_was_sent = bool(prepared.schema and self.takes_natively(prepared.schema))
+        prepared.schema_was_adapted = False
+        if not (prepared.schema and prepared.schema_was_sent):
+            return prepared.with_schema_in_prompt(), None
+        adapted = self.adapted(prepared.schema)
+        prepared.schema_was_adapted = adapted is not None
+        schema = adapted or prepared.schema.document
+        return prepared.messages, {"name": "output", "schema": schema, "strict": bool(adapted)}
+
+
+class OpenAIRunner(OpenAIBase):
     def __init__(self, config: Config, services: Services) -> None:
         super().__init__(config, services, "/chat/completions", config.bearer)
         # A server that wants the new name says so; one that wants the old ignores the new silently.
@@ -26,20 +42,10 @@ class OpenAIRunner(ModelRunner):
 
     def body_of(self, prepared: PreparedPrompt, *, streams: bool) -> dict[str, Json]:
         body: dict[str, Json] = {"model": prepared.model, **self.config.settings.get("params", {})}
-        messages = prepared.messages
-        prepared.schema_was_sent = bool(prepared.schema and self.takes_natively(prepared.schema))
-        prepared.schema_was_adapted = False
-        if prepared.schema and prepared.schema_was_sent:
-            adapted = self.adapted(prepared.schema)
-            prepared.schema_was_adapted = adapted is not None
-            schema = {
-                "name": "output",
-                "schema": adapted or prepared.schema.document,
-                "strict": bool(adapted),
-            }
+        messages, schema = self.with_schema(prepared)
+        if schema:
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
-        elif prepared.schema:
-            messages = prepared.with_schema_in_prompt()
+        messages = with_attachments(messages, prepared.job.scope.files, _text_part, _file_part)
         body["messages"] = (
             [{"role": "system", "content": prepared.system}, *messages]
             if prepared.system
@@ -69,6 +75,16 @@ class OpenAIRunner(ModelRunner):
 
 def create(config: Config, services: Services) -> OpenAIRunner:
     return OpenAIRunner(config, services)
+
+
+def _text_part(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def _file_part(file: Attachment) -> Json:
+    if file.is_image:
+        return {"type": "image_url", "image_url": {"url": file.data_url}}
+    return {"type": "file", "file": {"filename": file.name, "file_data": file.data_url}}
 
 
 class _Completion:
@@ -122,4 +138,5 @@ class _Completion:
             # Gemini counts thinking only in the total.
             if read is not None and total is not None and total >= read:
                 written = max(written or 0, total - read)
-            self.usage = Usage(read, written, cost(usage, "cost"))
+            cached = count(usage.get("prompt_tokens_details"), "cached_tokens") if read else None
+            self.usage = Usage(read, written, cost(usage, "cost"), cached)

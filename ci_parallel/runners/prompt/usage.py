@@ -10,6 +10,8 @@ from ci_parallel.core.values import Json, parse_json
 _MOST_TOKENS = 10**10
 _MOST_USD = 10**6
 _MOST_DIGITS = 300
+# Anthropic's, for the cache's default lifetime of five minutes.
+_CACHE_WRITE_SURCHARGE = 0.25
 
 
 def count(usage: Json, name: str) -> int | None:
@@ -32,7 +34,13 @@ def priced(usage: Usage, price: Json) -> Usage:
     """With the cost that a runner's `price` gives, if it has one."""
     if not price or usage.input_tokens is None or usage.output_tokens is None:
         return usage
-    usd = (usage.input_tokens * price["input"] + usage.output_tokens * price["output"]) / 1e6
+    read = written = 0
+    if "cached_input" in price:
+        read = min(usage.cache_read_tokens or 0, usage.input_tokens)
+        written = usage.cache_write_tokens or 0
+    uncached = usage.input_tokens - read + written * _CACHE_WRITE_SURCHARGE
+    cached = read * price.get("cached_input", 0)
+    usd = (uncached * price["input"] + cached + usage.output_tokens * price["output"]) / 1e6
     return usage._replace(cost_usd=round(usd, 10))
 
 

@@ -62,7 +62,9 @@ def _runners_in(step: Step) -> Iterator[RunnerSpec]:
     for inner in step.walk():
         if isinstance(job := inner.body, JobSpec):
             options = job.runner_choice.options.values() if job.runner_choice else ()
-            yield from (one for one in (job.runner, *options) if isinstance(one, RunnerSpec))
+            yield from (
+                one for one in (job.runner, *job.fallbacks, *options) if isinstance(one, RunnerSpec)
+            )
 
 
 def _settings_of(runner: RunnerSpec, scope: Scope) -> Json:

@@ -23,7 +23,6 @@ from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
 from ci_parallel.runners.worktrees.patches import Patch, store_patch
 from ci_parallel.runners.worktrees.worktree import GitWorktree
 from ci_parallel.system.git import repository_of
-from ci_parallel.system.repository.commands import Git
 from ci_parallel.system.repository.directories import Directories
 from ci_parallel.system.repository.snapshots import take_snapshot
 from ci_parallel.system.tasks import in_thread
@@ -45,13 +44,7 @@ class GitWorktrees:
         self._history = history
         # The run's own workspace, and its tree as the latest `apply` left it.
         self._applied: tuple[Files, str] | None = None
-        self._git = Git(
-            services.processes,
-            services.scratch,
-            services.logs,
-            services.job_environ,
-            services.workspace,
-        )
+        self._git = services.new_git()
         self._directories: Directories | None = None
         self._tasks: set[asyncio.Task[Origin]] = set()
         self._locks: dict[Path, asyncio.Lock] = {}

@@ -98,7 +98,13 @@ class _Reader(EventReader):
         self._result = claude_report(result)
         self._replies.clear()
         self._reported += [
-            Usage(count_all(one, *_INPUT_COUNTS), count(one, "outputTokens"), cost(one, "costUSD"))
+            Usage(
+                count_all(one, *_INPUT_COUNTS),
+                count(one, "outputTokens"),
+                cost(one, "costUSD"),
+                count(one, "cacheReadInputTokens"),
+                count(one, "cacheCreationInputTokens"),
+            )
             for one in result.get("model_usage_since_last_result", {}).values()
         ]
         if result.get("model_usage_since_last_result") == {}:

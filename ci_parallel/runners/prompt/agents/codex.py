@@ -11,12 +11,17 @@ from pathlib import Path
 from ci_parallel.core.results import AttemptOutput, Usage
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.runners.prompt.agent_reports import UNREADABLE, Report, codex_report, codex_status
+from ci_parallel.runners.prompt.agent_reports import (
+    UNREADABLE,
+    Report,
+    codex_report,
+    codex_status,
+    codex_usage,
+)
 from ci_parallel.runners.prompt.agents.events import EventReader, as_line, tool_call
 from ci_parallel.runners.prompt.agents.runner import AGENT_TYPE, AgentRunner, Cli, Turn
 from ci_parallel.runners.prompt.agents.sessions import home_of, path_in, records_in, session_id
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt
-from ci_parallel.runners.prompt.usage import count
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.invocation import LONGEST_ARGUMENT
 from ci_parallel.system.process.manager import Command
@@ -144,6 +149,7 @@ class _Reader(EventReader):
         return Usage(
             _since(before.input_tokens, now.input_tokens),
             _since(before.output_tokens, now.output_tokens),
+            cache_read_tokens=_since(before.cache_read_tokens, now.cache_read_tokens),
         )
 
     def _read_item(self, event: Json, item: Json) -> str:
@@ -163,7 +169,7 @@ class _Reader(EventReader):
             with suppress(*UNREADABLE):
                 record = line["payload"]
                 if counts := record.get("thread_token_usage") or _total_usage_in(record):
-                    usage = Usage(count(counts, "input_tokens"), count(counts, "output_tokens"))
+                    usage = codex_usage(counts)
                 elif record["type"].endswith("call_output"):
                     self.denied += _denials_in(record)
         return usage

@@ -130,7 +130,9 @@ class _Reader(EventReader):
                 if reply["timestamp"] >= self._started_at:
                     tokens = reply["tokens"]
                     written = count_all(tokens, "output", "thoughts")
-                    replies[reply["id"]] = Usage(count(tokens, "input"), written)
+                    replies[reply["id"]] = Usage(
+                        count(tokens, "input"), written, cache_read_tokens=count(tokens, "cached")
+                    )
         return total_usage(replies.values()) or Usage()
 
     def _read_result(self, result: Json) -> str:
@@ -152,7 +154,8 @@ def _usage(stats: Json) -> Usage:
     read, written = count(stats, "input_tokens"), count(stats, "output_tokens")
     if read is None or written is None:
         return Usage(read, written)
-    return Usage(read, max(written, (count(stats, "total_tokens") or 0) - read))
+    written = max(written, (count(stats, "total_tokens") or 0) - read)
+    return Usage(read, written, cache_read_tokens=count(stats, "cached"))
 
 
 create = GeminiCli

@@ -1,0 +1,1 @@
+"""Posts findings as a review of a pull request."""

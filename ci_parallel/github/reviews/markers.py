@@ -1,0 +1,74 @@
+"""Hidden markers, by which a later run knows what has been said already.
+
+A finding is known by its file and the text of its line, since its number and its wording both
+change from push to push. Only the first line of a comment is read, and no model's text is there.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from ci_parallel.core.findings import Finding
+
+_FIRST_LINE = re.compile(r"<!-- ci-parallel ([0-9a-f. ]+) -->")
+# Leaves out white space, and whatever depends on the encoding.
+_INSIGNIFICANT = re.compile(r"[^!-~]")
+
+
+class Marker(NamedTuple):
+    line: str
+    # These two tell apart findings on lines with the same text.
+    line_before: str
+    message: str
+    rank: int
+
+    def __str__(self) -> str:
+        return ".".join(map(str, self))
+
+
+def digest(*parts: str | None) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:10]
+
+
+def marker_of(author: str, finding: Finding, line: str | None, line_before: str | None) -> Marker:
+    """The lines are None if they cannot be read."""
+    texts = [_INSIGNIFICANT.sub("", text or "") for text in (line, line_before)]
+    place = f"line {finding.line}" if line is None else texts[0]
+    return Marker(
+        digest(author, finding.path, place), digest(texts[1]), digest(finding.message), finding.rank
+    )
+
+
+def marked(words: Iterable[object], text: str) -> str:
+    return f"<!-- ci-parallel {' '.join(map(str, words))} -->\n{text}"
+
+
+def words_in(body: str | None) -> list[str]:
+    found = _FIRST_LINE.match(body or "")
+    return found[1].split() if found else []
+
+
+def unsaid(markers: Sequence[Marker], words: Iterable[str]) -> list[int]:
+    """The positions of those that are new. Each earlier marker stands for only one finding."""
+    earlier: dict[str, list[Marker]] = {}
+    for parts in (word.split(".") for word in words):
+        if len(parts) == len(Marker._fields) and parts[3].isdecimal():
+            earlier.setdefault(parts[0], []).append(
+                Marker(parts[0], parts[1], parts[2], int(parts[3]))
+            )
+    tests: list[Callable[[Marker, Marker], bool]] = [
+        lambda old, new: old.message == new.message and old.line_before == new.line_before,
+        lambda old, new: old.message == new.message,
+        # What is more severe than before may well be another finding.
+        lambda old, new: old.line_before == new.line_before and old.rank >= new.rank,
+        lambda old, new: old.rank >= new.rank,
+    ]
+    remaining = dict(enumerate(markers))
+    for is_same in tests:
+        for position, new in list(remaining.items()):
+            candidates = earlier.get(new.line, [])
+            if old := next((old for old in candidates if is_same(old, new)), None):
+                candidates.remove(old)
+                del remaining[position]
+    return list(remaining)

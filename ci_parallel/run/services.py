@@ -1,0 +1,80 @@
+"""Makes the services and the runners of a run, or of a dry run."""
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from ci_parallel.core.answers import StoredApply
+from ci_parallel.core.events import Listener
+from ci_parallel.core.jobs import Runner
+from ci_parallel.core.results import Kind
+from ci_parallel.core.worktrees import Worktrees
+from ci_parallel.github.context import is_withheld_from_jobs
+from ci_parallel.run.context import RunContext
+from ci_parallel.runners.answer_pool import AnswerPool
+from ci_parallel.runners.dispatch import Dispatcher
+from ci_parallel.runners.services import Services
+from ci_parallel.runners.shell.background import BackgroundOutput
+from ci_parallel.system.files import DRAFT_PREFIX
+from ci_parallel.system.http.client import HttpClient
+from ci_parallel.system.logs import Logs
+from ci_parallel.system.process.manager import Processes
+from ci_parallel.system.signals import Grace
+
+
+def make_services(context: RunContext, logs: Logs, grace: Grace, emit: Listener) -> Services:
+    request = context.request
+
+    def is_own_file(path: str) -> bool:
+        is_in_output = Path(path).is_relative_to(context.output.path.resolve())
+        return is_in_output or path in context.files.saved or DRAFT_PREFIX in path
+
+    return Services(
+        workspace=context.files.root,
+        environ=request.environ,
+        job_environ={
+            os.fsencode(name): os.fsencode(value)
+            for name, value in request.environ.items()
+            if name not in context.key_names and not is_withheld_from_jobs(name)
+        },
+        processes=Processes(context.scratch, grace, owns_process=request.owns_process),
+        http=HttpClient(request.environ),
+        scratch=context.scratch,
+        secrets=context.secrets,
+        logs=logs,
+        grace=grace,
+        emit=emit,
+        closing=AsyncExitStack(),
+        background=BackgroundOutput(),
+        is_own_file=is_own_file,
+        is_shard=request.shard is not None,
+    )
+
+
+def make_dispatcher(context: RunContext, services: Services, *, sends_prompts: bool) -> Dispatcher:
+    others: dict[Kind, Runner] = {}
+    if any(step.kind is Kind.FINDINGS for step in context.loaded.plan.walk()):
+        from ci_parallel.run.findings import FindingsRunner
+
+        others[Kind.FINDINGS] = FindingsRunner(services, is_mock=context.request.is_mock)
+    return Dispatcher(services, others, sends_prompts=sends_prompts)
+
+
+def make_worktrees(
+    context: RunContext,
+    services: Services,
+    pool: AnswerPool | None,
+    applies: Sequence[StoredApply],
+    save_applies: Callable[[Sequence[StoredApply]], None],
+) -> Worktrees | None:
+    """None for a plan that needs none. `applies` are those of earlier runs."""
+    if not any(step.worktree or step.kind is Kind.APPLY for step in context.loaded.plan.walk()):
+        return None
+    from ci_parallel.runners.worktrees.history import History
+    from ci_parallel.runners.worktrees.service import GitWorktrees
+
+    history = History(applies, save_applies, services)
+    worktrees = GitWorktrees(services, list(context.request.own_paths()), pool, history)
+    services.closing.push_async_callback(worktrees.close)
+    return worktrees

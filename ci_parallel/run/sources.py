@@ -1,0 +1,49 @@
+"""Reads a loop's items. Slow sources run apart, so that a signal can still stop the run."""
+
+import asyncio
+from functools import partial
+from pathlib import Path
+
+from ci_parallel.core.plan import AXIS_SOURCE, ItemsOfDiff, Source, SourceKind
+from ci_parallel.core.results import LeftOut
+from ci_parallel.core.values import Json
+from ci_parallel.engine.context import Items
+from ci_parallel.loader.sources.items import items_from
+from ci_parallel.runners.services import Services
+from ci_parallel.system.tasks import in_thread
+
+
+class ItemReader:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        # Two fetches at once would fail on git's lock.
+        self._lock = asyncio.Lock()
+
+    def __call__(
+        self, root: Path, kind: SourceKind, argument: Json
+    ) -> Items | asyncio.Future[Items]:
+        if kind is SourceKind.DIFF:
+            return asyncio.ensure_future(self.read_diff(root, argument))
+        if Source(kind, argument).has_diff:
+            return asyncio.ensure_future(self._matrix(root, argument))
+        read = partial(self.read_files, root, kind, argument)
+        return read() if kind in (SourceKind.LIST, SourceKind.RANGE) else in_thread(read)
+
+    def read_files(self, root: Path, kind: SourceKind, argument: Json) -> Items:
+        """Blocks."""
+        return items_from(root, kind, argument)
+
+    async def read_diff(self, root: Path, settings: Json) -> ItemsOfDiff:
+        from ci_parallel.runners.diffs.items import diff_items
+
+        async with self._lock:
+            return await diff_items(self._services.new_git(), root, settings)
+
+    async def _matrix(self, root: Path, axes: Json) -> Items:
+        left_out: list[LeftOut] = []
+        for name, axis in axes.items():
+            if isinstance(axis, dict) and axis.get(AXIS_SOURCE, [None])[0] is SourceKind.DIFF:
+                axes[name] = await self.read_diff(root, axis[AXIS_SOURCE][1])
+                left_out += axes[name].left_out
+        items = await in_thread(partial(self.read_files, root, SourceKind.MATRIX, axes))
+        return ItemsOfDiff(items, left_out)
