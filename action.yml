@@ -5,7 +5,10 @@ branding: {icon: git-branch, color: green}
 inputs:
   plan:
     description: The path of a plan file, or the plan itself as YAML.
-    required: true
+  run:
+    description: In place of a plan, one command on each line. With for-each, one script for each item.
+  for-each:
+    description: The items for run, as lines or as a JSON list.
   inputs:
     description: Values for the plan's inputs, as YAML or as NAME=VALUE lines.
   set:
@@ -13,7 +16,7 @@ inputs:
   max-parallel:
     description: The limit of groups that have none, unless the plan's defaults set one.
   failure-mode:
-    description: fail_fast or continue_on_error, unless the plan's defaults set one.
+    description: fail_fast, drain or continue_on_error, unless the plan's defaults set one.
   max-parallel-ceiling:
     description: Allows limits above 32, up to 1024.
   profile:
@@ -37,6 +40,8 @@ inputs:
     description: The directories of shards to merge, one glob on each line.
   mock:
     description: Whether to send no prompt, and answer each with a placeholder.
+  progress:
+    description: auto, plain, json, none, or live to show each job's lines as they come.
 
 outputs:
   status:
@@ -57,6 +62,8 @@ outputs:
     description: JSON of the tokens and cost of this run alone, without what was reused.
   reused-count:
     description: How many jobs were reused from an earlier run.
+  flaky:
+    description: JSON list of the keys that passed only on a retry.
   results-file:
     description: The path of results.json, relative to the workspace.
   turn-log:

@@ -14,7 +14,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.measure import PEERS, Bench
+from benchmarks.measure import COMMAND, PEERS, Bench
 from benchmarks.worktrees import ONE_WORKTREE, make_repository
 
 
@@ -67,6 +67,18 @@ def commands(bench: Bench) -> Iterator[Row]:
             sample.seconds,
             samples[0].seconds,
             1.25 if name == "ci-parallel" else None,
+        )
+
+
+def each(bench: Bench) -> Iterator[Row]:
+    tools = {"`xargs -P8 -n1`": "xargs -P8 -n1", "`ci-parallel each -j8`": f"{COMMAND} each -j8"}
+    if shutil.which("parallel"):
+        tools["`parallel -k -j8`"] = "parallel -k -j8"
+    samples = bench.race(*(["sh", "-c", f"seq 2000 | {tool} echo"] for tool in tools.values()))
+    for name, sample in zip(tools, samples, strict=True):
+        most = 1.5 if "each" in name else None
+        yield against(
+            f"2,000 `echo N` with no shell: {name}", sample.seconds, samples[0].seconds, most
         )
 
 
@@ -265,6 +277,7 @@ CASES = {
     case.__name__: case
     for case in (
         commands,
+        each,
         prompts,
         requests,
         schedule,

@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ci_parallel.cli.foreground import FinishedRun, run_in_foreground
+from ci_parallel.cli.foreground import PROGRESS_STYLES, FinishedRun, run_in_foreground
 from ci_parallel.core.errors import UsageError
+from ci_parallel.core.results import Display
 from ci_parallel.core.shards import parse_shard
 from ci_parallel.core.text import to_utf8
 from ci_parallel.github.artifacts import UploadError, as_upload_pattern, upload
@@ -44,6 +45,7 @@ def run_action(*, on_host: bool) -> int:
     unique = inputs.unique_name(shard and shard.number)
     name, days = inputs.artifact_name(unique), inputs.retention_days
     uploads = inputs.flag("upload-artifact", default=True)
+    progress = inputs.choice("progress", PROGRESS_STYLES)
     request = RunRequest(
         source=inputs.plan(workspace),
         options=inputs.options,
@@ -54,6 +56,8 @@ def run_action(*, on_host: bool) -> int:
         shard=shard,
         merge=inputs.merge_directories(workspace),
         is_mock=inputs.flag("mock", default=False),
+        display=Display.LIVE if progress == "live" else Display.AT_END,
+        is_container_action=not on_host,
         boundary=checkout if workspace.is_relative_to(checkout) else None,
     )
 
@@ -65,7 +69,9 @@ def run_action(*, on_host: bool) -> int:
             await _upload(run, name, days)
 
     try:
-        return run_in_foreground(request, artifact_name=name if uploads else "", afterwards=publish)
+        return run_in_foreground(
+            request, progress, artifact_name=name if uploads else "", afterwards=publish
+        )
     finally:
         if not on_host:
             restore_ownership(checkout, [request.output_path], since=began)

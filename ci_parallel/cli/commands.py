@@ -13,6 +13,7 @@ import click
 
 from ci_parallel import __version__
 from ci_parallel.cli.foreground import EXIT_FAILED, EXIT_USAGE, run_in_foreground
+from ci_parallel.cli.one_liners import all_scripts, each
 from ci_parallel.cli.options import ceiling_options, plan_options, request_from, run_options
 from ci_parallel.cli.streams import open_closed_streams, print_data
 from ci_parallel.core.errors import UsageError
@@ -82,6 +83,10 @@ def main() -> None:
 
     Exit codes: 0 completed, 1 failed, 2 bad plan or usage (nothing ran), 130 or 143 on a signal.
     """
+
+
+main.add_command(each)
+main.add_command(all_scripts)
 
 
 @main.command()

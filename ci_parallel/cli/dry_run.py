@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from ci_parallel.cli.estimate import describe_errors, describe_estimate
 from ci_parallel.core.errors import StepError, UsageError
-from ci_parallel.core.plan import Apply, Gate, JobSpec, Loop, Members, Step, SubPlan
+from ci_parallel.core.plan import Apply, Gate, JobSpec, Loop, Members, SourceKind, Step, SubPlan
 from ci_parallel.core.results import Kind
 from ci_parallel.core.templates.template import render
+from ci_parallel.core.text import printable
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import Json, plural
 from ci_parallel.github.commands import escape_commands
 from ci_parallel.loader.sources.items import items_from
-from ci_parallel.report.wording import printable
 from ci_parallel.run.context import RunContext
 from ci_parallel.run.estimate import Estimate, estimate
 
@@ -102,6 +102,8 @@ def _settings(step: Step, inner: Step) -> Iterator[str]:
 def _items(loop: Loop, run: RunContext, names: dict[str, Json]) -> str:
     if loop.source.has_diff:
         return "the items of a diff"
+    if loop.source.kind is SourceKind.STDIN:
+        return "the items on stdin"
     try:
         count = len(
             items_from(run.request.workspace, loop.source.kind, render(loop.source.argument, names))

@@ -5,17 +5,17 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.results import Status
+from ci_parallel.core.results import Outcome, Status
+from ci_parallel.core.text import printable
 from ci_parallel.github.commands import escape_commands, escape_commands_in_json, mask_commands
 from ci_parallel.github.context import is_in_workflow
 from ci_parallel.report.console import Console
-from ci_parallel.report.wording import printable
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.run.context import RunContext, open_context
 from ci_parallel.run.execution import Run
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
+PROGRESS_STYLES = ("auto", "plain", "live", "json", "none")
 
 
 class FinishedRun(NamedTuple):
@@ -49,11 +50,15 @@ def run_in_foreground(
     afterwards: Callable[[FinishedRun], Awaitable[None]] | None = None,
 ) -> int:
     """Returns the exit code. Raises UsageError."""
+    return run_reporting_bugs(_run(request, progress, artifact_name, afterwards), request)
+
+
+def run_reporting_bugs(run: Coroutine[Any, Any, int], request: RunRequest) -> int:
     # No result is freed during a run, so collecting garbage often would only cost time.
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
     try:
-        return asyncio.run(_run(request, progress, artifact_name, afterwards))
+        return asyncio.run(run)
     except UsageError:
         raise
     except Exception as error:
@@ -81,7 +86,7 @@ async def _run(
     secrets = Secrets(register_mask if is_in_workflow(environ) else None)
     with (
         open_context(request, secrets) as context,
-        closing(Interruption()) as interruption,
+        closing(Interruption(request.stop_deadline)) as interruption,
         interruption.on_signals(),
     ):
         console = _console(environ, context.output.encoder, writer, progress)
@@ -101,17 +106,23 @@ async def _run(
         except UsageError as error:
             raise UsageError(secrets.redact(str(error))) from None
         finally:
-            await _flush(writer, interruption)
+            await flush(writer, interruption)
             if console:
                 console.close()
-        if outcome.status is Status.CANCELLED:
-            return 128 + signal.Signals[interruption.cause or "SIGINT"]
-        if outcome.error and not console and progress != "json":
+        if outcome.status is Status.FAILED and outcome.error and not console and progress != "json":
             print(
                 f"error: {escape_commands(printable(secrets.redact(outcome.error.message)))}",
                 file=sys.stderr,
             )
-        return 0 if outcome.status is Status.COMPLETED and is_reported else EXIT_FAILED
+        return exit_code_of(outcome, interruption) or (0 if is_reported else EXIT_FAILED)
+
+
+def exit_code_of(
+    outcome: Outcome, interruption: Interruption, *, is_cut_short: bool = False
+) -> int:
+    if outcome.status is Status.CANCELLED or is_cut_short:
+        return 128 + signal.Signals[interruption.cause or "SIGINT"]
+    return 0 if outcome.status is Status.COMPLETED else EXIT_FAILED
 
 
 def _console(
@@ -124,9 +135,9 @@ def _console(
 
         return WorkflowLog(writer, encoder, abridges=progress == "auto")
     if progress == "auto" and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
-        from ci_parallel.report.live import LiveConsole
+        from ci_parallel.report.terminal import TerminalConsole
 
-        return LiveConsole(writer, encoder)
+        return TerminalConsole(writer, encoder)
     return Console(writer, encoder, abridges=progress == "auto")
 
 
@@ -140,7 +151,7 @@ def _workflow(
     return Workflow(environ, encoder, writer, artifact_name)
 
 
-async def _flush(writer: BackgroundWriter, interruption: Interruption) -> None:
+async def flush(writer: BackgroundWriter, interruption: Interruption) -> None:
     """Waits for the reader however slow it is, unless a signal has set a deadline."""
     writer.close()
     pause = 0.0005

@@ -1,22 +1,31 @@
 """The options that several commands share."""
 
 import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from ci_parallel.cli.foreground import PROGRESS_STYLES
+from ci_parallel.core.errors import UsageError
+from ci_parallel.core.results import Display
 from ci_parallel.core.shards import parse_shard
+from ci_parallel.core.times import duration_from
+from ci_parallel.github.commands import command
+from ci_parallel.github.context import is_in_workflow
 from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.overrides import Assignment
 from ci_parallel.loader.settings import Options, parse_inputs
 from ci_parallel.run.request import DEFAULT_OUTPUT_DIR, RunRequest
+from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)
@@ -25,7 +34,7 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-ceiling_options = _together(
+ceiling_options = together(
     click.option(
         "--max-parallel-ceiling",
         metavar="N",
@@ -37,7 +46,7 @@ ceiling_options = _together(
         help="Shared defaults and runners. [default: .github/ci-parallel.yml]",
     ),
 )
-plan_options = _together(
+plan_options = together(
     click.option(
         "--input",
         "inputs",
@@ -52,12 +61,23 @@ plan_options = _together(
         multiple=True,
         help="Override defaults.KEY, runners.NAME.KEY or STEP.KEY.",
     ),
-    click.option("--max-parallel", metavar="N", help="The most jobs in flight in the whole run."),
-    click.option("--failure-mode", metavar="MODE", help="fail_fast or continue_on_error."),
+    click.option(
+        "-j",
+        "--max-parallel",
+        metavar="N",
+        help="The most jobs in flight in the whole run, or auto.",
+    ),
+    click.option("--failure-mode", metavar="MODE", help="fail_fast, drain or continue_on_error."),
     ceiling_options,
 )
-run_options = _together(
+STOP_DEADLINE_OPTION = click.option(
+    "--stop-deadline",
+    metavar="TIME",
+    help="How long stopping may take after a signal, outside GitHub. [default: 7s]",
+)
+run_options = together(
     plan_options,
+    STOP_DEADLINE_OPTION,
     click.option(
         "--output-dir",
         metavar="DIR",
@@ -77,7 +97,7 @@ run_options = _together(
     click.option("--json", "prints_json", is_flag=True, help="Print results.json on stdout."),
     click.option(
         "--progress",
-        type=click.Choice(["auto", "plain", "json", "none"]),
+        type=click.Choice(PROGRESS_STYLES),
         default="auto",
         show_default=True,
         help="What to write to stderr.",
@@ -109,5 +129,23 @@ def request_from(plan: str, given: dict[str, Any], *, needs_inputs: bool = True)
         resume=Path(given["resume"]) if given.get("resume") else None,
         shard=None if given.get("shard") is None else parse_shard(given["shard"]),
         is_mock=given.get("mock", False),
+        display=Display.LIVE if given.get("progress") == "live" else Display.AT_END,
+        stop_deadline=stop_deadline_from(given),
         merge=[Path(directory) for directory in given.get("directories", ())],
     )
+
+
+def stop_deadline_from(given: dict[str, Any]) -> float:
+    """Raises UsageError."""
+    if (text := given.get("stop_deadline")) is None:
+        return STOP_DEADLINE_SECONDS
+    seconds = 0.0
+    with suppress(ValueError):
+        seconds = duration_from(text)
+    if seconds < STOP_DEADLINE_SECONDS:
+        raise UsageError(f"--stop-deadline must be a duration of 7s or more, not '{text}'")
+    if is_in_workflow(os.environ):
+        message = "--stop-deadline is ignored, since GitHub kills a cancelled step after 7.5 s"
+        print(command("warning", message), file=sys.stderr)
+        return STOP_DEADLINE_SECONDS
+    return seconds

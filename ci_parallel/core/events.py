@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ci_parallel.core.errors import Failure
-from ci_parallel.core.results import Item, Kind, Outcome, Result, UnstartedItems
+from ci_parallel.core.results import Display, Item, Kind, Outcome, Result, UnstartedItems
 from ci_parallel.core.values import Json
 
 
@@ -28,6 +28,8 @@ class StepsPlanned(NamedTuple):
     in_loop: bool
     # For a sharded loop: the number and the digest of all its items.
     all_items: tuple[int, str] | None = None
+    # A glob has matched nothing, and the plan does not say whether that is all right.
+    is_empty_glob: bool = False
 
 
 class StepStarted(NamedTuple):
@@ -40,6 +42,14 @@ class StepStarted(NamedTuple):
     in_loop: bool
     # It has `rounds` or `worktree`, so its work is done under the keys of its rounds.
     has_rounds: bool = False
+    display: Display | None = None
+
+
+class LinesPrinted(NamedTuple):
+    """By a job that is shown live: whole lines, with secrets masked. Not a part of the turn log."""
+
+    key: str
+    lines: bytes
 
 
 class StepRetrying(NamedTuple):
@@ -95,6 +105,7 @@ Event: TypeAlias = (
     RunStarted
     | StepsPlanned
     | StepStarted
+    | LinesPrinted
     | StepRetrying
     | StepEnded
     | ItemsCancelled

@@ -5,13 +5,15 @@
 
 from __future__ import annotations
 
+import asyncio
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import StrEnum
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ci_parallel.core.order import Order
-from ci_parallel.core.results import Kind, LeftOut
+from ci_parallel.core.results import Display, Kind, LeftOut
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.templates.expressions import DottedName, Expression
 from ci_parallel.core.templates.lookup import Names
@@ -34,11 +36,13 @@ BUILT_IN_OUTPUTS = (
     "turn-log",
     "artifact-name",
 )
+CALLS_CANCELLED = re.compile(r"(?<![\w.])cancelled\s*\(")
 
 
 class FailureMode(StrEnum):
     FAIL_FAST = "fail_fast"
     CONTINUE_ON_ERROR = "continue_on_error"
+    DRAIN = "drain"
 
 
 class Tolerance(NamedTuple):
@@ -56,7 +60,13 @@ class Condition(NamedTuple):
     @property
     def checks_status(self) -> bool:
         """Whether it decides for itself what an earlier failure means."""
-        return self.expression.reads("success", "failure", "always")
+        return self.expression.reads("success", "failure", "always") or self.calls_cancelled
+
+    @property
+    def calls_cancelled(self) -> bool:
+        """Without the parentheses, `cancelled` may be the name of a loop's item."""
+        expression = self.expression
+        return expression.reads("cancelled") and bool(CALLS_CANCELLED.search(expression.source))
 
 
 class Pattern(Protocol):
@@ -146,6 +156,12 @@ class JobSpec(NamedTuple):
     # The rest of a list of runners; and once one of those is `runner`, the name of the first.
     fallbacks: tuple[RunnerSpec, ...] = ()
     in_place_of: str | None = None
+    lock: Template | None = None
+    # None leaves it to `--progress`.
+    display: Display | None = None
+    # For a process on this machine.
+    idle_timeout: float | None = None
+    stop_grace: float | None = None
 
     def with_next_runner(self) -> JobSpec:
         assert self.runner
@@ -195,6 +211,7 @@ class SourceKind(StrEnum):
     RANGE = "range"
     MATRIX = "matrix"
     DIFF = "diff"
+    STDIN = "stdin"
 
 
 # Marks an axis of a matrix that is itself a source. The value of a template is never taken for one,
@@ -233,12 +250,21 @@ class ItemsOfDiff(list[Json]):
         self.left_out = tuple(left_out)
 
 
+class ItemsSoFar(list[Json]):
+    """A part of a source's items. The last part is a plain list."""
+
+    def __init__(self, items: list[Json], read_more: Callable[[], asyncio.Future[Any]]) -> None:
+        super().__init__(items)
+        self.read_more = read_more
+
+
 class Loop(NamedTuple):
     source: Source
     variable: str
     each: Step
     batch: int | None = None
     sharded: bool = False
+    min_items: int | None = None
 
 
 _KINDS: dict[type, Kind] = {

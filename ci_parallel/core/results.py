@@ -48,6 +48,15 @@ class Status(StrEnum):
     SKIPPED = "skipped"
 
 
+class Display(StrEnum):
+    """When a job's output is shown."""
+
+    AT_END = "at_end"
+    LIVE = "live"
+    # Only if it fails.
+    QUIET = "quiet"
+
+
 class StopReason(StrEnum):
     FAIL_FAST = "fail_fast"
     ABORT = "abort"
@@ -61,7 +70,7 @@ class Stop(NamedTuple):
     reason: StopReason
     # The key of the step that caused it, or the signal's name.
     by: str
-    # Also cancels `always()` steps.
+    # Also cancels clean-ups.
     forced: bool = False
 
     @property
@@ -169,6 +178,7 @@ class Timing(NamedTuple):
     attempts: int
     launched_at: float | None
     completed_at: float
+    is_flaky: bool
 
 
 @dataclass(slots=True)
@@ -187,6 +197,8 @@ class AttemptOutput:
     outputs: Mapping[str, str] | None = None
     export: Export | None = None
     log_file: str | None = None
+    # How many bytes of the log are from earlier attempts.
+    log_start: int = 0
     status_code: int | None = None
     # As lines, which takes a fifth of the memory of a mapping.
     headers: str | None = None
@@ -289,6 +301,8 @@ class Result(NamedTuple):
     runner: str | None = None
     # For a loop over a diff: the changed files that are in no item.
     left_out: tuple[LeftOut, ...] | None = None
+    # A job that passed, but only on a retry.
+    is_flaky: bool = False
     # In a dry run: what it would give cannot be known without running it.
     is_unknown: bool = False
 
@@ -315,6 +329,12 @@ class Result(NamedTuple):
     def is_reused(self) -> bool:
         origin = self.changes or self.last_attempt
         return origin is not None and origin.reused_from is not None
+
+    @property
+    def has_started(self) -> bool:
+        """Whether it, or a job within it, has had a slot."""
+        inner = (*self.members, *self.round_results)
+        return (self.is_job and self.attempts > 0) or any(one.has_started for one in inner)
 
     @property
     def own_members(self) -> tuple[Result, ...]:
@@ -417,6 +437,7 @@ class Outcome(NamedTuple):
     spent: Spending = Spending()
     reused_count: int = 0
     is_mock: bool = False
+    flaky: tuple[str, ...] = ()
 
     @property
     def total(self) -> Spending:

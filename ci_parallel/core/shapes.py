@@ -40,6 +40,8 @@ class RunnerType(NamedTuple):
     has_default_model: bool = False
     # Where it looks for its key if `api_key_env` is not set.
     key_variables: tuple[str, ...] = ()
+    # Each job is a process on this machine.
+    is_local: bool = False
 
 
 def mapping(shape: Shape) -> Field:
@@ -47,7 +49,8 @@ def mapping(shape: Shape) -> Field:
 
 
 def choice(*words: str) -> Field:
-    return Field(" or ".join(f"'{word}'" for word in words), {"enum": list(words)})
+    *others, last = (f"'{word}'" for word in words)
+    return Field(f"{', '.join(others)} or {last}" if others else last, {"enum": list(words)})
 
 
 def whole_number(least: int) -> Field:
@@ -86,7 +89,10 @@ DURATION = Field(
     },
 )
 # The loader lowers the maximum to the ceiling in force.
-LIMIT = Field("a limit", {"type": "integer", "minimum": 1, "maximum": HIGHEST_CEILING})
+LIMIT = Field(
+    "a limit",
+    {"type": ["integer", "string"], "minimum": 1, "maximum": HIGHEST_CEILING, "pattern": "^auto$"},
+)
 
 RATE_SETTINGS = {"max_parallel": LIMIT, "requests_per_minute": POSITIVE}
 ENDPOINT_SETTINGS = {"url": TEXT, "api_key_env": VARIABLE, "headers": TEXTS}

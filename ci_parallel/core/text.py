@@ -1,9 +1,13 @@
 """A job's text, which may be too long, or too binary, to keep in a string."""
 
+import re
 from collections.abc import Iterator
 from typing import Protocol, TypeAlias
 
 from ci_parallel.core.bounds import MIB
+
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class StoredText(Protocol):
@@ -51,3 +55,8 @@ def chunks_of(text: Text) -> Iterator[bytes]:
         yield to_bytes(text)
     else:
         yield from (text.slice(start, start + MIB) for start in range(0, text.size, MIB))
+
+
+def printable(text: str) -> str:
+    """Without colour codes or anything else that a terminal would act on."""
+    return _CONTROL.sub("", _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))

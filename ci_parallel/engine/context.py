@@ -50,6 +50,8 @@ class EngineContext:
     is_real: bool = True
     is_dry_run: bool = False
     spent: Spending = field(default_factory=Spending)
+    # The keys of the clean-ups that a stop has ended, or kept from starting.
+    cut_off: list[str] = field(default_factory=list)
     # What is left of the limits that hold for the whole run.
     items_left: int = MAX_ITEMS
     unstarted_records_left: int = MAX_UNSTARTED_RECORDS

@@ -72,9 +72,9 @@ class DrivenGroup(Group):
                 StepsPlanned(now, self.key, Kind.STEPS, [key], int(jobs), self.in_loop)
             )
             node = self.scheduler.make_node(self, index, key, step, scope, self.item)
+            self.hand_down(node)
             if isinstance(node, Group):
-                node.is_round, node.follows_shard = True, self.follows_shard
-                node.follows_failure = self.follows_failure
+                node.is_round = True
             self.queue.add(node)
             self.scheduler.mark_dirty(self)
 
@@ -107,6 +107,10 @@ class DrivenGroup(Group):
 
     def member_fails(self, position: int, key: str, severity: Severity) -> None:
         """What a failed round means is for `drive` to decide."""
+
+    def drains(self, position: int) -> bool:
+        """The round has the step's `failure_mode`, and applies it to its own members."""
+        return False
 
     def would_tolerate(self, node: Node) -> bool:
         return False

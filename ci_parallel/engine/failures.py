@@ -30,7 +30,9 @@ class FailureCounter:
 
     def __init__(self, step: Step, members: int) -> None:
         self.allowance = step.tolerance.allowance(members)
-        self.fails_fast = step.failure_mode is FailureMode.FAIL_FAST
+        self.fails_fast = step.failure_mode is not FailureMode.CONTINUE_ON_ERROR
+        # It fails fast too, but lets the members that have started finish.
+        self.drains = step.failure_mode is FailureMode.DRAIN
         self.failed: dict[int, Severity] = {}
         self._counts = dict.fromkeys(Severity, 0)
 

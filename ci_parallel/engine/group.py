@@ -153,6 +153,8 @@ class Group(CompositeNode, ABC):
     budgets: tuple[BudgetMeter, ...] = ()
     # `failure()` holds for a step that this group, or one around it, waited for.
     follows_failure = False
+    # The same for `cancelled()`.
+    follows_cancel = False
     # It waits for a sharded loop, so no shard has run it.
     follows_shard = False
     # It is one round of a step with `rounds`.
@@ -170,6 +172,13 @@ class Group(CompositeNode, ABC):
 
     @abstractmethod
     def concurrent_group(self, position: int) -> str | None: ...
+
+    def hand_down(self, member: Node) -> None:
+        """For a member that waits for nothing but what this group has waited for."""
+        if isinstance(member, Group):
+            member.follows_failure = self.follows_failure
+            member.follows_cancel = self.follows_cancel
+            member.follows_shard = self.follows_shard
 
     def begin(self) -> None:
         if self.parent:
@@ -270,16 +279,24 @@ class Group(CompositeNode, ABC):
         def is_hit(node: Node) -> bool:
             if among is not None and node.position not in among:
                 return False
-            if stop.forced:
-                return True
+            has_started = node.launched_at is not None
             if node.is_cleanup:
                 # Else a clean-up that hangs would outlast the timeout that should cover it.
-                return stop.reason is StopReason.TIMEOUT and node.launched_at is not None
+                return stop.forced or (stop.reason is StopReason.TIMEOUT and has_started)
+            if stop.reason is not StopReason.FAIL_FAST:
+                return True
             # One that is failing is winding down already, and its `failure()` steps should run.
-            return not (stop.reason is StopReason.FAIL_FAST and self.is_failing(node.position))
+            position = node.position
+            return not (self.is_failing(position) or (has_started and self.drains(position)))
 
         for node in [*filter(is_hit, self.queue.active.values()), *self.queue.withdraw(is_hit)]:
+            if node.is_cleanup:
+                self.context.cut_off.append(node.key)
             node.stop(stop)
+
+    def drains(self, position: int) -> bool:
+        """Whether this member may finish after another's failure, here or in an outer group."""
+        return self.counter.drains
 
     def is_failing(self, position: int) -> bool:
         return position in self.counter.failed

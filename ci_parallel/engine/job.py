@@ -8,10 +8,11 @@ from typing import Any
 
 from ci_parallel.core.errors import RUNNER_DOWN, Code, Failure, StepError
 from ci_parallel.core.events import BugFound, Notice, StepRetrying
-from ci_parallel.core.jobs import Job, PreparedJob
+from ci_parallel.core.jobs import Job, Limit, PreparedJob
 from ci_parallel.core.plan import JobSpec
 from ci_parallel.core.results import AttemptOutput, Status, Stop, Usage, total_usage
 from ci_parallel.core.times import format_duration
+from ci_parallel.core.values import to_text
 from ci_parallel.engine.health import RunnerHealth
 from ci_parallel.engine.late_values import resolved
 from ci_parallel.engine.limits import BudgetMeter, Limiter
@@ -45,6 +46,8 @@ class JobNode(Node):
     _attempt: AttemptOutput | None = None
     _usage: Usage | None = None
     _retries = 0
+    # An attempt has failed for another reason than a rate limit, and was retried.
+    _was_retried = False
     _attempt_began = 0.0
     # Why the task in flight was cancelled.
     _interruption: Stop | StepError | None = None
@@ -79,9 +82,10 @@ class JobNode(Node):
         assert self.parent
         self._current = spec
         self.prepared = self.context.runner.prepare(Job(self.key, self.step, spec, self.scope))
-        self.limiters = self.parent.limiters + self.scheduler.jobs.limiters_for(
-            self.prepared.limits
-        )
+        limits = self.prepared.limits
+        if spec.lock and (name := spec.lock.value(self.scope.names)) not in (None, ""):
+            limits = (Limit(f"lock {to_text(name)}", 1, varies_by_item=True), *limits)
+        self.limiters = self.parent.limiters + self.scheduler.jobs.limiters_for(limits)
         if self.prepared.paid:
             self._budgets = self.parent.budgets
         has_next = spec.fallbacks and not self.prepared.is_reused
@@ -158,7 +162,7 @@ class JobNode(Node):
             self._attempt.fingerprint = (
                 None if self._attempt.changed_files else self.prepared.fingerprint
             )
-            self._finish(Status.COMPLETED)
+            self._finish(Status.COMPLETED, is_flaky=self._was_retried)
         elif isinstance(error, Stop):
             self._cancel(error)
         else:
@@ -224,6 +228,7 @@ class JobNode(Node):
             if not error.throttled:  # a throttle is an outage only if it outlasts the retries
                 self._count_outage(error)
             self._retries += not error.free_retry
+            self._was_retried |= not (error.free_retry or error.throttled)
             self._announce_retry(failure, delay)
             self._timer = self.scheduler.jobs.retry_later(self, delay)
 
@@ -264,7 +269,7 @@ class JobNode(Node):
         except StepError as error:
             self._finish(Status.FAILED, error=error.failure)
             return
-        self._retries = 0
+        self._retries, self._was_retried = 0, False
         self._timer = self.scheduler.jobs.retry_later(self, 0)
 
     def _time_out(self, task: asyncio.Task[None], timeout: float) -> None:

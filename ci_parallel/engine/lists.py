@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
-from ci_parallel.core.errors import StepError
+from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import StepsPlanned
 from ci_parallel.core.keys import member_key
 from ci_parallel.core.order import positions
 from ci_parallel.core.results import Kind, Result, Status, Stop, StopReason, as_tolerated
 from ci_parallel.core.templates.views import ResultView, Steps
+from ci_parallel.engine.conditions import StatusFunctions, is_cleanup
 from ci_parallel.engine.dependencies import Dependencies
 from ci_parallel.engine.failures import FailureCounter, Severity
 from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
@@ -27,8 +28,8 @@ class ListGroup(Group):
 
     _halted_from_outside: Stop | None = None
     _is_forced = False
-    # A bit mask over positions.
-    _cancelled = 0
+    # Bit masks over positions. The second has the groups that ran out of time.
+    _cancelled = _timed_out = 0
 
     def open(self) -> None:
         assert self.step.members
@@ -90,6 +91,8 @@ class ListGroup(Group):
         )
         if result.status is Status.CANCELLED:
             self._cancelled |= 1 << position
+        elif result.has_own_error and result.error and result.error.code is Code.TIMEOUT:
+            self._timed_out |= 1 << position
         self._inheritance.add(node)
         self._dependencies.mark_ended(position)
         super().member_ended(node)
@@ -105,6 +108,12 @@ class ListGroup(Group):
 
     def is_failing(self, position: int) -> bool:
         return position in self._joins.counter_for(position).failed
+
+    def drains(self, position: int) -> bool:
+        branches = self._joins.of_branch(position)
+        if branches and branches.stop:
+            return branches.counter.drains
+        return self.counter.drains or bool(branches and branches.counter.drains)
 
     def member_fails(self, position: int, key: str, severity: Severity) -> None:
         branches = self._joins.of_branch(position)
@@ -171,7 +180,10 @@ class ListGroup(Group):
         scope = self._inheritance.scope_for(self.scope, upstream)
         scope = self.race.scope_for(position, scope) if self.race else scope
         node = self.scheduler.make_node(self, position, key, step, scope, None)
-        node.is_cleanup = bool(step.condition and step.condition.expression.reads("always"))
+        condition = step.condition
+        if condition and (condition.expression.reads("always") or self._is_cancelled(upstream)):
+            # A shard must run a clean-up that is due, since no `merge` may follow.
+            self._mark_if_cleanup(node, upstream)
         if sharding.was_opened_by_shards(node, upstream):
             self.queue.add(node)
             return
@@ -179,19 +191,43 @@ class ListGroup(Group):
             return
         if isinstance(node, Group):
             node.follows_shard = sharding.follows_shard(upstream)
+        self._mark_if_cleanup(node, upstream)
         try:
             self._admit_or_dismiss(node, upstream)
         except StepError as error:
             node.fail_to_start(error.failure)
 
+    def _mark_if_cleanup(self, node: Node, upstream: int) -> None:
+        if condition := node.step.condition:
+            follows_failure = self._follows_failure(upstream)
+            node.is_cleanup = is_cleanup(
+                condition, node.scope.names, follows_failure=follows_failure
+            )
+
+    def _failed_among(self, upstream: int) -> list[int]:
+        return [at for at in sorted(self._joins.untolerated()) if upstream >> at & 1]
+
+    def _follows_failure(self, upstream: int) -> bool:
+        has_failed = self._failed_among(upstream) or self._sharding.shard_failure
+        return bool(has_failed) or self.follows_failure
+
+    def _is_cancelled(self, upstream: int) -> bool:
+        """Whether `cancelled()` holds for a step that waits for `upstream`."""
+        stop = self._halted_from_outside
+        return (
+            self.follows_cancel
+            or self.scheduler.has_signal
+            or (stop is not None and stop.reason is StopReason.TIMEOUT)
+            or bool(self._unsettled((self._cancelled | self._timed_out) & upstream))
+        )
+
     def _admit_or_dismiss(self, node: Node, upstream: int) -> None:
-        untolerated = self._joins.untolerated()
-        failed = [at for at in sorted(untolerated) if upstream >> at & 1]
+        failed = self._failed_among(upstream)
         branches = self._joins.of_join(node.position)
         # A join must run to report its own branches' failures, whatever else has happened.
         must_report = bool(branches and branches.have_failed)
         obstacle = None if must_report else self._obstacle(failed, upstream)
-        follows_failure = bool(failed or self._sharding.shard_failure) or self.follows_failure
+        follows_failure = self._follows_failure(upstream)
 
         condition = node.step.condition
         checks_status = bool(condition and condition.checks_status)
@@ -202,12 +238,12 @@ class ListGroup(Group):
             node.skip(obstacle)
             return
         if condition:
-            functions = {
-                "success": lambda: not obstacle and (must_report or not self.halt),
-                "failure": lambda: follows_failure,
-                "always": lambda: True,
-            }
-            node.scope = node.scope._replace(names={**node.scope.names, **functions})
+            functions = StatusFunctions(
+                success=lambda: not obstacle and (must_report or not self.halt),
+                failure=lambda: follows_failure,
+                cancelled=partial(self._is_cancelled, upstream),
+            )
+            node.scope = node.scope._replace(names=functions.added_to(node.scope.names, condition))
             if not condition.expression.evaluate(node.scope.names):
                 node.skip(CONDITION_IS_FALSE)
                 return
@@ -215,10 +251,11 @@ class ListGroup(Group):
         if isinstance(node, JoinNode) and branches:
             named = self._order.links[node.position].depends_on
             node.halt = self.halt
-            node.join({at: self.results[at] for at in named}, branches, untolerated)
+            node.join({at: self.results[at] for at in named}, branches, self._joins.untolerated())
             return
         if isinstance(node, Group):
             node.follows_failure = follows_failure
+            node.follows_cancel = self._is_cancelled(upstream)
         self._start_join_timer(node.position)
         self.queue.add(node)
 
@@ -237,6 +274,8 @@ class ListGroup(Group):
         stop = self._halted_from_outside or self.halt or (branches and branches.stop)
         if not stop or (node.is_cleanup and not self._is_forced):
             return False
+        if node.is_cleanup:
+            self.context.cut_off.append(node.key)
         if self._halted_from_outside:
             node.stop(stop)
         elif handles_failure:

@@ -2,17 +2,24 @@
 
 import asyncio
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import ItemsCancelled, Notice, StepEnded, StepsPlanned
 from ci_parallel.core.jobs import LoopPosition
 from ci_parallel.core.keys import ANY_INDEX, item_key
-from ci_parallel.core.plan import ItemsOfDiff, ItemsWithNotice, JobSpec, Loop
+from ci_parallel.core.plan import (
+    ItemsOfDiff,
+    ItemsSoFar,
+    ItemsWithNotice,
+    JobSpec,
+    Loop,
+    SourceKind,
+)
 from ci_parallel.core.results import Item, Result, Status, Stop, UnstartedItems
 from ci_parallel.core.templates.template import render
-from ci_parallel.core.values import Json, listing, to_text
+from ci_parallel.core.values import Json, listing, plural, to_text
 from ci_parallel.core.worktrees import StartingPoint
 from ci_parallel.engine.failures import FailureCounter
 from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
@@ -22,16 +29,20 @@ from ci_parallel.engine.replay import replay
 
 # When a loop is halted with more items left than this, they are cancelled together.
 _MOST_CANCELLED_SINGLY = 100
+_ITEMS_READ_AHEAD = 1000
 
 
 class LoopGroup(Group):
     """A `for_each`. Its size is not known until its source has been read, which may take a while.
 
     An item becomes a node only when it is next in line, so an item that waits costs no memory.
+    A source may give its items in parts, and the next is read once few of the last are left.
     """
 
     _replays = False
     _reading: asyncio.Future[Sequence[Json]] | None = None
+    _read_more: Callable[[], asyncio.Future[Sequence[Json]]] | None = None
+    _items: Sequence[Json] = ()
     _remaining = range(0)
     # The earlier winners of a race, which have been made out of turn.
     _made_early: Collection[int] = ()
@@ -52,8 +63,7 @@ class LoopGroup(Group):
         argument = render(loop.source.argument, self.scope.names)
         items = self.context.sources(self.scope.files.root, loop.source.kind, argument)
         if isinstance(items, asyncio.Future):
-            self._reading = items
-            self.scheduler.when_done(items, self._items_read)
+            self._wait_for(items)
         else:
             self._plan(self._batched(items))
 
@@ -62,9 +72,9 @@ class LoopGroup(Group):
 
     def halt_members(self, stop: Stop, *, from_within: bool) -> None:
         super().halt_members(stop, from_within=from_within)
-        if self._reading:
-            self._reading.cancel()
-            self._reading, self.size, self.is_cut_short = None, 0, True
+        if self._reading or self._read_more:
+            self._stop_reading()
+            self.is_cut_short = True
         if self._replays or self.size is None:
             return
         remaining, self._remaining = self._remaining, range(0)
@@ -84,27 +94,65 @@ class LoopGroup(Group):
             )
         super().close()
 
+    def _wait_for(self, reading: asyncio.Future[Sequence[Json]]) -> None:
+        self._reading, self._read_more = reading, None
+        self.scheduler.when_done(reading, self._items_read)
+
+    def _stop_reading(self) -> None:
+        if self._reading:
+            self._reading.cancel()
+        self._reading, self._read_more, self.size = None, None, len(self._items)
+
     def _items_read(self) -> None:
         reading, self._reading = self._reading, None
         if reading is None:
             return
         try:
-            self._plan(self._batched(reading.result()))
+            items = reading.result()
+            if self._items or isinstance(items, ItemsSoFar):
+                self._plan_part(items)
+            else:
+                self._plan(self._batched(items))
         except StepError as error:
-            self.fail_to_start(error.failure)
+            if self._items:
+                self.own_error = error.failure
+                self._stop_reading()
+            else:
+                self.fail_to_start(error.failure)
         self.scheduler.mark_dirty(self)
 
-    def _batched(self, items: Sequence[Json]) -> Sequence[Json]:
+    def _plan_part(self, part: Sequence[Json]) -> None:
+        """The loader asks for parts only if nothing of the loop depends on its size."""
+        self._count(part)
+        items = self._items = self._items if isinstance(self._items, list) else []
+        known = len(items)
+        items += part
+        self._remaining = range(known - len(self._remaining), len(items))
+        if isinstance(part, ItemsSoFar):
+            self._read_more = part.read_more
+        else:
+            self.size = len(items)
+        if keys := [item_key(self.key, position) for position in range(known, len(items))]:
+            now = self.scheduler.now()
+            self.context.emit(StepsPlanned(now, self.key, self.kind, keys, len(keys), self.in_loop))
+
+    def _count(self, items: Sequence[Json]) -> None:
         if len(items) > self.context.items_left:
             message = f"{len(items):,} more items would pass the limit of {MAX_ITEMS:,} in one run"
             raise StepError(Code.TOO_LARGE, message)
         self.context.items_left -= len(items)
+
+    def _batched(self, items: Sequence[Json]) -> Sequence[Json]:
+        self._count(items)
         if isinstance(items, ItemsWithNotice):
             self.context.emit(Notice(items.notice))
         if isinstance(items, ItemsOfDiff):
             self.left_out = items.left_out
             if names := [f"{path} ({reason})" for path, reason in items.left_out]:
                 self.context.emit(Notice(f"{self.key} leaves out {listing(names, most=100)}"))
+        if len(items) < (least := self._loop.min_items or 0):
+            message = f"it has {plural(len(items), 'item')}, and `min_items` is {least:,}"
+            raise StepError(Code.ITEMS_ERROR, message)
         if size := self._loop.batch:
             return [list(items[start : start + size]) for start in range(0, len(items), size)]
         return items
@@ -126,14 +174,18 @@ class LoopGroup(Group):
             self._items_start_from = self.context.worktrees.starting_point(self.scope.files)
         self._remaining, self.size = mine, len(mine)
         jobs = len(keys) if isinstance(self._loop.each.body, JobSpec) else 0
-        self.context.emit(
-            StepsPlanned(
-                self.scheduler.now(), self.key, self.kind, keys, jobs, self.in_loop, all_items
-            )
+        planned = StepsPlanned(
+            self.scheduler.now(), self.key, self.kind, keys, jobs, self.in_loop, all_items
         )
+        if not items and self._loop.min_items is None:
+            has_glob = self._loop.source.arguments_of(SourceKind.GLOB)
+            planned = planned._replace(is_empty_glob=bool(has_glob))
+        self.context.emit(planned)
 
     def _add_next_item(self) -> None:
         """An item that ends at once marks the loop as changed, so this will be called again."""
+        if self._read_more and len(self._remaining) < _ITEMS_READ_AHEAD:
+            self._wait_for(self._read_more())
         race = self.race
         if race and race.earlier_winners and not self._made_early and not self.halt:
             self._made_early = set(race.earlier_winners)
@@ -177,8 +229,8 @@ class LoopGroup(Group):
             self, position, key, self._loop.each, scope, Item(position, value)
         )
         node.ready_at = self.ready_at if self.launched_at is None else self.launched_at
+        self.hand_down(node)
         if isinstance(node, Group):
-            node.follows_failure, node.follows_shard = self.follows_failure, self.follows_shard
             node.starting_point = self._items_start_from
         return node
 

@@ -87,6 +87,10 @@ class Scheduling(Protocol):
     def is_turn_over(self) -> bool:
         """Whether the event loop should get to run before any more work is admitted."""
 
+    @property
+    def has_signal(self) -> bool:
+        """Whether the run has got one."""
+
     def end_turn(self) -> None:
         """Lets a task that was just cancelled stop its process before anything else is done."""
 
@@ -125,7 +129,7 @@ class Node:
     conversations: Mapping[str, Conversation] = NOTHING
     attempts = 0
     timeout: float | None = None
-    # Has `if: always()`.
+    # Its `if` lets it run after a cancel, as `always()` does.
     is_cleanup = False
     _name: str | None = None
     _save_to: str | None = None
@@ -201,6 +205,7 @@ class Node:
         if self.launched_at is None:
             self.launched_at = now = self.scheduler.now()
             if self.parent:
+                body = self.step.body
                 event = StepStarted(
                     now,
                     self.key,
@@ -210,6 +215,7 @@ class Node:
                     self.item,
                     self.in_loop,
                     self.step.has_rounds,
+                    body.display if isinstance(body, JobSpec) else None,
                 )
                 self.context.emit(event)
 

@@ -8,18 +8,19 @@ from ci_parallel.core.results import (
     FailureEntry,
     Outcome,
     Result,
-    Spending,
     Status,
     Stop,
     StopReason,
     Usage,
 )
 from ci_parallel.core.values import listing, plural
+from ci_parallel.engine.context import EngineContext
 
 
 def outcome_of(
-    root: Result, exports: tuple[Export, ...], stops: Sequence[Stop], spent: Spending
+    root: Result, exports: tuple[Export, ...], stops: Sequence[Stop], context: EngineContext
 ) -> Outcome:
+    spent = context.spent
     jobs = root.count_jobs()
     counts = {str(status): jobs[status] for status in Status}
     failures = [failure for step in root.members for failure in step.failures()]
@@ -31,6 +32,7 @@ def outcome_of(
         status, error = Status.FAILED, _why_it_failed(root, root.error, failures)
     else:
         status, error = Status.COMPLETED, None
+    error = _naming_cut_off(error, root, set(context.cut_off))
     outputs = root.last_attempt.output if root.last_attempt else {}
     usage = root.usage or Usage()
     return Outcome(
@@ -45,7 +47,18 @@ def outcome_of(
         has_unpriced=spent.has_unpriced or (usage.cost_usd is not None and _has_unpriced(root)),
         spent=spent,
         reused_count=sum(one.is_reused and one.is_job for one in root.walk()),
+        flaky=tuple(one.key for one in root.walk() if one.is_flaky),
     )
+
+
+def _naming_cut_off(error: Failure | None, root: Result, stopped: set[str]) -> Failure | None:
+    """One that was stopped may have finished all the same."""
+    if not (error and stopped):
+        return error
+    finished = {one.key for one in root.walk() if one.status is Status.COMPLETED}
+    keys = sorted(stopped - finished)
+    note = f"; {plural(len(keys), 'clean-up')} cut off: {listing(keys)}"
+    return error._replace(message=error.message + note) if keys else error
 
 
 def _has_unpriced(root: Result) -> bool:

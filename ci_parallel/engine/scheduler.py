@@ -9,7 +9,7 @@ from typing import Any
 
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import Apply, Gate, JobSpec, Join, Loop, Members, Plan, Step, SubPlan
-from ci_parallel.core.results import Item, Outcome, Stop
+from ci_parallel.core.results import Item, Outcome, Stop, StopReason
 from ci_parallel.engine.apply import ApplyGroup
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.gate import GateNode
@@ -75,7 +75,7 @@ class Scheduler:
                 self._admit()
                 if self._root.result:
                     return outcome_of(
-                        self._root.result, self._root.exports, self._stops, self.context.spent
+                        self._root.result, self._root.exports, self._stops, self.context
                     )
                 if self.is_turn_over:
                     await asyncio.sleep(0)
@@ -108,6 +108,10 @@ class Scheduler:
     @property
     def is_turn_over(self) -> bool:
         return self._loop.time() > self._turn_ends_at
+
+    @property
+    def has_signal(self) -> bool:
+        return any(stop.reason is StopReason.SIGNAL for stop in self._stops)
 
     def end_turn(self) -> None:
         self._turn_ends_at = -math.inf

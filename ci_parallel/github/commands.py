@@ -1,15 +1,16 @@
 """Workflow commands: writing ours, and making sure that nobody else's text becomes one."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 # The runner's string search passes over invisible characters, so they may stand anywhere in these.
 _UNSEEN = r"[^\x20-\x7e\r\n]*"
 _OLD_FORM = re.compile(rf"#{_UNSEEN}#{_UNSEEN}\[")
 _NEW_FORM = re.compile(rf"(?:\A|(?<=[\r\n]))([^\x21-\x7e\r\n]*):{_UNSEEN}:")
-_OWN_LINE = re.compile(
-    r"[ \t]*::(?:error|warning|notice|debug|add-matcher|remove-matcher)(?: [^\r\n]*)?::", re.I
-)
+ERRORS = frozenset({"error"})
+OTHER_JOB_COMMANDS = frozenset({"warning", "notice", "debug", "add-matcher", "remove-matcher"})
+JOB_COMMANDS = ERRORS | OTHER_JOB_COMMANDS
+_COMMAND_LINE = re.compile(r"[ \t]*::([a-z-]+)(?: [^\r\n]*)?::", re.IGNORECASE | re.ASCII)
 _MASK_LINE = re.compile(r"^[ \t]*::add-mask::.*\n?", re.MULTILINE)
 _LONGEST_LINE = 1024 * 1024
 _LONGEST_MESSAGE = 4000
@@ -47,8 +48,10 @@ def escape_commands_in_json(line: bytes) -> bytes:
     return re.sub(rb"#(?=[^\x20-\x7e]*#)", rb"\\u0023", line)
 
 
-def as_job_output(chunks: Iterable[bytes], *, only_commands: bool = False) -> Iterator[bytes]:
-    """A `run` job's log. Its annotations work; nothing else that it prints is obeyed."""
+def as_job_output(
+    chunks: Iterable[bytes], obeyed: Container[str] = JOB_COMMANDS, *, only_commands: bool = False
+) -> Iterator[bytes]:
+    """A `run` job's log. Nothing that it prints is obeyed, but for the commands in `obeyed`."""
     held = b""
     for chunk in chunks:
         lines, newline, held = (held + chunk).rpartition(b"\n")
@@ -58,12 +61,12 @@ def as_job_output(chunks: Iterable[bytes], *, only_commands: bool = False) -> It
             continue
         text = _MASK_LINE.sub("", lines.decode(errors="replace") + "\n")
         if only_commands or ":" in text or "#" in text:
-            text = "".join(_filtered(line, only_commands) for line in text.split("\n")[:-1])
+            text = "".join(_filtered(line, obeyed, only_commands) for line in text.split("\n")[:-1])
         yield text.encode()
 
 
-def _filtered(line: str, only_commands: bool) -> str:
-    if _OWN_LINE.match(line):
+def _filtered(line: str, obeyed: Container[str], only_commands: bool) -> str:
+    if (found := _COMMAND_LINE.match(line)) and found[1].lower() in obeyed:
         first, carriage_return, rest = line.partition("\r")
         return _OLD_FORM.sub("## [", first) + carriage_return + escape_commands(rest) + "\n"
     return "" if only_commands else escape_commands(line) + "\n"

@@ -10,6 +10,8 @@ from ci_parallel.core.values import Json
 
 ACTION_INPUTS = (
     "plan",
+    "run",
+    "for-each",
     "inputs",
     "set",
     "max-parallel",
@@ -25,6 +27,7 @@ ACTION_INPUTS = (
     "shard",
     "merge",
     "mock",
+    "progress",
 )
 
 TOKEN_HINT = (

@@ -2,12 +2,14 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ci_parallel.core.bounds import DEFAULT_CEILING
 from ci_parallel.core.errors import StepError, UsageError
-from ci_parallel.core.values import Json
+from ci_parallel.core.values import Json, parse_json
 from ci_parallel.github.context import ACTION_INPUTS
+from ci_parallel.loader.command_plans import all_step, plan_of, script_lines
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile
 from ci_parallel.loader.document import UnreadableError, parse_yaml
 from ci_parallel.loader.load import PlanText, read_plan
@@ -19,6 +21,7 @@ from ci_parallel.loader.tree import Map, bare, retyped
 _LOOKS_LIKE_YAML = re.compile(r"\n|^[\[{]|^- |: ")
 _IS_ASSIGNMENT = re.compile(r"[\w.-]+=")
 _BANNED_IN_NAMES = re.compile(r'["\\/:<>|*?\r\n]')
+_READS_ITEM = re.compile(r"\{\{[^}]*(?<![\w.])(item|loop)\b")
 _FLAGS = {"true": True, "false": False}
 
 
@@ -43,13 +46,54 @@ class ActionInputs:
 
     def plan(self, workspace: Path) -> PlanText:
         text = self.text("plan")
+        if text and (self.text("run") or self.text("for-each")):
+            raise UsageError(
+                "the inputs `run` and `for-each` stand for a plan; give them or `plan`"
+            )
+        if self.text("run"):
+            step = self._step()
+            return plan_of("<run>", step, self._defaults_for(step))
         if not text:
             raise UsageError(
-                "the input `plan` is empty; give it the path of a plan file, or the plan itself"
+                "the input `plan` is empty; give it the path of a plan file or the plan itself, "
+                "or give `run` one command on each line"
             )
         if _LOOKS_LIKE_YAML.search(text) and not os.path.isfile(workspace / text):
             return PlanText("<inline plan>", self._raw["plan"])
         return read_plan(text, workspace)
+
+    def _step(self) -> Json:
+        # An empty `for-each` looks like none at all, so the script must tell.
+        if self.text("for-each") or _READS_ITEM.search(self.text("run")):
+            if "{}" in self.text("run") and not _READS_ITEM.search(self.text("run")):
+                raise UsageError("in the input `run`, the item is written {{ item }}, not {}")
+            return {"id": "each", "for_each": self._items(), "run": self._raw["run"]}
+        if not (commands := self._commands()):
+            raise UsageError("the input `run` has only comments")
+        return all_step(commands)
+
+    def _commands(self) -> list[str]:
+        lines = map(str.strip, script_lines(self._raw["run"]))
+        return [line for line in lines if line and not line.startswith("#")]
+
+    def _items(self) -> list[Json]:
+        text = self.text("for-each")
+        if not (text.startswith("[") and text.endswith("]")):
+            return [line.strip() for line in text.split("\n") if line.strip()]
+        try:
+            return list(parse_json(text))
+        except ValueError as error:
+            raise UsageError(
+                f"the input `for-each` is not a JSON list: {error}; "
+                'write ["a", "b"], or one item on each line'
+            ) from None
+
+    def _defaults_for(self, step: Json) -> dict[str, Json]:
+        """The commands of `run` all run, and at once, as under `all`."""
+        usual: dict[str, Json] = {"failure-mode": "continue_on_error"}
+        if "parallel" in step:
+            usual["max-parallel"] = min(len(step["parallel"]), DEFAULT_CEILING)
+        return {name.replace("-", "_"): one for name, one in usual.items() if not self.text(name)}
 
     @property
     def options(self) -> Options:
@@ -60,15 +104,22 @@ class ActionInputs:
                 Assignment(line, f"the action's input set ({line})") for line in self.lines("set")
             ],
             action_inputs={
-                name: self.text(name)
-                for name in ("max-parallel", "failure-mode")
-                if self.text(name)
+                name: text for name in ("max-parallel", "failure-mode") if (text := self.text(name))
             },
             ceiling=Assignment(ceiling, "the action's input max-parallel-ceiling")
             if ceiling
             else None,
             profile=self.text("profile") or None,
         )
+
+    def choice(self, name: str, options: Sequence[str]) -> str:
+        """The first is the default."""
+        text = self.text(name) or options[0]
+        if text not in options:
+            raise UsageError(
+                f"the input `{name}` must be one of {', '.join(options)}, not '{text}'"
+            )
+        return text
 
     def flag(self, name: str, *, default: bool) -> bool:
         text = self.text(name)

@@ -1,16 +1,25 @@
 """The console, as a workflow's log wants it: log groups, annotations, and no forged commands."""
 
 import os
+from collections.abc import Container
 from pathlib import Path
 
 from ci_parallel.core.events import Notice
 from ci_parallel.core.findings import SEVERITIES, Finding, findings_of
+from ci_parallel.core.keys import is_in_round
 from ci_parallel.core.results import Kind, Outcome, Result
-from ci_parallel.core.text import Text
-from ci_parallel.github.commands import as_job_output, command, escape_commands
+from ci_parallel.core.text import printable
+from ci_parallel.github.commands import (
+    ERRORS,
+    JOB_COMMANDS,
+    OTHER_JOB_COMMANDS,
+    as_job_output,
+    command,
+    escape_commands,
+)
 from ci_parallel.github.context import relative_to_workspace
 from ci_parallel.report.console import Console, chunks_of_log
-from ci_parallel.report.wording import printable
+from ci_parallel.report.wording import with_output
 
 # GitHub shows ten of each kind for a step.
 MOST_ANNOTATIONS = 10
@@ -21,8 +30,8 @@ class WorkflowLog(Console):
     # The jobs' own `::error` lines count against the same ten.
     _errors_by_jobs = 0
 
-    def clean(self, text: str) -> str:
-        return escape_commands(super().clean(text))
+    def escape(self, text: str) -> str:
+        return escape_commands(text)
 
     def notice(self, notice: Notice) -> None:
         self.writer.line(
@@ -64,13 +73,14 @@ class WorkflowLog(Console):
         return command(level, self._plain(finding.message), **place)
 
     def pass_over(self, result: Result) -> None:
-        attempt = result.last_attempt
-        if (
-            result.kind is Kind.RUN
-            and attempt
-            and any(map(_may_hold_command, (attempt.response, attempt.stderr)))
-        ):
+        if _may_hold_commands(result):
             self._show_log(result, only_commands=True)
+
+    def show_rounds_end(self, result: Result) -> None:
+        """Only now is it known which round's errors stand."""
+        if not is_in_round(result.key):
+            for job in filter(_may_hold_commands, with_output(result).walk()):
+                self._show_last_attempt(job, ERRORS, only_commands=True)
 
     def show_verdict(self, outcome: Outcome, seconds: float) -> None:
         failures = [failure for failure in outcome.failures if not failure.tolerated]
@@ -91,19 +101,39 @@ class WorkflowLog(Console):
         super().show_verdict(outcome, seconds)
 
     def _show_log(self, result: Result, *, only_commands: bool) -> None:
+        """The errors of an attempt that was retried are shown, but are no annotations."""
         attempt = result.last_attempt
-        if attempt and attempt.log_file:
-            self._errors_by_jobs += sum(
-                text.count("::error")
-                for text in (attempt.response, attempt.stderr)
-                if isinstance(text, str)
+        if attempt and attempt.log_file and attempt.log_start:
+            chunks = chunks_of_log(self._directory / attempt.log_file, 0, attempt.log_start)
+            self.writer.write(
+                as_job_output(chunks, OTHER_JOB_COMMANDS, only_commands=only_commands)
             )
-            chunks = chunks_of_log(self.encoder.logs.directory / attempt.log_file)
-            self.writer.write(as_job_output(chunks, only_commands=only_commands))
+        obeyed = OTHER_JOB_COMMANDS if is_in_round(result.key) else JOB_COMMANDS
+        self._show_last_attempt(result, obeyed, only_commands=only_commands)
+
+    def _show_last_attempt(
+        self, result: Result, obeyed: Container[str], *, only_commands: bool
+    ) -> None:
+        attempt = result.last_attempt
+        if not (attempt and attempt.log_file):
+            return
+        if "error" in obeyed:
+            texts = (attempt.response, attempt.stderr)
+            self._errors_by_jobs += sum(one.count("::error") for one in texts if type(one) is str)
+        chunks = chunks_of_log(self._directory / attempt.log_file, attempt.log_start)
+        self.writer.write(as_job_output(chunks, obeyed, only_commands=only_commands))
+
+    @property
+    def _directory(self) -> Path:
+        return self.encoder.logs.directory
 
     def _plain(self, text: str) -> str:
         return printable(self.secrets.redact(text))
 
 
-def _may_hold_command(text: Text | None) -> bool:
-    return text is not None and (not isinstance(text, str) or "::" in text)
+def _may_hold_commands(result: Result) -> bool:
+    attempt = result.last_attempt
+    if result.kind is not Kind.RUN or attempt is None:
+        return False
+    texts = (attempt.response or "", attempt.stderr or "")
+    return bool(attempt.log_start) or any(type(one) is not str or "::" in one for one in texts)

@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from ci_parallel.report.wording import printable
+from ci_parallel.core.text import printable
 
 # What starts a mention, an entity that could spell one, an HTML tag or comment, or an image.
 _ACTIVE = re.compile(r"@(?=\w)|&(?=#|\w+;)|<(?=[A-Za-z!/?])|!(?=\[)")

@@ -1,6 +1,6 @@
 """A step's outputs: each within GitHub's limits, and each JSON one valid and on one line."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, Failure
@@ -37,27 +37,27 @@ def outputs_of(
                 return dumps({"truncated": True, "file": places.results_file}).decode()
         return text.decode()
 
-    failed = [failure.result.key for failure in outcome.failures]
-    while len(dumps(failed)) > LARGEST_OUTPUT:
-        failed = failed[: len(failed) * 9 // 10]
-    if len(failed) < len(outcome.failures):
-        warnings.append(
-            f"the output 'failed' has only the first {len(failed):,} keys; "
-            f"read {places.results_file}"
-        )
+    def listed(name: str, keys: Sequence[str]) -> str:
+        kept = list(keys)
+        while len(dumps(kept)) > LARGEST_OUTPUT:
+            kept = kept[: len(kept) * 9 // 10]
+        if len(kept) < len(keys):
+            warnings.append(
+                f"the output '{name}' has only the first {len(kept):,} keys; "
+                f"read {places.results_file}"
+            )
+        return dumps(kept).decode()
+
+    newer = _newer(outcome.spent, outcome.reused_count, listed("flaky", outcome.flaky))
     taken = {name.lower() for name in outcome.outputs}
     outputs = {
         # A plan may have outputs of these names, and then those win.
-        **{
-            name: text
-            for name, text in _newer(outcome.spent, outcome.reused_count).items()
-            if name not in taken
-        },
+        **{name: text for name, text in newer.items() if name not in taken},
         **{name: text for name, text in _own_outputs(outcome, encoder).items() if _fits(text)},
         **_common(outcome.status, outcome.error, outcome.counts, outcome.total, places),
         "results": bounded("results", pieces_of_values(outcome.steps, encoder, by_id=True)),
         "outputs": bounded("outputs", [encoder.encode_data(outcome.outputs)]),
-        "failed": dumps(failed).decode(),
+        "failed": listed("failed", [failure.result.key for failure in outcome.failures]),
     }
     return outputs, warnings
 
@@ -65,7 +65,13 @@ def outputs_of(
 def outputs_of_no_run(status: Status, code: Code) -> dict[str, str]:
     counts = {str(one): 0 for one in Status}
     common = _common(status, Failure(code, ""), counts, Spending(), Places())
-    return {**common, **_newer(Spending(), 0), "results": "{}", "outputs": "{}", "failed": "[]"}
+    return {
+        **common,
+        **_newer(Spending(), 0, "[]"),
+        "results": "{}",
+        "outputs": "{}",
+        "failed": "[]",
+    }
 
 
 def oversized(outcome: Outcome, encoder: RecordEncoder) -> Failure | None:
@@ -93,8 +99,12 @@ def _fits(text: str) -> bool:
     return len(text.encode(errors="replace")) <= LARGEST_OUTPUT
 
 
-def _newer(spent: Spending, reused_count: int) -> dict[str, str]:
-    return {"spent": dumps(spent.figures).decode(), "reused-count": str(reused_count)}
+def _newer(spent: Spending, reused_count: int, flaky: str) -> dict[str, str]:
+    return {
+        "spent": dumps(spent.figures).decode(),
+        "reused-count": str(reused_count),
+        "flaky": flaky,
+    }
 
 
 def _common(

@@ -96,6 +96,8 @@ def _figures(outcome: Outcome, jobs: list[Result], seconds: float) -> str:
     )
     if usage := wording.describe_spending(outcome):
         lines.append(f"- {usage}")
+    if outcome.flaky:
+        lines.append(f"- Flaky: {code_span(wording.describe_flaky(outcome))}")
     if reused := sum(job.is_reused for job in jobs):
         lines.append(
             f"- {reused:,} reused from an earlier run, "

@@ -22,6 +22,7 @@ from ci_parallel.loader.format import (
 )
 from ci_parallel.loader.quick_check import is_surely_valid
 from ci_parallel.loader.tree import Map, retyped
+from ci_parallel.system.cpus import usable_cpus
 
 WORKFLOW_EXPRESSION = "only a workflow evaluates `${{ }}`"
 # Of the keys in KEY_HINTS, those that stand in for a required one.
@@ -92,6 +93,8 @@ class Checker:
             )
         if field is FAILURE_MODE and isinstance(value, str):
             value = value.replace("-", "_")
+        if field is LIMIT and value == "auto":
+            value, span = min(usable_cpus(), self.ceiling), span._replace(written=None)
         if field.shape and isinstance(value, Map):
             value = self.check(value, span, field.shape)
         else:
@@ -109,8 +112,8 @@ class Checker:
         if type(value) is int and 1 <= value <= self.ceiling:
             return True
         hint = (
-            f"use 1 to {self.ceiling}; --max-parallel-ceiling N (a flag, action input or profile "
-            f"key) raises the top, up to {HIGHEST_CEILING}"
+            f"use 1 to {self.ceiling}, or auto; --max-parallel-ceiling N (a flag, action input or "
+            f"profile key) raises the top, up to {HIGHEST_CEILING}"
         )
         message = f"'{name}' must be a whole number from 1 to {self.ceiling}, not {describe(value)}"
         self.diagnostics.add(span, message, hint)
@@ -139,6 +142,10 @@ def _hint_for_unknown(written: str, shape: Shape) -> str:
     if plain in KEY_HINTS:
         return KEY_HINTS[plain]
     if "id" in shape.fields:
+        if " " in written:
+            return "a command that holds ': ' needs quotes"
+        if key == "lock":
+            return "it belongs on a job: a run, http or prompt step"
         owners = [kind for kind, fields in KEYS_BY_KIND.items() if key in fields]
         if any(key in keys for keys in WITHOUT_EFFECT.values()):
             return f"remove it: {shape.noun} takes only {', '.join(shape.fields)}"

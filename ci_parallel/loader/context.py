@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ci_parallel.core.events import Notice
 from ci_parallel.core.plan import FailureMode
+from ci_parallel.core.results import Display
 from ci_parallel.core.shapes import RunnerType
 from ci_parallel.core.templates.expressions import DottedName
 from ci_parallel.loader.checker import Checker
@@ -37,6 +38,8 @@ class LoadState:
     reads: list[DottedName] = field(default_factory=list)
     # The largest max_parallel that any step asks for.
     widest: int = 0
+    # The plan itself came from stdin.
+    is_stdin_used: bool = False
 
     def warn(self, span: Span, message: str) -> None:
         """For something that is almost certainly a mistake, but does not stop the plan."""
@@ -50,6 +53,9 @@ class Inherited(NamedTuple):
     retries: int | None = None
     reuse: bool | None = None
     shell: tuple[str, ...] | None = None
+    display: Display | None = None
+    idle_timeout: float | None = None
+    stop_grace: float | None = None
     # Named by `defaults` or by enclosing groups, innermost first. Each serves one kind of job.
     # Each is a runner with its fallbacks, or empty for one that a template names.
     preferred: tuple[tuple[RunnerDeclaration, ...], ...] = ()

@@ -62,12 +62,12 @@ def _parse(source_file: SourceFile) -> Parsed:
         raise diagnostics.error() from None
 
 
-def _steps_in(parent: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Map]]:
+def _steps_in(parent: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     for key in ("steps", "parallel") if isinstance(parent, Map) else ():
         for position, step in enumerate(parent[key] if isinstance(parent.get(key), Seq) else ()):
+            inner = (*path, id_of(step, position))
+            yield inner, step
             if isinstance(step, Map):
-                inner = (*path, id_of(step, position))
-                yield inner, step
                 yield from _steps_in(step, inner)
                 yield from _steps_in(step.get("plan"), inner)
 
@@ -103,6 +103,10 @@ class _Editor:
             text = self._set_in(target)
         elif override.path == DEFAULTS_PATH and isinstance(plan, Map) and target is None:
             text = self._add_defaults(parsed, plan)
+        elif isinstance(target, str | bool):
+            message = "this step is written as a string, which has no keys"
+            hint = "put `run: ` before it, or use --set when you run it"
+            raise Diagnostics().fatal(override.value.span, message, hint)
         else:
             known = _places_in(plan)
             raise Diagnostics().fatal(override.value.span, *no_such_step(override.path, known))

@@ -1,11 +1,10 @@
 """The `findings` step."""
 
-from ci_parallel.core.plan import JobSpec
+from ci_parallel.core.plan import Condition, JobSpec
 from ci_parallel.core.results import Kind
 from ci_parallel.core.specs import FindingsSpec
 from ci_parallel.core.templates.expressions import Expression, parse_expression
 from ci_parallel.loader.context import BuildContext
-from ci_parallel.loader.references import STATUS_FUNCTIONS
 from ci_parallel.loader.tree import Map
 
 
@@ -28,7 +27,7 @@ def build_findings(section: Map, context: BuildContext) -> JobSpec | None:
 
 def also_after_failure(own: Expression | None, job: JobSpec) -> Expression:
     """The step's condition: it runs if its source ran, however that ended."""
-    if own and own.reads(*STATUS_FUNCTIONS):
+    if own and Condition(own).checks_status:
         return own
     has_run = f"step[{job.details.source!r}].status in ['completed', 'failed']"
     parts = ["success() or failure()", has_run, *([own.source] if own else [])]

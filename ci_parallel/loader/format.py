@@ -179,6 +179,7 @@ SOURCE = Shape(
                 },
             ),
         ),
+        "stdin": choice("lines", "nul"),
         "matrix": Field(
             "a mapping of names to lists or other sources",
             {
@@ -232,10 +233,12 @@ _ANY_STEP = {
     "reuse": FLAG,
     "save_to": TEXT,
 }
+# On a group or in `defaults`, these hold for the jobs within that they can have an effect on.
+PROCESS_KEYS = {"live": FLAG, "quiet": FLAG, "idle_timeout": DURATION, "stop_grace": DURATION}
 GROUP_KEYS = {"max_parallel": LIMIT, "failure_mode": FAILURE_MODE}
 LOOP_KEYS = {
     "for_each": Field(
-        "a list, a template that gives a list, or a mapping with glob, file, range, diff or matrix",
+        "a list, a template that gives a list, or a mapping with one source, such as glob",
         {"type": ["array", "string", "object"]},
         "typed",
         SOURCE,
@@ -244,6 +247,7 @@ LOOP_KEYS = {
         "a name of letters, digits and '_'", {"type": "string", "pattern": r"^[A-Za-z_]\w*$"}
     ),
     "batch": whole_number(1),
+    "min_items": whole_number(0),
     "shard": FLAG,
     "first": _FIRST,
 }
@@ -256,9 +260,13 @@ KEYS_BY_KIND: Mapping[str, Mapping[str, Field]] = {
         ),
         "shell": TEXT,
         "stdin": ANY_TEXT,
+        "lock": TEXT,
+        **PROCESS_KEYS,
     },
     "http": {
-        "http": Field("a URL, or a mapping with 'url'", {"type": ["string", "object"]}, shape=HTTP)
+        "http": Field("a URL, or a mapping with 'url'", {"type": ["string", "object"]}, shape=HTTP),
+        "lock": TEXT,
+        "quiet": FLAG,
     },
     "prompt": {
         "prompt": _TEXT_OR_FILE,
@@ -268,13 +276,16 @@ KEYS_BY_KIND: Mapping[str, Mapping[str, Field]] = {
         "temperature": _or_template(AMOUNT),
         "resume": FLAG,
         "attach": _PATHS._replace(expected="a path, or a list of paths"),
+        "lock": TEXT,
+        **PROCESS_KEYS,
     },
-    "parallel": {"parallel": STEPS, **GROUP_KEYS, "first": _FIRST},
-    "steps": {"steps": STEPS, **GROUP_KEYS},
+    "parallel": {"parallel": STEPS, **GROUP_KEYS, "first": _FIRST, **PROCESS_KEYS},
+    "steps": {"steps": STEPS, **GROUP_KEYS, **PROCESS_KEYS},
     "plan": {
         "plan": Field("the path of a plan file", {"type": ["string", "object"]}, "kept"),
         "with": VALUES,
         **GROUP_KEYS,
+        **PROCESS_KEYS,
     },
     "action": {"action": choice("join"), "failure_mode": FAILURE_MODE, "timeout": DURATION},
     "apply": {
@@ -342,6 +353,7 @@ DEFAULTS = Shape(
         "runner": _RUNNER,
         "shell": TEXT,
         "working_directory": TEXT,
+        **PROCESS_KEYS,
     },
 )
 INPUT = Shape("an input", {"default": Field("a value", {}, "typed"), "description": ANY_TEXT})

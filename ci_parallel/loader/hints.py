@@ -19,7 +19,7 @@ _NAMES = {
     "strategy": "within a for_each, write loop.index or loop.total",
     "job": "in an `if`, write success() or failure()",
     "needs": "read another step's result as step.ID",
-    "cancelled": "there are success(), failure() and always()",
+    "cancelled": "write cancelled(), in a step's `if`",
     "contains": "write `'text' in value`",
     "startsWith": "write value.startswith('text')",
     "endsWith": "write value.endswith('text')",

@@ -14,6 +14,7 @@ from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.diagnostics import SourceFile, Span
 from ci_parallel.loader.included_files import read_included
 from ci_parallel.loader.late_values import build_late_values, expecting, is_template
+from ci_parallel.loader.processes import with_process_keys, without_effect
 from ci_parallel.loader.runners import (
     RunnerDeclaration,
     choose,
@@ -38,11 +39,12 @@ _POLL_SECONDS = 2.0
 def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: bool) -> JobSpec:
     chain = choose(section, kind, context)
     runner = chain[0] if chain else None
-    for one in chain if kind is Kind.PROMPT else ():
+    for one in chain:
         for error in _inabilities(section, one, context):
             context.diagnostics.add(*error)
     build = {Kind.RUN: _run, Kind.HTTP: _http, Kind.PROMPT: _prompt}[kind]
     late_values = build_late_values(section, context)
+    inherited = with_process_keys(section, context).inherited
     publishes = not section.get("async") or bool(section.get("resume"))
     is_continued = "rounds" in section and bool(section.get("resume"))
     return JobSpec(
@@ -56,6 +58,10 @@ def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: b
         late_values=late_values,
         runner_choice=_runner_choice(section, kind, context),
         fallbacks=tuple(one.spec for one in chain[1:]),
+        lock=context.templates().optional(section, "lock"),
+        display=inherited.display,
+        idle_timeout=inherited.idle_timeout,
+        stop_grace=inherited.stop_grace,
     )
 
 
@@ -67,7 +73,7 @@ def _runner_choice(section: Map, kind: Kind, context: BuildContext) -> RunnerCho
     for name, runner in visible_runners(context).items():
         if runner.kind and runner.kind.serves == kind:
             runner.is_used = True
-            errors = _inabilities(section, runner, context) if kind is Kind.PROMPT else iter(())
+            errors = _inabilities(section, runner, context)
             options[name] = next((f"{message}; {hint}" for _, message, hint in errors), runner.spec)
         else:
             options[name] = (
@@ -192,8 +198,11 @@ def _prompt(section: Map, runner: RunnerDeclaration | None, context: BuildContex
 def _inabilities(
     section: Map, runner: RunnerDeclaration, context: BuildContext
 ) -> Iterator[tuple[Span, str, str]]:
-    """Each reason why the runner cannot take this prompt, as a place, a message and a hint."""
+    """Each reason why the runner cannot take this job, as a place, a message and a hint."""
     assert runner.kind
+    yield from without_effect(section, runner)
+    if runner.kind.serves is not Kind.PROMPT:
+        return
     for key in ("model", "max_tokens", "temperature"):
         if key in section and key not in runner.kind.options:
             message = f"the runner '{runner.name}' has no way to pass on `{key}`"

@@ -17,13 +17,14 @@ from ci_parallel.loader.format import (
 )
 
 _DRAFT = "https://json-schema.org/draft/2020-12/schema"
+_SCRIPT = {"description": "a script to run", "type": "string", "minLength": 1}
 _TEMPLATE = {"type": "string", "pattern": r"^\{\{"}
 
 
 def plan_schema(runner_types: Mapping[str, RunnerType]) -> Json:
     definitions = {
         "plan": _object(PLAN),
-        "step": {"anyOf": [{"$ref": f"#/$defs/{kind}_step"} for kind in KEYS_BY_KIND]},
+        "step": {"anyOf": [_SCRIPT, *({"$ref": f"#/$defs/{kind}_step"} for kind in KEYS_BY_KIND)]},
         **{f"{kind}_step": _step(kind) for kind in KEYS_BY_KIND},
         "runner": _runner(runner_types),
     }

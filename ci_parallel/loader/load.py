@@ -24,12 +24,15 @@ from ci_parallel.loader.settings import Options, layer_defaults, load_profile
 from ci_parallel.loader.tree import Map
 from ci_parallel.system.files import decode_file, read_at_most, read_bounded, reason
 
+_NAMES_OF_STDIN = ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
+
 
 class PlanText(NamedTuple):
     name: str
     text: str
     # None for stdin and for a plan written in a workflow.
     path: Path | None = None
+    is_stdin: bool = False
 
 
 class Loaded(NamedTuple):
@@ -60,9 +63,11 @@ def read_plan(name: str, workspace: Path) -> PlanText:
             # A signal that comes just before a blocking read would be handled only after it.
             while not select.select([sys.stdin], [], [], 0.2)[0]:
                 pass
-            return PlanText("<stdin>", decode_file(read_at_most(sys.stdin.buffer, MAX_PLAN_BYTES)))
+            text = decode_file(read_at_most(sys.stdin.buffer, MAX_PLAN_BYTES))
+            return PlanText("<stdin>", text, is_stdin=True)
         path = workspace / name
-        return PlanText(name, decode_file(read_bounded(path, MAX_PLAN_BYTES)), path.resolve())
+        text = decode_file(read_bounded(path, MAX_PLAN_BYTES))
+        return PlanText(name, text, path.resolve(), is_stdin=name in _NAMES_OF_STDIN)
     except OSError as error:
         why, hint = reason(error), f"give the path of a YAML or JSON file, relative to {workspace}"
     except ValueError as error:
@@ -89,6 +94,7 @@ def load_plan(
         runner_types,
         workspace,
         sub_plans,
+        is_stdin_used=source.is_stdin,
     )
     parsed = _parse(source, diagnostics)
     sub_plans.nodes = parsed.nodes

@@ -1,8 +1,11 @@
 """`for_each`: where the items come from, and which keys belong to the loop."""
 
+from collections.abc import Sequence
+
 from ci_parallel.core.bounds import MAX_ITEMS
-from ci_parallel.core.plan import AXIS_SOURCE, Data, Source, SourceKind
-from ci_parallel.core.templates.expressions import KEYWORDS
+from ci_parallel.core.plan import AXIS_SOURCE, Data, JobSpec, Source, SourceKind, Step
+from ci_parallel.core.results import Kind
+from ci_parallel.core.templates.expressions import KEYWORDS, DottedName
 from ci_parallel.core.templates.template import Template, parse_template
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.format import SOURCE
@@ -47,6 +50,19 @@ def build_source(section: Map, context: BuildContext) -> Source:
     return Source(SourceKind.LIST, template)
 
 
+def can_start_early(section: Map, each: Step, reads: Sequence[DottedName]) -> bool:
+    """Whether items may run before the last has been read, since nothing needs them all."""
+    is_command = each.kind is Kind.RUN and not each.has_rounds
+    is_reusable = isinstance(each.body, JobSpec) and each.body.reuse
+    return (
+        is_command
+        and not is_reusable
+        and isinstance(section.get("tolerate", 0), int)
+        and section.keys().isdisjoint(("batch", "shard", "first", "min_items"))
+        and not any(path[0] == "loop" and path[1:] != ("index",) for path in reads)
+    )
+
+
 def _named_source(given: Map, context: BuildContext) -> Source:
     if len(given.key_spans) != 1 or not given:
         if len(given.key_spans) > 1 or (not given.has_unknown_keys and not given.key_spans):
@@ -59,6 +75,11 @@ def _named_source(given: Map, context: BuildContext) -> Source:
         return Source(SourceKind.GLOB, _glob_parts(templates.template(given, kind)))
     if kind == "diff":
         return Source(SourceKind.DIFF, _diff_settings(given, context))
+    if kind == "stdin":
+        if context.state.is_stdin_used:
+            message = "stdin holds the plan, so it cannot hold the items too"
+            context.diagnostics.add(given.spans[kind], message, "put the plan in a file")
+        return Source(SourceKind.STDIN, {"separator": value, "in_parts": False})
     if kind == "matrix":
         for name, axis in value.items():
             if isinstance(axis, Seq):
@@ -97,6 +118,9 @@ def _axis(matrix: Map, name: str, context: BuildContext) -> Data:
         return bare(axis) if isinstance(axis, Seq) else context.templates().data(matrix, name)
     matrix[name] = checked = context.state.checker.check(axis, matrix.spans[name], SOURCE)
     kind, argument = _named_source(checked, context)
+    if kind is SourceKind.STDIN:
+        hint = "read it with a `for_each` of its own, around the matrix"
+        context.diagnostics.add(matrix.spans[name], "stdin cannot be an axis of a matrix", hint)
     return {AXIS_SOURCE: [kind, argument]}
 
 

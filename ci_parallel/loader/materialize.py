@@ -8,7 +8,7 @@ import yaml
 
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.loader.format import PLAN
-from ci_parallel.loader.tree import Map, bare, resolve_scalar
+from ci_parallel.loader.tree import bare, resolve_scalar
 
 _TAG = "tag:yaml.org,2002:"
 _OTHER_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
@@ -39,7 +39,7 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 _Dumper.add_representer(float, _Dumper.represent_number)
 
 
-def as_yaml(document: Map) -> str:
+def as_yaml(document: dict[str, Json]) -> str:
     plan = _tidied({**bare(document), "version": 1})
     return yaml.dump(plan, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 30)
 

@@ -20,6 +20,7 @@ from ci_parallel.loader.included_files import has_changed
 from ci_parallel.loader.jobs import shell_of
 from ci_parallel.loader.literals import warn_of_workflow_expression
 from ci_parallel.loader.overrides import RUNNERS
+from ci_parallel.loader.processes import with_process_keys
 from ci_parallel.loader.references import VisibleNames
 from ci_parallel.loader.runners import RunnerDeclaration, declare, preferring
 from ci_parallel.loader.steps import build_members, id_of
@@ -110,7 +111,7 @@ def _with_defaults(section: Map, defaults: Map, context: BuildContext) -> BuildC
     if context.path:
         context.state.widest = max(context.state.widest, limit or 0)
     budget = section.get("budget") or Map(section.span)
-    return preferring(defaults, context).inheriting(
+    return preferring(defaults, with_process_keys(defaults, context)).inheriting(
         group_limit=limit or inherited.group_limit,
         failure_mode=FailureMode(defaults.get("failure_mode", inherited.failure_mode)),
         timeout=parse_duration(defaults["timeout"]) if "timeout" in defaults else inherited.timeout,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.order import Order
 from ci_parallel.core.plan import Data, Join, Loop, Step, SubPlan
-from ci_parallel.core.results import Kind
+from ci_parallel.core.results import GROUP_KINDS, Kind
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.templates.expressions import (
     STRING_LITERAL,
@@ -236,6 +236,7 @@ def _error_within(
         return _error_within(members, members.ids[name], f"{dotted}.{name}", path[1:])
     added = {
         "duration_ms": True,
+        "flaky": step.kind not in GROUP_KINDS,
         "rounds": step.has_rounds,
         "changes": step.worktree,
         "completed": step.first,

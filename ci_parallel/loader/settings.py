@@ -34,6 +34,8 @@ class Options(NamedTuple):
     profile: str | None = None
     # Off for commands that read a plan but do not run it.
     needs_inputs: bool = True
+    # Off for `each` and `all`, which do the same in any directory.
+    reads_profile: bool = True
 
 
 def parse_inputs(pairs: Iterable[str]) -> dict[str, Json]:
@@ -72,6 +74,8 @@ def load_profile(
 def _read_profile(
     options: Options, workspace: Path, environ: Mapping[str, str], checker: Checker
 ) -> tuple[Json, Span]:
+    if not options.reads_profile:
+        return None, BUILT_IN
     name = options.profile or environ.get(_PROFILE_VARIABLE)
     path = workspace / (name or _USUAL_PROFILE)
     if not name and not path.exists() and (checkout := environ.get("GITHUB_WORKSPACE")):

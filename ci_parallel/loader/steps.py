@@ -5,6 +5,7 @@ from typing import Any
 
 from ci_parallel.core.bounds import MAX_STEP_NESTING
 from ci_parallel.core.plan import (
+    CALLS_CANCELLED,
     Apply,
     Condition,
     FailureMode,
@@ -36,9 +37,10 @@ from ci_parallel.loader.findings import also_after_failure, build_findings
 from ci_parallel.loader.format import KEYS_BY_KIND, canonical, kinds_among, step_shape
 from ci_parallel.loader.jobs import build_job
 from ci_parallel.loader.late_values import is_template
-from ci_parallel.loader.loops import build_source, variable_of
+from ci_parallel.loader.loops import build_source, can_start_early, variable_of
 from ci_parallel.loader.ordering import arrange
 from ci_parallel.loader.output_schemas import build_schema
+from ci_parallel.loader.processes import with_process_keys
 from ci_parallel.loader.references import STATUS_FUNCTIONS, Siblings
 from ci_parallel.loader.rules import build_rules
 from ci_parallel.loader.runners import has_runner_template, preferring
@@ -86,6 +88,7 @@ def _shape(kinds: tuple[str, ...], is_loop: bool) -> Shape:
 
 def _check_step(given: Any, span: Span, position: int, context: BuildContext) -> Map:
     step_id = id_of(given, position)
+    given = _as_run_step(given, span)
     given = context.state.overrides.apply((*context.path, step_id), given, span)
     if not isinstance(given, Map):
         section = context.state.checker.check(given, span, Shape("a step", KEYS_BY_KIND["run"]))
@@ -99,6 +102,18 @@ def _check_step(given: Any, span: Span, position: int, context: BuildContext) ->
     section.setdefault("id", step_id)
     section.spans.setdefault("id", span)
     return section
+
+
+def _as_run_step(given: Any, span: Span) -> Any:
+    """A string is a script. With no id to be known by, it is named after its first line."""
+    if not isinstance(given, str | bool):
+        return given
+    step, script = Map(span), str(span.written or given)
+    first_line = script.strip().partition("\n")[0]
+    if first_line and "{{" not in first_line:
+        step.put("name", first_line, span)
+    step.put("run", script, span)
+    return step
 
 
 def _check_kind(
@@ -138,6 +153,7 @@ def _build_step(
     within = context._replace(visible=context.visible.adding(variable, "loop"))
     if variable == "round":
         within = within._replace(visible=within.visible._replace(has_rounds=False))
+    reads_before = len(context.state.reads)
     each = _build_single(section, kind, within, in_sequence=False)
     source = build_source(section, context)
     if each is None:
@@ -146,7 +162,11 @@ def _build_step(
         each = each._replace(name=parse_template(f"{{{{ {variable}.path }}}}"))
     whole, per_item = _split_condition(each.condition, variable)
     each = each._replace(condition=per_item)
-    loop = Loop(source, variable, each, section.get("batch"), section.get("shard", False))
+    if source.kind is SourceKind.STDIN:
+        reads = context.state.reads[reads_before:]
+        source.argument["in_parts"] = can_start_early(section, each, reads)
+    keys = section.get("batch"), section.get("shard", False), section.get("min_items")
+    loop = Loop(source, variable, each, *keys)
     name = each.name if each.name and not each.name.expressions else None
     limit, mode = context.inherited.group_limit, context.inherited.failure_mode
     step = Step(each.id, loop, name, whole, max_parallel=limit, failure_mode=mode)
@@ -168,7 +188,8 @@ def _build_single(
 ) -> Step | None:
     outer, context = context, within_rounds(section, context)
     templates, inherited = context.templates(), context.inherited
-    condition = outer.templates(*STATUS_FUNCTIONS).expression(section, "if")
+    cancelled = ["cancelled"] if CALLS_CANCELLED.search(section.get("if", "")) else []
+    condition = outer.templates(*STATUS_FUNCTIONS, *cancelled).expression(section, "if")
     name = templates.optional(section, "name")
     reads_before = len(context.state.reads)
     body = _build_body(section, kind, context, in_sequence=in_sequence)
@@ -217,6 +238,7 @@ def _build_body(
         return build_findings(section, context)
     # On a group, these are what the jobs within get unless they say otherwise.
     inherited_keys = {key: section[key] for key in ("retries", "reuse") if key in section}
+    context = with_process_keys(section, context)
     context = preferring(
         section, context.inheriting(**inherited_keys) if inherited_keys else context
     )
@@ -241,6 +263,7 @@ def _split_condition(
         return None, condition
     # The items decide what an earlier failure means, so the loop must get as far as them.
     limiter = "always()" if condition.expression.reads("always") else "success() or failure()"
+    limiter += " or cancelled()" * condition.calls_cancelled
     return Condition(parse_expression(limiter)), condition
 
 

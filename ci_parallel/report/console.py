@@ -10,6 +10,7 @@ from ci_parallel.core.errors import Code
 from ci_parallel.core.events import (
     Event,
     ItemsCancelled,
+    LinesPrinted,
     Notice,
     RunFinished,
     RunStarted,
@@ -21,6 +22,7 @@ from ci_parallel.core.events import (
 from ci_parallel.core.findings import findings_of
 from ci_parallel.core.results import (
     GROUP_KINDS,
+    Display,
     FailureEntry,
     Kind,
     Outcome,
@@ -28,9 +30,11 @@ from ci_parallel.core.results import (
     Status,
     UnstartedItems,
 )
+from ci_parallel.core.text import printable
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing, plural
 from ci_parallel.report import wording
+from ci_parallel.report.live_lines import LiveLines
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.store.encoder import RecordEncoder
 
@@ -39,6 +43,8 @@ _ITEMS_IN_FULL = 300
 _FAILURES_IN_FULL = 100
 _FAILURES_UNFOLDED = 20
 _HEARTBEAT_SECONDS = 30.0
+_MOST_IN_HEARTBEAT = 8
+_EMPTY_GLOB = ", since its glob matches nothing; set `min_items` to 1 to fail, or to 0 to allow it"
 # A longer log is shown by its two ends.
 _LONGEST_SHOWN = 16 * MIB
 
@@ -52,6 +58,9 @@ class Console:
         self.encoder = encoder
         self.secrets = encoder.secrets
         self.running: dict[str, StepStarted] = {}
+        self._live_lines = LiveLines(writer, lambda text: self.escape(self.secrets.redact(text)))
+        # The running jobs whose lines have been shown live.
+        self._printing: set[str] = set()
         self.jobs_planned = self.jobs_ended = self.jobs_failed = 0
         self.started_at = 0.0
         self._items_left = _ITEMS_IN_FULL if abridges else float("inf")
@@ -64,6 +73,8 @@ class Console:
             self._started(event)
         elif isinstance(event, StepEnded):
             self._ended(event.result, event.in_loop)
+        elif isinstance(event, LinesPrinted):
+            self._printed(event)
         elif isinstance(event, StepsPlanned):
             self.planned(event)
         elif isinstance(event, StepRetrying):
@@ -77,14 +88,18 @@ class Console:
         elif isinstance(event, RunFinished):
             self._run_finished(event)
 
-    # Methods that the live display and GitHub's log override
+    # Methods that the terminal's display and GitHub's log override
 
     def say(self, word: str, text: str) -> None:
         """One line of ours, which may quote a job, a server or a model."""
         self.writer.line(f"{word:<9} {self.clean(text)}")
 
     def clean(self, text: str) -> str:
-        return wording.printable(self.secrets.redact(text)).replace("\n", "\n          | ")
+        return self.escape(printable(self.secrets.redact(text)).replace("\n", "\n          | "))
+
+    def escape(self, text: str) -> str:
+        """Keeps whoever reads the log from taking the text for a command."""
+        return text
 
     def notice(self, notice: Notice) -> None:
         self.say(notice.label, notice.message)
@@ -94,7 +109,8 @@ class Console:
         if not event.keys and (not event.in_loop or self._empty_inner_loops_left):
             self._empty_inner_loops_left -= event.in_loop
             more = "" if self._empty_inner_loops_left else "; later empty inner loops get no notice"
-            self.notice(Notice(f"{event.group} has no items{more * event.in_loop}"))
+            text = f"{event.group} has no items{_EMPTY_GLOB * event.is_empty_glob}"
+            self.notice(Notice(text + more * event.in_loop, event.is_empty_glob))
 
     def show_end(self, result: Result, text: str) -> None:
         self.say(result.status, text)
@@ -110,7 +126,10 @@ class Console:
             self.say("note", f"not reviewed: {path} ({reason})")
 
     def pass_over(self, result: Result) -> None:
-        """A step has ended whose line is left out."""
+        """A step has ended whose output is not shown now."""
+
+    def show_rounds_end(self, result: Result) -> None:
+        """A step has ended whose rounds have each been shown."""
 
     def show_failure(self, failure: FailureEntry) -> None:
         result = failure.result
@@ -126,15 +145,26 @@ class Console:
         now = self.started_at + self._clock.time() - self._clock_at_start
         jobs = [f"{job.key} ({format_duration(now - job.at)})" for job in self.running.values()]
         failed = f", {self.jobs_failed:,} failed" * bool(self.jobs_failed)
-        state = f"running: {listing(jobs, most=8)}" if jobs else "waiting for a runner's limit"
+        state = (
+            f"running: {listing(jobs, _MOST_IN_HEARTBEAT)}"
+            if jobs
+            else "waiting for a runner's limit"
+        )
         self.say(
             "progress", f"{self.jobs_ended:,} of {self.jobs_planned:,} jobs ended{failed}; {state}"
         )
+        for job in list(self.running.values())[:_MOST_IN_HEARTBEAT]:
+            if line := self.last_line(job):
+                self.say("", f"{job.key} | {line}")
         self._heartbeat = self._clock.call_later(_HEARTBEAT_SECONDS, self.beat)
 
     def close(self) -> None:
         if self._heartbeat:
             self._heartbeat.cancel()
+
+    def last_line(self, job: StepStarted) -> str:
+        is_quiet = job.display is Display.QUIET
+        return "" if is_quiet else wording.last_line_of(job.key, self.encoder)
 
     def label(self, result: Result | StepStarted) -> str:
         return wording.label(result.key, result.name, result.item, self.secrets)
@@ -156,6 +186,12 @@ class Console:
         if self.shows_starts and (self._items_left > 0 or not event.in_loop):
             self.say("started", self.label(event))
 
+    def _printed(self, event: LinesPrinted) -> None:
+        """A background process may print after its job has ended."""
+        if job := self.running.get(event.key):
+            self._printing.add(event.key)
+        self._live_lines.show(self.label(job) if job else event.key, event.lines)
+
     def _retrying(self, event: StepRetrying) -> None:
         if self._items_left > 0 or self._failures_left > _FAILURES_IN_FULL / 2:
             self._failures_left -= self._items_left <= 0
@@ -165,6 +201,7 @@ class Console:
 
     def _ended(self, result: Result, in_loop: bool) -> None:
         has_failed = result.status is Status.FAILED
+        is_shown = self._shows_output(result)
         # The end of each of its rounds has been counted and shown.
         if result.is_job and not result.round_results:
             self.running.pop(result.key, None)
@@ -179,17 +216,28 @@ class Console:
             if self._items_left < 0:
                 self._failures_left -= has_failed
                 if not has_failed or self._failures_left < 0:
-                    if not result.round_results:
-                        self.pass_over(result)
+                    (self.show_rounds_end if result.round_results else self.pass_over)(result)
                     return
         text = self.label(result) + wording.describe_end(result)
         if result.round_results:
             self.say(result.status, text)
+            self.show_rounds_end(result)
         elif result.kind is Kind.FINDINGS:
             self.say(result.status, text)
             self.show_findings(result)
-        else:
+        elif is_shown:
             self.show_end(result, text)
+        else:
+            self.say(result.status, text)
+            self.pass_over(result)
+
+    def _shows_output(self, result: Result) -> bool:
+        job = self.running.get(result.key)
+        if job and job.display is Display.QUIET:
+            return result.status is Status.FAILED
+        has_printed = result.key in self._printing
+        self._printing.discard(result.key)
+        return not (has_printed and result.kind is Kind.RUN)
 
     def _items_cancelled(self, items: UnstartedItems) -> None:
         template, positions = items.template, items.positions
@@ -233,22 +281,26 @@ class Console:
             wording.describe_spending(outcome),
             "a mock run" * outcome.is_mock,
         ]
+        if outcome.flaky:
+            self.say("flaky", wording.describe_flaky(outcome))
         self.say(outcome.status, "; ".join(filter(None, parts)))
         self.say("results", str(self.encoder.logs.directory))
 
 
-def chunks_of_log(path: Path) -> Iterator[bytes]:
-    """Always ends with a line break, so that the next line of ours starts one."""
-    last = b"\n"
+def chunks_of_log(path: Path, first: int = 0, last: int | None = None) -> Iterator[bytes]:
+    """Between two offsets. Always ends with a line break, so that our next line starts one."""
+    ending = b"\n"
     with suppress(OSError), path.open("rb") as file:
-        size = path.stat().st_size
-        spans = [(0, size)] if size <= _LONGEST_SHOWN else [(0, MIB), (size - MIB, size)]
+        last = path.stat().st_size if last is None else last
+        size = last - first
+        is_whole = size <= _LONGEST_SHOWN
+        spans = [(first, last)] if is_whole else [(first, first + MIB), (last - MIB, last)]
         for start, end in spans:
-            if start:
+            if start > first:
                 yield f"\n[… {size - 2 * MIB:,} bytes left out; {path} has them all …]\n".encode()
             file.seek(start)
             while chunk := file.read(min(64 * 1024, end - file.tell())):
-                last = chunk
+                ending = chunk
                 yield chunk
-    if not last.endswith(b"\n"):
+    if not ending.endswith(b"\n"):
         yield b"\n"

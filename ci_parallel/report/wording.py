@@ -1,6 +1,5 @@
 """Phrases and excerpts that the console and the summary share."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -9,20 +8,26 @@ from pathlib import Path
 from ci_parallel.core.errors import Code
 from ci_parallel.core.findings import SEVERITIES, Finding, findings_of
 from ci_parallel.core.results import Item, Kind, Outcome, Result, Spending, Status, Usage
-from ci_parallel.core.text import to_bytes
+from ci_parallel.core.text import printable, to_bytes
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing, plural, to_text
 from ci_parallel.store.encoder import RecordEncoder
+from ci_parallel.system.logs import log_name
 from ci_parallel.system.redaction import Secrets
 
-_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 _TAIL_BYTES = 8192
 
 
-def printable(text: str) -> str:
-    """Without colour codes or anything else that a terminal would act on."""
-    return _CONTROL.sub("", _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
+def visible_lines(data: bytes) -> list[str]:
+    """As a terminal would leave them: a progress bar shows only its last state."""
+    lines = data.decode(errors="replace").removesuffix("\n").split("\n")
+    return [printable(line.rstrip("\r").rpartition("\r")[2]) for line in lines]
+
+
+def last_line_of(key: str, encoder: RecordEncoder) -> str:
+    """Of a running job, even if the line has no end yet, as a prompt for a password has not."""
+    lines = visible_lines(_tail_of(encoder.logs.directory / log_name(key)))
+    return next((encoder.secrets.excerpt(line, 200) for line in lines[::-1] if line.strip()), "")
 
 
 def label(key: str, name: str | None, item: Item | None, secrets: Secrets) -> str:
@@ -52,6 +57,11 @@ def jobs_of(outcome: Outcome) -> Iterator[Result]:
 def describe_counts(counts: dict[str, int]) -> str:
     parts = [f"{count:,} {status}" for status, count in counts.items() if count]
     return f"{plural(sum(counts.values()), 'job')}" + (f": {', '.join(parts)}" if parts else "")
+
+
+def describe_flaky(outcome: Outcome) -> str:
+    keys = list(outcome.flaky)
+    return f"{plural(len(keys), 'job')} passed only on a retry: {listing(keys, most=20)}"
 
 
 def describe_usage(usage: Usage) -> str:
@@ -126,7 +136,7 @@ def last_lines(result: Result, encoder: RecordEncoder, count: int = 20) -> list[
     elif attempt and attempt.response:
         data = to_bytes(encoder.read(attempt.response))[-_TAIL_BYTES - encoder.secrets.longest :]
     data = encoder.secrets.redact_part(data, max(0, len(data) - _TAIL_BYTES), len(data))
-    text = printable(data.decode(errors="replace")).rstrip()
+    text = printable(encoder.secrets.redact(data.decode(errors="replace"))).rstrip()
     return [line[:500] for line in text.split("\n")[-count:]] if text else []
 
 

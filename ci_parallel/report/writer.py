@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from ci_parallel.core.errors import StepError
 from ci_parallel.core.text import to_utf8
 
 _PAUSE_SECONDS = 0.05
@@ -13,7 +14,9 @@ _BATCH_BYTES = 64 * 1024
 class BackgroundWriter:
     def __init__(self, sink: Callable[[bytes], None]) -> None:
         self.sink = sink
-        self._queue: deque[bytes | Iterable[bytes]] = deque()
+        # Why something that was to be written could not be read.
+        self.lost: StepError | None = None
+        self._queue: deque[bytes | Iterable[bytes] | Callable[[], None]] = deque()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -24,6 +27,10 @@ class BackgroundWriter:
     def write(self, data: bytes | Iterable[bytes]) -> None:
         """An iterable is read only when its turn comes, so it may stand for a huge file."""
         self._queue.append(data)
+
+    def then(self, action: Callable[[], None]) -> None:
+        """Calls it in the writer's thread, once all that came before is written."""
+        self._queue.append(action)
 
     def close(self) -> None:
         self._closing.set()
@@ -38,13 +45,23 @@ class BackgroundWriter:
             batch = bytearray()
             while self._queue:
                 entry = self._queue.popleft()
-                for chunk in [entry] if isinstance(entry, bytes) else entry:
-                    batch += chunk
-                    if len(batch) > _BATCH_BYTES:
-                        self._send(batch)
+                if callable(entry):
+                    self._send(batch)
+                    entry()
+                else:
+                    self._add(batch, [entry] if isinstance(entry, bytes) else entry)
             self._send(batch)
             if is_last:
                 return
+
+    def _add(self, batch: bytearray, chunks: Iterable[bytes]) -> None:
+        try:
+            for chunk in chunks:
+                batch += chunk
+                if len(batch) > _BATCH_BYTES:
+                    self._send(batch)
+        except StepError as error:
+            self.lost = error
 
     def _send(self, batch: bytearray) -> None:
         try:

@@ -10,7 +10,7 @@ from ci_parallel.core.files import FILES
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json
 from ci_parallel.github.context import github_context
-from ci_parallel.run.output import RunOutput
+from ci_parallel.run.output import NoOutput, RunOutput
 from ci_parallel.run.preflight import add_secrets, key_variables
 from ci_parallel.run.request import RunRequest
 from ci_parallel.store.tracebacks import save_traceback
@@ -31,7 +31,8 @@ class RunContext:
         self.scratch = Scratch()
         kind = DryWorkspace if is_dry_run else MockWorkspace if request.is_mock else Workspace
         self.files: Workspace = kind(request.workspace, self.scratch, boundary=request.boundary)
-        self.output = RunOutput(request.output_path, secrets, self.scratch)
+        output_kind = RunOutput if request.keeps_output else NoOutput
+        self.output = output_kind(request.output_path, secrets, self.scratch)
         self.names: dict[str, Json] = {
             "inputs": self.loaded.inputs,
             "env": dict(request.environ),

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NoReturn
 
 from ci_parallel.core.errors import Code, NotKnownError, StepError
 from ci_parallel.core.events import Event, Notice, StepEnded
@@ -166,6 +167,9 @@ class _NotAttempted(PreparedJob):
 
 
 class _LenientItemReader(ItemReader):
+    def read_stdin(self, settings: Json) -> NoReturn:
+        raise NotKnownError("a dry run does not read stdin")
+
     def read_files(self, root: Path, kind: SourceKind, argument: Json) -> Items:
         for path in Source(kind, argument).arguments_of(SourceKind.FILE):
             if not (root / to_text(path)).exists():

@@ -1,9 +1,8 @@
 """One run, put together from the parts: check, schedule, write down."""
 
 import asyncio
-import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from ci_parallel.core.errors import Failure, UsageError
@@ -18,17 +17,17 @@ from ci_parallel.core.events import (
 )
 from ci_parallel.core.jobs import Runner
 from ci_parallel.core.results import Outcome, Status, Stop, StopReason
-from ci_parallel.core.values import Json, listing, plural
+from ci_parallel.core.values import Json, plural
 from ci_parallel.core.worktrees import Worktrees
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.run.context import RunContext
+from ci_parallel.run.notices import missing_tool_notices, mock_notices
 from ci_parallel.run.preflight import check_review_token, check_runners, shard_identity
 from ci_parallel.run.services import make_dispatcher, make_services, make_worktrees
 from ci_parallel.run.sources import ItemReader
 from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.checkouts import CheckoutWatch
-from ci_parallel.runners.dispatch import Dispatcher
 from ci_parallel.runners.prompt.mock import MockingRunner
 from ci_parallel.runners.reuse import ReusingRunner
 from ci_parallel.runners.services import Services
@@ -38,7 +37,6 @@ from ci_parallel.store.turn_log import LineReader
 from ci_parallel.system.git import CheckoutState
 from ci_parallel.system.process.open_files import enough_open_files
 from ci_parallel.system.signals import Interruption
-from ci_parallel.system.workspace import Workspace
 
 if TYPE_CHECKING:
     from ci_parallel.store.shards import Shards
@@ -86,14 +84,16 @@ class Run:
         if not is_mock:
             check_review_token(loaded.plan, names)
         with enough_open_files(loaded.plan.max_jobs or 1):
-            checkout = CheckoutWatch(context.files, self._request.environ)
-            identity = self._identity(checkout.at_start)
+            # Without a directory no answer is kept, so no job needs a fingerprint.
+            keeps = self._request.keeps_output
+            checkout = CheckoutWatch(context.files, self._request.environ) if keeps else None
+            identity = self._identity(checkout.at_start) if checkout else {}
             shards = self._read_shards(identity)
             pool = self._open_output(shards)
-            reusing = ReusingRunner(dispatcher, pool, checkout)
-            runner = MockingRunner(dispatcher) if is_mock else reusing
-            own = [self._on_event, reusing.on_event]
-            self._listeners = [self._output.turn_log, *self._listeners, *own]
+            reusing = ReusingRunner(dispatcher, pool, checkout) if checkout else None
+            runner = MockingRunner(dispatcher) if is_mock else reusing or dispatcher
+            own = [self._on_event, *([reusing.on_event] if reusing else [])]
+            self._listeners = [*self._output.listeners, *self._listeners, *own]
             self._worktrees = make_worktrees(
                 context, services, pool, self._output.applies, self._output.save_applies
             )
@@ -105,8 +105,12 @@ class Run:
             for notice in self._notices:
                 self._emit(notice)
             outcome = await self._schedule(scheduler, services, shards)
-            notices = _mock_notices(dispatcher, context.files) if is_mock else reusing.notices()
-            for notice in (*notices, *loaded.stale_file_warnings()):
+            for notice in (
+                *(mock_notices(dispatcher, context.files) if is_mock else ()),
+                *(reusing.notices() if reusing else ()),
+                *(missing_tool_notices(outcome) if self._request.is_container_action else ()),
+                *loaded.stale_file_warnings(),
+            ):
                 self._emit(notice)
             return self._write_down(outcome._replace(is_mock=is_mock), scheduler)
 
@@ -188,7 +192,7 @@ class Run:
                 await self._worktrees.finish()
         finally:
             watching.cancel()
-            self._output.turn_log.flush()
+            self._output.flush()
             stopped = services.background.still_running()
             await asyncio.gather(services.processes.close(), services.closing.aclose())
             await services.http.close()
@@ -245,13 +249,3 @@ class Run:
     def _check_output(self) -> None:
         if notice := self._output.check():
             self._emit(notice)
-
-
-def _mock_notices(dispatcher: Dispatcher, files: Workspace) -> Iterator[Notice]:
-    if unset := list(dispatcher.unset):
-        yield Notice(f"a real run needs more: {listing(unset)}")
-    if saved := [os.path.relpath(path, files.root) for path in files.saved]:
-        message = f"this mock run has made files that may hold placeholders: {listing(saved)}"
-        yield Notice(message, is_warning=True)
-    if spared := list(files.spared):
-        yield Notice(f"`save_to` overwrites no file in a mock run: {listing(spared)}")

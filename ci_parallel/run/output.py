@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ci_parallel.core.answers import StoredAnswer, StoredApply
 from ci_parallel.core.errors import Code, Failure
-from ci_parallel.core.events import Notice
+from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.results import Outcome, Status
 from ci_parallel.store.applies import read_applies, write_applies
 from ci_parallel.store.directory import CARRIED, RESULTS, TURN_LOG, OutputDirectory
@@ -17,7 +17,7 @@ from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.results_file import write_results
 from ci_parallel.store.turn_log import LineReader, TurnLog
 from ci_parallel.system.files import reason
-from ci_parallel.system.logs import LOGS, Logs
+from ci_parallel.system.logs import LOGS, Logs, NoLogs
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 
@@ -69,6 +69,13 @@ class RunOutput:
             raise self._directory.unusable(error) from None
         self._resources.callback(self.turn_log.close)
         return answers
+
+    @property
+    def listeners(self) -> list[Listener]:
+        return [self.turn_log]
+
+    def flush(self) -> None:
+        self.turn_log.flush()
 
     def save_applies(self, applies: Sequence[StoredApply]) -> None:
         """Raises OSError."""
@@ -152,3 +159,30 @@ class RunOutput:
             message = f"cannot write {self.path / name}: {reason(error)}"
             self.failure = Failure(Code.OUTPUT_ERROR, message)
             self._on_failure()
+
+
+class NoOutput(RunOutput):
+    """Keeps nothing, so it leaves no directory and takes no lock."""
+
+    def __init__(self, path: Path, secrets: Secrets, scratch: Scratch) -> None:
+        super().__init__(path, secrets, scratch)
+        self.encoder = RecordEncoder(secrets, NoLogs(path, self._on_write_error))
+
+    def open(self, **options: object) -> list[StoredAnswer]:
+        return []
+
+    @property
+    def listeners(self) -> list[Listener]:
+        return []
+
+    def flush(self) -> None:
+        pass
+
+    def check(self) -> None:
+        pass
+
+    def write_results(self, run_id: str, outcome: Outcome) -> None:
+        pass
+
+    def finish(self, outcome: Outcome) -> None:
+        pass

@@ -4,11 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ci_parallel.core.results import Display
 from ci_parallel.core.shards import Shard
 from ci_parallel.loader.load import Loaded, PlanText, load_plan
 from ci_parallel.loader.settings import Options
 from ci_parallel.runners.registry import RUNNER_TYPES
 from ci_parallel.store.directory import OWN_NAMES
+from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
 
 DEFAULT_OUTPUT_DIR = "ci-parallel-results"
 
@@ -25,6 +27,14 @@ class RunRequest:
     # The directories of the shards to merge.
     merge: Sequence[Path] = ()
     is_mock: bool = False
+    # For the jobs that do not say.
+    display: Display = Display.AT_END
+    # The seconds from a signal to our exit.
+    stop_deadline: float = STOP_DEADLINE_SECONDS
+    # Both False for `each` and `all`, the first unless they are given a directory.
+    keeps_output: bool = True
+    has_command_files: bool = True
+    is_container_action: bool = False
     # The checkout, if the workspace is a directory within it.
     boundary: Path | None = None
     # False inside somebody else's program.

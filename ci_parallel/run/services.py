@@ -16,6 +16,7 @@ from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.dispatch import Dispatcher
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.shell.background import BackgroundOutput
+from ci_parallel.runners.shell.slots import SlotNumbers
 from ci_parallel.system.files import DRAFT_PREFIX
 from ci_parallel.system.http.client import HttpClient
 from ci_parallel.system.logs import Logs
@@ -48,7 +49,10 @@ def make_services(context: RunContext, logs: Logs, grace: Grace, emit: Listener)
         closing=AsyncExitStack(),
         background=BackgroundOutput(),
         is_own_file=is_own_file,
+        slots=SlotNumbers(),
         is_shard=request.shard is not None,
+        display=request.display,
+        has_command_files=request.has_command_files,
     )
 
 

@@ -1,14 +1,19 @@
 """Reads a loop's items. Slow sources run apart, so that a signal can still stop the run."""
 
 import asyncio
+import os
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.events import Notice
 from ci_parallel.core.plan import AXIS_SOURCE, ItemsOfDiff, Source, SourceKind
 from ci_parallel.core.results import LeftOut
 from ci_parallel.core.values import Json
 from ci_parallel.engine.context import Items
 from ci_parallel.loader.sources.items import items_from
+from ci_parallel.loader.sources.stdin import StdinItems
 from ci_parallel.runners.services import Services
 from ci_parallel.system.tasks import in_thread
 
@@ -16,18 +21,30 @@ from ci_parallel.system.tasks import in_thread
 class ItemReader:
     def __init__(self, services: Services) -> None:
         self._services = services
+        self._has_read_stdin = False
         # Two fetches at once would fail on git's lock.
         self._lock = asyncio.Lock()
 
     def __call__(
         self, root: Path, kind: SourceKind, argument: Json
     ) -> Items | asyncio.Future[Items]:
+        if kind is SourceKind.STDIN:
+            return self.read_stdin(argument)
         if kind is SourceKind.DIFF:
             return asyncio.ensure_future(self.read_diff(root, argument))
         if Source(kind, argument).has_diff:
             return asyncio.ensure_future(self._matrix(root, argument))
         read = partial(self.read_files, root, kind, argument)
         return read() if kind in (SourceKind.LIST, SourceKind.RANGE) else in_thread(read)
+
+    def read_stdin(self, settings: Json) -> asyncio.Future[Any]:
+        if self._has_read_stdin:
+            raise StepError(Code.ITEMS_ERROR, "stdin has been read already; only one loop can")
+        self._has_read_stdin = True
+        if os.isatty(0):
+            self._services.emit(Notice("items are read from the terminal; Ctrl-D ends them", True))
+        items = StdinItems(settings["separator"])
+        return items.read_part() if settings["in_parts"] else items.read_all()
 
     def read_files(self, root: Path, kind: SourceKind, argument: Json) -> Items:
         """Blocks."""

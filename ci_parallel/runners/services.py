@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.jobs import Limit
+from ci_parallel.core.results import Display
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.shell.background import BackgroundOutput
+from ci_parallel.runners.shell.slots import SlotNumbers
 from ci_parallel.system.http.client import HttpClient, checked_headers
 from ci_parallel.system.logs import Logs
 from ci_parallel.system.process.manager import Processes
@@ -68,7 +70,12 @@ class Services(NamedTuple):
     background: BackgroundOutput
     # Tells a file that we wrote, such as a `save_to`, from one that a job did.
     is_own_file: Callable[[str], bool]
+    slots: SlotNumbers
     is_shard: bool = False
+    # For a job that does not say.
+    display: Display = Display.AT_END
+    # False if jobs inherit `$GITHUB_OUTPUT` and its siblings, as under xargs.
+    has_command_files: bool = True
 
     def new_git(self) -> "Git":
         from ci_parallel.system.repository.commands import Git

@@ -95,6 +95,7 @@ class Reusable:
             int(record["attempts"]),
             parse_moment(record["launched_at"]),
             parse_moment(record["completed_at"]) or 0.0,
+            bool(record.get("flaky")),
         )
         fingerprint, true_line = record["fingerprint"], dumps(record)
         masked_line = self._encoder.encode(record, CarriedRecord)

@@ -84,6 +84,7 @@ class ResultRecord(StepRecord):
     rounds: NotRequired[Count]
     winners: NotRequired[Safe[list[str]]]
     changes: NotRequired[ChangesRecord]
+    flaky: NotRequired[Safe[bool]]
     runner: NotRequired[Context[str]]
     left_out: NotRequired[list[LeftOutRecord]]
     not_reviewed: NotRequired[list[LeftOutRecord]]
@@ -179,6 +180,8 @@ def to_record(result: Result, read: ReadText) -> ResultRecord:
         record["rounds"] = result.rounds
     if result.winners is not None:
         record["winners"] = list(result.winners)
+    if result.is_flaky:
+        record["flaky"] = True
     if result.runner is not None:
         record["runner"] = result.runner
     if result.left_out is not None:
@@ -311,6 +314,7 @@ def from_end_record(
         winners=tuple(record["winners"]) if "winners" in record else None,
         changes=_changes_from(record, patch),
         runner=record.get("runner"),
+        is_flaky=record.get("flaky", False),
         left_out=_left_out_from(record.get("left_out")),
     )
     return StepEnded(

@@ -44,6 +44,7 @@ class HeadRecord(Verdict):
     version: Version
     run_id: Safe[str]
     failures: list[FailureRecord]
+    flaky: NotRequired[Safe[list[str]]]
 
 
 class GroupRecord(ResultRecord):
@@ -66,6 +67,7 @@ def write_results(directory: Path, run_id: str, outcome: Outcome, encoder: Recor
             {"key": result.key, **error_record(error), "tolerated": tolerated}
             for result, error, tolerated in outcome.failures
         ],
+        "flaky": list(outcome.flaky),
     }
     with atomic_write(directory / RESULTS) as file:
         file.write(encoder.encode(head, HeadRecord)[:-1])

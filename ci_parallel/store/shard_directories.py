@@ -95,7 +95,9 @@ def _read(directory: Path, scratch: Scratch) -> RecordedShard | None:
     shard = RecordedShard(directory, cast(RunStartedRecord, start))
     for record in records:
         if record["event"] == "steps_planned":
-            shard.planned[record["parent"]] = cast(PlannedRecord, record)
+            planned = shard.planned.setdefault(record["parent"], cast(PlannedRecord, record))
+            if planned is not cast(PlannedRecord, record):  # a loop over stdin has several
+                planned["keys"] += record["keys"]
         elif record["event"] in END_EVENTS:
             shard.ends[record["key"]] = _end_from(cast(EndRecord, record), directory, scratch)
         elif record["event"] == "run_finished":

@@ -54,13 +54,14 @@ class Logs:
 class LogFile:
     """Made on the first write, so that a silent job leaves no file."""
 
-    __slots__ = ("_descriptor", "_logs", "exists", "name")
+    __slots__ = ("_descriptor", "_logs", "exists", "name", "size")
 
     def __init__(self, logs: Logs, name: str) -> None:
         self._logs = logs
         self._descriptor = -1
         self.name = name
         self.exists = False
+        self.size = 0
 
     def write(self, data: bytes) -> None:
         if not data:
@@ -72,6 +73,7 @@ class LogFile:
                 self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | mode, 0o666)
                 self.exists = True
             write_all(self._descriptor, data)
+            self.size += len(data)
         except OSError as error:
             self.report(error)
 
@@ -85,7 +87,14 @@ class LogFile:
 
 
 class NoLog(LogFile):
-    """For a process whose output is itself a secret."""
+    """For a process whose output is itself a secret, or is not kept."""
 
     def write(self, data: bytes) -> None:
         """Keeps nothing."""
+
+
+class NoLogs(Logs):
+    """For a run that keeps no directory."""
+
+    def file_for(self, key: str) -> LogFile:
+        return NoLog(self, log_name(key))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from urllib.parse import quote, quote_plus
 
-from ci_parallel.core.text import to_bytes, to_utf8
+from ci_parallel.core.text import printable, to_bytes, to_utf8
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.system.substrings import SubstringSet
 from ci_parallel.system.wrapped_lines import BREAK_IN_JSON, SHORTEST_WRAPPED_LINE, Unwrapped
@@ -93,8 +93,14 @@ class Secrets:
         return skipped + start
 
     def redact(self, text: str) -> str:
+        """A text in which colour codes break up a secret loses them, so that it can be masked."""
         if not self.spellings:
             return text
+        text = self._redact_exact(text)
+        plain = printable(text)
+        return text if plain == text or (masked := self._redact_exact(plain)) == plain else masked
+
+    def _redact_exact(self, text: str) -> str:
         data = to_bytes(text)
         spans = _merged(self.find(data))
         return (
@@ -128,7 +134,8 @@ class Secrets:
         reach = 4 * length + self.longest
         data = to_bytes(text[-reach:] if from_end else text[:reach])
         start, end = (max(0, len(data) - length), len(data)) if from_end else (0, length)
-        piece = " ".join(self.redact_part(data, start, end).decode(errors="ignore").split())
+        piece = self.redact(self.redact_part(data, start, end).decode(errors="ignore"))
+        piece = " ".join(piece.split())
         if len(data) <= length:
             return piece
         return f"…{piece}" if from_end else f"{piece}…"

@@ -12,11 +12,29 @@ from contextlib import contextmanager
 from typing import Any
 
 GRACE_SECONDS = 3.0
+STOP_DEADLINE_SECONDS = 7.0
 
 
 class Grace:
     def __init__(self) -> None:
         self.deadline = math.inf
+        # When a signal came, and the longest grace from then on.
+        self._signal = (math.inf, 0.0)
+
+    def shorten(self, seconds: float) -> None:
+        """Leaves the clean-ups time after a job that is slow to stop."""
+        self._signal = (time.monotonic(), seconds)
+
+    async def until_stopped(self, has_stopped: Callable[[], bool], seconds: float) -> bool:
+        """The wait between SIGTERM and SIGKILL."""
+        start = time.monotonic()
+
+        def is_over() -> bool:
+            signalled_at, longest = self._signal
+            return has_stopped() or time.monotonic() >= max(start, signalled_at) + longest
+
+        await self.until(is_over, seconds)
+        return has_stopped()
 
     def end_within(self, seconds: float) -> None:
         self.deadline = min(self.deadline, time.monotonic() + seconds)
@@ -44,9 +62,10 @@ class Grace:
         return not task.cancelled() and task.exception() is None
 
 
-_CLEAN_UP_UNTIL = 5.9
-_KILL_AT = 6.1
-_EXIT_BY = 6.8
+# In seconds before the deadline.
+_CLEAN_UP_UNTIL = 1.1
+_KILL_AT = 0.9
+_EXIT_BY = 0.2
 # However much there is to write, clean-ups get the rest.
 _LONGEST_RESERVE = 3.0
 
@@ -59,7 +78,8 @@ def stop_signals() -> list[signal.Signals]:
 class Interruption:
     """Turns requests to stop into a stop, and in time into a forced one."""
 
-    def __init__(self) -> None:
+    def __init__(self, deadline: float = STOP_DEADLINE_SECONDS) -> None:
+        self._deadline = deadline
         self.grace = Grace()
         # The signal's name, or who else first asked.
         self.cause: str | None = None
@@ -84,11 +104,12 @@ class Interruption:
             self._stop(forced=True)
             return
         self.cause = cause
-        self._exit_by = time.monotonic() + _EXIT_BY
-        reserve = min(self._writing_time(), _LONGEST_RESERVE)
-        self.grace.end_within(_KILL_AT - reserve)
+        self._exit_by = time.monotonic() + self._deadline - _EXIT_BY
+        usable = self._deadline - min(self._writing_time(), _LONGEST_RESERVE)
+        self.grace.shorten(self._deadline / 2)
+        self.grace.end_within(usable - _KILL_AT)
         loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(_CLEAN_UP_UNTIL - reserve, self._stop, True)
+        self._timer = loop.call_later(usable - _CLEAN_UP_UNTIL, self._stop, True)
         self._stop(forced=False)
 
     @property

@@ -14,6 +14,7 @@ from jsonschema import Draft202012Validator
 from ci_parallel import run_plan
 from ci_parallel.core.errors import Code
 from ci_parallel.github.context import ACTION_INPUTS
+from ci_parallel.github.inputs import ActionInputs
 from ci_parallel.loader import format as plan_format
 from ci_parallel.loader.json_schema import plan_schema
 from ci_parallel.loader.materialize import as_yaml
@@ -72,16 +73,20 @@ def test_a_workflow_uses_the_action_rightly(name):
     assert uses
     for given in uses:
         assert given.keys() <= set(ACTION_INPUTS)
+        if "run" in given:
+            inputs = ActionInputs({f"INPUT_{name.upper()}": text for name, text in given.items()})
+            given["plan"] = inputs.plan(ROOT).text
         path = ROOT / given["plan"][:200]
         check_plan(
             *((given["plan"],) if "\n" in given["plan"] else (path.read_text(), path.parent))
         )
 
 
-def test_every_example_is_run_below_or_with_the_real_agents():
-    with_agents = (ROOT / "tests/real/test_editing_code.py").read_text()
+def test_every_example_is_run_below_or_by_a_test_of_its_own():
+    files = ("real/test_editing_code.py", "e2e/test_everyday_examples.py")
+    own = "".join((ROOT / "tests" / file).read_text() for file in files)
     names = {path.stem for path in (ROOT / "examples").glob("*.yml")}
-    assert {name for name in names if f"{name}.yml" not in with_agents} == EXAMPLES.keys()
+    assert {name for name in names if f"{name}.yml" not in own} <= EXAMPLES.keys()
 
 
 def everything_server(seen):

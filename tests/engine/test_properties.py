@@ -20,7 +20,8 @@ EXAMPLES = max(300, settings.default.max_examples)
 @st.composite
 def jobs(draw, troubles):
     text = f"{draw(st.integers(1, 5))} {draw(st.sampled_from(['ok'] * 4 + troubles))}"
-    return {draw(st.sampled_from(["run", "prompt"])): text}
+    lock = draw(st.sampled_from([{}, {}, {"lock": "x"}, {"lock": "y"}]))
+    return {draw(st.sampled_from(["run", "prompt"])): text, **lock}
 
 
 @st.composite
@@ -68,6 +69,8 @@ def check_limits(run):
         running = [one for one in run.attempts if one.start <= at < one.end]
         assert len(running) <= run.loaded.plan.max_jobs
         assert sum(bool(one.runner) for one in running) <= RUNNER_LIMIT
+        locks = [one.lock for one in running if one.lock]
+        assert len(locks) == len(set(locks))
     for step, result in pairs(run.loaded.plan.members.steps, run.outcome.steps):
         launched = [one for one in result.own_members if one.launched_at is not None]
         for at in {one.launched_at for one in launched}:
@@ -88,6 +91,17 @@ def check_order(run):
         for waits, result in zip(members.order.waits, results, strict=True):
             if result.key in started:
                 assert all(ended[results[position].key] < started[result.key] for position in waits)
+
+
+def check_drains(run):
+    """No failure cancels a job that a draining group has started."""
+    for step, result in pairs(run.loaded.plan.members.steps, run.outcome.steps):
+        if step.failure_mode == "drain" and result.kind in ("for_each", "parallel"):
+            has_join = any(one.kind == "join" for one in result.members)
+            for one in () if has_join else result.members:
+                assert not (
+                    one.attempts and one.is_job and one.stop and one.stop.reason == "fail_fast"
+                )
 
 
 def check_never_green_by_accident(run):
@@ -120,6 +134,7 @@ def test_any_plan_keeps_the_promises(plan, signals, timeout):
     check_one_result_each(run)
     check_limits(run)
     check_order(run)
+    check_drains(run)
     check_never_green_by_accident(run)
     assert (run.status == "cancelled") == bool(signals and run.seconds >= signals[0])
 
@@ -134,6 +149,8 @@ def test_no_slot_idles_while_a_job_could_use_it(plan):
         (step.max_parallel, result.own_members)
         for step, result in pairs(top.members.steps, run.outcome.steps)
     ]
+    steps = pairs(top.members.steps, run.outcome.steps)
+    locks = {one.key: step.body.lock.source for step, one in steps if one.is_job and step.body.lock}
     for at in [second + 0.5 for second in range(int(run.seconds))]:
         running = [one for one in run.attempts if one.start < at < one.end]
         for limit, members in groups:
@@ -145,7 +162,9 @@ def test_no_slot_idles_while_a_job_could_use_it(plan):
             waiting = [
                 one
                 for one in members
-                if one.launched_at is not None and one.ready_at < at < one.launched_at
+                if one.launched_at is not None
+                and one.ready_at < at < one.launched_at
+                and locks.get(one.key, "") not in [job.lock for job in running]
             ]
             if len(running) < top.max_jobs and len(active) != limit:
                 assert all(one.kind == "prompt" for one in waiting)

@@ -78,6 +78,7 @@ def test_only_the_one_value_changes(before, assignment, after):
     ("text", "assignment", "said"),
     [
         ("- id: each\n", "eahc.retries=1", "did you mean 'each'"),
+        ("- make\n", "step_1.retries=1", "written as a string"),
         ("- id: a\n", "retries", "not PATH=VALUE"),
         ("- [", "a.retries=1", "not valid YAML"),
         ("- &a {id: a, retries: 1}\n- {<<: *a, id: b}", "a.retries=2", "anchor"),

@@ -16,7 +16,7 @@ from tests.support import migration
 from tests.support.documents import workflows
 from tests.support.project import ROOT, wait_until
 from tests.support.pull_request import PullRequest, finding, reviewing
-from tests.support.server import in_turn
+from tests.support.server import in_turn, status
 
 pytestmark = [
     pytest.mark.act,
@@ -51,10 +51,10 @@ class Act:
             f"--env={name}={value}" for name, value in {**env, "GITHUB_RUN_ID": run_id}.items()
         ]
         command = ["act", event, "-W", HERE / "workflows" / workflow, *variables, *options]
-        done = subprocess.run(
-            command, cwd=project.path, capture_output=True, text=True, timeout=400
-        )
-        self.code, self.log = done.returncode, done.stdout + done.stderr
+        with (project.path.parent / "act.log").open("w+") as log:
+            done = subprocess.run(command, cwd=project.path, stdout=log, stderr=log, timeout=400)
+            log.seek(0)
+            self.code, self.log = done.returncode, log.read()
         self.artifacts = sorted(Path(os.environ["ACT_ARTIFACTS"], run_id).glob("*/*.zip"))
 
 
@@ -93,6 +93,13 @@ def test_the_readmes_workflow_reviews_an_awkward_change(project, serve, tmp_path
     assert act.code == 0, act.log
     assert sorted(seen.prompt.splitlines()[-1] for seen in model.seen) == expected
     assert request.places == [("new-name.txt", 21)]
+
+
+def test_three_commands_need_only_run_and_a_live_line_comes_before_its_job_ends(project, serve):
+    log = project.path.parent / "act.log"
+    server = serve(lambda seen: status(200 if "| first-1" in log.read_text() else 503))
+    act = Act(project, "everyday.yml", SERVICE=server.url)
+    assert (act.code, sorted(re.findall(r"said-(\d)", act.log))) == (0, ["1", "2", "3"]), act.log
 
 
 def test_failures_hostile_replies_and_artifacts(project, serve):

@@ -11,9 +11,10 @@ from ci_parallel.core.events import RunStarted, StepsPlanned, StepStarted
 from ci_parallel.report.console import Console
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.store.encoder import RecordEncoder
+from ci_parallel.system.logs import Logs
 from ci_parallel.system.redaction import Secrets
 from tests.support.project import wait_until
-from tests.support.virtual import on_virtual_time
+from tests.support.virtual import NOWHERE, on_virtual_time
 
 PLAN = """
     - {id: first, run: "echo '</script><img src=x onerror=alert(1)>'; [ -e again ] || ! touch again", retries: 1}
@@ -96,7 +97,7 @@ def test_the_heartbeat_names_what_still_runs():
     writer = BackgroundWriter(written.append)
 
     async def main():
-        console = Console(writer, RecordEncoder(Secrets(), None), abridges=True)
+        console = Console(writer, RecordEncoder(Secrets(), Logs(NOWHERE, None)), abridges=True)
         setting = {"value": 1, "from": "built in"}
         console(
             RunStarted(100, "1", "plan", {"max_parallel": setting, "failure_mode": setting}, {})

@@ -98,6 +98,7 @@ def ends(draw):
         "name": st.none() | TEXT,
         "runner": st.none() | TEXT,
         "left_out": LEFT_OUT,
+        "is_flaky": st.booleans(),
         "item": st.builds(Item, st.integers(0, 9), DATA),
         **of_status.get(status, {}),
         **({"last_attempt": attempts(kind, usage)} if is_job else of_group),

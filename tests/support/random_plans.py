@@ -2,6 +2,8 @@
 
 from hypothesis import strategies as st
 
+_MODES = ["fail_fast", "continue_on_error", "drain"]
+
 
 @st.composite
 def steps(draw, job, depth=0, *, sequential=True, checks=False):
@@ -54,9 +56,9 @@ def _add_checks(draw, step):
 @st.composite
 def _options(draw, is_group, is_join):
     choices = {
-        "if": [None] * 6 + ["always()", "failure()", "false"],
+        "if": [None] * 6 + ["always()", "failure()", "false", "cancelled()", "not cancelled()"],
         "tolerate": [None] * 4 + [1, "50%", "all"],
-        "failure_mode": [None, "fail_fast", "continue_on_error"] if is_group else [None],
+        "failure_mode": [None, *_MODES] if is_group else [None],
         "max_parallel": [None, 1, 2, 3] if is_group and not is_join else [None],
     }
     drawn = {key: draw(st.sampled_from(values)) for key, values in choices.items()}
@@ -67,6 +69,6 @@ def _options(draw, is_group, is_join):
 def plans(draw, job, *, checks=False, **top):
     defaults = {
         "max_parallel": draw(st.integers(1, 5)),
-        "failure_mode": draw(st.sampled_from(["fail_fast", "continue_on_error"])),
+        "failure_mode": draw(st.sampled_from(_MODES)),
     }
     return {**top, "defaults": defaults, "steps": draw(steps(job, checks=checks))}

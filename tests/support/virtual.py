@@ -71,6 +71,7 @@ def load(text, workspace=NOWHERE, environ=None, **options):
 class Attempt:
     key: str
     runner: str | None
+    lock: str | None
     start: float
     end: float | None = None
 
@@ -79,6 +80,7 @@ class _Scripted(PreparedJob):
     def __init__(self, job, attempts):
         spec, names, runner = job.spec.details, job.scope.names, job.spec.runner
         text = spec.text.text(names) if runner else spec.command.bind(names).shown
+        text = text.strip("'")  # as a shell would, from an item with spaces
         text = render(runner.settings["model"], names) if text == "ask" else text
         limits = ()
         if runner:
@@ -92,7 +94,8 @@ class _Scripted(PreparedJob):
         script = self._script.pop(0) if len(self._script) > 1 else self._script[0]
         seconds, verb, rest = [*script.split(" ", 2), "", ""][:3]
         clock, runner = asyncio.get_running_loop().time, self._job.spec.runner
-        self._attempts.append(span := Attempt(self._job.key, runner and runner.name, clock()))
+        lock = self._job.spec.lock and self._job.spec.lock.text(self._job.scope.names)
+        self._attempts.append(span := Attempt(self._job.key, runner and runner.name, lock, clock()))
         try:
             await asyncio.sleep(float(seconds))
         except asyncio.CancelledError:

@@ -17,9 +17,9 @@ _NO_ATTEMPT = AttemptOutput()
 
 
 class ResultView(View):
-    """`duration_ms` came after the first release, so a member or an output of that name hides it.
+    """`duration_ms` and `flaky` are newer than the first release, so an output hides them.
 
-    That is not so with `prefers_fields`, which is for places that no older plan can have.
+    `prefers_fields` undoes that for `duration_ms`, in places that no older plan can have.
     """
 
     __slots__ = ("_cache", "_files", "_prefers_fields", "_result")
@@ -44,9 +44,9 @@ class ResultView(View):
         try:
             return self._short_form(name)
         except Missing:
-            if name != "duration_ms":
+            if name not in ("duration_ms", "flaky"):
                 raise
-            return self._result.duration_ms
+            return _GETTERS[str(name)](self)
 
     def _own_fields(self) -> frozenset[str]:
         result = self._result
@@ -206,6 +206,8 @@ _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "headers": lambda view: _parse_headers(view._attempt.headers or ""),
     "results": lambda view: [view._of(one) for one in view._result.all_members()],
     "completed": lambda view: view._completed(),
+    "started": lambda view: [view._of(one) for one in view._result.members if one.has_started],
+    "flaky": lambda view: view._result.is_flaky,
     "failed": lambda view: view._having(Status.FAILED),
     "steps": lambda view: view._steps(),
     "duration_ms": lambda view: view._result.duration_ms,
@@ -215,21 +217,22 @@ _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "rounds": lambda view: view._result.rounds,
     "changes": lambda view: view._result.changes and _ChangesView(view._result.changes),
 }
-_TEMPLATES_ONLY = frozenset({"lines", "file", "completed", "failed", "headers"})
+_TEMPLATES_ONLY = frozenset({"lines", "file", "completed", "failed", "started", "headers"})
 _BY_KIND = {
     Kind.RUN: frozenset({"exit_code", "stderr", "outputs"}),
     Kind.HTTP: frozenset({"status_code", "headers"}),
     Kind.FINDINGS: frozenset({"not_reviewed"}),
-    **dict.fromkeys(LIST_KINDS, frozenset({"results", "completed", "failed"})),
+    Kind.APPLY: frozenset({"results", "completed", "failed"}),
+    Kind.FOR_EACH: frozenset({"results", "completed", "failed", "started"}),
     **dict.fromkeys((Kind.STEPS, Kind.PARALLEL, Kind.PLAN, Kind.JOIN), frozenset({"steps"})),
 }
 # These say how a step went, as opposed to what it printed or answered.
 STATUS_FIELDS = frozenset(
-    {"status", "error", "exit_code", "status_code", "attempts", "usage"}
+    {"status", "error", "exit_code", "status_code", "attempts", "usage", "flaky"}
     | {"key", "index", "item", "launched_at", "completed_at", "duration_ms", "rounds", "runner"}
 )
 _OF_ITEMS = frozenset({"index", "item"})
-_OF_SOME_STEPS = frozenset({"duration_ms", "rounds", "changes", "runner", "left_out"})
+_OF_SOME_STEPS = frozenset({"duration_ms", "rounds", "changes", "runner", "left_out", "flaky"})
 _COMMON = frozenset(_GETTERS).difference(_OF_ITEMS, _OF_SOME_STEPS, *_BY_KIND.values())
 
 

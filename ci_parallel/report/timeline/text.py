@@ -1,8 +1,9 @@
 """The timeline, for a terminal."""
 
+from ci_parallel.core.text import printable
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing, plural
-from ci_parallel.report.wording import describe_counts, printable
+from ci_parallel.report.wording import describe_counts
 from ci_parallel.store.reading import Record
 
 _WIDTH = 40

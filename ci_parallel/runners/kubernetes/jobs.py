@@ -90,7 +90,7 @@ class _PreparedPodJob(PreparedJob):
         )
         await runner.watch.start()
 
-        capture = start_capture(self._log, self._services)
+        capture = start_capture(job, self._log, self._services)
         output = LogDemuxer(manifests.tag, capture)
         try:
             code = await self._run(manifests, output)

@@ -26,6 +26,7 @@ RUNNER_TYPE = RunnerType(
         "api_key_env": VARIABLE,
     },
     required=("command",),
+    is_local=True,
     knows_cost=lambda settings: settings.get("format") == "claude",
 )
 
@@ -49,7 +50,7 @@ class CommandRunner(LocalAgent):
 
     async def work(self, prepared: PreparedPrompt, where: str, attempt: AttemptOutput) -> Answer:
         printed = AttemptOutput()
-        execution = Execution(prepared.job.key, self.services, obeys_masks=False)
+        execution = Execution(prepared.job, self.services, obeys_masks=False)
         forked = self._session_to_fork(prepared, where)
         try:
             code = await execution.run(self._command(prepared, where, forked), printed)

@@ -31,8 +31,8 @@ class BackgroundOutput:
         if late:
             yield Notice(
                 f"background processes of {listing(list(late))} printed after the job had ended; "
-                "that output is in logs/ but not in the result. To wait for them, end the script "
-                "with `wait`"
+                "that output is not in the result, only in a job's log. To wait for them, end "
+                "the script with `wait`"
             )
         if silent := [key for key in stopped if key not in late]:
             yield Notice(

@@ -32,15 +32,26 @@ class ShellRunner:
     def __init__(self, services: Services) -> None:
         self.services = services
         # Most jobs write to none of their files, and reusing a set is faster than making four more.
-        self.spare_files: list[CommandFiles] = []
+        self._spare_files: list[CommandFiles] = []
         self._accesses = AccessWatch()
         services.closing.callback(self._accesses.close)
 
     def prepare(self, job: Job) -> PreparedJob:
         return _PreparedCommand(job, self)
 
-    def new_files(self) -> CommandFiles:
+    def take_files(self) -> CommandFiles | None:
+        """Raises OSError."""
+        if not self.services.has_command_files:
+            return None
+        if self._spare_files and self._spare_files[-1].exist:
+            return self._spare_files.pop()
         return CommandFiles(self.services.scratch, self._accesses)
+
+    def give_back(self, files: CommandFiles) -> None:
+        if files.recycle():
+            self._spare_files.append(files)
+        else:
+            files.remove()
 
 
 def create(config: Config, services: Services) -> ShellRunner:
@@ -54,13 +65,12 @@ class _PreparedCommand(PreparedJob):
         self._job = job
         self._runner = runner
         self._services = runner.services
-        self._execution = Execution(job.key, runner.services)
+        self._execution = Execution(job, runner.services)
         self._scratch_files: list[str] = []
 
     async def run(self, attempt: AttemptOutput) -> None:
-        spare = self._runner.spare_files
         try:
-            files = spare.pop() if spare and spare[-1].exist else self._runner.new_files()
+            files = self._runner.take_files()
             command = self._command(files)
         except OSError as error:
             raise StepError(
@@ -72,13 +82,11 @@ class _PreparedCommand(PreparedJob):
             while self._scratch_files:
                 Path(self._scratch_files.pop()).unlink(missing_ok=True)
         try:
-            finish_command(code, files.collect, attempt, self._job, self._services.secrets)
+            read = files.collect if files else lambda: ({}, None)
+            finish_command(code, read, attempt, self._job, self._services.secrets)
         finally:
-            if self._execution.child and not self._execution.child.lingers:
-                if files.recycle():
-                    spare.append(files)
-                else:
-                    files.remove()
+            if files and self._execution.child and not self._execution.child.lingers:
+                self._runner.give_back(files)
 
     def restore(self, attempt: AttemptOutput) -> None:
         """The earlier run's log may be gone, so one is made from what the job printed."""
@@ -90,10 +98,11 @@ class _PreparedCommand(PreparedJob):
                 self._job.key, chain(*chunks), self._services.secrets
             )
 
-    def _command(self, files: CommandFiles) -> Command:
+    def _command(self, files: CommandFiles | None) -> Command:
         invocation, scope = self._invocation, self._job.scope
         env = environment(scope, self._services)
-        env.update(files.env)
+        if files:
+            env.update(files.env)
         command = Command(invocation.argv, env, directory(scope), invocation.stdin)
         return self._in_shell(invocation.script, command) if invocation.script else command
 

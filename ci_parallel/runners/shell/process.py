@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
-from ci_parallel.core.jobs import Scope
-from ci_parallel.core.results import AttemptOutput
+from ci_parallel.core.events import LinesPrinted
+from ci_parallel.core.jobs import Job, Scope
+from ci_parallel.core.results import AttemptOutput, Display
 from ci_parallel.core.templates.shell.script import argument
 from ci_parallel.core.text import Text
 from ci_parallel.core.values import Json
@@ -15,6 +16,7 @@ from ci_parallel.runners.services import Services
 from ci_parallel.system.logs import LogFile
 from ci_parallel.system.process.capture import Capture, OutputFilter
 from ci_parallel.system.process.child import Child
+from ci_parallel.system.process.lines import LineBuffer
 from ci_parallel.system.process.manager import Command, describe_exit
 from ci_parallel.system.redaction import Secrets
 
@@ -68,11 +70,12 @@ class Execution:
 
     child: Child | None = None
 
-    def __init__(self, key: str, services: Services, *, obeys_masks: bool = True) -> None:
-        self._key = key
+    def __init__(self, job: Job, services: Services, *, obeys_masks: bool = True) -> None:
+        self._job = job
+        self._key = job.key
         self._services = services
         self._obeys_masks = obeys_masks
-        self._log = services.logs.file_for(key)
+        self._log = services.logs.file_for(job.key)
 
     async def run(
         self, command: Command, attempt: AttemptOutput, output_filter: OutputFilter | None = None
@@ -83,15 +86,26 @@ class Execution:
             await services.processes.end(self.child)
             services.background.forget(self._key)
         capture = start_capture(
-            self._log, services, obeys_masks=self._obeys_masks, output_filter=output_filter
+            self._job,
+            self._log,
+            services,
+            obeys_masks=self._obeys_masks,
+            output_filter=output_filter,
         )
-        self.child = services.processes.start(command, capture)
+        spec, slot = self._job.spec, services.slots.take()
+        if spec.idle_timeout or spec.stop_grace:
+            command = command._replace(idle_timeout=spec.idle_timeout, stop_grace=spec.stop_grace)
+        command.env[b"CI_PARALLEL_SLOT"] = b"%d" % slot
         try:
-            code = await self._wait(self.child)
-        except (asyncio.CancelledError, StepError):
-            with suppress(StepError):
-                collect(capture, self._log, attempt)
-            raise
+            self.child = services.processes.start(command, capture)
+            try:
+                code = await self._wait(self.child)
+            except (asyncio.CancelledError, StepError):
+                with suppress(StepError):
+                    collect(capture, self._log, attempt)
+                raise
+        finally:
+            services.slots.give_back(slot)
         collect(capture, self._log, attempt)
         if not self.child.is_drained:
             services.background.watch(self._key, self.child, capture)
@@ -102,6 +116,7 @@ class Execution:
 
 
 def start_capture(
+    job: Job,
     log: LogFile,
     services: Services,
     *,
@@ -111,18 +126,22 @@ def start_capture(
     if log.exists:
         log.write(b"\n--- next attempt ---\n")
         log.close()
+    lines = None
+    if (job.spec.display or services.display) is Display.LIVE:
+        lines = LineBuffer(lambda data: services.emit(LinesPrinted(job.key, data)))
     return Capture(
         log,
         services.scratch,
         services.secrets,
         obeys_masks=obeys_masks,
         output_filter=output_filter,
+        lines=lines,
     )
 
 
 def collect(capture: Capture, log: LogFile, attempt: AttemptOutput) -> None:
     attempt.response, attempt.stderr = capture.texts()
-    attempt.line_break = capture.line_break
+    attempt.line_break, attempt.log_start = capture.line_break, capture.log_start
     if log.exists or attempt.response or attempt.stderr:
         attempt.log_file = log.name
 

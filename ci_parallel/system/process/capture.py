@@ -8,6 +8,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.text import Text
 from ci_parallel.system.files import reason
 from ci_parallel.system.logs import LogFile
+from ci_parallel.system.process.lines import LineBuffer
 from ci_parallel.system.redaction import Secrets, StreamRedactor
 from ci_parallel.system.scratch import Scratch, Spool
 
@@ -76,7 +77,11 @@ class Capture:
         *,
         obeys_masks: bool = True,
         output_filter: OutputFilter | None = None,
+        lines: LineBuffer | None = None,
     ) -> None:
+        self._lines = lines
+        # How many bytes of the log are from earlier attempts.
+        self.log_start = log.size
         self._log = log
         self._streams = (_Stream(scratch, secrets), _Stream(scratch, secrets))
         self._obeys_masks = obeys_masks
@@ -128,7 +133,13 @@ class Capture:
                 out.watcher.feed(stdout, final=final),
                 err.watcher.feed(stderr, final=final),
             )
-        data = out.redactor.feed(stdout, final=final) + err.redactor.feed(stderr, final=final)
+        stdout, stderr = (
+            out.redactor.feed(stdout, final=final),
+            err.redactor.feed(stderr, final=final),
+        )
+        if self._lines:
+            self._lines.feed(stdout, stderr, final=final)
+        data = stdout + stderr
         self._log.write(data)
         if not self._is_collecting and not final:
             self.late_output = (self.late_output + data)[-_LATE_BYTES_KEPT:]

@@ -15,6 +15,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.times import format_duration
 from ci_parallel.system.process.capture import Capture
 
 # Python ignores these, and an ignored signal would stay ignored in the child.
@@ -96,14 +98,26 @@ class Readers:
 _CHUNK = 64 * 1024
 
 
+class IdleError(StepError):
+    def __init__(self, seconds: float) -> None:
+        message = f"printed nothing for {format_duration(seconds)}"
+        super().__init__(Code.TIMEOUT, message, transient=True)
+
+
 class Child:
     def __init__(
-        self, start: Callable[[int, int], int], capture: Capture, readers: Readers
+        self,
+        start: Callable[[int, int], int],
+        capture: Capture,
+        readers: Readers,
+        idle_timeout: float | None = None,
     ) -> None:
         """`start` takes the descriptors for stdout and stderr and gives the id. Raises OSError."""
         self._loop = asyncio.get_running_loop()
         self._capture = capture
         self._readers = readers
+        self._idle_timeout = idle_timeout
+        self._printed_at = self._loop.time()
         self._change: asyncio.Future[None] | None = None
         self.exit_code: int | None = None
         # It has exited, but something that it started has not.
@@ -129,9 +143,17 @@ class Child:
         self._watch_for_exit()
 
     async def wait(self) -> int:
+        """Raises IdleError, and leaves the process running."""
         while self.exit_code is None:
             self._change = self._loop.create_future()
-            await self._change
+            if self._idle_timeout is None:
+                await self._change
+                continue
+            left = self._printed_at + self._idle_timeout - self._loop.time()
+            # Output may be waiting, if we have been busy ourselves.
+            if left <= 0 and not self.read():
+                raise IdleError(self._idle_timeout)
+            await asyncio.wait([self._change], timeout=max(0, left))
         return self.exit_code
 
     def read(self) -> bool:
@@ -140,6 +162,7 @@ class Child:
             return False
         stdout, stderr = self._read(0), self._read(1)
         if stdout or stderr:
+            self._printed_at = self._loop.time()
             self._capture.feed(stdout, stderr)
         if self.is_drained:
             self._capture.close()

@@ -14,11 +14,11 @@ from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import describe
 from ci_parallel.system.files import reason
 from ci_parallel.system.process.capture import Capture
-from ci_parallel.system.process.child import Child, Readers, spawn
+from ci_parallel.system.process.child import Child, IdleError, Readers, spawn
 from ci_parallel.system.process.escaped import EscapedProcesses
 from ci_parallel.system.process.guardian import Guardian
 from ci_parallel.system.scratch import Scratch
-from ci_parallel.system.signals import Grace
+from ci_parallel.system.signals import GRACE_SECONDS, Grace
 
 # After its shell has ended, how long a job waits for output still on its way, as from `>(tee)`.
 _LAST_OUTPUT_SECONDS = 0.1
@@ -33,6 +33,8 @@ class Command(NamedTuple):
     stdin: str | None = None
     # The path of `argv[0]`, if the caller has looked it up already.
     program: str | None = None
+    idle_timeout: float | None = None
+    stop_grace: float | None = None
 
 
 def find_program(name: str, command: Command) -> str | None:
@@ -56,8 +58,9 @@ class Processes:
         self._owns_process = owns_process
         self._marker = f"CI_PARALLEL_JOB_OF_{os.urandom(6).hex().upper()}"
         self._children: dict[int, Child] = {}
-        # By child: the directory that it was started in.
+        # By child: the directory that it was started in, and its seconds from TERM to KILL.
         self._directories: dict[int, str] = {}
+        self._graces: dict[int, float] = {}
         self._guardian: Guardian | None = None
 
     def start(self, command: Command, capture: Capture) -> Child:
@@ -81,6 +84,7 @@ class Processes:
                     ),
                     capture,
                     self._readers,
+                    command.idle_timeout,
                 )
             finally:
                 if stdin != self._nothing:
@@ -91,13 +95,14 @@ class Processes:
             ) from None
         self._children[child.pid] = child
         self._directories[child.pid] = directory
+        self._graces[child.pid] = command.stop_grace or GRACE_SECONDS
         guardian.watch(child.pid)
         return child
 
     async def wait(self, child: Child) -> int:
         """The exit code, or minus the signal that killed it. If cancelled, ends the whole group."""
         try:
-            code = await child.wait()
+            code = await self._wait_unless_idle(child)
             child.drain()
             if not child.is_drained:
                 await self._grace.until(lambda: child.is_drained, _LAST_OUTPUT_SECONDS)
@@ -111,6 +116,13 @@ class Processes:
             child.lingers = True
         return code
 
+    async def _wait_unless_idle(self, child: Child) -> int:
+        try:
+            return await child.wait()
+        except IdleError:
+            await self.end(child)
+            raise
+
     async def end(self, child: Child) -> None:
         """TERM, a grace period, then KILL: for the group, even if its leader has gone."""
         if self._children.get(child.pid) is not child:
@@ -118,7 +130,8 @@ class Processes:
         try:
             if child.signal_group(signal.SIGTERM):
                 child.signal_group(signal.SIGCONT)  # a stopped process could not act on TERM
-                if not await self._grace.until(lambda: not child.is_alive):
+                seconds = self._graces[child.pid]
+                if not await self._grace.until_stopped(lambda: not child.is_alive, seconds):
                     child.signal_group(signal.SIGKILL)
             await self._grace.until(lambda: not child.is_alive, 0, at_least=_KILL_SECONDS)
         except PermissionError:
@@ -144,8 +157,9 @@ class Processes:
         if self._guardian is None:
             return
         self._sweeper.cancel()
+        longest = max([GRACE_SECONDS, *self._graces.values()])
         groups = [self.end(child) for child in self._children.values()]
-        await asyncio.gather(self._end_escaped(), *groups, return_exceptions=True)
+        await asyncio.gather(self._end_escaped(longest), *groups, return_exceptions=True)
         self._guardian.close()
         self._readers.close()
         os.close(self._nothing)
@@ -170,6 +184,7 @@ class Processes:
     def _forget(self, child: Child) -> None:
         child.close()
         self._directories.pop(child.pid, None)
+        self._graces.pop(child.pid, None)
         if self._children.pop(child.pid, None) and self._guardian:
             self._guardian.forget(child.pid)
 
@@ -189,7 +204,7 @@ class Processes:
                     return
                 os.waitpid(ended.si_pid, 0)
 
-    async def _end_escaped(self) -> None:
+    async def _end_escaped(self, grace_seconds: float) -> None:
         def remaining() -> list[int]:
             spared = self._guardian.pid if self._guardian else 0
             return [pid for pid in self._escaped.find() if pid != spared and pid not in refused]
@@ -205,8 +220,8 @@ class Processes:
             return not pids
 
         refused: set[int] = set()
-        if not send(signal.SIGTERM, remaining()) and not await self._grace.until(
-            lambda: not remaining()
+        if not send(signal.SIGTERM, remaining()) and not await self._grace.until_stopped(
+            lambda: not remaining(), grace_seconds
         ):
             await self._grace.until(
                 lambda: send(signal.SIGKILL, remaining()), 0, at_least=_KILL_SECONDS

@@ -4,11 +4,12 @@ import asyncio
 import signal
 from contextlib import suppress
 
+from ci_parallel.core.jobs import Job
 from ci_parallel.core.results import AttemptOutput
 from ci_parallel.runners.prompt.agents.events import EventReader
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.shell.process import Execution
-from ci_parallel.system.process.child import Child
+from ci_parallel.system.process.child import Child, IdleError
 from ci_parallel.system.process.groups import other_groups_under, signal_groups
 from ci_parallel.system.process.manager import Command
 
@@ -16,8 +17,8 @@ _INTERRUPT_SECONDS = 1.0
 
 
 class AgentExecution(Execution):
-    def __init__(self, key: str, services: Services) -> None:
-        super().__init__(key, services, obeys_masks=False)
+    def __init__(self, job: Job, services: Services) -> None:
+        super().__init__(job, services, obeys_masks=False)
 
     async def watch(
         self, command: Command, reader: EventReader, printed: AttemptOutput
@@ -35,7 +36,7 @@ class AgentExecution(Execution):
     async def _wait(self, child: Child) -> int:
         try:
             await child.wait()
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, IdleError):
             await self._stop(child)
             raise
         return await super()._wait(child)

@@ -32,6 +32,7 @@ AGENT_TYPE = RunnerType(
         "executable": TEXT,
         "api_key_env": VARIABLE,
     },
+    is_local=True,
     options=frozenset({"model"}),
     has_default_model=True,
 )
@@ -97,9 +98,7 @@ class AgentRunner(LocalAgent):
         command = self._command(self._turn(prepared, earlier), prepared.job.scope, where)
         reader, printed, code = self.reader(command), AttemptOutput(), None
         try:
-            code = await AgentExecution(prepared.job.key, self.services).watch(
-                command, reader, printed
-            )
+            code = await AgentExecution(prepared.job, self.services).watch(command, reader, printed)
         finally:
             report = reader.finish(code)
             usage = reader.own_usage(report, earlier)

@@ -30,12 +30,13 @@ _COLOURS = {
     "cancelled": 33,
     "warning": 33,
     "retrying": 33,
+    "flaky": 33,
 }
 _DIM = 2
 _MOST_RUNNING_SHOWN = 8
 
 
-class LiveConsole(Console):
+class TerminalConsole(Console):
     shows_starts = False
 
     def __init__(self, writer: BackgroundWriter, encoder: RecordEncoder) -> None:
@@ -51,6 +52,7 @@ class LiveConsole(Console):
             console=self._terminal,
         )
         self._bars: dict[str, TaskID] = {}
+        self._totals: dict[str, int] = {}
         self._failures: dict[str, int] = {}
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._unfinished = ""
@@ -77,7 +79,11 @@ class LiveConsole(Console):
 
     def planned(self, event: StepsPlanned) -> None:
         super().planned(event)
-        if event.kind in (Kind.FOR_EACH, Kind.PARALLEL) and not event.in_loop:
+        if event.group in self._bars:  # more items have come from stdin
+            self._totals[event.group] += len(event.keys)
+            self._progress.update(self._bars[event.group], total=self._totals[event.group])
+        elif event.kind in (Kind.FOR_EACH, Kind.PARALLEL) and not event.in_loop:
+            self._totals[event.group] = len(event.keys)
             self._bars[event.group] = self._progress.add_task(
                 event.group, total=len(event.keys), trouble=""
             )
@@ -104,7 +110,8 @@ class LiveConsole(Console):
         running = list(self.running.values())
         lines = [
             Text(
-                f"  {self.label(job)} {format_duration(max(0, time.time() - job.at))}",
+                f"  {self.label(job)} {format_duration(max(0, time.time() - job.at))}  "
+                + self.last_line(job),
                 "dim",
                 no_wrap=True,
             )

@@ -1,0 +1,91 @@
+"""The plans that `each`, `all` and the actions' `run` stand for."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from ci_parallel.core.errors import UsageError
+from ci_parallel.core.values import Json
+from ci_parallel.loader.load import PlanText
+from ci_parallel.loader.materialize import as_yaml
+
+_ITEM = "{{ item }}"
+_PLACEHOLDER_OR_BRACES = re.compile(r"\{\}|\{\{(?!\})")
+_PLAIN_WORD = re.compile(r"[\w./+:@,-]+")
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*["]""", re.DOTALL)
+_COMMENT = re.compile(r"(?<![^\s;])#[^\n]*\Z")
+_SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
+_SCRIPT_OPTION = re.compile(r"-[a-z]*c[a-z]*")
+# What other tools would replace, and we would pass on as it is.
+_HABITS = {
+    re.compile(r"\A::::?\+?\Z"): "give the items on stdin, as in: printf '%s\\n' a b | …",
+    re.compile(r"(?<![{$])\{(\.|//?|/\.|#|%)\}"): (
+        """{} is the only placeholder; in a script, write as in: 'f={}; echo "${f%.*}"'"""
+    ),
+    re.compile(r"\{\{ *item *\}\}"): "the item is written {} here",
+}
+
+
+def each_step(command: Sequence[str], source: Json) -> Json:
+    """`command` is a program and its arguments, or one script. `{}` stands for the item.
+
+    Raises UsageError.
+    """
+    _check_habits(command)
+    words = [_as_template(word, takes_item=True) for word in command]
+    appended = [] if any("{}" in word for word in command) else [_ITEM]
+    is_script = len(command) == 1 and not _PLAIN_WORD.fullmatch(command[0])
+    code = _QUOTED.sub("text", command[0]).rstrip()
+    if is_script and appended and (_COMMENT.search(code) or code.endswith(tuple(";&|("))):
+        raise UsageError("the item cannot be appended to this script; write {} where it belongs")
+    run = " ".join([words[0].rstrip(), *appended]) if is_script else [*words, *appended]
+    return {"id": "each", "for_each": source, "run": run}
+
+
+def _check_habits(command: Sequence[str]) -> None:
+    for pattern, hint in _HABITS.items():
+        for found in filter(None, map(pattern.search, command)):
+            raise UsageError(f"`each` has no {found[0]}; {hint}")
+    for before, word in pairwise(command) if os.path.basename(command[0]) in _SHELLS else ():
+        if _SCRIPT_OPTION.fullmatch(before) and "{}" in word and word != "{}":
+            raise UsageError(
+                f"{command[0]} would run the item as code; leave out `{command[0]} {before}`, "
+                "and give the script as one quoted word"
+            )
+
+
+def all_step(scripts: Sequence[str]) -> Json:
+    members = [
+        {"id": str(number), "name": text.strip().partition("\n")[0], "run": text}
+        for number, text in enumerate((_as_template(one) for one in scripts), 1)
+    ]
+    return {"id": "all", "parallel": members}
+
+
+def script_lines(text: str) -> Iterator[str]:
+    """As in a shell, a backslash continues a line, but not a comment."""
+    start = ""
+    for line in text.replace("\r\n", "\n").split("\n"):
+        code = _QUOTED.sub("text", start + line)
+        if code.endswith("\\") and not _COMMENT.search(code):
+            start += f"{line}\n"
+        else:
+            yield start + line
+            start = ""
+    yield start
+
+
+def plan_of(name: str, step: Json, defaults: dict[str, Json]) -> PlanText:
+    plan = {**({"defaults": defaults} if defaults else {}), "steps": [step]}
+    return PlanText(name, as_yaml(plan))
+
+
+def _as_template(text: str, *, takes_item: bool = False) -> str:
+    """The text is for the shell or a program, so its own braces are kept as they are."""
+
+    def replacement(found: re.Match[str]) -> str:
+        return _ITEM if found[0] == "{}" else "{{ '{{' }}"
+
+    pattern = _PLACEHOLDER_OR_BRACES if takes_item else re.compile(r"\{\{")
+    return pattern.sub(replacement, text).replace("${{", "{{ '$' }}{{")

@@ -1,0 +1,76 @@
+"""For `each` and `all`: the jobs' stdout in input order, and on stderr only what went wrong."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+
+from ci_parallel.core.errors import StepError
+from ci_parallel.core.events import Event, Notice, RunFinished, StepEnded, StepsPlanned
+from ci_parallel.core.merging import exact_bytes_of
+from ci_parallel.core.results import Outcome, Result, Status
+from ci_parallel.core.text import chunks_of, printable, to_utf8
+from ci_parallel.report import wording
+from ci_parallel.report.writer import BackgroundWriter
+from ci_parallel.system.files import write_all
+from ci_parallel.system.redaction import Secrets, StreamRedactor
+
+
+class InOrder:
+    """Both streams go through one writer, so that a failure stands after its job's output."""
+
+    def __init__(self, stdout: BackgroundWriter, secrets: Secrets) -> None:
+        self._stdout = stdout
+        self._secrets = secrets
+        self._keys: list[str] = []
+        self._next = 0
+        self._ended: dict[str, Result] = {}
+
+    def __call__(self, event: Event) -> None:
+        if type(event) is StepEnded and event.result.is_job:
+            self._ended[event.result.key] = event.result
+            while self._next < len(self._keys) and self._keys[self._next] in self._ended:
+                self._show(self._ended.pop(self._keys[self._next]))
+                self._next += 1
+        elif type(event) is StepsPlanned and event.group:
+            self._keys += event.keys
+            if event.is_empty_glob:
+                self._say("warning", "the glob matches nothing")
+        elif type(event) is Notice:
+            self._say(event.label, event.message)
+        elif type(event) is RunFinished:
+            self._show_verdict(event.outcome)
+
+    def _show(self, result: Result) -> None:
+        self._stdout.write(exact_bytes_of(result))
+        if result.status is not Status.FAILED:
+            return
+        if result.last_attempt and (stderr := result.last_attempt.stderr):
+            self._stdout.then(lambda: _to_stderr(self._redacted(chain(chunks_of(stderr), [b"\n"]))))
+        label = wording.label(result.key, result.name, result.item, self._secrets)
+        self._say(result.status, label + wording.describe_end(result))
+
+    def _show_verdict(self, outcome: Outcome) -> None:
+        if outcome.flaky:
+            self._say("flaky", wording.describe_flaky(outcome))
+        if outcome.status is Status.FAILED and outcome.error:
+            if not outcome.failures or not all(one.result.is_job for one in outcome.failures):
+                own = (one.error for one in outcome.failures if not one.result.is_job)
+                self._say("error", next(own, outcome.error).message)
+            if outcome.counts["failed"]:
+                self._say(outcome.status, wording.describe_counts(outcome.counts))
+
+    def _say(self, word: str, text: str) -> None:
+        line = f"{word:<9} {printable(self._secrets.redact(text))}\n"
+        self._stdout.then(lambda: _to_stderr([to_utf8(line)]))
+
+    def _redacted(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        redactor = StreamRedactor(self._secrets)
+        yield from map(redactor.feed, chunks)
+        yield redactor.feed(b"", final=True)
+
+
+def _to_stderr(chunks: Iterable[bytes]) -> None:
+    with suppress(OSError, StepError):
+        for chunk in chunks:
+            write_all(sys.stderr.fileno(), chunk)
