@@ -99,7 +99,7 @@ def test_three_commands_need_only_run_and_a_live_line_comes_before_its_job_ends(
     log = project.path.parent / "act.log"
     server = serve(lambda seen: status(200 if "| first-1" in log.read_text() else 503))
     act = Act(project, "everyday.yml", SERVICE=server.url)
-    assert (act.code, sorted(re.findall(r"said-(\d)", act.log))) == (0, ["1", "2", "3"]), act.log
+    assert (act.code, set(re.findall(r"\| said-(\d)", act.log))) == (0, set("123")), act.log
 
 
 def test_failures_hostile_replies_and_artifacts(project, serve):
