@@ -35,9 +35,17 @@ inputs:
   resume:
     description: The output directory of an earlier run, whose finished work is reused.
   shard:
-    description: I/N, to run every Nth item of the loops marked for sharding.
+    description: I/N, to run one share of the items of the loops marked for sharding.
   merge:
     description: The directories of shards to merge, one glob on each line.
+  timings:
+    description: An earlier run's output directory or results.json, to order items and pack shards by.
+  cache-dir:
+    description: Where jobs with cache are stored. By default .ci-parallel-cache.
+  cache-size:
+    description: The most that the cache may hold. By default 2G.
+  no-cache:
+    description: Whether to run every job, and store none.
   mock:
     description: Whether to send no prompt, and answer each with a placeholder.
   progress:
@@ -115,6 +123,10 @@ runs:
         INPUT_RESUME: ${{ inputs.resume }}
         INPUT_SHARD: ${{ inputs.shard }}
         INPUT_MERGE: ${{ inputs.merge }}
+        INPUT_TIMINGS: ${{ inputs.timings }}
+        INPUT_CACHE_DIR: ${{ inputs.cache-dir }}
+        INPUT_CACHE_SIZE: ${{ inputs.cache-size }}
+        INPUT_NO_CACHE: ${{ inputs.no-cache }}
         INPUT_MOCK: ${{ inputs.mock }}
         INPUT_PROGRESS: ${{ inputs.progress }}
 

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ci_parallel.cli.foreground import PROGRESS_STYLES, FinishedRun, run_in_foreground
+from ci_parallel.core.bounds import DEFAULT_CACHE_BYTES
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.results import Display
 from ci_parallel.core.shards import parse_shard
+from ci_parallel.core.sizes import parse_size
 from ci_parallel.core.text import to_utf8
 from ci_parallel.github.artifacts import UploadError, as_upload_pattern, upload
 from ci_parallel.github.commands import command
@@ -19,7 +21,8 @@ from ci_parallel.github.context import relative_to_workspace
 from ci_parallel.github.inputs import ActionInputs
 from ci_parallel.github.ownership import restore_ownership
 from ci_parallel.report.timeline.page import timeline_page
-from ci_parallel.run.request import DEFAULT_OUTPUT_DIR, RunRequest
+from ci_parallel.run.request import DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR, RunRequest
+from ci_parallel.store.artifact_index import ARTIFACT_INDEX, ARTIFACTS
 from ci_parallel.store.directory import CARRIED, RESULTS, TIMELINE, TRACEBACK, TURN_LOG, supersede
 from ci_parallel.system.files import atomic_write, reason
 from ci_parallel.system.logs import LOGS, PATCHES
@@ -46,6 +49,7 @@ def run_action(*, on_host: bool) -> int:
     name, days = inputs.artifact_name(unique), inputs.retention_days
     uploads = inputs.flag("upload-artifact", default=True)
     progress = inputs.choice("progress", PROGRESS_STYLES)
+    size = inputs.text("cache-size")
     request = RunRequest(
         source=inputs.plan(workspace),
         options=inputs.options,
@@ -55,6 +59,11 @@ def run_action(*, on_host: bool) -> int:
         resume=Path(inputs.text("resume")) if inputs.text("resume") else None,
         shard=shard,
         merge=inputs.merge_directories(workspace),
+        timings=Path(inputs.text("timings")) if inputs.text("timings") else None,
+        # actions/cache takes `~` too.
+        cache_dir=Path(os.path.expanduser(inputs.text("cache-dir") or DEFAULT_CACHE_DIR)),
+        cache_bytes=parse_size(size, "the input `cache-size`") if size else DEFAULT_CACHE_BYTES,
+        uses_cache=not inputs.flag("no-cache", default=False),
         is_mock=inputs.flag("mock", default=False),
         display=Display.LIVE if progress == "live" else Display.AT_END,
         is_container_action=not on_host,
@@ -74,7 +83,7 @@ def run_action(*, on_host: bool) -> int:
         )
     finally:
         if not on_host:
-            restore_ownership(checkout, [request.output_path], since=began)
+            restore_ownership(checkout, [request.output_path, request.cache_path], since=began)
 
 
 def _enter(directory: Path) -> Path:
@@ -110,10 +119,10 @@ def _list_for_upload_step(run: FinishedRun) -> None:
     """A `run:` step gets no artifact token, so the host action has a step of its own for that."""
     context = run.context
     directory = relative_to_workspace(context.output.path, context.request.environ)
-    paths = [
-        as_upload_pattern(f"{directory}/{name}")
-        for name in (RESULTS, TURN_LOG, TIMELINE, TRACEBACK, CARRIED, LOGS, PATCHES)
-    ]
+    names = [RESULTS, TURN_LOG, TIMELINE, TRACEBACK, CARRIED, LOGS, PATCHES]
+    if (context.output.path / ARTIFACT_INDEX).exists():
+        names += [ARTIFACTS, ARTIFACT_INDEX]
+    paths = [as_upload_pattern(f"{directory}/{name}") for name in names]
     with (
         suppress(OSError, KeyError),
         open(context.request.environ["GITHUB_OUTPUT"], "a") as outputs,

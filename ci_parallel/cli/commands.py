@@ -93,7 +93,7 @@ main.add_command(all_scripts)
 @click.argument("plan")
 @run_options
 @click.option(
-    "--shard", metavar="I/N", help="Run every Nth item, from the Ith, of loops with `shard: true`."
+    "--shard", metavar="I/N", help="Run the Ith of N shares of the loops with `shard: true`."
 )
 def run(plan: str, **given: Any) -> None:
     """Run PLAN, a YAML or JSON file, or - for stdin."""
@@ -192,12 +192,12 @@ def set_values(plan: str, edits: tuple[str, ...], **given: Any) -> None:
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["text", "json", "html"]),
+    type=click.Choice(["text", "json", "html", "junit"]),
     default="text",
     show_default=True,
 )
 def log(directory: Path, form: str) -> None:
-    """Print the run in DIR as a timeline."""
+    """Print the run in DIR as a timeline, or as JUnit XML."""
     from ci_parallel.github.commands import escape_commands
     from ci_parallel.report.timeline.model import read_timeline
     from ci_parallel.report.timeline.page import timeline_page
@@ -205,6 +205,10 @@ def log(directory: Path, form: str) -> None:
 
     if form == "html":
         _print(timeline_page(directory))
+    elif form == "junit":
+        from ci_parallel.report.junit import junit_of
+
+        _print(junit_of(directory))
     elif form == "json":
         _print(escape_commands_in_json(json.dumps(read_timeline(directory)).encode()).decode())
     else:

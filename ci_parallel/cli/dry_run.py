@@ -83,6 +83,10 @@ def _settings(step: Step, inner: Step) -> Iterator[str]:
         yield from ["checked"] * bool(inner.body.check) + ["commits"] * bool(inner.body.commit)
     if step.first:
         yield f"first {step.first}"
+    if isinstance(step.body, Loop) and step.body.after is not None:
+        yield "in the order of `after`"
+    if isinstance(inner.body, JobSpec) and inner.body.cache:
+        yield "cached"
     if inner.worktree:
         yield "in a worktree"
     if inner.rounds:
@@ -114,6 +118,6 @@ def _items(loop: Loop, run: RunContext, names: dict[str, Json]) -> str:
     if loop.batch:
         count = -(-count // loop.batch)
         text += f" in {count:,} {'batch' if count == 1 else 'batches'}"
-    if loop.sharded and (shard := run.request.shard):
+    if loop.sharded and (shard := run.request.shard) and not run.request.timings:
         text += f" ({len(range(shard.number - 1, count, shard.total)):,} in this shard)"
     return text

@@ -10,16 +10,18 @@ from typing import Any, TypeVar
 import click
 
 from ci_parallel.cli.foreground import PROGRESS_STYLES
+from ci_parallel.core.bounds import DEFAULT_CACHE_BYTES
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.results import Display
 from ci_parallel.core.shards import parse_shard
+from ci_parallel.core.sizes import parse_size
 from ci_parallel.core.times import duration_from
 from ci_parallel.github.commands import command
 from ci_parallel.github.context import is_in_workflow
 from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.overrides import Assignment
 from ci_parallel.loader.settings import Options, parse_inputs
-from ci_parallel.run.request import DEFAULT_OUTPUT_DIR, RunRequest
+from ci_parallel.run.request import DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR, RunRequest
 from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -89,6 +91,20 @@ run_options = together(
         "--resume", metavar="DIR", help="Reuse finished work from an earlier run's directory."
     ),
     click.option(
+        "--timings",
+        metavar="PATH",
+        help="Start the longest items first, and pack shards, by an earlier run's times.",
+    ),
+    click.option(
+        "--cache-dir",
+        metavar="DIR",
+        default=DEFAULT_CACHE_DIR,
+        show_default=True,
+        help="Where jobs with `cache` are stored.",
+    ),
+    click.option("--cache-size", metavar="SIZE", help="The most that it may hold. [default: 2G]"),
+    click.option("--no-cache", is_flag=True, help="Run every job, and store none."),
+    click.option(
         "--dry-run",
         is_flag=True,
         help="Show the order, check the templates and estimate the cost; run nothing.",
@@ -119,7 +135,7 @@ def request_from(plan: str, given: dict[str, Any], *, needs_inputs: bool = True)
         profile=given["profile"],
         needs_inputs=needs_inputs,
     )
-    workspace = Path.cwd()
+    workspace, size = Path.cwd(), given.get("cache_size")
     return RunRequest(
         source=read_plan(plan, workspace),
         options=options,
@@ -128,6 +144,10 @@ def request_from(plan: str, given: dict[str, Any], *, needs_inputs: bool = True)
         output_dir=Path(given.get("output_dir") or DEFAULT_OUTPUT_DIR),
         resume=Path(given["resume"]) if given.get("resume") else None,
         shard=None if given.get("shard") is None else parse_shard(given["shard"]),
+        timings=Path(given["timings"]) if given.get("timings") else None,
+        cache_dir=Path(given.get("cache_dir") or DEFAULT_CACHE_DIR),
+        cache_bytes=parse_size(size, "--cache-size") if size else DEFAULT_CACHE_BYTES,
+        uses_cache=not given.get("no_cache"),
         is_mock=given.get("mock", False),
         display=Display.LIVE if given.get("progress") == "live" else Display.AT_END,
         stop_deadline=stop_deadline_from(given),

@@ -38,3 +38,7 @@ MAX_INLINE_BYTES = MIB
 
 
 MAX_ROUNDS = 100
+# The items of a loop that does not run in input order are cancelled one by one, and that must fit
+# into the time that a signal leaves.
+MAX_REORDERED_ITEMS = 20_000
+DEFAULT_CACHE_BYTES = 2048 * MIB

@@ -46,6 +46,10 @@ class Scope(NamedTuple):
     in_worktree: bool = False
     # To call when a job starts that is not reused. See `Race`.
     on_new_work: Callable[[], None] | None = None
+    # What stands for the cached jobs of each step or item that it waits for. See `cache_keys`.
+    upstream_keys: Mapping[str, str] = NOTHING
+    # The `key` of each item around the step, or else its value.
+    item_names: tuple[Json, ...] = ()
 
     @property
     def files(self) -> Files:

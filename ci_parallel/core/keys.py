@@ -55,3 +55,7 @@ def item_keys_in(key: str) -> list[str]:
 
 def without_indexes(key: str) -> str:
     return _INDEX.sub("[]", key)
+
+
+def without_rounds(key: str) -> str:
+    return _ROUND.sub("", key)

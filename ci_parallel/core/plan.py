@@ -138,6 +138,13 @@ class RunnerChoice(NamedTuple):
     options: Mapping[str, RunnerSpec | str | None]
 
 
+class CacheSpec(NamedTuple):
+    # Globs. A template among them may give a list.
+    inputs: Data
+    outputs: Data
+    env: tuple[str, ...] = ()
+
+
 class JobSpec(NamedTuple):
     """The body of a job. Only the runners look inside `details`."""
 
@@ -162,6 +169,7 @@ class JobSpec(NamedTuple):
     # For a process on this machine.
     idle_timeout: float | None = None
     stop_grace: float | None = None
+    cache: CacheSpec | None = None
 
     def with_next_runner(self) -> JobSpec:
         assert self.runner
@@ -265,6 +273,9 @@ class Loop(NamedTuple):
     batch: int | None = None
     sharded: bool = False
     min_items: int | None = None
+    key: Template | None = None
+    # The keys that an item waits for. A template among them may give a list.
+    after: Data = None
 
 
 _KINDS: dict[type, Kind] = {
@@ -304,6 +315,8 @@ class Step(NamedTuple):
     # Where `timeout` and `runner` are templates.
     late_timeout: Template | None = None
     late_runner: Template | None = None
+    # Globs. A template among them may give a list.
+    artifacts: Data = ()
 
     @property
     def has_rounds(self) -> bool:
@@ -359,6 +372,9 @@ class Plan(NamedTuple):
     def walk(self) -> Iterator[Step]:
         for step in self.members.steps:
             yield from step.walk()
+
+    def jobs(self) -> Iterator[JobSpec]:
+        return (step.body for step in self.walk() if isinstance(step.body, JobSpec))
 
     def with_sub_plans(self) -> list[Plan]:
         return [self, *(step.body.plan for step in self.walk() if isinstance(step.body, SubPlan))]

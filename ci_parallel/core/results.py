@@ -15,6 +15,8 @@ from ci_parallel.core.text import StoredText, Text
 from ci_parallel.core.values import Json, parse_json
 
 _LONGEST_KEPT_PARSED = 128
+# In place of a cache key: no key stands for what the job did.
+UNCACHED = "uncached"
 
 
 class Kind(StrEnum):
@@ -215,6 +217,11 @@ class AttemptOutput:
     original: Timing | None = None
     # An agent changed files. Reusing its reply would not change them again.
     changed_files: bool = False
+    # For a job with `cache`: what later jobs take into their keys. UNCACHED if it has no entry.
+    cache_key: str | None = None
+    is_cached: bool = False
+    # Why an earlier entry of the job did not match.
+    cache_miss: str | None = None
 
     @property
     def output(self) -> Json:
@@ -255,6 +262,8 @@ class Changes(NamedTuple):
 class Item(NamedTuple):
     position: int
     value: Json
+    # What the loop's `key` calls it.
+    key: str | None = None
 
 
 class Result(NamedTuple):
@@ -329,6 +338,10 @@ class Result(NamedTuple):
     def is_reused(self) -> bool:
         origin = self.changes or self.last_attempt
         return origin is not None and origin.reused_from is not None
+
+    @property
+    def is_cached(self) -> bool:
+        return self.last_attempt is not None and self.last_attempt.is_cached
 
     @property
     def has_started(self) -> bool:
@@ -438,6 +451,7 @@ class Outcome(NamedTuple):
     reused_count: int = 0
     is_mock: bool = False
     flaky: tuple[str, ...] = ()
+    cached_count: int = 0
 
     @property
     def total(self) -> Spending:

@@ -13,6 +13,7 @@ from ci_parallel.core.plan import SourceKind
 from ci_parallel.core.results import Spending
 from ci_parallel.core.shards import Shard, ShardResults
 from ci_parallel.core.templates.lookup import Names
+from ci_parallel.core.timings import Timings
 from ci_parallel.core.values import Json
 from ci_parallel.core.worktrees import Worktrees
 
@@ -46,6 +47,11 @@ class EngineContext:
     # Set in a shard, and in a merge, respectively.
     shard: Shard | None = None
     shard_results: ShardResults | None = None
+    timings: Timings | None = None
+    # Starts to copy a step's artifacts. Takes its key, its workspace's root and the globs.
+    keep_artifacts: Callable[[str, Path, list[str]], asyncio.Future[None]] | None = None
+    # Some job of the plan has `cache`.
+    has_cache: bool = False
     # False in a mock run and in a dry run, where no agent changes a file and no patch is applied.
     is_real: bool = True
     is_dry_run: bool = False

@@ -1,8 +1,9 @@
-"""What the steps of a list pass on to those that wait for them: env, PATH and conversations."""
+"""What the steps of a list pass on to those that wait for them: env, conversations, cache keys."""
 
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import JobSpec
 from ci_parallel.core.results import AttemptOutput, Conversation, Export, Status
+from ci_parallel.engine.cache_keys import following, key_of_step
 from ci_parallel.engine.node import Node
 
 
@@ -15,6 +16,8 @@ class Inheritance:
         self._exports: dict[int, tuple[Export, ...]] = {}
         # The attempts that hold a conversation which later steps may continue.
         self._prompts: dict[int, AttemptOutput] = {}
+        # With the id of each one's step.
+        self._cache_keys: dict[int, tuple[str, str]] = {}
 
     def add(self, node: Node) -> None:
         """Takes what a member that has ended passes on."""
@@ -25,6 +28,8 @@ class Inheritance:
         is_shared = isinstance(body, JobSpec) and body.shares_conversation
         if is_shared and result and result.status is Status.COMPLETED and result.last_attempt:
             self._prompts[node.position] = result.last_attempt
+        if node.context.has_cache and result and (key := key_of_step(result)):
+            self._cache_keys[node.position] = (node.step.id, key)
 
     def scope_for(self, scope: Scope, upstream: int) -> Scope:
         """The list's scope, plus what the `upstream` steps have passed on, in plan order."""
@@ -32,6 +37,8 @@ class Inheritance:
             for export in self._exports[position] if upstream >> position & 1 else ():
                 scope = scope.with_env(export.env) if export.env else scope
                 scope = scope._replace(path=export.path + scope.path)
+        if keys := dict(one for at, one in self._cache_keys.items() if upstream >> at & 1):
+            scope = following(scope, keys)
         own = {
             attempt.conversation.runner: attempt.conversation
             for position, attempt in sorted(self._prompts.items())

@@ -10,7 +10,7 @@ from ci_parallel.core.errors import RUNNER_DOWN, Code, Failure, StepError
 from ci_parallel.core.events import BugFound, Notice, StepRetrying
 from ci_parallel.core.jobs import Job, Limit, PreparedJob
 from ci_parallel.core.plan import JobSpec
-from ci_parallel.core.results import AttemptOutput, Status, Stop, Usage, total_usage
+from ci_parallel.core.results import UNCACHED, AttemptOutput, Status, Stop, Usage, total_usage
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import to_text
 from ci_parallel.engine.health import RunnerHealth
@@ -154,7 +154,7 @@ class JobNode(Node):
         if self._health and not isinstance(error, Stop) and not (error and error.is_outage):
             self._health.answered()
 
-        if not self.prepared.is_reused:
+        if not (self.prepared.is_reused or self._attempt.is_cached):
             self._attempt.duration_ms = round((self.scheduler.now() - self._attempt_began) * 1000)
         if error is None and self.step.assertions:
             error = self._assertion_error()
@@ -178,10 +178,11 @@ class JobNode(Node):
             is_false = error.failure.code is Code.ASSERTION_FAILED
             error.transient = is_false and self.spec.retries_assertions
             self._attempt.fingerprint = None
-            if is_false and self.prepared.is_reused:
+            if is_false and (self.prepared.is_reused or self._attempt.is_cached):
                 # The stored answer was given under other assertions, so the job gets a real try.
                 self.attempts, self._usage, self._attempt, error.free_retry = 0, None, None, True
-                self._prepare_attempts(self._current)
+                if self.prepared.is_reused:
+                    self._prepare_attempts(self._current)
             return error
         return None
 
@@ -294,6 +295,8 @@ class JobNode(Node):
     def _finish(self, status: Status, **why: Any) -> None:
         self._clear_timer()
         self.scheduler.jobs.cancel_retry(self)
+        if self._attempt and self._attempt.cache_key and status is not Status.COMPLETED:
+            self._attempt.cache_key = UNCACHED
         if self._attempt and self._attempt.export:
             self.exports = (self._attempt.export,)
         if self._attempt and (conversation := self._attempt.conversation):

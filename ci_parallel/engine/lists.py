@@ -15,9 +15,10 @@ from ci_parallel.engine.failures import FailureCounter, Severity
 from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
 from ci_parallel.engine.inheritance import Inheritance
 from ci_parallel.engine.joins import Branches, JoinAccounts, JoinNode
-from ci_parallel.engine.node import Node, count_jobs, timed_out
+from ci_parallel.engine.node import Node, timed_out
 from ci_parallel.engine.ready_queue import ReadyQueue
 from ci_parallel.engine.sharding import ListSharding
+from ci_parallel.engine.unstarted import count_jobs
 
 
 class ListGroup(Group):

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import Code, StepError
@@ -23,9 +24,10 @@ from ci_parallel.core.values import Json, listing, plural, to_text
 from ci_parallel.core.worktrees import StartingPoint
 from ci_parallel.engine.failures import FailureCounter
 from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
-from ci_parallel.engine.node import Node, unstarted_members
+from ci_parallel.engine.node import Node
 from ci_parallel.engine.ready_queue import ReadyQueue
 from ci_parallel.engine.replay import replay
+from ci_parallel.engine.unstarted import unstarted_members
 
 # When a loop is halted with more items left than this, they are cancelled together.
 _MOST_CANCELLED_SINGLY = 100
@@ -43,6 +45,8 @@ class LoopGroup(Group):
     _reading: asyncio.Future[Sequence[Json]] | None = None
     _read_more: Callable[[], asyncio.Future[Sequence[Json]]] | None = None
     _items: Sequence[Json] = ()
+    # What `key` calls each item.
+    _keys: Sequence[str] = ()
     _remaining = range(0)
     # The earlier winners of a race, which have been made out of turn.
     _made_early: Collection[int] = ()
@@ -75,8 +79,11 @@ class LoopGroup(Group):
         if self._reading or self._read_more:
             self._stop_reading()
             self.is_cut_short = True
-        if self._replays or self.size is None:
-            return
+        if not self._replays and self.size is not None:
+            self.cancel_remaining(stop)
+
+    def cancel_remaining(self, stop: Stop) -> None:
+        assert self.size is not None
         remaining, self._remaining = self._remaining, range(0)
         if len(remaining) > _MOST_CANCELLED_SINGLY and not self._made_early:
             self._cancel_together(remaining, stop)
@@ -84,7 +91,7 @@ class LoopGroup(Group):
         else:
             for position in remaining:
                 if position not in self._made_early:
-                    self._make_item(position).stop(stop)
+                    self.make_item(position).stop(stop)
 
     def close(self) -> None:
         # Only now, so that writing their records does not delay stopping the running items.
@@ -107,14 +114,15 @@ class LoopGroup(Group):
         reading, self._reading = self._reading, None
         if reading is None:
             return
+        has_started = bool(self._items)
         try:
             items = reading.result()
-            if self._items or isinstance(items, ItemsSoFar):
+            if has_started or isinstance(items, ItemsSoFar):
                 self._plan_part(items)
             else:
                 self._plan(self._batched(items))
         except StepError as error:
-            if self._items:
+            if has_started:
                 self.own_error = error.failure
                 self._stop_reading()
             else:
@@ -157,11 +165,23 @@ class LoopGroup(Group):
             return [list(items[start : start + size]) for start in range(0, len(items), size)]
         return items
 
+    def choose_items(self) -> Sequence[int]:
+        """The positions of the items that this run has: all, or its shard's. Raises StepError."""
+        self._remaining = range(len(self._items))
+        if self._loop.sharded and (shard := self.context.shard):
+            self._remaining = self._remaining[shard.number - 1 :: shard.total]
+        return self._remaining
+
+    def next_position(self) -> int | None:
+        if not self._remaining:
+            return None
+        position, self._remaining = self._remaining[0], self._remaining[1:]
+        return position
+
     def _plan(self, items: Sequence[Json]) -> None:
         self._items = items
-        mine, all_items = range(len(items)), None
+        mine, all_items = self.choose_items(), None
         if self._loop.sharded and self.context.shard:
-            mine = mine[self.context.shard.number - 1 :: self.context.shard.total]
             digest = hashlib.sha256(to_text(list(items)).encode(errors="replace")).hexdigest()
             all_items = (len(items), digest)
         self.counter = FailureCounter(self.step, len(items))
@@ -172,7 +192,7 @@ class LoopGroup(Group):
             self.start_race(len(items), enumerate(keys))
         if self._loop.each.worktree and self.context.worktrees:
             self._items_start_from = self.context.worktrees.starting_point(self.scope.files)
-        self._remaining, self.size = mine, len(mine)
+        self.size = len(mine)
         jobs = len(keys) if isinstance(self._loop.each.body, JobSpec) else 0
         planned = StepsPlanned(
             self.scheduler.now(), self.key, self.kind, keys, jobs, self.in_loop, all_items
@@ -189,10 +209,9 @@ class LoopGroup(Group):
         race = self.race
         if race and race.earlier_winners and not self._made_early and not self.halt:
             self._made_early = set(race.earlier_winners)
-            for position in race.earlier_winners:
-                self._add_item(position)
-        while self._remaining and (not race or race.is_open):
-            position, self._remaining = self._remaining[0], self._remaining[1:]
+            for winner in race.earlier_winners:
+                self._add_item(winner)
+        while (not race or race.is_open) and (position := self.next_position()) is not None:
             if position not in self._made_early and self._add_item(position):
                 return
             if self.scheduler.is_turn_over:
@@ -200,7 +219,7 @@ class LoopGroup(Group):
 
     def _add_item(self, position: int) -> bool:
         """Returns whether it was queued. If not, it has ended."""
-        node, condition = self._make_item(position), self._loop.each.condition
+        node, condition = self.make_item(position), self._loop.each.condition
         try:
             if self._replays and self.context.shard_results:
                 replay(node, self.context.shard_results.ends)
@@ -213,21 +232,27 @@ class LoopGroup(Group):
             node.fail_to_start(error.failure)
         return False
 
-    def _make_item(self, position: int) -> Node:
-        value, outer = self._items[position], self.scope
-        names = outer.names.copy()
-        names[self._loop.variable] = value
+    def item_at(self, position: int) -> Item:
+        return Item(position, self._items[position], self._keys[position] if self._keys else None)
+
+    def names_for(self, position: int) -> dict[str, Any]:
+        names = self.scope.names.copy()
+        names[self._loop.variable] = self._items[position]
         names["loop"] = {"index": position, "total": len(self._items)}
+        return names
+
+    def make_item(self, position: int) -> Node:
+        item, outer = self.item_at(position), self.scope
         scope = outer._replace(
-            names=names,
+            names=self.names_for(position),
             own_conversations=frozenset(),
             loops=(*outer.loops, LoopPosition(self._items, position)),
         )
+        if self.context.has_cache:
+            scope = scope._replace(item_names=(*outer.item_names, item.key or item.value))
         scope = self.race.scope_for(position, scope) if self.race else scope
         key = item_key(self.key, position)
-        node = self.scheduler.make_node(
-            self, position, key, self._loop.each, scope, Item(position, value)
-        )
+        node = self.scheduler.make_node(self, position, key, self._loop.each, scope, item)
         node.ready_at = self.ready_at if self.launched_at is None else self.launched_at
         self.hand_down(node)
         if isinstance(node, Group):

@@ -7,19 +7,19 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum, auto
+from functools import partial
 from typing import Any, Protocol
 
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
-from ci_parallel.core.events import Notice, StepEnded, StepsPlanned, StepStarted
+from ci_parallel.core.events import Notice, StepEnded, StepStarted
 from ci_parallel.core.jobs import Scope
-from ci_parallel.core.keys import member_key
 from ci_parallel.core.merging import exact_bytes_of, response_of
+from ci_parallel.core.path_patterns import paths_within
 from ci_parallel.core.plan import NOTHING, Assertion, Gate, JobSpec, Rule, Step
 from ci_parallel.core.results import (
     Conversation,
     Export,
     Item,
-    Kind,
     Result,
     Status,
     Stop,
@@ -37,6 +37,7 @@ from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.rules import abort_of_failed, first_match, names_for_rules
 from ci_parallel.engine.running import RunningJobs
+from ci_parallel.engine.unstarted import unstarted_members
 
 
 class Offer(Enum):
@@ -108,10 +109,6 @@ class Scheduling(Protocol):
         """Has the group's `offer_slot` called when its turn for a free slot comes."""
 
 
-def count_jobs(steps: tuple[Step, ...]) -> int:
-    return sum(isinstance(step.body, JobSpec) for step in steps)
-
-
 class Node:
     """One step of a plan, or one item of a loop, in one run.
 
@@ -133,6 +130,7 @@ class Node:
     is_cleanup = False
     _name: str | None = None
     _save_to: str | None = None
+    _artifacts: list[str] | None = None
 
     def __init__(
         self,
@@ -200,6 +198,8 @@ class Node:
             # Checked now, so that a bad path is found before the work is paid for.
             self._save_to = step.save_to.text(names)
             self.scope.files.target(self._save_to)
+        if step.artifacts:
+            self._artifacts = paths_within(step.artifacts, names, "artifacts")
 
     def mark_started(self) -> None:
         if self.launched_at is None:
@@ -266,6 +266,19 @@ class Node:
         self.result = result
         if self.parent is None:
             return
+        keep = self.context.keep_artifacts
+        if not (keep and self._artifacts and self.launched_at is not None):
+            self._report_end(result, request)
+            return
+        # Later steps wait for the copy, as they may change the files. A failure does not wait.
+        if result.status is Status.FAILED and not result.tolerated:
+            self.parent.member_fails(self.position, self.key, self.severity)
+        copying = keep(self.key, self.scope.files.root, self._artifacts)
+        self.scheduler.when_done(copying, partial(self._report_end, result, request))
+        self._abort_if_asked(result)
+
+    def _report_end(self, result: Result, request: dict[str, Any] | None) -> None:
+        assert self.parent
         if result.status is Status.FAILED and self.parent.would_tolerate(self):
             # This is provisional. If a later failure exceeds the allowance, none is tolerated.
             result = result._replace(tolerated=True)
@@ -273,9 +286,12 @@ class Node:
         # A reused result keeps the times of the run that first made it.
         at = max(result.completed_at, self.launched_at or result.ready_at or 0)
         self.context.emit(StepEnded(at, result, fan_out, request or self.request, self.in_loop))
+        self._abort_if_asked(result)
+        self.parent.member_ended(self)
+
+    def _abort_if_asked(self, result: Result) -> None:
         if result.error and result.error.code is Code.ABORTED:
             self.scheduler.stop_now(Stop(StopReason.ABORT, self.key))
-        self.parent.member_ended(self)
 
     @property
     def tolerates_itself(self) -> bool:
@@ -347,38 +363,6 @@ class Node:
             self.in_loop,
             **why,
         )
-
-
-def unstarted_members(
-    step: Step,
-    key: str,
-    status: Status,
-    now: float,
-    emit: Callable[[StepsPlanned | StepEnded], None],
-    in_loop: bool,
-    **why: Any,
-) -> tuple[Result, ...]:
-    """The steps within a group that never starts get their one result too."""
-    if step.members is None:
-        return ()
-    steps = step.members.steps
-    keys = [member_key(key, member.id) for member in steps]
-    emit(StepsPlanned(now, key, step.kind, keys, count_jobs(steps), in_loop))
-    results = []
-    for member, inner_key in zip(steps, keys, strict=True):
-        inner = unstarted_members(member, inner_key, status, now, emit, in_loop, **why)
-        result = Result(
-            key=inner_key,
-            step_id=member.id,
-            kind=member.kind,
-            status=status,
-            completed_at=now,
-            members=inner,
-            **why,
-        )
-        emit(StepEnded(now, result, key if step.kind is Kind.PARALLEL else None, None, in_loop))
-        results.append(result)
-    return tuple(results)
 
 
 def _is_unknown(result: Result) -> bool:

@@ -70,7 +70,7 @@ def _members_of(source: Source, spec: Apply) -> Iterator[Source]:
     group = source.result
     for member in group.members:
         if group.kind is Kind.FOR_EACH and member.item:
-            position, item = member.item
+            position, item, _ = member.item
             total = len(group.members) + len(group.unstarted.positions if group.unstarted else ())
             names = {name: item for loop, name in spec.variables if loop == group.step_id}
             names["loop"] = {"index": position, "total": total}

@@ -5,6 +5,7 @@ from functools import partial
 
 from ci_parallel.core.bounds import MAX_ROUNDS
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
+from ci_parallel.core.events import Notice
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import Assertion, Data, JobSpec, WorktreeSpec
 from ci_parallel.core.results import Changes, Result, Status, total_usage
@@ -135,6 +136,8 @@ class RoundsGroup(DrivenGroup):
 
     def finish(self) -> None:
         if self._stored:
+            if any(step.artifacts for step in self.step.walk()):
+                self.context.emit(Notice(f"{self.key} is reused, so it has no artifacts", True))
             ended = self._stored.ends[self.key]
             result = ended.result._replace(item=self.item, name=self._name)
             replay(self, {**self._stored.ends, self.key: ended._replace(result=result)})

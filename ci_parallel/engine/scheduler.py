@@ -18,6 +18,7 @@ from ci_parallel.engine.joins import JoinNode
 from ci_parallel.engine.lists import ListGroup
 from ci_parallel.engine.loops import LoopGroup
 from ci_parallel.engine.node import Node, Offer, Parent
+from ci_parallel.engine.ordered_loops import OrderedLoopGroup
 from ci_parallel.engine.outcome import outcome_of
 from ci_parallel.engine.plans import PlanGroup
 from ci_parallel.engine.rounds import RoundsGroup
@@ -125,6 +126,9 @@ class Scheduler:
         self, parent: Parent, position: int, key: str, step: Step, scope: Scope, item: Item | None
     ) -> Node:
         node_type = RoundsGroup if step.has_rounds else _NODE_TYPES[type(step.body)]
+        if isinstance(loop := step.body, Loop):
+            is_ordered = loop.key or loop.after is not None or self.context.timings
+            node_type = OrderedLoopGroup if is_ordered else node_type
         return node_type(self, parent, position, key, step, scope, item)
 
     def mark_dirty(self, group: Parent) -> None:

@@ -26,6 +26,10 @@ ACTION_INPUTS = (
     "resume",
     "shard",
     "merge",
+    "timings",
+    "cache-dir",
+    "cache-size",
+    "no-cache",
     "mock",
     "progress",
 )

@@ -18,7 +18,8 @@ from ci_parallel.github.commands import (
     escape_commands,
 )
 from ci_parallel.github.context import relative_to_workspace
-from ci_parallel.report.console import Console, chunks_of_log
+from ci_parallel.report.console import Console
+from ci_parallel.report.log_files import chunks_of_log
 from ci_parallel.report.wording import with_output
 
 # GitHub shows ten of each kind for a step.

@@ -98,6 +98,8 @@ def _figures(outcome: Outcome, jobs: list[Result], seconds: float) -> str:
         lines.append(f"- {usage}")
     if outcome.flaky:
         lines.append(f"- Flaky: {code_span(wording.describe_flaky(outcome))}")
+    if outcome.cached_count:
+        lines.append(f"- {outcome.cached_count:,} from the cache")
     if reused := sum(job.is_reused for job in jobs):
         lines.append(
             f"- {reused:,} reused from an earlier run, "

@@ -151,7 +151,7 @@ def _hint_for_unknown(written: str, shape: Shape) -> str:
             return f"remove it: {shape.noun} takes only {', '.join(shape.fields)}"
         if key == "first":
             return "it belongs on a step with `for_each` or `parallel`"
-        if key in ROUND_KEYS:
+        if key in ROUND_KEYS or key == "artifacts":
             return "it belongs on a job, or on a step with steps, parallel or plan"
         if key in GROUP_KEYS:
             return "it belongs on a group: a step with for_each, parallel, steps or plan"

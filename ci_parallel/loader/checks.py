@@ -7,6 +7,12 @@ from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.format import ASSERTION
 from ci_parallel.loader.tree import Map, Seq
 
+_NOT_WITH_AFTER = {
+    "shard": "an item cannot wait for one on another machine",
+    "batch": "a batch could hold an item and one that it waits for",
+    "first": "an item cannot compete with those that it waits for",
+}
+
 
 def build_assertions(
     section: Map, context: BuildContext, *, is_gate: bool
@@ -77,6 +83,9 @@ def check_combinations(section: Map, step: Step, context: BuildContext) -> None:
         context.diagnostics.add(section.key_spans[key], message, hint)
 
     inherited = context.inherited
+    for key, why in _NOT_WITH_AFTER.items() if "after" in section else ():
+        if section.get(key):
+            reject(key, f"`after` cannot work with `{key}`: {why}", "remove one of them")
     if isinstance(step.body, Loop) and step.body.sharded:
         if step.first or inherited.in_race:
             reject(

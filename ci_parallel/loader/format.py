@@ -89,6 +89,7 @@ _PATHS = Field(
     {"type": [*SCALAR["type"], "array"], "minLength": 1, "items": TEXT.schema},
     "text",
 )
+_VARIABLE_NAMES = Field("a list of variable names", {"type": "array", "items": VARIABLE_NAME})
 _RUNNER = Field(
     "a runner's name, or a list of names",
     {**_PATHS.schema, "minItems": 1},
@@ -250,7 +251,14 @@ LOOP_KEYS = {
     "min_items": whole_number(0),
     "shard": FLAG,
     "first": _FIRST,
+    "key": TEXT,
+    "after": _PATHS._replace(expected="a key, or a list of keys"),
 }
+CACHE = Shape(
+    "cache",
+    {"inputs": _PATHS, "outputs": _PATHS, "env": _VARIABLE_NAMES},
+    required=("inputs", "outputs"),
+)
 KEYS_BY_KIND: Mapping[str, Mapping[str, Field]] = {
     "run": {
         "run": Field(
@@ -260,6 +268,7 @@ KEYS_BY_KIND: Mapping[str, Mapping[str, Field]] = {
         ),
         "shell": TEXT,
         "stdin": ANY_TEXT,
+        "cache": mapping(CACHE),
         "lock": TEXT,
         **PROCESS_KEYS,
     },
@@ -326,7 +335,7 @@ def step_shape(kinds: list[str], *, is_loop: bool) -> Shape:
     for kind in kinds:
         fields.update(KEYS_BY_KIND[kind])
     if set(kinds) - {"action", "assert", "apply", "findings"}:
-        fields.update(ROUND_KEYS)
+        fields.update(ROUND_KEYS, artifacts=_PATHS)
     for key in WITHOUT_EFFECT.get(kinds[0], ()) if len(kinds) == 1 else ():
         del fields[key]
     noun = {
@@ -364,7 +373,7 @@ PLAN = Shape(
         "name": TEXT,
         "inputs": Field("a mapping of names to inputs", {"type": "object"}, "kept"),
         "env": ENV,
-        "secrets": Field("a list of variable names", {"type": "array", "items": VARIABLE_NAME}),
+        "secrets": _VARIABLE_NAMES,
         "defaults": mapping(DEFAULTS),
         "runners": RUNNERS,
         "budget": mapping(Shape("budget", {"tokens": whole_number(0), "usd": AMOUNT})),

@@ -10,6 +10,7 @@ from ci_parallel.core.specs import Cancel, HttpSpec, Poll, PromptSpec, RunSpec
 from ci_parallel.core.templates.shell.script import Script, parse_script
 from ci_parallel.core.templates.template import Template, TemplateSyntaxError, parse_template
 from ci_parallel.core.times import parse_duration
+from ci_parallel.loader.caching import build_cache, reuse_of
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.diagnostics import SourceFile, Span
 from ci_parallel.loader.included_files import read_included
@@ -52,7 +53,7 @@ def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: b
         details=build(section, runner, context),
         runner=runner.spec if runner else None,
         retries=section.get("retries", context.inherited.retries),
-        reuse=section.get("reuse", context.inherited.reuse),
+        reuse=reuse_of(section, context),
         shares_conversation=kind is Kind.PROMPT and ((in_sequence and publishes) or is_continued),
         retries_assertions="retries" in section,
         late_values=late_values,
@@ -62,6 +63,7 @@ def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: b
         display=inherited.display,
         idle_timeout=inherited.idle_timeout,
         stop_grace=inherited.stop_grace,
+        cache=build_cache(section, context),
     )
 
 

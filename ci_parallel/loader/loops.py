@@ -58,7 +58,7 @@ def can_start_early(section: Map, each: Step, reads: Sequence[DottedName]) -> bo
         is_command
         and not is_reusable
         and isinstance(section.get("tolerate", 0), int)
-        and section.keys().isdisjoint(("batch", "shard", "first", "min_items"))
+        and section.keys().isdisjoint(("batch", "shard", "first", "min_items", "key", "after"))
         and not any(path[0] == "loop" and path[1:] != ("index",) for path in reads)
     )
 

@@ -35,7 +35,7 @@ def _display(section: Map, context: BuildContext) -> Display | None:
 def without_effect(section: Map, runner: RunnerDeclaration) -> Iterator[tuple[Span, str, str]]:
     """Each key of the job that its runner cannot honour, as a place, a message and a hint."""
     assert runner.kind
-    keys = _DURATIONS if runner.kind.serves is Kind.RUN else ("live", *_DURATIONS)
+    keys = (*_DURATIONS, "cache") if runner.kind.serves is Kind.RUN else ("live", *_DURATIONS)
     for key in () if runner.kind.is_local else keys:
         if section.get(key):
             message = f"`{key}` is for a process on this machine, and '{runner.name}' starts none"

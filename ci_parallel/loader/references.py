@@ -237,6 +237,7 @@ def _error_within(
     added = {
         "duration_ms": True,
         "flaky": step.kind not in GROUP_KINDS,
+        "cached": step.kind is Kind.RUN,
         "rounds": step.has_rounds,
         "changes": step.worktree,
         "completed": step.first,

@@ -25,6 +25,7 @@ from ci_parallel.core.templates.expressions import parse_expression
 from ci_parallel.core.templates.template import parse_template
 from ci_parallel.core.times import parse_duration
 from ci_parallel.core.values import did_you_mean
+from ci_parallel.loader.caching import build_paths_within
 from ci_parallel.loader.checks import (
     build_assertions,
     build_rounds,
@@ -166,7 +167,8 @@ def _build_step(
         reads = context.state.reads[reads_before:]
         source.argument["in_parts"] = can_start_early(section, each, reads)
     keys = section.get("batch"), section.get("shard", False), section.get("min_items")
-    loop = Loop(source, variable, each, *keys)
+    after = within.templates().listed(section, "after") if "after" in section else None
+    loop = Loop(source, variable, each, *keys, within.templates().optional(section, "key"), after)
     name = each.name if each.name and not each.name.expressions else None
     limit, mode = context.inherited.group_limit, context.inherited.failure_mode
     step = Step(each.id, loop, name, whole, max_parallel=limit, failure_mode=mode)
@@ -224,6 +226,7 @@ def _build_single(
         rounds=build_rounds(section, outer, context),
         late_timeout=late_timeout,
         late_runner=templates.template(section, "runner") if has_runner_template(section) else None,
+        artifacts=build_paths_within(section, "artifacts", context),
         worktree=build_worktree(section, outer, reads_before),
     )
     return None if body is None else step

@@ -16,7 +16,7 @@ from ci_parallel.loader.tree import Map, Seq, bare
 # These decide whether and when a step runs, but not what it does.
 _INCIDENTAL = frozenset(
     {"name", "if", "async", "depends_on", "for_each", "shard", "first", "max_parallel", "reuse"}
-    | {"live", "quiet", "idle_timeout", "stop_grace", "lock", "min_items"}
+    | {"live", "quiet", "idle_timeout", "stop_grace", "lock", "min_items", "key", "after"}
 )
 
 

@@ -1,11 +1,7 @@
 """The log that a person reads: a line for each change of state, and each job's output whole."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 
-from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code
 from ci_parallel.core.events import (
     Event,
@@ -35,6 +31,7 @@ from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing, plural
 from ci_parallel.report import wording
 from ci_parallel.report.live_lines import LiveLines
+from ci_parallel.report.log_files import chunks_of_log
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.store.encoder import RecordEncoder
 
@@ -45,8 +42,6 @@ _FAILURES_UNFOLDED = 20
 _HEARTBEAT_SECONDS = 30.0
 _MOST_IN_HEARTBEAT = 8
 _EMPTY_GLOB = ", since its glob matches nothing; set `min_items` to 1 to fail, or to 0 to allow it"
-# A longer log is shown by its two ends.
-_LONGEST_SHOWN = 16 * MIB
 
 
 class Console:
@@ -277,6 +272,7 @@ class Console:
         parts = [
             f"in {format_duration(seconds)}",
             wording.describe_counts(outcome.counts) + f" ({others:,} tolerated)" * bool(others),
+            f"{outcome.cached_count:,} from the cache" * bool(outcome.cached_count),
             f"{plural(patches, 'patch')} left out" * bool(patches),
             wording.describe_spending(outcome),
             "a mock run" * outcome.is_mock,
@@ -285,22 +281,3 @@ class Console:
             self.say("flaky", wording.describe_flaky(outcome))
         self.say(outcome.status, "; ".join(filter(None, parts)))
         self.say("results", str(self.encoder.logs.directory))
-
-
-def chunks_of_log(path: Path, first: int = 0, last: int | None = None) -> Iterator[bytes]:
-    """Between two offsets. Always ends with a line break, so that our next line starts one."""
-    ending = b"\n"
-    with suppress(OSError), path.open("rb") as file:
-        last = path.stat().st_size if last is None else last
-        size = last - first
-        is_whole = size <= _LONGEST_SHOWN
-        spans = [(first, last)] if is_whole else [(first, first + MIB), (last - MIB, last)]
-        for start, end in spans:
-            if start > first:
-                yield f"\n[… {size - 2 * MIB:,} bytes left out; {path} has them all …]\n".encode()
-            file.seek(start)
-            while chunk := file.read(min(64 * 1024, end - file.tell())):
-                ending = chunk
-                yield chunk
-    if not ending.endswith(b"\n"):
-        yield b"\n"

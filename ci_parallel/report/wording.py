@@ -31,7 +31,7 @@ def last_line_of(key: str, encoder: RecordEncoder) -> str:
 
 
 def label(key: str, name: str | None, item: Item | None, secrets: Secrets) -> str:
-    about = name if name is not None else to_text(item.value) if item else ""
+    about = name if name is not None else item.key or to_text(item.value) if item else ""
     return f"{key} ({printable(secrets.excerpt(about, 60))})" if about else key
 
 
@@ -92,6 +92,8 @@ def describe_end(result: Result) -> str:
     changes = f"; {describe_changes(result)}" if result.changes else ""
     if result.is_reused and not result.error:
         return f", reused{changes}"
+    if result.is_cached and not result.error:
+        return f", from the cache{changes}"
     text = f" in {format_duration(seconds_of(result))}"
     if result.rounds and result.rounds > 1:
         text += f" after {result.rounds} rounds"
@@ -106,6 +108,8 @@ def describe_end(result: Result) -> str:
     if result.error:
         first_line = result.error.message.partition("\n")[0].removesuffix(":")
         text += f"{' (tolerated)' * result.tolerated}: {first_line}"
+    if result.last_attempt and result.last_attempt.cache_miss:
+        text += f"; cache miss: {result.last_attempt.cache_miss}"
     return text + changes
 
 

@@ -37,7 +37,7 @@ class RunContext:
             "inputs": self.loaded.inputs,
             "env": dict(request.environ),
             "github": github_context(request.environ),
-            "run": {"id": self.id},
+            "run": {"id": self.id, "shard": request.shard and request.shard._asdict()},
             FILES: self.files,
         }
         names = self.names

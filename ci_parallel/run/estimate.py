@@ -23,7 +23,13 @@ from ci_parallel.core.worktrees import Merge, StartingPoint, StoredStep, Worktre
 from ci_parallel.engine.context import EngineContext, Items
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.run.context import RunContext
-from ci_parallel.run.services import make_dispatcher, make_services, make_worktrees
+from ci_parallel.run.services import (
+    make_dispatcher,
+    make_services,
+    make_worktrees,
+    timings_for,
+    with_cache,
+)
 from ci_parallel.run.sources import ItemReader
 from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.checkouts import CheckoutWatch
@@ -86,7 +92,7 @@ async def estimate(context: RunContext) -> Estimate:
         runner = ReusingRunner(dispatcher, pool, CheckoutWatch(context.files, request.environ))
         engine_context = EngineContext(
             names={**context.names, UNSET_IS_UNKNOWN: True},
-            runner=_CountingRunner(runner, found),
+            runner=_CountingRunner(with_cache(runner, context, services, lambda _: None), found),
             sources=_LenientItemReader(services),
             emit=listener,
             on_variables=context.secrets.add_from,
@@ -94,6 +100,7 @@ async def estimate(context: RunContext) -> Estimate:
             redact=context.secrets.redact,
             completed_before=reusable.completed,
             shard=request.shard,
+            timings=timings_for(request)[0],
             is_real=False,
             is_dry_run=True,
         )

@@ -17,6 +17,7 @@ from ci_parallel.core.events import (
 )
 from ci_parallel.core.jobs import Runner
 from ci_parallel.core.results import Outcome, Status, Stop, StopReason
+from ci_parallel.core.timings import Timings
 from ci_parallel.core.values import Json, plural
 from ci_parallel.core.worktrees import Worktrees
 from ci_parallel.engine.context import EngineContext
@@ -24,7 +25,14 @@ from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.run.context import RunContext
 from ci_parallel.run.notices import missing_tool_notices, mock_notices
 from ci_parallel.run.preflight import check_review_token, check_runners, shard_identity
-from ci_parallel.run.services import make_dispatcher, make_services, make_worktrees
+from ci_parallel.run.services import (
+    make_artifacts,
+    make_dispatcher,
+    make_services,
+    make_worktrees,
+    timings_for,
+    with_cache,
+)
 from ci_parallel.run.sources import ItemReader
 from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.checkouts import CheckoutWatch
@@ -39,6 +47,7 @@ from ci_parallel.system.process.open_files import enough_open_files
 from ci_parallel.system.signals import Interruption
 
 if TYPE_CHECKING:
+    from ci_parallel.run.artifacts import Artifacts
     from ci_parallel.store.shards import Shards
 
 _DIRECTORY_CHECK_SECONDS = 1.0
@@ -70,6 +79,7 @@ class Run:
         self._notices = list(context.loaded.notices)
         self._scheduler: Scheduler | None = None
         self._worktrees: Worktrees | None = None
+        self._artifacts: Artifacts | None = None
         self._steps_ended = 0
 
     async def execute(self) -> Outcome:
@@ -89,15 +99,20 @@ class Run:
             checkout = CheckoutWatch(context.files, self._request.environ) if keeps else None
             identity = self._identity(checkout.at_start) if checkout else {}
             shards = self._read_shards(identity)
+            self._artifacts = make_artifacts(context, self._emit)
+            if shards and self._artifacts:
+                self._notices += await self._artifacts.put_back(shards.artifacts)
+            timings = self._read_timings()
             pool = self._open_output(shards)
             reusing = ReusingRunner(dispatcher, pool, checkout) if checkout else None
-            runner = MockingRunner(dispatcher) if is_mock else reusing or dispatcher
-            own = [self._on_event, *([reusing.on_event] if reusing else [])]
+            runner: Runner = MockingRunner(dispatcher) if is_mock else reusing or dispatcher
+            own: list[Listener] = [self._on_event, *([reusing.on_event] if reusing else [])]
+            runner = with_cache(runner, context, services, own.append)
             self._listeners = [*self._output.listeners, *self._listeners, *own]
             self._worktrees = make_worktrees(
                 context, services, pool, self._output.applies, self._output.save_applies
             )
-            scheduler = self._scheduler = self._make_scheduler(runner, services, shards)
+            scheduler = self._scheduler = self._make_scheduler(runner, services, shards, timings)
             self._interruption.connect(self._on_stop, self._writing_time)
 
             name = loaded.plan.name or self._request.source.name
@@ -137,6 +152,12 @@ class Run:
         self._notices += shards.notices
         return shards
 
+    def _read_timings(self) -> Timings | None:
+        """Before the output directory is cleared, since that may be where they are."""
+        timings, notices = timings_for(self._request)
+        self._notices += notices
+        return timings
+
     def _open_output(self, shards: "Shards | None") -> AnswerPool | None:
         resume, runs = self._request.resume, None
         if resume:
@@ -148,7 +169,8 @@ class Run:
         answers = self._output.open(
             # A mock run reuses no answer, but it must drop none either.
             resume=[*(runs or ()), self._output.path] if is_mock else runs,
-            logs=shards.logs if shards else {},
+            files=shards.files if shards else {},
+            artifacts=shards.artifacts if shards else (),
             line_readers=self._line_readers,
             on_failure=self._on_write_error,
         )
@@ -163,7 +185,7 @@ class Run:
         return AnswerPool(answers, self._context.loaded.plan) if answers else None
 
     def _make_scheduler(
-        self, runner: Runner, services: Services, shards: "Shards | None"
+        self, runner: Runner, services: Services, shards: "Shards | None", timings: Timings | None
     ) -> Scheduler:
         engine_context = EngineContext(
             names=self._context.names,
@@ -177,6 +199,9 @@ class Run:
             epoch=time.time() - asyncio.get_running_loop().time(),
             shard=self._request.shard,
             shard_results=shards.results if shards else None,
+            timings=timings,
+            keep_artifacts=self._artifacts.keep if self._artifacts else None,
+            has_cache=any(job.cache for job in self._context.loaded.plan.jobs()),
             is_real=not self._request.is_mock,
         )
         return Scheduler(self._context.loaded.plan, engine_context)
@@ -228,6 +253,8 @@ class Run:
             save_traceback(self._output.path, event.error, self._context.secrets, event.key)
 
     def _on_stop(self, by: str, forced: bool) -> None:
+        if forced and self._artifacts:
+            self._artifacts.stop()
         if self._scheduler:
             self._scheduler.stop(Stop(StopReason.SIGNAL, by, forced))
 

@@ -2,7 +2,7 @@
 
 import errno
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.results import Outcome, Status
 from ci_parallel.store.applies import read_applies, write_applies
+from ci_parallel.store.artifact_index import Artifact, add_to_index
 from ci_parallel.store.directory import CARRIED, RESULTS, TURN_LOG, OutputDirectory
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.results_file import write_results
@@ -47,13 +48,14 @@ class RunOutput:
         self,
         *,
         resume: Sequence[Path] | None,
-        logs: Mapping[str, Path],
+        files: Mapping[str, Path],
+        artifacts: Iterable[Artifact],
         line_readers: Sequence[LineReader],
         on_failure: Callable[[], None],
     ) -> list[StoredAnswer]:
         """Replaces the earlier run, and returns the answers of the runs in `resume`.
 
-        `logs` are files to copy in, by name. Raises UsageError.
+        `files` are copied in, by name, and `artifacts` are among them. Raises UsageError.
         """
         self._on_failure = on_failure
         self._directory = OutputDirectory(self.path)
@@ -61,9 +63,11 @@ class RunOutput:
         try:
             answers = self._carry_over(resume)
             self._directory.clear()
-            for name, source in logs.items():
-                (self.path / name).parent.mkdir(exist_ok=True)
+            for name, source in files.items():
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, self.path / name)
+            for artifact in artifacts:
+                add_to_index(self.path, artifact)
             self.turn_log = TurnLog(self.path, self.encoder, line_readers)
         except OSError as error:
             raise self._directory.unusable(error) from None

@@ -4,15 +4,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ci_parallel.core.bounds import DEFAULT_CACHE_BYTES
 from ci_parallel.core.results import Display
 from ci_parallel.core.shards import Shard
 from ci_parallel.loader.load import Loaded, PlanText, load_plan
 from ci_parallel.loader.settings import Options
 from ci_parallel.runners.registry import RUNNER_TYPES
-from ci_parallel.store.directory import OWN_NAMES
+from ci_parallel.store.directory import CACHE_FORMAT, OWN_NAMES
 from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
 
 DEFAULT_OUTPUT_DIR = "ci-parallel-results"
+DEFAULT_CACHE_DIR = ".ci-parallel-cache"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +28,10 @@ class RunRequest:
     shard: Shard | None = None
     # The directories of the shards to merge.
     merge: Sequence[Path] = ()
+    timings: Path | None = None
+    cache_dir: Path = Path(DEFAULT_CACHE_DIR)
+    cache_bytes: int = DEFAULT_CACHE_BYTES
+    uses_cache: bool = True
     is_mock: bool = False
     # For the jobs that do not say.
     display: Display = Display.AT_END
@@ -44,6 +50,10 @@ class RunRequest:
     def output_path(self) -> Path:
         return self.workspace / self.output_dir
 
+    @property
+    def cache_path(self) -> Path:
+        return self.workspace / self.cache_dir
+
     def own_paths(self) -> Iterator[Path]:
         """What ci-parallel writes in the workspace. None of it belongs in a worktree or a patch."""
         given = (self.output_dir, Path(DEFAULT_OUTPUT_DIR), self.resume, *self.merge)
@@ -52,6 +62,8 @@ class RunRequest:
                 yield from (directory / name for name in OWN_NAMES)
             else:
                 yield directory
+        holds_workspace = self.workspace.resolve().is_relative_to(self.cache_path.resolve())
+        yield self.cache_path / CACHE_FORMAT if holds_workspace else self.cache_path
 
     def load(self) -> Loaded:
         return load_plan(

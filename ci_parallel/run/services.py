@@ -4,14 +4,17 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ci_parallel.core.answers import StoredApply
-from ci_parallel.core.events import Listener
+from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.jobs import Runner
 from ci_parallel.core.results import Kind
+from ci_parallel.core.timings import Timings
 from ci_parallel.core.worktrees import Worktrees
 from ci_parallel.github.context import is_withheld_from_jobs
 from ci_parallel.run.context import RunContext
+from ci_parallel.run.request import RunRequest
 from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.dispatch import Dispatcher
 from ci_parallel.runners.services import Services
@@ -22,6 +25,9 @@ from ci_parallel.system.http.client import HttpClient
 from ci_parallel.system.logs import Logs
 from ci_parallel.system.process.manager import Processes
 from ci_parallel.system.signals import Grace
+
+if TYPE_CHECKING:
+    from ci_parallel.run.artifacts import Artifacts
 
 
 def make_services(context: RunContext, logs: Logs, grace: Grace, emit: Listener) -> Services:
@@ -82,3 +88,35 @@ def make_worktrees(
     worktrees = GitWorktrees(services, list(context.request.own_paths()), pool, history)
     services.closing.push_async_callback(worktrees.close)
     return worktrees
+
+
+def with_cache(
+    runner: Runner, context: RunContext, services: Services, listen: Callable[[Listener], None]
+) -> Runner:
+    """The same runner, for a plan that has no `cache`."""
+    if not any(job.cache for job in context.loaded.plan.jobs()):
+        return runner
+    from ci_parallel.run.caching.cache import Cache
+    from ci_parallel.run.caching.runner import CachingRunner
+
+    cache = Cache(context.request, services)
+    services.closing.push_async_callback(cache.close)
+    listen(cache.on_event)
+    return CachingRunner(runner, cache)
+
+
+def make_artifacts(context: RunContext, emit: Listener) -> "Artifacts | None":
+    if not any(step.artifacts for step in context.loaded.plan.walk()):
+        return None
+    from ci_parallel.run.artifacts import Artifacts
+
+    return Artifacts(context, emit)
+
+
+def timings_for(request: RunRequest) -> tuple[Timings | None, list[Notice]]:
+    if request.timings is None:
+        return None, []
+    from ci_parallel.store.timings import read_timings
+
+    timings, notice = read_timings(request.workspace / request.timings, str(request.timings))
+    return timings, [notice]

@@ -11,11 +11,14 @@ from pathlib import Path
 
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.times import format_moment
+from ci_parallel.store.artifact_index import ARTIFACT_INDEX, ARTIFACTS, read_index
 from ci_parallel.system.files import reason
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.logs import LOGS, PATCHES, log_name, patch_name
 
 FORMAT_VERSION = 1
+# The directory within the cache that this release uses.
+CACHE_FORMAT = "v1"
 
 RESULTS = "results.json"
 PREVIOUS_RESULTS = "previous-results.json"
@@ -24,7 +27,10 @@ TIMELINE = "timeline.html"
 CARRIED = "carried.jsonl"
 TRACEBACK = "traceback.txt"
 APPLIED = f"{PATCHES}/applied.json"
-OWN_NAMES = (RESULTS, PREVIOUS_RESULTS, TURN_LOG, TIMELINE, CARRIED, TRACEBACK, LOGS, PATCHES)
+OWN_NAMES = (
+    *(RESULTS, PREVIOUS_RESULTS, TURN_LOG, TIMELINE, CARRIED, TRACEBACK, LOGS, PATCHES),
+    *(ARTIFACTS, ARTIFACT_INDEX),
+)
 
 _SEQ = re.compile(rb'^\{"seq":(\d+),', re.MULTILINE)
 _TAIL_BYTES = 64 * 1024
@@ -100,6 +106,7 @@ class OutputDirectory:
         for path in list(self.files()):
             if path not in (self.path / CARRIED, self.path / APPLIED):
                 path.unlink()
+                self._remove_empty_artifact_directories(path)
         (self.path / PREVIOUS_RESULTS).unlink(missing_ok=True)
 
     def files(self) -> Iterator[Path]:
@@ -112,7 +119,9 @@ class OutputDirectory:
         ours = present.intersection(map(log_name, keys))
         if any(name.startswith(PATCHES) for name in present):
             ours |= present.intersection(map(patch_name, keys))
-        for name in (RESULTS, TIMELINE, TRACEBACK, CARRIED, APPLIED, *sorted(ours), TURN_LOG):
+        ours |= {f"{ARTIFACTS}/{path}" for path in read_index(self.path)}
+        names = (RESULTS, TIMELINE, TRACEBACK, CARRIED, APPLIED, *sorted(ours), ARTIFACT_INDEX)
+        for name in (*names, TURN_LOG):
             if (self.path / name).is_file():
                 yield self.path / name
 
@@ -124,6 +133,13 @@ class OutputDirectory:
 
     def close(self) -> None:
         os.close(self._lock)
+
+    def _remove_empty_artifact_directories(self, file: Path) -> None:
+        with suppress(OSError):
+            for parent in file.parents:
+                if not parent.is_relative_to(self.path / ARTIFACTS):
+                    return
+                parent.rmdir()
 
     def _started_keys(self) -> Iterator[str]:
         with suppress(OSError), (self.path / TURN_LOG).open("rb") as lines:

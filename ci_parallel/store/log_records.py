@@ -81,6 +81,7 @@ class Verdict(TypedDict):
     usage: UsageRecord
     spent: NotRequired[UsageRecord]
     reused_count: NotRequired[Count]
+    cached_count: NotRequired[Count]
     mock: NotRequired[Safe[bool]]
 
 
@@ -125,7 +126,7 @@ def started_record(event: StepStarted) -> StartedRecord:
     }
     if event.item and (event.kind in GROUP_KINDS or event.has_rounds):
         # Resume needs it to tell whose answers are within, even if the group never ends.
-        record["index"], record["item"] = event.item
+        record["index"], record["item"], _ = event.item
     return record
 
 
@@ -151,6 +152,8 @@ def verdict_of(outcome: Outcome) -> Verdict:
         "spent": usage_record(outcome.spent),
         "reused_count": outcome.reused_count,
     }
+    if outcome.cached_count:
+        verdict["cached_count"] = outcome.cached_count
     if outcome.is_mock:
         verdict["mock"] = True
     return verdict

@@ -78,6 +78,7 @@ class ResultRecord(StepRecord):
     usage: UsageRecord | None
     index: NotRequired[Count]
     item: NotRequired[Context[Json]]
+    item_key: NotRequired[Context[str]]
     name: NotRequired[Context[str]]
     tolerated: NotRequired[Safe[bool]]
     duration_ms: NotRequired[Count]
@@ -98,6 +99,8 @@ class ResultRecord(StepRecord):
     status_code: NotRequired[Count | None]
     log_file: NotRequired[Safe[str]]
     reused: NotRequired[Safe[bool]]
+    cached: NotRequired[Safe[bool]]
+    cache_miss: NotRequired[Context[str]]
     truncated: NotRequired[Safe[bool]]
     redacted: NotRequired[Safe[bool]]
 
@@ -128,6 +131,7 @@ class EndRecord(EventRecord, ResultRecord):
     # Set if `response` is not exact. The job's log then has the bytes with this digest.
     response_sha256: NotRequired[Safe[str]]
     line_break: NotRequired[Safe[str]]
+    cache_key: NotRequired[Safe[str]]
     exports: NotRequired[ExportRecord]
     kept_headers: NotRequired[str]
     # The run and the line that first gave a reused answer, as `run_id:seq`: its origin.
@@ -163,7 +167,9 @@ def to_record(result: Result, read: ReadText) -> ResultRecord:
         "usage": usage_record(result.usage) if result.usage else None,
     }
     if result.item:
-        record["index"], record["item"] = result.item
+        record["index"], record["item"], item_key = result.item
+        if item_key is not None:
+            record["item_key"] = item_key
     if result.name is not None:
         record["name"] = result.name
     if result.status is Status.FAILED:
@@ -215,6 +221,10 @@ def _add_attempt(record: ResultRecord, attempt: AttemptOutput, read: ReadText) -
         record["log_file"] = attempt.log_file
     if attempt.reused_from:
         record["reused"] = True
+    if attempt.is_cached:
+        record["cached"] = True
+    if attempt.cache_miss:
+        record["cache_miss"] = attempt.cache_miss
 
 
 def _text(record: ResultRecord, text: Text | None, read: ReadText) -> str | None:
@@ -256,6 +266,8 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
         record["fingerprint"] = attempt.fingerprint
     if result.kind is Kind.RUN:
         record["line_break"] = attempt.line_break
+    if attempt.cache_key:
+        record["cache_key"] = attempt.cache_key
     if attempt.export:
         env, path, summary = attempt.export
         record["exports"] = {"env": dict(env), "path": list(path), "summary": summary}
@@ -301,7 +313,9 @@ def from_end_record(
         ready_at=parse_moment(record["ready_at"]),
         attempts=record["attempts"],
         name=record.get("name"),
-        item=Item(record["index"], record["item"]) if "index" in record else None,
+        item=Item(record["index"], record["item"], record.get("item_key"))
+        if "index" in record
+        else None,
         last_attempt=attempt,
         usage=_usage_from(record),
         error=Failure(Code(error["code"]), error["message"]) if error else None,
@@ -351,6 +365,9 @@ def attempt_from(record: EndRecord, response: Text | None) -> AttemptOutput:
         not_reviewed=_left_out_from(record.get("not_reviewed")),
         fingerprint=record.get("fingerprint"),
         reused_from=record.get("reused_from"),
+        cache_key=record.get("cache_key"),
+        is_cached=record.get("cached", False),
+        cache_miss=record.get("cache_miss"),
     )
 
 

@@ -15,10 +15,12 @@ from ci_parallel.core.results import (
 )
 from ci_parallel.core.shards import ShardResults
 from ci_parallel.core.values import Json, listing
+from ci_parallel.store.artifact_index import ARTIFACTS, artifacts_of, read_warnings
 from ci_parallel.store.log_records import PlannedRecord
 from ci_parallel.store.reading import (
     Record,
 )
+from ci_parallel.store.shard_coverage import owners_of
 from ci_parallel.store.shard_directories import RecordedShard, read_shard_directories
 from ci_parallel.store.trees import assemble
 from ci_parallel.system.logs import PATCHES, log_name
@@ -46,7 +48,17 @@ class Shards:
             for own in results
         ]
         for key, total in _sharded_loops(shards).items():
-            self.loops[key] = [self._item(key, position, len(shards)) for position in range(total)]
+            owners = enumerate(owners_of(key, total, shards))
+            self.loops[key] = [self._item(key, at, number, len(shards)) for at, number in owners]
+        # Only now, since an item that two shards had is the better explanation of a conflict.
+        self.artifacts = artifacts_of({str(shard): shard.directory for shard in shards})
+        for shard in shards:
+            notices += (Notice(f"{shard}: {one}", True) for one in read_warnings(shard.directory))
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """What the merged directory gets a copy of, by its name there."""
+        return self.logs | {f"{ARTIFACTS}/{one.path}": file for one, file in self.artifacts.items()}
 
     @property
     def results(self) -> ShardResults:
@@ -72,10 +84,10 @@ class Shards:
             self.notices.append(Notice(message, is_warning=True))
         return results
 
-    def _item(self, loop: str, position: int, shards: int) -> Json:
+    def _item(self, loop: str, position: int, number: int, shards: int) -> Json:
+        """`number` is that of the shard that should have run it."""
         key = f"{loop}[{position}]"
         if key not in self.ends:
-            number = position % shards + 1
             like = next(
                 (
                     self.ends[one]

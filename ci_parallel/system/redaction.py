@@ -1,6 +1,7 @@
 """Secrets, and how they are kept out of text, JSON and streams."""
 
 import base64
+import html
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -78,6 +79,14 @@ class Secrets:
         if unwrapped.has_breaks:
             for start, end in self.spellings.find(unwrapped.data):
                 yield unwrapped.original_start(start), unwrapped.original_end(end)
+
+    def occur_in(self, chunks: Iterable[bytes]) -> bool:
+        ending = b""
+        for chunk in chunks if self.spellings else ():
+            if any(self.find(data := ending + chunk)):
+                return True
+            ending = data[-self.longest :]
+        return False
 
     def incomplete_from(self, data: bytes, before: bytes) -> int:
         """Where the longest ending starts that more data could turn into a secret."""
@@ -194,6 +203,9 @@ def _spellings(value: str) -> Iterator[str]:
     yield from (quote(raw), quote(raw, safe=""), quote_plus(raw))
     for escaped in (json.dumps(value)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1]):
         yield from (escaped, escaped.replace("/", "\\/"))
+    # As a test report or a page has it.
+    in_markup = html.escape(value, quote=False)
+    yield from (in_markup, in_markup.replace('"', "&quot;"), html.escape(value))
     # As our own messages and shown commands quote it.
     yield from (
         repr(value)[1:-1],

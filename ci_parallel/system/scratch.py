@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+import threading
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,7 @@ _TINY = 256
 class Scratch:
     def __init__(self) -> None:
         self._directory: str | None = None
+        self._making = threading.Lock()
         self._numbers = itertools.count()
         self._pack: BinaryIO | None = None
         # The size of all that was given to `keep`, wherever it went.
@@ -34,9 +36,10 @@ class Scratch:
     @property
     def directory(self) -> str:
         # A job that clears out /tmp takes ours with it.
-        if self._directory is None or not os.path.isdir(self._directory):
-            self._directory = tempfile.mkdtemp(prefix="ci-parallel-")
-        return self._directory
+        with self._making:
+            if self._directory is None or not os.path.isdir(self._directory):
+                self._directory = tempfile.mkdtemp(prefix="ci-parallel-")
+            return self._directory
 
     def new_path(self, suffix: str = "") -> str:
         return f"{self.directory}/{next(self._numbers)}{suffix}"

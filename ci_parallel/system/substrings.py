@@ -70,10 +70,10 @@ class SubstringSet:
         return len(data)
 
     def _find_by_words(self, data: bytes) -> Iterator[tuple[int, int]]:
-        for width, known in self._words.items():
+        for width, known in list(self._words.items()):  # another thread may add a string
             words = memoryview(data)[: len(data) - len(data) % width].cast(_WORD_FORMATS[width])
             for number in compress(count(), map(known.__contains__, words)):
-                for offset, length in known[words[number]]:
+                for offset, length in tuple(known[words[number]]):
                     start = number * width - offset
                     end = start + length
                     if start >= 0 and end <= len(data) and data[start:end] in self._members:

@@ -2,13 +2,49 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import Future
+from contextlib import closing
 from typing import TypeVar
 
 from ci_parallel.core.errors import StepError
 
 T = TypeVar("T")
+# Blocking work calls it often. It raises once the work is no longer wanted.
+CheckStop = Callable[[], None]
+
+# A thread that hangs on a disk must not keep the run from stopping.
+_STOP_SECONDS = 0.5
+
+
+class _StoppedError(Exception):
+    pass
+
+
+class _Turn:
+    """Short work runs one at a time, and only long work overlaps.
+
+    Threads that make many small system calls at once spend most of their time passing Python's
+    lock to and fro: 200 cache hits took half as long again.
+    """
+
+    _lock = threading.Lock()
+    _SECONDS = 0.01
+
+    def __init__(self) -> None:
+        # With a timeout, since the holder may hang in one call.
+        self._is_held = self._lock.acquire(timeout=10 * self._SECONDS)
+        self._ends_at = time.monotonic() + self._SECONDS
+
+    def end_if_over(self) -> None:
+        if self._is_held and time.monotonic() > self._ends_at:
+            self.close()
+
+    def close(self) -> None:
+        if self._is_held:
+            self._is_held = False
+            self._lock.release()
 
 
 def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
@@ -24,6 +60,31 @@ def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return asyncio.wrap_future(future)
+
+
+async def in_stoppable_thread(work: Callable[[CheckStop], T]) -> T:
+    """For work that changes files: a cancellation waits until it has stopped."""
+    is_stopped = threading.Event()
+
+    def run() -> T:
+        with closing(_Turn()) as turn:
+
+            def check_stop() -> None:
+                turn.end_if_over()
+                if is_stopped.is_set():
+                    raise _StoppedError
+
+            return work(check_stop)
+
+    future = in_thread(run)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        is_stopped.set()
+        await asyncio.wait([future], timeout=_STOP_SECONDS)
+        if not future.cancel():
+            future.exception()  # or asyncio would report it
+        raise
 
 
 async def retrying(

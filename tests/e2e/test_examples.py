@@ -83,7 +83,11 @@ def test_a_workflow_uses_the_action_rightly(name):
 
 
 def test_every_example_is_run_below_or_by_a_test_of_its_own():
-    files = ("real/test_editing_code.py", "e2e/test_everyday_examples.py")
+    files = (
+        "real/test_editing_code.py",
+        "e2e/test_everyday_examples.py",
+        "e2e/test_less_work_examples.py",
+    )
     own = "".join((ROOT / "tests" / file).read_text() for file in files)
     names = {path.stem for path in (ROOT / "examples").glob("*.yml")}
     assert {name for name in names if f"{name}.yml" not in own} <= EXAMPLES.keys()

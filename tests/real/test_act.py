@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import migration
+from tests.support import migration, suites
 from tests.support.documents import workflows
 from tests.support.project import ROOT, wait_until
 from tests.support.pull_request import PullRequest, finding, reviewing
@@ -41,9 +41,8 @@ class Act:
         for name in ACTION:
             shutil.copy(ROOT / name, project.path)
         for name in ("ci_parallel", "host"):
-            shutil.copytree(
-                ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__")
-            )
+            ignored = shutil.ignore_patterns("__pycache__")
+            shutil.copytree(ROOT / name, project / name, ignore=ignored, dirs_exist_ok=True)
         if event == "push":
             project.commit()
         run_id = str(uuid.uuid4().int % 10**9)
@@ -125,7 +124,7 @@ def test_failures_hostile_replies_and_artifacts(project, serve):
 def host_options():
     """What the host action needs here: its wheels, and a stand-in for the action that it uses."""
     (pinned,) = re.findall(r"actions/upload-artifact@\w+", (ROOT / "host/action.yml").read_text())
-    options = [f"--local-repository={pinned}={HERE / 'upload-artifact'}"]
+    options = [f"--local-repository={pinned}={HERE / 'stand-ins/upload-artifact'}"]
     if wheels := os.environ.get("WHEEL_DIRECTORY"):
         options += ["--env=PIP_NO_INDEX=1", f"--env=PIP_FIND_LINKS={wheels}"]
     return options
@@ -148,6 +147,42 @@ def test_the_host_action_migrates_twelve_files(project, tmp_path):
     assert act.code == 0, act.log
     assert migration.actual_files(kept) == migration.expected_files()
     assert "ci-parallel-results" not in (kept / "status").read_text()
+
+
+def run_example(project, name):
+    """On this machine, whose npm and Python tools it needs. Gives its artifacts."""
+    artifacts, cache = project.path.parent / uuid.uuid4().hex, project.path.parent / "cache"
+    artifacts.mkdir()
+    cache.mkdir(exist_ok=True)
+    text = (ROOT / "examples/workflows" / name).read_text()
+    path = project.write("../example.yml", text.replace("OWNER/ci-parallel/host@v1", "./host"))
+    options = [
+        "--platform=ubuntu-latest=-self-hosted",
+        f"--local-repository=actions/cache@v5={HERE / 'stand-ins/cache'}",
+        f"--local-repository=actions/download-artifact@v8={HERE / 'stand-ins/download-artifact'}",
+    ]
+    kept = {"STAND_IN_ARTIFACTS": artifacts, "STAND_IN_CACHE": cache}
+    act = Act(project, path, *host_options(), *options, **kept)
+    assert act.code == 0, act.log
+    return artifacts
+
+
+def test_the_monorepos_workflow_runs_only_what_a_commit_affects(project):
+    suites.write_monorepo(project)
+    run_example(project, "monorepo.yml")
+    project.write("packages/site/src/site.js", "changed")
+    (results,) = run_example(project, "monorepo.yml").glob("*/results.json")
+    assert json.loads(results.read_text())["cached_count"] == 4
+
+
+def test_the_timed_shards_workflow_gives_the_slowest_test_a_shard_of_its_own(project):
+    suites.write_test_suite(project)
+    run_example(project, "timed-shards.yml")
+    artifacts = run_example(project, "timed-shards.yml")
+    shards = [json.loads(path.read_text()) for path in artifacts.glob("*-shard-*/results.json")]
+    items = [[one["item"] for one in shard["steps"]["tests"]["results"]] for shard in shards]
+    (report,) = artifacts.glob("*/artifacts/junit.xml")
+    assert (["tests/test_a.py"] in items, report.read_text().count("<testcase")) == (True, 4)
 
 
 def test_the_container_applies_and_commits_in_another_users_checkout(project):

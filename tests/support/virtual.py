@@ -171,8 +171,11 @@ class Simulation:
         return max(sum(one.start <= at.start < one.end for one in spans) for at in spans)
 
 
-def simulate(text, *, signals=(), workspace=NOWHERE, sources=items_from, **options):
-    """`signals` are the times at which one arrives; any after the first is forced."""
+def simulate(text, *, signals=(), workspace=NOWHERE, sources=items_from, given=None, **options):
+    """`signals` are the times at which one arrives; any after the first is forced.
+
+    `given` are further fields of the engine's context.
+    """
     simulation = Simulation()
     simulation.loaded = loaded = load(text, workspace, **options)
 
@@ -184,6 +187,7 @@ def simulate(text, *, signals=(), workspace=NOWHERE, sources=items_from, **optio
             sources=sources,
             emit=simulation.events.append,
             jitter=lambda: 0.0,
+            **(given or {}),
         )
         scheduler = Scheduler(loaded.plan, context)
         loop = asyncio.get_running_loop()

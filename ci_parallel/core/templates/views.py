@@ -17,7 +17,7 @@ _NO_ATTEMPT = AttemptOutput()
 
 
 class ResultView(View):
-    """`duration_ms` and `flaky` are newer than the first release, so an output hides them.
+    """`duration_ms`, `flaky` and `cached` are newer than the first release: an output hides them.
 
     `prefers_fields` undoes that for `duration_ms`, in places that no older plan can have.
     """
@@ -44,7 +44,7 @@ class ResultView(View):
         try:
             return self._short_form(name)
         except Missing:
-            if name not in ("duration_ms", "flaky"):
+            if name not in ("duration_ms", "flaky", "cached"):
                 raise
             return _GETTERS[str(name)](self)
 
@@ -208,6 +208,7 @@ _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "completed": lambda view: view._completed(),
     "started": lambda view: [view._of(one) for one in view._result.members if one.has_started],
     "flaky": lambda view: view._result.is_flaky,
+    "cached": lambda view: view._result.is_cached,
     "failed": lambda view: view._having(Status.FAILED),
     "steps": lambda view: view._steps(),
     "duration_ms": lambda view: view._result.duration_ms,
@@ -228,11 +229,13 @@ _BY_KIND = {
 }
 # These say how a step went, as opposed to what it printed or answered.
 STATUS_FIELDS = frozenset(
-    {"status", "error", "exit_code", "status_code", "attempts", "usage", "flaky"}
+    {"status", "error", "exit_code", "status_code", "attempts", "usage", "flaky", "cached"}
     | {"key", "index", "item", "launched_at", "completed_at", "duration_ms", "rounds", "runner"}
 )
 _OF_ITEMS = frozenset({"index", "item"})
-_OF_SOME_STEPS = frozenset({"duration_ms", "rounds", "changes", "runner", "left_out", "flaky"})
+_OF_SOME_STEPS = frozenset(
+    {"duration_ms", "rounds", "changes", "runner", "left_out", "flaky", "cached"}
+)
 _COMMON = frozenset(_GETTERS).difference(_OF_ITEMS, _OF_SOME_STEPS, *_BY_KIND.values())
 
 

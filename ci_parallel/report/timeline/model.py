@@ -18,6 +18,11 @@ _KEPT = (
     "status",
     "name",
     "item",
+    "item_key",
+    "flaky",
+    "cached",
+    "duration_ms",
+    "own_fault",
     "attempts",
     "error",
     "tolerated",
@@ -100,7 +105,7 @@ def _timeline_of(records: Iterable[Record], directory: Path) -> Record:
     jobs = [step for step in ordered if _is_job(step, steps)]
     ran = [job for job in jobs if job["start"] is not None]
     for job in jobs:
-        if _counts(job["key"], steps):
+        if is_counted(job["key"], steps):
             counts[job["status"]] = counts.get(job["status"], 0) + 1
     return {
         **run,
@@ -119,7 +124,7 @@ def _is_job(step: Record, steps: dict[str, Record]) -> bool:
     return step["kind"] not in GROUP_KINDS and round_key(step["key"], 0) not in steps
 
 
-def _counts(key: str, steps: dict[str, Record]) -> bool:
+def is_counted(key: str, steps: dict[str, Record]) -> bool:
     """Whether it is within no earlier round, and is no run of a `check`."""
     for step_key, index in rounds_in(key):
         step = steps.get(step_key, {})

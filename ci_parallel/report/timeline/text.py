@@ -62,7 +62,7 @@ def _about(job: Record) -> str:
         parts.append(f"queued {format_duration(job['start'] - job['ready'])}")
     if job["retries"]:
         parts.append(plural(len(job["retries"]) + 1, "attempt"))
-    parts += [word for word in ("reused", "tolerated") if job.get(word)]
+    parts += [word for word in ("reused", "cached", "tolerated") if job.get(word)]
     if why := job["error"]["message"] if job.get("error") else job.get("reason"):
         parts.append(why.partition("\n")[0][:120])
     return ", ".join(parts)

@@ -38,7 +38,7 @@ function describeUsage(usage) {
 }
 
 function labelOf(job) {
-  const about = job.name ?? job.item;
+  const about = job.name ?? job.item_key ?? job.item;
   return about ? `${job.key}  ${about.slice(0, 80)}` : job.key;
 }
 

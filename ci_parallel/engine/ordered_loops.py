@@ -1,0 +1,143 @@
+"""A loop whose items have keys, wait for one another, or start in the order of their timings."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from ci_parallel.core.bounds import MAX_REORDERED_ITEMS
+from ci_parallel.core.errors import Code, StepError, TemplateError
+from ci_parallel.core.events import Notice
+from ci_parallel.core.keys import item_key
+from ci_parallel.core.results import Result, Status, Stop
+from ci_parallel.core.templates.lookup import Names
+from ci_parallel.core.templates.template import render_list
+from ci_parallel.core.timings import pack
+from ci_parallel.core.values import describe, to_text
+from ci_parallel.engine.cache_keys import combined, following, key_of_item
+from ci_parallel.engine.failures import Severity
+from ci_parallel.engine.item_graph import ItemGraph, positions_by_key
+from ci_parallel.engine.item_order import ItemOrder
+from ci_parallel.engine.loops import LoopGroup
+from ci_parallel.engine.node import Node
+
+T = TypeVar("T")
+
+
+class OrderedLoopGroup(LoopGroup):
+    """With no `after` and no timings for its items, they start in input order."""
+
+    _order: ItemOrder | None = None
+    _graph: ItemGraph | None = None
+
+    def choose_items(self) -> Sequence[int]:
+        if self._replays:
+            return super().choose_items()
+        loop, shard = self._loop, self.context.shard if self._loop.sharded else None
+        if loop.key:
+            self._keys = self._for_each_item("key", self._key_of)
+            positions_by_key(self._keys)
+        if loop.after is not None:
+            self._graph = self._build_graph()
+        durations = self._durations()
+        if not (durations or self._graph):
+            return super().choose_items()
+        mine: Sequence[int] = range(len(self._items))
+        if shard and durations:
+            shares = pack(durations, shard.total)
+            mine = shares[shard.number - 1] if shard.number <= len(shares) else ()
+        weights = self._graph.longest_paths(durations) if self._graph and durations else durations
+        self._order = ItemOrder(mine, weights, self._graph)
+        self._ready_at: dict[int, float] = {}
+        self._cache_keys: dict[int, str] = {}
+        return mine
+
+    def release_members(self) -> None:
+        while self._order and (blocked := self._order.take_blocked()):
+            position, cause = blocked
+            assert self._graph
+            reason = f"{item_key(self.key, cause)} ({self._graph.keys[cause]}) failed"
+            self.make_item(position).skip(reason)
+
+    def next_position(self) -> int | None:
+        return self._order.take() if self._order else super().next_position()
+
+    def cancel_remaining(self, stop: Stop) -> None:
+        super().cancel_remaining(stop)
+        for position in self._order.take_rest() if self._order else ():
+            self.make_item(position).stop(stop)
+
+    def make_item(self, position: int) -> Node:
+        node = super().make_item(position)
+        if self._graph:
+            node.ready_at = self._ready_at.pop(position, node.ready_at)
+            if keys := self._upstream_keys(position):
+                node.scope = following(node.scope, keys)
+        return node
+
+    def member_fails(self, position: int, key: str, severity: Severity) -> None:
+        """Before the halt, so that what is behind the failure is skipped and not cancelled."""
+        if self._order:
+            self._order.failed(position)
+        super().member_fails(position, key, severity)
+
+    def member_ended(self, node: Node) -> None:
+        assert node.result
+        result, position = node.result, node.position
+        if self._order and result.status is Status.FAILED:
+            self._order.failed(position)
+        elif self._order and result.status is not Status.CANCELLED:
+            self._ready_at |= dict.fromkeys(self._order.passed(position), self.scheduler.now())
+            if self._graph and self.context.has_cache:
+                self._note_cache_key(position, result)
+        super().member_ended(node)
+
+    def _note_cache_key(self, position: int, result: Result) -> None:
+        """An item that ran nothing passes on the keys of what it waited for."""
+        if key := key_of_item(result) or combined(self._upstream_keys(position).values()):
+            self._cache_keys[position] = key
+
+    def _upstream_keys(self, position: int) -> dict[str, str]:
+        assert self._graph
+        known = filter(self._cache_keys.__contains__, self._graph.waits[position])
+        return {self._graph.keys[at]: self._cache_keys[at] for at in known}
+
+    def _for_each_item(self, setting: str, evaluate: Callable[[Names], T]) -> list[T]:
+        values = []
+        for position in range(len(self._items)):
+            try:
+                values.append(evaluate(self.names_for(position)))
+            except TemplateError as error:
+                raise TemplateError(f"`{setting}` of item {position}: {error}") from None
+        return values
+
+    def _key_of(self, names: Names) -> str:
+        assert self._loop.key
+        value = self._loop.key.value(names)
+        if value in (None, ""):
+            raise TemplateError("it is empty")
+        return to_text(value)
+
+    def _after_of(self, names: Names) -> list[str]:
+        values = [one for one in render_list(self._loop.after, names) if one not in (None, "")]
+        for value in filter(lambda one: isinstance(one, dict), values):
+            raise TemplateError(f"it must give keys, and not {describe(value)}")
+        return list(map(to_text, values))
+
+    def _build_graph(self) -> ItemGraph:
+        if len(self._items) > MAX_REORDERED_ITEMS:
+            message = f"a loop with `after` takes at most {MAX_REORDERED_ITEMS:,} items"
+            raise StepError(Code.TOO_LARGE, message)
+        keys = self._keys or list(map(to_text, self._items))
+        return ItemGraph(keys, self._for_each_item("after", self._after_of))
+
+    def _durations(self) -> list[int] | None:
+        """A race has none, since its order is the plan's order of preference."""
+        timings = self.context.timings
+        if not timings or not timings.has_loop(self.key) or self.step.first:
+            return None
+        if len(self._items) > MAX_REORDERED_ITEMS:
+            message = (
+                f"{self.key} has more than {MAX_REORDERED_ITEMS:,} items, so it uses no timings"
+            )
+            self.context.emit(Notice(message))
+            return None
+        return timings.of(self.key, [self.item_at(at) for at in range(len(self._items))])

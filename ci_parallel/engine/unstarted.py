@@ -1,0 +1,45 @@
+"""The results of the steps within a group that never starts."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ci_parallel.core.events import StepEnded, StepsPlanned
+from ci_parallel.core.keys import member_key
+from ci_parallel.core.plan import JobSpec, Step
+from ci_parallel.core.results import Kind, Result, Status
+
+
+def count_jobs(steps: tuple[Step, ...]) -> int:
+    return sum(isinstance(step.body, JobSpec) for step in steps)
+
+
+def unstarted_members(
+    step: Step,
+    key: str,
+    status: Status,
+    now: float,
+    emit: Callable[[StepsPlanned | StepEnded], None],
+    in_loop: bool,
+    **why: Any,
+) -> tuple[Result, ...]:
+    """Each gets its one result too."""
+    if step.members is None:
+        return ()
+    steps = step.members.steps
+    keys = [member_key(key, member.id) for member in steps]
+    emit(StepsPlanned(now, key, step.kind, keys, count_jobs(steps), in_loop))
+    results = []
+    for member, inner_key in zip(steps, keys, strict=True):
+        inner = unstarted_members(member, inner_key, status, now, emit, in_loop, **why)
+        result = Result(
+            key=inner_key,
+            step_id=member.id,
+            kind=member.kind,
+            status=status,
+            completed_at=now,
+            members=inner,
+            **why,
+        )
+        emit(StepEnded(now, result, key if step.kind is Kind.PARALLEL else None, None, in_loop))
+        results.append(result)
+    return tuple(results)

@@ -1,0 +1,134 @@
+"""A run's jobs as JUnit XML, with retries in the form that Maven Surefire gives them."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from ci_parallel.core.keys import (
+    indexes_in,
+    is_in_round,
+    item_keys_in,
+    without_indexes,
+    without_rounds,
+)
+from ci_parallel.core.results import GROUP_KINDS
+from ci_parallel.core.text import printable
+from ci_parallel.core.values import to_text
+from ci_parallel.report.timeline.model import is_counted, read_timeline
+from ci_parallel.store.reading import Record
+
+_LONGEST_OUTPUT = 16 * 1024
+_LONGEST_NAME = 200
+_NOT_IN_XML = re.compile("[\ud800-\udfff\ufffe\uffff]")
+_TOTALS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+def junit_of(directory: Path) -> str:
+    """A suite for each of the plan's own steps. Raises UsageError."""
+    timeline = read_timeline(directory, _shortened)
+    steps = {step["key"]: step for step in (*timeline["jobs"], *timeline["groups"])}
+    root = Element("testsuites", name=_clean(timeline.get("name") or "ci-parallel"))
+    suites: dict[str, list[Record]] = {}
+    for step in _cases_among(steps):
+        suites.setdefault(_outermost(step["key"]), []).append(step)
+    for name, cases in suites.items():
+        suite = SubElement(root, "testsuite", name=name)
+        cases.sort(key=lambda step: indexes_in(step["key"]))
+        suite.extend(_case(step, steps) for step in cases)
+    if timeline["status"] != "completed" and not _shows_failure(root):
+        root.append(_suite_for_the_run(timeline))
+    for element in (*root, root):
+        _add_totals(element)
+    indent(root)
+    # As references, which mean the same in XML and are no workflow commands in a log.
+    text = tostring(root, "unicode").replace("##[", "##&#91;")
+    return '<?xml version="1.0" encoding="UTF-8"?>\n' + re.sub(r"(?m)^(\s*):", r"\1&#58;", text)
+
+
+def _shortened(record: Record) -> Record:
+    record.pop("request", None)
+    for name in ("response", "stderr"):
+        if len(text := record.get(name) or "") > _LONGEST_OUTPUT:
+            record[name] = "…" + text[-_LONGEST_OUTPUT:]
+    return record
+
+
+def _outermost(key: str) -> str:
+    return re.split(r"[/\[@]", key)[0]
+
+
+def _cases_among(steps: dict[str, Record]) -> Iterator[Record]:
+    """The jobs, and each gate or group that failed with an error of its own."""
+    for key, step in steps.items():
+        is_round = is_in_round(key.rpartition("/")[2].rpartition("]")[2])
+        has_own_error = step["status"] == "failed" and step.get("own_fault")
+        is_case = step["kind"] not in GROUP_KINDS or has_own_error
+        if is_case and not is_round and is_counted(key, steps):
+            yield step
+
+
+def _case(step: Record, steps: dict[str, Record]) -> Element:
+    path = without_rounds(without_indexes(step["key"])).replace("[]", "")
+    case = Element("testcase", classname=path.replace("/", "."), name=_name(step, path, steps))
+    ran_for = 0 if step["start"] is None else step["end"] - step["start"]
+    case.set("time", f"{step.get('duration_ms', ran_for * 1000) / 1000:.3f}")
+    status, error = step["status"], step.get("error")
+    if status == "failed" and error:
+        message = error["message"] + " (tolerated)" * bool(step.get("tolerated"))
+        _add_problem(case, "failure", message, error["code"])
+    elif status == "unfinished":
+        _add_problem(case, "error", "it never finished: the run was killed", "CANCELLED")
+    elif status != "completed":
+        SubElement(case, "skipped", message=_clean(error["message"] if error else step["reason"]))
+    if status == "failed" or step.get("flaky"):
+        tag = "rerunFailure" if status == "failed" else "flakyFailure"
+        for retry in step["retries"]:
+            earlier = SubElement(case, tag, message=_clean(retry["error"]), type="retried")
+            SubElement(earlier, "stackTrace").text = _clean(retry["error"])
+    for tag, field in (("system-out", "response"), ("system-err", "stderr")):
+        if step.get(field):
+            SubElement(case, tag).text = _clean(step[field])
+    return case
+
+
+def _name(step: Record, path: str, steps: dict[str, Record]) -> str:
+    """By its items and not their positions, so that a test keeps its name when others are added."""
+    items = [steps.get(key, {"key": key}) for key in item_keys_in(step["key"])]
+    names = [
+        to_text(item.get("item_key", item.get("item", item["key"])))[:_LONGEST_NAME]
+        for item in items
+    ]
+    if step not in items:
+        names.append(step.get("name") or path.rpartition("/")[2])
+    return _clean(" / ".join(names))
+
+
+def _shows_failure(root: Element) -> bool:
+    problems = (*root.iter("failure"), *root.iter("error"))
+    return any(not one.get("message", "").endswith(" (tolerated)") for one in problems)
+
+
+def _suite_for_the_run(timeline: Record) -> Element:
+    """A run that was stopped or killed must not look green."""
+    error = timeline["error"] or {"code": "CANCELLED", "message": "the run never finished"}
+    suite = Element("testsuite", name="ci-parallel")
+    case = SubElement(suite, "testcase", classname="ci-parallel", name="the run", time="0.000")
+    _add_problem(case, "error", error["message"], error["code"])
+    return suite
+
+
+def _add_problem(case: Element, tag: str, message: str, code: str) -> None:
+    SubElement(case, tag, message=_clean(message), type=code).text = _clean(message)
+
+
+def _add_totals(element: Element) -> None:
+    cases = list(element.iter("testcase"))
+    element.set("tests", str(len(cases)))
+    for name, tag in _TOTALS.items():
+        element.set(name, str(sum(case.find(tag) is not None for case in cases)))
+    element.set("time", f"{sum(float(case.attrib['time']) for case in cases):.3f}")
+
+
+def _clean(text: str) -> str:
+    return _NOT_IN_XML.sub("\ufffd", printable(text))

@@ -1,0 +1,178 @@
+"""`artifacts`: from the workspace into the output directory, and from shards back again."""
+
+import asyncio
+import hashlib
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from ci_parallel.core.errors import StepError, UsageError
+from ci_parallel.core.events import Listener, Notice
+from ci_parallel.core.path_patterns import PathPatterns
+from ci_parallel.core.text import to_bytes
+from ci_parallel.core.values import listing
+from ci_parallel.run.context import RunContext
+from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, add_to_index, add_warning
+from ci_parallel.system.file_sets.tree import Found, Tree
+from ci_parallel.system.files import atomic_write, reason
+from ci_parallel.system.redaction import Secrets, StreamRedactor
+from ci_parallel.system.tasks import CheckStop, in_stoppable_thread
+
+_MOST_WARNINGS = 20
+
+
+class _LeftOutError(Exception):
+    """The message says why."""
+
+
+class Artifacts:
+    def __init__(self, context: RunContext, emit: Listener) -> None:
+        self._context = context
+        self._emit = emit
+        self._directory = context.output.path
+        self._own_paths = [os.path.realpath(path) for path in context.request.own_paths()]
+        # One at a time, so that an earlier state of a file never replaces a later one.
+        self._lock = threading.Lock()
+        self._copying: set[asyncio.Future[None]] = set()
+        self._copied: dict[str, tuple[int, ...]] = {}
+        self._is_stopped = False
+        self._warnings_left = _MOST_WARNINGS
+
+    def keep(self, key: str, root: Path, patterns: list[str]) -> asyncio.Future[None]:
+        """Never fails: what goes wrong is a warning, or the run's write error."""
+        copying = asyncio.ensure_future(self._keep(key, root, patterns))
+        self._copying.add(copying)
+        copying.add_done_callback(self._copying.discard)
+        return copying
+
+    def stop(self) -> None:
+        """The time that a signal leaves is up."""
+        self._is_stopped = True
+        for copying in self._copying:
+            copying.cancel()
+
+    async def put_back(self, artifacts: Mapping[Artifact, Path]) -> list[Notice]:
+        """For `merge`: into the workspace, if every file is as recorded. Raises UsageError."""
+        replaced = await in_stoppable_thread(partial(self._put_back, artifacts))
+        message = f"the shards' artifacts have replaced other content in {listing(replaced)}"
+        return [Notice(message, is_warning=True)] if replaced else []
+
+    async def _keep(self, key: str, root: Path, patterns: list[str]) -> None:
+        problems: list[str] = []
+        try:
+            if self._is_stopped:
+                raise asyncio.CancelledError
+            await in_stoppable_thread(partial(self._copy_all, root, patterns, problems))
+        except asyncio.CancelledError:
+            problems.append("there was no time left to copy them all")
+        except OSError as error:
+            self._context.output.encoder.logs.on_error(ARTIFACTS, error)
+        if problems and self._warnings_left:
+            self._warnings_left -= 1
+            more = "" if self._warnings_left else "; later steps get no such warning"
+            message = f"artifacts of {key}: {listing(problems, most=5)}{more}"
+            self._emit(Notice(message, is_warning=True))
+            with suppress(OSError):
+                add_warning(self._directory, self._context.secrets.redact(message))
+
+    # These block, and run in a thread.
+
+    def _copy_all(
+        self, root: Path, globs: list[str], problems: list[str], check_stop: CheckStop
+    ) -> None:
+        tree = Tree(root, self._own_paths, check_stop)
+        with self._lock:
+            try:
+                patterns = PathPatterns(globs)
+                files = [one for one in tree.find(patterns, follows_links=True) if one.is_file]
+            except (OSError, StepError) as error:
+                problems.append(f"cannot search for them: {reason(error)}")
+                return
+            for pattern in patterns.unmatched([one.path for one in files]):
+                problems.append(f"'{pattern}' matches no file")
+            for file in files:
+                try:
+                    if self._copied.get(file.path) != file.stamp:
+                        self._copy(tree, file)
+                        self._copied[file.path] = file.stamp
+                except _LeftOutError as error:
+                    problems.append(f"{file.path} is left out, since {error}")
+
+    def _copy(self, tree: Tree, file: Found) -> None:
+        secrets = self._context.secrets
+        if tree.leads_outside(file.path):
+            raise _LeftOutError("it is outside the workspace")
+        if secrets.occur_in([to_bytes(file.path)]):
+            raise _LeftOutError("its name holds a secret")
+        chunks = _read(tree, file.path)
+        if secrets.occur_in(_read(tree, file.path)):
+            chunks = _masked(chunks, secrets)
+        target, digest = self._directory / ARTIFACTS / file.path, hashlib.sha256()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(target) as copy:
+            for chunk in chunks:
+                copy.write(chunk)
+                digest.update(chunk)
+            os.fchmod(copy.fileno(), file.mode | 0o600)
+        add_to_index(self._directory, Artifact(file.path, file.mode, digest.hexdigest()))
+
+    def _put_back(self, artifacts: Mapping[Artifact, Path], check_stop: CheckStop) -> list[str]:
+        tree = Tree(self._context.files.root, self._own_paths, check_stop)
+        for artifact, source in artifacts.items():
+            if tree.leads_outside(os.path.dirname(artifact.path)) or tree.is_reserved(
+                artifact.path
+            ):
+                raise UsageError(f"the artifact {artifact.path} would land outside the workspace")
+            if _digest_of(source) != artifact.sha256:
+                raise UsageError(
+                    f"{source} is missing or has changed; upload all of a shard's directory, "
+                    "hidden files too"
+                )
+        replaced = []
+        for artifact, source in artifacts.items():
+            target = Path(tree.absolute(artifact.path))
+            if target.is_file() and _digest_of(target) != artifact.sha256:
+                if self._is_unmasked_original(tree, artifact):
+                    continue
+                replaced.append(artifact.path)
+            try:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with atomic_write(target) as file, source.open("rb") as stored:
+                    file.writelines(tree.chunks(stored))
+                    os.fchmod(file.fileno(), artifact.mode)
+            except OSError as error:
+                raise UsageError(f"cannot write the artifact {target}: {reason(error)}") from None
+        return replaced
+
+    def _is_unmasked_original(self, tree: Tree, artifact: Artifact) -> bool:
+        digest = hashlib.sha256()
+        with suppress(_LeftOutError):
+            for chunk in _masked(_read(tree, artifact.path), self._context.secrets):
+                digest.update(chunk)
+        return digest.hexdigest() == artifact.sha256
+
+
+def _read(tree: Tree, path: str) -> Iterator[bytes]:
+    """So that only an error in writing is an OSError."""
+    try:
+        yield from tree.read(path)
+    except OSError as error:
+        raise _LeftOutError(f"it cannot be read: {reason(error)}") from None
+
+
+def _masked(chunks: Iterable[bytes], secrets: Secrets) -> Iterator[bytes]:
+    redactor = StreamRedactor(secrets)
+    for chunk in chunks:
+        if b"\0" in chunk:
+            raise _LeftOutError("it is binary and holds a secret")
+        yield redactor.feed(chunk)
+    yield redactor.feed(b"", final=True)
+
+
+def _digest_of(path: Path) -> str | None:
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None

@@ -1,0 +1,1 @@
+"""The task cache on disk."""

@@ -1,0 +1,89 @@
+"""The cache's directory. Runs may share it: an entry appears whole, by a rename, or not at all.
+
+Within `v1/`, `entries/` has a file for each key, whose time is that of its last use. `latest/` has
+each job's latest key, `drafts/` the entries that are being written, and `locks/` empty files.
+"""
+
+import fcntl
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ci_parallel.store.cache.entry import DamagedError, read_entry
+from ci_parallel.store.cache.key import KeyParts
+from ci_parallel.store.directory import CACHE_FORMAT
+
+# A draft that nobody has written to for this long is left from a run that was killed.
+_ABANDONED_SECONDS = 3600
+
+
+class CacheDirectory:
+    """Nothing is made before something is to be stored or locked. Its methods raise OSError."""
+
+    def __init__(self, path: Path, most_bytes: int) -> None:
+        self.path = path
+        self.most_bytes = most_bytes
+        self._own = path / CACHE_FORMAT
+
+    def entry(self, key: str) -> Path:
+        return self._own / "entries" / f"{key}.zip"
+
+    def mark_used(self, key: str) -> None:
+        with suppress(OSError):  # a read-only cache still gives hits
+            os.utime(self.entry(key))
+
+    def latest_parts(self, job: str) -> KeyParts | None:
+        """Of the entry that was last stored for the job."""
+        with suppress(OSError, ValueError, DamagedError):
+            key = (self._own / "latest" / job).read_text()
+            with read_entry(self.entry(Path(key).name)) as entry:
+                return entry.description.parts
+        return None
+
+    def new_draft(self) -> Path:
+        return self._made("drafts") / os.urandom(8).hex()
+
+    def commit(self, draft: Path, key: str, job: str) -> None:
+        self._made("entries")
+        draft.replace(self.entry(key))
+        draft.write_text(key)
+        draft.replace(self._made("latest") / job)
+
+    def try_lock(self, name: str) -> int:
+        """Held until the descriptor is closed. Raises BlockingIOError if another run has it."""
+        flags = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW
+        descriptor = os.open(self._made("locks") / name, flags, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    def prune(self) -> None:
+        """Removes the least recently used entries, until the rest fit."""
+        for path, status in self._files_in("drafts"):
+            if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                path.unlink(missing_ok=True)
+        room = self.most_bytes
+        for path, status in sorted(self._files_in("entries"), key=lambda one: -one[1].st_mtime_ns):
+            room -= status.st_size
+            if room < 0:
+                path.unlink(missing_ok=True)
+
+    def _files_in(self, name: str) -> list[tuple[Path, os.stat_result]]:
+        """None behind a link, since what is found may be removed."""
+        directory, files = self._own / name, []
+        is_ours = directory.is_dir() and not (directory.is_symlink() or self._own.is_symlink())
+        for path in directory.iterdir() if is_ours else ():
+            with suppress(FileNotFoundError):  # another run has removed it
+                files.append((path, path.lstat()))
+        return files
+
+    def _made(self, name: str) -> Path:
+        directory = self._own / name
+        if not directory.is_dir():
+            directory.mkdir(parents=True, exist_ok=True)
+            (self._own / ".gitignore").write_text("# Made by ci-parallel.\n*\n")
+        return directory

@@ -1,0 +1,1 @@
+"""The files that globs stand for: finding, hashing, removing and writing them. All of it blocks."""
