@@ -12,32 +12,11 @@ import tempfile
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from benchmarks.measure import COMMAND, PEERS, Bench
+from benchmarks.less_work import cache, graph, shards
+from benchmarks.measure import COMMAND, PEERS, Bench, Row, against
 from benchmarks.worktrees import ONE_WORKTREE, make_repository
-
-
-class Row(NamedTuple):
-    what: str
-    figure: str
-    ratio: float | None = None
-    # For the ratio, or where there is none, for `amount`.
-    most: float | None = None
-    amount: float = 0
-
-    def __str__(self) -> str:
-        ratio = "" if self.ratio is None else f"{self.ratio:.2f}"
-        verdict = (
-            ""
-            if self.most is None
-            else f"{self.most:g}: {'met' if (self.ratio or self.amount) <= self.most else 'MISSED'}"
-        )
-        return f"| {self.what} | {self.figure} | {ratio} | {verdict} |"
-
-
-def against(what: str, seconds: float, base: float, most: float | None = None) -> Row:
-    return Row(what, f"{seconds:.3g} s", seconds / base, most)
 
 
 def loop(count: int, limit: int, **job: Any) -> dict[str, Any]:
@@ -292,6 +271,9 @@ CASES = {
         long_replies,
         worktrees,
         bisection,
+        cache,
+        graph,
+        shards,
     )
 }
 

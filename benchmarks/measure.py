@@ -100,3 +100,25 @@ class Bench(NamedTuple):
                 )
             )
         return statistics.median(figures)
+
+
+class Row(NamedTuple):
+    what: str
+    figure: str
+    ratio: float | None = None
+    # For the ratio, or where there is none, for `amount`.
+    most: float | None = None
+    amount: float = 0
+
+    def __str__(self) -> str:
+        ratio = "" if self.ratio is None else f"{self.ratio:.2f}"
+        verdict = (
+            ""
+            if self.most is None
+            else f"{self.most:g}: {'met' if (self.ratio or self.amount) <= self.most else 'MISSED'}"
+        )
+        return f"| {self.what} | {self.figure} | {ratio} | {verdict} |"
+
+
+def against(what: str, seconds: float, base: float, most: float | None = None) -> Row:
+    return Row(what, f"{seconds:.3g} s", seconds / base, most)
