@@ -99,7 +99,9 @@ def _enter(directory: Path) -> Path:
 async def _write_page(run: FinishedRun) -> None:
     """Redacted again, since a job may have registered a mask after the log got the value."""
     context = run.context
-    page = in_thread(partial(timeline_page, context.output.path, context.secrets))
+    page = in_thread(
+        partial(timeline_page, context.output.path, context.secrets, is_beside_logs=True)
+    )
     await _until_deadline(page, run.interruption, leaving=_UPLOAD_SECONDS)
     if not page.cancelled():
         with suppress(OSError, UsageError), atomic_write(context.output.path / TIMELINE) as file:

@@ -212,7 +212,7 @@ def log(directory: Path, form: str) -> None:
     elif form == "json":
         _print(escape_commands_in_json(json.dumps(read_timeline(directory)).encode()).decode())
     else:
-        _print(escape_commands(timeline_text(read_timeline(directory))))
+        _print(escape_commands(timeline_text(directory)))
 
 
 @main.command()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ci_parallel.core.errors import Failure
+from ci_parallel.core.labels import Work
 from ci_parallel.core.results import Display, Item, Kind, Outcome, Result, UnstartedItems
 from ci_parallel.core.values import Json
 
@@ -30,6 +31,9 @@ class StepsPlanned(NamedTuple):
     all_items: tuple[int, str] | None = None
     # A glob has matched nothing, and the plan does not say whether that is all right.
     is_empty_glob: bool = False
+    # For the report of a run that is killed before they start. One kind stands for all.
+    kinds: Sequence[Kind] = ()
+    work: Sequence[Work] = ()
 
 
 class StepStarted(NamedTuple):
@@ -43,6 +47,9 @@ class StepStarted(NamedTuple):
     # It has `rounds` or `worktree`, so its work is done under the keys of its rounds.
     has_rounds: bool = False
     display: Display | None = None
+    outer_item: Item | None = None
+    first_line: str | None = None
+    request: dict[str, Json] | None = None
 
 
 class LinesPrinted(NamedTuple):
@@ -61,6 +68,8 @@ class StepRetrying(NamedTuple):
     attempt: int
     error: Failure
     delay: float
+    # When the attempt that failed began. None if there was none.
+    began_at: float | None = None
 
 
 class StepEnded(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ci_parallel.core.files import FILES, Files
 from ci_parallel.core.plan import NOTHING, JobSpec, Step
-from ci_parallel.core.results import AttemptOutput, Conversation
+from ci_parallel.core.results import AttemptOutput, Conversation, Item
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.values import Json
 
@@ -43,6 +43,8 @@ class Scope(NamedTuple):
     loops: tuple[LoopPosition, ...] = ()
     # The values of the `runner` templates around the step, innermost first.
     chosen_runners: tuple[str, ...] = ()
+    # The innermost item around the step, or its own.
+    item: Item | None = None
     in_worktree: bool = False
     # To call when a job starts that is not reused. See `Race`.
     on_new_work: Callable[[], None] | None = None

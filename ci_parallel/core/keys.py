@@ -9,6 +9,7 @@ import re
 ANY_INDEX = "[#]"
 
 _INDEX = re.compile(r"\[(\d+)\]")
+_SEPARATOR = re.compile(r"[/\[@]")
 _ROUND = re.compile(r"@(\d+)")
 
 
@@ -59,3 +60,8 @@ def without_indexes(key: str) -> str:
 
 def without_rounds(key: str) -> str:
     return _ROUND.sub("", key)
+
+
+def groups_around(key: str) -> list[str]:
+    """`a[1]/b@0` is within `a`, `a[1]` and `a[1]/b`."""
+    return [key[: found.start()] for found in _SEPARATOR.finditer(key)]

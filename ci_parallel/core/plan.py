@@ -317,6 +317,8 @@ class Step(NamedTuple):
     late_runner: Template | None = None
     # Globs. A template among them may give a list.
     artifacts: Data = ()
+    # If it has no id of its own: the start of its script, URL or prompt, as written.
+    first_line: str | None = None
 
     @property
     def has_rounds(self) -> bool:

@@ -201,6 +201,8 @@ class AttemptOutput:
     log_file: str | None = None
     # How many bytes of the log are from earlier attempts.
     log_start: int = 0
+    # What it printed last came on stdout.
+    ends_on_stdout: bool = False
     status_code: int | None = None
     # As lines, which takes a fifth of the memory of a mapping.
     headers: str | None = None
@@ -312,6 +314,9 @@ class Result(NamedTuple):
     left_out: tuple[LeftOut, ...] | None = None
     # A job that passed, but only on a retry.
     is_flaky: bool = False
+    # For its label: the item that it is within, and `Step.first_line`.
+    outer_item: Item | None = None
+    first_line: str | None = None
     # In a dry run: what it would give cannot be known without running it.
     is_unknown: bool = False
 

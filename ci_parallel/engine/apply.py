@@ -162,7 +162,9 @@ class ApplyGroup(DrivenGroup):
         now = self.scheduler.now()
         if members:
             keys = [member.key for member in members]
-            self.context.emit(StepsPlanned(now, self.key, self.kind, keys, 0, self.in_loop))
+            self.context.emit(
+                StepsPlanned(now, self.key, self.kind, keys, 0, self.in_loop, kinds=[Kind.PATCH])
+            )
         for member in members:
             self.context.emit(StepEnded(now, member, None, None, self.in_loop))
         self.is_cut_short = self.was_stopped

@@ -9,6 +9,7 @@ from pathlib import Path
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_UNSTARTED_RECORDS
 from ci_parallel.core.events import Listener
 from ci_parallel.core.jobs import Runner
+from ci_parallel.core.labels import Excerpt
 from ci_parallel.core.plan import SourceKind
 from ci_parallel.core.results import Spending
 from ci_parallel.core.shards import Shard, ShardResults
@@ -38,6 +39,7 @@ class EngineContext:
     worktrees: Worktrees | None = None
     # Masks the secrets in text that is about to be cut, or to be sent to a model.
     redact: Callable[[str], str] = lambda text: text
+    excerpt: Excerpt = lambda text, length: text[:length]
     # The keys that a resumed run has completed before, each with its rank in time.
     completed_before: Mapping[str, int] = field(default_factory=dict)
     # The time of day at which the event loop's clock read zero. The engine reads no other clock.

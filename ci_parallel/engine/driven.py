@@ -69,7 +69,9 @@ class DrivenGroup(Group):
             jobs = isinstance(step.body, JobSpec) and (index > 0 or self.kind is Kind.APPLY)
             now = self.scheduler.now()
             self.context.emit(
-                StepsPlanned(now, self.key, Kind.STEPS, [key], int(jobs), self.in_loop)
+                StepsPlanned(
+                    now, self.key, Kind.STEPS, [key], int(jobs), self.in_loop, kinds=[step.kind]
+                )
             )
             node = self.scheduler.make_node(self, index, key, step, scope, self.item)
             self.hand_down(node)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 
 from ci_parallel.core.errors import NEVER_TOLERATED, Code
+from ci_parallel.core.labels import Excerpt, label_of
 from ci_parallel.core.plan import FailureMode, Step
 from ci_parallel.core.results import Result, Status
 from ci_parallel.core.values import plural
@@ -70,26 +71,24 @@ class FailureCounter:
             bool(self._counts[Severity.FATAL]) or self._counts[Severity.ORDINARY] > self.allowance
         )
 
-    def explain(self, failed: Sequence[Result], members: int) -> str:
+    def explain(self, failed: Sequence[Result], members: int, excerpt: Excerpt) -> str:
         """Why the group fails. `failed` is in plan order."""
-        over = f" ({len(failed):,} failed, {self.allowance:,} tolerated)" if self.allowance else ""
         if self.fails_fast:
-            return _sentence(failed[0]) + over
+            over = f" ({len(failed):,} failed, {self.allowance:,} tolerated)"
+            return sentence(failed[0], excerpt) + over * bool(self.allowance)
         causes = list({cause.key: cause for one in failed for cause in _causes(one)}.values())
         noun = "item" if failed[0].item else "step"
-        lines = [f"{len(failed):,} of {plural(members, noun)} failed:"]
-        lines += [f"- {_sentence(cause)}" for cause in causes[:_MOST_LISTED]]
+        allowed = f" ({self.allowance:,} tolerated)" * bool(self.allowance)
+        lines = [f"{len(failed):,} of {plural(members, noun)} failed{allowed}:"]
+        lines += [f"- {sentence(cause, excerpt)}" for cause in causes[:_MOST_LISTED]]
         if len(causes) > _MOST_LISTED:
             lines.append(f"- and {len(causes) - _MOST_LISTED:,} more, listed under `failures`")
-        if self.severity is Severity.ORDINARY:
-            lines.append(
-                f"To pass anyway, set `tolerate` to a number, a percentage or `all`{over}."
-            )
         return "\n".join(lines)
 
 
-def _sentence(result: Result) -> str:
-    who = f"item {result.item.position} ({result.key})" if result.item else result.key
+def sentence(result: Result, excerpt: Excerpt) -> str:
+    """A group whose member failed is known by its key, since the rest names the work."""
+    who = label_of(result, excerpt) if result.is_job or result.has_own_error else result.key
     return f"{who} failed: {result.error.message if result.error else ''}"
 
 

@@ -59,11 +59,11 @@ class CompositeNode(Node):
         """`failed`: the members whose failures make this one fail."""
         stop = next((one.stop for one in members if one.status is Status.CANCELLED), None)
         stop = stop or (self.halt if self.is_cut_short else None)
-        race = self.race
+        race, excerpt = self.race, self.context.excerpt
         if race and race.is_won:
             stop = None
         elif race and not (failed or stop or self.own_error):
-            self.own_error = Failure(Code.STEP_FAILED, race.explain(()))
+            self.own_error = Failure(Code.STEP_FAILED, race.explain((), excerpt))
         size = len(members) + (len(self.unstarted.positions) if self.unstarted else 0)
         result = self.make_result(
             Status.COMPLETED,
@@ -82,7 +82,10 @@ class CompositeNode(Node):
         elif failed:
             code = Code.FOREACH_ITEM_FAILED if self.kind is Kind.FOR_EACH else Code.STEP_FAILED
             error = Failure(
-                code, race.explain(failed) if race else self.counter.explain(failed, size)
+                code,
+                race.explain(failed, excerpt)
+                if race
+                else self.counter.explain(failed, size, excerpt),
             )
             if race and race.has_quota_failure:
                 self.severity = Severity.FATAL

@@ -236,7 +236,16 @@ class JobNode(Node):
     def _announce_retry(self, failure: Failure, delay: float) -> None:
         now = self.scheduler.now()
         self.context.emit(
-            StepRetrying(now, self.key, self.step.id, self.kind, self.attempts, failure, delay)
+            StepRetrying(
+                now,
+                self.key,
+                self.step.id,
+                self.kind,
+                self.attempts,
+                failure,
+                delay,
+                self._attempt_began,
+            )
         )
 
     def _give_up(self, error: StepError, failure: Failure) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.events import StepsPlanned
 from ci_parallel.core.keys import member_key
 from ci_parallel.core.order import positions
 from ci_parallel.core.results import Kind, Result, Status, Stop, StopReason, as_tolerated
@@ -18,7 +17,7 @@ from ci_parallel.engine.joins import Branches, JoinAccounts, JoinNode
 from ci_parallel.engine.node import Node, timed_out
 from ci_parallel.engine.ready_queue import ReadyQueue
 from ci_parallel.engine.sharding import ListSharding
-from ci_parallel.engine.unstarted import count_jobs
+from ci_parallel.engine.unstarted import planned_list
 
 
 class ListGroup(Group):
@@ -48,13 +47,11 @@ class ListGroup(Group):
         self.is_partial = self._sharding.is_partial
         self._views = Steps(self.scope.names["step"])
         self.scope = self.scope._replace(names={**self.scope.names, "step": self._views})
-        keys = [member_key(self.key, step.id) for step in steps]
+        planned = planned_list(self.scheduler.now(), self.key, self.step, in_loop=self.in_loop)
         if self.step.first:
-            self.start_race(len(steps), [one for one in enumerate(keys) if not order.waits[one[0]]])
-        now = self.scheduler.now()
-        self.context.emit(
-            StepsPlanned(now, self.key, self.kind, keys, count_jobs(steps), self.in_loop)
-        )
+            first = [one for one in enumerate(planned.keys) if not order.waits[one[0]]]
+            self.start_race(len(steps), first)
+        self.context.emit(planned)
 
     def close(self) -> None:
         if self.kind is Kind.STEPS:

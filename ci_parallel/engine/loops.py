@@ -10,6 +10,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import ItemsCancelled, Notice, StepEnded, StepsPlanned
 from ci_parallel.core.jobs import LoopPosition
 from ci_parallel.core.keys import ANY_INDEX, item_key
+from ci_parallel.core.labels import Work
 from ci_parallel.core.plan import (
     ItemsOfDiff,
     ItemsSoFar,
@@ -32,6 +33,8 @@ from ci_parallel.engine.unstarted import unstarted_members
 # When a loop is halted with more items left than this, they are cancelled together.
 _MOST_CANCELLED_SINGLY = 100
 _ITEMS_READ_AHEAD = 1000
+# The turn log names the items of a loop before they start, if there are no more than this.
+_MOST_NAMED_AHEAD = 2000
 
 
 class LoopGroup(Group):
@@ -197,6 +200,9 @@ class LoopGroup(Group):
         planned = StepsPlanned(
             self.scheduler.now(), self.key, self.kind, keys, jobs, self.in_loop, all_items
         )
+        named = mine if len(mine) <= _MOST_NAMED_AHEAD else ()
+        work = [Work(item=self.item_at(position)) for position in named]
+        planned = planned._replace(kinds=[self._loop.each.kind], work=work)
         if not items and self._loop.min_items is None:
             has_glob = self._loop.source.arguments_of(SourceKind.GLOB)
             planned = planned._replace(is_empty_glob=bool(has_glob))
@@ -245,6 +251,7 @@ class LoopGroup(Group):
         item, outer = self.item_at(position), self.scope
         scope = outer._replace(
             names=self.names_for(position),
+            item=item,
             own_conversations=frozenset(),
             loops=(*outer.loops, LoopPosition(self._items, position)),
         )

@@ -216,6 +216,9 @@ class Node:
                     self.in_loop,
                     self.step.has_rounds,
                     body.display if isinstance(body, JobSpec) else None,
+                    self.scope.item,
+                    self.step.first_line,
+                    self.request,
                 )
                 self.context.emit(event)
 
@@ -231,6 +234,8 @@ class Node:
             attempts=self.attempts,
             name=self._name,
             item=self.item,
+            outer_item=self.scope.item,
+            first_line=self.step.first_line,
             **fields,
         )
 
@@ -361,6 +366,7 @@ class Node:
             self.scheduler.now(),
             self.context.emit,
             self.in_loop,
+            outer_item=self.scope.item,
             **why,
         )
 

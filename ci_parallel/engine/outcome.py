@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ci_parallel.core.errors import NEVER_TOLERATED, Code, Failure
+from ci_parallel.core.labels import Excerpt, label_of
 from ci_parallel.core.results import (
     Export,
     FailureEntry,
@@ -29,7 +30,7 @@ def outcome_of(
     if signal:
         status, error = Status.CANCELLED, Failure(Code.CANCELLED, f"stopped by {signal.by}")
     elif root.error:
-        status, error = Status.FAILED, _why_it_failed(root, root.error, failures)
+        status, error = Status.FAILED, _why_it_failed(root, root.error, failures, context.excerpt)
     else:
         status, error = Status.COMPLETED, None
     error = _naming_cut_off(error, root, set(context.cut_off))
@@ -69,7 +70,9 @@ def _has_unpriced(root: Result) -> bool:
     )
 
 
-def _why_it_failed(root: Result, error: Failure, failures: list[FailureEntry]) -> Failure:
+def _why_it_failed(
+    root: Result, error: Failure, failures: list[FailureEntry], excerpt: Excerpt
+) -> Failure:
     """The most telling cause: one that nothing can tolerate, else the step that failed."""
     fatal = next(
         (
@@ -87,7 +90,9 @@ def _why_it_failed(root: Result, error: Failure, failures: list[FailureEntry]) -
         message = f"{spent}; {plural(len(undone), 'prompt')} not done: {listing(undone, most=100)}"
         return Failure(Code.BUDGET_EXCEEDED, message)
     if fatal:
-        return Failure(fatal.error.code, f"{fatal.result.key}: {fatal.error.message}")
+        return Failure(
+            fatal.error.code, f"{label_of(fatal.result, excerpt)}: {fatal.error.message}"
+        )
     if root.has_own_error:
         return error
     codes = [

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ci_parallel.core.errors import NEVER_TOLERATED, Code
 from ci_parallel.core.jobs import Scope
+from ci_parallel.core.labels import Excerpt
 from ci_parallel.core.results import Result, Status
-from ci_parallel.engine.failures import Severity
+from ci_parallel.engine.failures import Severity, sentence
 
 
 class Race:
@@ -63,7 +64,7 @@ class Race:
             return Severity.ORDINARY
         return severity
 
-    def explain(self, failed: Sequence[Result]) -> str:
+    def explain(self, failed: Sequence[Result], excerpt: Excerpt) -> str:
         verdict = f"`first` needs {self.needed:,} to complete, and {len(self.winners):,} did"
-        causes = [f"- {one.key} failed: {one.error.message}" for one in failed[:100] if one.error]
+        causes = [f"- {sentence(one, excerpt)}" for one in failed[:100] if one.error]
         return "\n".join([verdict + ":" * bool(causes), *causes])

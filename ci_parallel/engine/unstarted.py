@@ -1,16 +1,28 @@
-"""The results of the steps within a group that never starts."""
+"""Steps that have not started: their announcement, and their results if they never do."""
 
 from collections.abc import Callable
 from typing import Any
 
 from ci_parallel.core.events import StepEnded, StepsPlanned
 from ci_parallel.core.keys import member_key
+from ci_parallel.core.labels import Work
 from ci_parallel.core.plan import JobSpec, Step
 from ci_parallel.core.results import Kind, Result, Status
 
 
 def count_jobs(steps: tuple[Step, ...]) -> int:
     return sum(isinstance(step.body, JobSpec) for step in steps)
+
+
+def planned_list(now: float, key: str, step: Step, *, in_loop: bool) -> StepsPlanned:
+    assert step.members
+    steps = step.members.steps
+    keys = [member_key(key, member.id) for member in steps]
+    kinds = [member.kind for member in steps]
+    work = [Work(first_line=one.name.source if one.name else one.first_line) for one in steps]
+    return StepsPlanned(
+        now, key, step.kind, keys, count_jobs(steps), in_loop, kinds=kinds, work=work
+    )
 
 
 def unstarted_members(
@@ -27,7 +39,7 @@ def unstarted_members(
         return ()
     steps = step.members.steps
     keys = [member_key(key, member.id) for member in steps]
-    emit(StepsPlanned(now, key, step.kind, keys, count_jobs(steps), in_loop))
+    emit(planned_list(now, key, step, in_loop=in_loop))
     results = []
     for member, inner_key in zip(steps, keys, strict=True):
         inner = unstarted_members(member, inner_key, status, now, emit, in_loop, **why)
@@ -38,6 +50,7 @@ def unstarted_members(
             status=status,
             completed_at=now,
             members=inner,
+            first_line=member.first_line,
             **why,
         )
         emit(StepEnded(now, result, key if step.kind is Kind.PARALLEL else None, None, in_loop))

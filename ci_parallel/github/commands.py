@@ -11,6 +11,7 @@ ERRORS = frozenset({"error"})
 OTHER_JOB_COMMANDS = frozenset({"warning", "notice", "debug", "add-matcher", "remove-matcher"})
 JOB_COMMANDS = ERRORS | OTHER_JOB_COMMANDS
 _COMMAND_LINE = re.compile(r"[ \t]*::([a-z-]+)(?: [^\r\n]*)?::", re.IGNORECASE | re.ASCII)
+_GROUP_LINE = re.compile(r"^[ \t]*::\w+::")
 _MASK_LINE = re.compile(r"^[ \t]*::add-mask::.*\n?", re.MULTILINE)
 _LONGEST_LINE = 1024 * 1024
 _LONGEST_MESSAGE = 4000
@@ -69,6 +70,10 @@ def _filtered(line: str, obeyed: Container[str], only_commands: bool) -> str:
     if (found := _COMMAND_LINE.match(line)) and found[1].lower() in obeyed:
         first, carriage_return, rest = line.partition("\r")
         return _OLD_FORM.sub("## [", first) + carriage_return + escape_commands(rest) + "\n"
+    if found and not only_commands and found[1].lower() in ("group", "endgroup"):
+        # Groups do not nest, and the job's output is in one of ours.
+        title = _GROUP_LINE.sub("", line)
+        return f"▸ {escape_commands(title)}\n" if title.strip() else ""
     return "" if only_commands else escape_commands(line) + "\n"
 
 

@@ -20,7 +20,7 @@ from ci_parallel.github.commands import (
 from ci_parallel.github.context import relative_to_workspace
 from ci_parallel.report.console import Console
 from ci_parallel.report.log_files import chunks_of_log
-from ci_parallel.report.wording import with_output
+from ci_parallel.report.wording import status_word, with_output
 
 # GitHub shows ten of each kind for a step.
 MOST_ANNOTATIONS = 10
@@ -42,9 +42,9 @@ class WorkflowLog(Console):
     def show_end(self, result: Result, text: str) -> None:
         attempt = result.last_attempt if result.is_job else None
         if not attempt or not (attempt.log_file if result.kind is Kind.RUN else attempt.response):
-            self.say(result.status, text)
+            self.say(status_word(result), text)
             return
-        self.writer.line(command("group", f"{result.status:<9} {self.clean(text)}"))
+        self.writer.line(command("group", f"{status_word(result):<9} {self.clean(text)}"))
         if result.kind is Kind.RUN:
             self._show_log(result, only_commands=False)
         else:

@@ -4,11 +4,11 @@ Text from a plan or a job is shown as code, and never escaped. GitHub masks the 
 knows by looking for their exact characters, so it would miss one in which `@` had become `&#64;`.
 """
 
-import html
 import re
 from collections.abc import Iterator, Sequence
 
 from ci_parallel.core.findings import findings_of
+from ci_parallel.core.labels import label, label_of, parts_of, work_of
 from ci_parallel.core.results import FailureEntry, Kind, LeftOut, Outcome, Result, Status
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing
@@ -19,6 +19,8 @@ from ci_parallel.store.encoder import RecordEncoder
 LARGEST_SUMMARY = 1_000_000
 
 _ICONS = {Status.COMPLETED: "✅", Status.FAILED: "❌", Status.CANCELLED: "🚫", Status.SKIPPED: "⏭️"}
+_TOLERATED = "⚠️"
+_FITS_GANTT = re.compile(r"[\w ./()\[\]@=+,*'…-]+")
 _MOST_FAILURES = 25
 _MOST_ROWS = 100
 _MOST_BARS = 40
@@ -37,9 +39,9 @@ def summary_of(
         *_failures(outcome, encoder),
         _figures(outcome, jobs, seconds),
         *_findings(outcome, encoder),
-        _table(outcome),
+        _table(outcome, encoder),
         _changes(outcome, encoder),
-        _gantt([job for job in jobs if not job.is_reused]),
+        _gantt([job for job in jobs if not job.is_reused], outcome, encoder),
         *(redact(export.summary) for export in outcome.exports),
     ]
     left_out = "Some of the summary is left out: GitHub allows 1 MiB.\n"
@@ -63,7 +65,7 @@ def _shortened(text: str, most: int) -> str:
 def _failures(outcome: Outcome, encoder: RecordEncoder) -> Iterator[str]:
     if outcome.error:
         first_line = encoder.secrets.redact(outcome.error.message).partition("\n")[0]
-        yield code_block(_shortened(first_line, 1000))
+        yield code_block(_shortened(first_line.removesuffix(":"), 1000))
     failures = sorted(outcome.failures, key=lambda failure: failure.tolerated)
     for failure in failures[:_MOST_FAILURES]:
         yield _failure(failure, encoder)
@@ -73,21 +75,26 @@ def _failures(outcome: Outcome, encoder: RecordEncoder) -> Iterator[str]:
 
 def _failure(failure: FailureEntry, encoder: RecordEncoder) -> str:
     result, error, tolerated = failure
-    label = wording.label(result.key, result.name, result.item, encoder.secrets)
     paragraphs = [
-        "" if label == result.key else label,
         _shortened(encoder.secrets.redact(error.message), 1000),
         "\n".join(wording.last_lines(wording.with_output(result), encoder)),
     ]
     text = code_block("\n\n".join(filter(None, paragraphs)))
+    name = code_span(label_of(result, encoder.secrets.excerpt))
+    title = f"{_TOLERATED if tolerated else _ICONS[Status.FAILED]} {name}: {error.code}"
+    # The blank lines make it Markdown, where a label is code and needs no escapes.
     return (
-        f"<details{'' if tolerated else ' open'}><summary><b>{html.escape(result.key)}</b>: "
-        f"{error.code}{' (tolerated)' * tolerated}</summary>\n\n{text}\n\n</details>"
+        f"<details{'' if tolerated else ' open'}><summary>\n\n{title}{' (tolerated)' * tolerated}"
+        f"\n\n</summary>\n\n{text}\n\n</details>"
     )
 
 
 def _figures(outcome: Outcome, jobs: list[Result], seconds: float) -> str:
-    lines = [f"- {wording.describe_counts(outcome.counts)}"]
+    tolerated = sum(one.tolerated and one.result.is_job for one in outcome.failures)
+    lines = [
+        f"- {wording.describe_counts(outcome.counts)}"
+        + f" ({tolerated:,} tolerated)" * bool(tolerated)
+    ]
     in_order = sum(wording.seconds_of(job) for job in jobs if not job.is_reused)
     saved = f": {format_duration(in_order - seconds)} saved" if in_order > seconds else ""
     lines.append(
@@ -108,12 +115,12 @@ def _figures(outcome: Outcome, jobs: list[Result], seconds: float) -> str:
     return "\n".join(lines)
 
 
-def _table(outcome: Outcome) -> str:
+def _table(outcome: Outcome, encoder: RecordEncoder) -> str:
     rows = ["| Step | Status | Jobs | Time | Usage |", "|---|---|--:|--:|---|"]
     for step in outcome.steps[:_MOST_ROWS]:
         cells = (
-            code_span(step.key),
-            f"{_ICONS[step.status]} {step.status}{' (tolerated)' * step.tolerated}",
+            _cell(label_of(step, encoder.secrets.excerpt), encoder),
+            f"{_TOLERATED} tolerated" if step.tolerated else f"{_ICONS[step.status]} {step.status}",
             f"{step.count_jobs().total():,}",
             "reused" if step.is_reused else format_duration(wording.seconds_of(step)),
             wording.describe_usage(step.usage) if step.usage else "",
@@ -166,12 +173,13 @@ def _changes(outcome: Outcome, encoder: RecordEncoder) -> str:
         else:
             fate = "not applied" if last is edit else f"{_ICONS[last.status]} applied"
         files = listing(list(edit.changes.files if edit.changes else ()))
-        label = _cell(wording.label(edit.key, edit.name, edit.item, encoder.secrets), encoder)
-        rows.append((label, str(edit.rounds), files and _cell(files, encoder), fate))
+        name = _cell(label_of(edit, encoder.secrets.excerpt), encoder)
+        rows.append((name, str(edit.rounds), files and _cell(files, encoder), fate))
     return _rows(("Worktree", "Rounds", "Files", "Patch"), rows)
 
 
-def _gantt(jobs: list[Result]) -> str:
+def _gantt(jobs: list[Result], outcome: Outcome, encoder: RecordEncoder) -> str:
+    tolerated = {one.result.key for one in outcome.failures if one.tolerated}
     launched = [(job.launched_at, job) for job in jobs if job.launched_at is not None]
     if not launched:
         return ""
@@ -192,8 +200,13 @@ def _gantt(jobs: list[Result]) -> str:
         lines.append(f"title The failed and the longest {_MOST_BARS} of {len(launched):,} jobs")
     for start, job in sorted(telling[:_MOST_BARS], key=lambda pair: pair[0]):
         tag = {Status.FAILED: "crit, ", Status.CANCELLED: "done, "}.get(job.status, "")
+        # A part that Mermaid would act on is left out, since a changed secret would not be masked.
+        parts = filter(_FITS_GANTT.fullmatch, parts_of(work_of(job), encoder.secrets.excerpt))
+        title = label(job.key[-80:], ", ".join(parts))
+        if job.key in tolerated:
+            tag, title = "active, ", f"{title} tolerated"
         begin = round((start - zero) * 1000)
         end = max(begin + 1, round((job.completed_at - zero) * 1000))
-        # Keys hold nothing that Mermaid acts on, but one might be a keyword, such as `title`.
-        lines.append(f"· {job.key[-80:]} :{tag}{begin}, {end}")
+        # The dot is there because a label might start with a keyword, such as `title`.
+        lines.append(f"· {title} :{tag}{begin}, {end}")
     return "\n".join([*lines, "```"])

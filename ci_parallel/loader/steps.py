@@ -172,6 +172,7 @@ def _build_step(
     name = each.name if each.name and not each.name.expressions else None
     limit, mode = context.inherited.group_limit, context.inherited.failure_mode
     step = Step(each.id, loop, name, whole, max_parallel=limit, failure_mode=mode)
+    step = step._replace(first_line=each.first_line)
     return _with_policy(step, section)
 
 
@@ -227,9 +228,20 @@ def _build_single(
         late_timeout=late_timeout,
         late_runner=templates.template(section, "runner") if has_runner_template(section) else None,
         artifacts=build_paths_within(section, "artifacts", context),
+        first_line=None if section.was_given("id") else _first_line(section[kind]),
         worktree=build_worktree(section, outer, reads_before),
     )
     return None if body is None else step
+
+
+def _first_line(body: Any) -> str | None:
+    """Of a script, a list of arguments, a URL, a prompt, or the path of a file."""
+    if isinstance(body, Map):
+        body = body.get("url") or body.get("file")
+    elif isinstance(body, list) and all(isinstance(word, str) for word in body):
+        body = " ".join(body)
+    lines = body.split("\n") if isinstance(body, str) else ()
+    return next((line for line in map(str.strip, lines) if line and line[0] != "#"), None)
 
 
 def _build_body(

@@ -16,6 +16,7 @@ from ci_parallel.core.events import (
     StepStarted,
 )
 from ci_parallel.core.findings import findings_of
+from ci_parallel.core.labels import label_of
 from ci_parallel.core.results import (
     GROUP_KINDS,
     Display,
@@ -37,6 +38,8 @@ from ci_parallel.store.encoder import RecordEncoder
 
 # Past this many, the items of loops get a line only if something is wrong with them.
 _ITEMS_IN_FULL = 300
+# Fewer still get one for their start, or for a request that has passed.
+_ROUTINE_IN_FULL = 20
 _FAILURES_IN_FULL = 100
 _FAILURES_UNFOLDED = 20
 _HEARTBEAT_SECONDS = 30.0
@@ -59,6 +62,7 @@ class Console:
         self.jobs_planned = self.jobs_ended = self.jobs_failed = 0
         self.started_at = 0.0
         self._items_left = _ITEMS_IN_FULL if abridges else float("inf")
+        self._starts_left = self._requests_left = _ROUTINE_IN_FULL if abridges else float("inf")
         self._failures_left = _FAILURES_IN_FULL if abridges else float("inf")
         self._clock = asyncio.get_running_loop()
         self._heartbeat: asyncio.TimerHandle | None = None
@@ -108,7 +112,7 @@ class Console:
             self.notice(Notice(text + more * event.in_loop, event.is_empty_glob))
 
     def show_end(self, result: Result, text: str) -> None:
-        self.say(result.status, text)
+        self.say(wording.status_word(result), text)
         if result.kind is Kind.RUN and result.last_attempt and result.last_attempt.log_file:
             self.writer.write(
                 chunks_of_log(self.encoder.logs.directory / result.last_attempt.log_file)
@@ -138,7 +142,10 @@ class Console:
 
     def beat(self) -> None:
         now = self.started_at + self._clock.time() - self._clock_at_start
-        jobs = [f"{job.key} ({format_duration(now - job.at)})" for job in self.running.values()]
+        jobs = [
+            f"{self.label(job)} for {format_duration(now - job.at)}"
+            for job in self.running.values()
+        ]
         failed = f", {self.jobs_failed:,} failed" * bool(self.jobs_failed)
         state = (
             f"running: {listing(jobs, _MOST_IN_HEARTBEAT)}"
@@ -150,7 +157,7 @@ class Console:
         )
         for job in list(self.running.values())[:_MOST_IN_HEARTBEAT]:
             if line := self.last_line(job):
-                self.say("", f"{job.key} | {line}")
+                self.say("", f"{self.label(job)} | {line}")
         self._heartbeat = self._clock.call_later(_HEARTBEAT_SECONDS, self.beat)
 
     def close(self) -> None:
@@ -162,7 +169,7 @@ class Console:
         return "" if is_quiet else wording.last_line_of(job.key, self.encoder)
 
     def label(self, result: Result | StepStarted) -> str:
-        return wording.label(result.key, result.name, result.item, self.secrets)
+        return label_of(result, self.secrets.excerpt)
 
     # Events
 
@@ -178,7 +185,8 @@ class Console:
     def _started(self, event: StepStarted) -> None:
         if event.kind not in GROUP_KINDS and not event.has_rounds:
             self.running[event.key] = event
-        if self.shows_starts and (self._items_left > 0 or not event.in_loop):
+        self._starts_left -= event.in_loop
+        if self.shows_starts and (self._starts_left >= 0 or not event.in_loop):
             self.say("started", self.label(event))
 
     def _printed(self, event: LinesPrinted) -> None:
@@ -190,9 +198,8 @@ class Console:
     def _retrying(self, event: StepRetrying) -> None:
         if self._items_left > 0 or self._failures_left > _FAILURES_IN_FULL / 2:
             self._failures_left -= self._items_left <= 0
-            self.say(
-                "retrying", f"{event.key} in {format_duration(event.delay)}: {event.error.message}"
-            )
+            who = self.label(self.running[event.key]) if event.key in self.running else event.key
+            self.say("retrying", f"{who} in {format_duration(event.delay)}: {event.error.message}")
 
     def _ended(self, result: Result, in_loop: bool) -> None:
         has_failed = result.status is Status.FAILED
@@ -202,6 +209,8 @@ class Console:
             self.running.pop(result.key, None)
             self.jobs_ended += 1
             self.jobs_failed += has_failed
+        if in_loop and self._is_one_request_too_many(result):
+            return
         if in_loop:
             self._items_left -= 1
             if self._items_left == -1:
@@ -215,16 +224,24 @@ class Console:
                     return
         text = self.label(result) + wording.describe_end(result)
         if result.round_results:
-            self.say(result.status, text)
+            self.say(wording.status_word(result), text)
             self.show_rounds_end(result)
         elif result.kind is Kind.FINDINGS:
-            self.say(result.status, text)
+            self.say(wording.status_word(result), text)
             self.show_findings(result)
         elif is_shown:
             self.show_end(result, text)
         else:
-            self.say(result.status, text)
+            self.say(wording.status_word(result), text)
             self.pass_over(result)
+
+    def _is_one_request_too_many(self, result: Result) -> bool:
+        if result.kind is not Kind.HTTP or result.status is not Status.COMPLETED:
+            return False
+        self._requests_left -= 1
+        if self._requests_left == -1:
+            self.say("note", "from here on, a request in a loop gets a line only if it fails")
+        return self._requests_left < 0
 
     def _shows_output(self, result: Result) -> bool:
         job = self.running.get(result.key)

@@ -7,6 +7,7 @@ from itertools import chain
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.events import Event, Notice, RunFinished, StepEnded, StepsPlanned
+from ci_parallel.core.labels import label_of
 from ci_parallel.core.merging import exact_bytes_of
 from ci_parallel.core.results import Outcome, Result, Status
 from ci_parallel.core.text import chunks_of, printable, to_utf8
@@ -47,7 +48,7 @@ class InOrder:
             return
         if result.last_attempt and (stderr := result.last_attempt.stderr):
             self._stdout.then(lambda: _to_stderr(self._redacted(chain(chunks_of(stderr), [b"\n"]))))
-        label = wording.label(result.key, result.name, result.item, self._secrets)
+        label = label_of(result, self._secrets.excerpt)
         self._say(result.status, label + wording.describe_end(result))
 
     def _show_verdict(self, outcome: Outcome) -> None:

@@ -16,6 +16,7 @@ from ci_parallel.core.results import GROUP_KINDS
 from ci_parallel.core.text import printable
 from ci_parallel.core.values import to_text
 from ci_parallel.report.timeline.model import is_counted, read_timeline
+from ci_parallel.report.timeline.steps import UNFINISHED, UNSTARTED
 from ci_parallel.store.reading import Record
 
 _LONGEST_OUTPUT = 16 * 1024
@@ -27,7 +28,7 @@ _TOTALS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 def junit_of(directory: Path) -> str:
     """A suite for each of the plan's own steps. Raises UsageError."""
     timeline = read_timeline(directory, _shortened)
-    steps = {step["key"]: step for step in (*timeline["jobs"], *timeline["groups"])}
+    steps = {step["key"]: step for step in (*timeline["jobs"], *timeline["groups"]) if step["key"]}
     root = Element("testsuites", name=_clean(timeline.get("name") or "ci-parallel"))
     suites: dict[str, list[Record]] = {}
     for step in _cases_among(steps):
@@ -77,8 +78,10 @@ def _case(step: Record, steps: dict[str, Record]) -> Element:
     if status == "failed" and error:
         message = error["message"] + " (tolerated)" * bool(step.get("tolerated"))
         _add_problem(case, "failure", message, error["code"])
-    elif status == "unfinished":
+    elif status == UNFINISHED:
         _add_problem(case, "error", "it never finished: the run was killed", "CANCELLED")
+    elif status == UNSTARTED:
+        SubElement(case, "skipped", message="it never started: the run was killed")
     elif status != "completed":
         SubElement(case, "skipped", message=_clean(error["message"] if error else step["reason"]))
     if status == "failed" or step.get("flaky"):
@@ -96,7 +99,9 @@ def _name(step: Record, path: str, steps: dict[str, Record]) -> str:
     """By its items and not their positions, so that a test keeps its name when others are added."""
     items = [steps.get(key, {"key": key}) for key in item_keys_in(step["key"])]
     names = [
-        to_text(item.get("item_key", item.get("item", item["key"])))[:_LONGEST_NAME]
+        to_text(item.get("item_key", item.get("item", item.get("about") or item["key"])))[
+            :_LONGEST_NAME
+        ]
         for item in items
     ]
     if step not in items:

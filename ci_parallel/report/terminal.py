@@ -31,6 +31,7 @@ _COLOURS = {
     "warning": 33,
     "retrying": 33,
     "flaky": 33,
+    "tolerated": 33,
 }
 _DIM = 2
 _MOST_RUNNING_SHOWN = 8

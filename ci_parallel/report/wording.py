@@ -7,13 +7,12 @@ from pathlib import Path
 
 from ci_parallel.core.errors import Code
 from ci_parallel.core.findings import SEVERITIES, Finding, findings_of
-from ci_parallel.core.results import Item, Kind, Outcome, Result, Spending, Status, Usage
+from ci_parallel.core.results import Kind, Outcome, Result, Spending, Status, Usage
 from ci_parallel.core.text import printable, to_bytes
 from ci_parallel.core.times import format_duration
-from ci_parallel.core.values import listing, plural, to_text
+from ci_parallel.core.values import listing, plural
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.system.logs import log_name
-from ci_parallel.system.redaction import Secrets
 
 _TAIL_BYTES = 8192
 
@@ -30,9 +29,8 @@ def last_line_of(key: str, encoder: RecordEncoder) -> str:
     return next((encoder.secrets.excerpt(line, 200) for line in lines[::-1] if line.strip()), "")
 
 
-def label(key: str, name: str | None, item: Item | None, secrets: Secrets) -> str:
-    about = name if name is not None else item.key or to_text(item.value) if item else ""
-    return f"{key} ({printable(secrets.excerpt(about, 60))})" if about else key
+def status_word(result: Result) -> str:
+    return "tolerated" if result.tolerated else result.status
 
 
 def seconds_of(result: Result) -> float:
@@ -107,7 +105,7 @@ def describe_end(result: Result) -> str:
             text += f"; {len(missed):,} not reviewed"
     if result.error:
         first_line = result.error.message.partition("\n")[0].removesuffix(":")
-        text += f"{' (tolerated)' * result.tolerated}: {first_line}"
+        text += f": {first_line}"
     if result.last_attempt and result.last_attempt.cache_miss:
         text += f"; cache miss: {result.last_attempt.cache_miss}"
     return text + changes
@@ -140,7 +138,7 @@ def last_lines(result: Result, encoder: RecordEncoder, count: int = 20) -> list[
     elif attempt and attempt.response:
         data = to_bytes(encoder.read(attempt.response))[-_TAIL_BYTES - encoder.secrets.longest :]
     data = encoder.secrets.redact_part(data, max(0, len(data) - _TAIL_BYTES), len(data))
-    text = printable(encoder.secrets.redact(data.decode(errors="replace"))).rstrip()
+    text = encoder.secrets.redact("\n".join(visible_lines(data))).rstrip()
     return [line[:500] for line in text.split("\n")[-count:]] if text else []
 
 

@@ -98,6 +98,7 @@ async def estimate(context: RunContext) -> Estimate:
             on_variables=context.secrets.add_from,
             worktrees=_NoWorktrees(_for_look_up(context, services, pool, runs)),
             redact=context.secrets.redact,
+            excerpt=context.secrets.excerpt,
             completed_before=reusable.completed,
             shard=request.shard,
             timings=timings_for(request)[0],

@@ -195,6 +195,7 @@ class Run:
             on_variables=self._context.secrets.add_from,
             worktrees=self._worktrees,
             redact=self._context.secrets.redact,
+            excerpt=self._context.secrets.excerpt,
             completed_before=self._output.completed_before,
             epoch=time.time() - asyncio.get_running_loop().time(),
             shard=self._request.shard,
@@ -272,6 +273,7 @@ class Run:
         while True:
             await asyncio.sleep(_DIRECTORY_CHECK_SECONDS)
             self._check_output()
+            self._output.beat()
 
     def _check_output(self) -> None:
         if notice := self._output.check():

@@ -15,6 +15,7 @@ from ci_parallel.store.applies import read_applies, write_applies
 from ci_parallel.store.artifact_index import Artifact, add_to_index
 from ci_parallel.store.directory import CARRIED, RESULTS, TURN_LOG, OutputDirectory
 from ci_parallel.store.encoder import RecordEncoder
+from ci_parallel.store.heartbeat import HEARTBEAT, write_heartbeat
 from ci_parallel.store.results_file import write_results
 from ci_parallel.store.turn_log import LineReader, TurnLog
 from ci_parallel.system.files import reason
@@ -93,6 +94,9 @@ class RunOutput:
     def files(self) -> Iterator[Path]:
         return self._directory.files()
 
+    def beat(self) -> None:
+        write_heartbeat(self.path)
+
     def check(self) -> Notice | None:
         """A job may remove the directory, as `git clean -x` does, and make it again."""
         if not self.turn_log.is_removed:
@@ -122,6 +126,8 @@ class RunOutput:
         self.turn_log.flush()
         if self.turn_log.is_removed:
             self._restore()
+        with suppress(OSError):
+            (self.path / HEARTBEAT).unlink()
         is_done = outcome.status is Status.COMPLETED and not outcome.is_mock and not self.failure
         if self._reusable and is_done:
             with suppress(OSError):  # the file as it is has all the answers
@@ -180,6 +186,9 @@ class NoOutput(RunOutput):
         return []
 
     def flush(self) -> None:
+        pass
+
+    def beat(self) -> None:
         pass
 
     def check(self) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.times import format_moment
 from ci_parallel.store.artifact_index import ARTIFACT_INDEX, ARTIFACTS, read_index
+from ci_parallel.store.heartbeat import HEARTBEAT
 from ci_parallel.system.files import reason
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.logs import LOGS, PATCHES, log_name, patch_name
@@ -29,7 +30,7 @@ TRACEBACK = "traceback.txt"
 APPLIED = f"{PATCHES}/applied.json"
 OWN_NAMES = (
     *(RESULTS, PREVIOUS_RESULTS, TURN_LOG, TIMELINE, CARRIED, TRACEBACK, LOGS, PATCHES),
-    *(ARTIFACTS, ARTIFACT_INDEX),
+    *(ARTIFACTS, ARTIFACT_INDEX, HEARTBEAT),
 )
 
 _SEQ = re.compile(rb'^\{"seq":(\d+),', re.MULTILINE)
@@ -121,7 +122,7 @@ class OutputDirectory:
             ours |= present.intersection(map(patch_name, keys))
         ours |= {f"{ARTIFACTS}/{path}" for path in read_index(self.path)}
         names = (RESULTS, TIMELINE, TRACEBACK, CARRIED, APPLIED, *sorted(ours), ARTIFACT_INDEX)
-        for name in (*names, TURN_LOG):
+        for name in (*names, HEARTBEAT, TURN_LOG):
             if (self.path / name).is_file():
                 yield self.path / name
 

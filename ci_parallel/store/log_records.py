@@ -1,14 +1,16 @@
 """The lines of the turn log, other than a step's end: their fields, and how each is made."""
 
+from collections.abc import Mapping
 from typing import Annotated, NotRequired, TypedDict, cast
 
 from ci_parallel import __version__
 from ci_parallel.core.events import RunFinished, RunStarted, StepRetrying, StepsPlanned, StepStarted
-from ci_parallel.core.results import GROUP_KINDS, Outcome
+from ci_parallel.core.labels import Excerpt, about, work_of
+from ci_parallel.core.results import GROUP_KINDS, Kind, Outcome
 from ci_parallel.core.times import format_moment
 from ci_parallel.core.values import Json
 from ci_parallel.store.directory import FORMAT_VERSION
-from ci_parallel.store.field_types import Context, Count, Keyword, Safe
+from ci_parallel.store.field_types import Context, Count, Keyword, Moment, Safe
 from ci_parallel.store.record import (
     ErrorRecord,
     EventRecord,
@@ -17,6 +19,8 @@ from ci_parallel.store.record import (
     error_record,
     usage_record,
 )
+
+_LONGEST_COMMAND = 300
 
 Version = Safe[Annotated[int, Keyword("const", FORMAT_VERSION)]]
 
@@ -51,6 +55,9 @@ class PlannedRecord(EventRecord):
     parent: Safe[str] | None
     keys: Safe[list[str]]
     jobs: Count
+    # Of the members. One kind stands for all, and `about` is what their labels add to their keys.
+    kinds: NotRequired[Safe[list[Kind]]]
+    about: NotRequired[Context[list[str]]]
     # Of a sharded loop, over all the shards.
     total_items: NotRequired[Count]
     items_digest: NotRequired[Safe[str]]
@@ -59,12 +66,16 @@ class PlannedRecord(EventRecord):
 class StartedRecord(EventRecord, StepRecord):
     index: NotRequired[Count]
     item: NotRequired[Context[Json]]
+    # For the report of a job that never ends: what its label adds to its key, and what it runs.
+    about: NotRequired[Context[str]]
+    command: NotRequired[Context[str]]
 
 
 class RetryingRecord(EventRecord, StepRecord):
     attempt: Count
     error: ErrorRecord
     delay: Safe[float]
+    began_at: NotRequired[Moment]
 
 
 class CountsRecord(TypedDict):
@@ -102,7 +113,7 @@ def run_started_record(event: RunStarted) -> RunStartedRecord:
     }
 
 
-def planned_record(event: StepsPlanned) -> PlannedRecord:
+def planned_record(event: StepsPlanned, excerpt: Excerpt) -> PlannedRecord:
     record: PlannedRecord = {
         "at": format_moment(event.at),
         "event": "steps_planned",
@@ -110,12 +121,16 @@ def planned_record(event: StepsPlanned) -> PlannedRecord:
         "keys": list(event.keys),
         "jobs": event.jobs,
     }
+    if event.kinds:
+        record["kinds"] = list(event.kinds)
+    if any(texts := [about(work, excerpt) for work in event.work]):
+        record["about"] = texts
     if event.all_items:
         record["total_items"], record["items_digest"] = event.all_items
     return record
 
 
-def started_record(event: StepStarted) -> StartedRecord:
+def started_record(event: StepStarted, excerpt: Excerpt) -> StartedRecord:
     # `OutputDirectory` finds our logs by a search for these fields in this order.
     record: StartedRecord = {
         "at": format_moment(event.at),
@@ -127,7 +142,17 @@ def started_record(event: StepStarted) -> StartedRecord:
     if event.item and (event.kind in GROUP_KINDS or event.has_rounds):
         # Resume needs it to tell whose answers are within, even if the group never ends.
         record["index"], record["item"], _ = event.item
+    if text := about(work_of(event), excerpt):
+        record["about"] = text
+    if event.request and (command := command_of(event.request)):
+        record["command"] = excerpt(command, _LONGEST_COMMAND)
     return record
+
+
+def command_of(request: Mapping[str, Json]) -> str | None:
+    """The script, URL or prompt."""
+    asked = request.get("run") or request.get("url") or request.get("prompt")
+    return " ".join(asked) if isinstance(asked, list) else asked
 
 
 def retrying_record(event: StepRetrying) -> RetryingRecord:
@@ -140,6 +165,7 @@ def retrying_record(event: StepRetrying) -> RetryingRecord:
         "attempt": event.attempt,
         "error": error_record(event.error),
         "delay": round(event.delay, 3),
+        "began_at": format_moment(event.began_at or event.at),
     }
 
 

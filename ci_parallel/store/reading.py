@@ -45,11 +45,17 @@ def read_turn_log(directory: Path) -> Iterator[Record]:
     return read_lines(_turn_log_in(directory))
 
 
-def count_started_steps(directory: Path) -> int:
-    """Much faster than reading the records. Raises UsageError if there is no turn log."""
+def count_steps(directory: Path) -> tuple[int, int]:
+    """How many started, and how many failed. Much faster than reading the records.
+
+    Raises UsageError if there is no turn log.
+    """
+    started = failed = 0
     with suppress(OSError), _turn_log_in(directory).open("rb") as lines:
-        return sum(b'"event":"step_started"' in line[:_HEAD_BYTES] for line in lines)
-    return 0
+        for line in lines:
+            started += b'"event":"step_started"' in line[:_HEAD_BYTES]
+            failed += b'"event":"step_failed"' in line[:_HEAD_BYTES]
+    return started, failed
 
 
 def _turn_log_in(directory: Path) -> Path:

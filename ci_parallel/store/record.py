@@ -117,6 +117,7 @@ class EndRecord(EventRecord, ResultRecord):
 
     ready_at: Moment | None
     concurrent_group: Safe[str] | None
+    first_line: NotRequired[Context[str]]
     # Of a group: `Result.has_own_error` and `Result.structured`.
     own_fault: NotRequired[Safe[bool]]
     structured: NotRequired[Safe[bool]]
@@ -247,6 +248,8 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
     )
     record["ready_at"] = format_moment(result.ready_at)
     record["concurrent_group"] = event.concurrent_group
+    if result.first_line and not result.item:
+        record["first_line"] = result.first_line
     if result.changes:
         _add_changes(record, result.changes)
     if not result.is_job:
@@ -328,6 +331,7 @@ def from_end_record(
         winners=tuple(record["winners"]) if "winners" in record else None,
         changes=_changes_from(record, patch),
         runner=record.get("runner"),
+        first_line=record.get("first_line"),
         is_flaky=record.get("flaky", False),
         left_out=_left_out_from(record.get("left_out")),
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NotRequired, TypedDict, cast
 
 from ci_parallel.core.bounds import MAX_INLINE_BYTES
+from ci_parallel.core.labels import label_of
 from ci_parallel.core.merging import (
     is_fan_out,
     is_merged,
@@ -18,7 +19,7 @@ from ci_parallel.core.results import LIST_KINDS, Kind, Outcome, Result, Unstarte
 from ci_parallel.core.text import to_utf8
 from ci_parallel.store.directory import FORMAT_VERSION, RESULTS
 from ci_parallel.store.encoder import KEPT_AT_EACH_END, RecordEncoder, elided
-from ci_parallel.store.field_types import Safe
+from ci_parallel.store.field_types import Context, Safe
 from ci_parallel.store.log_records import Verdict, Version, verdict_of
 from ci_parallel.store.record import (
     ErrorRecord,
@@ -35,6 +36,7 @@ from ci_parallel.system.logs import log_name
 
 class FailureRecord(ErrorRecord):
     key: Safe[str]
+    label: NotRequired[Context[str]]
     tolerated: Safe[bool]
 
 
@@ -64,7 +66,12 @@ def write_results(directory: Path, run_id: str, outcome: Outcome, encoder: Recor
         "run_id": run_id,
         **verdict_of(outcome),
         "failures": [
-            {"key": result.key, **error_record(error), "tolerated": tolerated}
+            {
+                "key": result.key,
+                "label": label_of(result, encoder.secrets.excerpt),
+                **error_record(error),
+                "tolerated": tolerated,
+            }
             for result, error, tolerated in outcome.failures
         ],
         "flaky": list(outcome.flaky),

@@ -5,7 +5,7 @@ from itertools import count, takewhile
 from typing import NamedTuple
 
 from ci_parallel.core.events import StepEnded
-from ci_parallel.core.keys import round_key
+from ci_parallel.core.keys import item_keys_in, round_key
 from ci_parallel.core.results import Result
 
 
@@ -32,6 +32,8 @@ def assemble(
             members=tuple(one._replace(tolerated=one.key in end.tolerated_keys) for one in members),
             round_results=tuple(results[one] for one in round_keys),
         )
+        outer = (ends[one].event.result.item for one in item_keys_in(key)[-1:] if one in ends)
+        result = result._replace(outer_item=next(outer, None))
         if result.rounds and result.round_results and result.last_attempt:
             # Only the round has the log that holds a long response.
             result = result._replace(last_attempt=result.round_results[-1].last_attempt)

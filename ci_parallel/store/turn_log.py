@@ -30,8 +30,6 @@ _LARGEST_BATCH = 256 * 1024
 # By event: what makes its record, and the type of that.
 _RECORDS: dict[type, tuple[Callable[[Any], Mapping[str, object]], type]] = {
     RunStarted: (log_records.run_started_record, log_records.RunStartedRecord),
-    StepsPlanned: (log_records.planned_record, log_records.PlannedRecord),
-    StepStarted: (log_records.started_record, log_records.StartedRecord),
     StepRetrying: (log_records.retrying_record, log_records.RetryingRecord),
     ItemsCancelled: (items_cancelled_record, ItemsCancelledRecord),
     RunFinished: (log_records.finished_record, log_records.FinishedRecord),
@@ -58,7 +56,7 @@ class TurnLog:
             lines = [self._encode(one) for one in event.events]
             for line in expand(lines, event.items, self._encoder):
                 self._append(line)
-        elif type(event) is StepEnded or type(event) in _RECORDS:
+        elif type(event) in (StepEnded, StepStarted, StepsPlanned) or type(event) in _RECORDS:
             self._append(self._encode(event))
 
     @property
@@ -77,6 +75,13 @@ class TurnLog:
         os.close(removed)
 
     def _encode(self, event: Event) -> bytes:
+        excerpt = self._encoder.secrets.excerpt
+        if type(event) is StepStarted:
+            started = log_records.started_record(event, excerpt)
+            return self._encoder.encode(started, log_records.StartedRecord)
+        if type(event) is StepsPlanned:
+            planned = log_records.planned_record(event, excerpt)
+            return self._encoder.encode(planned, log_records.PlannedRecord)
         if type(event) is not StepEnded:
             make_record, record_type = _RECORDS[type(event)]
             return self._encoder.encode(make_record(event), record_type)

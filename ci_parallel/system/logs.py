@@ -11,6 +11,7 @@ from ci_parallel.system.redaction import Secrets, StreamRedactor
 
 LOGS = "logs"
 PATCHES = "patches"
+NEXT_ATTEMPT = b"\n--- next attempt ---\n"
 _LONGEST_STEM = 180
 _AS_FILE_NAME = str.maketrans({"[": ".", "/": ".", "]": None})
 _PLAIN = re.compile(r"[\w.@-]+", re.ASCII)

@@ -140,6 +140,8 @@ class Secrets:
 
     def excerpt(self, text: str, length: int = 500, *, from_end: bool = False) -> str:
         """A short piece of a string on one line. Redacted first, so that no cut halves a secret."""
+        if not self.spellings and len(text) <= length and text.isascii():
+            return " ".join(text.split())
         reach = 4 * length + self.longest
         data = to_bytes(text[-reach:] if from_end else text[:reach])
         start, end = (max(0, len(data) - length), len(data)) if from_end else (0, length)

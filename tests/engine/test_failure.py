@@ -24,7 +24,7 @@ def test_a_loop_names_the_item_that_really_failed():
         '[{id: a, for_each: [60, 0.5, 1], run: \'{{ item }} {{ "fail" if item == 1 else "ok" }}\'}]'
     )
     assert [run[f"a[{index}]"].status for index in range(3)] == ["cancelled", "completed", "failed"]
-    assert run["a"].error == ("FOREACH_ITEM_FAILED", "item 2 (a[2]) failed: it broke")
+    assert run["a"].error == ("FOREACH_ITEM_FAILED", "a[2] (1) failed: it broke")
     assert run.output("a")[0] == {
         "error": "cancelled because a[2] failed",
         "error_type": "CANCELLED",
@@ -63,7 +63,7 @@ def test_continue_on_error_runs_all_then_fails_and_lists_each():
     )
     assert run.outcome.counts == {"completed": 1, "failed": 2, "cancelled": 0, "skipped": 1}
     message = run["a"].error.message
-    assert all(part in message for part in ("2 of 3 items", "a[0]", "a[2]", "`tolerate`"))
+    assert all(part in message for part in ("2 of 3 items", "a[0]", "a[2]"))
     assert run["b"].skip_reason == "a failed"
 
 

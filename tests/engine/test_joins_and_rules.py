@@ -193,7 +193,7 @@ def test_an_abort_cancels_everything_and_cannot_be_tolerated():
         - {id: b, run: 1}
         - {id: tidy, if: always(), run: 1}
     """)
-    assert run.outcome.error == ("ABORTED", "a[0]: item 1 says stop")
+    assert run.outcome.error == ("ABORTED", "a[0] (1): item 1 says stop")
     assert [run[key].stop.reason for key in ("a[1]", "b")] == ["abort", "abort"]
     assert (run.response("a[0]"), run["tidy"].status, run.seconds) == ("stop", "completed", 2)
 

@@ -71,7 +71,7 @@ def test_what_templates_see_of_results():
         "hyphen": 5,
         "short": 9,
         "field": "completed",
-        "lines": ["[0]:", "l[0]/in", "[1]:", "l[1]/in failed: it broke"],
+        "lines": ["[0]:", "l[0]/in", "[1]:", "l[1]/in (fail) failed: it broke"],
         "fallback": "--",
         "failed-items": ["fail"],
         "passed": "1 l[0]/in STEP_FAILED",

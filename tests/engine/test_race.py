@@ -48,7 +48,7 @@ def test_it_fails_as_soon_as_too_few_are_left():
     run = race(2, "1 fail", "2 fail", "9")
     assert (run.status, run.seconds) == ("failed", 2)
     assert run["a"].error.message.startswith(
-        "`first` needs 2 to complete, and 0 did:\n- a[0] failed"
+        "`first` needs 2 to complete, and 0 did:\n- a[0] (1 fail) failed"
     )
 
 

@@ -64,7 +64,7 @@ def test_a_jobs_output_is_whole_in_its_fold_and_its_annotations_work(project):
     step = Step(project, {**QUIET, "plan": [{"for_each": ["a", "b"], "run": script}]})
     for name in "ab":
         assert (
-            f"\n{name}1\n::error file=a.py,line=2::bad\n: :group::in\n: :stop-commands::x\na.py:1: {name}2\n::endgroup::\n"
+            f"\n{name}1\n::error file=a.py,line=2::bad\n▸ in\n: :stop-commands::x\na.py:1: {name}2\n::endgroup::\n"
             in step.log
         )
 
@@ -93,7 +93,7 @@ def test_with_a_thousand_jobs_the_log_stays_short_and_the_annotations_few(projec
     )
     assert (len(errors), errors[0][1:], errors[-1][2]) == (
         10,
-        ("title=a[800] (800)", "exited with code 1"),
+        ("title=a[800] (800)", "exited with code 1: text"),
         "191 more failures; see the summary",
     )
     assert "          | text" in step.log.rpartition("::endgroup::")[2]
@@ -128,7 +128,7 @@ def test_the_summary(project, serve):
     summary = Step(project, inputs).summary
     parts = [
         "### ❌ `a|*b*`: failed",
-        "<b>bad</b>: EXIT_CODE",
+        "❌ `bad`: EXIT_CODE",
         "\n    100\n",
         "7 jobs: 6 completed, 1 failed",
         " saved",

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import migration, suites
+from tests.support.browser import chromium, opened, serious_violations
 from tests.support.documents import workflows
 from tests.support.project import ROOT, wait_until
 from tests.support.pull_request import PullRequest, finding, reviewing
@@ -119,6 +120,18 @@ def test_failures_hostile_replies_and_artifacts(project, serve):
                 == "run_finished"
             )
     assert sorted(statuses) == ["completed", "completed", "failed", "failed"]
+
+
+def test_the_page_in_an_artifact_shows_the_failure_and_links_its_log(project):
+    project.write("plan.yml", [{"id": "t", "for_each": ["a.py"], "run": "echo 1 failed; exit 1"}])
+    (artifact,) = Act(project, "plain.yml").artifacts
+    shutil.unpack_archive(artifact, project / "unpacked")
+    with chromium() as browser, opened(browser, project / "unpacked/timeline.html") as page:
+        shown = [page.inner_text(f"#details {part}").strip() for part in ("h2", ".output")]
+        assert (shown, serious_violations(page)) == (["t[0] (a.py)", "1 failed"], [])
+        link = page.locator("#details a").evaluate("(link) => link.href")
+        assert link == (project / "unpacked/logs/t.0.log").as_uri()
+    assert (project / "unpacked/logs/t.0.log").read_text() == "1 failed\n"
 
 
 def host_options():

@@ -1,9 +1,6 @@
 import asyncio
 import json
-import os
 import re
-import shutil
-import subprocess
 
 import pytest
 
@@ -37,8 +34,8 @@ def test_the_timeline_as_data_and_as_text(project):
     assert jobs["each[3]"]["ready"] == jobs["each[0]"]["ready"] < jobs["each[3]"]["start"]
     text = project.cli("log", directory / "turn-log.jsonl").stdout
     for line in (
-        r"\* first +\|█+ +\| completed .*2 attempts",
-        r"  each\[3\] \| +·+█+ +\| completed .*queued",
+        r"\* first +\|█+·+█+ +\| completed .*2 attempts",
+        r"  each\[3\] \(0.1\) \| +·+█+ +\| completed .*queued",
         r"  never +\| +\| skipped +last failed",
         "tolerated",
     ):
@@ -54,42 +51,6 @@ def test_what_is_no_run(project, content, said):
         project.write("turn-log.jsonl", content)
     ran = project.cli("log", ".")
     assert (ran.code, said in ran.stderr) == (2, True)
-
-
-def test_the_page_in_a_browser(project):
-    browser = shutil.which("chromium") or shutil.which("google-chrome")
-    if not browser:
-        pytest.skip("needs chromium or google-chrome")
-    page = project.write(
-        "page.html",
-        project.cli("log", project.run(PLAN).directory, "--format", "html").stdout.encode(),
-    )
-    click_last = b"<script>[...document.querySelectorAll('#rows button')].find((row) => row.textContent.includes('last')).click()</script></body>"
-    page.write_bytes(page.read_bytes().replace(b"</body>", click_last))
-    quiet = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-        "--disable-quic",
-        "--no-first-run",
-    ]
-    flags = [
-        "--headless",
-        "--disable-gpu",
-        "--window-size=1400,900",
-        *quiet,
-        f"--user-data-dir={project / 'browser'}",
-        *["--no-sandbox"] * (os.geteuid() == 0),
-    ]
-    dom = subprocess.run(
-        [browser, *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120
-    ).stdout
-    assert (
-        dom.count("<button"),
-        '<h2 class="">last</h2>' in dom,
-        "&lt;b&gt;bold&lt;/b&gt;" in dom,
-        "<img" in dom,
-    ) == (7, True, True, False)
 
 
 def test_the_heartbeat_names_what_still_runs():
@@ -110,5 +71,5 @@ def test_the_heartbeat_names_what_still_runs():
     writer.close()
     wait_until(lambda: writer.is_flushed)
     assert b"".join(written).decode().splitlines()[-2:] == [
-        f"progress  0 of 1 jobs ended; running: slow ({time})" for time in ("30s", "1m")
+        f"progress  0 of 1 jobs ended; running: slow for {time}" for time in ("30s", "1m")
     ]

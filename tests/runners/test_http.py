@@ -97,6 +97,7 @@ def test_only_safe_methods_and_passing_faults_are_retried(project, serve):
     assert [step["attempts"] for step in ran.only["steps"].values()] == [3, 1, 1]
     assert ran.results["failures"][1] == {
         "key": "step_1/step_3",
+        "label": f"step_1/step_3 ({missing.url})",
         "code": "HTTP_STATUS",
         "message": f"GET {missing.url} answered 401: who?",
         "tolerated": False,

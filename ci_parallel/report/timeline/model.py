@@ -1,122 +1,174 @@
-"""A turn log as a timeline: when each job waited and ran, and what held up what."""
+"""A turn log as a timeline: when each job waited and ran, and what went wrong."""
 
-import heapq
-from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.keys import round_key, rounds_in
-from ci_parallel.core.results import GROUP_KINDS, Kind
+from ci_parallel.core.keys import groups_around, item_keys_in, round_key, rounds_in
+from ci_parallel.core.labels import Excerpt, Work, about, label
+from ci_parallel.core.results import GROUP_KINDS, Item, Kind
 from ci_parallel.core.times import parse_moment
-from ci_parallel.core.values import Json
-from ci_parallel.store.reading import END_EVENTS, Record, read_turn_log
+from ci_parallel.report.timeline.lanes import assign_lanes, critical_path
+from ci_parallel.report.timeline.steps import UNFINISHED, Steps
+from ci_parallel.store.heartbeat import read_heartbeat
+from ci_parallel.store.log_records import command_of
+from ci_parallel.store.reading import Record, read_turn_log
+from ci_parallel.system.logs import log_name
+from ci_parallel.system.redaction import Secrets
 
-_KEPT = (
-    "key",
-    "kind",
-    "status",
-    "name",
-    "item",
-    "item_key",
-    "flaky",
-    "cached",
-    "duration_ms",
-    "own_fault",
-    "attempts",
-    "error",
-    "tolerated",
-    "reused",
-    "reason",
-    "cancelled_by",
-    "usage",
-    "request",
-    "response",
-    "stderr",
-    "log_file",
-    "rounds",
-    "changes",
-)
-# Steps that were cancelled before they started. The rest are only counted.
-_MOST_UNSTARTED = 10_000
 _SUPERSEDED = {
     "code": "CANCELLED",
     "message": "this is an earlier run: the latest one in this directory never started",
 }
 
 
-def read_timeline(directory: Path, shorten: Callable[[Record], Record] = lambda job: job) -> Record:
-    """Times count from the start, and a killed run's jobs are `unfinished`. Raises UsageError.
+def read_timeline(
+    path: Path,
+    shorten: Callable[[Record], Record] = lambda record: record,
+    secrets: Secrets | None = None,
+) -> Record:
+    """`path` is a run's directory or its turn log. Times count from its start. Raises UsageError.
 
     `shorten` is applied to each record as it is read, to keep long strings out of memory.
     """
     try:
-        return _timeline_of(map(shorten, read_turn_log(directory)), directory)
+        records = map(shorten, read_turn_log(path))
+        return timeline_of(records, path, (secrets or Secrets()).excerpt)
     except (KeyError, TypeError, ValueError, AttributeError):
-        raise UsageError(f"the turn log in {directory} was not written by ci-parallel") from None
+        raise UsageError(f"the turn log in {path} was not written by ci-parallel") from None
 
 
-def _timeline_of(records: Iterable[Record], directory: Path) -> Record:
-    run: Record = {"status": "unfinished", "error": None, "usage": None}
-    steps: dict[str, Record] = {}
-    moments = []
-    counts: dict[str, int] = {}
-    unstarted_left = _MOST_UNSTARTED
+def directory_of(path: Path) -> Path:
+    return path.parent if path.is_file() else path
+
+
+def rows_of(timeline: Record) -> list[Record]:
+    """The jobs, and the groups that they do not account for, in the order of their start."""
+    return sorted(
+        [*timeline["jobs"], *(one for one in timeline["groups"] if one["row"])], key=_start
+    )
+
+
+def timeline_of(records: Iterable[Record], path: Path, excerpt: Excerpt) -> Record:
+    run: Record = {"status": UNFINISHED, "error": None, "usage": None}
+    found, moments = Steps(), []
+    has_end = False
     for record in records:
         event, at = record["event"], parse_moment(record["at"]) or 0.0
         if event == "run_superseded":
             run.update(status="superseded", error=_SUPERSEDED)
             continue
         moments.append(at)
-        if event == "items_cancelled":
-            counts["cancelled"] = counts.get("cancelled", 0) + record["jobs"]
-        elif event == "run_started":
-            run.update(
-                {name: record.get(name) for name in ("run_id", "name", "settings", "mock")},
-                started_at=record["at"],
-            )
+        if event == "run_started":
+            names = ("run_id", "name", "settings", "mock", "commit", "shard")
+            run.update({name: record.get(name) for name in names}, started_at=record["at"])
         elif event == "run_finished":
             run.update({name: record[name] for name in ("status", "error", "usage")})
-        elif event == "step_started":
-            step = {
-                "key": record["key"],
-                "kind": record["kind"],
-                "status": "unfinished",
-                "retries": [],
-            }
-            steps[record["key"]] = {**step, "ready": at, "start": at, "end": None}
-        elif event == "step_retrying" and record["key"] in steps:
-            retry = {"at": at, "delay": record["delay"], "error": record["error"]["message"]}
-            steps[record["key"]]["retries"].append(retry)
-        elif event == "step_cancelled" and record["launched_at"] is None and not unstarted_left:
-            counts["cancelled"] = counts.get("cancelled", 0) + (record["kind"] not in GROUP_KINDS)
-        elif event in END_EVENTS:
-            unstarted_left -= event == "step_cancelled" and record["launched_at"] is None
-            _take_end(record, steps)
+            has_end = True
+        else:
+            found.add(record, at)
     if not moments:
-        raise UsageError(f"the turn log in {directory} is empty")
+        raise UsageError(f"the turn log in {path} is empty")
+    if not has_end:
+        found.add_unstarted()
+        moments.append(max(read_heartbeat(directory_of(path)) or 0, moments[-1]))
+        _add_logs(found.by_key.values(), directory_of(path))
+        run["usage"] = _usage_of(found.by_key)
+    return run | _figures(run, found, min(moments), max(moments), excerpt)
 
-    zero, last = min(moments), max(moments)
+
+def _figures(run: Record, found: Steps, zero: float, last: float, excerpt: Excerpt) -> Record:
+    steps = found.by_key
     for step in steps.values():
         _make_relative(step, zero, last)
-    ordered = sorted(
-        steps.values(), key=lambda step: step["end"] if step["start"] is None else step["start"]
-    )
+        step["label"] = _label_of(step, steps, excerpt)
+    ordered = sorted(steps.values(), key=_start)
     jobs = [step for step in ordered if _is_job(step, steps)]
+    groups = [step for step in ordered if not _is_job(step, steps)]
+    failed = [step for step in ordered if step["status"] == "failed"]
+    for step in failed:
+        outer = (steps.get(key, {}) for key in groups_around(step["key"]))
+        step["tolerated"] = step.get("tolerated") or any(one.get("tolerated") for one in outer)
+        step["superseded"] = not is_counted(step["key"], steps)
+    _choose_rows(groups, jobs, failed)
+    shows_failure = any(_is_fatal(step) and step.get("row", True) for step in failed)
+    if run["status"] == "failed" and not shows_failure:
+        groups.append(_row_for_the_run(run, round(last - zero, 3)))
     ran = [job for job in jobs if job["start"] is not None]
-    for job in jobs:
-        if is_counted(job["key"], steps):
-            counts[job["status"]] = counts.get(job["status"], 0) + 1
+    counts = Counter(job["status"] for job in jobs if is_counted(job["key"], steps))
     return {
-        **run,
         "seconds": round(last - zero, 3),
-        "counts": counts,
-        "lanes": _assign_lanes(ran),
-        "critical_path": _critical_path(ran),
+        "counts": dict(counts + found.unlisted),
+        "unlisted": found.unlisted.total(),
+        "lanes": assign_lanes(ran),
+        "critical_path": critical_path(ran),
         "jobs": jobs,
-        "groups": [step for step in ordered if not _is_job(step, steps)],
+        "groups": groups,
         "changes": list(_changes_among(steps)),
     }
+
+
+def _start(step: Record) -> float:
+    start: float = step["end"] if step["start"] is None else step["start"]
+    return start
+
+
+def _is_fatal(failed: Record) -> bool:
+    return not (failed["tolerated"] or failed["superseded"])
+
+
+def _choose_rows(groups: list[Record], jobs: list[Record], failed: list[Record]) -> None:
+    """A group gets one if it was skipped as a whole, or if no row within it tells how it went."""
+    explained = {
+        key for one in failed if not one["superseded"] for key in groups_around(one["key"])
+    }
+    with_members = {key for one in (*jobs, *groups) for key in groups_around(one["key"])}
+    for group in groups:
+        key, status = group["key"], group["status"]
+        if status == "failed":
+            is_explained = key in explained or group["kind"] == Kind.JOIN
+            group["row"] = bool(group.get("own_fault")) or not is_explained
+        else:
+            group["row"] = status == "skipped" or (
+                status != "completed" and key not in with_members
+            )
+
+
+def _row_for_the_run(run: Record, seconds: float) -> Record:
+    """For a failure that is no step's, such as the plan's timeout."""
+    row = {"key": "", "label": "the run", "kind": Kind.PLAN, "status": "failed", "row": True}
+    times: Record = {"ready": None, "start": 0.0, "end": seconds, "retries": []}
+    return row | times | {"error": run["error"], "tolerated": False, "superseded": False}
+
+
+def _label_of(step: Record, steps: dict[str, Record], excerpt: Excerpt) -> str:
+    key = step["key"]
+    if step.get("about") and step["status"] != "unstarted":
+        return label(key, excerpt(step["about"], 200))
+    holder = next((steps.get(one, {}) for one in item_keys_in(key)[-1:]), {})
+    item = Item(0, holder["item"], holder.get("item_key")) if "item" in holder else None
+    first_line = step.get("first_line") or step.get("about")
+    # The first release wrote no first lines.
+    if holder is not step and key.rpartition("/")[2].startswith("step_") and not first_line:
+        first_line = command_of(step.get("request") or {})
+    return label(key, about(Work(step.get("name"), item, first_line), excerpt))
+
+
+def _add_logs(steps: Iterable[Record], directory: Path) -> None:
+    for step in steps:
+        if step["status"] == UNFINISHED and (directory / log_name(step["key"])).is_file():
+            step["log_file"] = log_name(step["key"])
+
+
+def _usage_of(steps: dict[str, Record]) -> Record | None:
+    """What a run without an end had paid for."""
+    usages = [one["usage"] for one in steps.values() if one.get("usage") and _is_job(one, steps)]
+    names = ("input_tokens", "output_tokens", "cost_usd")
+    known = {name: [one[name] for one in usages if one.get(name) is not None] for name in names}
+    return (
+        {name: sum(parts) if parts else None for name, parts in known.items()} if usages else None
+    )
 
 
 def _is_job(step: Record, steps: dict[str, Record]) -> bool:
@@ -144,50 +196,18 @@ def _changes_among(steps: dict[str, Record]) -> Iterator[Record]:
             yield {
                 "key": key,
                 "rounds": step["rounds"],
+                "label": step["label"],
                 "files": step["changes"]["files"],
+                "patch_file": step["changes"]["patch_file"],
                 "patch": f"left out: {why.splitlines()[0]}" if why else fate,
             }
-
-
-def _take_end(record: Record, steps: dict[str, Record]) -> None:
-    step = steps.setdefault(record["key"], {"retries": []})
-    step.update({name: record[name] for name in _KEPT if name in record})
-    for name, field in (("ready", "ready_at"), ("start", "launched_at"), ("end", "completed_at")):
-        step[name] = parse_moment(record.get(field))
-    if record.get("reused"):  # its own times are those of the run that first made it
-        step["start"] = step["end"] = parse_moment(record["at"])
-    for key in record.get("tolerated_members", ()):
-        steps.get(key, {})["tolerated"] = True
 
 
 def _make_relative(step: Record, zero: float, last: float) -> None:
     step["end"] = step["end"] or last
     for holder, name in [
         *((step, name) for name in ("ready", "start", "end")),
-        *((one, "at") for one in step["retries"]),
+        *((one, name) for one in step["retries"] for name in ("at", "began")),
     ]:
         if holder[name] is not None:
             holder[name] = round(max(0, holder[name] - zero), 3)
-
-
-def _assign_lanes(jobs: list[Record]) -> int:
-    """Each job takes the lowest lane that is free, so there are as many lanes as the peak."""
-    busy: list[tuple[float, int]] = []
-    free: list[int] = []
-    for job in jobs:
-        while busy and busy[0][0] <= job["start"]:
-            heapq.heappush(free, heapq.heappop(busy)[1])
-        job["lane"] = heapq.heappop(free) if free else len(busy)
-        heapq.heappush(busy, (job["end"], job["lane"]))
-    return len(busy) + len(free)
-
-
-def _critical_path(jobs: list[Record]) -> list[Json]:
-    """Back from the last job, each time to the one whose end freed it or its slot."""
-    by_end = sorted(jobs, key=lambda job: job["end"])
-    ends = [job["end"] for job in by_end]
-    path, position = [], len(by_end) - 1
-    while position >= 0:
-        path.append(by_end[position]["key"])
-        position = bisect_right(ends, by_end[position]["start"], hi=position) - 1
-    return path[::-1]

@@ -1,59 +1,99 @@
 """The timeline, for a terminal."""
 
+from pathlib import Path
+
 from ci_parallel.core.text import printable
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing, plural
-from ci_parallel.report.wording import describe_counts
+from ci_parallel.report.timeline.model import directory_of, read_timeline, rows_of
+from ci_parallel.report.timeline.outputs import attempts_in
+from ci_parallel.report.timeline.steps import UNFINISHED
+from ci_parallel.report.wording import describe_counts, visible_lines
 from ci_parallel.store.reading import Record
+from ci_parallel.system.redaction import Secrets
 
 _WIDTH = 40
-_LONGEST_KEY = 48
+_LONGEST_LABEL = 56
+_MOST_FAILURES = 10
+_LINES_OF_A_FAILURE = 10
 
 
-def timeline_text(timeline: Record) -> str:
-    jobs, seconds = timeline["jobs"], timeline["seconds"]
+def timeline_text(path: Path) -> str:
+    """Raises UsageError."""
+    timeline = read_timeline(path)
+    rows, seconds = rows_of(timeline), timeline["seconds"]
     critical = set(timeline["critical_path"])
-    width = min(_LONGEST_KEY, max((len(job["key"]) for job in jobs), default=0))
-    lines = [
-        f"{timeline.get('name') or 'run'}: {timeline['status']} after {format_duration(seconds)}; "
-        f"{describe_counts(timeline['counts'])}; {plural(timeline['lanes'], 'lane')}"
-        + "; a mock run"
-        * bool(timeline.get("mock")),
-        "",
-    ]
-    for job in jobs:
-        mark = "*" if job["key"] in critical else " "
-        lines.append(
-            f"{mark} {job['key']:<{width}} |{_bar(job, seconds or 1)}| "
-            f"{job['status']:<10} {_about(job)}"
-        )
-    lines += ["", "· queued   █ running   * on the critical path"]
+    width = min(_LONGEST_LABEL, max((len(row["label"]) for row in rows), default=0))
+    lines = [_heading(timeline), ""]
+    for row in rows:
+        mark = "*" if row["key"] in critical else " "
+        bar = _bar(row, seconds or 1)
+        lines.append(f"{mark} {row['label']:<{width}} |{bar}| {_status_of(row):<10} {_about(row)}")
+    if timeline["unlisted"]:
+        lines.append(f"  and {timeline['unlisted']:,} more that never started")
+    lines += ["", "· waiting   █ running   * on the critical path"]
     if critical:
         lines.append(f"critical path: {listing(timeline['critical_path'], most=12)}")
     if timeline["changes"]:
         lines += ["", *map(_describe_changes, timeline["changes"])]
+    for row in [one for one in rows if _status_of(one) in ("failed", UNFINISHED)][:_MOST_FAILURES]:
+        lines += _last_lines(row, directory_of(path))
     if timeline["error"]:
-        lines.append(f"error: {timeline['error']['message']}")
+        lines += ["", f"error: {timeline['error']['message']}"]
     return printable("\n".join(line.rstrip() for line in lines))
+
+
+def _heading(timeline: Record) -> str:
+    name, status = timeline.get("name") or "run", timeline["status"]
+    return (
+        f"{name}: {status} after {format_duration(timeline['seconds'])}; "
+        f"{describe_counts(timeline['counts'])}; {plural(timeline['lanes'], 'lane')}"
+        + "; a mock run"
+        * bool(timeline.get("mock"))
+    )
+
+
+def _status_of(row: Record) -> str:
+    return next((word for word in ("superseded", "tolerated") if row.get(word)), row["status"])
+
+
+def _last_lines(row: Record, directory: Path) -> list[str]:
+    log = row.get("log_file")
+    printed = attempts_in(directory, log, 1, 16_000, Secrets()) if log else []
+    lines = (
+        visible_lines("".join(printed).rstrip().encode())[-_LINES_OF_A_FAILURE:] if printed else []
+    )
+    facts = [f"  runs {row['command']}"] if row["status"] == UNFINISHED and "command" in row else []
+    facts += [
+        *(f"  | {line[:500]}" for line in lines),
+        *([f"  log {directory / log}"] if log else []),
+    ]
+    return ["", f"{row['status']} {row['label']}", *facts] if facts else []
 
 
 def _describe_changes(step: Record) -> str:
     files = listing(step["files"]) or "nothing"
-    return f"{step['key']}: {plural(step['rounds'], 'round')}; changed {files}; {step['patch']}"
+    return f"{step['label']}: {plural(step['rounds'], 'round')}; changed {files}; {step['patch']}"
 
 
 def _bar(job: Record, seconds: float) -> str:
     def column(moment: float) -> int:
         return min(_WIDTH - 1, int(moment / seconds * _WIDTH))
 
-    start = column(job["end"] if job["start"] is None else job["start"])
-    ready = start if job["ready"] is None else min(start, column(job["ready"]))
-    running = 0 if job["start"] is None else max(1, round(job["end"] / seconds * _WIDTH) - start)
-    return (" " * ready + "·" * (start - ready) + "█" * running).ljust(_WIDTH)
+    cells = [" "] * _WIDTH
+    if job["ready"] is not None:
+        waits = range(column(job["ready"]), column(job["end"]))
+        cells[waits.start : waits.stop] = "·" * len(waits)
+    for span in job.get("spans", ()):
+        first = column(span["start"])
+        length = max(1, round(span["end"] / seconds * _WIDTH) - first)
+        cells[first : first + length] = "█" * length
+    return "".join(cells)
 
 
 def _about(job: Record) -> str:
-    parts = [] if job["start"] is None else [format_duration(job["end"] - job["start"])]
+    least = "at least " * (job["status"] == UNFINISHED)
+    parts = [] if job["start"] is None else [least + format_duration(job["end"] - job["start"])]
     if (
         job["start"] is not None
         and job["ready"] is not None
@@ -62,7 +102,7 @@ def _about(job: Record) -> str:
         parts.append(f"queued {format_duration(job['start'] - job['ready'])}")
     if job["retries"]:
         parts.append(plural(len(job["retries"]) + 1, "attempt"))
-    parts += [word for word in ("reused", "cached", "tolerated") if job.get(word)]
+    parts += [word for word in ("reused", "cached", "flaky") if job.get(word)]
     if why := job["error"]["message"] if job.get("error") else job.get("reason"):
-        parts.append(why.partition("\n")[0][:120])
+        parts.append(why.partition("\n")[0][:120].removesuffix(":"))
     return ", ".join(parts)

@@ -77,4 +77,6 @@ def finish_command(
         if not code:
             raise
     if code:
-        raise exit_error(code, attempt.stderr, secrets)
+        raise exit_error(
+            code, attempt.response if attempt.ends_on_stdout else attempt.stderr, secrets
+        )

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -10,15 +11,17 @@ from ci_parallel.core.events import LinesPrinted
 from ci_parallel.core.jobs import Job, Scope
 from ci_parallel.core.results import AttemptOutput, Display
 from ci_parallel.core.templates.shell.script import argument
-from ci_parallel.core.text import Text
+from ci_parallel.core.text import Text, printable
 from ci_parallel.core.values import Json
 from ci_parallel.runners.services import Services
-from ci_parallel.system.logs import LogFile
+from ci_parallel.system.logs import NEXT_ATTEMPT, LogFile
 from ci_parallel.system.process.capture import Capture, OutputFilter
 from ci_parallel.system.process.child import Child
 from ci_parallel.system.process.lines import LineBuffer
 from ci_parallel.system.process.manager import Command, describe_exit
 from ci_parallel.system.redaction import Secrets
+
+_SAYS_NOTHING = re.compile(r"[\s=_*-]*|\s*::(endgroup|add-mask)::.*")
 
 
 def env_as_text(env: Mapping[str, Json]) -> dict[str, str]:
@@ -124,7 +127,7 @@ def start_capture(
     output_filter: OutputFilter | None = None,
 ) -> Capture:
     if log.exists:
-        log.write(b"\n--- next attempt ---\n")
+        log.write(NEXT_ATTEMPT)
         log.close()
     lines = None
     if (job.spec.display or services.display) is Display.LIVE:
@@ -142,14 +145,18 @@ def start_capture(
 def collect(capture: Capture, log: LogFile, attempt: AttemptOutput) -> None:
     attempt.response, attempt.stderr = capture.texts()
     attempt.line_break, attempt.log_start = capture.line_break, capture.log_start
+    attempt.ends_on_stdout = capture.ends_on_stdout
     if log.exists or attempt.response or attempt.stderr:
         attempt.log_file = log.name
 
 
-def exit_error(code: int, stderr: Text | None, secrets: Secrets) -> StepError:
-    if stderr is not None and not isinstance(stderr, str):
-        stderr = stderr.slice(max(0, stderr.size - 64 * 1024), stderr.size).decode(errors="replace")
+def exit_error(code: int, printed: Text | None, secrets: Secrets) -> StepError:
+    """With the last line that says something."""
+    if printed is not None and not isinstance(printed, str):
+        ending = printed.slice(max(0, printed.size - 64 * 1024), printed.size)
+        printed = ending.decode(errors="replace")
     # Redacted before it is split, because a secret may span lines.
-    lines = [line for line in secrets.redact(stderr or "").split("\n") if line.strip()]
-    said = f": {secrets.excerpt(lines[-1], 200, from_end=True)}" if lines else ""
+    lines = printable(secrets.redact(printed or "")).split("\n")
+    last = next((line for line in reversed(lines) if not _SAYS_NOTHING.fullmatch(line)), None)
+    said = f": {secrets.excerpt(last.strip('= '), 200, from_end=True)}" if last else ""
     return StepError(Code.EXIT_CODE, describe_exit(code) + said, transient=True)

@@ -88,12 +88,13 @@ class Capture:
         self._filter = output_filter
         self._is_collecting = True
         self._error: OSError | None = None
+        self.ends_on_stdout = False
         # What `texts` took off the end of stdout.
         self.line_break = ""
         # The end of what background processes printed after the job had ended, redacted.
         self.late_output = b""
 
-    def feed(self, stdout: bytes, stderr: bytes = b"") -> None:
+    def feed(self, stdout: bytes, stderr: bytes = b"", *, stderr_is_first: bool = False) -> None:
         if self._filter:
             stdout, stderr = self._filter.feed(stdout, stderr)
         if self._is_collecting and not self._error:
@@ -103,7 +104,9 @@ class Capture:
             except OSError as error:
                 self._error = error
                 self._log.report(error)
-        self._write_log(stdout, stderr, final=False)
+        if self._is_collecting and (stdout.strip() or stderr.strip()):
+            self.ends_on_stdout = bool(stdout.strip()) if stderr_is_first else not stderr.strip()
+        self._write_log(stdout, stderr, final=False, stderr_is_first=stderr_is_first)
 
     def texts(self) -> tuple[Text, Text]:
         """Stdout and stderr so far. What a background process prints later goes only to the log."""
@@ -125,7 +128,9 @@ class Capture:
         self._write_log(b"", b"", final=True)
         self._log.close()
 
-    def _write_log(self, stdout: bytes, stderr: bytes, *, final: bool) -> None:
+    def _write_log(
+        self, stdout: bytes, stderr: bytes, *, final: bool, stderr_is_first: bool = False
+    ) -> None:
         out, err = self._streams
         if self._obeys_masks:
             # Both are watched before either is written: a mask on one covers the other.
@@ -139,7 +144,7 @@ class Capture:
         )
         if self._lines:
             self._lines.feed(stdout, stderr, final=final)
-        data = stdout + stderr
+        data = stderr + stdout if stderr_is_first else stdout + stderr
         self._log.write(data)
         if not self._is_collecting and not final:
             self.late_output = (self.late_output + data)[-_LATE_BYTES_KEPT:]

@@ -13,7 +13,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.times import format_duration
@@ -126,20 +126,21 @@ class Child:
         self._pipes: list[int] = []
         ends: list[int] = []
         try:
-            for _ in ("stdout", "stderr"):
+            for is_stderr in (False, True):
                 ours, theirs = os.pipe()
-                self._pipes.append(ours)
                 ends.append(theirs)
+                os.set_blocking(ours, False)
+                # Before the start, since epoll then reports the pipes in the order of their use.
+                readers.add(ours, partial(self.read, is_stderr))
+                self._pipes.append(ours)
             self.pid = start(*ends)
         except BaseException:
-            ends += self._pipes
+            for stream in range(len(self._pipes)):
+                self._close_pipe(stream)
             raise
         finally:
             for descriptor in ends:
                 os.close(descriptor)
-        for pipe in self._pipes:
-            os.set_blocking(pipe, False)
-            readers.add(pipe, self.read)
         self._watch_for_exit()
 
     async def wait(self) -> int:
@@ -156,14 +157,14 @@ class Child:
             await asyncio.wait([self._change], timeout=max(0, left))
         return self.exit_code
 
-    def read(self) -> bool:
+    def read(self, stderr_is_first: bool = False) -> bool:
         """One chunk from each stream. Says whether there was any."""
         if self.is_drained:
             return False
         stdout, stderr = self._read(0), self._read(1)
         if stdout or stderr:
             self._printed_at = self._loop.time()
-            self._capture.feed(stdout, stderr)
+            self._capture.feed(stdout, stderr, stderr_is_first=stderr_is_first)
         if self.is_drained:
             self._capture.close()
         return bool(stdout or stderr)

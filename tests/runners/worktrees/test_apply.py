@@ -257,8 +257,8 @@ def test_the_log_shows_rounds_files_and_what_was_left_out(repo):
         "failed    edit[1]@0 (b) in ",
         " after 2 rounds; changed b.txt\n",
         "land has 3 patches to apply; edit[2] failed\n",
-        "completed land[1] (edit[1]): changed b.txt\n",
-        "failed    land[2] (edit[3]): it conflicts with edit[0] (a) in a.txt\n",
+        "completed land[1] (b: edit[1]): changed b.txt\n",
+        "failed    land[2] (d: edit[3]): it conflicts with edit[0] (a) in a.txt\n",
         "4 jobs: 3 completed, 1 failed (1 tolerated); 1 patch left out\n",
     ):
         assert line in log
@@ -273,10 +273,10 @@ def test_the_summary_and_the_timeline_show_them_too(repo):
     assert "| `edit[1] (b)` | 2 | `b.txt` | ✅ applied |" in step.summary
     assert "left out: `it conflicts with edit[0] (a) in a.txt` |" in step.summary
     assert repo.cli("log", "ci-parallel-results").stdout.splitlines()[-4:] == [
-        "edit[0]: 1 round; changed a.txt; applied",
-        "edit[1]: 2 rounds; changed b.txt; applied",
-        "edit[2]: 2 rounds; changed nothing; left out: exited with code 1",
-        "edit[3]: 1 round; changed a.txt; left out: it conflicts with edit[0] (a) in a.txt",
+        "edit[0] (a): 1 round; changed a.txt; applied",
+        "edit[1] (b): 2 rounds; changed b.txt; applied",
+        "edit[2] (c): 2 rounds; changed nothing; left out: exited with code 1",
+        "edit[3] (d): 1 round; changed a.txt; left out: it conflicts with edit[0] (a) in a.txt",
     ]
 
 

@@ -1,0 +1,55 @@
+"""When each job held a slot, how many did at once, and what held up what."""
+
+import heapq
+from bisect import bisect_right
+
+from ci_parallel.store.reading import Record
+
+# The last attempt's start is worked out from two rounded times.
+_ROUNDING_SECONDS = 0.002
+
+
+def assign_lanes(jobs: list[Record]) -> int:
+    """Each attempt takes the lowest lane that is free, so there are as many lanes as the peak."""
+    for job in jobs:
+        job["spans"] = _spans_of(job)
+    busy: list[tuple[float, int]] = []
+    free: list[int] = []
+    spans = (span for job in jobs for span in job["spans"])
+    for span in sorted(spans, key=lambda span: span["start"]):
+        while busy and busy[0][0] <= span["start"]:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        span["lane"] = heapq.heappop(free) if free else len(busy)
+        heapq.heappush(busy, (span["end"], span["lane"]))
+    for job in jobs:
+        job["lane"] = job["spans"][0]["lane"]
+    return len(busy) + len(free)
+
+
+def _spans_of(job: Record) -> list[Record]:
+    """One for each attempt. Between two, the job holds no slot."""
+    spans: list[Record] = []
+    due = job["start"]
+    for retry in job["retries"]:
+        start = due if retry["began"] is None or not spans else retry["began"]
+        spans.append({"start": min(start, retry["at"]), "end": retry["at"]})
+        due = retry["at"] + retry["delay"]
+    if spans and "duration_ms" in job:
+        due = job["end"] - job["duration_ms"] / 1000 + _ROUNDING_SECONDS
+    has_ended = job["status"] != "unfinished"
+    if not spans or (
+        job["attempts"] > job["retries"][-1]["attempt"] if has_ended else due < job["end"]
+    ):
+        spans.append({"start": round(min(due, job["end"]), 3), "end": job["end"]})
+    return spans
+
+
+def critical_path(jobs: list[Record]) -> list[str]:
+    """Back from the last job, each time to the one whose end freed it or its slot."""
+    by_end = sorted(jobs, key=lambda job: job["end"])
+    ends = [job["end"] for job in by_end]
+    path, position = [], len(by_end) - 1
+    while position >= 0:
+        path.append(by_end[position]["key"])
+        position = bisect_right(ends, by_end[position]["start"], hi=position) - 1
+    return path[::-1]

@@ -1,0 +1,130 @@
+"""The steps of a turn log, which may end after any line: one record for each key."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ci_parallel.core.results import GROUP_KINDS, Kind
+from ci_parallel.core.times import parse_moment
+from ci_parallel.store.reading import END_EVENTS, Record
+
+# The statuses that only a run without an end has.
+UNFINISHED = "unfinished"
+UNSTARTED = "unstarted"
+
+_KEPT = (
+    *("key", "kind", "status", "name", "item", "item_key", "first_line", "about", "command"),
+    *("attempts", "error", "own_fault", "tolerated", "reason", "cancelled_by", "flaky"),
+    *("reused", "cached", "cache_miss", "duration_ms", "usage", "rounds", "changes"),
+    *("request", "response", "stderr", "log_file"),
+)
+# Of the steps that never started, the rest are only counted.
+_MOST_UNSTARTED = 10_000
+
+
+class Steps:
+    """Times are still seconds since the epoch."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[str, Record] = {}
+        # The jobs that have no record, by status.
+        self.unlisted: Counter[str] = Counter()
+        self._planned: dict[str | None, list[Record]] = {}
+        self._unlisted_keys: set[str] = set()
+        self._ranges: dict[str, range] = {}
+        self._unstarted_left = _MOST_UNSTARTED
+        self._has_failure = False
+
+    def add(self, record: Record, at: float) -> None:
+        event = record["event"]
+        if event == "steps_planned":
+            self._planned.setdefault(record["parent"], []).append(record)
+        elif event == "step_started":
+            times = {"ready": at, "start": at, "end": None}
+            self.by_key[record["key"]] = {
+                **_kept(record),
+                "status": UNFINISHED,
+                "retries": [],
+                **times,
+            }
+        elif event == "step_retrying" and record["key"] in self.by_key:
+            self.by_key[record["key"]]["retries"].append(_retry(record, at))
+        elif event == "items_cancelled":
+            self.unlisted["cancelled"] += record["jobs"]
+            span = range(record["first_index"], record["last_index"] + 1, record["stride"])
+            self._ranges[record["parent"]] = span
+        elif event in END_EVENTS:
+            self._add_end(record, at)
+
+    def add_unstarted(self) -> None:
+        """For a run without an end: all that was planned, and of which nothing more is said."""
+        for key, kind, about in self._planned_steps():
+            if key in self.by_key or key in self._unlisted_keys:
+                continue
+            if self._has_room_for_unstarted(UNSTARTED, kind):
+                step = {"key": key, "kind": kind, "status": UNSTARTED, "about": about}
+                self.by_key[key] = {
+                    **step,
+                    "retries": [],
+                    "ready": None,
+                    "start": None,
+                    "end": None,
+                }
+
+    def _add_end(self, record: Record, at: float) -> None:
+        key, status = record["key"], record["status"]
+        is_unstarted = status == "cancelled" and record["launched_at"] is None
+        if is_unstarted and not self._has_room_for_unstarted(status, record["kind"]):
+            self._unlisted_keys.add(key)
+            return
+        step = self.by_key.setdefault(key, {"retries": []})
+        step.update(_kept(record))
+        for name, field in (
+            ("ready", "ready_at"),
+            ("start", "launched_at"),
+            ("end", "completed_at"),
+        ):
+            step[name] = parse_moment(record.get(field))
+        if record.get("reused"):  # its own times are those of the run that first made it
+            step["start"] = step["end"] = at
+        self._has_failure |= status == "failed"
+        if self._has_failure and "tolerated_members" in record and record["kind"] != Kind.JOIN:
+            self._settle_tolerance(record)
+
+    def _settle_tolerance(self, group: Record) -> None:
+        """A member's own line says only how things stood when it ended."""
+        tolerated = set(group["tolerated_members"])
+        planned = (key for one in self._planned.get(group["key"], ()) for key in one["keys"])
+        for key in group.get("members") or planned:
+            if self.by_key.get(key, {}).get("status") == "failed":
+                self.by_key[key]["tolerated"] = key in tolerated
+
+    def _has_room_for_unstarted(self, status: str, kind: str) -> bool:
+        self._unstarted_left -= 1
+        if self._unstarted_left < 0 and kind not in GROUP_KINDS:
+            self.unlisted[status] += 1
+        return self._unstarted_left >= 0
+
+    def _planned_steps(self) -> Iterator[tuple[str, str, str | None]]:
+        for parent, records in self._planned.items():
+            cancelled = self._ranges.get(parent or "")
+            for record in records:
+                # The first release wrote no kinds.
+                kinds = record.get("kinds") or [Kind.RUN if record["jobs"] else Kind.STEPS]
+                about = record.get("about", ())
+                for at, key in enumerate(record["keys"]):
+                    if not (cancelled and int(key.rpartition("[")[2][:-1]) in cancelled):
+                        yield key, kinds[at % len(kinds)], about[at] if about else None
+
+
+def _kept(record: Record) -> Record:
+    return {name: record[name] for name in _KEPT if name in record}
+
+
+def _retry(record: Record, at: float) -> Record:
+    return {
+        "at": at,
+        "began": parse_moment(record.get("began_at")),
+        "attempt": record["attempt"],
+        "delay": record["delay"],
+        "error": record["error"]["message"],
+    }
