@@ -258,7 +258,7 @@ def test_the_log_shows_rounds_files_and_what_was_left_out(repo):
         " after 2 rounds; changed b.txt\n",
         "land has 3 patches to apply; edit[2] failed\n",
         "completed land[1] (b: edit[1]): changed b.txt\n",
-        "failed    land[2] (d: edit[3]): it conflicts with edit[0] (a) in a.txt\n",
+        "tolerated land[2] (d: edit[3]): it conflicts with edit[0] (a) in a.txt\n",
         "4 jobs: 3 completed, 1 failed (1 tolerated); 1 patch left out\n",
     ):
         assert line in log
