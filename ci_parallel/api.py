@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from ci_parallel.core.bounds import MAX_ITEMS
+from ci_parallel.core.defaults import DEFAULT_OUTPUT_DIR
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.values import to_text
 from ci_parallel.loader.load import read_plan
@@ -21,7 +22,7 @@ from ci_parallel.loader.settings import Options
 from ci_parallel.run.callables import run_callables
 from ci_parallel.run.context import open_context
 from ci_parallel.run.execution import Run
-from ci_parallel.run.request import DEFAULT_OUTPUT_DIR, RunRequest
+from ci_parallel.run.request import RunRequest
 from ci_parallel.store.directory import RESULTS, supersede
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.signals import Interruption

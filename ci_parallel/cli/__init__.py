@@ -1,4 +1,4 @@
-"""Commands and exit codes. Each command imports what it needs, so that all start quickly."""
+"""Commands and exit codes."""
 
 from ci_parallel.cli.commands import main
 

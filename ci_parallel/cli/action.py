@@ -8,8 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ci_parallel.cli.foreground import PROGRESS_STYLES, FinishedRun, run_in_foreground
+from ci_parallel.cli.foreground import FinishedRun, run_in_foreground
 from ci_parallel.core.bounds import DEFAULT_CACHE_BYTES
+from ci_parallel.core.defaults import DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR, PROGRESS_STYLES
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.results import Display
 from ci_parallel.core.shards import parse_shard
@@ -21,7 +22,7 @@ from ci_parallel.github.context import relative_to_workspace
 from ci_parallel.github.inputs import ActionInputs
 from ci_parallel.github.ownership import restore_ownership
 from ci_parallel.report.timeline.page import timeline_page
-from ci_parallel.run.request import DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR, RunRequest
+from ci_parallel.run.request import RunRequest
 from ci_parallel.store.artifact_index import ARTIFACT_INDEX, ARTIFACTS
 from ci_parallel.store.directory import CARRIED, RESULTS, TIMELINE, TRACEBACK, TURN_LOG, supersede
 from ci_parallel.system.files import atomic_write, reason

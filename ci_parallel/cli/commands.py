@@ -1,32 +1,22 @@
-"""`ci-parallel` and its commands."""
+"""`ci-parallel` and its commands. Each imports what it needs, so that `--help` needs little."""
 
+import gc
 import json
 import os
 import signal
 import sys
-from contextlib import closing, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ci_parallel import __version__
-from ci_parallel.cli.foreground import EXIT_FAILED, EXIT_USAGE, run_in_foreground
 from ci_parallel.cli.one_liners import all_scripts, each
-from ci_parallel.cli.options import ceiling_options, plan_options, request_from, run_options
-from ci_parallel.cli.streams import open_closed_streams, print_data
+from ci_parallel.cli.options import ceiling_options, plan_options, run_options
+from ci_parallel.cli.streams import open_closed_streams, print_or_exit
+from ci_parallel.core.defaults import EXIT_USAGE
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import listing
-from ci_parallel.github.commands import escape_commands_in_json
-from ci_parallel.run.context import RunContext
-from ci_parallel.run.preflight import mask_secret_inputs
-from ci_parallel.run.request import DEFAULT_OUTPUT_DIR
-from ci_parallel.runners.registry import RUNNER_TYPES
-from ci_parallel.store.directory import RESULTS, supersede
-from ci_parallel.system.redaction import Secrets
-from ci_parallel.system.signals import stop_signals
 
 _RUNNING_COMMANDS = ("run", "merge", "action")
 
@@ -44,6 +34,10 @@ def _stop(number: int, frame: object) -> None:
 
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
+        # Neither imports nor results leave much garbage, so collecting often would only cost time.
+        gc.set_threshold(50_000, 20, 100)
+        from ci_parallel.system.signals import stop_signals
+
         open_closed_streams()
         # As PID 1 we would otherwise ignore SIGTERM.
         for number in stop_signals():
@@ -66,11 +60,6 @@ def _reject(error: UsageError, *, sets_outputs: bool = False) -> None:
     from ci_parallel.github.workflow import report_rejection
 
     report_rejection(error, os.environ, sets_outputs=sets_outputs)
-
-
-def _print(text: str) -> None:
-    if not print_data([to_utf8(text) + b"\n"]):
-        sys.exit(EXIT_FAILED)
 
 
 @click.group(
@@ -97,7 +86,9 @@ main.add_command(all_scripts)
 )
 def run(plan: str, **given: Any) -> None:
     """Run PLAN, a YAML or JSON file, or - for stdin."""
-    _run(plan, given)
+    from ci_parallel.cli.running import run_or_merge
+
+    run_or_merge(plan, given)
 
 
 @main.command()
@@ -106,31 +97,9 @@ def run(plan: str, **given: Any) -> None:
 @run_options
 def merge(plan: str, **given: Any) -> None:
     """Join the output directories of shards, then run the steps after the sharded loops."""
-    _run(plan, given)
+    from ci_parallel.cli.running import run_or_merge
 
-
-def _run(plan: str, given: dict[str, Any]) -> None:
-    if not given["dry_run"]:
-        supersede(
-            Path(given["output_dir"] or DEFAULT_OUTPUT_DIR), spare_shards="directories" in given
-        )
-    request = request_from(plan, given)
-    if given["dry_run"]:
-        from ci_parallel.cli.dry_run import preview
-
-        with closing(RunContext(request, Secrets(), is_dry_run=True)) as context:
-            text, error = preview(context)
-            _print(text)
-        if error:
-            _reject(error)
-            sys.exit(EXIT_USAGE)
-        return
-    code = run_in_foreground(request, given["progress"])
-    if given["prints_json"]:
-        with suppress(FileNotFoundError), (request.output_dir / RESULTS).open("rb") as results:
-            if not print_data(map(escape_commands_in_json, results)):
-                code = code or EXIT_FAILED
-    sys.exit(code)
+    run_or_merge(plan, given)
 
 
 @main.command()
@@ -138,6 +107,8 @@ def _run(plan: str, given: dict[str, Any]) -> None:
 @plan_options
 def validate(plans: tuple[str, ...], **given: Any) -> None:
     """Check plans without running them, and report every problem."""
+    from ci_parallel.cli.requests import request_from
+
     all_valid = True
     for plan in plans:
         try:
@@ -159,7 +130,9 @@ def validate(plans: tuple[str, ...], **given: Any) -> None:
 @plan_options
 def materialize(plan: str, **given: Any) -> None:
     """Print the effective plan: settings applied, sub-plans and prompt files written out."""
+    from ci_parallel.cli.requests import request_from
     from ci_parallel.loader.materialize import as_yaml
+    from ci_parallel.run.preflight import mask_secret_inputs
 
     request = request_from(plan, given, needs_inputs=False)
     loaded = request.load()
@@ -167,7 +140,7 @@ def materialize(plan: str, **given: Any) -> None:
         click.echo(
             f"note: masked as secret: {listing(masked)}; pass --input when you run it", err=True
         )
-    _print(as_yaml(loaded.document).removesuffix("\n"))
+    print_or_exit(as_yaml(loaded.document).removesuffix("\n"))
 
 
 @main.command(name="set")
@@ -176,6 +149,9 @@ def materialize(plan: str, **given: Any) -> None:
 @ceiling_options
 def set_values(plan: str, edits: tuple[str, ...], **given: Any) -> None:
     """Edit PLAN in place, keeping its comments and layout. PATH is as for --set."""
+    from dataclasses import replace
+
+    from ci_parallel.cli.requests import request_from
     from ci_parallel.loader.editing import edit, save
 
     request = request_from(plan, given, needs_inputs=False)
@@ -184,7 +160,7 @@ def set_values(plan: str, edits: tuple[str, ...], **given: Any) -> None:
     if edited.path:
         save(edited.path, edited.text)
     else:
-        _print(edited.text.removesuffix("\n"))
+        print_or_exit(edited.text.removesuffix("\n"))
 
 
 @main.command()
@@ -198,21 +174,26 @@ def set_values(plan: str, edits: tuple[str, ...], **given: Any) -> None:
 )
 def log(directory: Path, form: str) -> None:
     """Print the run in DIR as a timeline, or as JUnit XML."""
-    from ci_parallel.github.commands import escape_commands
+    from ci_parallel.github.commands import escape_commands, escape_commands_in_json
     from ci_parallel.report.timeline.model import read_timeline
     from ci_parallel.report.timeline.page import timeline_page
     from ci_parallel.report.timeline.text import timeline_text
+    from ci_parallel.system.redaction import Secrets
 
+    secrets = Secrets()
+    secrets.add_from(os.environ)
     if form == "html":
-        _print(timeline_page(directory))
+        print_or_exit(timeline_page(directory, secrets))
     elif form == "junit":
         from ci_parallel.report.junit import junit_of
 
-        _print(junit_of(directory))
+        print_or_exit(junit_of(directory))
     elif form == "json":
-        _print(escape_commands_in_json(json.dumps(read_timeline(directory)).encode()).decode())
+        print_or_exit(
+            escape_commands_in_json(json.dumps(read_timeline(directory)).encode()).decode()
+        )
     else:
-        _print(escape_commands(timeline_text(directory)))
+        print_or_exit(escape_commands(timeline_text(directory, secrets)))
 
 
 @main.command()
@@ -220,6 +201,7 @@ def log(directory: Path, form: str) -> None:
 def schema(name: str) -> None:
     """Print the JSON Schema of a plan, a profile, results.json or a line of the turn log."""
     from ci_parallel.loader.json_schema import plan_schema, profile_schema
+    from ci_parallel.runners.registry import RUNNER_TYPES
     from ci_parallel.store.json_schema import RESULTS_SCHEMA, TURN_LOG_SCHEMA
 
     schemas = {
@@ -228,7 +210,7 @@ def schema(name: str) -> None:
         "results": RESULTS_SCHEMA,
         "turn-log": TURN_LOG_SCHEMA,
     }
-    _print(json.dumps(schemas[name], indent=2))
+    print_or_exit(json.dumps(schemas[name], indent=2))
 
 
 @main.command()

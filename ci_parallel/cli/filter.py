@@ -9,7 +9,8 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 
-from ci_parallel.cli.foreground import EXIT_FAILED, exit_code_of, flush, run_reporting_bugs
+from ci_parallel.cli.foreground import exit_code_of, flush, run_reporting_bugs
+from ci_parallel.core.defaults import EXIT_FAILED
 from ci_parallel.core.errors import UsageError
 from ci_parallel.report.in_order import InOrder
 from ci_parallel.report.writer import BackgroundWriter

@@ -10,6 +10,7 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ci_parallel.core.defaults import EXIT_FAILED
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.results import Outcome, Status
 from ci_parallel.core.text import printable
@@ -28,10 +29,6 @@ from ci_parallel.system.signals import Interruption
 
 if TYPE_CHECKING:
     from ci_parallel.github.workflow import Workflow
-
-EXIT_FAILED = 1
-EXIT_USAGE = 2
-PROGRESS_STYLES = ("auto", "plain", "live", "json", "none")
 
 
 class FinishedRun(NamedTuple):
@@ -54,9 +51,7 @@ def run_in_foreground(
 
 
 def run_reporting_bugs(run: Coroutine[Any, Any, int], request: RunRequest) -> int:
-    # No result is freed during a run, so collecting garbage often would only cost time.
     gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
     try:
         return asyncio.run(run)
     except UsageError:
@@ -66,6 +61,8 @@ def run_reporting_bugs(run: Coroutine[Any, Any, int], request: RunRequest) -> in
 
         report_bug(error, request.output_dir / TRACEBACK, request.environ)
         return EXIT_FAILED
+    finally:
+        gc.freeze()  # or Python would search all the results for garbage as it exits
 
 
 async def _run(

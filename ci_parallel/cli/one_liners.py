@@ -1,28 +1,15 @@
 """`each` and `all`: a plan from the command line, whose jobs' stdout becomes ours."""
 
 import os
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
 
-from ci_parallel.cli.foreground import EXIT_FAILED
-from ci_parallel.cli.options import STOP_DEADLINE_OPTION, stop_deadline_from, together
-from ci_parallel.cli.streams import print_data
-from ci_parallel.core.bounds import DEFAULT_CEILING, HIGHEST_CEILING
+from ci_parallel.cli.options import STOP_DEADLINE_OPTION, together
+from ci_parallel.core.bounds import DEFAULT_CEILING
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.text import to_utf8
-from ci_parallel.core.times import duration_from
-from ci_parallel.core.values import Json
-from ci_parallel.loader.overrides import Assignment
-from ci_parallel.loader.settings import Options
-from ci_parallel.run.request import DEFAULT_OUTPUT_DIR, RunRequest
-from ci_parallel.store.directory import supersede
-
-# For `-j 0`. It fits under the usual limits on open files.
-_AS_MANY_AS_POSSIBLE = 256
 
 
 def _options(usual_limit: str) -> Callable[[Any], Any]:
@@ -61,13 +48,14 @@ def each(command: tuple[str, ...], **given: Any) -> None:
     {} is the item, which is appended if there is no {}. No shell is used, unless COMMAND is one
     quoted script.
     """
+    from ci_parallel.cli.command_runs import run_step
     from ci_parallel.loader.command_plans import each_step
 
     sources = [{key: given[key]} for key in ("glob", "file") if given[key] is not None]
     if len(sources) + given["null"] > 1:
         raise UsageError("the items have one source; give only one of -0, --glob and --file")
     source = sources[0] if sources else {"stdin": "nul" if given["null"] else "lines"}
-    _run("<each>", each_step(_checked(command), source), "auto", given)
+    run_step("<each>", each_step(_checked(command), source), "auto", given)
 
 
 @click.command("all")
@@ -75,11 +63,12 @@ def each(command: tuple[str, ...], **given: Any) -> None:
 @click.argument("scripts", metavar="SCRIPT...", nargs=-1, required=True)
 def all_scripts(scripts: tuple[str, ...], **given: Any) -> None:
     """Run the SCRIPTs at once, and print their output in that order."""
+    from ci_parallel.cli.command_runs import run_step
     from ci_parallel.loader.command_plans import all_step
 
     if not all(map(str.strip, scripts)):
         raise UsageError("one of the scripts is empty; is a variable in it not set?")
-    _run("<all>", all_step(_checked(scripts)), min(len(scripts), DEFAULT_CEILING), given)
+    run_step("<all>", all_step(_checked(scripts)), min(len(scripts), DEFAULT_CEILING), given)
 
 
 def _checked(words: tuple[str, ...]) -> tuple[str, ...]:
@@ -88,47 +77,3 @@ def _checked(words: tuple[str, ...]) -> tuple[str, ...]:
     if any(to_utf8(word) != os.fsencode(word) for word in words):
         raise UsageError("the command is not UTF-8; hand such a value in as an item or a variable")
     return words
-
-
-def _run(name: str, step: Json, usual_limit: int | str, given: dict[str, Any]) -> None:
-    from ci_parallel.cli.filter import run_as_filter
-    from ci_parallel.loader.command_plans import plan_of
-
-    defaults = {
-        "max_parallel": _limit(given["max_parallel"]) or usual_limit,
-        "failure_mode": "fail_fast" if given["fail_fast"] else "continue_on_error",
-        "retries": given["retries"],
-        "timeout": _timeout(given["timeout"]),
-    }
-    source = plan_of(name, step, {key: one for key, one in defaults.items() if one is not None})
-    if given["print_plan"]:
-        sys.exit(0 if print_data([to_utf8(source.text)]) else EXIT_FAILED)
-    if given["output_dir"]:
-        supersede(Path(given["output_dir"]))
-    request = RunRequest(
-        source=source,
-        # Whoever types the limit is not a plan that must be kept in bounds.
-        options=Options(ceiling=Assignment(str(HIGHEST_CEILING), name), reads_profile=False),
-        workspace=Path.cwd(),
-        environ=dict(os.environ),
-        output_dir=Path(given["output_dir"] or DEFAULT_OUTPUT_DIR),
-        stop_deadline=stop_deadline_from(given),
-        keeps_output=bool(given["output_dir"]),
-        has_command_files=False,
-    )
-    sys.exit(run_as_filter(request))
-
-
-def _limit(text: str | None) -> int | str | None:
-    if text is None or text == "auto":
-        return text
-    if not (text.isdecimal() and len(text) < 5 and int(text) <= HIGHEST_CEILING):
-        raise UsageError(f"-j must be auto or a number from 0 to {HIGHEST_CEILING}, not '{text}'")
-    return int(text) or _AS_MANY_AS_POSSIBLE
-
-
-def _timeout(text: str | None) -> float | None:
-    try:
-        return None if text is None else duration_from(text)
-    except ValueError as error:
-        raise UsageError(f"--timeout must be {error}, not '{text}'") from None

@@ -4,6 +4,8 @@ import os
 import sys
 from collections.abc import Iterable
 
+from ci_parallel.core.defaults import EXIT_FAILED
+from ci_parallel.core.text import to_utf8
 from ci_parallel.system.files import reason, write_all
 
 
@@ -29,3 +31,8 @@ def print_data(chunks: Iterable[bytes]) -> bool:
         print(f"error: cannot write to stdout: {reason(error)}", file=sys.stderr)
         return False
     return True
+
+
+def print_or_exit(text: str) -> None:
+    if not print_data([to_utf8(text) + b"\n"]):
+        sys.exit(EXIT_FAILED)

@@ -47,7 +47,7 @@ class StepStarted(NamedTuple):
     # It has `rounds` or `worktree`, so its work is done under the keys of its rounds.
     has_rounds: bool = False
     display: Display | None = None
-    outer_item: Item | None = None
+    items: tuple[Item, ...] = ()
     first_line: str | None = None
     request: dict[str, Json] | None = None
 

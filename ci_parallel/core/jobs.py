@@ -43,15 +43,13 @@ class Scope(NamedTuple):
     loops: tuple[LoopPosition, ...] = ()
     # The values of the `runner` templates around the step, innermost first.
     chosen_runners: tuple[str, ...] = ()
-    # The innermost item around the step, or its own.
-    item: Item | None = None
+    # The items that the step is within, from the outermost, and then its own.
+    items: tuple[Item, ...] = ()
     in_worktree: bool = False
     # To call when a job starts that is not reused. See `Race`.
     on_new_work: Callable[[], None] | None = None
     # What stands for the cached jobs of each step or item that it waits for. See `cache_keys`.
     upstream_keys: Mapping[str, str] = NOTHING
-    # The `key` of each item around the step, or else its value.
-    item_names: tuple[Json, ...] = ()
 
     @property
     def files(self) -> Files:

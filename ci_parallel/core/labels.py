@@ -1,23 +1,27 @@
 """How every report names a step: by its key, and then by its work."""
 
 import re
-from collections.abc import Callable
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 from ci_parallel.core.results import Item
 from ci_parallel.core.text import printable
 from ci_parallel.core.values import to_text
 
-# Gives at most so many characters of a text, on one line and with secrets masked.
-Excerpt: TypeAlias = Callable[[str, int], str]
-
 _LONGEST = 60
+_START_OF_A_PATH = 20
+# They would turn the text around them back to front.
+_DIRECTION_MARKS = re.compile("[\u202a-\u202e\u2066-\u2069]")
+
+
+class Excerpt(Protocol):
+    def __call__(self, text: str, length: int, /, *, from_end: bool = False) -> str:
+        """At most so much of the text, on one line, with secrets masked and `…` at a cut."""
 
 
 class Work(NamedTuple):
     name: str | None = None
-    # Its own item, or else the one that it is within.
-    item: Item | None = None
+    # The items that it is within, from the outermost, and then its own.
+    items: tuple[Item, ...] = ()
     # Of a step that has no id of its own: its script, URL or prompt as written.
     first_line: str | None = None
 
@@ -32,7 +36,7 @@ class Named(Protocol):
     @property
     def item(self) -> Item | None: ...
     @property
-    def outer_item(self) -> Item | None: ...
+    def items(self) -> tuple[Item, ...]: ...
     @property
     def first_line(self) -> str | None: ...
 
@@ -47,7 +51,9 @@ def label(key: str, about: str | None) -> str:
 
 def work_of(step: Named) -> Work:
     """All the items of a loop have the same first line, so it tells nothing of one."""
-    return Work(step.name, step.item or step.outer_item, None if step.item else step.first_line)
+    if step.item:
+        return Work(step.name, step.items or (step.item,))
+    return Work(step.name, step.items, step.first_line)
 
 
 def about(work: Work, excerpt: Excerpt) -> str:
@@ -55,19 +61,35 @@ def about(work: Work, excerpt: Excerpt) -> str:
 
 
 def parts_of(work: Work, excerpt: Excerpt) -> list[str]:
-    """The item, and the name or the first line. A name may well say the item already."""
-    name, item, first_line = work
-    parts = []
-    if item and not (name and not item.key and isinstance(item.value, dict | list)):
-        value = item.key or to_text(item.value)
-        parts += [] if name and _says(name, value) else [excerpt(value, _LONGEST)]
+    """The items, and the name or the first line."""
+    name, items, first_line = work
+    if name and items and _stands_for(name, items[-1]):
+        items = items[:-1]
+    parts = [_shortened(item.key or to_text(item.value), excerpt) for item in items]
     if text := name or first_line:
         parts.append(excerpt(text, _LONGEST))
         # A plan in a workflow may hold a secret that only GitHub knows, and can mask only whole.
-        if parts[-1].endswith("…") and (" " in parts[-1] or not name):
-            parts[-1] = parts[-1].rpartition(" ")[0] + " …"
-    return [printable(part) for part in parts if part.strip(" …")]
+        if parts[-1].endswith("…"):
+            words = parts[-1].rpartition(" ")[0]
+            parts[-1] = f"{words} …" if words or not name else _shortened(name, excerpt)
+    return [_readable(part) for part in parts if part.strip(" …")]
 
 
-def _says(name: str, value: str) -> bool:
+def _stands_for(name: str, item: Item) -> bool:
+    """It does for an item that is no word or number, and for one that it says already."""
+    if not item.key and (item.value is None or isinstance(item.value, dict | list)):
+        return True
+    value = item.key or to_text(item.value)
     return value in name and bool(re.search(rf"(?<!\w){re.escape(value)}(?!\w)", name))
+
+
+def _shortened(text: str, excerpt: Excerpt) -> str:
+    """A path or a URL keeps its end, which tells it from the others."""
+    if len(text) <= _LONGEST or "/" not in text or " " in text[:_LONGEST]:
+        return excerpt(text, _LONGEST)
+    end = excerpt(text, _LONGEST - _START_OF_A_PATH, from_end=True)
+    return excerpt(text, _START_OF_A_PATH) + end.removeprefix("…")
+
+
+def _readable(text: str) -> str:
+    return text if text.isprintable() else _DIRECTION_MARKS.sub("", printable(text))

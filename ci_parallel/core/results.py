@@ -314,8 +314,8 @@ class Result(NamedTuple):
     left_out: tuple[LeftOut, ...] | None = None
     # A job that passed, but only on a retry.
     is_flaky: bool = False
-    # For its label: the item that it is within, and `Step.first_line`.
-    outer_item: Item | None = None
+    # For its label: `Scope.items` and `Step.first_line`.
+    items: tuple[Item, ...] = ()
     first_line: str | None = None
     # In a dry run: what it would give cannot be known without running it.
     is_unknown: bool = False
@@ -379,6 +379,13 @@ class Result(NamedTuple):
                 yield from member.walk()
             else:
                 yield member
+
+    def interrupted_jobs(self) -> list[Result]:
+        """Those that a timeout or a signal found running, the earliest first."""
+        reasons = (StopReason.TIMEOUT, StopReason.SIGNAL)
+        jobs = [one for one in self.walk() if one.stop and one.stop.reason in reasons]
+        running = (one for one in jobs if one.is_job and one.has_started)
+        return sorted(running, key=lambda one: one.launched_at or 0)
 
     def failures(self, tolerated: bool = False) -> Iterator[FailureEntry]:
         """Every failed job and every error of a group's own, in plan order."""
@@ -457,6 +464,8 @@ class Outcome(NamedTuple):
     is_mock: bool = False
     flaky: tuple[str, ...] = ()
     cached_count: int = 0
+    # The error is not a step's.
+    has_own_error: bool = False
 
     @property
     def total(self) -> Spending:
@@ -467,4 +476,4 @@ class Outcome(NamedTuple):
         if failure is None:
             return self
         status = self.status if self.status is Status.CANCELLED else Status.FAILED
-        return self._replace(status=status, error=failure)
+        return self._replace(status=status, error=failure, has_own_error=True)

@@ -60,3 +60,8 @@ def chunks_of(text: Text) -> Iterator[bytes]:
 def printable(text: str) -> str:
     """Without colour codes or anything else that a terminal would act on."""
     return _CONTROL.sub("", _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def as_left_by_terminal(line: str) -> str:
+    """A progress bar shows only its last state."""
+    return printable(line.rstrip("\r").rpartition("\r")[2])

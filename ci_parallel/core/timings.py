@@ -2,18 +2,16 @@
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from statistics import median_high
+from typing import NamedTuple
 
 from ci_parallel.core.keys import without_indexes
 from ci_parallel.core.results import Item
 from ci_parallel.core.values import to_text
 
 
-@dataclass
-class _OfOneLoop:
-    by_key: dict[str, int] = field(default_factory=dict)
-    by_value: dict[str, int] = field(default_factory=dict)
+class _OfOneLoop(NamedTuple):
+    by_key: dict[str, int]
+    by_value: dict[str, int]
 
 
 class Timings:
@@ -27,7 +25,7 @@ class Timings:
 
     def add(self, loop: str, item: Item, milliseconds: int) -> None:
         """Of several times for one item, the longest counts, whatever their order."""
-        known = self._loops.setdefault(without_indexes(loop), _OfOneLoop())
+        known = self._loops.setdefault(without_indexes(loop), _OfOneLoop({}, {}))
         for table, name in ((known.by_key, item.key), (known.by_value, to_text(item.value))):
             if name is not None:
                 table[name] = max(table.get(name, 1), milliseconds)
@@ -37,7 +35,7 @@ class Timings:
 
     def of(self, loop: str, items: Sequence[Item]) -> list[int] | None:
         """An unknown item gets the median of the known ones. None if none is known."""
-        known = self._loops.get(without_indexes(loop), _OfOneLoop())
+        known = self._loops.get(without_indexes(loop), _OfOneLoop({}, {}))
         found = [
             (item.key is not None and known.by_key.get(item.key))
             or known.by_value.get(to_text(item.value))
@@ -45,7 +43,8 @@ class Timings:
         ]
         if not any(found):
             return None
-        usual = median_high(filter(None, found))
+        known_times = sorted(filter(None, found))
+        usual = known_times[len(known_times) // 2]
         return [one or usual for one in found]
 
 

@@ -39,7 +39,7 @@ class EngineContext:
     worktrees: Worktrees | None = None
     # Masks the secrets in text that is about to be cut, or to be sent to a model.
     redact: Callable[[str], str] = lambda text: text
-    excerpt: Excerpt = lambda text, length: text[:length]
+    excerpt: Excerpt = lambda text, length, from_end=False: text[:length]
     # The keys that a resumed run has completed before, each with its rank in time.
     completed_before: Mapping[str, int] = field(default_factory=dict)
     # The time of day at which the event loop's clock read zero. The engine reads no other clock.

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 
-from ci_parallel.core.errors import NEVER_TOLERATED, Code
+from ci_parallel.core.errors import NEVER_TOLERATED, Code, Failure
 from ci_parallel.core.labels import Excerpt, label_of
 from ci_parallel.core.plan import FailureMode, Step
 from ci_parallel.core.results import Result, Status
-from ci_parallel.core.values import plural
+from ci_parallel.core.values import listing, plural
 
 _MOST_LISTED = 100
 
@@ -90,6 +90,13 @@ def sentence(result: Result, excerpt: Excerpt) -> str:
     """A group whose member failed is known by its key, since the rest names the work."""
     who = label_of(result, excerpt) if result.is_job or result.has_own_error else result.key
     return f"{who} failed: {result.error.message if result.error else ''}"
+
+
+def naming_interrupted(error: Failure, group: Result, excerpt: Excerpt) -> Failure:
+    """A group's timeout is usually the fault of a job that was running then."""
+    jobs = group.interrupted_jobs() if error.code is Code.TIMEOUT else []
+    running = listing([label_of(job, excerpt) for job in jobs], most=5)
+    return error._replace(message=f"{error.message}, while running {running}") if jobs else error
 
 
 def _causes(result: Result) -> Iterator[Result]:

@@ -25,7 +25,7 @@ from ci_parallel.core.results import (
 )
 from ci_parallel.core.schemas.output import parse_output
 from ci_parallel.core.worktrees import StartingPoint
-from ci_parallel.engine.failures import FailureCounter, Severity
+from ci_parallel.engine.failures import FailureCounter, Severity, naming_interrupted
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.node import Node, Offer, timed_out
 from ci_parallel.engine.race import Race
@@ -78,7 +78,8 @@ class CompositeNode(Node):
         self.severity = self.counter.severity
         acceptable = False
         if self.own_error:
-            result = result._replace(status=Status.FAILED, error=self.own_error, has_own_error=True)
+            error = naming_interrupted(self.own_error, result, excerpt)
+            result = result._replace(status=Status.FAILED, error=error, has_own_error=True)
         elif failed:
             code = Code.FOREACH_ITEM_FAILED if self.kind is Kind.FOR_EACH else Code.STEP_FAILED
             error = Failure(

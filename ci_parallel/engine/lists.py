@@ -47,7 +47,9 @@ class ListGroup(Group):
         self.is_partial = self._sharding.is_partial
         self._views = Steps(self.scope.names["step"])
         self.scope = self.scope._replace(names={**self.scope.names, "step": self._views})
-        planned = planned_list(self.scheduler.now(), self.key, self.step, in_loop=self.in_loop)
+        planned = planned_list(
+            self.scheduler.now(), self.key, self.step, self.scope.items, in_loop=self.in_loop
+        )
         if self.step.first:
             first = [one for one in enumerate(planned.keys) if not order.waits[one[0]]]
             self.start_race(len(steps), first)

@@ -201,7 +201,7 @@ class LoopGroup(Group):
             self.scheduler.now(), self.key, self.kind, keys, jobs, self.in_loop, all_items
         )
         named = mine if len(mine) <= _MOST_NAMED_AHEAD else ()
-        work = [Work(item=self.item_at(position)) for position in named]
+        work = [Work(items=(*self.scope.items, self.item_at(position))) for position in named]
         planned = planned._replace(kinds=[self._loop.each.kind], work=work)
         if not items and self._loop.min_items is None:
             has_glob = self._loop.source.arguments_of(SourceKind.GLOB)
@@ -251,12 +251,10 @@ class LoopGroup(Group):
         item, outer = self.item_at(position), self.scope
         scope = outer._replace(
             names=self.names_for(position),
-            item=item,
+            items=(*outer.items, item),
             own_conversations=frozenset(),
             loops=(*outer.loops, LoopPosition(self._items, position)),
         )
-        if self.context.has_cache:
-            scope = scope._replace(item_names=(*outer.item_names, item.key or item.value))
         scope = self.race.scope_for(position, scope) if self.race else scope
         key = item_key(self.key, position)
         node = self.scheduler.make_node(self, position, key, self._loop.each, scope, item)

@@ -216,7 +216,7 @@ class Node:
                     self.in_loop,
                     self.step.has_rounds,
                     body.display if isinstance(body, JobSpec) else None,
-                    self.scope.item,
+                    self.scope.items,
                     self.step.first_line,
                     self.request,
                 )
@@ -234,7 +234,7 @@ class Node:
             attempts=self.attempts,
             name=self._name,
             item=self.item,
-            outer_item=self.scope.item,
+            items=self.scope.items,
             first_line=self.step.first_line,
             **fields,
         )
@@ -366,7 +366,7 @@ class Node:
             self.scheduler.now(),
             self.context.emit,
             self.in_loop,
-            outer_item=self.scope.item,
+            items=self.scope.items,
             **why,
         )
 

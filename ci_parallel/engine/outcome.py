@@ -48,6 +48,7 @@ def outcome_of(
         has_unpriced=spent.has_unpriced or (usage.cost_usd is not None and _has_unpriced(root)),
         spent=spent,
         reused_count=sum(one.is_reused and one.is_job for one in root.walk()),
+        has_own_error=root.has_own_error,
         cached_count=sum(one.is_cached for one in root.walk()),
         flaky=tuple(one.key for one in root.walk() if one.is_flaky),
     )

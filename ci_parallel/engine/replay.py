@@ -37,7 +37,7 @@ def _announce_start(result: Result, ends: Mapping[str, StepEnded], context: Engi
             item=result.item,
             in_loop=ends[result.key].in_loop,
             has_rounds=result.rounds is not None,
-            outer_item=result.outer_item,
+            items=result.items,
             first_line=result.first_line,
         )
         context.emit(event)

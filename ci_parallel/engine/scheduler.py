@@ -10,7 +10,6 @@ from typing import Any
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import Apply, Gate, JobSpec, Join, Loop, Members, Plan, Step, SubPlan
 from ci_parallel.core.results import Item, Outcome, Stop, StopReason
-from ci_parallel.engine.apply import ApplyGroup
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.gate import GateNode
 from ci_parallel.engine.job import JobNode
@@ -18,10 +17,8 @@ from ci_parallel.engine.joins import JoinNode
 from ci_parallel.engine.lists import ListGroup
 from ci_parallel.engine.loops import LoopGroup
 from ci_parallel.engine.node import Node, Offer, Parent
-from ci_parallel.engine.ordered_loops import OrderedLoopGroup
 from ci_parallel.engine.outcome import outcome_of
 from ci_parallel.engine.plans import PlanGroup
-from ci_parallel.engine.rounds import RoundsGroup
 from ci_parallel.engine.running import RunningJobs
 
 # A million items that are skipped or rejected never wait for anything. This is how many seconds
@@ -35,8 +32,25 @@ _NODE_TYPES: dict[type, type[Node]] = {
     Loop: LoopGroup,
     Join: JoinNode,
     Gate: GateNode,
-    Apply: ApplyGroup,
 }
+
+
+def _node_type(step: Step, *, has_timings: bool) -> type[Node]:
+    """The less common ones are imported only by a plan that has them."""
+    body = step.body
+    if step.has_rounds:
+        from ci_parallel.engine.rounds import RoundsGroup
+
+        return RoundsGroup
+    if type(body) is Apply:
+        from ci_parallel.engine.apply import ApplyGroup
+
+        return ApplyGroup
+    if type(body) is Loop and (body.key or body.after is not None or has_timings):
+        from ci_parallel.engine.ordered_loops import OrderedLoopGroup
+
+        return OrderedLoopGroup
+    return _NODE_TYPES[type(body)]
 
 
 class Scheduler:
@@ -125,10 +139,7 @@ class Scheduler:
     def make_node(
         self, parent: Parent, position: int, key: str, step: Step, scope: Scope, item: Item | None
     ) -> Node:
-        node_type = RoundsGroup if step.has_rounds else _NODE_TYPES[type(step.body)]
-        if isinstance(loop := step.body, Loop):
-            is_ordered = loop.key or loop.after is not None or self.context.timings
-            node_type = OrderedLoopGroup if is_ordered else node_type
+        node_type = _node_type(step, has_timings=bool(self.context.timings))
         return node_type(self, parent, position, key, step, scope, item)
 
     def mark_dirty(self, group: Parent) -> None:

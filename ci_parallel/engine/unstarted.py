@@ -7,19 +7,21 @@ from ci_parallel.core.events import StepEnded, StepsPlanned
 from ci_parallel.core.keys import member_key
 from ci_parallel.core.labels import Work
 from ci_parallel.core.plan import JobSpec, Step
-from ci_parallel.core.results import Kind, Result, Status
+from ci_parallel.core.results import Item, Kind, Result, Status
 
 
 def count_jobs(steps: tuple[Step, ...]) -> int:
     return sum(isinstance(step.body, JobSpec) for step in steps)
 
 
-def planned_list(now: float, key: str, step: Step, *, in_loop: bool) -> StepsPlanned:
+def planned_list(
+    now: float, key: str, step: Step, items: tuple[Item, ...], *, in_loop: bool
+) -> StepsPlanned:
     assert step.members
     steps = step.members.steps
     keys = [member_key(key, member.id) for member in steps]
     kinds = [member.kind for member in steps]
-    work = [Work(first_line=one.name.source if one.name else one.first_line) for one in steps]
+    work = [Work(None, items, one.name.source if one.name else one.first_line) for one in steps]
     return StepsPlanned(
         now, key, step.kind, keys, count_jobs(steps), in_loop, kinds=kinds, work=work
     )
@@ -39,7 +41,7 @@ def unstarted_members(
         return ()
     steps = step.members.steps
     keys = [member_key(key, member.id) for member in steps]
-    emit(planned_list(now, key, step, in_loop=in_loop))
+    emit(planned_list(now, key, step, (), in_loop=in_loop))
     results = []
     for member, inner_key in zip(steps, keys, strict=True):
         inner = unstarted_members(member, inner_key, status, now, emit, in_loop, **why)

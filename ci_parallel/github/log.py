@@ -85,7 +85,10 @@ class WorkflowLog(Console):
 
     def show_verdict(self, outcome: Outcome, seconds: float) -> None:
         failures = [failure for failure in outcome.failures if not failure.tolerated]
-        room = max(1, MOST_ANNOTATIONS - self._errors_by_jobs)
+        is_own = outcome.has_own_error or not failures
+        if outcome.error and is_own:
+            self.writer.line(command("error", self._plain(outcome.error.message)))
+        room = max(1, MOST_ANNOTATIONS - self._errors_by_jobs - is_own)
         shown = failures if len(failures) <= room else failures[: room - 1]
         for result, error, _ in shown:
             self.writer.line(
@@ -97,8 +100,6 @@ class WorkflowLog(Console):
             self.writer.line(
                 command("error", f"{len(failures) - len(shown):,} more failures; see the summary")
             )
-        elif outcome.error and not failures:
-            self.writer.line(command("error", self._plain(outcome.error.message)))
         super().show_verdict(outcome, seconds)
 
     def _show_log(self, result: Result, *, only_commands: bool) -> None:

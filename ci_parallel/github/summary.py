@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ci_parallel.core.findings import findings_of
+from ci_parallel.core.keys import without_rounds
 from ci_parallel.core.labels import label, label_of, parts_of, work_of
 from ci_parallel.core.results import FailureEntry, Kind, LeftOut, Outcome, Result, Status
 from ci_parallel.core.times import format_duration
@@ -67,7 +68,7 @@ def _failures(outcome: Outcome, encoder: RecordEncoder) -> Iterator[str]:
         first_line = encoder.secrets.redact(outcome.error.message).partition("\n")[0]
         yield code_block(_shortened(first_line.removesuffix(":"), 1000))
     failures = sorted(outcome.failures, key=lambda failure: failure.tolerated)
-    for failure in failures[:_MOST_FAILURES]:
+    for failure in (*wording.interrupted(outcome), *failures[:_MOST_FAILURES]):
         yield _failure(failure, encoder)
     if len(failures) > _MOST_FAILURES:
         yield f"{len(failures) - _MOST_FAILURES:,} more failures are in `results.json`."
@@ -81,7 +82,7 @@ def _failure(failure: FailureEntry, encoder: RecordEncoder) -> str:
     ]
     text = code_block("\n\n".join(filter(None, paragraphs)))
     name = code_span(label_of(result, encoder.secrets.excerpt))
-    title = f"{_TOLERATED if tolerated else _ICONS[Status.FAILED]} {name}: {error.code}"
+    title = f"{_TOLERATED if tolerated else _ICONS[result.status]} {name}: {error.code}"
     # The blank lines make it Markdown, where a label is code and needs no escapes.
     return (
         f"<details{'' if tolerated else ' open'}><summary>\n\n{title}{' (tolerated)' * tolerated}"
@@ -96,6 +97,10 @@ def _figures(outcome: Outcome, jobs: list[Result], seconds: float) -> str:
         + f" ({tolerated:,} tolerated)" * bool(tolerated)
     ]
     in_order = sum(wording.seconds_of(job) for job in jobs if not job.is_reused)
+    # The jobs of a merge ran before it.
+    starts = [job.launched_at for job in jobs if job.launched_at and not job.is_reused]
+    if starts:
+        seconds = max(seconds, max(job.completed_at for job in jobs) - min(starts))
     saved = f": {format_duration(in_order - seconds)} saved" if in_order > seconds else ""
     lines.append(
         f"- {format_duration(seconds)}, "
@@ -179,7 +184,7 @@ def _changes(outcome: Outcome, encoder: RecordEncoder) -> str:
 
 
 def _gantt(jobs: list[Result], outcome: Outcome, encoder: RecordEncoder) -> str:
-    tolerated = {one.result.key for one in outcome.failures if one.tolerated}
+    fatal = {without_rounds(one.result.key) for one in outcome.failures if not one.tolerated}
     launched = [(job.launched_at, job) for job in jobs if job.launched_at is not None]
     if not launched:
         return ""
@@ -203,8 +208,8 @@ def _gantt(jobs: list[Result], outcome: Outcome, encoder: RecordEncoder) -> str:
         # A part that Mermaid would act on is left out, since a changed secret would not be masked.
         parts = filter(_FITS_GANTT.fullmatch, parts_of(work_of(job), encoder.secrets.excerpt))
         title = label(job.key[-80:], ", ".join(parts))
-        if job.key in tolerated:
-            tag, title = "active, ", f"{title} tolerated"
+        if job.status is Status.FAILED and without_rounds(job.key) not in fatal:
+            tag = "active, "
         begin = round((start - zero) * 1000)
         end = max(begin + 1, round((job.completed_at - zero) * 1000))
         # The dot is there because a label might start with a keyword, such as `title`.

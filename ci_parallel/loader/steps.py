@@ -1,5 +1,6 @@
 """Lists of steps, and what every kind of step has in common."""
 
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -49,6 +50,7 @@ from ci_parallel.loader.siblings import check_siblings
 from ci_parallel.loader.tree import Map
 from ci_parallel.loader.worktrees import build_apply, build_worktree
 
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]*@")
 _JOB_KINDS = ("run", "http", "prompt")
 
 
@@ -240,7 +242,7 @@ def _first_line(body: Any) -> str | None:
         body = body.get("url") or body.get("file")
     elif isinstance(body, list) and all(isinstance(word, str) for word in body):
         body = " ".join(body)
-    lines = body.split("\n") if isinstance(body, str) else ()
+    lines = _CREDENTIALS.sub("", body).split("\n") if isinstance(body, str) else ()
     return next((line for line in map(str.strip, lines) if line and line[0] != "#"), None)
 
 

@@ -133,7 +133,7 @@ class Console:
     def show_failure(self, failure: FailureEntry) -> None:
         result = failure.result
         self.writer.line("")
-        self.say("failed", f"{self.label(result)}: {failure.error.message}")
+        self.say(result.status, f"{self.label(result)}: {failure.error.message}")
         result = wording.with_output(result)
         for line in wording.last_lines(result, self.encoder):
             self.writer.line(f"          | {self.clean(line)}")
@@ -268,7 +268,7 @@ class Console:
             for failure in outcome.failures
             if not failure.tolerated and failure.error.code is not Code.BUDGET_EXCEEDED
         ]
-        for failure in failures[:_FAILURES_UNFOLDED]:
+        for failure in (*wording.interrupted(outcome), *failures[:_FAILURES_UNFOLDED]):
             self.show_failure(failure)
         if len(failures) > _FAILURES_UNFOLDED:
             self.say(
@@ -281,7 +281,10 @@ class Console:
         if outcome.error:
             lines = outcome.error.message.split("\n")
             self.say(
-                "error", "\n".join(lines if len(lines) < 13 else [*lines[:11], "…", lines[-1]])
+                "error",
+                "\n".join(
+                    lines if len(lines) < 13 else [*lines[:11], "… and more, in results.json"]
+                ),
             )
         tolerated = [one.result for one in outcome.failures if one.tolerated]
         patches = sum(one.kind is Kind.PATCH for one in tolerated)

@@ -7,20 +7,20 @@ from pathlib import Path
 
 from ci_parallel.core.errors import Code
 from ci_parallel.core.findings import SEVERITIES, Finding, findings_of
-from ci_parallel.core.results import Kind, Outcome, Result, Spending, Status, Usage
-from ci_parallel.core.text import printable, to_bytes
+from ci_parallel.core.results import FailureEntry, Kind, Outcome, Result, Spending, Status, Usage
+from ci_parallel.core.text import as_left_by_terminal, to_bytes
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing, plural
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.system.logs import log_name
 
 _TAIL_BYTES = 8192
+_MOST_INTERRUPTED = 8
 
 
 def visible_lines(data: bytes) -> list[str]:
-    """As a terminal would leave them: a progress bar shows only its last state."""
     lines = data.decode(errors="replace").removesuffix("\n").split("\n")
-    return [printable(line.rstrip("\r").rpartition("\r")[2]) for line in lines]
+    return list(map(as_left_by_terminal, lines))
 
 
 def last_line_of(key: str, encoder: RecordEncoder) -> str:
@@ -50,6 +50,17 @@ def jobs_of(outcome: Outcome) -> Iterator[Result]:
                 yield from within(result.own_members)
 
     return within(outcome.steps)
+
+
+def interrupted(outcome: Outcome) -> list[FailureEntry]:
+    """The first jobs that a timeout or a signal found running, to be shown as failures are."""
+    jobs = (job for step in outcome.steps for job in step.interrupted_jobs())
+    entries = [FailureEntry(job, job.error, False) for job in jobs if job.error]
+    return entries[:_MOST_INTERRUPTED] if outcome.error else []
+
+
+def clipped(line: str) -> str:
+    return line if len(line) <= 500 else f"{line[:200]} … {line[-300:]}"
 
 
 def describe_counts(counts: dict[str, int]) -> str:
@@ -139,7 +150,7 @@ def last_lines(result: Result, encoder: RecordEncoder, count: int = 20) -> list[
         data = to_bytes(encoder.read(attempt.response))[-_TAIL_BYTES - encoder.secrets.longest :]
     data = encoder.secrets.redact_part(data, max(0, len(data) - _TAIL_BYTES), len(data))
     text = encoder.secrets.redact("\n".join(visible_lines(data))).rstrip()
-    return [line[:500] for line in text.split("\n")[-count:]] if text else []
+    return [clipped(line) for line in text.split("\n")[-count:]] if text else []
 
 
 def _tail_of(path: Path) -> bytes:

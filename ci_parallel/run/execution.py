@@ -28,6 +28,7 @@ from ci_parallel.run.preflight import check_review_token, check_runners, shard_i
 from ci_parallel.run.services import (
     make_artifacts,
     make_dispatcher,
+    make_mock,
     make_services,
     make_worktrees,
     timings_for,
@@ -36,7 +37,6 @@ from ci_parallel.run.services import (
 from ci_parallel.run.sources import ItemReader
 from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.checkouts import CheckoutWatch
-from ci_parallel.runners.prompt.mock import MockingRunner
 from ci_parallel.runners.reuse import ReusingRunner
 from ci_parallel.runners.services import Services
 from ci_parallel.store.directory import runs_in
@@ -105,7 +105,7 @@ class Run:
             timings = self._read_timings()
             pool = self._open_output(shards)
             reusing = ReusingRunner(dispatcher, pool, checkout) if checkout else None
-            runner: Runner = MockingRunner(dispatcher) if is_mock else reusing or dispatcher
+            runner = make_mock(dispatcher) if is_mock else reusing or dispatcher
             own: list[Listener] = [self._on_event, *([reusing.on_event] if reusing else [])]
             runner = with_cache(runner, context, services, own.append)
             self._listeners = [*self._output.listeners, *self._listeners, *own]
@@ -227,6 +227,9 @@ class Run:
         has_failed_job = any(one.result.is_job and not one.tolerated for one in outcome.failures)
         if shards and not has_failed_job:
             outcome = outcome.failed_by(shards.failure)
+        elif shards and shards.unfinished and (error := outcome.error):
+            message = "; ".join(one.message for one in (*shards.unfinished, error))
+            outcome = outcome.failed_by(error._replace(message=message))
         has_failed = outcome.status is not Status.COMPLETED
         for notice in services.background.notices(stopped, run_failed=has_failed):
             self._emit(notice)

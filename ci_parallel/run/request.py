@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ci_parallel.core.bounds import DEFAULT_CACHE_BYTES
+from ci_parallel.core.defaults import DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR
 from ci_parallel.core.results import Display
 from ci_parallel.core.shards import Shard
 from ci_parallel.loader.load import Loaded, PlanText, load_plan
@@ -12,9 +13,6 @@ from ci_parallel.loader.settings import Options
 from ci_parallel.runners.registry import RUNNER_TYPES
 from ci_parallel.store.directory import CACHE_FORMAT, OWN_NAMES
 from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
-
-DEFAULT_OUTPUT_DIR = "ci-parallel-results"
-DEFAULT_CACHE_DIR = ".ci-parallel-cache"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -90,6 +90,12 @@ def make_worktrees(
     return worktrees
 
 
+def make_mock(dispatcher: Dispatcher) -> Runner:
+    from ci_parallel.runners.prompt.mock import MockingRunner
+
+    return MockingRunner(dispatcher)
+
+
 def with_cache(
     runner: Runner, context: RunContext, services: Services, listen: Callable[[Listener], None]
 ) -> Runner:

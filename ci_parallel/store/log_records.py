@@ -97,7 +97,7 @@ class Verdict(TypedDict):
 
 
 class FinishedRecord(EventRecord, Verdict):
-    pass
+    own_fault: NotRequired[Safe[bool]]
 
 
 def run_started_record(event: RunStarted) -> RunStartedRecord:
@@ -186,4 +186,8 @@ def verdict_of(outcome: Outcome) -> Verdict:
 
 
 def finished_record(event: RunFinished) -> FinishedRecord:
-    return {"at": format_moment(event.at), "event": "run_finished", **verdict_of(event.outcome)}
+    at, verdict = format_moment(event.at), verdict_of(event.outcome)
+    record = cast(FinishedRecord, {"at": at, "event": "run_finished", **verdict})
+    if event.outcome.has_own_error:
+        record["own_fault"] = True
+    return record

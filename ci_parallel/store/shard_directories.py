@@ -42,6 +42,11 @@ class RecordedShard:
     def keys_planned_in(self, group: str) -> Sequence[str]:
         return self.planned[group]["keys"] if group in self.planned else ()
 
+    def about(self, group: str, key: str) -> str | None:
+        """What a planned member's label adds to its key."""
+        texts = self.planned[group].get("about") if group in self.planned else None
+        return texts[self.planned[group]["keys"].index(key)] if texts else None
+
     @property
     def number(self) -> int:
         return int(self.start["shard"]["number"])

@@ -33,6 +33,10 @@ class Shards:
     def __init__(self, shards: list[RecordedShard], notices: list[Notice]) -> None:
         self.notices = notices
         self.failure = next(filter(None, map(_failure_of, shards)), None)
+        # Those that were killed or stopped, which a failed job elsewhere does not explain.
+        self.unfinished = [
+            one for one in map(_failure_of, shards) if one and one.code is Code.CANCELLED
+        ]
         self.ends: dict[str, StepEnded] = {}
         self.loops: dict[str, list[Json]] = {}
         # By name in the merged directory.
@@ -49,7 +53,9 @@ class Shards:
         ]
         for key, total in _sharded_loops(shards).items():
             owners = enumerate(owners_of(key, total, shards))
-            self.loops[key] = [self._item(key, at, number, len(shards)) for at, number in owners]
+            self.loops[key] = [
+                self._item(key, at, shards[number - 1], len(shards)) for at, number in owners
+            ]
         # Only now, since an item that two shards had is the better explanation of a conflict.
         self.artifacts = artifacts_of({str(shard): shard.directory for shard in shards})
         for shard in shards:
@@ -84,8 +90,7 @@ class Shards:
             self.notices.append(Notice(message, is_warning=True))
         return results
 
-    def _item(self, loop: str, position: int, number: int, shards: int) -> Json:
-        """`number` is that of the shard that should have run it."""
+    def _item(self, loop: str, position: int, owner: RecordedShard, shards: int) -> Json:
         key = f"{loop}[{position}]"
         if key not in self.ends:
             like = next(
@@ -102,9 +107,10 @@ class Shards:
                 kind=like.result.kind if like else Kind.RUN,
                 status=Status.CANCELLED,
                 completed_at=like.at if like else 0.0,
+                name=owner.about(loop, key),
                 item=Item(position, None),
-                error=Failure(Code.CANCELLED, f"shard {number} never finished it"),
-                stop=Stop(StopReason.SIGNAL, f"shard {number}"),
+                error=Failure(Code.CANCELLED, f"shard {owner.number} never finished it"),
+                stop=Stop(StopReason.SIGNAL, f"shard {owner.number}"),
             )
             self.ends[key] = StepEnded(result.completed_at, result, loop, None, in_loop=True)
         item = self.ends[key].result.item

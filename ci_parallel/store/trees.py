@@ -32,8 +32,8 @@ def assemble(
             members=tuple(one._replace(tolerated=one.key in end.tolerated_keys) for one in members),
             round_results=tuple(results[one] for one in round_keys),
         )
-        outer = (ends[one].event.result.item for one in item_keys_in(key)[-1:] if one in ends)
-        result = result._replace(outer_item=next(outer, None))
+        items = (ends[one].event.result.item for one in item_keys_in(key) if one in ends)
+        result = result._replace(items=tuple(filter(None, items)))
         if result.rounds and result.round_results and result.last_attempt:
             # Only the round has the log that holds a long response.
             result = result._replace(last_attempt=result.round_results[-1].last_attempt)

@@ -1,7 +1,6 @@
 """Secrets, and how they are kept out of text, JSON and streams."""
 
 import base64
-import html
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -136,6 +135,8 @@ class Secrets:
         """A quick test, to spare most records the slow walk of `redact_data`."""
         if not self._known:
             return False
+        if b"\\u001b" in encoded_json:  # colour codes may break one up
+            return True
         return self._in_json.occurs_in(encoded_json) or bool(BREAK_IN_JSON.search(encoded_json))
 
     def excerpt(self, text: str, length: int = 500, *, from_end: bool = False) -> str:
@@ -206,8 +207,9 @@ def _spellings(value: str) -> Iterator[str]:
     for escaped in (json.dumps(value)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1]):
         yield from (escaped, escaped.replace("/", "\\/"))
     # As a test report or a page has it.
-    in_markup = html.escape(value, quote=False)
-    yield from (in_markup, in_markup.replace('"', "&quot;"), html.escape(value))
+    in_markup = value.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    in_attribute = in_markup.replace('"', "&quot;")
+    yield from (in_markup, in_attribute, in_attribute.replace("'", "&#x27;"))
     # As our own messages and shown commands quote it.
     yield from (
         repr(value)[1:-1],

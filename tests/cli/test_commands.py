@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 from jsonschema import Draft202012Validator
 
-from tests.support.project import wait_until
+from tests.support.project import ROOT, wait_until
 
 
 def test_data_goes_to_stdout_and_a_line_for_each_change_to_stderr(project):
@@ -229,3 +229,34 @@ def test_a_schema_file_that_a_step_rewrites_gets_a_warning(project):
         "[{run: 'echo {} > schema.json'}, {run: echo 1, output_schema: {file: schema.json}}]"
     )
     assert "warning   schema.json changed during the run" in ran.stderr
+
+
+def modules_imported_by(project, *arguments):
+    ran = project.cli(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    assert ran.code == 0
+    return {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
+
+
+@pytest.mark.parametrize("option", ["--help", "--version"])
+def test_help_and_version_import_almost_nothing(project, option):
+    assert not modules_imported_by(project, option) & {"asyncio", "yaml", "ci_parallel.loader"}
+
+
+def test_a_plain_plan_imports_no_heavy_library(project):
+    project.write("plan.yml", [{"run": "true"}])
+    heavy = {"jsonschema", "aiohttp", "jinja2", "rich"}
+    assert not modules_imported_by(project, "run", "plan.yml") & heavy
+
+
+def test_the_shipped_schema_is_current(project):
+    renew = "run: ci-parallel schema plan > schema/plan.json"
+    assert (ROOT / "schema/plan.json").read_text() == project.cli("schema", "plan").stdout, renew
+
+
+def test_the_shell_completes_commands(project):
+    env = {
+        "_CI_PARALLEL_COMPLETE": "bash_complete",
+        "COMP_WORDS": "ci-parallel val",
+        "COMP_CWORD": "1",
+    }
+    assert project.cli(env=env).stdout == "plain,validate\n"

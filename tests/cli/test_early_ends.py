@@ -62,13 +62,13 @@ def test_a_signal_while_the_plan_loads_sets_the_outputs(project, number):
 
 SIGNAL_IN_A_FINALIZER = """
 import signal
-from ci_parallel.cli import commands
+from ci_parallel.cli import commands, running
 
 class Garbage:
     def __del__(self):
         signal.raise_signal(signal.SIGTERM)
 
-commands.supersede = lambda *arguments, **options: Garbage()
+running.supersede = lambda *arguments, **options: Garbage()
 commands.main(["run", "-"])
 """
 

@@ -179,7 +179,7 @@ def test_the_plans_timeout_also_ends_a_clean_up_that_hangs():
     )
     assert (run.status, run.outcome.error, run.seconds) == (
         "failed",
-        ("TIMEOUT", "timed out after 1m; 1 clean-up cut off: a"),
+        ("TIMEOUT", "timed out after 1m, while running a; 1 clean-up cut off: a"),
         61,
     )
 

@@ -73,6 +73,7 @@ def test_a_label_never_holds_half_a_secret(project):
     ("script", "said"),
     [
         ("echo a warning >&2; echo '=== 1 failed ==='", "1 failed"),
+        (r"printf 'real error\n50%%\r\033[2K\n'", "real error"),
         ("echo working; sleep 0.1; echo no such file >&2", "no such file"),
         (r"printf '\033[31mbroken\033[0m\n----\n::endgroup::\n'; sleep 0.1; echo >&2", "broken"),
     ],
@@ -202,3 +203,83 @@ def test_the_first_releases_runs_open(project, name, form):
     step_id = next(json.loads(line)["step_id"] for line in lines if '"step_completed"' in line)
     ran = project.cli("log", directory, "--format", form)
     assert (ran.code, step_id in ran.stdout) == (0, True)
+
+
+def test_a_secret_with_colour_codes_in_it_is_in_no_timeline(project):
+    project.run(
+        [r"printf '%s\033[1m%s\n' $A $A; exit 1"], env={"A": "hunter2", "A_TOKEN": "hunter2hunter2"}
+    )
+    assert not [form for form in ("text", "html", "junit") if "hunter2" in timeline(project, form)]
+
+
+def test_a_timeout_names_the_job_that_hung_and_is_not_hidden_by_a_clean_up(project):
+    steps = [
+        {"id": "hang", "run": "echo waiting for $0; sleep 60"},
+        {"if": "always()", "run": "exit 3"},
+    ]
+    done = act(project, {"timeout": 1, "steps": steps})
+    text = project.cli("log", done.ran.directory).stdout
+    assert done.commands("error")[0][2] == "timed out after 1s, while running hang"
+    assert all(
+        "waiting for bash" in one
+        for one in (done.summary, text, done.log.rpartition("::endgroup::")[2])
+    )
+    assert re.search(r"the run .*\| failed", text)
+
+
+def test_a_merge_names_a_killed_shard_and_its_item_beside_another_failure(project):
+    plan = [{**LOOP, "shard": True, "run": "test {{ item }} = b.py; touch started; sleep 60"}]
+    project.run(plan, "--shard", "1/2", "--output-dir", "shards/1")
+    project.launch(plan, "--shard", "2/2", "--output-dir", "shards/2")
+    wait_until((project / "started").exists)
+    project.close()
+    ran = project.cli("merge", "plan.yml", "shards")
+    assert re.match(
+        r"shard 2 .*never finished.*tests\[0\] \(a.py\)", ran.results["error"]["message"], re.DOTALL
+    )
+    assert "cancelled tests[1] (b.py)" in ran.stderr
+
+
+def test_a_failure_that_a_join_accepts_is_tolerated(project):
+    rule = {"always": True, "action": "continue"}
+    join = {
+        "action": "join",
+        "depends_on": "a",
+        "failure_mode": "continue_on_error",
+        "on_result": [rule],
+    }
+    project.run([{"id": "a", "run": "false", "async": True}, join])
+    assert "1 failed (1 tolerated)" in timeline(project)
+
+
+def test_a_job_whose_until_is_never_met_counts_as_failed(project):
+    ran = project.run([{"run": "true", "rounds": {"max": 2, "until": "false"}}])
+    assert timeline(project, "json")["counts"] == {"failed": ran.results["counts"]["failed"]}
+
+
+@pytest.mark.parametrize(
+    ("step", "label"),
+    [
+        (
+            {
+                "for_each": ["mac"],
+                "as": "os",
+                "steps": [{"id": "t", "for_each": ["e2e"], "run": "false"}],
+            },
+            "step_1[0]/t[0] (mac: e2e)",
+        ),
+        (
+            {"for_each": ["deep/" * 20 + "Button.tsx"], "run": "false"},
+            f"step_1[0] ({'deep/' * 4}…{'deep/' * 6}Button.tsx)",
+        ),
+        ({"for_each": ["a\u202eb"], "run": "false"}, "step_1[0] (ab)"),
+        ({"run": "false http://bob:word@host/x"}, "step_1 (false http://host/x)"),
+    ],
+)
+def test_what_a_label_keeps(project, step, label):
+    assert project.run([step]).results["failures"][0]["label"] == label
+
+
+def test_a_long_line_keeps_its_end(project):
+    ran = project.run([{"run": "printf %0900d 0; echo ' CAUSE'; echo done; exit 1", "quiet": True}])
+    assert all(re.search(r"\| 0+ … 0+ CAUSE", text) for text in (ran.stderr, timeline(project)))

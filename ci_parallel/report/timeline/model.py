@@ -43,6 +43,14 @@ def directory_of(path: Path) -> Path:
     return path.parent if path.is_file() else path
 
 
+def is_trouble(row: Record) -> bool:
+    """Whether it failed for good, or was still running when the run ended."""
+    if row["status"] == "failed":
+        return _is_fatal(row)
+    was_stopped = row["status"] == "cancelled" and row.get("reason") in ("timeout", "signal")
+    return row["status"] == UNFINISHED or (was_stopped and row["start"] is not None)
+
+
 def rows_of(timeline: Record) -> list[Record]:
     """The jobs, and the groups that they do not account for, in the order of their start."""
     return sorted(
@@ -65,6 +73,7 @@ def timeline_of(records: Iterable[Record], path: Path, excerpt: Excerpt) -> Reco
             run.update({name: record.get(name) for name in names}, started_at=record["at"])
         elif event == "run_finished":
             run.update({name: record[name] for name in ("status", "error", "usage")})
+            run["own_fault"] = record.get("own_fault", False)
             has_end = True
         else:
             found.add(record, at)
@@ -93,10 +102,10 @@ def _figures(run: Record, found: Steps, zero: float, last: float, excerpt: Excer
         step["superseded"] = not is_counted(step["key"], steps)
     _choose_rows(groups, jobs, failed)
     shows_failure = any(_is_fatal(step) and step.get("row", True) for step in failed)
-    if run["status"] == "failed" and not shows_failure:
+    if run["status"] == "failed" and (run["own_fault"] or not shows_failure):
         groups.append(_row_for_the_run(run, round(last - zero, 3)))
     ran = [job for job in jobs if job["start"] is not None]
-    counts = Counter(job["status"] for job in jobs if is_counted(job["key"], steps))
+    counts = Counter(_verdict_on(job, steps) for job in jobs if is_counted(job["key"], steps))
     return {
         "seconds": round(last - zero, 3),
         "counts": dict(counts + found.unlisted),
@@ -107,6 +116,13 @@ def _figures(run: Record, found: Steps, zero: float, last: float, excerpt: Excer
         "groups": groups,
         "changes": list(_changes_among(steps)),
     }
+
+
+def _verdict_on(job: Record, steps: dict[str, Record]) -> str:
+    """A job whose last round passed may still fail, by its `until` or its patch."""
+    step, _, index = job["key"].rpartition("@")
+    has_failed = index.isdecimal() and steps.get(step, {}).get("status") == "failed"
+    return "failed" if has_failed else job["status"]
 
 
 def _start(step: Record) -> float:
@@ -144,15 +160,15 @@ def _row_for_the_run(run: Record, seconds: float) -> Record:
 
 def _label_of(step: Record, steps: dict[str, Record], excerpt: Excerpt) -> str:
     key = step["key"]
-    if step.get("about") and step["status"] != "unstarted":
-        return label(key, excerpt(step["about"], 200))
-    holder = next((steps.get(one, {}) for one in item_keys_in(key)[-1:]), {})
-    item = Item(0, holder["item"], holder.get("item_key")) if "item" in holder else None
-    first_line = step.get("first_line") or step.get("about")
+    if step.get("about"):
+        return label(key, excerpt(step["about"], 500))
+    holders = [steps.get(one, {}) for one in item_keys_in(key)]
+    items = tuple(Item(0, one["item"], one.get("item_key")) for one in holders if "item" in one)
+    first_line = step.get("first_line")
     # The first release wrote no first lines.
-    if holder is not step and key.rpartition("/")[2].startswith("step_") and not first_line:
+    if not (first_line or "item" in step) and key.rpartition("/")[2].startswith("step_"):
         first_line = command_of(step.get("request") or {})
-    return label(key, about(Work(step.get("name"), item, first_line), excerpt))
+    return label(key, about(Work(step.get("name"), items, first_line), excerpt))
 
 
 def _add_logs(steps: Iterable[Record], directory: Path) -> None:

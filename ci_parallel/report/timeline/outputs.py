@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ci_parallel.store.reading import Record
 from ci_parallel.system.logs import NEXT_ATTEMPT
 from ci_parallel.system.redaction import Secrets
 
@@ -17,6 +18,15 @@ def both_ends(text: str, most: int) -> str:
         return text
     start = int(most * _SHARE_OF_START)
     return _joined(text[:start], f"{len(text) - most:,} characters", text[start - most :])
+
+
+def printed_by(row: Record, directory: Path, most: int, secrets: Secrets) -> list[str]:
+    """For each attempt. Empty if its record is the better source."""
+    if not row.get("log_file"):
+        return []
+    texts = attempts_in(directory, row["log_file"], len(row["retries"]) + 1, most, secrets)
+    # Only the record masks a secret that colour codes break up.
+    return [] if row.get("redacted") and any("\x1b" in text for text in texts) else texts
 
 
 def attempts_in(directory: Path, name: str, count: int, most: int, secrets: Secrets) -> list[str]:
@@ -45,7 +55,8 @@ def _ends_of(data: mmap.mmap, start: int, end: int, most: int, secrets: Secrets)
     def part(first: int, last: int) -> str:
         margin = min(first, secrets.longest)
         around = data[first - margin : last + secrets.longest]
-        return secrets.redact_part(around, margin, margin + last - first).decode(errors="replace")
+        data_shown = secrets.redact_part(around, margin, margin + last - first)
+        return secrets.redact(data_shown.decode(errors="replace"))
 
     if end - start <= most:
         return part(start, end)

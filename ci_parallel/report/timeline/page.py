@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ci_parallel.core.keys import item_keys_in
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.report.timeline.model import directory_of, read_timeline, rows_of
-from ci_parallel.report.timeline.outputs import attempts_in, both_ends
+from ci_parallel.report.timeline.model import directory_of, is_trouble, read_timeline, rows_of
+from ci_parallel.report.timeline.outputs import attempts_in, both_ends, printed_by
 from ci_parallel.store.reading import Record, count_steps
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.redaction import Secrets
@@ -83,11 +83,9 @@ class _Texts:
     def with_output(self, row: Record) -> Record:
         """Only the log has both streams in their order, and the earlier attempts."""
         is_plain = row["status"] == "completed" and not (row["retries"] or row.get("stderr"))
-        if row.get("log_file") and row["kind"] != "http" and not is_plain:
-            count, most = len(row["retries"]) + 1, self._room_for(row)
-            row["printed"] = attempts_in(
-                self._directory, row["log_file"], count, most, self._secrets
-            )
+        row["is_trouble"] = is_trouble(row)
+        if row["kind"] != "http" and not is_plain:
+            row["printed"] = printed_by(row, self._directory, self._room_for(row), self._secrets)
         if row.get("printed") and row["kind"] == "run":
             row["response"] = row["stderr"] = None
         return row
@@ -100,7 +98,7 @@ class _Texts:
             )
 
     def _room_for(self, step: Record) -> int:
-        has_failed = step.get("status") in ("failed", "unfinished")
+        has_failed = step.get("status") in ("failed", "unfinished") or step.get("is_trouble")
         return max(self._usual, self._for_a_failure) if has_failed else self._usual
 
     def _shown(self, value: Json, most: int) -> str:

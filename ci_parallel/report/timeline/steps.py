@@ -15,7 +15,7 @@ _KEPT = (
     *("key", "kind", "status", "name", "item", "item_key", "first_line", "about", "command"),
     *("attempts", "error", "own_fault", "tolerated", "reason", "cancelled_by", "flaky"),
     *("reused", "cached", "cache_miss", "duration_ms", "usage", "rounds", "changes"),
-    *("request", "response", "stderr", "log_file"),
+    *("request", "response", "stderr", "log_file", "redacted"),
 )
 # Of the steps that never started, the rest are only counted.
 _MOST_UNSTARTED = 10_000
@@ -87,12 +87,14 @@ class Steps:
         if record.get("reused"):  # its own times are those of the run that first made it
             step["start"] = step["end"] = at
         self._has_failure |= status == "failed"
-        if self._has_failure and "tolerated_members" in record and record["kind"] != Kind.JOIN:
+        if self._has_failure and "tolerated_members" in record:
             self._settle_tolerance(record)
 
     def _settle_tolerance(self, group: Record) -> None:
         """A member's own line says only how things stood when it ended."""
         tolerated = set(group["tolerated_members"])
+        if group["kind"] == Kind.JOIN:  # the list that it is in may still tolerate the others
+            group = {**group, "members": list(tolerated)}
         planned = (key for one in self._planned.get(group["key"], ()) for key in one["keys"])
         for key in group.get("members") or planned:
             if self.by_key.get(key, {}).get("status") == "failed":

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from ci_parallel.core.text import printable
+from ci_parallel.core.text import printable, to_utf8
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing, plural
-from ci_parallel.report.timeline.model import directory_of, read_timeline, rows_of
-from ci_parallel.report.timeline.outputs import attempts_in
+from ci_parallel.report.timeline.model import directory_of, is_trouble, read_timeline, rows_of
+from ci_parallel.report.timeline.outputs import printed_by
 from ci_parallel.report.timeline.steps import UNFINISHED
-from ci_parallel.report.wording import describe_counts, visible_lines
+from ci_parallel.report.wording import clipped, describe_counts, visible_lines
 from ci_parallel.store.reading import Record
 from ci_parallel.system.redaction import Secrets
 
@@ -18,9 +18,9 @@ _MOST_FAILURES = 10
 _LINES_OF_A_FAILURE = 10
 
 
-def timeline_text(path: Path) -> str:
+def timeline_text(path: Path, secrets: Secrets) -> str:
     """Raises UsageError."""
-    timeline = read_timeline(path)
+    timeline = read_timeline(path, secrets=secrets)
     rows, seconds = rows_of(timeline), timeline["seconds"]
     critical = set(timeline["critical_path"])
     width = min(_LONGEST_LABEL, max((len(row["label"]) for row in rows), default=0))
@@ -28,7 +28,9 @@ def timeline_text(path: Path) -> str:
     for row in rows:
         mark = "*" if row["key"] in critical else " "
         bar = _bar(row, seconds or 1)
-        lines.append(f"{mark} {row['label']:<{width}} |{bar}| {_status_of(row):<10} {_about(row)}")
+        lines.append(
+            f"{mark} {_fitted(row['label'], width)} |{bar}| {_status_of(row):<10} {_about(row)}"
+        )
     if timeline["unlisted"]:
         lines.append(f"  and {timeline['unlisted']:,} more that never started")
     lines += ["", "· waiting   █ running   * on the critical path"]
@@ -36,18 +38,22 @@ def timeline_text(path: Path) -> str:
         lines.append(f"critical path: {listing(timeline['critical_path'], most=12)}")
     if timeline["changes"]:
         lines += ["", *map(_describe_changes, timeline["changes"])]
-    for row in [one for one in rows if _status_of(one) in ("failed", UNFINISHED)][:_MOST_FAILURES]:
-        lines += _last_lines(row, directory_of(path))
+    for row in list(filter(is_trouble, rows))[:_MOST_FAILURES]:
+        lines += _last_lines(row, directory_of(path), secrets)
     if timeline["error"]:
         lines += ["", f"error: {timeline['error']['message']}"]
+    elif timeline["status"] == UNFINISHED:
+        lines += ["", "The run was killed, or is still running."]
     return printable("\n".join(line.rstrip() for line in lines))
 
 
 def _heading(timeline: Record) -> str:
     name, status = timeline.get("name") or "run", timeline["status"]
+    count = sum(_status_of(job) == "tolerated" for job in timeline["jobs"])
+    counts = describe_counts(timeline["counts"]) + f" ({count:,} tolerated)" * bool(count)
     return (
         f"{name}: {status} after {format_duration(timeline['seconds'])}; "
-        f"{describe_counts(timeline['counts'])}; {plural(timeline['lanes'], 'lane')}"
+        f"{counts}; {plural(timeline['lanes'], 'lane')}"
         + "; a mock run"
         * bool(timeline.get("mock"))
     )
@@ -57,15 +63,17 @@ def _status_of(row: Record) -> str:
     return next((word for word in ("superseded", "tolerated") if row.get(word)), row["status"])
 
 
-def _last_lines(row: Record, directory: Path) -> list[str]:
-    log = row.get("log_file")
-    printed = attempts_in(directory, log, 1, 16_000, Secrets()) if log else []
-    lines = (
-        visible_lines("".join(printed).rstrip().encode())[-_LINES_OF_A_FAILURE:] if printed else []
-    )
+def _fitted(label: str, width: int) -> str:
+    return label.ljust(width) if len(label) <= width else f"{label[:24]}…{label[25 - width :]}"
+
+
+def _last_lines(row: Record, directory: Path, secrets: Secrets) -> list[str]:
+    log, printed = row.get("log_file"), printed_by(row, directory, 16_000, secrets)[-1:]
+    text = "\n".join(printed or filter(None, (row.get("response"), row.get("stderr")))).rstrip()
+    lines = visible_lines(to_utf8(text))[-_LINES_OF_A_FAILURE:] if text else []
     facts = [f"  runs {row['command']}"] if row["status"] == UNFINISHED and "command" in row else []
     facts += [
-        *(f"  | {line[:500]}" for line in lines),
+        *(f"  | {clipped(line)}" for line in lines),
         *([f"  log {directory / log}"] if log else []),
     ]
     return ["", f"{row['status']} {row['label']}", *facts] if facts else []
@@ -100,7 +108,9 @@ def _about(job: Record) -> str:
         and job["start"] - job["ready"] >= 0.05
     ):
         parts.append(f"queued {format_duration(job['start'] - job['ready'])}")
-    if job["retries"]:
+    if job["retries"] and job["status"] == UNFINISHED:
+        parts.append(plural(len(job["retries"]), "failed attempt"))
+    elif job["retries"]:
         parts.append(plural(len(job["retries"]) + 1, "attempt"))
     parts += [word for word in ("reused", "cached", "flaky") if job.get(word)]
     if why := job["error"]["message"] if job.get("error") else job.get("reason"):

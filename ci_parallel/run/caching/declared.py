@@ -32,7 +32,8 @@ class Declared:
     @property
     def job_id(self) -> str:
         """The same in the next run, even if the job's position in its loop is not."""
-        return digest_of([without_indexes(self.job.key), self.job.scope.item_names])
+        names = [item.key or item.value for item in self.job.scope.items]
+        return digest_of([without_indexes(self.job.key), names])
 
     def key_parts(self, inputs: Snapshot) -> KeyParts:
         scope, schema = self.job.scope, self.job.step.schema

@@ -11,7 +11,7 @@ from ci_parallel.core.events import LinesPrinted
 from ci_parallel.core.jobs import Job, Scope
 from ci_parallel.core.results import AttemptOutput, Display
 from ci_parallel.core.templates.shell.script import argument
-from ci_parallel.core.text import Text, printable
+from ci_parallel.core.text import Text, as_left_by_terminal
 from ci_parallel.core.values import Json
 from ci_parallel.runners.services import Services
 from ci_parallel.system.logs import NEXT_ATTEMPT, LogFile
@@ -156,7 +156,7 @@ def exit_error(code: int, printed: Text | None, secrets: Secrets) -> StepError:
         ending = printed.slice(max(0, printed.size - 64 * 1024), printed.size)
         printed = ending.decode(errors="replace")
     # Redacted before it is split, because a secret may span lines.
-    lines = printable(secrets.redact(printed or "")).split("\n")
-    last = next((line for line in reversed(lines) if not _SAYS_NOTHING.fullmatch(line)), None)
+    lines = map(as_left_by_terminal, reversed(secrets.redact(printed or "").split("\n")))
+    last = next((line for line in lines if not _SAYS_NOTHING.fullmatch(line)), None)
     said = f": {secrets.excerpt(last.strip('= '), 200, from_end=True)}" if last else ""
     return StepError(Code.EXIT_CODE, describe_exit(code) + said, transient=True)

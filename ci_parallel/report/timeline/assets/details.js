@@ -90,6 +90,6 @@ function showDetails(panel, row) {
   for (const pre of panel.querySelectorAll("pre")) {
     // One that scrolls must take the focus, and a folded one cannot be measured yet.
     if (pre.scrollHeight > pre.clientHeight || pre.closest("details")) pre.tabIndex = 0;
-    if (pre.className === "output" && isTrouble(row)) pre.scrollTop = pre.scrollHeight;
+    if (pre.className === "output" && row.is_trouble) pre.scrollTop = pre.scrollHeight;
   }
 }

@@ -26,10 +26,6 @@ function statusOf(row) {
   return ["superseded", "tolerated"].find((word) => row[word]) ?? row.status;
 }
 
-function isTrouble(row) {
-  return ["failed", "unfinished"].includes(statusOf(row));
-}
-
 function ranFor(row) {
   return row.start === null ? null : row.end - row.start;
 }

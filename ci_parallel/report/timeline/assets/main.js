@@ -88,7 +88,9 @@ function start() {
   showLegend();
   chart.draw();
   applyControls();
-  const first = list.rows.find((row) => row.key === earlier.key) ?? list.rows.find(isTrouble) ?? list.rows[0];
+  // A job says more than a group, since it has output.
+  const preferences = [(row) => row.key === earlier.key, (row) => row.is_trouble && row.spans, (row) => row.is_trouble, () => true];
+  const first = preferences.map((isWanted) => list.rows.find(isWanted)).find(Boolean);
   if (first) select(first);
 }
 
