@@ -8,14 +8,13 @@ RUN apt-get update \
 
 # In an environment of its own, so that a job's `pip install` cannot break it.
 COPY constraints.txt /tmp/source/
-RUN python -m venv /opt/ci-parallel \
-    && /opt/ci-parallel/bin/pip install --no-cache-dir --requirement /tmp/source/constraints.txt
-
-COPY pyproject.toml README.md /tmp/source/
+COPY host/install.py /tmp/source/host/
 COPY ci_parallel /tmp/source/ci_parallel
-RUN /opt/ci-parallel/bin/pip install --no-cache-dir --no-deps /tmp/source \
-    && ln -s /opt/ci-parallel/bin/ci-parallel /usr/local/bin/ \
-    && rm -rf /tmp/source
+RUN UV_NO_CACHE=1 PIP_NO_CACHE_DIR=1 python /tmp/source/host/install.py /opt/ci-parallel \
+    && rm -rf /tmp/source /opt/ci-parallel/uv \
+    && python -m compileall -qq -j0 /opt/ci-parallel/lib \
+    && printf '#!/bin/sh\nexec /opt/ci-parallel/bin/python -I -m ci_parallel "$@"\n' >/usr/local/bin/ci-parallel \
+    && chmod +x /usr/local/bin/ci-parallel
 
 # Exec form: a shell would drop the inputs that have hyphens, and would not pass signals on.
 ENTRYPOINT ["/opt/ci-parallel/bin/python", "-I", "-m", "ci_parallel"]

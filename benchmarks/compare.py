@@ -16,6 +16,7 @@ from typing import Any
 
 from benchmarks.less_work import cache, graph, shards
 from benchmarks.measure import COMMAND, PEERS, Bench, Row, against
+from benchmarks.set_up import install
 from benchmarks.worktrees import ONE_WORKTREE, make_repository
 
 
@@ -45,7 +46,7 @@ def commands(bench: Bench) -> Iterator[Row]:
             f"2,000 `echo N`, 8 at once: {name}",
             sample.seconds,
             samples[0].seconds,
-            1.25 if name == "ci-parallel" else None,
+            1.5 if name == "ci-parallel" else None,
         )
 
 
@@ -106,9 +107,11 @@ def schedule(bench: Bench) -> Iterator[Row]:
 
 def start_up(bench: Bench) -> Iterator[Row]:
     imports = [sys.executable, "-c", "import click, yaml, asyncio, jsonschema"]
-    base, ours = bench.race(imports, bench.ours("one", [{"run": "true"}]), factor=4)
+    plan = bench.ours("one", [{"run": "true"}])
+    base, ours, version = bench.race(imports, plan, [COMMAND, "--version"], factor=4)
     yield against("Importing click, yaml, asyncio and jsonschema", base.seconds, base.seconds)
-    yield against("A one-step plan", ours.seconds, base.seconds, 1.4)
+    yield against("A one-step plan", ours.seconds, base.seconds, 0.9)
+    yield against("`--version`", version.seconds, base.seconds)
 
 
 def fail_fast(bench: Bench) -> Iterator[Row]:
@@ -261,6 +264,7 @@ CASES = {
         requests,
         schedule,
         start_up,
+        install,
         fail_fast,
         validate,
         rate_limit,

@@ -19,9 +19,7 @@ find_python() {
 environment=${RUNNER_TEMP:-/tmp}/ci-parallel-$(printf %s "$root" | cksum | cut -d' ' -f1)
 if [[ ! -e $environment/installed ]]; then
   python=$(find_python)
-  "$python" -I -m venv --clear "$environment"
-  "$environment/bin/python" -I -m pip install --quiet --disable-pip-version-check \
-    --constraint "$root/constraints.txt" "$root"
+  "$python" -I "$root/host/install.py" "$environment"
   touch "$environment/installed"
 fi
 echo "python=$environment/bin/python" >>"$GITHUB_OUTPUT"

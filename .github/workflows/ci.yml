@@ -5,9 +5,12 @@ on:
 permissions: {contents: read}
 jobs:
   test:
-    runs-on: ubuntu-latest
+    runs-on: ${{ matrix.os }}
     strategy:
-      matrix: {python: ["3.11", "3.x"]}
+      fail-fast: false
+      matrix:
+        os: [ubuntu-latest, macos-latest]
+        python: ["3.11", "3.x"]
     steps:
       - uses: actions/checkout@v7
       - uses: actions/setup-python@v7
@@ -26,6 +29,24 @@ jobs:
         uses: ./
         with:
           plan: examples/largest-files.yml
+          artifact-name: example-container
       - run: test "$TOTAL" -eq "$(cat ci_parallel/engine/*.py | wc -l)"
         env:
           TOTAL: ${{ steps.example.outputs.total-lines }}
+      - uses: ./host
+        with:
+          plan: examples/largest-files.yml
+          artifact-name: example-host
+
+  # A failed upload is only a warning, so this job checks that both arrived.
+  artifacts:
+    needs: container
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/download-artifact@v8
+        with: {pattern: example-*}
+      - run: |
+          for action in container host; do
+            jq -e '.status == "completed"' "example-$action/results.json"
+            test -s "example-$action/timeline.html"
+          done

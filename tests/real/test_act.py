@@ -81,7 +81,7 @@ def test_the_readmes_workflow_reviews_an_awkward_change(project, serve, tmp_path
     expected = project.commit_an_awkward_change()
     request = PullRequest(project, base="origin/main")
     env = request.environment(serve(request).url)
-    workflow = workflows()["README.md-1"].replace("OWNER/ci-parallel@v1", "./")
+    workflow = workflows()["README.md-2"].replace("OWNER/ci-parallel@v1", "./")
     (tmp_path / "readme.yml").write_text(workflow.replace("https://api.openai.com/v1", model.url))
     options = [
         f"--eventpath={env['GITHUB_EVENT_PATH']}",
@@ -132,6 +132,27 @@ def test_the_page_in_an_artifact_shows_the_failure_and_links_its_log(project):
         link = page.locator("#details a").evaluate("(link) => link.href")
         assert link == (project / "unpacked/logs/t.0.log").as_uri()
     assert (project / "unpacked/logs/t.0.log").read_text() == "1 failed\n"
+
+
+def test_a_released_tree_runs_its_image_and_builds_nothing(project):
+    for name in ("scripts/release", "action.yml", "ci_parallel/__init__.py"):
+        (project / name).parent.mkdir(exist_ok=True)
+        shutil.copy(ROOT / name, project / name)
+    project.write(".gitconfig", "[user]\nname = test\nemail = test@example.com")
+    project.commit()
+    # An image has a digest only once it is pushed, so a local tag stands in.
+    tag = ["scripts/release", "tag", "ci-parallel:test"]
+    subprocess.run(tag, cwd=project.path, env=project.env, check=True)
+    project.git("clone", "-q", "--branch=v1", ".", "released")
+    shutil.rmtree(project / "released/.git")
+    project.write("plan.yml", [{"run": "ci-parallel --version"}])
+    workflow = (HERE / "workflows/plain.yml").read_text().replace("uses: ./", "uses: ./released")
+    act = Act(project, project.write("../released.yml", workflow))
+    assert (act.code, "ci-parallel, version" in act.log, "docker build" in act.log) == (
+        0,
+        True,
+        False,
+    ), act.log
 
 
 def host_options():
