@@ -233,7 +233,7 @@ def test_a_runner_takes_one_module_and_its_registration(project, monkeypatch):
 
 def test_the_readmes_plan_reviews_every_text_file_of_an_awkward_change(project, serve):
     model = serve(reviewing({"new-name.txt": [finding(21)]}))
-    (job,) = yaml.safe_load(workflows()["README.md-1"])["jobs"].values()
+    (job,) = yaml.safe_load(workflows()["README.md-2"])["jobs"].values()
     plan = job["steps"][1]["with"]["plan"].replace("https://api.openai.com/v1", model.url)
     expected = project.commit_an_awkward_change()
     request = PullRequest(project, base="origin/main")
