@@ -9,9 +9,7 @@ from pathlib import Path
 from benchmarks.measure import Bench, Row, against
 
 _ROOT = Path(__file__).parents[1]
-_COLD = (
-    'export RUNNER_TEMP=$(mktemp -d -p "$PWD") PIP_NO_CACHE_DIR=1 UV_NO_CACHE=1 GITHUB_OUTPUT=out'
-)
+_COLD = 'export RUNNER_TEMP=$(mktemp -d -p "$PWD") PIP_NO_CACHE_DIR=1 UV_NO_CACHE=1'
 # The settings that reach the package index.
 _KEPT = ("PIP_", "UV_", "SSL_", "REQUESTS_CA_BUNDLE", "HTTPS_PROXY", "https_proxy")
 
@@ -26,7 +24,7 @@ def install(bench: Bench) -> Iterator[Row]:
         "python3 -m venv $RUNNER_TEMP/e; python=$RUNNER_TEMP/e/bin/python; "
         f"$python -m pip install -q -c {_ROOT}/constraints.txt {_ROOT}"
     )
-    ours = f"bash {_ROOT}/host/install.sh; . ./out"
+    ours = f"GITHUB_OUTPUT=$RUNNER_TEMP/out bash {_ROOT}/host/install.sh; . $RUNNER_TEMP/out"
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--target", bench.directory / "uv", "uv"],
         check=True,
