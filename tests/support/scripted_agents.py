@@ -61,6 +61,6 @@ def usage(turns):
 
 
 def requests(containing):
-    """The model's requests that hold this text. `turns` has the last six, as [kind, text]."""
+    """The model's requests that hold this text."""
     lines = Path(os.environ["SCRIPTED_MODEL_LOG"]).read_text().splitlines()
     return [json.loads(line) for line in lines if json.dumps(containing)[1:-1] in line]
