@@ -117,7 +117,7 @@ def _items(loop: Loop, run: RunContext, names: dict[str, Json]) -> str:
     text = plural(count, "item")
     if loop.batch:
         count = -(-count // loop.batch)
-        text += f" in {count:,} {'batch' if count == 1 else 'batches'}"
+        text += f" in {plural(count, 'batch')}"
     if loop.sharded and (shard := run.request.shard) and not run.request.timings:
         text += f" ({len(range(shard.number - 1, count, shard.total)):,} in this shard)"
     return text

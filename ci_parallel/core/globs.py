@@ -6,14 +6,13 @@ from fnmatch import fnmatchcase
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.errors import Code, StepError
 
+WILDCARD = re.compile(r"[*?[]")
 _MOST_ALTERNATIVES = 100_000
-
-
 _ALTERNATIVES = re.compile(r"\{([^{},]*+,[^{}]*+)\}")
 
 
 def expand_braces(pattern: str) -> set[str]:
-    """`*.{md,txt}` would otherwise match nothing, and the loop would pass without a word."""
+    """`*.{md,txt}` gives `*.md` and `*.txt`. Raises StepError if there are too many."""
     done: set[str] = set()
     pending, room = {pattern}, MAX_TEXT_BYTES
     while pending:
@@ -52,10 +51,11 @@ def _matches(parts: list[str], names: list[str]) -> bool:
     for part in parts:
         if part == "**":
             reached = set(range(min(reached), len(names) + 1))
-        elif not (
-            reached := {
-                at + 1 for at in reached if at < len(names) and fnmatchcase(names[at], part)
+        else:
+            candidates = (at for at in reached if at < len(names))
+            reached = {
+                at + 1 for at in candidates if names[at] == part or fnmatchcase(names[at], part)
             }
-        ):
-            return False
+            if not reached:
+                return False
     return True

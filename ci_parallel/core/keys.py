@@ -35,6 +35,12 @@ def is_in_round(key: str) -> bool:
     return "@" in key
 
 
+def step_of_round(key: str) -> str | None:
+    """`a[1]@0` is a round of `a[1]`. `a@0/b` is only in one, and gives None."""
+    step, _, index = key.rpartition("@")
+    return step if step and index.isdecimal() else None
+
+
 def is_within(key: str, group: str) -> bool:
     """Whether the key is the group's own, or that of something in it."""
     return key == group or key.startswith((f"{group}/", f"{group}[", f"{group}@"))

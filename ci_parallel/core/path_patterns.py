@@ -12,7 +12,7 @@ from itertools import accumulate, takewhile
 from typing import Any
 
 from ci_parallel.core.errors import TemplateError
-from ci_parallel.core.globs import expand_braces
+from ci_parallel.core.globs import WILDCARD, expand_braces
 from ci_parallel.core.templates.expressions import Expression
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import Template
@@ -20,7 +20,6 @@ from ci_parallel.core.values import Json, describe, to_text
 
 WITHIN_HINT = "name files or directories, relative to the workspace"
 
-_WILDCARD = re.compile(r"[*?[]")
 # In a value, these are part of a name. Each is kept as a NUL and a digit, since no path has a NUL.
 _LITERAL_IN_VALUES = "[?{},!"
 _HIDE = str.maketrans({one: f"\0{at}" for at, one in enumerate(_LITERAL_IN_VALUES)})
@@ -101,7 +100,7 @@ class Glob:
         self._names = names = names_of(posixpath.normpath(pattern))
         self._spellings = list(map(shown, names))
         self._patterns = [shown(name, "[{}]").replace("[!]", "!") for name in names]
-        fixed = list(takewhile(lambda name: not _WILDCARD.search(name), names))
+        fixed = list(takewhile(lambda name: not WILDCARD.search(name), names))
         # The path up to the first wildcard. Nothing outside it can match.
         self.base = shown(path_of(fixed))
         self._is_literal = set(names[len(fixed) :]) <= {"**"}

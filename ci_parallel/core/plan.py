@@ -36,6 +36,7 @@ BUILT_IN_OUTPUTS = (
     "turn-log",
     "artifact-name",
 )
+STATUS_FUNCTIONS = frozenset({"success", "failure", "always"})
 CALLS_CANCELLED = re.compile(r"(?<![\w.])cancelled\s*\(")
 
 
@@ -60,7 +61,7 @@ class Condition(NamedTuple):
     @property
     def checks_status(self) -> bool:
         """Whether it decides for itself what an earlier failure means."""
-        return self.expression.reads("success", "failure", "always") or self.calls_cancelled
+        return self.expression.reads(*STATUS_FUNCTIONS) or self.calls_cancelled
 
     @property
     def calls_cancelled(self) -> bool:
@@ -377,6 +378,10 @@ class Plan(NamedTuple):
 
     def jobs(self) -> Iterator[JobSpec]:
         return (step.body for step in self.walk() if isinstance(step.body, JobSpec))
+
+    @property
+    def has_cache(self) -> bool:
+        return any(job.cache for job in self.jobs())
 
     def with_sub_plans(self) -> list[Plan]:
         return [self, *(step.body.plan for step in self.walk() if isinstance(step.body, SubPlan))]

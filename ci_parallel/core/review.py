@@ -53,13 +53,15 @@ class Review:
             paths, label = self._paths_in(result.item.value) or paths, result.key
         self._left_out += result.left_out or ()
         names = paths or [label]
+        # A list's output is only that of its last step.
+        is_list = result.kind is Kind.STEPS
         if result.status is Status.SKIPPED:
             self._left_out += [LeftOut(name, _SKIPPED) for name in names]
-        elif result.status is Status.COMPLETED and _has_findings(result):
+        elif result.status is Status.COMPLETED and _has_findings(result) and not is_list:
             self._take(result, paths, names)
         elif members := list(_parts_with_findings(result)):
             for member in members:
-                self._visit(member, paths, label if result.kind is Kind.STEPS else member.key)
+                self._visit(member, paths, label if is_list else member.key)
             if result.error and result.has_own_error:
                 self._fail(result, names)
         elif result.error and result.error.code is Code.EXIT_CODE and _has_findings(result):

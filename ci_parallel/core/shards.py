@@ -1,5 +1,6 @@
 """A shard, and what all the shards of a run have recorded."""
 
+import hashlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from ci_parallel.core.errors import Failure, UsageError
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import is_within
 from ci_parallel.core.results import Result
-from ci_parallel.core.values import Json
+from ci_parallel.core.values import Json, to_text
 
 
 class Shard(NamedTuple):
@@ -55,3 +56,8 @@ def parse_shard(text: str) -> Shard:
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise UsageError(f"a shard is I/N with I from 1 to N, as in 2/4, not '{text}'")
     return Shard(int(match[1]), int(match[2]))
+
+
+def digest_of(value: Json) -> str:
+    """For what all the shards of a run must agree on."""
+    return hashlib.sha256(to_text(value).encode(errors="replace")).hexdigest()

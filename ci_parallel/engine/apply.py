@@ -20,6 +20,7 @@ class ApplyGroup(DrivenGroup):
 
     # What it did to the workspace. Set only if it completes.
     _changes: Changes | None = None
+    _is_writing = False
 
     def open(self) -> None:
         assert isinstance(self.step.body, Apply)
@@ -58,12 +59,18 @@ class ApplyGroup(DrivenGroup):
                 raise StepError(Code.STEP_FAILED, f"no patch was applied: {why}")
             changes = await self.unless_stopped(partial(merge.changes, merged))
             self._check_before_writing(changes)
+            self._is_writing = True
             if self.context.is_real:
                 await merge.write(merged, self._patches, self._messages)
             else:
                 self.context.emit(Notice(f"{self.key} changes no file, since this is a mock run"))
                 changes = Changes((), changes.base)
             self._changes = changes
+
+    def _time_out(self) -> None:
+        """Writing cannot be stopped halfway, so from then on a timeout is too late."""
+        if not self._is_writing:
+            super()._time_out()
 
     def _check_before_writing(self, changes: Changes) -> None:
         """Raises StepError or Stopped."""
@@ -152,8 +159,6 @@ class ApplyGroup(DrivenGroup):
             self.context.emit(Notice("; ".join([f"{self.key} has {count} to apply", *left_out])))
 
     def finish(self) -> None:
-        if self._changes:
-            self.own_error = None  # a timeout came while the workspace was being changed
         self.own_error = self.own_error or (self.error.failure if self.error else None)
         if not self.was_stopped:
             for at in self._rejected:

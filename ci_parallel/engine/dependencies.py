@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 class Dependencies:
-    """Members are known by position, so this serves a list's steps and a loop's items alike."""
+    """Which steps of a list still wait for others. They are known by position."""
 
     def __init__(self, waits: Sequence[Sequence[int]], dependents: Sequence[Sequence[int]]) -> None:
         """For each member: those that it waits for, and those that wait for it."""

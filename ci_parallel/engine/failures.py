@@ -79,11 +79,15 @@ class FailureCounter:
         causes = list({cause.key: cause for one in failed for cause in _causes(one)}.values())
         noun = "item" if failed[0].item else "step"
         allowed = f" ({self.allowance:,} tolerated)" * bool(self.allowance)
-        lines = [f"{len(failed):,} of {plural(members, noun)} failed{allowed}:"]
-        lines += [f"- {sentence(cause, excerpt)}" for cause in causes[:_MOST_LISTED]]
-        if len(causes) > _MOST_LISTED:
-            lines.append(f"- and {len(causes) - _MOST_LISTED:,} more, listed under `failures`")
-        return "\n".join(lines)
+        verdict = f"{len(failed):,} of {plural(members, noun)} failed{allowed}"
+        return with_causes(verdict, causes, excerpt)
+
+
+def with_causes(verdict: str, causes: Sequence[Result], excerpt: Excerpt) -> str:
+    lines = [f"- {sentence(cause, excerpt)}" for cause in causes[:_MOST_LISTED]]
+    if len(causes) > _MOST_LISTED:
+        lines.append(f"- and {len(causes) - _MOST_LISTED:,} more, listed under `failures`")
+    return "\n".join([verdict + ":" * bool(causes), *lines])
 
 
 def sentence(result: Result, excerpt: Excerpt) -> str:

@@ -32,7 +32,7 @@ def backoff(retries_so_far: int, jitter: float) -> float:
 
 
 class JobNode(Node):
-    """A `run`, `http` or `prompt` step.
+    """A `run`, `http`, `prompt` or `findings` step.
 
     Each attempt is one task, and holds a slot of the run and of every limiter while it runs.
     Between attempts the job holds only its place in its group.

@@ -1,11 +1,10 @@
 """`for_each`: one member for each item, made only when its turn comes."""
 
 import asyncio
-import hashlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from ci_parallel.core.bounds import MAX_ITEMS
+from ci_parallel.core.bounds import MAX_ITEMS, MAX_REORDERED_ITEMS
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import ItemsCancelled, Notice, StepEnded, StepsPlanned
 from ci_parallel.core.jobs import LoopPosition
@@ -20,8 +19,9 @@ from ci_parallel.core.plan import (
     SourceKind,
 )
 from ci_parallel.core.results import Item, Result, Status, Stop, UnstartedItems
+from ci_parallel.core.shards import digest_of
 from ci_parallel.core.templates.template import render
-from ci_parallel.core.values import Json, listing, plural, to_text
+from ci_parallel.core.values import Json, listing, plural
 from ci_parallel.core.worktrees import StartingPoint
 from ci_parallel.engine.failures import FailureCounter
 from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
@@ -88,7 +88,8 @@ class LoopGroup(Group):
     def cancel_remaining(self, stop: Stop) -> None:
         assert self.size is not None
         remaining, self._remaining = self._remaining, range(0)
-        if len(remaining) > _MOST_CANCELLED_SINGLY and not self._made_early:
+        has_keys = self._keys and len(remaining) <= MAX_REORDERED_ITEMS
+        if len(remaining) > _MOST_CANCELLED_SINGLY and not self._made_early and not has_keys:
             self._cancel_together(remaining, stop)
             self.size -= len(remaining)
         else:
@@ -185,8 +186,7 @@ class LoopGroup(Group):
         self._items = items
         mine, all_items = self.choose_items(), None
         if self._loop.sharded and self.context.shard:
-            digest = hashlib.sha256(to_text(list(items)).encode(errors="replace")).hexdigest()
-            all_items = (len(items), digest)
+            all_items = (len(items), digest_of(list(items)))
         self.counter = FailureCounter(self.step, len(items))
         # A dry run checks every item, also past one that has failed.
         self.counter.fails_fast &= not self.context.is_dry_run

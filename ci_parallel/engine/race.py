@@ -6,7 +6,7 @@ from ci_parallel.core.errors import NEVER_TOLERATED, Code
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.labels import Excerpt
 from ci_parallel.core.results import Result, Status
-from ci_parallel.engine.failures import Severity, sentence
+from ci_parallel.engine.failures import Severity, with_causes
 
 
 class Race:
@@ -66,5 +66,4 @@ class Race:
 
     def explain(self, failed: Sequence[Result], excerpt: Excerpt) -> str:
         verdict = f"`first` needs {self.needed:,} to complete, and {len(self.winners):,} did"
-        causes = [f"- {sentence(one, excerpt)}" for one in failed[:100] if one.error]
-        return "\n".join([verdict + ":" * bool(causes), *causes])
+        return with_causes(verdict, [one for one in failed if one.error], excerpt)

@@ -10,10 +10,6 @@ from ci_parallel.core.plan import JobSpec, Step
 from ci_parallel.core.results import Item, Kind, Result, Status
 
 
-def count_jobs(steps: tuple[Step, ...]) -> int:
-    return sum(isinstance(step.body, JobSpec) for step in steps)
-
-
 def planned_list(
     now: float, key: str, step: Step, items: tuple[Item, ...], *, in_loop: bool
 ) -> StepsPlanned:
@@ -22,9 +18,8 @@ def planned_list(
     keys = [member_key(key, member.id) for member in steps]
     kinds = [member.kind for member in steps]
     work = [Work(None, items, one.name.source if one.name else one.first_line) for one in steps]
-    return StepsPlanned(
-        now, key, step.kind, keys, count_jobs(steps), in_loop, kinds=kinds, work=work
-    )
+    jobs = sum(isinstance(member.body, JobSpec) for member in steps)
+    return StepsPlanned(now, key, step.kind, keys, jobs, in_loop, kinds=kinds, work=work)
 
 
 def unstarted_members(
@@ -39,11 +34,9 @@ def unstarted_members(
     """Each gets its one result too."""
     if step.members is None:
         return ()
-    steps = step.members.steps
-    keys = [member_key(key, member.id) for member in steps]
-    emit(planned_list(now, key, step, (), in_loop=in_loop))
+    emit(planned := planned_list(now, key, step, (), in_loop=in_loop))
     results = []
-    for member, inner_key in zip(steps, keys, strict=True):
+    for member, inner_key in zip(step.members.steps, planned.keys, strict=True):
         inner = unstarted_members(member, inner_key, status, now, emit, in_loop, **why)
         result = Result(
             key=inner_key,

@@ -50,7 +50,7 @@ def escape_commands_in_json(line: bytes) -> bytes:
 
 
 def as_job_output(
-    chunks: Iterable[bytes], obeyed: Container[str] = JOB_COMMANDS, *, only_commands: bool = False
+    chunks: Iterable[bytes], obeyed: Container[str], *, only_commands: bool = False
 ) -> Iterator[bytes]:
     """A `run` job's log. Nothing that it prints is obeyed, but for the commands in `obeyed`."""
     held = b""

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ci_parallel.core.bounds import DEFAULT_CEILING
-from ci_parallel.core.errors import StepError, UsageError
+from ci_parallel.core.errors import StepError, TemplateError, UsageError
+from ci_parallel.core.templates.template import parse_template
 from ci_parallel.core.values import Json, parse_json
 from ci_parallel.github.context import ACTION_INPUTS
 from ci_parallel.loader.command_plans import all_step, plan_of, script_lines
@@ -21,8 +22,18 @@ from ci_parallel.loader.tree import Map, bare, retyped
 _LOOKS_LIKE_YAML = re.compile(r"\n|^[\[{]|^- |: ")
 _IS_ASSIGNMENT = re.compile(r"[\w.-]+=")
 _BANNED_IN_NAMES = re.compile(r'["\\/:<>|*?\r\n]')
-_READS_ITEM = re.compile(r"\{\{[^}]*(?<![\w.])(item|loop)\b")
 _FLAGS = {"true": True, "false": False}
+
+
+def _without_comments(lines: Iterable[str]) -> list[str]:
+    return [line for line in map(str.strip, lines) if line and not line.startswith("#")]
+
+
+def _reads_item(script: str) -> bool:
+    try:
+        return any(one.reads("item", "loop") for one in parse_template(script).expressions)
+    except TemplateError:  # the loader reports it, with its place
+        return False
 
 
 class ActionInputs:
@@ -41,8 +52,7 @@ class ActionInputs:
         return self._raw[name].strip()
 
     def lines(self, name: str) -> list[str]:
-        lines = map(str.strip, self._raw[name].splitlines())
-        return [line for line in lines if line and not line.startswith("#")]
+        return _without_comments(self._raw[name].splitlines())
 
     def plan(self, workspace: Path) -> PlanText:
         text = self.text("plan")
@@ -63,18 +73,16 @@ class ActionInputs:
         return read_plan(text, workspace)
 
     def _step(self) -> Json:
+        commands = _without_comments(script_lines(self._raw["run"]))
+        reads_item = _reads_item("\n".join(commands))
         # An empty `for-each` looks like none at all, so the script must tell.
-        if self.text("for-each") or _READS_ITEM.search(self.text("run")):
-            if "{}" in self.text("run") and not _READS_ITEM.search(self.text("run")):
+        if self.text("for-each") or reads_item:
+            if "{}" in self.text("run") and not reads_item:
                 raise UsageError("in the input `run`, the item is written {{ item }}, not {}")
             return {"id": "each", "for_each": self._items(), "run": self._raw["run"]}
-        if not (commands := self._commands()):
+        if not commands:
             raise UsageError("the input `run` has only comments")
         return all_step(commands)
-
-    def _commands(self) -> list[str]:
-        lines = map(str.strip, script_lines(self._raw["run"]))
-        return [line for line in lines if line and not line.startswith("#")]
 
     def _items(self) -> list[Json]:
         text = self.text("for-each")

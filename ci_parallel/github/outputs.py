@@ -48,11 +48,11 @@ def outputs_of(
             )
         return dumps(kept).decode()
 
-    newer = _newer(outcome.spent, outcome.reused_count, listed("flaky", outcome.flaky))
+    overridable = _overridable(outcome.spent, outcome.reused_count, listed("flaky", outcome.flaky))
     taken = {name.lower() for name in outcome.outputs}
     outputs = {
         # A plan may have outputs of these names, and then those win.
-        **{name: text for name, text in newer.items() if name not in taken},
+        **{name: text for name, text in overridable.items() if name not in taken},
         **{name: text for name, text in _own_outputs(outcome, encoder).items() if _fits(text)},
         **_common(outcome.status, outcome.error, outcome.counts, outcome.total, places),
         "results": bounded("results", pieces_of_values(outcome.steps, encoder, by_id=True)),
@@ -67,7 +67,7 @@ def outputs_of_no_run(status: Status, code: Code) -> dict[str, str]:
     common = _common(status, Failure(code, ""), counts, Spending(), Places())
     return {
         **common,
-        **_newer(Spending(), 0, "[]"),
+        **_overridable(Spending(), 0, "[]"),
         "results": "{}",
         "outputs": "{}",
         "failed": "[]",
@@ -99,7 +99,7 @@ def _fits(text: str) -> bool:
     return len(text.encode(errors="replace")) <= LARGEST_OUTPUT
 
 
-def _newer(spent: Spending, reused_count: int, flaky: str) -> dict[str, str]:
+def _overridable(spent: Spending, reused_count: int, flaky: str) -> dict[str, str]:
     return {
         "spent": dumps(spent.figures).decode(),
         "reused-count": str(reused_count),

@@ -121,8 +121,8 @@ def _figures(outcome: Outcome, jobs: list[Result], seconds: float) -> str:
 
 
 def _table(outcome: Outcome, encoder: RecordEncoder) -> str:
-    rows = ["| Step | Status | Jobs | Time | Usage |", "|---|---|--:|--:|---|"]
-    for step in outcome.steps[:_MOST_ROWS]:
+    rows = []
+    for step in outcome.steps:
         cells = (
             _cell(label_of(step, encoder.secrets.excerpt), encoder),
             f"{_TOLERATED} tolerated" if step.tolerated else f"{_ICONS[step.status]} {step.status}",
@@ -130,8 +130,8 @@ def _table(outcome: Outcome, encoder: RecordEncoder) -> str:
             "reused" if step.is_reused else format_duration(wording.seconds_of(step)),
             wording.describe_usage(step.usage) if step.usage else "",
         )
-        rows.append(f"| {' | '.join(cells)} |")
-    return "\n".join(rows)
+        rows.append(cells)
+    return _rows(("Step", "Status", "Jobs", "Time", "Usage"), rows, figures=("Jobs", "Time"))
 
 
 def _cell(text: str, encoder: RecordEncoder, most: int = 300) -> str:
@@ -156,8 +156,11 @@ def _findings(outcome: Outcome, encoder: RecordEncoder) -> Iterator[str]:
     yield _rows(("Not reviewed", "Why"), cells)
 
 
-def _rows(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    shown = [heading, ["---"] * len(heading), *rows[:_MOST_ROWS]]
+def _rows(
+    heading: Sequence[str], rows: Sequence[Sequence[str]], figures: Sequence[str] = ()
+) -> str:
+    rule = ["--:" if name in figures else "---" for name in heading]
+    shown = [heading, rule, *rows[:_MOST_ROWS]]
     lines = [f"| {' | '.join(row)} |" for row in shown]
     if len(rows) > _MOST_ROWS:
         lines.append(f"\n{len(rows) - _MOST_ROWS:,} more are in `results.json`.")

@@ -1,10 +1,10 @@
 """`cache` and `artifacts`."""
 
+from ci_parallel.core.errors import StepError
 from ci_parallel.core.path_patterns import WITHIN_HINT, why_not_within
 from ci_parallel.core.plan import CacheSpec, Data
 from ci_parallel.loader.context import BuildContext
-from ci_parallel.loader.late_values import is_template
-from ci_parallel.loader.tree import Map, Seq
+from ci_parallel.loader.tree import Map, is_template
 
 
 def reuse_of(section: Map, context: BuildContext) -> bool | None:
@@ -40,11 +40,12 @@ def build_paths_within(parent: Map, key: str, context: BuildContext) -> Data:
     """A path with a template in it is checked once that has a value."""
     if key not in parent:
         return ()
-    given = parent[key]
-    paths, spans = (
-        (given, given.spans) if isinstance(given, Seq) else ([given], [parent.spans[key]])
-    )
-    for path, span in zip(paths, spans, strict=True):
-        if not is_template(path) and (problem := why_not_within(path)):
+    for path, span in parent.entries(key):
+        try:
+            problem = None if is_template(path) else why_not_within(path)
+        except StepError as error:
+            context.diagnostics.add(span, str(error), "write fewer braces")
+            continue
+        if problem:
             context.diagnostics.add(span, f"`{key}` cannot take '{path}': {problem}", WITHIN_HINT)
     return context.templates().listed(parent, key)

@@ -21,7 +21,7 @@ from ci_parallel.loader.format import (
     canonical,
 )
 from ci_parallel.loader.quick_check import is_surely_valid
-from ci_parallel.loader.tree import Map, retyped
+from ci_parallel.loader.tree import Map, is_template, retyped
 from ci_parallel.system.cpus import usable_cpus
 
 WORKFLOW_EXPRESSION = "only a workflow evaluates `${{ }}`"
@@ -126,7 +126,7 @@ class Checker:
             )
             return
         hint = f"it must be {field.expected}"
-        if isinstance(value, str) and "{{" in value:
+        if is_template(value):
             hint = f"'{name}' takes no template; to vary it, use --set"
         elif isinstance(value, str) and "enum" in field.schema:
             guess = did_you_mean(value, map(str, field.schema["enum"]))

@@ -60,11 +60,7 @@ def within_rounds(section: Map, context: BuildContext) -> BuildContext:
 
 
 def build_rounds(section: Map, outer: BuildContext, inner: BuildContext) -> Rounds | None:
-    parent, key = (
-        (section["rounds"], "max")
-        if isinstance(section.get("rounds"), Map)
-        else (section, "rounds")
-    )
+    parent, key = section.place_of("rounds", "max")
     if key not in parent:
         return None
     most = (

@@ -9,6 +9,8 @@ from ci_parallel.core.values import plural
 
 _WIDEST_LINE = 160
 _MOST_SHOWN = 100
+# What YAML takes for the end of a line.
+LINE_BREAK = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
 
 
 class SourceFile:
@@ -21,7 +23,7 @@ class SourceFile:
     @cached_property
     def lines(self) -> list[str]:
         """Split where YAML splits, so that its line numbers hold."""
-        return re.split("\r\n|[\r\n\x85\u2028\u2029]", self.text)
+        return LINE_BREAK.split(self.text)
 
 
 class Span(NamedTuple):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.loader.diagnostics import Diagnostics, SourceFile, Span
+from ci_parallel.loader.diagnostics import LINE_BREAK, Diagnostics, SourceFile, Span
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
 from ci_parallel.loader.format import ALIASES, canonical
 from ci_parallel.loader.load import PlanText
@@ -25,7 +25,6 @@ from ci_parallel.loader.steps import id_of
 from ci_parallel.loader.tree import Map, Seq, bare
 from ci_parallel.system.files import atomic_write, encoding_of, reason
 
-_LINE_START = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
 _SAFE_UNQUOTED = re.compile(r"[\w./%+-]+(?: [\w./%+=$-]+)*")
 
 
@@ -89,7 +88,7 @@ class _Editor:
         self._override = override
         self._starts = [
             0,
-            *(line_end.end() for line_end in _LINE_START.finditer(self._text)),
+            *(line_end.end() for line_end in LINE_BREAK.finditer(self._text)),
             len(self._text),
         ]
         self._newline = "\r\n" if "\r\n" in self._text else "\n"

@@ -11,7 +11,7 @@ from ci_parallel.loader.tree import Map
 def build_findings(section: Map, context: BuildContext) -> JobSpec | None:
     given = section["findings"]
     settings = given if isinstance(given, Map) else Map(section.span)
-    parent, key = (given, "from") if isinstance(given, Map) else (section, "findings")
+    parent, key = section.place_of("findings", "from")
     if key not in parent:
         return None
     templates = context.templates()

@@ -3,6 +3,7 @@
 import json
 import re
 
+from ci_parallel.core.plan import STATUS_FUNCTIONS
 from ci_parallel.core.templates.expressions import STRING_LITERAL, DottedName
 from ci_parallel.loader.diagnostics import Span
 
@@ -28,7 +29,7 @@ _NAMES = {
     "len": "write `value | length`",
     "round": "`round` exists only within a step that has `rounds`",
     "loop": "`loop` exists only within a for_each",
-    **dict.fromkeys(("success", "failure", "always"), "it can be called only in a step's `if`"),
+    **dict.fromkeys(STATUS_FUNCTIONS, "it can be called only in a step's `if`"),
 }
 # Unlike the other names that have a hint, these are no error under `| default(…)`.
 MAY_BE_GUARDED = frozenset({"runner", "strategy", "job", "round"})

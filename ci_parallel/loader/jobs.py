@@ -14,7 +14,7 @@ from ci_parallel.loader.caching import build_cache, reuse_of
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.diagnostics import SourceFile, Span
 from ci_parallel.loader.included_files import read_included
-from ci_parallel.loader.late_values import build_late_values, expecting, is_template
+from ci_parallel.loader.late_values import build_late_values, expecting
 from ci_parallel.loader.processes import with_process_keys, without_effect
 from ci_parallel.loader.runners import (
     RunnerDeclaration,
@@ -23,7 +23,7 @@ from ci_parallel.loader.runners import (
     visible_runners,
     wrong_kind,
 )
-from ci_parallel.loader.tree import Map, Seq
+from ci_parallel.loader.tree import Map, Seq, is_template
 from ci_parallel.system.files import reason
 
 _NAMED_SHELLS = {
@@ -133,7 +133,7 @@ def _run(section: Map, runner: RunnerDeclaration | None, context: BuildContext) 
 
 def _http(section: Map, runner: RunnerDeclaration | None, context: BuildContext) -> HttpSpec | None:
     templates, request = context.templates(), section["http"]
-    parent, key = (request, "url") if isinstance(request, Map) else (section, "http")
+    parent, key = section.place_of("http", "url")
     if key not in parent:
         return None
     url = templates.template(parent, key)

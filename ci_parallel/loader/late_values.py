@@ -17,13 +17,11 @@ from ci_parallel.core.values import Json, describe, parse_json, to_text
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.format import EXPECTED_STATUS, MAX_TOKENS
 from ci_parallel.loader.quick_check import is_surely_valid
-from ci_parallel.loader.tree import Map
+from ci_parallel.loader.tree import Map, is_template
 
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
-
-
-def is_template(value: Json) -> bool:
-    return isinstance(value, str) and "{{" in value
+# These differ between runs, so a step that counted as reading them would never be reused.
+_VARYING = frozenset({"run", "env", "github", "loop"})
 
 
 def build_late_values(section: Map, context: BuildContext) -> tuple[LateValue, ...]:
@@ -47,11 +45,8 @@ def build_late_values(section: Map, context: BuildContext) -> tuple[LateValue, .
             given["file"] = _from_workspace(given["file"], context)
             add(given, "file", partial(_template_in_file, field))
             # The file may read any of them.
-            context.state.reads += [(name,) for name in sorted(context.visible.names - _NEVER_SAME)]
+            context.state.reads += [(name,) for name in sorted(context.visible.names - _VARYING)]
     return tuple(found)
-
-
-_NEVER_SAME = frozenset({"run", "env", "github", "loop"})
 
 
 def expecting(given: Json, follow_redirects: bool | None) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from ci_parallel.loader.references import VisibleNames
 from ci_parallel.loader.runners import declare
 from ci_parallel.loader.settings import Options, layer_defaults, load_profile
 from ci_parallel.loader.tree import Map
-from ci_parallel.system.files import decode_file, read_at_most, read_bounded, reason
+from ci_parallel.system.files import decode_file, read_at_most, read_text_file, reason
 
 _NAMES_OF_STDIN = ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
 
@@ -66,7 +66,7 @@ def read_plan(name: str, workspace: Path) -> PlanText:
             text = decode_file(read_at_most(sys.stdin.buffer, MAX_PLAN_BYTES))
             return PlanText("<stdin>", text, is_stdin=True)
         path = workspace / name
-        text = decode_file(read_bounded(path, MAX_PLAN_BYTES))
+        text = read_text_file(path, MAX_PLAN_BYTES)
         return PlanText(name, text, path.resolve(), is_stdin=name in _NAMES_OF_STDIN)
     except OSError as error:
         why, hint = reason(error), f"give the path of a YAML or JSON file, relative to {workspace}"

@@ -3,15 +3,24 @@
 from collections.abc import Sequence
 
 from ci_parallel.core.bounds import MAX_ITEMS
-from ci_parallel.core.plan import AXIS_SOURCE, Data, JobSpec, Source, SourceKind, Step
+from ci_parallel.core.plan import (
+    AXIS_SOURCE,
+    STATUS_FUNCTIONS,
+    Data,
+    JobSpec,
+    Source,
+    SourceKind,
+    Step,
+)
 from ci_parallel.core.results import Kind
 from ci_parallel.core.templates.expressions import KEYWORDS, DottedName
 from ci_parallel.core.templates.template import Template, parse_template
+from ci_parallel.core.values import to_text
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.format import SOURCE
 from ci_parallel.loader.literals import check_literal
-from ci_parallel.loader.references import PLAN_NAMES, STATUS_FUNCTIONS
-from ci_parallel.loader.tree import Map, Seq, bare
+from ci_parallel.loader.references import PLAN_NAMES
+from ci_parallel.loader.tree import Map, Seq, bare, resolve_scalar
 
 _RESERVED = PLAN_NAMES | STATUS_FUNCTIONS | KEYWORDS | {"step", "steps", "loop"}
 _MAX_CHARS = 40_000
@@ -97,7 +106,9 @@ def _named_source(given: Map, context: BuildContext) -> Source:
 def _diff_settings(source: Map, context: BuildContext) -> Data:
     templates = context.templates()
     settings = source["diff"] if isinstance(source["diff"], Map) else Map(source.span)
-    parent, key = (settings, "base") if settings is source["diff"] else (source, "diff")
+    parent, key = source.place_of("diff", "base")
+    if key in parent and isinstance(flag := resolve_scalar(parent.spans[key].written or ""), bool):
+        parent[key] = to_text(flag)  # YAML also spells it True and TRUE
     if parent.get(key) == "false":
         hint = "write true for the event's own range, or name a base"
         context.diagnostics.add(parent.spans[key], f"'{key}' cannot be false", hint)

@@ -7,14 +7,14 @@ from ci_parallel.core.order import Link, order_of
 from ci_parallel.core.values import one_of
 from ci_parallel.loader.diagnostics import Diagnostics, Span
 from ci_parallel.loader.references import Siblings, VisibleNames
-from ci_parallel.loader.tree import Map, Seq
+from ci_parallel.loader.tree import Map
 
 
 def arrange(
     sections: Sequence[Map], visible: VisibleNames, diagnostics: Diagnostics, *, sequential: bool
 ) -> Siblings:
     ids = _unique_ids(sections, diagnostics)
-    named = [_named_in(section) for section in sections]
+    named = [dict(section.entries("depends_on")) for section in sections]
     in_cycle = _report_cycle(sections, ids, named, diagnostics)
     links = []
     # One mistake gives one message: an async step whose name was misspelt is not reported too.
@@ -59,13 +59,6 @@ def _unique_ids(sections: Sequence[Map], diagnostics: Diagnostics) -> dict[str, 
             message = f"the id '{section['id']}' is taken by the step on line {line}"
             diagnostics.add(section.spans["id"], message, "give each step of a list its own id")
     return ids
-
-
-def _named_in(section: Map) -> dict[str, Span]:
-    names = section.get("depends_on")
-    if isinstance(names, Seq):
-        return dict(zip(names, names.spans, strict=True))
-    return {} if names is None else {names: section.spans["depends_on"]}
 
 
 def _report_cycle(

@@ -22,15 +22,14 @@ from ci_parallel.core.values import did_you_mean, one_of
 from ci_parallel.loader import hints
 from ci_parallel.loader.checker import WORKFLOW_EXPRESSION
 from ci_parallel.loader.diagnostics import Diagnostics, Span
-from ci_parallel.loader.tree import Map, Seq
+from ci_parallel.loader.tree import Map, Seq, is_template
 
 PLAN_NAMES = frozenset({"inputs", "env", "github", "run"})
-STATUS_FUNCTIONS = frozenset({"success", "failure", "always"})
 
 _OF_A_ROUND = ("index", "previous", "feedback")
 _IS_GUARDED = re.compile(r"\|\s*(default|d)\b|\bis\s+(not\s+)?(un)?defined\b")
 _WORKFLOW_OPERATOR = re.compile(r"&&|\|\||!(?!=)")
-_UNCALLED = re.compile(r"(?<![\w.])(success|failure|always)\b(?!\s*\()")
+_UNCALLED = re.compile(r"(?<![\w.-])(success|failure|always)\b(?!\s*\()")
 
 
 class Siblings(NamedTuple):
@@ -105,7 +104,7 @@ class TemplateChecker:
             return {name: self.data(value, name) for name in value}
         if isinstance(value, Seq):
             return [self.data(value, index) for index in range(len(value))]
-        return self.template(parent, key) if isinstance(value, str) and "{{" in value else value
+        return self.template(parent, key) if is_template(value) else value
 
     def listed(self, parent: Map, key: str) -> list[Data]:
         """For a key that takes one value, or a list of them."""
@@ -201,11 +200,11 @@ class TemplateChecker:
             if position is not None and target > position:
                 return f"'{name}' comes later, so it has no result yet", "move it above this step"
             if position is not None and not siblings.order.upstream[position] >> target & 1:
-                templates = next(
+                reader = next(
                     (key for key, at in siblings.ids.items() if at == position), "this step"
                 )
                 message = f"'{name}' may still be running: nothing makes this step wait for it"
-                return message, f"add `depends_on: [{name}]` to '{templates}'"
+                return message, f"add `depends_on: [{name}]` to '{reader}'"
             return _error_within(siblings, target, f"step.{name}", rest)
         known = [key for siblings, _ in self._visible.frames for key in siblings.ids]
         for siblings, _ in self._visible.frames:

@@ -10,10 +10,9 @@ from ci_parallel.core.shapes import LIMIT, RunnerType
 from ci_parallel.core.values import one_of
 from ci_parallel.loader.context import BuildContext, LoadState
 from ci_parallel.loader.format import canonical, runner_shape
-from ci_parallel.loader.late_values import is_template
 from ci_parallel.loader.overrides import RUNNERS
 from ci_parallel.loader.references import TemplateChecker, VisibleNames
-from ci_parallel.loader.tree import Map, Seq
+from ci_parallel.loader.tree import Map, Seq, is_template
 
 
 class RunnerDeclaration:
@@ -45,9 +44,9 @@ class RunnerDeclaration:
         fixed, templated = Map(given.span), []
         for written, value in given.items():
             field = shape.fields.get(canonical(written))
-            is_template = isinstance(value, str) and value.startswith("{{")
+            is_late = isinstance(value, str) and value.startswith("{{")
             if (
-                is_template
+                is_late
                 and field
                 and field is not LIMIT
                 and field.scalars == "json"

@@ -7,6 +7,7 @@ from typing import Any
 from ci_parallel.core.bounds import MAX_STEP_NESTING
 from ci_parallel.core.plan import (
     CALLS_CANCELLED,
+    STATUS_FUNCTIONS,
     Apply,
     Condition,
     FailureMode,
@@ -38,16 +39,15 @@ from ci_parallel.loader.diagnostics import Span
 from ci_parallel.loader.findings import also_after_failure, build_findings
 from ci_parallel.loader.format import KEYS_BY_KIND, canonical, kinds_among, step_shape
 from ci_parallel.loader.jobs import build_job
-from ci_parallel.loader.late_values import is_template
 from ci_parallel.loader.loops import build_source, can_start_early, variable_of
 from ci_parallel.loader.ordering import arrange
 from ci_parallel.loader.output_schemas import build_schema
 from ci_parallel.loader.processes import with_process_keys
-from ci_parallel.loader.references import STATUS_FUNCTIONS, Siblings
+from ci_parallel.loader.references import Siblings
 from ci_parallel.loader.rules import build_rules
 from ci_parallel.loader.runners import has_runner_template, preferring
 from ci_parallel.loader.siblings import check_siblings
-from ci_parallel.loader.tree import Map
+from ci_parallel.loader.tree import Map, is_template
 from ci_parallel.loader.worktrees import build_apply, build_worktree
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s@]*@")
@@ -126,7 +126,7 @@ def _check_kind(
         message = f"a step does one thing, but this has `{kinds[0]}` and `{kinds[1]}`"
         span = max((section.key_spans[kind] for kind in kinds), key=lambda span: span.line)
         context.diagnostics.add(span, message, "split it into two steps")
-    unknown = [key for key in keys if not section.was_given(key)]
+    unknown = [key for key in keys if not section.was_given(key) and not key.startswith("x_")]
     is_explained = any(key == "uses" or did_you_mean(key.lower(), KEYS_BY_KIND) for key in unknown)
     if not kinds and not is_explained:
         hint = (
@@ -168,13 +168,27 @@ def _build_step(
     if source.kind is SourceKind.STDIN:
         reads = context.state.reads[reads_before:]
         source.argument["in_parts"] = can_start_early(section, each, reads)
-    keys = section.get("batch"), section.get("shard", False), section.get("min_items")
-    after = within.templates().listed(section, "after") if "after" in section else None
-    loop = Loop(source, variable, each, *keys, within.templates().optional(section, "key"), after)
+    loop = Loop(
+        source,
+        variable,
+        each,
+        batch=section.get("batch"),
+        sharded=section.get("shard", False),
+        min_items=section.get("min_items"),
+        after=within.templates().listed(section, "after") if "after" in section else None,
+        key=within.templates().optional(section, "key"),
+    )
     name = each.name if each.name and not each.name.expressions else None
     limit, mode = context.inherited.group_limit, context.inherited.failure_mode
-    step = Step(each.id, loop, name, whole, max_parallel=limit, failure_mode=mode)
-    step = step._replace(first_line=each.first_line)
+    step = Step(
+        each.id,
+        loop,
+        name,
+        whole,
+        max_parallel=limit,
+        failure_mode=mode,
+        first_line=each.first_line,
+    )
     return _with_policy(step, section)
 
 

@@ -37,6 +37,18 @@ class Map(dict[str, Any]):
     def was_given(self, key: str) -> bool:
         return key in self.key_spans
 
+    def place_of(self, key: str, main_key: str) -> tuple["Map", str]:
+        """Where the main value is, for a key that takes either that value or a mapping."""
+        given = self.get(key)
+        return (given, main_key) if isinstance(given, Map) else (self, key)
+
+    def entries(self, key: str) -> list[tuple[Any, Span]]:
+        """For a key that takes one value, or a list of them."""
+        given = self.get(key)
+        if isinstance(given, Seq):
+            return list(zip(given, given.spans, strict=True))
+        return [] if given is None else [(given, self.spans[key])]
+
 
 class Seq(list[Any]):
     def __init__(self, span: Span) -> None:
@@ -49,6 +61,10 @@ class Seq(list[Any]):
 
 
 Container: TypeAlias = Map | Seq
+
+
+def is_template(value: Json) -> bool:
+    return isinstance(value, str) and "{{" in value
 
 
 def resolve_scalar(text: str) -> Json:

@@ -10,8 +10,7 @@ from ci_parallel.core.results import Kind
 from ci_parallel.core.templates.template import Template
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.jobs import build_job
-from ci_parallel.loader.late_values import is_template
-from ci_parallel.loader.tree import Map, Seq, bare
+from ci_parallel.loader.tree import Map, bare, is_template
 
 # These decide whether and when a step runs, but not what it does.
 _INCIDENTAL = frozenset(
@@ -44,14 +43,8 @@ def build_worktree(section: Map, context: BuildContext, reads_before: int) -> Wo
 
 
 def _fixed_paths(settings: Map, key: str, context: BuildContext) -> tuple[str, ...]:
-    given = settings.get(key, Seq(settings.span))
-    entries = (
-        zip(given, given.spans, strict=True)
-        if isinstance(given, Seq)
-        else [(given, settings.spans[key])]
-    )
     paths = []
-    for path, span in entries:
+    for path, span in settings.entries(key):
         paths.append(posixpath.normpath(path))
         if is_template(path):
             context.diagnostics.add(span, f"`{key}` takes no template", "write a path or a glob")
@@ -64,7 +57,7 @@ def _fixed_paths(settings: Map, key: str, context: BuildContext) -> tuple[str, .
 def build_apply(section: Map, context: BuildContext) -> Apply | None:
     given = section["apply"]
     settings = given if isinstance(given, Map) else Map(section.span)
-    parent, key = (given, "from") if isinstance(given, Map) else (section, "apply")
+    parent, key = section.place_of("apply", "from")
     if key not in parent:
         return None
     source: str | Template = parent[key]

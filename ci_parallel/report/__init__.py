@@ -1,1 +1,1 @@
-"""What people read: the console and the timeline."""
+"""What people read: the console, the timeline, JUnit, SARIF, and the output of `each`."""

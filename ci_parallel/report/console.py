@@ -87,7 +87,7 @@ class Console:
         elif isinstance(event, RunFinished):
             self._run_finished(event)
 
-    # Methods that the terminal's display and GitHub's log override
+    # Methods that the terminal's display and GitHub's log call or override
 
     def say(self, word: str, text: str) -> None:
         """One line of ours, which may quote a job, a server or a model."""
@@ -147,11 +147,7 @@ class Console:
             for job in self.running.values()
         ]
         failed = f", {self.jobs_failed:,} failed" * bool(self.jobs_failed)
-        state = (
-            f"running: {listing(jobs, _MOST_IN_HEARTBEAT)}"
-            if jobs
-            else "waiting for a runner's limit"
-        )
+        state = f"running: {listing(jobs, _MOST_IN_HEARTBEAT)}" if jobs else "no job is running"
         self.say(
             "progress", f"{self.jobs_ended:,} of {self.jobs_planned:,} jobs ended{failed}; {state}"
         )

@@ -1,7 +1,7 @@
 """For `each` and `all`: the jobs' stdout in input order, and on stderr only what went wrong."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
 
@@ -14,7 +14,7 @@ from ci_parallel.core.text import chunks_of, printable, to_utf8
 from ci_parallel.report import wording
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.system.files import write_all
-from ci_parallel.system.redaction import Secrets, StreamRedactor
+from ci_parallel.system.redaction import Secrets, redacted
 
 
 class InOrder:
@@ -47,7 +47,9 @@ class InOrder:
         if result.status is not Status.FAILED:
             return
         if result.last_attempt and (stderr := result.last_attempt.stderr):
-            self._stdout.then(lambda: _to_stderr(self._redacted(chain(chunks_of(stderr), [b"\n"]))))
+            self._stdout.then(
+                lambda: _to_stderr(redacted(chain(chunks_of(stderr), [b"\n"]), self._secrets))
+            )
         label = label_of(result, self._secrets.excerpt)
         self._say(result.status, label + wording.describe_end(result))
 
@@ -64,11 +66,6 @@ class InOrder:
     def _say(self, word: str, text: str) -> None:
         line = f"{word:<9} {printable(self._secrets.redact(text))}\n"
         self._stdout.then(lambda: _to_stderr([to_utf8(line)]))
-
-    def _redacted(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        redactor = StreamRedactor(self._secrets)
-        yield from map(redactor.feed, chunks)
-        yield redactor.feed(b"", final=True)
 
 
 def _to_stderr(chunks: Iterable[bytes]) -> None:

@@ -6,9 +6,10 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from ci_parallel.core.keys import (
+    groups_around,
     indexes_in,
-    is_in_round,
     item_keys_in,
+    step_of_round,
     without_indexes,
     without_rounds,
 )
@@ -56,16 +57,15 @@ def _shortened(record: Record) -> Record:
 
 
 def _outermost(key: str) -> str:
-    return re.split(r"[/\[@]", key)[0]
+    return (*groups_around(key), key)[0]
 
 
 def _cases_among(steps: dict[str, Record]) -> Iterator[Record]:
     """The jobs, and each gate or group that failed with an error of its own."""
     for key, step in steps.items():
-        is_round = is_in_round(key.rpartition("/")[2].rpartition("]")[2])
         has_own_error = step["status"] == "failed" and step.get("own_fault")
         is_case = step["kind"] not in GROUP_KINDS or has_own_error
-        if is_case and not is_round and is_counted(key, steps):
+        if is_case and not step_of_round(key) and is_counted(key, steps):
             yield step
 
 

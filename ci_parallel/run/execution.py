@@ -202,7 +202,7 @@ class Run:
             shard_results=shards.results if shards else None,
             timings=timings,
             keep_artifacts=self._artifacts.keep if self._artifacts else None,
-            has_cache=any(job.cache for job in self._context.loaded.plan.jobs()),
+            has_cache=self._context.loaded.plan.has_cache,
             is_real=not self._request.is_mock,
         )
         return Scheduler(self._context.loaded.plan, engine_context)

@@ -1,6 +1,5 @@
 """What can be known of a loaded plan before anything runs, beyond what the loader can tell."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -8,7 +7,7 @@ from contextlib import suppress
 from ci_parallel.core.errors import StepError, UsageError
 from ci_parallel.core.plan import JobSpec, Loop, Members, Plan, RunnerSpec, Step, SubPlan
 from ci_parallel.core.results import Kind
-from ci_parallel.core.shards import Shard
+from ci_parallel.core.shards import Shard, digest_of
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, to_text
@@ -73,8 +72,7 @@ def mask_secret_inputs(
 def check_runners(plan: Plan, dispatcher: Dispatcher, names: Names) -> None:
     """A missing key must not come to light only after an hour of other work. Raises UsageError."""
     steps = list(plan.walk())
-    jobs = [step.body for step in steps if isinstance(step.body, JobSpec)]
-    used = {id(runner): runner for job in jobs for runner in (job.runner, *job.fallbacks)}
+    used = {id(runner): runner for job in plan.jobs() for runner in (job.runner, *job.fallbacks)}
     set_later = {name for inner in plan.with_sub_plans()[1:] for name in inner.env}
     set_later.update(
         name for step in steps if not isinstance(step.body, JobSpec) for name in step.env
@@ -105,8 +103,7 @@ def check_runners(plan: Plan, dispatcher: Dispatcher, names: Names) -> None:
 def check_review_token(plan: Plan, names: Names) -> None:
     """Before the review is paid for. Raises UsageError."""
     steps = list(plan.walk())
-    jobs = (step.body for step in steps if isinstance(step.body, JobSpec))
-    comments = any(job.kind is Kind.FINDINGS and job.details.comments for job in jobs)
+    comments = any(job.kind is Kind.FINDINGS and job.details.comments for job in plan.jobs())
     envs = [*(step.env for step in steps), *(inner.env for inner in plan.with_sub_plans())]
     has_token = names["env"].get("GITHUB_TOKEN") or any("GITHUB_TOKEN" in env for env in envs)
     if comments and not has_token and pull_request_in(names["github"]):
@@ -122,18 +119,14 @@ def shard_identity(
     identity: dict[str, Json] = {
         # Shards of the first release have only `plan_digest`. It misses a difference in data that
         # is named like a limit, such as an input `max_parallel`, which `data_digest` sees.
-        "plan_digest": _digest(_without_limits(loaded.document)),
-        "data_digest": _digest(_without_own_limits(loaded.document)),
+        "plan_digest": digest_of(_without_limits(loaded.document)),
+        "data_digest": digest_of(_without_own_limits(loaded.document)),
     }
     if shard:
         parts = [environ.get(name, "") for name in ("GITHUB_RUN_ID", "GITHUB_RUN_ATTEMPT")]
         attempt = [int(part) if part.isdecimal() else 0 for part in parts]
         identity["shard"] = {**shard._asdict(), "attempt": attempt}
     return identity
-
-
-def _digest(document: Json) -> str:
-    return hashlib.sha256(to_text(document).encode(errors="replace")).hexdigest()
 
 
 def _without_own_limits(part: Json) -> Json:

@@ -35,8 +35,9 @@ class RunRequest:
     display: Display = Display.AT_END
     # The seconds from a signal to our exit.
     stop_deadline: float = STOP_DEADLINE_SECONDS
-    # Both False for `each` and `all`, the first unless they are given a directory.
+    # False for `each` and `all`, unless they are given a directory.
     keeps_output: bool = True
+    # False for `each` and `all`.
     has_command_files: bool = True
     is_container_action: bool = False
     # The checkout, if the workspace is a directory within it.

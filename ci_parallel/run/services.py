@@ -100,7 +100,7 @@ def with_cache(
     runner: Runner, context: RunContext, services: Services, listen: Callable[[Listener], None]
 ) -> Runner:
     """The same runner, for a plan that has no `cache`."""
-    if not any(job.cache for job in context.loaded.plan.jobs()):
+    if not context.loaded.plan.has_cache:
         return runner
     from ci_parallel.run.caching.cache import Cache
     from ci_parallel.run.caching.runner import CachingRunner

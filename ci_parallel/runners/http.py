@@ -62,8 +62,7 @@ class HttpRunner:
         return (limit, host) if self.config.name else (host,)
 
 
-def create(config: Config, services: Services) -> HttpRunner:
-    return HttpRunner(config, services)
+create = HttpRunner
 
 
 class _PreparedRequest(PreparedJob):
@@ -101,7 +100,7 @@ class _PreparedRequest(PreparedJob):
         self._request = HttpRequest(method, url, headers, body, spec.follow_redirects)
         self.default_retries = 3 if method in _SAFE_METHODS and not spec.poll else 0
         polled = spec.poll and [part and part.source for part in spec.poll[:2]]
-        self.unlogged = [own, _summary(spec.expected), spec.follow_redirects, polled]
+        self.unlogged = [own, _as_bit_mask(spec.expected), spec.follow_redirects, polled]
 
     async def run(self, attempt: AttemptOutput) -> None:
         response = await self._fetch(self._request, attempt)
@@ -167,8 +166,10 @@ class _PreparedRemoteJob(_PreparedRequest):
         self._note(attempt)
 
     async def _poll(self, poll: Poll, attempt: AttemptOutput) -> None:
+        is_repeated = self._request.method == "GET" and not poll.url
         while True:
-            request = self._follow_up("GET", poll.url) if self._seen else self._request
+            follows_up = self._seen and not is_repeated
+            request = self._follow_up("GET", poll.url) if follows_up else self._request
             pause = poll.every
             try:
                 response = await self._fetch(request, attempt)
@@ -264,5 +265,6 @@ def _with_query(url: str, query: dict[str, Json]) -> str:
 
 
 @lru_cache
-def _summary(statuses: frozenset[int]) -> str:
+def _as_bit_mask(statuses: frozenset[int]) -> str:
+    """It is part of stored fingerprints, so its form must not change."""
     return f"{sum(1 << status - 100 for status in statuses):x}"

@@ -82,14 +82,12 @@ class Services(NamedTuple):
 
         return Git(self.processes, self.scratch, self.logs, self.job_environ, self.workspace)
 
-    async def cancel_remote(self, key: str, cancel: Coroutine[Any, Any, None]) -> bool:
+    async def cancel_remote(self, key: str, cancel: Coroutine[Any, Any, None]) -> None:
         """Tell remote work to end, within a bounded time, and warn if that did not work."""
-        worked = await self.grace.finish(cancel)
-        if not worked:
+        if not await self.grace.finish(cancel):
             self.emit(
                 Notice(f"{key}: its remote work could not be cancelled, and may still run", True)
             )
-        return worked
 
     async def submit(
         self, key: str, send: Coroutine[Any, Any, T], undo: Callable[[T], Awaitable[None]]

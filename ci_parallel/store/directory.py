@@ -13,7 +13,7 @@ from ci_parallel.core.errors import UsageError
 from ci_parallel.core.times import format_moment
 from ci_parallel.store.artifact_index import ARTIFACT_INDEX, ARTIFACTS, read_index
 from ci_parallel.store.heartbeat import HEARTBEAT
-from ci_parallel.system.files import reason
+from ci_parallel.system.files import hide_from_git, reason
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.logs import LOGS, PATCHES, log_name, patch_name
 
@@ -93,7 +93,7 @@ class OutputDirectory:
             is_new = not path.exists()
             (path / LOGS).mkdir(parents=True, exist_ok=True)
             if is_new:
-                (path / ".gitignore").write_text("# Made by ci-parallel.\n*\n")
+                hide_from_git(path)
             self._lock = _lock(path)
         except BlockingIOError:
             raise UsageError(

@@ -17,8 +17,8 @@ from ci_parallel.system.redaction import Secrets
 KEPT_AT_EACH_END = 128 * 1024
 
 
-def elided(head: str, left_out: int, tail: str) -> str:
-    return f"{head}\n[… {left_out:,} bytes left out …]\n{tail}"
+def elided(head: str, left_out: int, tail: str, unit: str = "bytes") -> str:
+    return f"{head}\n[… {left_out:,} {unit} left out …]\n{tail}"
 
 
 class RecordEncoder:
@@ -101,7 +101,7 @@ class RecordEncoder:
             return [self._clip_data(inner) for inner in value]
         if isinstance(value, str) and len(value) > MAX_INLINE_BYTES:
             kept = KEPT_AT_EACH_END
-            return elided(value[:kept], len(value) - 2 * kept, value[-kept:])
+            return elided(value[:kept], len(value) - 2 * kept, value[-kept:], "characters")
         return value
 
 

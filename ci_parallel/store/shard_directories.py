@@ -164,10 +164,10 @@ def _check_origin(shard: RecordedShard, first: RecordedShard, identity: Record) 
         raise UsageError(
             f"{shard} ran another plan; give merge the same plan, inputs and --set as the shards"
         )
-    for other, name in ((first.start["commit"], str(first)), (identity["commit"], "this checkout")):
-        if shard.start["commit"] != other and (
-            name != "this checkout" or (other and shard.start["commit"])
-        ):
-            raise UsageError(
-                f"{shard} ran on the commit {shard.start['commit']}, but {name} is on {other}"
-            )
+    commit, here = shard.start["commit"], identity["commit"]
+    if commit != first.start["commit"]:
+        raise UsageError(
+            f"{shard} ran on the commit {commit}, but {first} is on {first.start['commit']}"
+        )
+    if commit and here and commit != here:
+        raise UsageError(f"{shard} ran on the commit {commit}, but this checkout is on {here}")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ci_parallel.core.errors import Code, Failure, UsageError
 from ci_parallel.core.events import Notice, StepEnded
+from ci_parallel.core.keys import item_key
 from ci_parallel.core.results import (
     Item,
     Kind,
@@ -14,6 +15,7 @@ from ci_parallel.core.results import (
     StopReason,
 )
 from ci_parallel.core.shards import ShardResults
+from ci_parallel.core.times import parse_moment
 from ci_parallel.core.values import Json, listing
 from ci_parallel.store.artifact_index import ARTIFACTS, artifacts_of, read_warnings
 from ci_parallel.store.log_records import PlannedRecord
@@ -32,11 +34,10 @@ _OF_THE_WHOLE_SHARD = (Code.CANCELLED, Code.TIMEOUT, Code.OUTPUT_ERROR)
 class Shards:
     def __init__(self, shards: list[RecordedShard], notices: list[Notice]) -> None:
         self.notices = notices
-        self.failure = next(filter(None, map(_failure_of, shards)), None)
+        failures = list(filter(None, map(_failure_of, shards)))
+        self.failure = next(iter(failures), None)
         # Those that were killed or stopped, which a failed job elsewhere does not explain.
-        self.unfinished = [
-            one for one in map(_failure_of, shards) if one and one.code is Code.CANCELLED
-        ]
+        self.unfinished = [one for one in failures if one.code is Code.CANCELLED]
         self.ends: dict[str, StepEnded] = {}
         self.loops: dict[str, list[Json]] = {}
         # By name in the merged directory.
@@ -91,22 +92,16 @@ class Shards:
         return results
 
     def _item(self, loop: str, position: int, owner: RecordedShard, shards: int) -> Json:
-        key = f"{loop}[{position}]"
+        key = item_key(loop, position)
         if key not in self.ends:
-            like = next(
-                (
-                    self.ends[one]
-                    for one in (f"{loop}[{at}]" for at in range(shards))
-                    if one in self.ends
-                ),
-                None,
-            )
+            firsts = (self.ends.get(item_key(loop, at)) for at in range(shards))
+            like = next(filter(None, firsts), None)
             result = Result(
                 key=key,
                 step_id=loop.rpartition("/")[2],
                 kind=like.result.kind if like else Kind.RUN,
                 status=Status.CANCELLED,
-                completed_at=like.at if like else 0.0,
+                completed_at=like.at if like else parse_moment(owner.start["at"]) or 0.0,
                 name=owner.about(loop, key),
                 item=Item(position, None),
                 error=Failure(Code.CANCELLED, f"shard {owner.number} never finished it"),

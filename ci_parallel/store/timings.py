@@ -8,7 +8,7 @@ from pathlib import Path
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.events import Notice
 from ci_parallel.core.keys import is_in_round, item_keys_in
-from ci_parallel.core.results import GROUP_KINDS, Item, Status
+from ci_parallel.core.results import GROUP_KINDS, Item, Kind, Status
 from ci_parallel.core.times import parse_moment
 from ci_parallel.core.timings import Timings
 from ci_parallel.store.directory import PREVIOUS_RESULTS, RESULTS, TURN_LOG
@@ -54,7 +54,8 @@ def _ends_in(file: Path) -> Iterator[Record]:
     pending = list(json.loads(file.read_bytes())["steps"].values())
     while pending:
         yield (record := pending.pop())
-        pending += [*record.get("steps", {}).values(), *record.get("results", ())]
+        if record["kind"] != Kind.JOIN:  # its members are those of its list again
+            pending += [*record.get("steps", {}).values(), *record.get("results", ())]
 
 
 def _add(timings: Timings, ends: Iterable[Record]) -> None:

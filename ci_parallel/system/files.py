@@ -93,3 +93,7 @@ def read_at_most(file: BinaryIO, most: int) -> bytes:
     if len(data) > most:
         raise ValueError(f"it is larger than the limit of {most // MIB} MiB")
     return data
+
+
+def hide_from_git(directory: Path) -> None:
+    (directory / ".gitignore").write_text("# Made by ci-parallel.\n*\n")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ci_parallel.system.files import write_all
-from ci_parallel.system.redaction import Secrets, StreamRedactor
+from ci_parallel.system.redaction import Secrets, redacted
 
 LOGS = "logs"
 PATCHES = "patches"
@@ -44,10 +44,9 @@ class Logs:
 
     def write(self, key: str, chunks: Iterable[bytes], secrets: Secrets) -> str:
         """A whole log at once. Returns its name."""
-        log, redactor = self.file_for(key), StreamRedactor(secrets)
-        for chunk in chunks:
-            log.write(redactor.feed(chunk))
-        log.write(redactor.feed(b"", final=True))
+        log = self.file_for(key)
+        for chunk in redacted(chunks, secrets):
+            log.write(chunk)
         log.close()
         return log.name
 

@@ -228,3 +228,9 @@ def _base64_spellings(raw: bytes) -> Iterator[str]:
     for shift, skipped in enumerate((0, 2, 3)):
         fixed = base64.b64encode(bytes(shift) + raw).decode()[skipped : (shift + len(raw)) * 4 // 3]
         yield from (fixed, fixed.replace("+", "-").replace("/", "_"))
+
+
+def redacted(chunks: Iterable[bytes], secrets: Secrets) -> Iterator[bytes]:
+    redactor = StreamRedactor(secrets)
+    yield from map(redactor.feed, chunks)
+    yield redactor.feed(b"", final=True)

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 GRACE_SECONDS = 3.0
+_CLEAN_UP_SECONDS = 5.0
 STOP_DEADLINE_SECONDS = 7.0
 
 
@@ -51,11 +52,11 @@ class Grace:
             pause = min(pause * 1.5, 0.025)
         return True
 
-    async def finish(self, clean_up: Coroutine[Any, Any, None], seconds: float = 5.0) -> bool:
+    async def finish(self, clean_up: Coroutine[Any, Any, None]) -> bool:
         """Run a clean-up, such as a remote cancel, for a bounded time. Says whether it worked."""
         task = asyncio.ensure_future(clean_up)
         try:
-            await self.until(task.done, seconds, at_least=0.3)
+            await self.until(task.done, _CLEAN_UP_SECONDS, at_least=0.3)
         finally:
             task.cancel()
             await asyncio.wait([task])

@@ -176,3 +176,9 @@ def test_with_the_same_timings_each_item_is_in_one_shard(seconds, total):
     assert sorted(one.key for run in runs for one in run.attempts) == [
         f"a[{at}]" for at in range(8)
     ]
+
+
+def test_items_that_are_cancelled_in_bulk_keep_their_keys():
+    plan = "[{id: a, for_each: {range: 150}, key: 'k{{ item }}', max_parallel: 1, run: 0 fail}]"
+    keys = [one.item.key for one in simulate(plan)["a"].all_members()]
+    assert keys == [f"k{number}" for number in range(150)]

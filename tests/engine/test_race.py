@@ -102,3 +102,7 @@ def test_a_large_loop_stops_at_its_first_winner():
 def test_a_signal_cancels_a_race():
     run = simulate("[{id: a, first: 1, parallel: [{run: '5'}, {run: '6'}]}]", signals=[1])
     assert (run.status, run["a"].status) == ("cancelled", "cancelled")
+
+
+def test_a_lost_race_counts_the_causes_that_it_does_not_list():
+    assert "and 20 more" in race(1, *["0 fail"] * 120)["a"].error.message

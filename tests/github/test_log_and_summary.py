@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_parallel.github.commands import (
+    JOB_COMMANDS,
     as_job_output,
     escape_commands,
     escape_commands_in_json,
@@ -25,7 +26,7 @@ PIECES = st.lists(
 @given(PIECES)
 def test_no_text_is_a_command_once_disarmed(text):
     assert not commands_in(escape_commands(text))
-    assert not commands_in(b"".join(as_job_output([text.encode(), b"\n"])).decode())
+    assert not commands_in(b"".join(as_job_output([text.encode(), b"\n"], JOB_COMMANDS)).decode())
     assert b"##[" not in escape_commands_in_json(text.encode())
 
 
@@ -151,3 +152,8 @@ def test_the_summary(project, serve):
 def test_a_failure_that_is_no_jobs_is_annotated_too(project, plan):
     step = Step(project, {**QUIET, "plan": plan})
     assert (step.code, len(step.commands("error"))) == (1, 1)
+
+
+def test_the_summary_counts_the_steps_that_it_does_not_list(project):
+    plan = json.dumps([{"assert": "true"}] * 103)
+    assert "3 more are in" in Step(project, {"plan": plan, "upload-artifact": "false"}).summary

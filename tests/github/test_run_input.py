@@ -87,3 +87,8 @@ def test_a_backslash_does_not_continue_a_comment(project):
 def test_the_placeholder_of_each_is_refused(project):
     step = act(project, {"for-each": "a", "run": "echo {}"})
     assert (step.code, "{{ item }}" in step.commands("error")[0][2]) == (2, True)
+
+
+@pytest.mark.parametrize("run", ["# later: {{ item }}\nfalse", "false {{ 'event-loop' }}"])
+def test_commands_that_only_mention_an_item_are_run(project, run):
+    assert act(project, {"run": run}).code == 1

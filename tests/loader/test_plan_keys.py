@@ -71,3 +71,21 @@ def test_a_sub_plans_timeout_holds_for_each_use():
 
 def test_a_shell_may_be_any_command(project):
     assert project.run([{"run": "some text", "shell": "cat {0}"}]).only["response"] == "some text"
+
+
+@pytest.mark.parametrize(
+    ("step", "said"),
+    [
+        ("{x-run: echo}", "this step has nothing to do"),
+        (f"{{run: x, artifacts: '{'{a,b}' * 17}'}}", "too many patterns"),
+        ("{for_each: {diff: False}, run: x}", "'diff' cannot be false"),
+    ],
+)
+def test_a_step_that_cannot_run_is_rejected(step, said):
+    with pytest.raises(UsageError, match=said):
+        load(f"[{step}, {{run: x}}]")
+
+
+def test_an_id_may_end_in_the_name_of_a_status_function():
+    plan = "[{id: on-failure, run: '0'}, {id: b, if: step.on-failure.attempts == 1, run: '0'}]"
+    assert simulate(plan).statuses["b"] == "completed"

@@ -117,6 +117,12 @@ def test_the_sarif_of_a_mock_run_is_not_successful(project):
     assert run["invocations"][0]["executionSuccessful"] is False
 
 
+def test_in_a_list_the_last_steps_findings_hide_no_earlier_ones(project):
+    steps = [{"run": says(finding(1, severity="error"))}, {"run": says()}]
+    ran = project.run(plan_of({"for_each": [{"path": "a"}], "steps": steps}, fail_on="error"))
+    assert (ran.code, places_of(ran)) == (1, [("a", 1)])
+
+
 def test_in_a_list_the_steps_that_only_prepare_do_not_count(project):
     steps = [{"run": "echo ready"}, {"run": says(finding(1))}, {"run": "echo done"}]
     ran = project.run(plan_of({"for_each": [{"path": "a"}], "steps": steps}, fail_on="error"))

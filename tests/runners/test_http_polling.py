@@ -176,3 +176,10 @@ def test_poll_and_cancel_urls_are_sent_as_written(project, serve):
     home = serve(None)
     poll_and_then_cancel(project, home, "/jobs/a%3Ab?sig=c%2Fd")
     assert [seen.target for seen in home.seen[1:]] == ["/jobs/a%3Ab?sig=c%2Fd"] * 2
+
+
+def test_a_polled_get_keeps_its_body(project, serve):
+    server = serve(in_turn(status(404), "ready"))
+    request = {"url": server.url, "method": "GET", "json": {"q": 1}, "poll": {"every": "1ms"}}
+    project.run([{"http": request}])
+    assert [seen.json for seen in server.seen] == [{"q": 1}] * 2

@@ -176,3 +176,8 @@ def test_merge_warns_that_rules_see_masked_output(project):
         "on_result rules get tests[0] as shard 1"
         in project.cli("merge", "plan.yml", "shards").stderr
     )
+
+
+def test_items_of_shards_that_were_all_killed_end_at_a_time_of_this_run(project):
+    _, merged = shards_and_merge(project, [{**LOOP, "run": "kill -KILL $PPID"}])
+    assert not any(one["completed_at"].startswith("1970") for one in merged["tests"]["results"])

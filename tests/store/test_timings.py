@@ -119,3 +119,13 @@ def test_merge_has_each_item_once_or_names_those_that_it_has_not(timings, is_sam
             assert "Re-run all the shards" in ran.stderr
         else:
             assert (ran.code, ran["a"]["output"]) == (0, list("uvwxyz"))
+
+
+def test_a_joined_job_counts_once(project):
+    steps = [{"id": "b", "async": True, "run": "sleep 0.1"}, {"action": "join", "depends_on": "b"}]
+    ran = project.run([{"id": "a", "for_each": ["x"], "steps": steps}])
+    of_log, of_results = (
+        read_timings(ran.directory / name, "")[0].of("a", [Item(0, "x")])
+        for name in ("turn-log.jsonl", "results.json")
+    )
+    assert of_log == of_results

@@ -21,10 +21,6 @@ class OutputSchema:
         return not self._validator.keywords.isdisjoint(self.document)
 
     @property
-    def types(self) -> set[str]:
-        return declared_types(self.document)
-
-    @property
     def properties(self) -> dict[str, Json]:
         return dict(self.document.get("properties", {}))
 

@@ -204,7 +204,7 @@ _environment.filters.update(
 
 
 def _as_list(function: Callable[..., Any]) -> Callable[..., Any]:
-    @pass_context
+    @wraps(function)
     def listed(*args: Any, **kwargs: Any) -> list[Any]:
         return list(function(*args, **kwargs))
 
@@ -212,7 +212,17 @@ def _as_list(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # As generators these would have no `length`, and would be true even when empty.
-for _name in ("map", "select", "reject", "selectattr", "rejectattr"):
+for _name in (
+    "map",
+    "select",
+    "reject",
+    "selectattr",
+    "rejectattr",
+    "unique",
+    "batch",
+    "slice",
+    "items",
+):
     _environment.filters[_name] = _as_list(_environment.filters[_name])
 
 
@@ -226,6 +236,8 @@ def _limited(name: str, function: Any) -> Callable[..., Any]:
         subject, rest = args[at], args[at + 1 :]
         if name in _TEXT_FILTERS:
             subject = as_text(subject)
+        if name == "is none" and isinstance(subject, Undefined):
+            subject._fail_with_undefined_error()  # or `is not none` would hold for a missing value
         if name == "map":
             subject = _unrolled(subject)
         if name == "replace":
@@ -268,7 +280,10 @@ def compile_expression(source: str) -> tuple[tuple[DottedName, ...], Callable[[N
         except Exception as error:  # filters and operators can raise anything
             raise TemplateError(str(error) or type(error).__name__) from None
 
-    return tuple(path for path in _paths(tree) if path[0] not in _environment.globals), evaluate
+    paths = tuple(path for path in _paths(tree) if path[0] != "null")
+    if any(path[0] == "self" for path in paths):  # Jinja2 would give its own template
+        raise TemplateError("'self' cannot be used in an expression; name the item otherwise")
+    return paths, evaluate
 
 
 def _check_filters(tree: nodes.Node) -> None:
@@ -290,5 +305,6 @@ def _paths(node: nodes.Node) -> Iterator[DottedName]:
         node = node.node
     if isinstance(node, nodes.Name):
         yield (node.name, *tail)
-    for child in node.iter_child_nodes():
+    calls_range = isinstance(node, nodes.Call) and getattr(node.node, "name", "") == "range"
+    for child in node.iter_child_nodes(exclude=("node",) if calls_range else None):
         yield from _paths(child)

@@ -31,6 +31,13 @@ class ResultView(View):
         # Each item of a later loop may read the same merged value.
         self._cache: dict[str | int, Any] = {}
 
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str | int | float):
+            raise ValueError(f"{self._result.key} is a whole result; compare .response or .status")
+        return self is other
+
+    __hash__ = object.__hash__
+
     def _field(self, name: str | int) -> Any:
         if self._result.is_unknown:
             raise NotKnownError
@@ -58,10 +65,8 @@ class ResultView(View):
             "runner": result.runner is not None,
             "left_out": result.left_out is not None,
         }
-        added["duration_ms"] = self._prefers_fields or any(added.values())
-        return (
-            fields.union(name for name in added if added[name]) if added["duration_ms"] else fields
-        )
+        present = {name for name in added if added[name]}
+        return fields | present | {"duration_ms"} if present or self._prefers_fields else fields
 
     def _of(self, result: Result) -> "ResultView":
         return ResultView(result, self._files, prefers_fields=self._prefers_fields)

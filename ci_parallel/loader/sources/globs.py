@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.globs import expand_braces
+from ci_parallel.core.globs import WILDCARD, expand_braces
 
-_WILDCARD = re.compile(r"[*?[]")
 _SPECIAL = re.compile(r"[*?[{]")
 # Hides a path's own braces and commas while the pattern's are expanded. No path has a NUL.
 _HIDDEN = {"{": "\0(", "}": "\0)", ",": "\0;"}
@@ -57,7 +56,7 @@ def _find(root: Path, pattern: str) -> Iterable[str]:
 def _matches(root: Path, pattern: str) -> list[str]:
     """What `glob.glob` gives, one name at a time so that `**` can be ours."""
     start, names = pattern, list[str]()
-    while _WILDCARD.search(start):
+    while WILDCARD.search(start):
         start, name = os.path.split(start)
         names.insert(0, name)
     if not names:
@@ -94,19 +93,19 @@ def _directories(root: Path, starts: list[str]) -> list[str]:
     reals = [(start, os.path.realpath(root / start)) for start in starts]
     pending = deque((start, real, real) for start, real in reals)
     while pending:
-        path, real, source_file = pending.popleft()
+        path, real, origin = pending.popleft()
         if real in found:
             continue
         found[real] = path
         for entry in _subdirectories(real):
             child = os.path.join(path, entry.name)
             if not entry.is_symlink():
-                pending.appendleft((child, entry.path, source_file))
+                pending.appendleft((child, entry.path, origin))
                 continue
             target = os.path.realpath(entry.path)
-            leads_back = any(Path(one).is_relative_to(target) for one in (real, source_file))
+            leads_back = any(Path(one).is_relative_to(target) for one in (real, origin))
             if not leads_back:
-                pending.append((child, target, source_file))
+                pending.append((child, target, origin))
     return list(found.values())
 
 

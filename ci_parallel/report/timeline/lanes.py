@@ -3,6 +3,7 @@
 import heapq
 from bisect import bisect_right
 
+from ci_parallel.report.timeline.steps import UNFINISHED
 from ci_parallel.store.reading import Record
 
 # The last attempt's start is worked out from two rounded times.
@@ -36,7 +37,7 @@ def _spans_of(job: Record) -> list[Record]:
         due = retry["at"] + retry["delay"]
     if spans and "duration_ms" in job:
         due = job["end"] - job["duration_ms"] / 1000 + _ROUNDING_SECONDS
-    has_ended = job["status"] != "unfinished"
+    has_ended = job["status"] != UNFINISHED
     if not spans or (
         job["attempts"] > job["retries"][-1]["attempt"] if has_ended else due < job["end"]
     ):

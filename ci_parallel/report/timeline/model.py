@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.keys import groups_around, item_keys_in, round_key, rounds_in
+from ci_parallel.core.keys import groups_around, item_keys_in, round_key, rounds_in, step_of_round
 from ci_parallel.core.labels import Excerpt, Work, about, label
 from ci_parallel.core.results import GROUP_KINDS, Item, Kind
 from ci_parallel.core.times import parse_moment
@@ -120,8 +120,8 @@ def _figures(run: Record, found: Steps, zero: float, last: float, excerpt: Excer
 
 def _verdict_on(job: Record, steps: dict[str, Record]) -> str:
     """A job whose last round passed may still fail, by its `until` or its patch."""
-    step, _, index = job["key"].rpartition("@")
-    has_failed = index.isdecimal() and steps.get(step, {}).get("status") == "failed"
+    step = step_of_round(job["key"])
+    has_failed = step and steps.get(step, {}).get("status") == "failed"
     return "failed" if has_failed else job["status"]
 
 

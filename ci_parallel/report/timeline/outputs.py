@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from ci_parallel.store.encoder import elided
 from ci_parallel.store.reading import Record
 from ci_parallel.system.logs import NEXT_ATTEMPT
 from ci_parallel.system.redaction import Secrets
@@ -17,7 +18,7 @@ def both_ends(text: str, most: int) -> str:
     if len(text) <= most:
         return text
     start = int(most * _SHARE_OF_START)
-    return _joined(text[:start], f"{len(text) - most:,} characters", text[start - most :])
+    return elided(text[:start], len(text) - most, text[start - most :], "characters")
 
 
 def printed_by(row: Record, directory: Path, most: int, secrets: Secrets) -> list[str]:
@@ -61,9 +62,4 @@ def _ends_of(data: mmap.mmap, start: int, end: int, most: int, secrets: Secrets)
     if end - start <= most:
         return part(start, end)
     size = int(most * _SHARE_OF_START)
-    left_out = f"{end - start - most:,} bytes"
-    return _joined(part(start, start + size), left_out, part(end - most + size, end))
-
-
-def _joined(start: str, left_out: str, end: str) -> str:
-    return f"{start}\n[… {left_out} left out …]\n{end}"
+    return elided(part(start, start + size), end - start - most, part(end - most + size, end))

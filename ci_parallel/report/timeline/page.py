@@ -7,6 +7,7 @@ from ci_parallel.core.keys import item_keys_in
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.report.timeline.model import directory_of, is_trouble, read_timeline, rows_of
 from ci_parallel.report.timeline.outputs import attempts_in, both_ends, printed_by
+from ci_parallel.report.timeline.steps import UNFINISHED
 from ci_parallel.store.reading import Record, count_steps
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.redaction import Secrets
@@ -22,11 +23,9 @@ _LEAST_FOR_AN_ITEM = 1000
 _SCRIPTS = ("format.js", "ansi.js", "chart.js", "list.js", "details.js", "main.js")
 
 
-def timeline_page(
-    path: Path, secrets: Secrets | None = None, *, is_beside_logs: bool = False
-) -> str:
+def timeline_page(path: Path, secrets: Secrets, *, is_beside_logs: bool = False) -> str:
     """Its links are relative if it `is_beside_logs`. Raises UsageError."""
-    texts = _Texts(path, secrets or Secrets())
+    texts = _Texts(path, secrets)
     timeline = read_timeline(path, texts.shorten, secrets)
     rows = list(map(texts.with_output, rows_of(timeline)))
     items = {one["key"]: one["item"] for one in timeline["groups"] if "item" in one}
@@ -98,7 +97,7 @@ class _Texts:
             )
 
     def _room_for(self, step: Record) -> int:
-        has_failed = step.get("status") in ("failed", "unfinished") or step.get("is_trouble")
+        has_failed = step.get("status") in ("failed", UNFINISHED) or step.get("is_trouble")
         return max(self._usual, self._for_a_failure) if has_failed else self._usual
 
     def _shown(self, value: Json, most: int) -> str:

@@ -110,7 +110,7 @@ class Steps:
         for parent, records in self._planned.items():
             cancelled = self._ranges.get(parent or "")
             for record in records:
-                # The first release wrote no kinds.
+                # Not every record has kinds; those of the first release never do.
                 kinds = record.get("kinds") or [Kind.RUN if record["jobs"] else Kind.STEPS]
                 about = record.get("about", ())
                 for at, key in enumerate(record["keys"]):

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.values import Json, describe
-from ci_parallel.system.repository.commands import Git
+from ci_parallel.system.repository.commands import ANY_CODE, Git
 
-_ANY_CODE = range(256)
 # Each is tried until the merge base is sure. Most branches are short, and a whole history is large.
 _DEEPER = ("--deepen=50", "--deepen=500", "--unshallow")
 _NEVER_ASKS = {"GIT_TERMINAL_PROMPT": "0"}
@@ -123,7 +122,7 @@ class Ancestry:
 
     async def _resolve(self, name: str) -> str | None:
         options = ("--quiet", "--verify", "--end-of-options", f"{name}^{{commit}}")
-        found = await self._git.run(self._root, "rev-parse", *options, accepts=_ANY_CODE)
+        found = await self._git.run(self._root, "rev-parse", *options, accepts=ANY_CODE)
         return None if found.code else found.line
 
     async def _boundary(self) -> set[str]:

@@ -16,12 +16,11 @@ from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.diffs.commits import Ancestry, Range, range_of_event
 from ci_parallel.runners.diffs.numbering import Patches, patches_of
 from ci_parallel.system.git import repository_of
-from ci_parallel.system.repository.commands import Git
+from ci_parallel.system.repository.commands import SUBMODULE_MODE, Git
 from ci_parallel.system.repository.store import with_nuls
 from ci_parallel.system.tasks import in_thread
 
 _STATUSES = {"A": "added", "D": "deleted", "R": "renamed"}
-_SUBMODULE = "160000"
 _OPTIONS = ("-r", "-z", "--raw", "--patch", "--unified=3", "--find-renames", "-l10000")
 _SECTION = re.compile(rb"^(?=diff --git )", re.MULTILINE)
 
@@ -69,7 +68,7 @@ def _files_in(output: bytes) -> Iterator[_File]:
         diff = next(sections)
         if letter == "T":  # shown as a deletion, and then as a new file
             diff = next(sections)
-        is_submodule = mode == _SUBMODULE or (letter == "D" and old_mode == _SUBMODULE)
+        is_submodule = mode == SUBMODULE_MODE or (letter == "D" and old_mode == SUBMODULE_MODE)
         yield _File(next(fields), old_path, _STATUSES.get(letter, "modified"), is_submodule, diff)
 
 

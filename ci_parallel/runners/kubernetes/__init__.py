@@ -3,7 +3,6 @@
 from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import DATA, DURATION, TEXT, RunnerType
 from ci_parallel.runners.kubernetes.jobs import KubernetesRunner
-from ci_parallel.runners.services import Config, Services
 
 RUNNER_TYPE = RunnerType(
     Kind.RUN,
@@ -19,5 +18,4 @@ RUNNER_TYPE = RunnerType(
 )
 
 
-def create(config: Config, services: Services) -> KubernetesRunner:
-    return KubernetesRunner(config, services)
+create = KubernetesRunner

@@ -102,7 +102,7 @@ class A2ARunner(PromptRunner):
             ) from None
         context = answer.get("contextId")
         handle = f"{uuid.uuid4().hex} {context}" if context else None
-        if handle and (prepared.job.spec.shares_conversation or prepared.schema):
+        if handle and prepared.may_go_on:
             self._open_contexts.add(handle)
         return Answer(text, handle)
 
@@ -235,8 +235,7 @@ class A2ARunner(PromptRunner):
         return StepError(code, f"the agent's task ended as {state}" + (f": {said}" if said else ""))
 
 
-def create(config: Config, services: Services) -> A2ARunner:
-    return A2ARunner(config, services)
+create = A2ARunner
 
 
 def _endpoint_in(card: Json, card_url: str) -> _Endpoint:

@@ -12,6 +12,10 @@ from ci_parallel.runners.prompt import anthropic
 from ci_parallel.runners.prompt.usage import cost, count, count_all, parse_reply
 
 GEMINI_AUTH_EXIT = 41
+# With one of these, the user has chosen what becomes of the session.
+CLAUDE_SESSION_FLAGS = frozenset(
+    {"--no-session-persistence", "--resume", "-r", "--continue", "-c", "--session-id"}
+)
 UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
 _CODEX_STATUS = re.compile(r"unexpected status (\d{3})\b")
 

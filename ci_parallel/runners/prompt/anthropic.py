@@ -94,8 +94,7 @@ class AnthropicRunner(ModelRunner):
         return system
 
 
-def create(config: Config, services: Services) -> AnthropicRunner:
-    return AnthropicRunner(config, services)
+create = AnthropicRunner
 
 
 def usage_of(counts: Json) -> Usage:

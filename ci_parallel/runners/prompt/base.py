@@ -15,6 +15,7 @@ from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.attachments import describe_files
 from ci_parallel.runners.prompt.structured import find_output
 from ci_parallel.runners.services import Config, Services
+from ci_parallel.runners.shell.process import Execution
 from ci_parallel.system.git import FileTimes
 
 Message = dict[str, Json]
@@ -66,6 +67,7 @@ class PreparedPrompt(PreparedJob):
     schema_was_adapted = False
     # Set by a runner whose agent works in the workspace.
     files_before: FileTimes | None = None
+    execution: Execution | None = None
     _asked_again = False
 
     def __init__(self, job: Job, runner: PromptRunner) -> None:
@@ -129,6 +131,11 @@ class PreparedPrompt(PreparedJob):
             return self.messages
         *earlier, last = self.messages
         return [*earlier, {**last, "content": f"{last['content']}\n\n{_demand(self.schema)}"}]
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether a later prompt, or a repair of the reply, may continue the conversation."""
+        return bool(self.job.spec.shares_conversation or self.schema)
 
     def as_one_text(self, *, remembers: bool, with_system: bool = True) -> str:
         """For an agent that takes a single text. Unless it remembers, with the history."""

@@ -1,11 +1,14 @@
 """An agent's command-line tool: the prompt goes in on stdin, and the reply comes out on stdout."""
 
+import re
+
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import AttemptOutput, Kind, Usage
 from ci_parallel.core.shapes import ARGV, VARIABLE, RunnerType, choice
 from ci_parallel.core.templates.shell.script import argument
 from ci_parallel.core.text import whole
 from ci_parallel.runners.prompt.agent_reports import (
+    CLAUDE_SESSION_FLAGS,
     GEMINI_AUTH_EXIT,
     Report,
     gemini_failure,
@@ -35,9 +38,8 @@ _JSON_FLAGS = {
     "codex": "--json",
     "gemini": "--output-format json",
 }
-_OWN_SESSION_FLAGS = frozenset(
-    {"--no-session-persistence", "--resume", "-r", "--continue", "--session-id"}
-)
+# As in `bash -lc SCRIPT`, where the flags that continue a session would go to the shell.
+_SCRIPT_FLAG = re.compile(r"-[a-z]*c[a-z]*")
 
 
 class CommandRunner(LocalAgent):
@@ -50,12 +52,14 @@ class CommandRunner(LocalAgent):
 
     async def work(self, prepared: PreparedPrompt, where: str, attempt: AttemptOutput) -> Answer:
         printed = AttemptOutput()
-        execution = Execution(prepared.job, self.services, obeys_masks=False)
+        execution = prepared.execution = prepared.execution or Execution(
+            prepared.job, self.services, obeys_masks=False
+        )
         forked = self._session_to_fork(prepared, where)
         try:
             code = await execution.run(self._command(prepared, where, forked), printed)
         finally:
-            attempt.log_file = printed.log_file
+            attempt.log_file, attempt.log_start = printed.log_file, printed.log_start
         report = read_report(self._format, whole(printed.response or ""))
         if self._format == "gemini" and code and report.error is None:
             failure = gemini_failure(whole(printed.stderr or "")) or report
@@ -84,8 +88,10 @@ class CommandRunner(LocalAgent):
     def _session_to_fork(self, prepared: PreparedPrompt, where: str) -> str | None:
         """Claude Code files its sessions by directory. Forking leaves the original to others."""
         session, _, directory = (prepared.handle or "").partition(" ")
-        can_fork = directory == where and not _OWN_SESSION_FLAGS.intersection(self._argv)
-        return session if can_fork else None
+        words = {word.partition("=")[0] for word in self._argv}
+        if any(map(_SCRIPT_FLAG.fullmatch, words)):
+            return None
+        return session if directory == where and not words & CLAUDE_SESSION_FLAGS else None
 
     def _command(self, prepared: PreparedPrompt, where: str, session: str | None) -> Command:
         env = environment(prepared.job.scope, self.services)
@@ -95,5 +101,4 @@ class CommandRunner(LocalAgent):
         return Command(argv, env, where, prepared.as_one_text(remembers=bool(session)))
 
 
-def create(config: Config, services: Services) -> CommandRunner:
-    return CommandRunner(config, services)
+create = CommandRunner

@@ -73,8 +73,7 @@ class OpenAIRunner(OpenAIBase):
         return _Completion()
 
 
-def create(config: Config, services: Services) -> OpenAIRunner:
-    return OpenAIRunner(config, services)
+create = OpenAIRunner
 
 
 def _text_part(text: str) -> Json:

@@ -75,7 +75,6 @@ class Execution:
 
     def __init__(self, job: Job, services: Services, *, obeys_masks: bool = True) -> None:
         self._job = job
-        self._key = job.key
         self._services = services
         self._obeys_masks = obeys_masks
         self._log = services.logs.file_for(job.key)
@@ -87,7 +86,7 @@ class Execution:
         if self.child:
             # What the last attempt left running would be in this one's way.
             await services.processes.end(self.child)
-            services.background.forget(self._key)
+            services.background.forget(self._job.key)
         capture = start_capture(
             self._job,
             self._log,
@@ -111,7 +110,7 @@ class Execution:
             services.slots.give_back(slot)
         collect(capture, self._log, attempt)
         if not self.child.is_drained:
-            services.background.watch(self._key, self.child, capture)
+            services.background.watch(self._job.key, self.child, capture)
         return code
 
     async def _wait(self, child: Child) -> int:

@@ -146,7 +146,8 @@ class _StartingPoint:
         # The files may differ from those that it started from only by the earlier run's `apply`.
         trees = [snapshot.tree, *(one.base for one in origin.applies)]
         fingerprints = [
-            fingerprint_of(inputs, [tree, origin.prefix, snapshot.contents]) for tree in trees
+            fingerprint_of(inputs, [tree, origin.prefix, snapshot.submodule_trees])
+            for tree in trees
         ]
         if not (step.worktree and step.worktree.reuse):
             return fingerprints[0], None

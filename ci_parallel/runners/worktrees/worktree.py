@@ -3,7 +3,7 @@
 import asyncio
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -102,9 +102,9 @@ class GitWorktree:
             names = (
                 [pattern] if is_path else glob.glob(pattern, root_dir=source, include_hidden=True)
             )
-            for name in names:
+            for name in [one for each in names for one in _absent(each, source, self.files.root)]:
                 target = self.files.root / name
-                if not os.path.lexists(target):  # else it is not ignored, and is there already
+                if not os.path.lexists(target):  # a glob can match both a directory and its files
                     target.parent.mkdir(parents=True, exist_ok=True)
                     self._brought.append(self._origin.from_top(name))
                     await (self._link if is_link else self._copy)(source / name, target)
@@ -120,3 +120,14 @@ class GitWorktree:
         code, _, said = await self._git.execute(["cp", "-RpH", str(source), str(target)])
         if code:
             raise OSError(said.partition("\n")[0])
+
+
+def _absent(name: str, source: Path, target: Path) -> Iterator[str]:
+    """What the worktree lacks at or under `name`. It has all the files that git does not ignore."""
+    if not os.path.lexists(target / name):
+        yield name
+    elif all(one.is_dir() and not one.is_symlink() for one in (source / name, target / name)):
+        for entry in sorted((source / name).iterdir()):
+            # Git does not ignore an empty directory, so what a job puts there is a change.
+            if entry.name != ".git" and not (entry.is_dir() and not any(entry.iterdir())):
+                yield from _absent(f"{name}/{entry.name}", source, target)

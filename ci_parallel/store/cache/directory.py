@@ -13,6 +13,7 @@ from pathlib import Path
 from ci_parallel.store.cache.entry import DamagedError, read_entry
 from ci_parallel.store.cache.key import KeyParts
 from ci_parallel.store.directory import CACHE_FORMAT
+from ci_parallel.system.files import hide_from_git
 
 # A draft that nobody has written to for this long is left from a run that was killed.
 _ABANDONED_SECONDS = 3600
@@ -85,5 +86,5 @@ class CacheDirectory:
         directory = self._own / name
         if not directory.is_dir():
             directory.mkdir(parents=True, exist_ok=True)
-            (self._own / ".gitignore").write_text("# Made by ci-parallel.\n*\n")
+            hide_from_git(self._own)
         return directory

@@ -83,6 +83,7 @@ class Tree:
             if one and patterns.covers(path):
                 found[path] = one
             if one and one.is_directory and self._enters(one, patterns, followed):
+                # Outputs follow no links, and a nested `.git` among them must be noticed.
                 pending += self._children(path, skips_git=follows_links)
         return [found[path] for path in sorted(found)]
 

@@ -104,11 +104,12 @@ class CommandFiles:
         if not self._are_empty or self._watch < 0:
             return False
         self._uses += 1
-        old, self._directory = self._directory, f"{self._first_path}.{self._uses}"
+        renamed = f"{self._first_path}.{self._uses}"
         try:
-            os.rename(old, self._directory)
+            os.rename(self._directory, renamed)
         except OSError:
             return False
+        self._directory = renamed
         return self._accesses.is_untouched(self._watch)
 
     def remove(self) -> None:

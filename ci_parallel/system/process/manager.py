@@ -13,6 +13,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import describe
 from ci_parallel.system.files import reason
+from ci_parallel.system.git import is_git_running
 from ci_parallel.system.process.capture import Capture
 from ci_parallel.system.process.child import Child, IdleError, Readers, spawn
 from ci_parallel.system.process.escaped import EscapedProcesses
@@ -200,7 +201,8 @@ class Processes:
         with suppress(ChildProcessError):
             while self._escaped.adopts:
                 ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-                if ended is None or ended.si_pid in self._children:
+                # If we took git's exit code, `subprocess` would report 0 in its place.
+                if ended is None or ended.si_pid in self._children or is_git_running():
                     return
                 os.waitpid(ended.si_pid, 0)
 

@@ -9,16 +9,19 @@ from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.text import chunks_of, whole
+from ci_parallel.system.cpus import usable_cpus
 from ci_parallel.system.logs import Logs, NoLog
 from ci_parallel.system.process.capture import Capture
 from ci_parallel.system.process.manager import Command, Processes
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 
+ANY_CODE = range(256)
+SUBMODULE_MODE = "160000"
 # The first with `merge-tree --write-tree`.
 _OLDEST_VERSION = (2, 38)
 # More at once would only compete for the disk.
-_MOST_AT_ONCE = max(4, min(os.cpu_count() or 1, 16))
+_MOST_AT_ONCE = max(4, min(usable_cpus(), 16))
 # Git sets these for its hooks. They would send every command to the user's repository.
 _IGNORED_VARIABLE = re.compile(
     rb"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|OBJECT_DIRECTORY|DIFF_OPTS|\w+_PATHSPECS)"

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.system.repository.commands import ANY_CODE
 from ci_parallel.system.repository.snapshots import Snapshot
 from ci_parallel.system.repository.store import OWN_IDENTITY, Index, with_nuls
 
@@ -30,7 +31,7 @@ class Commits:
             )
         await self._index.run("read-tree", self._head or "--empty")
         committed, before = (await self._index.run("write-tree")).line, self._snapshot.tree
-        asked = await self._git.run(self._root, "var", "GIT_COMMITTER_IDENT", accepts=range(256))
+        asked = await self._git.run(self._root, "var", "GIT_COMMITTER_IDENT", accepts=ANY_CODE)
         for tree, message in commits:
             changed = await self._store.changed_entries(before, tree)
             before, self._entries = tree, self._entries + changed
@@ -72,7 +73,7 @@ class Commits:
     async def refresh(self) -> None:
         """Once the files are written, so that they do not look changed."""
         if self._entries:
-            await self._git.run(self._root, "update-index", "-q", "--refresh", accepts=range(256))
+            await self._git.run(self._root, "update-index", "-q", "--refresh", accepts=ANY_CODE)
 
     async def _put(self, entries: Sequence[str]) -> None:
         if entries:

@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from ci_parallel.system.repository.commands import ANY_CODE
 from ci_parallel.system.repository.directories import Directories
 from ci_parallel.system.repository.snapshots import Snapshot
 from ci_parallel.system.repository.store import Index
-
-_FAILURES = range(256)
 
 
 class Change(NamedTuple):
@@ -28,10 +27,10 @@ class TreeMerger:
 
     async def read(self, patch: Path, base: str) -> Change | None:
         """None if it does not apply."""
-        if (await self._index.run("read-tree", base, accepts=_FAILURES)).code:
+        if (await self._index.run("read-tree", base, accepts=ANY_CODE)).code:
             base = await self._stand_in_for_base(patch)
         options = ("--cached", "--binary", "--whitespace=nowarn")
-        if (await self._index.run("apply", *options, str(patch), accepts=_FAILURES)).code:
+        if (await self._index.run("apply", *options, str(patch), accepts=ANY_CODE)).code:
             return None
         tree = (await self._index.run("write-tree")).line
         base_commit = await self._store.commit(base)
@@ -43,8 +42,8 @@ class TreeMerger:
         Its place is taken by just the files that the patch names, or failing that by the snapshot.
         """
         option = f"--build-fake-ancestor={self._index.path}"
-        if (await self._store.run("apply", option, str(patch), accepts=_FAILURES)).code == 0:
-            written = await self._index.run("write-tree", accepts=_FAILURES)
+        if (await self._store.run("apply", option, str(patch), accepts=ANY_CODE)).code == 0:
+            written = await self._index.run("write-tree", accepts=ANY_CODE)
             if written.code == 0:
                 return written.line
         await self._index.run("read-tree", self._snapshot.tree)

@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.system.repository.commands import Git
+from ci_parallel.system.repository.commands import SUBMODULE_MODE, Git
 from ci_parallel.system.repository.directories import Directories
 from ci_parallel.system.repository.store import Index, Store
-
-_GITLINK = "160000"
 
 
 class Snapshot(NamedTuple):
@@ -32,9 +30,11 @@ class Snapshot(NamedTuple):
     submodules: Mapping[str, "Snapshot | None"]
 
     @property
-    def contents(self) -> list[object]:
-        """The same for two snapshots only if their files are."""
-        return [(path, one and (one.tree, one.contents)) for path, one in self.submodules.items()]
+    def submodule_trees(self) -> list[object]:
+        """At every depth. With `tree`, they tell all the files of the snapshot."""
+        return [
+            (path, one and (one.tree, one.submodule_trees)) for path, one in self.submodules.items()
+        ]
 
 
 async def take_snapshot(
@@ -48,7 +48,7 @@ async def take_snapshot(
         # With its time, by which git tells whether it can trust the files' times.
         shutil.copy2(store.user_files["index"], index.path)
     entries = (await index.run("ls-files", "-z", "--stage")).names
-    links = [entry.partition("\t")[2] for entry in entries if entry.startswith(_GITLINK)]
+    links = [entry.partition("\t")[2] for entry in entries if entry.startswith(SUBMODULE_MODE)]
     await index.add_all([*excluded, *links])
     tree = (await index.run("write-tree")).line
     found = await git.run(root, "rev-parse", "--quiet", "--verify", "HEAD", accepts=(0, 1))

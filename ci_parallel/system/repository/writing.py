@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+from ci_parallel.system.repository.commands import ANY_CODE
 from ci_parallel.system.repository.commits import Commits
 from ci_parallel.system.repository.directories import Directories, remove_tree
 from ci_parallel.system.repository.snapshots import Snapshot
@@ -82,7 +83,7 @@ class TreeWriter:
     async def _check_unchanged(self, tree: str) -> None:
         """Raises StepError if a file that is to be written differs from the snapshot by now."""
         staged, options = self._snapshot.staged, ("-n", "-m", "-u", "--no-recurse-submodules")
-        await staged.run("update-index", "-q", "--refresh", accepts=range(256))
+        await staged.run("update-index", "-q", "--refresh", accepts=ANY_CODE)
         await staged.run("read-tree", *options, self._snapshot.tree, tree)
 
 
@@ -125,8 +126,12 @@ def _move(source: Path, target: Path) -> None:
     try:
         source.replace(target)
     except OSError:  # the repository is on another file system than its files
-        target.unlink(missing_ok=True)
-        shutil.copy2(source, target, follow_symlinks=False)
+        beside = target.with_name(f".ci-parallel-{os.urandom(8).hex()}")
+        try:
+            shutil.copy2(source, beside, follow_symlinks=False)
+            beside.replace(target)
+        finally:
+            beside.unlink(missing_ok=True)
 
 
 def _remove(file: Path, root: Path) -> None:

@@ -55,6 +55,15 @@ NAMES = {
         ("{{ range(2) }}{{ 'ab' * 2 }}{{ 2 ** 3 }}", "[0, 1]abab8"),
         ("{{ {'a': {'b': '}}'}} }}", {"a": {"b": "}}"}}),
         ('{"n":{{{ item.n }}}}', '{"n":{5}}'),
+        (
+            "{{ [1, 1] | unique | length }} {{ not [] | batch(2) }} {{ not {} | items }}",
+            "1 true true",
+        ),
+        ("{{ item.nope is defined and item.nope is not none }}", False),
+        (
+            "{{ [item.nope is true, item.nope is string, item.nope is not false] }}",
+            [False, False, True],
+        ),
         ("{{ '{{' }} x }}", "{{ x }}"),
         ("${#a[@]} {% x %} {# y #}", "${#a[@]} {% x %} {# y #}"),
         ("{{.Names}} {{ json .Config }} {{ item.n }}", "{{.Names}} {{ json .Config }} 5"),
@@ -73,6 +82,8 @@ def test_values(source, value):
         ("{{ item.n-1 }}", "put spaces around"),
         ("{{ [item.nope] }}", "'nope' is not defined"),
         ("{{ rows | map(attribute='x') }}", "'x' is not defined"),
+        ("{{ item.nope is not none }}", "'nope' is not defined"),
+        ("{{ self | upper }}", "'self' cannot be used"),
         ("{{ rows.5 }}", "the length is 2"),
         ("{{ path.title }}", "a string has no 'title'"),
         ("{{ item.keys | list }}", "'keys' is not defined"),
@@ -205,3 +216,13 @@ def test_default_covers_the_response_of_a_skipped_step():
         - {id: b, run: "0 say {{ step.a.response | default('none') }}"}
     """)
     assert ran.response("b") == "none"
+
+
+def test_an_item_may_be_named_range():
+    run = simulate("[{id: a, for_each: [x, y], as: range, if: range == 'x', run: '0'}]")
+    assert (run.statuses["a[0]"], run.statuses["a[1]"]) == ("completed", "skipped")
+
+
+def test_a_whole_result_cannot_be_compared_with_a_value():
+    run = simulate("[{id: a, run: 0 say ERROR}, {id: b, assert: step.a != 'ERROR'}]")
+    assert "compare .response or .status" in run["b"].error.message

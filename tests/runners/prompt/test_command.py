@@ -230,3 +230,21 @@ def test_a_tool_does_not_get_another_runners_key(project):
         env={"OTHER": "12345"},
     )
     assert ran["step_1"]["response"] == "unset"
+
+
+@pytest.mark.parametrize("flag", ["-c", "-ec"])
+def test_claude_behind_a_shell_gets_the_history(project, flag):
+    project.write("report.json", {"result": "ok", "session_id": "1"})
+    command = ["sh", flag, "cat > asked; cat report.json"]
+    runners = {"ai": {"type": "command", "format": "claude", "command": command}}
+    steps = [{"prompt": "the first"}, {"prompt": "the second", "resume": True}]
+    project.run({"runners": runners, "steps": steps})
+    assert "the first" in (project / "asked").read_text()
+
+
+def test_the_log_has_every_attempt(project):
+    command = ["sh", "-c", "test -e tried && echo second || { touch tried; echo first; false; }"]
+    step = {"prompt": "x", "retries": 1}
+    ran = project.run({"runners": {"ai": {"type": "command", "command": command}}, "steps": [step]})
+    lines = (ran.directory / ran.only["log_file"]).read_text().splitlines()
+    assert (lines[0], lines[-1], ran.only["response"]) == ("first", "second", "second")

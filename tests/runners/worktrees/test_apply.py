@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from ci_parallel import run_plan
+from ci_parallel.system.repository import writing
 from tests.support.github import Step
 from tests.support.repository import codes_of, edits, git_directory_of, landing, texts_in
 
@@ -232,6 +233,27 @@ def test_commit_makes_one_for_each_patch_and_leaves_other_work_uncommitted(repo)
 def test_a_timeout_during_the_check_changes_nothing(repo):
     ran = repo.run([edits("touch x"), {**landing("all", check="sleep 600"), "timeout": 1}])
     assert (ran["land"]["error"]["code"], texts_in(repo.path)) == ("TIMEOUT", UNTOUCHED)
+
+
+def test_a_timeout_while_the_files_are_written_is_too_late(repo):
+    slow = f'case "$*" in *"checkout-index -z"*) sleep 2.1;; esac; exec {shutil.which("git")} "$@"'
+    repo.write("../bin/git", f"#!/bin/sh\n{slow}").chmod(0o755)
+    plan = [edits("touch x"), {**landing(), "timeout": 2}, {"id": "next", "run": "test -e x"}]
+    ran = repo.run(plan, env={"PATH": f"{repo / '../bin'}:{repo.env['PATH']}"})
+    assert (ran.code, ran["next"]["status"]) == (0, "completed")
+
+
+def test_a_file_that_cannot_be_copied_from_another_file_system_stays(tmp_path, monkeypatch):
+    def fail(*arguments, **options):
+        raise OSError
+
+    (tmp_path / "new").write_text("new")
+    (tmp_path / "target").write_text("old")
+    monkeypatch.setattr(Path, "replace", fail)
+    monkeypatch.setattr(shutil, "copy2", fail)
+    with pytest.raises(OSError):  # noqa: PT011
+        writing._move(tmp_path / "new", tmp_path / "target")
+    assert texts_in(tmp_path) == {"new": "new", "target": "old"}
 
 
 def test_two_applies_at_once_both_land(repo):

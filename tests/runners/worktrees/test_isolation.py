@@ -164,6 +164,16 @@ def test_copy_and_link_bring_ignored_paths_that_are_never_in_the_patch(repo):
     )
 
 
+@pytest.mark.parametrize("how", ["copy", "link"])
+def test_a_directory_with_tracked_files_gets_its_ignored_ones(repo, how):
+    repo.write(".gitignore", "*.db\n")
+    repo.write("data/inner/.gitkeep", "")
+    repo.write("data/inner/a.db", "rows")
+    step = edits("cat data/inner/a.db; touch data/new", worktree={how: "data"})
+    (result,) = repo.run([step]).only["results"]
+    assert (result["response"], result["changes"]["files"]) == ("rows", ["data/new"])
+
+
 def test_our_own_directories_are_in_no_worktree_and_no_patch(repo):
     script = "ls; mkdir out old; touch out/x old/x"
     repo.run([{"run": "true"}], "--output-dir", "old")

@@ -190,6 +190,7 @@ def test_an_assertion_sees_the_changes(repo):
         ({"allow": "*.md"}, "docs/x.md", "`allow` does not cover docs/x.md"),
         ({"allow": []}, "x", "`allow` does not cover x"),
         ({"deny": "**/test_*"}, "a/test_x.py", "`deny` forbids changes to a/test_x.py"),
+        ({"deny": "app/[id]/**"}, "app/[id]/x", "`deny` forbids changes to app/[id]/x"),
         ({"deny": "/tests"}, "tests/x", "`deny` forbids changes to tests/x"),
         ({"allow": "**", "deny": "*.lock"}, ".x.lock", "`deny` forbids changes to .x.lock"),
         (

@@ -98,7 +98,7 @@ class Use(NamedTuple):
 
 @dataclass
 class Word:
-    """A word with its quotes removed. Its text has a GAP for each direct use of a value."""
+    """A word with its quotes removed. Its text has a MARKER for each direct use of a value."""
 
     text: str = ""
     uses: list[Use] = field(default_factory=list)

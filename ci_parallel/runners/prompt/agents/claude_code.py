@@ -4,7 +4,12 @@ from ci_parallel.core.results import Usage, total_usage
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt import anthropic
-from ci_parallel.runners.prompt.agent_reports import Report, claude_report, without_earlier_cost
+from ci_parallel.runners.prompt.agent_reports import (
+    CLAUDE_SESSION_FLAGS,
+    Report,
+    claude_report,
+    without_earlier_cost,
+)
 from ci_parallel.runners.prompt.agents.events import EventReader, as_line, tool_call
 from ci_parallel.runners.prompt.agents.runner import AGENT_TYPE, AgentRunner, Cli, Turn
 from ci_parallel.runners.prompt.usage import cost, count, count_all
@@ -15,9 +20,7 @@ CLI = Cli(
     "@anthropic-ai/claude-code",
     ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
     can_fork=True,
-    session_flags=frozenset(
-        {"--no-session-persistence", "--resume", "-r", "--continue", "-c", "--session-id"}
-    ),
+    session_flags=CLAUDE_SESSION_FLAGS,
 )
 RUNNER_TYPE = AGENT_TYPE._replace(knows_cost=lambda settings: True, key_variables=CLI.key_variables)
 

@@ -97,13 +97,15 @@ class AgentRunner(LocalAgent):
         earlier = session.report if session else None
         command = self._command(self._turn(prepared, earlier), prepared.job.scope, where)
         reader, printed, code = self.reader(command), AttemptOutput(), None
+        if not isinstance(prepared.execution, AgentExecution):
+            prepared.execution = AgentExecution(prepared.job, self.services)
         try:
-            code = await AgentExecution(prepared.job, self.services).watch(command, reader, printed)
+            code = await prepared.execution.watch(command, reader, printed)
         finally:
             report = reader.finish(code)
             usage = reader.own_usage(report, earlier)
             attempt.usage = priced(usage, self.config.settings.get("price"))
-            attempt.log_file = printed.log_file
+            attempt.log_file, attempt.log_start = printed.log_file, printed.log_start
             self._warn_of_denials(prepared.job.key, reader.denied)
         if report.error is not None:
             raise self._explained(report, prepared.job.scope)
@@ -143,8 +145,7 @@ class AgentRunner(LocalAgent):
 
     def _keep_session(self, prepared: PreparedPrompt, where: str, report: Report) -> str | None:
         flags = {word.partition("=")[0] for word in self.args}
-        may_go_on = prepared.job.spec.shares_conversation or prepared.schema
-        if not may_go_on or not report.session or flags & self.cli.session_flags:
+        if not prepared.may_go_on or not report.session or flags & self.cli.session_flags:
             return None
         handle = f"{self.config.limit.name} {next(self._turns)}"
         self._sessions[handle] = _Session(where, prepared.system, report._replace(text=None))
