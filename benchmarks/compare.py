@@ -8,14 +8,13 @@ import random
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from benchmarks.less_work import cache, graph, shards
-from benchmarks.measure import COMMAND, PEERS, Bench, Row, against
+from benchmarks.measure import COMMAND, PEERS, Bench, Row, against, started_bench
+from benchmarks.promptfoo import promptfoo
 from benchmarks.set_up import install
 from benchmarks.worktrees import ONE_WORKTREE, make_repository
 
@@ -261,6 +260,7 @@ CASES = {
         commands,
         each,
         prompts,
+        promptfoo,
         requests,
         schedule,
         start_up,
@@ -294,20 +294,10 @@ def main() -> None:
         f"Python {platform.python_version()}\n"
     )
     print("| Work | Median | Ratio | Target |\n|---|--:|--:|---|")
-    server = [sys.executable, str(Path(__file__).with_name("server.py"))]
-    with (
-        tempfile.TemporaryDirectory() as directory,
-        subprocess.Popen(server, stdout=subprocess.PIPE) as process,
-    ):
-        try:
-            bench = Bench(
-                Path(directory), f"http://127.0.0.1:{int(process.stdout.readline())}", given.rounds
-            )
-            for name in given.cases or CASES:
-                for row in CASES[name](bench):
-                    print(row, flush=True)
-        finally:
-            process.terminate()
+    with started_bench(given.rounds) as bench:
+        for name in given.cases or CASES:
+            for row in CASES[name](bench):
+                print(row, flush=True)
 
 
 if __name__ == "__main__":

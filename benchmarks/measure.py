@@ -6,8 +6,10 @@ import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -100,6 +102,20 @@ class Bench(NamedTuple):
                 )
             )
         return statistics.median(figures)
+
+
+@contextmanager
+def started_bench(rounds: int) -> Iterator[Bench]:
+    server = [sys.executable, str(Path(__file__).with_name("server.py"))]
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        subprocess.Popen(server, stdout=subprocess.PIPE) as process,
+    ):
+        try:
+            port = int(process.stdout.readline())
+            yield Bench(Path(directory), f"http://127.0.0.1:{port}", rounds)
+        finally:
+            process.terminate()
 
 
 class Row(NamedTuple):

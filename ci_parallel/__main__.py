@@ -1,3 +1,27 @@
-from ci_parallel.cli import main
+"""The process's entry point, which spares a short run two costs of the interpreter."""
 
-main(prog_name="ci-parallel")
+import gc
+import os
+import sys
+from contextlib import suppress
+
+
+def main() -> None:
+    # Neither imports nor results leave much garbage, so collecting often would only cost time.
+    gc.set_threshold(50_000, 20, 100)
+    from ci_parallel import cli
+
+    try:
+        cli.main(prog_name="ci-parallel")
+    except SystemExit as stop:
+        # Every file is closed by now. Python would go on to free each module and each result.
+        if isinstance(stop.code, int):
+            with suppress(OSError, ValueError):
+                for stream in filter(None, (sys.stdout, sys.stderr)):
+                    stream.flush()
+                os._exit(stop.code)
+        raise
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,5 @@
 """`ci-parallel` and its commands. Each imports what it needs, so that `--help` needs little."""
 
-import gc
 import json
 import os
 import signal
@@ -34,8 +33,6 @@ def _stop(number: int, frame: object) -> None:
 
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
-        # Neither imports nor results leave much garbage, so collecting often would only cost time.
-        gc.set_threshold(50_000, 20, 100)
         from ci_parallel.system.signals import stop_signals
 
         open_closed_streams()
@@ -149,14 +146,13 @@ def materialize(plan: str, **given: Any) -> None:
 @ceiling_options
 def set_values(plan: str, edits: tuple[str, ...], **given: Any) -> None:
     """Edit PLAN in place, keeping its comments and layout. PATH is as for --set."""
-    from dataclasses import replace
 
     from ci_parallel.cli.requests import request_from
     from ci_parallel.loader.editing import edit, save
 
     request = request_from(plan, given, needs_inputs=False)
     edited = edit(request.source, edits)
-    replace(request, source=edited).load()
+    request._replace(source=edited).load()
     if edited.path:
         save(edited.path, edited.text)
     else:

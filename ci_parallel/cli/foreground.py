@@ -61,8 +61,6 @@ def run_reporting_bugs(run: Coroutine[Any, Any, int], request: RunRequest) -> in
 
         report_bug(error, request.output_dir / TRACEBACK, request.environ)
         return EXIT_FAILED
-    finally:
-        gc.freeze()  # or Python would search all the results for garbage as it exits
 
 
 async def _run(

@@ -1,8 +1,8 @@
 """What a caller asks for: a plan, its options, and where to run it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from ci_parallel.core.bounds import DEFAULT_CACHE_BYTES
 from ci_parallel.core.defaults import DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR
@@ -15,8 +15,7 @@ from ci_parallel.store.directory import CACHE_FORMAT, OWN_NAMES
 from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
 
 
-@dataclass(frozen=True, kw_only=True)
-class RunRequest:
+class RunRequest(NamedTuple):
     source: PlanText
     options: Options
     workspace: Path

@@ -12,8 +12,6 @@ from ci_parallel.core.plan import AXIS_SOURCE, ItemsOfDiff, Source, SourceKind
 from ci_parallel.core.results import LeftOut
 from ci_parallel.core.values import Json
 from ci_parallel.engine.context import Items
-from ci_parallel.loader.sources.items import items_from
-from ci_parallel.loader.sources.stdin import StdinItems
 from ci_parallel.runners.services import Services
 from ci_parallel.system.tasks import in_thread
 
@@ -38,6 +36,8 @@ class ItemReader:
         return read() if kind in (SourceKind.LIST, SourceKind.RANGE) else in_thread(read)
 
     def read_stdin(self, settings: Json) -> asyncio.Future[Any]:
+        from ci_parallel.loader.sources.stdin import StdinItems
+
         if self._has_read_stdin:
             raise StepError(Code.ITEMS_ERROR, "stdin has been read already; only one loop can")
         self._has_read_stdin = True
@@ -48,6 +48,8 @@ class ItemReader:
 
     def read_files(self, root: Path, kind: SourceKind, argument: Json) -> Items:
         """Blocks."""
+        from ci_parallel.loader.sources.items import items_from
+
         return items_from(root, kind, argument)
 
     async def read_diff(self, root: Path, settings: Json) -> ItemsOfDiff:

@@ -53,8 +53,7 @@ def _serve():
     import ci_parallel
 
     for module in pkgutil.walk_packages(ci_parallel.__path__, "ci_parallel."):
-        if not module.name.endswith("__main__"):
-            importlib.import_module(module.name)
+        importlib.import_module(module.name)
     gc.freeze()
     for line in sys.stdin:
         if not (pid := os.fork()):
@@ -73,7 +72,7 @@ def _become_the_command(arguments, directory, env, streams):
     os.environ.clear()
     os.environ.update(env)
     sys.argv[1:] = arguments
-    importlib.import_module("ci_parallel.__main__")
+    importlib.import_module("ci_parallel.__main__").main()
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from tests.support.scripted_agents import INPUT_TOKENS, OUTPUT_TOKENS
 from tests.support.server import Server, status
 
 _USAGE = {"input_tokens": INPUT_TOKENS, "output_tokens": OUTPUT_TOKENS}
+_NO_QUOTA = "You exceeded your current quota, please check your plan and billing details."
 
 
 def _stream(*events):
@@ -74,7 +75,14 @@ class Messages:
 class Responses:
     """OpenAI's API, for Codex."""
 
-    no_quota = (429, {"type": "insufficient_quota", "message": "You exceeded your current quota"})
+    no_quota = (
+        429,
+        {
+            "type": "insufficient_quota",
+            "code": "insufficient_quota",
+            "message": _NO_QUOTA,
+        },
+    )
 
     def __init__(self, body):
         self.body = body
@@ -104,7 +112,7 @@ class Responses:
 
 
 class Gemini:
-    no_quota = (429, {"status": "RESOURCE_EXHAUSTED", "message": "You exceeded your current quota"})
+    no_quota = (429, {"status": "RESOURCE_EXHAUSTED", "message": _NO_QUOTA})
 
     def __init__(self, body):
         self.body = body
@@ -146,7 +154,7 @@ def _obey(api, turns):
     if failure := arguments("STATUS"):
         is_quota = failure == ["quota"]
         code, error = api.no_quota if is_quota else (int(failure[0]), {"message": "scripted"})
-        return web.json_response({"type": "error", "error": error}, status=code)
+        return web.json_response({"type": "error", "error": {"code": code, **error}}, status=code)
     if remaining := arguments("RUN")[done:]:
         return api.run(remaining[0])
     if arguments("HISTORY"):

@@ -9,6 +9,8 @@ from contextlib import suppress
 # IN_MODIFY to IN_DELETE: all that can happen to a file, but for being read once it is open.
 _ANY_ACCESS = 0x3FE
 _ONLY_ONCE = 0x8000_0000
+# Closing inotify blocks for several milliseconds, which a run with few jobs would not win back.
+_FIRST_WATCHED = 16
 _EVENT = struct.Struct("iIII")
 
 
@@ -16,13 +18,15 @@ class AccessWatch:
     def __init__(self) -> None:
         self._untouched: set[int] = set()
         self._descriptor = -1
-        if sys.platform == "linux":
+        self._requests = 0
+
+    def watch(self, directory: str) -> int:
+        """A number for `is_untouched`. A directory that is not watched counts as touched."""
+        self._requests += 1
+        if self._requests == _FIRST_WATCHED and sys.platform == "linux":
             with suppress(OSError, AttributeError):
                 self._libc = ctypes.CDLL(None)
                 self._descriptor = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-
-    def watch(self, directory: str) -> int:
-        """A number for `is_untouched`. A directory that cannot be watched counts as touched."""
         if self._descriptor < 0:
             return -1
         mask = ctypes.c_uint32(_ANY_ACCESS | _ONLY_ONCE)

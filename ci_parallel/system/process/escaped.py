@@ -3,7 +3,6 @@
 import os
 import sys
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -23,7 +22,8 @@ class EscapedProcesses:
         self._marker = f"{marker}=1\0".encode()
         self.adopts = owns_process and _become_subreaper()
         # `server & exec ci-parallel …` leaves us with children that are no job's.
-        self._bystanders = set(_descendants(_process_table())) if self.adopts else set()
+        is_parent = self.adopts and _has_children()
+        self._bystanders = set(_descendants(_process_table())) if is_parent else set()
 
     def find(self) -> list[int]:
         table = _process_table()
@@ -37,8 +37,8 @@ class EscapedProcesses:
         return sorted(found)
 
     def _is_marked(self, pid: int) -> bool:
-        with suppress(OSError):
-            return self._marker in Path(f"/proc/{pid}/environ").read_bytes()
+        with suppress(OSError), open(f"/proc/{pid}/environ", "rb", buffering=0) as environ:
+            return self._marker in environ.readall()
         return False
 
 
@@ -49,6 +49,14 @@ def _become_subreaper() -> bool:
 
             return bool(ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0)
     return False
+
+
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
 
 
 def _process_table() -> dict[int, _Entry]:
