@@ -5,6 +5,7 @@ import socket
 import pytest
 from hypothesis import HealthCheck, settings
 
+from ci_parallel.system.cpus import usable_cpus
 from tests.support.project import Project
 from tests.support.server import Server
 
@@ -18,7 +19,14 @@ settings.register_profile(
 settings.register_profile(
     "fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=3000
 )
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=300)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Many tests wait for a timeout or a child, so one worker for each core leaves cores idle."""
+    return min(3 * usable_cpus(), 16)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -34,9 +42,10 @@ def _isolated_from_the_caller(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path, request):
     (tmp_path / "work").mkdir()
-    # These tests, and coverage, need a new interpreter for each run.
-    is_whole = request.path.parent.name in ("e2e", "real", "cli")
-    forks = not (is_whole or request.config.getoption("--cov", None))
+    needs_interpreter = request.path.parent.name == "real" or request.config.getoption(
+        "--cov", None
+    )
+    forks = not (needs_interpreter or os.environ.get("WITHOUT_FORKS"))
     project = Project((tmp_path / "work").resolve(), forks=forks)
     yield project
     project.close()

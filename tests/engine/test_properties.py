@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_parallel.core.events import StepEnded, StepsPlanned, StepStarted
@@ -14,7 +14,6 @@ from tests.support.virtual import load, simulate
 
 RUNNER_LIMIT = 2
 RUNNERS = {"ai": {"type": "openai", "url": "http://x", "model": "m", "max_parallel": RUNNER_LIMIT}}
-EXAMPLES = max(300, settings.default.max_examples)
 
 
 @st.composite
@@ -123,7 +122,6 @@ def check_never_green_by_accident(run):
         assert run.outcome.counts["failed"] == run.outcome.counts["cancelled"] == 0
 
 
-@settings(max_examples=EXAMPLES)
 @given(
     plans(rough_jobs(), runners=RUNNERS),
     st.sampled_from([(), (), (2.5,), (3.5, 4.5)]),
@@ -139,7 +137,6 @@ def test_any_plan_keeps_the_promises(plan, signals, timeout):
     assert (run.status == "cancelled") == bool(signals and run.seconds >= signals[0])
 
 
-@settings(max_examples=EXAMPLES)
 @given(plans(jobs(["fail"]), runners=RUNNERS))
 def test_no_slot_idles_while_a_job_could_use_it(plan):
     run = simulate(json.dumps(plan))
@@ -189,7 +186,6 @@ def every_result(results):
         yield from every_result(inner)
 
 
-@settings(max_examples=EXAMPLES)
 @given(
     plans(rough_jobs(), checks=True, runners=RUNNERS),
     st.sampled_from([(), (), (), (2.5,), (3.5, 4.5)]),

@@ -218,8 +218,8 @@ def test_in_any_sequence_of_runs_no_answered_prompt_is_sent_again(project, serve
     for items, how in runs:
         step = two_prompts(items, shard=True, tolerate="no" if how == "invalid" else 0)
         options = ["--shard", f"{how[-1]}/2"] if how.startswith("shard") else []
-        process = project.launch(plan_of(server, step), *HERE, *options)
         if how == "killed":
+            process = project.launch(plan_of(server, step), *HERE)
             wait_until(
                 lambda process=process, last=items[-1:]: (
                     process.poll() is not None
@@ -227,7 +227,9 @@ def test_in_any_sequence_of_runs_no_answered_prompt_is_sent_again(project, serve
                 )
             )
             process.kill()
-        project.finish(process)
+            project.finish(process)
+        else:
+            project.run(plan_of(server, step), *HERE, *options)
         assert not answered.keys() & set(sent(server)) - {"pick"}
         lines = (
             (directory / "turn-log.jsonl").read_text().splitlines()

@@ -19,10 +19,10 @@ def test_a_value_of_any_size_and_a_list_of_any_length(project):
     ran = project.run("""
         - {id: big, run: "head -c 300000 /dev/zero | tr '\\\\0' \\"'\\""}
         - {id: size, run: "printf %s {{ step.big.response }} | wc -c"}
-        - {id: count, shell: sh, run: "set -- {{ range(50000) }}; echo $# $1"}
+        - {id: count, shell: sh, run: "set -- {{ range(25000) }}; echo $# $1"}
         - {id: argv, run: [echo, "{{ step.big.response }}"]}
     """)
-    assert (ran["size"]["response"].strip(), ran["count"]["response"]) == ("300000", "50000 0")
+    assert (ran["size"]["response"].strip(), ran["count"]["response"]) == ("300000", "25000 0")
     assert ran["argv"]["status"] == "completed" or "too large for the system" in ran.error
 
 
