@@ -3,7 +3,6 @@
 import gc
 import os
 import sys
-from contextlib import suppress
 
 
 def main() -> None:
@@ -14,13 +13,15 @@ def main() -> None:
     try:
         cli.main(prog_name="ci-parallel")
     except SystemExit as stop:
+        if not isinstance(code := stop.code, int):
+            raise
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            try:
+                stream.flush()
+            except OSError:
+                code = code or 1
         # Every file is closed by now. Python would go on to free each module and each result.
-        if isinstance(stop.code, int):
-            with suppress(OSError, ValueError):
-                for stream in filter(None, (sys.stdout, sys.stderr)):
-                    stream.flush()
-                os._exit(stop.code)
-        raise
+        os._exit(code)
 
 
 if __name__ == "__main__":

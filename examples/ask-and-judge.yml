@@ -1,7 +1,7 @@
 # Asks several models the same question, and has one judge the answers.
 name: Ask and judge
 inputs:
-  question: {default: When should a CI job be retried?}
+  question: {default: "When should a CI job be retried?"}
   models: {default: [small, medium, large]}
 runners:
   gateway: {type: openai, url: "{{ env.MODEL_URL }}", model: "{{ env.MODEL }}", api_key_env: MODEL_KEY}

@@ -88,7 +88,10 @@ def install_with_pip(environment: Path) -> None:
     venv.create(environment, symlinks=True, with_pip=True)
     command = [str(environment / "bin/python"), *PIP_INSTALL, "--no-compile", *REQUIREMENTS]
     if subprocess.run(command).returncode:
-        sys.exit("::error::ci-parallel could not install its dependencies; pip says why above")
+        sys.exit(
+            "::error::ci-parallel could not install its dependencies with uv or with pip, which "
+            "says why above. Check that the runner can reach the index that pip is set to use."
+        )
 
 
 def copy_package(environment: Path) -> None:

@@ -11,9 +11,9 @@ import click
 
 from ci_parallel import __version__
 from ci_parallel.cli.one_liners import all_scripts, each
-from ci_parallel.cli.options import ceiling_options, plan_options, run_options
+from ci_parallel.cli.options import PATH, ceiling_options, plan_options, run_options
 from ci_parallel.cli.streams import open_closed_streams, print_or_exit
-from ci_parallel.core.defaults import EXIT_USAGE
+from ci_parallel.core.defaults import EXIT_FAILED, EXIT_USAGE
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.values import listing
 
@@ -32,6 +32,13 @@ def _stop(number: int, frame: object) -> None:
 
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().main(*arguments, **options)
+        except OSError as error:  # as when `--help` is written to a full disk
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(EXIT_FAILED)
+
     def invoke(self, context: click.Context) -> Any:
         from ci_parallel.system.signals import stop_signals
 
@@ -76,7 +83,7 @@ main.add_command(all_scripts)
 
 
 @main.command()
-@click.argument("plan")
+@click.argument("plan", type=PATH)
 @run_options
 @click.option(
     "--shard", metavar="I/N", help="Run the Ith of N shares of the loops with `shard: true`."
@@ -89,8 +96,8 @@ def run(plan: str, **given: Any) -> None:
 
 
 @main.command()
-@click.argument("plan")
-@click.argument("directories", metavar="DIR...", nargs=-1, required=True)
+@click.argument("plan", type=PATH)
+@click.argument("directories", metavar="DIR...", type=PATH, nargs=-1, required=True)
 @run_options
 def merge(plan: str, **given: Any) -> None:
     """Join the output directories of shards, then run the steps after the sharded loops."""
@@ -100,7 +107,7 @@ def merge(plan: str, **given: Any) -> None:
 
 
 @main.command()
-@click.argument("plans", metavar="PLAN...", nargs=-1, required=True)
+@click.argument("plans", metavar="PLAN...", type=PATH, nargs=-1, required=True)
 @plan_options
 def validate(plans: tuple[str, ...], **given: Any) -> None:
     """Check plans without running them, and report every problem."""
@@ -123,7 +130,7 @@ def validate(plans: tuple[str, ...], **given: Any) -> None:
 
 
 @main.command()
-@click.argument("plan")
+@click.argument("plan", type=PATH)
 @plan_options
 def materialize(plan: str, **given: Any) -> None:
     """Print the effective plan: settings applied, sub-plans and prompt files written out."""
@@ -141,12 +148,11 @@ def materialize(plan: str, **given: Any) -> None:
 
 
 @main.command(name="set")
-@click.argument("plan")
+@click.argument("plan", type=PATH)
 @click.argument("edits", metavar="PATH=VALUE...", nargs=-1, required=True)
 @ceiling_options
 def set_values(plan: str, edits: tuple[str, ...], **given: Any) -> None:
     """Edit PLAN in place, keeping its comments and layout. PATH is as for --set."""
-
     from ci_parallel.cli.requests import request_from
     from ci_parallel.loader.editing import edit, save
 

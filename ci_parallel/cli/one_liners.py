@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ci_parallel.cli.options import STOP_DEADLINE_OPTION, together
+from ci_parallel.cli.options import PATH, STOP_DEADLINE_OPTION, together
 from ci_parallel.core.bounds import DEFAULT_CEILING
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.text import to_utf8
@@ -28,7 +28,9 @@ def _options(usual_limit: str) -> Callable[[Any], Any]:
             "--retries", metavar="N", type=click.IntRange(0), help="Try a failed job N more times."
         ),
         click.option("--timeout", metavar="TIME", help="For each attempt: seconds, 10m or 1h30m."),
-        click.option("--output-dir", metavar="DIR", help="Keep the results and the logs there."),
+        click.option(
+            "--output-dir", metavar="DIR", type=PATH, help="Keep the results and the logs there."
+        ),
         STOP_DEADLINE_OPTION,
         click.option("--print-plan", is_flag=True, help="Print the plan, and run nothing."),
     )
@@ -40,7 +42,9 @@ def _options(usual_limit: str) -> Callable[[Any], Any]:
     "-0", "--null", is_flag=True, help="Items on stdin end with NUL, as find -print0's do."
 )
 @click.option("--glob", metavar="PATTERN", help="Take the paths that match, instead of stdin.")
-@click.option("--file", metavar="FILE", help="Take the items of a file, instead of stdin.")
+@click.option(
+    "--file", metavar="FILE", type=PATH, help="Take the items of a file, instead of stdin."
+)
 @click.argument("command", nargs=-1, required=True)
 def each(command: tuple[str, ...], **given: Any) -> None:
     """Run COMMAND for each line of stdin, and print the output in that order.

@@ -8,6 +8,8 @@ import click
 from ci_parallel.core.defaults import DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR, PROGRESS_STYLES
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+# Makes the shell complete file names. Whoever opens the path reports what is wrong with it.
+PATH = click.Path(readable=False)
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -28,6 +30,7 @@ ceiling_options = together(
     click.option(
         "--profile",
         metavar="FILE",
+        type=PATH,
         help="Shared defaults and runners. [default: .github/ci-parallel.yml]",
     ),
 )
@@ -66,21 +69,27 @@ run_options = together(
     click.option(
         "--output-dir",
         metavar="DIR",
+        type=PATH,
         default=DEFAULT_OUTPUT_DIR,
         show_default=True,
         help="Where results and logs go.",
     ),
     click.option(
-        "--resume", metavar="DIR", help="Reuse finished work from an earlier run's directory."
+        "--resume",
+        metavar="DIR",
+        type=PATH,
+        help="Reuse finished work from an earlier run's directory.",
     ),
     click.option(
         "--timings",
         metavar="PATH",
+        type=PATH,
         help="Start the longest items first, and pack shards, by an earlier run's times.",
     ),
     click.option(
         "--cache-dir",
         metavar="DIR",
+        type=PATH,
         default=DEFAULT_CACHE_DIR,
         show_default=True,
         help="Where jobs with `cache` are stored.",

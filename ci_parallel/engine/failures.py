@@ -80,6 +80,8 @@ class FailureCounter:
         noun = "item" if failed[0].item else "step"
         allowed = f" ({self.allowance:,} tolerated)" * bool(self.allowance)
         verdict = f"{len(failed):,} of {plural(members, noun)} failed{allowed}"
+        if members == 1 and causes[0] is not failed[0]:  # the causes may well be more than one
+            verdict = f"{failed[0].key} failed"
         return with_causes(verdict, causes, excerpt)
 
 

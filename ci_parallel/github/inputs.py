@@ -86,7 +86,8 @@ class ActionInputs:
 
     def _items(self) -> list[Json]:
         text = self.text("for-each")
-        if not (text.startswith("[") and text.endswith("]")):
+        # A path such as `[id].tsx` is no list, but a list that was cut short is one.
+        if not (text.startswith(('["', "[{")) or (text.startswith("[") and text.endswith("]"))):
             return [line.strip() for line in text.split("\n") if line.strip()]
         try:
             return list(parse_json(text))

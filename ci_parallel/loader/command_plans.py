@@ -17,6 +17,9 @@ _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*["]""", re.DOTALL)
 _COMMENT = re.compile(r"(?<![^\s;])#[^\n]*\Z")
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 _SCRIPT_OPTION = re.compile(r"-[a-z]*c[a-z]*")
+_SUBSTITUTION = re.compile(r"\$\([^()]*\)")
+# A command whose only effect is on the commands after it in the same shell.
+_ONLY_PREPARES = re.compile(r"(cd|pushd|export|unset|set|shopt|source|\.) [^;&|\n]*|\w+=\S*")
 # What other tools would replace, and we would pass on as it is.
 _HABITS = {
     re.compile(r"\A::::?\+?\Z"): "give the items on stdin, as in: printf '%s\\n' a b | …",
@@ -45,7 +48,7 @@ def each_step(command: Sequence[str], source: Json) -> Json:
 
 def _check_habits(command: Sequence[str]) -> None:
     for pattern, hint in _HABITS.items():
-        for found in filter(None, map(pattern.search, command)):
+        for found in filter(None, map(pattern.search, [*command, " ".join(command)])):
             raise UsageError(f"`each` has no {found[0]}; {hint}")
     for before, word in pairwise(command) if os.path.basename(command[0]) in _SHELLS else ():
         if _SCRIPT_OPTION.fullmatch(before) and "{}" in word and word != "{}":
@@ -56,6 +59,13 @@ def _check_habits(command: Sequence[str]) -> None:
 
 
 def all_step(scripts: Sequence[str]) -> Json:
+    """Raises UsageError."""
+    for script in map(str.strip, scripts[:-1]):
+        if _ONLY_PREPARES.fullmatch(_SUBSTITUTION.sub("text", _QUOTED.sub("text", script))):
+            raise UsageError(
+                f"`{script}` would have no effect, since each command has a shell of its own; "
+                f"write `{script} && COMMAND` for each command that needs it"
+            )
     members = [
         {"id": str(number), "name": text.strip().partition("\n")[0], "run": text}
         for number, text in enumerate((_as_template(one) for one in scripts), 1)

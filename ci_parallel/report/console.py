@@ -133,7 +133,9 @@ class Console:
     def show_failure(self, failure: FailureEntry) -> None:
         result = failure.result
         self.writer.line("")
-        self.say(result.status, f"{self.label(result)}: {failure.error.message}")
+        self.say(
+            result.status, f"{self.label(result)}: {failure.error.message} [{failure.error.code}]"
+        )
         result = wording.with_output(result)
         for line in wording.last_lines(result, self.encoder):
             self.writer.line(f"          | {self.clean(line)}")

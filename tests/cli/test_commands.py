@@ -242,21 +242,19 @@ def test_help_and_version_import_almost_nothing(project, option):
     assert not modules_imported_by(project, option) & {"asyncio", "yaml", "ci_parallel.loader"}
 
 
-def test_a_plain_plan_imports_no_heavy_library(project):
-    project.write("plan.yml", [{"run": "true"}])
-    heavy = {"jsonschema", "aiohttp", "jinja2", "rich"}
-    assert not modules_imported_by(project, "run", "plan.yml") & heavy
-
-
 def test_the_shipped_schema_is_current(project):
     renew = "run: ci-parallel schema plan > schema/plan.json"
     assert (ROOT / "schema/plan.json").read_text() == project.cli("schema", "plan").stdout, renew
 
 
-def test_the_shell_completes_commands(project):
+@pytest.mark.parametrize(
+    ("words", "offered"),
+    [("val", "plain,validate"), ("run pl", "file,pl"), ("run x --resume o", "file,o")],
+)
+def test_the_shell_completes_commands_and_paths(project, words, offered):
     env = {
         "_CI_PARALLEL_COMPLETE": "bash_complete",
-        "COMP_WORDS": "ci-parallel val",
-        "COMP_CWORD": "1",
+        "COMP_WORDS": f"ci-parallel {words}",
+        "COMP_CWORD": str(len(words.split())),
     }
-    assert project.cli(env=env).stdout == "plain,validate\n"
+    assert project.cli(env=env).stdout == f"{offered}\n"

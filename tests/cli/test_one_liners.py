@@ -152,6 +152,7 @@ def test_a_glob_and_a_file(project, sh):
         ("each --timeout soon echo", 2, "--timeout must be"),
         ("each echo $'\\xff'", 2, "not UTF-8"),
         ("all true ''", 2, "empty"),
+        ("each --help > /dev/full", 1, "No space left"),
         ("each echo > /dev/full", 1, "cannot write to stdout"),
     ],
 )
@@ -189,6 +190,7 @@ def test_no_profile_is_read_and_the_workflows_files_are_inherited(project, sh):
         ("convert {} {.}.png", "only placeholder"),
         ("'echo {/}'", "only placeholder"),
         ("'echo {{ item }}'", "written {} here"),
+        ("echo {{ item }}", "the item is written {} here"),
         ("sh -c 'echo {}'", "would run the item as code"),
         ("/bin/bash -ec 'echo {}'", "would run the item as code"),
     ],
@@ -215,3 +217,23 @@ def test_output_that_comes_after_its_jobs_end_is_not_lost_in_silence(sh):
         "ours all '(sleep 0.2; echo late; touch printed) &' 'until test -e printed; do sleep 0.1; done'"
     )
     assert b"end the script with `wait`" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("script", "code"),
+    [
+        *(
+            (one, 2)
+            for one in ("cd web", "set -o pipefail", 'export A="a;b"', "A=$(date -u)", ". x")
+        ),
+        *((one, 0) for one in ("cd . && true", "set -e; true", "A=1 true", "./x")),
+    ],
+)
+def test_a_script_that_only_prepares_the_next_is_rejected(project, script, code):
+    project.write("x", "#!/bin/sh").chmod(0o755)
+    assert project.cli("all", script, "true").code == code
+
+
+@pytest.mark.parametrize(("start", "code"), [("", 0), ("set -o pipefail;", 1)])
+def test_a_pipeline_fails_only_with_pipefail(project, start, code):
+    assert project.cli("all", f"{start} false | cat").code == code

@@ -58,6 +58,8 @@ def test_for_each(project, items, values):
         ({"for-each": "a"}, "give `run`"),
         ({"run": "# nothing"}, "only comments"),
         ({"run": "true", "for-each": "[a, b]"}, "not a JSON list"),
+        ({"run": "true", "for-each": '["a",'}, "not a JSON list"),
+        ({"run": "cd web\nmake test"}, "write `cd web && COMMAND`"),
         ({"run": "true", "progress": "loud"}, "one of auto"),
     ],
 )
@@ -92,3 +94,12 @@ def test_the_placeholder_of_each_is_refused(project):
 @pytest.mark.parametrize("run", ["# later: {{ item }}\nfalse", "false {{ 'event-loop' }}"])
 def test_commands_that_only_mention_an_item_are_run(project, run):
     assert act(project, {"run": run}).code == 1
+
+
+def test_the_shell_bash_gives_pipefail(project):
+    assert act(project, {"run": "false | cat", "set": "defaults.shell=bash"}).code == 1
+
+
+def test_the_error_does_not_count_the_one_step_that_holds_the_commands(project):
+    message = act(project, {"run": "false\nfalse"}).ran.results["error"]["message"]
+    assert message.split("\n")[0] == "all failed:"

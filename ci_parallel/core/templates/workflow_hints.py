@@ -25,7 +25,8 @@ def hint_for_optional(path: Sequence[str | int], missing_at: int) -> str | None:
     is_output = len(parent) > 2 and parent[0] == "step" and parent[-1] == "outputs"
     if is_output or parent == ("env",) or parent[:2] == ("github", "event"):
         # Without the parentheses, a method after it would be read as part of the filter.
-        return f"if it may be absent, write `({spelled(path)} | default(''))`"
+        start = "set it, or " if parent == ("env",) else ""
+        return f"{start}if it may be absent, write `({spelled(path)} | default(''))`"
     return None
 
 
