@@ -17,7 +17,8 @@ ROOT = Path(__file__).resolve().parents[1]
 UV_VERSION = "0.13.15"
 # The list is complete, so nothing has to be resolved.
 REQUIREMENTS = ["--no-deps", "--requirement", str(ROOT / "constraints.txt")]
-PIP_INSTALL = ["-I", "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+PIP = ["-I", "-m", "pip"]
+INSTALL = ["install", "--quiet", "--disable-pip-version-check"]
 
 # uv reads none of pip's settings. Each is handed on unless the user has set uv's own.
 UV_VARIABLES = {
@@ -46,13 +47,13 @@ def find_uv(environment: Path) -> str | None:
         return present
     target = environment / "uv"
     wanted = ["--no-deps", "--no-compile", "--only-binary", ":all:", f"uv=={UV_VERSION}"]
-    fetched = output_of([sys.executable, *PIP_INSTALL, "--target", str(target), *wanted])
+    fetched = output_of([sys.executable, *PIP, *INSTALL, "--target", str(target), *wanted])
     return None if fetched is None else str(target / "bin/uv")
 
 
 def pip_settings() -> dict[str, str]:
     """From pip's files and its variables, with pip's precedence."""
-    listed = output_of([sys.executable, "-I", "-m", "pip", "config", "list"]) or ""
+    listed = output_of([sys.executable, *PIP, "config", "list"]) or ""
     pairs = [line.partition("=")[::2] for line in listed.splitlines()]
     settings = {
         name.removeprefix(section): ast.literal_eval(value)
@@ -85,8 +86,13 @@ def install_with_uv(uv: str, environment: Path, settings: dict[str, str]) -> boo
 
 
 def install_with_pip(environment: Path) -> None:
-    venv.create(environment, symlinks=True, with_pip=True)
-    command = [str(environment / "bin/python"), *PIP_INSTALL, "--no-compile", *REQUIREMENTS]
+    python = str(environment / "bin/python")
+    # The pip that is there saves the seconds that it takes to put one into the environment.
+    pip = [sys.executable, *PIP, "--python", python]
+    if output_of([*pip, "--version"]) is None:
+        venv.create(environment, symlinks=True, with_pip=True)
+        pip = [python, *PIP]
+    command = [*pip, *INSTALL, "--no-compile", *REQUIREMENTS]
     if subprocess.run(command).returncode:
         sys.exit(
             "::error::ci-parallel could not install its dependencies with uv or with pip, which "

@@ -194,6 +194,7 @@ def jobs_in(results):
         yield from jobs_in(members) if "results" in result or "steps" in result else [result]
 
 
+@pytest.mark.slow
 def test_chaos(project, serve, monkeypatch):
     """Random plans and failures, a cancel at a random moment, then a resume: the five promises hold."""
     server = serve(lambda seen: status(400) if seen.prompt.startswith("fail") else echo(seen))

@@ -67,6 +67,7 @@ def test_the_first_job_starts_and_is_printed_before_stdin_ends(project):
     assert project.finish(process).code == 0
 
 
+@pytest.mark.slow
 def test_more_items_than_one_read_holds_keep_their_order(sh):
     stdin = b"".join(b"%0200d\n" % number for number in range(1200))
     assert sh("ours each echo", stdin).stdout == stdin

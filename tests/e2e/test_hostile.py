@@ -48,6 +48,7 @@ def test_a_reader_that_goes_away_or_does_not_block_breaks_nothing(project):
     assert project.finish(process).code == 0
 
 
+@pytest.mark.slow
 def test_more_output_than_there_is_memory(project):
     ran = project.run(
         """

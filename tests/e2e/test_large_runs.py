@@ -99,7 +99,9 @@ def test_read_rejects_a_pipe(project):
     assert "not a regular file" in project.run([{"run": "echo {{ 'pipe' | read }}"}]).error
 
 
+@pytest.mark.slow
 def test_replies_that_were_moved_to_disk_are_whole_for_templates_and_resume(project, serve):
+    # Each reply has 180 KB of escapes, so the last quarter is past the 16 MiB kept in memory.
     server = serve(
         lambda seen: completion(json.dumps({"n": int(seen.prompt), "text": "é" * 30_000}))
     )
@@ -108,7 +110,7 @@ def test_replies_that_were_moved_to_disk_are_whole_for_templates_and_resume(proj
         "steps": [
             {
                 "id": "each",
-                "for_each": {"range": 600},
+                "for_each": {"range": 120},
                 "prompt": "{{ item }}",
                 "output_schema": {"type": "object"},
             }
@@ -121,8 +123,8 @@ def test_replies_that_were_moved_to_disk_are_whole_for_templates_and_resume(proj
     for _ in range(2):
         ran = project.run(plan, "--resume", "ci-parallel-results")
         assert ran.results["outputs"] == {
-            "sum": sum(range(600)),
+            "sum": sum(range(120)),
             "last": len(ran["each"]["results"][-1]["response"]),
         }
-        assert ran["each"]["output"][-1] == {"n": 599, "text": "é" * 30_000}
-    assert len(server.seen) == 600
+        assert ran["each"]["output"][-1] == {"n": 119, "text": "é" * 30_000}
+    assert len(server.seen) == 120

@@ -11,6 +11,7 @@ from tests.support import suites
 from tests.support.caching import executed
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs npm")
 def test_the_monorepo_builds_and_tests_what_a_change_affects(project):
     suites.write_monorepo(project)
@@ -21,6 +22,7 @@ def test_the_monorepo_builds_and_tests_what_a_change_affects(project):
     assert (project / "packages/app/dist/core.js").read_text() == "changed"
 
 
+@pytest.mark.slow
 def test_the_merge_has_one_report_and_all_the_coverage_also_if_a_test_fails(project):
     suites.write_test_suite(project)
     project.write("tests/test_a.py", "import library\ndef test_a(): assert not library.a()")

@@ -118,6 +118,7 @@ def test_a_refusal_does_not_quote_a_secret(project):
     assert (ran.code, "'***' does not start with http" in ran.stderr) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "step",
     [

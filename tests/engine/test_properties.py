@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -168,6 +169,7 @@ def test_no_slot_idles_while_a_job_could_use_it(plan):
                 assert not waiting or sum(bool(one.runner) for one in running) == RUNNER_LIMIT
 
 
+@pytest.mark.slow
 @given(plans(rough_jobs(), checks=True, runners=RUNNERS), st.booleans())
 def test_a_materialized_plan_is_a_fixed_point_and_runs_the_same(plan, has_soft_limit):
     options = {}

@@ -70,6 +70,7 @@ def test_a_jobs_output_is_whole_in_its_fold_and_its_annotations_work(project):
         )
 
 
+@pytest.mark.slow
 def test_with_a_thousand_jobs_the_log_stays_short_and_the_annotations_few(project):
     script = "echo text; [ {{ item }} != 700 ] || echo ::warning::late; [ {{ item }} -lt 800 ]"
     step = Step(

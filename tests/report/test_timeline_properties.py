@@ -4,6 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -42,6 +43,7 @@ def timeline(records):
     return timeline_of(records, NOWHERE, Secrets().excerpt)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(PLANS)
 def test_every_planned_key_is_there_once_after_any_line(plan):

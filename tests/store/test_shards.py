@@ -34,6 +34,7 @@ def merge(project, *arguments, **options):
     return project.cli("merge", "plan.yml", *arguments, **options)
 
 
+@pytest.mark.slow
 def test_a_thousand_items_in_three_shards_merge_to_the_results_of_one_run(project):
     options = ["--input", "size=1000", "--input", "bad=[2, 3, 902]", "--set", "each.tolerate=3"]
     parts = shards(project, PLAN, 3, *options)

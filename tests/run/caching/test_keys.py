@@ -308,6 +308,7 @@ def apply_edit(project, settings, edit):
         path.rename(project / value)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.lists(st.lists(EDITS, max_size=3), min_size=3, max_size=4))
 def test_the_workspace_is_always_what_it_is_without_the_cache(rounds):

@@ -15,6 +15,7 @@ def test_items_reach_the_shell_unchanged(project):
     assert not (project / "x").exists()
 
 
+@pytest.mark.slow
 def test_a_value_of_any_size_and_a_list_of_any_length(project):
     ran = project.run("""
         - {id: big, run: "head -c 300000 /dev/zero | tr '\\\\0' \\"'\\""}

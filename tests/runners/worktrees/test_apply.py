@@ -105,6 +105,7 @@ def test_a_patch_that_conflicted_only_with_a_broken_one_is_applied(repo):
     )
 
 
+@pytest.mark.slow
 def test_one_bad_patch_among_64_takes_at_most_16_checks(repo):
     loop = edits(for_each={"range": 64}, run="touch {{ item }}")
     ran = repo.run([loop, landing("all", check=f"echo >> {repo / '../checks'}; test ! -e 41")])

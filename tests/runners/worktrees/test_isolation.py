@@ -63,6 +63,7 @@ def test_files_carry_over_from_a_failed_round(repo):
     assert (result["status"], result["rounds"]) == ("completed", 2)
 
 
+@pytest.mark.slow
 def test_32_at_once_leave_the_users_repository_as_it_was(repo):
     repo.write("a.txt", "stashed")
     repo.git("stash")

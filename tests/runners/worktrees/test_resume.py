@@ -262,6 +262,7 @@ def test_a_patch_that_could_not_be_stored_is_not_applied_twice(repo, ran_items):
         assert (repo / "a.txt").read_text() == "very-private\nmore\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("commit", [{}, {"commit": "Edit"}])
 def test_killed_while_it_writes_the_files_a_resumed_run_finishes_them(repo, ran_items, commit):
     names = [f"s/{number}" for number in range(1000, 2500)]
