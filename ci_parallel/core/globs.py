@@ -1,14 +1,14 @@
 """Glob patterns, apart from the disk."""
 
-import re
 from fnmatch import fnmatchcase
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.regexes import lazy_regex
 
-WILDCARD = re.compile(r"[*?[]")
+WILDCARD = lazy_regex(r"[*?[]")
 _MOST_ALTERNATIVES = 100_000
-_ALTERNATIVES = re.compile(r"\{([^{},]*+,[^{}]*+)\}")
+_ALTERNATIVES = lazy_regex(r"\{([^{},]*+,[^{}]*+)\}")
 
 
 def expand_braces(pattern: str) -> set[str]:

@@ -1,9 +1,10 @@
 """Reads the hunks of one file's unified diff."""
 
-import re
 from typing import NamedTuple
 
-_HEADER = re.compile(r"@@ -\d+(?:,\d+)? \+(\d+)")
+from ci_parallel.core.regexes import lazy_regex
+
+_HEADER = lazy_regex(r"@@ -\d+(?:,\d+)? \+(\d+)")
 
 
 class Line(NamedTuple):

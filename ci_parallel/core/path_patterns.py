@@ -5,7 +5,6 @@ stands for all within it.
 """
 
 import posixpath
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import accumulate, takewhile
@@ -13,6 +12,7 @@ from typing import Any
 
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.globs import WILDCARD, expand_braces
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.expressions import Expression
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import Template
@@ -24,7 +24,7 @@ WITHIN_HINT = "name files or directories, relative to the workspace"
 _LITERAL_IN_VALUES = "[?{},!"
 _HIDE = str.maketrans({one: f"\0{at}" for at, one in enumerate(_LITERAL_IN_VALUES)})
 _EMPTY = "\0-"
-_HIDDEN = re.compile(r"\0(\d)")
+_HIDDEN = lazy_regex(r"\0(\d)")
 
 
 def paths_from(data: Any, names: Names, key: str) -> list[str]:

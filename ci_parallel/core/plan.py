@@ -3,16 +3,14 @@
 "Data" below is JSON with templates in it, as `templates.render` takes it.
 """
 
-from __future__ import annotations
-
 import asyncio
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import StrEnum
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from ci_parallel.core.order import Order
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import Display, Kind, LeftOut
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.templates.expressions import DottedName, Expression
@@ -37,7 +35,7 @@ BUILT_IN_OUTPUTS = (
     "artifact-name",
 )
 STATUS_FUNCTIONS = frozenset({"success", "failure", "always"})
-CALLS_CANCELLED = re.compile(r"(?<![\w.])cancelled\s*\(")
+CALLS_CANCELLED = lazy_regex(r"(?<![\w.])cancelled\s*\(")
 
 
 class FailureMode(StrEnum):
@@ -172,7 +170,7 @@ class JobSpec(NamedTuple):
     stop_grace: float | None = None
     cache: CacheSpec | None = None
 
-    def with_next_runner(self) -> JobSpec:
+    def with_next_runner(self) -> "JobSpec":
         assert self.runner
         first = self.in_place_of or self.runner.name
         return self._replace(
@@ -183,7 +181,7 @@ class JobSpec(NamedTuple):
 class Members(NamedTuple):
     """The body of `steps` and of `parallel`."""
 
-    steps: tuple[Step, ...]
+    steps: "tuple[Step, ...]"
     order: Order
 
 
@@ -198,7 +196,7 @@ class Gate(NamedTuple):
 class Apply(NamedTuple):
     # A step's id, or a template that gives results.
     source: str | Template
-    check: Step | None = None
+    check: "Step | None" = None
     commit: Template | None = None
     # What the worktrees of `check` get: the `copy` and `link` of the source's.
     worktree: WorktreeSpec = WorktreeSpec()
@@ -207,7 +205,7 @@ class Apply(NamedTuple):
 
 
 class SubPlan(NamedTuple):
-    plan: Plan
+    plan: "Plan"
     inputs: Mapping[str, Data]
     # For a plan from a file: raises StepError if the file has changed since it was read.
     check_unchanged: Callable[[], None] | None = None
@@ -270,7 +268,7 @@ class ItemsSoFar(list[Json]):
 class Loop(NamedTuple):
     source: Source
     variable: str
-    each: Step
+    each: "Step"
     batch: int | None = None
     sharded: bool = False
     min_items: int | None = None
@@ -341,7 +339,7 @@ class Step(NamedTuple):
             return self.body.plan.members
         return self.body if isinstance(self.body, Members) else None
 
-    def walk(self) -> Iterator[Step]:
+    def walk(self) -> "Iterator[Step]":
         """This step and all within it."""
         yield self
         if isinstance(self.body, Loop):
@@ -383,5 +381,5 @@ class Plan(NamedTuple):
     def has_cache(self) -> bool:
         return any(job.cache for job in self.jobs())
 
-    def with_sub_plans(self) -> list[Plan]:
+    def with_sub_plans(self) -> "list[Plan]":
         return [self, *(step.body.plan for step in self.walk() if isinstance(step.body, SubPlan))]

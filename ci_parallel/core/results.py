@@ -1,7 +1,5 @@
 """How a step ended."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -126,7 +124,7 @@ class Spending(NamedTuple):
     # One of them was paid for, at an unknown cost.
     has_unpriced: bool = False
 
-    def plus(self, usage: Usage, *, is_answer: bool) -> Spending:
+    def plus(self, usage: Usage, *, is_answer: bool) -> "Spending":
         is_unpriced = usage.cost_usd is None and (is_answer or usage.tokens > 0)
         return Spending(total_usage([self.usage, usage]) or usage, self.has_unpriced or is_unpriced)
 
@@ -148,7 +146,7 @@ class Conversation(NamedTuple):
     @classmethod
     def after(
         cls, request: Mapping[str, Json], response: str, handle: str | None = None
-    ) -> Conversation:
+    ) -> "Conversation":
         """As it stands once a prompt's request, as the turn log has it, has been answered."""
         system = [{"role": "system", "content": request["system"]}] if "system" in request else []
         question = {"role": "user", "content": request["prompt"]}
@@ -288,7 +286,7 @@ class Result(NamedTuple):
     item: Item | None = None
     # A job's last attempt, or a plan's outputs.
     last_attempt: AttemptOutput | None = None
-    members: tuple[Result, ...] = ()
+    members: "tuple[Result, ...]" = ()
     usage: Usage | None = None
     error: Failure | None = None
     # The error is the group's own, not a member's.
@@ -300,11 +298,11 @@ class Result(NamedTuple):
     # The group has an output_schema, so its response is JSON.
     structured: bool = False
     # The rest of a loop's members, if many were cancelled before they started.
-    unstarted: UnstartedItems | None = None
+    unstarted: "UnstartedItems | None" = None
     # For a step with `rounds` or `worktree`: how many rounds it ran. The rest is its last round's.
     rounds: int | None = None
     # The results of those rounds, or of the runs of an apply's `check`. They count only in `usage`.
-    round_results: tuple[Result, ...] = ()
+    round_results: "tuple[Result, ...]" = ()
     # For a group with `first`: the keys of its winners, in the order in which they finished.
     winners: tuple[str, ...] | None = None
     changes: Changes | None = None
@@ -330,7 +328,7 @@ class Result(NamedTuple):
         return max(0, round((self.completed_at - self.launched_at) * 1000))
 
     @property
-    def last_step(self) -> Result:
+    def last_step(self) -> "Result":
         """The member that a list takes its response and output from. A gate has neither."""
         others = (one for one in reversed(self.members) if one.kind is not Kind.ASSERT)
         return next(others, self.members[-1])
@@ -355,11 +353,11 @@ class Result(NamedTuple):
         return (self.is_job and self.attempts > 0) or any(one.has_started for one in inner)
 
     @property
-    def own_members(self) -> tuple[Result, ...]:
+    def own_members(self) -> "tuple[Result, ...]":
         """None for a join, whose members belong to the list that it is in."""
         return () if self.kind is Kind.JOIN else self.members
 
-    def all_members(self) -> Iterator[Result]:
+    def all_members(self) -> "Iterator[Result]":
         """`members`, and then a result for each of the `unstarted` items."""
         yield from self.members
         if self.unstarted:
@@ -371,7 +369,7 @@ class Result(NamedTuple):
             counts[Status.CANCELLED] += unstarted.jobs
         return counts
 
-    def walk(self) -> Iterator[Result]:
+    def walk(self) -> "Iterator[Result]":
         """This result and all within it, except for `unstarted` items."""
         yield self
         for member in self.own_members:
@@ -380,14 +378,14 @@ class Result(NamedTuple):
             else:
                 yield member
 
-    def interrupted_jobs(self) -> list[Result]:
+    def interrupted_jobs(self) -> "list[Result]":
         """Those that a timeout or a signal found running, the earliest first."""
         reasons = (StopReason.TIMEOUT, StopReason.SIGNAL)
         jobs = [one for one in self.walk() if one.stop and one.stop.reason in reasons]
         running = (one for one in jobs if one.is_job and one.has_started)
         return sorted(running, key=lambda one: one.launched_at or 0)
 
-    def failures(self, tolerated: bool = False) -> Iterator[FailureEntry]:
+    def failures(self, tolerated: bool = False) -> "Iterator[FailureEntry]":
         """Every failed job and every error of a group's own, in plan order."""
         tolerated = tolerated or self.tolerated
         if self.status is Status.FAILED and self.error and (self.is_job or self.has_own_error):
@@ -471,7 +469,7 @@ class Outcome(NamedTuple):
     def total(self) -> Spending:
         return Spending(self.usage, self.has_unpriced)
 
-    def failed_by(self, failure: Failure | None) -> Outcome:
+    def failed_by(self, failure: Failure | None) -> "Outcome":
         """With an error from outside the steps, if there is one. A cancelled run stays so."""
         if failure is None:
             return self

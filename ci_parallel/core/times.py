@@ -5,9 +5,11 @@ import time
 from functools import lru_cache
 from typing import overload
 
+from ci_parallel.core.regexes import lazy_regex
+
 _UNITS = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
-_PART = re.compile(rf"({_NUMBER})(ms|s|m|h)")
+_PART = lazy_regex(rf"({_NUMBER})(ms|s|m|h)")
 
 # The look-ahead rejects a duration of nothing.
 DURATION_PATTERN = rf"^(?=.*[1-9])(?:{_NUMBER}|(?:{_NUMBER}(?:ms|s|m|h) ?)+)$"

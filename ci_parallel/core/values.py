@@ -2,11 +2,11 @@
 
 import json
 import math
-import re
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from ci_parallel.core.bounds import MAX_DATA_NESTING
+from ci_parallel.core.regexes import lazy_regex
 
 Json: TypeAlias = Any
 
@@ -16,10 +16,10 @@ except ImportError:
     _quick_loads = None  # type: ignore[assignment]
 
 # orjson would round an integer past 64 bits. On a long text, looking for one costs what it saves.
-_LONG_NUMBER = re.compile(r"[0-9]{19}")
+_LONG_NUMBER = lazy_regex(r"[0-9]{19}")
 _SMALL = 4096
 
-_NUMBER = re.compile(r"-?\d{1,100}(\.\d+)?([eE][-+]?\d+)?")
+_NUMBER = lazy_regex(r"-?\d{1,100}(\.\d+)?([eE][-+]?\d+)?")
 _WORDS = {"true": True, "false": False, "null": None}
 
 

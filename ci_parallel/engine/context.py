@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_UNSTARTED_RECORDS
 from ci_parallel.core.events import Listener
@@ -14,9 +15,11 @@ from ci_parallel.core.plan import SourceKind
 from ci_parallel.core.results import Spending
 from ci_parallel.core.shards import Shard, ShardResults
 from ci_parallel.core.templates.lookup import Names
-from ci_parallel.core.timings import Timings
 from ci_parallel.core.values import Json
-from ci_parallel.core.worktrees import Worktrees
+
+if TYPE_CHECKING:
+    from ci_parallel.core.timings import Timings
+    from ci_parallel.core.worktrees import Worktrees
 
 Items = Sequence[Json]
 # Takes a workspace's root, and a source with its templates filled in. A source that reads the disk
@@ -24,7 +27,7 @@ Items = Sequence[Json]
 Sources = Callable[[Path, SourceKind, Json], Items | asyncio.Future[Items]]
 
 
-@dataclass(kw_only=True, slots=True)
+@dataclass(kw_only=True, slots=True, eq=False, repr=False)
 class EngineContext:
     """The engine's only connection to the outside. Every node of a run has the same one."""
 
@@ -36,7 +39,7 @@ class EngineContext:
     # Is told of each `env` and each sub-plan's inputs before they are used, as they may be secrets.
     on_variables: Callable[[Mapping[str, Json]], None] = lambda variables: None
     # None if the plan has no `worktree` and no `apply`.
-    worktrees: Worktrees | None = None
+    worktrees: "Worktrees | None" = None
     # Masks the secrets in text that is about to be cut, or to be sent to a model.
     redact: Callable[[str], str] = lambda text: text
     excerpt: Excerpt = lambda text, length, from_end=False: text[:length]
@@ -49,7 +52,7 @@ class EngineContext:
     # Set in a shard, and in a merge, respectively.
     shard: Shard | None = None
     shard_results: ShardResults | None = None
-    timings: Timings | None = None
+    timings: "Timings | None" = None
     # Starts to copy a step's artifacts. Takes its key, its workspace's root and the globs.
     keep_artifacts: Callable[[str, Path, list[str]], asyncio.Future[None]] | None = None
     # Some job of the plan has `cache`.

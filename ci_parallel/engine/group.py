@@ -6,6 +6,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.merging import output_of, response_of
@@ -24,12 +25,14 @@ from ci_parallel.core.results import (
     total_usage,
 )
 from ci_parallel.core.schemas.output import parse_output
-from ci_parallel.core.worktrees import StartingPoint
 from ci_parallel.engine.failures import FailureCounter, Severity, naming_interrupted
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.node import Node, Offer, timed_out
 from ci_parallel.engine.race import Race
 from ci_parallel.engine.ready_queue import ReadyQueue
+
+if TYPE_CHECKING:
+    from ci_parallel.core.worktrees import StartingPoint
 
 CONDITION_IS_FALSE = "its `if` is false"
 

@@ -10,7 +10,7 @@ from ci_parallel.engine.failures import FailureCounter, Severity
 from ci_parallel.engine.group import CompositeNode
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Branches:
     """The async steps that fall under one join. They count from before the join is reached."""
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_REORDERED_ITEMS
 from ci_parallel.core.errors import Code, StepError
@@ -22,13 +22,15 @@ from ci_parallel.core.results import Item, Result, Status, Stop, UnstartedItems
 from ci_parallel.core.shards import digest_of
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, listing, plural
-from ci_parallel.core.worktrees import StartingPoint
 from ci_parallel.engine.failures import FailureCounter
 from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
 from ci_parallel.engine.node import Node
 from ci_parallel.engine.ready_queue import ReadyQueue
 from ci_parallel.engine.replay import replay
 from ci_parallel.engine.unstarted import unstarted_members
+
+if TYPE_CHECKING:
+    from ci_parallel.core.worktrees import StartingPoint
 
 # When a loop is halted with more items left than this, they are cancelled together.
 _MOST_CANCELLED_SINGLY = 100
@@ -53,7 +55,7 @@ class LoopGroup(Group):
     _remaining = range(0)
     # The earlier winners of a race, which have been made out of turn.
     _made_early: Collection[int] = ()
-    _items_start_from: StartingPoint | None = None
+    _items_start_from: "StartingPoint | None" = None
 
     def open(self) -> None:
         assert isinstance(self.step.body, Loop)

@@ -14,7 +14,6 @@ from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import Notice, StepEnded, StepStarted
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.merging import exact_bytes_of, response_of
-from ci_parallel.core.path_patterns import paths_within
 from ci_parallel.core.plan import NOTHING, Assertion, Gate, JobSpec, Rule, Step
 from ci_parallel.core.results import (
     Conversation,
@@ -31,7 +30,6 @@ from ci_parallel.core.templates.template import render
 from ci_parallel.core.templates.views import preferring_fields
 from ci_parallel.core.times import duration_from, format_duration
 from ci_parallel.core.values import describe
-from ci_parallel.engine.assertions import check_assertions
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.limits import BudgetMeter, Limiter
@@ -199,6 +197,8 @@ class Node:
             self._save_to = step.save_to.text(names)
             self.scope.files.target(self._save_to)
         if step.artifacts:
+            from ci_parallel.core.path_patterns import paths_within
+
             self._artifacts = paths_within(step.artifacts, names, "artifacts")
 
     def mark_started(self) -> None:
@@ -242,6 +242,8 @@ class Node:
     def check_assertions(self, result: Result | None, assertions: Sequence[Assertion]) -> None:
         """Raises StepError."""
         if assertions:
+            from ci_parallel.engine.assertions import check_assertions
+
             names = preferring_fields(self.scope.names, result)
             check_assertions(assertions, names, self.context.redact)
 

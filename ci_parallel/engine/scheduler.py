@@ -15,7 +15,6 @@ from ci_parallel.engine.gate import GateNode
 from ci_parallel.engine.job import JobNode
 from ci_parallel.engine.joins import JoinNode
 from ci_parallel.engine.lists import ListGroup
-from ci_parallel.engine.loops import LoopGroup
 from ci_parallel.engine.node import Node, Offer, Parent
 from ci_parallel.engine.outcome import outcome_of
 from ci_parallel.engine.plans import PlanGroup
@@ -29,7 +28,6 @@ _NODE_TYPES: dict[type, type[Node]] = {
     JobSpec: JobNode,
     Members: ListGroup,
     SubPlan: PlanGroup,
-    Loop: LoopGroup,
     Join: JoinNode,
     Gate: GateNode,
 }
@@ -50,6 +48,10 @@ def _node_type(step: Step, *, has_timings: bool) -> type[Node]:
         from ci_parallel.engine.ordered_loops import OrderedLoopGroup
 
         return OrderedLoopGroup
+    if type(body) is Loop:
+        from ci_parallel.engine.loops import LoopGroup
+
+        return LoopGroup
     return _NODE_TYPES[type(body)]
 
 

@@ -6,20 +6,21 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from ci_parallel.core.errors import UsageError
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json
 from ci_parallel.loader.load import PlanText
 from ci_parallel.loader.materialize import as_yaml
 
 _ITEM = "{{ item }}"
-_PLACEHOLDER_OR_BRACES = re.compile(r"\{\}|\{\{(?!\})")
-_PLAIN_WORD = re.compile(r"[\w./+:@,-]+")
-_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*["]""", re.DOTALL)
-_COMMENT = re.compile(r"(?<![^\s;])#[^\n]*\Z")
+_PLACEHOLDER_OR_BRACES = lazy_regex(r"\{\}|\{\{(?!\})")
+_PLAIN_WORD = lazy_regex(r"[\w./+:@,-]+")
+_QUOTED = lazy_regex(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*["]""", re.DOTALL)
+_COMMENT = lazy_regex(r"(?<![^\s;])#[^\n]*\Z")
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
-_SCRIPT_OPTION = re.compile(r"-[a-z]*c[a-z]*")
-_SUBSTITUTION = re.compile(r"\$\([^()]*\)")
+_SCRIPT_OPTION = lazy_regex(r"-[a-z]*c[a-z]*")
+_SUBSTITUTION = lazy_regex(r"\$\([^()]*\)")
 # A command whose only effect is on the commands after it in the same shell.
-_ONLY_PREPARES = re.compile(r"(cd|pushd|export|unset|set|shopt|source|\.) [^;&|\n]*|\w+=\S*")
+_ONLY_PREPARES = lazy_regex(r"(cd|pushd|export|unset|set|shopt|source|\.) [^;&|\n]*|\w+=\S*")
 # What other tools would replace, and we would pass on as it is.
 _HABITS = {
     re.compile(r"\A::::?\+?\Z"): "give the items on stdin, as in: printf '%s\\n' a b | …",

@@ -1,7 +1,5 @@
 """What the parts of the loader share: one load's state, and what a step inherits."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,14 +21,14 @@ if TYPE_CHECKING:
     from ci_parallel.loader.tree import Map
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class LoadState:
     diagnostics: Diagnostics
     checker: Checker
     overrides: Overrides
     runner_types: Mapping[str, RunnerType]
     workspace: Path
-    sub_plan: Callable[[Map, BuildContext], SubPlan | None]
+    sub_plan: "Callable[[Map, BuildContext], SubPlan | None]"
     notices: list[Notice] = field(default_factory=list)
     # Each prompt file and schema file, as it was read.
     included: dict[Path, SourceFile] = field(default_factory=dict)
@@ -58,9 +56,9 @@ class Inherited(NamedTuple):
     stop_grace: float | None = None
     # Named by `defaults` or by enclosing groups, innermost first. Each serves one kind of job.
     # Each is a runner with its fallbacks, or empty for one that a template names.
-    preferred: tuple[tuple[RunnerDeclaration, ...], ...] = ()
+    preferred: "tuple[tuple[RunnerDeclaration, ...], ...]" = ()
     # The runners of this plan, then of each plan around it, then of the profile.
-    runners: tuple[Mapping[str, RunnerDeclaration], ...] = ()
+    runners: "tuple[Mapping[str, RunnerDeclaration], ...]" = ()
     usd_budget: Span | None = None
     # Whether the step is within one that has `worktree`, `rounds` or `first`.
     in_worktree: bool = False
@@ -90,5 +88,5 @@ class BuildContext(NamedTuple):
             visible = visible._replace(sees_itself=True)
         return TemplateChecker(self.diagnostics, visible, self.state.reads)
 
-    def inheriting(self, **changes: object) -> BuildContext:
+    def inheriting(self, **changes: object) -> "BuildContext":
         return self._replace(inherited=self.inherited._replace(**changes))  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.order import Order
 from ci_parallel.core.plan import Data, Join, Loop, Step, SubPlan
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import GROUP_KINDS, Kind
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.templates.expressions import (
@@ -27,9 +28,9 @@ from ci_parallel.loader.tree import Map, Seq, is_template
 PLAN_NAMES = frozenset({"inputs", "env", "github", "run"})
 
 _OF_A_ROUND = ("index", "previous", "feedback")
-_IS_GUARDED = re.compile(r"\|\s*(default|d)\b|\bis\s+(not\s+)?(un)?defined\b")
-_WORKFLOW_OPERATOR = re.compile(r"&&|\|\||!(?!=)")
-_UNCALLED = re.compile(r"(?<![\w.-])(success|failure|always)\b(?!\s*\()")
+_IS_GUARDED = lazy_regex(r"\|\s*(default|d)\b|\bis\s+(not\s+)?(un)?defined\b")
+_WORKFLOW_OPERATOR = lazy_regex(r"&&|\|\||!(?!=)")
+_UNCALLED = lazy_regex(r"(?<![\w.-])(success|failure|always)\b(?!\s*\()")
 
 
 class Siblings(NamedTuple):

@@ -1,6 +1,5 @@
 """Lists of steps, and what every kind of step has in common."""
 
-import re
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +20,7 @@ from ci_parallel.core.plan import (
     SubPlan,
     Tolerance,
 )
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import Shape
 from ci_parallel.core.templates.expressions import parse_expression
@@ -50,7 +50,7 @@ from ci_parallel.loader.siblings import check_siblings
 from ci_parallel.loader.tree import Map, is_template
 from ci_parallel.loader.worktrees import build_apply, build_worktree
 
-_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]*@")
+_CREDENTIALS = lazy_regex(r"(?<=://)[^/\s@]*@")
 _JOB_KINDS = ("run", "http", "prompt")
 
 

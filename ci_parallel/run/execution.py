@@ -17,9 +17,7 @@ from ci_parallel.core.events import (
 )
 from ci_parallel.core.jobs import Runner
 from ci_parallel.core.results import Outcome, Status, Stop, StopReason
-from ci_parallel.core.timings import Timings
 from ci_parallel.core.values import Json, plural
-from ci_parallel.core.worktrees import Worktrees
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.run.context import RunContext
@@ -35,7 +33,6 @@ from ci_parallel.run.services import (
     with_cache,
 )
 from ci_parallel.run.sources import ItemReader
-from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.checkouts import CheckoutWatch
 from ci_parallel.runners.reuse import ReusingRunner
 from ci_parallel.runners.services import Services
@@ -47,7 +44,10 @@ from ci_parallel.system.process.open_files import enough_open_files
 from ci_parallel.system.signals import Interruption
 
 if TYPE_CHECKING:
+    from ci_parallel.core.timings import Timings
+    from ci_parallel.core.worktrees import Worktrees
     from ci_parallel.run.artifacts import Artifacts
+    from ci_parallel.runners.answer_pool import AnswerPool
     from ci_parallel.store.shards import Shards
 
 _DIRECTORY_CHECK_SECONDS = 1.0
@@ -152,13 +152,13 @@ class Run:
         self._notices += shards.notices
         return shards
 
-    def _read_timings(self) -> Timings | None:
+    def _read_timings(self) -> "Timings | None":
         """Before the output directory is cleared, since that may be where they are."""
         timings, notices = timings_for(self._request)
         self._notices += notices
         return timings
 
-    def _open_output(self, shards: "Shards | None") -> AnswerPool | None:
+    def _open_output(self, shards: "Shards | None") -> "AnswerPool | None":
         resume, runs = self._request.resume, None
         if resume:
             earlier = self._request.workspace / resume
@@ -182,10 +182,14 @@ class Run:
             self._notices.append(Notice(f"resuming from {resume}: {found}"))
         elif resume:
             self._notices.append(Notice(f"there is no run to resume in {resume}; starting afresh"))
-        return AnswerPool(answers, self._context.loaded.plan) if answers else None
+        if not answers:
+            return None
+        from ci_parallel.runners.answer_pool import AnswerPool
+
+        return AnswerPool(answers, self._context.loaded.plan)
 
     def _make_scheduler(
-        self, runner: Runner, services: Services, shards: "Shards | None", timings: Timings | None
+        self, runner: Runner, services: Services, shards: "Shards | None", timings: "Timings | None"
     ) -> Scheduler:
         engine_context = EngineContext(
             names=self._context.names,

@@ -10,12 +10,9 @@ from ci_parallel.core.answers import StoredApply
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.jobs import Runner
 from ci_parallel.core.results import Kind
-from ci_parallel.core.timings import Timings
-from ci_parallel.core.worktrees import Worktrees
 from ci_parallel.github.context import is_withheld_from_jobs
 from ci_parallel.run.context import RunContext
 from ci_parallel.run.request import RunRequest
-from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.dispatch import Dispatcher
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.shell.background import BackgroundOutput
@@ -27,7 +24,10 @@ from ci_parallel.system.process.manager import Processes
 from ci_parallel.system.signals import Grace
 
 if TYPE_CHECKING:
+    from ci_parallel.core.timings import Timings
+    from ci_parallel.core.worktrees import Worktrees
     from ci_parallel.run.artifacts import Artifacts
+    from ci_parallel.runners.answer_pool import AnswerPool
 
 
 def make_services(context: RunContext, logs: Logs, grace: Grace, emit: Listener) -> Services:
@@ -74,10 +74,10 @@ def make_dispatcher(context: RunContext, services: Services, *, sends_prompts: b
 def make_worktrees(
     context: RunContext,
     services: Services,
-    pool: AnswerPool | None,
+    pool: "AnswerPool | None",
     applies: Sequence[StoredApply],
     save_applies: Callable[[Sequence[StoredApply]], None],
-) -> Worktrees | None:
+) -> "Worktrees | None":
     """None for a plan that needs none. `applies` are those of earlier runs."""
     if not any(step.worktree or step.kind is Kind.APPLY for step in context.loaded.plan.walk()):
         return None
@@ -119,7 +119,7 @@ def make_artifacts(context: RunContext, emit: Listener) -> "Artifacts | None":
     return Artifacts(context, emit)
 
 
-def timings_for(request: RunRequest) -> tuple[Timings | None, list[Notice]]:
+def timings_for(request: RunRequest) -> "tuple[Timings | None, list[Notice]]":
     if request.timings is None:
         return None, []
     from ci_parallel.store.timings import read_timings

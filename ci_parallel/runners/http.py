@@ -1,13 +1,13 @@
 """`http` jobs: one request, or a request and then polling until its work is done."""
 
 import asyncio
-import re
 from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import quote, urlencode, urljoin
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.jobs import Job, Limit, PreparedJob
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import AttemptOutput, Kind, Result, Status
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RATE_SETTINGS, RunnerType, Shape, mapping
 from ci_parallel.core.specs import HttpSpec, Poll
@@ -35,7 +35,7 @@ RUNNER_TYPE = RunnerType(
 )
 
 _SAFE_METHODS = ("GET", "HEAD")
-_CREDENTIAL = re.compile(r"auth|cookie|key|token|secret|password")
+_CREDENTIAL = lazy_regex(r"auth|cookie|key|token|secret|password")
 
 
 class HttpRunner:

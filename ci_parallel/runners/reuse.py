@@ -5,15 +5,18 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import fields
+from typing import TYPE_CHECKING
 
 from ci_parallel.core.answers import StoredAnswer
 from ci_parallel.core.events import Event, Notice, StepEnded
 from ci_parallel.core.jobs import Job, PreparedJob, Runner
 from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.values import Json, listing, plural
-from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.checkouts import CheckoutWatch
 from ci_parallel.system.jsonio import dumps
+
+if TYPE_CHECKING:
+    from ci_parallel.runners.answer_pool import AnswerPool
 
 _REPLACEMENT_CHARACTER = "\ufffd".encode()
 
@@ -21,7 +24,7 @@ _REPLACEMENT_CHARACTER = "\ufffd".encode()
 class ReusingRunner:
     """Also gives each job its fingerprint, by which a later run will find its answer."""
 
-    def __init__(self, runner: Runner, pool: AnswerPool | None, checkout: CheckoutWatch) -> None:
+    def __init__(self, runner: Runner, pool: "AnswerPool | None", checkout: CheckoutWatch) -> None:
         self._runner = runner
         self._checkout = checkout
         # The running jobs that may change tracked files, by key, and whether each is reusable.

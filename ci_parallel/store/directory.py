@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ci_parallel.core.errors import UsageError
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.times import format_moment
 from ci_parallel.store.artifact_index import ARTIFACT_INDEX, ARTIFACTS, read_index
 from ci_parallel.store.heartbeat import HEARTBEAT
@@ -33,9 +34,9 @@ OWN_NAMES = (
     *(ARTIFACTS, ARTIFACT_INDEX, HEARTBEAT),
 )
 
-_SEQ = re.compile(rb'^\{"seq":(\d+),', re.MULTILINE)
+_SEQ = lazy_regex(rb'^\{"seq":(\d+),', re.MULTILINE)
 _TAIL_BYTES = 64 * 1024
-_STARTED_KEY = re.compile(rb'"event":"step_started","key":"([^"\\]*)"')
+_STARTED_KEY = lazy_regex(rb'"event":"step_started","key":"([^"\\]*)"')
 
 
 def runs_in(path: Path) -> list[Path]:

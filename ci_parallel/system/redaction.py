@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from urllib.parse import quote, quote_plus
 
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.text import printable, to_bytes, to_utf8
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.system.substrings import SubstringSet
@@ -13,7 +14,7 @@ from ci_parallel.system.wrapped_lines import BREAK_IN_JSON, SHORTEST_WRAPPED_LIN
 
 MASK = "***"
 
-_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|_KEY$", re.IGNORECASE)
+_SECRET_NAME = lazy_regex(r"TOKEN|SECRET|PASSWORD|_KEY$", re.IGNORECASE)
 _SHORTEST_GUESSED = 8
 # A shorter line of a secret, such as a lone brace, would mask half of all JSON.
 _SHORTEST_LINE = 4

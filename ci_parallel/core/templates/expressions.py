@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from ci_parallel.core.errors import NotKnownError, StepError, TemplateError
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.lookup import Missing, Names, View, member, missing_key, plain
 from ci_parallel.core.templates.workflow_hints import (
     hint_for_optional,
@@ -23,9 +24,9 @@ STRING_LITERAL = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 KEYWORDS = frozenset({"true", "false", "none", "null", "True", "False", "None", "not"})
 
 _SEGMENT = r"\w+(?:-+\w+)*"
-_DOTTED_NAME = re.compile(rf"(?!loop\..*-)[A-Za-z_]\w*(?:\.{_SEGMENT})*")
-_STEPS = re.compile(rf"{STRING_LITERAL}|(?<![\w.-])(?P<steps>steps)(?=[.\[])", re.DOTALL)
-_TOKEN = re.compile(
+_DOTTED_NAME = lazy_regex(rf"(?!loop\..*-)[A-Za-z_]\w*(?:\.{_SEGMENT})*")
+_STEPS = lazy_regex(rf"{STRING_LITERAL}|(?<![\w.-])(?P<steps>steps)(?=[.\[])", re.DOTALL)
+_TOKEN = lazy_regex(
     rf"{STRING_LITERAL}|(?<![\w.])(?:\d[\d.]*|loop\.\w+)|\.(?P<name>(?>{_SEGMENT}))(?!\s*\()",
     re.DOTALL,
 )

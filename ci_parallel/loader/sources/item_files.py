@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.plan import ItemsWithNotice
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json, describe, parse_json
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile
 from ci_parallel.loader.document import UnreadableError, parse_yaml
@@ -14,7 +15,7 @@ from ci_parallel.loader.sources.tables import read_table
 from ci_parallel.loader.tree import bare, retyped
 from ci_parallel.system.files import read_text_file
 
-_LINE_END = re.compile(r"\r\n|\r|\n")
+_LINE_END = lazy_regex(r"\r\n|\r|\n")
 
 
 def read_items(path: Path, name: str) -> list[Json]:

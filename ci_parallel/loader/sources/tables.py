@@ -9,9 +9,10 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
+from ci_parallel.core.regexes import lazy_regex
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-_DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[^\S\r\n]*(?=[\r\n])', re.IGNORECASE)
+_DECLARED_SEPARATOR = lazy_regex(r'"?sep=(.)"?[^\S\r\n]*(?=[\r\n])', re.IGNORECASE)
 _LIMIT_LOCK = threading.Lock()
 
 

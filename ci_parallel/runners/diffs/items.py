@@ -11,6 +11,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.globs import matches
 from ci_parallel.core.hunks import parse_hunks
 from ci_parallel.core.plan import ItemsOfDiff
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import LeftOut
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.diffs.commits import Ancestry, Range, range_of_event
@@ -22,7 +23,7 @@ from ci_parallel.system.tasks import in_thread
 
 _STATUSES = {"A": "added", "D": "deleted", "R": "renamed"}
 _OPTIONS = ("-r", "-z", "--raw", "--patch", "--unified=3", "--find-renames", "-l10000")
-_SECTION = re.compile(rb"^(?=diff --git )", re.MULTILINE)
+_SECTION = lazy_regex(rb"^(?=diff --git )", re.MULTILINE)
 
 
 class _File(NamedTuple):

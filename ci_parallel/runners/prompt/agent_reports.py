@@ -1,11 +1,11 @@
 """Reads the JSON that each agent CLI prints."""
 
 import json
-import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import Usage, total_usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt import anthropic
@@ -17,7 +17,7 @@ CLAUDE_SESSION_FLAGS = frozenset(
     {"--no-session-persistence", "--resume", "-r", "--continue", "-c", "--session-id"}
 )
 UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
-_CODEX_STATUS = re.compile(r"unexpected status (\d{3})\b")
+_CODEX_STATUS = lazy_regex(r"unexpected status (\d{3})\b")
 
 
 class Report(NamedTuple):

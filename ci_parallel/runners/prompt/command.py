@@ -1,8 +1,7 @@
 """An agent's command-line tool: the prompt goes in on stdin, and the reply comes out on stdout."""
 
-import re
-
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import AttemptOutput, Kind, Usage
 from ci_parallel.core.shapes import ARGV, VARIABLE, RunnerType, choice
 from ci_parallel.core.templates.shell.script import argument
@@ -39,7 +38,7 @@ _JSON_FLAGS = {
     "gemini": "--output-format json",
 }
 # As in `bash -lc SCRIPT`, where the flags that continue a session would go to the shell.
-_SCRIPT_FLAG = re.compile(r"-[a-z]*c[a-z]*")
+_SCRIPT_FLAG = lazy_regex(r"-[a-z]*c[a-z]*")
 
 
 class CommandRunner(LocalAgent):

@@ -5,11 +5,12 @@ It cuts the text where byte-pair tokenizers do, and guesses how many tokens each
 
 import re
 
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import to_text
 from ci_parallel.runners.prompt.base import PreparedPrompt
 
 # Each match is one token: most words, a part of a long one, a digit or two, a few signs.
-_TOKEN = re.compile(
+_TOKEN = lazy_regex(
     r" ?[A-Z]?[a-z]{1,9}| ?[A-Z]{1,4}|[0-9]{1,2}| ?[!-/:-@\[-`{-~]{1,2}|\s{1,16}|[^\x00-\x7f]|.",
     re.DOTALL,
 )

@@ -1,7 +1,5 @@
 """The run's one HTTP client. Only the scheduler and the job's timeout limit it."""
 
-from __future__ import annotations
-
 import codecs
 import re
 import time
@@ -11,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.system.files import encoding_of
 
 if TYPE_CHECKING:
@@ -18,10 +17,10 @@ if TYPE_CHECKING:
 
     from ci_parallel.system.http.transport import Transport
 
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
-_ORIGIN = re.compile(r"(https?)://(?:[^/?#]*@)?([^/?#\s]+)", re.IGNORECASE)
-_CHARSET = re.compile(r"charset=\"?([\w-]+)", re.IGNORECASE)
+_HEADER_NAME = lazy_regex(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_CONTROL = lazy_regex(r"[\x00-\x08\x0a-\x1f\x7f]")
+_ORIGIN = lazy_regex(r"(https?)://(?:[^/?#]*@)?([^/?#\s]+)", re.IGNORECASE)
+_CHARSET = lazy_regex(r"charset=\"?([\w-]+)", re.IGNORECASE)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _TRANSIENT_STATUSES = frozenset({408, 429, *range(500, 600)})
 
@@ -36,7 +35,7 @@ class HttpRequest(NamedTuple):
     headers: Mapping[str, str]
     body: bytes | None = None
     follow_redirects: bool = True
-    tls: SSLContext | None = None
+    tls: "SSLContext | None" = None
     # The URL is ready to send: nothing in it is encoded, and no dot segment is resolved.
     verbatim: bool = False
     # Used instead of the proxy that the environment names.
@@ -95,7 +94,7 @@ class HttpClient:
         import_module("ci_parallel.system.http.transport")
 
     @property
-    def transport(self) -> Transport:
+    def transport(self) -> "Transport":
         if self._transport is None:
             from ci_parallel.system.http.transport import Transport
 

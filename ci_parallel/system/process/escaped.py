@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -37,8 +38,8 @@ class EscapedProcesses:
         return sorted(found)
 
     def _is_marked(self, pid: int) -> bool:
-        with suppress(OSError), open(f"/proc/{pid}/environ", "rb", buffering=0) as environ:
-            return self._marker in environ.readall()
+        with suppress(OSError):
+            return self._marker in _read(pid, "environ")
         return False
 
 
@@ -59,16 +60,22 @@ def _has_children() -> bool:
     return True
 
 
+def _read(pid: int | str, name: str) -> bytes:
+    """Without a file object, which would take longer to make than the file takes to read."""
+    descriptor = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+    try:
+        return b"".join(iter(partial(os.read, descriptor, 65536), b""))
+    finally:
+        os.close(descriptor)
+
+
 def _process_table() -> dict[int, _Entry]:
     """Every living process; a zombie is not one."""
     table = {}
     for name in os.listdir("/proc") if sys.platform == "linux" else ():
         if name.isdigit():
-            with (
-                suppress(OSError, ValueError),
-                open(f"/proc/{name}/stat", "rb", buffering=0) as stat,
-            ):
-                state, parent, group = stat.read(1024).rpartition(b")")[2].split()[:3]
+            with suppress(OSError, ValueError):
+                state, parent, group = _read(name, "stat").rpartition(b")")[2].split()[:3]
                 if state != b"Z":
                     table[int(name)] = _Entry(int(parent), int(group))
     return table

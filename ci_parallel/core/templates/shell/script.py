@@ -1,7 +1,5 @@
 """Shell scripts whose template values arrive as variables, never as script text."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, NamedTuple
 
 from ci_parallel.core.errors import TemplateError
@@ -24,8 +22,8 @@ class Placeholder(NamedTuple):
     later_forms: tuple[str, ...]
     shown_form: str
     splits_lists: bool
-    checks: tuple[Check, ...]
-    list_checks: tuple[Check, ...]
+    checks: "tuple[Check, ...]"
+    list_checks: "tuple[Check, ...]"
 
     def words(self, names: Names) -> list[str]:
         """Raises TemplateError for a value that the shell could run as code."""
@@ -131,7 +129,7 @@ def parse_script(template: Template) -> Script:
     return Script(tuple(parts))
 
 
-def _placeholder(expression: Expression, site: Site) -> Placeholder:
+def _placeholder(expression: Expression, site: "Site") -> Placeholder:
     return Placeholder(
         expression,
         site.quoting.form,

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import AttemptOutput, Usage
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json, to_text
@@ -37,8 +38,8 @@ CLI = Cli(
 RUNNER_TYPE = AGENT_TYPE._replace(key_variables=CLI.key_variables)
 
 _MOUNT_POINTS = (".agents", ".aws", ".codex", ".git")
-_INCOMPLETE = re.compile(r"Incomplete response returned, reason: (\w+)")
-_SANDBOX_DENIAL = re.compile(
+_INCOMPLETE = lazy_regex(r"Incomplete response returned, reason: (\w+)")
+_SANDBOX_DENIAL = lazy_regex(
     r"exited with code [1-9].*(?:Read-only file system|Operation not permitted)|\Apatch rejected",
     re.DOTALL,
 )

@@ -1,11 +1,11 @@
 """Google's Gemini CLI."""
 
-import re
 from contextlib import suppress
 from pathlib import Path
 
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import Usage, total_usage
 from ci_parallel.core.text import to_bytes, to_utf8
 from ci_parallel.core.values import Json, to_text
@@ -38,8 +38,8 @@ priority = 999
 # A tool that is denied outright is not registered at all.
 _DENIALS = ("policy_violation", "tool_not_registered")
 # A throttle has the same words as a spent quota, but names a wait: "Retrying after".
-_RETRY = re.compile(r"Attempt (\d+) failed with status (\d{3})\. Retrying with backoff[^{]*(.*)")
-_API_ERROR = re.compile(r'Error when talking to Gemini API.*?"code\\*": ?(\d{3})\b')
+_RETRY = lazy_regex(r"Attempt (\d+) failed with status (\d{3})\. Retrying with backoff[^{]*(.*)")
+_API_ERROR = lazy_regex(r'Error when talking to Gemini API.*?"code\\*": ?(\d{3})\b')
 
 
 class GeminiCli(AgentRunner):
