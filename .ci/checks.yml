@@ -8,4 +8,4 @@ steps:
       - {id: style, run: ruff check . && ruff format --check .}
       - {id: types, run: mypy}
       - {id: imports, run: lint-imports}
-      - {id: tests, run: scripts/test, timeout: 20m}
+      - {id: tests, run: scripts/test -q, timeout: 20m}  # with an argument, the slow tests run too

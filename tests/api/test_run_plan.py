@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 
 import ci_parallel
 from ci_parallel import UsageError, run_plan
+from ci_parallel.core.keys import without_indexes
 from tests.support.project import clean_environment, is_alive
 from tests.support.random_plans import plans
 from tests.support.server import echo, in_turn, status
@@ -227,16 +228,19 @@ def test_chaos(project, serve, monkeypatch):
         assert all(job["response"].endswith(ITEM) for job in jobs if job["status"] == "completed")
         return [job for job in jobs if job["kind"] == "prompt" and job["status"] == "completed"]
 
+    def answers(jobs):
+        """An answer is kept for the step that got it, even if that is skipped this time."""
+        return Counter((without_indexes(job["key"]), job["response"]) for job in jobs)
+
     @settings(max_examples=settings.default.max_examples // 4)
     @given(plans(chaotic_jobs(), **top), st.integers(1, 40))
     def check(plan, stop_at):
         project.write("plan.yml", plan)
         project.write("pids", "")
         directory = tempfile.mkdtemp(dir=project.path)
-        first = Counter(job["response"] for job in asyncio.run(attempt(directory, stop_at)))
+        first = answers(asyncio.run(attempt(directory, stop_at)))
         second = asyncio.run(attempt(directory))
-        reused = Counter(job["response"] for job in second if job.get("reused"))
-        assert reused == first & Counter(job["response"] for job in second)
+        assert answers(job for job in second if job.get("reused")) == first & answers(second)
         assert not (project / "injected").exists()
 
     check()
