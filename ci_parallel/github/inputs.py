@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ci_parallel.core.bounds import DEFAULT_CEILING
-from ci_parallel.core.errors import StepError, TemplateError, UsageError
+from ci_parallel.core.errors import StepError, UsageError
 from ci_parallel.core.regexes import lazy_regex
-from ci_parallel.core.templates.template import parse_template
+from ci_parallel.core.templates.template import TemplateSyntaxError, parse_template
 from ci_parallel.core.values import Json, parse_json
 from ci_parallel.github.context import ACTION_INPUTS
 from ci_parallel.loader.command_plans import all_step, plan_of, script_lines
@@ -33,8 +33,9 @@ def _without_comments(lines: Iterable[str]) -> list[str]:
 def _reads_item(script: str) -> bool:
     try:
         return any(one.reads("item", "loop") for one in parse_template(script).expressions)
-    except TemplateError:  # the loader reports it, with its place
-        return False
+    except TemplateSyntaxError as error:
+        # If it is about the item, the loader reports it. Other braces are the command's own.
+        return bool(re.search(r"(?<![\w.])(item|loop)\b", error.snippet))
 
 
 class ActionInputs:

@@ -56,6 +56,7 @@ def test_for_each(project, items, values):
     [
         ({"run": "true", "plan": "['true']"}, "give them or `plan`"),
         ({"for-each": "a"}, "give `run`"),
+        ({"run": "echo {{ item | nope }}"}, "no filter 'nope'"),
         ({"run": "# nothing"}, "only comments"),
         ({"run": "true", "for-each": "[a, b]"}, "not a JSON list"),
         ({"run": "true", "for-each": '["a",'}, "not a JSON list"),
