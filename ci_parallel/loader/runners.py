@@ -12,7 +12,7 @@ from ci_parallel.loader.context import BuildContext, LoadState
 from ci_parallel.loader.format import canonical, runner_shape
 from ci_parallel.loader.overrides import RUNNERS
 from ci_parallel.loader.references import TemplateChecker, VisibleNames
-from ci_parallel.loader.tree import Map, Seq, is_template
+from ci_parallel.loader.tree import Map, is_template
 
 
 class RunnerDeclaration:
@@ -94,11 +94,9 @@ def visible_runners(context: BuildContext) -> Mapping[str, RunnerDeclaration]:
 
 def named_in(section: Map, context: BuildContext) -> Chain:
     """Empty if a name is wrong."""
-    given, visible = section["runner"], visible_runners(context)
-    is_list = isinstance(given, Seq)
-    entries = list(zip(given, given.spans, strict=True)) if is_list else []
+    entries, visible = section.entries("runner"), visible_runners(context)
     chain = []
-    for name, span in entries or [(given, section.spans["runner"])]:
+    for name, span in entries:
         runner = visible.get(name)
         if runner is None:
             hint = one_of(name, visible, "runners") if visible else "declare it under `runners`"
@@ -110,7 +108,7 @@ def named_in(section: Map, context: BuildContext) -> Chain:
             context.diagnostics.add(span, message, "name one runner")
         else:
             chain.append(runner)
-    return tuple(chain) if len(chain) == max(1, len(entries)) else ()
+    return tuple(chain) if len(chain) == len(entries) else ()
 
 
 def has_runner_template(section: Map) -> bool:
