@@ -3,7 +3,6 @@
 import hashlib
 import os
 import subprocess
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import NamedTuple
 from ci_parallel.system.files import reason
 
 _GIT_SECONDS = 60
-_waiting_threads: set[int] = set()
 
 
 class FileTimes(NamedTuple):
@@ -97,13 +95,8 @@ def repository_of(directory: Path, environ: Mapping[str, str]) -> Path | None:
     return next((one for one in _searched(directory, environ) if (one / ".git").exists()), None)
 
 
-def is_git_running() -> bool:
-    return bool(_waiting_threads)
-
-
 def git(directory: Path, environ: Mapping[str, str], *arguments: str) -> bytes:
     """Its stdout. Raises GitError."""
-    _waiting_threads.add(threading.get_ident())
     try:
         done = subprocess.run(
             ["git", "--no-optional-locks", *arguments],
@@ -117,8 +110,6 @@ def git(directory: Path, environ: Mapping[str, str], *arguments: str) -> bytes:
         raise GitError(f"cannot start git: {reason(error)}") from None
     except subprocess.TimeoutExpired:
         raise GitError(f"git gave no answer in {_GIT_SECONDS}s") from None
-    finally:
-        _waiting_threads.discard(threading.get_ident())
     if done.returncode:
         raise GitError(done.stderr.decode(errors="replace").strip().partition("\n")[0])
     return done.stdout

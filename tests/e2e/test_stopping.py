@@ -163,6 +163,17 @@ def test_a_directory_in_use_is_refused_and_an_old_run_is_replaced(project):
 
 
 @only_linux
+def test_orphans_are_reaped_during_the_run_and_no_job_loses_its_exit_code(project):
+    orphaning = "setsid sh -c 'echo $$ >> orphans' >/dev/null 2>&1 & exit {{ item % 100 + 1 }}"
+    all_gone = "for pid in $(cat orphans); do while [ -e /proc/$pid ]; do sleep 0.02; done; done"
+    loop = {"id": "a", "for_each": {"range": 300}, "max_parallel": 32, "tolerate": 300}
+    process = project.launch([{**loop, "run": orphaning}, {"run": all_gone, "timeout": 30}])
+    ran = project.finish(process)
+    codes = [one["exit_code"] for one in ran["a"]["results"]]
+    assert (ran.code, codes) == (0, [*range(1, 101)] * 3)
+
+
+@only_linux
 def test_as_pid_1(project):
     unshare = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]
     if (

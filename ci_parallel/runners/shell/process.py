@@ -98,19 +98,20 @@ class Execution:
         if spec.idle_timeout or spec.stop_grace:
             command = command._replace(idle_timeout=spec.idle_timeout, stop_grace=spec.stop_grace)
         command.env[b"CI_PARALLEL_SLOT"] = b"%d" % slot
+        child = None
         try:
-            self.child = services.processes.start(command, capture)
-            try:
-                code = await self._wait(self.child)
-            except (asyncio.CancelledError, StepError):
+            self.child = child = await services.processes.start(command, capture)
+            code = await self._wait(child)
+        except (asyncio.CancelledError, StepError) as error:
+            if child or not isinstance(error, StepError):
                 with suppress(StepError):
                     collect(capture, self._log, attempt)
-                raise
+            raise
         finally:
             services.slots.give_back(slot)
         collect(capture, self._log, attempt)
-        if not self.child.is_drained:
-            services.background.watch(self._job.key, self.child, capture)
+        if not child.is_drained:
+            services.background.watch(self._job.key, child, capture)
         return code
 
     async def _wait(self, child: Child) -> int:

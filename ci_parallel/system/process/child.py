@@ -7,59 +7,14 @@ that keeps the pipe open.
 import asyncio
 import os
 import select
-import signal
-import subprocess
-import sys
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.times import format_duration
 from ci_parallel.system.process.capture import Capture
-
-# Python ignores these, and an ignored signal would stay ignored in the child.
-_RESET_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
-
-
-def spawn(
-    program: str,
-    argv: Sequence[str],
-    env: Mapping[bytes, bytes],
-    directory: str | None,
-    streams: tuple[int, int, int],
-) -> int:
-    """Returns its id, which is also its group's. Raises OSError. `directory` is None for ours."""
-    stdin, stdout, stderr = streams
-    if directory is None and sys.platform == "linux" and not _has_terminal():
-        copy = os.POSIX_SPAWN_DUP2
-        actions = ((copy, stdin, 0), (copy, stdout, 1), (copy, stderr, 2))
-        return os.posix_spawn(
-            program, tuple(argv), env, file_actions=actions, setpgroup=0, setsigdef=_RESET_SIGNALS
-        )
-    process = subprocess.Popen(
-        argv,
-        executable=program,
-        env=env,
-        cwd=directory,
-        stdin=stdin,
-        stdout=stdout,
-        stderr=stderr,
-        start_new_session=True,
-    )
-    process.returncode = 0  # we reap it ourselves; this keeps Popen from trying to
-    return process.pid
-
-
-@cache
-def _has_terminal() -> bool:
-    """A job that asked ours for a password would be stopped for ever. In a new session it fails."""
-    try:
-        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
-    except OSError:
-        return False
-    return True
 
 
 class Readers:
@@ -105,14 +60,13 @@ class IdleError(StepError):
 
 
 class Child:
+    """It has its pipes from the first, and its process once `watch` is called."""
+
+    pid: int
+
     def __init__(
-        self,
-        start: Callable[[int, int], int],
-        capture: Capture,
-        readers: Readers,
-        idle_timeout: float | None = None,
+        self, capture: Capture, readers: Readers, idle_timeout: float | None = None
     ) -> None:
-        """`start` takes the descriptors for stdout and stderr and gives the id. Raises OSError."""
         self._loop = asyncio.get_running_loop()
         self._capture = capture
         self._readers = readers
@@ -124,24 +78,34 @@ class Child:
         self.lingers = False
         self.is_drained = False
         self._pipes: list[int] = []
-        ends: list[int] = []
+
+    def open_pipe(self) -> int:
+        """For stdout, and then for stderr. Returns the end to give to the process and close."""
+        ours, theirs = os.pipe()
         try:
-            for is_stderr in (False, True):
-                ours, theirs = os.pipe()
-                ends.append(theirs)
-                os.set_blocking(ours, False)
-                # Before the start, since epoll then reports the pipes in the order of their use.
-                readers.add(ours, partial(self.read, is_stderr))
-                self._pipes.append(ours)
-            self.pid = start(*ends)
-        except BaseException:
-            for stream in range(len(self._pipes)):
-                self._close_pipe(stream)
+            os.set_blocking(ours, False)
+            # Before the start, since epoll then reports the pipes in the order of their use.
+            self._readers.add(ours, partial(self.read, bool(self._pipes)))
+        except OSError:
+            os.close(ours)
+            os.close(theirs)
             raise
-        finally:
-            for descriptor in ends:
-                os.close(descriptor)
-        self._watch_for_exit()
+        self._pipes.append(ours)
+        return theirs
+
+    def close_pipes(self) -> None:
+        for stream in range(len(self._pipes)):
+            self._close_pipe(stream)
+
+    def watch(self, pid: int) -> None:
+        self.pid = pid
+        self._printed_at = self._loop.time()
+        try:
+            pidfd = os.pidfd_open(pid)
+        except (AttributeError, OSError):  # macOS, an old kernel, or a build without it
+            threading.Thread(target=self._wait_in_thread, daemon=True).start()
+        else:
+            self._readers.add(pidfd, partial(self._collect, pidfd))
 
     async def wait(self) -> int:
         """Raises IdleError, and leaves the process running."""
@@ -178,8 +142,7 @@ class Child:
     def close(self) -> None:
         self.drain()
         if not self.is_drained:
-            for stream in (0, 1):
-                self._close_pipe(stream)
+            self.close_pipes()
             self._capture.close()
 
     def signal_group(self, number: int) -> bool:
@@ -220,14 +183,6 @@ class Child:
             self._readers.remove(pipe)
             os.close(pipe)
             self.is_drained = self._pipes == [-1, -1]
-
-    def _watch_for_exit(self) -> None:
-        try:
-            pidfd = os.pidfd_open(self.pid)
-        except (AttributeError, OSError):  # macOS, an old kernel, or a build without it
-            threading.Thread(target=self._wait_in_thread, daemon=True).start()
-        else:
-            self._readers.add(pidfd, lambda: self._collect(pidfd))
 
     def _wait_in_thread(self) -> None:
         code = _reap(self.pid)

@@ -4,20 +4,20 @@ import asyncio
 import errno
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import describe
 from ci_parallel.system.files import reason
-from ci_parallel.system.git import is_git_running
 from ci_parallel.system.process.capture import Capture
-from ci_parallel.system.process.child import Child, IdleError, Readers, spawn
+from ci_parallel.system.process.child import Child, IdleError, Readers
 from ci_parallel.system.process.escaped import EscapedProcesses
 from ci_parallel.system.process.guardian import Guardian
+from ci_parallel.system.process.spawn import Spawner, spawn
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import GRACE_SECONDS, Grace
 
@@ -25,6 +25,7 @@ from ci_parallel.system.signals import GRACE_SECONDS, Grace
 _LAST_OUTPUT_SECONDS = 0.1
 _SWEEP_SECONDS = 0.1
 _KILL_SECONDS = 0.3
+_OF_THIS_THREAD = 0x2000_0000  # __WNOTHREAD
 
 
 class Command(NamedTuple):
@@ -64,8 +65,8 @@ class Processes:
         self._graces: dict[int, float] = {}
         self._guardian: Guardian | None = None
 
-    def start(self, command: Command, capture: Capture) -> Child:
-        """Raises StepError, naming what is missing."""
+    async def start(self, command: Command, capture: Capture) -> Child:
+        """Raises StepError, naming what is missing. If cancelled, leaves nothing running."""
         name, directory = command.argv[0], command.directory
         in_place = directory == _current_directory()
         if not in_place and not os.path.isdir(directory):
@@ -76,20 +77,11 @@ class Processes:
         command.env[self._marker.encode()] = b"1"
         try:
             guardian = self._guardian or self._set_up()
-            stdin = self._nothing if command.stdin is None else self._holding(command.stdin)
-            where = None if in_place else directory
-            try:
-                child = Child(
-                    lambda out, err: spawn(
-                        program, command.argv, command.env, where, (stdin, out, err)
-                    ),
-                    capture,
-                    self._readers,
-                    command.idle_timeout,
-                )
-            finally:
-                if stdin != self._nothing:
-                    os.close(stdin)
+            child = Child(capture, self._readers, command.idle_timeout)
+            work = partial(
+                spawn, program, command.argv, command.env, None if in_place else directory
+            )
+            cancellation = await self._spawn(child, work, command.stdin)
         except (OSError, ValueError) as error:
             raise StepError(
                 Code.START_FAILED, f"cannot start {describe(name)}: {_why(error)}"
@@ -98,7 +90,34 @@ class Processes:
         self._directories[child.pid] = directory
         self._graces[child.pid] = command.stop_grace or GRACE_SECONDS
         guardian.watch(child.pid)
+        if cancellation:
+            await self.end(child)
+            raise cancellation
         return child
+
+    async def _spawn(
+        self, child: Child, work: Callable[[Sequence[int]], int], stdin: str | None
+    ) -> asyncio.CancelledError | None:
+        streams: list[int] = []
+        try:
+            streams.append(self._nothing if stdin is None else self._holding(stdin))
+            streams.append(child.open_pipe())
+            streams.append(child.open_pipe())
+            pid, cancellation = await self._spawner.run(partial(work, streams))
+        except BaseException:
+            child.close_pipes()
+            raise
+        finally:
+            for descriptor in streams:
+                if descriptor != self._nothing:
+                    os.close(descriptor)
+        child.watch(pid)
+        return cancellation
+
+    async def settle(self) -> None:
+        """Waits until no process that is being started holds a file that we have closed."""
+        if self._guardian:
+            await self._spawner.settle()
 
     async def wait(self, child: Child) -> int:
         """The exit code, or minus the signal that killed it. If cancelled, ends the whole group."""
@@ -106,6 +125,7 @@ class Processes:
             code = await self._wait_unless_idle(child)
             child.drain()
             if not child.is_drained:
+                await self.settle()
                 await self._grace.until(lambda: child.is_drained, _LAST_OUTPUT_SECONDS)
                 child.drain()
         except asyncio.CancelledError:
@@ -162,6 +182,7 @@ class Processes:
         groups = [self.end(child) for child in self._children.values()]
         await asyncio.gather(self._end_escaped(longest), *groups, return_exceptions=True)
         self._guardian.close()
+        self._spawner.close()
         self._readers.close()
         os.close(self._nothing)
         self._reap_orphans()
@@ -170,6 +191,7 @@ class Processes:
         self._escaped = EscapedProcesses(self._marker, owns_process=self._owns_process)
         self._guardian = Guardian(self._scratch, self._marker)
         self._readers = Readers()
+        self._spawner = Spawner()
         self._nothing = os.open(os.devnull, os.O_RDONLY)
         self._sweep()
         return self._guardian
@@ -198,13 +220,10 @@ class Processes:
         self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
 
     def _reap_orphans(self) -> None:
+        """Linux gives orphans to this thread. Jobs belong to others, so their codes are safe."""
         with suppress(ChildProcessError):
-            while self._escaped.adopts:
-                ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-                # If we took git's exit code, `subprocess` would report 0 in its place.
-                if ended is None or ended.si_pid in self._children or is_git_running():
-                    return
-                os.waitpid(ended.si_pid, 0)
+            while self._escaped.adopts and os.waitpid(-1, os.WNOHANG | _OF_THIS_THREAD)[0]:
+                pass
 
     async def _end_escaped(self, grace_seconds: float) -> None:
         def remaining() -> list[int]:

@@ -1,0 +1,196 @@
+"""Starting a process in a group of its own, without holding up the event loop.
+
+A start blocks until the new process has had a processor and has loaded its program. On a busy
+machine that takes longer than all else that we do for a job, so it happens in other threads.
+"""
+
+import asyncio
+import ctypes
+import errno
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from queue import SimpleQueue
+
+_MOST_THREADS = 4
+
+
+def spawn(
+    program: str,
+    argv: Sequence[str],
+    env: Mapping[bytes, bytes],
+    directory: str | None,
+    streams: Sequence[int],
+) -> int:
+    """Blocks, and returns its id, which is also its group's. Raises OSError or ValueError.
+
+    `directory` is None for ours. `streams` become its stdin, stdout and stderr.
+    """
+    if directory is None and sys.platform == "linux" and not _has_terminal():
+        return _libc().spawn(os.fsencode(program), [*map(os.fsencode, argv)], env, streams)
+    stdin, stdout, stderr = streams
+    process = subprocess.Popen(
+        argv,
+        executable=program,
+        env=env,
+        cwd=directory,
+        stdin=stdin,
+        stdout=stdout,
+        stderr=stderr,
+        start_new_session=True,
+    )
+    process.returncode = 0  # we reap it ourselves; this keeps Popen from trying to
+    return process.pid
+
+
+@cache
+def _has_terminal() -> bool:
+    """A job that asked ours for a password would be stopped for ever. In a new session it fails."""
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+class _Libc:
+    """Linux's `posix_spawn`, called directly.
+
+    `os.posix_spawn` keeps Python's lock while it blocks, and with `subprocess` a run of trivial
+    jobs takes an eighth longer.
+    """
+
+    # Room for any of the C library's opaque structures. The largest has 336 bytes.
+    _Opaque = ctypes.c_uint64 * 64
+    _SET_GROUP, _RESET_SIGNALS = 2, 4
+
+    def __init__(self) -> None:
+        self._spawn = ctypes.CDLL(None).posix_spawn
+        # These calls never block, so they keep the lock.
+        self._quick = libc = ctypes.PyDLL(None)
+        self._attributes, signals = self._Opaque(), self._Opaque()
+        libc.posix_spawnattr_init(self._attributes)
+        libc.posix_spawnattr_setflags(self._attributes, self._SET_GROUP | self._RESET_SIGNALS)
+        # Python ignores these, and an ignored signal would stay ignored in the child.
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+            libc.sigaddset(signals, number)
+        libc.posix_spawnattr_setsigdefault(self._attributes, signals)
+
+    def spawn(
+        self, program: bytes, argv: list[bytes], env: Mapping[bytes, bytes], streams: Sequence[int]
+    ) -> int:
+        variables = [*map(b"=".join, env.items())]
+        # C would take either for the end of the string or the name, and go on.
+        if b"\0" in b"".join([program, *argv, *variables]):
+            raise ValueError("embedded null byte")
+        if b"=" in b"".join(env):
+            raise ValueError("illegal environment variable name")
+        pid, actions = ctypes.c_int(), self._Opaque()
+        self._quick.posix_spawn_file_actions_init(actions)
+        try:
+            for target, source in enumerate(streams):
+                _check(self._quick.posix_spawn_file_actions_adddup2(actions, source, target))
+            strings = _c_strings(argv), _c_strings(variables)
+            _check(self._spawn(ctypes.byref(pid), program, actions, self._attributes, *strings))
+        finally:
+            self._quick.posix_spawn_file_actions_destroy(actions)
+        return pid.value
+
+
+_libc = cache(_Libc)
+
+
+def _c_strings(strings: Sequence[bytes]) -> ctypes.Array[ctypes.c_char_p]:
+    array = _array_type(len(strings) + 1)()
+    array[:-1] = [*strings]
+    return array
+
+
+@cache
+def _array_type(length: int) -> type[ctypes.Array[ctypes.c_char_p]]:
+    """ctypes would make the type anew whenever its last array has been freed."""
+    return ctypes.c_char_p * length
+
+
+def _check(code: int) -> None:
+    if code:
+        raise OSError(code, os.strerror(code))
+
+
+class _Start:
+    pid = 0
+    error: Exception | None = None
+    cancellation: asyncio.CancelledError | None = None
+
+    def __init__(self, work: Callable[[], int]) -> None:
+        self.work = work
+        self.is_over = asyncio.Event()
+
+
+class Spawner:
+    """The threads that start processes.
+
+    They last until `close`, since a program may ask Linux to kill it when its parent thread ends.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._queue: SimpleQueue[_Start | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._pending: set[_Start] = set()
+
+    async def run(self, work: Callable[[], int]) -> tuple[int, asyncio.CancelledError | None]:
+        """The id that `work` returns, and the caller's cancellation if that came too late.
+
+        After a cancellation that comes in time, `work` is never called.
+        """
+        if len(self._threads) <= len(self._pending) and len(self._threads) < _MOST_THREADS:
+            self._add_thread()
+        start = _Start(work)
+        self._pending.add(start)
+        self._queue.put(start)
+        while not start.is_over.is_set():
+            try:
+                await start.is_over.wait()
+            except asyncio.CancelledError as error:
+                start.cancellation = error
+        self._pending.remove(start)
+        if not start.pid and (failure := start.cancellation or start.error):
+            raise failure
+        return start.pid, start.cancellation
+
+    async def settle(self) -> None:
+        """Waits for the starts under way. Until it is over, each holds all our files open."""
+        for start in list(self._pending):
+            await start.is_over.wait()
+
+    def close(self) -> None:
+        for _ in self._threads:
+            self._queue.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _add_thread(self) -> None:
+        thread = threading.Thread(target=self._serve, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # the limit on processes counts threads too
+            if not self._threads:
+                _check(errno.EAGAIN)
+        else:
+            self._threads.append(thread)
+
+    def _serve(self) -> None:
+        while start := self._queue.get():
+            try:
+                if not start.cancellation:
+                    start.pid = start.work()
+            except Exception as error:
+                start.error = error
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(start.is_over.set)
