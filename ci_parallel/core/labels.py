@@ -43,7 +43,17 @@ class Named(Protocol):
 
 
 def label_of(step: Named, excerpt: Excerpt) -> str:
-    return label(step.key, about(work_of(step), excerpt))
+    return label(step.key, about_step(step, excerpt))
+
+
+def about_step(step: Named, excerpt: Excerpt) -> str:
+    item = step.item
+    if item and not step.name and len(step.items) < 2:
+        # A number or a word is the most common item by far, and needs no tidying.
+        text = item.key or to_text(item.value)
+        if text.isalnum():
+            return excerpt(text, _LONGEST)
+    return about(work_of(step), excerpt)
 
 
 def label(key: str, about: str | None) -> str:

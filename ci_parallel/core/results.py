@@ -102,7 +102,11 @@ class Usage(NamedTuple):
     @property
     def figures(self) -> dict[str, Json]:
         """As results and templates have it."""
-        return dict(zip(self._fields[:3], self, strict=False))
+        return {
+            "input_tokens": self.input_tokens,
+            "output_tokens": self.output_tokens,
+            "cost_usd": self.cost_usd,
+        }
 
     @property
     def tokens(self) -> int:
@@ -123,10 +127,6 @@ class Spending(NamedTuple):
     usage: Usage = Usage()
     # One of them was paid for, at an unknown cost.
     has_unpriced: bool = False
-
-    def plus(self, usage: Usage, *, is_answer: bool) -> "Spending":
-        is_unpriced = usage.cost_usd is None and (is_answer or usage.tokens > 0)
-        return Spending(total_usage([self.usage, usage]) or usage, self.has_unpriced or is_unpriced)
 
     @property
     def figures(self) -> dict[str, Json]:
@@ -364,8 +364,9 @@ class Result(NamedTuple):
             yield from self.unstarted.results()
 
     def count_jobs(self) -> Counter[Status]:
-        counts = Counter(one.status for one in self.walk() if one.kind not in GROUP_KINDS)
-        for unstarted in filter(None, (one.unstarted for one in self.walk())):
+        results = list(self.walk())
+        counts = Counter([one.status for one in results if one.kind not in GROUP_KINDS])
+        for unstarted in [one.unstarted for one in results if one.unstarted]:
             counts[Status.CANCELLED] += unstarted.jobs
         return counts
 

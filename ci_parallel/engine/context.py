@@ -12,7 +12,7 @@ from ci_parallel.core.events import Listener
 from ci_parallel.core.jobs import Runner
 from ci_parallel.core.labels import Excerpt
 from ci_parallel.core.plan import SourceKind
-from ci_parallel.core.results import Spending
+from ci_parallel.core.results import Usage
 from ci_parallel.core.shards import Shard, ShardResults
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.values import Json
@@ -60,7 +60,9 @@ class EngineContext:
     # False in a mock run and in a dry run, where no agent changes a file and no patch is applied.
     is_real: bool = True
     is_dry_run: bool = False
-    spent: Spending = field(default_factory=Spending)
+    # Of each attempt that was not reused, and whether one was paid for at an unknown cost.
+    usages: list[Usage] = field(default_factory=list)
+    has_unpriced: bool = False
     # The keys of the clean-ups that a stop has ended, or kept from starting.
     cut_off: list[str] = field(default_factory=list)
     # What is left of the limits that hold for the whole run.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from functools import partial
 from typing import Any
 
 from ci_parallel.core.errors import RUNNER_DOWN, Code, Failure, StepError
@@ -42,7 +41,9 @@ class JobNode(Node):
     limiters: tuple[Limiter, ...] = ()
     task: asyncio.Task[None] | None = None
     _budgets: tuple[BudgetMeter, ...] = ()
-    _timer: asyncio.TimerHandle | None = None
+    _backoff: asyncio.TimerHandle | None = None
+    # That of the attempt in flight.
+    _time_limit: float | None = None
     _attempt: AttemptOutput | None = None
     _usage: Usage | None = None
     _retries = 0
@@ -52,15 +53,12 @@ class JobNode(Node):
     # Why the task in flight was cancelled.
     _interruption: Stop | StepError | None = None
     _stop: Stop | None = None
+    # As the plan has it.
+    _spec: JobSpec
     # With its templates' values, and the runner whose turn it is.
     _current: JobSpec
     # That runner's, if there is another to fall back on.
     _health: RunnerHealth | None = None
-
-    @property
-    def spec(self) -> JobSpec:
-        assert isinstance(self.step.body, JobSpec)
-        return self.step.body
 
     @property
     def request(self) -> dict[str, Any] | None:
@@ -70,7 +68,8 @@ class JobNode(Node):
         """Fill in the templates. If that fails, so has the job."""
         try:
             self.enter()
-            spec = self.spec
+            assert isinstance(self.step.body, JobSpec)
+            self._spec = spec = self.step.body
             is_late = spec.late_values or spec.runner_choice
             self._prepare_attempts(resolved(spec, self.scope) if is_late else spec)
         except StepError as error:
@@ -93,14 +92,16 @@ class JobNode(Node):
 
     def is_admissible(self) -> bool:
         """A job whose runner is down or whose budget is spent is admitted at once, to fail."""
-        has_room = all(limiter.is_open for limiter in self.limiters)
-        return has_room or self._rejection() is not None or self._skips_runner()
+        for limiter in self.limiters:
+            if not limiter.is_open:
+                return self._rejection() is not None or self._skips_runner()
+        return True
 
     def launch(self) -> None:
         """Start an attempt. The scheduler has found room under every limit."""
         assert self.prepared
         self.mark_started()
-        if self._skips_runner():
+        if self._health and self._skips_runner():
             self._fall_back()
             return
         if rejection := self._rejection():
@@ -117,8 +118,9 @@ class JobNode(Node):
         self._attempt = AttemptOutput()
         self._interruption = None
         self.task = self.scheduler.jobs.start(self, self.prepared.run(self._attempt))
-        if timeout := self.timeout or self.prepared.default_timeout:
-            self._timer = self.scheduler.later(timeout, partial(self._time_out, self.task, timeout))
+        self._time_limit = self.timeout or self.prepared.default_timeout
+        if self._time_limit:
+            self.scheduler.jobs.deadlines.add(self, self._time_limit)
 
     def stop(self, stop: Stop) -> None:
         if self.result:
@@ -141,7 +143,8 @@ class JobNode(Node):
         assert self.task
         assert self._attempt
         task, self.task = self.task, None
-        self._clear_timer()
+        if self._time_limit:
+            self.scheduler.jobs.deadlines.remove(self, self._time_limit)
         error = self._error_of(task)
         for limiter in self.limiters:
             limiter.release(succeeded=error is None)
@@ -150,7 +153,9 @@ class JobNode(Node):
             for budget in self._budgets:
                 budget.charge(usage)
             if not self.prepared.is_reused:
-                self.context.spent = self.context.spent.plus(usage, is_answer=error is None)
+                self.context.usages.append(usage)
+                if usage.cost_usd is None and (error is None or usage.tokens):
+                    self.context.has_unpriced = True
         if self._health and not isinstance(error, Stop) and not (error and error.is_outage):
             self._health.answered()
 
@@ -176,7 +181,7 @@ class JobNode(Node):
             self.check_assertions(result, self.step.assertions)
         except StepError as error:
             is_false = error.failure.code is Code.ASSERTION_FAILED
-            error.transient = is_false and self.spec.retries_assertions
+            error.transient = is_false and self._spec.retries_assertions
             self._attempt.fingerprint = None
             if is_false and (self.prepared.is_reused or self._attempt.is_cached):
                 # The stored answer was given under other assertions, so the job gets a real try.
@@ -219,7 +224,9 @@ class JobNode(Node):
             for limiter in runner_limiters[-1:]:
                 limiter.throttle(delay)
 
-        allowed = self.prepared.default_retries if self.spec.retries is None else self.spec.retries
+        allowed = (
+            self.prepared.default_retries if self._spec.retries is None else self._spec.retries
+        )
         is_in_vain = self._health and self._health.is_down and error.is_outage
         if is_in_vain or not (error.free_retry or (error.transient and self._retries < allowed)):
             self._give_up(error, failure)
@@ -231,7 +238,7 @@ class JobNode(Node):
             self._retries += not error.free_retry
             self._was_retried |= not (error.free_retry or error.throttled)
             self._announce_retry(failure, delay)
-            self._timer = self.scheduler.jobs.retry_later(self, delay)
+            self._backoff = self.scheduler.jobs.retry_later(self, delay)
 
     def _announce_retry(self, failure: Failure, delay: float) -> None:
         now = self.scheduler.now()
@@ -280,14 +287,14 @@ class JobNode(Node):
             self._finish(Status.FAILED, error=error.failure)
             return
         self._retries, self._was_retried = 0, False
-        self._timer = self.scheduler.jobs.retry_later(self, 0)
+        self._backoff = self.scheduler.jobs.retry_later(self, 0)
 
-    def _time_out(self, task: asyncio.Task[None], timeout: float) -> None:
-        if task is self.task and self.prepared:
-            code, message = timed_out(timeout)
-            if self.prepared.waiting_for:
-                message += f", {self.prepared.waiting_for}"
-            self.interrupt(StepError(code, message, transient=True))
+    def time_out(self, seconds: float) -> None:
+        assert self.prepared
+        code, message = timed_out(seconds)
+        if self.prepared.waiting_for:
+            message += f", {self.prepared.waiting_for}"
+        self.interrupt(StepError(code, message, transient=True))
 
     def _rejection(self) -> Failure | None:
         for limiter in self.limiters:
@@ -302,8 +309,9 @@ class JobNode(Node):
         self._finish(Status.CANCELLED, error=stop.error, stop=stop)
 
     def _finish(self, status: Status, **why: Any) -> None:
-        self._clear_timer()
-        self.scheduler.jobs.cancel_retry(self)
+        if self._backoff:
+            self._backoff.cancel()
+            self.scheduler.jobs.cancel_retry(self)
         if self._attempt and self._attempt.cache_key and status is not Status.COMPLETED:
             self._attempt.cache_key = UNCACHED
         if self._attempt and self._attempt.export:
@@ -311,13 +319,8 @@ class JobNode(Node):
         if self._attempt and (conversation := self._attempt.conversation):
             self.conversations = {conversation.runner: conversation}
         result = self.make_result(status, last_attempt=self._attempt, usage=self._usage, **why)
-        if self.prepared and (self.spec.fallbacks or self.spec.runner_choice):
+        if self.prepared and (self._spec.fallbacks or self._spec.runner_choice):
             result = result._replace(runner=self.prepared.runner_name)
         if self._attempt and self._attempt.original:
             result = result._replace(**self._attempt.original._asdict())
         self.conclude(result)
-
-    def _clear_timer(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None

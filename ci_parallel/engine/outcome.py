@@ -9,10 +9,12 @@ from ci_parallel.core.results import (
     FailureEntry,
     Outcome,
     Result,
+    Spending,
     Status,
     Stop,
     StopReason,
     Usage,
+    total_usage,
 )
 from ci_parallel.core.values import listing, plural
 from ci_parallel.engine.context import EngineContext
@@ -21,7 +23,8 @@ from ci_parallel.engine.context import EngineContext
 def outcome_of(
     root: Result, exports: tuple[Export, ...], stops: Sequence[Stop], context: EngineContext
 ) -> Outcome:
-    spent = context.spent
+    spent = Spending(total_usage(context.usages) or Usage(), context.has_unpriced)
+    results = list(root.walk())
     jobs = root.count_jobs()
     counts = {str(status): jobs[status] for status in Status}
     failures = [failure for step in root.members for failure in step.failures()]
@@ -47,10 +50,10 @@ def outcome_of(
         failures=failures,
         has_unpriced=spent.has_unpriced or (usage.cost_usd is not None and _has_unpriced(root)),
         spent=spent,
-        reused_count=sum(one.is_reused and one.is_job for one in root.walk()),
+        reused_count=sum([one.is_reused and one.is_job for one in results]),
         has_own_error=root.has_own_error,
-        cached_count=sum(one.is_cached for one in root.walk()),
-        flaky=tuple(one.key for one in root.walk() if one.is_flaky),
+        cached_count=sum([one.is_cached for one in results]),
+        flaky=tuple([one.key for one in results if one.is_flaky]),
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from ci_parallel.core.errors import Failure, StepError
 from ci_parallel.core.jobs import Limit
+from ci_parallel.engine.deadlines import Deadlines
 from ci_parallel.engine.health import RunnerHealth
 from ci_parallel.engine.limits import Later, Limiter
 
@@ -28,6 +29,8 @@ class RunningJobs:
     def __init__(
         self, slots: int, post: Callable[[Callable[[], None]], None], later: Later
     ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.deadlines = Deadlines(later, self._loop.time)
         self._slots = slots
         self._post = post
         self._later = later
@@ -37,6 +40,7 @@ class RunningJobs:
         # Tasks that hold no slot: those of groups that work in steps of their own.
         self._drivers: set[asyncio.Task[None]] = set()
         self._limiters: dict[Limit, Limiter] = {}
+        self._limiter_sets: dict[tuple[Limit, ...], tuple[Limiter, ...]] = {}
         self._health: dict[tuple[Limit, ...], RunnerHealth] = {}
 
     @property
@@ -44,7 +48,7 @@ class RunningJobs:
         return len(self._tasks) < self._slots
 
     def start(self, job: StartedJob, attempt: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(attempt)
+        task = self._loop.create_task(attempt)
         self._tasks[task] = job
         # A task that is cancelled before its first step runs no `finally`, so it cannot report its
         # own end.
@@ -78,10 +82,13 @@ class RunningJobs:
         return False
 
     def limiters_for(self, limits: tuple[Limit, ...]) -> tuple[Limiter, ...]:
+        if (known := self._limiter_sets.get(limits)) is not None:
+            return known
         for limit in limits:
             if limit not in self._limiters:
                 self._limiters[limit] = Limiter(limit, self._later)
-        return tuple([self._limiters[limit] for limit in limits])
+        known = self._limiter_sets[limits] = tuple([self._limiters[limit] for limit in limits])
+        return known
 
     def health_of(self, limits: tuple[Limit, ...]) -> RunnerHealth:
         return self._health.setdefault(limits, RunnerHealth(self._later))

@@ -37,12 +37,10 @@ class Template(NamedTuple):
         return [part for part in self.parts if isinstance(part, Expression)]
 
     def text(self, names: Names) -> str:
-        return "".join(
-            [
-                part if isinstance(part, str) else to_text(part.evaluate(names))
-                for part in self.parts
-            ]
-        )
+        text = ""
+        for part in self.parts:
+            text += part if isinstance(part, str) else to_text(part.evaluate(names))
+        return text
 
     def value(self, names: Names) -> Json:
         """Like `text`, but a template that is exactly one expression keeps its type."""

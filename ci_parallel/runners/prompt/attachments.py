@@ -58,13 +58,14 @@ def with_attachments(
     file_part: Callable[[Attachment], Json],
 ) -> list[dict[str, Json]]:
     """The messages as an API takes them, given how it writes each part. Raises StepError."""
-
-    def whole(message: dict[str, Json]) -> dict[str, Json]:
-        # Models answer better with the files before the question.
-        parts = [file_part(_load(one, files)) for one in message["attachments"]]
-        return {"role": message["role"], "content": [*parts, text_part(message["content"])]}
-
-    return [whole(one) if "attachments" in one else one for one in messages]
+    written = list(messages)
+    for at, message in enumerate(messages):
+        if "attachments" in message:
+            attached = [file_part(_load(one, files)) for one in message["attachments"]]
+            # Models answer better with the files before the question.
+            content = [*attached, text_part(message["content"])]
+            written[at] = {"role": message["role"], "content": content}
+    return written
 
 
 def without_base64(text: str) -> str:

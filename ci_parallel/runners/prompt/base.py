@@ -96,13 +96,14 @@ class PreparedPrompt(PreparedJob):
                 self.system = earlier.messages[0]["content"]
             self.handle = earlier.handle if earlier.handle_of == name else None
             self.may_extend = spec.continues and earlier.runner in job.scope.own_conversations
-        options = {
-            "system": self.system,
-            "model": self.model or None,
-            "max_tokens": spec.max_tokens,
-            "temperature": spec.temperature,
-        }
-        request.update({key: value for key, value in options.items() if value is not None})
+        if self.system is not None:
+            request["system"] = self.system
+        if self.model:
+            request["model"] = self.model
+        if spec.max_tokens is not None:
+            request["max_tokens"] = spec.max_tokens
+        if spec.temperature is not None:
+            request["temperature"] = spec.temperature
         super().__init__(request, (runner.config.limit,))
 
     async def run(self, attempt: AttemptOutput) -> None:

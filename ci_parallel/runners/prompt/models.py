@@ -82,6 +82,9 @@ class ModelRunner(PromptRunner):
             (base.removesuffix("/v1") if path.startswith("/v1/") else base) + path + mark + query
         )
         self._headers = config.headers({"content-type": "application/json", **headers})
+        params = config.settings.get("params", {})
+        self._cap_in_params = next(filter(None, (count(params, one) for one in _CAP_NAMES)), None)
+        self._may_stream = params.get("stream") is not False
         self._adapted: dict[OutputSchema, Json] = {}
         self._rejected: set[OutputSchema] = set()
 
@@ -111,7 +114,6 @@ class ModelRunner(PromptRunner):
         body = self.body_of(prepared, streams=streams)
         request = HttpRequest("POST", self._url, self._headers, dumps(body))
         assembly = self.assembly()
-        attempt.usage = Usage()
         try:
             if streams:
                 response = await self._stream(request, assembly)
@@ -134,23 +136,21 @@ class ModelRunner(PromptRunner):
             attempt.usage = priced(assembly.usage or Usage(), self.config.settings.get("price"))
 
     def cap_of(self, prepared: PreparedPrompt) -> int | None:
-        params = self.config.settings.get("params", {})
-        caps = (count(params, name) for name in _CAP_NAMES)
-        return prepared.spec.max_tokens or next(filter(None, caps), None)
+        return prepared.spec.max_tokens or self._cap_in_params
 
     def _streams(self, prepared: PreparedPrompt) -> bool:
-        params, cap = self.config.settings.get("params", {}), self.cap_of(prepared) or 0
-        by_default = cap > _STREAM_ABOVE_TOKENS and params.get("stream") is not False
+        by_default = self._may_stream and (self.cap_of(prepared) or 0) > _STREAM_ABOVE_TOKENS
         return bool(self.config.settings.get("stream", by_default))
 
     def _finished_text(self, assembly: Assembly, prepared: PreparedPrompt) -> str:
-        reason = assembly.finish_reason
-        if reason and ending_of(reason) is not Ending.NORMAL:
-            reason = self.services.secrets.excerpt(reason, 200)
+        reason, text = assembly.finish_reason, assembly.text
+        if reason and text is not None and ending_of(reason) is Ending.NORMAL:
+            return text
+        reason = reason and self.services.secrets.excerpt(reason, 200)
         if reason == _SCHEMA_FAILED and self._stop_sending_schema(prepared):
             message = f"{self.origin} could not enforce output_schema"
             raise StepError(Code.BAD_REPLY, message, free_retry=True)
-        text = finished_text(assembly.text, reason)
+        text = finished_text(text, reason)
         if reason and ending_of(reason) is Ending.UNKNOWN:
             self.warn_once(
                 f"the runner '{self.config.name}' got the unknown finish reason '{reason}'; "

@@ -10,13 +10,14 @@ from ci_parallel.core.values import Json, parse_json
 _MOST_TOKENS = 10**10
 _MOST_USD = 10**6
 _MOST_DIGITS = 300
+_NUMBERS = (int, float)
 # Anthropic's, for the cache's default lifetime of five minutes.
 _CACHE_WRITE_SURCHARGE = 0.25
 
 
 def count(usage: Json, name: str) -> int | None:
-    value = _figure(usage, name, _MOST_TOKENS)
-    return None if value is None else int(value)
+    value: Json = usage.get(name) if isinstance(usage, dict) else None
+    return int(value) if type(value) in _NUMBERS and 0 <= value <= _MOST_TOKENS else None
 
 
 def count_all(usage: Json, *names: str) -> int | None:
@@ -27,7 +28,8 @@ def count_all(usage: Json, *names: str) -> int | None:
 
 
 def cost(usage: Json, name: str) -> float | None:
-    return _figure(usage, name, _MOST_USD)
+    value: Json = usage.get(name) if isinstance(usage, dict) else None
+    return value if type(value) in _NUMBERS and 0 <= value <= _MOST_USD else None
 
 
 def priced(usage: Usage, price: Json) -> Usage:
@@ -57,11 +59,6 @@ def parse_reply(text: str) -> Json:
             return parse_json(json.dumps(value))
         except RecursionError:
             raise ValueError("it nests too deeply") from None
-
-
-def _figure(usage: Json, name: str, most: int) -> float | None:
-    value: Json = usage.get(name) if isinstance(usage, dict) else None
-    return value if type(value) in (int, float) and 0 <= value <= most else None
 
 
 def _finite(text: str) -> float | str:

@@ -133,6 +133,7 @@ class Transport:
         return context
 
 
+@lru_cache(maxsize=256)
 def _sendable(url: str) -> URL:
     """The URL as written, except for what cannot be sent raw.
 
