@@ -98,7 +98,7 @@ class Credentials:
         env = encoded({**services.environ, **variables, "KUBERNETES_EXEC_INFO": to_text(request)})
         argv = [plugin["command"], *map(to_text, plugin.get("args") or ())]
         capture = Capture(NoLog(services.logs, ""), services.scratch, services.secrets)
-        child = await services.processes.start(Command(argv, env, str(services.workspace)), capture)
+        child = services.processes.start(Command(argv, env, str(services.workspace)), capture)
         try:
             async with asyncio.timeout(_PLUGIN_SECONDS):
                 code = await services.processes.wait(child)

@@ -100,10 +100,10 @@ class Execution:
         command.env[b"CI_PARALLEL_SLOT"] = b"%d" % slot
         child = None
         try:
-            self.child = child = await services.processes.start(command, capture)
+            self.child = child = services.processes.start(command, capture)
             code = await self._wait(child)
         except (asyncio.CancelledError, StepError) as error:
-            if child or not isinstance(error, StepError):
+            if child and (child.pid or not isinstance(error, StepError)):
                 with suppress(StepError):
                     collect(capture, self._log, attempt)
             raise

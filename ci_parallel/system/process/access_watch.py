@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import select
 import struct
 import sys
 from contextlib import suppress
@@ -27,6 +28,9 @@ class AccessWatch:
             with suppress(OSError, AttributeError):
                 self._libc = ctypes.CDLL(None)
                 self._descriptor = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+            if self._descriptor >= 0:
+                self._events = select.poll()
+                self._events.register(self._descriptor, select.POLLIN)
         if self._descriptor < 0:
             return -1
         mask = ctypes.c_uint32(_ANY_ACCESS | _ONLY_ONCE)
@@ -36,9 +40,8 @@ class AccessWatch:
         return number
 
     def is_untouched(self, number: int) -> bool:
-        with suppress(BlockingIOError):
-            while self._untouched:
-                self._take_events(os.read(self._descriptor, 65536))
+        while number in self._untouched and self._events.poll(0):
+            self._take_events(os.read(self._descriptor, 65536))
         return number in self._untouched
 
     def close(self) -> None:

@@ -6,49 +6,14 @@ that keeps the pipe open.
 
 import asyncio
 import os
-import select
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.times import format_duration
 from ci_parallel.system.process.capture import Capture
-
-
-class Readers:
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._callbacks: dict[int, Callable[[], object]] = {}
-        self._epoll = select.epoll() if hasattr(select, "epoll") else None
-        if self._epoll:
-            self._loop.add_reader(self._epoll.fileno(), self._dispatch, self._epoll)
-
-    def add(self, descriptor: int, callback: Callable[[], object]) -> None:
-        self._callbacks[descriptor] = callback
-        if self._epoll:
-            self._epoll.register(descriptor, select.EPOLLIN)
-        else:
-            self._loop.add_reader(descriptor, callback)
-
-    def remove(self, descriptor: int) -> None:
-        del self._callbacks[descriptor]
-        if self._epoll:
-            self._epoll.unregister(descriptor)
-        else:
-            self._loop.remove_reader(descriptor)
-
-    def close(self) -> None:
-        if self._epoll:
-            self._loop.remove_reader(self._epoll.fileno())
-            self._epoll.close()
-
-    def _dispatch(self, epoll: "select.epoll") -> None:
-        for descriptor, _ in epoll.poll(0, 64):
-            if callback := self._callbacks.get(descriptor):
-                callback()
-
+from ci_parallel.system.process.readers import Readers
 
 _CHUNK = 64 * 1024
 
@@ -62,21 +27,22 @@ class IdleError(StepError):
 class Child:
     """It has its pipes from the first, and its process once `watch` is called."""
 
-    pid: int
+    pid: int | None = None
+    exit_code: int | None = None
+    # It has exited, but something that it started has not.
+    lingers = False
+    is_drained = False
+    _start_error: StepError | None = None
+    _change: asyncio.Future[None] | None = None
 
     def __init__(
         self, capture: Capture, readers: Readers, idle_timeout: float | None = None
     ) -> None:
-        self._loop = asyncio.get_running_loop()
+        self._loop = readers.loop
         self._capture = capture
         self._readers = readers
         self._idle_timeout = idle_timeout
-        self._printed_at = self._loop.time()
-        self._change: asyncio.Future[None] | None = None
-        self.exit_code: int | None = None
-        # It has exited, but something that it started has not.
-        self.lingers = False
-        self.is_drained = False
+        self._printed_at = self._loop.time() if idle_timeout else 0.0
         self._pipes: list[int] = []
 
     def open_pipe(self) -> int:
@@ -98,18 +64,26 @@ class Child:
             self._close_pipe(stream)
 
     def watch(self, pid: int) -> None:
+        """Raises RuntimeError if there is neither a descriptor nor a thread to do it with."""
         self.pid = pid
-        self._printed_at = self._loop.time()
+        if self._idle_timeout:
+            self._printed_at = self._loop.time()
         try:
             pidfd = os.pidfd_open(pid)
+            self._readers.add(pidfd, partial(self._collect, pid, pidfd))
         except (AttributeError, OSError):  # macOS, an old kernel, or a build without it
-            threading.Thread(target=self._wait_in_thread, daemon=True).start()
-        else:
-            self._readers.add(pidfd, partial(self._collect, pidfd))
+            threading.Thread(target=self._wait_in_thread, args=[pid], daemon=True).start()
+
+    def fail(self, error: StepError) -> None:
+        """It could not be started."""
+        self._start_error = error
+        self._announce_change()
 
     async def wait(self) -> int:
-        """Raises IdleError, and leaves the process running."""
+        """Raises StepError if it cannot start, or IdleError, which leaves it running."""
         while self.exit_code is None:
+            if self._start_error:
+                raise self._start_error
             self._change = self._loop.create_future()
             if self._idle_timeout is None:
                 await self._change
@@ -127,7 +101,8 @@ class Child:
             return False
         stdout, stderr = self._read(0), self._read(1)
         if stdout or stderr:
-            self._printed_at = self._loop.time()
+            if self._idle_timeout:
+                self._printed_at = self._loop.time()
             self._capture.feed(stdout, stderr, stderr_is_first=stderr_is_first)
         if self.is_drained:
             self._capture.close()
@@ -147,13 +122,13 @@ class Child:
 
     def signal_group(self, number: int) -> bool:
         """Says whether the group still exists. Raises PermissionError."""
-        if self.exit_code is not None:
-            # The leader's orphans may be ours to reap, and a zombie keeps its group alive.
-            with suppress(ChildProcessError):
-                while os.waitpid(-self.pid, os.WNOHANG)[0]:
-                    pass
+        if self.pid is None:
+            return False
         try:
             os.killpg(self.pid, number)
+            # The leader's orphans may be ours to reap, and a zombie keeps its group alive.
+            if self.exit_code is not None and _reap_group(self.pid):
+                os.killpg(self.pid, 0)
         except ProcessLookupError:
             return False
         return True
@@ -184,20 +159,32 @@ class Child:
             os.close(pipe)
             self.is_drained = self._pipes == [-1, -1]
 
-    def _wait_in_thread(self) -> None:
-        code = _reap(self.pid)
+    def _wait_in_thread(self, pid: int) -> None:
+        code = _reap(pid)
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._exited, code)
 
-    def _collect(self, pidfd: int) -> None:
+    def _collect(self, pid: int, pidfd: int) -> None:
         self._readers.remove(pidfd)
         os.close(pidfd)
-        self._exited(_reap(self.pid))
+        self._exited(_reap(pid))
 
     def _exited(self, code: int) -> None:
         self.exit_code = code
+        self._announce_change()
+
+    def _announce_change(self) -> None:
         if self._change and not self._change.done():
             self._change.set_result(None)
+
+
+def _reap_group(group: int) -> bool:
+    """Says whether it had any zombie."""
+    has_reaped = False
+    with suppress(ChildProcessError):
+        while os.waitpid(-group, os.WNOHANG)[0]:
+            has_reaped = True
+    return has_reaped
 
 
 def _reap(pid: int) -> int:

@@ -92,6 +92,8 @@ class CommandFiles:
         return os.access(self._directory, os.F_OK)
 
     def collect(self) -> tuple[dict[str, str], Export | None]:
+        if self._accesses.is_untouched(self._watch):
+            return {}, None
         texts = [self._read(name) for name in VARIABLES]
         return ({}, None) if self._are_empty else interpret(*texts)
 

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -14,10 +14,12 @@ from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import describe
 from ci_parallel.system.files import reason
 from ci_parallel.system.process.capture import Capture
-from ci_parallel.system.process.child import Child, IdleError, Readers
+from ci_parallel.system.process.child import Child
 from ci_parallel.system.process.escaped import EscapedProcesses
 from ci_parallel.system.process.guardian import Guardian
-from ci_parallel.system.process.spawn import Spawner, spawn
+from ci_parallel.system.process.readers import Readers
+from ci_parallel.system.process.spawn import spawn
+from ci_parallel.system.process.spawner import Spawner, Start
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import GRACE_SECONDS, Grace
 
@@ -44,13 +46,14 @@ def find_program(name: str, command: Command) -> str | None:
     search_path = command.env.get(b"PATH", os.defpath.encode())
     for path in _candidates(name, search_path, command.directory):
         if os.access(path, os.X_OK) and not os.path.isdir(path):
-            return path
+            return os.fsdecode(path)
     return None
 
 
 @lru_cache(maxsize=256)
-def _candidates(name: str, search_path: bytes, directory: str) -> list[str]:
-    return [os.path.join(directory, entry, name) for entry in os.fsdecode(search_path).split(":")]
+def _candidates(name: str, search_path: bytes, directory: str) -> list[bytes]:
+    entries = dict.fromkeys(os.fsdecode(search_path).split(":"))
+    return [os.fsencode(os.path.join(directory, entry, name)) for entry in entries]
 
 
 class Processes:
@@ -59,14 +62,12 @@ class Processes:
         self._grace = grace
         self._owns_process = owns_process
         self._marker = f"CI_PARALLEL_JOB_OF_{os.urandom(6).hex().upper()}"
-        self._children: dict[int, Child] = {}
-        # By child: the directory that it was started in, and its seconds from TERM to KILL.
-        self._directories: dict[int, str] = {}
-        self._graces: dict[int, float] = {}
+        self._encoded_marker = self._marker.encode()
+        self._children: dict[Child, tuple[Command, Start]] = {}
         self._guardian: Guardian | None = None
 
-    async def start(self, command: Command, capture: Capture) -> Child:
-        """Raises StepError, naming what is missing. If cancelled, leaves nothing running."""
+    def start(self, command: Command, capture: Capture) -> Child:
+        """Raises StepError, naming what is missing. If the start fails later, `wait` raises it."""
         name, directory = command.argv[0], command.directory
         in_place = directory == _current_directory()
         if not in_place and not os.path.isdir(directory):
@@ -74,45 +75,45 @@ class Processes:
         program = command.program or (name if "/" in name else find_program(name, command))
         if program is None:
             raise StepError(Code.START_FAILED, f"cannot start {describe(name)}: it is not on PATH")
-        command.env[self._marker.encode()] = b"1"
+        command.env[self._encoded_marker] = b"1"
+        child, streams = None, []
         try:
-            guardian = self._guardian or self._set_up()
+            if self._guardian is None:
+                self._set_up()
             child = Child(capture, self._readers, command.idle_timeout)
-            work = partial(
-                spawn, program, command.argv, command.env, None if in_place else directory
-            )
-            cancellation = await self._spawn(child, work, command.stdin)
-        except (OSError, ValueError) as error:
-            raise StepError(
-                Code.START_FAILED, f"cannot start {describe(name)}: {_why(error)}"
-            ) from None
-        self._children[child.pid] = child
-        self._directories[child.pid] = directory
-        self._graces[child.pid] = command.stop_grace or GRACE_SECONDS
-        guardian.watch(child.pid)
-        if cancellation:
-            await self.end(child)
-            raise cancellation
+            streams.append(self._nothing if command.stdin is None else self._holding(command.stdin))
+            streams.append(child.open_pipe())
+            streams.append(child.open_pipe())
+            where = None if in_place else directory
+            work = partial(spawn, program, command.argv, command.env, where, streams)
+            start = Start(work, partial(self._started, child, streams))
+            self._spawner.submit(start)
+        except OSError as error:
+            if child:
+                child.close_pipes()
+                self._close_streams(streams)
+            raise _start_error(command, error) from None
+        self._children[child] = command, start
         return child
 
-    async def _spawn(
-        self, child: Child, work: Callable[[Sequence[int]], int], stdin: str | None
-    ) -> asyncio.CancelledError | None:
-        streams: list[int] = []
+    def _started(self, child: Child, streams: list[int], start: Start) -> None:
+        assert self._guardian
+        self._close_streams(streams)
+        command, _ = self._children[child]
+        if start.pid is None:
+            self._forget(child)
+            child.fail(_start_error(command, start.error or ValueError("it was cancelled")))
+            return
+        self._guardian.watch(start.pid)
         try:
-            streams.append(self._nothing if stdin is None else self._holding(stdin))
-            streams.append(child.open_pipe())
-            streams.append(child.open_pipe())
-            pid, cancellation = await self._spawner.run(partial(work, streams))
-        except BaseException:
-            child.close_pipes()
-            raise
-        finally:
-            for descriptor in streams:
-                if descriptor != self._nothing:
-                    os.close(descriptor)
-        child.watch(pid)
-        return cancellation
+            child.watch(start.pid)
+        except RuntimeError as error:
+            child.fail(_start_error(command, error))
+
+    def _close_streams(self, streams: list[int]) -> None:
+        for descriptor in streams:
+            if descriptor != self._nothing:
+                os.close(descriptor)
 
     async def settle(self) -> None:
         """Waits until no process that is being started holds a file that we have closed."""
@@ -120,15 +121,16 @@ class Processes:
             await self._spawner.settle()
 
     async def wait(self, child: Child) -> int:
-        """The exit code, or minus the signal that killed it. If cancelled, ends the whole group."""
+        """The exit code, or minus the signal that killed it. If it raises, the group has ended."""
         try:
-            code = await self._wait_unless_idle(child)
-            child.drain()
+            code = await child.wait()
+            if not child.is_drained:
+                child.drain()
             if not child.is_drained:
                 await self.settle()
                 await self._grace.until(lambda: child.is_drained, _LAST_OUTPUT_SECONDS)
                 child.drain()
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, StepError):
             await self.end(child)
             raise
         if child.is_drained and not child.is_alive:
@@ -137,21 +139,19 @@ class Processes:
             child.lingers = True
         return code
 
-    async def _wait_unless_idle(self, child: Child) -> int:
-        try:
-            return await child.wait()
-        except IdleError:
-            await self.end(child)
-            raise
-
     async def end(self, child: Child) -> None:
         """TERM, a grace period, then KILL: for the group, even if its leader has gone."""
-        if self._children.get(child.pid) is not child:
+        if child not in self._children:
+            return
+        command, start = self._children[child]
+        start.is_withdrawn = True
+        await start.wait()
+        if child.pid is None:
             return
         try:
             if child.signal_group(signal.SIGTERM):
                 child.signal_group(signal.SIGCONT)  # a stopped process could not act on TERM
-                seconds = self._graces[child.pid]
+                seconds = command.stop_grace or GRACE_SECONDS
                 if not await self._grace.until_stopped(lambda: not child.is_alive, seconds):
                     child.signal_group(signal.SIGKILL)
             await self._grace.until(lambda: not child.is_alive, 0, at_least=_KILL_SECONDS)
@@ -168,9 +168,9 @@ class Processes:
     async def end_within(self, directory: str) -> None:
         """Ends what the jobs that were started in or under the directory have left running."""
         inside = [
-            self._children[pid]
-            for pid, started_in in self._directories.items()
-            if f"{started_in}/".startswith(f"{directory}/")
+            child
+            for child, (command, _) in self._children.items()
+            if f"{command.directory}/".startswith(f"{directory}/")
         ]
         await asyncio.gather(*map(self.end, inside), return_exceptions=True)
 
@@ -178,8 +178,8 @@ class Processes:
         if self._guardian is None:
             return
         self._sweeper.cancel()
-        longest = max([GRACE_SECONDS, *self._graces.values()])
-        groups = [self.end(child) for child in self._children.values()]
+        longest = max([GRACE_SECONDS, *(one.stop_grace or 0 for one, _ in self._children.values())])
+        groups = [self.end(child) for child in self._children]
         await asyncio.gather(self._end_escaped(longest), *groups, return_exceptions=True)
         self._guardian.close()
         self._spawner.close()
@@ -187,14 +187,13 @@ class Processes:
         os.close(self._nothing)
         self._reap_orphans()
 
-    def _set_up(self) -> Guardian:
+    def _set_up(self) -> None:
         self._escaped = EscapedProcesses(self._marker, owns_process=self._owns_process)
-        self._guardian = Guardian(self._scratch, self._marker)
         self._readers = Readers()
-        self._spawner = Spawner()
+        self._spawner = Spawner(self._readers)
         self._nothing = os.open(os.devnull, os.O_RDONLY)
+        self._guardian = Guardian(self._scratch, self._marker)
         self._sweep()
-        return self._guardian
 
     def _holding(self, text: str) -> int:
         """A file, so that a child that never reads its stdin cannot block us."""
@@ -206,15 +205,13 @@ class Processes:
 
     def _forget(self, child: Child) -> None:
         child.close()
-        self._directories.pop(child.pid, None)
-        self._graces.pop(child.pid, None)
-        if self._children.pop(child.pid, None) and self._guardian:
+        if self._children.pop(child, None) and self._guardian and child.pid:
             self._guardian.forget(child.pid)
 
     def _sweep(self) -> None:
         """Forget groups that have ended, before their ids can be given to another process."""
         self._reap_orphans()
-        for child in list(self._children.values()):
+        for child in list(self._children):
             if child.lingers and child.is_drained and not child.is_alive:
                 self._forget(child)
         self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
@@ -234,12 +231,13 @@ class Processes:
             for pid in pids:
                 try:
                     # Its own group is about to be told, and one TERM is enough.
-                    if number != signal.SIGTERM or os.getpgid(pid) not in self._children:
+                    if number != signal.SIGTERM or os.getpgid(pid) not in groups:
                         os.kill(pid, number)
                 except OSError:
                     refused.add(pid)
             return not pids
 
+        groups = {child.pid for child in self._children}
         refused: set[int] = set()
         if not send(signal.SIGTERM, remaining()) and not await self._grace.until_stopped(
             lambda: not remaining(), grace_seconds
@@ -256,10 +254,11 @@ def _current_directory() -> str | None:
         return None
 
 
-def _why(error: OSError | ValueError) -> str:
+def _start_error(command: Command, error: Exception) -> StepError:
+    why = reason(error)
     if isinstance(error, OSError) and error.errno == errno.E2BIG:
-        return "an argument or an env value is too large for the system; pass it through `stdin:`"
-    return reason(error)
+        why = "an argument or an env value is too large for the system; pass it through `stdin:`"
+    return StepError(Code.START_FAILED, f"cannot start {describe(command.argv[0])}: {why}")
 
 
 def describe_exit(code: int) -> str:

@@ -1,23 +1,12 @@
-"""Starting a process in a group of its own, without holding up the event loop.
+"""Starting a process in a group of its own."""
 
-A start blocks until the new process has had a processor and has loaded its program. On a busy
-machine that takes longer than all else that we do for a job, so it happens in other threads.
-"""
-
-import asyncio
 import ctypes
-import errno
 import os
 import signal
 import subprocess
 import sys
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from functools import cache
-from queue import SimpleQueue
-
-_MOST_THREADS = 4
 
 
 def spawn(
@@ -120,77 +109,3 @@ def _array_type(length: int) -> type[ctypes.Array[ctypes.c_char_p]]:
 def _check(code: int) -> None:
     if code:
         raise OSError(code, os.strerror(code))
-
-
-class _Start:
-    pid = 0
-    error: Exception | None = None
-    cancellation: asyncio.CancelledError | None = None
-
-    def __init__(self, work: Callable[[], int]) -> None:
-        self.work = work
-        self.is_over = asyncio.Event()
-
-
-class Spawner:
-    """The threads that start processes.
-
-    They last until `close`, since a program may ask Linux to kill it when its parent thread ends.
-    """
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._queue: SimpleQueue[_Start | None] = SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self._pending: set[_Start] = set()
-
-    async def run(self, work: Callable[[], int]) -> tuple[int, asyncio.CancelledError | None]:
-        """The id that `work` returns, and the caller's cancellation if that came too late.
-
-        After a cancellation that comes in time, `work` is never called.
-        """
-        if len(self._threads) <= len(self._pending) and len(self._threads) < _MOST_THREADS:
-            self._add_thread()
-        start = _Start(work)
-        self._pending.add(start)
-        self._queue.put(start)
-        while not start.is_over.is_set():
-            try:
-                await start.is_over.wait()
-            except asyncio.CancelledError as error:
-                start.cancellation = error
-        self._pending.remove(start)
-        if not start.pid and (failure := start.cancellation or start.error):
-            raise failure
-        return start.pid, start.cancellation
-
-    async def settle(self) -> None:
-        """Waits for the starts under way. Until it is over, each holds all our files open."""
-        for start in list(self._pending):
-            await start.is_over.wait()
-
-    def close(self) -> None:
-        for _ in self._threads:
-            self._queue.put(None)
-        for thread in self._threads:
-            thread.join()
-
-    def _add_thread(self) -> None:
-        thread = threading.Thread(target=self._serve, daemon=True)
-        try:
-            thread.start()
-        except RuntimeError:  # the limit on processes counts threads too
-            if not self._threads:
-                _check(errno.EAGAIN)
-        else:
-            self._threads.append(thread)
-
-    def _serve(self) -> None:
-        while start := self._queue.get():
-            try:
-                if not start.cancellation:
-                    start.pid = start.work()
-            except Exception as error:
-                start.error = error
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(start.is_over.set)

@@ -97,9 +97,7 @@ class Git:
         environ = self._environ | {os.fsencode(name): os.fsencode(env[name]) for name in env}
         capture = Capture(self._log, self._scratch, Secrets(), obeys_masks=False)
         async with self._room:
-            child = await self.processes.start(
-                Command(argv, environ, self._directory, stdin), capture
-            )
+            child = self.processes.start(Command(argv, environ, self._directory, stdin), capture)
             code = await self.processes.wait(child)
         stdout, stderr = capture.texts()
         return code, b"".join([*chunks_of(stdout), capture.line_break.encode()]), whole(stderr)

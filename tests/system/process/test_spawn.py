@@ -10,11 +10,14 @@ from contextlib import closing
 
 import pytest
 
+from ci_parallel.core.errors import StepError
 from ci_parallel.system.logs import NoLog
 from ci_parallel.system.process import manager
 from ci_parallel.system.process.capture import Capture
 from ci_parallel.system.process.manager import Command, Processes
-from ci_parallel.system.process.spawn import Spawner, spawn
+from ci_parallel.system.process.readers import Readers
+from ci_parallel.system.process.spawn import spawn
+from ci_parallel.system.process.spawner import Spawner, Start
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import Grace
@@ -69,73 +72,116 @@ def test_a_missing_program_is_an_error(directory):
         run_to_end(["/no/such/program"], {}, directory)
 
 
-def test_a_start_that_is_cancelled_while_it_queues_never_happens():
-    released, started = threading.Event(), []
+def submitted(spawner, work):
+    start = Start(work, lambda _: None)
+    spawner.submit(start)
+    return start
 
+
+def with_spawner(scenario):
     async def main():
-        with closing(Spawner()) as spawner:
-            busy = [asyncio.create_task(spawner.run(released.wait)) for _ in range(8)]
-            last = asyncio.create_task(spawner.run(lambda: started.append(True)))
-            await asyncio.sleep(0)
-            last.cancel()
-            await asyncio.sleep(0)
-            released.set()
-            await asyncio.wait([*busy, last])
-            return last.cancelled()
+        with closing(Readers()) as readers, closing(Spawner(readers)) as spawner:
+            return await scenario(spawner)
 
-    assert (asyncio.run(main()), started) == (True, [])
+    return asyncio.run(main())
+
+
+def with_processes(scenario):
+    async def main(scratch):
+        processes = Processes(scratch, Grace(), owns_process=False)
+
+        def start(*argv):
+            capture = Capture(NoLog(None, ""), scratch, Secrets())
+            return processes.start(Command(argv, dict(os.environb), os.getcwd()), capture)
+
+        try:
+            return await scenario(processes, start)
+        finally:
+            await processes.close()
+
+    with closing(Scratch()) as scratch:
+        return asyncio.run(main(scratch))
 
 
 def test_settling_waits_for_the_starts_under_way():
     released = threading.Event()
 
-    async def main():
-        with closing(Spawner()) as spawner:
-            start = asyncio.create_task(spawner.run(released.wait))
-            settled = asyncio.create_task(spawner.settle())
-            early, _ = await asyncio.wait([settled], timeout=0.05)
-            released.set()
-            await asyncio.gather(start, settled)
-            return early
+    async def scenario(spawner):
+        start = submitted(spawner, released.wait)
+        settled = asyncio.create_task(spawner.settle())
+        early, _ = await asyncio.wait([settled], timeout=0.05)
+        released.set()
+        await settled
+        return bool(early), start.is_over
 
-    assert not asyncio.run(main())
+    assert with_spawner(scenario) == (False, True)
 
 
 def test_without_a_thread_the_start_fails_as_at_the_limit_on_processes(monkeypatch):
     def refuse(_):
         raise RuntimeError("can't start new thread")
 
-    async def main():
-        with closing(Spawner()) as spawner, monkeypatch.context() as patch:
+    async def scenario(spawner):
+        with monkeypatch.context() as patch:
             patch.setattr(threading.Thread, "start", refuse)
-            await spawner.run(lambda: 1)
+            submitted(spawner, lambda: 1)
 
     with pytest.raises(OSError, match=os.strerror(errno.EAGAIN)):
-        asyncio.run(main())
+        with_spawner(scenario)
 
 
-def test_a_process_that_is_cancelled_as_it_starts_is_ended(monkeypatch):
+@pytest.fixture
+def slow_starts(monkeypatch):
+    """The ids of the processes made so far, and an event that lets their starts end."""
     pids, released = [], threading.Event()
 
     def slow_spawn(*arguments):
-        pids.append(spawn(*arguments))
+        pids.append(pid := spawn(*arguments))
         released.wait()
-        return pids[0]
-
-    async def main(scratch):
-        processes = Processes(scratch, Grace(), owns_process=False)
-        command = Command(["sleep", "600"], dict(os.environb), os.getcwd())
-        capture = Capture(NoLog(None, ""), scratch, Secrets())
-        start = asyncio.create_task(processes.start(command, capture))
-        while not pids:
-            await asyncio.sleep(0.001)
-        start.cancel()
-        released.set()
-        await asyncio.wait([start])
-        outcome = start.cancelled(), is_alive(pids[0])
-        await processes.close()
-        return outcome
+        return pid
 
     monkeypatch.setattr(manager, "spawn", slow_spawn)
-    with closing(Scratch()) as scratch:
-        assert asyncio.run(main(scratch)) == (True, False)
+    return pids, released
+
+
+def test_a_process_that_is_cancelled_as_it_starts_is_ended(slow_starts):
+    pids, released = slow_starts
+
+    async def scenario(processes, start):
+        waiting = asyncio.create_task(processes.wait(start("sleep", "600")))
+        await asyncio.sleep(0)
+        while not pids:
+            await asyncio.sleep(0.001)
+        waiting.cancel()
+        await asyncio.sleep(0)
+        released.set()
+        await asyncio.wait([waiting])
+        return waiting.cancelled(), is_alive(pids[0])
+
+    assert with_processes(scenario) == (True, False)
+
+
+def test_a_start_that_is_ended_while_it_queues_never_happens(slow_starts):
+    _, released = slow_starts
+
+    async def scenario(processes, start):
+        *_, last = (start("sleep", "600") for _ in range(9))
+        ending = asyncio.create_task(processes.end(last))
+        await asyncio.sleep(0)
+        released.set()
+        await ending
+        return last.pid
+
+    assert with_processes(scenario) is None
+
+
+def test_a_start_that_fails_leaves_no_descriptor_open():
+    async def scenario(processes, start):
+        await processes.wait(start("true"))
+        before = os.listdir("/dev/fd")
+        with pytest.raises(StepError, match="cannot start '/no/such/program'"):
+            await processes.wait(start("/no/such/program"))
+        return before, os.listdir("/dev/fd")
+
+    before, after = with_processes(scenario)
+    assert after == before

@@ -43,6 +43,9 @@ class AgentExecution(Execution):
 
     async def _stop(self, child: Child) -> None:
         """SIGINT comes first, since only then does Claude Code still report its cost."""
+        if child.pid is None:
+            await self._services.processes.end(child)
+            return
         # The CLIs start each command in a group of its own, and do not always end it.
         commands = other_groups_under(child.pid)
         try:
