@@ -15,6 +15,7 @@ from ci_parallel.cli.options import PATH, ceiling_options, plan_options, run_opt
 from ci_parallel.cli.streams import open_closed_streams, print_or_exit
 from ci_parallel.core.defaults import EXIT_FAILED, EXIT_USAGE
 from ci_parallel.core.errors import UsageError
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import listing
 
 _RUNNING_COMMANDS = ("run", "merge", "action")
@@ -158,7 +159,7 @@ def set_values(plan: str, edits: tuple[str, ...], **given: Any) -> None:
 
     request = request_from(plan, given, needs_inputs=False)
     edited = edit(request.source, edits)
-    request._replace(source=edited).load()
+    replace(request, source=edited).load()
     if edited.path:
         save(edited.path, edited.text)
     else:

@@ -50,7 +50,7 @@ def preview(run: RunContext) -> tuple[str, UsageError | None]:
 def _rows(
     members: Members, run: RunContext, names: dict[str, Json], indent: str
 ) -> Iterator[tuple[str, str]]:
-    steps, order = members
+    steps, order = members.steps, members.order
     for step, waits, link in zip(steps, order.waits, order.links, strict=True):
         inner = step.body.each if isinstance(step.body, Loop) else step
         facts: list[str] = [inner.kind]
@@ -94,7 +94,7 @@ def _settings(step: Step, inner: Step) -> Iterator[str]:
         yield f"up to {plural(most, 'round') if isinstance(most, int) else f'{most.source} rounds'}"
     if inner.assertions:
         yield plural(len(inner.assertions), "assertion")
-    failures, share = step.tolerance
+    failures, share = step.tolerance.failures, step.tolerance.share
     if failures or share:
         yield f"tolerates {failures or f'{share / 10_000:g}%'}"
     if inner.late_timeout:

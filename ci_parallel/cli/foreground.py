@@ -8,7 +8,9 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
 
 from ci_parallel.core.defaults import EXIT_FAILED
 from ci_parallel.core.errors import UsageError
@@ -31,7 +33,7 @@ if TYPE_CHECKING:
     from ci_parallel.github.workflow import Workflow
 
 
-class FinishedRun(NamedTuple):
+class FinishedRun(Struct, frozen=True):
     """What is still open after a run, for work that must follow it."""
 
     context: RunContext

@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import without_indexes
 from ci_parallel.core.results import AttemptOutput
@@ -12,7 +14,7 @@ from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json
 
 
-class Owner(NamedTuple):
+class Owner(Struct, frozen=True):
     """Names a job in a way that survives a change in the order of a loop's items."""
 
     # The job's key without its indexes, such as `review[]/diff`. If `items` is unknown, its key.
@@ -25,7 +27,7 @@ class Owner(NamedTuple):
         return cls(without_indexes(key), items) if items else cls(key)
 
 
-class StoredAnswer(NamedTuple):
+class StoredAnswer(Struct, frozen=True):
     fingerprint: str
     key: str
     owner: Owner

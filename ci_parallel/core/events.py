@@ -1,7 +1,9 @@
 """What happens in a run, as it happens. Times are seconds since the epoch."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import Failure
 from ci_parallel.core.labels import Work
@@ -9,7 +11,7 @@ from ci_parallel.core.results import Display, Item, Kind, Outcome, Result, Unsta
 from ci_parallel.core.values import Json
 
 
-class RunStarted(NamedTuple):
+class RunStarted(Struct, frozen=True):
     at: float
     run_id: str
     name: str | None
@@ -18,7 +20,7 @@ class RunStarted(NamedTuple):
     identity: dict[str, Json]
 
 
-class StepsPlanned(NamedTuple):
+class StepsPlanned(Struct, frozen=True):
     at: float
     # The group's key and kind; the key is empty for the plan itself.
     group: str
@@ -36,7 +38,7 @@ class StepsPlanned(NamedTuple):
     work: Sequence[Work] = ()
 
 
-class StepStarted(NamedTuple):
+class StepStarted(Struct, frozen=True):
     at: float
     key: str
     step_id: str
@@ -52,14 +54,14 @@ class StepStarted(NamedTuple):
     request: dict[str, Json] | None = None
 
 
-class LinesPrinted(NamedTuple):
+class LinesPrinted(Struct, frozen=True):
     """By a job that is shown live: whole lines, with secrets masked. Not a part of the turn log."""
 
     key: str
     lines: bytes
 
 
-class StepRetrying(NamedTuple):
+class StepRetrying(Struct, frozen=True):
     at: float
     key: str
     step_id: str
@@ -72,7 +74,7 @@ class StepRetrying(NamedTuple):
     began_at: float | None = None
 
 
-class StepEnded(NamedTuple):
+class StepEnded(Struct, frozen=True):
     at: float
     result: Result
     concurrent_group: str | None
@@ -80,26 +82,26 @@ class StepEnded(NamedTuple):
     in_loop: bool
 
 
-class ItemsCancelled(NamedTuple):
+class ItemsCancelled(Struct, frozen=True):
     at: float
     items: UnstartedItems
     # The events of the template, which stand for those of each item.
     events: Sequence[StepsPlanned | StepEnded]
 
 
-class RunFinished(NamedTuple):
+class RunFinished(Struct, frozen=True):
     at: float
     outcome: Outcome
 
 
-class BugFound(NamedTuple):
+class BugFound(Struct, frozen=True):
     """A job raised something other than StepError. It fails, and the run goes on."""
 
     key: str
     error: BaseException
 
 
-class Notice(NamedTuple):
+class Notice(Struct, frozen=True):
     """Something for the person who reads the log. Not a part of the turn log."""
 
     message: str

@@ -1,13 +1,13 @@
 """Reads the hunks of one file's unified diff."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from ci_parallel.core.regexes import lazy_regex
 
 _HEADER = lazy_regex(r"@@ -\d+(?:,\d+)? \+(\d+)")
 
 
-class Line(NamedTuple):
+class Line(Struct, frozen=True):
     # `+`, `-` or a space.
     sign: str
     text: str
@@ -15,7 +15,7 @@ class Line(NamedTuple):
     number: int | None
 
 
-class Hunk(NamedTuple):
+class Hunk(Struct, frozen=True):
     header: str
     lines: list[Line]
 

@@ -2,16 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+
+from msgspec import Struct
 
 from ci_parallel.core.files import FILES, Files
 from ci_parallel.core.plan import NOTHING, JobSpec, Step
 from ci_parallel.core.results import AttemptOutput, Conversation, Item
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.values import Json
 
 
-class Limit(NamedTuple):
+class Limit(Struct, frozen=True):
     """A cap that jobs with an equal Limit share."""
 
     name: str
@@ -21,12 +24,16 @@ class Limit(NamedTuple):
     varies_by_item: bool = False
 
 
-class LoopPosition(NamedTuple):
+class LoopPosition(Struct, frozen=True):
     items: Sequence[Json]
     position: int
 
+    @property
+    def item(self) -> Json:
+        return self.items[self.position]
 
-class Scope(NamedTuple):
+
+class Scope(Struct, frozen=True):
     """What a step inherits from the steps around and before it."""
 
     names: dict[str, Any]
@@ -59,10 +66,10 @@ class Scope(NamedTuple):
 
     def with_env(self, env: Mapping[str, Json]) -> "Scope":
         names = {**self.names, "env": {**self.names["env"], **env}}
-        return self._replace(names=names, env={**self.env, **env})
+        return replace(self, names=names, env={**self.env, **env})
 
 
-class Job(NamedTuple):
+class Job(Struct, frozen=True):
     key: str
     step: Step
     spec: JobSpec

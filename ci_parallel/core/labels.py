@@ -1,7 +1,9 @@
 """How every report names a step: by its key, and then by its work."""
 
 import re
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import Item
@@ -19,7 +21,7 @@ class Excerpt(Protocol):
         """At most so much of the text, on one line, with secrets masked and `…` at a cut."""
 
 
-class Work(NamedTuple):
+class Work(Struct, frozen=True):
     name: str | None = None
     # The items that it is within, from the outermost, and then its own.
     items: tuple[Item, ...] = ()
@@ -73,7 +75,7 @@ def about(work: Work, excerpt: Excerpt) -> str:
 
 def parts_of(work: Work, excerpt: Excerpt) -> list[str]:
     """The items, and the name or the first line."""
-    name, items, first_line = work
+    name, items, first_line = work.name, work.items, work.first_line
     if name and items and _stands_for(name, items[-1]):
         items = items[:-1]
     parts = [_shortened(item.key or to_text(item.value), excerpt) for item in items]

@@ -1,10 +1,11 @@
 """Who waits for whom in one list of steps. Sets of members are bit masks over positions."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 
-class Link(NamedTuple):
+class Link(Struct, frozen=True):
     """What the order needs to know about one member."""
 
     depends_on: tuple[int, ...] = ()
@@ -12,7 +13,7 @@ class Link(NamedTuple):
     is_join: bool = False
 
 
-class Order(NamedTuple):
+class Order(Struct, frozen=True):
     sequential: bool
     links: tuple[Link, ...]
     waits: tuple[tuple[int, ...], ...]

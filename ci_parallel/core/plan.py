@@ -7,12 +7,15 @@ import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import StrEnum
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
+
+from msgspec import Struct
 
 from ci_parallel.core.order import Order
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import Display, Kind, LeftOut
 from ci_parallel.core.schemas.output import OutputSchema
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.expressions import DottedName, Expression
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import Template
@@ -44,7 +47,7 @@ class FailureMode(StrEnum):
     DRAIN = "drain"
 
 
-class Tolerance(NamedTuple):
+class Tolerance(Struct, frozen=True):
     failures: int = 0
     # A percentage is kept in millionths, so that 29% of 100 is exactly 29.
     share: int = 0
@@ -53,7 +56,7 @@ class Tolerance(NamedTuple):
         return self.failures + members * self.share // 1_000_000
 
 
-class Condition(NamedTuple):
+class Condition(Struct, frozen=True):
     expression: Expression
 
     @property
@@ -73,7 +76,7 @@ class Pattern(Protocol):
         """Whether it occurs in the text. Raises StepError if finding out takes too long."""
 
 
-class Rule(NamedTuple):
+class Rule(Struct, frozen=True):
     """One entry of `on_result`. With no test set it always matches."""
 
     aborts: bool
@@ -84,17 +87,17 @@ class Rule(NamedTuple):
     condition: Expression | None = None
 
 
-class Assertion(NamedTuple):
+class Assertion(Struct, frozen=True):
     expression: Expression
     message: Template | None = None
 
 
-class Rounds(NamedTuple):
+class Rounds(Struct, frozen=True):
     most: int | Template
     until: Expression | None = None
 
 
-class WorktreeSpec(NamedTuple):
+class WorktreeSpec(Struct, frozen=True):
     copy: tuple[str, ...] = ()
     link: tuple[str, ...] = ()
     # Globs. None allows everything.
@@ -107,12 +110,12 @@ class WorktreeSpec(NamedTuple):
     reads: tuple[DottedName, ...] = ()
 
 
-class Budget(NamedTuple):
+class Budget(Struct, frozen=True):
     tokens: int | None = None
     usd: float | None = None
 
 
-class RunnerSpec(NamedTuple):
+class RunnerSpec(Struct, frozen=True):
     name: str
     type: str
     settings: Mapping[str, Data]
@@ -120,7 +123,7 @@ class RunnerSpec(NamedTuple):
     late_checks: Mapping[str, tuple[str, Json]] = NOTHING
 
 
-class LateValue(NamedTuple):
+class LateValue(Struct, frozen=True):
     """A setting of a job that is written as a template, and is checked once that has a value."""
 
     template: Template
@@ -128,7 +131,7 @@ class LateValue(NamedTuple):
     convert: Callable[[Json, Names], Mapping[str, Any]]
 
 
-class RunnerChoice(NamedTuple):
+class RunnerChoice(Struct, frozen=True):
     """A job's runner is named by a template, on the job itself or on a group around it."""
 
     # How many of `Scope.chosen_runners` may name it.
@@ -137,14 +140,14 @@ class RunnerChoice(NamedTuple):
     options: Mapping[str, RunnerSpec | str | None]
 
 
-class CacheSpec(NamedTuple):
+class CacheSpec(Struct, frozen=True):
     # Globs. A template among them may give a list.
     inputs: Data
     outputs: Data
     env: tuple[str, ...] = ()
 
 
-class JobSpec(NamedTuple):
+class JobSpec(Struct, frozen=True):
     """The body of a job. Only the runners look inside `details`."""
 
     kind: Kind
@@ -173,27 +176,27 @@ class JobSpec(NamedTuple):
     def with_next_runner(self) -> "JobSpec":
         assert self.runner
         first = self.in_place_of or self.runner.name
-        return self._replace(
-            runner=self.fallbacks[0], fallbacks=self.fallbacks[1:], in_place_of=first
+        return replace(
+            self, runner=self.fallbacks[0], fallbacks=self.fallbacks[1:], in_place_of=first
         )
 
 
-class Members(NamedTuple):
+class Members(Struct, frozen=True):
     """The body of `steps` and of `parallel`."""
 
     steps: "tuple[Step, ...]"
     order: Order
 
 
-class Join(NamedTuple):
+class Join(Struct, frozen=True):
     """The body of a join. Its members are the steps that its `depends_on` names."""
 
 
-class Gate(NamedTuple):
+class Gate(Struct, frozen=True):
     """The body of a step that has only `assert`."""
 
 
-class Apply(NamedTuple):
+class Apply(Struct, frozen=True):
     # A step's id, or a template that gives results.
     source: str | Template
     check: "Step | None" = None
@@ -204,7 +207,7 @@ class Apply(NamedTuple):
     variables: tuple[tuple[str, str], ...] = ()
 
 
-class SubPlan(NamedTuple):
+class SubPlan(Struct, frozen=True):
     plan: "Plan"
     inputs: Mapping[str, Data]
     # For a plan from a file: raises StepError if the file has changed since it was read.
@@ -226,7 +229,7 @@ class SourceKind(StrEnum):
 AXIS_SOURCE = ("source",)
 
 
-class Source(NamedTuple):
+class Source(Struct, frozen=True):
     kind: SourceKind
     argument: Data
 
@@ -238,9 +241,11 @@ class Source(NamedTuple):
         """Its own argument if it is of that kind, or else those of such axes."""
         axes = self.argument.values() if self.kind is SourceKind.MATRIX else ()
         inner = [
-            axis[AXIS_SOURCE] for axis in axes if isinstance(axis, dict) and AXIS_SOURCE in axis
+            Source(*axis[AXIS_SOURCE])
+            for axis in axes
+            if isinstance(axis, dict) and AXIS_SOURCE in axis
         ]
-        return [argument for its_kind, argument in (self, *inner) if its_kind is kind]
+        return [source.argument for source in (self, *inner) if source.kind is kind]
 
 
 class ItemsWithNotice(list[Json]):
@@ -265,7 +270,7 @@ class ItemsSoFar(list[Json]):
         self.read_more = read_more
 
 
-class Loop(NamedTuple):
+class Loop(Struct, frozen=True):
     source: Source
     variable: str
     each: "Step"
@@ -286,7 +291,7 @@ _KINDS: dict[type, Kind] = {
 }
 
 
-class Step(NamedTuple):
+class Step(Struct, frozen=True):
     """One entry of a list of steps, as the plan has it. Its `body` says what kind it is.
 
     It is immutable and holds templates, not their values. So one Step serves every item of a loop,
@@ -349,7 +354,7 @@ class Step(NamedTuple):
                 yield from step.walk()
 
 
-class Plan(NamedTuple):
+class Plan(Struct, frozen=True):
     """A whole plan or a sub-plan, after the loader has checked it and applied every default.
 
     Its ids are unique within each list, its steps wait only for earlier ones, and each job has its

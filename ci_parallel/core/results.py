@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.keys import ANY_INDEX
 from ci_parallel.core.schemas.output import OutputSchema, parse_output
+from ci_parallel.core.structs import replace
 from ci_parallel.core.text import StoredText, Text
 from ci_parallel.core.values import Json, parse_json
 
@@ -66,7 +69,7 @@ class StopReason(StrEnum):
     ENOUGH = "enough"
 
 
-class Stop(NamedTuple):
+class Stop(Struct, frozen=True):
     reason: StopReason
     # The key of the step that caused it, or the signal's name.
     by: str
@@ -89,7 +92,7 @@ class Stop(NamedTuple):
         return Failure(Code.CANCELLED, f"cancelled because {self.cause}")
 
 
-class Usage(NamedTuple):
+class Usage(Struct, frozen=True):
     """Unknown is None, which is not the same as 0."""
 
     input_tokens: int | None = None
@@ -117,11 +120,14 @@ def total_usage(usages: Iterable[Usage | None]) -> Usage | None:
     known = [usage for usage in usages if usage]
     if len(known) < 2:
         return known[0] if known else None
-    columns = [[part for part in column if part is not None] for column in zip(*known, strict=True)]
+    columns = [
+        [part for part in column if part is not None]
+        for column in zip(*map(astuple, known), strict=True)
+    ]
     return Usage(*(round(sum(column), 10) if column else None for column in columns))
 
 
-class Spending(NamedTuple):
+class Spending(Struct, frozen=True):
     """The usage of several attempts."""
 
     usage: Usage = Usage()
@@ -134,7 +140,7 @@ class Spending(NamedTuple):
         return self.usage.figures | ({"cost_is_partial": True} if is_partial else {})
 
 
-class Conversation(NamedTuple):
+class Conversation(Struct, frozen=True):
     # The runner that later steps find it under. Of a list of runners, that is the first.
     runner: str
     # Chat messages, each with `role` and `content`, and perhaps `attachments`.
@@ -174,15 +180,14 @@ class LeftOut(NamedTuple):
     reason: str
 
 
-class Timing(NamedTuple):
+class Timing(Struct, frozen=True):
     attempts: int
     launched_at: float | None
     completed_at: float
     is_flaky: bool
 
 
-@dataclass(slots=True)
-class AttemptOutput:
+class AttemptOutput(Struct):
     """The output of one attempt. Its runner fills it in; after that it is only read."""
 
     response: Text | None = None
@@ -235,13 +240,17 @@ class AttemptOutput:
             self.given_output = (output,)
         return output
 
+    def take_from(self, other: "AttemptOutput") -> None:
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(other, name))
+
     def check(self, schema: OutputSchema | None) -> None:
         """Raises StepError if the response fails the schema."""
         if schema:
             self.given_output = (parse_output(self.response or "", schema),)
 
 
-class Changes(NamedTuple):
+class Changes(Struct, frozen=True):
     """What a worktree step changed, or what an `apply` did to the workspace."""
 
     # Relative to the workspace.
@@ -259,14 +268,14 @@ class Changes(NamedTuple):
     reused_from: str | None = None
 
 
-class Item(NamedTuple):
+class Item(Struct, frozen=True):
     position: int
     value: Json
     # What the loop's `key` calls it.
     key: str | None = None
 
 
-class Result(NamedTuple):
+class Result(Struct, frozen=True):
     """How one step or item ended. Each has exactly one, even if it never started.
 
     It is immutable, and its values are the true ones: `store` masks secrets when it writes them.
@@ -396,7 +405,7 @@ class Result(NamedTuple):
                 yield from member.failures(tolerated)
 
 
-class UnstartedItems(NamedTuple):
+class UnstartedItems(Struct, frozen=True):
     """Items of a loop that were cancelled before they started.
 
     Their results differ only in position and item, so one template stands for them all. Making a
@@ -420,22 +429,22 @@ class UnstartedItems(NamedTuple):
     def results(self) -> Iterator[Result]:
         for position in self.positions:
             item = Item(position, self.items[position])
-            yield _at_index(self.template, f"[{position}]")._replace(item=item)
+            yield replace(_at_index(self.template, f"[{position}]"), item=item)
 
 
 def _at_index(template: Result, index: str) -> Result:
     members = tuple(_at_index(member, index) for member in template.members)
-    return template._replace(key=template.key.replace(ANY_INDEX, index), members=members)
+    return replace(template, key=template.key.replace(ANY_INDEX, index), members=members)
 
 
 def as_tolerated(result: Result) -> Result:
-    return result._replace(tolerated=True) if result.status is Status.FAILED else result
+    return replace(result, tolerated=True) if result.status is Status.FAILED else result
 
 
 def accepted(group: Result) -> Result:
     """A failed group as completed, with the failures of its members tolerated."""
     members = tuple(map(as_tolerated, group.members))
-    return group._replace(status=Status.COMPLETED, error=None, members=members)
+    return replace(group, status=Status.COMPLETED, error=None, members=members)
 
 
 class FailureEntry(NamedTuple):
@@ -444,7 +453,7 @@ class FailureEntry(NamedTuple):
     tolerated: bool
 
 
-class Outcome(NamedTuple):
+class Outcome(Struct, frozen=True):
     """How a whole run ended."""
 
     status: Status
@@ -475,4 +484,4 @@ class Outcome(NamedTuple):
         if failure is None:
             return self
         status = self.status if self.status is Status.CANCELLED else Status.FAILED
-        return self._replace(status=status, error=failure, has_own_error=True)
+        return replace(self, status=status, error=failure, has_own_error=True)

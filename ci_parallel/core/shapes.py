@@ -1,7 +1,9 @@
 """The vocabulary in which the plan format, and each runner's settings, are declared."""
 
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from ci_parallel.core.bounds import HIGHEST_CEILING
 from ci_parallel.core.results import Kind
@@ -9,7 +11,7 @@ from ci_parallel.core.times import DURATION_PATTERN
 from ci_parallel.core.values import Json
 
 
-class Field(NamedTuple):
+class Field(Struct, frozen=True):
     # Completes the sentence "KEY must be …".
     expected: str
     schema: Json
@@ -20,13 +22,13 @@ class Field(NamedTuple):
     shape: "Shape | None" = None
 
 
-class Shape(NamedTuple):
+class Shape(Struct, frozen=True):
     noun: str
     fields: Mapping[str, Field]
     required: tuple[str, ...] = ()
 
 
-class RunnerType(NamedTuple):
+class RunnerType(Struct, frozen=True):
     """What the loader needs to know about a runner `type`."""
 
     serves: Kind

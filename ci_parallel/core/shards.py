@@ -5,10 +5,13 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ci_parallel.core.errors import Failure, UsageError
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import is_within
 from ci_parallel.core.results import Result
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, to_text
 
 
@@ -17,7 +20,7 @@ class Shard(NamedTuple):
     total: int
 
 
-class ShardResults(NamedTuple):
+class ShardResults(Struct, frozen=True):
     """What the shards of a run have recorded, which `merge` takes instead of running it again."""
 
     # By key: the items of the sharded loops, and each step beside or before such a loop.
@@ -48,7 +51,7 @@ def _keys_in(result: Result) -> Iterator[str]:
 def _with_jobs(result: Result, jobs: Mapping[str, Result]) -> Result:
     if result.is_job:
         return jobs.get(result.key, result)
-    return result._replace(members=tuple(_with_jobs(member, jobs) for member in result.members))
+    return replace(result, members=tuple(_with_jobs(member, jobs) for member in result.members))
 
 
 def parse_shard(text: str) -> Shard:

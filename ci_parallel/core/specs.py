@@ -1,7 +1,8 @@
 """What each kind of job is asked to do, before its templates have values."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.plan import NOTHING, Data
 from ci_parallel.core.templates.expressions import Expression
@@ -9,25 +10,25 @@ from ci_parallel.core.templates.shell.script import Script
 from ci_parallel.core.templates.template import Template
 
 
-class RunSpec(NamedTuple):
+class RunSpec(Struct, frozen=True):
     command: Script | tuple[Template, ...]
     # The command line that runs a script file, which stands in it as `{0}`. None: the default.
     shell: tuple[str, ...] | None = None
     stdin: Template | None = None
 
 
-class Poll(NamedTuple):
+class Poll(Struct, frozen=True):
     url: Template | None
     until: Expression | None
     every: float
 
 
-class Cancel(NamedTuple):
+class Cancel(Struct, frozen=True):
     url: Template
     method: Template
 
 
-class HttpSpec(NamedTuple):
+class HttpSpec(Struct, frozen=True):
     url: Template
     method: Template
     headers: Mapping[str, Template] = NOTHING
@@ -43,7 +44,7 @@ class HttpSpec(NamedTuple):
     has_expect_status: bool = False
 
 
-class PromptSpec(NamedTuple):
+class PromptSpec(Struct, frozen=True):
     text: Template
     system: Template | None = None
     model: Template | None = None
@@ -56,7 +57,7 @@ class PromptSpec(NamedTuple):
     attach: Data = ()
 
 
-class FindingsSpec(NamedTuple):
+class FindingsSpec(Struct, frozen=True):
     # The id of the step whose findings these are.
     source: str
     sarif: Template | None = None

@@ -2,14 +2,15 @@
 
 import heapq
 from collections.abc import Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.keys import without_indexes
 from ci_parallel.core.results import Item
 from ci_parallel.core.values import to_text
 
 
-class _OfOneLoop(NamedTuple):
+class _OfOneLoop(Struct, frozen=True):
     by_key: dict[str, int]
     by_value: dict[str, int]
 

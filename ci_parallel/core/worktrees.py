@@ -4,7 +4,9 @@ Every method that does work raises StepError if it cannot.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.files import Files
@@ -32,7 +34,7 @@ class Worktree(Protocol):
         """Also ends the processes that were started in it. Raises nothing."""
 
 
-class StoredStep(NamedTuple):
+class StoredStep(Struct, frozen=True):
     """A worktree step that an earlier run completed: its end, and that of each step within."""
 
     ends: Mapping[str, StepEnded]
@@ -47,7 +49,7 @@ class StartingPoint(Protocol):
     async def check_out(self, spec: WorktreeSpec) -> Worktree: ...
 
 
-class Conflict(NamedTuple):
+class Conflict(Struct, frozen=True):
     # Empty if the patch does not fit this checkout at all.
     files: tuple[str, ...]
     # The positions of the merged patches that changed those files. If none did, the workspace has.
@@ -56,7 +58,7 @@ class Conflict(NamedTuple):
     are_ignored: bool = False
 
 
-class MergedTree(NamedTuple):
+class MergedTree(Struct, frozen=True):
     tree: str
     # By position, in order: each patch that is in it, with the tree as it was after that patch.
     steps: Mapping[int, str]

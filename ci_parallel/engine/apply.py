@@ -8,6 +8,7 @@ from ci_parallel.core.events import Notice, StepEnded, StepsPlanned
 from ci_parallel.core.keys import item_key
 from ci_parallel.core.plan import Apply
 from ci_parallel.core.results import AttemptOutput, Changes, Item, Kind, Result, Status
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import listing, plural
 from ci_parallel.core.worktrees import Conflict, Merge, MergedTree
 from ci_parallel.engine.driven import DrivenGroup, Stopped, scope_in
@@ -77,7 +78,7 @@ class ApplyGroup(DrivenGroup):
         if self.halt:
             raise Stopped
         members = tuple(self._member(at, is_applied=True) for at in self._patches)
-        result = self.make_result(Status.COMPLETED, members=members)._replace(changes=changes)
+        result = replace(self.make_result(Status.COMPLETED, members=members), changes=changes)
         self.check_assertions(result, self.step.assertions)
 
     async def _sift(self, merge: Merge) -> MergedTree:
@@ -197,20 +198,20 @@ class ApplyGroup(DrivenGroup):
             ready_at=self.launched_at,
             name=source.result.key,
             item=Item(at, source.item),
-            changes=patch._replace(fingerprint=None, reused_from=None),
+            changes=replace(patch, fingerprint=None, reused_from=None),
         )
         if self.was_stopped and self.halt:
-            return member._replace(status=Status.CANCELLED, error=self.halt.error, stop=self.halt)
+            return replace(member, status=Status.CANCELLED, error=self.halt.error, stop=self.halt)
         if error := self._rejected.get(at):
             tolerated = not self.counter.exceeded
-            return member._replace(
-                status=Status.FAILED, error=error, has_own_error=True, tolerated=tolerated
+            return replace(
+                member, status=Status.FAILED, error=error, has_own_error=True, tolerated=tolerated
             )
         if not is_applied:
-            return member._replace(status=Status.SKIPPED, skip_reason=f"{self.key} failed")
+            return replace(member, status=Status.SKIPPED, skip_reason=f"{self.key} failed")
         if not self.context.is_real:
-            return member._replace(status=Status.SKIPPED, skip_reason="this is a mock run")
-        return member._replace(last_attempt=AttemptOutput("\n".join(patch.files)))
+            return replace(member, status=Status.SKIPPED, skip_reason="this is a mock run")
+        return replace(member, last_attempt=AttemptOutput("\n".join(patch.files)))
 
 
 def _patch_of(source: Source) -> Changes | None:

@@ -25,7 +25,8 @@ _CONSTANT = lazy_regex(rf"{STRING_LITERAL}|-?[\d.]+|true|false|null|none|\[\]|")
 
 def check_assertions(assertions: Sequence[Assertion], names: Names, redact: Redact) -> None:
     """Raises StepError for the first that is false."""
-    for expression, message in assertions:
+    for assertion in assertions:
+        expression, message = assertion.expression, assertion.message
         if not is_true(expression, names):
             reason = why_false(expression, names, redact)
             text = f"{message.text(names)}: {reason}" if message else reason

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.results import UNCACHED, Result
+from ci_parallel.core.structs import replace
 
 
 def key_of_step(result: Result) -> str | None:
@@ -31,4 +32,4 @@ def following(scope: Scope, keys: Mapping[str, str]) -> Scope:
     merged = dict(scope.upstream_keys)
     for name, key in keys.items():
         merged[name] = combined([merged[name], key]) or key if name in merged else key
-    return scope._replace(upstream_keys=merged)
+    return replace(scope, upstream_keys=merged)

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.plan import Condition
 from ci_parallel.core.templates.lookup import Names
 
 
-class StatusFunctions(NamedTuple):
+class StatusFunctions(Struct, frozen=True):
     success: Callable[[], bool]
     failure: Callable[[], bool]
     cancelled: Callable[[], bool]

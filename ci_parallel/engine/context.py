@@ -3,9 +3,10 @@
 import asyncio
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct, field
 
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_UNSTARTED_RECORDS
 from ci_parallel.core.events import Listener
@@ -27,8 +28,7 @@ Items = Sequence[Json]
 Sources = Callable[[Path, SourceKind, Json], Items | asyncio.Future[Items]]
 
 
-@dataclass(kw_only=True, slots=True, eq=False, repr=False)
-class EngineContext:
+class EngineContext(Struct, kw_only=True, eq=False):
     """The engine's only connection to the outside. Every node of a run has the same one."""
 
     # What every template may read: `inputs`, `env`, the workspace under `FILES`, and so on.

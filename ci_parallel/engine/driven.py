@@ -12,6 +12,7 @@ from ci_parallel.core.jobs import Scope
 from ci_parallel.core.keys import round_key
 from ci_parallel.core.plan import JobSpec, Step
 from ci_parallel.core.results import Kind, Result, Stop
+from ci_parallel.core.structs import replace
 from ci_parallel.core.worktrees import Worktree
 from ci_parallel.engine.failures import FailureCounter, Severity
 from ci_parallel.engine.group import Group
@@ -136,4 +137,4 @@ def scope_in(worktree: Worktree, scope: Scope) -> Scope:
     """The scope, with the worktree as its workspace."""
     github = {**scope.names["github"], "workspace": worktree.env["GITHUB_WORKSPACE"]}
     names = {**scope.names, FILES: worktree.files, "github": github}
-    return scope._replace(names=names, in_worktree=True).with_env(worktree.env)
+    return replace(scope, names=names, in_worktree=True).with_env(worktree.env)

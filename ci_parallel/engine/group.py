@@ -25,6 +25,7 @@ from ci_parallel.core.results import (
     total_usage,
 )
 from ci_parallel.core.schemas.output import parse_output
+from ci_parallel.core.structs import replace
 from ci_parallel.engine.failures import FailureCounter, Severity, naming_interrupted
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.node import Node, Offer, timed_out
@@ -82,7 +83,7 @@ class CompositeNode(Node):
         acceptable = False
         if self.own_error:
             error = naming_interrupted(self.own_error, result, excerpt)
-            result = result._replace(status=Status.FAILED, error=error, has_own_error=True)
+            result = replace(result, status=Status.FAILED, error=error, has_own_error=True)
         elif failed:
             code = Code.FOREACH_ITEM_FAILED if self.kind is Kind.FOR_EACH else Code.STEP_FAILED
             error = Failure(
@@ -93,22 +94,22 @@ class CompositeNode(Node):
             )
             if race and race.has_quota_failure:
                 self.severity = Severity.FATAL
-            result = result._replace(status=Status.FAILED, error=error)
+            result = replace(result, status=Status.FAILED, error=error)
             acceptable = not self.counter.fails_fast and not stop and self._may_accept(failed)
         elif stop and self.halt:
             error = self.halt.error
-            result = result._replace(status=Status.CANCELLED, error=error, stop=self.halt)
+            result = replace(result, status=Status.CANCELLED, error=error, stop=self.halt)
         elif not race and (unfinished := self._unfinished(members)):
             error = Failure(Code.STEP_FAILED, f"{unfinished.key} did not finish")
-            result = result._replace(status=Status.FAILED, error=error, has_own_error=True)
+            result = replace(result, status=Status.FAILED, error=error, has_own_error=True)
             self.severity = Severity.FATAL
 
         if (result.status is Status.COMPLETED or acceptable) and not self.is_partial:
             try:
                 result = self.verified(result)
             except StepError as error:
-                result = result._replace(
-                    status=Status.FAILED, error=error.failure, has_own_error=True
+                result = replace(
+                    result, status=Status.FAILED, error=error.failure, has_own_error=True
                 )
                 acceptable = False
         if self.is_partial:
@@ -139,8 +140,8 @@ class CompositeNode(Node):
         output = output_of(result)
         if self.kind is Kind.STEPS and output is None:
             response = response_of(result) or ""
-            return result._replace(
-                last_attempt=AttemptOutput(response, (parse_output(response, schema),))
+            return replace(
+                result, last_attempt=AttemptOutput(response, (parse_output(response, schema),))
             )
         # A failed member's value is its error, which the plan has chosen to live with.
         failed = {one.step_id for one in result.members if one.error}

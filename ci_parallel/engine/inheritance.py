@@ -3,6 +3,7 @@
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import JobSpec
 from ci_parallel.core.results import AttemptOutput, Conversation, Export, Status
+from ci_parallel.core.structs import replace
 from ci_parallel.engine.cache_keys import following, key_of_step
 from ci_parallel.engine.node import Node
 
@@ -36,7 +37,7 @@ class Inheritance:
         for position in sorted(self._exports):
             for export in self._exports[position] if upstream >> position & 1 else ():
                 scope = scope.with_env(export.env) if export.env else scope
-                scope = scope._replace(path=export.path + scope.path)
+                scope = replace(scope, path=export.path + scope.path)
         if keys := dict(one for at, one in self._cache_keys.items() if upstream >> at & 1):
             scope = following(scope, keys)
         own = {
@@ -46,8 +47,8 @@ class Inheritance:
         }
         if own or scope.own_conversations:
             conversations = {**scope.conversations, **own}
-            scope = scope._replace(
-                conversations=conversations, own_conversations=self._owned.union(own)
+            scope = replace(
+                scope, conversations=conversations, own_conversations=self._owned.union(own)
             )
         return scope
 

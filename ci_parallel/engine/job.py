@@ -5,11 +5,14 @@ from __future__ import annotations
 import asyncio
 from typing import Any
 
+from msgspec.structs import asdict
+
 from ci_parallel.core.errors import RUNNER_DOWN, Code, Failure, StepError
 from ci_parallel.core.events import BugFound, Notice, StepRetrying
 from ci_parallel.core.jobs import Job, Limit, PreparedJob
 from ci_parallel.core.plan import JobSpec
 from ci_parallel.core.results import UNCACHED, AttemptOutput, Status, Stop, Usage, total_usage
+from ci_parallel.core.structs import replace
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import to_text
 from ci_parallel.engine.health import RunnerHealth
@@ -320,7 +323,7 @@ class JobNode(Node):
             self.conversations = {conversation.runner: conversation}
         result = self.make_result(status, last_attempt=self._attempt, usage=self._usage, **why)
         if self.prepared and (self._spec.fallbacks or self._spec.runner_choice):
-            result = result._replace(runner=self.prepared.runner_name)
+            result = replace(result, runner=self.prepared.runner_name)
         if self._attempt and self._attempt.original:
-            result = result._replace(**self._attempt.original._asdict())
+            result = replace(result, **asdict(self._attempt.original))
         self.conclude(result)

@@ -1,7 +1,8 @@
 """Joins, and which failures of a list fall under them."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import Failure, StepError
 from ci_parallel.core.plan import Members
@@ -10,8 +11,7 @@ from ci_parallel.engine.failures import FailureCounter, Severity
 from ci_parallel.engine.group import CompositeNode
 
 
-@dataclass(eq=False, repr=False)
-class Branches:
+class Branches(Struct, eq=False):
     """The async steps that fall under one join. They count from before the join is reached."""
 
     join: int
@@ -43,7 +43,7 @@ class JoinAccounts:
 
     def __init__(self, members: Members, counter: FailureCounter, ended: Container[int]) -> None:
         """`counter` is the list's own. `ended` has the positions of the members that have ended."""
-        steps, order = members
+        steps, order = members.steps, members.order
         self._counter = counter
         self._ended = ended
         self._join_of = order.joins

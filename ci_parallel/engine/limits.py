@@ -68,7 +68,7 @@ class BudgetMeter:
 
     @property
     def spent(self) -> Failure | None:
-        tokens, usd = self._budget
+        tokens, usd = self._budget.tokens, self._budget.usd
         if tokens is not None and self._tokens >= tokens:
             what = f"{tokens:,} tokens"
         elif usd is not None and self._usd >= usd:

@@ -7,6 +7,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.keys import member_key
 from ci_parallel.core.order import positions
 from ci_parallel.core.results import Kind, Result, Status, Stop, StopReason, as_tolerated
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.views import ResultView, Steps
 from ci_parallel.engine.conditions import StatusFunctions, is_cleanup
 from ci_parallel.engine.dependencies import Dependencies
@@ -33,7 +34,8 @@ class ListGroup(Group):
 
     def open(self) -> None:
         assert self.step.members
-        self._steps, self._order = steps, order = self.step.members
+        self._steps = steps = self.step.members.steps
+        self._order = order = self.step.members.order
         self.size = len(steps)
         self.queue = ReadyQueue(self.step.max_parallel)
         self.counter = FailureCounter(self.step, len(steps))
@@ -46,7 +48,7 @@ class ListGroup(Group):
         self._held_back: list[int] = []
         self.is_partial = self._sharding.is_partial
         self._views = Steps(self.scope.names["step"])
-        self.scope = self.scope._replace(names={**self.scope.names, "step": self._views})
+        self.scope = replace(self.scope, names={**self.scope.names, "step": self._views})
         planned = planned_list(
             self.scheduler.now(), self.key, self.step, self.scope.items, in_loop=self.in_loop
         )
@@ -243,7 +245,7 @@ class ListGroup(Group):
                 failure=lambda: follows_failure,
                 cancelled=partial(self._is_cancelled, upstream),
             )
-            node.scope = node.scope._replace(names=functions.added_to(node.scope.names, condition))
+            node.scope = replace(node.scope, names=functions.added_to(node.scope.names, condition))
             if not condition.expression.evaluate(node.scope.names):
                 node.skip(CONDITION_IS_FALSE)
                 return

@@ -20,6 +20,7 @@ from ci_parallel.core.plan import (
 )
 from ci_parallel.core.results import Item, Result, Status, Stop, UnstartedItems
 from ci_parallel.core.shards import digest_of
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, listing, plural
 from ci_parallel.engine.failures import FailureCounter
@@ -204,10 +205,10 @@ class LoopGroup(Group):
         )
         named = mine if len(mine) <= _MOST_NAMED_AHEAD else ()
         work = [Work(items=(*self.scope.items, self.item_at(position))) for position in named]
-        planned = planned._replace(kinds=[self._loop.each.kind], work=work)
+        planned = replace(planned, kinds=[self._loop.each.kind], work=work)
         if not items and self._loop.min_items is None:
             has_glob = self._loop.source.arguments_of(SourceKind.GLOB)
-            planned = planned._replace(is_empty_glob=bool(has_glob))
+            planned = replace(planned, is_empty_glob=bool(has_glob))
         self.context.emit(planned)
 
     def _add_next_item(self) -> None:
@@ -251,7 +252,8 @@ class LoopGroup(Group):
 
     def make_item(self, position: int) -> Node:
         item, outer = self.item_at(position), self.scope
-        scope = outer._replace(
+        scope = replace(
+            outer,
             names=self.names_for(position),
             items=(*outer.items, item),
             own_conversations=frozenset(),

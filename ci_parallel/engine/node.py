@@ -25,6 +25,7 @@ from ci_parallel.core.results import (
     StopReason,
     accepted,
 )
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.templates.views import preferring_fields
@@ -187,9 +188,9 @@ class Node:
         self.timeout = _timeout_of(step, names) if step.late_timeout else step.timeout
         if step.late_runner:
             chosen = (step.late_runner.text(names), *self.scope.chosen_runners)
-            self.scope = self.scope._replace(chosen_runners=chosen)
+            self.scope = replace(self.scope, chosen_runners=chosen)
         if step.working_directory:
-            self.scope = self.scope._replace(directory=step.working_directory.text(names))
+            self.scope = replace(self.scope, directory=step.working_directory.text(names))
         if step.name:
             self._name = step.name.text(names)
         if step.save_to:
@@ -260,7 +261,7 @@ class Node:
             elif result.status is Status.FAILED and self.step.rules:
                 self._abort_on_output(result)
         except StepError as error:
-            result = result._replace(status=Status.FAILED, error=error.failure, has_own_error=True)
+            result = replace(result, status=Status.FAILED, error=error.failure, has_own_error=True)
         if result.status is Status.FAILED and result.error:
             if self.severity is Severity.ORDINARY:
                 self.severity = severity_of(result.error.code)
@@ -288,7 +289,7 @@ class Node:
         assert self.parent
         if result.status is Status.FAILED and self.parent.would_tolerate(self):
             # This is provisional. If a later failure exceeds the allowance, none is tolerated.
-            result = result._replace(tolerated=True)
+            result = replace(result, tolerated=True)
         fan_out = self.parent.concurrent_group(self.position)
         # A reused result keeps the times of the run that first made it.
         at = max(result.completed_at, self.launched_at or result.ready_at or 0)
@@ -312,7 +313,7 @@ class Node:
 
     def _apply_own_tolerance(self, result: Result) -> Result:
         has_own_error = result.has_own_error and not result.is_job
-        return result._replace(tolerated=self.tolerates_itself, has_own_error=has_own_error)
+        return replace(result, tolerated=self.tolerates_itself, has_own_error=has_own_error)
 
     def _save_and_apply_rules(self, result: Result) -> Result:
         if result.status is Status.COMPLETED:
@@ -382,8 +383,8 @@ def _as_unknown(result: Result) -> Result:
     """It counts as completed, so that the dry run goes on to the later steps."""
     error = result.error
     if error and error.code is Code.NOT_KNOWN:
-        result = result._replace(status=Status.COMPLETED, error=None, skip_reason=error.message)
-    return result._replace(is_unknown=True)
+        result = replace(result, status=Status.COMPLETED, error=None, skip_reason=error.message)
+    return replace(result, is_unknown=True)
 
 
 def _timeout_of(step: Step, names: Names) -> float:

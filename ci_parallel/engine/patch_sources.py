@@ -1,11 +1,13 @@
 """Finds the patches that an `apply` is to merge."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.plan import Apply
 from ci_parallel.core.results import Kind, Result, Status
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.views import preferring_fields, results_in
 from ci_parallel.core.values import Json, describe
@@ -13,7 +15,7 @@ from ci_parallel.core.values import Json, describe
 _LISTS = (Kind.STEPS, Kind.PLAN)
 
 
-class Source(NamedTuple):
+class Source(Struct, frozen=True):
     """A worktree step, or a group with one in it that did not complete."""
 
     result: Result
@@ -70,13 +72,13 @@ def _members_of(source: Source, spec: Apply) -> Iterator[Source]:
     group = source.result
     for member in group.members:
         if group.kind is Kind.FOR_EACH and member.item:
-            position, item, _ = member.item
+            position, item = member.item.position, member.item.value
             total = len(group.members) + len(group.unstarted.positions if group.unstarted else ())
             names = {name: item for loop, name in spec.variables if loop == group.step_id}
             names["loop"] = {"index": position, "total": total}
             yield Source(member, {**source.names, **names}, item)
         else:
-            yield source._replace(result=member)
+            yield replace(source, result=member)
 
 
 def _picked(value: Json, known: Mapping[str, Source]) -> Source:

@@ -8,6 +8,7 @@ from ci_parallel.core.files import FILES
 from ci_parallel.core.jobs import Limit
 from ci_parallel.core.plan import Plan, SubPlan
 from ci_parallel.core.results import AttemptOutput, Result, Status
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.templates.views import Steps
 from ci_parallel.core.values import Json, to_text
@@ -38,14 +39,14 @@ class PlanGroup(ListGroup):
             "step": Steps(),
             FILES: self.scope.files,
         }
-        scope = self.scope._replace(names=names, conversations={})
+        scope = replace(self.scope, names=names, conversations={})
         env = render(dict(plan.env), names)
         self.context.on_variables(env)
         scope = scope.with_env(env)
         if plan.working_directory:
-            scope = scope._replace(directory=plan.working_directory.text(scope.names))
+            scope = replace(scope, directory=plan.working_directory.text(scope.names))
         declared = {runner.name: scope.names for runner in plan.runners}
-        self.scope = scope._replace(runner_names={**scope.runner_names, **declared})
+        self.scope = replace(scope, runner_names={**scope.runner_names, **declared})
         if plan.budget:
             self.budgets += (BudgetMeter(plan.budget),)
         if plan.max_jobs and self.parent:

@@ -6,6 +6,7 @@ from ci_parallel.core.errors import NEVER_TOLERATED, Code
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.labels import Excerpt
 from ci_parallel.core.results import Result, Status
+from ci_parallel.core.structs import replace
 from ci_parallel.engine.failures import Severity, with_causes
 
 
@@ -46,7 +47,7 @@ class Race:
             if scope.on_new_work:
                 scope.on_new_work()
 
-        return scope._replace(on_new_work=on_new_work) if position in self._awaited else scope
+        return replace(scope, on_new_work=on_new_work) if position in self._awaited else scope
 
     def add(self, position: int, result: Result) -> bool:
         """Takes a member that has ended. Returns whether that has decided the race."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ci_parallel.core.events import StepEnded, StepsPlanned, StepStarted
 from ci_parallel.core.results import Kind, Result, Status
+from ci_parallel.core.structs import replace
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.node import Node
@@ -20,7 +21,7 @@ def replay(node: Node, ends: Mapping[str, StepEnded]) -> None:
         severities = {severity_of(failure.error.code) for failure in result.failures()}
         node.severity = Severity.FATAL if severities - {Severity.ORDINARY} else Severity.ORDINARY
         # Whether its group tolerates it is decided again, over the failures of all the shards.
-        result = result._replace(tolerated=node.tolerates_itself and result.tolerated)
+        result = replace(result, tolerated=node.tolerates_itself and result.tolerated)
     attempts = [one.last_attempt for one in result.walk() if one.last_attempt]
     node.exports = tuple(attempt.export for attempt in attempts if attempt.export)
     node.end(result, ended.request)
@@ -54,7 +55,7 @@ def _announce_members(
         for member in members:
             _announce_start(member, ends, context)
             _announce_members(member, ends, context)
-            context.emit(ends[member.key]._replace(result=member))
+            context.emit(replace(ends[member.key], result=member))
 
     if rounds := result.round_results:
         announce(Kind.STEPS, rounds, sum(one.is_job for one in rounds) - result.is_job)

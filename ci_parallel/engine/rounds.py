@@ -9,6 +9,7 @@ from ci_parallel.core.events import Notice
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import Assertion, Data, JobSpec, WorktreeSpec
 from ci_parallel.core.results import Changes, Result, Status, total_usage
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render_list
 from ci_parallel.core.templates.views import preferring_fields
@@ -63,20 +64,21 @@ class RoundsGroup(DrivenGroup):
     async def _run_rounds(self, scope: Scope) -> None:
         own = tuple(filter(_reads_changes, self.step.assertions)) if self._worktree else ()
         inner = tuple(one for one in self.step.assertions if one not in own)
-        step = self.step._replace(rounds=None, worktree=None, assertions=inner)
+        step = replace(self.step, rounds=None, worktree=None, assertions=inner)
         for index in range(self._most):
             scope = self._with_round(scope, index)
             node = await self.run_round(step, scope)
             assert node.result
             self.exports, self.severity = node.exports, node.severity
-            self._latest = result = node.result._replace(rounds=index + 1, tolerated=False)
+            self._latest = result = replace(node.result, rounds=index + 1, tolerated=False)
             if result.status is Status.CANCELLED:
                 return
             self._latest = result = await self._judge(result, own, scope.names)
             self.conversations = {**self.conversations, **node.conversations}
             if result.status is Status.COMPLETED or self.severity is not Severity.ORDINARY:
                 return
-            scope = scope._replace(
+            scope = replace(
+                scope,
                 conversations={**scope.conversations, **node.conversations},
                 own_conversations=scope.own_conversations.union(node.conversations),
             )
@@ -87,7 +89,7 @@ class RoundsGroup(DrivenGroup):
         if is_taken or self.step.rounds is None:
             return scope
         view = RoundView(index, self._latest, scope.files, self.context.redact)
-        return scope._replace(names={**scope.names, "round": view})
+        return replace(scope, names={**scope.names, "round": view})
 
     async def _judge(
         self, result: Result, assertions: tuple[Assertion, ...], names: Names
@@ -96,7 +98,7 @@ class RoundsGroup(DrivenGroup):
         failure = None
         if self._worktree and self.step.worktree:
             failure = await self._collect(self._worktree, self.step.worktree)
-            result = result._replace(changes=self._changes)
+            result = replace(result, changes=self._changes)
         if result.status is not Status.COMPLETED:
             return result
         failure = failure or self._false_condition(result, assertions, names)
@@ -139,8 +141,8 @@ class RoundsGroup(DrivenGroup):
             if any(step.artifacts for step in self.step.walk()):
                 self.context.emit(Notice(f"{self.key} is reused, so it has no artifacts", True))
             ended = self._stored.ends[self.key]
-            result = ended.result._replace(item=self.item, name=self._name)
-            replay(self, {**self._stored.ends, self.key: ended._replace(result=result)})
+            result = replace(ended.result, item=self.item, name=self._name)
+            replay(self, {**self._stored.ends, self.key: replace(ended, result=result)})
         elif self.was_stopped:
             assert self.halt
             members = self._dismiss_members(Status.CANCELLED, error=self.halt.error, stop=self.halt)
@@ -157,7 +159,8 @@ class RoundsGroup(DrivenGroup):
     def _end_with(self, result: Result) -> None:
         if self.error and self.severity is Severity.ORDINARY:
             result = _failed(result, self.error.failure)
-        result = result._replace(
+        result = replace(
+            result,
             key=self.key,
             name=result.name or self._name,
             launched_at=self.launched_at,
@@ -167,14 +170,15 @@ class RoundsGroup(DrivenGroup):
         if result.status is Status.FAILED:
             result = self._apply_own_tolerance(result)
         if result.status is Status.COMPLETED and self._changes and self.context.is_real:
-            self._changes = self._changes._replace(fingerprint=self._fingerprint)
+            self._changes = replace(self._changes, fingerprint=self._fingerprint)
         if not (isinstance(self.step.body, JobSpec) and self.step.body.shares_conversation):
             self.conversations = {}
         self.end(self._with_totals(result))
 
     def _with_totals(self, result: Result) -> Result:
         rounds = self.round_results
-        return result._replace(
+        return replace(
+            result,
             rounds=len(rounds),
             round_results=rounds,
             usage=total_usage([one.usage for one in rounds]),
@@ -183,7 +187,7 @@ class RoundsGroup(DrivenGroup):
 
 
 def _failed(result: Result, error: Failure) -> Result:
-    return result._replace(status=Status.FAILED, error=error, has_own_error=not result.is_job)
+    return replace(result, status=Status.FAILED, error=error, has_own_error=not result.is_job)
 
 
 def _count_of_rounds(node: Node) -> int:

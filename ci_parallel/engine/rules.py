@@ -8,6 +8,7 @@ from ci_parallel.core.errors import StepError
 from ci_parallel.core.files import FILES
 from ci_parallel.core.plan import Rule
 from ci_parallel.core.results import Result, Status
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.expressions import DottedName
 from ci_parallel.core.templates.lookup import Missing, Names, member, plain
 from ci_parallel.core.templates.views import STATUS_FIELDS, ResultView, Steps
@@ -84,7 +85,7 @@ def _failed_jobs_in(result: Result) -> Iterator[Result]:
 
 def _without_errors(result: Result) -> Result:
     error = None if result.status is Status.FAILED else result.error
-    return result._replace(error=error, members=tuple(map(_without_errors, result.members)))
+    return replace(result, error=error, members=tuple(map(_without_errors, result.members)))
 
 
 def _field(view: ResultView, path: Sequence[str | int]) -> Json:

@@ -13,8 +13,10 @@ import time
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 from urllib.parse import quote, urlsplit
+
+from msgspec import Struct
 
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError
@@ -42,7 +44,7 @@ class UploadError(Exception):
     """Says why, in words that fit after "not uploaded: "."""
 
 
-class _Service(NamedTuple):
+class _Service(Struct, frozen=True):
     url: str
     token: str
     ids: dict[str, str]

@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.values import Json
 
@@ -69,7 +70,7 @@ def github_context(environ: Mapping[str, str]) -> dict[str, Json]:
     return context
 
 
-class PullRequest(NamedTuple):
+class PullRequest(Struct, frozen=True):
     repository: str
     number: int
     head: str

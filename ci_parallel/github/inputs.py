@@ -193,11 +193,12 @@ class ActionInputs:
             return parse_inputs(lines)
         diagnostics = Diagnostics()
         try:
-            value, span, *_ = parse_yaml(
+            parsed = parse_yaml(
                 SourceFile("the action's input inputs", self._raw["inputs"]), diagnostics
             )
         except UnreadableError:
             raise diagnostics.error() from None
+        value, span = parsed.value, parsed.span
         if not isinstance(value, Map):
             diagnostics.add(
                 span,

@@ -1,7 +1,8 @@
 """A step's outputs: each within GitHub's limits, and each JSON one valid and on one line."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.results import Outcome, Spending, Status
@@ -14,7 +15,7 @@ from ci_parallel.system.jsonio import dumps
 LARGEST_OUTPUT = 100 * 1024
 
 
-class Places(NamedTuple):
+class Places(Struct, frozen=True):
     results_file: str = ""
     turn_log: str = ""
     artifact_name: str = ""

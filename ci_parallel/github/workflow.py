@@ -127,20 +127,21 @@ def _annotations(error: UsageError, environ: Mapping[str, str]) -> list[str]:
     if not isinstance(error, PlanError):
         return [command("error", str(error))]
     lines = []
-    for span, message, hint in error.diagnostics[:MOST_ANNOTATIONS]:
+    for diagnostic in error.diagnostics[:MOST_ANNOTATIONS]:
+        span, text = diagnostic.span, f"{diagnostic.message}\n{diagnostic.hint}"
         if span.source_file.text and os.path.isfile(span.source_file.name):
             file = relative_to_workspace(Path(span.source_file.name), environ)
             lines.append(
                 command(
                     "error",
-                    f"{message}\n{hint}",
+                    text,
                     file=file,
                     line=span.line + 1,
                     col=span.column + 1,
                 )
             )
         else:
-            lines.append(command("error", f"{span}: {message}\n{hint}"))
+            lines.append(command("error", f"{span}: {text}"))
     return lines
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from ci_parallel.core.bounds import DEFAULT_CEILING, HIGHEST_CEILING
 from ci_parallel.core.shapes import LIMIT, Field, Shape
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import closest, describe, did_you_mean
 from ci_parallel.loader.diagnostics import Diagnostics, Span
 from ci_parallel.loader.format import (
@@ -89,12 +90,12 @@ class Checker:
                 return
             value, span = (
                 alias.convert(value),
-                span._replace(written=None) if alias.field else span,
+                replace(span, written=None) if alias.field else span,
             )
         if field is FAILURE_MODE and isinstance(value, str):
             value = value.replace("-", "_")
         if field is LIMIT and value == "auto":
-            value, span = min(usable_cpus(), self.ceiling), span._replace(written=None)
+            value, span = min(usable_cpus(), self.ceiling), replace(span, written=None)
         if field.shape and isinstance(value, Map):
             value = self.check(value, span, field.shape)
         else:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ci_parallel.core.plan import Assertion, Join, Loop, Rounds, Step
+from ci_parallel.core.structs import replace
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.format import ASSERTION
 from ci_parallel.loader.tree import Map, Seq
@@ -50,7 +51,7 @@ def within_rounds(section: Map, context: BuildContext) -> BuildContext:
     if section.was_given("rounds"):
         visible = context.visible
         has_rounds = visible.has_rounds or "round" not in visible.names
-        context = context._replace(visible=visible.adding("round")._replace(has_rounds=has_rounds))
+        context = replace(context, visible=replace(visible.adding("round"), has_rounds=has_rounds))
         context = context.inheriting(in_rounds=True)
     return (
         context.inheriting(in_worktree=True)

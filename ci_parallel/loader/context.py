@@ -1,14 +1,16 @@
 """What the parts of the loader share: one load's state, and what a step inherits."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct, field
 
 from ci_parallel.core.events import Notice
 from ci_parallel.core.plan import FailureMode
 from ci_parallel.core.results import Display
 from ci_parallel.core.shapes import RunnerType
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.expressions import DottedName
 from ci_parallel.loader.checker import Checker
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile, Span
@@ -21,8 +23,7 @@ if TYPE_CHECKING:
     from ci_parallel.loader.tree import Map
 
 
-@dataclass(eq=False, repr=False)
-class LoadState:
+class LoadState(Struct, eq=False):
     diagnostics: Diagnostics
     checker: Checker
     overrides: Overrides
@@ -44,7 +45,7 @@ class LoadState:
         self.notices.append(Notice(f"{span}: {message}", is_warning=True))
 
 
-class Inherited(NamedTuple):
+class Inherited(Struct, frozen=True):
     group_limit: int
     failure_mode: FailureMode
     timeout: float | None = None
@@ -66,7 +67,7 @@ class Inherited(NamedTuple):
     in_race: bool = False
 
 
-class BuildContext(NamedTuple):
+class BuildContext(Struct, frozen=True):
     """What the step that is being built inherits from the plan and the groups around it."""
 
     state: LoadState
@@ -85,8 +86,8 @@ class BuildContext(NamedTuple):
     def templates(self, *names: str, sees_itself: bool = False) -> TemplateChecker:
         visible = self.visible.adding(*names) if names else self.visible
         if sees_itself:
-            visible = visible._replace(sees_itself=True)
+            visible = replace(visible, sees_itself=True)
         return TemplateChecker(self.diagnostics, visible, self.state.reads)
 
     def inheriting(self, **changes: object) -> "BuildContext":
-        return self._replace(inherited=self.inherited._replace(**changes))  # type: ignore[arg-type]
+        return replace(self, inherited=replace(self.inherited, **changes))  # type: ignore[arg-type]

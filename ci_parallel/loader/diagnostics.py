@@ -1,7 +1,8 @@
 """What is wrong with a plan, where, and how to fix it. All are reported at once."""
 
 from functools import cached_property
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.regexes import lazy_regex
@@ -26,7 +27,7 @@ class SourceFile:
         return LINE_BREAK.split(self.text)
 
 
-class Span(NamedTuple):
+class Span(Struct, frozen=True):
     """Lines and columns count from 0."""
 
     source_file: SourceFile
@@ -36,6 +37,11 @@ class Span(NamedTuple):
     end_column: int = 0
     # The text of an unquoted scalar, before it became a number, a boolean or null.
     written: str | None = None
+
+    def contains(self, other: "Span") -> bool:
+        """Whether the other starts within it."""
+        start, end = (self.line, self.column), (self.end_line, self.end_column)
+        return start <= (other.line, other.column) < end
 
     def narrowed_to(self, snippet: str) -> "Span":
         """The place of a snippet within this value, if it stands there as it is."""
@@ -65,7 +71,7 @@ class Span(NamedTuple):
         ]
 
 
-class Diagnostic(NamedTuple):
+class Diagnostic(Struct, frozen=True):
     span: Span
     message: str
     hint: str

@@ -6,13 +6,14 @@ false, and recurse without a bound.
 
 import json
 import re
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
+from msgspec import Struct
 
 from ci_parallel.core.bounds import MAX_DATA_NESTING, MAX_PLAN_NODES
 from ci_parallel.core.regexes import lazy_regex
+from ci_parallel.core.structs import replace
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile, Span
 from ci_parallel.loader.tree import Container, Map, Seq, resolve_scalar
 
@@ -24,7 +25,7 @@ _TOO_DEEP = f"the nesting is more than {MAX_DATA_NESTING} levels deep"
 _QUOTE_IT = 'put the whole value in quotes, as in "{{ item }}", or use a | block'
 
 
-class Parsed(NamedTuple):
+class Parsed(Struct, frozen=True):
     value: Any
     span: Span
     nodes: int = 1
@@ -35,8 +36,7 @@ class UnreadableError(Exception):
     """The problem has been noted, and there is no tree to go on with."""
 
 
-@dataclass(eq=False, repr=False)
-class _Open:
+class _Open(Struct, eq=False):
     container: Container
     anchor: str | None
     nodes_before: int
@@ -115,7 +115,7 @@ class _Builder:
                 span, "a no-break space follows this ':'", "use an ordinary space"
             )
         if not isinstance(value, str):
-            span = span._replace(written=event.value)
+            span = replace(span, written=event.value)
         self._add(Parsed(value, span, nodes), event.anchor)
 
     def _alias(self, anchor: str, span: Span) -> None:
@@ -124,12 +124,12 @@ class _Builder:
             raise self._give_up(span, f"*{anchor} names no anchor that has been completed", hint)
         parsed = self._anchors[anchor]
         self._count(parsed.nodes, parsed.height, span)
-        self._add(parsed._replace(span=span._replace(written=parsed.span.written)), None)
+        self._add(replace(parsed, span=replace(span, written=parsed.span.written)), None)
 
     def _close(self, end: Span) -> None:
         top = self._open.pop()
         value: Any = top.container
-        span = value.span = value.span._replace(end_line=end.end_line, end_column=end.end_column)
+        span = value.span = replace(value.span, end_line=end.end_line, end_column=end.end_column)
         if top.is_template:
             self.unquoted_template_line = span.line
             self._diagnostics.add(
@@ -225,7 +225,7 @@ def _explain(error: yaml.YAMLError, source_file: SourceFile) -> tuple[Span, str,
         return span, _TOO_DEEP, "flatten it"
     if "\t" in indent or line[mark.column :].startswith("\t"):
         return (
-            span._replace(column=line.index("\t")),
+            replace(span, column=line.index("\t")),
             "YAML does not allow a tab here",
             "use spaces",
         )

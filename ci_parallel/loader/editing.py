@@ -8,6 +8,7 @@ from typing import Any
 
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.regexes import lazy_regex
+from ci_parallel.core.structs import replace
 from ci_parallel.loader.diagnostics import LINE_BREAK, Diagnostics, SourceFile, Span
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
 from ci_parallel.loader.format import ALIASES, canonical
@@ -37,7 +38,7 @@ def edit(source: PlanText, assignments: Sequence[str]) -> PlanText:
         diagnostics.raise_any()
         assert override
         text = _Editor(SourceFile(source.name, text), override).edited()
-    return source._replace(text=text)
+    return replace(source, text=text)
 
 
 def save(path: Path, text: str) -> None:
@@ -114,11 +115,7 @@ class _Editor:
 
     def _set_in(self, target: Map) -> str:
         key = self._override.key
-        own = [
-            name
-            for name in target
-            if target.span[1:3] <= target.key_spans[name][1:3] < target.span[3:5]
-        ]
+        own = [name for name in target if target.span.contains(target.key_spans[name])]
         written = next((name for name in own if canonical(name) == canonical(key)), None)
         if written is None:
             return self._insert(target, own, key, self._value())

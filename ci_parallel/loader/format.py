@@ -1,7 +1,8 @@
 """The plan format: every key, what it takes, and the other ways to spell it."""
 
 from collections.abc import Callable, Container, Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.bounds import HIGHEST_CEILING, MAX_ROUNDS
 from ci_parallel.core.findings import SEVERITIES
@@ -26,6 +27,7 @@ from ci_parallel.core.shapes import (
     mapping,
     whole_number,
 )
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json
 
 ID_PATTERN = r"^[A-Za-z0-9_-]+$(?!\n)"
@@ -44,7 +46,7 @@ def _or_template(field: Field) -> Field:
     types = field.schema["type"]
     types = [types, "string"] if isinstance(types, str) else types
     pattern = "|".join(filter(None, (field.schema.get("pattern"), _TEMPLATE["pattern"])))
-    return field._replace(schema={**field.schema, "type": types, "pattern": pattern})
+    return replace(field, schema={**field.schema, "type": types, "pattern": pattern})
 
 
 ID = Field("made of letters, digits, '_' and '-'", _ID, "text")
@@ -252,7 +254,7 @@ LOOP_KEYS = {
     "shard": FLAG,
     "first": _FIRST,
     "key": TEXT,
-    "after": _PATHS._replace(expected="a key, or a list of keys"),
+    "after": replace(_PATHS, expected="a key, or a list of keys"),
 }
 CACHE = Shape(
     "cache",
@@ -279,12 +281,12 @@ KEYS_BY_KIND: Mapping[str, Mapping[str, Field]] = {
     },
     "prompt": {
         "prompt": _TEXT_OR_FILE,
-        "system": _TEXT_OR_FILE._replace(shape=Shape("system", {"file": TEXT}, required=("file",))),
+        "system": replace(_TEXT_OR_FILE, shape=Shape("system", {"file": TEXT}, required=("file",))),
         "model": TEXT,
         "max_tokens": _or_template(MAX_TOKENS),
         "temperature": _or_template(AMOUNT),
         "resume": FLAG,
-        "attach": _PATHS._replace(expected="a path, or a list of paths"),
+        "attach": replace(_PATHS, expected="a path, or a list of paths"),
         "lock": TEXT,
         **PROCESS_KEYS,
     },
@@ -393,7 +395,7 @@ PROFILE = Shape(
 )
 
 
-class Alias(NamedTuple):
+class Alias(Struct, frozen=True):
     """Another way to write a key. With a `field`, its values differ too."""
 
     key: str

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ci_parallel.core.plan import JobSpec, RunnerChoice, RunnerSpec
 from ci_parallel.core.results import Kind
 from ci_parallel.core.specs import Cancel, HttpSpec, Poll, PromptSpec, RunSpec
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.shell.script import Script, parse_script
 from ci_parallel.core.templates.template import Template, TemplateSyntaxError, parse_template
 from ci_parallel.core.times import parse_duration
@@ -163,7 +164,7 @@ def _http(section: Map, runner: RunnerDeclaration | None, context: BuildContext)
         follow_redirects=request.get("follow_redirects", True),
     )
     if "expect_status" in request and not is_template(request["expect_status"]):
-        spec = spec._replace(**expecting(request["expect_status"], request.get("follow_redirects")))
+        spec = replace(spec, **expecting(request["expect_status"], request.get("follow_redirects")))
     return _with_follow_ups(spec, request, context)
 
 
@@ -171,12 +172,13 @@ def _with_follow_ups(spec: HttpSpec, request: Map, context: BuildContext) -> Htt
     templates = context.templates("submitted", "reply")
     if (poll := request.get("poll")) is not None:
         every = parse_duration(poll.get("every", _POLL_SECONDS))
-        spec = spec._replace(
-            poll=Poll(templates.optional(poll, "url"), templates.expression(poll, "until"), every)
+        spec = replace(
+            spec,
+            poll=Poll(templates.optional(poll, "url"), templates.expression(poll, "until"), every),
         )
     if "url" in (cancel := request.get("cancel", ())):
         method = templates.optional(cancel, "method") or parse_template("POST")
-        spec = spec._replace(cancel=Cancel(templates.template(cancel, "url"), method))
+        spec = replace(spec, cancel=Cancel(templates.template(cancel, "url"), method))
     return spec
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from ci_parallel.core.shapes import LIMIT, Field, RunnerType, Shape
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json
 from ci_parallel.loader import format as plan_format
 from ci_parallel.loader.format import (
@@ -42,7 +43,7 @@ def profile_schema(runner_types: Mapping[str, RunnerType]) -> Json:
 
 
 def _step(kind: str) -> Json:
-    return _object(step_shape([kind], is_loop=kind != "action")._replace(required=(kind,)))
+    return _object(replace(step_shape([kind], is_loop=kind != "action"), required=(kind,)))
 
 
 def _runner(runner_types: Mapping[str, RunnerType]) -> Json:

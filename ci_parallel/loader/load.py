@@ -4,12 +4,14 @@ import select
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.bounds import MAX_PLAN_BYTES
 from ci_parallel.core.events import Notice
 from ci_parallel.core.plan import BUILT_IN_OUTPUTS, FailureMode, Plan
 from ci_parallel.core.shapes import RunnerType
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, one_of
 from ci_parallel.loader.checker import Checker
 from ci_parallel.loader.context import BuildContext, Inherited, LoadState
@@ -27,7 +29,7 @@ from ci_parallel.system.files import decode_file, read_at_most, read_text_file, 
 _NAMES_OF_STDIN = ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
 
 
-class PlanText(NamedTuple):
+class PlanText(Struct, frozen=True):
     name: str
     text: str
     # None for stdin and for a plan written in a workflow.
@@ -35,7 +37,7 @@ class PlanText(NamedTuple):
     is_stdin: bool = False
 
 
-class Loaded(NamedTuple):
+class Loaded(Struct, frozen=True):
     plan: Plan
     inputs: dict[str, Json]
     # Each setting's value and origin.
@@ -126,7 +128,7 @@ def load_plan(
     settings["run_limit"] = defaults["max_parallel"]
     settings["max_parallel_ceiling"] = {"value": checker.ceiling, "from": str(ceiling)}
     return Loaded(
-        plan=plan._replace(max_jobs=defaults["max_parallel"]),
+        plan=replace(plan, max_jobs=defaults["max_parallel"]),
         inputs={**plan.input_defaults, **options.inputs},
         settings=settings,
         notices=[*map(Notice, layered.notices), *dict.fromkeys(state.notices)],

@@ -128,7 +128,8 @@ def _axis(matrix: Map, name: str, context: BuildContext) -> Data:
     if not isinstance(axis, Map):
         return bare(axis) if isinstance(axis, Seq) else context.templates().data(matrix, name)
     matrix[name] = checked = context.state.checker.check(axis, matrix.spans[name], SOURCE)
-    kind, argument = _named_source(checked, context)
+    source = _named_source(checked, context)
+    kind, argument = source.kind, source.argument
     if kind is SourceKind.STDIN:
         hint = "read it with a `for_each` of its own, around the matrix"
         context.diagnostics.add(matrix.spans[name], "stdin cannot be an axis of a matrix", hint)

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import one_of
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile, Span
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
@@ -19,7 +22,7 @@ class Assignment(NamedTuple):
     origin: str
 
 
-class Override(NamedTuple):
+class Override(Struct, frozen=True):
     path: tuple[str, ...]
     key: str
     text: str
@@ -35,7 +38,7 @@ def parse_value(text: str, origin: str, diagnostics: Diagnostics) -> Parsed:
         except UnreadableError:
             return Parsed(text, span)
     value = resolve_scalar(text)
-    return Parsed(value, span if isinstance(value, str) else span._replace(written=text))
+    return Parsed(value, span if isinstance(value, str) else replace(span, written=text))
 
 
 def parse_assignment(assignment: Assignment, diagnostics: Diagnostics) -> Override | None:
@@ -73,8 +76,9 @@ class Overrides:
         for key in given:
             if canonical(key) not in latest:
                 merged.take(given, key)
-        for _, key, _, (value, value_span, *_) in latest.values():
-            merged.put(key, value, value_span, Span(SourceFile(value_span.source_file.name)))
+        for override in latest.values():
+            value, span = override.value.value, override.value.span
+            merged.put(override.key, value, span, Span(SourceFile(span.source_file.name)))
         return merged
 
     def report_unused(self) -> None:

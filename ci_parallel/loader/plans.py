@@ -4,12 +4,15 @@ import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from ci_parallel.core.bounds import MAX_PLAN_BYTES, MAX_PLAN_NODES
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.order import order_of
 from ci_parallel.core.plan import Budget, FailureMode, Members, Plan, SubPlan
+from ci_parallel.core.structs import replace
 from ci_parallel.core.times import parse_duration
 from ci_parallel.core.values import one_of
 from ci_parallel.loader.context import BuildContext, Inherited
@@ -65,7 +68,7 @@ def build_plan(
 ) -> Plan:
     """`section` comes from `check_plan`. It is left as `materialize` writes it."""
     inputs, defaults = section.get("inputs", {}), section.get("defaults") or Map(section.span)
-    context = context._replace(visible=VisibleNames(inputs))
+    context = replace(context, visible=VisibleNames(inputs))
     # For --set, a step with the id `runners` comes first, as it did before runners could be set.
     ids = {id_of(step, at) for at, step in enumerate(section.get("steps", ()))}
     runners = declare(
@@ -79,7 +82,7 @@ def build_plan(
     members, outputs = Members((), order_of([], sequential=True)), {}
     if "steps" in section:
         members, siblings = build_members(section, "steps", context)
-        ended = context._replace(visible=context.visible.within(siblings, None))
+        ended = replace(context, visible=context.visible.within(siblings, None))
         outputs = ended.templates().mapping(section, "outputs")
 
     runners = {**{name: one for name, one in (profile or {}).items() if one.is_used}, **runners}
@@ -121,7 +124,7 @@ def _with_defaults(section: Map, defaults: Map, context: BuildContext) -> BuildC
     )
 
 
-class _Built(NamedTuple):
+class _Built(Struct, frozen=True):
     plan: Plan
     section: Map
     nodes: int
@@ -207,7 +210,7 @@ class SubPlans:
             )
             return None
         self.nodes += parsed.nodes
-        inner = context._replace(directory=path.parent, files=(*context.files, path))
+        inner = replace(context, directory=path.parent, files=(*context.files, path))
         section = check_plan(as_mapping(parsed), parsed.span, inner)
         plan = build_plan(section, inner)
         return _Built(

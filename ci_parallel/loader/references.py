@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.order import Order
@@ -10,6 +12,7 @@ from ci_parallel.core.plan import Data, Join, Loop, Step, SubPlan
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import GROUP_KINDS, Kind
 from ci_parallel.core.schemas.output import OutputSchema
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.expressions import (
     STRING_LITERAL,
     DottedName,
@@ -33,7 +36,7 @@ _WORKFLOW_OPERATOR = lazy_regex(r"&&|\|\||!(?!=)")
 _UNCALLED = lazy_regex(r"(?<![\w.-])(success|failure|always)\b(?!\s*\()")
 
 
-class Siblings(NamedTuple):
+class Siblings(Struct, frozen=True):
     """One list of steps, while it is being built."""
 
     ids: dict[str, int]
@@ -41,7 +44,7 @@ class Siblings(NamedTuple):
     built: dict[int, Step]
 
 
-class VisibleNames(NamedTuple):
+class VisibleNames(Struct, frozen=True):
     """The names that a template at one place in the plan can read."""
 
     inputs: Collection[str]
@@ -54,11 +57,11 @@ class VisibleNames(NamedTuple):
     has_rounds: bool = False
 
     def adding(self, *names: str) -> "VisibleNames":
-        return self._replace(names=self.names.union(names))
+        return replace(self, names=self.names.union(names))
 
     def within(self, siblings: Siblings, position: int | None) -> "VisibleNames":
         frames = ((siblings, position), *self.frames)
-        return self._replace(names=self.names | {"step"}, frames=frames, sees_itself=False)
+        return replace(self, names=self.names | {"step"}, frames=frames, sees_itself=False)
 
     def step_named(self, step_id: str) -> Step | None:
         for siblings, _ in self.frames:
@@ -261,7 +264,7 @@ def _error_within(
 def _members_of(siblings: Siblings, position: int, step: Step) -> Siblings:
     if isinstance(step.body, Join):
         named = siblings.order.links[position].depends_on
-        return siblings._replace(ids={key: at for key, at in siblings.ids.items() if at in named})
+        return replace(siblings, ids={key: at for key, at in siblings.ids.items() if at in named})
     steps: Sequence[Step] = step.members.steps if step.members else ()
     order = step.members.order if step.members else siblings.order
     return Siblings({inner.id: at for at, inner in enumerate(steps)}, order, dict(enumerate(steps)))

@@ -1,7 +1,8 @@
 """`on_result`."""
 
 import re
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.plan import Pattern, Rule
 from ci_parallel.core.templates.expressions import split_path
@@ -12,7 +13,7 @@ from ci_parallel.loader.tree import Map, bare
 _TESTS = ("contains", "matches", "field", "if", "always")
 
 
-class _Substring(NamedTuple):
+class _Substring(Struct, frozen=True):
     wanted: str
 
     def search(self, text: str) -> bool:

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.bounds import MAX_PLAN_BYTES
 from ci_parallel.core.errors import UsageError
@@ -23,7 +24,7 @@ _PROFILE_VARIABLE = "CI_PARALLEL_PROFILE"
 _USUAL_PROFILE = ".github/ci-parallel.yml"
 
 
-class Options(NamedTuple):
+class Options(Struct, frozen=True):
     """All that comes from outside the plan file."""
 
     inputs: Mapping[str, Json] = NOTHING
@@ -65,9 +66,9 @@ def load_profile(
         ):
             checker.ceiling, ceiling = int(value), given.spans[key]
     if options.ceiling:
-        value, where, *_ = parse_value(*options.ceiling, checker.diagnostics)
-        if checker.accepts("max-parallel-ceiling", value, where, CEILING):
-            checker.ceiling, ceiling = int(value), where
+        parsed = parse_value(*options.ceiling, checker.diagnostics)
+        if checker.accepts("max-parallel-ceiling", parsed.value, parsed.span, CEILING):
+            checker.ceiling, ceiling = int(parsed.value), parsed.span
     return Map(span) if given is None else checker.check(given, span, PROFILE), ceiling
 
 
@@ -98,7 +99,7 @@ def _read_profile(
     return parsed.value, parsed.span
 
 
-class Layered(NamedTuple):
+class Layered(Struct, frozen=True):
     defaults: Map
     # Which layer each default came from.
     layers: dict[str, str]
@@ -117,8 +118,8 @@ def layer_defaults(own: Map, profile: Map, options: Options, checker: Checker) -
     """`own` is the plan's `defaults`, with --set already laid over it."""
     from_action, built_in = Map(BUILT_IN), Map(BUILT_IN)
     for name, text in options.action_inputs.items():
-        value, span, *_ = parse_value(text, f"the action's input {name}", checker.diagnostics)
-        from_action.put(name, value, span)
+        parsed = parse_value(text, f"the action's input {name}", checker.diagnostics)
+        from_action.put(name, parsed.value, parsed.span)
     from_action = checker.check(from_action, BUILT_IN, DEFAULTS)
     built_in.put("max_parallel", min(4, checker.ceiling), BUILT_IN)
     built_in.put("failure_mode", str(FailureMode.FAIL_FAST), BUILT_IN)

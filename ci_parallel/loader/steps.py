@@ -23,6 +23,7 @@ from ci_parallel.core.plan import (
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import Shape
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.expressions import parse_expression
 from ci_parallel.core.templates.template import parse_template
 from ci_parallel.core.times import parse_duration
@@ -66,8 +67,10 @@ def build_members(parent: Map, key: str, context: BuildContext) -> tuple[Members
     ]
     siblings = arrange(sections, context.visible, context.diagnostics, sequential=sequential)
     for position, section in enumerate(sections):
-        here = context._replace(
-            visible=context.visible.within(siblings, position), path=(*context.path, section["id"])
+        here = replace(
+            context,
+            visible=context.visible.within(siblings, position),
+            path=(*context.path, section["id"]),
         )
         kinds = kinds_among(section.key_spans)
         is_buildable = len(kinds) == 1 and kinds[0] in section
@@ -145,7 +148,7 @@ def _build_step(
     if not section.was_given("for_each"):
         # A misspelt `for_each` has been reported, so `item` is not reported as undefined too.
         loose = (
-            context._replace(visible=context.visible.adding("item", "loop"))
+            replace(context, visible=context.visible.adding("item", "loop"))
             if section.has_unknown_keys
             else context
         )
@@ -153,18 +156,18 @@ def _build_step(
         return _with_policy(step, section) if step else None
 
     variable = variable_of(section, context)
-    within = context._replace(visible=context.visible.adding(variable, "loop"))
+    within = replace(context, visible=context.visible.adding(variable, "loop"))
     if variable == "round":
-        within = within._replace(visible=within.visible._replace(has_rounds=False))
+        within = replace(within, visible=replace(within.visible, has_rounds=False))
     reads_before = len(context.state.reads)
     each = _build_single(section, kind, within, in_sequence=False)
     source = build_source(section, context)
     if each is None:
         return None
     if source.kind is SourceKind.DIFF and not each.name and "batch" not in section:
-        each = each._replace(name=parse_template(f"{{{{ {variable}.path }}}}"))
+        each = replace(each, name=parse_template(f"{{{{ {variable}.path }}}}"))
     whole, per_item = _split_condition(each.condition, variable)
-    each = each._replace(condition=per_item)
+    each = replace(each, condition=per_item)
     if source.kind is SourceKind.STDIN:
         reads = context.state.reads[reads_before:]
         source.argument["in_parts"] = can_start_early(section, each, reads)
@@ -194,7 +197,8 @@ def _build_step(
 
 def _with_policy(step: Step, section: Map) -> Step:
     """The keys that on a loop belong to the loop, not to each item."""
-    return step._replace(
+    return replace(
+        step,
         tolerance=_tolerance(section.get("tolerate", 0)),
         max_parallel=section.get("max_parallel", step.max_parallel),
         failure_mode=FailureMode(section.get("failure_mode", step.failure_mode)),
@@ -225,7 +229,7 @@ def _build_single(
     elif isinstance(body, SubPlan):
         timeout = min(filter(None, (timeout, body.plan.timeout)), default=None)
         limit = body.plan.max_jobs or inherited.group_limit
-        inherited = inherited._replace(failure_mode=body.plan.failure_mode, group_limit=limit)
+        inherited = replace(inherited, failure_mode=body.plan.failure_mode, group_limit=limit)
     step = Step(
         id=section["id"],
         body=Join() if body is None else body,

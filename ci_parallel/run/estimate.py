@@ -7,9 +7,10 @@ Every other job ends at once as unknown, and so does each step that reads its re
 import asyncio
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
+
+from msgspec import Struct, field
 
 from ci_parallel.core.errors import Code, NotKnownError, StepError
 from ci_parallel.core.events import Event, Notice, StepEnded
@@ -47,8 +48,7 @@ from ci_parallel.system.signals import Interruption
 _PLAN_ERRORS = (Code.TEMPLATE_ERROR, Code.ITEMS_ERROR, Code.TOO_LARGE)
 
 
-@dataclass
-class RunnerEstimate:
+class RunnerEstimate(Struct):
     """For the prompts that one runner would be sent."""
 
     price: Json
@@ -63,8 +63,7 @@ class RunnerEstimate:
         return priced(Usage(self.input_tokens, output_tokens), self.price).cost_usd
 
 
-@dataclass
-class Estimate:
+class Estimate(Struct):
     runners: dict[str, RunnerEstimate] = field(default_factory=dict)
     reused: int = 0
     # The key and the request of the first prompt that would be sent.

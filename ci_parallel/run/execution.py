@@ -17,6 +17,7 @@ from ci_parallel.core.events import (
 )
 from ci_parallel.core.jobs import Runner
 from ci_parallel.core.results import Outcome, Status, Stop, StopReason
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, plural
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.scheduler import Scheduler
@@ -127,7 +128,7 @@ class Run:
                 *loaded.stale_file_warnings(),
             ):
                 self._emit(notice)
-            return self._write_down(outcome._replace(is_mock=is_mock), scheduler)
+            return self._write_down(replace(outcome, is_mock=is_mock), scheduler)
 
     def _identity(self, checkout: CheckoutState) -> dict[str, Json]:
         request = self._request

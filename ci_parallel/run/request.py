@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.bounds import DEFAULT_CACHE_BYTES
 from ci_parallel.core.defaults import DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR
@@ -15,7 +16,7 @@ from ci_parallel.store.directory import CACHE_FORMAT, OWN_NAMES
 from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
 
 
-class RunRequest(NamedTuple):
+class RunRequest(Struct, frozen=True):
     source: PlanText
     options: Options
     workspace: Path

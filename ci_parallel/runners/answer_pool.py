@@ -6,7 +6,8 @@ would change, and be paid for again. So an answer is kept for its owner while th
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.answers import Owner, StoredAnswer, item_digest
 from ci_parallel.core.jobs import Scope
@@ -16,7 +17,7 @@ from ci_parallel.core.specs import PromptSpec
 from ci_parallel.core.values import Json
 
 
-class _Asker(NamedTuple):
+class _Asker(Struct, frozen=True):
     key: str
     scope: Scope
 
@@ -56,7 +57,7 @@ class AnswerPool:
 
     def take(self, fingerprint: str, key: str, scope: Scope) -> StoredAnswer | None:
         job = _Asker(key, scope)
-        items = tuple(item_digest(items[position]) for items, position in job.scope.loops)
+        items = tuple(item_digest(loop.item) for loop in job.scope.loops)
         owner = Owner.of(job.key, items)
         self._arrived.update((owner, Owner(job.key)))
         answer = (

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import Code, NotKnownError, StepError, TemplateError
 from ci_parallel.core.jobs import Job, Limit, PreparedJob, Runner
 from ci_parallel.core.plan import RunnerSpec
 from ci_parallel.core.results import Kind
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.expressions import UNSET_IS_UNKNOWN
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render
@@ -24,7 +26,7 @@ INCIDENTAL_SETTINGS = frozenset(
 _STAND_INS: dict[str, Json] = {"url": "http://unset.invalid", "command": ["unset"]}
 
 
-class _Instance(NamedTuple):
+class _Instance(Struct, frozen=True):
     runner: Runner
     identity: str
 
@@ -89,7 +91,7 @@ class Dispatcher:
                 del settings[name]
         checks = {name: check for name, check in spec.late_checks.items() if name in settings}
         stand_ins = {name: _STAND_INS[name] for name in _STAND_INS.keys() & spec.settings.keys()}
-        return spec._replace(settings=stand_ins | settings, late_checks=checks)
+        return replace(spec, settings=stand_ins | settings, late_checks=checks)
 
     def _create(self, spec: RunnerSpec, settings: dict[str, Json], names: Names) -> _Instance:
         key = None

@@ -99,7 +99,7 @@ class _PreparedRequest(PreparedJob):
         super().__init__(request, runner.limits_for(origin))
         self._request = HttpRequest(method, url, headers, body, spec.follow_redirects)
         self.default_retries = 3 if method in _SAFE_METHODS and not spec.poll else 0
-        polled = spec.poll and [part and part.source for part in spec.poll[:2]]
+        polled = spec.poll and [part and part.source for part in (spec.poll.url, spec.poll.until)]
         self.unlogged = [own, _as_bit_mask(spec.expected), spec.follow_redirects, polled]
 
     async def run(self, attempt: AttemptOutput) -> None:
@@ -208,8 +208,8 @@ class _PreparedRemoteJob(_PreparedRequest):
 
     async def _cancel(self) -> None:
         assert self._spec.cancel
-        url, method = self._spec.cancel
-        request = self._follow_up(_method(method, self._names), url)
+        cancel = self._spec.cancel
+        request = self._follow_up(_method(cancel.method, self._names), cancel.url)
         response = await self._runner.services.http.transport.fetch(request)
         # With 404, 409 or 410 the server says that the work has ended already.
         if response.status >= 400 and response.status not in (404, 409, 410):

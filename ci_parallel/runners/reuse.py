@@ -4,13 +4,13 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import fields
 from typing import TYPE_CHECKING
 
 from ci_parallel.core.answers import StoredAnswer
 from ci_parallel.core.events import Event, Notice, StepEnded
 from ci_parallel.core.jobs import Job, PreparedJob, Runner
 from ci_parallel.core.results import AttemptOutput, Kind
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, listing, plural
 from ci_parallel.runners.checkouts import CheckoutWatch
 from ci_parallel.system.jsonio import dumps
@@ -39,7 +39,7 @@ class ReusingRunner:
         prepared = self._runner.prepare(job)
         if job.scope.in_worktree and not prepared.pure:
             # Its answer is no use without its edits, so it is reused only with the whole step.
-            return self._runner.prepare(job._replace(spec=job.spec._replace(reuse=False)))
+            return self._runner.prepare(replace(job, spec=replace(job.spec, reuse=False)))
         if not prepared.pure and job.spec.kind is not Kind.HTTP:
             self._may_edit[job.key] = bool(job.spec.reuse)
         identity = self._identity_of(job, prepared)
@@ -88,7 +88,7 @@ class ReusingRunner:
         """An answer that a later runner of the list gave is paid for too."""
         if not job.spec.fallbacks:
             return None
-        other = self.prepare(job._replace(spec=job.spec.with_next_runner()))
+        other = self.prepare(replace(job, spec=job.spec.with_next_runner()))
         return other if other.is_reused else None
 
     def _identity_of(self, job: Job, prepared: PreparedJob) -> list[Json]:
@@ -146,7 +146,5 @@ class _Reused(PreparedJob):
         self._answer = answer
 
     async def run(self, attempt: AttemptOutput) -> None:
-        stored = self._answer.load()
-        for field in fields(AttemptOutput):
-            setattr(attempt, field.name, getattr(stored, field.name))
+        attempt.take_from(self._answer.load())
         self._prepared.restore(attempt)

@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec import Struct
 
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.jobs import Limit
@@ -28,7 +30,7 @@ T = TypeVar("T")
 _SUBMISSION_SECONDS = 2.5
 
 
-class Config(NamedTuple):
+class Config(Struct, frozen=True):
     name: str
     # With templates filled in.
     settings: Mapping[str, Json]
@@ -47,7 +49,7 @@ class Config(NamedTuple):
         return {"authorization": f"Bearer {self.key}"} if self.key else {}
 
 
-class Services(NamedTuple):
+class Services(Struct, frozen=True):
     """What a runner may use to reach the outside world. One is shared by all runners of a run.
 
     The run closes these when its last job has ended, also after a failure or a signal. So a process

@@ -7,7 +7,8 @@ from collections.abc import Container, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.answers import Owner, StoredAnswer
 from ci_parallel.core.bounds import MIB
@@ -32,7 +33,7 @@ KEPT_UNUSED_SECONDS = 30 * 86_400
 MOST_KEPT_BYTES = 1024 * MIB
 
 
-class _Entry(NamedTuple):
+class _Entry(Struct, frozen=True):
     answer: StoredAnswer
     last_used: float
     # None if the answer holds a secret of this run, and so may not be written again.

@@ -7,7 +7,9 @@ this has changed is not reused.
 from enum import Enum, auto
 from functools import cache
 from types import GenericAlias
-from typing import Annotated, Any, NamedTuple, TypeAlias, TypeVar, get_args, is_typeddict
+from typing import Annotated, Any, TypeAlias, TypeVar, get_args, is_typeddict
+
+from msgspec import Struct
 
 from ci_parallel.core.values import Json
 
@@ -22,7 +24,7 @@ class Treatment(Enum):
     ANSWER = auto()
 
 
-class Keyword(NamedTuple):
+class Keyword(Struct, frozen=True):
     """Goes into the field's JSON Schema."""
 
     name: str

@@ -141,7 +141,7 @@ def started_record(event: StepStarted, excerpt: Excerpt) -> StartedRecord:
     }
     if event.item and (event.kind in GROUP_KINDS or event.has_rounds):
         # Resume needs it to tell whose answers are within, even if the group never ends.
-        record["index"], record["item"], _ = event.item
+        record["index"], record["item"] = event.item.position, event.item.value
     if text := about_step(event, excerpt):
         record["about"] = text
     if event.request and (command := command_of(event.request)):

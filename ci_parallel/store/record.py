@@ -167,10 +167,10 @@ def to_record(result: Result, read: ReadText) -> ResultRecord:
         "error": error_record(result.error) if result.error else None,
         "usage": usage_record(result.usage) if result.usage else None,
     }
-    if result.item:
-        record["index"], record["item"], item_key = result.item
-        if item_key is not None:
-            record["item_key"] = item_key
+    if item := result.item:
+        record["index"], record["item"] = item.position, item.value
+        if item.key is not None:
+            record["item_key"] = item.key
     if result.name is not None:
         record["name"] = result.name
     if result.status is Status.FAILED:

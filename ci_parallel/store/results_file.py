@@ -16,6 +16,7 @@ from ci_parallel.core.merging import (
     value_of,
 )
 from ci_parallel.core.results import LIST_KINDS, Kind, Outcome, Result, UnstartedItems, as_tolerated
+from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
 from ci_parallel.store.directory import FORMAT_VERSION, RESULTS
 from ci_parallel.store.encoder import KEPT_AT_EACH_END, RecordEncoder, elided
@@ -128,9 +129,9 @@ def _as_stored(result: Result) -> Result:
     if result.kind is Kind.STEPS and result.members:
         last = result.last_step
         members = (_as_stored(one) if one is last else one for one in result.members)
-        return result._replace(members=tuple(members))
+        return replace(result, members=tuple(members))
     is_range = result.unstarted and result.unstarted.is_stored_as_range
-    return result._replace(unstarted=None) if is_range else result
+    return replace(result, unstarted=None) if is_range else result
 
 
 def pieces_of_output(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:

@@ -1,9 +1,10 @@
 """The output directories of shards: what each holds, and whether they belong together."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import cast
+
+from msgspec import Struct, field
 
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.events import Notice
@@ -27,8 +28,7 @@ from ci_parallel.store.trees import RecordedEnd
 from ci_parallel.system.scratch import Scratch
 
 
-@dataclass
-class RecordedShard:
+class RecordedShard(Struct):
     directory: Path
     start: RunStartedRecord
     # By the key of the group.

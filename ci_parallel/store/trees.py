@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import count, takewhile
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import item_keys_in, round_key
 from ci_parallel.core.results import Result
+from ci_parallel.core.structs import replace
 
 
-class RecordedEnd(NamedTuple):
+class RecordedEnd(Struct, frozen=True):
     # Its result has no members yet.
     event: StepEnded
     # None if they are those of its `steps_planned` line.
@@ -28,14 +30,15 @@ def assemble(
         keys = planned(key) if end.member_keys is None else end.member_keys
         members = (results[one] for one in keys if one in results and not end.event.result.is_job)
         round_keys = takewhile(results.__contains__, (round_key(key, index) for index in count()))
-        result = end.event.result._replace(
-            members=tuple(one._replace(tolerated=one.key in end.tolerated_keys) for one in members),
+        result = replace(
+            end.event.result,
+            members=tuple(replace(one, tolerated=one.key in end.tolerated_keys) for one in members),
             round_results=tuple(results[one] for one in round_keys),
         )
         items = (ends[one].event.result.item for one in item_keys_in(key) if one in ends)
-        result = result._replace(items=tuple(filter(None, items)))
+        result = replace(result, items=tuple(filter(None, items)))
         if result.rounds and result.round_results and result.last_attempt:
             # Only the round has the log that holds a long response.
-            result = result._replace(last_attempt=result.round_results[-1].last_attempt)
+            result = replace(result, last_attempt=result.round_results[-1].last_attempt)
         results[key] = result
-    return {key: ends[key].event._replace(result=result) for key, result in results.items()}
+    return {key: replace(ends[key].event, result=result) for key, result in results.items()}

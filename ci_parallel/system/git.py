@@ -6,14 +6,15 @@ import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.system.files import reason
 
 _GIT_SECONDS = 60
 
 
-class FileTimes(NamedTuple):
+class FileTimes(Struct, frozen=True):
     commit: bytes
     # The time of last change of each file. In a repository, only of those that are not committed.
     files: dict[str, int | None]
@@ -57,7 +58,7 @@ class GitError(Exception):
     """Git gave no answer. The message says why."""
 
 
-class CheckoutState(NamedTuple):
+class CheckoutState(Struct, frozen=True):
     commit: str | None
     # The commit and every change to tracked files; outside git, the directory.
     state: str

@@ -1,5 +1,6 @@
 import pytest
 
+from ci_parallel.core.events import Notice
 from tests.support.virtual import simulate
 
 BRANCHES = """
@@ -179,7 +180,7 @@ def test_the_first_matching_rule_wins():
         "[{contains: ok, action: continue, message: fine}, {always: true, action: abort_pipeline}]"
     )
     run = simulate(f"[{{id: a, run: 1 say ok, on_result: {rules}}}]")
-    assert (run.status, ("a: fine", False) in run.events) == ("completed", True)
+    assert (run.status, Notice("a: fine") in run.events) == ("completed", True)
 
 
 def test_an_abort_cancels_everything_and_cannot_be_tolerated():

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_parallel.core.events import StepEnded, StepsPlanned, StepStarted
-from ci_parallel.core.plan import Loop
+from ci_parallel.core.plan import Loop, Tolerance
 from ci_parallel.loader.materialize import as_yaml
 from tests.support.random_plans import plans
 from tests.support.virtual import load, simulate
@@ -115,7 +115,7 @@ def check_never_green_by_accident(run):
     tolerant = [
         result.key.rpartition("/")[0] if result.kind == "join" else result.key
         for step, result in pairs(run.loaded.plan.members.steps, run.outcome.steps)
-        if any(step.tolerance)
+        if step.tolerance != Tolerance()
     ]
     for error in run.outcome.failures:
         assert not error.tolerated or error.result.key.startswith(tuple(tolerant))
@@ -210,7 +210,7 @@ def test_rounds_races_and_assertions_keep_the_promises(plan, signals, timeout):
         assert all(one.expression.source != "false" for one in step.assertions)
         if step.first:
             assert [run[key].status for key in result.winners] == ["completed"] * step.first
-        elif not any(step.tolerance) and result.kind in ("for_each", "parallel"):
+        elif step.tolerance == Tolerance() and result.kind in ("for_each", "parallel"):
             assert all(one.status != "cancelled" for one in result.members)
         if step.rounds:
             assert result.rounds == len(result.round_results) <= step.rounds.most

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import NotKnownError, StepError, TemplateError
 from ci_parallel.core.regexes import lazy_regex
@@ -32,7 +34,7 @@ _TOKEN = lazy_regex(
 )
 
 
-class Expression(NamedTuple):
+class Expression(Struct, frozen=True):
     source: str
     # The dotted names it reads, as far as they are fixed. Functions count as names.
     paths: tuple[DottedName, ...]

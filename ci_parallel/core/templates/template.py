@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.regexes import lazy_regex
@@ -28,7 +30,7 @@ class TemplateSyntaxError(TemplateError):
         self.snippet = snippet
 
 
-class Template(NamedTuple):
+class Template(Struct, frozen=True):
     source: str
     parts: tuple[str | Expression, ...]
 

@@ -3,7 +3,8 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.findings import Finding
@@ -25,7 +26,7 @@ _TRIES = 3
 ReadLines = Callable[[str], Awaitable[Mapping[int, str]]]
 
 
-class Report(NamedTuple):
+class Report(Struct, frozen=True):
     """With secrets masked, and paths from the top of the repository."""
 
     findings: Sequence[Finding]

@@ -1,7 +1,8 @@
 """The text of a review: its comments, and its body."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.findings import Finding
 from ci_parallel.core.results import LeftOut
@@ -13,7 +14,7 @@ _LONGEST_MESSAGE = 6_000
 _LONGEST_SUGGESTION = 20_000
 
 
-class Entry(NamedTuple):
+class Entry(Struct, frozen=True):
     """A paragraph of the body."""
 
     marker: str

@@ -5,7 +5,8 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import Code, StepError
@@ -17,7 +18,7 @@ _SPECIAL = lazy_regex(r"[*?[{]")
 _HIDDEN = {"{": "\0(", "}": "\0)", ",": "\0;"}
 
 
-class Part(NamedTuple):
+class Part(Struct, frozen=True):
     """A stretch of a pattern: text from the plan, or the value of a template."""
 
     text: str

@@ -6,7 +6,8 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.regexes import lazy_regex
@@ -16,7 +17,7 @@ _DECLARED_SEPARATOR = lazy_regex(r'"?sep=(.)"?[^\S\r\n]*(?=[\r\n])', re.IGNORECA
 _LIMIT_LOCK = threading.Lock()
 
 
-class _Row(NamedTuple):
+class _Row(Struct, frozen=True):
     line: int
     cells: list[str]
 
@@ -25,7 +26,7 @@ class _Row(NamedTuple):
         return sum(map(bool, self.cells))
 
 
-class _Reading(NamedTuple):
+class _Reading(Struct, frozen=True):
     """The file as it looks with one separator."""
 
     separator: str

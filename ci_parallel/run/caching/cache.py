@@ -5,7 +5,8 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.events import Event, Notice, StepEnded
 from ci_parallel.core.jobs import PreparedJob
@@ -25,7 +26,7 @@ _LOCK_POLL_SECONDS = 0.05
 _MOST_WARNINGS = 10
 
 
-class Draft(NamedTuple):
+class Draft(Struct, frozen=True):
     path: Path
     key: str
     job_id: str
@@ -82,7 +83,7 @@ class Cache:
             return
         if event.result.status is Status.COMPLETED and (draft := self.drafts.get(event.result.key)):
             try:
-                self.directory.commit(*draft)
+                self.directory.commit(draft.path, draft.key, draft.job_id)
             except OSError as error:
                 self.warn(event.result.key, self.write_error(error))
         self.discard(event.result.key)

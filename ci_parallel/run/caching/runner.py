@@ -4,7 +4,6 @@ import asyncio
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import fields
 from functools import partial
 
 from ci_parallel.core.errors import Code, StepError
@@ -83,8 +82,7 @@ class _CachedJob(PreparedJob):
                 self._cache.services.emit(Notice(message, is_warning=True))
 
     def _replay(self, hit: AttemptOutput, attempt: AttemptOutput) -> None:
-        for field in fields(AttemptOutput):
-            setattr(attempt, field.name, getattr(hit, field.name))
+        attempt.take_from(hit)
         attempt.is_cached = True
         attempt.check(self._declared.job.step.schema)
         self._miss = "its stored result fails an assertion"

@@ -2,7 +2,8 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.values import Json, describe
@@ -14,7 +15,7 @@ _NEVER_ASKS = {"GIT_TERMINAL_PROMPT": "0"}
 _ADVICE = "Give actions/checkout `fetch-depth: 0`, or let it keep its credentials"
 
 
-class Range(NamedTuple):
+class Range(Struct, frozen=True):
     # None for a first commit, which is compared with nothing.
     base: str | None
     head: str

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.globs import matches
@@ -26,7 +27,7 @@ _OPTIONS = ("-r", "-z", "--raw", "--patch", "--unified=3", "--find-renames", "-l
 _SECTION = lazy_regex(rb"^(?=diff --git )", re.MULTILINE)
 
 
-class _File(NamedTuple):
+class _File(Struct, frozen=True):
     path: str
     old_path: str | None
     status: str

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ci_parallel.core.hunks import Hunk, Line
+from ci_parallel.core.structs import replace
 
 # An unchanged line only shows where a change is, so a very long one can be cut.
 _LONGEST_CONTEXT = 500
@@ -37,7 +38,7 @@ def _pieces_of(hunk: Hunk, room: int) -> Iterator[str]:
     for line in hunk.lines:
         row = _row_of(line)
         if len(line.text) > longest and (line.sign == " " or not _fits(row, room)):
-            row = _row_of(line._replace(text=f"{line.text[:longest]}…"))
+            row = _row_of(replace(line, text=f"{line.text[:longest]}…"))
         if size + len(row) > room:
             if has_change:
                 yield "".join(rows)

@@ -3,7 +3,8 @@
 import base64
 import os
 import re
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.jobs import Job
 from ci_parallel.core.text import to_bytes
@@ -38,7 +39,7 @@ _DEADLINE_SLACK_SECONDS = 60
 _TTL_SECONDS = 300
 
 
-class Manifests(NamedTuple):
+class Manifests(Struct, frozen=True):
     name: str
     tag: str
     job: Json

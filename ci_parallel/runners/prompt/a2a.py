@@ -6,8 +6,9 @@ with its id in hand can we cancel it. Nothing is sent twice, since an agent woul
 
 import asyncio
 import uuid
-from typing import NamedTuple
 from urllib.parse import urljoin
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import AttemptOutput, Kind, Usage
@@ -36,7 +37,7 @@ _NOT_CANCELABLE = -32002
 _NOT_TAKEN = (408, 429, 503)
 
 
-class _Dialect(NamedTuple):
+class _Dialect(Struct, frozen=True):
     send: str
     get: str
     cancel: str
@@ -66,7 +67,7 @@ _V0_3 = _Dialect(
 )
 
 
-class _Endpoint(NamedTuple):
+class _Endpoint(Struct, frozen=True):
     url: str
     dialect: _Dialect
     tenant: str | None = None

@@ -2,13 +2,14 @@
 
 import base64
 from itertools import groupby
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.system.http.sse import join_chunks
 
 
-class _File(NamedTuple):
+class _File(Struct, frozen=True):
     name: str | None
     media_type: str
     # Set if the part holds only a link to the file.

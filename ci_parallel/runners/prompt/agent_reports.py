@@ -3,10 +3,12 @@
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import Usage, total_usage
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt import anthropic
 from ci_parallel.runners.prompt.usage import cost, count, count_all, parse_reply
@@ -20,7 +22,7 @@ UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
 _CODEX_STATUS = lazy_regex(r"unexpected status (\d{3})\b")
 
 
-class Report(NamedTuple):
+class Report(Struct, frozen=True):
     text: str | None
     # Claude Code's cost is that of the whole session so far; its tokens are this call's.
     usage: Usage = Usage()
@@ -57,7 +59,7 @@ def without_earlier_cost(report: Report, earlier: Report | None) -> Usage:
     usage = report.usage
     if earlier is None or usage.cost_usd is None or not _includes(report, earlier):
         return usage
-    return usage._replace(cost_usd=round(usage.cost_usd - (earlier.usage.cost_usd or 0), 10))
+    return replace(usage, cost_usd=round(usage.cost_usd - (earlier.usage.cost_usd or 0), 10))
 
 
 def _includes(report: Report, earlier: Report) -> bool:
@@ -94,20 +96,21 @@ def claude_report(result: Json) -> Report:
     priced = [count(model, "outputTokens") or 0 for model in _models(result.get("modelUsage"))]
     report = Report(
         None,
-        usage._replace(cost_usd=cost(result, "total_cost_usd")),
+        replace(usage, cost_usd=cost(result, "total_cost_usd")),
         session=session if is_usable else None,
         priced_tokens=sum(priced) if priced else None,
     )
     # A failed API call still says `subtype: success`.
     if result.get("is_error") or result.get("subtype", "success") != "success":
         has_no_key = result.get("api_error") == "no_credential"
-        return report._replace(
+        return replace(
+            report,
             error=to_text(result.get("result") or result.get("errors") or result.get("subtype")),
             status=401 if has_no_key else count(result, "api_error_status"),
             finish_reason=to_text(result.get("api_error") or result.get("stop_reason") or ""),
         )
     structured = result.get("structured_output")
-    return report._replace(text=to_text(result["result"] if structured is None else structured))
+    return replace(report, text=to_text(result["result"] if structured is None else structured))
 
 
 def codex_report(events: Iterable[Json]) -> Report:

@@ -5,7 +5,8 @@ import hashlib
 import posixpath
 import re
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.files import Files
@@ -22,7 +23,7 @@ _SIGNATURES = {
 _BASE64 = lazy_regex(r"(?<=base64,)[A-Za-z0-9+/=\\]+|[A-Za-z0-9+/]{200,}=*")
 
 
-class Attachment(NamedTuple):
+class Attachment(Struct, frozen=True):
     name: str
     media_type: str
     base64: str

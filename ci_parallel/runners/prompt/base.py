@@ -1,7 +1,8 @@
 """What every prompt runner shares: conversations, structured replies, and the second ask."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Notice
@@ -21,7 +22,7 @@ from ci_parallel.system.git import FileTimes
 Message = dict[str, Json]
 
 
-class Answer(NamedTuple):
+class Answer(Struct, frozen=True):
     text: str
     # The agent's own name for the conversation so far.
     handle: str | None = None
@@ -107,7 +108,8 @@ class PreparedPrompt(PreparedJob):
         super().__init__(request, (runner.config.limit,))
 
     async def run(self, attempt: AttemptOutput) -> None:
-        text, handle = await self.runner.ask(self, attempt)
+        answer = await self.runner.ask(self, attempt)
+        text, handle = answer.text, answer.handle
         store = self.runner.services.scratch.text_of
         attempt.response = store(to_utf8(text))
         if self.schema:

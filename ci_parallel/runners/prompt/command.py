@@ -4,6 +4,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import AttemptOutput, Kind, Usage
 from ci_parallel.core.shapes import ARGV, VARIABLE, RunnerType, choice
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.shell.script import argument
 from ci_parallel.core.text import whole
 from ci_parallel.runners.prompt.agent_reports import (
@@ -62,11 +63,11 @@ class CommandRunner(LocalAgent):
         report = read_report(self._format, whole(printed.response or ""))
         if self._format == "gemini" and code and report.error is None:
             failure = gemini_failure(whole(printed.stderr or "")) or report
-            report = failure._replace(usage=report.usage)
+            report = replace(failure, usage=report.usage)
         attempt.usage = self._own_usage(report, forked)
 
         if self._format == "gemini" and code == GEMINI_AUTH_EXIT:
-            report = report._replace(error=report.error or "", status=401)
+            report = replace(report, error=report.error or "", status=401)
         if report.error is not None:
             raise self.failure(report)
         if code:
@@ -81,7 +82,7 @@ class CommandRunner(LocalAgent):
     def _own_usage(self, report: Report, forked: str | None) -> Usage:
         earlier = self._sessions.get(forked or report.session or "")
         if report.session and report.usage.cost_usd is not None:
-            self._sessions[report.session] = report._replace(text=None)
+            self._sessions[report.session] = replace(report, text=None)
         return without_earlier_cost(report, earlier)
 
     def _session_to_fork(self, prepared: PreparedPrompt, where: str) -> str | None:

@@ -1,7 +1,8 @@
 """Fits a JSON Schema to the subset that a provider will enforce, and fits the answer back."""
 
-from typing import NamedTuple
 from urllib.parse import unquote
+
+from msgspec import Struct
 
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.schemas.output import declared_types
@@ -20,7 +21,7 @@ _BEYOND = frozenset({"allOf", "if", "patternProperties", "prefixItems", "depende
 _STABLE_REFERENCE = lazy_regex(r"#(/(\$defs|definitions)/[^/]+)?")
 
 
-class Subset(NamedTuple):
+class Subset(Struct, frozen=True):
     bounds: frozenset[str]
     # Every property must be listed as required, so an optional one may be null instead.
     requires_all: bool

@@ -4,6 +4,7 @@ import json
 import math
 
 from ci_parallel.core.results import Usage
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, parse_json
 
 # Far above what one reply can use, and low enough that no sum or price of them overflows.
@@ -43,7 +44,7 @@ def priced(usage: Usage, price: Json) -> Usage:
     uncached = usage.input_tokens - read + written * _CACHE_WRITE_SURCHARGE
     cached = read * price.get("cached_input", 0)
     usd = (uncached * price["input"] + cached + usage.output_tokens * price["output"]) / 1e6
-    return usage._replace(cost_usd=round(usd, 10))
+    return replace(usage, cost_usd=round(usd, 10))
 
 
 def parse_reply(text: str) -> Json:

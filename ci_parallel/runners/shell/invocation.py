@@ -1,7 +1,8 @@
 """A `run` step with its templates filled in, wherever it is going to run."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import StepError, TemplateError
 from ci_parallel.core.jobs import Job
@@ -16,7 +17,7 @@ from ci_parallel.system.redaction import Secrets
 LONGEST_ARGUMENT = 24_000
 
 
-class Invocation(NamedTuple):
+class Invocation(Struct, frozen=True):
     # One of the two.
     script: BoundScript | None
     argv: list[str]

@@ -7,6 +7,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.jobs import Job, PreparedJob
 from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.shapes import RunnerType
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.shell.script import BoundScript, quoted
 from ci_parallel.core.text import chunks_of
 from ci_parallel.runners.services import Config, Services
@@ -117,11 +118,11 @@ class _PreparedCommand(PreparedJob):
             program = find_program("bash", command)
             shell = ("bash" if program else "sh", "-e", "{0}")
             if len(text) < LONGEST_ARGUMENT and not text.startswith(("-", "+")):
-                return command._replace(argv=[*shell[:2], "-c", text], program=program)
+                return replace(command, argv=[*shell[:2], "-c", text], program=program)
         if shell[0] == "python" and not find_program("python", command):
             shell = ("python3", *shell[1:])
         path = self._write(text.encode(errors="replace"), _SUFFIXES.get(shell[0], ""))
-        return command._replace(argv=[word.replace("{0}", path) for word in shell], program=program)
+        return replace(command, argv=[word.replace("{0}", path) for word in shell], program=program)
 
     def _write(self, data: bytes, suffix: str = "") -> str:
         self._scratch_files.append(self._services.scratch.write(data, suffix))

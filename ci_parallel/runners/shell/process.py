@@ -10,6 +10,7 @@ from ci_parallel.core.events import LinesPrinted
 from ci_parallel.core.jobs import Job, Scope
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import AttemptOutput, Display
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.shell.script import argument
 from ci_parallel.core.text import Text, as_left_by_terminal
 from ci_parallel.core.values import Json
@@ -96,7 +97,7 @@ class Execution:
         )
         spec, slot = self._job.spec, services.slots.take()
         if spec.idle_timeout or spec.stop_grace:
-            command = command._replace(idle_timeout=spec.idle_timeout, stop_grace=spec.stop_grace)
+            command = replace(command, idle_timeout=spec.idle_timeout, stop_grace=spec.stop_grace)
         command.env[b"CI_PARALLEL_SLOT"] = b"%d" % slot
         child = None
         try:

@@ -24,7 +24,7 @@ def inputs_of(step: Step, scope: Scope) -> Json:
     assert step.worktree
     return [
         step.worktree.definition,
-        [items[position] for items, position in scope.loops],
+        [loop.item for loop in scope.loops],
         [_value_at(path, scope.names) for path in step.worktree.reads],
         [dict(scope.env), scope.path, scope.directory, scope.chosen_runners],
         {name: conversation.messages for name, conversation in scope.conversations.items()},

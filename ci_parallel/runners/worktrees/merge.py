@@ -8,6 +8,7 @@ from ci_parallel.core.answers import StoredApply
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.plan import WorktreeSpec
 from ci_parallel.core.results import Changes
+from ci_parallel.core.structs import replace
 from ci_parallel.core.text import chunks_of
 from ci_parallel.core.values import listing
 from ci_parallel.core.worktrees import Conflict, MergedTree
@@ -59,8 +60,8 @@ class GitMerge:
         snapshot = self._origin.snapshot
         if tree != snapshot.tree:
             commit = await snapshot.store.commit(tree, snapshot.commit, message="Merged patches")
-            snapshot = snapshot._replace(tree=tree, commit=commit)
-        return await GitWorktree.create(self._origin._replace(snapshot=snapshot), spec)
+            snapshot = replace(snapshot, tree=tree, commit=commit)
+        return await GitWorktree.create(replace(self._origin, snapshot=snapshot), spec)
 
     async def changes(self, merged: MergedTree) -> Changes:
         origin, base = self._origin, self._origin.snapshot.tree

@@ -4,7 +4,8 @@ import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.answers import StoredApply
 from ci_parallel.core.errors import Code, StepError
@@ -14,7 +15,7 @@ from ci_parallel.system.repository.directories import Directories
 from ci_parallel.system.repository.snapshots import Snapshot
 
 
-class Origin(NamedTuple):
+class Origin(Struct, frozen=True):
     """A snapshot of the repository that a workspace is in."""
 
     services: Services

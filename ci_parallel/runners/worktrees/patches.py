@@ -3,11 +3,13 @@
 import hashlib
 import os
 from collections import Counter
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import Code
 from ci_parallel.core.events import Notice
 from ci_parallel.core.results import Changes
+from ci_parallel.core.structs import replace
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.worktrees.origin import reporting_os_errors
 from ci_parallel.system.files import atomic_write
@@ -17,7 +19,7 @@ from ci_parallel.system.repository.store import Index
 from ci_parallel.system.scratch import FileText
 
 
-class Patch(NamedTuple):
+class Patch(Struct, frozen=True):
     data: bytes = b""
     # The same with binary files written out, so that a secret in one can be found.
     searchable: bytes = b""
@@ -55,7 +57,8 @@ def store_patch(changes: Changes, key: str, patch: Patch, services: Services) ->
         path.unlink(missing_ok=True)
         if not patch.data:
             return changes
-        changes = changes._replace(
+        changes = replace(
+            changes,
             # A copy, since a later job may clean the output directory away.
             patch=FileText(services.scratch.write(patch.data), len(patch.data)),
             sha256=hashlib.sha256(patch.data).hexdigest(),
@@ -66,8 +69,8 @@ def store_patch(changes: Changes, key: str, patch: Patch, services: Services) ->
                 "but is not stored, so resume and `merge` will not have it"
             )
             services.emit(Notice(message, is_warning=True))
-            return changes._replace(patch_file=None, path=None)
+            return replace(changes, patch_file=None, path=None)
         path.parent.mkdir(exist_ok=True)
         with atomic_write(path) as file:
             file.write(patch.data)
-        return changes._replace(patch_file=patch_name(key), path=os.path.abspath(path))
+        return replace(changes, patch_file=patch_name(key), path=os.path.abspath(path))

@@ -12,6 +12,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.files import Files
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import Step, WorktreeSpec
+from ci_parallel.core.structs import replace
 from ci_parallel.core.text import chunks_of
 from ci_parallel.core.worktrees import StoredStep
 from ci_parallel.runners.answer_pool import AnswerPool
@@ -123,7 +124,7 @@ class GitWorktrees:
             snapshot = await take_snapshot(self._git, self._directories, root, own_paths)
         origin = Origin(self.services, self._directories, snapshot, prefix, own_paths)
         applies = await self._history.behind(origin) if self._is_workspace(files) else ()
-        return origin._replace(applies=applies)
+        return replace(origin, applies=applies)
 
     async def _check_not_ignored(self, root: Path, prefix: str) -> None:
         if prefix == ".":
@@ -176,5 +177,5 @@ class _StartingPoint:
         if (patch := Patch(data, data)).holds_secret(services.secrets):
             return None
         changes = store_patch(result.changes, key, patch, services)
-        ends[key] = ends[key]._replace(result=result._replace(changes=changes))
+        ends[key] = replace(ends[key], result=replace(result, changes=changes))
         return StoredStep(ends)

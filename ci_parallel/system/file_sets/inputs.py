@@ -3,7 +3,8 @@
 import hashlib
 import os
 import time
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.path_patterns import PathPatterns
 from ci_parallel.system.file_sets.tree import Found, Tree
@@ -30,7 +31,7 @@ class Digests:
         return digest.hexdigest()
 
 
-class Snapshot(NamedTuple):
+class Snapshot(Struct, frozen=True):
     # By path: all that is the same in any copy. A directory is here only if it is empty.
     contents: dict[str, str]
     stamps: dict[str, tuple[int, ...]]

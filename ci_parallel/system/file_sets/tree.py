@@ -4,7 +4,9 @@ import os
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
+
+from msgspec import Struct
 
 from ci_parallel.core.path_patterns import PathPatterns
 from ci_parallel.system.tasks import CheckStop
@@ -13,7 +15,7 @@ from ci_parallel.system.tasks import CheckStop
 _CHUNK = 256 * 1024
 
 
-class Found(NamedTuple):
+class Found(Struct, frozen=True):
     path: str
     # Of what a link leads to, if links are followed and it leads anywhere.
     status: os.stat_result

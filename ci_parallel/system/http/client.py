@@ -6,7 +6,9 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
 from importlib import import_module
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.regexes import lazy_regex
@@ -29,7 +31,7 @@ class NotSentError(StepError):
     """No connection was made, so the server cannot have acted on the request."""
 
 
-class HttpRequest(NamedTuple):
+class HttpRequest(Struct, frozen=True):
     method: str
     url: str
     headers: Mapping[str, str]
@@ -44,7 +46,7 @@ class HttpRequest(NamedTuple):
     server_name: str | None = None
 
 
-class HttpResponse(NamedTuple):
+class HttpResponse(Struct, frozen=True):
     status: int
     # Look-ups ignore case.
     headers: Mapping[str, str]
@@ -71,7 +73,7 @@ class HttpResponse(NamedTuple):
             return body
 
 
-class HttpStream(NamedTuple):
+class HttpStream(Struct, frozen=True):
     status: int
     headers: Mapping[str, str]
     chunks: AsyncIterator[bytes]

@@ -17,6 +17,7 @@ from ci_parallel import __version__
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.regexes import lazy_regex
+from ci_parallel.core.structs import replace
 from ci_parallel.system.http.client import (
     HttpRequest,
     HttpResponse,
@@ -202,12 +203,12 @@ def _redirected(request: HttpRequest, response: aiohttp.ClientResponse) -> HttpR
         headers = {
             name: value for name, value in headers.items() if name.lower() in _SAFE_ELSEWHERE
         }
-        request = request._replace(tls=None, server_name=None)
+        request = replace(request, tls=None, server_name=None)
     to_get = response.status == 303 or (response.status < 303 and request.method == "POST")
     if to_get and request.method != "HEAD":
         headers.pop("content-type", None)
-        request = request._replace(method="GET", body=None)
-    return request._replace(url=str(target), headers=headers, verbatim=True)
+        request = replace(request, method="GET", body=None)
+    return replace(request, url=str(target), headers=headers, verbatim=True)
 
 
 def _explain(error: Exception, request: HttpRequest) -> StepError:

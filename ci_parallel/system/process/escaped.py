@@ -4,12 +4,13 @@ import os
 import sys
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+
+from msgspec import Struct
 
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class _Entry(NamedTuple):
+class _Entry(Struct, frozen=True):
     parent: int
     group: int
 

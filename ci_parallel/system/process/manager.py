@@ -7,7 +7,8 @@ import signal
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.text import to_bytes
@@ -30,7 +31,7 @@ _KILL_SECONDS = 0.3
 _OF_THIS_THREAD = 0x2000_0000  # __WNOTHREAD
 
 
-class Command(NamedTuple):
+class Command(Struct, frozen=True):
     argv: Sequence[str]
     env: dict[bytes, bytes]
     directory: str

@@ -1,7 +1,8 @@
 """Three-way merges of patches. They touch no file."""
 
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.system.repository.commands import ANY_CODE
 from ci_parallel.system.repository.directories import Directories
@@ -9,7 +10,7 @@ from ci_parallel.system.repository.snapshots import Snapshot
 from ci_parallel.system.repository.store import Index
 
 
-class Change(NamedTuple):
+class Change(Struct, frozen=True):
     """A patch as two commits, the second on top of the first."""
 
     base_tree: str

@@ -5,7 +5,8 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.system.repository.commands import SUBMODULE_MODE, Git
@@ -13,7 +14,7 @@ from ci_parallel.system.repository.directories import Directories
 from ci_parallel.system.repository.store import Index, Store
 
 
-class Snapshot(NamedTuple):
+class Snapshot(Struct, frozen=True):
     """The files as they were: uncommitted and untracked ones too, but no ignored ones."""
 
     store: Store
@@ -87,7 +88,7 @@ class Checkout:
         env = {"GIT_DIR": snapshot.store.path, "GIT_WORK_TREE": directory}
         self.index = Index(snapshot.store.git, directory, directories.new_path(), env)
         self._submodules = {
-            path: inner and Checkout(inner, directory / path, directories)
+            path: Checkout(inner, directory / path, directories) if inner else None
             for path, inner in snapshot.submodules.items()
         }
 

@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from msgspec import Struct
+
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.system.repository.commands import Git, Output
 
@@ -105,7 +107,7 @@ class Store:
         return sorted(entries)
 
 
-class Index(NamedTuple):
+class Index(Struct, frozen=True):
     """An index of our own for a directory of files: the user's workspace, or a checkout."""
 
     git: Git

@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+from ci_parallel.core.structs import replace
 from ci_parallel.system.repository.commands import ANY_CODE
 from ci_parallel.system.repository.commits import Commits
 from ci_parallel.system.repository.directories import Directories, remove_tree
@@ -77,7 +78,7 @@ class TreeWriter:
         paths = [entry.partition("\t")[2] for entry in entries if not entry.startswith(_REMOVED)]
         directory.mkdir(parents=True)
         await self._index.run("read-tree", tree)
-        index = self._index._replace(env={**self._index.env, "GIT_WORK_TREE": directory})
+        index = replace(self._index, env={**self._index.env, "GIT_WORK_TREE": directory})
         await index.run("checkout-index", "-z", "--stdin", stdin=with_nuls(paths))
 
     async def _check_unchanged(self, tree: str) -> None:

@@ -1,6 +1,8 @@
 """Shell scripts whose template values arrive as variables, never as script text."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.templates.expressions import Expression
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 _VARIABLE = "CI_PARALLEL_VALUE_"
 
 
-class Placeholder(NamedTuple):
+class Placeholder(Struct, frozen=True):
     expression: Expression
     # What stands in the script instead, around the variable's expansion.
     form: str
@@ -47,14 +49,14 @@ class Placeholder(NamedTuple):
         return word
 
 
-class BoundScript(NamedTuple):
+class BoundScript(Struct, frozen=True):
     text: str
     variables: dict[str, str]
     # As a person would have typed it. For the log and for matching on resume; never run.
     shown: str
 
 
-class Script(NamedTuple):
+class Script(Struct, frozen=True):
     parts: tuple[str | Placeholder, ...]
 
     def bind(self, names: Names) -> BoundScript:

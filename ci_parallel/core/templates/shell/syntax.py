@@ -6,8 +6,9 @@ where the shell evaluates a variable's content are the concern of `evaluation`.
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.shell.evaluation import Evaluations
@@ -36,8 +37,7 @@ class _Heredoc(NamedTuple):
     strips_tabs: bool
 
 
-@dataclass
-class _Command:
+class _Command(Struct):
     words: list[Word] = field(default_factory=list)
     here_strings: list[Word] = field(default_factory=list)
 

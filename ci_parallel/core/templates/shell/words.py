@@ -1,9 +1,11 @@
 """The words of a script, and what is known about each template in them."""
 
 import re
-from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+
+from msgspec import Struct, field
+
+from ci_parallel.core.structs import replace
 
 MARKER = "\0"  # no script can hold one
 
@@ -71,8 +73,7 @@ class Check(Enum):
         return re.fullmatch(self._pattern, text, re.DOTALL) is not None
 
 
-@dataclass
-class Site:
+class Site(Struct):
     """One template in a script."""
 
     quoting: Quoting
@@ -89,15 +90,14 @@ class Site:
         return self.quoting is Quoting.WORD and self.shown_as is Quoting.WORD
 
 
-class Use(NamedTuple):
+class Use(Struct, frozen=True):
     offset: int
     site: Site
     # False where the word gets only something made from the value, such as a command's output.
     is_direct: bool
 
 
-@dataclass
-class Word:
+class Word(Struct):
     """A word with its quotes removed. Its text has a MARKER for each direct use of a value."""
 
     text: str = ""
@@ -106,7 +106,7 @@ class Word:
     def __getitem__(self, part: slice) -> "Word":
         start, stop, _ = part.indices(len(self.text))
         inside = [use for use in self.uses if start <= use.offset < stop]
-        return Word(self.text[part], [use._replace(offset=use.offset - start) for use in inside])
+        return Word(self.text[part], [replace(use, offset=use.offset - start) for use in inside])
 
     def add_value(self, site: Site) -> None:
         self.uses.append(Use(len(self.text), site, is_direct=True))
@@ -117,7 +117,7 @@ class Word:
         self.text += f"${name}"
 
     def extend(self, other: "Word") -> None:
-        self.uses += [use._replace(offset=use.offset + len(self.text)) for use in other.uses]
+        self.uses += [replace(use, offset=use.offset + len(self.text)) for use in other.uses]
         self.text += other.text
 
     def require(self, check: Check) -> None:

@@ -1,6 +1,7 @@
 """Claude Code."""
 
 from ci_parallel.core.results import Usage, total_usage
+from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt import anthropic
@@ -22,7 +23,7 @@ CLI = Cli(
     can_fork=True,
     session_flags=CLAUDE_SESSION_FLAGS,
 )
-RUNNER_TYPE = AGENT_TYPE._replace(knows_cost=lambda settings: True, key_variables=CLI.key_variables)
+RUNNER_TYPE = replace(AGENT_TYPE, knows_cost=lambda settings: True, key_variables=CLI.key_variables)
 
 # Only partial messages have each reply's final count of output tokens.
 _OUTPUT = ("--output-format=stream-json", "--verbose", "--include-partial-messages")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import AttemptOutput, Usage
+from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.agent_reports import (
@@ -35,7 +36,7 @@ CLI = Cli(
     session_flags=frozenset({"--ephemeral"}),
     longest_system=LONGEST_ARGUMENT,
 )
-RUNNER_TYPE = AGENT_TYPE._replace(key_variables=CLI.key_variables)
+RUNNER_TYPE = replace(AGENT_TYPE, key_variables=CLI.key_variables)
 
 _MOUNT_POINTS = (".agents", ".aws", ".codex", ".git")
 _INCOMPLETE = lazy_regex(r"Incomplete response returned, reason: (\w+)")
@@ -137,7 +138,8 @@ class _Reader(EventReader):
         saved_usage = self._read_session_file()
         incomplete = _INCOMPLETE.search(report.error or "")
         has_no_key = (report.error or "").startswith("Missing environment variable")
-        return report._replace(
+        return replace(
+            report,
             status=401 if has_no_key else report.status,
             usage=saved_usage if report.usage == Usage() else report.usage,
             finish_reason=incomplete[1] if incomplete else "",

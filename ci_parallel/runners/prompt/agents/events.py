@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ci_parallel.core.results import Usage
+from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.agent_reports import UNREADABLE, Report
@@ -55,7 +56,7 @@ class EventReader(ABC):
         self.feed(b"\n", b"\n")
         report = self.report(exit_code)
         if self.fatal and report.text is None:
-            return report._replace(error=self.fatal.error, status=self.fatal.status)
+            return replace(report, error=self.fatal.error, status=self.fatal.status)
         return report
 
     def retrying(self, status: int | None, error: str, *, is_first: bool) -> None:

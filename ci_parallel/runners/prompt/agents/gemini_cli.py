@@ -7,6 +7,7 @@ from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import Usage, total_usage
+from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_bytes, to_utf8
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.agent_reports import GEMINI_AUTH_EXIT, UNREADABLE, Report
@@ -24,7 +25,7 @@ CLI = Cli(
     can_fork=False,
     session_flags=frozenset({"--resume", "-r", "--session-id", "--session-file"}),
 )
-RUNNER_TYPE = AGENT_TYPE._replace(key_variables=CLI.key_variables)
+RUNNER_TYPE = replace(AGENT_TYPE, key_variables=CLI.key_variables)
 
 # It cuts a longer prompt short, with only a warning.
 _LONGEST_PROMPT = 8 * MIB
@@ -88,7 +89,7 @@ class _Reader(EventReader):
     def read_event(self, event: Json) -> str:
         kind = event["type"]
         if kind == "init":
-            self._report = self._report._replace(session=session_id(event["session_id"]))
+            self._report = replace(self._report, session=session_id(event["session_id"]))
             self._started_at = event["timestamp"]
         elif kind == "message" and event["role"] == "assistant":
             self._pieces.append(to_text(event["content"]))
@@ -111,13 +112,13 @@ class _Reader(EventReader):
         if retry := _RETRY.match(line):
             self.retrying(int(retry[2]), message_in(retry[3]), is_first=retry[1] == "1")
         elif failure := _API_ERROR.match(line):
-            self._report = self._report._replace(status=int(failure[1]))
+            self._report = replace(self._report, status=int(failure[1]))
 
     def report(self, exit_code: int | None) -> Report:
         if exit_code == GEMINI_AUTH_EXIT:
-            return self._report._replace(error=self._report.error or self._last_stderr, status=401)
+            return replace(self._report, error=self._report.error or self._last_stderr, status=401)
         if self._report.usage.input_tokens is None:
-            return self._report._replace(usage=self._saved_usage())
+            return replace(self._report, usage=self._saved_usage())
         return self._report
 
     def _saved_usage(self) -> Usage:
@@ -136,12 +137,12 @@ class _Reader(EventReader):
         return total_usage(replies.values()) or Usage()
 
     def _read_result(self, result: Json) -> str:
-        text, report = self._take_text(), self._report._replace(usage=_usage(result.get("stats")))
+        text, report = self._take_text(), replace(self._report, usage=_usage(result.get("stats")))
         if result.get("status") == "success":
-            self._report = report._replace(text=text)
+            self._report = replace(report, text=text)
         else:
             error = (result.get("error") or {}).get("message") or self._last_error
-            self._report = report._replace(error=to_text(error))
+            self._report = replace(report, error=to_text(error))
         return as_line(text)
 
     def _take_text(self) -> str:

@@ -3,13 +3,16 @@
 import itertools
 import os
 from abc import abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Notice
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.shapes import ARGUMENTS, FLAG, PRICE, TEXT, VARIABLE, RunnerType
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.shell.script import argument
 from ci_parallel.core.values import describe, plural, to_text
 from ci_parallel.runners.prompt.agent_reports import Report
@@ -38,7 +41,7 @@ AGENT_TYPE = RunnerType(
 )
 
 
-class Cli(NamedTuple):
+class Cli(Struct, frozen=True):
     executable: str
     npm_package: str
     # The variables that it takes a key from. The first is where an API key goes.
@@ -51,7 +54,7 @@ class Cli(NamedTuple):
     longest_system: int | None = None
 
 
-class Turn(NamedTuple):
+class Turn(Struct, frozen=True):
     """What one run of the CLI is asked."""
 
     prompt: str
@@ -61,7 +64,7 @@ class Turn(NamedTuple):
     session: str | None
 
 
-class _Session(NamedTuple):
+class _Session(Struct, frozen=True):
     directory: str
     system: str | None
     # The report of its last turn, without the text.
@@ -148,7 +151,7 @@ class AgentRunner(LocalAgent):
         if not prepared.may_go_on or not report.session or flags & self.cli.session_flags:
             return None
         handle = f"{self.config.limit.name} {next(self._turns)}"
-        self._sessions[handle] = _Session(where, prepared.system, report._replace(text=None))
+        self._sessions[handle] = _Session(where, prepared.system, replace(report, text=None))
         return handle
 
     def _command(self, turn: Turn, scope: Scope, where: str) -> Command:
@@ -159,7 +162,7 @@ class AgentRunner(LocalAgent):
         # From the run's workspace, since a private checkout lacks what git ignores.
         path = str(self.services.workspace / name) if "/" in name else name
         if program := find_program(path, command):
-            return command._replace(program=program)
+            return replace(command, program=program)
         problem = "there is no such program" if "/" in name else "it is not on PATH"
         raise StepError(
             Code.START_FAILED,
