@@ -1,13 +1,16 @@
-"""The process's entry point, which spares a short run two costs of the interpreter."""
+"""The process's entry point, which spares a short run three costs of the interpreter."""
 
 import gc
 import os
 import sys
 
+from ci_parallel import _importer
+
 
 def main() -> None:
     # Neither imports nor results leave much garbage, so collecting often would only cost time.
     gc.set_threshold(50_000, 20, 100)
+    _importer.install()
     from ci_parallel import cli
 
     try:

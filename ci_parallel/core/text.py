@@ -59,6 +59,8 @@ def chunks_of(text: Text) -> Iterator[bytes]:
 
 def printable(text: str) -> str:
     """Without colour codes or anything else that a terminal would act on."""
+    if text.isprintable():
+        return text
     return _CONTROL.sub("", _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
 
 

@@ -1,7 +1,7 @@
 """What the engine is given for one run."""
 
 import asyncio
-import random
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -48,7 +48,7 @@ class EngineContext(Struct, kw_only=True, eq=False):
     # The time of day at which the event loop's clock read zero. The engine reads no other clock.
     epoch: float = 0.0
     # Gives a number from 0 to 1, to spread out retries.
-    jitter: Callable[[], float] = random.random
+    jitter: Callable[[], float] = lambda: os.urandom(1)[0] / 256
     # Set in a shard, and in a merge, respectively.
     shard: Shard | None = None
     shard_results: ShardResults | None = None

@@ -29,11 +29,11 @@ from ci_parallel.core.structs import replace
 from ci_parallel.engine.failures import FailureCounter, Severity, naming_interrupted
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.node import Node, Offer, timed_out
-from ci_parallel.engine.race import Race
 from ci_parallel.engine.ready_queue import ReadyQueue
 
 if TYPE_CHECKING:
     from ci_parallel.core.worktrees import StartingPoint
+    from ci_parallel.engine.race import Race
 
 CONDITION_IS_FALSE = "its `if` is false"
 
@@ -248,6 +248,8 @@ class Group(CompositeNode, ABC):
         if size < self.step.first:
             message = f"`first` needs {self.step.first:,} to complete, and there are only {size:,}"
             raise StepError(Code.STEP_FAILED, message)
+        from ci_parallel.engine.race import Race
+
         self.race = Race(self.step.first, partial(self.scheduler.mark_dirty, self))
         self.race.recall(
             members if self.context.completed_before else (), self.context.completed_before

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import asdict
 
@@ -15,10 +15,12 @@ from ci_parallel.core.results import UNCACHED, AttemptOutput, Status, Stop, Usag
 from ci_parallel.core.structs import replace
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import to_text
-from ci_parallel.engine.health import RunnerHealth
 from ci_parallel.engine.late_values import resolved
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.node import Node, timed_out
+
+if TYPE_CHECKING:
+    from ci_parallel.engine.health import RunnerHealth
 
 _FIRST_BACKOFF = 0.5
 _LONGEST_BACKOFF = 30.0

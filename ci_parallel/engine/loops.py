@@ -263,8 +263,8 @@ class LoopGroup(Group):
         key = item_key(self.key, position)
         node = self.scheduler.make_node(self, position, key, self._loop.each, scope, item)
         node.ready_at = self.ready_at if self.launched_at is None else self.launched_at
-        self.hand_down(node)
         if isinstance(node, Group):
+            self.hand_down(node)
             node.starting_point = self._items_start_from
         return node
 

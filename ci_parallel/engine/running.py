@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from ci_parallel.core.errors import Failure, StepError
 from ci_parallel.core.jobs import Limit
 from ci_parallel.engine.deadlines import Deadlines
-from ci_parallel.engine.health import RunnerHealth
 from ci_parallel.engine.limits import Later, Limiter
+
+if TYPE_CHECKING:
+    from ci_parallel.engine.health import RunnerHealth
 
 
 class StartedJob(Protocol):
@@ -90,7 +92,9 @@ class RunningJobs:
         known = self._limiter_sets[limits] = tuple([self._limiters[limit] for limit in limits])
         return known
 
-    def health_of(self, limits: tuple[Limit, ...]) -> RunnerHealth:
+    def health_of(self, limits: tuple[Limit, ...]) -> "RunnerHealth":
+        from ci_parallel.engine.health import RunnerHealth
+
         return self._health.setdefault(limits, RunnerHealth(self._later))
 
     def disable(self, limiters: Sequence[Limiter], failure: Failure) -> None:

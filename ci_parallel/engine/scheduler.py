@@ -11,7 +11,6 @@ from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import Apply, Gate, JobSpec, Join, Loop, Members, Plan, Step, SubPlan
 from ci_parallel.core.results import Item, Outcome, Stop, StopReason
 from ci_parallel.engine.context import EngineContext
-from ci_parallel.engine.gate import GateNode
 from ci_parallel.engine.job import JobNode
 from ci_parallel.engine.joins import JoinNode
 from ci_parallel.engine.lists import ListGroup
@@ -29,7 +28,6 @@ _NODE_TYPES: dict[type, type[Node]] = {
     Members: ListGroup,
     SubPlan: PlanGroup,
     Join: JoinNode,
-    Gate: GateNode,
 }
 
 
@@ -40,19 +38,24 @@ def _node_type(step: Step, *, has_timings: bool) -> type[Node]:
         from ci_parallel.engine.rounds import RoundsGroup
 
         return RoundsGroup
+    if node_type := _NODE_TYPES.get(type(body)):
+        return node_type
+    if type(body) is Gate:
+        from ci_parallel.engine.gate import GateNode
+
+        return GateNode
     if type(body) is Apply:
         from ci_parallel.engine.apply import ApplyGroup
 
         return ApplyGroup
-    if type(body) is Loop and (body.key or body.after is not None or has_timings):
+    assert type(body) is Loop
+    if body.key or body.after is not None or has_timings:
         from ci_parallel.engine.ordered_loops import OrderedLoopGroup
 
         return OrderedLoopGroup
-    if type(body) is Loop:
-        from ci_parallel.engine.loops import LoopGroup
+    from ci_parallel.engine.loops import LoopGroup
 
-        return LoopGroup
-    return _NODE_TYPES[type(body)]
+    return LoopGroup
 
 
 class Scheduler:

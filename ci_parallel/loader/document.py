@@ -67,7 +67,7 @@ def _as_yaml(text: str) -> str:
     def joined(pair: re.Match[str]) -> str:
         return pair[0] if len(pair[0]) == 2 else json.loads(f'"{pair[0]}"')
 
-    if _SURROGATE_PAIR.search(text) and text.lstrip()[:1] in "[{":
+    if "\\u" in text and text.lstrip()[:1] in "[{":
         try:
             json.loads(text)
         except (ValueError, RecursionError):

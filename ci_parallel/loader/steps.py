@@ -40,7 +40,6 @@ from ci_parallel.loader.diagnostics import Span
 from ci_parallel.loader.findings import also_after_failure, build_findings
 from ci_parallel.loader.format import KEYS_BY_KIND, canonical, kinds_among, step_shape
 from ci_parallel.loader.jobs import build_job
-from ci_parallel.loader.loops import build_source, can_start_early, variable_of
 from ci_parallel.loader.ordering import arrange
 from ci_parallel.loader.output_schemas import build_schema
 from ci_parallel.loader.processes import with_process_keys
@@ -154,6 +153,8 @@ def _build_step(
         )
         step = _build_single(section, kind, loose, in_sequence=in_sequence)
         return _with_policy(step, section) if step else None
+
+    from ci_parallel.loader.loops import build_source, can_start_early, variable_of
 
     variable = variable_of(section, context)
     within = replace(context, visible=context.visible.adding(variable, "loop"))

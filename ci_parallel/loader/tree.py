@@ -71,6 +71,8 @@ def resolve_scalar(text: str) -> Json:
     """An unquoted scalar, as YAML 1.2 reads it: `NO`, `on`, `0755` and `12:30` are strings."""
     if text in _WORDS:
         return _WORDS[text]
+    if text[0] not in "+-.0123456789":
+        return text
     if _INTEGER.fullmatch(text):
         return int(text)
     return float(text) if _FLOAT.fullmatch(text) else text

@@ -8,6 +8,7 @@ from ci_parallel.core.errors import StepError
 from ci_parallel.core.text import to_utf8
 
 _PAUSE_SECONDS = 0.05
+_CLOSING_SECONDS = 0.002
 _BATCH_BYTES = 64 * 1024
 
 
@@ -33,7 +34,9 @@ class BackgroundWriter:
         self._queue.append(action)
 
     def close(self) -> None:
+        """Waits only for a moment, which is enough unless the reader is slow."""
         self._closing.set()
+        self._thread.join(_CLOSING_SECONDS)
 
     @property
     def is_flushed(self) -> bool:

@@ -1,13 +1,11 @@
 """What a run keeps in its output directory, from carrying old answers over to `results.json`."""
 
 import errno
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ci_parallel.core.answers import StoredAnswer, StoredApply
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.results import Outcome, Status
@@ -24,6 +22,7 @@ from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 
 if TYPE_CHECKING:
+    from ci_parallel.core.answers import StoredAnswer, StoredApply
     from ci_parallel.store.carried import Reusable
 
 
@@ -53,7 +52,7 @@ class RunOutput:
         artifacts: Iterable[Artifact],
         line_readers: Sequence[LineReader],
         on_failure: Callable[[], None],
-    ) -> list[StoredAnswer]:
+    ) -> "list[StoredAnswer]":
         """Replaces the earlier run, and returns the answers of the runs in `resume`.
 
         `files` are copied in, by name, and `artifacts` are among them. Raises UsageError.
@@ -65,6 +64,8 @@ class RunOutput:
             answers = self._carry_over(resume)
             self._directory.clear()
             for name, source in files.items():
+                import shutil
+
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, self.path / name)
             for artifact in artifacts:
@@ -82,7 +83,7 @@ class RunOutput:
     def flush(self) -> None:
         self.turn_log.flush()
 
-    def save_applies(self, applies: Sequence[StoredApply]) -> None:
+    def save_applies(self, applies: "Sequence[StoredApply]") -> None:
         """Raises OSError."""
         self.applies = applies
         write_applies(self.path, applies, self.encoder.secrets)
@@ -136,7 +137,7 @@ class RunOutput:
     def close(self) -> None:
         self._resources.close()
 
-    def _carry_over(self, resume: Sequence[Path] | None) -> list[StoredAnswer]:
+    def _carry_over(self, resume: Sequence[Path] | None) -> "list[StoredAnswer]":
         self.save_applies([one for run in resume or () for one in read_applies(run)])
         if resume is None:
             (self.path / CARRIED).unlink(missing_ok=True)
@@ -178,7 +179,7 @@ class NoOutput(RunOutput):
         super().__init__(path, secrets, scratch)
         self.encoder = RecordEncoder(secrets, NoLogs(path, self._on_write_error))
 
-    def open(self, **options: object) -> list[StoredAnswer]:
+    def open(self, **options: object) -> "list[StoredAnswer]":
         return []
 
     @property

@@ -6,7 +6,6 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ci_parallel.core.answers import StoredApply
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.jobs import Runner
 from ci_parallel.core.results import Kind
@@ -24,6 +23,7 @@ from ci_parallel.system.process.manager import Processes
 from ci_parallel.system.signals import Grace
 
 if TYPE_CHECKING:
+    from ci_parallel.core.answers import StoredApply
     from ci_parallel.core.timings import Timings
     from ci_parallel.core.worktrees import Worktrees
     from ci_parallel.run.artifacts import Artifacts
@@ -75,8 +75,8 @@ def make_worktrees(
     context: RunContext,
     services: Services,
     pool: "AnswerPool | None",
-    applies: Sequence[StoredApply],
-    save_applies: Callable[[Sequence[StoredApply]], None],
+    applies: "Sequence[StoredApply]",
+    save_applies: "Callable[[Sequence[StoredApply]], None]",
 ) -> "Worktrees | None":
     """None for a plan that needs none. `applies` are those of earlier runs."""
     if not any(step.worktree or step.kind is Kind.APPLY for step in context.loaded.plan.walk()):

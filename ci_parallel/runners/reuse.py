@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ci_parallel.core.answers import StoredAnswer
 from ci_parallel.core.events import Event, Notice, StepEnded
 from ci_parallel.core.jobs import Job, PreparedJob, Runner
 from ci_parallel.core.results import AttemptOutput, Kind
@@ -16,6 +15,7 @@ from ci_parallel.runners.checkouts import CheckoutWatch
 from ci_parallel.system.jsonio import dumps
 
 if TYPE_CHECKING:
+    from ci_parallel.core.answers import StoredAnswer
     from ci_parallel.runners.answer_pool import AnswerPool
 
 _REPLACEMENT_CHARACTER = "\ufffd".encode()
@@ -105,7 +105,7 @@ class ReusingRunner:
             identity += [checkout.state, dict(scope.env), scope.path, scope.directory]
         return identity
 
-    def _why_unused(self, answer: StoredAnswer) -> str:
+    def _why_unused(self, answer: "StoredAnswer") -> str:
         if answer.fingerprint in self._declined:
             is_unset = self._declined[answer.fingerprint] is None
             return "the step does not set `reuse`" if is_unset else "the step has `reuse: false`"
@@ -139,7 +139,7 @@ class _Reused(PreparedJob):
 
     is_reused = True
 
-    def __init__(self, prepared: PreparedJob, answer: StoredAnswer) -> None:
+    def __init__(self, prepared: PreparedJob, answer: "StoredAnswer") -> None:
         super().__init__(prepared.request)
         self.fingerprint, self.runner_name = prepared.fingerprint, prepared.runner_name
         self._prepared = prepared

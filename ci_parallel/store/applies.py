@@ -4,25 +4,30 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ci_parallel.core.answers import StoredApply
 from ci_parallel.store.directory import APPLIED
 from ci_parallel.system.files import atomic_write
 from ci_parallel.system.redaction import Secrets
+
+if TYPE_CHECKING:
+    from ci_parallel.core.answers import StoredApply
 
 _VERSION = 1
 _MOST_KEPT = 100
 
 
-def read_applies(directory: Path) -> list[StoredApply]:
+def read_applies(directory: Path) -> "list[StoredApply]":
     with suppress(OSError, ValueError, LookupError, TypeError):
         stored = json.loads((directory / APPLIED).read_bytes())
         if stored["version"] == _VERSION:
+            from ci_parallel.core.answers import StoredApply
+
             return [StoredApply(**one) for one in stored["applies"]]
     return []
 
 
-def write_applies(directory: Path, applies: Sequence[StoredApply], secrets: Secrets) -> None:
+def write_applies(directory: Path, applies: "Sequence[StoredApply]", secrets: Secrets) -> None:
     """Raises OSError."""
     path = directory / APPLIED
     if not applies:

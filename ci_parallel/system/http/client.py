@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -110,10 +111,20 @@ class HttpClient:
 
 def origin_of(url: str) -> str:
     """Scheme, host and port. Raises StepError if this is no HTTP URL."""
-    match = _ORIGIN.match(url)
-    if not match:
+    # The part before the path is the same for many URLs.
+    end = url.find("/", len("https://"))
+    origin = _origin_of(url[:end] if end > 0 else url)
+    if not origin:
         shown = repr(url) if len(url) < 200 else "the URL"
         raise TemplateError(f"{shown} does not start with http:// or https:// and a host")
+    return origin
+
+
+@lru_cache(maxsize=256)
+def _origin_of(url: str) -> str | None:
+    match = _ORIGIN.match(url)
+    if not match:
+        return None
     scheme = match[1].lower()
     return f"{scheme}://{match[2].lower().removesuffix(_DEFAULT_PORTS[scheme])}"
 

@@ -28,7 +28,7 @@ class EscapedProcesses:
         self._bystanders = set(_descendants(_process_table())) if is_parent else set()
 
     def find(self) -> list[int]:
-        table = _process_table()
+        table = _process_table(only_ours=True)
         found = {pid for pid in table if self._is_marked(pid)}
         if self.adopts:
             groups = {
@@ -70,12 +70,16 @@ def _read(pid: int | str, name: str) -> bytes:
         os.close(descriptor)
 
 
-def _process_table() -> dict[int, _Entry]:
-    """Every living process; a zombie is not one."""
+def _process_table(*, only_ours: bool = False) -> dict[int, _Entry]:
+    """Every living process; a zombie is not one.
+
+    `only_ours` leaves out those that no job can have started, because they are in no group of our
+    namespace. On most machines the kernel's own threads are the majority.
+    """
     table = {}
     for name in os.listdir("/proc") if sys.platform == "linux" else ():
-        if name.isdigit():
-            with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError):
+            if name.isdigit() and (not only_ours or os.getpgid(int(name))):
                 state, parent, group = _read(name, "stat").rpartition(b")")[2].split()[:3]
                 if state != b"Z":
                     table[int(name)] = _Entry(int(parent), int(group))
