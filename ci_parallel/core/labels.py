@@ -45,17 +45,7 @@ class Named(Protocol):
 
 
 def label_of(step: Named, excerpt: Excerpt) -> str:
-    return label(step.key, about_step(step, excerpt))
-
-
-def about_step(step: Named, excerpt: Excerpt) -> str:
-    item = step.item
-    if item and not step.name and len(step.items) < 2:
-        # A number or a word is the most common item by far, and needs no tidying.
-        text = item.key or to_text(item.value)
-        if text.isalnum():
-            return excerpt(text, _LONGEST)
-    return about(work_of(step), excerpt)
+    return label(step.key, about(work_of(step), excerpt))
 
 
 def label(key: str, about: str | None) -> str:
@@ -70,6 +60,11 @@ def work_of(step: Named) -> Work:
 
 
 def about(work: Work, excerpt: Excerpt) -> str:
+    if len(work.items) == 1 and not (work.name or work.first_line):
+        # A number or a word is the most common item by far, and needs no tidying.
+        text = work.items[0].key or to_text(work.items[0].value)
+        if text.isalnum():
+            return excerpt(text, _LONGEST)
     return ": ".join(parts_of(work, excerpt))
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, NotRequired, TypedDict, cast
 
 from ci_parallel import __version__
 from ci_parallel.core.events import RunFinished, RunStarted, StepRetrying, StepsPlanned, StepStarted
-from ci_parallel.core.labels import Excerpt, about, about_step
+from ci_parallel.core.labels import Excerpt, about, work_of
 from ci_parallel.core.results import GROUP_KINDS, Kind, Outcome
 from ci_parallel.core.times import format_moment
 from ci_parallel.core.values import Json
@@ -142,7 +142,7 @@ def started_record(event: StepStarted, excerpt: Excerpt) -> StartedRecord:
     if event.item and (event.kind in GROUP_KINDS or event.has_rounds):
         # Resume needs it to tell whose answers are within, even if the group never ends.
         record["index"], record["item"] = event.item.position, event.item.value
-    if text := about_step(event, excerpt):
+    if text := about(work_of(event), excerpt):
         record["about"] = text
     if event.request and (command := command_of(event.request)):
         record["command"] = excerpt(command, _LONGEST_COMMAND)

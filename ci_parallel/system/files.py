@@ -44,6 +44,7 @@ def decode_file(data: bytes) -> str:
         ) from None
 
 
+_BUFFER_BYTES = 128 * 1024
 DRAFT_PREFIX = ".ci-parallel-"
 
 
@@ -52,7 +53,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it has been written without error."""
     draft = path.with_name(f"{DRAFT_PREFIX}{os.urandom(4).hex()}.tmp")
     try:
-        with draft.open("xb") as file:
+        with draft.open("xb", buffering=_BUFFER_BYTES) as file:
             with suppress(FileNotFoundError):
                 draft.chmod(path.stat().st_mode & 0o777)
             yield file

@@ -35,21 +35,35 @@ class ShellRunner:
         # Most jobs write to none of their files, and reusing a set is faster than making four more.
         self._spare_files: list[CommandFiles] = []
         self._accesses = AccessWatch()
+        # For whom it was last looked up, and where it was found.
+        self._bash: tuple[object, str | None] = None, None
         services.closing.callback(self._accesses.close)
 
     def prepare(self, job: Job) -> PreparedJob:
         return _PreparedCommand(job, self)
 
+    def find_bash(self, key: str, command: Command) -> str | None:
+        """The items of a loop share one search. Any other step sees a bash that is newer."""
+        if not key.endswith("]"):
+            return find_program("bash", command)
+        asker = key.rpartition("[")[0], command.env.get(b"PATH"), command.directory
+        if self._bash[0] != asker:
+            self._bash = asker, find_program("bash", command)
+        return self._bash[1]
+
     def take_files(self) -> CommandFiles | None:
         """Raises OSError."""
         if not self.services.has_command_files:
             return None
-        if self._spare_files and self._spare_files[-1].exist:
-            return self._spare_files.pop()
+        while self._spare_files:
+            files = self._spare_files.pop()
+            if files.recycle():
+                return files
+            files.remove()
         return CommandFiles(self.services.scratch, self._accesses)
 
     def give_back(self, files: CommandFiles) -> None:
-        if files.recycle():
+        if files.may_be_recycled:
             self._spare_files.append(files)
         else:
             files.remove()
@@ -115,7 +129,7 @@ class _PreparedCommand(PreparedJob):
             # On the script's first line, so that the line numbers in its errors stay right.
             text = f". {quoted(self._write(assignments(script.variables)))}; {text}"
         if shell is None:
-            program = find_program("bash", command)
+            program = self._runner.find_bash(self._job.key, command)
             shell = ("bash" if program else "sh", "-e", "{0}")
             if len(text) < LONGEST_ARGUMENT and not text.startswith(("-", "+")):
                 return replace(command, argv=[*shell[:2], "-c", text], program=program)

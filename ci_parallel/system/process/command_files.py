@@ -87,24 +87,22 @@ class CommandFiles:
         directory = os.fsencode(self._directory)
         return {name: b"%s/%s" % (directory, name) for name in _ENCODED_VARIABLES}
 
-    @property
-    def exist(self) -> bool:
-        return os.access(self._directory, os.F_OK)
-
     def collect(self) -> tuple[dict[str, str], Export | None]:
         if self._accesses.is_untouched(self._watch):
             return {}, None
         texts = [self._read(name) for name in VARIABLES]
         return ({}, None) if self._are_empty else interpret(*texts)
 
+    @property
+    def may_be_recycled(self) -> bool:
+        return self._are_empty and self._watch >= 0
+
     def recycle(self) -> bool:
         """Makes the set safe to give to another job, if it can. That is cheaper than a new set.
 
-        A process that left the job's group may still write. After the rename it cannot open the
-        files, so they are safe if nobody opened them before.
+        A process that left the last job's group may still write. After the rename it cannot open
+        the files, so they are safe if nobody opened them before.
         """
-        if not self._are_empty or self._watch < 0:
-            return False
         self._uses += 1
         renamed = f"{self._first_path}.{self._uses}"
         try:

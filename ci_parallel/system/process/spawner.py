@@ -14,7 +14,8 @@ from queue import SimpleQueue
 
 from ci_parallel.system.process.readers import Readers
 
-_MOST_THREADS = 4
+# More would only compete with the event loop for Python's lock.
+_MOST_THREADS = 2
 
 
 class Start:
