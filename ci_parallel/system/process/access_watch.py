@@ -5,6 +5,7 @@ import os
 import select
 import struct
 import sys
+import threading
 from contextlib import suppress
 
 # IN_MODIFY to IN_DELETE: all that can happen to a file, but for being read once it is open.
@@ -45,8 +46,12 @@ class AccessWatch:
         return number in self._untouched
 
     def close(self) -> None:
+        """In a thread, since it blocks for so long."""
         if self._descriptor >= 0:
-            os.close(self._descriptor)
+            try:
+                threading.Thread(target=os.close, args=[self._descriptor]).start()
+            except RuntimeError:
+                os.close(self._descriptor)
 
     def _take_events(self, data: bytes) -> None:
         offset = 0

@@ -84,7 +84,11 @@ class Capture:
         # How many bytes of the log are from earlier attempts.
         self.log_start = log.size
         self._log = log
-        self._streams = (_Stream(scratch, secrets), _Stream(scratch, secrets))
+        self._scratch = scratch
+        self._secrets = secrets
+        # Each is made by its first output, which for stderr mostly never comes.
+        self._out: _Stream | None = None
+        self._err: _Stream | None = None
         self._obeys_masks = obeys_masks
         self._filter = output_filter
         self._is_collecting = True
@@ -98,10 +102,16 @@ class Capture:
     def feed(self, stdout: bytes, stderr: bytes = b"", *, stderr_is_first: bool = False) -> None:
         if self._filter:
             stdout, stderr = self._filter.feed(stdout, stderr)
+        if stdout and not self._out:
+            self._out = _Stream(self._scratch, self._secrets)
+        if stderr and not self._err:
+            self._err = _Stream(self._scratch, self._secrets)
         if self._is_collecting and not self._error:
             try:
-                self._streams[0].spool.write(stdout)
-                self._streams[1].spool.write(stderr)
+                if self._out:
+                    self._out.spool.write(stdout)
+                if self._err:
+                    self._err.spool.write(stderr)
             except OSError as error:
                 self._error = error
                 self._log.report(error)
@@ -113,9 +123,9 @@ class Capture:
         """Stdout and stderr so far. What a background process prints later goes only to the log."""
         self._is_collecting = False
         texts = []
-        for stream in self._streams:
+        for stream in (self._out, self._err):
             try:
-                texts.append(stream.spool.finish())
+                texts.append(stream.spool.finish() if stream else ("", ""))
             except OSError as error:
                 self._error = error
         if self._error:
@@ -132,17 +142,13 @@ class Capture:
     def _write_log(
         self, stdout: bytes, stderr: bytes, *, final: bool, stderr_is_first: bool = False
     ) -> None:
-        out, err = self._streams
+        out, err = self._out, self._err
         if self._obeys_masks:
             # Both are watched before either is written: a mask on one covers the other.
-            stdout, stderr = (
-                out.watcher.feed(stdout, final=final),
-                err.watcher.feed(stderr, final=final),
-            )
-        stdout, stderr = (
-            out.redactor.feed(stdout, final=final),
-            err.redactor.feed(stderr, final=final),
-        )
+            stdout = out.watcher.feed(stdout, final=final) if out else b""
+            stderr = err.watcher.feed(stderr, final=final) if err else b""
+        stdout = out.redactor.feed(stdout, final=final) if out else b""
+        stderr = err.redactor.feed(stderr, final=final) if err else b""
         if self._lines:
             self._lines.feed(stdout, stderr, final=final)
         data = stderr + stdout if stderr_is_first else stdout + stderr
