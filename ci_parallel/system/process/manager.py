@@ -128,7 +128,9 @@ class Processes:
             if not child.is_drained:
                 child.drain()
             if not child.is_drained:
+                # A process that is being started may hold a copy of the pipe.
                 await self.settle()
+                child.drain()
                 await self._grace.until(lambda: child.is_drained, _LAST_OUTPUT_SECONDS)
                 child.drain()
         except (asyncio.CancelledError, StepError):
