@@ -1,4 +1,8 @@
-"""How a step ended."""
+"""How a step ended.
+
+The structs that every job leaves behind have `gc=False`. They are in no cycle, and a long run would
+otherwise spend memory and time on looking for one.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -92,7 +96,7 @@ class Stop(Struct, frozen=True):
         return Failure(Code.CANCELLED, f"cancelled because {self.cause}")
 
 
-class Usage(Struct, frozen=True):
+class Usage(Struct, frozen=True, gc=False):
     """Unknown is None, which is not the same as 0."""
 
     input_tokens: int | None = None
@@ -187,7 +191,7 @@ class Timing(Struct, frozen=True):
     is_flaky: bool
 
 
-class AttemptOutput(Struct):
+class AttemptOutput(Struct, gc=False):
     """The output of one attempt. Its runner fills it in; after that it is only read."""
 
     response: Text | None = None
@@ -268,14 +272,14 @@ class Changes(Struct, frozen=True):
     reused_from: str | None = None
 
 
-class Item(Struct, frozen=True):
+class Item(Struct, frozen=True, gc=False):
     position: int
     value: Json
     # What the loop's `key` calls it.
     key: str | None = None
 
 
-class Result(Struct, frozen=True):
+class Result(Struct, frozen=True, gc=False):
     """How one step or item ended. Each has exactly one, even if it never started.
 
     It is immutable, and its values are the true ones: `store` masks secrets when it writes them.
@@ -321,7 +325,7 @@ class Result(Struct, frozen=True):
     left_out: tuple[LeftOut, ...] | None = None
     # A job that passed, but only on a retry.
     is_flaky: bool = False
-    # For its label: `Scope.items` and `Step.first_line`.
+    # For its label: `Scope.items`, unless that has only `item`, and `Step.first_line`.
     items: tuple[Item, ...] = ()
     first_line: str | None = None
     # In a dry run: what it would give cannot be known without running it.

@@ -224,6 +224,7 @@ class Node:
                 self.context.emit(event)
 
     def make_result(self, status: Status, **fields: Any) -> Result:
+        items = self.scope.items
         return Result(
             key=self.key,
             step_id=self.step.id,
@@ -235,7 +236,7 @@ class Node:
             attempts=self.attempts,
             name=self._name,
             item=self.item,
-            items=self.scope.items,
+            items=() if self.item and len(items) == 1 else items,
             first_line=self.step.first_line,
             **fields,
         )

@@ -112,7 +112,7 @@ class _PreparedRequest(PreparedJob):
         services, self._latest = self._runner.services, request
         response = await services.http.transport.fetch(request)
         attempt.status_code = response.status
-        attempt.headers = "\n".join(map(":".join, response.headers.items()))
+        attempt.headers = _shared("\n".join(map(":".join, response.headers.items())))
         attempt.logs_headers = bool(self._job.spec.reuse) or services.is_shard
         attempt.response = services.scratch.text_of(response.as_utf8())
         return response
@@ -239,6 +239,12 @@ class _PreparedRemoteJob(_PreparedRequest):
         headers = dict(first.headers) if origin_of(url) == self._origin else {}
         headers.pop("content-type", None)
         return HttpRequest(method, url, headers, None, first.follow_redirects)
+
+
+@lru_cache(maxsize=64)
+def _shared(text: str) -> str:
+    """Replies often have the same headers, and then need only one copy of them."""
+    return text
 
 
 def _method(template: Template, names: Names) -> str:

@@ -84,8 +84,8 @@ class CommandFiles:
 
     @property
     def env(self) -> dict[bytes, bytes]:
-        directory = os.fsencode(self._directory)
-        return {name: b"%s/%s" % (directory, name) for name in _ENCODED_VARIABLES}
+        directory = os.fsencode(self._directory + "/")
+        return {name: directory + name for name in _ENCODED_VARIABLES}
 
     def collect(self) -> tuple[dict[str, str], Export | None]:
         if self._accesses.is_untouched(self._watch):

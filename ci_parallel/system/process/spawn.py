@@ -21,7 +21,7 @@ def spawn(
     `directory` is None for ours. `streams` become its stdin, stdout and stderr.
     """
     if directory is None and sys.platform == "linux" and not _has_terminal():
-        return _libc().spawn(os.fsencode(program), [*map(os.fsencode, argv)], env, streams)
+        return _libc().spawn(program, argv, env, streams)
     stdin, stdout, stderr = streams
     process = subprocess.Popen(
         argv,
@@ -71,11 +71,12 @@ class _Libc:
         libc.posix_spawnattr_setsigdefault(self._attributes, signals)
 
     def spawn(
-        self, program: bytes, argv: list[bytes], env: Mapping[bytes, bytes], streams: Sequence[int]
+        self, program: str, argv: Sequence[str], env: Mapping[bytes, bytes], streams: Sequence[int]
     ) -> int:
+        path, *words = os.fsencode("\0".join([program, *argv])).split(b"\0")
         variables = [*map(b"=".join, env.items())]
         # C would take either for the end of the string or the name, and go on.
-        if b"\0" in b"".join([program, *argv, *variables]):
+        if len(words) != len(argv) or b"\0" in b"".join(variables):
             raise ValueError("embedded null byte")
         if b"=" in b"".join(env):
             raise ValueError("illegal environment variable name")
@@ -84,8 +85,8 @@ class _Libc:
         try:
             for target, source in enumerate(streams):
                 _check(self._quick.posix_spawn_file_actions_adddup2(actions, source, target))
-            strings = _c_strings(argv), _c_strings(variables)
-            _check(self._spawn(ctypes.byref(pid), program, actions, self._attributes, *strings))
+            strings = _c_strings(words), _c_strings(variables)
+            _check(self._spawn(ctypes.byref(pid), path, actions, self._attributes, *strings))
         finally:
             self._quick.posix_spawn_file_actions_destroy(actions)
         return pid.value
@@ -94,9 +95,9 @@ class _Libc:
 _libc = cache(_Libc)
 
 
-def _c_strings(strings: Sequence[bytes]) -> ctypes.Array[ctypes.c_char_p]:
+def _c_strings(strings: list[bytes]) -> ctypes.Array[ctypes.c_char_p]:
     array = _array_type(len(strings) + 1)()
-    array[:-1] = [*strings]
+    array[:-1] = strings  # type: ignore[assignment]
     return array
 
 
