@@ -33,6 +33,29 @@ def test_the_timeout_is_per_attempt_and_defaults_apply_to_jobs_only():
     assert (run.status, run.times_of("g/a")) == ("completed", [0, 5.5])
 
 
+def test_each_job_has_the_whole_timeout_from_its_own_start():
+    run = simulate("""
+        - for_each: [1, 60, 2, 60, 60, 4]
+          max_parallel: 2
+          timeout: 5
+          tolerate: all
+          run: "{{ item }}"
+    """)
+    spans = [(attempt.start, attempt.end) for attempt in run.attempts]
+    assert spans == [(0, 1), (0, 5), (1, 3), (3, 8), (5, 10), (8, 12)]
+
+
+def test_a_short_timeout_does_not_wait_behind_a_longer_one():
+    run = simulate("""
+        - for_each: [9, 2, 9, 4]
+          max_parallel: 4
+          timeout: "{{ item }}"
+          tolerate: all
+          run: "60"
+    """)
+    assert [attempt.end for attempt in run.attempts] == [9, 2, 9, 4]
+
+
 def test_retries_on_a_group_are_for_the_jobs_within():
     run = simulate(
         "[{id: g, retries: 2, tolerate: all, parallel: [{id: a, run: 1 fail}, {id: b, retries: 0, run: 1 fail}]}]"

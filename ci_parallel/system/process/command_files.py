@@ -81,6 +81,8 @@ class CommandFiles:
             Path(self._directory, name).write_bytes(b"")
         self._watch = accesses.watch(self._directory)
         self._are_empty = True
+        # On a shared file system, inotify does not see what another machine writes.
+        self._is_on_a_disk = os.major(os.stat(self._directory).st_dev) != 0
 
     @property
     def env(self) -> dict[bytes, bytes]:
@@ -88,7 +90,7 @@ class CommandFiles:
         return {name: directory + name for name in _ENCODED_VARIABLES}
 
     def collect(self) -> tuple[dict[str, str], Export | None]:
-        if self._accesses.is_untouched(self._watch):
+        if self._is_on_a_disk and self._accesses.is_untouched(self._watch):
             return {}, None
         texts = [self._read(name) for name in VARIABLES]
         return ({}, None) if self._are_empty else interpret(*texts)

@@ -5,7 +5,7 @@ import errno
 import os
 import signal
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from functools import lru_cache, partial
 
 from msgspec import Struct
@@ -184,18 +184,18 @@ class Processes:
         longest = max([GRACE_SECONDS, *(one.stop_grace or 0 for one, _ in self._children.values())])
         groups = [self.end(child) for child in self._children]
         await asyncio.gather(self._end_escaped(longest), *groups, return_exceptions=True)
-        self._guardian.close()
-        self._spawner.close()
-        self._readers.close()
-        os.close(self._nothing)
+        self._opened.close()
         self._reap_orphans()
 
     def _set_up(self) -> None:
         self._escaped = EscapedProcesses(self._marker, owns_process=self._owns_process)
-        self._readers = Readers()
-        self._spawner = Spawner(self._readers)
-        self._nothing = os.open(os.devnull, os.O_RDONLY)
-        self._guardian = Guardian(self._scratch, self._marker)
+        with ExitStack() as opened:
+            self._readers = opened.enter_context(closing(Readers()))
+            self._spawner = opened.enter_context(closing(Spawner(self._readers)))
+            self._nothing = os.open(os.devnull, os.O_RDONLY)
+            opened.callback(os.close, self._nothing)
+            self._guardian = opened.enter_context(closing(Guardian(self._scratch, self._marker)))
+            self._opened = opened.pop_all()
         self._sweep()
 
     def _holding(self, text: str) -> int:

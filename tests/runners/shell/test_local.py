@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -224,3 +225,20 @@ def test_the_github_context(project):
         env=env,
     )
     assert json.loads(ran.only["response"]) == ["$(touch x)", "main", ran.results["run_id"]]
+
+
+def test_a_bash_that_a_step_installs_runs_the_later_steps(project):
+    install = "printf '#!/bin/sh\\necho newer' > bin/bash; chmod +x bin/bash"
+    (project / "bin").mkdir()
+    loop = {"for_each": [1, 2], "run": "echo usual"}
+    path = f"{project.path}/bin:{os.environ['PATH']}"
+    steps = [{"id": "before", **loop}, {"run": install}, {"id": "after", **loop}]
+    ran = project.run([{**step, "env": {"PATH": path}} for step in steps])
+    assert (ran["before"]["output"], ran["after"]["output"]) == (["usual"] * 2, ["newer"] * 2)
+
+
+def test_among_many_jobs_each_has_only_its_own_outputs(project):
+    script = 'if (( {{ item }} % 7 == 0 )); then echo n={{ item }} >> "$GITHUB_OUTPUT"; fi'
+    ran = project.run([{"id": "a", "for_each": {"range": 100}, "max_parallel": 4, "run": script}])
+    outputs = [one["outputs"] for one in ran["a"]["results"]]
+    assert outputs == [{} if n % 7 else {"n": str(n)} for n in range(100)]

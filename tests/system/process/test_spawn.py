@@ -185,3 +185,18 @@ def test_a_start_that_fails_leaves_no_descriptor_open():
 
     before, after = with_processes(scenario)
     assert after == before
+
+
+def test_a_set_up_that_fails_leaves_no_descriptor_open(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+
+    async def scenario(processes, start):
+        before = os.listdir("/dev/fd")
+        with pytest.raises(StepError, match="cannot start 'true'"):
+            start("true")
+        return before, os.listdir("/dev/fd")
+
+    monkeypatch.setattr(manager, "Guardian", refuse)
+    before, after = with_processes(scenario)
+    assert after == before
