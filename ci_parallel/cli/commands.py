@@ -44,6 +44,8 @@ class _Commands(click.Group):
         from ci_parallel.system.signals import stop_signals
 
         open_closed_streams()
+        # If our parent has us ignore it, the system discards our children's exit codes.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # As PID 1 we would otherwise ignore SIGTERM.
         for number in stop_signals():
             signal.signal(number, _stop)

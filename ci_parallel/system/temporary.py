@@ -9,7 +9,7 @@ _PREFIX = "ci-parallel-"
 
 
 def make_directory() -> str:
-    """Only we may enter it. Raises OSError."""
+    """An absolute path. Only we may enter it. Raises OSError."""
     # A program that has imported it may have told it where to go.
     if "tempfile" not in sys.modules:
         parent = os.getenv("TMPDIR") or os.getenv("TEMP") or os.getenv("TMP") or "/tmp"
@@ -21,7 +21,7 @@ def make_directory() -> str:
             pass
     import tempfile
 
-    return tempfile.mkdtemp(prefix=_PREFIX)
+    return os.path.abspath(tempfile.mkdtemp(prefix=_PREFIX))
 
 
 def remove_directory(path: str) -> None:

@@ -173,6 +173,12 @@ def test_orphans_are_reaped_during_the_run_and_no_job_loses_its_exit_code(projec
     assert (ran.code, codes) == (0, [*range(1, 101)] * 3)
 
 
+def test_exit_codes_are_known_if_our_parent_ignores_sigchld(project):
+    plan = [{"id": "a", "for_each": [0, 3], "tolerate": 1, "run": "exit {{ item }}"}]
+    process = project.launch(plan, preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN))
+    assert [one["exit_code"] for one in project.finish(process)["a"]["results"]] == [0, 3]
+
+
 @only_linux
 def test_as_pid_1(project):
     unshare = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]

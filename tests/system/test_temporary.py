@@ -46,3 +46,9 @@ def test_a_link_in_its_place_is_not_followed(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path)
     remove_directory(str(tmp_path / "link"))
     assert (tmp_path / "kept").exists()
+
+
+def test_its_path_holds_in_any_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", ".")
+    assert Path(make_directory()).parent == tmp_path

@@ -1,5 +1,6 @@
 """A small process that outlives us just long enough to end our jobs if we are killed."""
 
+import itertools
 import os
 import subprocess
 
@@ -27,6 +28,7 @@ class Guardian:
         self._table = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         self._slots: dict[int, int] = {}
         self._free: list[int] = []
+        self._unused = itertools.count()
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", _SCRIPT, "ci-parallel-guardian", path, marker, scratch.directory],
             stdin=subprocess.PIPE,
@@ -38,12 +40,18 @@ class Guardian:
         self.pid = self._process.pid
 
     def watch(self, group: int) -> None:
-        self._slots[group] = slot = self._free.pop() if self._free else len(self._slots)
+        """Any thread may call this."""
+        try:
+            slot = self._free.pop()
+        except IndexError:
+            slot = next(self._unused)
+        self._slots[group] = slot
         self._write(slot, b"%d" % group)
 
     def forget(self, group: int) -> None:
-        self._free.append(slot := self._slots.pop(group))
+        slot = self._slots.pop(group)
         self._write(slot, b"")
+        self._free.append(slot)  # only now, or we might erase another thread's entry
 
     def close(self) -> None:
         self._process.kill()

@@ -86,7 +86,7 @@ class Processes:
             streams.append(child.open_pipe())
             streams.append(child.open_pipe())
             where = None if in_place else directory
-            work = partial(spawn, program, command.argv, command.env, where, streams)
+            work = partial(self._spawn, program, command, where, streams)
             start = Start(work, partial(self._started, child, streams))
             self._spawner.submit(start)
         except OSError as error:
@@ -97,15 +97,20 @@ class Processes:
         self._children[child] = command, start
         return child
 
-    def _started(self, child: Child, streams: list[int], start: Start) -> None:
+    def _spawn(self, program: str, command: Command, where: str | None, streams: list[int]) -> int:
+        """In a thread. It tells the guardian itself, since the event loop may be busy for long."""
         assert self._guardian
+        pid = spawn(program, command.argv, command.env, where, streams)
+        self._guardian.watch(pid)
+        return pid
+
+    def _started(self, child: Child, streams: list[int], start: Start) -> None:
         self._close_streams(streams)
         command, _ = self._children[child]
         if start.pid is None:
             self._forget(child)
             child.fail(_start_error(command, start.error or ValueError("it was cancelled")))
             return
-        self._guardian.watch(start.pid)
         try:
             child.watch(start.pid)
         except RuntimeError as error:

@@ -21,7 +21,7 @@ from ci_parallel.system.process.spawner import Spawner, Start
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import Grace
-from tests.support.project import is_alive
+from tests.support.project import is_alive, wait_until
 
 # Our own directory takes one route on Linux, and any other directory another.
 both_routes = pytest.mark.parametrize("directory", [None, "/"])
@@ -200,3 +200,20 @@ def test_a_set_up_that_fails_leaves_no_descriptor_open(monkeypatch):
     monkeypatch.setattr(manager, "Guardian", refuse)
     before, after = with_processes(scenario)
     assert after == before
+
+
+def test_the_guardian_learns_of_each_process_while_the_event_loop_is_busy(monkeypatch):
+    watched, watch = [], manager.Guardian.watch
+
+    def noting_watch(guardian, group):
+        watch(guardian, group)
+        watched.append(group)
+
+    async def scenario(processes, start):
+        children = [start("sleep", "600") for _ in range(8)]
+        wait_until(lambda: len(watched) == 8)  # blocks the loop
+        await processes.settle()
+        return {child.pid for child in children}
+
+    monkeypatch.setattr(manager.Guardian, "watch", noting_watch)
+    assert with_processes(scenario) == set(watched)
