@@ -132,7 +132,9 @@ class _PreparedCommand(PreparedJob):
             program = self._runner.find_bash(self._job.key, command)
             shell = ("bash" if program else "sh", "-e", "{0}")
             if len(text) < LONGEST_ARGUMENT and not text.startswith(("-", "+")):
-                return replace(command, argv=[*shell[:2], "-c", text], program=program)
+                # Given only its name, bash would search PATH for itself. The last word is its `$0`.
+                argv = [program or "sh", "-e", "-c", text, shell[0]]
+                return replace(command, argv=argv)
         if shell[0] == "python" and not find_program("python", command):
             shell = ("python3", *shell[1:])
         path = self._write(text.encode(errors="replace"), _SUFFIXES.get(shell[0], ""))

@@ -242,3 +242,8 @@ def test_among_many_jobs_each_has_only_its_own_outputs(project):
     ran = project.run([{"id": "a", "for_each": {"range": 100}, "max_parallel": 4, "run": script}])
     outputs = [one["outputs"] for one in ran["a"]["results"]]
     assert outputs == [{} if n % 7 else {"n": str(n)} for n in range(100)]
+
+
+def test_the_default_shell_calls_itself_bash_and_has_no_arguments(project):
+    ran = project.run([{"id": "a", "run": 'echo "$0 $#"; no-such-program'}])
+    assert (ran["a"]["response"], ran["a"]["stderr"][:6]) == ("bash 0", "bash: ")
