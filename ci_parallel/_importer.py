@@ -1,6 +1,6 @@
-"""Imports our own modules from their bytecode files in half the time that Python takes.
+"""Imports our own modules from their bytecode files with less work than Python would do.
 
-A run needs about 170 small modules, so looking for them is a tenth of its start-up. A module
+A run needs about 170 small modules, so this saves a twentieth of its start-up. A module
 without up-to-date bytecode is left to Python, which also writes those files.
 """
 
