@@ -9,6 +9,7 @@ import os
 import resource
 import signal
 import socket
+import ssl
 import sys
 import tempfile
 from collections import Counter
@@ -17,6 +18,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+import trustme
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -37,6 +39,15 @@ def _inside(project, monkeypatch):
 
 def run(project, plan, **options):
     return asyncio.run(run_plan(project.write("plan.yml", plan), **options))
+
+
+def open_addresses():
+    """The local address of each socket that this process has open."""
+    addresses = []
+    for path in filter(Path.is_socket, Path("/dev/fd").iterdir()):
+        with socket.fromfd(int(path.name), socket.AF_INET, socket.SOCK_STREAM) as copy:
+            addresses.append(copy.getsockname())
+    return addresses
 
 
 def test_the_public_surface():
@@ -111,6 +122,31 @@ def test_32_at_once_leave_no_task_socket_or_file_open(project, serve, monkeypatc
         64,
         False,
     )
+
+
+@pytest.mark.parametrize("body", ["", "{{ 'x' * 20000000 }}"], ids=["empty", "unread"])
+def test_no_socket_is_left_open_to_a_tls_server_that_hangs(project, monkeypatch, body):
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(project / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", "ca.pem")
+
+    def accept():
+        return tls.wrap_socket(listener.accept()[0], server_side=True)
+
+    async def main():
+        task = asyncio.ensure_future(run_plan(project.write("plan.yml", plan)))
+        with await asyncio.to_thread(accept) as accepted:
+            address = accepted.getpeername()
+            await asyncio.to_thread(accepted.recv, 1)
+            task.cancel()
+            await asyncio.wait([task])
+            return address in open_addresses()
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"https://127.0.0.1:{listener.getsockname()[1]}"
+        plan = [{"http": {"url": url, "method": "POST", "body": body}}]
+        assert not asyncio.run(main())
 
 
 def test_cancelling_the_call_stops_the_jobs_and_writes_the_results(project):

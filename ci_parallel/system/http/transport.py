@@ -1,14 +1,17 @@
 """aiohttp, without its default limits, timeouts and shared cookies."""
 
+import asyncio
 import errno
 import os
 import re
+import socket
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import cached_property, lru_cache
 from io import BytesIO
 from urllib.parse import quote, urljoin
+from weakref import WeakSet
 
 import aiohttp
 from yarl import URL
@@ -29,6 +32,8 @@ from ci_parallel.system.http.compression import ACCEPTED, COMPRESSIONS, Decompre
 from ci_parallel.system.http.proxies import proxy_for
 
 _CONNECT_SECONDS = 30
+# asyncio closes a socket a few turns of the event loop after it has seen its end.
+_TURNS_TO_CLOSE = 10
 _MOST_REDIRECTS = 10
 _MOST_HEADERS = 1000
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
@@ -46,8 +51,11 @@ class Transport:
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
         self._has_proxy = any(name.lower().endswith("_proxy") for name in environ)
+        self._sockets: WeakSet[socket.socket] = WeakSet()
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
+            connector=aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=4, socket_factory=self._new_socket
+            ),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"User-Agent": f"ci-parallel/{__version__}", "Accept-Encoding": ACCEPTED},
@@ -86,7 +94,24 @@ class Transport:
             await chunks.aclose()
 
     async def close(self) -> None:
+        """Also ends the connections that were dropped earlier, which aiohttp has forgotten.
+
+        Such a connection stays open until the server has read all that was sent, and has
+        answered the end of TLS. A server that hangs does neither.
+        """
+        for one in self._sockets:
+            with suppress(OSError):
+                one.shutdown(socket.SHUT_RDWR)
         await self._session.close()
+        for _ in range(_TURNS_TO_CLOSE):
+            if any(one.fileno() >= 0 for one in self._sockets):
+                await asyncio.sleep(0)
+
+    def _new_socket(self, address: aiohttp.AddrInfoType) -> socket.socket:
+        family, kind, protocol, _, _ = address
+        made = socket.socket(family, kind, protocol)
+        self._sockets.add(made)
+        return made
 
     async def _send(self, request: HttpRequest) -> aiohttp.ClientResponse:
         try:
