@@ -112,7 +112,8 @@ def test_a_reused_live_job_is_shown_at_its_end(project):
 
 def test_lines_are_left_out_rather_than_kept_for_a_reader_that_is_behind():
     written, may_write = [], threading.Event()
-    writer = BackgroundWriter(lambda data: may_write.wait() and written.append(data))
+    writer = BackgroundWriter(written.append)
+    writer.then(may_write.wait)
     lines = LiveLines(writer, str)
     for _ in range(40):
         lines.show("a", b"x" * 2**20 + b"\n")
@@ -120,7 +121,7 @@ def test_lines_are_left_out_rather_than_kept_for_a_reader_that_is_behind():
     writer.close()
     wait_until(lambda: writer.is_flushed)
     log = b"".join(written)
-    assert (log.count(b"a | ") < 20, log.count(b"left out")) == (True, 1)
+    assert (log.count(b"a | "), log.count(b"left out")) == (16, 1)
 
 
 @pytest.mark.parametrize(("display", "is_shown"), [(None, True), (Display.QUIET, False)])
