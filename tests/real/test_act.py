@@ -168,6 +168,7 @@ def test_the_host_action(project, tmp_path):
     (kept := tmp_path / "kept").mkdir()
     act = Act(project, "host.yml", *host_options(), STAND_IN_ARTIFACTS=kept)
     assert (act.code, 'saw {"a":"tool 3.10"} EXIT_CODE on' in act.log) == (0, True), act.log
+    assert not shutil.which("uv") or "Installed ci-parallel with uv" in act.log
     assert sorted(
         json.loads(path.read_text())["status"] for path in kept.glob("*/results.json")
     ) == ["completed", "failed"]

@@ -6,11 +6,13 @@ from contextlib import contextmanager
 import pytest
 
 DESKTOP, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 844}
+# The headless shell comes first, because it opens a page with much less CPU.
+PROGRAMS = ("chromium-headless-shell", "chromium", "google-chrome")
 
 
 @contextmanager
 def chromium():
-    path = shutil.which("chromium") or shutil.which("google-chrome")
+    path = next(filter(None, map(shutil.which, PROGRAMS)), None)
     if not path:
         pytest.skip("needs chromium or google-chrome")
     api = pytest.importorskip("playwright.sync_api", reason="needs the extra `browser`")
