@@ -6,14 +6,15 @@ that keeps the pipe open.
 
 import asyncio
 import os
+import select
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.times import format_duration
 from ci_parallel.system.process.capture import Capture
-from ci_parallel.system.process.readers import Readers
 
 _CHUNK = 64 * 1024
 
@@ -22,6 +23,47 @@ class IdleError(StepError):
     def __init__(self, seconds: float) -> None:
         message = f"printed nothing for {format_duration(seconds)}"
         super().__init__(Code.TIMEOUT, message, transient=True)
+
+
+class Readers:
+    """Calls back when a descriptor can be read.
+
+    The event loop can do that too, but takes several times as long to add and remove one.
+    """
+
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._callbacks: dict[int, Callable[[], object]] = {}
+        self._epoll = select.epoll() if hasattr(select, "epoll") else None
+        if self._epoll:
+            self.loop.add_reader(self._epoll.fileno(), self._dispatch, self._epoll)
+
+    def add(self, descriptor: int, callback: Callable[[], object]) -> None:
+        self._callbacks[descriptor] = callback
+        if self._epoll:
+            self._epoll.register(descriptor, select.EPOLLIN)
+        else:
+            self.loop.add_reader(descriptor, callback)
+
+    def remove(self, descriptor: int) -> None:
+        del self._callbacks[descriptor]
+        if self._epoll:
+            self._epoll.unregister(descriptor)
+        else:
+            self.loop.remove_reader(descriptor)
+
+    def close(self) -> None:
+        if self._epoll:
+            self.loop.remove_reader(self._epoll.fileno())
+            self._epoll.close()
+
+    def _dispatch(self, epoll: "select.epoll") -> None:
+        callbacks = self._callbacks
+        ready = [(descriptor, callbacks[descriptor]) for descriptor, _ in epoll.poll(0, 64)]
+        for descriptor, callback in ready:
+            # An earlier one may have closed it, and opened another that has the same number.
+            if callbacks.get(descriptor) is callback:
+                callback()
 
 
 class Child:

@@ -15,12 +15,10 @@ from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import describe
 from ci_parallel.system.files import reason
 from ci_parallel.system.process.capture import Capture
-from ci_parallel.system.process.child import Child
+from ci_parallel.system.process.child import Child, Readers
 from ci_parallel.system.process.escaped import EscapedProcesses
 from ci_parallel.system.process.guardian import Guardian
-from ci_parallel.system.process.readers import Readers
-from ci_parallel.system.process.spawn import spawn
-from ci_parallel.system.process.spawner import Spawner, Start
+from ci_parallel.system.process.spawn import Spawner, Start, spawn
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import GRACE_SECONDS, Grace
 

@@ -4,7 +4,7 @@ import asyncio
 import os
 from contextlib import closing
 
-from ci_parallel.system.process.readers import Readers
+from ci_parallel.system.process.child import Readers
 
 
 def test_a_descriptor_is_not_given_the_event_of_a_closed_one_with_its_number():
