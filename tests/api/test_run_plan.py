@@ -9,7 +9,6 @@ import os
 import resource
 import signal
 import socket
-import ssl
 import sys
 import tempfile
 from collections import Counter
@@ -18,7 +17,6 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-import trustme
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -27,7 +25,7 @@ from ci_parallel import UsageError, run_plan
 from ci_parallel.core.keys import without_indexes
 from tests.support.project import clean_environment, is_alive
 from tests.support.random_plans import plans
-from tests.support.server import echo, in_turn, status
+from tests.support.server import echo, in_turn, status, tls_for
 
 
 @pytest.fixture(autouse=True)
@@ -126,9 +124,7 @@ def test_32_at_once_leave_no_task_socket_or_file_open(project, serve, monkeypatc
 
 @pytest.mark.parametrize("body", ["", "{{ 'x' * 20000000 }}"], ids=["empty", "unread"])
 def test_no_socket_is_left_open_to_a_tls_server_that_hangs(project, monkeypatch, body):
-    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(tls)
-    authority.cert_pem.write_to_path(project / "ca.pem")
+    tls = tls_for("127.0.0.1", project / "ca.pem")
     monkeypatch.setenv("SSL_CERT_FILE", "ca.pem")
 
     def accept():

@@ -9,7 +9,6 @@ import zlib
 from email.utils import formatdate
 
 import pytest
-import trustme
 from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,7 +19,7 @@ from ci_parallel.core.templates.urls import render_url
 from ci_parallel.system.http.client import retry_after
 from ci_parallel.system.http.compression import Decompressor
 from ci_parallel.system.http.proxies import proxy_for
-from tests.support.server import hang_up, in_turn, never, status
+from tests.support.server import hang_up, in_turn, never, status, tls_for
 
 
 def gate(size):
@@ -145,9 +144,7 @@ def test_each_fault_reads_differently(project, serve, closed_port):
 
 
 def test_a_private_authority(project, serve):
-    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(tls)
-    authority.cert_pem.write_to_path(project / "ca.pem")
+    tls = tls_for("127.0.0.1", project / "ca.pem")
     plan = [{"http": serve(in_turn("ok"), tls=tls).url}]
     refused = project.run(plan)
     assert ("set SSL_CERT_FILE" in refused.error, refused.only["attempts"]) == (True, 1)
@@ -475,9 +472,7 @@ def test_a_ca_made_by_plain_openssl_is_trusted(project, serve):
 
 
 def test_a_certificate_for_another_name_gets_no_hint_to_trust_its_ca(project, serve):
-    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("other.test").configure_cert(tls)
-    authority.cert_pem.write_to_path(project / "ca.pem")
+    tls = tls_for("other.test", project / "ca.pem")
     ran = project.run(
         [{"http": serve(in_turn("ok"), tls=tls).url}], env={"SSL_CERT_FILE": "ca.pem"}
     )

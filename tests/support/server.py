@@ -3,10 +3,12 @@
 import asyncio
 import inspect
 import json
+import ssl
 import threading
 import time
 from dataclasses import dataclass
 
+import trustme
 from aiohttp import web
 
 
@@ -99,6 +101,14 @@ class Server:
         if isinstance(answer, web.StreamResponse):
             return answer
         return web.Response(text=answer) if isinstance(answer, str) else web.json_response(answer)
+
+
+def tls_for(name, ca_path):
+    """A server's context, with a certificate from a new CA, which is written to `ca_path`."""
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert(name).configure_cert(tls)
+    authority.cert_pem.write_to_path(ca_path)
+    return tls
 
 
 def status(code, body="", **headers):
