@@ -179,6 +179,13 @@ def test_exit_codes_are_known_if_our_parent_ignores_sigchld(project):
     assert [one["exit_code"] for one in project.finish(process)["a"]["results"]] == [0, 3]
 
 
+def test_under_nohup_neither_the_run_nor_a_job_is_stopped_by_sighup(project):
+    plan = [{"run": "kill -HUP $PPID $$; echo survived"}]
+    process = project.launch(plan, prefix=["nohup"])
+    ran = project.finish(process)
+    assert (ran.code, ran.only["response"]) == (0, "survived")
+
+
 @only_linux
 def test_as_pid_1(project):
     unshare = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--mount-proc"]

@@ -35,21 +35,21 @@ class ShellRunner:
         # Most jobs write to none of their files, and reusing a set is faster than making four more.
         self._spare_files: list[CommandFiles] = []
         self._accesses = AccessWatch()
-        # For whom it was last looked up, and where it was found.
-        self._bash: tuple[object, str | None] = None, None
+        # The last search for a program, and where it was found.
+        self._found: tuple[object, str | None] = None, None
         services.closing.callback(self._accesses.close)
 
     def prepare(self, job: Job) -> PreparedJob:
         return _PreparedCommand(job, self)
 
-    def find_bash(self, key: str, command: Command) -> str | None:
-        """The items of a loop share one search. Any other step sees a bash that is newer."""
+    def find(self, name: str, key: str, command: Command) -> str | None:
+        """The items of a loop share one search. Any other step sees a program that is newer."""
         if not key.endswith("]"):
-            return find_program("bash", command)
-        asker = key.rpartition("[")[0], command.env.get(b"PATH"), command.directory
-        if self._bash[0] != asker:
-            self._bash = asker, find_program("bash", command)
-        return self._bash[1]
+            return find_program(name, command)
+        search = name, key.rpartition("[")[0], command.env.get(b"PATH"), command.directory
+        if self._found[0] != search:
+            self._found = search, find_program(name, command)
+        return self._found[1]
 
     def take_files(self) -> CommandFiles | None:
         """Raises OSError."""
@@ -119,7 +119,11 @@ class _PreparedCommand(PreparedJob):
         if files:
             env.update(files.env)
         command = Command(invocation.argv, env, directory(scope), invocation.stdin)
-        return self._in_shell(invocation.script, command) if invocation.script else command
+        if invocation.script:
+            return self._in_shell(invocation.script, command)
+        if "/" in (name := invocation.argv[0]):
+            return command
+        return replace(command, program=self._runner.find(name, self._job.key, command))
 
     def _in_shell(self, script: BoundScript, command: Command) -> Command:
         text, shell, program = script.text, self._invocation.shell, None
@@ -129,7 +133,7 @@ class _PreparedCommand(PreparedJob):
             # On the script's first line, so that the line numbers in its errors stay right.
             text = f". {quoted(self._write(assignments(script.variables)))}; {text}"
         if shell is None:
-            program = self._runner.find_bash(self._job.key, command)
+            program = self._runner.find("bash", self._job.key, command)
             shell = ("bash" if program else "sh", "-e", "{0}")
             if len(text) < LONGEST_ARGUMENT and not text.startswith(("-", "+")):
                 # Given only its name, bash would search PATH for itself. The last word is its `$0`.

@@ -14,13 +14,17 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache, partial
+from itertools import chain, compress, count, repeat
+from operator import ne
 from queue import SimpleQueue
 
 from ci_parallel.system.process.child import Readers
 
 # More would only compete with the event loop for Python's lock.
 _MOST_THREADS = 2
+# Room for any of the C library's opaque structures. The largest has 336 bytes.
+_Opaque = ctypes.c_uint64 * 64
 
 
 class Start:
@@ -157,19 +161,19 @@ class _Libc:
     jobs takes an eighth longer.
     """
 
-    # Room for any of the C library's opaque structures. The largest has 336 bytes.
-    _Opaque = ctypes.c_uint64 * 64
     _SET_GROUP, _RESET_SIGNALS = 2, 4
 
     def __init__(self) -> None:
         self._spawn = ctypes.CDLL(None).posix_spawn
-        # These calls never block, so they keep the lock.
-        self._quick = libc = ctypes.PyDLL(None)
-        self._attributes, signals = self._Opaque(), self._Opaque()
+        self._variables = _Variables()
+        # The other calls never block, so they keep the lock.
+        libc = ctypes.PyDLL(None)
+        # The same few descriptors come up again and again.
+        self._redirections = lru_cache(maxsize=512)(partial(_Redirections, libc))
+        self._attributes, signals = _Opaque(), _Opaque()
         libc.posix_spawnattr_init(self._attributes)
         libc.posix_spawnattr_setflags(self._attributes, self._SET_GROUP | self._RESET_SIGNALS)
-        # Python ignores these, and an ignored signal would stay ignored in the child.
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        for number in _signals_to_reset():
             libc.sigaddset(signals, number)
         libc.posix_spawnattr_setsigdefault(self._attributes, signals)
 
@@ -177,25 +181,66 @@ class _Libc:
         self, program: str, argv: Sequence[str], env: Mapping[bytes, bytes], streams: Sequence[int]
     ) -> int:
         path, *words = os.fsencode("\0".join([program, *argv])).split(b"\0")
-        variables = [*map(b"=".join, env.items())]
-        # C would take either for the end of the string or the name, and go on.
-        if len(words) != len(argv) or b"\0" in b"".join(variables):
+        if len(words) != len(argv):
             raise ValueError("embedded null byte")
-        if b"=" in b"".join(env):
-            raise ValueError("illegal environment variable name")
-        pid, actions = ctypes.c_int(), self._Opaque()
-        self._quick.posix_spawn_file_actions_init(actions)
-        try:
-            for target, source in enumerate(streams):
-                _check(self._quick.posix_spawn_file_actions_adddup2(actions, source, target))
-            strings = _c_strings(words), _c_strings(variables)
-            _check(self._spawn(ctypes.byref(pid), path, actions, self._attributes, *strings))
-        finally:
-            self._quick.posix_spawn_file_actions_destroy(actions)
+        strings = _c_strings(words), self._variables.as_c_strings(env)
+        pid, redirections = ctypes.c_int(), self._redirections(*streams)
+        _check(
+            self._spawn(ctypes.byref(pid), path, redirections.actions, self._attributes, *strings)
+        )
         return pid.value
 
 
 _libc = cache(_Libc)
+
+
+def _signals_to_reset() -> set[int]:
+    """An ignored signal stays ignored in the child, which `nohup` means and Python does not.
+
+    The other signals are reset anyway, but naming one saves the C library a system call.
+    """
+    changeable = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+    heeded = {number for number in changeable if signal.getsignal(number) != signal.SIG_IGN}
+    return heeded | {signal.SIGPIPE, signal.SIGXFSZ}
+
+
+class _Redirections:
+    """Makes three descriptors a new process's stdin, stdout and stderr."""
+
+    def __init__(self, libc: ctypes.PyDLL, *streams: int) -> None:
+        self.actions = _Opaque()
+        self._destroy = libc.posix_spawn_file_actions_destroy
+        libc.posix_spawn_file_actions_init(self.actions)
+        for target, source in enumerate(streams):
+            _check(libc.posix_spawn_file_actions_adddup2(self.actions, source, target))
+
+    def __del__(self) -> None:
+        self._destroy(self.actions)
+
+
+class _Variables(threading.local):
+    """Jobs have most variables in common, so each thread converts only those that have changed."""
+
+    def __init__(self) -> None:
+        self._converted: list[tuple[bytes, bytes]] = []
+        self._array = _c_strings([])
+
+    def as_c_strings(self, env: Mapping[bytes, bytes]) -> ctypes.Array[ctypes.c_char_p]:
+        """Valid until this thread's next call. Raises ValueError."""
+        wanted, converted, self._converted = [*env.items()], self._converted, []
+        if len(wanted) >= len(self._array):
+            self._array, converted = _array_type(len(wanted) + 1)(), []
+        for index in compress(count(), map(ne, wanted, chain(converted, repeat(None)))):
+            name, value = wanted[index]
+            # C would take either for the end of the string or the name, and go on.
+            if 0 in name or 0 in value:
+                raise ValueError("embedded null byte")
+            if b"=" in name:
+                raise ValueError("illegal environment variable name")
+            self._array[index] = b"%b=%b" % (name, value)
+        self._array[len(wanted)] = None
+        self._converted = wanted
+        return self._array
 
 
 def _c_strings(strings: list[bytes]) -> ctypes.Array[ctypes.c_char_p]:

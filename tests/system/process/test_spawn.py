@@ -3,12 +3,15 @@
 import asyncio
 import errno
 import os
+import shutil
 import signal
 import sys
 import threading
 from contextlib import closing
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.system.logs import NoLog
@@ -40,6 +43,32 @@ def run_to_end(argv, env, directory):
 def test_arguments_and_variables_arrive_exactly(directory):
     argv = ["/bin/sh", "-c", 'printf "%s|" "$0" "$1" "$A"', "", "é \udcff"]
     assert run_to_end(argv, {b"A": b"=\xff\n"}, directory)[1] == b"|\xc3\xa9 \xff|=\xff\n|"
+
+
+def variables_seen(env):
+    printed = run_to_end([shutil.which("env"), "-0"], env, None)[1]
+    return dict(entry.split(b"=", 1) for entry in printed.split(b"\0")[:-1])
+
+
+@given(
+    st.lists(
+        st.dictionaries(
+            st.sampled_from([b"A", b"B", b"C", b"D"]), st.sampled_from([b"", b"1", b"="])
+        ),
+        max_size=4,
+    )
+)
+@settings(max_examples=30)
+def test_no_variable_is_left_over_from_an_earlier_start(envs):
+    assert [variables_seen(env) for env in envs] == envs
+
+
+def test_no_variable_is_left_over_from_a_start_that_was_rejected():
+    env = {b"A": b"1", b"B": b"2"}
+    variables_seen(env)
+    with pytest.raises(ValueError, match="null byte"):
+        variables_seen({b"A": b"other", b"B": b"\0"})
+    assert variables_seen(env) == env
 
 
 @both_routes
