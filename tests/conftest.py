@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import socket
@@ -26,7 +27,18 @@ settings.load_profile("seeded")
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """Many tests wait for a timeout or a child, so one worker for each core leaves cores idle."""
-    return min(3 * usable_cpus(), 16)
+    return min(2 * usable_cpus(), 16)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The modules and tests last to the end, so looking for garbage among them only costs time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True, scope="session")

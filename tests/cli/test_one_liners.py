@@ -1,6 +1,7 @@
 """`each` and `all`."""
 
 import os
+import shlex
 import signal
 import subprocess
 
@@ -23,6 +24,12 @@ def sh(project):
         return done
 
     return sh
+
+
+@pytest.fixture
+def ours(project):
+    """Runs a command line that needs no more of a shell than its quotes."""
+    return lambda line, stdin=b"": project.cli(*shlex.split(line), stdin=stdin)
 
 
 @pytest.mark.parametrize("command", ["printf '<%s>'", "\"printf '<%s>' {}\""])
@@ -55,8 +62,8 @@ def test_binary_output_is_the_same_bytes_in_input_order(project, sh):
         ("'cat; echo'", b"a\n"),
     ],
 )
-def test_only_the_placeholder_is_replaced(sh, command, printed):
-    assert sh(f"ours each {command}", b"\na").stdout == printed
+def test_only_the_placeholder_is_replaced(ours, command, printed):
+    assert ours(f"each {command}", b"\na").stdout.encode() == printed
 
 
 def test_the_first_job_starts_and_is_printed_before_stdin_ends(project):
@@ -151,21 +158,27 @@ def test_a_glob_and_a_file(project, sh):
         ("each -0 --file a echo", 2, "only one of"),
         ("each -j many echo", 2, "-j must be"),
         ("each --timeout soon echo", 2, "--timeout must be"),
-        ("each echo $'\\xff'", 2, "not UTF-8"),
+        ("each echo \udcff", 2, "not UTF-8"),
         ("all true ''", 2, "empty"),
-        ("each --help > /dev/full", 1, "No space left"),
-        ("each echo > /dev/full", 1, "cannot write to stdout"),
     ],
 )
-def test_what_goes_wrong_is_said(sh, arguments, code, said):
-    done = sh(f"ours {arguments}", b"a\n")
-    assert (done.returncode, said in done.stderr.decode()) == (code, True), done.stderr
+def test_what_goes_wrong_is_said(ours, arguments, code, said):
+    ran = ours(arguments, b"a\n")
+    assert (ran.code, said in ran.stderr) == (code, True), ran
+
+
+@pytest.mark.parametrize(
+    ("argument", "said"), [("--help", "No space left"), ("echo", "cannot write to stdout")]
+)
+def test_a_full_disk_for_stdout_is_said(sh, argument, said):
+    done = sh(f"ours each {argument} > /dev/full", b"a\n")
+    assert (done.returncode, said in done.stderr.decode()) == (1, True), done.stderr
 
 
 @pytest.mark.parametrize(("option", "limit"), [("-j100", 100), ("-P 0", 256), ("", "auto")])
-def test_the_limit(sh, option, limit):
-    assert f"max_parallel: {limit}\n" in sh(f"ours each {option} --print-plan true").stdout.decode()
-    assert sh(f"ours each {option} true", b"a").returncode == 0
+def test_the_limit(ours, option, limit):
+    assert f"max_parallel: {limit}\n" in ours(f"each {option} --print-plan true").stdout
+    assert ours(f"each {option} true", b"a").code == 0
 
 
 def test_the_printed_plan_runs_the_same(project):
@@ -196,9 +209,9 @@ def test_no_profile_is_read_and_the_workflows_files_are_inherited(project, sh):
         ("/bin/bash -ec 'echo {}'", "would run the item as code"),
     ],
 )
-def test_a_command_that_would_not_get_its_item_as_data_is_refused(sh, command, said):
-    done = sh(f"ours each {command}", b"a\n")
-    assert (done.returncode, done.stdout, said in done.stderr.decode()) == (2, b"", True)
+def test_a_command_that_would_not_get_its_item_as_data_is_refused(ours, command, said):
+    ran = ours(f"each {command}", b"a\n")
+    assert (ran.code, ran.stdout, said in ran.stderr) == (2, "", True)
 
 
 @pytest.mark.parametrize(
@@ -209,8 +222,8 @@ def test_a_command_that_would_not_get_its_item_as_data_is_refused(sh, command, s
         ("""sh -c 'echo "$1"' sh {}""", b"echo a\n"),
     ],
 )
-def test_a_command_that_only_looks_so_runs(sh, command, printed):
-    assert sh(f"ours each {command}", b"echo a\n").stdout == printed
+def test_a_command_that_only_looks_so_runs(ours, command, printed):
+    assert ours(f"each {command}", b"echo a\n").stdout.encode() == printed
 
 
 def test_output_that_comes_after_its_jobs_end_is_not_lost_in_silence(sh):

@@ -3,6 +3,7 @@
 Each run is still a process of its own, with its own environment, directory and streams.
 """
 
+import asyncio
 import atexit
 import gc
 import importlib
@@ -15,17 +16,25 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, chdir
 from functools import cache
+from pathlib import Path
 
 _LOCK = threading.Lock()
+_WARM_UP_PLAN = """
+runners: {ai: {type: openai, url: "http://127.0.0.1", model: any}}
+steps:
+  - {id: a, for_each: [1, 2, 3], run: "echo {{ item + 1 }}", env: {A: b}, timeout: 1m}
+  - {if: step.a.output | length > 1, prompt: "{{ step.a.output }}", output_schema: {type: object}}
+"""
 
 
-def run(arguments, directory, env, timeout):
-    """The exit code, stdout and stderr."""
+def run(arguments, directory, env, stdin, timeout):
+    """The exit code, stdout and stderr. The streams are files."""
     with _LOCK, ExitStack() as stack:
         server = _server()
         files = [stack.enter_context(tempfile.NamedTemporaryFile()) for _ in range(3)]
+        Path(files[0].name).write_bytes(stdin)
         request = [arguments, str(directory), env, [file.name for file in files]]
         server.stdin.write(json.dumps(request).encode() + b"\n")
         pid = int(server.stdout.readline())
@@ -54,6 +63,7 @@ def _serve():
 
     for module in pkgutil.walk_packages(ci_parallel.__path__, "ci_parallel."):
         importlib.import_module(module.name)
+    _warm_up()
     gc.freeze()
     for line in sys.stdin:
         if not (pid := os.fork()):
@@ -61,6 +71,23 @@ def _serve():
         print(pid, flush=True)
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
     sys.exit()
+
+
+def _warm_up():
+    """What Python does only on first use would take a quarter of each fork's time."""
+    from ci_parallel import cli, run_plan
+    from ci_parallel.core.regexes import _Lazy
+
+    for pattern in [one for one in gc.get_objects() if type(one) is _Lazy]:
+        assert pattern.match  # this compiles it
+    for name in ("run", "merge", "validate"):
+        cli.main.commands[name].make_context(name, ["plan.yml"], resilient_parsing=True)
+    with tempfile.TemporaryDirectory() as directory, chdir(directory):
+        Path("plan.yml").write_text(_WARM_UP_PLAN)
+        for _ in range(3):
+            results = asyncio.run(run_plan("plan.yml", mock=True))
+            assert results["status"] == "completed", results
+    tempfile.tempdir = None  # each run has a TMPDIR of its own
 
 
 def _become_the_command(arguments, directory, env, streams):

@@ -129,9 +129,10 @@ class Project:
             directory = arguments[arguments.index("--output-dir") + 1]
         env = {name: str(value) for name, value in (self.env | (options.get("env") or {})).items()}
         is_plain = options.keys() <= {"env"} and not any(name.startswith("PYTHON") for name in env)
-        if not (self.forks and is_plain and stdin is None):
+        if not (self.forks and is_plain):
             return self.finish(self.start(*arguments, **options), stdin, directory)
-        ended = fork_server.run(list(map(str, arguments)), self.path, env, _MOST_SECONDS)
+        words = list(map(str, arguments))
+        ended = fork_server.run(words, self.path, env, stdin or b"", _MOST_SECONDS)
         return Ran(*ended, self.path / directory)
 
     def run(self, plan, *arguments, **options):

@@ -3,7 +3,6 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
-from tests.support.agent import Agent
 from tests.support.server import hang_up, in_turn, never, status
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the SDK's own
@@ -11,6 +10,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # the SDK's own
 
 @pytest.fixture(params=["1.0", "0.3"])
 def agent(request):
+    from tests.support.agent import Agent  # the SDK takes a second to import
+
     agent = Agent(request.param)
     yield agent
     agent.close()

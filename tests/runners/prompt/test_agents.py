@@ -73,7 +73,7 @@ def saved(project, name, *records):
 class Agent:
     def __init__(self, project):
         self.project = project
-        project.write("bin/agent", f"#!{sys.executable}{FAKE}").chmod(0o755)
+        project.write("bin/agent", f"#!{sys.executable} -S{FAKE}").chmod(0o755)
 
     def run(self, kind, *steps, turns=None, env=None, plan=(), **settings):
         self.project.write("bin/turns.json", turns or [answer(kind)])
