@@ -20,6 +20,7 @@ settings.register_profile(
 settings.register_profile(
     "fuzz", settings.get_profile("seeded"), derandomize=False, max_examples=3000
 )
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=20)
 settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=300)
 settings.load_profile("seeded")
 
@@ -27,7 +28,7 @@ settings.load_profile("seeded")
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """Many tests wait for a timeout or a child, so one worker for each core leaves cores idle."""
-    return min(2 * usable_cpus(), 16)
+    return min(3 * usable_cpus(), 16)
 
 
 @pytest.hookimpl(wrapper=True)

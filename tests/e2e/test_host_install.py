@@ -74,12 +74,14 @@ def test_a_second_use_installs_nothing(project, install):
     assert ("Installed" in install().stdout, install().stdout) == (True, "")
 
 
+@pytest.mark.slow
 def test_if_uv_fails_pip_installs_from_where_the_user_says(project, install):
     project.write(f"wheels/{WHEEL}", wheel())
     done = install(UV_EXITS="1", PIP_NO_INDEX="1", PIP_FIND_LINKS=str(project / "wheels"))
     assert ("with pip" in done.stdout, can_import(project, "ci_parallel, needed")) == (True, True)
 
 
+@pytest.mark.slow
 def test_if_pip_fails_too_the_step_fails_and_says_so(project, install):
     done = install(UV_EXITS="1", PIP_NO_INDEX="1")
     assert (done.returncode, "::error::" in done.stderr, (project / "output").exists()) == (

@@ -169,6 +169,7 @@ def test_a_plan_that_would_exhaust_us_is_refused(project, plan, said):
     assert (ran.code, said in ran.stderr) == (2, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_compressed", [False, True])
 def test_a_reply_without_end_is_refused(project, serve, is_compressed):
     async def flood(seen):
@@ -203,6 +204,7 @@ def test_nothing_is_written_or_read_outside_its_directory(project):
     assert project.run([{"id": "../../x", "run": "echo a"}]).code == 2
 
 
+@pytest.mark.slow
 def test_a_limit_that_open_files_cannot_bear(project):
     plan = "[{for_each: {range: 300}, max_parallel: 512, run: sleep 0.5}]"
     refused = project.run(plan, "--max-parallel-ceiling", 512, prefix=limited("-n 256"))

@@ -23,6 +23,7 @@ def interrupted(project, step, *arguments):
     return project.finish(process)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body", [{"run": SLEEPER}, {"steps": [{"run": SLEEPER}, {"parallel": [{"run": "x"}]}]}]
 )
@@ -44,6 +45,7 @@ def test_items_cancelled_together_are_stored_as_those_cancelled_singly(project, 
     assert stored(500) == stored(60)
 
 
+@pytest.mark.slow
 def test_past_100_000_unstarted_items_they_are_stored_as_a_range(project):
     ran = interrupted(project, {"for_each": {"range": 200_000}, "run": SLEEPER})
     assert (project / "tidied").exists()
@@ -69,6 +71,7 @@ def test_the_actions_summary_counts_unstarted_items(project):
     assert "| 200,000 |" in step.summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body",
     [

@@ -162,6 +162,7 @@ def test_a_directory_in_use_is_refused_and_an_old_run_is_replaced(project):
     assert project.finish(process).results["status"] == "cancelled"
 
 
+@pytest.mark.slow
 @only_linux
 def test_orphans_are_reaped_during_the_run_and_no_job_loses_its_exit_code(project):
     orphaning = "setsid sh -c 'echo $$ >> orphans' >/dev/null 2>&1 & exit {{ item % 100 + 1 }}"

@@ -15,6 +15,7 @@ def given_to(server):
     return {"ACTIONS_RUNTIME_TOKEN": TOKEN, "ACTIONS_RESULTS_URL": f"{server.url}/dropped/"}
 
 
+@pytest.mark.slow
 def test_a_failed_runs_own_files_are_uploaded_in_blocks(project, serve):
     artifacts = Artifacts()
     server = serve(in_turn(status(503, retry_after="0.01"), artifacts))

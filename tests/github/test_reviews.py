@@ -111,6 +111,7 @@ def test_hundreds_of_long_findings_are_all_posted_and_only_once(review):
     assert len(review.github.comments) == 30
 
 
+@pytest.mark.slow
 def test_a_pull_request_of_more_than_one_page_of_files(review):
     for number in range(101):
         review.project.write(f"many/{number:03}.py", "x\n")

@@ -16,6 +16,8 @@ pytestmark = MARKS
 @pytest.fixture(autouse=True)
 def _connected(project):
     connect(project)
+    # Gemini CLI would start twice for each turn. test_agents.py leaves it that way.
+    project.env["GEMINI_CLI_NO_RELAUNCH"] = "true"
 
 
 @pytest.mark.parametrize("kind", TYPES)

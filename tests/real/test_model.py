@@ -50,7 +50,7 @@ def test_each_item_gets_valid_json_and_its_usage(project, kind, stream):
 @pytest.mark.parametrize("kind", ["openai", "openai-responses", "anthropic"])
 def test_a_conversation_and_a_cap_that_is_obeyed(project, kind, stream):
     ask = {
-        "prompt": "What is the capital of France? One word.",
+        "prompt": "Say hello.",  # to most other prompts, a tiny model gives a long answer
         "temperature": 0,
         "max_tokens": 300,
     }

@@ -44,7 +44,7 @@ def timeline(records):
 
 
 @pytest.mark.slow
-@settings(max_examples=60)
+@settings(max_examples=settings.default.max_examples * 3 // 5)
 @given(PLANS)
 def test_every_planned_key_is_there_once_after_any_line(plan):
     _, records = records_of(plan)

@@ -29,6 +29,7 @@ def what_ran(project):
     return ran
 
 
+@pytest.mark.slow
 def test_a_stopped_run_of_prompts_pays_only_for_the_rest(project, serve):
     server = serve(lambda seen: never(seen) if int(seen.prompt) >= 600 else echo(seen))
     step = {"for_each": {"range": 1000}, "prompt": "{{ item }}"}
@@ -122,6 +123,7 @@ def test_an_old_pass_never_stands_for_new_code(project):
     assert (runs_again(), runs_again()) == (True, True)
 
 
+@pytest.mark.slow
 def test_later_steps_get_the_true_whole_value(project, serve):
     big, page = (
         serve(in_turn(completion("x" * 2_000_000))),

@@ -99,7 +99,7 @@ def test_a_template_knows_its_shard(project):
 TIMES = st.dictionaries(st.sampled_from("stuvwxyz"), st.integers(1, 50))
 
 
-@settings(max_examples=12)
+@settings(max_examples=settings.default.max_examples // 8)
 @given(st.lists(TIMES, min_size=2, max_size=3), st.booleans())
 def test_merge_has_each_item_once_or_names_those_that_it_has_not(timings, is_same):
     with tempfile.TemporaryDirectory() as directory:

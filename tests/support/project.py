@@ -152,7 +152,7 @@ class Project:
     def git(self, *arguments):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
         return subprocess.run(
-            ["git", *identity, *arguments],
+            ["git", *identity, "-c", "maintenance.auto=false", *arguments],
             cwd=self.path,
             env={**self.env, "GIT_AUTHOR_DATE": _DATE, "GIT_COMMITTER_DATE": _DATE},
             check=True,

@@ -128,6 +128,7 @@ def test_a_check_that_would_not_end_runs_out_of_time(monkeypatch, schema, value)
         OutputSchema(schema).check(value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schema", "make"),
     [

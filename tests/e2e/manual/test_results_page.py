@@ -198,6 +198,7 @@ def test_the_timeline_page_loads_nothing_from_the_network(project, run):
     assert not re.search(r"\b(src|href)=[\"']?(https?:)?//|@import|url\([\"']?http|fetch\(", page)
 
 
+@pytest.mark.slow
 def test_the_timeline_lists_10_000_jobs_that_never_started(project, run):
     run([{"for_each": {"range": 10_010}, "max_parallel": 1, **FAILS}])
     timeline = json.loads(project.cli("log", "ci-parallel-results", "--format", "json").stdout)

@@ -10,7 +10,7 @@ import threading
 from contextlib import closing
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_parallel.core.errors import StepError
@@ -58,7 +58,6 @@ def variables_seen(env):
         max_size=4,
     )
 )
-@settings(max_examples=30)
 def test_no_variable_is_left_over_from_an_earlier_start(envs):
     assert [variables_seen(env) for env in envs] == envs
 
