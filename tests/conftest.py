@@ -28,7 +28,7 @@ settings.load_profile("seeded")
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
     """Many tests wait for a timeout or a child, so one worker for each core leaves cores idle."""
-    return min(3 * usable_cpus(), 16)
+    return min(2 * usable_cpus() + 1, 16)
 
 
 @pytest.hookimpl(wrapper=True)

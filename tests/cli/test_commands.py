@@ -136,6 +136,7 @@ def test_materialize_applies_settings_and_writes_everything_out(project):
     assert project.cli("materialize", "plan.yml").stdout == text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "good", "bad"),
     [

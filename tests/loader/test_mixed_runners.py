@@ -56,7 +56,7 @@ def loaded_types(runners):
     return [step.body.runner.type for step in plan.walk()]
 
 
-@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize("count", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_every_pair_and_triple_of_types_loads(count):
     for types in product(RUNNER_TYPES, repeat=count):
         assert loaded_types(map(runner, types)) == list(types)

@@ -59,7 +59,7 @@ def evaluate(source):
         "range(10**4) | join(big)",
         "big.join(range(10**4))",
         " ~ ".join(["big"] * 100),
-        " + ".join(["big"] * 100),
+        pytest.param(" + ".join(["big"] * 100), marks=pytest.mark.slow),
         "[1] | batch(10**9, 0)",
         "[1] | slice(10**9)",
         "range(10**9)",

@@ -264,6 +264,7 @@ def test_restoring_never_writes_through_a_link_in_the_workspace(project, outputs
 LARGE = job("mkdir dist; for n in $(seq 40); do head -c 1000000 /dev/zero > dist/$n; done")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_run_that_is_ended_while_storing_leaves_no_half_entry(project, number):
     process = project.launch([LARGE])

@@ -106,6 +106,7 @@ def test_merge_rejects_a_patch_that_was_altered(repo, ran_items):
     assert (ran.code, (repo / "a.txt").read_text()) == (1, "a\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("commit", [{}, {"commit": "Fix {{ item }}"}])
 def test_running_again_after_its_own_apply_applies_nothing_twice(repo, ran_items, commit):
     plan = [MIXED[0], landing("all", check="test ! -e f.txt", **commit)]
