@@ -1,4 +1,3 @@
-import gc
 import os
 import signal
 import socket
@@ -29,17 +28,6 @@ settings.load_profile("seeded")
 def pytest_xdist_auto_num_workers():
     """Many tests wait for a timeout or a child, so one worker for each core leaves cores idle."""
     return min(2 * usable_cpus() + 1, 16)
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_collection():
-    """The modules and tests last to the end, so looking for garbage among them only costs time."""
-    gc.disable()
-    try:
-        return (yield)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 @pytest.fixture(autouse=True, scope="session")
