@@ -2,12 +2,16 @@
 
 import gc
 import os
+import signal
 import sys
 
 from ci_parallel import _importer
 
 
 def main() -> None:
+    # Until a command takes it over, Ctrl-C has nothing to clean up and should print no traceback.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Neither imports nor results leave much garbage, so collecting often would only cost time.
     gc.set_threshold(50_000, 20, 100)
     _importer.install()

@@ -60,6 +60,26 @@ def test_a_signal_while_the_plan_loads_sets_the_outputs(project, number):
     assert "status=cancelled\n" in (project / "outputs").read_text()
 
 
+CTRL_C_DURING_THE_IMPORTS = """
+import signal, sys
+from ci_parallel.__main__ import main
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(
+    lambda event, details: event == "import" and details[0] == sys.argv[-1]
+    and signal.raise_signal(signal.SIGINT)
+)
+main()
+"""
+
+
+@pytest.mark.parametrize("module", ["click", "asyncio"])
+def test_ctrl_c_during_the_imports_ends_it_in_silence(project, module):
+    command = [sys.executable, "-c", CTRL_C_DURING_THE_IMPORTS, "all", module]
+    ended = subprocess.run(command, cwd=project.path, env=project.env, capture_output=True)
+    assert (ended.returncode, ended.stderr) == (-signal.SIGINT, b"")
+
+
 SIGNAL_IN_A_FINALIZER = """
 import signal
 from ci_parallel.cli import commands, running

@@ -22,7 +22,8 @@ from ci_parallel.runners.shell.process import Execution, directory, encoded, env
 from ci_parallel.system.files import reason
 from ci_parallel.system.process.access_watch import AccessWatch
 from ci_parallel.system.process.command_files import CommandFiles
-from ci_parallel.system.process.manager import Command, find_program
+from ci_parallel.system.process.manager import Command
+from ci_parallel.system.process.programs import find_program
 
 RUNNER_TYPE = RunnerType(Kind.RUN, {})
 
@@ -35,21 +36,21 @@ class ShellRunner:
         # Most jobs write to none of their files, and reusing a set is faster than making four more.
         self._spare_files: list[CommandFiles] = []
         self._accesses = AccessWatch()
-        # The last search for a program, and where it was found.
-        self._found: tuple[object, str | None] = None, None
+        # For whom it was last looked up, and where it was found.
+        self._bash: tuple[object, str | None] = None, None
         services.closing.callback(self._accesses.close)
 
     def prepare(self, job: Job) -> PreparedJob:
         return _PreparedCommand(job, self)
 
-    def find(self, name: str, key: str, command: Command) -> str | None:
-        """The items of a loop share one search. Any other step sees a program that is newer."""
+    def find_bash(self, key: str, command: Command) -> str | None:
+        """The items of a loop share one search. Any other step sees a bash that is newer."""
         if not key.endswith("]"):
-            return find_program(name, command)
-        search = name, key.rpartition("[")[0], command.env.get(b"PATH"), command.directory
-        if self._found[0] != search:
-            self._found = search, find_program(name, command)
-        return self._found[1]
+            return find_program("bash", command.env, command.directory)
+        asker = key.rpartition("[")[0], command.env.get(b"PATH"), command.directory
+        if self._bash[0] != asker:
+            self._bash = asker, find_program("bash", command.env, command.directory)
+        return self._bash[1]
 
     def take_files(self) -> CommandFiles | None:
         """Raises OSError."""
@@ -89,10 +90,14 @@ class _PreparedCommand(PreparedJob):
             command = self._command(files)
         except OSError as error:
             raise StepError(
-                Code.START_FAILED, f"cannot write a temporary file: {reason(error)}"
+                Code.START_FAILED, f"cannot write a temporary file: {reason(error)}", transient=True
             ) from None
         try:
             code = await self._execution.run(command, attempt)
+        except StepError as error:
+            # As in a script, where a missing program is an exit code like any other.
+            error.transient |= error.failure.code is Code.START_FAILED
+            raise
         finally:
             while self._scratch_files:
                 Path(self._scratch_files.pop()).unlink(missing_ok=True)
@@ -119,11 +124,7 @@ class _PreparedCommand(PreparedJob):
         if files:
             env.update(files.env)
         command = Command(invocation.argv, env, directory(scope), invocation.stdin)
-        if invocation.script:
-            return self._in_shell(invocation.script, command)
-        if "/" in (name := invocation.argv[0]):
-            return command
-        return replace(command, program=self._runner.find(name, self._job.key, command))
+        return self._in_shell(invocation.script, command) if invocation.script else command
 
     def _in_shell(self, script: BoundScript, command: Command) -> Command:
         text, shell, program = script.text, self._invocation.shell, None
@@ -133,13 +134,13 @@ class _PreparedCommand(PreparedJob):
             # On the script's first line, so that the line numbers in its errors stay right.
             text = f". {quoted(self._write(assignments(script.variables)))}; {text}"
         if shell is None:
-            program = self._runner.find("bash", self._job.key, command)
+            program = self._runner.find_bash(self._job.key, command)
             shell = ("bash" if program else "sh", "-e", "{0}")
             if len(text) < LONGEST_ARGUMENT and not text.startswith(("-", "+")):
                 # Given only its name, bash would search PATH for itself. The last word is its `$0`.
                 argv = [program or "sh", "-e", "-c", text, shell[0]]
                 return replace(command, argv=argv)
-        if shell[0] == "python" and not find_program("python", command):
+        if shell[0] == "python" and not find_program("python", command.env, command.directory):
             shell = ("python3", *shell[1:])
         path = self._write(text.encode(errors="replace"), _SUFFIXES.get(shell[0], ""))
         return replace(command, argv=[word.replace("{0}", path) for word in shell], program=program)

@@ -1,23 +1,22 @@
 """All the processes of one run, and the promise that none outlives it."""
 
 import asyncio
-import errno
 import os
 import signal
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from functools import lru_cache, partial
+from functools import partial
 
 from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import describe
-from ci_parallel.system.files import reason
 from ci_parallel.system.process.capture import Capture
 from ci_parallel.system.process.child import Child, Readers
 from ci_parallel.system.process.escaped import EscapedProcesses
 from ci_parallel.system.process.guardian import Guardian
+from ci_parallel.system.process.programs import why_not_started
 from ci_parallel.system.process.spawn import Spawner, Start, spawn
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import GRACE_SECONDS, Grace
@@ -40,21 +39,6 @@ class Command(Struct, frozen=True):
     stop_grace: float | None = None
 
 
-def find_program(name: str, command: Command) -> str | None:
-    """Looks on the command's PATH. Each time anew, since a step may install a newer one."""
-    search_path = command.env.get(b"PATH", os.defpath.encode())
-    for path in _candidates(name, search_path, command.directory):
-        if os.access(path, os.X_OK) and not os.path.isdir(path):
-            return os.fsdecode(path)
-    return None
-
-
-@lru_cache(maxsize=256)
-def _candidates(name: str, search_path: bytes, directory: str) -> list[bytes]:
-    entries = dict.fromkeys(os.fsdecode(search_path).split(":"))
-    return [os.fsencode(os.path.join(directory, entry, name)) for entry in entries]
-
-
 class Processes:
     def __init__(self, scratch: Scratch, grace: Grace, *, owns_process: bool) -> None:
         self._scratch = scratch
@@ -67,13 +51,10 @@ class Processes:
 
     def start(self, command: Command, capture: Capture) -> Child:
         """Raises StepError, naming what is missing. If the start fails later, `wait` raises it."""
-        name, directory = command.argv[0], command.directory
+        directory = command.directory
         in_place = directory == _current_directory()
         if not in_place and not os.path.isdir(directory):
             raise StepError(Code.START_FAILED, f"the working directory {directory} does not exist")
-        program = command.program or (name if "/" in name else find_program(name, command))
-        if program is None:
-            raise StepError(Code.START_FAILED, f"cannot start {describe(name)}: it is not on PATH")
         command.env[self._encoded_marker] = b"1"
         child, streams = None, []
         try:
@@ -84,7 +65,7 @@ class Processes:
             streams.append(child.open_pipe())
             streams.append(child.open_pipe())
             where = None if in_place else directory
-            work = partial(self._spawn, program, command, where, streams)
+            work = partial(self._spawn, command, where, streams)
             start = Start(work, partial(self._started, child, streams))
             self._spawner.submit(start)
         except OSError as error:
@@ -95,10 +76,10 @@ class Processes:
         self._children[child] = command, start
         return child
 
-    def _spawn(self, program: str, command: Command, where: str | None, streams: list[int]) -> int:
+    def _spawn(self, command: Command, where: str | None, streams: list[int]) -> int:
         """In a thread. It tells the guardian itself, since the event loop may be busy for long."""
         assert self._guardian
-        pid = spawn(program, command.argv, command.env, where, streams)
+        pid = spawn(command.program or command.argv[0], command.argv, command.env, where, streams)
         self._guardian.watch(pid)
         return pid
 
@@ -261,10 +242,9 @@ def _current_directory() -> str | None:
 
 
 def _start_error(command: Command, error: Exception) -> StepError:
-    why = reason(error)
-    if isinstance(error, OSError) and error.errno == errno.E2BIG:
-        why = "an argument or an env value is too large for the system; pass it through `stdin:`"
-    return StepError(Code.START_FAILED, f"cannot start {describe(command.argv[0])}: {why}")
+    name = command.argv[0]
+    why = why_not_started(error, command.program or name, command.env, command.directory)
+    return StepError(Code.START_FAILED, f"cannot start {describe(name)}: {why}")
 
 
 def describe_exit(code: int) -> str:

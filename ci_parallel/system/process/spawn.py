@@ -125,9 +125,13 @@ def spawn(
 ) -> int:
     """Blocks, and returns its id, which is also its group's. Raises OSError or ValueError.
 
-    `directory` is None for ours. `streams` become its stdin, stdout and stderr.
+    A `program` without a slash is looked for on `env`'s PATH. `directory` is None for ours.
+    `streams` become its stdin, stdout and stderr.
     """
-    if directory is None and sys.platform == "linux" and not _has_terminal():
+    is_linux = sys.platform == "linux"
+    # `posix_spawnp` can search only our own PATH.
+    can_find = "/" in program or env.get(b"PATH") == os.environb.get(b"PATH")
+    if directory is None and is_linux and can_find and not _has_terminal():
         return _libc().spawn(program, argv, env, streams)
     stdin, stdout, stderr = streams
     process = subprocess.Popen(
@@ -139,6 +143,9 @@ def spawn(
         stdout=stdout,
         stderr=stderr,
         start_new_session=True,
+        # Jobs get the descriptors that we were given, such as `<(…)` and make's jobserver. Other
+        # systems would also pass on a pipe that another thread is just opening.
+        close_fds=not is_linux,
     )
     process.returncode = 0  # we reap it ourselves; this keeps Popen from trying to
     return process.pid
@@ -155,16 +162,16 @@ def _has_terminal() -> bool:
 
 
 class _Libc:
-    """Linux's `posix_spawn`, called directly.
+    """Linux's `posix_spawnp`, called directly.
 
-    `os.posix_spawn` keeps Python's lock while it blocks, and with `subprocess` a run of trivial
+    `os.posix_spawnp` keeps Python's lock while it blocks, and with `subprocess` a run of trivial
     jobs takes an eighth longer.
     """
 
     _SET_GROUP, _RESET_SIGNALS = 2, 4
 
     def __init__(self) -> None:
-        self._spawn = ctypes.CDLL(None).posix_spawn
+        self._spawn = ctypes.CDLL(None).posix_spawnp
         self._variables = _Variables()
         # The other calls never block, so they keep the lock.
         libc = ctypes.PyDLL(None)

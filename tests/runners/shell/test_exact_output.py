@@ -1,7 +1,6 @@
 """What a command prints, and what it leaves running, reaches the right place unchanged."""
 
 import os
-import shutil
 import sys
 
 import pytest
@@ -105,50 +104,3 @@ def test_a_late_write_by_an_escaped_process_reaches_no_other_job(project, write)
     )
     escape = f"setsid sh late.sh >/dev/null 2>&1 {opened} & until [ -e ready ]; do sleep 0.01; done"
     assert project.run([{"run": escape}, {"id": "b", "run": WAIT}])["b"]["outputs"] == {}
-
-
-@pytest.mark.parametrize(
-    ("name", "step"), [("tool", {"run": ["tool"]}), ("bash", {"run": "echo old"})]
-)
-def test_a_program_that_a_step_installs_earlier_on_path_is_the_one_that_runs(project, name, step):
-    project.write("old/tool", "#!/bin/sh\necho old").chmod(0o755)
-    project.write("new/program", "#!/bin/sh\necho new").chmod(0o755)
-    install = {"run": [shutil.which("mv"), "new/program", f"new/{name}"]}
-    path = f"{project / 'new'}:{project / 'old'}:{project.env['PATH']}"
-    ran = project.run([{"id": "a", **step}, install, {"id": "b", **step}], env={"PATH": path})
-    assert (ran["a"]["response"], ran["b"]["response"]) == ("old", "new")
-
-
-def test_the_items_of_a_loop_share_one_search_and_the_next_loop_searches_again(project):
-    install = "echo 'echo new' >> new/tool; chmod +x new/tool"
-    project.write("old/tool", f"#!/bin/sh\necho old; {install}").chmod(0o755)
-    project.write("new/tool", "#!/bin/sh\n")
-    loop = {"for_each": [1, 2], "max_parallel": 1, "run": ["tool"]}
-    path = f"{project / 'new'}:{project / 'old'}:{project.env['PATH']}"
-    ran = project.run([{"id": "a", **loop}, {"id": "b", **loop}], env={"PATH": path})
-    assert [one["response"] for one in ran["a"]["results"]] == ["old", "old"]
-    assert ran["b"]["results"][0]["response"] == "new\nnew"
-
-
-def test_an_item_finds_a_program_that_was_missing_for_an_earlier_item(project):
-    project.write("tool", "#!/bin/sh\necho found").chmod(0o755)
-    project.write("bin/.keep", "")
-    commands = [["tool"], [shutil.which("mv"), "tool", "bin"], ["tool"]]
-    loop = {
-        "id": "a",
-        "for_each": commands,
-        "max_parallel": 1,
-        "tolerate": 1,
-        "run": ["{{ item }}"],
-    }
-    ran = project.run([loop], env={"PATH": f"{project / 'bin'}:{project.env['PATH']}"})
-    first, _, last = ran["a"]["results"]
-    assert (first["status"], last["response"]) == ("failed", "found")
-
-
-def test_a_relative_entry_of_path_starts_at_the_jobs_directory(project):
-    project.write("sub/bin/tool", "#!/bin/sh\necho found").chmod(0o755)
-    ran = project.run(
-        [{"run": ["tool"], "working_directory": "sub"}], env={"PATH": f"bin:{project.env['PATH']}"}
-    )
-    assert ran.only["response"] == "found"

@@ -23,7 +23,8 @@ from ci_parallel.runners.prompt.local_agent import LocalAgent
 from ci_parallel.runners.prompt.usage import priced
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.process import encoded, environment, exit_error
-from ci_parallel.system.process.manager import Command, find_program
+from ci_parallel.system.process.manager import Command
+from ci_parallel.system.process.programs import find_program
 
 AGENT_TYPE = RunnerType(
     Kind.PROMPT,
@@ -161,7 +162,7 @@ class AgentRunner(LocalAgent):
         command = Command([name, *self.arguments(turn)], env, where, turn.prompt)
         # From the run's workspace, since a private checkout lacks what git ignores.
         path = str(self.services.workspace / name) if "/" in name else name
-        if program := find_program(path, command):
+        if program := find_program(path, env, where):
             return replace(command, program=program)
         problem = "there is no such program" if "/" in name else "it is not on PATH"
         raise StepError(
