@@ -93,7 +93,16 @@ def inspect_checkout(
 
 
 def repository_of(directory: Path, environ: Mapping[str, str]) -> Path | None:
-    return next((one for one in _searched(directory, environ) if (one / ".git").exists()), None)
+    return next(filter(has_repository, _searched(directory, environ)), None)
+
+
+def has_repository(directory: Path) -> bool:
+    """Like git, it passes over an empty `.git`, which Codex's sandbox can leave behind."""
+    entry = directory / ".git"
+    try:
+        return bool(os.listdir(entry))
+    except OSError:  # a linked worktree and a submodule have a file
+        return os.path.exists(entry)
 
 
 def git(directory: Path, environ: Mapping[str, str], *arguments: str) -> bytes:

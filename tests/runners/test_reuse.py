@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from ci_parallel.system.git import repository_of
 from tests.support.project import wait_until
 from tests.support.server import completion, echo, in_turn, never, status
 
@@ -353,6 +354,20 @@ def test_an_agent_that_only_read_is_reused(project, in_git):
     for _ in range(2):
         project.run(agent("true", reuse=True), *HERE)
     assert agent_runs(project) == 2
+
+
+def test_an_empty_dot_git_is_no_reason_to_work_again(project):
+    (project / ".git").mkdir()
+    for _ in range(2):
+        project.run(commands([1], reuse=True), *HERE)
+    assert (project / "ran").read_text() == "1\n"
+
+
+def test_an_empty_dot_git_does_not_hide_the_repository_above_it(project):
+    project.write("code", "1")
+    project.commit()
+    (project / "sub/.git").mkdir(parents=True)
+    assert repository_of(project / "sub", project.env) == project.path
 
 
 def test_reuse_is_not_advised_for_an_agent_that_edits(project):

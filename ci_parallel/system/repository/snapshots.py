@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.system.git import has_repository
 from ci_parallel.system.repository.commands import SUBMODULE_MODE, Git
 from ci_parallel.system.repository.directories import Directories
 from ci_parallel.system.repository.store import Index, Store
@@ -68,7 +69,7 @@ async def take_snapshot(
     )
     submodules = {
         path: await take_snapshot(git, directories, root / path, ())
-        if (root / path / ".git").exists()
+        if has_repository(root / path)
         else None
         for path in links
     }
