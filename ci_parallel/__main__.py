@@ -1,11 +1,11 @@
-"""The process's entry point, which spares a short run three costs of the interpreter."""
+"""The process's entry point, which spares a short run some costs of the interpreter."""
 
 import gc
 import os
 import signal
 import sys
 
-from ci_parallel import _importer
+from ci_parallel import _importer, _yaml_importer
 
 
 def main() -> None:
@@ -15,6 +15,7 @@ def main() -> None:
     # Neither imports nor results leave much garbage, so collecting often would only cost time.
     gc.set_threshold(50_000, 20, 100)
     _importer.install()
+    _yaml_importer.install()
     from ci_parallel import cli
 
     try:

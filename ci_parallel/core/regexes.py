@@ -3,13 +3,16 @@
 import re
 from typing import Any, AnyStr, cast
 
+# `re.compile` is `lazy_regex` itself while the command imports PyYAML.
+_compile = re.compile
+
 
 class _Lazy:
     def __init__(self, pattern: Any, flags: int) -> None:
         self._arguments = pattern, flags
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(re.compile(*self._arguments), name)
+        value = getattr(_compile(*self._arguments), name)
         setattr(self, name, value)
         return value
 
