@@ -18,6 +18,9 @@ from benchmarks.promptfoo import promptfoo
 from benchmarks.set_up import install
 from benchmarks.worktrees import ONE_WORKTREE, make_repository
 
+# For the targets with little room: a median of five rounds moves by more than they have to spare.
+MORE_ROUNDS = 4
+
 
 def loop(count: int, limit: int, **job: Any) -> dict[str, Any]:
     return {"id": "each", "for_each": {"range": count}, "max_parallel": limit, **job}
@@ -39,7 +42,7 @@ def commands(bench: Bench) -> Iterator[Row]:
     }
     if shutil.which("parallel"):
         racers["GNU parallel"] = ["sh", "-c", "seq 2000 | PARALLEL_SHELL=bash parallel -j8 echo {}"]
-    samples = bench.race(*racers.values())
+    samples = bench.race(*racers.values(), factor=MORE_ROUNDS)
     for name, sample in zip(racers, samples, strict=True):
         yield against(
             f"2,000 `echo N`, 8 at once: {name}",
@@ -53,7 +56,8 @@ def each(bench: Bench) -> Iterator[Row]:
     tools = {"`xargs -P8 -n1`": "xargs -P8 -n1", "`ci-parallel each -j8`": f"{COMMAND} each -j8"}
     if shutil.which("parallel"):
         tools["`parallel -k -j8`"] = "parallel -k -j8"
-    samples = bench.race(*(["sh", "-c", f"seq 2000 | {tool} echo"] for tool in tools.values()))
+    pipelines = (["sh", "-c", f"seq 2000 | {tool} echo"] for tool in tools.values())
+    samples = bench.race(*pipelines, factor=MORE_ROUNDS)
     for name, sample in zip(tools, samples, strict=True):
         most = 1.5 if "each" in name else None
         yield against(
@@ -107,7 +111,7 @@ def schedule(bench: Bench) -> Iterator[Row]:
 def start_up(bench: Bench) -> Iterator[Row]:
     imports = [sys.executable, "-c", "import click, yaml, asyncio, jsonschema"]
     plan = bench.ours("one", [{"run": "true"}])
-    base, ours, version = bench.race(imports, plan, [COMMAND, "--version"], factor=4)
+    base, ours, version = bench.race(imports, plan, [COMMAND, "--version"], factor=MORE_ROUNDS)
     yield against("Importing click, yaml, asyncio and jsonschema", base.seconds, base.seconds)
     yield against("A one-step plan", ours.seconds, base.seconds, 0.9)
     yield against("`--version`", version.seconds, base.seconds)
