@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ci_parallel.core.errors import Failure, UsageError
@@ -100,11 +101,12 @@ class Run:
             checkout = CheckoutWatch(context.files, self._request.environ) if keeps else None
             identity = self._identity(checkout.at_start) if checkout else {}
             shards = self._read_shards(identity)
+            timings, runs = self._read_timings(), self._runs_to_resume()
+            self._output.lock()
             self._artifacts = make_artifacts(context, self._emit)
             if shards and self._artifacts:
                 self._notices += await self._artifacts.put_back(shards.artifacts)
-            timings = self._read_timings()
-            pool = self._open_output(shards)
+            pool = self._open_output(shards, runs)
             reusing = ReusingRunner(dispatcher, pool, checkout) if checkout else None
             runner = make_mock(dispatcher) if is_mock else reusing or dispatcher
             own: list[Listener] = [self._on_event, *([reusing.on_event] if reusing else [])]
@@ -159,14 +161,18 @@ class Run:
         self._notices += notices
         return timings
 
-    def _open_output(self, shards: "Shards | None") -> "AnswerPool | None":
-        resume, runs = self._request.resume, None
-        if resume:
-            earlier = self._request.workspace / resume
-            if earlier.is_file():
-                raise UsageError(f"--resume takes a directory, and {earlier} is a file")
-            runs = runs_in(earlier)
-        is_mock = self._request.is_mock
+    def _runs_to_resume(self) -> Sequence[Path] | None:
+        if not self._request.resume:
+            return None
+        earlier = self._request.workspace / self._request.resume
+        if earlier.is_file():
+            raise UsageError(f"--resume takes a directory, and {earlier} is a file")
+        return runs_in(earlier)
+
+    def _open_output(
+        self, shards: "Shards | None", runs: Sequence[Path] | None
+    ) -> "AnswerPool | None":
+        resume, is_mock = self._request.resume, self._request.is_mock
         answers = self._output.open(
             # A mock run reuses no answer, but it must drop none either.
             resume=[*(runs or ()), self._output.path] if is_mock else runs,

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class RunOutput:
-    """Writes nothing before `open`. After it, a write error fails the run instead of raising."""
+    """Writes nothing before `lock`. After `open`, a write error fails the run instead of raising."""
 
     turn_log: TurnLog
     _directory: OutputDirectory
@@ -44,6 +44,11 @@ class RunOutput:
         self._on_failure: Callable[[], None] = lambda: None
         self._resources = ExitStack()
 
+    def lock(self) -> None:
+        """Raises UsageError."""
+        self._directory = OutputDirectory(self.path)
+        self._resources.callback(self._directory.close)
+
     def open(
         self,
         *,
@@ -58,8 +63,6 @@ class RunOutput:
         `files` are copied in, by name, and `artifacts` are among them. Raises UsageError.
         """
         self._on_failure = on_failure
-        self._directory = OutputDirectory(self.path)
-        self._resources.callback(self._directory.close)
         try:
             answers = self._carry_over(resume)
             self._directory.clear()
@@ -178,6 +181,9 @@ class NoOutput(RunOutput):
     def __init__(self, path: Path, secrets: Secrets, scratch: Scratch) -> None:
         super().__init__(path, secrets, scratch)
         self.encoder = RecordEncoder(secrets, NoLogs(path, self._on_write_error))
+
+    def lock(self) -> None:
+        pass
 
     def open(self, **options: object) -> "list[StoredAnswer]":
         return []

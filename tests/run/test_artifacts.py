@@ -4,10 +4,12 @@ import asyncio
 import os
 import shutil
 import signal
+from contextlib import closing
 
 import pytest
 
 from ci_parallel import UsageError
+from ci_parallel.store.directory import OutputDirectory
 from tests.support.caching import state_of
 from tests.support.github import Step
 from tests.support.project import wait_until
@@ -146,6 +148,13 @@ def test_merge_writes_nothing_through_a_link_that_leads_outside(project):
     run_shards(project, [SHARDED])
     (project / "out").symlink_to(project.path.parent / "tmp")
     assert (project.cli("merge", "plan.yml", "shards").code, os.listdir(project / "out")) == (2, [])
+
+
+def test_merge_puts_nothing_back_while_another_run_has_its_directory(project):
+    run_shards(project, [SHARDED])
+    with closing(OutputDirectory(project / "ci-parallel-results")):
+        ran = project.cli("merge", "plan.yml", "shards")
+    assert ("another run is using" in ran.stderr, (project / "out").exists()) == (True, False)
 
 
 def test_merge_repeats_a_shards_warning(project):
