@@ -1,8 +1,10 @@
 """Reading text files as people save them, and writing files atomically."""
 
 import codecs
+import fcntl
 import os
 import select
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -46,6 +48,38 @@ def decode_file(data: bytes) -> str:
 
 _BUFFER_BYTES = 128 * 1024
 DRAFT_PREFIX = ".ci-parallel-"
+_LONGEST_CLOSE_SECONDS = 1.0
+
+
+@contextmanager
+def new_file(path: Path | str) -> Iterator[BinaryIO]:
+    """If it is executable, it can be run as soon as this ends. Raises OSError.
+
+    Linux refuses to run a file that is open for writing, and a process that another thread is
+    starting holds copies of all our descriptors for a moment. A lock lasts as long as any copy.
+    """
+    with open(path, "xb", buffering=_BUFFER_BYTES) as file:
+        yield file
+        if not os.fstat(file.fileno()).st_mode & 0o111:
+            return
+        with suppress(OSError):  # a file system without locks
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with suppress(OSError):
+        _wait_until_unlocked(path)
+
+
+def _wait_until_unlocked(path: Path | str) -> None:
+    """With a limit, since a fork by the program that calls our API may keep its copy for ever."""
+    deadline = time.monotonic() + _LONGEST_CLOSE_SECONDS
+    with open(path, "rb", buffering=0) as file:
+        while time.monotonic() < deadline:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.001)
+            else:
+                fcntl.flock(file, fcntl.LOCK_UN)
+                return
 
 
 @contextmanager
@@ -53,7 +87,7 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it has been written without error."""
     draft = path.with_name(f"{DRAFT_PREFIX}{os.urandom(4).hex()}.tmp")
     try:
-        with draft.open("xb", buffering=_BUFFER_BYTES) as file:
+        with new_file(draft) as file:
             with suppress(FileNotFoundError):
                 draft.chmod(path.stat().st_mode & 0o777)
             yield file

@@ -65,8 +65,6 @@ class _CachedJob(PreparedJob):
         try:
             async with self._cache.holding_outputs(self._declared, self):
                 if hit := await in_stoppable_thread(self._restore_or_clear):
-                    # Linux refuses to run a restored program while it is open for writing.
-                    await self._cache.services.processes.settle()
                     self._replay(hit, attempt)
                 else:
                     await self._run_and_store(attempt)

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from ci_parallel.core.path_patterns import PathPatterns, parents_of
 from ci_parallel.system.file_sets.inputs import Digests
 from ci_parallel.system.file_sets.tree import Found, Tree
+from ci_parallel.system.files import new_file
 
 
 class Output(NamedTuple):
@@ -78,7 +79,7 @@ def restore(
         if output.kind == "link":
             os.symlink(output.content, tree.absolute(output.path))
         elif output.kind == "file":
-            with open(tree.absolute(output.path), "xb") as file:
+            with new_file(tree.absolute(output.path)) as file:
                 os.fchmod(file.fileno(), output.mode & 0o777)
                 file.writelines(content_of(number))
     for output in reversed(outputs):

@@ -101,7 +101,7 @@ class Processes:
                 os.close(descriptor)
 
     async def settle(self) -> None:
-        """Waits until no process that is being started holds a file that we have closed."""
+        """Waits until no process that is being started holds a pipe that we have closed."""
         if self._guardian:
             await self._spawner.settle()
 

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from ci_parallel.core.structs import replace
+from ci_parallel.system.files import new_file
 from ci_parallel.system.repository.commands import ANY_CODE
 from ci_parallel.system.repository.commits import Commits
 from ci_parallel.system.repository.directories import Directories, remove_tree
@@ -101,7 +102,7 @@ def _put_in_place(entries: Sequence[str], staging: Path, root: Path) -> None:
             if _is_directory(target):
                 shutil.rmtree(target)  # it holds only empty directories
             if existed := os.path.lexists(target):
-                shutil.copy2(target, old, follow_symlinks=False)
+                _copy(target, old)
             if entry.startswith(_REMOVED):
                 _remove(target, root)
             else:
@@ -122,6 +123,16 @@ def _keep_permissions(old: Path, new: Path) -> None:
     new.chmod(mode)
 
 
+def _copy(source: Path, target: Path) -> None:
+    if source.is_symlink() or not source.is_file():
+        shutil.copy2(source, target, follow_symlinks=False)
+        return
+    with source.open("rb") as original, new_file(target) as file:
+        shutil.copyfileobj(original, file)
+        file.flush()  # or closing it would change its time again
+        shutil.copystat(source, target)
+
+
 def _move(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -129,7 +140,7 @@ def _move(source: Path, target: Path) -> None:
     except OSError:  # the repository is on another file system than its files
         beside = target.with_name(f".ci-parallel-{os.urandom(8).hex()}")
         try:
-            shutil.copy2(source, beside, follow_symlinks=False)
+            _copy(source, beside)
             beside.replace(target)
         finally:
             beside.unlink(missing_ok=True)

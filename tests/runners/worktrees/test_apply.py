@@ -1,4 +1,5 @@
 import asyncio
+import os
 import shutil
 from pathlib import Path
 
@@ -251,10 +252,23 @@ def test_a_file_that_cannot_be_copied_from_another_file_system_stays(tmp_path, m
     (tmp_path / "new").write_text("new")
     (tmp_path / "target").write_text("old")
     monkeypatch.setattr(Path, "replace", fail)
-    monkeypatch.setattr(shutil, "copy2", fail)
+    monkeypatch.setattr(shutil, "copyfileobj", fail)
     with pytest.raises(OSError):  # noqa: PT011
         writing._move(tmp_path / "new", tmp_path / "target")
     assert texts_in(tmp_path) == {"new": "new", "target": "old"}
+
+
+def test_a_copy_has_the_mode_and_the_time_of_its_original(tmp_path):
+    original, copy = tmp_path / "original", tmp_path / "copy"
+    original.write_text("text")
+    original.chmod(0o750)
+    os.utime(original, (1000, 1000))
+    writing._copy(original, copy)
+    assert (copy.read_text(), copy.stat().st_mode & 0o777, copy.stat().st_mtime) == (
+        "text",
+        0o750,
+        1000,
+    )
 
 
 def test_two_applies_at_once_both_land(repo):
