@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.regexes import lazy_regex
+from ci_parallel.core.templates.shell.script import SCRIPT_OPTION
 from ci_parallel.core.values import Json
 from ci_parallel.loader.load import PlanText
 from ci_parallel.loader.materialize import as_yaml
@@ -17,7 +18,6 @@ _PLAIN_WORD = lazy_regex(r"[\w./+:@,-]+")
 _QUOTED = lazy_regex(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*["]""", re.DOTALL)
 _COMMENT = lazy_regex(r"(?<![^\s;])#[^\n]*\Z")
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
-_SCRIPT_OPTION = lazy_regex(r"-[a-z]*c[a-z]*")
 _SUBSTITUTION = lazy_regex(r"\$\([^()]*\)")
 # A command whose only effect is on the commands after it in the same shell.
 _ONLY_PREPARES = lazy_regex(r"(cd|pushd|export|unset|set|shopt|source|\.) [^;&|\n]*|\w+=\S*")
@@ -52,7 +52,7 @@ def _check_habits(command: Sequence[str]) -> None:
         for found in filter(None, map(pattern.search, [*command, " ".join(command)])):
             raise UsageError(f"`each` has no {found[0]}; {hint}")
     for before, word in pairwise(command) if os.path.basename(command[0]) in _SHELLS else ():
-        if _SCRIPT_OPTION.fullmatch(before) and "{}" in word and word != "{}":
+        if SCRIPT_OPTION.fullmatch(before) and "{}" in word and word != "{}":
             raise UsageError(
                 f"{command[0]} would run the item as code; leave out `{command[0]} {before}`, "
                 "and give the script as one quoted word"

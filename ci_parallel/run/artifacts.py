@@ -18,7 +18,7 @@ from ci_parallel.run.context import RunContext
 from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, add_to_index, add_warning
 from ci_parallel.system.file_sets.tree import Found, Tree
 from ci_parallel.system.files import atomic_write, reason
-from ci_parallel.system.redaction import Secrets, StreamRedactor
+from ci_parallel.system.redaction import Secrets, redacted
 from ci_parallel.system.tasks import CheckStop, in_stoppable_thread
 
 _MOST_WARNINGS = 20
@@ -164,12 +164,13 @@ def _read(tree: Tree, path: str) -> Iterator[bytes]:
 
 
 def _masked(chunks: Iterable[bytes], secrets: Secrets) -> Iterator[bytes]:
-    redactor = StreamRedactor(secrets)
-    for chunk in chunks:
-        if b"\0" in chunk:
-            raise _LeftOutError("it is binary and holds a secret")
-        yield redactor.feed(chunk)
-    yield redactor.feed(b"", final=True)
+    return redacted(map(_checked_as_text, chunks), secrets)
+
+
+def _checked_as_text(chunk: bytes) -> bytes:
+    if b"\0" in chunk:
+        raise _LeftOutError("it is binary and holds a secret")
+    return chunk
 
 
 def _digest_of(path: Path) -> str | None:

@@ -1,11 +1,10 @@
 """An agent's command-line tool: the prompt goes in on stdin, and the reply comes out on stdout."""
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import AttemptOutput, Kind, Usage
 from ci_parallel.core.shapes import ARGV, VARIABLE, RunnerType, choice
 from ci_parallel.core.structs import replace
-from ci_parallel.core.templates.shell.script import argument
+from ci_parallel.core.templates.shell.script import SCRIPT_OPTION, argument
 from ci_parallel.core.text import whole
 from ci_parallel.runners.prompt.agent_reports import (
     CLAUDE_SESSION_FLAGS,
@@ -38,8 +37,6 @@ _JSON_FLAGS = {
     "codex": "--json",
     "gemini": "--output-format json",
 }
-# As in `bash -lc SCRIPT`, where the flags that continue a session would go to the shell.
-_SCRIPT_FLAG = lazy_regex(r"-[a-z]*c[a-z]*")
 
 
 class CommandRunner(LocalAgent):
@@ -89,8 +86,8 @@ class CommandRunner(LocalAgent):
         """Claude Code files its sessions by directory. Forking leaves the original to others."""
         session, _, directory = (prepared.handle or "").partition(" ")
         words = {word.partition("=")[0] for word in self._argv}
-        if any(map(_SCRIPT_FLAG.fullmatch, words)):
-            return None
+        if any(map(SCRIPT_OPTION.fullmatch, words)):
+            return None  # the flags that continue a session would go to the shell
         return session if directory == where and not words & CLAUDE_SESSION_FLAGS else None
 
     def _command(self, prepared: PreparedPrompt, where: str, session: str | None) -> Command:

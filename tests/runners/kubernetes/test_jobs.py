@@ -12,7 +12,7 @@ from aiohttp import web
 from ci_parallel import UsageError, run_plan
 from ci_parallel.runners.kubernetes import credentials
 from ci_parallel.runners.kubernetes.diagnosis import pending_error, pod_error
-from tests.support.server import hang_up, in_turn, status
+from tests.support.server import hang_up, in_turn, status, tls_for
 
 
 def container(**state):
@@ -392,9 +392,7 @@ def test_a_socks_proxy_url_is_a_clear_error(project, closed_port):
 
 
 def test_the_certificate_is_checked_against_tls_server_name(project, serve):
-    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("kubernetes.test").configure_cert(tls)
-    project.write(".kube/ca.crt", authority.cert_pem.bytes())
+    tls = tls_for("kubernetes.test", project.write(".kube/ca.crt", ""))
     cluster = {"certificate-authority": "ca.crt", "tls-server-name": "kubernetes.test"}
     config = kubeconfig(serve(Api(PASSED), tls=tls).url, **cluster)
     assert run_on(project, config).only["response"] == "hello"

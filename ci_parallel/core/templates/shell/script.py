@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from ci_parallel.core.errors import TemplateError
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.expressions import Expression
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import Template, TemplateSyntaxError
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from ci_parallel.core.templates.shell.words import Check, Site
 
 _VARIABLE = "CI_PARALLEL_VALUE_"
+# The option that gives a shell its script, as in `bash -lc SCRIPT`.
+SCRIPT_OPTION = lazy_regex(r"-[a-z]*c[a-z]*")
 
 
 class Placeholder(Struct, frozen=True):
