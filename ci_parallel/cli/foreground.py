@@ -14,7 +14,8 @@ from msgspec import Struct
 
 from ci_parallel.core.defaults import EXIT_FAILED
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.results import Outcome, Status
+from ci_parallel.core.outcome import Outcome
+from ci_parallel.core.results import Status
 from ci_parallel.core.text import printable
 from ci_parallel.github.commands import escape_commands, escape_commands_in_json, mask_commands
 from ci_parallel.github.context import is_in_workflow

@@ -5,18 +5,18 @@ otherwise spend memory and time on looking for one.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.keys import ANY_INDEX
 from ci_parallel.core.schemas.output import OutputSchema, parse_output
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import StoredText, Text
+from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, parse_json
 
 _LONGEST_KEPT_PARSED = 128
@@ -94,54 +94,6 @@ class Stop(Struct, frozen=True):
     def error(self) -> Failure:
         """The error of a step that this cancels."""
         return Failure(Code.CANCELLED, f"cancelled because {self.cause}")
-
-
-class Usage(Struct, frozen=True, gc=False):
-    """Unknown is None, which is not the same as 0."""
-
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cost_usd: float | None = None
-    # The parts of the input that a provider's cache gave, and took. They matter only for the price.
-    cache_read_tokens: int | None = None
-    cache_write_tokens: int | None = None
-
-    @property
-    def figures(self) -> dict[str, Json]:
-        """As results and templates have it."""
-        return {
-            "input_tokens": self.input_tokens,
-            "output_tokens": self.output_tokens,
-            "cost_usd": self.cost_usd,
-        }
-
-    @property
-    def tokens(self) -> int:
-        return (self.input_tokens or 0) + (self.output_tokens or 0)
-
-
-def total_usage(usages: Iterable[Usage | None]) -> Usage | None:
-    known = [usage for usage in usages if usage]
-    if len(known) < 2:
-        return known[0] if known else None
-    columns = [
-        [part for part in column if part is not None]
-        for column in zip(*map(astuple, known), strict=True)
-    ]
-    return Usage(*(round(sum(column), 10) if column else None for column in columns))
-
-
-class Spending(Struct, frozen=True):
-    """The usage of several attempts."""
-
-    usage: Usage = Usage()
-    # One of them was paid for, at an unknown cost.
-    has_unpriced: bool = False
-
-    @property
-    def figures(self) -> dict[str, Json]:
-        is_partial = self.has_unpriced and self.usage.cost_usd is not None
-        return self.usage.figures | ({"cost_is_partial": True} if is_partial else {})
 
 
 class Conversation(Struct, frozen=True):
@@ -455,37 +407,3 @@ class FailureEntry(NamedTuple):
     result: Result
     error: Failure
     tolerated: bool
-
-
-class Outcome(Struct, frozen=True):
-    """How a whole run ended."""
-
-    status: Status
-    error: Failure | None
-    steps: tuple[Result, ...]
-    outputs: dict[str, Json]
-    usage: Usage
-    exports: tuple[Export, ...]
-    counts: dict[str, int]
-    failures: list[FailureEntry]
-    # Some of `usage` has an unknown cost.
-    has_unpriced: bool = False
-    # Of this run alone: without what was reused, or what the shards of a merge used.
-    spent: Spending = Spending()
-    reused_count: int = 0
-    is_mock: bool = False
-    flaky: tuple[str, ...] = ()
-    cached_count: int = 0
-    # The error is not a step's.
-    has_own_error: bool = False
-
-    @property
-    def total(self) -> Spending:
-        return Spending(self.usage, self.has_unpriced)
-
-    def failed_by(self, failure: Failure | None) -> "Outcome":
-        """With an error from outside the steps, if there is one. A cancelled run stays so."""
-        if failure is None:
-            return self
-        status = self.status if self.status is Status.CANCELLED else Status.FAILED
-        return replace(self, status=status, error=failure, has_own_error=True)

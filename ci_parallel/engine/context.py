@@ -13,9 +13,9 @@ from ci_parallel.core.events import Listener
 from ci_parallel.core.jobs import Runner
 from ci_parallel.core.labels import Excerpt
 from ci_parallel.core.plan import SourceKind
-from ci_parallel.core.results import Usage
 from ci_parallel.core.shards import Shard, ShardResults
 from ci_parallel.core.templates.lookup import Names
+from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json
 
 if TYPE_CHECKING:

@@ -22,10 +22,10 @@ from ci_parallel.core.results import (
     UnstartedItems,
     accepted,
     as_tolerated,
-    total_usage,
 )
 from ci_parallel.core.schemas.output import parse_output
 from ci_parallel.core.structs import replace
+from ci_parallel.core.usage import total_usage
 from ci_parallel.engine.failures import FailureCounter, Severity, naming_interrupted
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.node import Node, Offer, timed_out

@@ -11,9 +11,10 @@ from ci_parallel.core.errors import RUNNER_DOWN, Code, Failure, StepError
 from ci_parallel.core.events import BugFound, Notice, StepRetrying
 from ci_parallel.core.jobs import Job, Limit, PreparedJob
 from ci_parallel.core.plan import JobSpec
-from ci_parallel.core.results import UNCACHED, AttemptOutput, Status, Stop, Usage, total_usage
+from ci_parallel.core.results import UNCACHED, AttemptOutput, Status, Stop
 from ci_parallel.core.structs import replace
 from ci_parallel.core.times import format_duration
+from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import to_text
 from ci_parallel.engine.late_values import resolved
 from ci_parallel.engine.limits import BudgetMeter, Limiter

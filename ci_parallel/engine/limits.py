@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.jobs import Limit
 from ci_parallel.core.plan import Budget
-from ci_parallel.core.results import Usage
+from ci_parallel.core.usage import Usage
 
 Later = Callable[[float, Callable[[], None]], asyncio.TimerHandle]
 

@@ -4,18 +4,9 @@ from collections.abc import Sequence
 
 from ci_parallel.core.errors import NEVER_TOLERATED, Code, Failure
 from ci_parallel.core.labels import Excerpt, label_of
-from ci_parallel.core.results import (
-    Export,
-    FailureEntry,
-    Outcome,
-    Result,
-    Spending,
-    Status,
-    Stop,
-    StopReason,
-    Usage,
-    total_usage,
-)
+from ci_parallel.core.outcome import Outcome
+from ci_parallel.core.results import Export, FailureEntry, Result, Status, Stop, StopReason
+from ci_parallel.core.usage import Spending, Usage, total_usage
 from ci_parallel.core.values import listing, plural
 from ci_parallel.engine.context import EngineContext
 

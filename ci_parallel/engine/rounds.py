@@ -8,11 +8,12 @@ from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import Notice
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import Assertion, Data, JobSpec, WorktreeSpec
-from ci_parallel.core.results import Changes, Result, Status, total_usage
+from ci_parallel.core.results import Changes, Result, Status
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render_list
 from ci_parallel.core.templates.views import preferring_fields
+from ci_parallel.core.usage import total_usage
 from ci_parallel.core.values import describe, to_text
 from ci_parallel.core.worktrees import StoredStep, Worktree
 from ci_parallel.engine.assertions import check_assertions, is_true, why_false

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from ci_parallel.core.jobs import Scope
+from ci_parallel.core.outcome import Outcome
 from ci_parallel.core.plan import Apply, Gate, JobSpec, Join, Loop, Members, Plan, Step, SubPlan
-from ci_parallel.core.results import Item, Outcome, Stop, StopReason
+from ci_parallel.core.results import Item, Stop, StopReason
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.job import JobNode
 from ci_parallel.engine.joins import JoinNode

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from ci_parallel.core.errors import Code, Failure
-from ci_parallel.core.results import Outcome, Spending, Status
+from ci_parallel.core.outcome import Outcome
+from ci_parallel.core.results import Status
+from ci_parallel.core.usage import Spending
 from ci_parallel.github.commands import escape_commands_in_json
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.results_file import pieces_of_values

@@ -10,8 +10,9 @@ from collections.abc import Iterator, Sequence
 from ci_parallel.core.findings import findings_of
 from ci_parallel.core.keys import without_rounds
 from ci_parallel.core.labels import label, label_of, parts_of, work_of
+from ci_parallel.core.outcome import Outcome
 from ci_parallel.core.regexes import lazy_regex
-from ci_parallel.core.results import FailureEntry, Kind, LeftOut, Outcome, Result, Status
+from ci_parallel.core.results import FailureEntry, Kind, LeftOut, Result, Status
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing
 from ci_parallel.github.markdown import code_block, code_span

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ci_parallel.core.errors import Code, Failure, UsageError
 from ci_parallel.core.events import Event, RunFinished, RunStarted
-from ci_parallel.core.results import Outcome, Status
+from ci_parallel.core.outcome import Outcome
+from ci_parallel.core.results import Status
 from ci_parallel.core.text import to_utf8
 from ci_parallel.github.commands import command, escape_commands
 from ci_parallel.github.context import is_in_workflow, relative_to_workspace

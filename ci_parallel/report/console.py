@@ -17,12 +17,12 @@ from ci_parallel.core.events import (
 )
 from ci_parallel.core.findings import findings_of
 from ci_parallel.core.labels import label_of
+from ci_parallel.core.outcome import Outcome
 from ci_parallel.core.results import (
     GROUP_KINDS,
     Display,
     FailureEntry,
     Kind,
-    Outcome,
     Result,
     Status,
     UnstartedItems,

@@ -9,7 +9,8 @@ from ci_parallel.core.errors import StepError
 from ci_parallel.core.events import Event, Notice, RunFinished, StepEnded, StepsPlanned
 from ci_parallel.core.labels import label_of
 from ci_parallel.core.merging import exact_bytes_of
-from ci_parallel.core.results import Outcome, Result, Status
+from ci_parallel.core.outcome import Outcome
+from ci_parallel.core.results import Result, Status
 from ci_parallel.core.text import chunks_of, printable, to_utf8
 from ci_parallel.report import wording
 from ci_parallel.report.writer import BackgroundWriter

@@ -17,8 +17,9 @@ from ci_parallel.core.events import Event, Notice, StepEnded
 from ci_parallel.core.files import Files
 from ci_parallel.core.jobs import Job, PreparedJob, Runner, Scope
 from ci_parallel.core.plan import ItemsOfDiff, Source, SourceKind, Step, WorktreeSpec
-from ci_parallel.core.results import AttemptOutput, Changes, FailureEntry, Kind, Usage
+from ci_parallel.core.results import AttemptOutput, Changes, FailureEntry, Kind
 from ci_parallel.core.templates.expressions import UNSET_IS_UNKNOWN
+from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.core.worktrees import Merge, StartingPoint, StoredStep, Worktrees
 from ci_parallel.engine.context import EngineContext, Items

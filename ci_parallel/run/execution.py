@@ -17,7 +17,8 @@ from ci_parallel.core.events import (
     StepEnded,
 )
 from ci_parallel.core.jobs import Runner
-from ci_parallel.core.results import Outcome, Status, Stop, StopReason
+from ci_parallel.core.outcome import Outcome
+from ci_parallel.core.results import Status, Stop, StopReason
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, plural
 from ci_parallel.engine.context import EngineContext

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 
 from ci_parallel.core.events import Notice
+from ci_parallel.core.outcome import Outcome
 from ci_parallel.core.regexes import lazy_regex
-from ci_parallel.core.results import Outcome
 from ci_parallel.core.values import listing
 from ci_parallel.runners.dispatch import Dispatcher
 from ci_parallel.system.workspace import Workspace

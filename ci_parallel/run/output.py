@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import Listener, Notice
-from ci_parallel.core.results import Outcome, Status
+from ci_parallel.core.outcome import Outcome
+from ci_parallel.core.results import Status
 from ci_parallel.store.applies import read_applies, write_applies
 from ci_parallel.store.artifact_index import Artifact, add_to_index
 from ci_parallel.store.directory import CARRIED, RESULTS, TURN_LOG, OutputDirectory
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 
 class RunOutput:
-    """Writes nothing before `lock`. After `open`, a write error fails the run instead of raising."""
+    """Writes nothing before `lock`. After `open`, a write error only fails the run."""
 
     turn_log: TurnLog
     _directory: OutputDirectory

@@ -6,7 +6,8 @@ from typing import Annotated, NotRequired, TypedDict, cast
 from ci_parallel import __version__
 from ci_parallel.core.events import RunFinished, RunStarted, StepRetrying, StepsPlanned, StepStarted
 from ci_parallel.core.labels import Excerpt, about, work_of
-from ci_parallel.core.results import GROUP_KINDS, Kind, Outcome
+from ci_parallel.core.outcome import Outcome
+from ci_parallel.core.results import GROUP_KINDS, Kind
 from ci_parallel.core.times import format_moment
 from ci_parallel.core.values import Json
 from ci_parallel.store.directory import FORMAT_VERSION

@@ -16,14 +16,13 @@ from ci_parallel.core.results import (
     Kind,
     LeftOut,
     Result,
-    Spending,
     Status,
     Stop,
     StopReason,
-    Usage,
 )
 from ci_parallel.core.text import StoredText, Text
 from ci_parallel.core.times import format_moment, parse_moment
+from ci_parallel.core.usage import Spending, Usage
 from ci_parallel.core.values import Json
 from ci_parallel.store.field_types import Context, Count, Moment, Safe
 from ci_parallel.system.logs import log_name

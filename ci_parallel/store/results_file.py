@@ -15,7 +15,8 @@ from ci_parallel.core.merging import (
     response_of,
     value_of,
 )
-from ci_parallel.core.results import LIST_KINDS, Kind, Outcome, Result, UnstartedItems, as_tolerated
+from ci_parallel.core.outcome import Outcome
+from ci_parallel.core.results import LIST_KINDS, Kind, Result, UnstartedItems, as_tolerated
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
 from ci_parallel.store.directory import FORMAT_VERSION, RESULTS

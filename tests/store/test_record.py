@@ -21,8 +21,8 @@ from ci_parallel.core.results import (
     Status,
     Stop,
     StopReason,
-    Usage,
 )
+from ci_parallel.core.usage import Usage
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.field_types import Context, Safe
 from ci_parallel.store.json_schema import TURN_LOG_SCHEMA

@@ -16,8 +16,9 @@ from ci_parallel.core.events import StepEnded
 from ci_parallel.core.files import FILES
 from ci_parallel.core.jobs import Limit, PreparedJob
 from ci_parallel.core.merging import output_of, response_of
-from ci_parallel.core.results import Stop, StopReason, Usage
+from ci_parallel.core.results import Stop, StopReason
 from ci_parallel.core.templates.template import render
+from ci_parallel.core.usage import Usage
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.loader.load import PlanText, load_plan

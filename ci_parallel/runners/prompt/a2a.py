@@ -11,8 +11,9 @@ from urllib.parse import urljoin
 from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import AttemptOutput, Kind, Usage
+from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RunnerType
+from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, parse_json, to_text
 from ci_parallel.runners.prompt.a2a_parts import answer_text, parts_text
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner

@@ -7,8 +7,8 @@ from contextlib import suppress
 from msgspec import Struct
 
 from ci_parallel.core.regexes import lazy_regex
-from ci_parallel.core.results import Usage, total_usage
 from ci_parallel.core.structs import replace
+from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt import anthropic
 from ci_parallel.runners.prompt.usage import cost, count, count_all, parse_reply

@@ -1,11 +1,12 @@
 """An agent's command-line tool: the prompt goes in on stdin, and the reply comes out on stdout."""
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import AttemptOutput, Kind, Usage
+from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.shapes import ARGV, VARIABLE, RunnerType, choice
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.shell.script import SCRIPT_OPTION, argument
 from ci_parallel.core.text import whole
+from ci_parallel.core.usage import Usage
 from ci_parallel.runners.prompt.agent_reports import (
     CLAUDE_SESSION_FLAGS,
     GEMINI_AUTH_EXIT,

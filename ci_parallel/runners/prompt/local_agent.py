@@ -5,7 +5,8 @@ from functools import partial
 from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import AttemptOutput, Usage
+from ci_parallel.core.results import AttemptOutput
+from ci_parallel.core.usage import Usage
 from ci_parallel.runners.prompt.agent_reports import Report
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner
 from ci_parallel.runners.prompt.endings import Ending, ending_of

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import AttemptOutput, Kind, Usage
+from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.shapes import (
     DATA,
@@ -15,6 +15,7 @@ from ci_parallel.core.shapes import (
     TEXT,
     RunnerType,
 )
+from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.attachments import without_base64
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner

@@ -3,8 +3,8 @@
 import json
 import math
 
-from ci_parallel.core.results import Usage
 from ci_parallel.core.structs import replace
+from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, parse_json
 
 # Far above what one reply can use, and low enough that no sum or price of them overflows.

@@ -1,8 +1,8 @@
 """Claude Code."""
 
-from ci_parallel.core.results import Usage, total_usage
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
+from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt import anthropic
 from ci_parallel.runners.prompt.agent_reports import (

@@ -9,9 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ci_parallel.core.regexes import lazy_regex
-from ci_parallel.core.results import AttemptOutput, Usage
+from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
+from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.agent_reports import (
     UNREADABLE,

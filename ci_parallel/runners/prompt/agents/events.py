@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 
-from ci_parallel.core.results import Usage
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
+from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.agent_reports import UNREADABLE, Report
 from ci_parallel.runners.prompt.local_agent import is_out_of_quota

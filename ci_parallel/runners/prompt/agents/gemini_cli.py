@@ -6,9 +6,9 @@ from pathlib import Path
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.regexes import lazy_regex
-from ci_parallel.core.results import Usage, total_usage
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_bytes, to_utf8
+from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.agent_reports import GEMINI_AUTH_EXIT, UNREADABLE, Report
 from ci_parallel.runners.prompt.agents.events import EventReader, as_line, tool_call

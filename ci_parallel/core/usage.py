@@ -1,0 +1,56 @@
+"""The tokens and the money that prompts take."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from ci_parallel.core.values import Json
+
+
+class Usage(Struct, frozen=True, gc=False):
+    """Unknown is None, which is not the same as 0."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost_usd: float | None = None
+    # The parts of the input that a provider's cache gave, and took. They matter only for the price.
+    cache_read_tokens: int | None = None
+    cache_write_tokens: int | None = None
+
+    @property
+    def figures(self) -> dict[str, Json]:
+        """As results and templates have it."""
+        return {
+            "input_tokens": self.input_tokens,
+            "output_tokens": self.output_tokens,
+            "cost_usd": self.cost_usd,
+        }
+
+    @property
+    def tokens(self) -> int:
+        return (self.input_tokens or 0) + (self.output_tokens or 0)
+
+
+def total_usage(usages: Iterable[Usage | None]) -> Usage | None:
+    known = [usage for usage in usages if usage]
+    if len(known) < 2:
+        return known[0] if known else None
+    columns = [
+        [part for part in column if part is not None]
+        for column in zip(*map(astuple, known), strict=True)
+    ]
+    return Usage(*(round(sum(column), 10) if column else None for column in columns))
+
+
+class Spending(Struct, frozen=True):
+    """The usage of several attempts."""
+
+    usage: Usage = Usage()
+    # One of them was paid for, at an unknown cost.
+    has_unpriced: bool = False
+
+    @property
+    def figures(self) -> dict[str, Json]:
+        is_partial = self.has_unpriced and self.usage.cost_usd is not None
+        return self.usage.figures | ({"cost_is_partial": True} if is_partial else {})
