@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 import time
@@ -5,7 +6,7 @@ import time
 import pytest
 
 from ci_parallel.core.times import parse_moment
-from ci_parallel.github.artifacts import as_upload_pattern
+from ci_parallel.github.artifacts import UploadError, as_upload_pattern, upload
 from tests.support.github import TOKEN, Artifacts, Step
 from tests.support.project import ROOT
 from tests.support.server import hang_up, in_turn, never, status
@@ -154,3 +155,9 @@ def test_the_host_action_lists_its_files_literally(project):
         "--host",
     )
     assert "app/[[]locale]/out/results.json" in step.outputs["ci-parallel-upload"].splitlines()
+
+
+def test_an_upload_that_gets_no_answer_ends(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr("ci_parallel.github.artifacts._REQUEST_SECONDS", 0.05)
+    with pytest.raises(UploadError, match="CreateArtifact got no answer"):
+        asyncio.run(upload("name", tmp_path, [], None, given_to(serve(never))))

@@ -1,12 +1,16 @@
 """`findings` with `comment: true`, against a strict stand-in for GitHub's API."""
 
+import asyncio
 import json
 import re
 
 import pytest
 
+from ci_parallel.core.errors import StepError
+from ci_parallel.github.reviews import api
+from ci_parallel.system.http.client import HttpClient
 from tests.support.pull_request import TOKEN, PullRequest, finding, numbered, reviewing
-from tests.support.server import hang_up, status
+from tests.support.server import hang_up, never, status
 
 
 class Review:
@@ -307,3 +311,17 @@ def test_another_workflows_finding_on_the_same_line_is_posted(review):
     for name in ("Style", "Security"):
         review.run(ONE, env={"GITHUB_WORKFLOW": name})
     assert review.github.places == [("a.py", 10)] * 2
+
+
+def test_a_request_that_github_never_answers_ends(serve, monkeypatch):
+    async def ask(url):
+        client = HttpClient({})
+        try:
+            await api.PullRequestApi(client, url, TOKEN, "o/r", 1).own_login()
+        finally:
+            await client.close()
+
+    monkeypatch.setattr(api, "_REQUEST_SECONDS", 0.05)
+    monkeypatch.setattr(api, "_READ_RETRY_WAITS", ())
+    with pytest.raises(StepError, match="GitHub gave no answer"):
+        asyncio.run(ask(serve(never).url))

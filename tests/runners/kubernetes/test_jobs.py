@@ -12,7 +12,7 @@ from aiohttp import web
 from ci_parallel import UsageError, run_plan
 from ci_parallel.runners.kubernetes import credentials
 from ci_parallel.runners.kubernetes.diagnosis import pending_error, pod_error
-from tests.support.server import hang_up, in_turn, status, tls_for
+from tests.support.server import hang_up, in_turn, never, status, tls_for
 
 
 def container(**state):
@@ -220,6 +220,15 @@ def test_from_inside_the_cluster(project, secure, monkeypatch):
         asyncio.run(run_plan(path))
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     assert asyncio.run(run_plan(path))["status"] == "completed"
+
+
+def test_a_cluster_that_never_answers_fails_the_job(project, serve, monkeypatch):
+    monkeypatch.setattr("ci_parallel.runners.kubernetes.cluster._REQUEST_SECONDS", 0.05)
+    monkeypatch.setattr("ci_parallel.runners.kubernetes.cluster._WAITS", ())
+    monkeypatch.setenv("KUBECONFIG", str(project.write("config", kubeconfig(serve(never).url))))
+    monkeypatch.chdir(project.path)
+    results = asyncio.run(run_plan(project.write("plan.yml", plan_for())))
+    assert "does not answer" in results["error"]["message"]
 
 
 def test_credentials_that_cannot_work(project, serve):
