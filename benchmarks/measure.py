@@ -54,6 +54,8 @@ class Bench(NamedTuple):
             for name in ("PATH", "HOME", "LD_LIBRARY_PATH")
             if name in os.environ
         }
+        # Otherwise Python would set LC_CTYPE, and only its children would load a locale.
+        env["LC_ALL"] = "C"
         # Clearing away the last run is no part of this one.
         subprocess.run(["rm", "-rf", "ci-parallel-results"], cwd=self.directory, check=True)
         with (self.directory / "printed").open("wb") as printed:

@@ -103,3 +103,20 @@ def test_a_job_has_the_descriptors_that_we_were_given_and_no_others(project, dir
         ran = project.run([step], pass_fds=[given.fileno()])
         expected = {"0", "1", "2", "3", str(given.fileno())}
     assert [set(listed.split()) for listed in ran.only["output"]] == [expected] * 8
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems name their locales otherwise")
+@pytest.mark.parametrize(
+    ("locale", "given"),
+    [
+        ({"LANG": ""}, "C.UTF-8"),
+        ({"LANG": "C"}, "C.UTF-8"),
+        ({"LANG": "xx_XX.UTF-8"}, "C.UTF-8"),
+        ({"LANG": "C.UTF-8"}, "unset"),
+        ({"LC_ALL": "C"}, "unset"),
+    ],
+)
+def test_without_a_locale_a_job_reads_utf_8_unless_lc_all_is_set(project, locale, given):
+    # In a new interpreter, since Python does this as it starts.
+    process = project.launch([{"run": "echo ${LC_CTYPE-unset}"}], env=locale)
+    assert project.finish(process).only["response"] == given
