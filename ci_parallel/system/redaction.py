@@ -81,11 +81,13 @@ class Secrets:
                 yield unwrapped.original_start(start), unwrapped.original_end(end)
 
     def occur_in(self, chunks: Iterable[bytes]) -> bool:
+        """Also in UTF-16 or UTF-32, where ASCII has up to three NULs after each character."""
         ending = b""
         for chunk in chunks if self.spellings else ():
-            if any(self.find(data := ending + chunk)):
+            data = ending + chunk
+            if any(self.find(data)) or (0 in data and any(self.find(data.replace(b"\0", b"")))):
                 return True
-            ending = data[-self.longest :]
+            ending = data[-4 * self.longest :]
         return False
 
     def incomplete_from(self, data: bytes, before: bytes) -> int:

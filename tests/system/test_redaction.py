@@ -94,3 +94,10 @@ def test_wrapped_base64_is_masked_wherever_the_lines_break(prefix, width, line_b
     assert streamed == secrets.redact(text)
     assert "".join(streamed.split()) == secrets.redact(encoded)
     assert secrets.may_be_in(json.dumps(text).encode())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_secret_is_found_in_wide_text_wherever_it_is_cut(encoding):
+    secret = "hunter2" * 30
+    data, secrets = f"is {secret}.".encode(encoding), secrets_of(secret)
+    assert all(secrets.occur_in([data[:at], data[at:]]) for at in range(0, len(data), 7))

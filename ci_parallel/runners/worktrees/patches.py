@@ -46,7 +46,8 @@ async def diff(index: Index, base: str, secrets: Secrets) -> tuple[list[str], Pa
     """The changed paths, from the top of the repository, and the patch."""
     paths, data = await index.diff(base)
     if secrets.spellings and b"\nGIT binary patch\n" in data:
-        return paths, Patch(data, (await index.diff(base, "--text")).patch)
+        # Without its NULs, a secret in UTF-16 can be found too.
+        return paths, Patch(data, (await index.diff(base, "--text")).patch.replace(b"\0", b""))
     return paths, Patch(data, data)
 
 

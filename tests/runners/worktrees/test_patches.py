@@ -241,6 +241,12 @@ def test_a_patch_that_adds_a_secret_is_not_written(repo, script):
     assert not list(ran.directory.glob("patches/*"))
 
 
+def test_a_secret_in_utf_16_is_found_too(repo):
+    repo.write("../wide", "very-private".encode("utf-16"))
+    ran = repo.run([edits(f"cp {repo / '../wide'} .")], env={"API_TOKEN": "very-private"})
+    assert ran.error.startswith("PATCH_REFUSED: the changes add a secret")
+
+
 @pytest.mark.parametrize("script", ["mv a.txt d.txt", "echo more >> a.txt", "rm a.txt"])
 def test_a_patch_that_only_shows_a_secret_is_applied_but_not_stored(repo, script):
     repo.write("a.txt", "very-private\n")
