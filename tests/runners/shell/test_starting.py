@@ -114,9 +114,10 @@ def test_a_job_has_the_descriptors_that_we_were_given_and_no_others(project, dir
         ({"LANG": "xx_XX.UTF-8"}, "C.UTF-8"),
         ({"LANG": "C.UTF-8"}, "unset"),
         ({"LC_ALL": "C"}, "unset"),
+        ({"LC_ALL": "xx_XX.UTF-8"}, "unset"),
     ],
 )
-def test_without_a_locale_a_job_reads_utf_8_unless_lc_all_is_set(project, locale, given):
+def test_without_a_locale_a_job_gets_lc_ctype_unless_lc_all_is_set(project, locale, given):
     # In a new interpreter, since Python does this as it starts.
     process = project.launch([{"run": "echo ${LC_CTYPE-unset}"}], env=locale)
     assert project.finish(process).only["response"] == given
