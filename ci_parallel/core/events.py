@@ -93,6 +93,7 @@ class ItemsCancelled(Struct, frozen=True):
 class RunFinished(Struct, frozen=True):
     at: float
     outcome: Outcome
+    artifact_index_sha256: str | None = None
 
 
 class BugFound(Struct, frozen=True):

@@ -15,7 +15,7 @@ from ci_parallel.core.path_patterns import PathPatterns
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import listing
 from ci_parallel.run.context import RunContext
-from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, add_to_index, add_warning
+from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, check_unchanged, digest_of
 from ci_parallel.system.file_sets.tree import Found, Tree
 from ci_parallel.system.files import atomic_write, reason
 from ci_parallel.system.redaction import Secrets, redacted
@@ -33,6 +33,7 @@ class Artifacts:
         self._context = context
         self._emit = emit
         self._directory = context.output.path
+        self._index = context.output.artifact_index
         self._own_paths = [os.path.realpath(path) for path in context.request.own_paths()]
         # One at a time, so that an earlier state of a file never replaces a later one.
         self._lock = threading.Lock()
@@ -56,9 +57,8 @@ class Artifacts:
 
     async def put_back(self, artifacts: Mapping[Artifact, Path]) -> list[Notice]:
         """For `merge`: into the workspace, if every file is as recorded. Raises UsageError."""
-        replaced = await in_stoppable_thread(partial(self._put_back, artifacts))
-        message = f"the shards' artifacts have replaced other content in {listing(replaced)}"
-        return [Notice(message, is_warning=True)] if replaced else []
+        warnings = await in_stoppable_thread(partial(self._put_back, artifacts))
+        return [Notice(message, is_warning=True) for message in warnings]
 
     async def _keep(self, key: str, root: Path, patterns: list[str]) -> None:
         problems: list[str] = []
@@ -76,7 +76,7 @@ class Artifacts:
             message = f"artifacts of {key}: {listing(problems, most=5)}{more}"
             self._emit(Notice(message, is_warning=True))
             with suppress(OSError):
-                add_warning(self._directory, self._context.secrets.redact(message))
+                self._index.warn(self._context.secrets.redact(message))
 
     # These block, and run in a thread.
 
@@ -100,6 +100,13 @@ class Artifacts:
                         self._copied[file.path] = file.stamp
                 except _LeftOutError as error:
                     problems.append(f"{file.path} is left out, since {error}")
+                    self._remove_earlier_copy(file.path)
+
+    def _remove_earlier_copy(self, path: str) -> None:
+        """It would pass for the file's last state."""
+        if self._copied.pop(path, None):
+            (self._directory / ARTIFACTS / path).unlink(missing_ok=True)
+            self._index.remove(path)
 
     def _copy(self, tree: Tree, file: Found) -> None:
         secrets = self._context.secrets
@@ -108,7 +115,7 @@ class Artifacts:
         if secrets.occur_in([to_bytes(file.path)]):
             raise _LeftOutError("its name holds a secret")
         chunks = _read(tree, file.path)
-        if secrets.occur_in(_read(tree, file.path)):
+        if has_secret := secrets.occur_in(_read(tree, file.path)):
             chunks = _masked(chunks, secrets)
         target, digest = self._directory / ARTIFACTS / file.path, hashlib.sha256()
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -117,35 +124,37 @@ class Artifacts:
                 copy.write(chunk)
                 digest.update(chunk)
             os.fchmod(copy.fileno(), file.mode | 0o600)
-        add_to_index(self._directory, Artifact(file.path, file.mode, digest.hexdigest()))
+        self._index.add(Artifact(file.path, file.mode, digest.hexdigest(), has_secret))
 
     def _put_back(self, artifacts: Mapping[Artifact, Path], check_stop: CheckStop) -> list[str]:
+        """Returns the warnings."""
         tree = Tree(self._context.files.root, self._own_paths, check_stop)
         for artifact, source in artifacts.items():
             if tree.leads_outside(os.path.dirname(artifact.path)) or tree.is_reserved(
                 artifact.path
             ):
                 raise UsageError(f"the artifact {artifact.path} would land outside the workspace")
-            if _digest_of(source) != artifact.sha256:
-                raise UsageError(
-                    f"{source} is missing or has changed; upload all of a shard's directory, "
-                    "hidden files too"
-                )
-        replaced = []
+            check_unchanged(source, artifact.sha256)
+        replaced, masked = [], []
         for artifact, source in artifacts.items():
             target = Path(tree.absolute(artifact.path))
-            if target.is_file() and _digest_of(target) != artifact.sha256:
+            is_right = target.is_file() and digest_of(target) == artifact.sha256
+            if target.is_file() and not is_right:
                 if self._is_unmasked_original(tree, artifact):
                     continue
                 replaced.append(artifact.path)
-            try:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                with atomic_write(target) as file, source.open("rb") as stored:
-                    file.writelines(tree.chunks(stored))
-                    os.fchmod(file.fileno(), artifact.mode)
-            except OSError as error:
-                raise UsageError(f"cannot write the artifact {target}: {reason(error)}") from None
-        return replaced
+            if artifact.masked:
+                masked.append(artifact.path)
+            if not is_right or target.stat().st_mode & 0o777 != artifact.mode:
+                _write(tree, source, target, artifact.mode)
+        warnings = []
+        if replaced:
+            warnings.append(
+                f"the shards' artifacts have replaced other content in {listing(replaced)}"
+            )
+        if masked:
+            warnings.append(f"later steps get {listing(masked)} with *** in place of each secret")
+        return warnings
 
     def _is_unmasked_original(self, tree: Tree, artifact: Artifact) -> bool:
         digest = hashlib.sha256()
@@ -153,6 +162,16 @@ class Artifacts:
             for chunk in _masked(_read(tree, artifact.path), self._context.secrets):
                 digest.update(chunk)
         return digest.hexdigest() == artifact.sha256
+
+
+def _write(tree: Tree, source: Path, target: Path, mode: int) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(target) as file, source.open("rb") as stored:
+            file.writelines(tree.chunks(stored))
+            os.fchmod(file.fileno(), mode)
+    except OSError as error:
+        raise UsageError(f"cannot write the artifact {target}: {reason(error)}") from None
 
 
 def _read(tree: Tree, path: str) -> Iterator[bytes]:
@@ -171,9 +190,3 @@ def _checked_as_text(chunk: bytes) -> bytes:
     if b"\0" in chunk:
         raise _LeftOutError("it is binary and holds a secret")
     return chunk
-
-
-def _digest_of(path: Path) -> str | None:
-    with suppress(OSError, ValueError), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-    return None

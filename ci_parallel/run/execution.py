@@ -252,7 +252,8 @@ class Run:
         if self._last_check and outcome.status is Status.COMPLETED:
             outcome = outcome.failed_by(self._last_check(outcome))
         output.write_results(self._context.id, outcome)
-        self._emit(RunFinished(scheduler.now(), outcome.failed_by(output.failure)))
+        index = output.artifact_index.sha256
+        self._emit(RunFinished(scheduler.now(), outcome.failed_by(output.failure), index))
         output.finish(outcome)
         return outcome.failed_by(output.failure)
 

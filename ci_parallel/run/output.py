@@ -11,7 +11,7 @@ from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.outcome import Outcome
 from ci_parallel.core.results import Status
 from ci_parallel.store.applies import read_applies, write_applies
-from ci_parallel.store.artifact_index import Artifact, add_to_index
+from ci_parallel.store.artifact_index import Artifact, IndexWriter
 from ci_parallel.store.directory import CARRIED, RESULTS, TURN_LOG, OutputDirectory
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.heartbeat import HEARTBEAT, write_heartbeat
@@ -36,6 +36,7 @@ class RunOutput:
     def __init__(self, path: Path, secrets: Secrets, scratch: Scratch) -> None:
         self.path = path
         self.encoder = RecordEncoder(secrets, Logs(path, self._on_write_error))
+        self.artifact_index = IndexWriter(path)
         # The first write error.
         self.failure: Failure | None = None
         # Those of the runs that this one resumes, and then its own.
@@ -73,7 +74,7 @@ class RunOutput:
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, self.path / name)
             for artifact in artifacts:
-                add_to_index(self.path, artifact)
+                self.artifact_index.add(artifact)
             self.turn_log = TurnLog(self.path, self.encoder, line_readers)
         except OSError as error:
             raise self._directory.unusable(error) from None

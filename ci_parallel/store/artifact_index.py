@@ -1,7 +1,9 @@
 """`artifacts.jsonl`: which files under `artifacts/` are ours, with what an upload would lose."""
 
+import hashlib
 import json
 import posixpath
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,35 +22,68 @@ class Artifact(NamedTuple):
     path: str
     mode: int
     sha256: str
+    masked: bool = False
 
 
-def add_to_index(directory: Path, artifact: Artifact) -> None:
-    """A later line for a path replaces an earlier one. Raises OSError."""
-    _append(directory, artifact._asdict())
+class IndexWriter:
+    """Any thread may write. Its methods raise OSError."""
+
+    def __init__(self, directory: Path) -> None:
+        self._path = directory / ARTIFACT_INDEX
+        self._lock = threading.Lock()
+        self._written = hashlib.sha256()
+        # Of all that it has written, for the turn log. None while that is nothing.
+        self.sha256: str | None = None
+
+    def add(self, artifact: Artifact) -> None:
+        """A later line for a path replaces an earlier one."""
+        self._append(artifact._asdict())
+
+    def remove(self, path: str) -> None:
+        self._append({"removed": path})
+
+    def warn(self, message: str) -> None:
+        """About files that are not here, for `merge` to repeat."""
+        self._append({"warning": message})
+
+    def _append(self, fields: Mapping[str, object]) -> None:
+        line = json.dumps({"version": _VERSION, **fields}).encode() + b"\n"
+        with self._lock, self._path.open("ab") as index:
+            index.write(line)
+            self._written.update(line)
+            self.sha256 = self._written.hexdigest()
 
 
-def add_warning(directory: Path, message: str) -> None:
-    """About files that are not here, for `merge` to repeat. Raises OSError."""
-    _append(directory, {"warning": message})
+def digest_of(path: Path) -> str | None:
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
+def check_unchanged(file: Path, sha256: str) -> None:
+    """For a file of a shard. Raises UsageError."""
+    if digest_of(file) != sha256:
+        raise UsageError(
+            f"{file} is missing or has changed; upload all of a shard's directory, hidden files too"
+        )
 
 
 def read_index(directory: Path) -> dict[str, Artifact]:
-    artifacts = {}
+    artifacts: dict[str, Artifact] = {}
     for line in _lines_of(directory):
         with suppress(ValueError, TypeError, KeyError, AttributeError):
+            if "removed" in line:
+                artifacts.pop(line["removed"], None)
+                continue
             path, names = line["path"], set(line["path"].split("/"))
             if path == posixpath.normpath(path) and not names & {"", ".", "..", ".git"}:
-                artifacts[path] = Artifact(path, int(line["mode"]) & 0o777, line["sha256"])
+                mode, masked = int(line["mode"]) & 0o777, bool(line.get("masked"))
+                artifacts[path] = Artifact(path, mode, line["sha256"], masked)
     return artifacts
 
 
 def read_warnings(directory: Path) -> list[str]:
     return [str(line["warning"]) for line in _lines_of(directory) if "warning" in line]
-
-
-def _append(directory: Path, fields: Mapping[str, object]) -> None:
-    with (directory / ARTIFACT_INDEX).open("a") as index:
-        index.write(json.dumps({"version": _VERSION, **fields}) + "\n")
 
 
 def _lines_of(directory: Path) -> Iterator[dict[str, Json]]:

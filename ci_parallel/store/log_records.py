@@ -99,6 +99,7 @@ class Verdict(TypedDict):
 
 class FinishedRecord(EventRecord, Verdict):
     own_fault: NotRequired[Safe[bool]]
+    artifact_index_sha256: NotRequired[Safe[str]]
 
 
 def run_started_record(event: RunStarted) -> RunStartedRecord:
@@ -191,4 +192,6 @@ def finished_record(event: RunFinished) -> FinishedRecord:
     record = cast(FinishedRecord, {"at": at, "event": "run_finished", **verdict})
     if event.outcome.has_own_error:
         record["own_fault"] = True
+    if event.artifact_index_sha256:
+        record["artifact_index_sha256"] = event.artifact_index_sha256
     return record

@@ -17,7 +17,13 @@ from ci_parallel.core.results import (
 from ci_parallel.core.shards import ShardResults
 from ci_parallel.core.times import parse_moment
 from ci_parallel.core.values import Json, listing
-from ci_parallel.store.artifact_index import ARTIFACTS, artifacts_of, read_warnings
+from ci_parallel.store.artifact_index import (
+    ARTIFACT_INDEX,
+    ARTIFACTS,
+    artifacts_of,
+    check_unchanged,
+    read_warnings,
+)
 from ci_parallel.store.log_records import PlannedRecord
 from ci_parallel.store.reading import (
     Record,
@@ -60,6 +66,7 @@ class Shards:
         # Only now, since an item that two shards had is the better explanation of a conflict.
         self.artifacts = artifacts_of({str(shard): shard.directory for shard in shards})
         for shard in shards:
+            _check_artifact_index(shard)
             notices += (Notice(f"{shard}: {one}", True) for one in read_warnings(shard.directory))
 
     @property
@@ -120,6 +127,16 @@ def _badness(result: Result) -> tuple[bool, bool, int, bool]:
         sum(1 for _ in result.failures()),
         result.status is Status.COMPLETED,
     )
+
+
+def _check_artifact_index(shard: RecordedShard) -> None:
+    """One that has lost lines would seem to have fewer artifacts.
+
+    A shard that did not complete fails the merge anyway, and its own error says more.
+    """
+    finish = shard.finish
+    if finish and not finish["error"] and "artifact_index_sha256" in finish:
+        check_unchanged(shard.directory / ARTIFACT_INDEX, finish["artifact_index_sha256"])
 
 
 def _failure_of(shard: RecordedShard) -> Failure | None:

@@ -81,6 +81,13 @@ def test_secrets_are_masked_and_a_binary_with_one_is_left_out(project):
     assert "r/bad is left out, since it is binary and holds a secret" in ran.stderr
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_a_wide_text_with_a_secret_is_left_out(project, encoding):
+    project.write("wide", "is hunter2hunter2".encode(encoding))
+    ran = project.run([{"run": "true", "artifacts": "wide"}], env={"A_TOKEN": "hunter2hunter2"})
+    assert (kept(ran), "wide is left out" in ran.stderr) == ({}, True)
+
+
 def test_a_link_that_leads_outside_and_a_pattern_without_a_file_get_warnings(project):
     project.write("../private", "x")
     ran = project.run([{"run": "ln -s ../private a", "artifacts": ["a", "none/*"]}])
@@ -142,6 +149,46 @@ def test_a_file_that_the_upload_lost_is_an_error(project):
         True,
         False,
     )
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda index: index.unlink(),
+        lambda index: index.write_bytes(b""),
+        lambda index: index.write_bytes(index.read_bytes()[:-15]),
+    ],
+    ids=["missing", "empty", "cut short"],
+)
+def test_a_damaged_index_is_an_error(project, damage):
+    run_shards(project, [SHARDED])
+    damage(project / "shards/2/artifacts.jsonl")
+    ran = project.cli("merge", "plan.yml", "shards")
+    assert (ran.code, "2/artifacts.jsonl is missing or has changed" in ran.stderr) == (2, True)
+
+
+def test_a_file_that_is_left_out_takes_its_earlier_copy_with_it(project):
+    scripts = ["mkdir out; echo old > out/k", r"printf 'new\0%s' $A_TOKEN > out/k"]
+    steps = [{"run": script, "artifacts": "out/k"} for script in scripts]
+    plan = [{"for_each": [1, 2], "shard": True, "steps": steps}]
+    run_shards(project, plan, A_TOKEN="hunter2hunter2")
+    assert project.cli("merge", "plan.yml", "shards").code == 0
+    assert list(project.path.rglob("k")) == []
+
+
+def test_merge_warns_of_the_files_in_which_secrets_are_masked(project):
+    step = SHARDED | {"run": "mkdir out; echo hunter{{ item }}hunter2 > out/.{{ item }}"}
+    run_shards(project, [step], A_TOKEN="hunter2hunter2")
+    assert "later steps get out/.2 with ***" in project.cli("merge", "plan.yml", "shards").stderr
+
+
+@pytest.mark.parametrize(("mode", "is_left"), [(0o755, True), (0o644, False)])
+def test_merge_leaves_a_file_alone_that_has_the_right_content_and_mode(project, mode, is_left):
+    run_shards(project, [SHARDED])
+    (file := project.write("out/.1", b"1\n")).chmod(mode)
+    before = file.stat().st_ino
+    project.cli("merge", "plan.yml", "shards")
+    assert (file.stat().st_ino == before, file.stat().st_mode & 0o777) == (is_left, 0o755)
 
 
 def test_merge_writes_nothing_through_a_link_that_leads_outside(project):
