@@ -15,9 +15,9 @@ from ci_parallel.core.path_patterns import PathPatterns
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import listing
 from ci_parallel.run.context import RunContext
-from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, check_unchanged, digest_of
+from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, check_unchanged
 from ci_parallel.system.file_sets.tree import Found, Tree
-from ci_parallel.system.files import atomic_write, reason
+from ci_parallel.system.files import atomic_write, reason, sha256_of
 from ci_parallel.system.redaction import Secrets, redacted
 from ci_parallel.system.tasks import CheckStop, in_stoppable_thread
 
@@ -138,7 +138,7 @@ class Artifacts:
         replaced, masked = [], []
         for artifact, source in artifacts.items():
             target = Path(tree.absolute(artifact.path))
-            is_right = target.is_file() and digest_of(target) == artifact.sha256
+            is_right = target.is_file() and sha256_of(target) == artifact.sha256
             if target.is_file() and not is_right:
                 if self._is_unmasked_original(tree, artifact):
                     continue

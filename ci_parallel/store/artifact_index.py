@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.values import Json, listing
+from ci_parallel.system.files import sha256_of
 
 ARTIFACTS = "artifacts"
 ARTIFACT_INDEX = "artifacts.jsonl"
@@ -54,15 +55,9 @@ class IndexWriter:
             self.sha256 = self._written.hexdigest()
 
 
-def digest_of(path: Path) -> str | None:
-    with suppress(OSError, ValueError), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-    return None
-
-
 def check_unchanged(file: Path, sha256: str) -> None:
     """For a file of a shard. Raises UsageError."""
-    if digest_of(file) != sha256:
+    if sha256_of(file) != sha256:
         raise UsageError(
             f"{file} is missing or has changed; upload all of a shard's directory, hidden files too"
         )

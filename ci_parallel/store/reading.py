@@ -11,7 +11,7 @@ from ci_parallel.core.errors import UsageError
 from ci_parallel.core.values import Json
 from ci_parallel.store.directory import FORMAT_VERSION, TURN_LOG
 from ci_parallel.store.record import EndRecord
-from ci_parallel.system.files import reason
+from ci_parallel.system.files import reason, sha256_of
 from ci_parallel.system.logs import PATCHES, log_name
 from ci_parallel.system.scratch import FileText
 
@@ -106,7 +106,7 @@ def stored_patch(record: EndRecord, directory: Path) -> FileText | None:
     """A step's patch, if its file still is what the record says."""
     if "changes" in record and (name := record["changes"]["patch_file"]):
         path = directory.resolve() / PATCHES / Path(name).name
-        with suppress(OSError), path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() == record["patch_sha256"]:
+        with suppress(OSError):
+            if (digest := sha256_of(path)) and digest == record["patch_sha256"]:
                 return FileText(str(path), path.stat().st_size)
     return None

@@ -130,5 +130,14 @@ def read_at_most(file: BinaryIO, most: int) -> bytes:
     return data
 
 
+def sha256_of(path: Path) -> str | None:
+    """None if it cannot be read."""
+    import hashlib  # slow to import, and `--help` loads this module
+
+    with suppress(OSError, ValueError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
 def hide_from_git(directory: Path) -> None:
     (directory / ".gitignore").write_text("# Made by ci-parallel.\n*\n")
