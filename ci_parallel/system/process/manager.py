@@ -100,11 +100,6 @@ class Processes:
             if descriptor != self._nothing:
                 os.close(descriptor)
 
-    async def settle(self) -> None:
-        """Waits until no process that is being started holds a pipe that we have closed."""
-        if self._guardian:
-            await self._spawner.settle()
-
     async def wait(self, child: Child) -> int:
         """The exit code, or minus the signal that killed it. If it raises, the group has ended."""
         try:
@@ -113,7 +108,7 @@ class Processes:
                 child.drain()
             if not child.is_drained:
                 # A process that is being started may hold a copy of the pipe.
-                await self.settle()
+                await self._spawner.settle()
                 child.drain()
                 await self._grace.until(lambda: child.is_drained, _LAST_OUTPUT_SECONDS)
                 child.drain()

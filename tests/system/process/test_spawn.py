@@ -239,7 +239,8 @@ def test_the_guardian_learns_of_each_process_while_the_event_loop_is_busy(monkey
     async def scenario(processes, start):
         children = [start("sleep", "600") for _ in range(8)]
         wait_until(lambda: len(watched) == 8)  # blocks the loop
-        await processes.settle()
+        while not all(child.pid for child in children):
+            await asyncio.sleep(0)
         return {child.pid for child in children}
 
     monkeypatch.setattr(manager.Guardian, "watch", noting_watch)
