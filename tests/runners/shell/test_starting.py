@@ -113,6 +113,8 @@ def test_a_job_has_the_descriptors_that_we_were_given_and_no_others(project, dir
         ({"LANG": "C"}, "C.UTF-8"),
         ({"LANG": "xx_XX.UTF-8"}, "C.UTF-8"),
         ({"LANG": "C.UTF-8"}, "unset"),
+        ({"LANG": "C.UTF-8", "LC_CTYPE": "C"}, "C.UTF-8"),
+        ({"LANG": "", "LC_CTYPE": "C.utf8"}, "C.utf8"),
         ({"LC_ALL": "C"}, "unset"),
         ({"LC_ALL": "xx_XX.UTF-8"}, "unset"),
     ],
