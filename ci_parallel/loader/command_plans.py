@@ -29,6 +29,8 @@ _HABITS = {
     ),
     re.compile(r"\{\{ *item *\}\}"): "the item is written {} here",
 }
+# GNU parallel's `{1}` and `{2/}`, but not `${1}`, `HEAD@{1}` or a count as in `[0-9]{3}` and `\d{1}`.
+_NUMBERED = lazy_regex(r"""(?<![{$@\])])(?<!\\.)\{1[/.]{0,2}\}|(?<![^\s'"/=])\{[2-9][/.]{0,2}\}""")
 
 
 def each_step(command: Sequence[str], source: Json) -> Json:
@@ -51,6 +53,12 @@ def _check_habits(command: Sequence[str]) -> None:
     for pattern, hint in _HABITS.items():
         for found in filter(None, map(pattern.search, [*command, " ".join(command)])):
             raise UsageError(f"`each` has no {found[0]}; {hint}")
+    line = " ".join(command)
+    # Beside `{0}` it belongs to a format string of the command's own.
+    if "{0}" not in line and (numbered := _NUMBERED.search(line)):
+        raise UsageError(
+            f"`each` has no {numbered[0]}; write {{}}, which stands for the whole item"
+        )
     for before, word in pairwise(command) if os.path.basename(command[0]) in _SHELLS else ():
         if SCRIPT_OPTION.fullmatch(before) and "{}" in word and word != "{}":
             raise UsageError(

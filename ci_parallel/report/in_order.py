@@ -1,4 +1,4 @@
-"""For `each` and `all`: the jobs' stdout in input order, and on stderr only what went wrong."""
+"""For `each` and `all`: the jobs' stdout and stderr in input order, and what went wrong."""
 
 import sys
 from collections.abc import Iterable
@@ -27,6 +27,7 @@ class InOrder:
         self._keys: list[str] = []
         self._next = 0
         self._ended: dict[str, Result] = {}
+        self._hints: set[str] = set()
 
     def __call__(self, event: Event) -> None:
         if type(event) is StepEnded and event.result.is_job:
@@ -45,14 +46,18 @@ class InOrder:
 
     def _show(self, result: Result) -> None:
         self._stdout.write(exact_bytes_of(result))
-        if result.status is not Status.FAILED:
-            return
         if result.last_attempt and (stderr := result.last_attempt.stderr):
             self._stdout.then(
                 lambda: _to_stderr(redacted(chain(chunks_of(stderr), [b"\n"]), self._secrets))
             )
+        if result.status is not Status.FAILED or not result.error:
+            return
         label = label_of(result, self._secrets.excerpt)
         self._say(result.status, label + wording.describe_end(result))
+        hint = result.error.message.partition("\nhint: ")[2]
+        if hint and hint not in self._hints:
+            self._hints.add(hint)
+            self._say("hint", hint)
 
     def _show_verdict(self, outcome: Outcome) -> None:
         if outcome.flaky:

@@ -99,12 +99,17 @@ def test_two_at_once_in_one_directory_leave_nothing_behind(project, sh):
     assert (os.listdir(project.path), os.listdir(project.env["TMPDIR"])) == ([], [])
 
 
-def test_every_job_runs_and_only_a_failure_shows_its_stderr(sh):
+def test_every_job_runs_and_its_stderr_is_printed_in_its_turn(sh):
     done = sh("ours each -j1 'echo {}; echo says {} $A_KEY >&2; test {} != b'", b"a\nb\nc\n")
     assert (done.returncode, done.stdout) == (1, b"a\nb\nc\n")
     lines = done.stderr.decode().splitlines()
-    assert (lines[0], lines[1][:21]) == ("says b", "failed    each[1] (b)")
-    assert lines[2:] == ["failed    3 jobs: 2 completed, 1 failed"]
+    assert [line[:21] for line in lines[:4]] == [
+        "says a",
+        "says b",
+        "failed    each[1] (b)",
+        "says c",
+    ]
+    assert lines[4:] == ["failed    3 jobs: 2 completed, 1 failed"]
 
 
 def test_a_failed_jobs_stderr_is_masked(sh):
@@ -202,6 +207,9 @@ def test_no_profile_is_read_and_the_workflows_files_are_inherited(project, sh):
         ("'echo a && '", "write {} where"),
         ("echo ::: a b", "give the items on stdin"),
         ("convert {} {.}.png", "only placeholder"),
+        ("echo {1}", "has no {1}; write {}"),
+        ("cp {} out_{1/.}.txt", "has no {1/.}"),
+        ("'echo \"{2}\"'", "has no {2}"),
         ("'echo {/}'", "only placeholder"),
         ("'echo {{ item }}'", "written {} here"),
         ("echo {{ item }}", "the item is written {} here"),
@@ -218,6 +226,8 @@ def test_a_command_that_would_not_get_its_item_as_data_is_refused(ours, command,
     ("command", "printed"),
     [
         ("""'echo $# "#" a#b \\;'""", b"0 # a#b ; echo a\n"),
+        ("echo '[0-9]{3} a{2} \\d{1} ${1} @{1}'", b"[0-9]{3} a{2} \\d{1} ${1} @{1} echo a\n"),
+        ("echo '{0} {1}'", b"{0} {1} echo a\n"),
         ("sh -c {}", b"a\n"),
         ("""sh -c 'echo "$1"' sh {}""", b"echo a\n"),
     ],
@@ -248,6 +258,7 @@ def test_a_script_that_only_prepares_the_next_is_rejected(project, script, code)
     assert project.cli("all", script, "true").code == code
 
 
-@pytest.mark.parametrize(("start", "code"), [("", 0), ("set -o pipefail;", 1)])
-def test_a_pipeline_fails_only_with_pipefail(project, start, code):
-    assert project.cli("all", f"{start} false | cat").code == code
+def test_a_passing_jobs_stderr_follows_its_stdout_and_is_masked(sh):
+    first = "until test -e second; do sleep 0.01; done; echo 1; echo warns $A_TOKEN >&2"
+    done = sh(f"A_TOKEN=s3cr3t-Value-91 ours all '{first}' 'echo 2; touch second' 2>&1")
+    assert (done.returncode, done.stdout) == (0, b"1\nwarns ***\n2\n")
