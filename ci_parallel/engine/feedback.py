@@ -45,8 +45,10 @@ class RoundView(View):
         yield "The previous round failed."
         failures = [one for one in self._previous.failures() if not one.tolerated]
         for result, error, _ in failures[:_MOST_JOBS]:
+            # A hint is for the plan's author. An agent might follow it to silence the failure.
+            message = error.message.partition("\nhint: ")[0]
             # By id and not by key, so that the text stays the same if an item moves in its list.
-            yield self._redact(f"{result.step_id}: {error.message}")
+            yield self._redact(f"{result.step_id}: {message}")
             attempt = result.last_attempt if result.is_job else None
             if attempt and (streams := [one for one in (attempt.response, attempt.stderr) if one]):
                 yield "Its output ended with:\n" + self._tail_of(streams)

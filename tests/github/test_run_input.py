@@ -97,10 +97,6 @@ def test_commands_that_only_mention_an_item_are_run(project, run):
     assert act(project, {"run": run}).code == 1
 
 
-def test_the_shell_bash_gives_pipefail(project):
-    assert act(project, {"run": "false | cat", "set": "defaults.shell=bash"}).code == 1
-
-
 def test_the_error_does_not_count_the_one_step_that_holds_the_commands(project):
     message = act(project, {"run": "false\nfalse"}).ran.results["error"]["message"]
     assert message.split("\n")[0] == "all failed:"

@@ -111,7 +111,14 @@ class _PreparedPodJob(PreparedJob):
                 "so the output is not whole; print less"
             )
             raise StepError(Code.TOO_LARGE, message)
-        finish_command(code, lambda: interpret(*output.files), attempt, job, self._services.secrets)
+        finish_command(
+            self._invocation,
+            code,
+            lambda: interpret(*output.files),
+            attempt,
+            job,
+            self._services.secrets,
+        )
 
     async def _run(self, manifests: Manifests, output: LogDemuxer) -> int:
         watch, services, key = self._runner.watch, self._services, self._job.key

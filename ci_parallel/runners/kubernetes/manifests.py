@@ -11,6 +11,7 @@ from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.kubernetes.streams import GIVEN, WORK, WRAPPER
 from ci_parallel.runners.services import Config, Services
+from ci_parallel.runners.shell.default_shell import portable_shell
 from ci_parallel.runners.shell.invocation import Invocation, assignments, fits_environment
 from ci_parallel.runners.shell.process import env_as_text
 from ci_parallel.system.signals import GRACE_SECONDS
@@ -27,12 +28,6 @@ _PASSED_ON = (
     "GITHUB_SHA",
     "GITHUB_REF",
     "GITHUB_RUN_ID",
-)
-_DEFAULT_SHELL = (
-    "sh",
-    "-c",
-    'command -v bash >/dev/null && exec bash -e "$0"; exec sh -e "$0"',
-    "{0}",
 )
 # If we are killed, the cluster ends the Job this long after its timeout, and then removes it.
 _DEADLINE_SLACK_SECONDS = 60
@@ -128,9 +123,8 @@ class Builder:
             self._give_file("values", assignments(script.variables))
             text = f". {GIVEN}/values; {text}"
         self._set("CI_PARALLEL_SCRIPT", text)
-        return [
-            word.replace("{0}", f"{WORK}/script") for word in invocation.shell or _DEFAULT_SHELL
-        ]
+        shell = invocation.shell or portable_shell(script.text)
+        return [word.replace("{0}", f"{WORK}/script") for word in shell]
 
     def _pod_spec(self, command: list[str]) -> Json:
         mounts = [{"name": "ci-parallel-work", "mountPath": WORK}]

@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from ci_parallel.core.errors import StepError, TemplateError
+from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.jobs import Job
 from ci_parallel.core.results import AttemptOutput, Export
 from ci_parallel.core.specs import RunSpec
 from ci_parallel.core.templates.shell.script import BoundScript, Script, argument, quoted
 from ci_parallel.core.values import Json
+from ci_parallel.runners.shell.default_shell import pipefail_hint
 from ci_parallel.runners.shell.process import exit_error
 from ci_parallel.system.redaction import Secrets
 
@@ -60,6 +61,7 @@ def assignments(variables: dict[str, str]) -> bytes:
 
 
 def finish_command(
+    invocation: Invocation,
     code: int,
     read_command_files: Callable[[], tuple[dict[str, str], Export | None]],
     attempt: AttemptOutput,
@@ -78,6 +80,12 @@ def finish_command(
         if not code:
             raise
     if code:
-        raise exit_error(
-            code, attempt.response if attempt.ends_on_stdout else attempt.stderr, secrets
-        )
+        printed = attempt.response if attempt.ends_on_stdout else attempt.stderr
+        raise _with_hint(exit_error(code, printed, secrets), invocation, code)
+
+
+def _with_hint(error: StepError, invocation: Invocation, code: int) -> StepError:
+    if invocation.shell or not invocation.script:
+        return error
+    hint = pipefail_hint(invocation.script.text, code, str(error))
+    return StepError(Code.EXIT_CODE, f"{error}\nhint: {hint}", transient=True) if hint else error

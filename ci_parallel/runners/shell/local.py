@@ -11,6 +11,7 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.shell.script import BoundScript, quoted
 from ci_parallel.core.text import chunks_of
 from ci_parallel.runners.services import Config, Services
+from ci_parallel.runners.shell.default_shell import BASH_OPTIONS, portable_shell
 from ci_parallel.runners.shell.invocation import (
     LONGEST_ARGUMENT,
     assignments,
@@ -103,7 +104,7 @@ class _PreparedCommand(PreparedJob):
                 Path(self._scratch_files.pop()).unlink(missing_ok=True)
         try:
             read = files.collect if files else lambda: ({}, None)
-            finish_command(code, read, attempt, self._job, self._services.secrets)
+            finish_command(self._invocation, code, read, attempt, self._job, self._services.secrets)
         finally:
             if files and self._execution.child and not self._execution.child.lingers:
                 self._runner.give_back(files)
@@ -135,11 +136,10 @@ class _PreparedCommand(PreparedJob):
             text = f". {quoted(self._write(assignments(script.variables)))}; {text}"
         if shell is None:
             program = self._runner.find_bash(self._job.key, command)
-            shell = ("bash" if program else "sh", "-e", "{0}")
-            if len(text) < LONGEST_ARGUMENT and not text.startswith(("-", "+")):
+            if program and len(text) < LONGEST_ARGUMENT and not text.startswith(("-", "+")):
                 # Given only its name, bash would search PATH for itself. The last word is its `$0`.
-                argv = [program or "sh", "-e", "-c", text, shell[0]]
-                return replace(command, argv=argv)
+                return replace(command, argv=[program, *BASH_OPTIONS, "-c", text, "bash"])
+            shell = ("bash", *BASH_OPTIONS, "{0}") if program else portable_shell(script.text)
         if shell[0] == "python" and not find_program("python", command.env, command.directory):
             shell = ("python3", *shell[1:])
         path = self._write(text.encode(errors="replace"), _SUFFIXES.get(shell[0], ""))

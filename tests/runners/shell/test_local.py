@@ -89,7 +89,7 @@ def test_steps_pasted_from_a_workflow(project):
               echo "$VERSION-$EMPTY-$(ls)"
               false | true
               echo unreachable
-          - {id: default, run: "false | true; ls"}
+          - {id: default, run: "true | true; ls"}
           - {id: python, shell: python, run: "print({1: 2})"}
           - {id: custom, shell: "cat {0}", run: "-text"}
     """)

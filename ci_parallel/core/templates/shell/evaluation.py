@@ -43,6 +43,7 @@ class Evaluations:
     def __init__(self) -> None:
         # Words that the shell will parse as code, for the scanner to read in their turn.
         self.code: list[Word] = []
+        self.has_pipeline = False
         # The option letters with which each variable is declared.
         self._attributes: defaultdict[str, set[str]] = defaultdict(set)
         self._unbound_references: set[str] = set()

@@ -50,6 +50,15 @@ def find_sites(pieces: Sequence[str]) -> list[Site]:
     return found
 
 
+def has_pipeline(script: str) -> bool:
+    evaluations = Evaluations()
+    try:
+        _scan(script, evaluations)
+    except RecursionError:
+        return "|" in script
+    return evaluations.has_pipeline
+
+
 def _scan(text: str, evaluations: Evaluations) -> list[Site]:
     scanner = _Scanner(text, evaluations)
     scanner.commands()
@@ -87,16 +96,27 @@ class _Scanner:
 
     def commands(self, *, in_parentheses: bool = False) -> None:
         open_cases = 0
+        # In the patterns of a `case`, a `|` separates alternatives.
+        in_patterns = False
         while self.peek():
             words = self.command()
             first = words[0].text if words else ""
             if first == "case" and len(words) > 1:
                 open_cases += 1
+                in_patterns = True
             elif first == "esac" and open_cases:
                 open_cases -= 1
+                in_patterns = False
             if self.take(")"):
                 if in_parentheses and not open_cases:
                     return
+                in_patterns = False
+            elif self.take(";;") or self.take(";&"):
+                in_patterns = True
+            elif self.take("|"):
+                self.evaluations.has_pipeline |= not (self.take("|") or in_patterns)
+            elif in_patterns and self.take("("):
+                pass
             elif self.take("(("):
                 self.arithmetic("(", ")", depth=2)
             elif self.take("("):
