@@ -8,10 +8,12 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from ci_parallel.store.json_schema import RESULTS_SCHEMA, TURN_LOG_SCHEMA
+from tests.support.repository import texts_in
 from tests.support.server import echo
 
 STORED = Path(__file__).parent / "stored/version-1"
-RUNS = ["completed", "killed", "commands", "shards/1", "shards/2"]
+RUNS = sorted(str(log.parent.relative_to(STORED)) for log in STORED.rglob("turn-log.jsonl"))
+EDITED = {f"{name}.txt": f"{name}\ndone\n" for name in "abc"}
 
 
 @pytest.fixture
@@ -88,3 +90,52 @@ def test_a_reused_command_saves_its_stdout_byte_for_byte(project, network):
         b"two words\n",
         b"\xff\n",
     ]
+
+
+def check_out_workspace(project, name, run):
+    """The files that the runs were made on, with a copy of one run beside the repository.
+
+    Returns a function that lists the agents' calls.
+    """
+    shutil.copytree(STORED / name / "workspace", project.path, dirs_exist_ok=True)
+    project.commit()
+    shutil.copytree(STORED / name / run, project / "../stored")
+    calls = project.write("../calls", "")
+    project.env["CALLS"] = str(calls)
+    return lambda: calls.read_text().split()
+
+
+def test_a_run_killed_while_an_agent_worked_starts_only_that_agent(project, network):
+    calls = check_out_workspace(project, "edits", "killed-editing")
+    ran = project.cli("run", "plan.yml", "--resume", "../stored")
+    assert (ran.code, network.seen, calls()) == (0, [], ["src/c.txt"])
+    assert texts_in(project / "src") == EDITED
+    assert ran["notes"]["output"] == ["re: Describe a", "re: Describe b"]
+    assert [item["rounds"] for item in ran["fix"]["results"]] == [1, 2, 1]
+
+
+@pytest.mark.parametrize("is_applied", [False, True], ids=["a fresh checkout", "the same workspace"])
+def test_a_run_killed_after_its_apply_calls_no_model_and_no_agent(project, network, is_applied):
+    calls = check_out_workspace(project, "edits", "killed-after-apply")
+    if is_applied:
+        project.git("apply", "../stored/patches/land.patch")
+    for _ in range(2):
+        ran = project.cli("run", "plan.yml", "--resume", "../stored", "--output-dir", "../stored")
+        assert (ran.code, network.seen, calls()) == (0, [], [])
+        assert texts_in(project / "src") == EDITED
+
+
+def test_shards_with_patches_and_artifacts_merge_without_a_model_or_an_agent(project, network):
+    calls = check_out_workspace(project, "builds", "shards")
+    ran = project.cli("merge", "plan.yml", "../stored")
+    assert (ran.code, network.seen, calls()) == (0, [], [])
+    assert texts_in(project / "src") == EDITED
+    assert ran["pack"]["response"] == "built a\nbuilt b\nbuilt c"
+    assert (project / "dist/b").stat().st_mode & 0o100
+
+
+def test_shards_with_patches_resume_without_a_model_or_an_agent(project, network):
+    calls = check_out_workspace(project, "builds", "shards")
+    ran = project.cli("run", "plan.yml", "--resume", "../stored")
+    assert (ran.code, network.seen, calls()) == (0, [], [])
+    assert texts_in(project / "src") == EDITED
