@@ -291,8 +291,8 @@ class Group(CompositeNode, ABC):
                 return False
             has_started = node.launched_at is not None
             if node.is_cleanup:
-                # Else a clean-up that hangs would outlast the timeout that should cover it.
-                return stop.forced or (stop.reason is StopReason.TIMEOUT and has_started)
+                # A rollback that is cut off halfway is worse than a run that ends late.
+                return stop.forced
             if stop.reason is not StopReason.FAIL_FAST:
                 return True
             # One that is failing is winding down already, and its `failure()` steps should run.

@@ -126,11 +126,6 @@ def test_clean_ups_that_were_cut_off_are_named():
     assert run.outcome.error.message == "stopped by SIGINT; 2 clean-ups cut off: b, c"
 
 
-def test_so_is_one_that_a_timeout_cut_off():
-    run = simulate("{timeout: 2, steps: [{id: a, if: always(), run: 5}]}")
-    assert run.outcome.error.message.endswith("1 clean-up cut off: a")
-
-
 @pytest.mark.parametrize(
     ("steps", "started"),
     [

@@ -173,15 +173,26 @@ def test_a_group_that_times_out_fails_the_run(mode):
     )
 
 
-def test_the_plans_timeout_also_ends_a_clean_up_that_hangs():
-    run = simulate(
-        "{timeout: 1m, steps: [{id: a, if: always(), run: 999}, {id: b, if: always(), run: 1}]}"
-    )
-    assert (run.status, run.outcome.error, run.seconds) == (
-        "failed",
-        ("TIMEOUT", "timed out after 1m, while running a; 1 clean-up cut off: a"),
-        61,
-    )
+@pytest.mark.parametrize(
+    "plan",
+    [
+        "{timeout: 1m, steps: STEPS}",
+        "[{timeout: 1m, steps: STEPS}]",
+        "{timeout: 1m, steps: [{for_each: [1], rounds: 2, steps: STEPS}]}",
+        "[{id: g, async: true, steps: STEPS}, {action: join, depends_on: [g], timeout: 1m}]",
+    ],
+)
+@pytest.mark.parametrize("clean_up", ["run: 100", "steps: [{run: 60}, {run: 40}]"])
+def test_a_timeout_around_a_running_clean_up_lets_it_finish(plan, clean_up):
+    steps = f"[{{run: 50}}, {{if: always(), {clean_up}}}, {{run: 999}}]"
+    run = simulate(plan.replace("STEPS", steps))
+    assert (run.status, run.outcome.error.code, run.seconds) == ("failed", "TIMEOUT", 150)
+    assert "cut off" not in run.outcome.error.message
+
+
+def test_a_clean_up_that_hangs_is_ended_by_its_own_timeout():
+    run = simulate("{timeout: 1m, steps: [{if: always(), run: 999, timeout: 2m}]}")
+    assert (run.status, run.seconds) == ("failed", 120)
 
 
 def test_a_signal_cancels_but_spares_clean_ups_until_it_is_forced():
