@@ -8,6 +8,7 @@ from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import indexes_in, is_in_round
 from ci_parallel.core.results import (
+    GROUP_KINDS,
     AttemptOutput,
     Changes,
     Conversation,
@@ -299,7 +300,7 @@ def from_end_record(
 ) -> StepEnded:
     """The result has no members yet. `response` is the record's own, or its exact bytes."""
     error, status = record["error"], Status(record["status"])
-    has_attempted = record["attempts"] and "request" in record
+    has_attempted = record["attempts"] and record["kind"] not in GROUP_KINDS
     attempt = attempt_from(record, response) if has_attempted or response is not None else None
     if attempt:
         attempt.log_file = log_name(record["key"]) if "log_file" in record else None

@@ -114,15 +114,22 @@ def test_a_run_killed_while_an_agent_worked_starts_only_that_agent(project, netw
     assert [item["rounds"] for item in ran["fix"]["results"]] == [1, 2, 1]
 
 
-@pytest.mark.parametrize("is_applied", [False, True], ids=["a fresh checkout", "the same workspace"])
-def test_a_run_killed_after_its_apply_calls_no_model_and_no_agent(project, network, is_applied):
+def test_a_run_killed_after_its_apply_calls_no_model_and_no_agent_on_a_new_checkout(project, network):
     calls = check_out_workspace(project, "edits", "killed-after-apply")
-    if is_applied:
-        project.git("apply", "../stored/patches/land.patch")
     for _ in range(2):
+        project.git("checkout", "--", ".")
         ran = project.cli("run", "plan.yml", "--resume", "../stored", "--output-dir", "../stored")
         assert (ran.code, network.seen, calls()) == (0, [], [])
         assert texts_in(project / "src") == EDITED
+
+
+def test_a_run_killed_after_its_apply_applies_nothing_twice(project, network):
+    calls = check_out_workspace(project, "edits", "killed-after-apply")
+    project.git("apply", "../stored/patches/land.patch")
+    ran = project.cli("run", "plan.yml", "--resume", "../stored")
+    # The agent that reads the workspace is asked again, since that holds other code.
+    assert (ran.code, network.seen, calls()) == (0, [], ["reader"])
+    assert texts_in(project / "src") == EDITED
 
 
 def test_shards_with_patches_and_artifacts_merge_without_a_model_or_an_agent(project, network):

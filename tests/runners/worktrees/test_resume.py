@@ -280,3 +280,14 @@ def test_killed_while_it_writes_the_files_a_resumed_run_finishes_them(repo, ran_
     assert texts_in(repo / "s") == {name[2:]: f"{name}\nx\n" for name in names}
     assert repo.git("log", "--format=%s").count("Edit") == len(commit)
     assert bool(repo.git("status", "-s", "-uno")) == (not commit)
+
+
+def test_a_gate_sees_the_response_of_a_reused_group(repo):
+    plan = [
+        {"id": "w", "for_each": ["a"], "worktree": True, "steps": [{"steps": ["echo CRITICAL"]}]},
+        {"assert": "'CRITICAL' not in step.w.response"},
+    ]
+    for _ in range(3):
+        ran = repo.run(plan, *HERE)
+        assert (ran.code, ran["w"]["response"]) == (1, "[0]:\nCRITICAL")
+    assert ran["w"]["results"][0]["reused"]
