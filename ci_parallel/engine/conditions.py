@@ -27,5 +27,5 @@ def is_cleanup(condition: Condition, names: Names, *, follows_failure: bool) -> 
         return condition.expression.reads("always")
     after_cancel = StatusFunctions(lambda: False, lambda: follows_failure, lambda: True)
     with suppress(StepError):
-        return bool(condition.expression.evaluate(after_cancel.added_to(names, condition)))
+        return condition.expression.holds(after_cancel.added_to(names, condition))
     return True

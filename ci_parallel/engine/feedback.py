@@ -34,7 +34,7 @@ class RoundView(View):
             raise missing_key(name, ("index", "previous", "feedback"))
         if self._previous is None:
             raise Missing("the first round has no previous one. `| default(…)` gives a fallback")
-        return ResultView(self._previous, self._files, prefers_fields=True)
+        return ResultView(self._previous, self._files)
 
     def _plain(self) -> Json:
         return {name: self._field(name) for name in ("index", "feedback")}

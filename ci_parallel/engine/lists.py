@@ -88,9 +88,7 @@ class ListGroup(Group):
     def member_ended(self, node: Node) -> None:
         assert node.result
         result, position = node.result, node.position
-        self._views[node.step.id] = ResultView(
-            result, self.scope.files, prefers_fields=bool(node.step.assertions)
-        )
+        self._views[node.step.id] = ResultView(result, self.scope.files)
         if result.status is Status.CANCELLED:
             self._cancelled |= 1 << position
         elif result.has_own_error and result.error and result.error.code is Code.TIMEOUT:
@@ -246,7 +244,7 @@ class ListGroup(Group):
                 cancelled=partial(self._is_cancelled, upstream),
             )
             node.scope = replace(node.scope, names=functions.added_to(node.scope.names, condition))
-            if not condition.expression.evaluate(node.scope.names):
+            if not condition.expression.holds(node.scope.names):
                 node.skip(CONDITION_IS_FALSE)
                 return
 

@@ -232,7 +232,7 @@ class LoopGroup(Group):
         try:
             if self._replays and self.context.shard_results:
                 replay(node, self.context.shard_results.ends)
-            elif not condition or condition.expression.evaluate(node.scope.names):
+            elif not condition or condition.expression.holds(node.scope.names):
                 self.queue.add(node)
                 return True
             else:

@@ -28,13 +28,13 @@ from ci_parallel.core.results import (
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render
-from ci_parallel.core.templates.views import preferring_fields
+from ci_parallel.core.templates.views import with_result
 from ci_parallel.core.times import duration_from, format_duration
 from ci_parallel.core.values import describe
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.limits import BudgetMeter, Limiter
-from ci_parallel.engine.rules import abort_of_failed, first_match, names_for_rules
+from ci_parallel.engine.rules import abort_of_failed, first_match
 from ci_parallel.engine.running import RunningJobs
 from ci_parallel.engine.unstarted import unstarted_members
 
@@ -246,7 +246,7 @@ class Node:
         if assertions:
             from ci_parallel.engine.assertions import check_assertions
 
-            names = preferring_fields(self.scope.names, result)
+            names = with_result(self.scope.names, result) if result else self.scope.names
             check_assertions(assertions, names, self.context.redact)
 
     def conclude(self, result: Result, *, acceptable: bool = False) -> None:
@@ -327,7 +327,7 @@ class Node:
             return result
         if rule.aborts:
             raise self._abort(rule, result)
-        if rule.message and (text := rule.message.text(names_for_rules(result, self.scope.names))):
+        if rule.message and (text := rule.message.text(with_result(self.scope.names, result))):
             self.context.emit(Notice(f"{self.key}: {text}"))
         if result.status is Status.FAILED:
             result = accepted(result)
@@ -351,7 +351,7 @@ class Node:
         message = ""
         # If the message's template fails, the run must still abort: that error could be tolerated.
         with suppress(StepError):
-            names = names_for_rules(result, self.scope.names)
+            names = with_result(self.scope.names, result)
             message = rule.message.text(names) if rule.message else ""
         return StepError(Code.ABORTED, message or "an on_result rule aborted the run")
 

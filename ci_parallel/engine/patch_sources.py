@@ -9,7 +9,7 @@ from ci_parallel.core.plan import Apply
 from ci_parallel.core.results import Kind, Result, Status
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.lookup import Names
-from ci_parallel.core.templates.views import preferring_fields, results_in
+from ci_parallel.core.templates.views import results_in
 from ci_parallel.core.values import Json, describe
 
 _LISTS = (Kind.STEPS, Kind.PLAN)
@@ -40,7 +40,7 @@ def find_sources(spec: Apply, names: Names) -> list[Source]:
             for step in steps.values()
             for source in _walk(Source(step, {}, None), spec)
         }
-        value = spec.source.value(preferring_fields(names))
+        value = spec.source.value(names)
         found = [_picked(one, known) for one in (value if isinstance(value, list) else [value])]
     return list({source.result.key: source for source in found}.values())
 

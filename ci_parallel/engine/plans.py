@@ -7,13 +7,16 @@ from ci_parallel.core.events import Notice
 from ci_parallel.core.files import FILES
 from ci_parallel.core.jobs import Limit
 from ci_parallel.core.plan import Plan, SubPlan
-from ci_parallel.core.results import AttemptOutput, Result, Status
+from ci_parallel.core.results import AttemptOutput, Result
 from ci_parallel.core.structs import replace
+from ci_parallel.core.templates.expressions import EvaluationError
+from ci_parallel.core.templates.lookup import Missing
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.templates.views import Steps
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.lists import ListGroup
+from ci_parallel.engine.outputs import is_due_to_failure
 
 
 class PlanGroup(ListGroup):
@@ -67,7 +70,9 @@ class PlanGroup(ListGroup):
         if self.is_partial or self.halt or self.counter.exceeded:
             return
         message = f"output '{name}': {error}"
-        if any(one.status is Status.FAILED for member in members for one in member.walk()):
+        if is_due_to_failure(error, {member.step_id: member for member in members}):
             self.context.emit(Notice(f"{message}; it is null", is_warning=True))
         else:
+            if isinstance(error, EvaluationError) and isinstance(error.cause, Missing):
+                message += "\nhint: if the value may be absent, add `| default(null)`"
             self.own_error = self.own_error or error.failure._replace(message=message)

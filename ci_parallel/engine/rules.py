@@ -5,19 +5,19 @@ from contextlib import suppress
 from functools import reduce
 
 from ci_parallel.core.errors import StepError
-from ci_parallel.core.files import FILES
 from ci_parallel.core.plan import Rule
 from ci_parallel.core.results import Result, Status
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.expressions import DottedName
 from ci_parallel.core.templates.lookup import Missing, Names, member, plain
-from ci_parallel.core.templates.views import STATUS_FIELDS, ResultView, Steps
+from ci_parallel.core.templates.strictness import check_comparable
+from ci_parallel.core.templates.views import STATUS_FIELDS, ResultView, with_result
 from ci_parallel.core.values import Json
 
 
 def first_match(rules: Sequence[Rule], result: Result, names: Names) -> Rule | None:
     """Raises StepError."""
-    names = names_for_rules(result, names)
+    names = with_result(names, result)
     for rule in rules:
         if _matches(rule, names) or (
             _aborts_on_output(rule, result) and _matches_failed_jobs(rule, result, names)
@@ -35,11 +35,6 @@ def abort_of_failed(rules: Sequence[Rule], result: Result, names: Names) -> Rule
     return None
 
 
-def names_for_rules(result: Result, names: Names) -> Names:
-    view = ResultView(result, names[FILES])
-    return {**names, "result": view, "step": Steps({**names["step"], result.step_id: view})}
-
-
 def _matches(rule: Rule, names: Names) -> bool:
     try:
         if rule.pattern:
@@ -48,7 +43,7 @@ def _matches(rule: Rule, names: Names) -> bool:
             return _equal(_field(names["result"], rule.field), rule.equals)
     except Missing:
         return False
-    return bool(rule.condition.evaluate(names)) if rule.condition else True
+    return rule.condition.holds(names) if rule.condition else True
 
 
 def _aborts_on_output(rule: Rule, result: Result) -> bool:
@@ -68,11 +63,11 @@ def _matches_failed_jobs(rule: Rule, result: Result, names: Names) -> bool:
     """A group's response and output have a failed member's error, not what it printed."""
     failed = list(_failed_jobs_in(result))
     if rule.pattern:
-        return any(_matches(rule, names_for_rules(job, names)) for job in failed)
+        return any(_matches(rule, with_result(names, job)) for job in failed)
     if not failed or any("error" in path for path in _paths_into(rule, result)):
         return False
     with suppress(StepError):
-        return _matches(rule, names_for_rules(_without_errors(result), names))
+        return _matches(rule, with_result(names, _without_errors(result)))
     return False
 
 
@@ -97,4 +92,5 @@ def _field(view: ResultView, path: Sequence[str | int]) -> Json:
 
 
 def _equal(left: Json, right: Json) -> bool:
+    check_comparable(left, right)
     return left == right and isinstance(left, bool) == isinstance(right, bool)

@@ -29,7 +29,7 @@ _HABITS = {
     ),
     re.compile(r"\{\{ *item *\}\}"): "the item is written {} here",
 }
-# GNU parallel's `{1}` and `{2/}`, but not `${1}`, `HEAD@{1}` or a count as in `[0-9]{3}` and `\d{1}`.
+# GNU parallel's `{1}` and `{2/}`, but not `${1}`, `HEAD@{1}` or a count, as in `[0-9]{3}`.
 _NUMBERED = lazy_regex(r"""(?<![{$@\])])(?<!\\.)\{1[/.]{0,2}\}|(?<![^\s'"/=])\{[2-9][/.]{0,2}\}""")
 
 

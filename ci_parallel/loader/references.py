@@ -10,7 +10,7 @@ from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.order import Order
 from ci_parallel.core.plan import Data, Join, Loop, Step, SubPlan
 from ci_parallel.core.regexes import lazy_regex
-from ci_parallel.core.results import GROUP_KINDS, Kind
+from ci_parallel.core.results import Kind
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.expressions import (
@@ -226,9 +226,10 @@ def _error_within(
     if step is None or not path:
         return None
     name = str(path[0])
+    outputs = step.body.plan.outputs if isinstance(step.body, SubPlan) else ()
     if name in fields_of(step.kind):
         schema = schema_of(step)
-        if schema and name != "output" and name in schema.properties:
+        if name != "output" and (name in outputs or (schema and name in schema.properties)):
             message = (
                 f"{dotted}.{name} is the result's own field, which hides the output's '{name}'"
             )
@@ -238,9 +239,6 @@ def _error_within(
     if name in members.ids:
         return _error_within(members, members.ids[name], f"{dotted}.{name}", path[1:])
     added = {
-        "duration_ms": True,
-        "flaky": step.kind not in GROUP_KINDS,
-        "cached": step.kind is Kind.RUN,
         "rounds": step.has_rounds,
         "changes": step.worktree,
         "completed": step.first,
@@ -248,7 +246,6 @@ def _error_within(
     }
     if added.get(name):
         return None
-    outputs = step.body.plan.outputs if isinstance(step.body, SubPlan) else ()
     is_index = step.kind is Kind.FOR_EACH and isinstance(path[0], int)
     if (
         step.kind in (Kind.PARALLEL, Kind.JOIN, Kind.PLAN, Kind.FOR_EACH)

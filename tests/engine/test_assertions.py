@@ -117,7 +117,7 @@ def test_a_gate_does_not_hide_the_response_of_its_list():
     assert run.response("list") == "hi"
 
 
-def test_an_output_named_like_a_new_field_wins_except_in_an_assertion():
+def test_an_output_gives_only_the_names_that_the_step_has_no_field_for():
     run = simulate(
         """
         - {id: a, run: '2 say {"duration_ms": 7, "rounds": 8, "changes": 9}'}
@@ -125,7 +125,7 @@ def test_an_output_named_like_a_new_field_wins_except_in_an_assertion():
         - assert: step.a.duration_ms == 2000
         """
     )
-    assert (run.status, run.response("b")) == ("completed", "7 8 9")
+    assert (run.status, run.response("b")) == ("completed", "2000 8 9")
 
 
 def test_no_rule_accepts_a_false_assertion():

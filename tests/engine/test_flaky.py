@@ -17,8 +17,8 @@ def test_a_later_round_is_not():
 
 
 @pytest.mark.parametrize(
-    ("script", "value"), [("1", False), ("1 fail / 1", True), ("""'1 say {"flaky": 7}'""", 7)]
+    ("script", "value"), [("1", False), ("1 fail / 1", True), ("""'1 say {"flaky": 7}'""", False)]
 )
-def test_a_template_reads_it_unless_the_output_has_that_name(script, value):
+def test_a_template_reads_it_whatever_the_output_has(script, value):
     plan = f"{{steps: [{{id: a, retries: 1, run: {script}}}], outputs: {{it: '{{{{ step.a.flaky }}}}'}}}}"
     assert simulate(plan).outcome.outputs == {"it": value}

@@ -10,6 +10,7 @@ from msgspec import Struct
 from ci_parallel.core.errors import NotKnownError, StepError, TemplateError
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.lookup import Missing, Names, View, member, missing_key, plain
+from ci_parallel.core.templates.strictness import condition
 from ci_parallel.core.templates.workflow_hints import (
     hint_for_optional,
     hint_for_result_field,
@@ -28,10 +29,18 @@ KEYWORDS = frozenset({"true", "false", "none", "null", "True", "False", "None", 
 _SEGMENT = r"\w+(?:-+\w+)*"
 _DOTTED_NAME = lazy_regex(rf"(?!loop\..*-)[A-Za-z_]\w*(?:\.{_SEGMENT})*")
 _STEPS = lazy_regex(rf"{STRING_LITERAL}|(?<![\w.-])(?P<steps>steps)(?=[.\[])", re.DOTALL)
+_HAS_TEST = lazy_regex(r"\sis\s|\b(select|reject)(attr)?\b")
 _TOKEN = lazy_regex(
     rf"{STRING_LITERAL}|(?<![\w.])(?:\d[\d.]*|loop\.\w+)|\.(?P<name>(?>{_SEGMENT}))(?!\s*\()",
     re.DOTALL,
 )
+
+
+class EvaluationError(TemplateError):
+    def __init__(self, expression: "Expression", reason: str, cause: Exception) -> None:
+        super().__init__(f"{{{{ {expression.source} }}}}: {reason}")
+        self.paths = expression.paths
+        self.cause = cause
 
 
 class Expression(Struct, frozen=True):
@@ -47,7 +56,23 @@ class Expression(Struct, frozen=True):
             if UNSET_IS_UNKNOWN in names:
                 self._check_variables(names)
             reason = self._explained(str(error), names)
-            raise TemplateError(f"{{{{ {self.source} }}}}: {reason}") from None
+            if (
+                isinstance(error, Missing)
+                and _HAS_TEST.search(self.source)
+                and "default(" not in reason
+            ):
+                reason += (
+                    "\nhint: if it may be absent, test `is defined` first, or use `| default(…)`"
+                )
+            raise EvaluationError(self, reason, error) from None
+
+    def holds(self, names: Names) -> bool:
+        """Its truth as a condition. Raises StepError."""
+        value = self.evaluate(names)
+        try:
+            return bool(condition(value))
+        except TemplateError as error:
+            raise EvaluationError(self, str(error), error) from None
 
     def _check_variables(self, names: Names) -> None:
         for path in self.paths:

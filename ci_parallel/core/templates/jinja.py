@@ -1,6 +1,7 @@
 """Jinja2's sandboxed expression language, with our rules for names and undefined values."""
 
 import json
+import math
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache, wraps
@@ -17,7 +18,7 @@ from jinja2 import (
     pass_eval_context,
 )
 from jinja2.compiler import CodeGenerator, Frame
-from jinja2.filters import do_urlencode, do_xmlattr, make_attrgetter, sync_do_sum
+from jinja2.filters import do_float, do_int, do_urlencode, do_xmlattr, make_attrgetter, sync_do_sum
 from jinja2.nodes import EvalContext
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -29,13 +30,26 @@ from ci_parallel.core.templates.allowance import ALLOWANCE, Allowance
 from ci_parallel.core.templates.expressions import DottedName
 from ci_parallel.core.templates.formatting import Formatter, as_text, join, percent_format, to_json
 from ci_parallel.core.templates.lookup import Missing, Names, member
-from ci_parallel.core.values import Json, did_you_mean, parse_json, to_text
+from ci_parallel.core.templates.strictness import check_comparable, compare, condition
+from ci_parallel.core.values import Json, describe, did_you_mean, parse_json, to_text
 
 # Jinja2's filters that would call Python's `str` on what they are given.
 _TEXT_FILTERS = frozenset(
     {"capitalize", "lower", "title", "upper", "center", "indent", "trim", "replace", "format"}
     | {"e", "escape", "forceescape", "safe", "striptags", "urlize", "wordcount", "wordwrap"}
 )
+_TAKE_UNDEFINED = frozenset({"default", "d", "is defined", "is undefined"})
+# The tests that stand for each operator.
+_COMPARISONS = {
+    "eq": ("==", "eq", "equalto"),
+    "ne": ("!=", "ne"),
+    "lt": ("<", "lt", "lessthan"),
+    "lteq": ("<=", "le"),
+    "gt": (">", "gt", "greaterthan"),
+    "gteq": (">=", "ge"),
+    "in": ("in",),
+}
+_NO_DEFAULT = object()
 
 
 class _Undefined(ChainableUndefined, StrictUndefined):
@@ -43,10 +57,18 @@ class _Undefined(ChainableUndefined, StrictUndefined):
 
     __slots__ = ()
 
-    @property
-    def _undefined_message(self) -> str:
-        reason = self._undefined_obj
-        return str(reason) if isinstance(reason, Missing) else super()._undefined_message
+
+def _check_defined(values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, Undefined):
+            value._fail_with_undefined_error()
+
+
+def _compare(left: Any, *names_and_operands: Any) -> bool:
+    """A chain such as `a < b <= c`."""
+    names, operands = names_and_operands[::2], (left, *names_and_operands[1::2])
+    _check_defined(operands)
+    return all(map(compare, operands, names, operands[1:]))
 
 
 class _CodeGenerator(CodeGenerator):
@@ -56,11 +78,48 @@ class _CodeGenerator(CodeGenerator):
         self.visit(nodes.List(node.nodes), frame)
         self.write(")")
 
+    def visit_Compare(self, node: nodes.Compare, frame: Frame) -> None:  # noqa: N802
+        self.write("environment.compare(")
+        self.visit(node.expr, frame)
+        for operand in node.ops:
+            self.write(f", {operand.op!r}, ")
+            self.visit(operand.expr, frame)
+        self.write(")")
+
+    def visit_Not(self, node: nodes.UnaryExpr, frame: Frame) -> None:  # noqa: N802
+        self._write_code(frame, "(not environment.condition(", node.node, "))")
+
+    def visit_And(self, node: nodes.BinExpr, frame: Frame) -> None:  # noqa: N802
+        """`or` needs no such check, since it passes a true value on to whatever tests it."""
+        self._write_code(frame, "(environment.condition(", node.left, ") and ", node.right, ")")
+
+    def visit_CondExpr(self, node: nodes.CondExpr, frame: Frame) -> None:  # noqa: N802
+        otherwise = node.expr2 or "environment.undefined('the `if` is false, and has no `else`')"
+        self._write_code(
+            frame,
+            "(",
+            node.expr1,
+            " if environment.condition(",
+            node.test,
+            ") else ",
+            otherwise,
+            ")",
+        )
+
+    def _write_code(self, frame: Frame, *parts: str | nodes.Node) -> None:
+        for part in parts:
+            if isinstance(part, str):
+                self.write(part)
+            else:
+                self.visit(part, frame)
+
 
 class _Environment(ImmutableSandboxedEnvironment):
     code_generator_class = _CodeGenerator
     intercepted_binops = frozenset({"*", "**", "+", "%"})
     join_as_text = staticmethod(join)
+    compare = staticmethod(_compare)
+    condition = staticmethod(condition)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         if isinstance(obj, Undefined):
@@ -68,7 +127,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         try:
             return member(obj, argument)
         except Missing as missing:
-            return self.undefined(obj=missing)
+            return _undefined_for(missing)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "%" and isinstance(left, str):
@@ -100,6 +159,11 @@ class _Environment(ImmutableSandboxedEnvironment):
         if value.__name__ == "format_map":
             return lambda mapping: formatter.vformat(template, (), mapping)
         return lambda *args, **kwargs: formatter.vformat(template, args, kwargs)
+
+
+def _undefined_for(missing: Missing) -> Undefined:
+    """Using it raises that very exception, which knows the name and where it was looked for."""
+    return _Undefined("missing", exc=lambda _: missing)  # type: ignore[arg-type]
 
 
 def _unrolled(value: Any) -> Any:
@@ -172,6 +236,50 @@ def _fromjson(value: Any) -> Json:
         raise ValueError(f"fromjson was given text that is not JSON: {error}") from None
 
 
+def _to_number(name: str, convert: Callable[..., Any]) -> Callable[..., Any]:
+    """Jinja2's `int` and `float` give 0 for what is not a number."""
+
+    def to_number(value: Any, default: Any = _NO_DEFAULT, *args: Any, **kwargs: Any) -> Any:
+        number = convert(value, default, *args, **kwargs)
+        if isinstance(number, float) and not math.isfinite(number):
+            number = default
+        if number is _NO_DEFAULT:
+            raise ValueError(
+                f"{describe(to_json(value))} is not a number; fix the value, "
+                f"or give a default, as in `| {name}(0)`"
+            )
+        return number
+
+    return to_number
+
+
+def _testing_truth(function: Callable[..., Any], test_at: int) -> Callable[..., Any]:
+    """Without a test's name at `test_at`, a filter such as `select` tests each value's truth."""
+
+    @wraps(function)
+    def selecting(context: Context, values: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == test_at:
+            args = (*args, "<attribute holds>" if test_at else "<element holds>")
+        return function(context, values, *args, **kwargs)
+
+    return selecting
+
+
+def _element_holds(value: Any) -> bool:
+    """A bare `select` mostly drops empty strings from a list of names, where '0' is one too."""
+    is_false = isinstance(value, str) and value.lower() == "false"
+    return bool(condition(value) if is_false else value)
+
+
+def _comparing(operator: str) -> Callable[[Any, Any], bool]:
+    return lambda left, right: compare(left, operator, right)
+
+
+def _is_same(left: Any, right: Any) -> bool:
+    check_comparable(left, right)
+    return left is right
+
+
 def _basename(path: Any) -> str:
     return posixpath.basename(as_text(path).rstrip("/"))
 
@@ -200,7 +308,21 @@ _environment.filters.update(
     dirname=lambda path: posixpath.dirname(as_text(path).rstrip("/")),
     stem=lambda path: posixpath.splitext(_basename(path))[0],
     read=_read,
+    int=_to_number("int", do_int),
+    float=_to_number("float", do_float),
 )
+_environment.filters.update(
+    (name, _testing_truth(_environment.filters[name], int(name.endswith("attr"))))
+    for name in ("select", "reject", "selectattr", "rejectattr")
+)
+_environment.tests.update(
+    {name: _comparing(operator) for operator, names in _COMPARISONS.items() for name in names},
+    sameas=_is_same,
+    true=lambda value: _is_same(value, True),
+    false=lambda value: _is_same(value, False),
+)
+_environment.tests["<attribute holds>"] = lambda value: bool(condition(value))
+_environment.tests["<element holds>"] = _element_holds
 
 
 def _as_list(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -236,8 +358,9 @@ def _limited(name: str, function: Any) -> Callable[..., Any]:
         subject, rest = args[at], args[at + 1 :]
         if name in _TEXT_FILTERS:
             subject = as_text(subject)
-        if name == "is none" and isinstance(subject, Undefined):
-            subject._fail_with_undefined_error()  # or `is not none` would hold for a missing value
+        if name not in _TAKE_UNDEFINED:
+            # Otherwise `is not false` would hold for a mistyped name.
+            _check_defined((subject, *rest) if name.startswith("is ") else (subject,))
         if name == "map":
             subject = _unrolled(subject)
         if name == "replace":
@@ -275,7 +398,7 @@ def compile_expression(source: str) -> tuple[tuple[DottedName, ...], Callable[[N
         ALLOWANCE.set(Allowance())
         try:
             return to_json(compiled()(names))
-        except NotKnownError:
+        except (NotKnownError, Missing):
             raise
         except Exception as error:  # filters and operators can raise anything
             raise TemplateError(str(error) or type(error).__name__) from None

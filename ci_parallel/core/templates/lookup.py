@@ -14,13 +14,19 @@ class Missing(Exception):  # noqa: N818 - a state that `default` covers, not alw
     """A name has no value."""
 
 
-class _MissingKey(Missing):
+class MissingKey(Missing):
     """Finding a similar key is slow and `default` discards the message, so it is made on demand."""
 
-    def __init__(self, name: str, known: Iterable[object]) -> None:
+    def __init__(
+        self, name: str, known: Iterable[object], owner: object, message: str = ""
+    ) -> None:
         super().__init__(name)
-        self._name = name
+        self.name = name
+        # The value in which the name was looked for.
+        self.owner = owner
         self._known = known
+        if message:
+            self._message = message
 
     def __str__(self) -> str:
         return self._message
@@ -28,12 +34,12 @@ class _MissingKey(Missing):
     @cached_property
     def _message(self) -> str:
         keys = [key for key in self._known if isinstance(key, str)]
-        before, hyphen, _ = self._name.partition("-")
+        before, hyphen, _ = self.name.partition("-")
         if hyphen and before in keys:
-            return f"'{self._name}' is not defined; to subtract, put spaces around the '-'"
+            return f"'{self.name}' is not defined; to subtract, put spaces around the '-'"
         # Comparing long strings takes quadratic time, and nobody mistypes one.
-        guess = len(self._name) <= 200 and did_you_mean(self._name, keys[:500])
-        return f"'{self._name}' is not defined" + (f"; {guess}" if guess else "")
+        guess = len(self.name) <= 200 and did_you_mean(self.name, keys[:500])
+        return f"'{self.name}' is not defined" + (f"; {guess}" if guess else "")
 
 
 class View(ABC):
@@ -63,11 +69,11 @@ def member(value: Any, name: Any) -> Any:
     if isinstance(value, tuple) and name in getattr(value, "_fields", ()):
         return getattr(value, name)  # the pairs that the `groupby` filter makes
     kind = "a string" if isinstance(value, str) else "null" if value is None else describe(value)
-    raise Missing(f"{kind} has no '{name}'")
+    raise MissingKey(str(name), (), value, f"{kind} has no '{name}'")
 
 
 def missing_key(name: object, known: Iterable[object]) -> Missing:
-    return _MissingKey(str(name), known)
+    return MissingKey(str(name), known, owner=known)
 
 
 def plain(value: Any) -> Json:

@@ -7,8 +7,24 @@ from typing import Any
 from ci_parallel.core.errors import NotKnownError
 from ci_parallel.core.files import FILES, Files
 from ci_parallel.core.merging import exact_bytes_of, output_of, response_of
-from ci_parallel.core.results import LIST_KINDS, AttemptOutput, Changes, Kind, Result, Status
-from ci_parallel.core.templates.lookup import Missing, Names, View, member, missing_key, plain
+from ci_parallel.core.results import (
+    GROUP_KINDS,
+    LIST_KINDS,
+    AttemptOutput,
+    Changes,
+    Kind,
+    Result,
+    Status,
+)
+from ci_parallel.core.templates.lookup import (
+    Missing,
+    MissingKey,
+    Names,
+    View,
+    member,
+    missing_key,
+    plain,
+)
 from ci_parallel.core.text import Text, whole
 from ci_parallel.core.times import format_moment
 from ci_parallel.core.values import Json
@@ -17,16 +33,12 @@ _NO_ATTEMPT = AttemptOutput()
 
 
 class ResultView(View):
-    """`duration_ms`, `flaky` and `cached` are newer than the first release: an output hides them.
+    """A name means a field of the result, or else a member, or else a key of its output."""
 
-    `prefers_fields` undoes that for `duration_ms`, in places that no older plan can have.
-    """
+    __slots__ = ("_cache", "_files", "_result")
 
-    __slots__ = ("_cache", "_files", "_prefers_fields", "_result")
-
-    def __init__(self, result: Result, files: Files, *, prefers_fields: bool = False) -> None:
+    def __init__(self, result: Result, files: Files) -> None:
         self._result = result
-        self._prefers_fields = prefers_fields
         self._files = files
         # Each item of a later loop may read the same merged value.
         self._cache: dict[str | int, Any] = {}
@@ -48,12 +60,7 @@ class ResultView(View):
     def _look_up(self, name: str | int) -> Any:
         if name in self._own_fields():
             return _GETTERS[str(name)](self)
-        try:
-            return self._short_form(name)
-        except Missing:
-            if name not in ("duration_ms", "flaky", "cached"):
-                raise
-            return _GETTERS[str(name)](self)
+        return self._short_form(name)
 
     def _own_fields(self) -> frozenset[str]:
         result = self._result
@@ -65,11 +72,10 @@ class ResultView(View):
             "runner": result.runner is not None,
             "left_out": result.left_out is not None,
         }
-        present = {name for name in added if added[name]}
-        return fields | present | {"duration_ms"} if present or self._prefers_fields else fields
+        return fields.union(name for name in added if added[name])
 
     def _of(self, result: Result) -> "ResultView":
-        return ResultView(result, self._files, prefers_fields=self._prefers_fields)
+        return ResultView(result, self._files)
 
     def _short_form(self, name: str | int) -> Any:
         result = self._result
@@ -81,9 +87,11 @@ class ResultView(View):
             return member(output, name)
         except Missing:
             if result.status is not Status.COMPLETED:
-                raise Missing(f"{result.key} has no '{name}': it is {result.status}") from None
+                message = f"{result.key} has no '{name}': it is {result.status}"
+                raise MissingKey(str(name), (), self, message) from None
             keys = output if isinstance(output, dict) else ()
-            raise missing_key(name, chain(fields_of(result.kind), members, keys)) from None
+            known = chain(fields_of(result.kind), members, keys)
+            raise MissingKey(str(name), known, self) from None
 
     def _plain(self) -> Json:
         fields = self._own_fields()
@@ -162,13 +170,19 @@ def results_in(steps: Mapping[str, ResultView]) -> dict[str, Result]:
     return {step_id: view._result for step_id, view in steps.items()}
 
 
-def preferring_fields(names: Names, result: Result | None = None) -> Names:
-    """The names for an `assert`, an `until` or a `from`, with the step's own `result` if given."""
-    results = results_in(names["step"]) | ({result.step_id: result} if result else {})
-    views = Steps(
-        {key: ResultView(one, names[FILES], prefers_fields=True) for key, one in results.items()}
-    )
-    return {**names, "step": views, **({"result": views[result.step_id]} if result else {})}
+def with_result(names: Names, result: Result) -> Names:
+    """The names for a step's own `assert`, `until` or rules."""
+    view = ResultView(result, names[FILES])
+    return {**names, "result": view, "step": Steps({**names["step"], result.step_id: view})}
+
+
+preferring_fields = with_result
+
+
+def is_mistyped_field(name: str) -> bool:
+    from difflib import get_close_matches
+
+    return name not in _GETTERS and bool(get_close_matches(name, _GETTERS, cutoff=0.75))
 
 
 def _lines(text: str) -> list[str]:
@@ -223,7 +237,9 @@ _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "rounds": lambda view: view._result.rounds,
     "changes": lambda view: view._result.changes and _ChangesView(view._result.changes),
 }
-_TEMPLATES_ONLY = frozenset({"lines", "file", "completed", "failed", "started", "headers"})
+_TEMPLATES_ONLY = frozenset(
+    {"lines", "file", "completed", "failed", "started", "headers", "flaky", "cached"}
+)
 _BY_KIND = {
     Kind.RUN: frozenset({"exit_code", "stderr", "outputs"}),
     Kind.HTTP: frozenset({"status_code", "headers"}),
@@ -238,12 +254,12 @@ STATUS_FIELDS = frozenset(
     | {"key", "index", "item", "launched_at", "completed_at", "duration_ms", "rounds", "runner"}
 )
 _OF_ITEMS = frozenset({"index", "item"})
-_OF_SOME_STEPS = frozenset(
-    {"duration_ms", "rounds", "changes", "runner", "left_out", "flaky", "cached"}
-)
-_COMMON = frozenset(_GETTERS).difference(_OF_ITEMS, _OF_SOME_STEPS, *_BY_KIND.values())
+_OF_JOBS = frozenset({"flaky", "cached"})
+_OF_SOME_STEPS = frozenset({"rounds", "changes", "runner", "left_out"})
+_COMMON = frozenset(_GETTERS).difference(_OF_ITEMS, _OF_JOBS, _OF_SOME_STEPS, *_BY_KIND.values())
 
 
 def fields_of(kind: Kind, *, in_loop: bool = False) -> frozenset[str]:
     """The names that mean a field of this kind of result, and so hide a key of its output."""
-    return _COMMON.union(_BY_KIND.get(kind, ()), _OF_ITEMS if in_loop else ())
+    of_jobs = () if kind in GROUP_KINDS else _OF_JOBS
+    return _COMMON.union(_BY_KIND.get(kind, ()), of_jobs, _OF_ITEMS if in_loop else ())

@@ -60,10 +60,6 @@ NAMES = {
             "1 true true",
         ),
         ("{{ item.nope is defined and item.nope is not none }}", False),
-        (
-            "{{ [item.nope is true, item.nope is string, item.nope is not false] }}",
-            [False, False, True],
-        ),
         ("{{ '{{' }} x }}", "{{ x }}"),
         ("${#a[@]} {% x %} {# y #}", "${#a[@]} {% x %} {# y #}"),
         ("{{.Names}} {{ json .Config }} {{ item.n }}", "{{.Names}} {{ json .Config }} 5"),
@@ -93,7 +89,7 @@ def test_values(source, value):
         ("{{ path | fromjson }}", "not JSON"),
         ("{{ path | flatten }}", "takes a list"),
         ("{{ 1 / 0 }}", "division by zero"),
-        ("{{ 'nan' | float }}", "not a JSON number"),
+        ("{{ 'nan' | float }}", "not a number"),
         ("{{ 9 ** 99999999 }}", "too large"),
         ("{{ 'a' * 9999999999 }}", "too large"),
         ("{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}", "too deeply nested"),
@@ -202,7 +198,7 @@ def test_a_missing_key_takes_its_hint_from_any_iterable():
     ("condition", "status"),
     [
         *((false, "skipped") for false in ("''", "[]", "0", "null", "never")),
-        ("'false'", "completed"),
+        ("'false'", "failed"),
         ("{{ 1 and not 0 }}", "completed"),
     ],
 )
