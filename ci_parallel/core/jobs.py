@@ -33,6 +33,14 @@ class LoopPosition(Struct, frozen=True):
         return self.items[self.position]
 
 
+class Upstream(Struct, frozen=True):
+    """What stands for the jobs with `cache` in a step or an item. See `cache_keys`."""
+
+    key: str
+    # The `inputs` patterns of each one that did not run.
+    skipped_inputs: frozenset[tuple[str, ...]] = frozenset()
+
+
 class Scope(Struct, frozen=True):
     """What a step inherits from the steps around and before it."""
 
@@ -55,8 +63,8 @@ class Scope(Struct, frozen=True):
     in_worktree: bool = False
     # To call when a job starts that is not reused. See `Race`.
     on_new_work: Callable[[], None] | None = None
-    # What stands for the cached jobs of each step or item that it waits for. See `cache_keys`.
-    upstream_keys: Mapping[str, str] = NOTHING
+    # By the name of each step or item that it waits for.
+    upstream: Mapping[str, Upstream] = NOTHING
 
     @property
     def files(self) -> Files:

@@ -1,10 +1,10 @@
 """What the steps of a list pass on to those that wait for them: env, conversations, cache keys."""
 
-from ci_parallel.core.jobs import Scope
+from ci_parallel.core.jobs import Scope, Upstream
 from ci_parallel.core.plan import JobSpec
 from ci_parallel.core.results import AttemptOutput, Conversation, Export, Status
 from ci_parallel.core.structs import replace
-from ci_parallel.engine.cache_keys import following, key_of_step
+from ci_parallel.engine.cache_keys import following, passed_on_by_step
 from ci_parallel.engine.node import Node
 
 
@@ -18,7 +18,7 @@ class Inheritance:
         # The attempts that hold a conversation which later steps may continue.
         self._prompts: dict[int, AttemptOutput] = {}
         # With the id of each one's step.
-        self._cache_keys: dict[int, tuple[str, str]] = {}
+        self._cache_keys: dict[int, tuple[str, Upstream]] = {}
 
     def add(self, node: Node) -> None:
         """Takes what a member that has ended passes on."""
@@ -29,7 +29,7 @@ class Inheritance:
         is_shared = isinstance(body, JobSpec) and body.shares_conversation
         if is_shared and result and result.status is Status.COMPLETED and result.last_attempt:
             self._prompts[node.position] = result.last_attempt
-        if node.context.has_cache and result and (key := key_of_step(result)):
+        if node.context.has_cache and result and (key := passed_on_by_step(node)):
             self._cache_keys[node.position] = (node.step.id, key)
 
     def scope_for(self, scope: Scope, upstream: int) -> Scope:

@@ -6,13 +6,14 @@ from typing import TypeVar
 from ci_parallel.core.bounds import MAX_REORDERED_ITEMS
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.events import Notice
+from ci_parallel.core.jobs import Upstream
 from ci_parallel.core.keys import item_key
-from ci_parallel.core.results import Result, Status, Stop
+from ci_parallel.core.results import Status, Stop
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render_list
 from ci_parallel.core.timings import pack
 from ci_parallel.core.values import describe, to_text
-from ci_parallel.engine.cache_keys import combined, following, key_of_item
+from ci_parallel.engine.cache_keys import following, passed_on_by_item
 from ci_parallel.engine.failures import Severity
 from ci_parallel.engine.item_graph import ItemGraph, positions_by_key
 from ci_parallel.engine.item_order import ItemOrder
@@ -47,7 +48,7 @@ class OrderedLoopGroup(LoopGroup):
         weights = self._graph.longest_paths(durations) if self._graph and durations else durations
         self._order = ItemOrder(mine, weights, self._graph)
         self._ready_at: dict[int, float] = {}
-        self._cache_keys: dict[int, str] = {}
+        self._cache_keys: dict[int, Upstream] = {}
         return mine
 
     def release_members(self) -> None:
@@ -87,15 +88,14 @@ class OrderedLoopGroup(LoopGroup):
         elif self._order and result.status is not Status.CANCELLED:
             self._ready_at |= dict.fromkeys(self._order.passed(position), self.scheduler.now())
             if self._graph and self.context.has_cache:
-                self._note_cache_key(position, result)
+                self._note_cache_key(node)
         super().member_ended(node)
 
-    def _note_cache_key(self, position: int, result: Result) -> None:
-        """An item that ran nothing passes on the keys of what it waited for."""
-        if key := key_of_item(result) or combined(self._upstream_keys(position).values()):
-            self._cache_keys[position] = key
+    def _note_cache_key(self, node: Node) -> None:
+        if key := passed_on_by_item(node, self._upstream_keys(node.position).values()):
+            self._cache_keys[node.position] = key
 
-    def _upstream_keys(self, position: int) -> dict[str, str]:
+    def _upstream_keys(self, position: int) -> dict[str, Upstream]:
         assert self._graph
         known = filter(self._cache_keys.__contains__, self._graph.waits[position])
         return {self._graph.keys[at]: self._cache_keys[at] for at in known}

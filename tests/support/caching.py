@@ -34,3 +34,14 @@ def state_of(directory):
                 content = Path(path).read_bytes()
             state[os.path.relpath(path, directory)] = (mode, content)
     return state
+
+
+# Like tsc, it trusts its own record of what it has built, and does not look at the outputs.
+INCREMENTAL = """
+    mkdir -p dist
+    for source in src/*; do
+      line=$(cksum $source)
+      grep -qsxF "$line" $STATE || cp $source dist
+    done
+    cksum src/* > $STATE
+"""

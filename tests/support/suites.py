@@ -19,7 +19,7 @@ def write_monorepo(project):
             "name": f"@acme/{name}",
             "version": "1.0.0",
             "dependencies": {f"@acme/{one}": "1.0.0" for one in uses},
-            "scripts": {"build": f"mkdir dist && cp {sources} dist", "test": "sh test/run"},
+            "scripts": {"build": f"mkdir -p dist && cp {sources} dist", "test": "sh test/run"},
         }
         project.write(f"packages/{name}/package.json", package)
         project.write(f"packages/{name}/src/{name}.js", name)

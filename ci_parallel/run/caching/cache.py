@@ -13,13 +13,13 @@ from ci_parallel.core.jobs import PreparedJob
 from ci_parallel.core.results import Status
 from ci_parallel.run.caching.claims import Claims
 from ci_parallel.run.caching.declared import Declared
+from ci_parallel.run.caching.keys import Keys
 from ci_parallel.run.request import RunRequest
 from ci_parallel.runners.services import Services
 from ci_parallel.store.cache.directory import CacheDirectory
 from ci_parallel.store.cache.key import digest_of
 from ci_parallel.system.file_sets.inputs import Digests
 from ci_parallel.system.files import reason
-from ci_parallel.system.git import GitError, git
 from ci_parallel.system.tasks import in_thread
 
 _LOCK_POLL_SECONDS = 0.05
@@ -39,16 +39,16 @@ class Cache:
         self.directory = CacheDirectory(request.cache_path, request.cache_bytes)
         self.own_paths = [os.path.realpath(path) for path in request.own_paths()]
         self.digests = Digests()
+        self.keys = Keys(services, self.digests)
         self.claims = Claims()
         # By the job's key. An assertion or a rule may still fail a job whose command has passed.
         self.drafts: dict[str, Draft] = {}
         self._warnings_left = _MOST_WARNINGS
         self._is_used = False
-        self._tracked: dict[Path, set[str]] = {}
 
     @asynccontextmanager
     async def holding_outputs(self, declared: Declared, job: PreparedJob) -> AsyncIterator[None]:
-        """Keeps another run in the same workspace from removing them meanwhile."""
+        """Keeps another run in the same workspace from changing them meanwhile."""
         self._is_used = True
         self.claims.add(declared)
         descriptor = None
@@ -68,15 +68,6 @@ class Cache:
         finally:
             if descriptor is not None:
                 os.close(descriptor)
-
-    def tracked_among(self, root: Path, paths: list[str]) -> list[str]:
-        """Blocks. Git is asked once, and only if there is a path to ask about."""
-        if paths and root not in self._tracked:
-            listed = b""
-            with suppress(GitError):
-                listed = git(root, self.services.environ, "ls-files", "-z")
-            self._tracked[root] = set(os.fsdecode(listed).split("\0"))
-        return [path for path in paths if path in self._tracked[root]]
 
     def on_event(self, event: Event) -> None:
         if type(event) is not StepEnded:

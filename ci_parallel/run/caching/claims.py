@@ -1,4 +1,4 @@
-"""Which job each output belongs to. Two that shared one would remove each other's work."""
+"""Which job each output belongs to. Two that shared one would store or undo each other's work."""
 
 from collections.abc import Sequence
 from pathlib import Path

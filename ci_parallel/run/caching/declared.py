@@ -1,17 +1,15 @@
 """What a job's `cache` declares, with its templates filled in, and the rules for those files."""
 
 import os
-import platform
+import shlex
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import cache
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.jobs import Job
 from ci_parallel.core.keys import without_indexes
 from ci_parallel.core.path_patterns import PathPatterns, parents_of, paths_from, paths_within
-from ci_parallel.core.values import Json, to_text
-from ci_parallel.store.cache.key import KeyParts, digest_of
+from ci_parallel.core.values import Json
+from ci_parallel.store.cache.key import digest_of
 from ci_parallel.system.file_sets.inputs import Snapshot
 from ci_parallel.system.file_sets.tree import Found, Tree
 
@@ -22,8 +20,8 @@ class Declared:
     def __init__(self, job: Job, request: dict[str, Json]) -> None:
         assert job.spec.cache
         self.job = job
-        self._request = request
-        self._variables = job.spec.cache.env
+        self.request = request
+        self.variables = job.spec.cache.env
         names = job.scope.names
         self.root = job.scope.files.root
         self.inputs = PathPatterns(paths_from(job.spec.cache.inputs, names, "inputs"))
@@ -35,27 +33,19 @@ class Declared:
         names = [item.key or item.value for item in self.job.scope.items]
         return digest_of([without_indexes(self.job.key), names])
 
-    def key_parts(self, inputs: Snapshot) -> KeyParts:
-        scope, schema = self.job.scope, self.job.step.schema
-        variables = {name: scope.names["env"].get(name) for name in (*self._variables, *scope.env)}
-        settings = {
-            "the script": self._request["run"],
-            "the shell": self._request.get("shell"),
-            "`stdin`": self._request.get("stdin"),
-            "the working directory": scope.directory,
-            "PATH": scope.path,
-            "`outputs`": sorted(self.outputs.patterns),
-            "`output_schema`": schema and schema.document,
-            "the system": _system(),
-        }
+    @property
+    def notes_name(self) -> str:
+        return digest_of([str(self.root), self.job_id, self.inputs.patterns, self.outputs.patterns])
 
-        def digests(values: dict[str, Json]) -> dict[str, str]:
-            # Without the workspace's path, so that another clone has the same key.
-            texts = {name: to_text([value]) for name, value in values.items()}
-            return {name: digest_of(text.split(str(self.root))) for name, text in texts.items()}
+    @property
+    def script(self) -> str:
+        """All the text in which the job may name a file, a program or a variable."""
+        run = self.request["run"]
+        command = run if isinstance(run, str) else shlex.join(run)
+        return "\n".join([self.request.get("shell", ""), command, self.request.get("stdin", "")])
 
-        upstream = dict(scope.upstream_keys)
-        return KeyParts(inputs.contents, upstream, digests(variables), digests(settings))
+    def may_be_input(self, path: str) -> bool:
+        return not (self.inputs.excludes(path) or self.outputs.covers(path))
 
     def check_inputs(self, inputs: Snapshot) -> None:
         """Each pattern on its own, since one with a typo would give false hits."""
@@ -68,7 +58,7 @@ class Declared:
             raise StepError(Code.CACHE_ERROR, message)
 
     def check_apart(self, inputs: Snapshot) -> None:
-        """Outputs are removed before the job runs, and a source must never be."""
+        """A hit replaces the outputs, and a source must never be replaced."""
         for path in filter(self.outputs.covers, inputs.files):
             raise StepError(
                 Code.CACHE_ERROR,
@@ -95,12 +85,3 @@ class Declared:
         for pattern in self.outputs.unmatched([one.path for one in outputs]):
             message = f"the output '{pattern}' was not made; paths are relative to the workspace"
             raise StepError(Code.CACHE_ERROR, message)
-
-
-@cache
-def _system() -> list[str]:
-    """With the distribution, since what is built on one may not run on another."""
-    system = [platform.system(), platform.machine()]
-    with suppress(OSError):
-        system += [platform.freedesktop_os_release().get(name, "") for name in ("ID", "VERSION_ID")]
-    return system

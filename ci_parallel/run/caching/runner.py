@@ -1,29 +1,35 @@
 """Wraps a runner, so that a job whose key is in the cache is restored instead of run."""
 
 import asyncio
-import os
+import re
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.events import Notice
 from ci_parallel.core.jobs import Job, PreparedJob, Runner
 from ci_parallel.core.results import UNCACHED, AttemptOutput
 from ci_parallel.core.values import listing
+from ci_parallel.run.caching.by_products import known_by_products, marks_of, new_by_products
 from ci_parallel.run.caching.cache import Cache, Draft
 from ci_parallel.run.caching.declared import Declared
+from ci_parallel.run.caching.existing_outputs import ExistingOutputs
+from ci_parallel.run.caching.named_files import Named
 from ci_parallel.run.caching.transfer import NotStorableError, Transfer
-from ci_parallel.store.cache.entry import DamagedError, read_entry
+from ci_parallel.store.cache.entry import DamagedError, Entry, key_for_later_jobs, read_entry
 from ci_parallel.store.cache.key import KeyParts
+from ci_parallel.store.cache.notes import Notes
 from ci_parallel.system.file_sets.inputs import Snapshot, take_snapshot
-from ci_parallel.system.file_sets.outputs import remove
+from ci_parallel.system.file_sets.outputs import Output, as_output, check_paths
 from ci_parallel.system.file_sets.tree import Found, Tree
 from ci_parallel.system.files import reason
 from ci_parallel.system.tasks import CheckStop, in_stoppable_thread
 
 # File times move in steps of up to 10 ms. After this wait, an edit is sure to get a later one.
 _FILE_CLOCK_SECONDS = 0.02
+_IN_THE_WAY = re.compile(r"(?:file|already) exists|not empty", re.IGNORECASE)
+_CLEANING_HINT = "`cache` does not delete `outputs` before the job, so have the script remove them"
 
 
 class CachingRunner:
@@ -39,12 +45,14 @@ class CachingRunner:
 class _CachedJob(PreparedJob):
     """Only its first attempt looks in the cache. A later one means that something was wrong."""
 
+    # As they were when the attempt began.
+    _named: Named
     _inputs: Snapshot
+    _by_products: set[str]
+    _existing: ExistingOutputs
+    _notes: Notes
     _parts: KeyParts
     _is_first = True
-    # The outputs that were there before, and those of them that git tracks and that are gone.
-    _were_there: Sequence[str] = ()
-    _lost: Sequence[str] = ()
     _miss: str | None = None
 
     def __init__(self, job: Job, command: PreparedJob, cache: Cache) -> None:
@@ -54,30 +62,23 @@ class _CachedJob(PreparedJob):
         self._command = command
         self._cache = cache
         self._declared = Declared(job, command.request)
-        uncached = [name for name, key in job.scope.upstream_keys.items() if key == UNCACHED]
+        uncached = [name for name, part in job.scope.upstream.items() if part.key == UNCACHED]
         self._uses_cache = cache.is_on and not uncached
         if cache.is_on and uncached:
-            self._miss = f"it waits for {listing(uncached, most=3)}, which ran uncached"
+            self._miss = f"it waits for {listing(uncached, most=3)}, which is not cached"
 
     async def run(self, attempt: AttemptOutput) -> None:
         attempt.cache_key = UNCACHED
         self._cache.discard(self._key)
         try:
             async with self._cache.holding_outputs(self._declared, self):
-                if hit := await in_stoppable_thread(self._restore_or_clear):
+                if hit := await in_stoppable_thread(self._look_up):
                     self._replay(hit, attempt)
                 else:
                     await self._run_and_store(attempt)
         except OSError as error:
             message = f"cannot use {error.filename or 'the files of `cache`'}: {reason(error)}"
             raise StepError(Code.CACHE_ERROR, message) from None
-        finally:
-            if self._lost:
-                message = (
-                    f"{self._key}: `outputs` matched {listing(list(self._lost), most=5)}, "
-                    "which git tracks and the job did not make; `git restore` brings it back"
-                )
-                self._cache.services.emit(Notice(message, is_warning=True))
 
     def _replay(self, hit: AttemptOutput, attempt: AttemptOutput) -> None:
         attempt.take_from(hit)
@@ -87,91 +88,145 @@ class _CachedJob(PreparedJob):
 
     async def _run_and_store(self, attempt: AttemptOutput) -> None:
         attempt.cache_miss = self._miss
-        if abs(time.time() - self._inputs.last_change_ns / 1e9) < _FILE_CLOCK_SECONDS:
+        last_change_ns = max(self._inputs.last_change_ns, self._existing.last_change_ns)
+        if abs(time.time() - last_change_ns / 1e9) < _FILE_CLOCK_SECONDS:
             await asyncio.sleep(_FILE_CLOCK_SECONDS)
         began = time.monotonic()
-        await self._command.run(attempt)
+        try:
+            await self._command.run(attempt)
+        except StepError as error:
+            if self._existing.found and _IN_THE_WAY.search(message := error.failure.message):
+                error.failure = error.failure._replace(message=f"{message}; {_CLEANING_HINT}")
+            # Its by-products must not pass for inputs in the next run.
+            with suppress(StepError, OSError):
+                await in_stoppable_thread(lambda check_stop: self._survey(self._tree(check_stop)))
+            raise
         attempt.duration_ms = round((time.monotonic() - began) * 1000)
         lingers = self._key in self._cache.services.background.still_running()
         try:
-            store = partial(self._check_and_store, attempt, lingers)
-            attempt.cache_key = await in_stoppable_thread(store)
+            await in_stoppable_thread(partial(self._check_and_store, attempt, lingers))
         except NotStorableError as error:
             self._cache.discard(self._key)
             self._cache.warn(self._key, str(error))
 
     # These block, and run in a thread.
 
-    def _restore_or_clear(self, check_stop: CheckStop) -> AttemptOutput | None:
-        """Old outputs are removed, or a file that the job no longer makes would be stored."""
-        declared, tree = self._declared, self._tree(check_stop)
-        self._inputs = self._look_at_inputs(tree)
+    def _look_up(self, check_stop: CheckStop) -> AttemptOutput | None:
+        cache, declared, tree = self._cache, self._declared, self._tree(check_stop)
+        self._named = cache.keys.named_by(declared, tree)
+        self._inputs = self._look_at_inputs(tree, self._named)
         declared.check_inputs(self._inputs)
-        self._parts = declared.key_parts(self._inputs)
+        self._existing = ExistingOutputs(tree, declared.outputs, self._look_at_outputs(tree))
+        self._notes = cache.directory.notes(declared.notes_name)
+        self._by_products = known_by_products(self._inputs, self._notes)
+        if not self._uses_cache:
+            return None
+        files = self._inputs.without(self._by_products)
+        self._parts = cache.keys.parts(declared, tree, files, self._named)
         is_first, self._is_first = self._is_first, False
-        found = self._look_at_outputs(tree)
-        if is_first:
-            self._were_there = [one.path for one in found if not one.is_directory]
-        if is_first and self._uses_cache and (hit := self._restore(tree, found)):
-            self._note_lost(tree)
-            return hit
-        remove(tree, self._look_at_outputs(tree))
-        return None
+        return self._restore(tree) if is_first else None
 
-    def _restore(self, tree: Tree, found: Sequence[Found]) -> AttemptOutput | None:
-        cache, key = self._cache, self._parts.key
-        transfer = Transfer(self._declared, tree, cache.services)
+    def _restore(self, tree: Tree) -> AttemptOutput | None:
+        cache, key, job_id = self._cache, self._parts.key, self._declared.job_id
         if not cache.directory.entry(key).is_file():
-            if earlier := cache.directory.latest_parts(self._declared.job_id):
-                self._miss = self._parts.changes_since(earlier)
+            if latest := cache.directory.latest(job_id):
+                self._miss = self._parts.changes_since(latest.parts)
             return None
         try:
             with read_entry(cache.directory.entry(key)) as entry:
-                if entry.description.parts != self._parts:
-                    raise DamagedError
-                if entry.description.root not in (None, tree.root):
-                    self._miss = "it handed on the path of another workspace"
-                    return None
-                cache.directory.mark_used(key)
-                return transfer.load(entry, found, cache.digests)
+                self._miss = self._why_unusable(tree, entry)
+                if not self._miss:
+                    transfer = Transfer(self._declared, tree, cache.services)
+                    hit = transfer.load(entry, self._existing.found, cache.digests)
+                    cache.directory.mark_used(key, job_id)
+                    return hit
         except DamagedError:
             self._miss = "its entry is damaged"
         except OSError as error:
             self._miss = f"its entry cannot be restored: {reason(error)}"
         return None
 
-    def _check_and_store(self, attempt: AttemptOutput, lingers: bool, check_stop: CheckStop) -> str:
-        """Returns the key for later jobs. Raises NotStorableError, which fails no job."""
-        cache, tree = self._cache, self._tree(check_stop)
+    def _why_unusable(self, tree: Tree, entry: Entry) -> str | None:
+        description = entry.description
+        if description.parts != self._parts:
+            raise DamagedError
+        if description.root not in (None, tree.root):
+            return "it handed on the path of another workspace"
+        check_paths(tree, description.files, self._declared.outputs)
+        return self._existing.why_not_replaceable(
+            tree,
+            description.files,
+            recorded=self._recorded_outputs,
+            is_incremental=self._notes.is_incremental,
+            digests=self._cache.digests,
+            environ=self._cache.services.environ,
+        )
+
+    def _recorded_outputs(self) -> Sequence[Output]:
+        latest = self._cache.directory.latest(self._declared.job_id)
+        return latest.files if latest else ()
+
+    def _survey(self, tree: Tree) -> tuple[list[Found], list[str]]:
+        """After a real run: its outputs, and the inputs that were touched. Updates the notes."""
+        cache, declared = self._cache, self._declared
         found = self._look_at_outputs(tree)
-        self._note_lost(tree)
+        inputs = self._look_at_inputs(tree, cache.keys.named_by(declared, tree))
+        created = new_by_products(tree, self._inputs, inputs, declared, cache.services.environ)
+        by_products = self._by_products | created
+        notes = Notes(marks_of(by_products, inputs), bool(self._existing.unwritten(found)))
+        has_directory = cache.is_on or cache.directory.path.exists()
+        if notes != self._notes and has_directory and not declared.job.scope.in_worktree:
+            with suppress(OSError):
+                cache.directory.keep_notes(declared.notes_name, notes)
+        return found, inputs.touched_since(self._inputs, ignoring=by_products)
+
+    def _check_and_store(
+        self, attempt: AttemptOutput, lingers: bool, check_stop: CheckStop
+    ) -> None:
+        """Also sets the key for later jobs. Raises NotStorableError, which fails no job."""
+        cache, tree = self._cache, self._tree(check_stop)
+        found, touched = self._survey(tree)
         self._declared.check_made(found)
-        touched = self._look_at_inputs(tree).touched_since(self._inputs)
         if not self._uses_cache:
-            return UNCACHED
+            return
         if touched:
-            raise NotStorableError(f"{listing(touched, most=3)} changed while it ran")
+            raise NotStorableError(
+                f"{listing(touched, most=3)} changed while it ran; "
+                f'if the job does not read it, add "!{touched[0]}" to `inputs`'
+            )
         if lingers:
             raise NotStorableError("it left a process running")
-        if _size_of(found) > cache.directory.most_bytes:
-            raise NotStorableError("its outputs are larger than the whole cache may be")
         try:
+            if partial_build := self._why_partial(tree, found):
+                # Later jobs can still be cached, since this key has the outputs as they are.
+                files = [as_output(file, partial(cache.digests.of, tree, file)) for file in found]
+                attempt.cache_key = key_for_later_jobs(self._parts, files)
+                raise NotStorableError(partial_build)
+            if _size_of(found) > cache.directory.most_bytes:
+                raise NotStorableError("its outputs are larger than the whole cache may be")
             draft = Draft(cache.directory.new_draft(), self._parts.key, self._declared.job_id)
             cache.drafts[self._key] = draft
             transfer = Transfer(self._declared, tree, cache.services)
-            return transfer.save(draft.path, self._parts, found, attempt).key_for_later_jobs
+            description = transfer.save(draft.path, self._parts, found, attempt)
         except OSError as error:
             raise NotStorableError(cache.write_error(error)) from None
+        attempt.cache_key = description.key_for_later_jobs
 
-    def _note_lost(self, tree: Tree) -> None:
-        gone = [path for path in self._were_there if not os.path.lexists(tree.absolute(path))]
-        self._lost = self._cache.tracked_among(self._declared.root, gone)
+    def _why_partial(self, tree: Tree, found: Sequence[Found]) -> str | None:
+        if build_info := self._existing.updated_build_info(tree, self._declared.outputs):
+            return f"it was an incremental build, from {build_info[0]}"
+        if unwritten := self._existing.unwritten(found):
+            return (
+                f"it did not write {listing(unwritten, most=3)}; "
+                "have the script remove old outputs, and exclude your own files with `!`"
+            )
+        return None
 
     def _tree(self, check_stop: CheckStop) -> Tree:
         return Tree(self._declared.root, self._cache.own_paths, check_stop)
 
-    def _look_at_inputs(self, tree: Tree) -> Snapshot:
-        inputs = take_snapshot(tree, self._declared.inputs, self._cache.digests)
+    def _look_at_inputs(self, tree: Tree, named: Named) -> Snapshot:
+        inputs = take_snapshot(tree, self._declared.inputs, self._cache.digests, named.files)
         self._declared.check_apart(inputs)
         return inputs
 
@@ -182,4 +237,4 @@ class _CachedJob(PreparedJob):
 
 
 def _size_of(found: Sequence[Found]) -> int:
-    return sum(one.status.st_size for one in found if one.is_file)
+    return sum(file.status.st_size for file in found if file.is_file)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import NoReturn
@@ -13,7 +14,7 @@ from ci_parallel.runners.services import Services
 from ci_parallel.store.cache.entry import Description, Entry, write_entry
 from ci_parallel.store.cache.key import KeyParts
 from ci_parallel.system.file_sets.inputs import Digests
-from ci_parallel.system.file_sets.outputs import Output, check_paths, restore
+from ci_parallel.system.file_sets.outputs import as_output, restore
 from ci_parallel.system.file_sets.tree import Found, Tree
 from ci_parallel.system.logs import Logs
 from ci_parallel.system.scratch import Spool
@@ -38,7 +39,7 @@ class Transfer:
         self._refuse_secrets("its result", map(to_bytes, _handed_on(attempt)))
         self._refuse_secrets("its result", _stdout(attempt))
         self._refuse_secrets("its result", _stderr(attempt))
-        for name in (*parts.files, *parts.files.values(), *parts.upstream):
+        for name in (*parts.files, *parts.files.values(), *parts.upstream, *parts.settings):
             self._refuse_secrets("the name of an input", [to_bytes(name)])
         for one in found:
             self._check(one)
@@ -47,12 +48,8 @@ class Transfer:
             entry.add("stderr", _stderr(attempt))
             entry.add("log", self._log(attempt))
             files = [
-                Output(one.path, "file", one.mode, entry.add(str(at), self._tree.read(one.path)))
-                if one.is_file
-                else Output(
-                    one.path, "link" if one.target else "directory", one.mode, one.target or ""
-                )
-                for at, one in enumerate(found)
+                as_output(file, partial(entry.add, str(number), self._tree.read(file.path)))
+                for number, file in enumerate(found)
             ]
             root = self._tree.root if _hands_on_path(attempt, self._tree.root) else None
             duration, outputs = attempt.duration_ms or 0, attempt.outputs or {}
@@ -63,7 +60,6 @@ class Transfer:
     def load(self, entry: Entry, found: Sequence[Found], digests: Digests) -> AttemptOutput:
         """`found` are the outputs as they are now. Call it within `read_entry`."""
         description, tree = entry.description, self._tree
-        check_paths(tree, description.files, self._declared.outputs)
         response, line_break = self._text(entry, "stdout")
         stderr, _ = self._text(entry, "stderr")
         restore(tree, found, description.files, lambda at: self._member(entry, str(at)), digests)

@@ -1,7 +1,8 @@
 """The cache's directory. Runs may share it: an entry appears whole, by a rename, or not at all.
 
 Within `v1/`, `entries/` has a file for each key, whose time is that of its last use. `latest/` has
-each job's latest key, `drafts/` the entries that are being written, and `locks/` empty files.
+the key that each job used last, `notes/` what jobs have left in their workspaces, `drafts/` the
+entries that are being written, and `locks/` empty files.
 """
 
 import fcntl
@@ -10,8 +11,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ci_parallel.store.cache.entry import DamagedError, read_entry
-from ci_parallel.store.cache.key import KeyParts
+from ci_parallel.store.cache.entry import DamagedError, Description, read_entry
+from ci_parallel.store.cache.notes import Notes, read_notes, write_notes
 from ci_parallel.store.directory import CACHE_FORMAT
 from ci_parallel.system.files import hide_from_git
 
@@ -30,16 +31,17 @@ class CacheDirectory:
     def entry(self, key: str) -> Path:
         return self._own / "entries" / f"{key}.zip"
 
-    def mark_used(self, key: str) -> None:
+    def mark_used(self, key: str, job: str) -> None:
         with suppress(OSError):  # a read-only cache still gives hits
             os.utime(self.entry(key))
+            if self._latest_key(job) != key:
+                self._set_latest(job, key)
 
-    def latest_parts(self, job: str) -> KeyParts | None:
-        """Of the entry that was last stored for the job."""
-        with suppress(OSError, ValueError, DamagedError):
-            key = (self._own / "latest" / job).read_text()
-            with read_entry(self.entry(Path(key).name)) as entry:
-                return entry.description.parts
+    def latest(self, job: str) -> Description | None:
+        """Of the entry that the job last stored or restored."""
+        if key := self._latest_key(job):
+            with suppress(OSError, DamagedError), read_entry(self.entry(key)) as entry:
+                return entry.description
         return None
 
     def new_draft(self) -> Path:
@@ -48,8 +50,23 @@ class CacheDirectory:
     def commit(self, draft: Path, key: str, job: str) -> None:
         self._made("entries")
         draft.replace(self.entry(key))
+        self._set_latest(job, key)
+
+    def _latest_key(self, job: str) -> str | None:
+        with suppress(OSError, ValueError):
+            return Path((self._own / "latest" / job).read_text()).name
+        return None
+
+    def _set_latest(self, job: str, key: str) -> None:
+        draft = self.new_draft()
         draft.write_text(key)
         draft.replace(self._made("latest") / job)
+
+    def notes(self, name: str) -> Notes:
+        return read_notes(self._own / "notes" / name)
+
+    def keep_notes(self, name: str, notes: Notes) -> None:
+        write_notes(self._made("notes") / name, notes)
 
     def try_lock(self, name: str) -> int:
         """Held until the descriptor is closed. Raises BlockingIOError if another run has it."""

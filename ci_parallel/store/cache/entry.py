@@ -47,11 +47,15 @@ class Description(NamedTuple):
 
     @property
     def key_for_later_jobs(self) -> str:
-        """With the outputs, since a job that is run again may not make the same ones."""
-        return digest_of([self.parts.key, self.files])
+        return key_for_later_jobs(self.parts, self.files)
 
     def as_json(self) -> bytes:
         return json.dumps(self._asdict()).encode()
+
+
+def key_for_later_jobs(parts: KeyParts, files: Sequence[Output]) -> str:
+    """With the outputs, since a job that is run again may not make the same ones."""
+    return digest_of([parts.key, files])
 
 
 class EntryWriter:

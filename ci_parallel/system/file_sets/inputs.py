@@ -3,10 +3,11 @@
 import hashlib
 import os
 import time
+from collections.abc import Iterable, Mapping, Set
 
 from msgspec import Struct
 
-from ci_parallel.core.path_patterns import PathPatterns
+from ci_parallel.core.path_patterns import PathPatterns, parents_of
 from ci_parallel.system.file_sets.tree import Found, Tree
 
 # A file that was written this lately can be written again without getting another time.
@@ -35,18 +36,33 @@ class Snapshot(Struct, frozen=True):
     # By path: all that is the same in any copy. A directory is here only if it is empty.
     contents: dict[str, str]
     stamps: dict[str, tuple[int, ...]]
-    # The paths that are no directories.
+    # The paths that the patterns match, and that are no directories.
     files: list[str]
     last_change_ns: int
 
-    def touched_since(self, earlier: "Snapshot") -> list[str]:
-        changed = self.contents.items() ^ earlier.contents.items()
-        touched = self.stamps.items() ^ earlier.stamps.items()
-        return sorted({path or "." for path, _ in changed or touched})
+    def without(self, paths: Set[str]) -> dict[str, str]:
+        return {path: content for path, content in self.contents.items() if path not in paths}
+
+    def touched_since(self, earlier: "Snapshot", ignoring: Set[str]) -> list[str]:
+        # Writing a file also changes the time of its directory.
+        ignored = {other for path in ignoring for other in ("", *parents_of(path), path)}
+        changed = _differences(self.contents, earlier.contents) - ignored
+        touched = changed or _differences(self.stamps, earlier.stamps) - ignored
+        return sorted(path or "." for path in touched)
 
 
-def take_snapshot(tree: Tree, patterns: PathPatterns, digests: Digests) -> Snapshot:
+def _differences(first: Mapping[str, object], second: Mapping[str, object]) -> set[str]:
+    return {path for path in first.keys() | second.keys() if first.get(path) != second.get(path)}
+
+
+def take_snapshot(
+    tree: Tree, patterns: PathPatterns, digests: Digests, also: Iterable[str] = ()
+) -> Snapshot:
+    """`also` are the paths of further files, which need not exist."""
     found = tree.find(patterns, follows_links=True)
+    files = [file.path for file in found if not file.is_directory]
+    further = (tree.look_at(path, follows_links=True) for path in set(also).difference(files))
+    found += filter(None, further)
     contents, stamps = {}, {}
     for one in found:
         absolute = tree.absolute(one.path)
@@ -64,6 +80,5 @@ def take_snapshot(tree: Tree, patterns: PathPatterns, digests: Digests) -> Snaps
             continue
         if facts:
             contents[one.path] = " ".join(facts)
-    files = [one.path for one in found if not one.is_directory]
     last_change = max((one.status.st_ctime_ns for one in found), default=0)
     return Snapshot(contents, stamps, files, last_change)

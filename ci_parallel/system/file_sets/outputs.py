@@ -4,7 +4,8 @@ import errno
 import os
 import posixpath
 import stat
-from collections.abc import Callable, Iterable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence, Set
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
@@ -22,7 +23,7 @@ class Output(NamedTuple):
     content: str = ""
 
 
-def remove(tree: Tree, found: Sequence[Found], *, keeping: Iterable[str] = ()) -> None:
+def _remove(tree: Tree, found: Sequence[Found], *, keeping: Iterable[str] = ()) -> None:
     """A directory stays if something in it does."""
     kept = set(keeping)
     for one in found:
@@ -63,10 +64,35 @@ def restore(
     content_of: Callable[[int], Iterable[bytes]],
     digests: Digests,
 ) -> None:
-    """A file that is right already is left alone. Raises ValueError for a link that leads out."""
+    """A file that is right already is left alone. Raises ValueError for a link that leads out.
+
+    If it fails, none of its files stay: a tool such as make would take them for up to date.
+    """
     wanted = {one.path: one for one in outputs}
-    right = {one.path for one in found if _is_right(tree, one, wanted.get(one.path), digests)}
-    remove(tree, found, keeping=right)
+    right = {one.path for one in found if is_right(tree, one, wanted.get(one.path), digests)}
+    if any(not file.is_directory and file.path not in right for file in found):
+        # Reading shows any damage to the entry, before a file is given up for it.
+        for number, output in enumerate(outputs):
+            if output.kind == "file" and output.path not in right:
+                deque(content_of(number), maxlen=0)
+    _remove(tree, found, keeping=right)
+    created: list[str] = []
+    try:
+        _write(tree, outputs, right, content_of, created.append)
+    except BaseException:
+        for path in created:
+            with suppress(OSError):
+                os.unlink(tree.absolute(path))
+        raise
+
+
+def _write(
+    tree: Tree,
+    outputs: Sequence[Output],
+    right: Set[str],
+    content_of: Callable[[int], Iterable[bytes]],
+    on_created: Callable[[str], None],
+) -> None:
     directories: set[str] = set()
     for number, output in enumerate(outputs):
         if output.path in right:
@@ -78,8 +104,10 @@ def restore(
                 directories.add(directory)
         if output.kind == "link":
             os.symlink(output.content, tree.absolute(output.path))
+            on_created(output.path)
         elif output.kind == "file":
             with new_file(tree.absolute(output.path)) as file:
+                on_created(output.path)
                 os.fchmod(file.fileno(), output.mode & 0o777)
                 file.writelines(content_of(number))
     for output in reversed(outputs):
@@ -89,7 +117,13 @@ def restore(
             _set_mode(tree.absolute(output.path), output.mode & 0o777)
 
 
-def _is_right(tree: Tree, found: Found, wanted: Output | None, digests: Digests) -> bool:
+def as_output(file: Found, digest: Callable[[], str]) -> Output:
+    if file.is_file:
+        return Output(file.path, "file", file.mode, digest())
+    return Output(file.path, "link" if file.target else "directory", file.mode, file.target or "")
+
+
+def is_right(tree: Tree, found: Found, wanted: Output | None, digests: Digests) -> bool:
     if wanted is None:
         return False
     if wanted.kind == "file":

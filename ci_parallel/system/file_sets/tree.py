@@ -81,7 +81,7 @@ class Tree:
             if path in seen or patterns.excludes(path):
                 continue
             seen.add(path)
-            one = self._look_at(path, follows_links=follows_links)
+            one = self.look_at(path, follows_links=follows_links)
             if one and patterns.covers(path):
                 found[path] = one
             if one and one.is_directory and self._enters(one, patterns, followed):
@@ -89,7 +89,7 @@ class Tree:
                 pending += self._children(path, skips_git=follows_links)
         return [found[path] for path in sorted(found)]
 
-    def _look_at(self, path: str, *, follows_links: bool) -> Found | None:
+    def look_at(self, path: str, *, follows_links: bool) -> Found | None:
         absolute = self.absolute(path)
         try:
             status = os.lstat(absolute)

@@ -2,12 +2,8 @@
 
 import os
 import shutil
-import tempfile
-from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.support.caching import BUILD, entries, executed, job, state_of
 from tests.support.github import Step
@@ -33,7 +29,7 @@ def _sources(project):
 def monorepo(**keys):
     items = [{"name": name, "deps": deps} for name, deps in PACKAGES.items()]
     loop = {"for_each": items, "key": "{{ item.name }}", "after": "{{ item.deps }}"}
-    script = "cd {{ item.name }}; mkdir dist; cp src/* dist; for dep in {{ item.deps }}; do cp ../$dep/dist/* dist; done"
+    script = "cd {{ item.name }}; mkdir -p dist; cp src/* dist; for dep in {{ item.deps }}; do cp ../$dep/dist/* dist; done"
     return [job(script, "{{ item.name }}/src", "{{ item.name }}/dist", **loop, **keys)]
 
 
@@ -69,8 +65,10 @@ def test_a_change_runs_its_package_and_the_dependents_and_says_why(project, buil
 
 
 def test_an_item_that_is_skipped_passes_on_the_keys_before_it(project, built):
+    for name in PACKAGES:
+        shutil.rmtree(project / name / "dist")
     plan = monorepo(
-        **{"if": "item.name in ('db', 'core', 'cli')", "run": "mkdir {{ item.name }}/dist"}
+        **{"if": "item.name in ('db', 'core', 'cli')", "run": "mkdir -p {{ item.name }}/dist"}
     )
     project.run(plan)
     project.write("db/src/db.js", "changed")
@@ -85,7 +83,7 @@ def test_an_item_after_one_that_ran_uncached_is_not_cached(project):
     project.run(plan)
     ran = project.run(plan)
     assert executed(ran) == ["p[0]/b", "p[1]/a"]
-    assert "it waits for x, which ran uncached" in ran.stderr
+    assert "it waits for x, which is not cached" in ran.stderr
 
 
 def test_the_keys_of_earlier_steps_count_through_groups_and_uncached_steps(project):
@@ -116,12 +114,13 @@ def test_a_job_after_one_that_was_not_stored_is_not_cached(project):
     ("keys", "env", "why"),
     [
         ({"run": BUILD + " "}, {}, "the script changed"),
-        ({"shell": "sh"}, {}, "the shell changed"),
+        ({"shell": "sh"}, {}, "the program sh is new, the shell changed"),
         ({"stdin": "x"}, {}, "`stdin` changed"),
         ({"working_directory": "."}, {}, "the working directory changed"),
         ({"env": {"A": "1"}}, {}, "the variable A is new"),
         ({}, {"MODE": ""}, "the variable MODE changed"),
-        ({}, {"UNDECLARED": "1"}, None),
+        ({}, {"UNDECLARED": "1"}, "the variable UNDECLARED is new"),
+        ({}, {"GITHUB_RUN_ID": "2", "TMUX_PANE": "%3"}, None),
         ({"timeout": "1m", "name": "Build", "retries": 2}, {}, None),
     ],
 )
@@ -174,7 +173,7 @@ def test_an_input_may_be_outside_the_workspace_or_be_named_like_a_glob(project):
     ],
 )
 def test_an_input_that_is_edited_during_the_run_and_put_back_is_no_hit(project, edit):
-    plan = [job(f'if [ "$EDIT" ]; then {edit}; else cat src/a > dist; fi')]
+    plan = [job(f'if [ "$EDIT" ]; then {edit}; else cat src/a > dist; fi', variables=["!EDIT"])]
     ran = project.run(plan, env={"EDIT": "1"})
     assert (ran.code, "changed while it ran" in ran.stderr) == (0, True)
     assert (executed(project.run(plan)), (project / "dist").read_text()) == (["a"], "one\n")
@@ -276,52 +275,156 @@ def test_the_actions_inputs(project):
     assert list(project.path.glob("kept/v1/entries/*")) == []
 
 
-NAMES = st.sampled_from(
-    ["src/a", "src/b", "src/.c", "src/d/e", "dist/a", "dist/x", "dist/d/y", "list"]
+def test_another_value_of_an_inherited_variable_is_a_miss_and_is_not_stored(project):
+    plan = [job("./build.sh")]
+    project.write("build.sh", "echo $API_URL > dist").chmod(0o755)
+    project.run(plan, env={"API_URL": "https://staging.test"})
+    ran = project.run(plan, env={"API_URL": "https://production.test"})
+    assert ran["a"]["cache_miss"] == "the variable API_URL changed"
+    assert (project / "dist").read_text() == "https://production.test\n"
+    assert not any(
+        b".test" in entry.read_bytes().split(b"entry.json")[1] for entry in entries(project)
+    )
+
+
+@pytest.mark.parametrize(
+    ("script", "variables", "name", "is_hit"),
+    [
+        ("true", [], "GITHUB_SHA", True),
+        ("true $GITHUB_SHA", [], "GITHUB_SHA", False),
+        ("true {{ env.GITHUB_SHA }}", [], "GITHUB_SHA", False),
+        ("sh stamp.sh", [], "GITHUB_SHA", False),
+        ("true", ["GITHUB_SHA"], "GITHUB_SHA", False),
+        ("true $GITHUB_SHA", ["!GITHUB_SHA"], "GITHUB_SHA", True),
+        ("true", ["!BUILD_*"], "BUILD_NUMBER", True),
+        ("true $NPM_TOKEN", [], "NPM_TOKEN", True),
+        ("true", ["NPM_TOKEN"], "NPM_TOKEN", False),
+    ],
 )
-EDITS = st.one_of(
-    st.tuples(st.just("write"), NAMES, st.sampled_from("12")),
-    st.tuples(st.just("chmod"), NAMES, st.sampled_from([0o644, 0o755, 0o600])),
-    st.tuples(st.just("delete"), NAMES, st.none()),
-    st.tuples(st.just("rename"), NAMES, NAMES),
-    st.tuples(st.just("link"), NAMES, st.sampled_from(["keep", "../src/keep", "nowhere"])),
-    st.tuples(st.sampled_from(["env", "script"]), st.none(), st.sampled_from("12")),
+def test_which_variables_count(project, script, variables, name, is_hit):
+    project.write("stamp.sh", "true $GITHUB_SHA")
+    plan = [job(script, outputs=[], variables=variables)]
+    project.run(plan, env={name: "Zk81mQ0pLx7w"})
+    assert project.run(plan, env={name: "Hq27vB5nRt3c"})["a"].get("cached", False) == is_hit
+
+
+@pytest.mark.parametrize(
+    ("keys", "path"),
+    [
+        ({"run": "./test.sh"}, "test.sh"),
+        ({"run": ["sh", "my test.sh"]}, "my test.sh"),
+        ({"run": "sh {{ 'my test.sh' }}"}, "my test.sh"),
+        ({"run": 'sh "$PWD/test.sh" 2>&1 | tee log'}, "test.sh"),
+        ({"run": "sh -c './test.sh;true'"}, "test.sh"),
+        ({"run": "cd tools && ./check"}, "tools/check"),
+        ({"run": "./check", "working_directory": "tools"}, "tools/check"),
+        ({"run": "check", "env": {"PATH": "tools:{{ env.PATH }}"}}, "tools/check"),
+        ({"run": "true --config=test.sh"}, "test.sh"),
+        ({"run": "sh < test.sh"}, "test.sh"),
+        ({"run": "sh outer.sh"}, "tools/check"),
+        ({"run": "true", "shell": "./test.sh {0}"}, "test.sh"),
+    ],
 )
+def test_a_file_that_the_script_names_is_an_input(project, keys, path):
+    project.write(path, "#!/bin/sh\ntrue\n").chmod(0o755)
+    project.write("outer.sh", "tools/check")
+    plan = [job(outputs=[]) | keys]
+    project.run(plan)
+    assert executed(project.run(plan)) == []
+    project.write(path, "#!/bin/sh\ntrue\n\n")
+    assert project.run(plan)["a"]["cache_miss"] == f"{path} changed"
 
 
-def apply_edit(project, settings, edit):
-    verb, name, value = edit
-    if name is None:
-        settings[verb] = value
-        return
-    path = project / name
-    if verb in ("write", "delete", "link"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.unlink(missing_ok=True)
-    if verb == "write":
-        path.write_text(value)
-    elif verb == "link":
-        path.symlink_to(value)
-    elif verb == "chmod" and path.exists():
-        path.chmod(value)
-    elif verb == "rename" and path.exists() and (project / value).parent.exists():
-        path.rename(project / value)
+@pytest.mark.parametrize(
+    ("script", "inputs"),
+    [
+        ("echo $$ >> log", ["src"]),
+        ("echo $$ | tee -a log", ["src"]),
+        ("cp src/a report; cat report", ["src"]),
+        ("cat log", ["src", "!log"]),
+    ],
+)
+def test_a_file_that_the_script_writes_or_that_is_excluded_is_no_input(project, script, inputs):
+    plan = [job(script, inputs, [])]
+    for text in "12":
+        project.write("log", text)
+        project.write("src/a", text)
+        assert executed(project.run(plan)) == ["a"]
+    project.write("log", "3")
+    assert executed(project.run(plan)) == []
 
 
-@pytest.mark.slow
-@settings(max_examples=12)
-@given(st.lists(st.lists(EDITS, max_size=3), min_size=3, max_size=4))
-def test_the_workspace_is_always_what_it_is_without_the_cache(rounds):
-    with tempfile.TemporaryDirectory() as directory:
-        cached, plain = (Project(Path(directory, name)) for name in ("cached", "plain"))
-        chosen = {"env": "1", "script": "1"}
-        for edits in [[], *rounds]:
-            for project, options in ((cached, []), (plain, ["--no-cache"])):
-                project.write("src/keep", "kept")
-                for edit in edits:
-                    apply_edit(project, chosen, edit)
-                script = f"mkdir -p dist; cp -a src/. dist; echo $V {chosen['script']} >> dist/v"
-                listing = job("(ls -AR dist; cat dist/v) >> list", "plan.yml", "list")
-                plan = [job(script, variables=["V"]), {**listing, "id": "b"}]
-                assert project.run(plan, *options, env={"V": chosen["env"]}).code == 0
-            assert state_of(cached.path) == state_of(plain.path)
+def test_another_program_on_the_same_path_is_a_miss(project):
+    env = {
+        "PATH": f"{project.path.parent}/first:{project.path.parent}/second:{project.env['PATH']}"
+    }
+    plan = [job("tool", outputs=[])]
+    for path in ("second", "first", "first"):
+        version = f"{path} {len(entries(project))}"
+        project.write(f"../{path}/tool", f"#!/bin/sh\necho {version}\n").chmod(0o755)
+        ran = project.run(plan, env=env)
+        assert ran["a"]["response"] == version
+    assert ran["a"]["cache_miss"] == "the program tool changed"
+    assert executed(project.run(plan, env=env)) == []
+
+
+SKIPPED = {"if": False}
+TEMPLATED = job("true", "{{ item }}", [])
+
+
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        job() | SKIPPED,
+        {"steps": [job() | SKIPPED, "true"]},
+        {"parallel": [{"steps": [job()]}]} | SKIPPED,
+        {"env": {"DIR": "src"}, "steps": [job(inputs="{{ env.DIR }}")]} | SKIPPED,
+        TEMPLATED | {"for_each": ["src", "other"], "if": "item == 'other'"},
+        {"for_each": ["src"], "if": "item == 'other'", "steps": [TEMPLATED]},
+        {"plan": "inner.yml", "with": {"dir": "src"}} | SKIPPED,
+        job(env={"A": "{{ 1 // 0 }}"}, tolerate=1),
+    ],
+)
+def test_the_inputs_of_a_job_that_did_not_run_count_for_later_jobs(project, earlier):
+    project.write("other", "1")
+    project.write(
+        "inner.yml",
+        {"inputs": {"dir": {"default": "other"}}, "steps": [job(inputs="{{ inputs.dir }}")]},
+    )
+    plan = [{**earlier, "id": "build"}, {**job("true", "other", []), "id": "test"}]
+    project.run(plan)
+    assert project.run(plan)["test"]["cached"]
+    project.write("src/a", "broken")
+    assert project.run(plan)["test"]["cache_miss"] == "build (which it waits for) changed"
+
+
+def test_the_inputs_of_a_skipped_item_count_for_the_items_after_it(project, built):
+    plan = monorepo(
+        **{"if": "item.name in ('web', 'site')", "run": "mkdir -p {{ item.name }}/dist"}
+    )
+    for name in PACKAGES:
+        shutil.rmtree(project / name / "dist")
+    project.run(plan)
+    project.write("core/src/core.js", "changed")
+    assert executed(project.run(plan)) == ["web"]
+
+
+def test_a_job_after_skipped_jobs_whose_inputs_are_unknown_is_not_cached(project):
+    build = {"id": "build", "steps": [TEMPLATED | {"for_each": ["src"]}]} | SKIPPED
+    plan = [build, job("true", outputs=[])]
+    project.run(plan)
+    assert project.run(plan)["a"]["cache_miss"] == "it waits for build, which is not cached"
+
+
+def test_the_skipped_items_of_a_shard_count_in_the_merge(project):
+    project.write("other", "1")
+    loop = TEMPLATED | {"for_each": ["src"], "if": "item == 'other'", "shard": True}
+    plan = [loop, {**job("true", "other", []), "id": "b"}]
+
+    def is_cached():
+        project.run(plan, "--shard", "1/1", "--output-dir", "shard")
+        return project.cli("merge", "plan.yml", "shard")["b"].get("cached", False)
+
+    assert [is_cached(), is_cached()] == [False, True]
+    project.write("src/a", "two")
+    assert not is_cached()

@@ -27,6 +27,8 @@ def test_a_hit_makes_the_outputs_exactly_what_they_were(project):
         mkdir -p dist/empty dist/d; cd dist; echo x > d/run; chmod 755 d/run; chmod 555 d
         ln -s d/run link; echo y > .hidden; echo z > "$(printf 'caf\351')"
     """
+    project.write(".gitignore", "dist\n")
+    project.commit()
     project.run([job(script)])
     before = state_of(project.path)
     (project / "dist/link").unlink()
@@ -43,11 +45,14 @@ def test_a_file_that_is_right_already_is_left_alone(project):
     assert (project / "dist/all").stat().st_ctime_ns == before.st_ctime_ns
 
 
-def test_only_what_the_patterns_match_is_removed(project):
+def test_a_hit_removes_only_what_the_patterns_match(project):
+    project.write(".gitignore", "*.js\ndist\n")
+    project.commit()
     kept = [project.write(name, "mine") for name in ("src/b.ts", "dist/keep/x")]
+    plan = [job("touch src/b.js dist/new", "src/*.ts", ["src/*.js", "dist", "!dist/keep"])]
+    project.run(plan)
     stale = project.write("src/old.js", "stale")
-    outputs = ["src/*.js", "dist", "!dist/keep"]
-    project.run([job("touch src/b.js dist/new", "src/*.ts", outputs)])
+    assert executed(project.run(plan)) == []
     assert [path.exists() for path in (*kept, stale)] == [True, True, False]
 
 
@@ -109,13 +114,6 @@ def test_a_repository_among_the_outputs_is_never_removed(project, outputs, code)
     )
 
 
-def test_a_tracked_file_that_is_gone_gets_a_warning(project):
-    project.write("dist/by-hand", "")
-    project.write("dist/all", "")
-    project.commit()
-    assert "`outputs` matched dist/by-hand, which git tracks" in project.run([job()]).stderr
-
-
 @pytest.mark.parametrize("name", ["[id]", "!d", "?", "{d,e}"])
 def test_a_value_is_a_name_and_no_pattern(project, name):
     mine = project.write("d.js", "mine")
@@ -175,19 +173,33 @@ def test_a_job_that_fails_is_not_stored(project, keys):
 
 
 def test_a_hit_that_fails_a_new_assertion_gets_a_real_try(project):
-    project.run([job("echo $SAYS", outputs=[])], env={"SAYS": "old"})
-    step = job("echo $SAYS", outputs=[]) | {"assert": "result.response == 'new'"}
+    step = job("echo $SAYS", outputs=[], variables=["!SAYS"])
+    project.run([step], env={"SAYS": "old"})
+    step |= {"assert": "result.response == 'new'"}
     assert project.run([step], env={"SAYS": "new"})["a"]["response"] == "new"
 
 
-def test_a_retry_starts_without_the_outputs_of_the_failed_try(project):
-    script = "mkdir dist; test -e once || { touch once dist/half; echo bad; exit 1; }; echo good"
-    project.run([job(script, retries=1)])
-    ran = project.run([job(script, retries=1)])
-    assert (os.listdir(project / "dist"), (ran.directory / "logs/a.log").read_text()) == (
-        [],
-        "good\n",
-    )
+@pytest.mark.parametrize(("start", "is_stored"), [("rm -rf dist", True), ("true", False)])
+def test_the_leftovers_of_a_failed_try_are_never_stored(project, start, is_stored):
+    fails_once = "test -e once || { touch once dist/half; echo bad; exit 1; }"
+    plan = [job(f"{start}; mkdir -p dist; {fails_once}; echo good", retries=1)]
+    assert (project.run(plan).code, len(entries(project))) == (0, is_stored)
+    shutil.rmtree(project / "dist")
+    ran = project.run(plan)
+    assert os.listdir(project / "dist") == []
+    assert (ran.directory / "logs/a.log").read_text() == "good\n"
+
+
+def test_a_damaged_entry_replaces_no_file(project):
+    plan = [job('test -z "$FAILS"; ' + BUILD, variables=["!FAILS"])]
+    project.run(plan)
+    (entry,) = entries(project)
+    entry.write_bytes(entry.read_bytes().replace(b"one\n", b"bad\n"))
+    for text in ("two\n", "one\n"):
+        project.write("src/a", text)
+        ran = project.run(plan, env={"FAILS": "1" * (text == "one\n")})
+    assert ran["a"]["cache_miss"] == "its entry is damaged"
+    assert (project / "dist/all").read_text() == "two\n"
 
 
 def test_the_least_recently_used_entry_goes_first(project):
@@ -252,6 +264,8 @@ def test_an_entry_that_reaches_outside_the_outputs_is_a_miss(project, files):
     ("outputs", "link"), [("dist", "dist"), ("d*/all", "dist"), ("dist", "dist/all")]
 )
 def test_restoring_never_writes_through_a_link_in_the_workspace(project, outputs, link):
+    project.write(".gitignore", "dist\n")
+    project.commit()
     project.run([job("test ! -L dist; " + BUILD, outputs=outputs)])
     outside = project.write("../outside/all", "mine")
     shutil.rmtree(project / "dist")
