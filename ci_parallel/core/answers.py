@@ -39,6 +39,7 @@ class StoredAnswer(Struct, frozen=True):
     load: Callable[[], AttemptOutput]
     # For a whole worktree step: gives its end and those within it, under the step's new key.
     load_step: Callable[[str], Mapping[str, StepEnded]] | None = None
+    similar_fingerprint: str | None = None
 
 
 class StoredApply(NamedTuple):

@@ -2,10 +2,19 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 # Where the `read` filter finds the files among a template's names. No expression can name it.
 FILES = "<files>"
+
+
+class Provenance(NamedTuple):
+    """Where the content of a `save_to` comes from."""
+
+    # An earlier run computed it, or a part of it.
+    is_reused: bool
+    # It holds the reply to a prompt.
+    is_reply: bool
 
 
 class Files(Protocol):
@@ -23,7 +32,9 @@ class Files(Protocol):
     def target(self, path: str) -> str:
         """Where `save` would write, if that is inside the workspace."""
 
-    def save(self, path: str, chunks: Iterable[bytes]) -> None: ...
+    def save(
+        self, path: str, chunks: Iterable[bytes], provenance: Provenance | None = None
+    ) -> None: ...
 
     def holding(self, chunks: Iterable[bytes]) -> str:
         """The path of a new file that holds these bytes."""

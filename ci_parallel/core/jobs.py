@@ -61,6 +61,8 @@ class Scope(Struct, frozen=True):
     # The items that the step is within, from the outermost, and then its own.
     items: tuple[Item, ...] = ()
     in_worktree: bool = False
+    # `round.feedback` of the rounds around the step, and of the rounds before those.
+    feedback: tuple[str, ...] = ()
     # To call when a job starts that is not reused. See `Race`.
     on_new_work: Callable[[], None] | None = None
     # By the name of each step or item that it waits for.
@@ -101,6 +103,9 @@ class PreparedJob(ABC):
     runner_identity = ""
     runner_name: str | None = None
     fingerprint: str | None = None
+    similar_fingerprint: str | None = None
+    # The most tokens that a model's reply may have.
+    cap: int | None = None
     # What it is waiting for, which a timeout's message mentions.
     waiting_for: str | None = None
 

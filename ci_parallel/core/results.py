@@ -170,8 +170,12 @@ class AttemptOutput(Struct, gc=False):
     conversation: Conversation | None = None
     # For a `findings` step.
     not_reviewed: tuple[LeftOut, ...] | None = None
-    # Identifies what was asked. Set only on a good answer, which a later run may reuse.
+    # Identifies what was asked. Set only on an answer that a later run may reuse.
     fingerprint: str | None = None
+    # The same for requests that differ only in ways that `runners.similar` allows.
+    similar_fingerprint: str | None = None
+    # The job has `reuse: true`.
+    wants_reuse: bool = False
     # Where a reused answer was first given.
     reused_from: str | None = None
     # The timing of the job that first gave a reused answer.

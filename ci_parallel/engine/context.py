@@ -17,6 +17,7 @@ from ci_parallel.core.shards import Shard, ShardResults
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json
+from ci_parallel.engine.saving import Saves
 
 if TYPE_CHECKING:
     from ci_parallel.core.timings import Timings
@@ -63,6 +64,7 @@ class EngineContext(Struct, kw_only=True, eq=False):
     # Of each attempt that was not reused, and whether one was paid for at an unknown cost.
     usages: list[Usage] = field(default_factory=list)
     has_unpriced: bool = False
+    saves: Saves = field(default_factory=Saves)
     # The keys of the clean-ups that a stop has ended, or kept from starting.
     cut_off: list[str] = field(default_factory=list)
     # What is left of the limits that hold for the whole run.

@@ -118,6 +118,9 @@ class DrivenGroup(Group):
     def would_tolerate(self, node: Node) -> bool:
         return False
 
+    def waits_for(self, position: int, key: str) -> bool:
+        return True
+
     def concurrent_group(self, position: int) -> None:
         return None
 

@@ -24,12 +24,13 @@ class RoundView(View):
         self._previous = previous
         self._files = files
         self._redact = redact
+        self.feedback = "\n\n".join(self._feedback())
 
     def _field(self, name: str | int) -> Any:
         if name == "index":
             return self._index
         if name == "feedback":
-            return "\n\n".join(self._feedback())
+            return self.feedback
         if name != "previous":
             raise missing_key(name, ("index", "previous", "feedback"))
         if self._previous is None:

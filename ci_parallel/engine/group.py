@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ci_parallel.core.errors import Code, Failure, StepError
+from ci_parallel.core.keys import is_within
 from ci_parallel.core.merging import output_of, response_of
 from ci_parallel.core.results import (
     AttemptOutput,
@@ -180,6 +181,16 @@ class Group(CompositeNode, ABC):
 
     @abstractmethod
     def concurrent_group(self, position: int) -> str | None: ...
+
+    def is_beside_member(self, member: Node, key: str) -> bool:
+        """As `member.is_beside`, for a key that is not within the member."""
+        if self.key and not is_within(key, self.key):
+            return self.is_beside(key)
+        return not self.waits_for(member.position, key)
+
+    def waits_for(self, position: int, key: str) -> bool:
+        """Whether a member comes after the other member that holds this key. Items never do."""
+        return False
 
     def hand_down(self, member: Node) -> None:
         """For a member that waits for nothing but what this group has waited for."""

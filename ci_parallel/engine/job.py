@@ -11,7 +11,7 @@ from ci_parallel.core.errors import RUNNER_DOWN, Code, Failure, StepError
 from ci_parallel.core.events import BugFound, Notice, StepRetrying
 from ci_parallel.core.jobs import Job, Limit, PreparedJob
 from ci_parallel.core.plan import JobSpec
-from ci_parallel.core.results import UNCACHED, AttemptOutput, Status, Stop
+from ci_parallel.core.results import UNCACHED, AttemptOutput, Kind, Status, Stop
 from ci_parallel.core.structs import replace
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.usage import Usage, total_usage
@@ -167,12 +167,13 @@ class JobNode(Node):
 
         if not (self.prepared.is_reused or self._attempt.is_cached):
             self._attempt.duration_ms = round((self.scheduler.now() - self._attempt_began) * 1000)
+        self._attempt.wants_reuse = bool(self._spec.reuse)
+        if error is None and not self._attempt.changed_files:
+            self._attempt.fingerprint = self.prepared.fingerprint
+            self._attempt.similar_fingerprint = self.prepared.similar_fingerprint
         if error is None and self.step.assertions:
             error = self._assertion_error()
         if error is None:
-            self._attempt.fingerprint = (
-                None if self._attempt.changed_files else self.prepared.fingerprint
-            )
             self._finish(Status.COMPLETED, is_flaky=self._was_retried)
         elif isinstance(error, Stop):
             self._cancel(error)
@@ -188,9 +189,13 @@ class JobNode(Node):
         except StepError as error:
             is_false = error.failure.code is Code.ASSERTION_FAILED
             error.transient = is_false and self._spec.retries_assertions
-            self._attempt.fingerprint = None
-            if is_false and (self.prepared.is_reused or self._attempt.is_cached):
-                # The stored answer was given under other assertions, so the job gets a real try.
+            # A rejected reply is an answer too. If each resume asked again for only those, a noisy
+            # model would in the end pass any assertion.
+            is_reply = self.kind is Kind.PROMPT
+            if not is_reply:
+                self._attempt.fingerprint = None
+            tries_again = is_false and (not is_reply or (error.transient and self._spec.retries))
+            if tries_again and (self.prepared.is_reused or self._attempt.is_cached):
                 self.attempts, self._usage, self._attempt, error.free_retry = 0, None, None, True
                 if self.prepared.is_reused:
                     self._prepare_attempts(self._current)

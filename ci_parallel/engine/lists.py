@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.keys import member_key
+from ci_parallel.core.keys import is_within, member_key
 from ci_parallel.core.order import positions
 from ci_parallel.core.results import Kind, Result, Status, Stop, StopReason, as_tolerated
 from ci_parallel.core.structs import replace
@@ -71,6 +71,10 @@ class ListGroup(Group):
         anchor = self._order.anchors[position]
         point = "start" if anchor is None else f"after:{self._steps[anchor].id}"
         return member_key(self.key, f"async@{point}")
+
+    def waits_for(self, position: int, key: str) -> bool:
+        earlier = (self._steps[at].id for at in positions(self._order.upstream[position]))
+        return any(is_within(key, member_key(self.key, step_id)) for step_id in earlier)
 
     def release_members(self) -> None:
         race = self.race

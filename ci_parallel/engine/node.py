@@ -13,7 +13,8 @@ from typing import Any, Protocol
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import Notice, StepEnded, StepStarted
 from ci_parallel.core.jobs import Scope
-from ci_parallel.core.merging import exact_bytes_of, response_of
+from ci_parallel.core.keys import is_within
+from ci_parallel.core.merging import response_of
 from ci_parallel.core.plan import NOTHING, Assertion, Gate, JobSpec, Rule, Step
 from ci_parallel.core.results import (
     Conversation,
@@ -62,6 +63,8 @@ class Parent(Protocol):
     def concurrent_group(self, position: int) -> str | None: ...
 
     def would_tolerate(self, node: Node) -> bool: ...
+
+    def is_beside_member(self, member: Node, key: str) -> bool: ...
 
     def member_fails(self, position: int, key: str, severity: Severity) -> None: ...
 
@@ -160,6 +163,12 @@ class Node:
     @property
     def in_loop(self) -> bool:
         return bool(self.scope.loops)
+
+    def is_beside(self, key: str) -> bool:
+        """Whether that step is in another item or branch, as opposed to before this one."""
+        if self.parent is None or is_within(key, self.key):
+            return False
+        return self.parent.is_beside_member(self, key)
 
     def stop(self, stop: Stop) -> None:
         """Cancel a node that has not started. Subclasses know how to cancel one that has."""
@@ -357,7 +366,8 @@ class Node:
 
     def _save(self, result: Result) -> None:
         if self._save_to is not None and response_of(result) is not None:
-            self.scope.files.save(self._save_to, exact_bytes_of(result))
+            files, context = self.scope.files, self.context
+            context.saves.save(files, self._save_to, result, self.is_beside, context.excerpt)
 
     def _dismiss(self, status: Status, **why: Any) -> None:
         self.end(self.make_result(status, members=self._dismiss_members(status, **why), **why))

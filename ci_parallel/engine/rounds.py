@@ -90,7 +90,8 @@ class RoundsGroup(DrivenGroup):
         if is_taken or self.step.rounds is None:
             return scope
         view = RoundView(index, self._latest, scope.files, self.context.redact)
-        return replace(scope, names={**scope.names, "round": view})
+        feedback = (*scope.feedback, view.feedback) if index else scope.feedback
+        return replace(scope, names={**scope.names, "round": view}, feedback=feedback)
 
     async def _judge(
         self, result: Result, assertions: tuple[Assertion, ...], names: Names

@@ -13,10 +13,11 @@ from ci_parallel.github.context import github_context
 from ci_parallel.run.output import NoOutput, RunOutput
 from ci_parallel.run.preflight import add_secrets, key_variables
 from ci_parallel.run.request import RunRequest
+from ci_parallel.run.saving import DryWorkspace, MockWorkspace, RunWorkspace
+from ci_parallel.store.saved_files import SavedFiles
 from ci_parallel.store.tracebacks import save_traceback
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
-from ci_parallel.system.workspace import DryWorkspace, MockWorkspace, Workspace
 
 
 class RunContext:
@@ -29,10 +30,11 @@ class RunContext:
         self.loaded = request.load()
         self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
         self.scratch = Scratch()
-        kind = DryWorkspace if is_dry_run else MockWorkspace if request.is_mock else Workspace
-        self.files: Workspace = kind(request.workspace, self.scratch, boundary=request.boundary)
+        saved = SavedFiles(request.output_path, request.resumed_runs())
+        kind = DryWorkspace if is_dry_run else MockWorkspace if request.is_mock else RunWorkspace
+        self.files = kind(request.workspace, self.scratch, saved, boundary=request.boundary)
         output_kind = RunOutput if request.keeps_output else NoOutput
-        self.output = output_kind(request.output_path, secrets, self.scratch)
+        self.output = output_kind(request.output_path, secrets, self.scratch, saved)
         self.names: dict[str, Json] = {
             "inputs": self.loaded.inputs,
             "env": dict(request.environ),

@@ -26,6 +26,7 @@ from ci_parallel.engine.context import EngineContext, Items
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.run.context import RunContext
 from ci_parallel.run.services import (
+    make_checkout_watch,
     make_dispatcher,
     make_services,
     make_worktrees,
@@ -34,7 +35,6 @@ from ci_parallel.run.services import (
 )
 from ci_parallel.run.sources import ItemReader
 from ci_parallel.runners.answer_pool import AnswerPool
-from ci_parallel.runners.checkouts import CheckoutWatch
 from ci_parallel.runners.prompt.base import PreparedPrompt
 from ci_parallel.runners.prompt.tokens import estimate_input
 from ci_parallel.runners.prompt.usage import priced
@@ -42,7 +42,6 @@ from ci_parallel.runners.reuse import ReusingRunner
 from ci_parallel.runners.services import Services
 from ci_parallel.store.applies import read_applies
 from ci_parallel.store.carried import Reusable
-from ci_parallel.store.directory import runs_in
 from ci_parallel.system.logs import LOGS, Logs
 from ci_parallel.system.signals import Interruption
 
@@ -81,15 +80,15 @@ async def estimate(context: RunContext) -> Estimate:
     logs = Logs(Path(context.scratch.directory), lambda name, error: None)
     (logs.directory / LOGS).mkdir()
     reusable = Reusable(context.scratch, context.output.encoder)
-    runs = runs_in(request.workspace / request.resume) if request.resume else []
+    runs = request.resumed_runs()
     answers = reusable.read(*runs)
-    pool = AnswerPool(answers, context.loaded.plan) if answers else None
+    pool = AnswerPool(answers, context.loaded.plan, resumes=True) if answers else None
     listener = _Listener(found, context)
 
     with closing(Interruption()) as interruption:
         services = make_services(context, logs, interruption.grace, listener)
         dispatcher = make_dispatcher(context, services, sends_prompts=False)
-        runner = ReusingRunner(dispatcher, pool, CheckoutWatch(context.files, request.environ))
+        runner = ReusingRunner(dispatcher, pool, make_checkout_watch(context), services)
         engine_context = EngineContext(
             names={**context.names, UNSET_IS_UNKNOWN: True},
             runner=_CountingRunner(with_cache(runner, context, services, lambda _: None), found),
@@ -165,7 +164,7 @@ class _CountingRunner:
         )
         total.prompts += 1
         total.input_tokens += estimate_input(prompt)
-        cap, most = prompt.runner.cap_of(prompt), total.most_output_tokens
+        cap, most = prompt.cap, total.most_output_tokens
         total.most_output_tokens = None if cap is None or most is None else most + cap
 
 

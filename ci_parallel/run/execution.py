@@ -24,10 +24,11 @@ from ci_parallel.core.values import Json, plural
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.run.context import RunContext
-from ci_parallel.run.notices import missing_tool_notices, mock_notices
+from ci_parallel.run.notices import missing_tool_notices, saving_notices, unset_notices
 from ci_parallel.run.preflight import check_review_token, check_runners, shard_identity
 from ci_parallel.run.services import (
     make_artifacts,
+    make_checkout_watch,
     make_dispatcher,
     make_mock,
     make_services,
@@ -36,10 +37,8 @@ from ci_parallel.run.services import (
     with_cache,
 )
 from ci_parallel.run.sources import ItemReader
-from ci_parallel.runners.checkouts import CheckoutWatch
 from ci_parallel.runners.reuse import ReusingRunner
 from ci_parallel.runners.services import Services
-from ci_parallel.store.directory import runs_in
 from ci_parallel.store.tracebacks import save_traceback
 from ci_parallel.store.turn_log import LineReader
 from ci_parallel.system.git import CheckoutState
@@ -99,7 +98,7 @@ class Run:
         with enough_open_files(loaded.plan.max_jobs or 1):
             # Without a directory no answer is kept, so no job needs a fingerprint.
             keeps = self._request.keeps_output
-            checkout = CheckoutWatch(context.files, self._request.environ) if keeps else None
+            checkout = make_checkout_watch(context) if keeps else None
             identity = self._identity(checkout.at_start) if checkout else {}
             shards = self._read_shards(identity)
             timings, runs = self._read_timings(), self._runs_to_resume()
@@ -108,7 +107,7 @@ class Run:
             if shards and self._artifacts:
                 self._notices += await self._artifacts.put_back(shards.artifacts)
             pool = self._open_output(shards, runs)
-            reusing = ReusingRunner(dispatcher, pool, checkout) if checkout else None
+            reusing = ReusingRunner(dispatcher, pool, checkout, services) if checkout else None
             runner = make_mock(dispatcher) if is_mock else reusing or dispatcher
             own: list[Listener] = [self._on_event, *([reusing.on_event] if reusing else [])]
             runner = with_cache(runner, context, services, own.append)
@@ -125,8 +124,9 @@ class Run:
                 self._emit(notice)
             outcome = await self._schedule(scheduler, services, shards)
             for notice in (
-                *(mock_notices(dispatcher, context.files) if is_mock else ()),
-                *(reusing.notices() if reusing else ()),
+                *unset_notices(dispatcher),
+                *saving_notices(context.files),
+                *(reusing.notices(str(self._request.output_dir)) if reusing else ()),
                 *(missing_tool_notices(outcome) if self._request.is_container_action else ()),
                 *loaded.stale_file_warnings(),
             ):
@@ -168,15 +168,14 @@ class Run:
         earlier = self._request.workspace / self._request.resume
         if earlier.is_file():
             raise UsageError(f"--resume takes a directory, and {earlier} is a file")
-        return runs_in(earlier)
+        return self._request.resumed_runs()
 
     def _open_output(
         self, shards: "Shards | None", runs: Sequence[Path] | None
     ) -> "AnswerPool | None":
         resume, is_mock = self._request.resume, self._request.is_mock
         answers = self._output.open(
-            # A mock run reuses no answer, but it must drop none either.
-            resume=[*(runs or ()), self._output.path] if is_mock else runs,
+            resume=runs,
             files=shards.files if shards else {},
             artifacts=shards.artifacts if shards else (),
             line_readers=self._line_readers,
@@ -194,7 +193,7 @@ class Run:
             return None
         from ci_parallel.runners.answer_pool import AnswerPool
 
-        return AnswerPool(answers, self._context.loaded.plan)
+        return AnswerPool(answers, self._context.loaded.plan, resumes=bool(resume))
 
     def _make_scheduler(
         self, runner: Runner, services: Services, shards: "Shards | None", timings: "Timings | None"

@@ -1,26 +1,36 @@
 """What is worth saying once a run has ended."""
 
-import os
 from collections.abc import Iterator
 
 from ci_parallel.core.events import Notice
 from ci_parallel.core.outcome import Outcome
 from ci_parallel.core.regexes import lazy_regex
-from ci_parallel.core.values import listing
+from ci_parallel.core.values import listing, plural
+from ci_parallel.run.saving import MockWorkspace, RunWorkspace
 from ci_parallel.runners.dispatch import Dispatcher
-from ci_parallel.system.workspace import Workspace
 
 _NOT_FOUND = lazy_regex(r"^exited with code 127\b|: command not found$|is not on PATH")
 
 
-def mock_notices(dispatcher: Dispatcher, files: Workspace) -> Iterator[Notice]:
+def unset_notices(dispatcher: Dispatcher) -> Iterator[Notice]:
+    """Only a mock run gets this far without a key or a variable."""
     if unset := list(dispatcher.unset):
         yield Notice(f"a real run needs more: {listing(unset)}")
-    if saved := [os.path.relpath(path, files.root) for path in files.saved]:
-        message = f"this mock run has made files that may hold placeholders: {listing(saved)}"
-        yield Notice(message, is_warning=True)
-    if spared := list(files.spared):
-        yield Notice(f"`save_to` overwrites no file in a mock run: {listing(spared)}")
+
+
+def saving_notices(files: RunWorkspace) -> Iterator[Notice]:
+    spared = list(files.spared)
+    if isinstance(files, MockWorkspace):
+        if made := list(files.placeholders.values()):
+            message = f"this mock run has made files that hold placeholders: {listing(made)}"
+            yield Notice(message, is_warning=True)
+        if spared:
+            yield Notice(f"a placeholder overwrites no file: {listing(spared)}")
+    elif spared:
+        yield Notice(
+            f"`save_to` kept {plural(len(spared), 'file')} that changed after the reused answer "
+            f"was saved: {listing(spared)}. Delete one to get the stored answer back"
+        )
 
 
 def missing_tool_notices(outcome: Outcome) -> Iterator[Notice]:

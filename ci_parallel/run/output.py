@@ -12,10 +12,11 @@ from ci_parallel.core.outcome import Outcome
 from ci_parallel.core.results import Status
 from ci_parallel.store.applies import read_applies, write_applies
 from ci_parallel.store.artifact_index import Artifact, IndexWriter
-from ci_parallel.store.directory import CARRIED, RESULTS, TURN_LOG, OutputDirectory
+from ci_parallel.store.directory import RESULTS, TURN_LOG, OutputDirectory, may_hold_answers
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.heartbeat import HEARTBEAT, write_heartbeat
 from ci_parallel.store.results_file import write_results
+from ci_parallel.store.saved_files import SavedFiles
 from ci_parallel.store.turn_log import LineReader, TurnLog
 from ci_parallel.system.files import reason
 from ci_parallel.system.logs import LOGS, Logs, NoLogs
@@ -33,13 +34,14 @@ class RunOutput:
     turn_log: TurnLog
     _directory: OutputDirectory
 
-    def __init__(self, path: Path, secrets: Secrets, scratch: Scratch) -> None:
+    def __init__(self, path: Path, secrets: Secrets, scratch: Scratch, saved: SavedFiles) -> None:
         self.path = path
+        self._saved = saved
         self.encoder = RecordEncoder(secrets, Logs(path, self._on_write_error))
         self.artifact_index = IndexWriter(path)
         # The first write error.
         self.failure: Failure | None = None
-        # Those of the runs that this one resumes, and then its own.
+        # Those of the earlier runs, and then its own.
         self.applies: Sequence[StoredApply] = ()
         self._scratch = scratch
         self._reusable: Reusable | None = None
@@ -62,6 +64,7 @@ class RunOutput:
     ) -> "list[StoredAnswer]":
         """Replaces the earlier run, and returns the answers of the runs in `resume`.
 
+        With no `resume`, it returns those of the earlier run, which it carries on all the same.
         `files` are copied in, by name, and `artifacts` are among them. Raises UsageError.
         """
         self._on_failure = on_failure
@@ -143,17 +146,23 @@ class RunOutput:
         self._resources.close()
 
     def _carry_over(self, resume: Sequence[Path] | None) -> "list[StoredAnswer]":
-        self.save_applies([one for run in resume or () for one in read_applies(run)])
-        if resume is None:
-            (self.path / CARRIED).unlink(missing_ok=True)
+        own = [] if self.path.resolve() in map(Path.resolve, resume or ()) else [self.path]
+        self.save_applies(
+            [change for run in (*own, *(resume or ())) for change in read_applies(run)]
+        )
+        self._saved.write()
+        if resume is None and not may_hold_answers(self.path):
             return []
         from ci_parallel.store.carried import Reusable
 
         self._reusable = Reusable(self._scratch, self.encoder)
-        if self.path.resolve() not in map(Path.resolve, resume):
+        if resume is None:
+            answers = self._reusable.read(self.path, only_wanted=True)
+            self._reusable.completed.clear()
+        else:
             # Not reused, but not lost to a mistyped --resume either.
-            self._reusable.read(self.path)
-        answers = self._reusable.read(*resume)
+            self._reusable.read(*own)
+            answers = self._reusable.read(*resume)
         self._reusable.carry_into(self.path)
         return answers
 
@@ -165,6 +174,7 @@ class RunOutput:
             if self._reusable:
                 self._reusable.carry_into(self.path)
             self.save_applies(self.applies)
+            self._saved.write()
         except OSError as error:
             self._on_write_error(TURN_LOG, error)
             return False
@@ -180,8 +190,8 @@ class RunOutput:
 class NoOutput(RunOutput):
     """Keeps nothing, so it leaves no directory and takes no lock."""
 
-    def __init__(self, path: Path, secrets: Secrets, scratch: Scratch) -> None:
-        super().__init__(path, secrets, scratch)
+    def __init__(self, path: Path, secrets: Secrets, scratch: Scratch, saved: SavedFiles) -> None:
+        super().__init__(path, secrets, scratch, saved)
         self.encoder = RecordEncoder(secrets, NoLogs(path, self._on_write_error))
 
     def lock(self) -> None:

@@ -12,7 +12,7 @@ from ci_parallel.core.shards import Shard
 from ci_parallel.loader.load import Loaded, PlanText, load_plan
 from ci_parallel.loader.settings import Options
 from ci_parallel.runners.registry import RUNNER_TYPES
-from ci_parallel.store.directory import CACHE_FORMAT, OWN_NAMES
+from ci_parallel.store.directory import CACHE_FORMAT, OWN_NAMES, runs_in
 from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
 
 
@@ -52,6 +52,9 @@ class RunRequest(Struct, frozen=True):
     @property
     def cache_path(self) -> Path:
         return self.workspace / self.cache_dir
+
+    def resumed_runs(self) -> list[Path]:
+        return runs_in(self.workspace / self.resume) if self.resume else []
 
     def own_paths(self) -> Iterator[Path]:
         """What ci-parallel writes in the workspace. None of it belongs in a worktree or a patch."""

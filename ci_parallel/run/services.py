@@ -12,6 +12,7 @@ from ci_parallel.core.results import Kind
 from ci_parallel.github.context import is_withheld_from_jobs
 from ci_parallel.run.context import RunContext
 from ci_parallel.run.request import RunRequest
+from ci_parallel.runners.checkouts import CheckoutWatch
 from ci_parallel.runners.dispatch import Dispatcher
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.shell.background import BackgroundOutput
@@ -69,6 +70,20 @@ def make_dispatcher(context: RunContext, services: Services, *, sends_prompts: b
 
         others[Kind.FINDINGS] = FindingsRunner(services, is_mock=context.request.is_mock)
     return Dispatcher(services, others, sends_prompts=sends_prompts)
+
+
+def make_checkout_watch(context: RunContext) -> CheckoutWatch:
+    request, files = context.request, context.files
+    # A job is matched by its own request, so an edit elsewhere in the plan need not count.
+    paths = (*request.own_paths(), *filter(None, [request.source.path]))
+    own = tuple(f"{(request.workspace / path).resolve()}/" for path in paths)
+    return CheckoutWatch(
+        files,
+        request.environ,
+        is_own_file=lambda path: f"{path}/".startswith(own) or DRAFT_PREFIX in path,
+        is_left_over=files.is_left_from_earlier_run if files.history else None,
+        has_reuse=any(job.reuse for job in context.loaded.plan.jobs()),
+    )
 
 
 def make_worktrees(

@@ -25,7 +25,9 @@ class _Asker(Struct, frozen=True):
 class AnswerPool:
     """Each answer is given out once."""
 
-    def __init__(self, answers: Iterable[StoredAnswer], plan: Plan) -> None:
+    def __init__(self, answers: Iterable[StoredAnswer], plan: Plan, *, resumes: bool) -> None:
+        """Unless the run `resumes`, it gives out nothing, and only counts what it could have."""
+        self.resumes = resumes
         self.unused = {answer.origin: answer for answer in answers}
         self.size = len(self.unused)
         self._prompts = dict(_prompts_in(plan.members, ""))
@@ -34,6 +36,7 @@ class AnswerPool:
         self._owned: dict[tuple[str, Owner], dict[str, StoredAnswer]] = {}
         # By fingerprint: those that no job has yet considered taking from their owner.
         self._unexamined: dict[str, deque[StoredAnswer]] = {}
+        self._similar: dict[tuple[str, Owner], list[StoredAnswer]] = {}
         self._arrived: set[Owner] = set()
         self._digests: dict[int, tuple[Sequence[Json], frozenset[str]]] = {}
         # By the key of the step with rounds that they were given in.
@@ -43,32 +46,35 @@ class AnswerPool:
                 self._within.setdefault(answer.key.partition("@")[0], []).append(answer)
             self._owned.setdefault((answer.fingerprint, answer.owner), {})[answer.key] = answer
             self._unexamined.setdefault(answer.fingerprint, deque()).append(answer)
+            similar = answer.similar_fingerprint or answer.fingerprint
+            self._similar.setdefault((similar, answer.owner), []).append(answer)
         self._shared = {one for one, answers in self._unexamined.items() if len(answers) > 1}
 
     def has(self, fingerprint: str) -> bool:
         return fingerprint in self._unexamined
 
-    def take_step(self, fingerprint: str, key: str, scope: Scope) -> StoredAnswer | None:
-        """A worktree step's answer also stands for the single answers of the prompts within it."""
-        answer = self.take(fingerprint, key, scope)
-        for inner in self._within.pop(answer.key, ()) if answer else ():
-            self.size -= self.unused.pop(inner.origin, None) is not None
-        return answer
+    def similar_to(self, fingerprint: str, key: str, scope: Scope) -> list[StoredAnswer]:
+        """The unused answers that this very job got for a similar request, the latest first."""
+        answers = self._similar.get((fingerprint, _owner_of(key, scope)), [])
+        return [answer for answer in reversed(answers) if answer.origin in self.unused]
 
     def take(self, fingerprint: str, key: str, scope: Scope) -> StoredAnswer | None:
-        job = _Asker(key, scope)
-        items = tuple(item_digest(loop.item) for loop in job.scope.loops)
-        owner = Owner.of(job.key, items)
+        job, owner = _Asker(key, scope), _owner_of(key, scope)
         self._arrived.update((owner, Owner(job.key)))
         answer = (
             self._own(fingerprint, owner, job)
             or self._own(fingerprint, Owner(job.key), job)
             or self._spare(fingerprint, owner, job)
         )
-        if answer:
-            self.size += self.unused.pop(answer.origin, None) is None
-            del self._owned[fingerprint, answer.owner][answer.key]
-        return answer
+        if answer is None:
+            return None
+        self.size += self.unused.pop(answer.origin, None) is None
+        del self._owned[fingerprint, answer.owner][answer.key]
+        if answer.load_step:
+            # A worktree step's answer also stands for the single answers of the prompts within it.
+            for inner in self._within.pop(answer.key, ()):
+                self.size -= self.unused.pop(inner.origin, None) is not None
+        return answer if self.resumes else None
 
     def _own(self, fingerprint: str, owner: Owner, job: _Asker) -> StoredAnswer | None:
         answers = self._owned.get((fingerprint, owner), {})
@@ -109,6 +115,10 @@ class AnswerPool:
             # Holding on to the list keeps its id from passing to another.
             self._digests[id(items)] = (items, frozenset(map(item_digest, items)))
         return self._digests[id(items)][1]
+
+
+def _owner_of(key: str, scope: Scope) -> Owner:
+    return Owner.of(key, tuple(item_digest(loop.item) for loop in scope.loops))
 
 
 def _is_in_place(answer: StoredAnswer, job: _Asker) -> bool:

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -12,52 +14,57 @@ from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, listing, plural
 from ci_parallel.runners.checkouts import CheckoutWatch
+from ci_parallel.runners.services import Services
+from ci_parallel.runners.similar import fits, similar_identity
 from ci_parallel.system.jsonio import dumps
+from ci_parallel.system.variables import significant_variables
 
 if TYPE_CHECKING:
     from ci_parallel.core.answers import StoredAnswer
     from ci_parallel.runners.answer_pool import AnswerPool
 
 _REPLACEMENT_CHARACTER = "\ufffd".encode()
+_WORD = re.compile(r"\w+")
+_REMOTE_RUNNERS = ("a2a", "kubernetes")
 
 
 class ReusingRunner:
     """Also gives each job its fingerprint, by which a later run will find its answer."""
 
-    def __init__(self, runner: Runner, pool: "AnswerPool | None", checkout: CheckoutWatch) -> None:
+    def __init__(
+        self, runner: Runner, pool: "AnswerPool | None", checkout: CheckoutWatch, services: Services
+    ) -> None:
         self._runner = runner
         self._checkout = checkout
-        # The running jobs that may change tracked files, by key, and whether each is reusable.
+        self._services = services
+        # The running jobs that may change files, by key, and whether each is reusable.
         self._may_edit: dict[str, bool] = {}
         self._pool = pool
         # The fingerprints of stored answers that a job matched but may not reuse, with its `reuse`.
         self._declined: dict[str, bool | None] = {}
+        # The `similar_fingerprint` of each job that found no answer.
+        self._missed: set[str | None] = set()
         # The keys of jobs that ran again only because they lack `reuse: true`.
         self._repeated: dict[str, None] = {}
+        self._has_reused_command = False
+        # By the variables that a script names: a digest of all those that count for it.
+        self._variable_digests: dict[frozenset[str], str] = {}
 
     def prepare(self, job: Job) -> PreparedJob:
         prepared = self._runner.prepare(job)
         if job.scope.in_worktree and not prepared.pure:
             # Its answer is no use without its edits, so it is reused only with the whole step.
             return self._runner.prepare(replace(job, spec=replace(job.spec, reuse=False)))
-        if not prepared.pure and job.spec.kind is not Kind.HTTP:
-            self._may_edit[job.key] = bool(job.spec.reuse)
-        identity = self._identity_of(job, prepared)
-        encoded = dumps(identity)
-        prepared.fingerprint = fingerprint = _digest(encoded)
-        if self._pool is None:
-            return prepared
-        if _REPLACEMENT_CHARACTER in encoded and not self._pool.has(fingerprint):
-            fingerprint = _first_release_fingerprint(identity)
-        reuse = job.spec.reuse
-        if reuse or (reuse is None and prepared.pure):
-            answer = self._pool.take(fingerprint, job.key, job.scope)
-            return _Reused(prepared, answer) if answer else self._from_fallback(job) or prepared
-        if self._pool.has(fingerprint):
-            self._declined[fingerprint] = reuse
-            if reuse is None:
-                self._repeated[job.key] = None
-        return self._from_fallback(job) or prepared
+        schema = job.step.schema
+        identity = [
+            prepared.runner_identity,
+            prepared.request,
+            prepared.unlogged,
+            schema and schema.document,
+        ]
+        find = self._find_reply if prepared.pure else self._find_result
+        answer = find(job, prepared, identity)
+        return _Reused(prepared, answer) if answer else self._from_fallback(job) or prepared
 
     def on_event(self, event: Event) -> None:
         if type(event) is not StepEnded:
@@ -69,14 +76,22 @@ class ReusingRunner:
         if result.last_attempt and result.last_attempt.changed_files:
             self._repeated.pop(result.key, None)
 
-    def notices(self) -> Iterator[Notice]:
+    def notices(self, directory: str) -> Iterator[Notice]:
         """How many answers were reused, and why the rest were not."""
         pool = self._pool
         if pool is None or not pool.size:
             return
+        matched = pool.size - len(pool.unused)
+        if not pool.resumes:
+            if matched:
+                found = plural(matched, "stored answer")
+                yield Notice(f"`--resume {directory}` would have reused {found}")
+            return
         reasons = Counter(map(self._why_unused, pool.unused.values()))
-        lines = [f"reused {pool.size - len(pool.unused):,} of {plural(pool.size, 'stored answer')}"]
+        lines = [f"reused {matched:,} of {plural(pool.size, 'stored answer')}"]
         lines += [f"{count:,} not reused: {reason}" for reason, count in reasons.most_common()]
+        if self._has_reused_command and self._checkout.at_start.untracked is None:
+            lines.append("outside a git repository, `reuse: true` cannot tell that files changed")
         yield Notice("\n".join(lines))
         if keys := list(self._repeated):
             yield Notice(
@@ -84,26 +99,81 @@ class ReusingRunner:
                 "Set it only where later steps need the output, and no files that the job writes"
             )
 
+    def _find_reply(
+        self, job: Job, prepared: PreparedJob, identity: list[Json]
+    ) -> "StoredAnswer | None":
+        """For a prompt to a model, whose reply holds on any code."""
+        pool, encoded = self._pool, dumps(identity)
+        prepared.fingerprint = fingerprint = similar = _digest(encoded)
+        if prepared.cap is not None or job.scope.feedback:
+            similar = _digest(similar_identity(identity, job.scope.feedback))
+            prepared.similar_fingerprint = similar
+        if pool is None:
+            return None
+        fingerprint = _as_stored(fingerprint, encoded, identity, pool)
+        if job.spec.reuse is False:
+            self._declined[fingerprint] = False
+            return None
+        if answer := pool.take(fingerprint, job.key, job.scope):
+            return answer
+        for answer in pool.similar_to(similar, job.key, job.scope):
+            if fits(answer.load(), prepared.cap):
+                return pool.take(answer.fingerprint, job.key, job.scope)
+        return None
+
+    def _find_result(
+        self, job: Job, prepared: PreparedJob, identity: list[Json]
+    ) -> "StoredAnswer | None":
+        """For a command, a request or an agent, whose result depends on its surroundings."""
+        pool, watch, scope, reuse = self._pool, self._checkout, job.scope, job.spec.reuse
+        if job.spec.kind is not Kind.HTTP:
+            self._may_edit[job.key] = bool(reuse)
+        checkout = watch.state_for(job.key) if reuse else watch.at_start
+        identity = [*identity, checkout.state, dict(scope.env), scope.path, scope.directory]
+        encoded = dumps(identity)
+        prepared.fingerprint = fingerprint = similar = _digest(encoded)
+        if _is_local(job):
+            # Without `reuse`, git is not asked what earlier jobs did, so the state may be wrong.
+            is_certain = bool(reuse) or watch.sees_start(job.key)
+            surroundings = f"{checkout.untracked} {self._variables_of(prepared)} {is_certain}"
+            prepared.fingerprint = fingerprint = _digest(encoded + surroundings.encode())
+            prepared.similar_fingerprint = similar
+        if pool is None:
+            return None
+        if not reuse:
+            if pool.has(fingerprint):
+                self._declined[fingerprint] = reuse
+                if reuse is None:
+                    self._repeated[job.key] = None
+            return None
+        answer = pool.take(fingerprint, job.key, scope)
+        if answer is None and job.spec.kind is Kind.PROMPT:
+            # Version 1 stored an agent's reply without its surroundings, and it is paid for.
+            answer = pool.take(_as_stored(similar, encoded, identity, pool), job.key, scope)
+        if answer is None:
+            self._missed.add(similar)
+        self._has_reused_command |= answer is not None and job.spec.kind is Kind.RUN
+        return answer
+
+    def _variables_of(self, prepared: PreparedJob) -> str:
+        services = self._services
+        script = f"{prepared.runner_identity} {prepared.request.get('run', '')}"
+        named = frozenset(word for word in _WORD.findall(script) if word in services.environ)
+        if named not in self._variable_digests:
+            inherited = {
+                os.fsdecode(name): os.fsdecode(value).replace(str(services.workspace), ".")
+                for name, value in services.job_environ.items()
+            }
+            variables = significant_variables(inherited, " ".join(named), services.secrets)
+            self._variable_digests[named] = _digest(dumps(variables))
+        return self._variable_digests[named]
+
     def _from_fallback(self, job: Job) -> PreparedJob | None:
         """An answer that a later runner of the list gave is paid for too."""
-        if not job.spec.fallbacks:
+        if not (job.spec.fallbacks and self._pool):
             return None
         other = self.prepare(replace(job, spec=job.spec.with_next_runner()))
         return other if other.is_reused else None
-
-    def _identity_of(self, job: Job, prepared: PreparedJob) -> list[Json]:
-        schema, scope = job.step.schema, job.scope
-        identity = [
-            prepared.runner_identity,
-            prepared.request,
-            prepared.unlogged,
-            schema and schema.document,
-        ]
-        if not prepared.pure:
-            watch = self._checkout
-            checkout = watch.state_for(job.key) if job.spec.reuse else watch.at_start
-            identity += [checkout.state, dict(scope.env), scope.path, scope.directory]
-        return identity
 
     def _why_unused(self, answer: "StoredAnswer") -> str:
         if answer.fingerprint in self._declined:
@@ -111,6 +181,11 @@ class ReusingRunner:
             return "the step does not set `reuse`" if is_unset else "the step has `reuse: false`"
         if answer.load_step:
             return "no worktree step had the same definition, item and files, and allowed reuse"
+        if (answer.similar_fingerprint or answer.fingerprint) in self._missed:
+            return (
+                "made with other environment variables or untracked files "
+                "(have git ignore the files that jobs write)"
+            )
         if answer.checkout:
             (commit, state), now = answer.checkout, self._checkout.at_start
             if now.problem:
@@ -128,8 +203,16 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
 
-def _first_release_fingerprint(identity: list[Json]) -> str:
-    """It wrote `?` for each byte of a file's name that is not UTF-8."""
+def _is_local(job: Job) -> bool:
+    """Whether it is a process here, which inherits our variables and can read any file."""
+    runner = job.spec.runner
+    return job.spec.kind is not Kind.HTTP and not (runner and runner.type in _REMOTE_RUNNERS)
+
+
+def _as_stored(fingerprint: str, encoded: bytes, identity: list[Json], pool: "AnswerPool") -> str:
+    """The first release wrote `?` for each byte of a file's name that is not UTF-8."""
+    if _REPLACEMENT_CHARACTER not in encoded or pool.has(fingerprint):
+        return fingerprint
     text = json.dumps(identity, ensure_ascii=False, separators=(",", ":"))
     return _digest(text.encode(errors="replace"))
 
@@ -142,6 +225,7 @@ class _Reused(PreparedJob):
     def __init__(self, prepared: PreparedJob, answer: "StoredAnswer") -> None:
         super().__init__(prepared.request)
         self.fingerprint, self.runner_name = prepared.fingerprint, prepared.runner_name
+        self.similar_fingerprint = prepared.similar_fingerprint
         self._prepared = prepared
         self._answer = answer
 

@@ -4,19 +4,17 @@ import base64
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import NotRequired, cast
+from typing import NamedTuple, NotRequired, cast
 
-from ci_parallel.core.answers import item_digest
+from ci_parallel.core.answers import Owner, item_digest
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.keys import item_keys_in, round_key
 from ci_parallel.core.results import Kind
-from ci_parallel.core.text import to_bytes
 from ci_parallel.store.directory import CARRIED, TURN_LOG
 from ci_parallel.store.field_types import Count, Safe
 from ci_parallel.store.reading import (
     END_EVENTS,
     Record,
-    line_break_in_log,
     read_lines,
     stored_patch,
     whole_response,
@@ -44,8 +42,18 @@ class CarriedRecord(ExactRecord):
     inner: NotRequired[list[ExactRecord]]
 
 
-def answers_in(directory: Path, completed: dict[str, int]) -> Iterator[CarriedRecord]:
-    """Each reusable answer of a run. Adds the keys that it completed to `completed`, in order."""
+class FailedStep(NamedTuple):
+    """A job or a worktree step that has failed, and left no answer."""
+
+    key: str
+    owner: Owner
+
+
+def answers_in(directory: Path, completed: dict[str, int]) -> Iterator[CarriedRecord | FailedStep]:
+    """Each reusable answer of a run, and each failure, oldest first.
+
+    Adds the keys that the run completed to `completed`, in order.
+    """
     if (directory / CARRIED).exists():
         for record in filter(_is_answer, read_lines(directory / CARRIED)):
             yield _with_origin(cast(CarriedRecord, record), {}, {})
@@ -71,6 +79,13 @@ def answers_in(directory: Path, completed: dict[str, int]) -> Iterator[CarriedRe
             with suppress(LookupError, TypeError):  # a damaged line costs only itself
                 if _is_answer(record) and _make_whole(answer, ends, directory):
                     yield _with_origin(answer, start, items)
+                elif record["event"] == "step_failed":
+                    yield FailedStep(key, Owner.of(key, tuple(_item_digests(answer, items))))
+
+
+def is_paid_for(record: CarriedRecord) -> bool:
+    """Whether a model or an agent made the answer, or a part of it."""
+    return any(step["kind"] == Kind.PROMPT for step in (record, *record.get("inner", ())))
 
 
 def _make_whole(record: CarriedRecord, ends: Mapping[str, ExactRecord], directory: Path) -> bool:
@@ -132,25 +147,24 @@ def _with_origin(record: CarriedRecord, start: Record, items: dict[str, str]) ->
     if start and not (record["kind"] == Kind.PROMPT and request and "model" in request):
         record["checkout"] = [start.get("commit"), start.get("checkout")]
     if "item_digests" not in record:
-        digests = [items.get(key, "") for key in item_keys_in(record["key"])]
-        if digests and "item" in record:
-            digests[-1] = item_digest(record["item"])
-        record["item_digests"] = digests if all(digests) else []
+        record["item_digests"] = _item_digests(record, items)
     return record
+
+
+def _item_digests(record: EndRecord, items: Mapping[str, str]) -> list[str]:
+    digests = [items.get(key, "") for key in item_keys_in(record["key"])]
+    if digests and "item" in record:
+        digests[-1] = item_digest(record["item"])
+    return digests if all(digests) else []
 
 
 def _add_exact_response(record: ExactRecord, directory: Path) -> bool:
     """Takes from the job's log what the record lacks. Says whether the answer is then whole."""
-    if "response_base64" in record:
+    if "response_base64" in record or "response_sha256" not in record:
         return True
-    if "response_sha256" in record:
-        text = whole_response(record, directory)
-        if text is None or text.size > MAX_TEXT_BYTES:
-            return False
-        response = text.slice(0, text.size)
-        record["response"], record["response_base64"] = "", base64.b64encode(response).decode()
-    else:
-        response = to_bytes(record.get("response") or "")
-    if record["kind"] == Kind.RUN and "line_break" not in record:
-        record["line_break"] = line_break_in_log(record, response, directory)
+    text = whole_response(record, directory)
+    if text is None or text.size > MAX_TEXT_BYTES:
+        return False
+    encoded = base64.b64encode(text.slice(0, text.size)).decode()
+    record["response"], record["response_base64"] = "", encoded
     return True

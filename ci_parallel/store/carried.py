@@ -19,7 +19,9 @@ from ci_parallel.core.times import format_moment, parse_moment
 from ci_parallel.store.answer_records import (
     CarriedRecord,
     ExactRecord,
+    FailedStep,
     answers_in,
+    is_paid_for,
 )
 from ci_parallel.store.directory import CARRIED
 from ci_parallel.store.encoder import RecordEncoder
@@ -49,18 +51,30 @@ class Reusable:
         # By origin. A job that ran again has only its latest answer here.
         self._entries: dict[str, _Entry] = {}
         self._origins: dict[tuple[str, str, Owner], str] = {}
+        # By key and owner: the origins of the answers that no model or agent was paid for.
+        self._unpaid: dict[tuple[str, Owner], list[str]] = {}
         # The keys that have completed, each with its rank in time.
         self.completed: dict[str, int] = {}
 
-    def read(self, *directories: Path) -> list[StoredAnswer]:
-        """Reads all of it now, because the directory may be the one that this run replaces."""
+    def read(self, *directories: Path, only_wanted: bool = False) -> list[StoredAnswer]:
+        """Reads all of it now, because the directory may be the one that this run replaces.
+
+        `only_wanted` leaves out the commands and requests that had no `reuse: true`.
+        """
         origins = []
         for directory in directories:
             for record in answers_in(directory, self.completed):
+                if isinstance(record, FailedStep):
+                    # Else resuming a red run would bring back the pass of an older one.
+                    for origin in self._unpaid.pop(record, ()):
+                        self._entries.pop(origin, None)
+                    continue
                 # A damaged line costs only itself.
                 with suppress(LookupError, TypeError, ValueError):
-                    self._add(record)
-                    origins.append(record["reused_from"])
+                    is_wanted = is_paid_for(record) or "reuse" in record or "changes" in record
+                    if is_wanted or not only_wanted:
+                        self._add(record)
+                        origins.append(record["reused_from"])
         answers = [
             self._entries[one].answer for one in dict.fromkeys(origins) if one in self._entries
         ]
@@ -117,12 +131,15 @@ class Reusable:
             checkout=(checkout[0], checkout[1]) if checkout else None,
             load=partial(self._load, text, timing),
             load_step=partial(self._load_step, text) if "inner" in record else None,
+            similar_fingerprint=record.get("similar_fingerprint"),
         )
         line: Text | None = (
             text if masked_line == true_line else self._scratch.keep(masked_line.decode())
         )
         self._entries.pop(self._origins.get((fingerprint, key, owner), ""), None)
         self._origins[fingerprint, key, owner] = origin
+        if not is_paid_for(record):
+            self._unpaid.setdefault((key, owner), []).append(origin)
         self._entries[origin] = _Entry(answer, last_used, line if "fingerprint" in record else None)
 
     def _load(self, line: Text, timing: Timing) -> AttemptOutput:

@@ -27,14 +27,16 @@ PREVIOUS_RESULTS = "previous-results.json"
 TURN_LOG = "turn-log.jsonl"
 TIMELINE = "timeline.html"
 CARRIED = "carried.jsonl"
+SAVED = "saved.jsonl"
 TRACEBACK = "traceback.txt"
 APPLIED = f"{PATCHES}/applied.json"
 OWN_NAMES = (
     *(RESULTS, PREVIOUS_RESULTS, TURN_LOG, TIMELINE, CARRIED, TRACEBACK, LOGS, PATCHES),
-    *(ARTIFACTS, ARTIFACT_INDEX, HEARTBEAT),
+    *(ARTIFACTS, ARTIFACT_INDEX, HEARTBEAT, SAVED),
 )
 
 _SEQ = lazy_regex(rb'^\{"seq":(\d+),', re.MULTILINE)
+_MARKS_OF_ANSWERS = (b'"kind":"prompt"', b'"changes":', b'"reuse":true')
 _TAIL_BYTES = 64 * 1024
 _STARTED_KEY = lazy_regex(rb'"event":"step_started","key":"([^"\\]*)"')
 
@@ -46,6 +48,14 @@ def runs_in(path: Path) -> list[Path]:
         return any(os.path.exists(directory / name) for name in (TURN_LOG, CARRIED))
 
     return list(filter(holds_run, [*sorted(path.glob("*/")), path]))
+
+
+def may_hold_answers(directory: Path) -> bool:
+    """False for a run of plain commands, whose turn log the next run then need not parse."""
+    with suppress(OSError), (directory / TURN_LOG).open("rb") as lines:
+        if any(mark in line for line in lines for mark in _MARKS_OF_ANSWERS):
+            return True
+    return (directory / CARRIED).exists()
 
 
 def supersede(path: Path, *, spare_shards: bool = False) -> None:
@@ -104,9 +114,10 @@ class OutputDirectory:
             raise self.unusable(error) from None
 
     def clear(self) -> None:
-        """Remove what an earlier run left, and nothing else."""
+        """Remove what an earlier run left, apart from what is carried on, and nothing else."""
+        kept = [self.path / name for name in (CARRIED, APPLIED, SAVED)]
         for path in list(self.files()):
-            if path not in (self.path / CARRIED, self.path / APPLIED):
+            if path not in kept:
                 path.unlink()
                 self._remove_empty_artifact_directories(path)
         (self.path / PREVIOUS_RESULTS).unlink(missing_ok=True)
@@ -122,8 +133,8 @@ class OutputDirectory:
         if any(name.startswith(PATCHES) for name in present):
             ours |= present.intersection(map(patch_name, keys))
         ours |= {f"{ARTIFACTS}/{path}" for path in read_index(self.path)}
-        names = (RESULTS, TIMELINE, TRACEBACK, CARRIED, APPLIED, *sorted(ours), ARTIFACT_INDEX)
-        for name in (*names, HEARTBEAT, TURN_LOG):
+        names = (RESULTS, TIMELINE, TRACEBACK, CARRIED, APPLIED, SAVED, *sorted(ours))
+        for name in (*names, ARTIFACT_INDEX, HEARTBEAT, TURN_LOG):
             if (self.path / name).is_file():
                 yield self.path / name
 

@@ -129,6 +129,9 @@ class EndRecord(EventRecord, ResultRecord):
     # Of a job.
     request: NotRequired[Context[dict[str, Json] | None]]
     fingerprint: NotRequired[Safe[str]]
+    similar_fingerprint: NotRequired[Safe[str]]
+    # The job has `reuse: true`.
+    reuse: NotRequired[Safe[bool]]
     # Set if `response` is not exact. The job's log then has the bytes with this digest.
     response_sha256: NotRequired[Safe[str]]
     line_break: NotRequired[Safe[str]]
@@ -267,6 +270,10 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
     is_own = result.rounds is None
     if is_own and attempt.fingerprint and not is_long(attempt.stderr):
         record["fingerprint"] = attempt.fingerprint
+        if attempt.similar_fingerprint:
+            record["similar_fingerprint"] = attempt.similar_fingerprint
+    if attempt.wants_reuse:
+        record["reuse"] = True
     if result.kind is Kind.RUN:
         record["line_break"] = attempt.line_break
     if attempt.cache_key:

@@ -38,12 +38,18 @@ def read_file_times(directory: Path, environ: Mapping[str, str]) -> FileTimes:
     return FileTimes(b"", dict(_times_of(paths)))
 
 
-def _times_of(paths: Iterator[str]) -> Iterator[tuple[str, int | None]]:
-    own_output = set()
+def own_streams() -> set[tuple[int, int]]:
+    """The device and inode of our stdout and stderr, which may be files in the workspace."""
+    streams = set()
     for descriptor in (1, 2):
         with suppress(OSError):
             status = os.fstat(descriptor)
-            own_output.add((status.st_dev, status.st_ino))
+            streams.add((status.st_dev, status.st_ino))
+    return streams
+
+
+def _times_of(paths: Iterator[str]) -> Iterator[tuple[str, int | None]]:
+    own_output = own_streams()
     for path in paths:
         try:
             status = os.lstat(path)
@@ -64,6 +70,8 @@ class CheckoutState(Struct, frozen=True):
     state: str
     # Why git could not tell. The state then matches no other run's.
     problem: str | None = None
+    # A digest of the untracked files, where that is wanted. Outside git there is none.
+    untracked: str | None = None
 
 
 def inspect_checkout(

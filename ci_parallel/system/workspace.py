@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import AnyStr
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
-from ci_parallel.core.errors import Code, NotKnownError, StepError, TemplateError
+from ci_parallel.core.errors import Code, StepError, TemplateError
+from ci_parallel.core.files import Provenance
 from ci_parallel.core.values import describe
 from ci_parallel.system.files import (
     atomic_write,
@@ -62,7 +63,9 @@ class Workspace:
             raise TemplateError(f"save_to: {describe(path)} is inside git's own directory")
         return str(target)
 
-    def save(self, path: str, chunks: Iterable[bytes]) -> None:
+    def save(
+        self, path: str, chunks: Iterable[bytes], provenance: Provenance | None = None
+    ) -> None:
         target = Path(self.target(path))
         self.saves += 1
         self.saved[str(target)] = (self.saves, None)
@@ -105,26 +108,3 @@ class Workspace:
         if not resolved.is_relative_to(self._boundary):
             raise TemplateError(f"{purpose}: {describe(path)} is outside the workspace")
         return resolved
-
-
-class MockWorkspace(Workspace):
-    """A placeholder must not replace what a real run, or a person, has written."""
-
-    def save(self, path: str, chunks: Iterable[bytes]) -> None:
-        target = self.target(path)
-        if target in self.saved or not Path(target).exists():
-            super().save(path, chunks)
-        else:
-            self.spared[path] = None
-
-
-class DryWorkspace(Workspace):
-    """Writes nothing. A file that is missing may be one that an earlier step would write."""
-
-    def save(self, path: str, chunks: Iterable[bytes]) -> None:
-        pass
-
-    def _read(self, path: str, read: Callable[[Path], AnyStr]) -> AnyStr:
-        if not self._inside(path, "read").exists():
-            raise NotKnownError(f"there is no file {describe(path)} yet")
-        return super()._read(path, read)

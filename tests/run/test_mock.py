@@ -93,7 +93,37 @@ def test_save_to_overwrites_no_file(project, server):
 
 def test_the_files_that_it_makes_are_named(project, server):
     ran = project.run(plan_for(server, {**EACH, "save_to": "{{ item }}.txt"}), "--mock")
-    assert "may hold placeholders: a.txt, b.txt" in ran.stderr
+    assert "hold placeholders: a.txt, b.txt" in ran.stderr
+
+
+def test_a_command_overwrites_its_file_so_that_the_next_step_reads_new_data(project, server):
+    project.write("packages", "stale")
+    steps = [
+        {"prompt": "hi"},
+        {"run": "echo pytest-mock", "save_to": "packages"},
+        {"id": "read", "run": "cat packages"},
+    ]
+    ran = project.run(plan_for(server, *steps), "--mock")
+    assert (ran["read"]["response"], "placeholder" in ran.stderr) == ("pytest-mock", False)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"run": "echo {{ step.text.response }} | tr a-z A-Z"},
+        {"run": "echo {{ step.data.output.title }}"},
+        {"steps": [{"run": "true"}, {"prompt": "count", "output_schema": {"type": "integer"}}]},
+    ],
+)
+def test_a_placeholder_that_another_step_passes_on_overwrites_no_file(project, server, step):
+    project.write("page", "paid for")
+    schema = {"type": "object", "required": ["title"], "properties": {"title": {"type": "string"}}}
+    prompts = [
+        {"id": "text", "prompt": "a"},
+        {"id": "data", "prompt": "b", "output_schema": schema},
+    ]
+    ran = project.run(plan_for(server, *prompts, {**step, "save_to": "page"}), "--mock")
+    assert (ran.code, (project / "page").read_text()) == (0, "paid for")
 
 
 def test_the_timeline_says_that_it_was_a_mock_run(project, server):

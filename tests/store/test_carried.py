@@ -57,11 +57,42 @@ def test_a_mistyped_resume_keeps_the_output_directorys_answers(project, serve):
     assert sent(server) == list("abc")
 
 
-def test_a_run_without_resume_starts_with_no_answers(project, serve):
+@pytest.mark.parametrize("other", [[{"run": "true"}], [{"run": "false"}], [loop("c")]])
+def test_a_run_without_resume_carries_the_answers_on(project, serve, other):
     server = serve(echo)
-    for items, options in (("ab", HERE), ("a", HERE), ("c", []), ("b", HERE)):
-        project.run(plan_of(server, loop(items)), *options)
-    assert sent(server) == list("abbc")
+    project.run(plan_of(server, loop("ab")))
+    for _ in range(2):
+        project.run(plan_of(server, *other))
+    sent(server)
+    assert project.run(plan_of(server, loop("ab")), *HERE).results["reused_count"] == 2
+    assert sent(server) == []
+
+
+def test_a_run_without_resume_reuses_nothing_and_says_that_it_could_have(project, counting):
+    assert "would have reused" not in project.run(plan_of(counting, loop("ab"))).stderr
+    fresh = project.run(plan_of(counting, loop("bc")))
+    assert sent(counting) == list("abbc")
+    assert "`--resume ci-parallel-results` would have reused 1 stored answer" in fresh.stderr
+    resumed = project.run(plan_of(counting, loop("bc")), *HERE)
+    assert resumed["each"]["output"] == fresh["each"]["output"]
+
+
+def test_of_commands_it_carries_on_only_those_with_reuse(project):
+    plan = [{"id": "kept", "run": "echo 1", "reuse": True}, {"run": "echo 2"}]
+    project.run(plan)
+    carried = project.run([{"run": "true"}]).directory / "carried.jsonl"
+    assert [json.loads(line)["key"] for line in carried.read_text().splitlines()] == ["kept"]
+    assert project.run(plan, *HERE)["kept"]["reused"]
+
+
+@pytest.mark.parametrize("keys", [{"reuse": True}, {"worktree": True}])
+def test_a_failure_ends_the_older_pass_of_a_command(project, keys):
+    broken = project / "../broken"
+    plan = [{"for_each": ["a"], "run": f"test ! -e {broken}", **keys}]
+    project.commit()
+    assert project.run(plan).code == 0
+    broken.touch()
+    assert [project.run(plan, *options).code for options in ((), HERE, HERE)] == [1, 1, 1]
 
 
 def test_an_answer_is_dropped_once_it_has_been_unused_for_30_days(project, serve):

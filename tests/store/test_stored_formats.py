@@ -35,8 +35,9 @@ def resume(project):
     return project.cli("run", "plan.yml", "--resume", "stored", "--output-dir", "stored")
 
 
-def has_run_a_command(project):
-    return (project.path.parent / "ran").exists()
+def what_ran(project):
+    log = project.path.parent / "ran"
+    return sorted(log.read_text().splitlines()) if log.exists() else []
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -55,12 +56,15 @@ def test_the_timeline_opens(project, name, said):
     assert said in project.cli("log", STORED / name).stdout
 
 
-@pytest.mark.parametrize("name", ["completed", "commands"])
-def test_a_finished_run_is_resumed_without_running_anything(project, network, name):
+@pytest.mark.parametrize(
+    ("name", "commands"), [("completed", []), ("commands", ["binary", "one", "two words"])]
+)
+def test_a_finished_run_is_resumed_without_a_request_or_an_agent(project, network, name, commands):
+    """Its commands run again, since it does not say which variables they had."""
     check_out(project, name)
     ran = resume(project)
     assert network.seen == []
-    assert not has_run_a_command(project)
+    assert what_ran(project) == commands
     for step_id, result in json.loads((STORED / name / "results.json").read_bytes())[
         "steps"
     ].items():
@@ -78,18 +82,9 @@ def test_a_killed_run_sends_only_the_prompt_that_had_no_answer(project, network)
 def test_shards_merge_without_running_anything(project):
     check_out(project, "shards")
     ran = project.cli("merge", "plan.yml", "stored")
-    assert not has_run_a_command(project)
+    assert what_ran(project) == []
     assert ran.results["status"] == "completed"
     assert ran.results["outputs"] == {"passed": ["1", "2", "3", "5"]}
-
-
-def test_a_reused_command_saves_its_stdout_byte_for_byte(project, network):
-    check_out(project, "commands")
-    resume(project)
-    assert [(project / "out" / name).read_bytes() for name in ("1", "binary")] == [
-        b"two words\n",
-        b"\xff\n",
-    ]
 
 
 def check_out_workspace(project, name, run):
@@ -114,7 +109,9 @@ def test_a_run_killed_while_an_agent_worked_starts_only_that_agent(project, netw
     assert [item["rounds"] for item in ran["fix"]["results"]] == [1, 2, 1]
 
 
-def test_a_run_killed_after_its_apply_calls_no_model_and_no_agent_on_a_new_checkout(project, network):
+def test_a_run_killed_after_its_apply_calls_no_model_and_no_agent_on_a_new_checkout(
+    project, network
+):
     calls = check_out_workspace(project, "edits", "killed-after-apply")
     for _ in range(2):
         project.git("checkout", "--", ".")

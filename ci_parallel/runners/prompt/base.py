@@ -106,6 +106,7 @@ class PreparedPrompt(PreparedJob):
         if spec.temperature is not None:
             request["temperature"] = spec.temperature
         super().__init__(request, (runner.config.limit,))
+        self.cap = runner.cap_of(self)
 
     async def run(self, attempt: AttemptOutput) -> None:
         answer = await self.runner.ask(self, attempt)

@@ -24,6 +24,7 @@ from ci_parallel.runners.prompt.provider_errors import classify, message_in, sta
 from ci_parallel.runners.prompt.provider_schemas import Subset, adapt
 from ci_parallel.runners.prompt.usage import count, parse_reply, priced
 from ci_parallel.runners.services import Config, Services
+from ci_parallel.runners.similar import CAP_NAMES
 from ci_parallel.system.http.client import HttpRequest, HttpResponse, origin_of
 from ci_parallel.system.http.sse import EventParser
 from ci_parallel.system.jsonio import dumps
@@ -44,7 +45,6 @@ MODEL_TYPE = RunnerType(
 # A reply this long takes minutes, and proxies drop a connection that is silent for so long.
 _STREAM_ABOVE_TOKENS = 16_384
 _SCHEMA_WORDS = ("response_format", "json_schema", "output_config", "text.format", "schema")
-_CAP_NAMES = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _SCHEMA_FAILED = "schema_enforcement_failed"
 
 
@@ -84,7 +84,7 @@ class ModelRunner(PromptRunner):
         )
         self._headers = config.headers({"content-type": "application/json", **headers})
         params = config.settings.get("params", {})
-        self._cap_in_params = next(filter(None, (count(params, one) for one in _CAP_NAMES)), None)
+        self._cap_in_params = next(filter(None, (count(params, one) for one in CAP_NAMES)), None)
         self._may_stream = params.get("stream") is not False
         self._adapted: dict[OutputSchema, Json] = {}
         self._rejected: set[OutputSchema] = set()

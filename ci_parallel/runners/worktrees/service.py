@@ -153,7 +153,7 @@ class _StartingPoint:
         if not (step.worktree and step.worktree.reuse):
             return fingerprints[0], None
         for fingerprint in fingerprints:
-            answer = pool.take_step(fingerprint, key, scope) if pool else None
+            answer = pool.take(fingerprint, key, scope) if pool else None
             if answer and (stored := self._restore(answer, key)):
                 return fingerprint, stored
         # A step that was applied but could not be stored runs again, and is not applied again.

@@ -63,18 +63,6 @@ def test_a_tolerated_failure_is_not_reused(run_step):
     assert "reused" not in run_step(step, resume=HERE)
 
 
-def test_untracked_files_are_not_compared(project, run_step):
-    project.commit()
-    run_step(COMMAND)
-    project.write("untracked", "new")
-    assert run_step(COMMAND, resume=HERE)["reused"]
-
-
-def test_inherited_variables_are_not_compared(run_step):
-    run_step(COMMAND, env={"INHERITED": "1"})
-    assert run_step(COMMAND, env={"INHERITED": "2"}, resume=HERE)["reused"]
-
-
 def test_a_reused_job_hands_on_its_outputs(run):
     step = {"id": "a", "run": 'echo n=7 >> "$GITHUB_OUTPUT"', "reuse": True}
     plan = {"steps": [step], "outputs": {"n": "{{ step.a.outputs.n }}"}}
