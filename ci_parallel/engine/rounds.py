@@ -12,7 +12,7 @@ from ci_parallel.core.results import Changes, Result, Status
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render_list
-from ci_parallel.core.templates.views import preferring_fields
+from ci_parallel.core.templates.views import with_result
 from ci_parallel.core.usage import total_usage
 from ci_parallel.core.values import describe, to_text
 from ci_parallel.core.worktrees import StoredStep, Worktree
@@ -118,7 +118,7 @@ class RoundsGroup(DrivenGroup):
         self, result: Result, assertions: tuple[Assertion, ...], names: Names
     ) -> Failure | None:
         """Raises StepError if one cannot be evaluated, since another round would not help."""
-        names, redact = preferring_fields(names, result), self.context.redact
+        names, redact = with_result(names, result), self.context.redact
         try:
             check_assertions(assertions, names, redact)
         except StepError as error:

@@ -192,7 +192,7 @@ class _PreparedRemoteJob(_PreparedRequest):
         if not poll.until:
             return is_expected
         try:
-            is_done = bool(poll.until.evaluate(self._names))
+            is_done = poll.until.holds(self._names)
         except TemplateError:
             if response.status >= 400 and not is_expected:
                 raise self._unexpected(response) from None
