@@ -11,6 +11,7 @@ from ci_parallel.core.plan import NOTHING, JobSpec, Step
 from ci_parallel.core.results import AttemptOutput, Conversation, Item
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.lookup import Names
+from ci_parallel.core.usage import Forecast, Usage
 from ci_parallel.core.values import Json
 
 
@@ -123,7 +124,18 @@ class PreparedJob(ABC):
         """
 
     def restore(self, attempt: AttemptOutput) -> None:  # noqa: B027 - most jobs have nothing to add
-        """Add to a reused answer what is not stored with it."""
+        """Add to a reused answer what is not stored with it.
+
+        Raises StepError if the answer turns out to be unusable. The job then gets a real try.
+        """
+
+    def forecast(self) -> Forecast:
+        """For a paid job under a budget, before each attempt."""
+        return Forecast()
+
+    def usage_with_estimates(self, attempt: AttemptOutput) -> Usage:
+        """For a budget, in which a figure that was not reported counts as its estimate."""
+        return attempt.usage or Usage()
 
 
 class Runner(Protocol):

@@ -43,6 +43,15 @@ def total_usage(usages: Iterable[Usage | None]) -> Usage | None:
     return Usage(*(round(sum(column), 10) if column else None for column in columns))
 
 
+class Forecast(Struct, frozen=True):
+    """The most that a call is expected to use."""
+
+    # What follows from its request.
+    known: Usage = Usage()
+    # What nothing limits, such as a reply without `max_tokens`.
+    guessed: Usage = Usage()
+
+
 class Spending(Struct, frozen=True):
     """The usage of several attempts."""
 

@@ -16,6 +16,7 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import to_text
+from ci_parallel.engine.budgets import Reservation
 from ci_parallel.engine.late_values import resolved
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.node import Node, timed_out
@@ -47,6 +48,7 @@ class JobNode(Node):
     limiters: tuple[Limiter, ...] = ()
     task: asyncio.Task[None] | None = None
     _budgets: tuple[BudgetMeter, ...] = ()
+    _reservation: Reservation | None = None
     _backoff: asyncio.TimerHandle | None = None
     # That of the attempt in flight.
     _time_limit: float | None = None
@@ -91,8 +93,7 @@ class JobNode(Node):
         if spec.lock and (name := spec.lock.value(self.scope.names)) not in (None, ""):
             limits = (Limit(f"lock {to_text(name)}", 1, varies_by_item=True), *limits)
         self.limiters = self.parent.limiters + self.scheduler.jobs.limiters_for(limits)
-        if self.prepared.paid:
-            self._budgets = self.parent.budgets
+        self._budgets = self.parent.budgets if self.prepared.paid else ()
         has_next = spec.fallbacks and not self.prepared.is_reused
         self._health = self.scheduler.jobs.health_of(self.prepared.limits) if has_next else None
 
@@ -101,6 +102,9 @@ class JobNode(Node):
         for limiter in self.limiters:
             if not limiter.is_open:
                 return self._rejection() is not None or self._skips_runner()
+        for budget in self._budgets:
+            if not budget.has_room:
+                return self._rejection() is not None
         return True
 
     def launch(self) -> None:
@@ -117,6 +121,8 @@ class JobNode(Node):
             self._health.attempt_started()
         for limiter in self.limiters:
             limiter.take()
+        if self._budgets:
+            self._reservation = Reservation(self._budgets, self.step.id, self.prepared)
         if self.scope.on_new_work and not self.prepared.is_reused:
             self.scope.on_new_work()
         self.attempts += 1
@@ -154,10 +160,20 @@ class JobNode(Node):
         error = self._error_of(task)
         for limiter in self.limiters:
             limiter.release(succeeded=error is None)
+        if self._reservation:
+            was_interrupted = task.cancelled()
+            self._reservation.settle(
+                self._attempt, self.context.emit, was_interrupted=was_interrupted
+            )
+            self._reservation = None
+        if self.prepared.is_reused and isinstance(error, StepError) and error.free_retry:
+            # The stored answer is unusable, so the job gets a real try.
+            self.attempts, self._attempt = 0, None
+            self._prepare_attempts(self._current)
+            self._retry_or_fail(error)
+            return
         if usage := self._attempt.usage:
             self._usage = total_usage([self._usage, usage]) if self._usage else usage
-            for budget in self._budgets:
-                budget.charge(usage)
             if not self.prepared.is_reused:
                 self.context.usages.append(usage)
                 if usage.cost_usd is None and (error is None or usage.tokens):

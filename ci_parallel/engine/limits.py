@@ -1,12 +1,13 @@
 """What can keep a ready job from starting: a limit that is reached, or a budget that is spent."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.jobs import Limit
 from ci_parallel.core.plan import Budget
-from ci_parallel.core.usage import Usage
+from ci_parallel.core.usage import Forecast, Usage
 
 Later = Callable[[float, Callable[[], None]], asyncio.TimerHandle]
 
@@ -54,25 +55,100 @@ class Limiter:
         self._pauses -= 1
 
 
-class BudgetMeter:
-    """What has been spent of one budget."""
+class Amount(NamedTuple):
+    tokens: float = 0
+    usd: float = 0
 
-    def __init__(self, budget: Budget) -> None:
+    @classmethod
+    def of(cls, usage: Usage) -> "Amount":
+        return cls(usage.tokens, usage.cost_usd or 0)
+
+    def plus(self, other: "Amount", times: float = 1) -> "Amount":
+        usd = round(self.usd + other.usd * times, 10)
+        return Amount(round(self.tokens + other.tokens * times), usd)
+
+    def at_least(self, other: "Amount") -> "Amount":
+        return Amount(max(self.tokens, other.tokens), max(self.usd, other.usd))
+
+
+class BudgetMeter:
+    """What has been spent of one budget, and what the calls in flight may still spend.
+
+    A call starts only while the two together are below the budget. So if no call uses more than
+    was reserved for it, only the last one to start can pass the budget.
+    """
+
+    def __init__(self, budget: Budget, shares: int = 1) -> None:
         self._budget = budget
-        self._tokens = 0
-        self._usd = 0.0
+        self._shares = shares
+        self._spent = self._reserved = Amount()
+        self._in_flight = 0
+        # By caller: its number of replies, and the most that one used beyond what was known.
+        self._history: dict[Hashable, tuple[int, Amount]] = {}
+        self._has_estimated = self._has_told_overrun = False
+
+    @property
+    def has_room(self) -> bool:
+        return not self._in_flight or not self._reached_by(self._spent.plus(self._reserved))
+
+    def reserve(self, caller: Hashable, forecast: Forecast) -> Amount:
+        """The guess fades with each reply, but not at once: short replies tend to come first."""
+        replies, excess = self._history.get(caller, (0, Amount()))
+        guess = Amount().plus(Amount.of(forecast.guessed), 1 / (1 + replies))
+        amount = Amount.of(forecast.known).plus(guess.at_least(excess.plus(excess)))
+        self._reserved = self._reserved.plus(amount)
+        self._in_flight += 1
+        return amount
+
+    def release(self, amount: Amount) -> None:
+        self._reserved = self._reserved.plus(amount, -1)
+        self._in_flight -= 1
 
     def charge(self, usage: Usage) -> None:
-        self._tokens += usage.tokens
-        self._usd = round(self._usd + (usage.cost_usd or 0), 10)
+        self._spent = self._spent.plus(Amount.of(usage))
+
+    def learn(self, caller: Hashable, forecast: Forecast, usage: Usage) -> None:
+        replies, most = self._history.get(caller, (0, Amount()))
+        excess = Amount.of(usage).plus(Amount.of(forecast.known), -1)
+        self._history[caller] = (replies + 1, most.at_least(excess))
 
     @property
     def spent(self) -> Failure | None:
-        tokens, usd = self._budget.tokens, self._budget.usd
-        if tokens is not None and self._tokens >= tokens:
-            what = f"{tokens:,} tokens"
-        elif usd is not None and self._usd >= usd:
-            what = f"{usd:g} USD"
+        if what := self._reached_by(self._spent):
+            return Failure(Code.BUDGET_EXCEEDED, f"{what} is spent")
+        return None
+
+    def is_first_estimate(self, reported: Usage, charged: Usage) -> bool:
+        """Only a figure that this budget limits is of interest."""
+        is_estimate = (self._budget.tokens is not None and charged.tokens != reported.tokens) or (
+            self._budget.usd is not None and charged.cost_usd != reported.cost_usd
+        )
+        is_first = is_estimate and not self._has_estimated
+        self._has_estimated |= is_estimate
+        return is_first
+
+    def take_overrun(self) -> str | None:
+        """A message, once, when the last call has ended and the budget was passed."""
+        if self._in_flight or self._has_told_overrun:
+            return None
+        tokens, usd, spent = self._budget.tokens, self._budget.usd, self._spent
+        if tokens is not None and spent.tokens > tokens / self._shares:
+            used, what = f"{spent.tokens:,} tokens", self._described(f"{tokens:,} tokens")
+        elif usd is not None and spent.usd > usd / self._shares:
+            used, what = f"{spent.usd:g} USD", self._described(f"{usd:g} USD")
         else:
             return None
-        return Failure(Code.BUDGET_EXCEEDED, f"the budget of {what} is spent")
+        self._has_told_overrun = True
+        return f"the prompts used {used}, which is more than {what}"
+
+    def _reached_by(self, amount: Amount) -> str | None:
+        tokens, usd = self._budget.tokens, self._budget.usd
+        if tokens is not None and amount.tokens >= tokens / self._shares:
+            return self._described(f"{tokens:,} tokens")
+        if usd is not None and amount.usd >= usd / self._shares:
+            return self._described(f"{usd:g} USD")
+        return None
+
+    def _described(self, total: str) -> str:
+        share = f"this shard's 1/{self._shares} of " if self._shares > 1 else ""
+        return f"{share}the budget of {total}"

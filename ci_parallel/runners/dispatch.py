@@ -20,7 +20,15 @@ from ci_parallel.runners.services import Config, Services
 
 # Changing one of these changes no answer, so it does not stop an answer from being reused.
 INCIDENTAL_SETTINGS = frozenset(
-    {"max_parallel", "requests_per_minute", "per_host", "price", "stream", "api_key_env"}
+    {
+        "max_parallel",
+        "requests_per_minute",
+        "per_host",
+        "price",
+        "stream",
+        "api_key_env",
+        "finish_reasons",
+    }
 )
 # For the required settings of a runner that is never called.
 _STAND_INS: dict[str, Json] = {"url": "http://unset.invalid", "command": ["unset"]}

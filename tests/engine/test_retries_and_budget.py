@@ -137,27 +137,6 @@ def test_a_dead_runner_stops_at_once_and_is_never_tolerated(code, mode):
     )
 
 
-@pytest.mark.parametrize("budget", ["tokens: 25", "usd: 0.6"])
-def test_a_spent_budget_lets_calls_finish_starts_none_and_lists_the_rest(budget):
-    run = simulate(
-        AI
-        + f"""budget: {{{budget}}}
-steps:
-  - {{id: a, for_each: [1, 9, 1, 1, 1, 1], max_parallel: 2, tolerate: all, prompt: "{{{{ item }}}}"}}
-  - {{id: next, run: 1}}
-  - {{id: tidy, if: always(), run: 1}}
-"""
-    )
-    assert [run[f"a[{index}]"].status for index in range(6)] == ["completed"] * 4 + ["failed"] * 2
-    assert run.outcome.error.code == "BUDGET_EXCEEDED"
-    assert run.outcome.error.message.endswith("2 prompts not done: a[4], a[5]")
-    assert (run["next"].status, run["tidy"].status, run.outcome.usage) == (
-        "skipped",
-        "completed",
-        Usage(28, 12, 1.0),
-    )
-
-
 def test_usage_counts_every_attempt_and_a_join_does_not_count_twice():
     run = simulate(
         AI

@@ -1,7 +1,10 @@
 """Against a real model server. The model may be tiny, so only protocol, shape and usage are judged."""
 
+import json
 import os
 import re
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
@@ -84,3 +87,33 @@ def test_the_estimate_is_within_a_quarter_of_the_servers_count(project, path):
     estimate = re.search(r"about ([\d,]+) tokens in", project.run(plan, "--dry-run").stdout)[1]
     counted = project.run(plan).only["usage"]["input_tokens"]
     assert int(estimate.replace(",", "")) == pytest.approx(counted, rel=0.25)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("kind", ["openai", "openai-responses", "anthropic"])
+def test_a_prompt_that_does_not_fit_the_context_is_truncated(project, kind, stream, small_context):
+    step = {"prompt": "The fox rests. " * 1000 + "Say hello.", "temperature": 0, "max_tokens": 20}
+    ran = project.run(plan_for(kind, step, stream=stream, model=small_context))
+    assert ran.error.startswith("TRUNCATED: the server read only"), ran
+
+
+@pytest.fixture(scope="module")
+def small_context():
+    """The same model with a context of 256 tokens, made through Ollama's own API."""
+    name, url = "small-context", os.environ["MODEL_SERVER_URL"] + "/api"
+    body = {"model": name, "from": os.environ["MODEL_SERVER_MODEL"], "parameters": {"num_ctx": 256}}
+    send = build_opener(ProxyHandler({})).open
+    try:
+        send(f"{url}/create", json.dumps(body | {"stream": False}).encode()).close()
+    except HTTPError:
+        pytest.skip("needs Ollama")
+    yield name
+    send(Request(f"{url}/delete", json.dumps({"model": name}).encode(), method="DELETE")).close()
+
+
+@pytest.mark.parametrize("kind", ["openai", "openai-responses", "anthropic"])
+def test_a_prompt_that_the_server_has_cached_is_not_taken_for_a_cut_one(project, kind):
+    step = {"for_each": [1, 2], "max_parallel": 1, "tolerate": "all", "max_tokens": 1}
+    ran = project.run(plan_for(kind, step | {"prompt": "The fox rests. " * 200 + "{{ item }}"}))
+    assert "the server read only" not in ran.stderr
+    assert all(result["usage"]["input_tokens"] > 600 for result in ran.only["results"])

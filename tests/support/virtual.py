@@ -18,7 +18,7 @@ from ci_parallel.core.jobs import Limit, PreparedJob
 from ci_parallel.core.merging import output_of, response_of
 from ci_parallel.core.results import Stop, StopReason
 from ci_parallel.core.templates.template import render
-from ci_parallel.core.usage import Usage
+from ci_parallel.core.usage import Forecast, Usage
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.loader.load import PlanText, load_plan
@@ -90,6 +90,13 @@ class _Scripted(PreparedJob):
         super().__init__({"text": text, "env": dict(job.scope.env)}, limits)
         self.paid = bool(runner)
         self._job, self._attempts, self._script = job, attempts, text.split(" / ")
+
+    def forecast(self):
+        """With `max_tokens`, exactly what it will use. Without, a guess of four times that."""
+        is_capped = self._job.spec.details.max_tokens
+        return (
+            Forecast(known=Usage(7, 3, 0.25)) if is_capped else Forecast(guessed=Usage(28, 12, 1))
+        )
 
     async def run(self, attempt):
         script = self._script.pop(0) if len(self._script) > 1 else self._script[0]

@@ -75,6 +75,8 @@ class _Endpoint(Struct, frozen=True):
 
 
 class A2ARunner(PromptRunner):
+    reports_usage = False
+
     def __init__(self, config: Config, services: Services) -> None:
         super().__init__(config, services)
         services.http.warm_up()

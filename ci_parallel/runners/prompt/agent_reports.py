@@ -110,7 +110,8 @@ def claude_report(result: Json) -> Report:
             finish_reason=to_text(result.get("api_error") or result.get("stop_reason") or ""),
         )
     structured = result.get("structured_output")
-    return replace(report, text=to_text(result["result"] if structured is None else structured))
+    text = to_text(result["result"] if structured is None else structured)
+    return replace(report, text=text, finish_reason=to_text(result.get("stop_reason") or ""))
 
 
 def codex_report(events: Iterable[Json]) -> Report:

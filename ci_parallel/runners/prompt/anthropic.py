@@ -4,6 +4,7 @@ from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.attachments import Attachment, with_attachments
 from ci_parallel.runners.prompt.base import PreparedPrompt
+from ci_parallel.runners.prompt.endings import NO_REASON
 from ci_parallel.runners.prompt.models import MODEL_TYPE, ModelRunner
 from ci_parallel.runners.prompt.provider_schemas import ANTHROPIC
 from ci_parallel.runners.prompt.usage import count, count_all
@@ -119,12 +120,12 @@ def _file_part(file: Attachment) -> Json:
 class _Message:
     def __init__(self) -> None:
         self._pieces: list[str] = []
-        self._counts: dict[str, Json] = {}
+        self.usage_report: dict[str, Json] = {}
         self.finish_reason: str | None = None
 
     @property
     def usage(self) -> Usage:
-        return usage_of(self._counts)
+        return usage_of(self.usage_report)
 
     @property
     def text(self) -> str | None:
@@ -133,7 +134,7 @@ class _Message:
     def take_whole(self, body: Json) -> None:
         self._take_counts(body)
         self._pieces += [block["text"] for block in body["content"] if block["type"] == "text"]
-        self.finish_reason = to_text(body.get("stop_reason") or "end_turn")
+        self.finish_reason = to_text(body.get("stop_reason") or NO_REASON)
 
     def take_event(self, event: Json) -> None:
         kind = event.get("type")
@@ -151,4 +152,6 @@ class _Message:
     def _take_counts(self, holder: Json) -> None:
         """Each report is cumulative, and leaves out what has not changed."""
         if isinstance(counts := holder.get("usage"), dict):
-            self._counts |= {name: value for name, value in counts.items() if value is not None}
+            self.usage_report |= {
+                name: value for name, value in counts.items() if value is not None
+            }

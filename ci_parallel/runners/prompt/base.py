@@ -12,9 +12,13 @@ from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.specs import PromptSpec
 from ci_parallel.core.templates.template import render_list
 from ci_parallel.core.text import to_utf8, whole
+from ci_parallel.core.usage import Forecast, Usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.attachments import describe_files
+from ci_parallel.runners.prompt.endings import empty_reply_error, without_thinking
+from ci_parallel.runners.prompt.forecast import forecast_of_agent, forecast_of_call, with_estimates
 from ci_parallel.runners.prompt.structured import find_output
+from ci_parallel.runners.prompt.tokens import estimate_input, estimate_tokens
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.process import Execution
 from ci_parallel.system.git import FileTimes
@@ -31,6 +35,7 @@ class Answer(Struct, frozen=True):
 class PromptRunner(ABC):
     # True where a prompt is only a question, so that asking twice does no harm.
     pure = False
+    reports_usage = True
 
     def __init__(self, config: Config, services: Services) -> None:
         self.config = config
@@ -43,6 +48,9 @@ class PromptRunner(ABC):
     def cap_of(self, prepared: "PreparedPrompt") -> int | None:
         """The most tokens that the reply may have, if the plan says."""
         return None
+
+    def check_stored(self, prepared: "PreparedPrompt", attempt: AttemptOutput) -> None:  # noqa: B027
+        """Raises StepError for a stored answer that would not be accepted as a new reply."""
 
     def warn_once(self, message: str) -> None:
         if message not in self._warnings:
@@ -110,7 +118,7 @@ class PreparedPrompt(PreparedJob):
 
     async def run(self, attempt: AttemptOutput) -> None:
         answer = await self.runner.ask(self, attempt)
-        text, handle = answer.text, answer.handle
+        text, handle = without_thinking(answer.text), answer.handle
         store = self.runner.services.scratch.text_of
         attempt.response = store(to_utf8(text))
         if self.schema:
@@ -121,9 +129,42 @@ class PreparedPrompt(PreparedJob):
             attempt.given_output = (output,)
             if not is_verbatim:
                 attempt.response = store(to_utf8(to_text(output)))
-        self.restore(attempt, handle)
+        elif not text.strip():
+            attempt.response = store(to_utf8(answer.text))
+            raise empty_reply_error()
+        self.keep_conversation(attempt, handle)
 
-    def restore(self, attempt: AttemptOutput, handle: str | None = None) -> None:
+    def restore(self, attempt: AttemptOutput) -> None:
+        """Holds an answer that an earlier release stored to the same rules as a new reply."""
+        stored = whole(attempt.response or "")
+        text = without_thinking(stored)
+        try:
+            if not (text.strip() or self.schema):
+                raise empty_reply_error()
+            self.runner.check_stored(self, attempt)
+        except StepError as error:
+            raise StepError(*error.failure, free_retry=True) from None
+        # With the text as it was stored, so that the stored answers of later turns still match.
+        self.keep_conversation(attempt)
+        if text != stored:
+            attempt.response = self.runner.services.scratch.text_of(to_utf8(text))
+            attempt.given_output = attempt.given_output if self.schema else None
+
+    def forecast(self) -> Forecast:
+        runner, price = self.runner, self.runner.config.settings.get("price")
+        if runner.reports_usage and not runner.pure:
+            return forecast_of_agent(estimate_input(self), price)
+        attachments = sum(len(message.get("attachments", ())) for message in self.messages)
+        return forecast_of_call(estimate_input(self), runner.cap_of(self), attachments, price)
+
+    def usage_with_estimates(self, attempt: AttemptOutput) -> Usage:
+        config, reported = self.runner.config, attempt.usage or Usage()
+        if reported.input_tokens and reported.output_tokens:
+            return reported
+        estimate = Usage(estimate_input(self), estimate_tokens(whole(attempt.response or "")))
+        return with_estimates(reported, estimate, config.settings.get("price"))
+
+    def keep_conversation(self, attempt: AttemptOutput, handle: str | None = None) -> None:
         if self.job.spec.shares_conversation:
             attempt.conversation = Conversation.after(
                 self.request, whole(attempt.response or ""), handle

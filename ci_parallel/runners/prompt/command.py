@@ -16,6 +16,7 @@ from ci_parallel.runners.prompt.agent_reports import (
     without_earlier_cost,
 )
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt
+from ci_parallel.runners.prompt.endings import Ending, ending_of
 from ci_parallel.runners.prompt.local_agent import LocalAgent
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.process import Execution, encoded, environment, exit_error
@@ -45,6 +46,7 @@ class CommandRunner(LocalAgent):
         super().__init__(config, services)
         self._argv = [argument(word) for word in config.settings["command"]]
         self._format = config.text("format", "text")
+        self.reports_usage = self._format != "text"
         # The latest report of each session, without its text.
         self._sessions: dict[str, Report] = {}
 
@@ -75,6 +77,10 @@ class CommandRunner(LocalAgent):
             raise StepError(
                 Code.BAD_REPLY, f"{message}; does `command` have {_JSON_FLAGS[self._format]}?"
             )
+        # A run with structured output ends on a tool call.
+        reason = report.finish_reason
+        if reason and ending_of(reason) not in (Ending.NORMAL, Ending.TOOL):
+            raise self.failure(replace(report, error=f"its reply ended with '{reason}'"))
         return Answer(report.text, report.session and f"{report.session} {where}")
 
     def _own_usage(self, report: Report, forked: str | None) -> Usage:

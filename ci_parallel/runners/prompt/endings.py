@@ -1,6 +1,7 @@
 """What a model's finish reason means. Providers add their own, so this goes by the words in it."""
 
 import re
+from collections.abc import Collection
 from enum import Enum, auto
 from functools import lru_cache
 
@@ -24,6 +25,9 @@ _PATTERNS = {
     Ending.ERROR: r"error|abort|fail|cancel|malformed|timeout|incomplete|insufficient",
     Ending.TOOL: r"tool|function_call|pause_turn",
 }
+# Stands for the reason of a whole reply that gives none.
+NO_REASON = "none"
+_THINKING = re.compile(r"\A(?:\s*<think>.*?(?:</think>|\Z))+(?:[ \t]*\r?\n)*", re.DOTALL)
 _MATCHERS = {ending: re.compile(pattern, re.IGNORECASE) for ending, pattern in _PATTERNS.items()}
 
 
@@ -44,17 +48,38 @@ def is_failure(reason: str) -> bool:
     return ending_of(reason) not in (Ending.NORMAL, Ending.UNKNOWN)
 
 
-def finished_text(text: str | None, reason: str | None) -> str:
-    """Raises StepError unless the reply came to a proper end."""
+def finished_text(text: str | None, reason: str | None, accepted: Collection[str] = ()) -> str:
+    """Raises StepError unless the reply has a normal ending, or one that the user `accepted`."""
     if reason is None:
         raise StepError(Code.CONNECTION, "the stream ended before the reply did", transient=True)
     ending = ending_of(reason)
-    if ending is Ending.FILTER:
-        raise PartialReplyError(Code.REFUSED, f"the model refused to answer ({reason})", text or "")
     if ending is Ending.LENGTH:
         message = "the reply was cut off at the token limit; raise `max_tokens`"
         raise PartialReplyError(Code.TRUNCATED, message, text or "")
+    if reason in accepted:
+        ending = Ending.NORMAL
+    if ending is Ending.FILTER:
+        raise PartialReplyError(Code.REFUSED, f"the model refused to answer ({reason})", text or "")
     if text is None or ending in (Ending.ERROR, Ending.TOOL):
         message = f"the model gave no answer (it ended with '{reason}')"
         raise StepError(Code.BAD_REPLY, message, transient=ending is not Ending.TOOL)
+    if ending is Ending.UNKNOWN:
+        what = (
+            "no finish reason" if reason == NO_REASON else f"the unknown finish reason '{reason}'"
+        )
+        message = (
+            f"the reply has {what}, so it may be incomplete; if that is how this server ends a "
+            f"whole reply, add `finish_reasons: [{reason}]` to the runner"
+        )
+        raise PartialReplyError(Code.BAD_REPLY, message, text)
     return text
+
+
+def without_thinking(text: str) -> str:
+    """Some servers put a model's reasoning before its reply. If it has no end, nothing is left."""
+    return _THINKING.sub("", text)
+
+
+def empty_reply_error() -> StepError:
+    message = "the reply is empty; if there may be nothing to say, ask for a word such as NONE"
+    return StepError(Code.BAD_REPLY, message, transient=True)

@@ -31,4 +31,4 @@ class _Mocked(PreparedJob):
         if schema := self._prompt.schema:
             attempt.given_output = (placeholder_for(schema),)
             attempt.response = to_text(attempt.given_output[0])
-        self._prompt.restore(attempt)
+        self._prompt.keep_conversation(attempt)

@@ -12,13 +12,22 @@ from ci_parallel.core.shapes import (
     ENDPOINT_SETTINGS,
     FLAG,
     PRICE,
+    SCALAR,
     TEXT,
+    Field,
     RunnerType,
 )
+from ci_parallel.core.text import whole
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.attachments import without_base64
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner
+from ci_parallel.runners.prompt.context_window import (
+    SHORTENING_PARAMS,
+    check_whole_prompt_was_read,
+    is_context_size,
+    with_cached,
+)
 from ci_parallel.runners.prompt.endings import Ending, PartialReplyError, ending_of, finished_text
 from ci_parallel.runners.prompt.provider_errors import classify, message_in, status_of
 from ci_parallel.runners.prompt.provider_schemas import Subset, adapt
@@ -37,6 +46,7 @@ MODEL_TYPE = RunnerType(
         "stream": FLAG,
         "params": DATA,
         "price": PRICE,
+        "finish_reasons": Field("a list of strings", {"type": "array", "items": SCALAR}, "text"),
     },
     required=("url",),
     options=frozenset({"model", "max_tokens", "temperature", "attach"}),
@@ -53,6 +63,10 @@ class Assembly(Protocol):
 
     @property
     def usage(self) -> Usage | None: ...
+
+    @property
+    def usage_report(self) -> Json:
+        """As the provider sent it."""
 
     @property
     def text(self) -> str | None:
@@ -86,6 +100,10 @@ class ModelRunner(PromptRunner):
         params = config.settings.get("params", {})
         self._cap_in_params = next(filter(None, (count(params, one) for one in CAP_NAMES)), None)
         self._may_stream = params.get("stream") is not False
+        self._may_shorten = any(
+            params.get(name) not in (None, "disabled", []) for name in SHORTENING_PARAMS
+        )
+        self._finish_reasons = list(map(to_text, config.settings.get("finish_reasons", ())))
         self._adapted: dict[OutputSchema, Json] = {}
         self._rejected: set[OutputSchema] = set()
 
@@ -127,6 +145,9 @@ class ModelRunner(PromptRunner):
                 self._take_events(parser.feed(response.body) + parser.finish(), assembly)
             elif response:
                 assembly.take_whole(self._parse(response.text))
+            if assembly.usage and assembly.usage.input_tokens and not self._may_shorten:
+                read = with_cached(assembly.usage.input_tokens, assembly.usage_report)
+                check_whole_prompt_was_read(prepared, read, assembly.text or "")
             return Answer(self._finished_text(assembly, prepared))
         except (KeyError, IndexError, TypeError, AttributeError):
             raise self._unreadable("its JSON is not in the shape of this API") from None
@@ -138,6 +159,12 @@ class ModelRunner(PromptRunner):
 
     def cap_of(self, prepared: PreparedPrompt) -> int | None:
         return prepared.spec.max_tokens or self._cap_in_params
+
+    def check_stored(self, prepared: PreparedPrompt, attempt: AttemptOutput) -> None:
+        """The cached tokens are not stored, so only a count that is a context's size is a sign."""
+        read = attempt.usage and attempt.usage.input_tokens
+        if read and is_context_size(read) and not self._may_shorten:
+            check_whole_prompt_was_read(prepared, read, whole(attempt.response or ""))
 
     def _streams(self, prepared: PreparedPrompt) -> bool:
         by_default = self._may_stream and (self.cap_of(prepared) or 0) > _STREAM_ABOVE_TOKENS
@@ -151,13 +178,7 @@ class ModelRunner(PromptRunner):
         if reason == _SCHEMA_FAILED and self._stop_sending_schema(prepared):
             message = f"{self.origin} could not enforce output_schema"
             raise StepError(Code.BAD_REPLY, message, free_retry=True)
-        text = finished_text(text, reason)
-        if reason and ending_of(reason) is Ending.UNKNOWN:
-            self.warn_once(
-                f"the runner '{self.config.name}' got the unknown finish reason '{reason}'; "
-                "such replies count as complete, so check that they are"
-            )
-        return text
+        return finished_text(text, reason, self._finish_reasons)
 
     def _stop_sending_schema(self, prepared: PreparedPrompt) -> bool:
         """From now on it goes into the prompt. Says whether the next request will differ."""

@@ -4,7 +4,7 @@ from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.attachments import Attachment, with_attachments
 from ci_parallel.runners.prompt.base import Message, PreparedPrompt
-from ci_parallel.runners.prompt.endings import is_failure
+from ci_parallel.runners.prompt.endings import NO_REASON, Ending, ending_of, is_failure
 from ci_parallel.runners.prompt.models import MODEL_TYPE, ModelRunner
 from ci_parallel.runners.prompt.provider_schemas import OPENAI
 from ci_parallel.runners.prompt.usage import cost, count
@@ -14,6 +14,7 @@ from ci_parallel.system.http.sse import join_chunks
 RUNNER_TYPE = MODEL_TYPE
 
 _OLD_CAP, _NEW_CAP = "max_tokens", "max_completion_tokens"
+_OTHER_GEMINI_FAILURES = ("OTHER", "LANGUAGE")
 
 
 class OpenAIBase(ModelRunner):
@@ -88,6 +89,7 @@ def _file_part(file: Attachment) -> Json:
 
 class _Completion:
     usage: Usage | None = None
+    usage_report: Json = None
     finish_reason: str | None = None
 
     def __init__(self) -> None:
@@ -103,7 +105,7 @@ class _Completion:
         self._take_usage(body)
         choice = body["choices"][0]
         self._take(choice, choice.get("message") or {})
-        self.finish_reason = self.finish_reason or "stop"
+        self.finish_reason = self.finish_reason or NO_REASON
 
     def take_event(self, event: Json) -> None:
         self._take_usage(event)
@@ -122,16 +124,21 @@ class _Completion:
             self._take_reason("refusal")
         self._take_reason(choice.get("finish_reason"))
         # OpenRouter adds the provider's own reason, which may say more than "stop".
-        if (native := choice.get("native_finish_reason")) and is_failure(to_text(native)):
+        native = to_text(choice.get("native_finish_reason") or "")
+        if is_failure(native) or native.upper() in _OTHER_GEMINI_FAILURES:
             self._take_reason(native)
 
     def _take_reason(self, reason: Json) -> None:
-        """A later "stop" does not undo a failure."""
-        if reason and not (self.finish_reason and is_failure(self.finish_reason)):
-            self.finish_reason = to_text(reason)
+        """A later "stop" does not undo a failure, or an unknown reason."""
+        if not reason:
+            return
+        reason, earlier = to_text(reason), self.finish_reason
+        if not (earlier and (is_failure(earlier) or ending_of(reason) is Ending.NORMAL)):
+            self.finish_reason = reason
 
     def _take_usage(self, body: Json) -> None:
         if usage := body.get("usage"):
+            self.usage_report = usage
             read, written = count(usage, "prompt_tokens"), count(usage, "completion_tokens")
             total = count(usage, "total_tokens")
             # Gemini counts thinking only in the total.

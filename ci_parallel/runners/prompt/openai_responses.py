@@ -4,7 +4,7 @@ from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.attachments import Attachment, with_attachments
 from ci_parallel.runners.prompt.base import PreparedPrompt
-from ci_parallel.runners.prompt.endings import is_failure
+from ci_parallel.runners.prompt.endings import NO_REASON, is_failure
 from ci_parallel.runners.prompt.models import MODEL_TYPE
 from ci_parallel.runners.prompt.openai import OpenAIBase
 from ci_parallel.runners.prompt.usage import cost, count
@@ -61,6 +61,7 @@ class _Response:
     """A stream's last event holds the whole response, so the deltas are not needed."""
 
     usage: Usage | None = None
+    usage_report: Json = None
     text: str | None = None
     finish_reason: str | None = None
 
@@ -70,6 +71,7 @@ class _Response:
 
     def take_whole(self, body: Json) -> None:
         if usage := body.get("usage"):
+            self.usage_report = usage
             self.usage = Usage(
                 count(usage, "input_tokens"),
                 count(usage, "output_tokens"),
@@ -87,12 +89,13 @@ class _Response:
 
 def _reason_of(body: Json) -> str:
     """Any status but `completed` must read as a failure, whatever reason comes with it."""
-    status = body.get("status") or "completed"
+    status = body.get("status") or NO_REASON
     # Ollama calls a reply completed even if the cap has cut it off.
     cap = count(body, "max_output_tokens")
-    if status == "completed" and cap and (count(body.get("usage"), "output_tokens") or 0) >= cap:
+    is_over = status in ("completed", NO_REASON)
+    if is_over and cap and (count(body.get("usage"), "output_tokens") or 0) >= cap:
         return "max_output_tokens"
-    if status == "completed":
-        return "completed"
+    if is_over:
+        return to_text(status)
     reason = to_text((body.get("incomplete_details") or {}).get("reason") or status)
     return reason if is_failure(reason) else f"incomplete: {reason}"

@@ -11,16 +11,14 @@ from ci_parallel.core.schemas.output import OutputSchema, parse_output
 from ci_parallel.core.values import Json, parse_json
 from ci_parallel.runners.prompt.provider_schemas import undo_adaptation
 
-_THINKING = lazy_regex(r"\A\s*<think>.*?</think>", re.DOTALL)
 _FENCED = lazy_regex(r"^[ \t]*```[\w-]*[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
 _SOURCE_CODE = lazy_regex(r"^[ \t]*```(?!json)[\w-]+.*?^[ \t]*```", re.DOTALL | re.MULTILINE)
 _OPENER = lazy_regex(r"[{\[]")
 _MOST_FALSE_STARTS = 200
 
 
-def find_output(text: str, schema: OutputSchema, was_adapted: bool) -> tuple[Json, bool]:
+def find_output(reply: str, schema: OutputSchema, was_adapted: bool) -> tuple[Json, bool]:
     """The output, and whether it stands in the text as it is. Raises StepError."""
-    reply = _THINKING.sub("", text)
     candidates, asides = _candidates(reply)
     found, passed, mismatch = [], [], None
     for candidate in candidates:
@@ -34,7 +32,7 @@ def find_output(text: str, schema: OutputSchema, was_adapted: bool) -> tuple[Jso
     if not found:
         if mismatch:
             raise mismatch
-        return parse_output(text, schema), True
+        return parse_output(reply, schema), True
     for aside in asides:
         with suppress(StepError):
             found.append(_checked(aside, schema, was_adapted))

@@ -4,10 +4,13 @@ It cuts the text where byte-pair tokenizers do, and guesses how many tokens each
 """
 
 import re
+from typing import TYPE_CHECKING
 
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import to_text
-from ci_parallel.runners.prompt.base import PreparedPrompt
+
+if TYPE_CHECKING:
+    from ci_parallel.runners.prompt.base import PreparedPrompt
 
 # Each match is one token: most words, a part of a long one, a digit or two, a few signs.
 _TOKEN = lazy_regex(
@@ -19,8 +22,12 @@ _PER_PROMPT = 10
 _PER_MESSAGE = 5
 
 
-def estimate_input(prompt: PreparedPrompt) -> int:
+def estimate_tokens(text: str) -> int:
+    return _TOKEN.subn("", text)[1]
+
+
+def estimate_input(prompt: "PreparedPrompt") -> int:
     texts = [prompt.system or "", *(message["content"] for message in prompt.messages)]
     if prompt.schema:
         texts.append(to_text(prompt.schema.document))
-    return _PER_PROMPT + sum(_PER_MESSAGE + _TOKEN.subn("", text)[1] for text in texts)
+    return _PER_PROMPT + sum(_PER_MESSAGE + estimate_tokens(text) for text in texts)

@@ -227,11 +227,6 @@ def test_claudes_own_cost_counts_against_a_budget_in_usd(run):
     assert results["error"]["code"] == "BUDGET_EXCEEDED"
 
 
-def test_usage_that_is_not_reported_spends_no_budget(run):
-    results = run({"runners": {"ai": says("a")}, "budget": {"tokens": 1}, "steps": [HI, HI]})
-    assert results["status"] == "completed"
-
-
 @pytest.mark.parametrize(
     ("reported", "field", "most"),
     [("prompt_tokens", "input_tokens", 10**10), ("cost", "cost_usd", 10**6)],

@@ -463,13 +463,6 @@ def test_a_refusal_keeps_its_text_and_usage(project, serve):
     assert result["usage"] == USAGE
 
 
-@pytest.mark.parametrize(("kind", "reply"), [("openai", completion), ("anthropic", message)])
-def test_an_unknown_ending_completes_with_one_warning(project, serve, kind, reply):
-    ran = answered(project, serve, reply("a", "odd"), step={"for_each": [1, 2, 3]}, kind=kind)
-    assert ran.only["output"] == ["a"] * 3
-    assert ran.stderr.count("unknown finish reason 'odd'") == 1
-
-
 def text_delta(text):
     return {"type": "content_block_delta", "delta": {"type": "text_delta", "text": text}}
 

@@ -18,7 +18,6 @@ TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$r
         'It is {"n": 1}. Again: { "n":1 }',
         '```js\nlet a = {"n": 2};\n```\n```json\n{"n": 1}\n```',
         'See [1] and {this}: {"n": 1}.',
-        '<think>{"n": 0, "longer": true}</think>{"n": 1}',
     ],
 )
 def test_json_is_found_in_a_fence_or_in_prose(text):
