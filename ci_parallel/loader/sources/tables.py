@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 from msgspec import Struct
 
@@ -14,6 +15,7 @@ from ci_parallel.core.regexes import lazy_regex
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _DECLARED_SEPARATOR = lazy_regex(r'"?sep=(.)"?[^\S\r\n]*(?=[\r\n])', re.IGNORECASE)
+_INDEX = lazy_regex(r"-?[0-9]")
 _LIMIT_LOCK = threading.Lock()
 
 
@@ -61,10 +63,14 @@ def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
             f"{reading.header.line} has {len(names)}; remove the line if it is no row, and quote "
             f"any cell that holds {_SEPARATORS.get(reading.separator, 'the separator')}"
         )
+    # The unnamed columns before the first name are an index, which is no part of an item.
+    first = next(at for at, name in enumerate(names) if name)
     for row in reading.rows:
         if row.cells[: len(names)] == names:
             raise ValueError(f"line {row.line} repeats the header; remove it")
-        if any(cell and not name for name, cell in zip(names, row.cells, strict=False)):
+        if any(
+            cell and not name for name, cell in zip(names[first:], row.cells[first:], strict=False)
+        ):
             raise ValueError(
                 f"line {row.line} has a value in a column with no name on line "
                 f"{reading.header.line}"
@@ -94,8 +100,7 @@ def _choose(text: str, separators: list[str]) -> _Reading | None:
         except ValueError as failure:
             failures.append(failure)
             continue
-        # A title fills one cell; the header is the first row that fills more.
-        start = next((at for at, row in enumerate(rows) if row.filled > 1), None)
+        start = _header_position(rows)
         if start is not None:
             readings.append(_Reading(separator, rows[:start], rows[start], rows[start + 1 :]))
 
@@ -122,9 +127,34 @@ def _choose(text: str, separators: list[str]) -> _Reading | None:
     return _single_column(_split(text, separators[0]), separators[0])
 
 
+def _header_position(rows: list[_Row]) -> int | None:
+    """A title fills one cell, so the header is the first row that fills more.
+
+    The exception is a single name beside a numbered index, as pandas and R write it.
+    """
+    for at, row in enumerate(rows):
+        if row.filled > 1:
+            return at
+        has_index = at + 1 < len(rows) and _may_head_an_index(row, rows[at + 1])
+        if has_index and all(_INDEX.match(below.cells[0]) for below in islice(rows, at + 1, None)):
+            return at
+    return None
+
+
+def _may_head_an_index(row: _Row, below: _Row) -> bool:
+    """Whether only its last cell has a name, as in `,url` directly above `0,a`."""
+    is_adjacent = row.line + 1 == below.line and len(row.cells) == len(below.cells) > 1
+    return is_adjacent and bool(row.cells[-1] and below.cells[0])
+
+
 def _check_titles(reading: _Reading) -> None:
     """Many lines that run straight into a wider one are more likely the rows of a single column."""
     titles, header = reading.titles, reading.header
+    if titles and _may_head_an_index(titles[-1], header):
+        raise ValueError(
+            f"line {titles[-1].line} could be a title, or a header whose first column has no "
+            "name; name that column, or put an empty line below the title"
+        )
     if len(titles) > 1 and titles[-1].line + 1 == header.line and len(titles[-1].cells) == 1:
         raise ValueError(
             f"line {header.line} could be a header under titles, or a row of one column; put an "
@@ -138,6 +168,11 @@ def _mostly_fits(reading: _Reading) -> bool:
 
 
 def _single_column(rows: list[_Row], separator: str) -> _Reading | None:
+    if len(rows) > 1 and re.match(r"#.*\n#|#.*: ", f"{rows[0].cells[0]}\n{rows[1].cells[0]}"):
+        raise ValueError(
+            f"line {rows[0].line} could be a comment or the header of its one column; remove the "
+            "comments, or the # of the header"
+        )
     if len(rows) > 2 and rows[1].line - rows[0].line > max(1, rows[2].line - rows[1].line):
         raise ValueError(
             f"line {rows[0].line} could be a title or the header of its one column; remove the "
