@@ -161,7 +161,7 @@ def rate_limit(bench: Bench) -> Iterator[Row]:
 
 def output(bench: Bench) -> Iterator[Row]:
     scripts = {
-        "One job prints 500 MB": {"run": "yes | head -c 500000000"},
+        "One job prints 500 MB": {"run": "head -c 500000000 < <(yes)"},
         "One job prints a 50 MB line": {"run": "head -c 50000000 /dev/zero | tr '\\0' x"},
         "500 jobs print 1 MB each": loop(500, 4, run="head -c 1000000 /dev/zero | tr '\\0' x"),
     }

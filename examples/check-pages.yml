@@ -8,7 +8,6 @@ runners:
 steps:
   - id: pages
     for_each: {file: "{{ inputs.pages }}"}
-    min_items: 1
     max_parallel: 16
     failure_mode: continue_on_error
     name: "{{ item.path }}"

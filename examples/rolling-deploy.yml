@@ -13,7 +13,6 @@ steps:
 
   - id: rest
     for_each: {file: "{{ inputs.hosts }}"}
-    min_items: 1
     max_parallel: 3
     failure_mode: drain
     run: ./deploy {{ item }}

@@ -14,7 +14,6 @@ steps:
 
   - id: tests
     for_each: {glob: "tests/**/test_*.py"}
-    min_items: 1
     failure_mode: continue_on_error
     run: pytest -q {{ item }}
     idle_timeout: 5m

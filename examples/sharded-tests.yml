@@ -5,7 +5,6 @@ inputs:
 steps:
   - id: tests
     for_each: {glob: "{{ inputs.files }}"}
-    min_items: 1
     shard: true
     failure_mode: continue_on_error
     run: pytest -q {{ item }}

@@ -16,7 +16,6 @@ steps:
 
   - id: pages
     for_each: {file: "{{ inputs.paths }}"}
-    min_items: 1
     failure_mode: continue_on_error
     http: "{{ item }}"
     timeout: 10s

@@ -4,7 +4,6 @@ name: Tests
 steps:
   - id: tests
     for_each: {glob: "tests/**/test_*.py"}
-    min_items: 1
     shard: true
     failure_mode: continue_on_error
     env: {COVERAGE_FILE: "reports/{{ loop.index }}/coverage"}

@@ -17,7 +17,6 @@ steps:
   - id: translate
     for_each: {glob: "{{ inputs.pages }}"}
     as: page
-    min_items: 1
     max_parallel: 16
     failure_mode: continue_on_error
     system: Translate the Markdown that you are given into {{ inputs.language }}. Reply with only that.

@@ -32,8 +32,6 @@ class StepsPlanned(Struct, frozen=True):
     in_loop: bool
     # For a sharded loop: the number and the digest of all its items.
     all_items: tuple[int, str] | None = None
-    # A glob has matched nothing, and the plan does not say whether that is all right.
-    is_empty_glob: bool = False
     # For the report of a run that is killed before they start. One kind stands for all.
     kinds: Sequence[Kind] = ()
     work: Sequence[Work] = ()

@@ -6,11 +6,13 @@
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import StrEnum
+from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Protocol, TypeAlias
 
 from msgspec import Struct
 
+from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.order import Order
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import Display, Kind, LeftOut
@@ -19,7 +21,7 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.expressions import DottedName, Expression
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import Template
-from ci_parallel.core.values import Json
+from ci_parallel.core.values import Json, to_text
 
 Data: TypeAlias = Any
 NOTHING: Mapping[str, Any] = MappingProxyType({})
@@ -227,6 +229,8 @@ class SourceKind(StrEnum):
 # Marks an axis of a matrix that is itself a source. The value of a template is never taken for one,
 # since no JSON has such a key.
 AXIS_SOURCE = ("source",)
+# Beside AXIS_SOURCE: whether it is an error if that source is empty.
+NEEDS_ITEMS = ("needs items",)
 
 
 class Source(Struct, frozen=True):
@@ -246,6 +250,17 @@ class Source(Struct, frozen=True):
             if isinstance(axis, dict) and AXIS_SOURCE in axis
         ]
         return [source.argument for source in (self, *inner) if source.kind is kind]
+
+
+def no_items_error(kind: SourceKind, argument: Json) -> StepError:
+    """For a glob or an item file. A glob is a list of parts, in which each value is a mapping."""
+    if kind is SourceKind.GLOB:
+        parts = (part if isinstance(part, str) else to_text(part["value"]) for part in argument)
+        problem = f"the glob '{''.join(parts)}' matches nothing"
+    else:
+        problem = f"{to_text(argument)} has no items"
+    hint = "if the loop may be empty, set `min_items: 0`"
+    return StepError(Code.ITEMS_ERROR, f"{problem}\nhint: {hint}")
 
 
 class ItemsWithNotice(list[Json]):
@@ -323,6 +338,9 @@ class Step(Struct, frozen=True):
     artifacts: Data = ()
     # If it has no id of its own: the start of its script, URL or prompt, as written.
     first_line: str | None = None
+    # One for each prompt file and schema file. It is given the root of the step's workspace, and
+    # raises StepError if the file has changed since the plan was read.
+    file_checks: tuple[Callable[[Path], None], ...] = ()
 
     @property
     def has_rounds(self) -> bool:

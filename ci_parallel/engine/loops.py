@@ -17,12 +17,14 @@ from ci_parallel.core.plan import (
     JobSpec,
     Loop,
     SourceKind,
+    no_items_error,
 )
 from ci_parallel.core.results import Item, Result, Status, Stop, UnstartedItems
 from ci_parallel.core.shards import digest_of
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, listing, plural
+from ci_parallel.engine.empty_sources import needs_items, with_needed_axes
 from ci_parallel.engine.failures import FailureCounter
 from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
 from ci_parallel.engine.node import Node
@@ -70,7 +72,9 @@ class LoopGroup(Group):
                 self.left_out = ended.result.left_out
             self._plan(recorded)
             return
-        argument = render(loop.source.argument, self.scope.names)
+        self._argument = argument = render(loop.source.argument, self.scope.names)
+        if loop.source.kind is SourceKind.MATRIX:
+            argument = with_needed_axes(self, loop.source.argument, argument)
         items = self.context.sources(self.scope.files.root, loop.source.kind, argument)
         if isinstance(items, asyncio.Future):
             self._wait_for(items)
@@ -165,8 +169,12 @@ class LoopGroup(Group):
             self.left_out = items.left_out
             if names := [f"{path} ({reason})" for path, reason in items.left_out]:
                 self.context.emit(Notice(f"{self.key} leaves out {listing(names, most=100)}"))
+        if not items and self._loop.min_items is None and needs_items(self, self._loop.source):
+            raise no_items_error(self._loop.source.kind, self._argument)
         if len(items) < (least := self._loop.min_items or 0):
             message = f"it has {plural(len(items), 'item')}, and `min_items` is {least:,}"
+            if not items and self.key == self.step.id:
+                message += f"\nhint: if the loop may be empty, set `{self.key}.min_items=0`"
             raise StepError(Code.ITEMS_ERROR, message)
         if size := self._loop.batch:
             return [list(items[start : start + size]) for start in range(0, len(items), size)]
@@ -205,11 +213,7 @@ class LoopGroup(Group):
         )
         named = mine if len(mine) <= _MOST_NAMED_AHEAD else ()
         work = [Work(items=(*self.scope.items, self.item_at(position))) for position in named]
-        planned = replace(planned, kinds=[self._loop.each.kind], work=work)
-        if not items and self._loop.min_items is None:
-            has_glob = self._loop.source.arguments_of(SourceKind.GLOB)
-            planned = replace(planned, is_empty_glob=bool(has_glob))
-        self.context.emit(planned)
+        self.context.emit(replace(planned, kinds=[self._loop.each.kind], work=work))
 
     def _add_next_item(self) -> None:
         """An item that ends at once marks the loop as changed, so this will be called again."""

@@ -189,6 +189,8 @@ class Node:
     def enter(self) -> None:
         """Add the step's own settings to its scope. Raises StepError."""
         step = self.step
+        for check_file in step.file_checks:
+            check_file(self.scope.files.root)
         if step.env:
             env = render(dict(step.env), self.scope.names)
             self.context.on_variables(env)

@@ -11,7 +11,13 @@ from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.template import TemplateSyntaxError, parse_template
 from ci_parallel.core.values import Json, parse_json
 from ci_parallel.github.context import ACTION_INPUTS
-from ci_parallel.loader.command_plans import all_step, plan_of, script_lines
+from ci_parallel.loader.command_plans import (
+    all_step,
+    as_data,
+    check_whole_commands,
+    plan_of,
+    script_lines,
+)
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile
 from ci_parallel.loader.document import UnreadableError, parse_yaml
 from ci_parallel.loader.load import PlanText, read_plan
@@ -22,6 +28,8 @@ from ci_parallel.loader.tree import Map, bare, retyped
 
 _LOOKS_LIKE_YAML = lazy_regex(r"\n|^[\[{]|^- |: ")
 _IS_ASSIGNMENT = lazy_regex(r"[\w.-]+=")
+_SETS_SHELL = lazy_regex(r"[\w.-]+\.shell=(.*)")
+_IS_POSIX_SHELL = lazy_regex(r"""["']?(\S*/)?(ba|da|a)?sh\b""")
 _BANNED_IN_NAMES = lazy_regex(r'["\\/:<>|*?\r\n]')
 _FLAGS = {"true": True, "false": False}
 
@@ -81,10 +89,21 @@ class ActionInputs:
         if self.text("for-each") or reads_item:
             if "{}" in self.text("run") and not reads_item:
                 raise UsageError("in the input `run`, the item is written {{ item }}, not {}")
-            return {"id": "each", "for_each": self._items(), "run": self._raw["run"]}
+            step = {"id": "each", "for_each": as_data(self._items()), "run": self._raw["run"]}
+            if not self.text("for-each"):
+                # A mistyped `${{ }}` is empty too. A list that is meant to be is written `[]`.
+                step |= {"name": "the input for-each is empty or missing", "min_items": 1}
+            return step
         if not commands:
             raise UsageError("the input `run` has only comments")
+        if self._runs_in_a_shell():
+            check_whole_commands(commands, self._environ.get("PATH"))
         return all_step(commands)
+
+    def _runs_in_a_shell(self) -> bool:
+        """Not if `set` names an interpreter such as python, whose lines bash cannot check."""
+        shells = [found[1] for line in self.lines("set") if (found := _SETS_SHELL.match(line))]
+        return all(_IS_POSIX_SHELL.match(shell) for shell in shells)
 
     def _items(self) -> list[Json]:
         text = self.text("for-each")

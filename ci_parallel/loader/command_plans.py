@@ -1,13 +1,17 @@
 """The plans that `each`, `all` and the actions' `run` stand for."""
 
+import json
 import os
 import re
+import shutil
+import subprocess
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.shell.script import SCRIPT_OPTION
+from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json
 from ci_parallel.loader.load import PlanText
 from ci_parallel.loader.materialize import as_yaml
@@ -93,6 +97,34 @@ def script_lines(text: str) -> Iterator[str]:
             yield start + line
             start = ""
     yield start
+
+
+def check_whole_commands(lines: Sequence[str], search_path: str | None) -> None:
+    """Each line runs alone, so the one between `if …; then` and `fi` would run unguarded.
+
+    Raises UsageError.
+    """
+    shell = shutil.which("bash", path=search_path) or shutil.which("sh", path=search_path)
+    for line in lines if shell and len(lines) > 1 else ():
+        # `-n` only parses. It accepts a here-document that has no end, but with a warning.
+        parsed = subprocess.run(
+            [str(shell), "-n"], input=to_utf8(line), capture_output=True, env={}, check=False
+        )
+        if parsed.returncode or parsed.stderr:
+            raise UsageError(
+                f"in the input `run`, `{line}` is not a whole command, and each line runs in a "
+                "shell of its own; write the command on one line, end each of its lines but the "
+                "last with a backslash, or move it to a script"
+            )
+
+
+def as_data(items: list[Json]) -> Json:
+    """A `for_each` of these items, in which no braces are taken for a misplaced template."""
+    text = json.dumps(items)
+    if "{{" not in text:
+        return items
+    literal = json.dumps(text.replace("{{", "\\u007b\\u007b"))
+    return f"{{{{ {literal} | fromjson }}}}"
 
 
 def plan_of(name: str, step: Json, defaults: dict[str, Json]) -> PlanText:

@@ -13,7 +13,7 @@ from ci_parallel.core.shapes import RunnerType
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.expressions import DottedName
 from ci_parallel.loader.checker import Checker
-from ci_parallel.loader.diagnostics import Diagnostics, SourceFile, Span
+from ci_parallel.loader.diagnostics import Diagnostics, Span
 from ci_parallel.loader.overrides import Overrides
 from ci_parallel.loader.references import TemplateChecker, VisibleNames
 
@@ -31,8 +31,8 @@ class LoadState(Struct, eq=False):
     workspace: Path
     sub_plan: "Callable[[Map, BuildContext], SubPlan | None]"
     notices: list[Notice] = field(default_factory=list)
-    # Each prompt file and schema file, as it was read.
-    included: dict[Path, SourceFile] = field(default_factory=dict)
+    # For the prompt files and schema files of the steps that are being built.
+    file_checks: list[Callable[[Path], None]] = field(default_factory=list)
     # Every name that the templates so far have read, in order.
     reads: list[DottedName] = field(default_factory=list)
     # The largest max_parallel that any step asks for.
@@ -40,9 +40,11 @@ class LoadState(Struct, eq=False):
     # The plan itself came from stdin.
     is_stdin_used: bool = False
 
-    def warn(self, span: Span, message: str) -> None:
-        """For something that is almost certainly a mistake, but does not stop the plan."""
-        self.notices.append(Notice(f"{span}: {message}", is_warning=True))
+    def take_file_checks(self, start: int) -> tuple[Callable[[Path], None], ...]:
+        """Those of one step, since its members have taken theirs."""
+        checks = tuple(self.file_checks[start:])
+        del self.file_checks[start:]
+        return checks
 
 
 class Inherited(Struct, frozen=True):

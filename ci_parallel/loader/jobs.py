@@ -236,7 +236,7 @@ def _inline_file(section: Map, key: str, context: BuildContext) -> bool:
         return False
     name, span = given["file"], given.spans["file"]
     try:
-        file = read_included(name, context)
+        file = read_included(name, key, context)
         text = file.text.replace("\r\n", "\n")
         if not text.strip():
             raise ValueError("it is empty")

@@ -1,9 +1,11 @@
-"""Notices about data that is taken as written, where its author may have expected otherwise."""
+"""Checks of data that is taken as written, where its author may have expected otherwise."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ci_parallel.core.events import Notice
+from ci_parallel.core.templates.template import TemplateSyntaxError, parse_template
+from ci_parallel.loader.checker import WORKFLOW_EXPRESSION
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.diagnostics import Span
 from ci_parallel.loader.tree import Map, Seq
@@ -16,28 +18,43 @@ _USUAL_MEANINGS = {
 }
 
 
-def check_literal(items: Seq, span: Span, context: BuildContext) -> None:
+def check_items(items: Seq, span: Span, context: BuildContext) -> None:
     """For a list of items, or of a matrix's values, that is written out in the plan."""
-    templated = [text for text, _ in _strings(items, span) if "{{" in text]
-    if any("${{" in text for text in templated):
-        warn_of_workflow_expression(items, span, context)
-    elif templated:
-        message = (
-            f"{span}: items are data, so the '{{{{' in this list is not expanded; to compute "
-            'items, make the whole list one expression, as in "{{ [inputs.a, inputs.b] }}"'
-        )
-        context.state.notices.append(Notice(message))
+    hint = (
+        'make the whole list one expression, as in "{{ [inputs.a, inputs.b] }}"; '
+        "if the braces are data, put the items in a file"
+    )
+    _check_for_templates(items, span, context, "an item", hint)
     if notice := spelling_notice(items, span):
         context.state.notices.append(Notice(notice))
 
 
-def warn_of_workflow_expression(value: Any, span: Span, context: BuildContext) -> None:
-    if where := next((at for text, at in _strings(value, span) if "${{" in text), None):
-        context.state.warn(
-            where,
-            "only a workflow evaluates `${{ }}`, so this value is passed on as written; hand "
-            "workflow values in through the action's `inputs` or `env`",
-        )
+def check_default(value: Any, span: Span, context: BuildContext) -> None:
+    hint = "write a fixed default, and the template where the input is used"
+    _check_for_templates(value, span, context, "an input's default", hint)
+
+
+def _check_for_templates(
+    value: Any, span: Span, context: BuildContext, noun: str, hint: str
+) -> None:
+    for text, where in _strings(value, span):
+        if "${{" in text:
+            how = (
+                "hand the workflow's value in through the action's `inputs` or `env`; "
+                "if the braces are data, give them in an item file or with --input"
+            )
+            context.diagnostics.add(where.narrowed_to("${{"), WORKFLOW_EXPRESSION, how)
+        elif "{{" in text and _reads_any(text, context.visible.names):
+            message = f"{noun} is data, so this template would not be expanded"
+            context.diagnostics.add(where.narrowed_to("{{"), message, hint)
+
+
+def _reads_any(text: str, names: Iterable[str]) -> bool:
+    """Other braces, as in `{{.Id}}` or `Hello {{ name }}`, are data for some other program."""
+    try:
+        return any(expression.reads(*names) for expression in parse_template(text).expressions)
+    except TemplateSyntaxError:
+        return False
 
 
 def spelling_notice(value: Any, span: Span) -> str | None:

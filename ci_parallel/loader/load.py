@@ -2,7 +2,7 @@
 
 import select
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import Struct
@@ -17,7 +17,6 @@ from ci_parallel.loader.checker import Checker
 from ci_parallel.loader.context import BuildContext, Inherited, LoadState
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile, Span
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
-from ci_parallel.loader.included_files import has_changed
 from ci_parallel.loader.overrides import DEFAULTS_PATH, Overrides
 from ci_parallel.loader.plans import SubPlans, as_mapping, build_plan, check_plan, required_inputs
 from ci_parallel.loader.references import VisibleNames
@@ -45,17 +44,6 @@ class Loaded(Struct, frozen=True):
     notices: list[Notice]
     # The effective plan as plain data, with each alias replaced by its key.
     document: Map
-    # Each prompt file and schema file, as it was read.
-    included: Mapping[Path, SourceFile]
-
-    def stale_file_warnings(self) -> Iterator[Notice]:
-        for path, source_file in self.included.items():
-            if has_changed(path, source_file):
-                message = (
-                    f"{source_file.name} changed during the run, but prompt files and schema "
-                    "files are read at the start, so its first contents were used"
-                )
-                yield Notice(message, is_warning=True)
 
 
 def read_plan(name: str, workspace: Path) -> PlanText:
@@ -133,7 +121,6 @@ def load_plan(
         settings=settings,
         notices=[*map(Notice, layered.notices), *dict.fromkeys(state.notices)],
         document=section,
-        included=state.included,
     )
 
 

@@ -18,7 +18,7 @@ from ci_parallel.core.templates.template import Template, parse_template
 from ci_parallel.core.values import to_text
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.format import SOURCE
-from ci_parallel.loader.literals import check_literal
+from ci_parallel.loader.literals import check_items
 from ci_parallel.loader.references import PLAN_NAMES
 from ci_parallel.loader.tree import Map, Seq, bare, resolve_scalar
 
@@ -42,7 +42,7 @@ def build_source(section: Map, context: BuildContext) -> Source:
     if isinstance(given, Map):
         return _named_source(given, context)
     if isinstance(given, Seq):
-        check_literal(given, span, context)
+        check_items(given, span, context)
         return Source(SourceKind.LIST, bare(given))
 
     section["for_each"] = given.strip()
@@ -92,7 +92,7 @@ def _named_source(given: Map, context: BuildContext) -> Source:
     if kind == "matrix":
         for name, axis in value.items():
             if isinstance(axis, Seq):
-                check_literal(axis, value.spans[name], context)
+                check_items(axis, value.spans[name], context)
         axes = {name: _axis(value, name, context) for name in value}
         return Source(SourceKind.MATRIX, axes)
     if kind == "range" and not isinstance(value, str) and value > MAX_ITEMS:

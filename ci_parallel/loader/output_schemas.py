@@ -2,7 +2,7 @@
 
 from ci_parallel.core.findings import FINDINGS_SCHEMA
 from ci_parallel.core.schemas.output import OutputSchema
-from ci_parallel.core.values import describe
+from ci_parallel.core.values import Json, describe
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.diagnostics import Span
 from ci_parallel.loader.document import UnreadableError, parse_yaml
@@ -20,11 +20,11 @@ def build_schema(section: Map, context: BuildContext) -> OutputSchema | None:
         return OutputSchema(FINDINGS_SCHEMA)
     document = _read_file(given, context) if _names_a_file(given) else given
     schema = None if document is None else _compile(document, span, context)
-    if schema is None:
+    if document is None or schema is None:
         del section["output_schema"]
         return None
     section["output_schema"] = document
-    _warn_if_it_checks_nothing(schema, span, context)
+    _report_mistakes(schema, document, span, context)
     return schema
 
 
@@ -48,7 +48,7 @@ def _read_file(given: Map, context: BuildContext) -> Map | None:
         context.diagnostics.add(span, "a schema's file is a fixed path", hint)
         return None
     try:
-        parsed = parse_yaml(read_included(name, context), context.diagnostics)
+        parsed = parse_yaml(read_included(name, "output_schema", context), context.diagnostics)
         if not isinstance(parsed.value, Map):
             raise ValueError(f"it holds {describe(parsed.value)}, not a mapping")
     except UnreadableError:
@@ -62,12 +62,11 @@ def _read_file(given: Map, context: BuildContext) -> Map | None:
     return parsed.value
 
 
-def _warn_if_it_checks_nothing(schema: OutputSchema, span: Span, context: BuildContext) -> None:
-    if schema.document and not schema.has_known_keyword:
-        context.state.warn(
-            span,
-            "this output_schema has no JSON Schema keyword, so it accepts any JSON; describe "
-            "fields as in {type: object, properties: {name: {type: string}}, required: [name]}",
-        )
-    elif isinstance(schema.document.get("file"), str):
-        context.state.warn(span, "`file` is read only if it is the output_schema's only key")
+def _report_mistakes(schema: OutputSchema, written: Map, span: Span, context: BuildContext) -> None:
+    from ci_parallel.core.schemas.mistakes import find_mistakes
+
+    for location, message, hint in find_mistakes(schema.document):
+        parent: Json = written
+        for step in location[:-1]:
+            parent = parent[step]
+        context.diagnostics.add(parent.key_spans[location[-1]] if location else span, message, hint)

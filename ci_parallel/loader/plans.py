@@ -21,7 +21,7 @@ from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
 from ci_parallel.loader.format import INPUT, PLAN
 from ci_parallel.loader.included_files import has_changed
 from ci_parallel.loader.jobs import shell_of
-from ci_parallel.loader.literals import warn_of_workflow_expression
+from ci_parallel.loader.literals import check_default
 from ci_parallel.loader.overrides import RUNNERS
 from ci_parallel.loader.processes import with_process_keys
 from ci_parallel.loader.references import VisibleNames
@@ -51,7 +51,7 @@ def check_plan(given: Any, span: Span, context: BuildContext) -> Map:
             checked = Map(where) if value is None else checker.check(value, where, INPUT)
             checked.has_unknown_keys |= not (value is None or isinstance(value, Map))
             if "default" in checked:
-                warn_of_workflow_expression(checked["default"], checked.spans["default"], context)
+                check_default(checked["default"], checked.spans["default"], context)
             inputs.put(name, checked, where, given_inputs.key_spans[name])
     return section
 

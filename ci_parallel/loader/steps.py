@@ -215,7 +215,7 @@ def _build_single(
     cancelled = ["cancelled"] if CALLS_CANCELLED.search(section.get("if", "")) else []
     condition = outer.templates(*STATUS_FUNCTIONS, *cancelled).expression(section, "if")
     name = templates.optional(section, "name")
-    reads_before = len(context.state.reads)
+    reads_before, checks_before = len(context.state.reads), len(context.state.file_checks)
     body = _build_body(section, kind, context, in_sequence=in_sequence)
     if kind == "findings" and isinstance(body, JobSpec):
         condition = also_after_failure(condition, body)
@@ -251,6 +251,7 @@ def _build_single(
         artifacts=build_paths_within(section, "artifacts", context),
         first_line=None if section.was_given("id") else _first_line(section[kind]),
         worktree=build_worktree(section, outer, reads_before),
+        file_checks=context.state.take_file_checks(checks_before),
     )
     return None if body is None else step
 

@@ -44,7 +44,6 @@ _FAILURES_IN_FULL = 100
 _FAILURES_UNFOLDED = 20
 _HEARTBEAT_SECONDS = 30.0
 _MOST_IN_HEARTBEAT = 8
-_EMPTY_GLOB = ", since its glob matches nothing; set `min_items` to 1 to fail, or to 0 to allow it"
 
 
 class Console:
@@ -108,8 +107,7 @@ class Console:
         if not event.keys and (not event.in_loop or self._empty_inner_loops_left):
             self._empty_inner_loops_left -= event.in_loop
             more = "" if self._empty_inner_loops_left else "; later empty inner loops get no notice"
-            text = f"{event.group} has no items{_EMPTY_GLOB * event.is_empty_glob}"
-            self.notice(Notice(text + more * event.in_loop, event.is_empty_glob))
+            self.notice(Notice(f"{event.group} has no items{more * event.in_loop}"))
 
     def show_end(self, result: Result, text: str) -> None:
         self.say(wording.status_word(result), text)

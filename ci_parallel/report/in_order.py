@@ -37,8 +37,6 @@ class InOrder:
                 self._next += 1
         elif type(event) is StepsPlanned and event.group:
             self._keys += event.keys
-            if event.is_empty_glob:
-                self._say("warning", "the glob matches nothing")
         elif type(event) is Notice:
             self._say(event.label, event.message)
         elif type(event) is RunFinished:
@@ -65,7 +63,10 @@ class InOrder:
         if outcome.status is Status.FAILED and outcome.error:
             if not outcome.failures or not all(one.result.is_job for one in outcome.failures):
                 own = (one.error for one in outcome.failures if not one.result.is_job)
-                self._say("error", next(own, outcome.error).message)
+                message, _, hint = next(own, outcome.error).message.partition("\nhint: ")
+                self._say("error", message)
+                if "min_items" in hint:  # which `each` has no option for
+                    self._say("hint", "if there may be no items, give them on stdin")
             if outcome.counts["failed"]:
                 self._say(outcome.status, wording.describe_counts(outcome.counts))
 

@@ -128,7 +128,6 @@ class Run:
                 *saving_notices(context.files),
                 *(reusing.notices(str(self._request.output_dir)) if reusing else ()),
                 *(missing_tool_notices(outcome) if self._request.is_container_action else ()),
-                *loaded.stale_file_warnings(),
             ):
                 self._emit(notice)
             return self._write_down(replace(outcome, is_mock=is_mock), scheduler)

@@ -208,10 +208,10 @@ def test_in_a_terminal(project, env):
 
 
 @pytest.mark.parametrize("command", [["validate"], ["run"], ["run", "--dry-run"]])
-def test_a_warning_about_the_plan_is_shown_as_one(project, command):
-    project.write("plan.yml", "[{run: 'echo 1', output_schema: {name: string}}]")
+def test_a_notice_about_the_plan_is_shown(project, command):
+    project.write("plan.yml", "[{run: 'echo 1', for_each: [~]}]")
     ran = project.cli(*command, "plan.yml")
-    assert re.search(r"warning:? +plan.yml:1", ran.stdout + ran.stderr)
+    assert re.search(r"note:? +plan.yml:1", ran.stdout + ran.stderr)
 
 
 def test_the_notice_about_an_item_file_is_shown(project):
@@ -222,14 +222,6 @@ def test_the_notice_about_an_item_file_is_shown(project):
 def test_the_first_ten_empty_inner_loops_get_a_notice(project):
     said = project.run("[{for_each: {range: 20}, steps: [{for_each: [], run: x}]}]").stderr
     assert said.count("has no items") == 10
-
-
-def test_a_schema_file_that_a_step_rewrites_gets_a_warning(project):
-    project.write("schema.json", {"type": "integer"})
-    ran = project.run(
-        "[{run: 'echo {} > schema.json'}, {run: echo 1, output_schema: {file: schema.json}}]"
-    )
-    assert "warning   schema.json changed during the run" in ran.stderr
 
 
 def modules_imported_by(project, *arguments):

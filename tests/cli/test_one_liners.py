@@ -157,7 +157,7 @@ def test_a_glob_and_a_file(project, sh):
 @pytest.mark.parametrize(
     ("arguments", "code", "said"),
     [
-        ("each --glob '*.c' echo", 0, "matches nothing"),
+        ("each --glob '*.c' echo", 1, "matches nothing"),
         ("each --file gone echo", 1, "cannot read items from gone"),
         ("each no-such-tool", 1, "not on PATH"),
         ("each -0 --file a echo", 2, "only one of"),

@@ -208,6 +208,7 @@ def python_block(page):
 
 def test_the_librarys_example_runs(project):
     shutil.copytree(ROOT / "examples", project / "examples")
+    project.write("a.md", "one\ntwo\n")
     done = subprocess.run(
         [sys.executable, "-c", python_block("commands.md")],
         cwd=project.path,
@@ -215,7 +216,7 @@ def test_the_librarys_example_runs(project):
         text=True,
     )
     assert done.stdout.splitlines() == [
-        "completed {'total-lines': 0, 'longest': []}",
+        "completed {'total-lines': 2, 'longest': ['a.md has 2 lines']}",
         str(list(range(10))),
     ]
 

@@ -43,7 +43,6 @@ def test_the_other_inputs_apply(project):
         ('["3.10", {"a": 1}]', ["<3.10>", '<{"a": 1}>']),
         ("[id].tsx", ["<[id].tsx>"]),
         ("[]", []),
-        ("", []),
     ],
 )
 def test_for_each(project, items, values):

@@ -37,19 +37,6 @@ def test_min_items_counts_the_items_of_all_shards(project):
     assert project.run(plan, "--shard", "2/2").code == 0
 
 
-@pytest.mark.parametrize(
-    ("step", "warns"),
-    [
-        ({"for_each": {"glob": "*.c"}}, True),
-        ({"for_each": {"glob": "*.c"}, "min_items": 0}, False),
-        ({"for_each": []}, False),
-    ],
-)
-def test_only_a_glob_that_matches_nothing_gets_a_warning(project, step, warns):
-    ran = project.run([{**step, "run": "true"}])
-    assert (ran.code, "warning" in ran.stderr) == (0, warns)
-
-
 def test_auto_is_the_usable_cpus_up_to_the_ceiling(monkeypatch):
     monkeypatch.setattr("ci_parallel.loader.checker.usable_cpus", lambda: 64)
     assert load("[{for_each: [1], max_parallel: auto, run: a}]").plan.max_jobs == 32

@@ -76,25 +76,6 @@ def test_a_sub_plan_with_no_other_version_runs(project, command):
     assert after(project, command).code == 0
 
 
-def test_a_changed_schema_file_is_not_noticed(project):
-    project.write("s.json", {"type": "integer"})
-    plan = [
-        {"run": "echo 'type: string' > s.json"},
-        {"run": "echo 7", "output_schema": {"file": "s.json"}},
-    ]
-    assert project.run(plan).code == 0
-
-
-@pytest.mark.parametrize(
-    ("prompt", "sent"), [({"file": "p.md"}, "old"), ("{{ 'p.md' | read }}", "new")]
-)
-def test_a_prompt_file_is_read_at_the_start_and_read_is_not(project, prompt, sent):
-    project.write("p.md", "old")
-    steps = [{"run": "printf new > p.md"}, {"id": "a", "prompt": prompt}]
-    ran = project.run({"runners": {"ai": {"type": "command", "command": ["cat"]}}, "steps": steps})
-    assert ran["a"]["response"] == sent
-
-
 @pytest.mark.parametrize("source", [{"file": "new.txt"}, {"glob": "*.txt"}])
 def test_items_are_read_when_their_loop_starts(project, source):
     plan = [{"run": "echo new.txt > new.txt"}, {"for_each": source, "run": "cp {{ item }} copy"}]

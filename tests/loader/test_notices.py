@@ -1,5 +1,6 @@
 import pytest
 
+from ci_parallel.loader.diagnostics import PlanError
 from ci_parallel.loader.sources.items import items_from
 from tests.support.virtual import load
 
@@ -7,7 +8,7 @@ from tests.support.virtual import load
 @pytest.mark.parametrize(
     ("plan", "said"),
     [
-        ("[{run: x, for_each: ['${{ x }}']}]", "1:22: only a workflow evaluates"),
+        ("[{run: x, for_each: ['${{ x }}']}]", "1:23: only a workflow evaluates"),
         ("[{run: x, for_each: [{a: ['${{ x }}']}]}]", "only a workflow evaluates"),
         ("[{run: x, for_each: {matrix: {os: [a, '${{ x }}']}}}]", "only a workflow evaluates"),
         (
@@ -15,20 +16,25 @@ from tests.support.virtual import load
             "only a workflow evaluates",
         ),
         ("{inputs: {a: {default: '${{ x }}'}}, steps: [{run: x}]}", "only a workflow evaluates"),
-        ("[{run: x, output_schema: {name: string}}]", "no JSON Schema keyword"),
-        ("[{run: x, output_schema: {file: s.json, type: object}}]", "`file` is read only if"),
+        ("[{run: x, output_schema: {name: string}}]", "'name' is not a keyword"),
+        (
+            "[{run: x, output_schema: {file: s.json, type: object}}]",
+            "only if `file` is its one key",
+        ),
     ],
 )
-def test_a_likely_mistake_gets_a_warning(plan, said):
-    (notice,) = load(plan).notices
-    assert notice.is_warning
-    assert said in notice.message
+def test_text_that_would_be_taken_as_written_is_an_error(plan, said):
+    with pytest.raises(PlanError, match=said):
+        load(plan)
+
+
+def test_values_that_are_clearly_meant_get_no_notice():
+    assert load("[{run: x, for_each: [null, '~', '', false, {a: {b: 1}}]}]").notices == []
 
 
 @pytest.mark.parametrize(
     ("source", "said"),
     [
-        ("{matrix: {os: ['{{ env.OS }}']}}", "items are data"),
         ("[{flag: False}]", 'the string "False", not false'),
         ("{matrix: {os: [~]}}", 'the string "~", not null'),
     ],
@@ -36,18 +42,6 @@ def test_a_likely_mistake_gets_a_warning(plan, said):
 def test_a_value_that_is_taken_as_written_gets_a_notice(source, said):
     (notice,) = load(f"[{{run: x, for_each: {source}}}]").notices
     assert said in notice.message
-
-
-@pytest.mark.parametrize(
-    "keys",
-    [
-        "output_schema: {}",
-        "output_schema: {description: any}",
-        "for_each: [null, '~', '', false, {a: {b: 1}}]",
-    ],
-)
-def test_what_is_clearly_meant_gets_none(keys):
-    assert load(f"[{{run: x, {keys}}}]").notices == []
 
 
 @pytest.mark.parametrize("written", ["", "~"])

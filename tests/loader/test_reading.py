@@ -77,12 +77,6 @@ def test_json_with_tabs_and_escaped_emoji():
     assert first_step(text).body.source.argument == ["😀", "\\ud83d\\ude00"]
 
 
-def test_a_template_in_a_literal_item_is_data_and_gets_a_notice():
-    loaded = load("[{for_each: ['{{ env.HOME }}'], run: x}]")
-    assert loaded.plan.members.steps[0].body.source.argument == ["{{ env.HOME }}"]
-    assert "items are data" in loaded.notices[0].message
-
-
 def test_an_undefined_name_may_have_a_default():
     assert (
         first_step("[{run: 'echo {{ item | default(1) }} {{ inputs.x | default(2) }}'}]").kind

@@ -17,10 +17,6 @@ class OutputSchema:
         self._validator = Validator(document)
 
     @property
-    def has_known_keyword(self) -> bool:
-        return not self._validator.keywords.isdisjoint(self.document)
-
-    @property
     def properties(self) -> dict[str, Json]:
         return dict(self.document.get("properties", {}))
 
@@ -35,6 +31,13 @@ class OutputSchema:
         if error:
             # The whole value may be huge, and cutting it could leave half of a secret.
             message = error.message.replace(repr(error.instance), describe(error.instance), 1)
+            if error.validator == "format":
+                from ci_parallel.core.schemas.formats import FORMATS
+
+                message += (
+                    f", such as '{FORMATS[str(error.validator_value)].example}'"
+                    "\nhint: to accept any string, remove `format` from the schema"
+                )
             raise _mismatch(f"at {error.json_path}, {message}")
 
 

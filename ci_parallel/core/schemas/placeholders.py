@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.schemas.formats import FORMATS
 from ci_parallel.core.schemas.output import OutputSchema, declared_types
 from ci_parallel.core.values import Json
 
@@ -125,6 +126,8 @@ def _number(schema: Json, position: int, *, is_whole: bool) -> float:
 
 
 def _string(schema: Json, position: int) -> str:
+    if known := FORMATS.get(str(schema.get("format"))):
+        return known.example
     text = PLACEHOLDER + str(position or "")
     with suppress(KeyError, re.error):
         # The standard library has no public parser for patterns.

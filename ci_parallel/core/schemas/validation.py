@@ -21,13 +21,13 @@ from referencing.jsonschema import DRAFT202012, specification_with
 
 from ci_parallel.core.bounds import TimeLimit
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.schemas.formats import format_checker
 from ci_parallel.core.schemas.keywords import Keywords
 from ci_parallel.core.values import Json, describe
 
 _SECONDS_PER_VALUE = 0.001
 _CHARACTERS_PER_VALUE = 5000
-# A schema of only these is meant to accept anything. It can still tell a model what to write.
-_ANNOTATIONS = frozenset({"title", "description", "$comment", "default", "examples"})
+_FORMAT_CHECKER = format_checker()
 
 
 class Validator:
@@ -46,9 +46,10 @@ class Validator:
             hint = f' (for draft 7, add $schema: "{Draft7Validator.META_SCHEMA["$id"]}")'
             raise ValueError(error + hint * is_older)
         _check_references(document, dialect)
-        self.keywords = _ANNOTATIONS.union(dialect.VALIDATORS)
         # An empty registry, so that a `$ref` never causes a download.
-        self._validator = _limited(dialect)(document, registry=Registry())
+        self._validator = _limited(dialect)(
+            document, registry=Registry(), format_checker=_FORMAT_CHECKER
+        )
 
     def best_error(self, value: Json, ignoring: Container[str]) -> ValidationError | None:
         """Raises StepError when time runs out, and RecursionError or Unresolvable for a $ref."""
@@ -135,7 +136,9 @@ def _limited(dialect: Any) -> Any:
             return evolved
         # At a `$schema`, as behind `$ref: "#"`, the library goes back to a class of its own.
         other: Any = type(evolved)
-        return _limited(other)(evolved.schema, _resolver=evolved._resolver)
+        return _limited(other)(
+            evolved.schema, format_checker=_FORMAT_CHECKER, _resolver=evolved._resolver
+        )
 
     limited.evolve = evolve
     return limited

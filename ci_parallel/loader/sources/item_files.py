@@ -53,7 +53,7 @@ def _json(text: str, first_line: int) -> Json:
 def _cause_of(error: json.JSONDecodeError) -> str:
     before, after = error.doc[: error.pos].strip(), error.doc[error.pos :].strip()
     causes = {
-        "it is empty; for no items, write []": not before and not after,
+        "it is empty; for no items, write [] and set `min_items: 0`": not before and not after,
         "remove the Markdown code fence": after.startswith("```"),
         "JSON has no comments": after.startswith(("//", "/*", "#")),
         "remove the last comma": re.match(r",\s*[\]}]", before[-1:] + after) or after[:1] == ",",

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.plan import AXIS_SOURCE, SourceKind
+from ci_parallel.core.plan import AXIS_SOURCE, NEEDS_ITEMS, SourceKind, no_items_error
 from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.loader.sources.globs import Part, find_paths
 from ci_parallel.system.files import reason
@@ -35,8 +35,12 @@ def items_from(workspace: Path, kind: SourceKind, argument: Json) -> Sequence[Js
 
 
 def _axis(workspace: Path, axis: Json) -> Json:
-    is_source = isinstance(axis, dict) and AXIS_SOURCE in axis
-    return list(items_from(workspace, *axis[AXIS_SOURCE])) if is_source else axis
+    if not (isinstance(axis, dict) and AXIS_SOURCE in axis):
+        return axis
+    values = list(items_from(workspace, *axis[AXIS_SOURCE]))
+    if not values and axis.get(NEEDS_ITEMS):
+        raise no_items_error(*axis[AXIS_SOURCE])
+    return values
 
 
 def _glob_parts(argument: Json) -> list[Part]:

@@ -86,10 +86,6 @@ def test_what_a_schema_accepts(schema, good, bad):
     assert [value for value in (good, bad) if passes(schema, value)] == [good]
 
 
-def test_format_is_not_checked():
-    assert passes({"format": "email"}, "no address")
-
-
 @pytest.mark.parametrize(
     ("schema", "said"),
     [

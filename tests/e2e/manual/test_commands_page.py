@@ -58,7 +58,7 @@ def test_auto_progress_shows_at_most_100_later_failures(project):
 
 def test_a_log_above_16_mib_is_shown_by_its_two_ends(project):
     said = project.run(
-        [{"run": "echo first; yes 0123456789abcdef | head -n 1000000; echo last"}]
+        [{"run": "echo first; head -n 1000000 < <(yes 0123456789abcdef); echo last"}]
     ).stderr
     assert "\nfirst\n" in said
     assert "\nlast\n" in said

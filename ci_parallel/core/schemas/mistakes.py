@@ -1,0 +1,140 @@
+"""What JSON Schema would silently ignore, so that a wrong output passes."""
+
+from collections.abc import Collection, Iterator
+from difflib import get_close_matches
+from typing import NamedTuple, TypeAlias
+from urllib.parse import unquote
+
+from jsonschema import Draft7Validator, Draft202012Validator, validators
+
+from ci_parallel.core.schemas.formats import FORMATS
+from ci_parallel.core.values import Json, did_you_mean
+
+Location: TypeAlias = tuple[str | int, ...]
+
+_ANNOTATIONS = frozenset(
+    {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
+    | {"contentEncoding", "contentMediaType", "contentSchema", "$comment", "$schema", "$vocabulary"}
+    | {"$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$defs", "definitions"}
+    # OpenAPI and Gemini write these.
+    | {"discriminator", "nullable", "example", "externalDocs", "xml", "propertyOrdering"}
+    # zod writes these, and pydantic a bound on a value that is no JSON number, such as a date.
+    | {"markdownDescription", "errorMessage", "ge", "gt", "le", "lt"}
+)
+# jsonschema reads these as a part of another keyword.
+_READ_WITH = {
+    "then": "if",
+    "else": "if",
+    "minContains": "contains",
+    "maxContains": "contains",
+    "exclusiveMinimum": "minimum",
+    "exclusiveMaximum": "maximum",
+}
+_HOLD_SCHEMAS = frozenset(
+    {"items", "prefixItems", "additionalItems", "unevaluatedItems", "contains", "propertyNames"}
+    | {"additionalProperties", "unevaluatedProperties", "allOf", "anyOf", "oneOf", "not"}
+    | {"if", "then", "else", "extends"}
+)
+_HOLD_NAMED_SCHEMAS = frozenset(
+    {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
+)
+_OTHER_SPELLINGS = {"url": "uri"}
+_EXAMPLE = "{type: object, properties: {name: {type: string}}, required: [name]}"
+
+
+class Mistake(NamedTuple):
+    # The path of the key at fault, or nothing for the whole schema.
+    location: Location
+    message: str
+    hint: str
+
+
+def find_mistakes(document: Json) -> list[Mistake]:
+    """The document must be a valid schema."""
+    dialect = validators.validator_for(document, default=Draft202012Validator)
+    checked = {*dialect.VALIDATORS}
+    checked |= {name for name, other in _READ_WITH.items() if other in checked}
+    schemas = dict(_all_schemas(document))
+    # A key such as OpenAPI's `components` is no mistake if a `$ref` leads into it.
+    parents = {
+        target[:length]
+        for schema in schemas.values()
+        for target, _ in _referenced(schema.get("$ref"), document)
+        for length in range(len(target) + 1)
+    }
+    mistakes = []
+    for location, schema in schemas.items():
+        for key in schema:
+            is_known = key in checked or key in _ANNOTATIONS or key.startswith("x-")
+            if not is_known and (*location, key) not in parents:
+                mistakes.append(_unknown_keyword((*location, key), checked))
+        if meant := _meant_format(schema.get("format")):
+            message = f"the format '{schema['format']}' is unknown, so it checks nothing"
+            mistakes.append(Mistake((*location, "format"), message, f"write '{meant}'"))
+    if not mistakes and not any(_checks(key, value, checked) for key, value in document.items()):
+        hint = (
+            f"describe the fields as in {_EXAMPLE}; for any JSON, write "
+            '{type: [object, array, string, number, boolean, "null"]}'
+        )
+        mistakes.append(Mistake((), "this output_schema checks nothing", hint))
+    return mistakes
+
+
+def _checks(key: str, value: Json, checked: Collection[str]) -> bool:
+    return value in FORMATS if key == "format" else key in checked and value not in ({}, [])
+
+
+def _unknown_keyword(location: Location, checked: Collection[str]) -> Mistake:
+    key = str(location[-1])
+    if location == ("file",):
+        hint = "a schema is read from a file only if `file` is its one key"
+    elif key in Draft202012Validator.VALIDATORS:
+        hint = "it belongs to a later draft, so change or remove `$schema`"
+    elif key in Draft7Validator.VALIDATORS:
+        hint = f'it belongs to draft 7, so add $schema: "{Draft7Validator.META_SCHEMA["$id"]}"'
+    else:
+        guess = did_you_mean(key, [*sorted(checked), "description", "examples"])
+        advice = f"a field goes under `properties`, and a note of your own is written x-{key}"
+        hint = f"{guess} Otherwise, {advice}" if guess else advice
+    return Mistake(location, f"'{key}' is not a keyword of this schema, so it checks nothing", hint)
+
+
+def _meant_format(name: Json) -> str | None:
+    """Other formats, such as OpenAPI's `int32` and pydantic's `uuid4`, only describe a value."""
+    if not isinstance(name, str) or name in FORMATS or name.rstrip("12345678") == "uuid":
+        return None
+    guesses = get_close_matches(name.lower(), FORMATS, n=1, cutoff=0.8)
+    return guesses[0] if guesses else _OTHER_SPELLINGS.get(name.lower())
+
+
+def _all_schemas(document: Json) -> Iterator[tuple[Location, Json]]:
+    pending: list[tuple[Location, Json]] = [((), document)]
+    seen = set()
+    for location, schema in pending:
+        if isinstance(schema, dict) and location not in seen:
+            seen.add(location)
+            yield location, schema
+            pending += _subschemas(location, schema)
+            pending += _referenced(schema.get("$ref"), document)
+
+
+def _subschemas(location: Location, schema: Json) -> Iterator[tuple[Location, Json]]:
+    for key, value in schema.items():
+        if key in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
+            yield from (((*location, key, name), inner) for name, inner in value.items())
+        elif key in _HOLD_SCHEMAS and isinstance(value, list):
+            yield from (((*location, key, at), inner) for at, inner in enumerate(value))
+        elif key in _HOLD_SCHEMAS:
+            yield (*location, key), value
+
+
+def _referenced(reference: Json, document: Json) -> Iterator[tuple[Location, Json]]:
+    """Only a pointer through mappings can lead to a schema that `_subschemas` does not find."""
+    if not (isinstance(reference, str) and reference.startswith("#/")):
+        return
+    tokens = unquote(reference).split("/")[1:]
+    location = tuple(token.replace("~1", "/").replace("~0", "~") for token in tokens)
+    target = document
+    for name in location:
+        target = target.get(name) if isinstance(target, dict) else None
+    yield location, target
