@@ -18,13 +18,21 @@ from ci_parallel.core.sizes import parse_size
 from ci_parallel.core.text import to_utf8
 from ci_parallel.github.artifacts import UploadError, as_upload_pattern, upload
 from ci_parallel.github.commands import command
-from ci_parallel.github.context import relative_to_workspace
+from ci_parallel.github.context import ACTION_INPUTS, relative_to_workspace
 from ci_parallel.github.inputs import ActionInputs
 from ci_parallel.github.ownership import restore_ownership
 from ci_parallel.report.timeline.page import timeline_page
 from ci_parallel.run.request import RunRequest
 from ci_parallel.store.artifact_index import ARTIFACT_INDEX, ARTIFACTS
-from ci_parallel.store.directory import CARRIED, RESULTS, TIMELINE, TRACEBACK, TURN_LOG, supersede
+from ci_parallel.store.directory import (
+    CARRIED,
+    RESULTS,
+    SAVED,
+    TIMELINE,
+    TRACEBACK,
+    TURN_LOG,
+    supersede,
+)
 from ci_parallel.system.files import atomic_write, reason
 from ci_parallel.system.logs import LOGS, PATCHES
 from ci_parallel.system.process.command_files import format_pairs
@@ -56,6 +64,7 @@ def run_action(*, on_host: bool) -> int:
         options=inputs.options,
         workspace=workspace,
         environ={key: value for key, value in os.environ.items() if not key.startswith("INPUT_")},
+        action_inputs={name: inputs.text(name) for name in ACTION_INPUTS},
         output_dir=Path(inputs.text("output-dir") or f"{DEFAULT_OUTPUT_DIR}/{unique}"),
         resume=Path(inputs.text("resume")) if inputs.text("resume") else None,
         shard=shard,
@@ -73,7 +82,10 @@ def run_action(*, on_host: bool) -> int:
 
     async def publish(run: FinishedRun) -> None:
         await _write_page(run)
-        if uploads and on_host:
+        if uploads and run.context.output.may_hold_secrets:
+            message = "the artifact was not uploaded: a write error kept a secret from being masked"
+            run.writer.line(command("warning", message))
+        elif uploads and on_host:
             _list_for_upload_step(run)
         elif uploads:
             await _upload(run, name, days)
@@ -98,7 +110,6 @@ def _enter(directory: Path) -> Path:
 
 
 async def _write_page(run: FinishedRun) -> None:
-    """Redacted again, since a job may have registered a mask after the log got the value."""
     context = run.context
     page = in_thread(
         partial(timeline_page, context.output.path, context.secrets, is_beside_logs=True)
@@ -122,7 +133,7 @@ def _list_for_upload_step(run: FinishedRun) -> None:
     """A `run:` step gets no artifact token, so the host action has a step of its own for that."""
     context = run.context
     directory = relative_to_workspace(context.output.path, context.request.environ)
-    names = [RESULTS, TURN_LOG, TIMELINE, TRACEBACK, CARRIED, LOGS, PATCHES]
+    names = [RESULTS, TURN_LOG, TIMELINE, TRACEBACK, CARRIED, SAVED, LOGS, PATCHES]
     if (context.output.path / ARTIFACT_INDEX).exists():
         names += [ARTIFACTS, ARTIFACT_INDEX]
     paths = [as_upload_pattern(f"{directory}/{name}") for name in names]

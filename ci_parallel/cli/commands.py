@@ -183,9 +183,11 @@ def log(directory: Path, form: str) -> None:
     from ci_parallel.report.timeline.model import read_timeline
     from ci_parallel.report.timeline.page import timeline_page
     from ci_parallel.report.timeline.text import timeline_text
+    from ci_parallel.run.preflight import add_workflow_secrets
     from ci_parallel.system.redaction import Secrets
 
     secrets = Secrets()
+    add_workflow_secrets(secrets, os.environ, {})
     secrets.add_from(os.environ)
     if form == "html":
         print_or_exit(timeline_page(directory, secrets))

@@ -33,6 +33,7 @@ def preview(run: RunContext) -> tuple[str, UsageError | None]:
             f"  {key} {settings[key]['value']} ({settings[key]['from']})"
             for key in ("max_parallel", "failure_mode")
         ),
+        *([f"  profile {settings['profile']}"] if settings.get("profile") else []),
         *(f"  {notice.label}: {notice.message}" for notice in run.loaded.notices),
         "",
     ]

@@ -94,7 +94,7 @@ async def _run(
             interruption,
             listeners=[listener for listener in (console, workflow) if listener],
             line_readers=[print_line] if progress == "json" else [],
-            last_check=workflow.check_sizes if workflow else None,
+            last_check=workflow.check_outputs if workflow else None,
         )
         try:
             outcome = await run.execute()

@@ -26,6 +26,7 @@ class Code(StrEnum):
     INTERNAL_ERROR = "INTERNAL_ERROR"
     INVALID_PLAN = "INVALID_PLAN"
     ITEMS_ERROR = "ITEMS_ERROR"
+    MASKED = "MASKED"
     NO_CHANGES = "NO_CHANGES"
     NOT_KNOWN = "NOT_KNOWN"
     OOM_KILLED = "OOM_KILLED"
@@ -46,7 +47,7 @@ class Code(StrEnum):
 
 # Every later job of the runner would fail in the same way.
 RUNNER_DOWN = frozenset({Code.AUTH, Code.QUOTA})
-NEVER_TOLERATED = RUNNER_DOWN | {Code.BUDGET_EXCEEDED, Code.ABORTED}
+NEVER_TOLERATED = RUNNER_DOWN | {Code.BUDGET_EXCEEDED, Code.ABORTED, Code.MASKED}
 _OUTAGES = frozenset({Code.CONNECTION, Code.TIMEOUT, Code.QUOTA, Code.START_FAILED})
 
 

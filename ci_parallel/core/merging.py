@@ -2,12 +2,42 @@
 
 from collections.abc import Callable, Iterator
 
+from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import LIST_KINDS, Kind, Result, Status
 from ci_parallel.core.text import Text, chunks_of, whole
 from ci_parallel.core.values import Json, to_text
 
 # Templates read a long text whole; reports read its head and tail.
 TextReader = Callable[[Text], str]
+
+# What a stored text has in place of a secret, and at the end of the note on what was cut out.
+MASK = "***"
+LEFT_OUT = " left out …]"
+
+
+def as_stored(text: Text) -> str:
+    """A reader for those who check for themselves whether a value is altered."""
+    return whole(text)
+
+
+def is_altered(value: Json) -> bool:
+    """Ask only about a field that a record lists as altered, since any text may hold `***`."""
+    text = to_text(value)
+    return MASK in text or LEFT_OUT in text
+
+
+def altered_error(key: str, field: str) -> StepError:
+    return StepError(
+        Code.MASKED,
+        f"the {field} of {key} was stored with a secret masked or a part cut out, so it cannot be "
+        "used here; keep the secret out of it, or get the value in a step after the sharded loop",
+    )
+
+
+def _check_whole(result: Result, field: str, read: TextReader) -> None:
+    """What a shard stored may be shown as it is, but only a whole value is data."""
+    if read is whole and result.last_attempt and field in result.last_attempt.altered:
+        raise altered_error(result.key, field)
 
 
 def value_of(result: Result, read: TextReader = whole) -> Json:
@@ -22,6 +52,7 @@ def value_of(result: Result, read: TextReader = whole) -> Json:
 
 def output_of(result: Result, read: TextReader = whole) -> Json:
     if result.last_attempt:
+        _check_whole(result, "output", read)
         return result.last_attempt.output
     if not is_merged(result):
         return None
@@ -37,6 +68,7 @@ def output_of(result: Result, read: TextReader = whole) -> Json:
 
 def response_of(result: Result, read: TextReader = whole) -> Text | None:
     if result.last_attempt:
+        _check_whole(result, "response", read)
         return result.last_attempt.response
     if not is_merged(result):
         return None

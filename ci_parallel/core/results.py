@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.keys import ANY_INDEX
+from ci_parallel.core.named_requests import NamedRequest
 from ci_parallel.core.schemas.output import OutputSchema, parse_output
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import StoredText, Text
@@ -104,21 +105,32 @@ class Conversation(Struct, frozen=True):
     # What the agent itself calls this conversation, if it keeps one, and which runner that is.
     handle: str | None = None
     handle_of: str | None = None
+    # The messages with the names of variables for their values, if they hold any.
+    shown_messages: tuple[dict[str, Json], ...] = ()
+    # It was read from a record that lacks a part of it.
+    is_altered: bool = False
 
     @classmethod
     def after(
         cls, request: Mapping[str, Json], response: str, handle: str | None = None
     ) -> "Conversation":
-        """As it stands once a prompt's request, as the turn log has it, has been answered."""
-        system = [{"role": "system", "content": request["system"]}] if "system" in request else []
-        question = {"role": "user", "content": request["prompt"]}
-        if "attachments" in request:
-            question["attachments"] = request["attachments"]
-        answer = {"role": "assistant", "content": response}
-        messages = (*system, *request.get("history", ()), question, answer)
+        """As it stands once a prompt's request has been answered."""
         return cls(
-            request.get("in_place_of", request["runner"]), messages, handle, request["runner"]
+            request.get("in_place_of", request["runner"]),
+            _messages_of(request, response),
+            handle,
+            request["runner"],
+            _messages_of(request.shown, response) if isinstance(request, NamedRequest) else (),
         )
+
+
+def _messages_of(request: Mapping[str, Json], response: str) -> tuple[dict[str, Json], ...]:
+    system = [{"role": "system", "content": request["system"]}] if "system" in request else []
+    question = {"role": "user", "content": request["prompt"]}
+    if "attachments" in request:
+        question["attachments"] = request["attachments"]
+    answer = {"role": "assistant", "content": response}
+    return (*system, *request.get("history", ()), question, answer)
 
 
 class Export(NamedTuple):
@@ -187,6 +199,8 @@ class AttemptOutput(Struct, gc=False):
     is_cached: bool = False
     # Why an earlier entry of the job did not match.
     cache_miss: str | None = None
+    # If it was read from a record: the fields in which a secret is masked or a part is cut out.
+    altered: tuple[str, ...] = ()
 
     @property
     def output(self) -> Json:
@@ -233,6 +247,8 @@ class Item(Struct, frozen=True, gc=False):
     value: Json
     # What the loop's `key` calls it.
     key: str | None = None
+    # As `AttemptOutput.altered`.
+    is_altered: bool = False
 
 
 class Result(Struct, frozen=True, gc=False):

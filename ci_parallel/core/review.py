@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.findings import FINDINGS_SCHEMA, Finding
-from ci_parallel.core.merging import output_of
+from ci_parallel.core.merging import as_stored, is_altered, output_of
 from ci_parallel.core.results import Kind, LeftOut, Result, Status
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.values import Json
@@ -72,8 +72,12 @@ class Review:
             self._fail(result, names, "it gave no findings; add `output_schema: findings`")
 
     def _take(self, result: Result, paths: Sequence[str], names: Sequence[str]) -> None:
-        entries, problem = output_of(result)["findings"], ""
+        entries, problem = output_of(result, as_stored)["findings"], ""
+        # A message is only read, but a suggestion would put a shard's mask into the code.
+        has_masks = any(one.last_attempt and one.last_attempt.altered for one in result.walk())
         for entry in map(_without_nulls, entries):
+            if has_masks and isinstance(entry, dict) and is_altered(entry.get("suggestion")):
+                del entry["suggestion"]
             try:
                 self._schema.check(entry)
             except StepError as error:
@@ -147,7 +151,7 @@ def _without_nulls(entry: Json) -> Json:
 
 def _has_findings(result: Result) -> bool:
     is_single = result.is_job or result.kind in (Kind.STEPS, Kind.PLAN)
-    output = output_of(result) if is_single else None
+    output = output_of(result, as_stored) if is_single else None
     return isinstance(output, dict) and isinstance(output.get("findings"), list)
 
 

@@ -1,6 +1,6 @@
 """A step's outputs: each within GitHub's limits, and each JSON one valid and on one line."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
@@ -8,6 +8,7 @@ from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.outcome import Outcome
 from ci_parallel.core.results import Status
 from ci_parallel.core.usage import Spending
+from ci_parallel.core.values import Json
 from ci_parallel.github.commands import escape_commands_in_json
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.results_file import pieces_of_values
@@ -53,13 +54,16 @@ def outputs_of(
 
     overridable = _overridable(outcome.spent, outcome.reused_count, listed("flaky", outcome.flaky))
     taken = {name.lower() for name in outcome.outputs}
+    values = pieces_of_values(outcome.steps, encoder, by_id=True, is_data=True)
     outputs = {
         # A plan may have outputs of these names, and then those win.
         **{name: text for name, text in overridable.items() if name not in taken},
         **{name: text for name, text in _own_outputs(outcome, encoder).items() if _fits(text)},
         **_common(outcome.status, outcome.error, outcome.counts, outcome.total, places),
-        "results": bounded("results", pieces_of_values(outcome.steps, encoder, by_id=True)),
-        "outputs": bounded("outputs", [encoder.encode_data(outcome.outputs)]),
+        "results": bounded("results", values),
+        "outputs": bounded(
+            "outputs", [encoder.encode_data(_without_secrets(outcome.outputs, encoder))]
+        ),
         "failed": listed("failed", [failure.result.key for failure in outcome.failures]),
     }
     return outputs, warnings
@@ -77,8 +81,15 @@ def outputs_of_no_run(status: Status, code: Code) -> dict[str, str]:
     }
 
 
-def oversized(outcome: Outcome, encoder: RecordEncoder) -> Failure | None:
-    """A job that took a cut value for the whole would go wrong quietly, so this fails the run."""
+def unusable_output(outcome: Outcome, encoder: RecordEncoder) -> Failure | None:
+    """A job that took a cut or masked value for the true one would go wrong quietly."""
+    for name, value in outcome.outputs.items():
+        if encoder.holds_secret(value):
+            return Failure(
+                Code.MASKED,
+                f"the plan's output '{name}' holds a secret, which later steps would get as ***; "
+                "remove it, and have the job write the value to $GITHUB_ENV instead",
+            )
     for name, text in _own_outputs(outcome, encoder).items():
         if not _fits(text):
             return Failure(
@@ -91,11 +102,15 @@ def oversized(outcome: Outcome, encoder: RecordEncoder) -> Failure | None:
 
 def _own_outputs(outcome: Outcome, encoder: RecordEncoder) -> dict[str, str]:
     return {
-        name: encoder.secrets.redact(value)
+        name: value
         if isinstance(value, str)
         else escape_commands_in_json(encoder.encode_data(value)).decode()
-        for name, value in outcome.outputs.items()
+        for name, value in _without_secrets(outcome.outputs, encoder).items()
     }
+
+
+def _without_secrets(outputs: Mapping[str, Json], encoder: RecordEncoder) -> dict[str, Json]:
+    return {name: value for name, value in outputs.items() if not encoder.holds_secret(value)}
 
 
 def _fits(text: str) -> bool:

@@ -13,7 +13,7 @@ from ci_parallel.core.text import to_utf8
 from ci_parallel.github.commands import command, escape_commands
 from ci_parallel.github.context import is_in_workflow, relative_to_workspace
 from ci_parallel.github.log import MOST_ANNOTATIONS
-from ci_parallel.github.outputs import Places, outputs_of, outputs_of_no_run, oversized
+from ci_parallel.github.outputs import Places, outputs_of, outputs_of_no_run, unusable_output
 from ci_parallel.github.summary import LARGEST_SUMMARY, summary_of
 from ci_parallel.loader.diagnostics import PlanError
 from ci_parallel.report.writer import BackgroundWriter
@@ -48,8 +48,9 @@ class Workflow:
         elif type(event) is RunFinished:
             self._ended_at = event.at
 
-    def check_sizes(self, outcome: Outcome) -> Failure | None:
-        return oversized(outcome, self._encoder) if self._environ.get("GITHUB_OUTPUT") else None
+    def check_outputs(self, outcome: Outcome) -> Failure | None:
+        has_outputs = self._environ.get("GITHUB_OUTPUT")
+        return unusable_output(outcome, self._encoder) if has_outputs else None
 
     def finish(self, outcome: Outcome) -> bool:
         """Says whether all could be written."""

@@ -17,7 +17,9 @@ from ci_parallel.loader.document import UnreadableError, parse_yaml
 from ci_parallel.loader.format import CEILING, DEFAULTS, PROFILE, canonical
 from ci_parallel.loader.overrides import Assignment, parse_value
 from ci_parallel.loader.tree import Map
-from ci_parallel.system.files import read_text_file, reason
+from ci_parallel.system.files import decode_file, read_text_file, reason
+from ci_parallel.system.git import GitError
+from ci_parallel.system.workflow_commit import privileged_event, read_at_workflow_commit
 
 BUILT_IN = Span(SourceFile("built in"))
 _PROFILE_VARIABLE = "CI_PARALLEL_PROFILE"
@@ -72,31 +74,73 @@ def load_profile(
     return Map(span) if given is None else checker.check(given, span, PROFILE), ceiling
 
 
+def profile_name(profile: Map) -> str | None:
+    return None if profile.span is BUILT_IN else profile.span.source_file.name
+
+
 def _read_profile(
     options: Options, workspace: Path, environ: Mapping[str, str], checker: Checker
 ) -> tuple[Json, Span]:
     if not options.reads_profile:
         return None, BUILT_IN
     name = options.profile or environ.get(_PROFILE_VARIABLE)
-    path = workspace / (name or _USUAL_PROFILE)
-    if not name and not path.exists() and (checkout := environ.get("GITHUB_WORKSPACE")):
-        path = Path(checkout, _USUAL_PROFILE) if workspace.is_relative_to(checkout) else path
-    if not name and not path.exists():
+    if not name and (event := privileged_event(environ)):
+        source_file = _trusted_profile(workspace, environ, event, checker)
+    else:
+        source_file = _checked_out_profile(name, workspace, environ, checker)
+    if source_file is None:
         return None, BUILT_IN
-    shown = name or os.path.relpath(path, workspace)
     try:
-        parsed = parse_yaml(
-            SourceFile(shown, read_text_file(path, MAX_PLAN_BYTES)), checker.diagnostics
-        )
+        parsed = parse_yaml(source_file, checker.diagnostics)
     except UnreadableError:
         return None, BUILT_IN
+    return parsed.value, parsed.span
+
+
+def _usual_directories(workspace: Path, environ: Mapping[str, str]) -> list[Path]:
+    checkout = environ.get("GITHUB_WORKSPACE")
+    is_within = checkout and workspace.is_relative_to(checkout) and workspace != Path(checkout)
+    return [workspace, Path(checkout)] if checkout and is_within else [workspace]
+
+
+def _checked_out_profile(
+    name: str | None, workspace: Path, environ: Mapping[str, str], checker: Checker
+) -> SourceFile | None:
+    usual = (directory / _USUAL_PROFILE for directory in _usual_directories(workspace, environ))
+    path = workspace / name if name else next(filter(Path.exists, usual), None)
+    if path is None:
+        return None
+    shown = name or os.path.relpath(path, workspace)
+    try:
+        return SourceFile(shown, read_text_file(path, MAX_PLAN_BYTES))
     except (OSError, ValueError) as error:
         hint = f"check the path in --profile, the action's `profile` or ${_PROFILE_VARIABLE}"
         checker.diagnostics.add(
             Span(SourceFile(shown)), f"cannot read the profile: {reason(error)}", hint
         )
-        return None, BUILT_IN
-    return parsed.value, parsed.span
+        return None
+
+
+def _trusted_profile(
+    workspace: Path, environ: Mapping[str, str], event: str, checker: Checker
+) -> SourceFile | None:
+    """A stranger's change may be checked out, and a profile says where the keys are sent."""
+    for directory in _usual_directories(workspace, environ):
+        shown = os.path.relpath(directory / _USUAL_PROFILE, workspace)
+        try:
+            data = read_at_workflow_commit(directory, _USUAL_PROFILE, environ)
+            if data is not None:
+                return SourceFile(f"{shown} at the workflow's commit", decode_file(data))
+        except (GitError, ValueError) as error:
+            if (directory / _USUAL_PROFILE).exists():
+                checker.diagnostics.add(
+                    Span(SourceFile(shown)),
+                    f"under {event} the profile comes from the workflow's own commit, "
+                    f"and cannot be read there: {error}",
+                    "check out that commit too, or name a file that you trust in `profile`",
+                )
+                return None
+    return None
 
 
 class Layered(Struct, frozen=True):

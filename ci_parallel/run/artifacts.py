@@ -18,7 +18,7 @@ from ci_parallel.run.context import RunContext
 from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, check_unchanged
 from ci_parallel.system.file_sets.tree import Found, Tree
 from ci_parallel.system.files import atomic_write, reason, sha256_of
-from ci_parallel.system.redaction import Secrets, redacted
+from ci_parallel.system.redaction import Secrets, ShapeWatcher, redacted
 from ci_parallel.system.tasks import CheckStop, in_stoppable_thread
 
 _MOST_WARNINGS = 20
@@ -41,6 +41,8 @@ class Artifacts:
         self._copied: dict[str, tuple[int, ...]] = {}
         self._is_stopped = False
         self._warnings_left = _MOST_WARNINGS
+        # After `put_back`: why each artifact that the workspace lacks is not there.
+        self.not_put_back: list[str] = []
 
     def keep(self, key: str, root: Path, patterns: list[str]) -> asyncio.Future[None]:
         """Never fails: what goes wrong is a warning, or the run's write error."""
@@ -100,13 +102,13 @@ class Artifacts:
                         self._copied[file.path] = file.stamp
                 except _LeftOutError as error:
                     problems.append(f"{file.path} is left out, since {error}")
-                    self._remove_earlier_copy(file.path)
+                    self._leave_out(file.path, str(error))
 
-    def _remove_earlier_copy(self, path: str) -> None:
-        """It would pass for the file's last state."""
+    def _leave_out(self, path: str, why: str) -> None:
+        # An earlier copy would pass for the file's last state.
         if self._copied.pop(path, None):
             (self._directory / ARTIFACTS / path).unlink(missing_ok=True)
-            self._index.remove(path)
+        self._index.leave_out(self._context.secrets.redact(path), why)
 
     def _copy(self, tree: Tree, file: Found) -> None:
         secrets = self._context.secrets
@@ -114,6 +116,7 @@ class Artifacts:
             raise _LeftOutError("it is outside the workspace")
         if secrets.occur_in([to_bytes(file.path)]):
             raise _LeftOutError("its name holds a secret")
+        _add_shapes(_read(tree, file.path), secrets)
         chunks = _read(tree, file.path)
         if has_secret := secrets.occur_in(_read(tree, file.path)):
             chunks = _masked(chunks, secrets)
@@ -135,16 +138,16 @@ class Artifacts:
             ):
                 raise UsageError(f"the artifact {artifact.path} would land outside the workspace")
             check_unchanged(source, artifact.sha256)
-        replaced, masked = [], []
+        replaced = []
         for artifact, source in artifacts.items():
             target = Path(tree.absolute(artifact.path))
+            if artifact.masked:
+                if not self._is_unmasked_original(tree, artifact):
+                    self.not_put_back.append(f"{artifact.path} was stored with a secret masked")
+                continue
             is_right = target.is_file() and sha256_of(target) == artifact.sha256
             if target.is_file() and not is_right:
-                if self._is_unmasked_original(tree, artifact):
-                    continue
                 replaced.append(artifact.path)
-            if artifact.masked:
-                masked.append(artifact.path)
             if not is_right or target.stat().st_mode & 0o777 != artifact.mode:
                 _write(tree, source, target, artifact.mode)
         warnings = []
@@ -152,14 +155,17 @@ class Artifacts:
             warnings.append(
                 f"the shards' artifacts have replaced other content in {listing(replaced)}"
             )
-        if masked:
-            warnings.append(f"later steps get {listing(masked)} with *** in place of each secret")
+        if self.not_put_back:
+            warnings.append(f"not put back: {listing(self.not_put_back)}")
         return warnings
 
     def _is_unmasked_original(self, tree: Tree, artifact: Artifact) -> bool:
-        digest = hashlib.sha256()
+        digest, secrets = hashlib.sha256(), self._context.secrets
         with suppress(_LeftOutError):
-            for chunk in _masked(_read(tree, artifact.path), self._context.secrets):
+            _add_shapes(_read(tree, artifact.path), secrets)
+            if not secrets.occur_in(_read(tree, artifact.path)):  # it may be the masked copy
+                return False
+            for chunk in _masked(_read(tree, artifact.path), secrets):
                 digest.update(chunk)
         return digest.hexdigest() == artifact.sha256
 
@@ -180,6 +186,16 @@ def _read(tree: Tree, path: str) -> Iterator[bytes]:
         yield from tree.read(path)
     except OSError as error:
         raise _LeftOutError(f"it cannot be read: {reason(error)}") from None
+
+
+def _add_shapes(chunks: Iterable[bytes], secrets: Secrets) -> None:
+    """Only from text: programs hold the sample keys of their libraries."""
+    watcher = ShapeWatcher(secrets)
+    for chunk in chunks:
+        if b"\0" in chunk:
+            return
+        watcher.feed(chunk)
+    watcher.feed(b"", final=True)
 
 
 def _masked(chunks: Iterable[bytes], secrets: Secrets) -> Iterator[bytes]:

@@ -11,11 +11,12 @@ from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json
 from ci_parallel.github.context import github_context
 from ci_parallel.run.output import NoOutput, RunOutput
-from ci_parallel.run.preflight import add_secrets, key_variables
+from ci_parallel.run.preflight import add_secrets, add_workflow_secrets, key_variables
 from ci_parallel.run.request import RunRequest
 from ci_parallel.run.saving import DryWorkspace, MockWorkspace, RunWorkspace
 from ci_parallel.store.saved_files import SavedFiles
 from ci_parallel.store.tracebacks import save_traceback
+from ci_parallel.system.committed_text import CommittedText
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 
@@ -27,6 +28,8 @@ class RunContext:
         """Adds the plan's secrets to `secrets`. Writes nothing. Raises UsageError."""
         self.request = request
         self.secrets = secrets
+        secrets.committed_among = CommittedText(request.workspace, request.environ).among
+        add_workflow_secrets(secrets, request.environ, request.action_inputs)
         self.loaded = request.load()
         self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
         self.scratch = Scratch()

@@ -16,6 +16,7 @@ from ci_parallel.core.errors import Code, NotKnownError, StepError
 from ci_parallel.core.events import Event, Notice, StepEnded
 from ci_parallel.core.files import Files
 from ci_parallel.core.jobs import Job, PreparedJob, Runner, Scope
+from ci_parallel.core.named_requests import shown
 from ci_parallel.core.plan import ItemsOfDiff, Source, SourceKind, Step, WorktreeSpec
 from ci_parallel.core.results import AttemptOutput, Changes, FailureEntry, Kind
 from ci_parallel.core.templates.expressions import UNSET_IS_UNKNOWN
@@ -158,7 +159,7 @@ class _CountingRunner:
 
     def _count(self, prompt: PreparedPrompt) -> None:
         found, config = self._found, prompt.runner.config
-        found.first = found.first or (prompt.job.key, prompt.request)
+        found.first = found.first or (prompt.job.key, shown(prompt.request))
         total = found.runners.setdefault(
             config.name, RunnerEstimate(config.settings.get("price"), is_agent=not prompt.pure)
         )

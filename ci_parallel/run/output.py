@@ -3,6 +3,7 @@
 import errno
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,16 +11,24 @@ from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.outcome import Outcome
 from ci_parallel.core.results import Status
+from ci_parallel.run.secret_watch import SecretWatch
 from ci_parallel.store.applies import read_applies, write_applies
 from ci_parallel.store.artifact_index import Artifact, IndexWriter
-from ci_parallel.store.directory import RESULTS, TURN_LOG, OutputDirectory, may_hold_answers
+from ci_parallel.store.directory import (
+    CARRIED,
+    RESULTS,
+    TRACEBACK,
+    TURN_LOG,
+    OutputDirectory,
+    may_hold_answers,
+)
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.heartbeat import HEARTBEAT, write_heartbeat
 from ci_parallel.store.results_file import write_results
 from ci_parallel.store.saved_files import SavedFiles
 from ci_parallel.store.turn_log import LineReader, TurnLog
 from ci_parallel.system.files import reason
-from ci_parallel.system.logs import LOGS, Logs, NoLogs
+from ci_parallel.system.logs import LOGS, PATCHES, Logs, NoLogs
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 
@@ -41,12 +50,16 @@ class RunOutput:
         self.artifact_index = IndexWriter(path)
         # The first write error.
         self.failure: Failure | None = None
+        # A write error kept us from masking what was written before a secret was known.
+        self.may_hold_secrets = False
         # Those of the earlier runs, and then its own.
         self.applies: Sequence[StoredApply] = ()
         self._scratch = scratch
         self._reusable: Reusable | None = None
         self._on_failure: Callable[[], None] = lambda: None
         self._resources = ExitStack()
+        # How many were known when the first file was written.
+        self._secrets_at_start = 0
 
     def lock(self) -> None:
         """Raises UsageError."""
@@ -68,6 +81,8 @@ class RunOutput:
         `files` are copied in, by name, and `artifacts` are among them. Raises UsageError.
         """
         self._on_failure = on_failure
+        # The shards did not know the secrets that only `merge` is given.
+        self._secrets_at_start = 0 if files else self.encoder.secrets.count
         try:
             answers = self._carry_over(resume)
             self._directory.clear()
@@ -86,7 +101,7 @@ class RunOutput:
 
     @property
     def listeners(self) -> list[Listener]:
-        return [self.turn_log]
+        return [SecretWatch(self.encoder.secrets), self.turn_log]
 
     def flush(self) -> None:
         self.turn_log.flush()
@@ -120,6 +135,32 @@ class RunOutput:
             return Notice(message, is_warning=True)
         return None
 
+    def mask_late_secrets(self) -> list[Notice]:
+        """Once the jobs have ended: a job may have printed what a later one masked."""
+        secrets = self.encoder.secrets
+        if secrets.count == self._secrets_at_start:
+            return []
+        self.encoder.late = late = secrets.added_after(self._secrets_at_start)
+        from ci_parallel.store import late_masking
+
+        self.turn_log.flush()
+        removed: list[str] = []
+        try:
+            for path in self.files():
+                is_patch = path.parent == self.path / PATCHES and path.suffix == ".patch"
+                if path.parent == self.path / LOGS or path == self.path / TRACEBACK:
+                    late_masking.mask_text_file(path, late)
+                elif is_patch and late_masking.holds_secret(path, late):
+                    path.unlink()
+                    removed.append(f"{PATCHES}/{path.name} shows a secret, so it is not stored")
+            removed += late_masking.mask_artifacts(self.path, self.artifact_index, late)
+            self.save_applies(self.applies)
+            self.turn_log.rewrite(partial(late_masking.masked_log_line, encoder=self.encoder))
+        except OSError as error:
+            self.may_hold_secrets = True
+            self._on_write_error(TURN_LOG, error)
+        return [Notice(message, is_warning=True) for message in removed]
+
     def write_results(self, run_id: str, outcome: Outcome) -> None:
         failure_before = self.failure
         try:
@@ -141,6 +182,8 @@ class RunOutput:
         if self._reusable and is_done:
             with suppress(OSError):  # the file as it is has all the answers
                 self._reusable.prune(self.path, self.turn_log.logged_again)
+        if self.encoder.late:
+            self._mask_carried_answers()
 
     def close(self) -> None:
         self._resources.close()
@@ -165,6 +208,15 @@ class RunOutput:
             answers = self._reusable.read(*resume)
         self._reusable.carry_into(self.path)
         return answers
+
+    def _mask_carried_answers(self) -> None:
+        from ci_parallel.store.late_masking import masked_answer_line, rewrite_lines
+
+        try:
+            rewrite_lines(self.path / CARRIED, partial(masked_answer_line, encoder=self.encoder))
+        except OSError as error:
+            self.may_hold_secrets = True
+            self._on_write_error(CARRIED, error)
 
     def _restore(self) -> bool:
         """Puts the answers back, so that resume finds them. Says whether that worked."""
@@ -202,7 +254,7 @@ class NoOutput(RunOutput):
 
     @property
     def listeners(self) -> list[Listener]:
-        return []
+        return [SecretWatch(self.encoder.secrets)]
 
     def flush(self) -> None:
         pass
@@ -212,6 +264,9 @@ class NoOutput(RunOutput):
 
     def check(self) -> None:
         pass
+
+    def mask_late_secrets(self) -> list[Notice]:
+        return []
 
     def write_results(self, run_id: str, outcome: Outcome) -> None:
         pass

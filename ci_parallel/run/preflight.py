@@ -11,7 +11,7 @@ from ci_parallel.core.shards import Shard, digest_of
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.github.context import TOKEN_HINT, pull_request_in
+from ci_parallel.github.context import TOKEN_HINT, is_in_workflow, pull_request_in
 from ci_parallel.loader.load import Loaded
 from ci_parallel.runners.dispatch import Dispatcher, missing_key
 from ci_parallel.runners.registry import RUNNER_TYPES
@@ -48,6 +48,20 @@ def _sub_plans_in(step: Step) -> Iterator[SubPlan]:
             yield from _sub_plans_in(member)
 
 
+def add_workflow_secrets(
+    secrets: Secrets, environ: Mapping[str, str], action_inputs: Mapping[str, str]
+) -> None:
+    """Before any guess is made, since the workflow's literals are not to be guessed."""
+    if is_in_workflow(environ):
+        from ci_parallel.github.workflow_secrets import values_in_workflow
+
+        found = values_in_workflow(environ, action_inputs)
+        for value in found.secrets:
+            secrets.add(value)
+        for value in found.literals:
+            secrets.add_literal(value)
+
+
 def add_secrets(
     secrets: Secrets, loaded: Loaded, key_names: set[str], environ: Mapping[str, str]
 ) -> None:
@@ -62,6 +76,7 @@ def mask_secret_inputs(
     """Masks them in the document, which has the given inputs as defaults. Returns their names."""
     key_names = key_variables(loaded.plan, {"inputs": loaded.inputs, "env": environ})
     secrets = Secrets()
+    add_workflow_secrets(secrets, environ, {})
     add_secrets(secrets, loaded, key_names, environ)
     masked = {name: secrets.redact_data(value) for name, value in given.items()}
     for name, value in masked.items():

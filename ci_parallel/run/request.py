@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ci_parallel.core.bounds import DEFAULT_CACHE_BYTES
 from ci_parallel.core.defaults import DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR
+from ci_parallel.core.plan import NOTHING
 from ci_parallel.core.results import Display
 from ci_parallel.core.shards import Shard
 from ci_parallel.loader.load import Loaded, PlanText, load_plan
@@ -21,6 +22,8 @@ class RunRequest(Struct, frozen=True):
     options: Options
     workspace: Path
     environ: Mapping[str, str]
+    # As the workflow gave them, with whatever secrets it pasted in.
+    action_inputs: Mapping[str, str] = NOTHING
     output_dir: Path = Path(DEFAULT_OUTPUT_DIR)
     resume: Path | None = None
     shard: Shard | None = None

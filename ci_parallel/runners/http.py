@@ -7,10 +7,13 @@ from urllib.parse import quote, urlencode, urljoin
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.jobs import Job, Limit, PreparedJob
+from ci_parallel.core.merging import MASK
+from ci_parallel.core.named_requests import NamedRequest
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import AttemptOutput, Kind, Result, Status
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RATE_SETTINGS, RunnerType, Shape, mapping
 from ci_parallel.core.specs import HttpSpec, Poll
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.expressions import Expression
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import Template, render
@@ -19,6 +22,7 @@ from ci_parallel.core.templates.views import ResultView
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.runners.services import Config, Services
+from ci_parallel.runners.shown_requests import named_spec
 from ci_parallel.system.http.client import (
     HttpRequest,
     HttpResponse,
@@ -28,13 +32,13 @@ from ci_parallel.system.http.client import (
     status_error,
 )
 from ci_parallel.system.jsonio import dumps
-from ci_parallel.system.redaction import MASK
 
 RUNNER_TYPE = RunnerType(
     Kind.HTTP, {**ENDPOINT_SETTINGS, "per_host": mapping(Shape("per_host", RATE_SETTINGS))}
 )
 
 _SAFE_METHODS = ("GET", "HEAD")
+_SCHEMES = ("http://", "https://")
 _CREDENTIAL = lazy_regex(r"auth|cookie|key|token|secret|password")
 
 
@@ -73,28 +77,29 @@ class _PreparedRequest(PreparedJob):
         self._runner = runner
         self._spec: HttpSpec = job.spec.details
         spec, names = self._spec, job.scope.names
-        method = _method(spec.method, names)
-        url = _under(runner.base, render_url(spec.url, names))
-        if spec.query:
-            url = _with_query(url, render(dict(spec.query), names))
-        self._origin = origin = origin_of(url)
-        request: dict[str, Json] = {"method": method, "url": url}
+        request = _request_of(spec, runner.base, names)
+        named = _named_request(job, runner.base)
+        method, url = request["method"], request["url"]
+        self._shown_url, self._reads_variables = (named or request)["url"], named is not None
+        try:
+            self._origin = origin = origin_of(url)
+        except TemplateError:
+            origin_of(self._shown_url)  # it raises the same error, without a variable's value
+            raise
 
         headers, body = runner.headers_for(origin), None
-        if spec.json:
-            request["json"] = render(spec.json[0], names)
+        if "json" in request:
             headers, body = {"content-type": "application/json", **headers}, dumps(request["json"])
-        elif spec.body:
-            request["body"] = spec.body.text(names)
+        elif "body" in request:
             headers = {"content-type": "text/plain; charset=utf-8", **headers}
             body = to_bytes(request["body"])
         own = {}
         if spec.headers:
-            own = checked_headers({name: value.text(names) for name, value in spec.headers.items()})
+            own = _headers_of(spec, names)
             headers = {**headers, **own}
-            request["headers"] = {
-                name: MASK if _CREDENTIAL.search(name) else own[name] for name in own
-            }
+            request["headers"] = _without_credentials(own)
+        if named:
+            request = NamedRequest(request, named)
 
         super().__init__(request, runner.limits_for(origin))
         self._request = HttpRequest(method, url, headers, body, spec.follow_redirects)
@@ -114,7 +119,11 @@ class _PreparedRequest(PreparedJob):
         attempt.status_code = response.status
         attempt.headers = _shared("\n".join(map(":".join, response.headers.items())))
         attempt.logs_headers = bool(self._job.spec.reuse) or services.is_shard
-        attempt.response = services.scratch.text_of(response.as_utf8())
+        body = response.as_utf8()
+        services.secrets.add_shapes(body)
+        if "location" in response.headers:
+            services.secrets.add_shapes(to_bytes(response.headers["location"]))
+        attempt.response = services.scratch.text_of(body)
         return response
 
     def _unexpected(self, response: HttpResponse) -> StepError:
@@ -122,7 +131,10 @@ class _PreparedRequest(PreparedJob):
         said = runner.services.secrets.excerpt(
             response.as_utf8()[:8192].decode(errors="replace"), 200
         )
-        message = f"{request.method} {request.url} answered {response.status}" + (
+        url = self._shown_url if request.url == self._request.url else request.url
+        if self._reads_variables and request.url != self._request.url:
+            url = f"the URL that follows {self._shown_url}"
+        message = f"{request.method} {url} answered {response.status}" + (
             f": {said}" if said else ""
         )
         if response.status == 401 and runner.config.key and "authorization" in request.headers:
@@ -241,6 +253,51 @@ class _PreparedRemoteJob(_PreparedRequest):
         return HttpRequest(method, url, headers, None, first.follow_redirects)
 
 
+def _request_of(
+    spec: HttpSpec, base: str, names: Names, kept_in_query: str = ""
+) -> dict[str, Json]:
+    """All but the headers. Its form is a part of stored fingerprints."""
+    request: dict[str, Json] = {"method": _method(spec.method, names)}
+    request["url"] = _under(base, render_url(spec.url, names))
+    if spec.query:
+        request["url"] = _with_query(request["url"], render(dict(spec.query), names), kept_in_query)
+    if spec.json:
+        request["json"] = render(spec.json[0], names)
+    elif spec.body:
+        request["body"] = spec.body.text(names)
+    return request
+
+
+def _named_request(job: Job, base: str) -> dict[str, Json] | None:
+    """With the names of variables for their values. None if the job reads none."""
+    spec: HttpSpec = job.spec.details
+    names, runner, named_base = job.scope.names, job.spec.runner, base
+    if runner and (url := runner.settings.get("url")):
+        runner_names = job.scope.runner_names[runner.name]
+        if (named_url := named_spec(url, runner_names)) is not url:
+            named_base = named_url.text(runner_names)
+    named = named_spec(spec, names)
+    if named is spec and named_base is base:
+        return None
+    # A variable that holds a whole URL does not go under the runner's.
+    if base and render_url(spec.url, names).lower().startswith(_SCHEMES):
+        named_base = ""
+    request = _request_of(replace(named, method=spec.method), named_base, names, "{} ")
+    if spec.headers:
+        request["headers"] = _without_credentials(
+            {name.lower(): value.text(names) for name, value in named.headers.items()}
+        )
+    return request
+
+
+def _headers_of(spec: HttpSpec, names: Names) -> dict[str, str]:
+    return checked_headers({name: value.text(names) for name, value in spec.headers.items()})
+
+
+def _without_credentials(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: MASK if _CREDENTIAL.search(name) else headers[name] for name in headers}
+
+
 @lru_cache(maxsize=64)
 def _shared(text: str) -> str:
     """Replies often have the same headers, and then need only one copy of them."""
@@ -255,19 +312,20 @@ def _method(template: Template, names: Names) -> str:
 
 
 def _under(base: str, url: str) -> str:
-    if not base or url.lower().startswith(("http://", "https://")):
+    if not base or url.lower().startswith(_SCHEMES):
         return url
     return base + url if url[:1] in ("", "/", "?") else f"{base}/{url}"
 
 
-def _with_query(url: str, query: dict[str, Json]) -> str:
+def _with_query(url: str, query: dict[str, Json], kept: str) -> str:
     pairs = [
         (name, to_text(value))
         for name, values in query.items()
         for value in (values if isinstance(values, list) else [values])
     ]
     url = url.partition("#")[0]
-    return f"{url}{'&' if '?' in url else '?'}{urlencode(pairs, errors='replace', quote_via=quote)}"
+    encoded = urlencode(pairs, safe=kept, errors="replace", quote_via=quote)
+    return f"{url}{'&' if '?' in url else '?'}{encoded}"
 
 
 @lru_cache

@@ -4,18 +4,20 @@ import hashlib
 import json
 import posixpath
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from ci_parallel.core.errors import UsageError
+from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json, listing
 from ci_parallel.system.files import sha256_of
 
 ARTIFACTS = "artifacts"
 ARTIFACT_INDEX = "artifacts.jsonl"
 _VERSION = 1
+_LEFT_OUT = lazy_regex(r"(?:: |, )([^:,]+) is left out, since ([^,;]+)")
 
 
 class Artifact(NamedTuple):
@@ -40,8 +42,17 @@ class IndexWriter:
         """A later line for a path replaces an earlier one."""
         self._append(artifact._asdict())
 
-    def remove(self, path: str) -> None:
-        self._append({"removed": path})
+    def leave_out(self, path: str, why: str) -> None:
+        self._append({"removed": path, "why": why})
+
+    def mask(self, redact: Callable[[str], str]) -> None:
+        """Writes the index again, with the secrets in its paths and messages masked."""
+        lines = list(_lines_of(self._path.parent))
+        self._path.unlink(missing_ok=True)
+        self._written = hashlib.sha256()
+        for line in lines:
+            texts = line.keys() & {"path", "removed", "why", "warning"}
+            self._append(line | {name: redact(line[name]) for name in texts})
 
     def warn(self, message: str) -> None:
         """About files that are not here, for `merge` to repeat."""
@@ -75,6 +86,19 @@ def read_index(directory: Path) -> dict[str, Artifact]:
                 mode, masked = int(line["mode"]) & 0o777, bool(line.get("masked"))
                 artifacts[path] = Artifact(path, mode, line["sha256"], masked)
     return artifacts
+
+
+def read_left_out(directory: Path) -> dict[str, str]:
+    """By path: why a file that `artifacts` names is not here."""
+    left_out: dict[str, str] = {}
+    for line in _lines_of(directory):
+        left_out.pop(str(line.get("path")), None)
+        if "why" in line:
+            left_out[str(line["removed"])] = str(line["why"])
+        # Version 1 said so only in a warning.
+        elif found := _LEFT_OUT.search(str(line.get("warning"))):
+            left_out.setdefault(found[1], found[2])
+    return left_out
 
 
 def read_warnings(directory: Path) -> list[str]:

@@ -1,63 +1,86 @@
 """Turns records into the bytes that are stored: with secrets masked and long strings clipped."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import cast
 
 from ci_parallel.core.bounds import MAX_INLINE_BYTES
 from ci_parallel.core.errors import StepError
+from ci_parallel.core.merging import LEFT_OUT
 from ci_parallel.core.results import Result
 from ci_parallel.core.text import StoredText, Text, chunks_of
 from ci_parallel.core.values import Json
 from ci_parallel.store.field_types import Treatment, treatments_of
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.logs import Logs
-from ci_parallel.system.redaction import Secrets
+from ci_parallel.system.redaction import CUT, LateSecrets, Secrets
 
 KEPT_AT_EACH_END = 128 * 1024
+# The fields that hold excerpts.
+_MAY_BE_CUT = frozenset({"about", "command", "label", "message"})
 
 
 def elided(head: str, left_out: int, tail: str, unit: str = "bytes") -> str:
-    return f"{head}\n[… {left_out:,} {unit} left out …]\n{tail}"
+    return f"{head}\n[… {left_out:,} {unit}{LEFT_OUT}\n{tail}"
 
 
 class RecordEncoder:
     def __init__(self, secrets: Secrets, logs: Logs) -> None:
         self.secrets = secrets
         self.logs = logs
+        # Set at the end of a run in which further secrets became known.
+        self.late: LateSecrets | None = None
+
+    def may_change(self, line: bytes) -> bool:
+        """A quick test, to spare most records the slow walk."""
+        is_cut = self.late is not None and CUT in line
+        return is_cut or len(line) > MAX_INLINE_BYTES or self.secrets.may_be_in(line)
 
     def encode(self, record: Mapping[str, object], record_type: type) -> bytes:
         """Changes the record to match, so that the caller can see if it lost its fingerprint."""
         line = dumps(record)
-        if len(line) <= MAX_INLINE_BYTES and not self.secrets.may_be_in(line):
+        if not self.may_change(line):
             return line
         fields = cast(dict[str, Json], record)
         self._clean(fields, record_type, fields)
         return dumps(record)
 
-    def _clean(self, fields: dict[str, Json], record_type: type, record: dict[str, Json]) -> None:
-        """`fields` is the record itself, or one within it."""
-        treatments = treatments_of(record_type)
+    def _clean(
+        self, fields: dict[str, Json], record_type: type, record: dict[str, Json]
+    ) -> list[str]:
+        """`fields` is the record itself, or one within it. Returns the names of those changed."""
+        treatments, changed = treatments_of(record_type), []
         for name, value in list(fields.items()):
             treatment = treatments.get(name, Treatment.ANSWER)
             if isinstance(treatment, type) and isinstance(value, dict | list):
-                for inner in value if isinstance(value, list) else [value]:
-                    self._clean(inner, treatment, record)
+                within = value if isinstance(value, list) else [value]
+                if sum(len(self._clean(inner, treatment, record)) for inner in within):
+                    changed.append(name)
             elif treatment is not Treatment.SAFE:
                 redacted = self.secrets.redact_data(value)
+                if self.late and treatment is Treatment.CONTEXT and name in _MAY_BE_CUT:
+                    redacted = _each_text(redacted, self.late.redact_cuts)
                 fields[name] = clipped = self._clip_data(redacted)
                 if clipped != redacted:
                     record["truncated"] = True
+                if clipped != value:
+                    changed.append(name)
                 if treatment is not Treatment.CONTEXT and clipped != value:
                     record.pop("fingerprint", None)
                     if redacted != value:
                         record["redacted"] = True
+        if changed and "altered" in treatments:
+            fields["altered"] = list(dict.fromkeys([*fields.get("altered", ()), *changed]))
+        return changed
 
     def encode_data(self, value: Json) -> bytes:
         line = dumps(value)
         if len(line) <= MAX_INLINE_BYTES and not self.secrets.may_be_in(line):
             return line
         return dumps(self._clip_data(self.secrets.redact_data(value)))
+
+    def holds_secret(self, value: Json) -> bool:
+        return self.secrets.may_be_in(dumps(value)) and self.secrets.redact_data(value) != value
 
     def read(self, text: Text) -> str:
         """All of it if it is short enough to store, else its two ends."""
@@ -103,6 +126,10 @@ class RecordEncoder:
             kept = KEPT_AT_EACH_END
             return elided(value[:kept], len(value) - 2 * kept, value[-kept:], "characters")
         return value
+
+
+def _each_text(value: Json, change: Callable[[str], str]) -> Json:
+    return list(map(change, value)) if isinstance(value, list) else change(value)
 
 
 def _is_utf8(data: bytes) -> bool:

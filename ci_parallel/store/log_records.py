@@ -6,6 +6,7 @@ from typing import Annotated, NotRequired, TypedDict, cast
 from ci_parallel import __version__
 from ci_parallel.core.events import RunFinished, RunStarted, StepRetrying, StepsPlanned, StepStarted
 from ci_parallel.core.labels import Excerpt, about, work_of
+from ci_parallel.core.named_requests import shown
 from ci_parallel.core.outcome import Outcome
 from ci_parallel.core.results import GROUP_KINDS, Kind
 from ci_parallel.core.times import format_moment
@@ -146,7 +147,7 @@ def started_record(event: StepStarted, excerpt: Excerpt) -> StartedRecord:
         record["index"], record["item"] = event.item.position, event.item.value
     if text := about(work_of(event), excerpt):
         record["about"] = text
-    if event.request and (command := command_of(event.request)):
+    if event.request and (command := command_of(shown(event.request))):
         record["command"] = excerpt(command, _LONGEST_COMMAND)
     return record
 

@@ -1,12 +1,14 @@
 """A result as it is stored: its fields, how they are filled in, and how they are read back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NotRequired, TypedDict, cast
 
 from ci_parallel.core.bounds import MAX_INLINE_BYTES
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import indexes_in, is_in_round
+from ci_parallel.core.merging import is_altered
+from ci_parallel.core.named_requests import NamedRequest, shown
 from ci_parallel.core.results import (
     GROUP_KINDS,
     AttemptOutput,
@@ -21,6 +23,7 @@ from ci_parallel.core.results import (
     Stop,
     StopReason,
 )
+from ci_parallel.core.structs import replace
 from ci_parallel.core.text import StoredText, Text
 from ci_parallel.core.times import format_moment, parse_moment
 from ci_parallel.core.usage import Spending, Usage
@@ -31,6 +34,7 @@ from ci_parallel.system.scratch import FileText
 
 # Gives a response or stderr whole if it is short enough to store, else its two ends.
 ReadText = Callable[[Text], str]
+_DATA_FIELDS = ("response", "output", "stderr", "outputs", "exports", "kept_headers")
 
 
 class ErrorRecord(TypedDict):
@@ -140,6 +144,8 @@ class EndRecord(EventRecord, ResultRecord):
     kept_headers: NotRequired[str]
     # The run and the line that first gave a reused answer, as `run_id:seq`: its origin.
     reused_from: NotRequired[Safe[str]]
+    # The fields that lack a part of their true value, and so must not be used as data.
+    altered: NotRequired[Safe[list[str]]]
 
 
 # From a result to its record
@@ -253,6 +259,8 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
     record["concurrent_group"] = event.concurrent_group
     if result.first_line and not result.item:
         record["first_line"] = result.first_line
+    if altered := _altered_fields(event):
+        record["altered"] = altered
     if result.changes:
         _add_changes(record, result.changes)
     if not result.is_job:
@@ -263,7 +271,7 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
         if result.kind in (Kind.JOIN, Kind.APPLY) or result.rounds or is_in_round(result.key):
             record["members"] = [member.key for member in result.members]
         return record
-    record["request"] = event.request
+    record["request"] = event.request and shown(event.request)
     if attempt is None:
         return record
     # The answer of a job's last round is stored with that round.
@@ -291,6 +299,19 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
     return record
 
 
+def _altered_fields(event: StepEnded) -> list[str]:
+    """`RecordEncoder` adds those that it masks or clips."""
+    attempt, item = event.result.last_attempt, event.result.item
+    fields = list(attempt.altered) if attempt else []
+    if attempt and is_long(attempt.stderr):
+        fields.append("stderr")
+    if item and item.is_altered:
+        fields.append("item")
+    if isinstance(event.request, NamedRequest):
+        fields.append("request")
+    return fields and list(dict.fromkeys(fields))
+
+
 def _add_changes(record: EndRecord, changes: Changes) -> None:
     record["patch_base"], record["patch_sha256"] = changes.base, changes.sha256
     if changes.fingerprint:
@@ -312,6 +333,7 @@ def from_end_record(
     if attempt:
         attempt.log_file = log_name(record["key"]) if "log_file" in record else None
         attempt.conversation = _conversation_from(record)
+    altered = record.get("altered", ())
     is_cancelled = status is Status.CANCELLED
     result = Result(
         key=record["key"],
@@ -323,7 +345,7 @@ def from_end_record(
         ready_at=parse_moment(record["ready_at"]),
         attempts=record["attempts"],
         name=record.get("name"),
-        item=Item(record["index"], record["item"], record.get("item_key"))
+        item=Item(record["index"], record["item"], record.get("item_key"), "item" in altered)
         if "index" in record
         else None,
         last_attempt=attempt,
@@ -379,7 +401,23 @@ def attempt_from(record: EndRecord, response: Text | None) -> AttemptOutput:
         cache_key=record.get("cache_key"),
         is_cached=record.get("cached", False),
         cache_miss=record.get("cache_miss"),
+        altered=_altered_in(record, response),
     )
+
+
+def _altered_in(record: EndRecord, response: Text | None) -> tuple[str, ...]:
+    """Version 1 said only that a record was masked or cut somewhere, and not in which field."""
+    fields: Mapping[str, Json] = record
+    is_changed = record.get("redacted") or record.get("truncated")
+    guessed = [name for name in _DATA_FIELDS if is_changed and is_altered(fields.get(name))]
+    altered = [name for name in record.get("altered", guessed) if name in _DATA_FIELDS]
+    if "response_sha256" in record:
+        # The record has only a part of the response. Its log has given all of it, or has not.
+        is_whole = response is not record.get("response")
+        replaced = ["response"] if record["kind"] == Kind.PROMPT else ["response", "output"]
+        altered = [name for name in altered if name not in replaced]
+        altered += [] if is_whole else replaced
+    return tuple(altered)
 
 
 def _changes_from(record: EndRecord, patch: FileText | None) -> Changes | None:
@@ -415,5 +453,7 @@ def _conversation_from(record: EndRecord) -> Conversation | None:
     request, response = record.get("request"), record.get("response")
     is_answer = record["kind"] == Kind.PROMPT and record["status"] == Status.COMPLETED
     if is_answer and "index" not in record and request and response is not None:
-        return Conversation.after(request, response)
+        conversation = Conversation.after(request, response)
+        altered = record.get("altered", ["response"] if record.get("redacted") else [])
+        return replace(conversation, is_altered="request" in altered or "response" in altered)
     return None

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import NotRequired, TypedDict, cast
 
 from ci_parallel.core.bounds import MAX_INLINE_BYTES
+from ci_parallel.core.errors import Code
 from ci_parallel.core.labels import label_of
 from ci_parallel.core.merging import (
+    is_altered,
     is_fan_out,
     is_merged,
     labelled_responses,
@@ -19,6 +21,7 @@ from ci_parallel.core.outcome import Outcome
 from ci_parallel.core.results import LIST_KINDS, Kind, Result, UnstartedItems, as_tolerated
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
+from ci_parallel.core.values import Json
 from ci_parallel.store.directory import FORMAT_VERSION, RESULTS
 from ci_parallel.store.encoder import KEPT_AT_EACH_END, RecordEncoder, elided
 from ci_parallel.store.field_types import Context, Safe
@@ -34,6 +37,8 @@ from ci_parallel.store.unstarted import RangeRecord, expand, range_record
 from ci_parallel.system.files import atomic_write
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.logs import log_name
+
+_MASKED_VALUE = {"error": "it holds a secret", "error_type": Code.MASKED.value}
 
 
 class FailureRecord(ErrorRecord):
@@ -135,12 +140,14 @@ def _as_stored(result: Result) -> Result:
     return replace(result, unstarted=None) if is_range else result
 
 
-def pieces_of_output(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:
+def pieces_of_output(
+    result: Result, encoder: RecordEncoder, *, is_data: bool = False
+) -> Iterator[bytes]:
     result = _last_step_of(result)
     if is_fan_out(result):
         by_id = result.kind not in LIST_KINDS
         yield from pieces_of_values(
-            result.members, encoder, by_id=by_id, unstarted=result.unstarted
+            result.members, encoder, by_id=by_id, unstarted=result.unstarted, is_data=is_data
         )
     else:
         yield encoder.encode_data(output_of(result, encoder.read))
@@ -152,21 +159,31 @@ def pieces_of_values(
     *,
     by_id: bool,
     unstarted: UnstartedItems | None = None,
+    is_data: bool = False,
 ) -> Iterator[bytes]:
+    """With `is_data`, a value that would be masked is an error instead, as of a failed step."""
     yield b"{" if by_id else b"["
     gap = b""
     for member in members:
         label = gap + dumps(member.step_id) + b":" if by_id else gap
         if member.members and not member.error and is_fan_out(_last_step_of(member)):
             yield label
-            yield from pieces_of_output(member, encoder)
+            yield from pieces_of_output(member, encoder, is_data=is_data)
         else:
-            yield label + encoder.encode_data(value_of(member, encoder.read))
+            value = value_of(member, encoder.read)
+            is_masked = is_data and not member.error and _is_masked(member, value, encoder)
+            yield label + encoder.encode_data(_MASKED_VALUE if is_masked else value)
         gap = b","
     if unstarted:
         value = encoder.encode_data(value_of(unstarted.template))
         yield gap + b",".join([value] * len(unstarted.positions))
     yield b"}" if by_id else b"]"
+
+
+def _is_masked(result: Result, value: Json, encoder: RecordEncoder) -> bool:
+    attempt = _last_step_of(result).last_attempt
+    was_masked = attempt and attempt.altered and is_altered(value)
+    return bool(was_masked) or encoder.holds_secret(value)
 
 
 def _last_step_of(result: Result) -> Result:

@@ -124,7 +124,6 @@ def _end_from(record: EndRecord, directory: Path, scratch: Scratch) -> RecordedE
         event=event,
         member_keys=record.get("members"),
         tolerated_keys=frozenset(record.get("tolerated_members", ())),
-        is_altered=record.get("redacted", False) or ("response_sha256" in record and not exact),
     )
 
 

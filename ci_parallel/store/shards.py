@@ -6,7 +6,9 @@ from pathlib import Path
 from ci_parallel.core.errors import Code, Failure, UsageError
 from ci_parallel.core.events import Notice, StepEnded
 from ci_parallel.core.keys import item_key
+from ci_parallel.core.merging import is_altered
 from ci_parallel.core.results import (
+    Export,
     Item,
     Kind,
     Result,
@@ -22,6 +24,7 @@ from ci_parallel.store.artifact_index import (
     ARTIFACTS,
     artifacts_of,
     check_unchanged,
+    read_left_out,
     read_warnings,
 )
 from ci_parallel.store.log_records import PlannedRecord
@@ -48,6 +51,8 @@ class Shards:
         self.loops: dict[str, list[Json]] = {}
         # By name in the merged directory.
         self.logs: dict[str, Path] = {}
+        # By name: the job that set a variable which is stored masked, and so is not handed on.
+        self.masked_variables: dict[str, str] = {}
         results = [self._take(shard) for shard in shards]
         # For each shard: its results of the jobs that all shards ran, where another's was kept.
         self.repeated = [
@@ -65,9 +70,17 @@ class Shards:
             ]
         # Only now, since an item that two shards had is the better explanation of a conflict.
         self.artifacts = artifacts_of({str(shard): shard.directory for shard in shards})
+        # What became of each artifact that a shard could not store.
+        self.left_out: list[str] = []
         for shard in shards:
             _check_artifact_index(shard)
+            left_out = read_left_out(shard.directory).items()
+            self.left_out += (f"{path} was left out, since {why}" for path, why in left_out)
             notices += (Notice(f"{shard}: {one}", True) for one in read_warnings(shard.directory))
+
+        if names := list(self.masked_variables):
+            message = f"the shards stored {listing(names)} masked, so this run does not set it"
+            notices.append(Notice(message, is_warning=True))
 
     @property
     def files(self) -> dict[str, Path]:
@@ -90,13 +103,16 @@ class Shards:
                     self.logs[f"{PATCHES}/{path.name}"] = path
                 if (shard.directory / log_name(key)).is_file() and result.is_job:
                     self.logs[log_name(key)] = shard.directory / log_name(key)
-        if altered := [key for key, end in shard.ends.items() if end.is_altered]:
-            message = (
-                f"later steps and on_result rules get {listing(altered)} as {shard} stored them: "
-                "with secrets masked, or cut to their ends"
-            )
-            self.notices.append(Notice(message, is_warning=True))
+            if (attempt := result.last_attempt) and attempt.export and "exports" in attempt.altered:
+                attempt.export = self._without_masks(attempt.export, key)
         return results
+
+    def _without_masks(self, export: Export, key: str) -> Export:
+        env = {name: value for name, value in export.env.items() if not is_altered(value)}
+        path = tuple(entry for entry in export.path if not is_altered(entry))
+        masked = [*sorted(export.env.keys() - env.keys()), *["PATH"] * (path != export.path)]
+        self.masked_variables |= dict.fromkeys(masked, key)
+        return Export(env, path, export.summary)
 
     def _item(self, loop: str, position: int, owner: RecordedShard, shards: int) -> Json:
         key = item_key(loop, position)

@@ -17,8 +17,6 @@ class RecordedEnd(Struct, frozen=True):
     # None if they are those of its `steps_planned` line.
     member_keys: Sequence[str] | None
     tolerated_keys: frozenset[str]
-    # The record has less than the job gave: a secret was masked, or a long response is lost.
-    is_altered: bool = False
 
 
 def assemble(

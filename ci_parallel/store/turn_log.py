@@ -36,6 +36,10 @@ _RECORDS: dict[type, tuple[Callable[[Any], Mapping[str, object]], type]] = {
 }
 
 
+def numbered(seq: int, record: bytes) -> bytes:
+    return b'{"seq":%d,%b' % (seq, record[1:])
+
+
 class TurnLog:
     def __init__(
         self, directory: Path, encoder: RecordEncoder, readers: Sequence[LineReader] = ()
@@ -71,6 +75,18 @@ class TurnLog:
         with atomic_write(self._path) as file:
             while chunk := os.pread(self._descriptor, _LARGEST_BATCH, file.tell()):
                 file.write(chunk)
+        self._reopen()
+
+    def rewrite(self, change: Callable[[bytes], bytes]) -> None:
+        """Puts each line through `change`. Raises OSError."""
+        self.flush()
+        if self._is_broken:  # its torn last line cannot be parsed
+            os.truncate(self._path, self._path.read_bytes().rfind(b"\n") + 1)
+        with self._path.open("rb") as lines, atomic_write(self._path) as file:
+            file.writelines(map(change, lines))
+        self._reopen()
+
+    def _reopen(self) -> None:
         removed, self._descriptor = self._descriptor, os.open(self._path, os.O_RDWR | os.O_APPEND)
         os.close(removed)
 
@@ -96,7 +112,7 @@ class TurnLog:
 
     def _append(self, unnumbered: bytes) -> None:
         self._seq += 1
-        line = b'{"seq":%d,%b' % (self._seq, unnumbered[1:])
+        line = numbered(self._seq, unnumbered)
         if not self._batch:
             # Ahead of the tasks that this turn of the scheduler starts: no job runs before the
             # end of the one that made room for it is on disk.

@@ -3,22 +3,23 @@
 import base64
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from urllib.parse import quote, quote_plus
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from urllib.parse import quote, quote_plus, unquote
 
-from ci_parallel.core.regexes import lazy_regex
+from ci_parallel.core.merging import MASK
 from ci_parallel.core.text import printable, to_bytes, to_utf8
 from ci_parallel.core.values import Json, to_text
+from ci_parallel.system.secret_names import SHORTEST_GUESSED, is_plain_word, looks_secret
+from ci_parallel.system.secret_shapes import PEM_START, shapes_in
 from ci_parallel.system.substrings import SubstringSet
 from ci_parallel.system.wrapped_lines import BREAK_IN_JSON, SHORTEST_WRAPPED_LINE, Unwrapped
 
-MASK = "***"
+CUT = "…".encode()
 
-_SECRET_NAME = lazy_regex(r"TOKEN|SECRET|PASSWORD|_KEY$", re.IGNORECASE)
-_SHORTEST_GUESSED = 8
 # A shorter line of a secret, such as a lone brace, would mask half of all JSON.
 _SHORTEST_LINE = 4
 _BASE64_LINE = 76
+_LONGEST_SHAPE = 16 * 1024
 _CONTEXT_BYTES = SHORTEST_WRAPPED_LINE + 1
 
 
@@ -32,7 +33,11 @@ class Secrets:
         self.names: set[str] = set()
         # Every spelling of every secret.
         self.spellings = SubstringSet()
-        self._known: set[str] = set()
+        # Says which of some texts are in the repository, and so are no secret.
+        self.committed_among: Callable[[Collection[str]], set[str]] = lambda texts: set()
+        # In the order in which they became known.
+        self._known: dict[str, None] = {}
+        self._public: set[str] = set()
         # Each spelling as it looks once it has been written into a JSON string.
         self._in_json = SubstringSet()
 
@@ -46,7 +51,7 @@ class Secrets:
         value = value.strip()
         if not value or value in self._known:
             return
-        self._known.add(value)
+        self._known[value] = None
         for text in set(_spellings(value)):
             self.spellings.add(to_bytes(text))
             self._in_json.add(to_utf8(json.dumps(text, ensure_ascii=False)[1:-1]))
@@ -58,19 +63,62 @@ class Secrets:
         self.add(value)
 
     def add_from(self, variables: Mapping[str, Json]) -> None:
-        """Add the variables that are declared secret, or whose names say that they are."""
+        """Adds the variables that are declared secret or look it, and the secrets within others."""
         for name, value in variables.items():
-            if self._is_secret_by_name(name, value):
-                self.add(to_text(value))
+            for secret in self._secrets_in(name, to_text(value).strip()):
+                self.add(secret)
+
+    def add_shapes(self, data: bytes, *, is_whole: bool = True) -> None:
+        """Adds what has the shape of a secret in a text, such as a job's output."""
+        shapes = shapes_in(data, is_whole=is_whole) if len(data) >= SHORTEST_GUESSED else ()
+        if new := [one for one in shapes if one not in self._known and one not in self._public]:
+            self._public |= self.committed_among(set(new))
+            for secret in new:
+                if secret not in self._public:
+                    self.add(secret)
+                    self.add(unquote(secret))
+
+    def add_samples(self, text: str) -> None:
+        """No shape in this text will be taken for a secret. What is known to be one stays so."""
+        self._public.update(shapes_in(to_bytes(text), is_variable=True))
+
+    def add_literal(self, value: str) -> None:
+        """A variable with this value is a secret only if it is declared one."""
+        self._public.add(value.strip())
+        self.add_samples(value)
 
     def is_secret_variable(self, name: str, value: str) -> bool:
-        """By its name, or because it is a copy of a secret."""
-        return self._is_secret_by_name(name, value) or value.strip() in self._known
-
-    def _is_secret_by_name(self, name: str, value: Json) -> bool:
-        if name in self.names:
+        """It is declared secret, it looks secret, or it is or holds a known secret."""
+        value = value.strip()
+        if name in self.names or value in self._known or self._secrets_in(name, value):
             return True
-        return bool(_SECRET_NAME.search(name)) and len(to_text(value)) >= _SHORTEST_GUESSED
+        # A secret such as a user's name can be a part of PATH by chance.
+        data = to_bytes(value)
+        held = (data[start:end].decode(errors="replace") for start, end in self.find(data))
+        return not name.endswith("PATH") and any(
+            len(text) >= SHORTEST_GUESSED and not is_plain_word(text) for text in held
+        )
+
+    def _secrets_in(self, name: str, value: str) -> list[str]:
+        if name in self.names:
+            guesses = [value]
+        elif value in self._public or len(value) < SHORTEST_GUESSED:
+            return []
+        else:
+            guesses = [value] if looks_secret(name, value) else []
+        # A URL's password is also printed by itself.
+        shapes = shapes_in(to_bytes(value), is_variable=True)
+        return guesses + [
+            text for one in shapes if one not in self._public for text in (one, unquote(one))
+        ]
+
+    @property
+    def count(self) -> int:
+        return len(self._known)
+
+    def added_after(self, count: int) -> "LateSecrets":
+        """All but the first `count`."""
+        return LateSecrets(list(self._known)[count:])
 
     def find(self, data: bytes, before: bytes = b"") -> Iterator[tuple[int, int]]:
         """The span of every secret, also if it is in base64 that is wrapped over lines."""
@@ -156,6 +204,48 @@ class Secrets:
         return f"…{piece}" if from_end else f"{piece}…"
 
 
+class LateSecrets(Secrets):
+    """Those that became known only after labels and messages may have been cut through them."""
+
+    def __init__(self, values: Iterable[str]) -> None:
+        super().__init__()
+        self._backwards = SubstringSet()
+        for value in values:
+            self.add(value)
+            self._backwards.add(to_bytes(value)[::-1])
+
+    def redact_cuts(self, text: str) -> str:
+        """Masks the start of a secret before a `…`, and the end of one after it."""
+        pieces = to_bytes(text).split(CUT)
+        for at, piece in enumerate(pieces):
+            start = len(piece) - self._backwards.incomplete_from(piece[::-1]) if at else 0
+            end = self.spellings.incomplete_from(piece) if at < len(pieces) - 1 else len(piece)
+            spans = [(0, start), (end, len(piece))]
+            long = (span for span in spans if span[1] - span[0] >= _SHORTEST_LINE)
+            pieces[at] = _masked(piece, _merged(long), 0, len(piece))
+        return CUT.join(pieces).decode(errors="surrogateescape")
+
+
+class ShapeWatcher:
+    """Adds what has the shape of a secret in a stream, wherever that is cut into chunks."""
+
+    __slots__ = ("_ending", "_secrets")
+
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets = secrets
+        self._ending = b""
+
+    def feed(self, chunk: bytes, *, final: bool = False) -> None:
+        if not (chunk or (final and self._ending)):
+            return
+        data = self._ending + chunk
+        self._secrets.add_shapes(data, is_whole=final)
+        ending = data[-_LONGEST_SHAPE:]
+        key_start = ending.rfind(PEM_START)
+        is_within_key = key_start > ending.rfind(b"-----END ")
+        self._ending = ending[key_start if is_within_key else ending.rfind(b"\n") + 1 :]
+
+
 class StreamRedactor:
     """Redacts a stream, holding back only what could be the start of a secret."""
 
@@ -219,7 +309,7 @@ def _spellings(value: str) -> Iterator[str]:
         value.replace("'", "'\\''"),
         re.sub(r'[\\"$`]', r"\\\g<0>", value),
     )
-    yield from (text for text in _base64_spellings(raw) if len(text) >= _SHORTEST_GUESSED)
+    yield from (text for text in _base64_spellings(raw) if len(text) >= SHORTEST_GUESSED)
 
 
 def _base64_spellings(raw: bytes) -> Iterator[str]:

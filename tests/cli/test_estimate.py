@@ -40,9 +40,9 @@ def test_the_first_prompt_is_shown(dry, plan_for):
     assert shown in dry(plan_for({**EACH, "system": "Be brief."})).stdout
 
 
-def test_a_secret_in_the_first_prompt_is_masked(dry, plan_for):
+def test_a_secret_in_the_first_prompt_is_named(dry, plan_for):
     ran = dry(plan_for({"prompt": "Use {{ env.A_TOKEN }}"}), env={"A_TOKEN": "hunter2hunter2"})
-    assert "  | Use ***\n" in ran.stdout
+    assert "  | Use {{ env.A_TOKEN }}\n" in ran.stdout
 
 
 def test_the_tokens_and_the_cost_are_estimated_and_the_method_is_stated(dry, plan_for):

@@ -25,7 +25,7 @@ def test_a_secret_shows_nowhere_in_any_form(project, serve):
         "plan.yml",
         f"""
         secrets: [CERT]
-        env: {{DERIVED_KEY: "made-{{{{ 'up' }}}}-here"}}
+        env: {{DERIVED_API_KEY: "made-{{{{ 'up' }}}}-here"}}
         steps:
           - id: a
             name: "{{{{ env.MY_TOKEN }}}}"
@@ -33,7 +33,7 @@ def test_a_secret_shows_nowhere_in_any_form(project, serve):
               printf %s "${{MY_TOKEN:0:5}}"; sleep 0.1; echo "${{MY_TOKEN:5}}"
               echo "$CERT" | sed 's/^/> /' >&2
               echo "$MY_TOKEN" | base64; printf "me:%s" "$MY_TOKEN" | base64
-              echo {{{{ env.MY_TOKEN | tojson }}}} "{{{{ env.MY_TOKEN }}}}" $DERIVED_KEY
+              echo {{{{ env.MY_TOKEN | tojson }}}} "{{{{ env.MY_TOKEN }}}}" $DERIVED_API_KEY
               echo "t=$MY_TOKEN" >> "$GITHUB_OUTPUT"; echo "$MY_TOKEN" >> "$GITHUB_STEP_SUMMARY"
           - {{id: b, for_each: "{{{{ [env.MY_TOKEN] }}}}", tolerate: 1, http: "{server.url}/{{{{ item }}}}?t={{{{ item }}}}"}}
           - {{id: c, run: "echo {{{{ step.a.outputs.t }}}}", save_to: true-value}}
@@ -60,7 +60,10 @@ def test_a_secret_shows_nowhere_in_any_form(project, serve):
         "made-up-here",
         base64.b64encode(TOKEN.encode()).decode()[:12],
     ]
-    assert (ran.code, [form for form in forms if form in left]) == (0, [])
+    assert (ran.results["error"]["code"], [form for form in forms if form in left]) == (
+        "MASKED",
+        [],
+    )
     assert (ran.results["outputs"]["text"], (project / "true-value").read_text()) == (
         "***",
         f"{TOKEN}\n",
@@ -123,7 +126,7 @@ def test_a_refusal_does_not_quote_a_secret(project):
     "step",
     [
         {"run": "v=$(echo terces | rev)-{{ item }}; echo ::add-mask::$v; echo $v"},
-        {"env": {"CACHE_KEY": "{{ 'terces' | reverse }}-{{ item }}"}, "run": "echo $CACHE_KEY"},
+        {"env": {"A_TOKEN": "{{ 'terces' | reverse }}-{{ item }}"}, "run": "echo $A_TOKEN"},
     ],
     ids=["add-mask", "env"],
 )

@@ -179,7 +179,9 @@ def test_a_file_that_is_left_out_takes_its_earlier_copy_with_it(project):
 def test_merge_warns_of_the_files_in_which_secrets_are_masked(project):
     step = SHARDED | {"run": "mkdir out; echo hunter{{ item }}hunter2 > out/.{{ item }}"}
     run_shards(project, [step], A_TOKEN="hunter2hunter2")
-    assert "later steps get out/.2 with ***" in project.cli("merge", "plan.yml", "shards").stderr
+    merged = project.cli("merge", "plan.yml", "shards")
+    assert (merged.code, "out/.2 was stored with a secret masked" in merged.stderr) == (0, True)
+    assert not (project / "out/.2").exists()
 
 
 @pytest.mark.parametrize(("mode", "is_left"), [(0o755, True), (0o644, False)])

@@ -137,12 +137,12 @@ class LaterRecord(EndRecord):
 @pytest.mark.parametrize("field", ["plain", "safe_within", "never_declared"])
 def test_a_new_field_is_redacted_by_default_and_its_answer_is_not_reused(field):
     record = stored({"fingerprint": "f", field: "a hunter2"}, LaterRecord, "hunter2")
-    assert record == {field: "a ***", "redacted": True}
+    assert record == {field: "a ***", "redacted": True, "altered": [field]}
 
 
 def test_a_secret_in_a_context_field_leaves_the_answer_reusable():
     record = stored({"fingerprint": "f", "context": "a hunter2"}, LaterRecord, "hunter2")
-    assert record == {"fingerprint": "f", "context": "a ***"}
+    assert record == {"fingerprint": "f", "context": "a ***", "altered": ["context"]}
 
 
 def test_a_short_mask_does_not_mangle_safe_fields():
@@ -150,6 +150,7 @@ def test_a_short_mask_does_not_mangle_safe_fields():
     assert stored(given, LaterRecord, "TIME") == {
         "safe": "TIME",
         "error": {"code": "TIMEOUT", "message": "*** is up"},
+        "altered": ["error"],
     }
 
 

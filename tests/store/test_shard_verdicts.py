@@ -168,16 +168,6 @@ def test_a_rule_aborts_on_what_only_one_shard_printed(project, steps):
     assert not (project / "deployed").exists()
 
 
-def test_merge_warns_that_rules_see_masked_output(project):
-    plan = [{**LOOP, "run": "echo production down"}]
-    for number in (1, 2):
-        shard(project, plan, number, A_KEY="production")
-    assert (
-        "on_result rules get tests[0] as shard 1"
-        in project.cli("merge", "plan.yml", "shards").stderr
-    )
-
-
 def test_items_of_shards_that_were_all_killed_end_at_a_time_of_this_run(project):
     _, merged = shards_and_merge(project, [{**LOOP, "run": "kill -KILL $PPID"}])
     assert not any(one["completed_at"].startswith("1970") for one in merged["tests"]["results"])

@@ -118,12 +118,6 @@ def test_groups_joins_conversations_and_long_texts_survive(project, serve):
     assert timeless(merged.results) == timeless(project.run(plan, "--output-dir", "whole").results)
 
 
-def test_a_masked_value_is_warned_of(project):
-    plan = "[{for_each: [1], shard: true, run: echo $MY_TOKEN}]"
-    shards(project, plan, 1, env={"MY_TOKEN": "0123456789"})
-    assert "with secrets masked" in merge(project, "shards").stderr
-
-
 def test_of_two_attempts_the_later_counts(project):
     shards(project, PLAN, 2, env={"GITHUB_RUN_ATTEMPT": "1"})
     project.run(

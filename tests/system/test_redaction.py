@@ -59,11 +59,11 @@ def test_which_variables_are_secret():
             "PIN": 1234,
             "MY_TOKEN": "short",
             "db_password": "hunter2222",
-            "A_KEY": "aaaabbbb",
+            "API_KEY": "aaaa-bbbb",
             "KEYS": "ccccdddd",
         }
     )
-    assert secrets.redact_data({"hunter2222": [1234, True, "short aaaabbbb ccccdddd"]}) == {
+    assert secrets.redact_data({"hunter2222": [1234, True, "short aaaa-bbbb ccccdddd"]}) == {
         "***": ["***", True, "short *** ccccdddd"]
     }
 

@@ -14,6 +14,7 @@ from urllib.parse import quote, urljoin
 from weakref import WeakSet
 
 import aiohttp
+from aiohttp.connector import Connection
 from yarl import URL
 
 from ci_parallel import __version__
@@ -36,7 +37,8 @@ _CONNECT_SECONDS = 30
 _TURNS_TO_CLOSE = 10
 _MOST_REDIRECTS = 10
 _MOST_HEADERS = 1000
-_REDIRECTS = frozenset({301, 302, 303, 307, 308})
+_MOVED = frozenset({301, 302})
+_REDIRECTS = _MOVED | {303, 307, 308}
 # Any other header may be a credential, whatever its name.
 _SAFE_ELSEWHERE = frozenset({"accept", "accept-language", "content-type", "range", "user-agent"})
 _ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError)
@@ -45,6 +47,23 @@ _URL_PARTS = lazy_regex(r"([^/?#]*//[^/?#]*)([^?#]*)([^#]*)")
 _NOT_SENDABLE = lazy_regex(r"[^\w.~!$&'()*+,;=:@/?%-]+|%(?![0-9A-Fa-f]{2})", re.ASCII)
 # OpenSSL's verify codes for an issuer that is unknown. Trusting a CA fixes only these.
 _UNKNOWN_ISSUER = frozenset({2, 18, 19, 20, 21})
+
+
+class _Response(aiohttp.ClientResponse):
+    """A reply with no length ends where its connection does, and aiohttp takes a reset for that."""
+
+    async def start(self, connection: Connection) -> aiohttp.ClientResponse:
+        self._connection_state = connection.protocol
+        return await super().start(connection)
+
+    def check_complete(self) -> None:
+        """Call it at the end of the body. Raises OSError."""
+        is_chunked = "chunked" in self.headers.get("transfer-encoding", "").lower()
+        has_body = self.method != "HEAD" and self.status not in (204, 304)
+        if has_body and not is_chunked and "content-length" not in self.headers:
+            error = self._connection_state and self._connection_state.exception()
+            if isinstance(error, OSError):
+                raise error
 
 
 class Transport:
@@ -60,6 +79,7 @@ class Transport:
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"User-Agent": f"ci-parallel/{__version__}", "Accept-Encoding": ACCEPTED},
             auto_decompress=False,
+            response_class=_Response,
             max_headers=_MOST_HEADERS,
             max_line_size=64 * 1024,
             max_field_size=64 * 1024,
@@ -74,6 +94,7 @@ class Transport:
             if not response.content.at_eof():
                 rest = _chunks(response, request, MAX_TEXT_BYTES - len(body))
                 body = b"".join([body, *[chunk async for chunk in rest]])
+            response.check_complete()
         except _ERRORS as error:
             raise _explain(error, request) from None
         finally:
@@ -113,7 +134,7 @@ class Transport:
         self._sockets.add(made)
         return made
 
-    async def _send(self, request: HttpRequest) -> aiohttp.ClientResponse:
+    async def _send(self, request: HttpRequest) -> _Response:
         try:
             for _ in range(_MOST_REDIRECTS + 1):
                 url = URL(request.url, encoded=True) if request.verbatim else _sendable(request.url)
@@ -131,10 +152,13 @@ class Transport:
                     ssl=(request.tls or self._tls) if uses_tls else True,
                     server_hostname=request.server_name,
                 )
+                assert isinstance(response, _Response)
                 follows = request.follow_redirects and response.status in _REDIRECTS
                 if not follows or "location" not in response.headers:
                     return response
                 response.release()
+                if request.method == "POST" and response.status in _MOVED:
+                    raise _moved_error(request, response)
                 request = _redirected(request, response)
         except _ERRORS as error:
             raise _explain(error, request) from None
@@ -198,7 +222,7 @@ def _without_dot_segments(path: str) -> str:
 
 
 async def _chunks(
-    response: aiohttp.ClientResponse, request: HttpRequest, most: float
+    response: _Response, request: HttpRequest, most: float
 ) -> AsyncGenerator[bytes, None]:
     encoding = response.headers.get("content-encoding", "").lower()
     decoder = Decompressor(encoding, origin_of(request.url)) if encoding in COMPRESSIONS else None
@@ -212,10 +236,26 @@ async def _chunks(
                 message = f"the reply is larger than the limit of {MAX_TEXT_BYTES // MIB} MiB"
                 raise StepError(Code.TOO_LARGE, message)
             yield chunk
+        response.check_complete()
     except _ERRORS as error:
         raise _explain(error, request) from None
     if decoder:
         decoder.finish()
+
+
+def _moved_error(request: HttpRequest, response: aiohttp.ClientResponse) -> StepError:
+    """A browser would go on with a GET, and the body would never arrive."""
+    target = urljoin(str(response.url), response.headers["location"])
+    is_same_host = URL(target).host == response.url.host
+    where = "another URL" if is_same_host else URL(target).host
+    if is_same_host and URL(target).scheme != response.url.scheme:
+        where = f"its {URL(target).scheme} URL"
+    return StepError(
+        Code.HTTP_STATUS,
+        f"{origin_of(request.url)} answered a POST with {response.status}, a redirect to {where} "
+        "that would drop the body. Send it to the final URL; if this reply means success, set "
+        f"`follow_redirects: false` and `expect_status: {response.status}`",
+    )
 
 
 def _redirected(request: HttpRequest, response: aiohttp.ClientResponse) -> HttpRequest:
@@ -229,8 +269,7 @@ def _redirected(request: HttpRequest, response: aiohttp.ClientResponse) -> HttpR
             name: value for name, value in headers.items() if name.lower() in _SAFE_ELSEWHERE
         }
         request = replace(request, tls=None, server_name=None)
-    to_get = response.status == 303 or (response.status < 303 and request.method == "POST")
-    if to_get and request.method != "HEAD":
+    if response.status == 303 and request.method != "HEAD":
         headers.pop("content-type", None)
         request = replace(request, method="GET", body=None)
     return replace(request, url=str(target), headers=headers, verbatim=True)

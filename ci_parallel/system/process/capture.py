@@ -10,7 +10,7 @@ from ci_parallel.core.text import Text
 from ci_parallel.system.files import reason
 from ci_parallel.system.logs import LogFile
 from ci_parallel.system.process.lines import LineBuffer
-from ci_parallel.system.redaction import Secrets, StreamRedactor
+from ci_parallel.system.redaction import Secrets, ShapeWatcher, StreamRedactor
 from ci_parallel.system.scratch import Scratch, Spool
 
 _LATE_BYTES_KEPT = 4096
@@ -19,16 +19,21 @@ _MASK_LINE = lazy_regex(rb"^[ \t]*::add-mask::([^\n]*)$", re.MULTILINE)
 
 
 class MaskWatcher:
-    """Registers `::add-mask::` lines, and holds back an unfinished line that may become one."""
+    """Registers `::add-mask::` lines, and what has the shape of a secret.
 
-    __slots__ = ("_at_line_start", "_held", "_secrets")
+    It holds back an unfinished line that may become an `::add-mask::` line.
+    """
+
+    __slots__ = ("_at_line_start", "_held", "_secrets", "_shapes")
 
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = secrets
+        self._shapes = ShapeWatcher(secrets)
         self._held = b""
         self._at_line_start = True
 
     def feed(self, chunk: bytes, *, final: bool = False) -> bytes:
+        self._shapes.feed(chunk, final=final)
         data, self._held = self._held + chunk, b""
         if not data:
             return data
@@ -49,6 +54,9 @@ class MaskWatcher:
         if data:
             self._at_line_start = data.endswith(b"\n")
         return data
+
+    def finish_shapes(self) -> None:
+        self._shapes.feed(b"", final=True)
 
 
 def _unescape(text: str) -> str:
@@ -124,6 +132,8 @@ class Capture:
         self._is_collecting = False
         texts = []
         for stream in (self._out, self._err):
+            if stream:
+                stream.watcher.finish_shapes()
             try:
                 texts.append(stream.spool.finish() if stream else ("", ""))
             except OSError as error:

@@ -36,16 +36,6 @@ def test_merge_takes_the_items_as_the_shards_recorded_them(project):
     assert project.cli("merge", "plan.yml", "shard")["each"]["output"] == ["a", "b"]
 
 
-def test_after_a_merge_later_steps_see_secrets_masked(project):
-    secret = {
-        "id": "secret",
-        "run": "v=$(echo abcd | tr a-d w-z); echo ::add-mask::$v >&2; echo $v",
-    }
-    only_shard(project, [secret, *SHARDED, {"run": "echo {{ step.secret.response }} > seen"}])
-    project.cli("merge", "plan.yml", "shard")
-    assert (project / "seen").read_text() == "***\n"
-
-
 def test_a_shard_runs_a_step_that_does_not_wait_for_its_loop(project):
     plan = [
         {**SHARDED[0], "async": True},

@@ -37,9 +37,9 @@ def test_save_to_does_not_follow_a_link_into_git(project, run_step):
 @pytest.mark.parametrize(
     ("name", "value", "shown"),
     [
-        ("MY_SECRET_SAUCE", "abcdefgh", "***"),
-        ("MY_SECRET_SAUCE", "abcdefg", "abcdefg"),
-        ("MY_KEY_FILE", "abcdefgh", "abcdefgh"),
+        ("MY_SECRET_SAUCE", "abcd1234", "***"),
+        ("MY_SECRET_SAUCE", "abc1234", "abc1234"),
+        ("MY_KEY_FILE", "abcd1234", "abcd1234"),
     ],
 )
 def test_a_variable_is_secret_by_its_name_from_8_characters(run_step, name, value, shown):
@@ -51,7 +51,7 @@ def test_a_top_level_input_is_secret_by_its_name(run):
         "inputs": {"password": None},
         "steps": [{"id": "a", "run": "echo {{ inputs.password }}"}],
     }
-    assert run(plan, inputs={"password": "abcdefgh"})["steps"]["a"]["response"] == "***"
+    assert run(plan, inputs={"password": "abcd1234"})["steps"]["a"]["response"] == "***"
 
 
 def test_a_runners_key_is_masked_whatever_its_name(run_step, serve):

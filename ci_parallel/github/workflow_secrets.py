@@ -1,0 +1,206 @@
+"""Reads from the workflow's files which values come from `secrets`, since GitHub does not say.
+
+A file has `Bearer ${{ secrets.X }}` where the step has `Bearer abc`. The secret is what is left
+when the text around the expression is taken away.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
+from msgspec import Struct, field
+
+from ci_parallel.core.regexes import lazy_regex
+from ci_parallel.core.values import Json
+from ci_parallel.github.gaps import gaps_in
+from ci_parallel.system.git import GitError, git
+from ci_parallel.system.secret_names import is_plain_word
+from ci_parallel.system.workflow_commit import workflow_commit
+
+_WORKFLOWS = ".github/workflows"
+_STRING = r"'(?:[^']|'')*+'"
+_EXPRESSION = lazy_regex(rf"\$\{{\{{((?:{_STRING}|[^'])*?)\}}\}}")
+_STRINGS = lazy_regex(_STRING)
+_SECRET = lazy_regex(r"(?<![\w.-])(secrets\b|github\s*(\.\s*token\b|\[\s*'token'))", re.IGNORECASE)
+_INPUT = lazy_regex(r"(?<![\w.-])inputs\.([\w-]+)")
+_ASSIGNMENT = lazy_regex(r"""\b(\w+)=((?:\$\{\{.*?\}\}|[^"'\n>])*)""")
+_SHELL_VARIABLE = lazy_regex(r"\$\{?(\w+)\}?")
+# A shorter one would mask a part of nearly every text, and no answer could be kept.
+_SHORTEST = 4
+_DEEPEST_ACTION = 5
+
+
+class WorkflowValues(Struct):
+    secrets: list[str] = field(default_factory=list)
+    # The values of variables that are written out in a file.
+    literals: list[str] = field(default_factory=list)
+
+
+def values_in_workflow(environ: Mapping[str, str], inputs: Mapping[str, str]) -> WorkflowValues:
+    """`inputs` are the action's, if that is what runs. A file that cannot be read adds nothing."""
+    root = Path(environ.get("GITHUB_WORKSPACE") or ".")
+    reader = _Reader(root, environ, inputs)
+    job_id = environ.get("GITHUB_JOB", "")
+    for workflow in _workflows_with_job(root, environ, job_id):
+        reader.read_job(workflow, workflow["jobs"][job_id])
+    return reader.found
+
+
+def _workflows_with_job(root: Path, environ: Mapping[str, str], job_id: str) -> list[Json]:
+    def having_job(texts: Iterator[bytes]) -> list[Json]:
+        documents = (_parse(text) for text in dict.fromkeys(texts) if job_id.encode() in text)
+        return [one for one in documents if _mapping(_mapping(one, "jobs"), job_id)]
+
+    name = environ.get("GITHUB_WORKFLOW_REF", "").partition(f"/{_WORKFLOWS}/")[2].partition("@")[0]
+    named = having_job(_versions_of(root, f"{_WORKFLOWS}/{name}", environ)) if name else []
+    if any("steps" in workflow["jobs"][job_id] for workflow in named):
+        return named
+    # In a reusable workflow the variable names the caller, and act does not set it.
+    return having_job(map(_read, sorted(root.glob(f"{_WORKFLOWS}/*.y*ml"))))
+
+
+def _versions_of(root: Path, path: str, environ: Mapping[str, str]) -> Iterator[bytes]:
+    """Another commit than the workflow's own may be checked out."""
+    yield _read(root / path)
+    if commit := workflow_commit(environ):
+        with suppress(GitError):
+            local_only = {**environ, "GIT_NO_LAZY_FETCH": "1"}
+            yield git(root, local_only, "cat-file", "blob", f"{commit}:{path}")
+
+
+class _Reader:
+    def __init__(self, root: Path, environ: Mapping[str, str], inputs: Mapping[str, str]) -> None:
+        self.found = WorkflowValues()
+        self._root = root
+        self._environ = environ
+        self._inputs = inputs
+
+    def read_job(self, workflow: Json, job: Json) -> None:
+        env: list[tuple[str, Json]] = []
+        for owner in (workflow, job, _mapping(job, "container")):
+            env += _mapping(owner, "env").items()
+        self._read_variables(env, set())
+        for service in _mapping(job, "services").values():
+            self.found.literals += filter(_is_literal, _mapping(service, "env").values())
+        self._read_steps(job.get("steps"), dict(env), set(), _DEEPEST_ACTION)
+
+    def _read_steps(self, steps: Json, outer: Json, secret_inputs: set[str], depth: int) -> None:
+        """`secret_inputs` are those of the composite action that the steps are in."""
+        for step in steps if isinstance(steps, list) else ():
+            env, given = _mapping(step, "env"), _mapping(step, "with")
+            action = self._local_action(step) if depth else {}
+            if self._may_be_this_step(step) or action:
+                self._read_variables(list(env.items()), secret_inputs)
+            if self._may_be_this_step(step):
+                for name in given.keys() & self._inputs.keys():
+                    self._read_value(given[name], self._inputs[name], secret_inputs)
+            script = step.get("run") if isinstance(step, dict) else None
+            if isinstance(script, str) and "GITHUB_ENV" in script:
+                self._read_exports(script, {**outer, **env}, secret_inputs)
+            if action:
+                declared = _mapping(action, "inputs")
+                values = {name: _mapping(declared, name).get("default") for name in declared}
+                inner = {
+                    name
+                    for name, text in (values | given).items()
+                    if any(_is_secret(one, secret_inputs) for one in _parts_of(text)[1::2])
+                }
+                self._read_steps(action["runs"]["steps"], {**outer, **env}, inner, depth - 1)
+
+    def _may_be_this_step(self, step: Json) -> bool:
+        """Another step may give the same name to a secret, where this one has ordinary text."""
+        if not self._inputs:
+            return isinstance(step, dict) and "run" in step
+        given = _mapping(step, "with")
+        return any(
+            gaps_in(self._inputs[name], _parts_of(given[name])[::2]) is not None
+            for name in ("plan", "run")
+            if name in given and self._inputs.get(name)
+        )
+
+    def _local_action(self, step: Json) -> Json:
+        uses = step.get("uses") if isinstance(step, dict) else None
+        if isinstance(uses, str) and uses.startswith(("./", "$/")):
+            for name in ("action.yml", "action.yaml"):
+                action = _parse(_read(self._root / uses[2:] / name))
+                if "steps" in _mapping(action, "runs"):
+                    return action
+        return {}
+
+    def _read_variables(self, env: Sequence[tuple[str, Json]], secret_inputs: set[str]) -> None:
+        for name, text in env:
+            if _is_literal(text):
+                self.found.literals.append(text)
+            elif name in self._environ:
+                self._read_value(text, self._environ[name], secret_inputs)
+
+    def _read_exports(self, script: str, env: Json, secret_inputs: set[str]) -> None:
+        """As in `echo "DSN=$OTHER" >> "$GITHUB_ENV"`."""
+
+        def as_expression(variable: re.Match[str]) -> str:
+            text = env.get(variable[1])
+            return text if isinstance(text, str) else "${{ unknown }}"
+
+        for name, text in _ASSIGNMENT.findall(script):
+            if name in self._environ:
+                expanded = _SHELL_VARIABLE.sub(as_expression, text)
+                self._read_value(expanded, self._environ[name], secret_inputs)
+
+    def _read_value(self, text: Json, value: str, secret_inputs: set[str]) -> None:
+        parts = _parts_of(text)
+        for expression, readings in zip(
+            parts[1::2], gaps_in(value, parts[::2]) or (), strict=False
+        ):
+            if _is_secret(expression, secret_inputs):
+                for reading in readings:
+                    # Among several readings, a plain word is most likely a neighbour's.
+                    if len(readings) == 1 or not is_plain_word(reading):
+                        self.found.secrets += _secrets_given_by(expression, reading)
+
+
+def _is_secret(expression: str, secret_inputs: set[str]) -> bool:
+    code = _STRINGS.sub(lambda string: string[0] if string[0] == "'token'" else "''", expression)
+    return bool(_SECRET.search(code)) or not secret_inputs.isdisjoint(_INPUT.findall(code))
+
+
+def _secrets_given_by(expression: str, value: str) -> list[str]:
+    """`secrets.X != ''` gives none, and `secrets.X || 'none'` may give none."""
+    written = [string[1:-1].replace("''", "'") for string in _STRINGS.findall(expression)]
+    if value in ("true", "false", *written):
+        return []
+    values = [value]
+    if "tojson" in expression.lower():
+        with suppress(ValueError):
+            data = json.loads(value)
+            values = list(map(str, data.values() if isinstance(data, dict) else [data]))
+    return [text for text in values if len(text) >= _SHORTEST]
+
+
+def _parts_of(text: Json) -> list[str]:
+    """Literal text and expressions in turn."""
+    return _EXPRESSION.split(text.strip()) if isinstance(text, str) else [""]
+
+
+def _is_literal(text: Json) -> bool:
+    return isinstance(text, str) and "${{" not in text
+
+
+def _mapping(owner: Json, key: str) -> dict[str, Json]:
+    value = owner.get(key) if isinstance(owner, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def _read(path: Path) -> bytes:
+    with suppress(OSError):
+        return path.read_bytes() if path.is_file() else b""
+    return b""
+
+
+def _parse(text: bytes) -> Json:
+    """Every scalar stays a string."""
+    with suppress(yaml.YAMLError, RecursionError):
+        return yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    return None

@@ -1,0 +1,61 @@
+"""Gives the request of a command or a prompt the form in which it is stored and shown."""
+
+from typing import TypeVar
+
+from ci_parallel.core.errors import TemplateError
+from ci_parallel.core.jobs import Job
+from ci_parallel.core.named_requests import INPUTS_FROM_VARIABLES, NamedRequest
+from ci_parallel.core.named_variables import naming_variables
+from ci_parallel.core.specs import PromptSpec, RunSpec
+from ci_parallel.core.structs import replace
+from ci_parallel.core.templates.lookup import Names
+from ci_parallel.core.values import Json
+
+T = TypeVar("T")
+_MOST_REMEMBERED = 256
+# By the id of a spec, which the entry keeps alive: the spec, and its named form.
+_remembered: dict[tuple[int, object], tuple[object, object]] = {}
+
+
+def named_spec(spec: T, names: Names) -> T:
+    """As `naming_variables`, but worked out once for all the items of a loop."""
+    key = id(spec), names.get(INPUTS_FROM_VARIABLES)
+    if (entry := _remembered.get(key)) is None:
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        entry = _remembered[key] = spec, naming_variables(spec, names)
+    return entry[1]  # type: ignore[return-value]
+
+
+def with_shown_form(request: dict[str, Json], job: Job) -> dict[str, Json]:
+    """Raises StepError."""
+    spec, changed = job.spec.details, {}
+    if isinstance(spec, RunSpec) and (named := named_spec(spec, job.scope.names)) is not spec:
+        from ci_parallel.runners.shell.invocation import bind
+
+        changed = bind(replace(job, spec=replace(job.spec, details=named))).request
+    elif isinstance(spec, PromptSpec):
+        changed = _named_prompt(request, spec, job)
+    return NamedRequest(request, changed) if changed else request
+
+
+def _named_prompt(request: dict[str, Json], spec: PromptSpec, job: Job) -> dict[str, Json]:
+    names = job.scope.names
+    changed: dict[str, Json] = {}
+    if "history" in request:
+        earlier = job.scope.conversations[job.spec.in_place_of or request["runner"]]
+        if earlier.is_altered:
+            raise TemplateError(
+                "the conversation was stored without the value of a variable or a secret, so it "
+                "cannot go on here; pass an input in place of the variable, or ask in the shards"
+            )
+        if messages := earlier.shown_messages:
+            changed["history"] = [one for one in messages if one["role"] != "system"]
+            if messages[0]["role"] == "system" and not spec.system:
+                changed["system"] = messages[0]["content"]
+    named = named_spec(spec, names)
+    if named.text is not spec.text:
+        changed["prompt"] = named.text.text(names)
+    if named.system and named.system is not spec.system:
+        changed["system"] = named.system.text(names)
+    return changed

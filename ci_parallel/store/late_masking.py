@@ -1,0 +1,100 @@
+"""Masks, in what a run has already written, the secrets that became known only afterwards."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from ci_parallel.core.text import to_bytes
+from ci_parallel.store import log_records
+from ci_parallel.store.answer_records import CarriedRecord
+from ci_parallel.store.artifact_index import ARTIFACTS, IndexWriter, read_index
+from ci_parallel.store.encoder import RecordEncoder
+from ci_parallel.store.record import EndRecord
+from ci_parallel.store.turn_log import numbered
+from ci_parallel.store.unstarted import ItemsCancelledRecord
+from ci_parallel.system.files import atomic_write
+from ci_parallel.system.redaction import Secrets, redacted
+
+_CHUNK_BYTES = 1024 * 1024
+# By event. Any other line is the end of a step.
+_RECORD_TYPES: dict[str, type] = {
+    "run_started": log_records.RunStartedRecord,
+    "steps_planned": log_records.PlannedRecord,
+    "step_started": log_records.StartedRecord,
+    "step_retrying": log_records.RetryingRecord,
+    "items_cancelled": ItemsCancelledRecord,
+}
+
+# All of these block, and raise OSError.
+
+
+def holds_secret(path: Path, secrets: Secrets) -> bool:
+    return secrets.occur_in(_chunks(path))
+
+
+def mask_text_file(path: Path, secrets: Secrets) -> None:
+    if holds_secret(path, secrets):
+        with atomic_write(path) as file:
+            file.writelines(redacted(_chunks(path), secrets))
+
+
+def masked_log_line(line: bytes, encoder: RecordEncoder) -> bytes:
+    """An answer that this changes loses its fingerprint, as if the secret had been known."""
+    if not encoder.may_change(line):
+        return line
+    record = json.loads(line)
+    seq, record_type = record.pop("seq"), _RECORD_TYPES.get(record["event"], EndRecord)
+    return numbered(seq, encoder.encode(record, record_type)) + b"\n"
+
+
+def masked_answer_line(line: bytes, encoder: RecordEncoder) -> bytes:
+    """Empty if the answer itself holds a secret."""
+    if not encoder.may_change(line) and b'_base64":' not in line:
+        return line
+    record = json.loads(line)
+    masked = encoder.encode(record, CarriedRecord)
+    encoded = (
+        part.get(name, "")
+        for part in (record, *record.get("inner", ()))
+        for name in ("response_base64", "patch_base64")
+    )
+    has_secret = any(encoder.secrets.occur_in([base64.b64decode(text)]) for text in encoded)
+    return b"" if has_secret or "fingerprint" not in record else masked + b"\n"
+
+
+def rewrite_lines(path: Path, change: Callable[[bytes], bytes]) -> None:
+    with suppress(FileNotFoundError), path.open("rb") as lines, atomic_write(path) as file:
+        file.writelines(map(change, lines))
+
+
+def mask_artifacts(directory: Path, index: IndexWriter, secrets: Secrets) -> list[str]:
+    """Returns why each file that cannot be masked was removed."""
+    removed = []
+    for artifact in read_index(directory).values():
+        path = directory / ARTIFACTS / artifact.path
+        if secrets.occur_in([to_bytes(artifact.path)]):
+            why = "its name holds a secret"
+        elif not path.exists() or not holds_secret(path, secrets):
+            continue
+        elif any(b"\0" in chunk for chunk in _chunks(path)):
+            why = "it is binary and holds a secret"
+        else:
+            mask_text_file(path, secrets)
+            with path.open("rb") as file:
+                sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+            index.add(artifact._replace(sha256=sha256, masked=True))
+            continue
+        path.unlink(missing_ok=True)
+        index.leave_out(artifact.path, why)
+        removed.append(f"the artifact {artifact.path} is left out, since {why}")
+    index.mask(secrets.redact)
+    return removed
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            yield chunk

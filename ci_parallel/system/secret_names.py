@@ -1,0 +1,51 @@
+"""Guesses from a variable's name and value whether it is a secret.
+
+A wrong guess is not free: it turns ordinary text into `***`, and an answer that holds it is not
+kept for resume. So a name is never enough, and the value must look like a secret too.
+"""
+
+import os
+from functools import lru_cache
+
+from ci_parallel.core.regexes import lazy_regex
+
+SHORTEST_GUESSED = 8
+
+_WORD_BREAK = lazy_regex(r"[^A-Za-z0-9]+|(?<=[a-z])(?=[A-Z])")
+_SECRET_NAME = lazy_regex(
+    r"TOKEN(?!S|IZ)|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|WEBHOOK|CONNECTION_?STRING"
+    r"|(API|ACCESS|ACCOUNT|AUTH|DEPLOY|ENCRYPTION|GPG|LICEN[CS]E|MASTER|PRIVATE|SIGNING|SSH)_?KEY"
+    r"|((?<!BY)(?<!COM)PASS|(^|_)(PAT|DSN|AUTH|AUTHORIZATION|COOKIE|CREDS)|._PWD)(_\d+)?$"
+)
+# These say where a secret is or what it is called, or they hold a position in a list.
+_ABOUT_A_SECRET = lazy_regex(
+    r"_(FILE|PATH|DIR|NAME|ARN|TYPE|HELPER|STORE|USER|USERNAME)$"
+    r"|^(?!.*WEBHOOK).*TOKEN_(REQUEST_)?(URL|URI|ENDPOINT)$|(PAGE|NEXT|CONTINUATION)_TOKEN$"
+)
+_SOME_KEY = lazy_regex(r"^(?!.*(CACHE|PUBLIC|PUBLISHABLE|HOST)).*_KEY$")
+# Commit ids, digests and UUIDs have letters of only one case.
+_RANDOM = lazy_regex(r"(?=[^\W_]*[a-z])(?=[^\W_]*[A-Z])(?=[^\W_]*\d)(?<![^\W_])[^\W_]{16}")
+_PLAIN_WORD = lazy_regex(r"[A-Z]?[a-z]{1,12}|[A-Z]{1,12}")
+
+
+def is_plain_word(value: str) -> bool:
+    return bool(_PLAIN_WORD.fullmatch(value))
+
+
+def has_secret_name(name: str) -> bool:
+    words = _words_of(name)
+    return bool(_SECRET_NAME.search(words)) and not _ABOUT_A_SECRET.search(words)
+
+
+def looks_secret(name: str, value: str) -> bool:
+    if len(value) < SHORTEST_GUESSED or is_plain_word(value):
+        return False
+    if has_secret_name(name):
+        return not (value.startswith("/") and os.path.exists(value))
+    return bool(_SOME_KEY.match(_words_of(name)) and _RANDOM.search(value[:200]))
+
+
+@lru_cache(maxsize=1024)
+def _words_of(name: str) -> str:
+    """`apiKey` and `api-key` both become `API_KEY`."""
+    return _WORD_BREAK.sub("_", name).upper()
