@@ -201,3 +201,8 @@ def test_the_clusters_troubles_are_told_apart(project, namespace):
     )
     assert [failure["code"] for failure in ran.results["failures"]] == [*troubles, "AUTH"], ran
     assert "grant the Role" in ran.results["failures"][-1]["message"]
+
+
+def test_a_pipeline_in_a_pod_fails_if_its_first_command_does(project, namespace):
+    ran = project.run(plan_for({"run": "(exit 3) | cat"}))
+    assert (ran.code, "pipefail" in ran.error) == (1, True)

@@ -176,9 +176,6 @@ def with_result(names: Names, result: Result) -> Names:
     return {**names, "result": view, "step": Steps({**names["step"], result.step_id: view})}
 
 
-preferring_fields = with_result
-
-
 def is_mistyped_field(name: str) -> bool:
     from difflib import get_close_matches
 

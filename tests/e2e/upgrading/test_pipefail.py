@@ -1,10 +1,12 @@
 """The default shell has pipefail wherever a script runs."""
 
 import shutil
+import subprocess
 
 import pytest
 
 from ci_parallel.core.templates.shell.syntax import has_pipeline
+from ci_parallel.runners.shell.default_shell import portable_shell
 from tests.support.github import Step
 
 WAY_BACK = "bash -e {0}"
@@ -74,6 +76,13 @@ def path_with_only_sh(project, *, has_pipefail):
     guard = "" if has_pipefail else """set() { return 2; }; export -f set"""
     project.write("bin/sh", f'#!{bash}\n{guard}\nexec {bash} "$@"\n').chmod(0o755)
     return {"PATH": str(project / "bin")}
+
+
+def test_the_shell_of_a_pod_prefers_bash(project):
+    script = "[[ -n $BASH ]]; (exit 3) | true"
+    path = str(project.write("script", script))
+    command = [word.replace("{0}", path) for word in portable_shell(script)]
+    assert subprocess.run(command).returncode == 3
 
 
 def test_without_bash_sh_gets_pipefail(project):
