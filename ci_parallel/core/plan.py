@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeAlias
 from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.hints import with_hint
 from ci_parallel.core.order import Order
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import Display, Kind, LeftOut
@@ -260,7 +261,7 @@ def no_items_error(kind: SourceKind, argument: Json) -> StepError:
     else:
         problem = f"{to_text(argument)} has no items"
     hint = "if the loop may be empty, set `min_items: 0`"
-    return StepError(Code.ITEMS_ERROR, f"{problem}\nhint: {hint}")
+    return StepError(Code.ITEMS_ERROR, with_hint(problem, hint))
 
 
 class ItemsWithNotice(list[Json]):

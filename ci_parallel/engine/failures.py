@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 
 from ci_parallel.core.errors import NEVER_TOLERATED, Code, Failure
+from ci_parallel.core.hints import split_hint, with_hint
 from ci_parallel.core.labels import Excerpt, label_of
 from ci_parallel.core.plan import FailureMode, Step
 from ci_parallel.core.results import Result, Status
@@ -86,10 +87,14 @@ class FailureCounter:
 
 
 def with_causes(verdict: str, causes: Sequence[Result], excerpt: Excerpt) -> str:
-    lines = [f"- {sentence(cause, excerpt)}" for cause in causes[:_MOST_LISTED]]
+    described = [split_hint(sentence(cause, excerpt)) for cause in causes[:_MOST_LISTED]]
+    lines = [f"- {problem}" for problem, _ in described]
     if len(causes) > _MOST_LISTED:
         lines.append(f"- and {len(causes) - _MOST_LISTED:,} more, listed under `failures`")
-    return "\n".join([verdict + ":" * bool(causes), *lines])
+    message = "\n".join([verdict + ":" * bool(causes), *lines])
+    # The items of a loop mostly fail alike, so the first hint stands for all.
+    hint = next((hint for _, hint in described if hint), None)
+    return with_hint(message, hint) if hint else message
 
 
 def sentence(result: Result, excerpt: Excerpt) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ci_parallel.core.files import Files
+from ci_parallel.core.hints import split_hint
 from ci_parallel.core.results import Result
 from ci_parallel.core.templates.lookup import Missing, View, missing_key
 from ci_parallel.core.templates.views import ResultView
@@ -47,7 +48,7 @@ class RoundView(View):
         failures = [one for one in self._previous.failures() if not one.tolerated]
         for result, error, _ in failures[:_MOST_JOBS]:
             # A hint is for the plan's author. An agent might follow it to silence the failure.
-            message = error.message.partition("\nhint: ")[0]
+            message, _ = split_hint(error.message)
             # By id and not by key, so that the text stays the same if an item moves in its list.
             yield self._redact(f"{result.step_id}: {message}")
             attempt = result.last_attempt if result.is_job else None

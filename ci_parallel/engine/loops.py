@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_REORDERED_ITEMS
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import ItemsCancelled, Notice, StepEnded, StepsPlanned
+from ci_parallel.core.hints import with_hint
 from ci_parallel.core.jobs import LoopPosition
 from ci_parallel.core.keys import ANY_INDEX, item_key
 from ci_parallel.core.labels import Work
@@ -174,7 +175,7 @@ class LoopGroup(Group):
         if len(items) < (least := self._loop.min_items or 0):
             message = f"it has {plural(len(items), 'item')}, and `min_items` is {least:,}"
             if not items and self.key == self.step.id:
-                message += f"\nhint: if the loop may be empty, set `{self.key}.min_items=0`"
+                message = with_hint(message, f"if it may be empty, set `{self.key}.min_items=0`")
             raise StepError(Code.ITEMS_ERROR, message)
         if size := self._loop.batch:
             return [list(items[start : start + size]) for start in range(0, len(items), size)]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.events import Notice
 from ci_parallel.core.files import FILES
+from ci_parallel.core.hints import split_hint, with_hint
 from ci_parallel.core.jobs import Limit
 from ci_parallel.core.plan import Plan, SubPlan
 from ci_parallel.core.results import AttemptOutput, Result
@@ -74,5 +75,7 @@ class PlanGroup(ListGroup):
             self.context.emit(Notice(f"{message}; it is null", is_warning=True))
         else:
             if isinstance(error, EvaluationError) and isinstance(error.cause, Missing):
-                message += "\nhint: if the value may be absent, add `| default(null)`"
+                message = with_hint(
+                    split_hint(message)[0], "if the value may be absent, add `| default(null)`"
+                )
             self.own_error = self.own_error or error.failure._replace(message=message)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ci_parallel.core.bounds import MAX_PLAN_BYTES
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.hints import with_hint
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.diagnostics import SourceFile
 from ci_parallel.system.files import read_text_file
@@ -44,4 +45,4 @@ def _check_unchanged(path: Path, source_file: SourceFile, key: str, root: Path) 
     if key == "output_schema":
         hint = "a schema cannot be read later, so write it before the run"
     message = f"{name} has changed, but the file of `{key}` is read at the start of the run"
-    raise StepError(Code.START_FAILED, f"{message}\nhint: {hint}")
+    raise StepError(Code.START_FAILED, with_hint(message, hint))

@@ -7,6 +7,7 @@ from itertools import chain
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.events import Event, Notice, RunFinished, StepEnded, StepsPlanned
+from ci_parallel.core.hints import split_hint
 from ci_parallel.core.labels import label_of
 from ci_parallel.core.merging import exact_bytes_of
 from ci_parallel.core.outcome import Outcome
@@ -52,7 +53,7 @@ class InOrder:
             return
         label = label_of(result, self._secrets.excerpt)
         self._say(result.status, label + wording.describe_end(result))
-        hint = result.error.message.partition("\nhint: ")[2]
+        _, hint = split_hint(result.error.message)
         if hint and hint not in self._hints:
             self._hints.add(hint)
             self._say("hint", hint)
@@ -63,7 +64,7 @@ class InOrder:
         if outcome.status is Status.FAILED and outcome.error:
             if not outcome.failures or not all(one.result.is_job for one in outcome.failures):
                 own = (one.error for one in outcome.failures if not one.result.is_job)
-                message, _, hint = next(own, outcome.error).message.partition("\nhint: ")
+                message, hint = split_hint(next(own, outcome.error).message)
                 self._say("error", message)
                 if "min_items" in hint:  # which `each` has no option for
                     self._say("hint", "if there may be no items, give them on stdin")

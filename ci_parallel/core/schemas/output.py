@@ -4,6 +4,7 @@ from collections.abc import Container
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.hints import with_hint
 from ci_parallel.core.text import Text, whole
 from ci_parallel.core.values import Json, describe, parse_json
 
@@ -34,9 +35,9 @@ class OutputSchema:
             if error.validator == "format":
                 from ci_parallel.core.schemas.formats import FORMATS
 
-                message += (
-                    f", such as '{FORMATS[str(error.validator_value)].example}'"
-                    "\nhint: to accept any string, remove `format` from the schema"
+                message += f", such as '{FORMATS[str(error.validator_value)].example}'"
+                message = with_hint(
+                    message, "to accept any string, remove `format` from the schema"
                 )
             raise _mismatch(f"at {error.json_path}, {message}")
 

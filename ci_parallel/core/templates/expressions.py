@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from msgspec import Struct
 
 from ci_parallel.core.errors import NotKnownError, StepError, TemplateError
+from ci_parallel.core.hints import with_hint
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.lookup import Missing, Names, View, member, missing_key, plain
 from ci_parallel.core.templates.strictness import condition
@@ -61,9 +62,8 @@ class Expression(Struct, frozen=True):
                 and _HAS_TEST.search(self.source)
                 and "default(" not in reason
             ):
-                reason += (
-                    "\nhint: if it may be absent, test `is defined` first, or use `| default(…)`"
-                )
+                hint = "if it may be absent, test `is defined` first, or use `| default(…)`"
+                reason = with_hint(reason, hint)
             raise EvaluationError(self, reason, error) from None
 
     def holds(self, names: Names) -> bool:

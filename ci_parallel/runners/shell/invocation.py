@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
+from ci_parallel.core.hints import with_hint
 from ci_parallel.core.jobs import Job
 from ci_parallel.core.results import AttemptOutput, Export
 from ci_parallel.core.specs import RunSpec
@@ -81,11 +82,11 @@ def finish_command(
             raise
     if code:
         printed = attempt.response if attempt.ends_on_stdout else attempt.stderr
-        raise _with_hint(exit_error(code, printed, secrets), invocation, code)
+        raise _explained(exit_error(code, printed, secrets), invocation, code)
 
 
-def _with_hint(error: StepError, invocation: Invocation, code: int) -> StepError:
+def _explained(error: StepError, invocation: Invocation, code: int) -> StepError:
     if invocation.shell or not invocation.script:
         return error
     hint = pipefail_hint(invocation.script.text, code, str(error))
-    return StepError(Code.EXIT_CODE, f"{error}\nhint: {hint}", transient=True) if hint else error
+    return StepError(Code.EXIT_CODE, with_hint(str(error), hint), transient=True) if hint else error

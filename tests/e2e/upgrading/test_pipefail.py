@@ -23,6 +23,11 @@ def test_a_plan(project, script):
     assert project.run([{"run": script, "shell": WAY_BACK}]).code == 0
 
 
+def test_the_error_of_a_loop_has_the_hint_once(project):
+    loop = {"for_each": [1, 2], "failure_mode": "continue_on_error", "run": "false | cat"}
+    assert project.run([loop]).results["error"]["message"].count("hint: ") == 1
+
+
 def test_sigpipe_is_explained(project):
     ran = project.run(["yes | head -1"])
     assert (ran.only["exit_code"], "141 is SIGPIPE" in ran.error) == (141, True)
