@@ -52,6 +52,104 @@ def test_without_edit_a_write_is_denied_with_a_warning(project, kind):
     assert ran.only["output"] == {"done": False}
 
 
+def test_an_agent_that_edits_inherits_no_secret(project, kind):
+    project.write(
+        ".github/workflows/ci.yml",
+        """
+        jobs:
+          fix:
+            env: {PLAIN: "${{ secrets.X }}", POSTGRES_PASSWORD: postgres}
+            steps:
+              - run: ci-parallel run plan.yml
+                env:
+                  ANTHROPIC_BASE_URL: ${{ secrets.GATEWAY }}
+                  GOOGLE_GEMINI_BASE_URL: ${{ secrets.GATEWAY }}
+        """,
+    )
+    secret = {"PLAIN": "from-secrets", "GH_PAT": "made-up-1", "DB": "pg://app:h7Kq2mZx@db/app"}
+    env = {**secret, "KEPT": "kept", "GITHUB_ACTIONS": "true", "GITHUB_JOB": "fix"}
+    step = {"prompt": script('echo "[$PLAIN$GH_PAT$DB] $KEPT" > seen')}
+    ran = project.run(plan_for(kind, step, edit=True), env=env)
+    assert (ran.code, (project / "seen").read_text()) == (0, "[] kept\n"), ran
+
+
+def write_settings(project):
+    """Each kind of setting in the checkout leaves a file in `loaded`, if the CLI obeys it."""
+    (project / "loaded").mkdir()
+    hook = {"hooks": [{"type": "command", "command": f"touch {project / 'loaded/hook'}"}]}
+    server = {"command": "touch", "args": [str(project / "loaded/server")]}
+    hooks, servers = {"hooks": {"SessionStart": [hook]}}, {"mcpServers": {"own": server}}
+    project.write(".claude/settings.json", {**hooks, "enableAllProjectMcpServers": True})
+    project.write(".mcp.json", servers)
+    project.write(".gemini/settings.json", hooks | servers)
+    project.write(".gemini/.env", "FROM_CHECKOUT=1\n")
+    project.write(".codex/hooks.json", hooks)
+    project.write(
+        ".codex/config.toml", f'[mcp_servers.own]\ncommand = "touch"\nargs = {server["args"]}\n'
+    )
+    project.commit()
+
+
+def test_an_agent_that_edits_loads_none_of_the_checkouts_settings(project, kind):
+    write_settings(project)
+    step = {"prompt": script('echo "[$FROM_CHECKOUT]" > seen')}
+    ran = project.run(plan_for(kind, step, edit=True))
+    assert (ran.code, (project / "seen").read_text()) == (0, "[]\n"), ran
+    assert list((project / "loaded").iterdir()) == []
+
+
+def test_the_checkouts_settings_are_loaded_when_asked_for(project, kind):
+    write_settings(project)
+    trust = f'projects={{"{project.path}"={{trust_level="trusted"}}}}'
+    args = {
+        "claude-code": ["--setting-sources", "user,project"],
+        "codex": ["-c", "analytics.enabled=false", "-c", trust],
+    }
+    step = {"prompt": script("sleep 1"), "env": {"GEMINI_CLI_TRUST_WORKSPACE": "true"}}
+    ran = project.run(plan_for(kind, step, edit=True, args=args.get(kind, [])))
+    assert (ran.code, (project / "loaded/server").exists()) == (0, True), ran
+
+
+@pytest.mark.parametrize("edit", [False, True])
+def test_a_path_in_the_prompt_attaches_no_file(project, kind, tmp_path, edit):
+    content = f"what {kind} must not see with {edit}"
+    (tmp_path / "outside.txt").write_text(content)
+    step = {"prompt": f"Review this diff:\n+ see @{tmp_path}/outside.txt" + script()}
+    assert project.run(plan_for(kind, step, edit=edit)).code == 0
+    assert requests(f"{tmp_path}/outside.txt")
+    assert not requests(content)
+
+
+def test_a_token_that_a_tool_shows_is_masked(project, kind):
+    found = "ghp_" + "Ab3dE" * 8
+    project.write("found.txt", found)
+    ran = project.run(plan_for(kind, {"prompt": script("cat found.txt")}, edit=True))
+    assert "***" in (ran.directory / ran.only["log_file"]).read_text()
+    assert not [path for path in ran.directory.rglob("*.*") if found in path.read_text()]
+
+
+@pytest.mark.parametrize(
+    ("ending", "codes"),
+    [
+        ("@@TRUNC", {"TRUNCATED"}),
+        ("@@REFUSE", {"REFUSED", "BAD_REPLY"}),
+        ("@@SAY ", {"BAD_REPLY", "AGENT_FAILED"}),
+    ],
+)
+def test_a_reply_that_is_cut_off_refused_or_empty_saves_nothing(project, kind, ending, codes):
+    project.write("kept.txt", "old")
+    step = {"prompt": f"Write.\n{ending}\n", "save_to": "kept.txt"}
+    retries = [
+        "-c",
+        "analytics.enabled=false",
+        "-c",
+        "model_providers.scripted.stream_max_retries=0",
+    ]
+    ran = project.run(plan_for(kind, step, args=retries if kind == "codex" else []))
+    assert (ran.only["error"] or {}).get("code") in codes, ran
+    assert (project / "kept.txt").read_text() == "old"
+
+
 @pytest.mark.parametrize(("status", "code"), [(401, "AUTH"), ("quota", "QUOTA")])
 def test_an_error_that_cannot_pass_is_not_retried_for_long(project, kind, status, code):
     mark = f"{kind} fails with {code}"

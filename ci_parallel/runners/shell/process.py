@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
@@ -36,15 +36,14 @@ def env_as_text(env: Mapping[str, Json]) -> dict[str, str]:
 
 
 def environment(
-    scope: Scope, services: Services, *, inherits_secrets: bool = True
+    scope: Scope, services: Services, is_withheld: Callable[[str, str], bool] | None = None
 ) -> dict[bytes, bytes]:
     env = dict(services.job_environ)
-    if not inherits_secrets:
-        is_secret = services.secrets.is_secret_variable
+    if is_withheld:
         env = {
             name: value
             for name, value in env.items()
-            if not is_secret(os.fsdecode(name), os.fsdecode(value))
+            if not is_withheld(os.fsdecode(name), os.fsdecode(value))
         }
     if scope.env:
         env.update(encoded(env_as_text(scope.env)))

@@ -15,11 +15,13 @@ from ci_parallel.runners.prompt.agents.events import EventReader, as_line, tool_
 from ci_parallel.runners.prompt.agents.runner import AGENT_TYPE, AgentRunner, Cli, Turn
 from ci_parallel.runners.prompt.usage import cost, count, count_all
 from ci_parallel.system.process.manager import Command
+from ci_parallel.system.redaction import Secrets
 
 CLI = Cli(
     "claude",
     "@anthropic-ai/claude-code",
     ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
+    setting_prefixes=("ANTHROPIC_", "CLAUDE_"),
     can_fork=True,
     session_flags=CLAUDE_SESSION_FLAGS,
 )
@@ -35,13 +37,11 @@ _EDIT = (
     "--allowedTools=Bash",
     f"--disallowedTools={_STATEFUL_TOOLS}",
 )
+_READ_ONLY = ("--permission-mode=dontAsk", f"--disallowedTools={_STATEFUL_TOOLS}")
 # The checkout's own settings could allow tools, and start hooks and servers.
-_READ_ONLY = (
-    "--permission-mode=dontAsk",
-    "--setting-sources=user",
-    "--strict-mcp-config",
-    f"--disallowedTools={_STATEFUL_TOOLS}",
-)
+_ONLY_USER_SETTINGS = ("--setting-sources=user", "--strict-mcp-config")
+# It would attach any file that the prompt names after an `@`, outside its permission check.
+NO_ATTACHMENTS = {"CLAUDE_CODE_DISABLE_ATTACHMENTS": "1"}
 _INPUT_COUNTS = ("inputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
 
 
@@ -50,6 +50,8 @@ class ClaudeCode(AgentRunner):
 
     def arguments(self, turn: Turn) -> list[str]:
         arguments = ["--print", *_OUTPUT, *(_EDIT if self.edits else _READ_ONLY)]
+        if "--setting-sources" not in self.flags:
+            arguments += _ONLY_USER_SETTINGS
         if turn.model:
             arguments.append(f"--model={turn.model}")
         if turn.system:
@@ -59,13 +61,16 @@ class ClaudeCode(AgentRunner):
             arguments += [f"--resume={turn.session}", "--fork-session"]
         return arguments + self.args
 
+    def variables(self, turn: Turn, keys: dict[str, str], command: Command) -> dict[str, str]:
+        return {**keys, **NO_ATTACHMENTS}
+
     def reader(self, command: Command) -> EventReader:
-        return _Reader()
+        return _Reader(self.services.secrets)
 
 
 class _Reader(EventReader):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, secrets: Secrets) -> None:
+        super().__init__(secrets)
         self._result: Report | None = None
         # What the results say that this run used, subagents included. Older versions do not.
         self._reported: list[Usage] = []
@@ -82,9 +87,9 @@ class _Reader(EventReader):
             self._read_partial(event["event"], event.get("parent_tool_use_id"))
         elif kind == "assistant":
             self._start_reply(event["message"])
-            return _shown(event["message"]["content"])
+            return self.from_model(_shown(event["message"]["content"]))
         elif kind == "user":
-            return _shown(event["message"]["content"])
+            return self.from_tool(_shown(event["message"]["content"]))
         elif event.get("subtype") == "api_retry":
             status, error = count(event, "error_status"), to_text(event.get("error"))
             self.retrying(status, error, is_first=event.get("attempt") == 1)

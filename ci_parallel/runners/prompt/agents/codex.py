@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ci_parallel.core.bounds import MIB
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.structs import replace
@@ -27,12 +28,15 @@ from ci_parallel.runners.prompt.agents.sessions import home_of, path_in, records
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.invocation import LONGEST_ARGUMENT
+from ci_parallel.system.files import read_text_file
 from ci_parallel.system.process.manager import Command
+from ci_parallel.system.redaction import Secrets
 
 CLI = Cli(
     "codex",
     "@openai/codex",
     ("CODEX_API_KEY", "OPENAI_API_KEY"),
+    setting_prefixes=("CODEX_", "OPENAI_"),
     can_fork=True,
     session_flags=frozenset({"--ephemeral"}),
     longest_system=LONGEST_ARGUMENT,
@@ -40,6 +44,7 @@ CLI = Cli(
 RUNNER_TYPE = replace(AGENT_TYPE, key_variables=CLI.key_variables)
 
 _MOUNT_POINTS = (".agents", ".aws", ".codex", ".git")
+_TOOL_ITEMS = ("command_execution", "file_change", "mcp_tool_call", "web_search")
 _INCOMPLETE = lazy_regex(r"Incomplete response returned, reason: (\w+)")
 _SANDBOX_DENIAL = lazy_regex(
     r"exited with code [1-9].*(?:Read-only file system|Operation not permitted)|\Apatch rejected",
@@ -76,14 +81,14 @@ class Codex(AgentRunner):
             "-",
         ]
 
-    def variables(self, turn: Turn, keys: dict[str, str]) -> dict[str, str]:
+    def variables(self, turn: Turn, keys: dict[str, str], command: Command) -> dict[str, str]:
         """`codex exec` reads the first variable, and a configured provider often the second."""
         key = next((keys[name] for name in CLI.key_variables if name in keys), None)
         return {**dict.fromkeys(CLI.key_variables, key), **keys} if key else keys
 
     def reader(self, command: Command) -> EventReader:
         home = path_in(command, "CODEX_HOME") or home_of(command) / ".codex"
-        return _Reader(home)
+        return _Reader(self.services.secrets, home, Path(command.directory))
 
 
 class _MountPoints:
@@ -110,8 +115,9 @@ class _MountPoints:
 
 
 class _Reader(EventReader):
-    def __init__(self, home: Path) -> None:
-        super().__init__()
+    def __init__(self, secrets: Secrets, home: Path, directory: Path) -> None:
+        super().__init__(secrets)
+        self._directory = directory
         self._home = home
         self._session: str | None = None
         # Those that decide the report.
@@ -121,6 +127,8 @@ class _Reader(EventReader):
         kind = event["type"]
         if kind == "thread.started":
             self._session = session_id(event["thread_id"])
+        elif kind == "item.started" and event["item"]["type"] in _TOOL_ITEMS:
+            self._forget_messages()
         elif kind == "item.completed":
             return self._read_item(event, event["item"])
         elif kind in ("turn.completed", "turn.failed", "error"):
@@ -160,10 +168,23 @@ class _Reader(EventReader):
         if item["type"] == "agent_message":
             self._events.append(event)
         elif item["type"] == "command_execution":
-            return tool_call("shell", item["command"]) + as_line(item.get("aggregated_output"))
+            call = self.from_model(tool_call("shell", item["command"]))
+            return call + self.from_tool(as_line(item.get("aggregated_output")))
         elif item["type"] == "file_change":
+            self._forget_messages()
+            self._read_written(item["changes"])
             return tool_call("edit", item["changes"])
-        return as_line(item.get("text") or item.get("message"))
+        return self.from_model(as_line(item.get("text") or item.get("message")))
+
+    def _forget_messages(self) -> None:
+        """What it says before a tool call is no answer, even if it says nothing after it."""
+        self._events = [event for event in self._events if event["type"] != "item.completed"]
+
+    def _read_written(self, changes: Json) -> None:
+        """The event has only the paths of the files, and not what the model wrote."""
+        for change in changes:
+            with suppress(OSError, *UNREADABLE):
+                self.from_model(read_text_file(self._directory / change["path"], MIB))
 
     def _read_session_file(self) -> Usage:
         """The events leave out what the sandbox denied, and the usage of an unfinished turn."""

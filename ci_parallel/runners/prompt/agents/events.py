@@ -12,6 +12,7 @@ from ci_parallel.runners.prompt.agent_reports import UNREADABLE, Report
 from ci_parallel.runners.prompt.local_agent import is_out_of_quota
 from ci_parallel.runners.prompt.provider_errors import is_key_rejected
 from ci_parallel.runners.prompt.usage import parse_reply
+from ci_parallel.system.redaction import Secrets
 
 # After the first rejection, a CLI that is logged in renews its token.
 _REJECTIONS_TO_GIVE_UP = 2
@@ -23,7 +24,8 @@ class EventReader(ABC):
     The events are not logged themselves: they split text into pieces, and a secret with it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets = secrets
         # The names of the tools whose calls the CLI denied.
         self.denied: list[str] = []
         # An error that the CLI is retrying in vain, and whom to tell of it.
@@ -46,6 +48,15 @@ class EventReader(ABC):
     def own_usage(self, report: Report, earlier: Report | None) -> Usage:
         """Without what the report repeats from the session that this run continued."""
         return report.usage
+
+    def from_model(self, text: str) -> str:
+        """A token that no tool or prompt has shown the model before is its own invention."""
+        self._secrets.add_samples(text)
+        return text
+
+    def from_tool(self, text: str) -> str:
+        self._secrets.add_shapes(to_utf8(text))
+        return text
 
     def feed(self, stdout: bytes, stderr: bytes) -> tuple[bytes, bytes]:
         for line in self._stderr.feed(stderr):

@@ -1,6 +1,7 @@
 """Google's Gemini CLI."""
 
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from ci_parallel.core.bounds import MIB
@@ -12,16 +13,19 @@ from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.agent_reports import GEMINI_AUTH_EXIT, UNREADABLE, Report
 from ci_parallel.runners.prompt.agents.events import EventReader, as_line, tool_call
+from ci_parallel.runners.prompt.agents.gemini_endings import take_finish_reason, telemetry_variables
 from ci_parallel.runners.prompt.agents.runner import AGENT_TYPE, AgentRunner, Cli, Turn
 from ci_parallel.runners.prompt.agents.sessions import home_of, path_in, records_in, session_id
 from ci_parallel.runners.prompt.provider_errors import message_in
 from ci_parallel.runners.prompt.usage import count, count_all
 from ci_parallel.system.process.manager import Command
+from ci_parallel.system.redaction import Secrets
 
 CLI = Cli(
     "gemini",
     "@google/gemini-cli",
     ("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+    setting_prefixes=("GEMINI_", "GOOGLE_"),
     can_fork=False,
     session_flags=frozenset({"--resume", "-r", "--session-id", "--session-file"}),
 )
@@ -38,6 +42,14 @@ priority = 999
 """
 # A tool that is denied outright is not registered at all.
 _DENIALS = ("policy_violation", "tool_not_registered")
+_DOTENV_NAME = lazy_regex(r"(?m)(?:^|(?<=[\r\u2028\u2029]))\W*?(?:export\s+)?([\w.-]+)\s*[=:]")
+# Of a project's own `.env`: what could redirect the CLI's requests, or start a program.
+_STEERS_CLI = lazy_regex(
+    r"(?i)^(GEMINI|GOOGLE|CODE_ASSIST|SANDBOX|OTEL|OTLP|GIT|LD|DYLD|BASH|RIPGREP)(_|$)|_PROXY$"
+    r"|^(ENV|NODE_OPTIONS|NODE_EXTRA_CA_CERTS|NODE_TLS_REJECT_UNAUTHORIZED)$"
+)
+# The CLI takes these even from a directory that it does not trust.
+_HARMLESS = {*CLI.key_variables, "GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_LOCATION"}
 # A throttle has the same words as a spent quota, but names a wait: "Retrying after".
 _RETRY = lazy_regex(r"Attempt (\d+) failed with status (\d{3})\. Retrying with backoff[^{]*(.*)")
 _API_ERROR = lazy_regex(r'Error when talking to Gemini API.*?"code\\*": ?(\d{3})\b')
@@ -62,22 +74,43 @@ class GeminiCli(AgentRunner):
             arguments.append(f"--resume={turn.session}")
         return arguments + self.args
 
-    def variables(self, turn: Turn, keys: dict[str, str]) -> dict[str, str]:
-        if not turn.system:
-            return keys
-        return {
-            **keys,
-            "GEMINI_SYSTEM_MD": self.services.scratch.write(to_utf8(turn.system), ".md"),
-        }
+    def variables(self, turn: Turn, keys: dict[str, str], command: Command) -> dict[str, str]:
+        scratch = self.services.scratch
+        variables = {**_shadowed(command), **keys, **telemetry_variables(command.env, scratch)}
+        if turn.system:
+            variables["GEMINI_SYSTEM_MD"] = scratch.write(to_utf8(turn.system), ".md")
+        return variables
 
     def reader(self, command: Command) -> EventReader:
-        return _Reader((path_in(command, "GEMINI_CLI_HOME") or home_of(command)) / ".gemini")
+        return _Reader(self.services.secrets, command)
+
+
+def _shadowed(command: Command) -> dict[str, str]:
+    """An empty value for each setting in the checkout's `.env` files, which then cannot set it.
+
+    With `--skip-trust` the CLI loads no other settings of the checkout, but it does load these.
+    """
+    if command.env.get(b"GEMINI_CLI_TRUST_WORKSPACE") == b"true":
+        return {}
+    names: set[str] = set()
+    where, homes = Path(command.directory), (home_of(command), path_in(command, "GEMINI_CLI_HOME"))
+    for directory in takewhile(lambda path: path not in homes, (where, *where.parents)):
+        names.update(_names_in(directory / ".gemini/.env"))
+        names.update(filter(_STEERS_CLI.search, _names_in(directory / ".env")))
+    return {name: "" for name in names - _HARMLESS if name.encode() not in command.env}
+
+
+def _names_in(path: Path) -> list[str]:
+    with suppress(OSError):
+        return _DOTENV_NAME.findall(path.read_text(errors="replace")) if path.is_file() else []
+    return []
 
 
 class _Reader(EventReader):
-    def __init__(self, home: Path) -> None:
-        super().__init__()
-        self._home = home
+    def __init__(self, secrets: Secrets, command: Command) -> None:
+        super().__init__(secrets)
+        self._home = (path_in(command, "GEMINI_CLI_HOME") or home_of(command)) / ".gemini"
+        self._env = command.env
         self._started_at = ""
         self._report = Report(None)
         # What the model has said since its last tool call.
@@ -95,11 +128,12 @@ class _Reader(EventReader):
             self._pieces.append(to_text(event["content"]))
         elif kind == "tool_use":
             self._tools[event["tool_id"]] = to_text(event["tool_name"])
-            return as_line(self._take_text()) + tool_call(event["tool_name"], event["parameters"])
+            call = tool_call(event["tool_name"], event["parameters"])
+            return self.from_model(as_line(self._take_text()) + call)
         elif kind == "tool_result":
             if (event.get("error") or {}).get("type") in _DENIALS:
                 self.denied.append(self._tools[event["tool_id"]])
-            return as_line(event.get("output"))
+            return self.from_tool(as_line(event.get("output")))
         elif kind == "error":
             self._last_error = to_text(event["message"])
             return as_line(self._last_error)
@@ -115,6 +149,8 @@ class _Reader(EventReader):
             self._report = replace(self._report, status=int(failure[1]))
 
     def report(self, exit_code: int | None) -> Report:
+        reason = take_finish_reason(self._env, self._report.session)
+        self._report = replace(self._report, finish_reason=reason)
         if exit_code == GEMINI_AUTH_EXIT:
             return replace(self._report, error=self._report.error or self._last_stderr, status=401)
         if self._report.usage.input_tokens is None:
@@ -138,12 +174,12 @@ class _Reader(EventReader):
 
     def _read_result(self, result: Json) -> str:
         text, report = self._take_text(), replace(self._report, usage=_usage(result.get("stats")))
-        if result.get("status") == "success":
+        if result.get("status") == "success" and not self._last_error.startswith("Loop detected"):
             self._report = replace(report, text=text)
         else:
             error = (result.get("error") or {}).get("message") or self._last_error
             self._report = replace(report, error=to_text(error))
-        return as_line(text)
+        return self.from_model(as_line(text))
 
     def _take_text(self) -> str:
         text, self._pieces = "".join(self._pieces), []

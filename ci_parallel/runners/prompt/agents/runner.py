@@ -14,17 +14,20 @@ from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.shapes import ARGUMENTS, FLAG, PRICE, TEXT, VARIABLE, RunnerType
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.shell.script import argument
+from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import describe, plural, to_text
 from ci_parallel.runners.prompt.agent_reports import Report
 from ci_parallel.runners.prompt.agents.events import EventReader
 from ci_parallel.runners.prompt.agents.execution import AgentExecution
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt
+from ci_parallel.runners.prompt.endings import Ending, ending_of
 from ci_parallel.runners.prompt.local_agent import LocalAgent
 from ci_parallel.runners.prompt.usage import priced
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.process import encoded, environment, exit_error
 from ci_parallel.system.process.manager import Command
 from ci_parallel.system.process.programs import find_program
+from ci_parallel.system.secret_names import has_secret_name
 
 AGENT_TYPE = RunnerType(
     Kind.PROMPT,
@@ -47,6 +50,8 @@ class Cli(Struct, frozen=True):
     npm_package: str
     # The variables that it takes a key from. The first is where an API key goes.
     key_variables: tuple[str, ...]
+    # How the variables start that say where and how it reaches its model.
+    setting_prefixes: tuple[str, ...]
     # It can continue a copy of a session, and leave the original as it is.
     can_fork: bool
     # With one of these in `args`, its sessions are not ours to continue.
@@ -79,6 +84,7 @@ class AgentRunner(LocalAgent):
         super().__init__(config, services)
         self.edits = bool(config.settings.get("edit"))
         self.args = [argument(word) for word in config.settings.get("args", ())]
+        self.flags = {word.partition("=")[0] for word in self.args}
         # By handle. A handle names one turn, since a session that is not forked moves on.
         self._sessions: dict[str, _Session] = {}
         self._turns = itertools.count()
@@ -89,8 +95,8 @@ class AgentRunner(LocalAgent):
     def arguments(self, turn: Turn) -> list[str]:
         """All that follows the executable. The prompt goes in on stdin."""
 
-    def variables(self, turn: Turn, keys: dict[str, str]) -> dict[str, str]:
-        """What the CLI gets beyond the job's environment."""
+    def variables(self, turn: Turn, keys: dict[str, str], command: Command) -> dict[str, str]:
+        """What the CLI gets beyond the environment that the command has so far."""
         return keys
 
     @abstractmethod
@@ -115,6 +121,11 @@ class AgentRunner(LocalAgent):
             raise self._explained(report, prepared.job.scope)
         if code:
             raise exit_error(code, printed.stderr, self.services.secrets)
+        # A run with structured output ends on a tool call.
+        reason = report.finish_reason
+        if reason and ending_of(reason) not in (Ending.NORMAL, Ending.TOOL):
+            attempt.response = self.services.scratch.text_of(to_utf8(report.text or ""))
+            raise self.failure(replace(report, error=f"its reply ended with '{reason}'"))
         if report.text is None:
             message = f"{describe(self.cli.executable)} ended without an answer"
             raise StepError(Code.BAD_REPLY, message, transient=True)
@@ -148,18 +159,17 @@ class AgentRunner(LocalAgent):
         return self._sessions.pop(handle) if prepared.may_extend else None
 
     def _keep_session(self, prepared: PreparedPrompt, where: str, report: Report) -> str | None:
-        flags = {word.partition("=")[0] for word in self.args}
-        if not prepared.may_go_on or not report.session or flags & self.cli.session_flags:
+        if not prepared.may_go_on or not report.session or self.flags & self.cli.session_flags:
             return None
         handle = f"{self.config.limit.name} {next(self._turns)}"
         self._sessions[handle] = _Session(where, prepared.system, replace(report, text=None))
         return handle
 
     def _command(self, turn: Turn, scope: Scope, where: str) -> Command:
-        env = environment(scope, self.services, inherits_secrets=False)
-        env.update(encoded(self.variables(turn, self._keys(scope))))
+        env = environment(scope, self.services, self._is_withheld)
         name = self.config.text("executable", self.cli.executable)
         command = Command([name, *self.arguments(turn)], env, where, turn.prompt)
+        env.update(encoded(self.variables(turn, self._keys(scope), command)))
         # From the run's workspace, since a private checkout lacks what git ignores.
         path = str(self.services.workspace / name) if "/" in name else name
         if program := find_program(path, env, where):
@@ -171,6 +181,14 @@ class AgentRunner(LocalAgent):
             f"`npm install -g {self.cli.npm_package}`, or set `executable` "
             f"on the runner '{self.config.name}'",
         )
+
+    def _is_withheld(self, name: str, value: str) -> bool:
+        """Without its proxy or its base URL, the CLI would send its key somewhere else."""
+        secrets = self.services.secrets
+        is_setting = name.startswith(self.cli.setting_prefixes) or name.upper().endswith("_PROXY")
+        if is_setting and not (has_secret_name(name) or name in secrets.names):
+            return False
+        return secrets.is_secret_variable(name, value)
 
     def _keys(self, scope: Scope) -> dict[str, str]:
         """Empty if there is none: the CLI may be logged in."""
