@@ -15,7 +15,8 @@ from ci_parallel.core.templates.lookup import Missing
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.templates.views import Steps
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.engine.limits import BudgetMeter, Limiter
+from ci_parallel.engine.budgets import meter_for
+from ci_parallel.engine.limits import Limiter
 from ci_parallel.engine.lists import ListGroup
 from ci_parallel.engine.outputs import is_due_to_failure
 
@@ -52,7 +53,7 @@ class PlanGroup(ListGroup):
         declared = {runner.name: scope.names for runner in plan.runners}
         self.scope = replace(scope, runner_names={**scope.runner_names, **declared})
         if plan.budget:
-            self.budgets += (BudgetMeter(plan.budget),)
+            self.budgets += (meter_for(plan.budget, self.key, self.step, self.context),)
         if plan.max_jobs and self.parent:
             self.limiters += (Limiter(Limit(self.key, plan.max_jobs), self.scheduler.later),)
         super().open()
