@@ -186,7 +186,9 @@ def test_the_host_action_migrates_twelve_files(project, tmp_path):
 
 def run_example(project, name):
     """On this machine, whose npm and Python tools it needs. Gives its artifacts."""
-    artifacts, cache = project.path.parent / uuid.uuid4().hex, project.path.parent / "cache"
+    # At the same path in each run, since the variable that holds it is in the key of a cached job.
+    artifacts, cache = project.path.parent / "artifacts", project.path.parent / "cache"
+    shutil.rmtree(artifacts, ignore_errors=True)
     artifacts.mkdir()
     cache.mkdir(exist_ok=True)
     text = (ROOT / "examples/workflows" / name).read_text()
