@@ -55,7 +55,7 @@ def test_only_what_was_set_is_sent_and_an_item_is_one_exact_message(project, ser
     full = {"prompt": "b", "system": "s", "model": "big", "max_tokens": 9, "temperature": 0}
     plan = plan_for(
         server,
-        {"for_each": [item], "prompt": "{{ item }}"},
+        {"for_each": {"file": str(project.write("items.json", [item]))}, "prompt": "{{ item }}"},
         full,
         api_key_env="KEY",
         price={"input": 1, "output": 10},
