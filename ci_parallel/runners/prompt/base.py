@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Notice
+from ci_parallel.core.hints import split_hint
 from ci_parallel.core.jobs import Job, PreparedJob
 from ci_parallel.core.results import AttemptOutput, Conversation
 from ci_parallel.core.schemas.output import OutputSchema
@@ -196,7 +197,8 @@ class PreparedPrompt(PreparedJob):
         if not self._asked_again and self.schema and mismatch.failure.code is Code.SCHEMA_MISMATCH:
             self._asked_again = mismatch.free_retry = True
             self.handle, self.may_extend = handle, True
-            correction = f"That reply cannot be used: {mismatch}.\n\n{_demand(self.schema)}"
+            problem, _ = split_hint(str(mismatch))
+            correction = f"That reply cannot be used: {problem}.\n\n{_demand(self.schema)}"
             self.messages = [
                 *self.messages,
                 {"role": "assistant", "content": text if text.strip() else "(nothing)"},
