@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ci_parallel.core.errors import StepError
-from ci_parallel.core.merging import output_of, value_of
+from ci_parallel.core.merging import as_stored, output_of, value_of
 from ci_parallel.core.results import Kind, Result, Status
 from ci_parallel.core.templates.expressions import EvaluationError
 from ci_parallel.core.templates.lookup import MissingKey
@@ -42,6 +42,6 @@ def _is_unfinished(result: Result) -> bool:
 
 def _values_of(result: Result) -> Iterator[Json]:
     """Each value in which a template may look for what the step would have given."""
-    yield value_of(result)
-    yield output_of(result)
+    yield value_of(result, as_stored)
+    yield output_of(result, as_stored)
     yield (result.last_attempt and result.last_attempt.outputs) or {}

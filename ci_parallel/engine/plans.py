@@ -7,6 +7,8 @@ from ci_parallel.core.events import Notice
 from ci_parallel.core.files import FILES
 from ci_parallel.core.hints import split_hint, with_hint
 from ci_parallel.core.jobs import Limit
+from ci_parallel.core.named_requests import INPUTS_FROM_VARIABLES
+from ci_parallel.core.named_variables import inputs_from_variables
 from ci_parallel.core.plan import Plan, SubPlan
 from ci_parallel.core.results import AttemptOutput, Result
 from ci_parallel.core.structs import replace
@@ -41,6 +43,7 @@ class PlanGroup(ListGroup):
             "env": outer["env"],
             "github": outer.get("github", {}),
             "inputs": inputs,
+            INPUTS_FROM_VARIABLES: inputs_from_variables(self.step.body.inputs, outer),
             "step": Steps(),
             FILES: self.scope.files,
         }

@@ -21,7 +21,7 @@ from ci_parallel.loader.overrides import DEFAULTS_PATH, Overrides
 from ci_parallel.loader.plans import SubPlans, as_mapping, build_plan, check_plan, required_inputs
 from ci_parallel.loader.references import VisibleNames
 from ci_parallel.loader.runners import declare
-from ci_parallel.loader.settings import Options, layer_defaults, load_profile
+from ci_parallel.loader.settings import Options, layer_defaults, load_profile, profile_name
 from ci_parallel.loader.tree import Map
 from ci_parallel.system.files import decode_file, read_at_most, read_text_file, reason
 
@@ -108,13 +108,17 @@ def load_plan(
     state.overrides.report_unused()
     diagnostics.raise_any()
 
-    settings = {key: layered.origin_of(key) for key in ("max_parallel", "failure_mode")}
+    settings: dict[str, Json] = {
+        key: layered.origin_of(key) for key in ("max_parallel", "failure_mode")
+    }
     widest = max(state.widest, defaults.get("group_max_parallel", 0))
     if not layered.has_hard_limit and widest > defaults["max_parallel"]:
         defaults.setdefault("group_max_parallel", defaults["max_parallel"])
         defaults["max_parallel"] = widest
     settings["run_limit"] = defaults["max_parallel"]
     settings["max_parallel_ceiling"] = {"value": checker.ceiling, "from": str(ceiling)}
+    if name := profile_name(profile):
+        settings["profile"] = name
     return Loaded(
         plan=replace(plan, max_jobs=defaults["max_parallel"]),
         inputs={**plan.input_defaults, **options.inputs},

@@ -176,6 +176,8 @@ class Console:
             for key in ("max_parallel", "failure_mode")
         ]
         self.say("plan", f"{event.name}: {', '.join(settings)}")
+        if profile := event.settings.get("profile"):
+            self.say("profile", profile)
         self._heartbeat = self._clock.call_later(_HEARTBEAT_SECONDS, self.beat)
 
     def _started(self, event: StepStarted) -> None:

@@ -106,6 +106,11 @@ class Run:
             self._artifacts = make_artifacts(context, self._emit)
             if shards and self._artifacts:
                 self._notices += await self._artifacts.put_back(shards.artifacts)
+            if shards and not shards.failure:
+                from ci_parallel.run.merge_inputs import what_merge_lacks
+
+                environ = self._request.environ
+                shards.failure = what_merge_lacks(loaded.plan, shards, self._artifacts, environ)
             pool = self._open_output(shards, runs)
             reusing = ReusingRunner(dispatcher, pool, checkout, services) if checkout else None
             runner = make_mock(dispatcher) if is_mock else reusing or dispatcher
@@ -124,6 +129,7 @@ class Run:
                 self._emit(notice)
             outcome = await self._schedule(scheduler, services, shards)
             for notice in (
+                *self._output.mask_late_secrets(),
                 *unset_notices(dispatcher),
                 *saving_notices(context.files),
                 *(reusing.notices(str(self._request.output_dir)) if reusing else ()),

@@ -56,7 +56,11 @@ class ItemReader:
         from ci_parallel.runners.diffs.items import diff_items
 
         async with self._lock:
-            return await diff_items(self._services.new_git(), root, settings)
+            items = await diff_items(self._services.new_git(), root, settings)
+        # They are committed, though perhaps not in the commit that is checked out.
+        for item in items:
+            self._services.secrets.add_samples(item["patch"])
+        return items
 
     async def _matrix(self, root: Path, axes: Json) -> Items:
         left_out: list[LeftOut] = []

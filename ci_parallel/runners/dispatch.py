@@ -17,6 +17,7 @@ from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, describe, parse_json, to_text
 from ci_parallel.runners.registry import RUNNER_TYPES, built_in_for, module_for
 from ci_parallel.runners.services import Config, Services
+from ci_parallel.runners.shown_requests import with_shown_form
 
 # Changing one of these changes no answer, so it does not stop an answer from being reused.
 INCIDENTAL_SETTINGS = frozenset(
@@ -65,6 +66,7 @@ class Dispatcher:
         else:
             instance = self._instances.get(spec.kind) or self._built_in(spec.kind)
         prepared = instance.runner.prepare(job)
+        prepared.request = with_shown_form(prepared.request, job)
         prepared.runner_identity = instance.identity
         prepared.runner_name = spec.runner.name if spec.runner else None
         return prepared

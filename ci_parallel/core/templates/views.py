@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any
 
+from ci_parallel.core.altered_values import usable, usable_item, usable_output
 from ci_parallel.core.errors import NotKnownError
 from ci_parallel.core.files import FILES, Files
-from ci_parallel.core.merging import exact_bytes_of, output_of, response_of
+from ci_parallel.core.merging import exact_bytes_of, response_of
 from ci_parallel.core.results import (
     GROUP_KINDS,
     LIST_KINDS,
@@ -204,22 +205,24 @@ def _as_dict(record: Any) -> Json:
 _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "key": lambda view: view._result.key,
     "index": lambda view: view._result.item and view._result.item.position,
-    "item": lambda view: view._result.item and view._result.item.value,
+    "item": lambda view: usable_item(view._result),
     "status": lambda view: str(view._result.status),
     "attempts": lambda view: view._result.attempts,
     "launched_at": lambda view: format_moment(view._result.launched_at),
     "completed_at": lambda view: format_moment(view._result.completed_at),
     "response": lambda view: whole(view._response()),
-    "output": lambda view: output_of(view._result),
+    "output": lambda view: usable_output(view._result),
     "error": lambda view: _as_dict(view._result.error),
     "usage": lambda view: view._result.usage and view._result.usage.figures,
     "lines": lambda view: _lines(view._field("response")),
     "file": lambda view: view._file(),
     "exit_code": lambda view: view._attempt.exit_code,
-    "stderr": lambda view: whole(view._attempt.stderr or ""),
-    "outputs": lambda view: dict(view._attempt.outputs or {}),
+    "stderr": lambda view: usable(whole(view._attempt.stderr or ""), view._result, "stderr"),
+    "outputs": lambda view: usable(dict(view._attempt.outputs or {}), view._result, "outputs"),
     "status_code": lambda view: view._attempt.status_code,
-    "headers": lambda view: _parse_headers(view._attempt.headers or ""),
+    "headers": lambda view: usable(
+        _parse_headers(view._attempt.headers or ""), view._result, "kept_headers"
+    ),
     "results": lambda view: [view._of(one) for one in view._result.all_members()],
     "completed": lambda view: view._completed(),
     "started": lambda view: [view._of(one) for one in view._result.members if one.has_started],
