@@ -21,7 +21,7 @@ def passed_on_by_step(node: Node) -> Upstream | None:
     assert node.result
     attempts = (result.last_attempt for result in node.result.walk() if result.last_attempt)
     keys = [Upstream(attempt.cache_key) for attempt in attempts if attempt.cache_key]
-    return combined([*keys, *_skipped(node.step, node.result, node.scope.names)])
+    return combined([*keys, *_skipped_within(node)])
 
 
 def passed_on_by_item(node: Node, waited_for: Iterable[Upstream]) -> Upstream | None:
@@ -32,7 +32,7 @@ def passed_on_by_item(node: Node, waited_for: Iterable[Upstream]) -> Upstream | 
     assert node.result
     jobs = (result for result in node.result.walk() if result.is_job)
     keys = [Upstream(job.last_attempt.cache_key or UNCACHED) for job in jobs if job.last_attempt]
-    return combined([*(keys or waited_for), *_skipped(node.step, node.result, node.scope.names)])
+    return combined([*(keys or waited_for), *_skipped_within(node)])
 
 
 def combined(parts: list[Upstream]) -> Upstream | None:
@@ -51,6 +51,14 @@ def following(scope: Scope, upstream: Mapping[str, Upstream]) -> Scope:
     for name, part in upstream.items():
         merged[name] = combined([merged[name], part]) or part if name in merged else part
     return replace(scope, upstream=merged)
+
+
+def _skipped_within(node: Node) -> Iterator[Upstream]:
+    step = node.step
+    if node.attempts and not step.has_rounds:
+        # It has started, so its own `env` and inputs are among its names already.
+        step = replace(step, env={}, body=step.members or step.body)
+    return _skipped(step, node.result, node.scope.names)
 
 
 def _skipped(step: Step, result: Result | None, names: _Names) -> Iterator[Upstream]:

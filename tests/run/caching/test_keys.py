@@ -382,6 +382,10 @@ TEMPLATED = job("true", "{{ item }}", [])
         TEMPLATED | {"for_each": ["src", "other"], "if": "item == 'other'"},
         {"for_each": ["src"], "if": "item == 'other'", "steps": [TEMPLATED]},
         {"plan": "inner.yml", "with": {"dir": "src"}} | SKIPPED,
+        {
+            "plan": {"inputs": {"dir": {}}, "steps": [job(inputs="{{ inputs.dir }}") | SKIPPED]},
+            "with": {"dir": "{{ inputs.dir | default('s') }}rc"},
+        },
         job(env={"A": "{{ 1 // 0 }}"}, tolerate=1),
     ],
 )
