@@ -1,6 +1,7 @@
 """The two actions, under act with Docker."""
 
 import asyncio
+import base64
 import json
 import os
 import re
@@ -293,3 +294,27 @@ def test_actionlint_accepts_every_workflow(project):
     ]
     linted = subprocess.run(["actionlint", "-oneline", *paths], capture_output=True, text=True)
     assert linted.returncode == 0, linted.stdout
+
+
+def test_no_secret_of_the_workflow_is_in_an_artifact(project, tmp_path):
+    # Neither their names nor their shapes give them away.
+    names = ("OF_WORKFLOW", "OF_JOB", "OF_STEP", "IN_INPUTS", "IN_SCRIPT")
+    secrets = dict(zip(names, ("quokka", "wombat", "numbat-7", "echidna", "potoroo"), strict=True))
+    workflow = project.write(
+        ".github/workflows/ci.yml", (HERE / "workflows/secrets.yml").read_text()
+    )
+    (kept := tmp_path / "kept").mkdir()
+    options = [f"--secret={name}={value}" for name, value in secrets.items()]
+    act = Act(project, workflow, *host_options(), *options, STAND_IN_ARTIFACTS=kept)
+    assert act.code == 0, act.log
+    (archive,) = act.artifacts
+    shutil.unpack_archive(archive, kept / "container")
+    container, host = sorted(kept.iterdir(), key=lambda path: path.name != "container")
+
+    texts = [path.read_text() for path in kept.rglob("*") if path.is_file()]
+    forms = [*secrets.values(), base64.b64encode(b"numbat-7\n").decode()]
+    assert [form for form in forms if any(form in text for text in texts)] == []
+    assert (container / "artifacts/kept.txt").read_text() == "*** db://***/app *** *** ***\n"
+    assert (host / "logs/all.1.log").read_text() == "*** db://***/app *** ***\n"
+    for log in (container / "logs/plain.log", host / "logs/all.2.log"):
+        assert log.read_text() == "postgres is postgres\n"
