@@ -116,7 +116,9 @@ class Artifacts:
             raise _LeftOutError("it is outside the workspace")
         if secrets.occur_in([to_bytes(file.path)]):
             raise _LeftOutError("its name holds a secret")
-        _add_shapes(_read(tree, file.path), secrets)
+        # A response has been searched already, unless it is a model's, whose tokens are samples.
+        if tree.absolute(file.path) not in self._context.files.saved:
+            _add_shapes(_read(tree, file.path), secrets)
         chunks = _read(tree, file.path)
         if has_secret := secrets.occur_in(_read(tree, file.path)):
             chunks = _masked(chunks, secrets)

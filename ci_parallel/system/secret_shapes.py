@@ -61,8 +61,10 @@ _AFTER_A_LABEL = [
     (b'"password', _RANDOM_JSON_VALUE),
     (b'"api_key', _RANDOM_JSON_VALUE),
 ]
-# An image's tag before its digest is no password.
-_URL_PASSWORD = lazy_regex(rb"://[\w.%+~-]{0,200}+:([^\s/\\\"'`<>{}]{4,500})@(?!sha\d+:)[\w\[]")
+# Neither a port before a query nor an image's tag before its digest is a password.
+_URL_PASSWORD = lazy_regex(
+    rb"://[\w.%+~-]{0,200}+:(?!\d+[?#])([^\s/\\\"'`<>{}]{4,500})@(?!sha\d+:)[\w\[]"
+)
 PEM_START = b"-----BEGIN "
 _BREAK = rb"(?:\s|\\+[rn])++"
 _PRIVATE_KEY = lazy_regex(

@@ -89,7 +89,12 @@ def test_an_answer_is_reused_only_for_the_same_value(project, conversation):
 
 def test_a_cached_command_runs_again_for_another_value(project):
     project.write("input", "")
-    plan = [{"run": f"echo {NAMED} >> ran", "cache": {"inputs": "input", "env": ["!WHERE"]}}]
+    plan = [
+        {
+            "run": f"echo {NAMED} >> ran",
+            "cache": {"inputs": "input", "outputs": [], "env": ["!WHERE"]},
+        }
+    ]
     for value in (VALUE, VALUE, "other"):
         assert_nowhere(project, project.run(plan, env={"WHERE": value}))
     assert (project / "ran").read_text() == f"{VALUE}\nother\n"

@@ -55,6 +55,11 @@ class Messages:
             return self._call("StructuredOutput", json.loads(text))
         return self._reply({"type": "text", "text": ""}, {"type": "text_delta", "text": text})
 
+    def stop(self, is_refusal):
+        delta = {"type": "text_delta", "text": "half"}
+        reason = "refusal" if is_refusal else "max_tokens"
+        return self._reply({"type": "text", "text": ""}, delta, reason)
+
     def _call(self, name, arguments):
         block = {"type": "tool_use", "id": f"toolu_{uuid4().hex}", "name": name, "input": {}}
         delta = {"type": "input_json_delta", "partial_json": json.dumps(arguments)}
@@ -103,6 +108,11 @@ class Responses:
         content = [{"type": "output_text", "text": text}]
         return self._reply({"type": "message", "role": "assistant", "content": content})
 
+    def stop(self, is_refusal):
+        details = {"reason": "content_filter" if is_refusal else "max_output_tokens"}
+        response = {"id": uuid4().hex, "incomplete_details": details}
+        return _stream({"type": "response.incomplete", "response": response})
+
     def _reply(self, item):
         usage = {**_USAGE, "total_tokens": INPUT_TOKENS + OUTPUT_TOKENS}
         return _stream(
@@ -130,8 +140,11 @@ class Gemini:
     def say(self, text):
         return self._reply({"text": text})
 
-    def _reply(self, part):
-        candidate = {"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}
+    def stop(self, is_refusal):
+        return self._reply({"text": "half"}, "SAFETY" if is_refusal else "MAX_TOKENS")
+
+    def _reply(self, part, reason="STOP"):
+        candidate = {"content": {"role": "model", "parts": [part]}, "finishReason": reason}
         usage = {"promptTokenCount": INPUT_TOKENS, "candidatesTokenCount": OUTPUT_TOKENS}
         usage["totalTokenCount"] = INPUT_TOKENS + OUTPUT_TOKENS
         return _stream({"candidates": [candidate], "usageMetadata": usage})
@@ -157,6 +170,8 @@ def _obey(api, turns):
         return web.json_response({"type": "error", "error": {"code": code, **error}}, status=code)
     if remaining := arguments("RUN")[done:]:
         return api.run(remaining[0])
+    if arguments("TRUNC") or arguments("REFUSE"):
+        return api.stop(is_refusal=bool(arguments("REFUSE")))
     if arguments("HISTORY"):
         prompts = " ".join(text for role, text in turns if role == "user")
         return api.say(" ".join(["seen:", *re.findall(r"MARK-\w+", prompts)]))

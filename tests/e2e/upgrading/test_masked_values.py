@@ -40,7 +40,7 @@ def merged(project, plan, env=None, shard_env=SECRET):
     ],
 )
 def test_a_step_that_reads_a_masked_value_fails(project, expression):
-    loop = {**LOOP, "for_each": ["{{ env.A_TOKEN }}"], "run": "echo {{ item }}"}
+    loop = {**LOOP, "for_each": "{{ [env.A_TOKEN] }}", "run": "echo {{ item }}"}
     later = {"run": f"echo {{{{ {expression} }}}} > deployed", "tolerate": 1}
     ran = merged(project, [GET, loop, later], SECRET)
     assert (ran.code, ran.results["error"]["code"]) == (1, "MASKED"), ran
@@ -60,11 +60,11 @@ def test_the_value_can_be_got_after_the_loop_and_the_rest_can_be_read(project):
 
 @pytest.mark.parametrize(
     "use",
-    [{"save_to": "out"}, {"on_result": [{"match": "CRITICAL", "action": "abort_pipeline"}]}],
+    [{"save_to": "out"}, {"on_result": [{"matches": "CRITICAL", "action": "abort_pipeline"}]}],
     ids=["save_to", "a rule"],
 )
-def test_a_loop_that_uses_its_masked_response_fails(project, use):
-    ran = merged(project, [{**LOOP, "run": "echo $A_TOKEN", **use}])
+def test_a_group_that_uses_its_masked_response_fails(project, use):
+    ran = merged(project, [{"steps": [{**LOOP, "run": "echo $A_TOKEN"}], **use}])
     assert (ran.results["error"]["code"], (project / "out").exists()) == ("MASKED", False)
 
 
@@ -113,7 +113,7 @@ def test_a_conversation_that_named_a_variable_does_not_go_on_in_merge(project, s
 def test_an_output_of_the_action_never_holds_a_mask(project):
     def run(plan):
         project.write("plan.yml", plan)
-        return Step(project, {"plan": "plan.yml", "upload-artifact": "false"}, **SECRET)
+        return Step(project, {"plan": "plan.yml", "upload-artifact": "false"}, env=SECRET)
 
     step = run(
         {"steps": [GET, {"id": "b", "run": "echo b"}], "outputs": {"t": "{{ step.get.token }}"}}

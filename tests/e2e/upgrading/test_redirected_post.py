@@ -1,8 +1,9 @@
 """A request that did not arrive whole, or a reply that did not, fails."""
 
-import asyncio
 import socket
 import struct
+import threading
+import time
 
 import pytest
 
@@ -30,19 +31,18 @@ def test_a_redirect_that_says_what_it_wants_is_followed(project, serve, code, se
 
 @pytest.mark.parametrize("pause", [0, 0.1])
 @pytest.mark.parametrize("is_reset", [True, False])
-def test_a_reply_with_no_length_must_end_with_a_clean_close(project, serve, is_reset, pause):
-    async def reply(seen):
-        transport = seen.request.transport
-        transport.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nhalf")
-        await asyncio.sleep(pause)
-        if is_reset:
-            linger = struct.pack("ii", 1, 0)
-            transport.get_extra_info("socket").setsockopt(
-                socket.SOL_SOCKET, socket.SO_LINGER, linger
-            )
-        transport.close()
-        return status(500)
+def test_a_reply_with_no_length_must_end_with_a_clean_close(project, is_reset, pause):
+    def reply(listener):
+        with listener.accept()[0] as connection:
+            connection.recv(65536)
+            connection.sendall(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\nhalf")
+            time.sleep(pause)
+            if is_reset:
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
-    ran = project.run([{"http": serve(reply).url, "retries": 0}])
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=reply, args=[listener], daemon=True).start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        ran = project.run([{"http": url, "retries": 0}])
     expected = (1, "CONNECTION") if is_reset else (0, "half")
     assert (ran.code, (ran.only["error"] or {}).get("code") or ran.only["response"]) == expected
