@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.merging import altered_error, as_stored, is_altered, output_of
+from ci_parallel.core.errors import MaskedError
+from ci_parallel.core.merging import as_stored, is_altered, output_of
 from ci_parallel.core.results import Result
 from ci_parallel.core.templates.lookup import View, member
 from ci_parallel.core.values import Json
@@ -12,9 +12,7 @@ from ci_parallel.core.values import Json
 def usable_output(result: Result) -> Any:
     try:
         return output_of(result)
-    except StepError as error:
-        if error.failure.code is not Code.MASKED:
-            raise
+    except MaskedError:
         return guarded(output_of(result, as_stored), result.key, "output")
 
 
@@ -37,7 +35,7 @@ def guarded(value: Json, key: str, field: str) -> Any:
         return value
     if isinstance(value, dict | list):
         return _Altered(value, key, field)
-    raise altered_error(key, field)
+    raise MaskedError(key, field)
 
 
 class _Altered(View):
@@ -49,7 +47,7 @@ class _Altered(View):
         return guarded(member(self._value, name), *self._where)
 
     def _plain(self, *ignored: object) -> Json:
-        raise altered_error(*self._where)
+        raise MaskedError(*self._where)
 
     __bool__ = __contains__ = __eq__ = __iter__ = __len__ = __str__ = _plain
     __hash__ = object.__hash__

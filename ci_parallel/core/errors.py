@@ -99,5 +99,15 @@ class NotKnownError(StepError):
         super().__init__(Code.NOT_KNOWN, what_is_missing)
 
 
+class MaskedError(StepError):
+    def __init__(self, key: str, field: str) -> None:
+        super().__init__(
+            Code.MASKED,
+            f"the {field} of {key} was stored with a secret masked or a part cut out, so it cannot "
+            "be used here; keep the secret out of it, or get the value in a step after the "
+            "sharded loop",
+        )
+
+
 class UsageError(Exception):
     """The plan or the options are wrong. Nothing has run."""

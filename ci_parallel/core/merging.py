@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.errors import MaskedError
 from ci_parallel.core.results import LIST_KINDS, Kind, Result, Status
 from ci_parallel.core.text import Text, chunks_of, whole
 from ci_parallel.core.values import Json, to_text
@@ -26,18 +26,10 @@ def is_altered(value: Json) -> bool:
     return MASK in text or LEFT_OUT in text
 
 
-def altered_error(key: str, field: str) -> StepError:
-    return StepError(
-        Code.MASKED,
-        f"the {field} of {key} was stored with a secret masked or a part cut out, so it cannot be "
-        "used here; keep the secret out of it, or get the value in a step after the sharded loop",
-    )
-
-
 def _check_whole(result: Result, field: str, read: TextReader) -> None:
     """What a shard stored may be shown as it is, but only a whole value is data."""
     if read is whole and result.last_attempt and field in result.last_attempt.altered:
-        raise altered_error(result.key, field)
+        raise MaskedError(result.key, field)
 
 
 def value_of(result: Result, read: TextReader = whole) -> Json:

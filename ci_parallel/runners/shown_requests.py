@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from ci_parallel.core.errors import TemplateError
+from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.jobs import Job
 from ci_parallel.core.named_requests import INPUTS_FROM_VARIABLES, NamedRequest
 from ci_parallel.core.named_variables import naming_variables
@@ -45,9 +45,10 @@ def _named_prompt(request: dict[str, Json], spec: PromptSpec, job: Job) -> dict[
     if "history" in request:
         earlier = job.scope.conversations[job.spec.in_place_of or request["runner"]]
         if earlier.is_altered:
-            raise TemplateError(
+            raise StepError(
+                Code.MASKED,
                 "the conversation was stored without the value of a variable or a secret, so it "
-                "cannot go on here; pass an input in place of the variable, or ask in the shards"
+                "cannot go on here; pass an input in place of the variable, or ask in the shards",
             )
         if messages := earlier.shown_messages:
             changed["history"] = [one for one in messages if one["role"] != "system"]

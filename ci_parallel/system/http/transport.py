@@ -61,7 +61,7 @@ class _Response(aiohttp.ClientResponse):
         is_chunked = "chunked" in self.headers.get("transfer-encoding", "").lower()
         has_body = self.method != "HEAD" and self.status not in (204, 304)
         if has_body and not is_chunked and "content-length" not in self.headers:
-            error = self._connection_state and self._connection_state.exception()
+            error = None if self._connection_state is None else self._connection_state.exception()
             if isinstance(error, OSError):
                 raise error
 
