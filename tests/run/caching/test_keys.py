@@ -242,10 +242,11 @@ def test_resume_restores_the_outputs_also_under_reuse(project):
     assert (project / "dist/all").exists()
 
 
-def test_the_keys_of_a_sharded_loop_reach_the_steps_of_the_merge(project):
+@pytest.mark.parametrize("condition", ["item > 0", "item < 0"])
+def test_the_keys_of_a_sharded_loop_reach_the_steps_of_the_merge(project, condition):
     project.write("other", "1")
     plan = [
-        job("true", outputs=[], for_each=[1, 2], shard=True),
+        job("true", outputs=[], for_each=[1, 2], shard=True) | {"if": condition},
         {**job("true", "other", []), "id": "b"},
     ]
 
@@ -418,17 +419,3 @@ def test_a_job_after_skipped_jobs_whose_inputs_are_unknown_is_not_cached(project
     plan = [build, job("true", outputs=[])]
     project.run(plan)
     assert project.run(plan)["a"]["cache_miss"] == "it waits for build, which is not cached"
-
-
-def test_the_skipped_items_of_a_shard_count_in_the_merge(project):
-    project.write("other", "1")
-    loop = TEMPLATED | {"for_each": ["src"], "if": "item == 'other'", "shard": True}
-    plan = [loop, {**job("true", "other", []), "id": "b"}]
-
-    def is_cached():
-        project.run(plan, "--shard", "1/1", "--output-dir", "shard")
-        return project.cli("merge", "plan.yml", "shard")["b"].get("cached", False)
-
-    assert [is_cached(), is_cached()] == [False, True]
-    project.write("src/a", "two")
-    assert not is_cached()
