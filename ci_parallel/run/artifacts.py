@@ -92,6 +92,7 @@ class Artifacts:
                 files = [one for one in tree.find(patterns, follows_links=True) if one.is_file]
             except (OSError, StepError) as error:
                 problems.append(f"cannot search for them: {reason(error)}")
+                self._leave_out(" ".join(globs), "the search for it failed")
                 return
             for pattern in patterns.unmatched([one.path for one in files]):
                 problems.append(f"'{pattern}' matches no file")

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from ci_parallel.core.text import to_bytes
 
-# For all the searches of a run. After that, no text counts as committed.
-_MOST_SECONDS = 10.0
+# For all the searches of a run, which hold it up. After that, no text counts as committed.
+_MOST_SECONDS = 5.0
+_MOST_TEXTS = 200
 _SEARCH = ("git", "grep", "-ohIF", "--no-color", "--no-line-number", "--no-column", "-f", "-")
 
 
@@ -18,10 +19,13 @@ class CommittedText:
         self._directory = directory
         self._environ = environ
         self._seconds_left = _MOST_SECONDS
+        self._texts_left = _MOST_TEXTS
 
     def among(self, texts: Collection[str]) -> set[str]:
         """Those that are in a file at HEAD. Blocks."""
-        if self._seconds_left <= 0:
+        texts = sorted(texts)[: self._texts_left]
+        self._texts_left -= len(texts)
+        if not texts or self._seconds_left <= 0:
             return set()
         began = time.monotonic()
         with suppress(OSError, subprocess.TimeoutExpired):

@@ -19,6 +19,7 @@ CUT = "…".encode()
 # A shorter line of a secret, such as a lone brace, would mask half of all JSON.
 _SHORTEST_LINE = 4
 _BASE64_LINE = 76
+_MOST_WITH_ENCODINGS = 500
 _LONGEST_SHAPE = 16 * 1024
 _CONTEXT_BYTES = SHORTEST_WRAPPED_LINE + 1
 
@@ -35,8 +36,8 @@ class Secrets:
         self.spellings = SubstringSet()
         # Says which of some texts are in the repository, and so are no secret.
         self.committed_among: Callable[[Collection[str]], set[str]] = lambda texts: set()
-        # In the order in which they became known.
-        self._known: dict[str, None] = {}
+        # In the order in which they became known: whether each one's encodings are masked too.
+        self._known: dict[str, bool] = {}
         self._public: set[str] = set()
         # Each spelling as it looks once it has been written into a JSON string.
         self._in_json = SubstringSet()
@@ -47,12 +48,12 @@ class Secrets:
         longest = self.spellings.longest
         return longest and longest + 2 * (longest // SHORTEST_WRAPPED_LINE + 1) + _CONTEXT_BYTES
 
-    def add(self, value: str) -> None:
+    def add(self, value: str, *, with_encodings: bool = True) -> None:
         value = value.strip()
         if not value or value in self._known:
             return
-        self._known[value] = None
-        for text in set(_spellings(value)):
+        self._known[value] = with_encodings
+        for text in set(_spellings(value)) if with_encodings else (value,):
             self.spellings.add(to_bytes(text))
             self._in_json.add(to_utf8(json.dumps(text, ensure_ascii=False)[1:-1]))
 
@@ -75,8 +76,10 @@ class Secrets:
             self._public |= self.committed_among(set(new))
             for secret in new:
                 if secret not in self._public:
-                    self.add(secret)
-                    self.add(unquote(secret))
+                    # A listing can hold thousands of signed URLs, which nobody encodes again.
+                    with_encodings = self.count < _MOST_WITH_ENCODINGS
+                    self.add(secret, with_encodings=with_encodings)
+                    self.add(unquote(secret), with_encodings=with_encodings)
 
     def add_samples(self, text: str) -> None:
         """No shape in this text will be taken for a secret. What is known to be one stays so."""
@@ -118,7 +121,7 @@ class Secrets:
 
     def added_after(self, count: int) -> "LateSecrets":
         """All but the first `count`."""
-        return LateSecrets(list(self._known)[count:])
+        return LateSecrets(list(self._known.items())[count:])
 
     def find(self, data: bytes, before: bytes = b"") -> Iterator[tuple[int, int]]:
         """The span of every secret, also if it is in base64 that is wrapped over lines."""
@@ -207,11 +210,11 @@ class Secrets:
 class LateSecrets(Secrets):
     """Those that became known only after labels and messages may have been cut through them."""
 
-    def __init__(self, values: Iterable[str]) -> None:
+    def __init__(self, values: Iterable[tuple[str, bool]]) -> None:
         super().__init__()
         self._backwards = SubstringSet()
-        for value in values:
-            self.add(value)
+        for value, with_encodings in values:
+            self.add(value, with_encodings=with_encodings)
             self._backwards.add(to_bytes(value)[::-1])
 
     def redact_cuts(self, text: str) -> str:

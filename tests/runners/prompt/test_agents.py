@@ -103,7 +103,9 @@ def test_the_answer_is_priced_and_needs_no_key(agent, kind):
 @pytest.mark.parametrize(
     ("kind", "edit", "flag"),
     [
-        ("claude-code", False, "--permission-mode=dontAsk --setting-sources=user"),
+        ("claude-code", False, "--permission-mode=dontAsk"),
+        ("claude-code", False, "--setting-sources=user --strict-mcp-config"),
+        ("claude-code", True, "--setting-sources=user --strict-mcp-config"),
         ("claude-code", True, "--permission-mode=acceptEdits --allowedTools=Bash"),
         ("codex", False, 'sandbox_mode="read-only"'),
         ("codex", True, 'sandbox_mode="workspace-write"'),
@@ -434,3 +436,69 @@ def test_the_log_is_a_transcript_with_secrets_masked(agent, kind, actions):
     ran = agent.run(kind, turns=[turn], env={"MY_TOKEN": "long-secret"})
     (log,) = (ran.directory / "logs").iterdir()
     assert log.read_text() == "> shell ls\na.txt\nit is ***\n"
+
+
+def test_what_codex_says_before_a_tool_call_is_not_its_answer(agent):
+    command = {"type": "command_execution", "command": "ls"}
+    events = [
+        CODEX_INIT,
+        codex_item(type="agent_message", text="I will look."),
+        {"type": "item.started", "item": command},
+        codex_item(**command),
+        {"type": "turn.completed", "usage": {}},
+    ]
+    assert agent.run("codex", turns=[events]).only["error"]["code"] == "BAD_REPLY"
+
+
+def test_a_token_that_codex_wrote_to_a_file_is_a_sample(agent, project):
+    written, found = "ghp_" + "Ab3dE" * 8, "ghp_" + "Zy9xW" * 8
+    project.write("test.py", written)
+    events = [
+        codex_item(type="file_change", changes=[{"path": "test.py"}]),
+        codex_item(type="command_execution", command="cat", aggregated_output=f"{written} {found}"),
+        *answer("codex", f"{written} {found}"),
+    ]
+    assert agent.run("codex", turns=[events]).only["response"] == f"{written} ***"
+
+
+@pytest.mark.parametrize(("reason", "code"), [("length", "TRUNCATED"), ("stop", None)])
+def test_the_last_reply_in_gemini_clis_telemetry_decides(agent, project, reason, code):
+    def record(reason, role):
+        fields = {"event.name": "gemini_cli.api_response", "session.id": "s1", "role": role}
+        return json.dumps({"attributes": {**fields, "finish_reasons": [reason]}}, indent=2) + "\n"
+
+    project.write(
+        "telemetry", record("length", "main") + record(reason, "main") + record("error", "subagent")
+    )
+    events = ['cat telemetry >> "$GEMINI_TELEMETRY_OUTFILE"', *answer("gemini-cli")]
+    assert (agent.run("gemini-cli", turns=[events]).only["error"] or {}).get("code") == code
+
+
+def test_gemini_cli_that_stops_in_a_loop_has_failed(agent):
+    *events, result = answer("gemini-cli")
+    warning = {"type": "error", "message": "Loop detected, stopping execution"}
+    ran = agent.run("gemini-cli", turns=[[*events, warning, result]])
+    assert ran.only["error"]["code"] == "AGENT_FAILED"
+
+
+def test_the_checkouts_env_file_cannot_redirect_gemini_cli(agent, project, tmp_path):
+    project.write(".env", "export GOOGLE_GEMINI_BASE_URL=elsewhere\nAPP_PORT=1\nGEMINI_API_KEY=k\n")
+    agent.run("gemini-cli", env={"HOME": tmp_path / "home"})
+    env = agent.call()["env"]
+    assert (env["GOOGLE_GEMINI_BASE_URL"], env.keys() & {"APP_PORT", "GEMINI_API_KEY"}) == (
+        "",
+        set(),
+    )
+
+
+def test_claude_code_that_stops_at_the_token_limit_has_failed(agent):
+    ran = agent.run("claude-code", turns=[[claude_result("half", stop_reason="max_tokens")]])
+    assert (ran.only["error"]["code"], ran.only["response"]) == ("TRUNCATED", "half")
+
+
+def test_an_agent_keeps_its_proxy_but_no_other_variable_with_a_secret(agent):
+    url = "http://me:h7Kq2mZx@127.0.0.1:1"
+    env = {"HTTPS_PROXY": url, "DATABASE_URL": url, "GH_PAT": "made-up-1", "COPY": "-p made-up-1"}
+    agent.run("claude-code", env=env, edit=True)
+    assert env.keys() & agent.call()["env"].keys() == {"HTTPS_PROXY"}
+    assert agent.call()["env"]["CLAUDE_CODE_DISABLE_ATTACHMENTS"] == "1"
