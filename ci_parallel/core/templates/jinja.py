@@ -24,7 +24,7 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import MAX_RANGE, ImmutableSandboxedEnvironment
 
-from ci_parallel.core.errors import NotKnownError, TemplateError
+from ci_parallel.core.errors import MaskedError, NotKnownError, TemplateError
 from ci_parallel.core.files import FILES
 from ci_parallel.core.templates.allowance import ALLOWANCE, Allowance
 from ci_parallel.core.templates.expressions import DottedName
@@ -398,7 +398,7 @@ def compile_expression(source: str) -> tuple[tuple[DottedName, ...], Callable[[N
         ALLOWANCE.set(Allowance())
         try:
             return to_json(compiled()(names))
-        except (NotKnownError, Missing):
+        except (NotKnownError, MaskedError, Missing):
             raise
         except Exception as error:  # filters and operators can raise anything
             raise TemplateError(str(error) or type(error).__name__) from None

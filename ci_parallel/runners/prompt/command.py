@@ -15,6 +15,8 @@ from ci_parallel.runners.prompt.agent_reports import (
     read_report,
     without_earlier_cost,
 )
+from ci_parallel.runners.prompt.agents.claude_code import NO_ATTACHMENTS
+from ci_parallel.runners.prompt.agents.gemini_endings import take_finish_reason, telemetry_variables
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt
 from ci_parallel.runners.prompt.endings import Ending, ending_of
 from ci_parallel.runners.prompt.local_agent import LocalAgent
@@ -56,11 +58,14 @@ class CommandRunner(LocalAgent):
             prepared.job, self.services, obeys_masks=False
         )
         forked = self._session_to_fork(prepared, where)
+        command = self._command(prepared, where, forked)
         try:
-            code = await execution.run(self._command(prepared, where, forked), printed)
+            code = await execution.run(command, printed)
         finally:
             attempt.log_file, attempt.log_start = printed.log_file, printed.log_start
         report = read_report(self._format, whole(printed.response or ""))
+        if self._format == "gemini":
+            report = replace(report, finish_reason=take_finish_reason(command.env, None))
         if self._format == "gemini" and code and report.error is None:
             failure = gemini_failure(whole(printed.stderr or "")) or report
             report = replace(failure, usage=report.usage)
@@ -101,6 +106,10 @@ class CommandRunner(LocalAgent):
         env = environment(prepared.job.scope, self.services)
         if self.config.key:
             env.update(encoded({self.config.text("api_key_env"): self.config.key}))
+        if self._format == "claude":
+            env.update(encoded(NO_ATTACHMENTS))
+        elif self._format == "gemini":
+            env.update(encoded(telemetry_variables(env, self.services.scratch)))
         argv = [*self._argv, "--resume", session, "--fork-session"] if session else self._argv
         return Command(argv, env, where, prepared.as_one_text(remembers=bool(session)))
 
