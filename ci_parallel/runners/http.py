@@ -32,6 +32,8 @@ from ci_parallel.system.http.client import (
     status_error,
 )
 from ci_parallel.system.jsonio import dumps
+from ci_parallel.system.redaction import Secrets
+from ci_parallel.system.secret_names import has_secret_name
 
 RUNNER_TYPE = RunnerType(
     Kind.HTTP, {**ENDPOINT_SETTINGS, "per_host": mapping(Shape("per_host", RATE_SETTINGS))}
@@ -96,6 +98,7 @@ class _PreparedRequest(PreparedJob):
         own = {}
         if spec.headers:
             own = _headers_of(spec, names)
+            _add_credentials(own, runner.services.secrets)
             headers = {**headers, **own}
             request["headers"] = _without_credentials(own)
         if named:
@@ -119,6 +122,8 @@ class _PreparedRequest(PreparedJob):
         attempt.status_code = response.status
         attempt.headers = _shared("\n".join(map(":".join, response.headers.items())))
         attempt.logs_headers = bool(self._job.spec.reuse) or services.is_shard
+        if attempt.logs_headers:
+            _add_credentials(response.headers, services.secrets)
         body = response.as_utf8()
         services.secrets.add_shapes(body)
         if "location" in response.headers:
@@ -292,6 +297,13 @@ def _named_request(job: Job, base: str) -> dict[str, Json] | None:
 
 def _headers_of(spec: HttpSpec, names: Names) -> dict[str, str]:
     return checked_headers({name: value.text(names) for name, value in spec.headers.items()})
+
+
+def _add_credentials(headers: Mapping[str, str], secrets: Secrets) -> None:
+    """An earlier step may have printed one, with nothing to tell that it is a secret."""
+    for name, value in headers.items():
+        if has_secret_name(name) and "cookie" not in name.lower():
+            secrets.add_from({name: value.rpartition(" ")[2]})
 
 
 def _without_credentials(headers: Mapping[str, str]) -> dict[str, str]:

@@ -411,9 +411,9 @@ def _altered_in(record: EndRecord, response: Text | None) -> tuple[str, ...]:
     is_changed = record.get("redacted") or record.get("truncated")
     guessed = [name for name in _DATA_FIELDS if is_changed and is_altered(fields.get(name))]
     altered = [name for name in record.get("altered", guessed) if name in _DATA_FIELDS]
-    if "response_sha256" in record:
-        # The record has only a part of the response. Its log has given all of it, or has not.
-        is_whole = response is not record.get("response")
+    # A record may have only a part of the response, and its log then has all of it, or has not.
+    is_whole = response is not record.get("response")
+    if is_whole or "response_sha256" in record:
         replaced = ["response"] if record["kind"] == Kind.PROMPT else ["response", "output"]
         altered = [name for name in altered if name not in replaced]
         altered += [] if is_whole else replaced

@@ -4,7 +4,7 @@ import hashlib
 
 import pytest
 
-from tests.support.server import completion, in_turn
+from tests.support.server import completion, in_turn, status
 
 VALUE = "late-4f7a9c21d3"
 TOKEN = "ghp_" + "Ab3dE9fG" * 5
@@ -81,6 +81,15 @@ def test_a_replys_token_is_masked_and_later_steps_get_it(project, serve):
     assert (files_with(ran.directory, "opaque-value"), "opaque-value" in ran.stderr) == ([], False)
     assert server.seen[1].headers["x-session"] == "opaque-value"
     assert "opaque-value" in (project / "reply").read_text()
+
+
+def test_a_value_that_is_sent_as_a_credential_is_masked_where_it_was_printed(project, serve):
+    project.write("value", VALUE)
+    header = {"Authorization": "Bearer {{ step.a.response }}"}
+    server = serve(in_turn(status(200, "ok", x_subject_token=VALUE[::-1])))
+    request = {"http": {"url": server.url, "headers": header}, "reuse": True}
+    ran = project.run([{"id": "a", "run": "cat value"}, request])
+    assert files_with(ran.directory, VALUE) + files_with(ran.directory, VALUE[::-1]) == []
 
 
 @pytest.mark.parametrize(
