@@ -42,20 +42,27 @@ class StoredAnswer(Struct, frozen=True):
     similar_fingerprint: str | None = None
 
 
-class StoredApply(NamedTuple):
-    """How a run changed the workspace: by an `apply`, or by the steps after the last one."""
+class StoredChange(NamedTuple):
+    """How a run changed the workspace: by an `apply`, or by other steps."""
 
-    # Empty for those later steps.
+    # That of the `apply`, or of the step that found the change. Empty for the end of the run.
     key: str
-    # The ids of the git trees before and after.
+    # The ids of the git trees before and after. There is no `tree` while the run goes on.
     base: str
     tree: str
     # The fingerprints of the worktree steps whose patches it applied.
     steps: Sequence[str] = ()
     # What it changed, as `git update-index --index-info` takes it.
     entries: Sequence[str] = ()
-    # False from just before the first file is written until after the last.
+    # False from just before the first file is written until the `apply` has completed.
     is_written: bool = True
+    # The commit that was checked out.
+    head: str | None = None
+    # With no `tree`: a digest of the workspace's path, and when the run began and ceased to work
+    # on `base`.
+    workspace: str = ""
+    opened_at: float = 0
+    killed_at: float = 0
 
 
 def item_digest(item: Json) -> str:

@@ -1,5 +1,7 @@
 """Glob patterns, apart from the disk."""
 
+import posixpath
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
@@ -40,9 +42,24 @@ def matches(pattern: str, path: str) -> bool:
 
     A pattern also matches its own spelling, so a path such as `app/[id].ts` needs no escaping.
     """
-    if f"{path}/".startswith(f"{pattern}/"):
+    pattern = posixpath.normpath(pattern)
+    if pattern == "." or f"{path}/".startswith(f"{pattern}/"):
         return True
     return any(_matches(one.split("/"), path.split("/")) for one in expand_braces(pattern))
+
+
+def selecting(patterns: Sequence[str], path: str) -> list[str]:
+    """The patterns that match the path, or none if one that starts with `!` does.
+
+    A list of only exclusions stands for everything else.
+    """
+    excluding = [pattern[1:] for pattern in patterns if pattern.startswith("!")]
+    including = [pattern for pattern in patterns if not pattern.startswith("!")]
+    if any(matches(pattern, path) for pattern in excluding):
+        return []
+    if excluding and not including:
+        return ["."]
+    return [pattern for pattern in including if matches(pattern, path)]
 
 
 def _matches(parts: list[str], names: list[str]) -> bool:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from ci_parallel.core.files import FILES, Files
 from ci_parallel.core.plan import NOTHING, JobSpec, Step
-from ci_parallel.core.results import AttemptOutput, Conversation, Item
+from ci_parallel.core.results import AttemptOutput, Changes, Conversation, Item
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.usage import Forecast, Usage
@@ -62,6 +62,8 @@ class Scope(Struct, frozen=True):
     # The items that the step is within, from the outermost, and then its own.
     items: tuple[Item, ...] = ()
     in_worktree: bool = False
+    # By key: the patches of the items that it is `after`, which a worktree starts from.
+    earlier_patches: Mapping[str, Changes] = NOTHING
     # `round.feedback` of the rounds around the step, and of the rounds before those.
     feedback: tuple[str, ...] = ()
     # To call when a job starts that is not reused. See `Race`.

@@ -240,6 +240,8 @@ class Changes(Struct, frozen=True):
     # Identifies a completed step to a later run.
     fingerprint: str | None = None
     reused_from: str | None = None
+    # The keys of the steps whose patches it was made on top of, in the order of their merging.
+    after: tuple[str, ...] = ()
 
 
 class Item(Struct, frozen=True, gc=False):

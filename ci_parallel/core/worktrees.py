@@ -3,7 +3,7 @@
 Every method that does work raises StepError if it cannot.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -46,48 +46,60 @@ class StartingPoint(Protocol):
     async def look_up(self, key: str, step: Step, scope: Scope) -> tuple[str, StoredStep | None]:
         """The step's fingerprint, and its stored result if that can be reused."""
 
-    async def check_out(self, spec: WorktreeSpec) -> Worktree: ...
+    async def check_out(self, spec: WorktreeSpec, patches: Mapping[str, Changes]) -> Worktree:
+        """With these patches merged into it, in order."""
 
 
 class Conflict(Struct, frozen=True):
     # Empty if the patch does not fit this checkout at all.
     files: tuple[str, ...]
-    # The positions of the merged patches that changed those files. If none did, the workspace has.
-    others: tuple[int, ...]
+    # The keys of the merged patches that changed those files. If none did, the workspace has.
+    others: tuple[str, ...]
     # The files are ones that git ignores, and the patch would replace them.
     are_ignored: bool = False
+    # The patch was made on top of `others`, and those are not merged.
+    lacks_others: bool = False
 
 
 class MergedTree(Struct, frozen=True):
     tree: str
-    # By position, in order: each patch that is in it, with the tree as it was after that patch.
-    steps: Mapping[int, str]
-    conflicts: Mapping[int, Conflict]
+    # By key, in order: each patch that is in it, with the tree as it was after that patch.
+    steps: Mapping[str, str]
+    conflicts: Mapping[str, Conflict]
 
 
 class Merge(Protocol):
-    """One `apply` at work. No other can change the same workspace until it is closed."""
+    """One `apply` at work. No other can change the same workspace until it is closed.
 
-    async def merge(self, patches: Mapping[int, Changes]) -> MergedTree:
+    Patches are given by the keys of the steps that made them.
+    """
+
+    async def merge(self, patches: Mapping[str, Changes]) -> MergedTree:
         """Three-way and in order, leaving out those that conflict. Changes no file."""
 
     async def check_out(self, tree: str, spec: WorktreeSpec) -> Worktree: ...
 
-    async def changes(self, merged: MergedTree) -> Changes:
-        """What `write` would do. Stores that as a patch, until `close` if it is never done."""
+    def is_new(self, merged: MergedTree) -> bool:
+        """Whether it differs from the workspace."""
+
+    async def changes(self, merged: MergedTree, patches: Mapping[str, Changes]) -> Changes:
+        """What `write` would do, and what an earlier run did of these patches. Stores the patch."""
 
     async def write(
-        self, merged: MergedTree, patches: Mapping[int, Changes], messages: Mapping[int, str]
+        self, merged: MergedTree, patches: Mapping[str, Changes], messages: Mapping[str, str]
     ) -> None:
-        """Changes the workspace, and makes a commit for each patch that has a message."""
+        """Changes the workspace's files. Either `keep` or `undo` must follow."""
 
-    def close(self) -> None: ...
+    async def keep(self) -> None:
+        """Makes a commit for each patch that has a message."""
+
+    async def undo(self) -> None: ...
+
+    def close(self, *, is_applied: bool) -> None: ...
 
 
 class Worktrees(Protocol):
-    def starting_point(self, files: Files) -> StartingPoint: ...
+    def starting_point(self, key: str, files: Files) -> StartingPoint:
+        """For a worktree step, or a loop of them."""
 
-    async def begin_merge(self, key: str, files: Files) -> Merge: ...
-
-    async def finish(self) -> None:
-        """After the last step. Raises nothing."""
+    async def begin_merge(self, key: str, files: Files, patches: Collection[Changes]) -> Merge: ...

@@ -1,10 +1,11 @@
 """`apply`: merges patches, finds those that break `check`, and changes the workspace."""
 
-from contextlib import closing
 from functools import partial
 
 from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.events import Notice, StepEnded, StepsPlanned
+from ci_parallel.core.hints import split_hint, with_hint
+from ci_parallel.core.jobs import Scope
 from ci_parallel.core.keys import item_key
 from ci_parallel.core.plan import Apply
 from ci_parallel.core.results import AttemptOutput, Changes, Item, Kind, Result, Status
@@ -15,32 +16,37 @@ from ci_parallel.engine.driven import DrivenGroup, Stopped, scope_in
 from ci_parallel.engine.failures import FailureCounter, Severity
 from ci_parallel.engine.patch_sources import Source, find_sources
 
+_ONLY_IN_WORKSPACE = (
+    "the check passed in a private checkout, which may have tested the workspace's unchanged code, "
+    "as it does after `pip install -e .`: set PYTHONPATH in the plan's `env`, to `src` or `.`. "
+    "Or it depends on ignored files. If it uses `git diff`, start it with `git add -A`"
+)
+
 
 class ApplyGroup(DrivenGroup):
     """Its members are the patches, which need no node. Each run of `check` is a round."""
 
     # What it did to the workspace. Set only if it completes.
     _changes: Changes | None = None
-    _is_writing = False
+    _is_finishing = False
 
     def open(self) -> None:
         assert isinstance(self.step.body, Apply)
         self._spec = self.step.body
         sources = find_sources(self._spec, self.scope.names)
         self._failed_sources = [
-            one.result.key for one in sources if one.result.status is Status.FAILED
+            source.result.key for source in sources if source.result.status is Status.FAILED
         ]
-        self._sources = [one for one in sources if _patch_of(one)]
-        self._patches = {
-            at: patch for at, one in enumerate(self._sources) if (patch := _patch_of(one))
-        }
+        # These are by the key of the step that made the patch, in the order of merging.
+        self._sources = {source.result.key: source for source in sources if source.patch}
+        self._patches = {source.result.key: source.patch for source in sources if source.patch}
         commit = self._spec.commit
         self._messages = {
-            at: self.context.redact(commit.text({**self.scope.names, **one.names}))
-            for at, one in enumerate(self._sources)
+            key: self.context.redact(commit.text({**self.scope.names, **source.names}))
+            for key, source in self._sources.items()
             if commit
         }
-        self._rejected: dict[int, Failure] = {}
+        self._rejected: dict[str, Failure] = {}
         # By tree: why `check` fails on it, or None if it passes.
         self._verdicts: dict[str, str | None] = {}
         self._note_left_out(sources)
@@ -49,60 +55,82 @@ class ApplyGroup(DrivenGroup):
 
     async def drive(self) -> None:
         assert self.context.worktrees
-        begin = partial(self.context.worktrees.begin_merge, self.key, self.scope.files)
-        with closing(await self.unless_stopped(begin)) as merge:
-            merged = await self._sift(merge)
-            if len(self._rejected) > self.counter.allowance:
-                return
-            if not merged.steps and (self._rejected or self._failed_sources):
-                left_out = [self._sources[at].result.key for at in sorted(self._rejected)]
-                why = f"{listing([*self._failed_sources, *left_out])} failed"
-                raise StepError(Code.STEP_FAILED, f"no patch was applied: {why}")
-            changes = await self.unless_stopped(partial(merge.changes, merged))
-            self._check_before_writing(changes)
-            self._is_writing = True
-            if self.context.is_real:
-                await merge.write(merged, self._patches, self._messages)
-            else:
-                self.context.emit(Notice(f"{self.key} changes no file, since this is a mock run"))
-                changes = Changes((), changes.base)
-            self._changes = changes
+        begin = self.context.worktrees.begin_merge
+        merge = await self.unless_stopped(
+            partial(begin, self.key, self.scope.files, self._patches.values())
+        )
+        try:
+            self._changes = await self._apply(merge)
+        finally:
+            merge.close(is_applied=bool(self._changes and self._changes.files))
+
+    async def _apply(self, merge: Merge) -> Changes | None:
+        """None if more patches are left out than is tolerated."""
+        merged = await self._sift(merge)
+        if len(self._rejected) > self.counter.allowance:
+            return None
+        if not merged.steps and (self._rejected or self._failed_sources):
+            left_out = [key for key in self._patches if key in self._rejected]
+            why = f"{listing([*self._failed_sources, *left_out])} failed"
+            raise StepError(Code.STEP_FAILED, f"no patch was applied: {why}")
+        changes = await self.unless_stopped(partial(merge.changes, merged, self._patches))
+        self._check_before_writing(changes)
+        if not self.context.is_real:
+            self.context.emit(Notice(f"{self.key} changes no file, since this is a mock run"))
+            return Changes((), changes.base)
+        if merge.is_new(merged):
+            await self._write(merge, merged)
+        return changes
+
+    async def _write(self, merge: Merge, merged: MergedTree) -> None:
+        self._is_finishing = self._spec.check is None
+        await merge.write(merged, self._patches, self._messages)
+        try:
+            # Only here does a test that imports an installed copy of the workspace see the patches.
+            if why := await self._why_check_fails_in(self.scope):
+                message = f"the change is undone, since in the workspace {split_hint(why)[0]}"
+                raise StepError(Code.CHECK_FAILED, with_hint(message, _ONLY_IN_WORKSPACE))
+            self._is_finishing = True
+            await merge.keep()
+        except (StepError, Stopped):
+            await merge.undo()
+            raise
 
     def _time_out(self) -> None:
-        """Writing cannot be stopped halfway, so from then on a timeout is too late."""
-        if not self._is_writing:
+        """Writing cannot be stopped halfway, so once no `check` is left a timeout is too late."""
+        if not self._is_finishing:
             super()._time_out()
 
     def _check_before_writing(self, changes: Changes) -> None:
         """Raises StepError or Stopped."""
         if self.halt:
             raise Stopped
-        members = tuple(self._member(at, is_applied=True) for at in self._patches)
+        members = tuple(self._members(is_applied=True))
         result = replace(self.make_result(Status.COMPLETED, members=members), changes=changes)
         self.check_assertions(result, self.step.assertions)
 
     async def _sift(self, merge: Merge) -> MergedTree:
         """Leaves out patches until the rest pass, or more are left out than is tolerated."""
-        broken: dict[int, Failure] = {}
+        broken: dict[str, Failure] = {}
         while True:
             # From the start each time, since a patch may have conflicted only with a broken one.
-            patches = {at: patch for at, patch in self._patches.items() if at not in broken}
+            patches = {key: patch for key, patch in self._patches.items() if key not in broken}
             merged = await self.unless_stopped(partial(merge.merge, patches))
-            conflicts = {at: self._conflict(one) for at, one in merged.conflicts.items()}
+            conflicts = {key: self._conflict(one) for key, one in merged.conflicts.items()}
             self._rejected = broken | conflicts
             allowance = self.counter.allowance
             is_lost = len(broken) > allowance or (bool(conflicts) and not allowance)
             if is_lost or not await self._why_check_fails(merge, merged.tree):
                 return merged
-            at, why = await self._bisect(merge, merged)
-            broken[at] = Failure(Code.CHECK_FAILED, f"with this patch, {why}")
+            key, why = await self._bisect(merge, merged)
+            broken[key] = Failure(Code.CHECK_FAILED, f"with this patch, {why}")
 
-    async def _bisect(self, merge: Merge, merged: MergedTree) -> tuple[int, str]:
+    async def _bisect(self, merge: Merge, merged: MergedTree) -> tuple[str, str]:
         """The first patch after which `check` fails, and why it does."""
         untouched = await self.unless_stopped(partial(merge.merge, {}))
         if why := await self._why_check_fails(merge, untouched.tree):
             raise StepError(Code.CHECK_FAILED, f"even with no patch, {why}")
-        positions, trees = list(merged.steps), list(merged.steps.values())
+        keys, trees = list(merged.steps), list(merged.steps.values())
         # The longest start of the list that is known to pass saves looking at it again.
         low = max(
             (at + 1 for at, tree in enumerate(trees) if self._verdicts.get(tree, "") is None),
@@ -115,7 +143,7 @@ class ApplyGroup(DrivenGroup):
                 high = middle
             else:
                 low = middle + 1
-        return positions[high], self._verdicts[trees[high]] or ""
+        return keys[high], self._verdicts[trees[high]] or ""
 
     async def _why_check_fails(self, merge: Merge, tree: str) -> str | None:
         if self._spec.check is None:
@@ -126,33 +154,38 @@ class ApplyGroup(DrivenGroup):
                 partial(merge.check_out, tree, self._spec.worktree)
             )
             try:
-                result = (
-                    await self.run_round(self._spec.check, scope_in(worktree, self.scope))
-                ).result
+                scope = scope_in(worktree, self.scope)
+                self._verdicts[tree] = await self._why_check_fails_in(scope)
             finally:
                 await worktree.remove()
-            assert result
-            if self.halt:
-                raise Stopped
-            error = result.error
-            self._verdicts[tree] = error and f"`check` fails ({result.key}): {error.message}"
         return self._verdicts[tree]
 
+    async def _why_check_fails_in(self, scope: Scope) -> str | None:
+        if self._spec.check is None:
+            return None
+        result = (await self.run_round(self._spec.check, scope)).result
+        assert result
+        if self.halt:
+            raise Stopped
+        return result.error and f"`check` fails ({result.key}): {result.error.message}"
+
     def _conflict(self, conflict: Conflict) -> Failure:
+        labels = (
+            self._sources[key].label if key in self._sources else key for key in conflict.others
+        )
+        others, files = listing(list(labels)), listing(list(conflict.files))
+        if conflict.lacks_others:
+            return Failure(Code.CONFLICT, f"it was made on top of {others}, which is left out")
         if not conflict.files:
             return Failure(Code.CONFLICT, "it was made on other code, and does not fit this")
         if conflict.are_ignored:
-            message = f"it would replace {listing(list(conflict.files))}, which git ignores"
-            return Failure(Code.CONFLICT, message)
-        others = [self._sources[at].label for at in conflict.others]
-        other = listing(others) or "changes that were made to the workspace meanwhile"
-        return Failure(
-            Code.CONFLICT, f"it conflicts with {other} in {listing(list(conflict.files))}"
-        )
+            return Failure(Code.CONFLICT, f"it would replace {files}, which git ignores")
+        others = others or "changes that were made to the workspace meanwhile"
+        return Failure(Code.CONFLICT, f"it conflicts with {others} in {files}")
 
     def _note_left_out(self, sources: list[Source]) -> None:
         completed = [one for one in sources if one.result.status is Status.COMPLETED]
-        idle = [one.result.key for one in completed if not _patch_of(one)]
+        idle = [one.result.key for one in completed if not one.patch]
         reasons = {"failed": self._failed_sources, "changed nothing": idle}
         left_out = [f"{listing(keys)} {reason}" for reason, keys in reasons.items() if keys]
         if left_out or not self._patches:
@@ -162,9 +195,10 @@ class ApplyGroup(DrivenGroup):
     def finish(self) -> None:
         self.own_error = self.own_error or (self.error.failure if self.error else None)
         if not self.was_stopped:
-            for at in self._rejected:
-                self.counter.add(at, Severity.ORDINARY)
-        members = [self._member(at, is_applied=bool(self._changes)) for at in self._patches]
+            for position, key in enumerate(self._patches):
+                if key in self._rejected:
+                    self.counter.add(position, Severity.ORDINARY)
+        members = self._members(is_applied=bool(self._changes))
         now = self.scheduler.now()
         if members:
             keys = [member.key for member in members]
@@ -186,8 +220,11 @@ class ApplyGroup(DrivenGroup):
         """Its assertions were checked before the workspace changed."""
         return result
 
-    def _member(self, at: int, *, is_applied: bool) -> Result:
-        source, patch, now = self._sources[at], self._patches[at], self.scheduler.now()
+    def _members(self, *, is_applied: bool) -> list[Result]:
+        return [self._member(at, key, is_applied) for at, key in enumerate(self._patches)]
+
+    def _member(self, at: int, key: str, is_applied: bool) -> Result:
+        source, patch, now = self._sources[key], self._patches[key], self.scheduler.now()
         member = Result(
             key=item_key(self.key, at),
             step_id=self.step.id,
@@ -198,11 +235,11 @@ class ApplyGroup(DrivenGroup):
             ready_at=self.launched_at,
             name=source.result.key,
             item=Item(at, source.item),
-            changes=replace(patch, fingerprint=None, reused_from=None),
+            changes=replace(patch, fingerprint=None, reused_from=None, after=()),
         )
         if self.was_stopped and self.halt:
             return replace(member, status=Status.CANCELLED, error=self.halt.error, stop=self.halt)
-        if error := self._rejected.get(at):
+        if error := self._rejected.get(key):
             tolerated = not self.counter.exceeded
             return replace(
                 member, status=Status.FAILED, error=error, has_own_error=True, tolerated=tolerated
@@ -212,9 +249,3 @@ class ApplyGroup(DrivenGroup):
         if not self.context.is_real:
             return replace(member, status=Status.SKIPPED, skip_reason="this is a mock run")
         return replace(member, last_attempt=AttemptOutput("\n".join(patch.files)))
-
-
-def _patch_of(source: Source) -> Changes | None:
-    changes = source.result.changes
-    is_completed = source.result.status is Status.COMPLETED
-    return changes if is_completed and changes and changes.files else None

@@ -206,7 +206,8 @@ class LoopGroup(Group):
         if self.step.first:
             self.start_race(len(items), enumerate(keys))
         if self._loop.each.worktree and self.context.worktrees:
-            self._items_start_from = self.context.worktrees.starting_point(self.scope.files)
+            files = self.scope.files
+            self._items_start_from = self.context.worktrees.starting_point(self.key, files)
         self.size = len(mine)
         jobs = len(keys) if isinstance(self._loop.each.body, JobSpec) else 0
         planned = StepsPlanned(

@@ -8,7 +8,8 @@ from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.events import Notice
 from ci_parallel.core.jobs import Upstream
 from ci_parallel.core.keys import item_key
-from ci_parallel.core.results import Status, Stop
+from ci_parallel.core.results import Changes, Status, Stop
+from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render_list
 from ci_parallel.core.timings import pack
@@ -19,6 +20,7 @@ from ci_parallel.engine.item_graph import ItemGraph, positions_by_key
 from ci_parallel.engine.item_order import ItemOrder
 from ci_parallel.engine.loops import LoopGroup
 from ci_parallel.engine.node import Node
+from ci_parallel.engine.patch_sources import leaves_patches, patches_in
 
 T = TypeVar("T")
 
@@ -49,6 +51,9 @@ class OrderedLoopGroup(LoopGroup):
         self._order = ItemOrder(mine, weights, self._graph)
         self._ready_at: dict[int, float] = {}
         self._cache_keys: dict[int, Upstream] = {}
+        # By position: the patches of an item that has passed, and of all that it is after.
+        self._patches: dict[int, dict[str, Changes]] = {}
+        self._passes_patches = bool(self._graph) and leaves_patches(loop.each)
         return mine
 
     def release_members(self) -> None:
@@ -70,6 +75,8 @@ class OrderedLoopGroup(LoopGroup):
         node = super().make_item(position)
         if self._graph:
             node.ready_at = self._ready_at.pop(position, node.ready_at)
+            if patches := self._earlier_patches(position):
+                node.scope = replace(node.scope, earlier_patches=patches)
             if keys := self._upstream_keys(position):
                 node.scope = following(node.scope, keys)
         return node
@@ -87,9 +94,18 @@ class OrderedLoopGroup(LoopGroup):
             self._order.failed(position)
         elif self._order and result.status is not Status.CANCELLED:
             self._ready_at |= dict.fromkeys(self._order.passed(position), self.scheduler.now())
+            if self._passes_patches:
+                self._patches[position] = self._earlier_patches(position) | patches_in(result)
             if self._graph and self.context.has_cache:
                 self._note_cache_key(node)
         super().member_ended(node)
+
+    def _earlier_patches(self, position: int) -> dict[str, Changes]:
+        assert self._graph
+        patches = dict(self.scope.earlier_patches)
+        for earlier in self._graph.waits[position]:
+            patches |= self._patches.get(earlier, {})
+        return patches
 
     def _note_cache_key(self, node: Node) -> None:
         if key := passed_on_by_item(node, self._upstream_keys(node.position).values()):

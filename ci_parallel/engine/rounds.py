@@ -49,14 +49,18 @@ class RoundsGroup(DrivenGroup):
             await self._run_rounds(self.scope)
             return
         assert self.context.worktrees
-        start = self.starting_point or self.context.worktrees.starting_point(self.scope.files)
+        start = self.starting_point or self.context.worktrees.starting_point(
+            self.key, self.scope.files
+        )
         look_up = partial(start.look_up, self.key, self.step, self.scope)
         self._fingerprint, self._stored = await self.unless_stopped(look_up)
         if self._stored:
             return
         self._allow = None if spec.allow is None else _globs(spec.allow, self.scope.names)
         self._deny = _globs(spec.deny, self.scope.names)
-        self._worktree = await self.unless_stopped(partial(start.check_out, spec))
+        self._worktree = await self.unless_stopped(
+            partial(start.check_out, spec, self.scope.earlier_patches)
+        )
         try:
             await self._run_rounds(scope_in(self._worktree, self.scope))
         finally:
@@ -107,12 +111,16 @@ class RoundsGroup(DrivenGroup):
         return _failed(result, failure) if failure else result
 
     async def _collect(self, worktree: Worktree, spec: WorktreeSpec) -> Failure | None:
-        self._changes, refusal = await worktree.collect(self.key, self._allow, self._deny)
+        changes, refusal = await worktree.collect(self.key, self._allow, self._deny)
+        self._changes = self._after_earlier(changes)
         if refusal:
             return Failure(Code.PATCH_REFUSED, refusal)
         if spec.require_changes and not self._changes.files and self.context.is_real:
             return Failure(Code.NO_CHANGES, "no file has changed")
         return None
+
+    def _after_earlier(self, changes: Changes) -> Changes:
+        return replace(changes, after=tuple(self.scope.earlier_patches))
 
     def _false_condition(
         self, result: Result, assertions: tuple[Assertion, ...], names: Names
@@ -143,7 +151,9 @@ class RoundsGroup(DrivenGroup):
             if any(step.artifacts for step in self.step.walk()):
                 self.context.emit(Notice(f"{self.key} is reused, so it has no artifacts", True))
             ended = self._stored.ends[self.key]
-            result = replace(ended.result, item=self.item, name=self._name)
+            assert ended.result.changes
+            changes = self._after_earlier(ended.result.changes)
+            result = replace(ended.result, item=self.item, name=self._name, changes=changes)
             replay(self, {**self._stored.ends, self.key: replace(ended, result=result)})
         elif self.was_stopped:
             assert self.halt

@@ -5,6 +5,8 @@ import json
 import posixpath
 from collections.abc import Iterator
 
+from ci_parallel.core.errors import StepError
+from ci_parallel.core.globs import expand_braces
 from ci_parallel.core.plan import Apply, Loop, Step, WorktreeSpec
 from ci_parallel.core.results import Kind
 from ci_parallel.core.templates.template import Template
@@ -45,13 +47,22 @@ def build_worktree(section: Map, context: BuildContext, reads_before: int) -> Wo
 def _fixed_paths(settings: Map, key: str, context: BuildContext) -> tuple[str, ...]:
     paths = []
     for path, span in settings.entries(key):
-        paths.append(posixpath.normpath(path))
+        name = posixpath.normpath(path.removeprefix("!"))
+        paths.append("!" * path.startswith("!") + name)
         if is_template(path):
             context.diagnostics.add(span, f"`{key}` takes no template", "write a path or a glob")
-        elif paths[-1].partition("/")[0] in ("", ".", "..", ".git") or "\0" in path:
+        elif not _is_within_workspace(name):
             hint = "name an ignored file or directory, relative to the workspace"
             context.diagnostics.add(span, f"`{key}` cannot take '{path}'", hint)
     return tuple(paths)
+
+
+def _is_within_workspace(pattern: str) -> bool:
+    try:
+        firsts = {posixpath.normpath(path).partition("/")[0] for path in expand_braces(pattern)}
+    except StepError:  # too many braces
+        return False
+    return "\0" not in pattern and firsts.isdisjoint({"", ".", "..", ".git"})
 
 
 def build_apply(section: Map, context: BuildContext) -> Apply | None:

@@ -30,6 +30,7 @@ class RunContext:
         self.secrets = secrets
         secrets.committed_among = CommittedText(request.workspace, request.environ).among
         add_workflow_secrets(secrets, request.environ, request.action_inputs)
+        self.is_dry_run = is_dry_run
         self.loaded = request.load()
         self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
         self.scratch = Scratch()

@@ -5,7 +5,7 @@ Every other job ends at once as unknown, and so does each step that reads its re
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import NoReturn
@@ -96,7 +96,7 @@ async def estimate(context: RunContext) -> Estimate:
             sources=_LenientItemReader(services),
             emit=listener,
             on_variables=context.secrets.add_from,
-            worktrees=_NoWorktrees(_for_look_up(context, services, pool, runs)),
+            worktrees=_NoWorktrees(await _for_look_up(context, services, pool, runs)),
             redact=context.secrets.redact,
             excerpt=context.secrets.excerpt,
             completed_before=reusable.completed,
@@ -191,11 +191,14 @@ class _LenientItemReader(ItemReader):
             raise NotKnownError(str(error)) from None
 
 
-def _for_look_up(
+async def _for_look_up(
     context: RunContext, services: Services, pool: AnswerPool | None, runs: Sequence[Path]
 ) -> Worktrees | None:
     applies = [one for run in runs for one in read_applies(run)]
-    return make_worktrees(context, services, pool, applies, lambda applies: None) if pool else None
+    if pool and (worktrees := make_worktrees(context, services, pool, applies, lambda _: None)):
+        await worktrees.recover()
+        return worktrees
+    return None
 
 
 class _NoWorktrees:
@@ -204,14 +207,11 @@ class _NoWorktrees:
     def __init__(self, real: Worktrees | None) -> None:
         self._real = real
 
-    def starting_point(self, files: Files) -> "_InPlace":
-        return _InPlace(files, self._real.starting_point(files) if self._real else None)
+    def starting_point(self, key: str, files: Files) -> "_InPlace":
+        return _InPlace(files, self._real.starting_point(key, files) if self._real else None)
 
-    async def begin_merge(self, key: str, files: Files) -> Merge:
+    async def begin_merge(self, key: str, files: Files, patches: Collection[Changes]) -> Merge:
         raise NotKnownError
-
-    async def finish(self) -> None:
-        pass
 
 
 class _InPlace:
@@ -223,7 +223,7 @@ class _InPlace:
     async def look_up(self, key: str, step: Step, scope: Scope) -> tuple[str, StoredStep | None]:
         return await self._real.look_up(key, step, scope) if self._real else ("", None)
 
-    async def check_out(self, spec: WorktreeSpec) -> "_InPlace":
+    async def check_out(self, spec: WorktreeSpec, patches: Mapping[str, Changes]) -> "_InPlace":
         return self
 
     async def collect(

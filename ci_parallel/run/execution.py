@@ -47,9 +47,9 @@ from ci_parallel.system.signals import Interruption
 
 if TYPE_CHECKING:
     from ci_parallel.core.timings import Timings
-    from ci_parallel.core.worktrees import Worktrees
     from ci_parallel.run.artifacts import Artifacts
     from ci_parallel.runners.answer_pool import AnswerPool
+    from ci_parallel.runners.worktrees.service import GitWorktrees
     from ci_parallel.store.shards import Shards
 
 _DIRECTORY_CHECK_SECONDS = 1.0
@@ -80,7 +80,7 @@ class Run:
         self._last_check = last_check
         self._notices = list(context.loaded.notices)
         self._scheduler: Scheduler | None = None
-        self._worktrees: Worktrees | None = None
+        self._worktrees: GitWorktrees | None = None
         self._artifacts: Artifacts | None = None
         self._steps_ended = 0
 
@@ -229,6 +229,8 @@ class Run:
         """Runs the jobs, and ends all that they started."""
         watching = asyncio.ensure_future(self._watch_output())
         try:
+            if self._worktrees:
+                await self._worktrees.recover()
             outcome = await scheduler.run()
             if self._worktrees:
                 await self._worktrees.finish()

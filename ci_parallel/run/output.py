@@ -33,7 +33,7 @@ from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 
 if TYPE_CHECKING:
-    from ci_parallel.core.answers import StoredAnswer, StoredApply
+    from ci_parallel.core.answers import StoredAnswer, StoredChange
     from ci_parallel.store.carried import Reusable
 
 
@@ -53,7 +53,7 @@ class RunOutput:
         # A write error kept us from masking what was written before a secret was known.
         self.may_hold_secrets = False
         # Those of the earlier runs, and then its own.
-        self.applies: Sequence[StoredApply] = ()
+        self.applies: Sequence[StoredChange] = ()
         self._scratch = scratch
         self._reusable: Reusable | None = None
         self._on_failure: Callable[[], None] = lambda: None
@@ -106,7 +106,7 @@ class RunOutput:
     def flush(self) -> None:
         self.turn_log.flush()
 
-    def save_applies(self, applies: "Sequence[StoredApply]") -> None:
+    def save_applies(self, applies: "Sequence[StoredChange]") -> None:
         """Raises OSError."""
         self.applies = applies
         write_applies(self.path, applies, self.encoder.secrets)

@@ -24,11 +24,11 @@ from ci_parallel.system.process.manager import Processes
 from ci_parallel.system.signals import Grace
 
 if TYPE_CHECKING:
-    from ci_parallel.core.answers import StoredApply
+    from ci_parallel.core.answers import StoredChange
     from ci_parallel.core.timings import Timings
-    from ci_parallel.core.worktrees import Worktrees
     from ci_parallel.run.artifacts import Artifacts
     from ci_parallel.runners.answer_pool import AnswerPool
+    from ci_parallel.runners.worktrees.service import GitWorktrees
 
 
 def make_services(context: RunContext, logs: Logs, grace: Grace, emit: Listener) -> Services:
@@ -90,17 +90,25 @@ def make_worktrees(
     context: RunContext,
     services: Services,
     pool: "AnswerPool | None",
-    applies: "Sequence[StoredApply]",
-    save_applies: "Callable[[Sequence[StoredApply]], None]",
-) -> "Worktrees | None":
+    applies: "Sequence[StoredChange]",
+    save_applies: "Callable[[Sequence[StoredChange]], None]",
+) -> "GitWorktrees | None":
     """None for a plan that needs none. `applies` are those of earlier runs."""
-    if not any(step.worktree or step.kind is Kind.APPLY for step in context.loaded.plan.walk()):
+    request, steps = context.request, list(context.loaded.plan.walk())
+    has_apply = any(step.kind is Kind.APPLY for step in steps)
+    if not (has_apply or any(step.worktree for step in steps)):
         return None
     from ci_parallel.runners.worktrees.history import History
     from ci_parallel.runners.worktrees.service import GitWorktrees
 
-    history = History(applies, save_applies, services)
-    worktrees = GitWorktrees(services, list(context.request.own_paths()), pool, history)
+    history = History(applies, save_applies, services.workspace, resumes=bool(request.resume))
+    worktrees = GitWorktrees(
+        services,
+        list(request.own_paths()),
+        pool,
+        history if has_apply else None,
+        is_real=not (request.is_mock or context.is_dry_run),
+    )
     services.closing.push_async_callback(worktrees.close)
     return worktrees
 

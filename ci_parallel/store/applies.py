@@ -7,27 +7,37 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ci_parallel.store.directory import APPLIED
+from ci_parallel.store.heartbeat import read_heartbeat
 from ci_parallel.system.files import atomic_write
 from ci_parallel.system.redaction import Secrets
 
 if TYPE_CHECKING:
-    from ci_parallel.core.answers import StoredApply
+    from ci_parallel.core.answers import StoredChange
 
 _VERSION = 1
-_MOST_KEPT = 100
+_MOST_KEPT = 1000
+_SECONDS_TO_NEXT_BEAT = 1.25
 
 
-def read_applies(directory: Path) -> "list[StoredApply]":
+def read_applies(directory: Path) -> "list[StoredChange]":
     with suppress(OSError, ValueError, LookupError, TypeError):
         stored = json.loads((directory / APPLIED).read_bytes())
         if stored["version"] == _VERSION:
-            from ci_parallel.core.answers import StoredApply
+            from ci_parallel.core.answers import StoredChange
 
-            return [StoredApply(**one) for one in stored["applies"]]
+            changes = (StoredChange(**fields) for fields in stored["applies"])
+            return [_with_time_of_kill(change, directory) for change in changes]
     return []
 
 
-def write_applies(directory: Path, applies: "Sequence[StoredApply]", secrets: Secrets) -> None:
+def _with_time_of_kill(change: "StoredChange", directory: Path) -> "StoredChange":
+    if change.tree or change.killed_at:
+        return change
+    last_alive = max(change.opened_at, read_heartbeat(directory) or 0)
+    return change._replace(killed_at=last_alive + _SECONDS_TO_NEXT_BEAT)
+
+
+def write_applies(directory: Path, applies: "Sequence[StoredChange]", secrets: Secrets) -> None:
     """Raises OSError."""
     path = directory / APPLIED
     if not applies:

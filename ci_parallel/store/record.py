@@ -130,6 +130,7 @@ class EndRecord(EventRecord, ResultRecord):
     # With `changes`: the tree that the patch was made against.
     patch_base: NotRequired[Safe[str]]
     patch_sha256: NotRequired[Safe[str] | None]
+    patch_after: NotRequired[Safe[list[str]]]
     # Of a job.
     request: NotRequired[Context[dict[str, Json] | None]]
     fingerprint: NotRequired[Safe[str]]
@@ -314,6 +315,8 @@ def _altered_fields(event: StepEnded) -> list[str]:
 
 def _add_changes(record: EndRecord, changes: Changes) -> None:
     record["patch_base"], record["patch_sha256"] = changes.base, changes.sha256
+    if changes.after:
+        record["patch_after"] = list(changes.after)
     if changes.fingerprint:
         record["fingerprint"] = changes.fingerprint
     if changes.reused_from:
@@ -430,6 +433,7 @@ def _changes_from(record: EndRecord, patch: FileText | None) -> Changes | None:
         sha256=record["patch_sha256"],
         patch_file=record["changes"]["patch_file"],
         path=patch.path if patch else None,
+        after=tuple(record.get("patch_after", ())),
         fingerprint=record.get("fingerprint"),
         reused_from=record.get("reused_from"),
     )

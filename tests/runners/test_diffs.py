@@ -200,9 +200,18 @@ def test_every_changed_line_is_in_one_item_with_its_number(tmp_path_factory, ver
         assert [len(added), len(rows_of(own, "-"))] == list(map(int, counted[:2]))
 
 
-def test_include_and_exclude(project):
+@pytest.mark.parametrize(
+    "patterns",
+    [
+        {"include": "src/**/*.py", "exclude": ["src/gen"]},
+        {"include": ["!/src/gen", "src/**/*.{py,pyi}"]},
+        {"include": ["!src/gen", "!**/*.txt", "!d.py"]},
+        {"exclude": ["**", "!src/a.py"]},
+    ],
+)
+def test_include_and_exclude(project, patterns):
     change(project, {}, dict.fromkeys(["src/a.py", "src/gen/b.py", "src/c.txt", "d.py"], "x\n"))
-    ran = diff_of(project, {"base": "HEAD~1", "include": "src/**/*.py", "exclude": ["src/gen"]})
+    ran = diff_of(project, {"base": "HEAD~1", **patterns})
     assert (paths_of(ran), left_out_of(ran)) == (["src/a.py"], {})
 
 

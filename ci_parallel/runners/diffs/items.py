@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.globs import matches
+from ci_parallel.core.globs import selecting
 from ci_parallel.core.hunks import parse_hunks
 from ci_parallel.core.plan import ItemsOfDiff
 from ci_parallel.core.regexes import lazy_regex
@@ -77,11 +77,11 @@ def _files_in(output: bytes) -> Iterator[_File]:
 def _is_wanted(path: str, settings: Json) -> bool:
     def is_in(globs: Sequence[Json]) -> bool:
         flat = (one for glob in globs for one in (glob if isinstance(glob, list) else [glob]))
-        return any(matches(os.path.normpath(to_text(one).lstrip("/")), path) for one in flat)
+        # As in .gitignore, a slash in front stands for the top.
+        return bool(selecting([re.sub(r"^(!?)/+", r"\1", to_text(glob)) for glob in flat], path))
 
-    return (not settings["include"] or is_in(settings["include"])) and not is_in(
-        settings["exclude"]
-    )
+    is_included = not settings["include"] or is_in(settings["include"])
+    return is_included and not is_in(settings["exclude"])
 
 
 async def _generated(git: Git, root: Path, paths: list[str]) -> set[str]:

@@ -20,7 +20,7 @@ _VOLATILE = frozenset({"launched_at", "completed_at", "duration_ms", "attempts",
 
 
 def inputs_of(step: Step, scope: Scope) -> Json:
-    """Everything but the files."""
+    """Everything but the workspace's files."""
     assert step.worktree
     return [
         step.worktree.definition,
@@ -29,6 +29,7 @@ def inputs_of(step: Step, scope: Scope) -> Json:
         [dict(scope.env), scope.path, scope.directory, scope.chosen_runners],
         {name: conversation.messages for name, conversation in scope.conversations.items()},
         [_settings_of(runner, scope) for runner in _runners_in(step)],
+        *(patch.sha256 for patch in scope.earlier_patches.values()),
     ]
 
 

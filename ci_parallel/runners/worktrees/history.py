@@ -1,72 +1,139 @@
-"""Tells that a workspace is what an earlier run made of it, so that nothing is applied twice."""
+"""Tells that a workspace is what earlier runs made of it, so that nothing is applied twice.
 
+A run records a change each time that it finds the workspace's tree altered: by an `apply`, or by
+the steps since it last looked. A later run follows those changes backwards from the tree that it
+finds. That gives the trees that its worktree steps started from, and the patches that are applied.
+"""
+
+import hashlib
+import os
+import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
+from pathlib import Path
 
-from ci_parallel.core.answers import StoredApply
+from ci_parallel.core.answers import StoredChange
 from ci_parallel.core.errors import Code
-from ci_parallel.core.events import Notice
-from ci_parallel.runners.services import Services
-from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
+from ci_parallel.runners.worktrees.origin import reporting_os_errors
 
 
 class History:
+    """The methods that record something raise StepError."""
+
     def __init__(
         self,
-        earlier: Sequence[StoredApply],
-        save: Callable[[Sequence[StoredApply]], None],
-        services: Services,
+        earlier: Sequence[StoredChange],
+        save: Callable[[Sequence[StoredChange]], None],
+        workspace: Path,
+        *,
+        resumes: bool,
     ) -> None:
-        self._all = list(earlier)
-        # Those whose `apply` step has not yet had its turn in this run, by the tree that each left.
-        self._pending = {one.tree: one for one in earlier}
         self._save = save
-        self._services = services
-        self._has_warned = False
+        self._workspace = hashlib.sha256(os.fsencode(workspace)).hexdigest()[:16]
+        # By the tree that each led to.
+        self._changes = {change.tree: change for change in earlier if change.tree}
+        # Those whose step has not yet had its turn in this run.
+        self._pending = set(self._changes) if resumes else set()
+        # What a killed run's last steps did. It has no `tree`, since the run never saw the outcome.
+        self.left_open = next(
+            (
+                change
+                for change in earlier
+                if not change.tree and change.workspace == self._workspace
+            ),
+            None,
+        )
+        # The tree that this run has seen last.
+        self.latest: str | None = None
 
-    async def behind(self, origin: Origin) -> list[StoredApply]:
-        """The changes of earlier runs that led to these very files, latest first."""
-        if found := list(self._leading_to(origin.snapshot.tree)):
-            return found
-        for one in self._pending.values():
-            if not one.is_written and await _completed_tree(origin, one) == one.tree:
-                # Merging its patches again writes only what is still missing.
-                return [one._replace(steps=()), *self._leading_to(one.base)]
-        await self._warn_if_applied(origin)
-        return []
+    @property
+    def unfinished(self) -> list[StoredChange]:
+        return [change for change in self._changes.values() if not change.is_written]
 
-    def add(self, change: StoredApply) -> None:
-        """Raises StepError."""
-        self._all = [*(one for one in self._all if one.tree != change.tree), change]
-        with reporting_os_errors("record what is applied", Code.OUTPUT_ERROR):
-            self._save(self._all)
+    @property
+    def pending(self) -> list[StoredChange]:
+        return [change for change in self._changes.values() if change.tree in self._pending]
 
-    def pass_over(self, key: str) -> None:
-        """From here on, what this `apply` did is a true part of what later steps start from."""
-        self._pending = {tree: one for tree, one in self._pending.items() if one.key != key}
-
-    def _leading_to(self, tree: str) -> Iterator[StoredApply]:
-        pending = dict(self._pending)
-        while change := pending.pop(tree, None):
+    def leading_to(self, tree: str) -> Iterator[StoredChange]:
+        """Latest first."""
+        changes = dict(self._changes)
+        while change := changes.pop(tree, None):
             yield change
             tree = change.base
 
-    async def _warn_if_applied(self, origin: Origin) -> None:
-        if self._has_warned or not self._pending:
-            return
-        listed = await origin.snapshot.staged.run("ls-files", "-z", "--stage")
-        entries = {entry.replace(" 0\t", "\t", 1) for entry in listed.names}
-        for one in self._pending.values():
-            if not self._has_warned and not entries.isdisjoint(one.entries):
-                self._has_warned = True
-                message = (
-                    f"the workspace holds what {one.key} applied in an earlier run, and has "
-                    "changed since. Worktree steps run again, on top of those changes"
-                )
-                self._services.emit(Notice(message, is_warning=True))
+    def earlier_trees(self, tree: str) -> list[str]:
+        """What the tree was before the changes that this run has not yet reached."""
+        ahead = takewhile(lambda change: change.tree in self._pending, self.leading_to(tree))
+        return [change.base for change in ahead]
 
+    def pending_applies(self, tree: str) -> list[StoredChange]:
+        changes = self.leading_to(tree)
+        return [change for change in changes if change.steps and change.tree in self._pending]
 
-async def _completed_tree(origin: Origin, change: StoredApply) -> str:
-    index = origin.snapshot.store.new_index(origin.directories.new_path())
-    await index.run("read-tree", origin.snapshot.tree)
-    await index.put(change.entries)
-    return (await index.run("write-tree", "--missing-ok")).line
+    def pass_over(self, key: str) -> None:
+        """From here on, what led up to this step is a true part of what later ones start from."""
+        self._pending -= {tree for tree, change in self._changes.items() if change.key == key}
+
+    def see(self, key: str, tree: str) -> None:
+        """A step has found the workspace with this tree."""
+        if tree != self.latest:
+            if self.latest:
+                self._link(StoredChange(key, self.latest, tree))
+            self.latest = tree
+            self._write()
+
+    def close_left_open(self, tree: str) -> None:
+        """With the tree that the killed run left."""
+        assert self.left_open
+        if self._link(StoredChange("", self.left_open.base, tree)):
+            self._pending.add(tree)
+
+    def add_apply(self, change: StoredChange) -> None:
+        self._changes.pop(change.tree, None)
+        self._changes[change.tree] = change
+        self._pending.discard(change.tree)
+        self.latest = change.tree
+        self._write()
+
+    def forget_apply(self, change: StoredChange, tree: str) -> None:
+        """It has been undone, which left this tree."""
+        self._changes.pop(change.tree, None)
+        self._changes = {
+            later.tree: later for later in self._changes.values() if later.base != change.tree
+        }
+        if self._link(StoredChange("", change.base, tree)):
+            self._pending.add(tree)
+        self.latest = tree if self.latest else None
+        self._write()
+
+    def take_as_not_applied(self, change: StoredChange, tree: str) -> None:
+        """It was written only in part, which left this tree."""
+        del self._changes[change.tree]
+        self._changes[tree] = change._replace(tree=tree, steps=(), entries=(), is_written=True)
+        self._pending.add(tree)
+
+    def finish(self, tree: str | None) -> None:
+        """A later step, such as a formatter, must not hide the `apply` from a resumed run.
+
+        If git cannot tell the last tree, that is left to the next run, as after a kill.
+        """
+        if tree:
+            self.see("", tree)
+            self.latest = None
+        self._write()
+
+    def _link(self, change: StoredChange) -> bool:
+        """Going back to an earlier tree is no change: what led to that tree still describes it."""
+        earlier = (change.base, *(before.base for before in self.leading_to(change.base)))
+        is_new = change.tree not in earlier and change.tree not in self._changes
+        if is_new:
+            self._changes[change.tree] = change
+        return is_new
+
+    def _write(self) -> None:
+        changes = list(self._changes.values())
+        if self.latest:
+            still_open = StoredChange("", self.latest, "", workspace=self._workspace)
+            changes.append(still_open._replace(opened_at=time.time()))
+        with reporting_os_errors("record what is applied", Code.OUTPUT_ERROR):
+            self._save(changes)

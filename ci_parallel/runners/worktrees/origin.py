@@ -1,14 +1,15 @@
 """A workspace within its repository, and what the worktrees of a run share."""
 
 import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from ci_parallel.core.answers import StoredApply
+from ci_parallel.core.answers import StoredChange
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.results import Changes
 from ci_parallel.runners.services import Services
 from ci_parallel.system.files import reason
 from ci_parallel.system.repository.directories import Directories
@@ -25,8 +26,12 @@ class Origin(Struct, frozen=True):
     prefix: str
     # Our own output, from the top of the repository.
     own_paths: Sequence[str]
-    # The changes of earlier runs that led to these very files, latest first.
-    applies: Sequence[StoredApply] = ()
+    # The applies of earlier runs that led to these very files, latest first.
+    applies: Sequence[StoredChange] = ()
+    # What the tree was at earlier points of those runs, latest first.
+    earlier_trees: Sequence[str] = ()
+    # By the patterns of a `copy` or a `link`: what they match. All the items share one search.
+    matches: dict[tuple[str, ...], list[str]] = field(default_factory=dict)
 
     @property
     def root(self) -> Path:
@@ -34,7 +39,19 @@ class Origin(Struct, frozen=True):
 
     @property
     def applied_steps(self) -> set[str]:
-        return {fingerprint for one in self.applies for fingerprint in one.steps}
+        return {fingerprint for change in self.applies for fingerprint in change.steps}
+
+    def paths_applied_by(self, change: StoredChange, patches: Iterable[Changes]) -> set[str]:
+        """The files of those of the patches that the change applied."""
+        applied = (patch for patch in patches if patch.fingerprint in change.steps)
+        return {self.from_top(path) for patch in applied for path in patch.files}
+
+    async def tree_with(self, entries: Sequence[str], base: str | None = None) -> str:
+        """The snapshot's tree, or else `base`, with these entries in place of its own."""
+        index = self.snapshot.store.new_index(self.directories.new_path())
+        await index.run("read-tree", base or self.snapshot.tree)
+        await index.put(entries)
+        return (await index.run("write-tree", "--missing-ok")).line
 
     def from_top(self, path: str) -> str:
         return posixpath.normpath(posixpath.join(self.prefix, path))

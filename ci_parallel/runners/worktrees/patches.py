@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections import Counter
+from collections.abc import Sequence
 
 from msgspec import Struct
 
@@ -23,6 +24,13 @@ class Patch(Struct, frozen=True):
     data: bytes = b""
     # The same with binary files written out, so that a secret in one can be found.
     searchable: bytes = b""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Patch"]) -> "Patch":
+        """`git apply` takes them one after the other."""
+        return cls(
+            b"".join(part.data for part in parts), b"".join(part.searchable for part in parts)
+        )
 
     def holds_secret(self, secrets: Secrets) -> bool:
         return any(secrets.find(self.searchable))

@@ -1,8 +1,9 @@
 """Which changes a patch may hold."""
 
+import os
 from collections.abc import Sequence
 
-from ci_parallel.core.globs import matches
+from ci_parallel.core.globs import matches, selecting
 from ci_parallel.core.values import listing
 from ci_parallel.runners.worktrees.origin import Origin
 
@@ -15,13 +16,12 @@ def why_not_allowed(
 ) -> str | None:
     """`paths` are from the top of the repository, and the globs from the workspace."""
 
-    def matching(globs: Sequence[str], path: str) -> list[str]:
-        patterns = (origin.from_top(glob.lstrip("/")) for glob in globs if glob)
-        return [one for one in patterns if one == "." or matches(one, path)]
+    allowed = [_from_top(glob, origin) for glob in allow or () if glob]
+    denied = [_from_top(glob, origin) for glob in deny if glob]
 
     def why(path: str) -> str | None:
-        allowing = matching(allow or (), path)
-        if matching(deny, path):
+        allowing = selecting(allowed, path)
+        if selecting(denied, path):
             return "`deny` forbids changes to"
         if allow is not None and not allowing:
             return "`allow` does not cover"
@@ -34,3 +34,10 @@ def why_not_allowed(
         if reason := why(path):
             refused.setdefault(reason, []).append(origin.from_workspace(path))
     return "; ".join(f"{reason} {listing(names)}" for reason, names in refused.items()) or None
+
+
+def _from_top(glob: str, origin: Origin) -> str:
+    """A file's own name, as an item gives it, is no exclusion even if it starts with `!`."""
+    if glob.startswith("!") and not os.path.lexists(origin.root / origin.from_top(glob)):
+        return "!" + origin.from_top(glob[1:].lstrip("/"))
+    return "./" + origin.from_top(glob.lstrip("/"))

@@ -1,28 +1,25 @@
-"""The worktrees of one run: their snapshots, and what an earlier run has left to reuse."""
+"""The worktrees of one run: the snapshots that they start from, and its turns at `apply`."""
 
 import asyncio
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from ci_parallel.core.answers import StoredAnswer, StoredApply
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.events import Notice
 from ci_parallel.core.files import Files
-from ci_parallel.core.jobs import Scope
-from ci_parallel.core.plan import Step, WorktreeSpec
+from ci_parallel.core.results import Changes
 from ci_parallel.core.structs import replace
-from ci_parallel.core.text import chunks_of
-from ci_parallel.core.worktrees import StoredStep
 from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.services import Services
-from ci_parallel.runners.worktrees.fingerprints import fingerprint_of, inputs_of
+from ci_parallel.runners.worktrees import applied
+from ci_parallel.runners.worktrees.apply import GitApply
 from ci_parallel.runners.worktrees.history import History
-from ci_parallel.runners.worktrees.merge import GitMerge
 from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
-from ci_parallel.runners.worktrees.patches import Patch, store_patch
-from ci_parallel.runners.worktrees.worktree import GitWorktree
+from ci_parallel.runners.worktrees.starting_point import GitStartingPoint
 from ci_parallel.system.git import repository_of
 from ci_parallel.system.repository.directories import Directories
 from ci_parallel.system.repository.snapshots import take_snapshot
@@ -35,60 +32,67 @@ class GitWorktrees:
         services: Services,
         own_paths: Sequence[Path],
         pool: AnswerPool | None,
-        history: History,
+        history: History | None,
+        *,
+        is_real: bool,
     ) -> None:
-        self.services = services
-        self.pool = pool
+        """A plan with no `apply` has no `history`. Only a real run may change the workspace."""
+        self._services = services
+        self._pool = pool
         self._own_paths = [
             os.path.relpath(path.resolve(), services.workspace) for path in own_paths
         ]
         self._history = history
-        # The run's own workspace, and its tree as the latest `apply` left it.
-        self._applied: tuple[Files, str] | None = None
+        self._is_real = is_real
+        self._has_warned = False
         self._git = services.new_git()
         self._directories: Directories | None = None
         self._tasks: set[asyncio.Task[Origin]] = set()
         self._locks: dict[Path, asyncio.Lock] = {}
 
-    def starting_point(self, files: Files) -> "_StartingPoint":
-        return _StartingPoint(self, files)
+    async def recover(self) -> None:
+        history = self._history
+        if history and (history.left_open or history.unfinished):
+            # The steps that need git will report what is wrong with it.
+            with suppress(StepError, OSError):
+                await self._recover(history, await self._snapshot(self._services.workspace))
 
-    async def begin_merge(self, key: str, files: Files) -> GitMerge:
-        lock = self._lock_for(files)
+    def starting_point(self, key: str, files: Files) -> GitStartingPoint:
+        async def between_merges() -> Origin:
+            async with self._lock_for(files):
+                return await self._snapshot_for(key, files.root, passes=True)
+
+        def start_snapshot() -> asyncio.Task[Origin]:
+            self._tasks.add(task := asyncio.create_task(between_merges()))
+            return task
+
+        return GitStartingPoint(start_snapshot, self._pool, self._services)
+
+    async def begin_merge(self, key: str, files: Files, patches: Collection[Changes]) -> GitApply:
+        lock, history = self._lock_for(files), self._history_of(files.root)
         await lock.acquire()
         try:
-            origin = await self._snapshot(files)
+            origin = await self._snapshot_for(key, files.root, passes=False)
+            if self._is_real and await _put_back_undone(origin, patches):
+                origin = await self._snapshot_for(key, files.root, passes=False)
         except BaseException:
             lock.release()
             raise
 
-        def record(change: StoredApply) -> None:
-            if self._is_workspace(files):
-                self._applied = (files, change.tree)
-                if change.tree != change.base:
-                    self._history.add(change)
-
         def close() -> None:
-            self._history.pass_over(key)
+            if history:
+                history.pass_over(key)
             lock.release()
 
-        return GitMerge(key, origin, record, close)
-
-    def start_snapshot(self, files: Files) -> asyncio.Task[Origin]:
-        async def between_merges() -> Origin:
-            async with self._lock_for(files):
-                return await self._snapshot(files)
-
-        self._tasks.add(task := asyncio.create_task(between_merges()))
-        return task
+        return GitApply(key, origin, history, partial(self._snapshot, files.root), close)
 
     async def finish(self) -> None:
-        """A later step, such as a formatter, must not hide the `apply` from a resumed run."""
-        if self._applied:
-            files, applied = self._applied
+        if self._history and self._history.latest:
+            tree = None
             with suppress(StepError):
-                if (tree := (await self._snapshot(files)).snapshot.tree) != applied:
-                    self._history.add(StoredApply("", applied, tree))
+                tree = (await self._snapshot(self._services.workspace)).snapshot.tree
+            with suppress(StepError):
+                self._history.finish(tree)
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -97,34 +101,79 @@ class GitWorktrees:
         if self._directories:
             self._directories.close()
 
-    def _is_workspace(self, files: Files) -> bool:
-        """As opposed to a worktree, which no later run will find again."""
-        return files.root == self.services.workspace
+    async def _recover(self, history: History, origin: Origin) -> None:
+        tree = origin.snapshot.tree
+        left_open = history.left_open
+        if left_open and not await applied.has_changed_since(origin, left_open.killed_at):
+            history.close_left_open(tree)
+        for change in history.unfinished:
+            is_partly_written = await origin.tree_with(change.entries) == change.tree
+            is_ours = is_partly_written or change in history.leading_to(tree)
+            before = await applied.entries_before(origin, change)
+            if is_ours and before is not None and self._is_real:
+                history.forget_apply(change, await applied.write_entries(origin, before))
+                message = f"{change.key} was killed before it had finished, so its change is undone"
+                self._services.emit(Notice(message))
+                return
+            if is_partly_written:
+                # Merging its patches again writes only what is still missing.
+                history.take_as_not_applied(change, tree)
+
+    def _history_of(self, root: Path) -> History | None:
+        """None for a worktree, which no later run will find again."""
+        return self._history if root == self._services.workspace else None
 
     def _lock_for(self, files: Files) -> asyncio.Lock:
         return self._locks.setdefault(files.root, asyncio.Lock())
 
-    async def _snapshot(self, files: Files) -> Origin:
-        root = repository_of(files.root, self.services.environ)
+    async def _snapshot_for(self, key: str, workspace: Path, *, passes: bool) -> Origin:
+        """With what earlier runs did to lead to it. `passes`: the step's turn ends with this."""
+        origin, history = await self._snapshot(workspace), self._history_of(workspace)
+        if history is None:
+            return origin
+        tree = origin.snapshot.tree
+        history.see(key, tree)
+        if passes:
+            history.pass_over(key)
+        applies = history.pending_applies(tree)
+        if not applies:
+            await self._warn_if_applied(origin, history)
+        in_place = [change for change in applies if await applied.is_in_place(origin, change)]
+        return replace(origin, applies=in_place, earlier_trees=history.earlier_trees(tree))
+
+    async def _warn_if_applied(self, origin: Origin, history: History) -> None:
+        if self._has_warned or not history.pending:
+            return
+        listed = await origin.snapshot.staged.run("ls-files", "-z", "--stage")
+        entries = {entry.replace(" 0\t", "\t", 1) for entry in listed.names}
+        for change in history.pending:
+            if not self._has_warned and not entries.isdisjoint(change.entries):
+                self._has_warned = True
+                message = (
+                    f"the workspace holds what {change.key} applied in an earlier run, and has "
+                    "changed since. Worktree steps run again, on top of those changes"
+                )
+                self._services.emit(Notice(message, is_warning=True))
+
+    async def _snapshot(self, workspace: Path) -> Origin:
+        root = repository_of(workspace, self._services.environ)
         if root is None:
             raise StepError(
                 Code.GIT_ERROR,
-                f"`worktree` and `apply` need a git repository, and {files.root} is in none; "
+                f"`worktree` and `apply` need a git repository, and {workspace} is in none; "
                 "check the code out with git, or run `git init` there",
             )
-        prefix = files.root.relative_to(root).as_posix()
+        prefix = workspace.relative_to(root).as_posix()
         paths = (posixpath.normpath(f"{prefix}/{path}") for path in self._own_paths)
         own_paths = [path for path in paths if path.partition("/")[0] != ".."]
         with reporting_os_errors("take a snapshot of the workspace"):
             if self._directories is None:
                 await self._git.check_version()
-                self._directories = Directories(self.services.scratch)
+                self._directories = Directories(self._services.scratch)
                 await in_thread(self._directories.remove_abandoned)
             await self._check_not_ignored(root, prefix)
             snapshot = await take_snapshot(self._git, self._directories, root, own_paths)
-        origin = Origin(self.services, self._directories, snapshot, prefix, own_paths)
-        applies = await self._history.behind(origin) if self._is_workspace(files) else ()
-        return replace(origin, applies=applies)
+        return Origin(self._services, self._directories, snapshot, prefix, own_paths)
 
     async def _check_not_ignored(self, root: Path, prefix: str) -> None:
         if prefix == ".":
@@ -135,47 +184,13 @@ class GitWorktrees:
             raise StepError(Code.GIT_ERROR, f"{message}; run `git init` there")
 
 
-class _StartingPoint:
-    def __init__(self, worktrees: GitWorktrees, files: Files) -> None:
-        self._worktrees = worktrees
-        self._files = files
-        self._snapshot: asyncio.Task[Origin] | None = None
-
-    async def look_up(self, key: str, step: Step, scope: Scope) -> tuple[str, StoredStep | None]:
-        origin, pool = await self._origin(), self._worktrees.pool
-        inputs, snapshot = inputs_of(step, scope), origin.snapshot
-        # The files may differ from those that it started from only by the earlier run's `apply`.
-        trees = [snapshot.tree, *(one.base for one in origin.applies)]
-        fingerprints = [
-            fingerprint_of(inputs, [tree, origin.prefix, snapshot.submodule_trees])
-            for tree in trees
-        ]
-        if not (step.worktree and step.worktree.reuse):
-            return fingerprints[0], None
-        for fingerprint in fingerprints:
-            answer = pool.take(fingerprint, key, scope) if pool else None
-            if answer and (stored := self._restore(answer, key)):
-                return fingerprint, stored
-        # A step that was applied but could not be stored runs again, and is not applied again.
-        applied = (one for one in fingerprints if one in origin.applied_steps)
-        return next(applied, fingerprints[0]), None
-
-    async def check_out(self, spec: WorktreeSpec) -> GitWorktree:
-        return await GitWorktree.create(await self._origin(), spec)
-
-    async def _origin(self) -> Origin:
-        self._snapshot = self._snapshot or self._worktrees.start_snapshot(self._files)
-        # Other items wait for the same snapshot.
-        return await asyncio.shield(self._snapshot)
-
-    def _restore(self, answer: StoredAnswer, key: str) -> StoredStep | None:
-        assert answer.load_step
-        ends, services = dict(answer.load_step(key)), self._worktrees.services
-        result = ends[key].result
-        assert result.changes
-        data = b"".join(chunks_of(result.changes.patch or ""))
-        if (patch := Patch(data, data)).holds_secret(services.secrets):
-            return None
-        changes = store_patch(result.changes, key, patch, services)
-        ends[key] = replace(ends[key], result=replace(result, changes=changes))
-        return StoredStep(ends)
+async def _put_back_undone(origin: Origin, patches: Collection[Changes]) -> bool:
+    """The files of applied patches that a later step reverted. Says whether there were any."""
+    entries = []
+    for change in reversed(origin.applies):
+        paths = origin.paths_applied_by(change, patches)
+        if undone := paths & await applied.undone_paths(origin, change):
+            entries += await applied.entries_at(origin, change, undone)
+    if entries:
+        await applied.write_entries(origin, entries)
+    return bool(entries)

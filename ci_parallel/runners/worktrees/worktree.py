@@ -3,7 +3,7 @@
 import asyncio
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.plan import WorktreeSpec
 from ci_parallel.core.results import Changes
+from ci_parallel.runners.worktrees.brought import absent, paths_matching
 from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
 from ci_parallel.runners.worktrees.patches import Patch, diff, store_patch
 from ci_parallel.runners.worktrees.policy import why_not_allowed
@@ -94,24 +95,24 @@ class GitWorktree:
 
     async def _bring(self, spec: WorktreeSpec) -> None:
         source = self._origin.root / self._origin.prefix
-        for pattern, is_link in [
-            *((one, False) for one in spec.copy),
-            *((one, True) for one in spec.link),
-        ]:
-            is_path = os.path.lexists(source / pattern)
-            names = (
-                [pattern] if is_path else glob.glob(pattern, root_dir=source, include_hidden=True)
-            )
-            for name in [one for each in names for one in _absent(each, source, self.files.root)]:
-                target = self.files.root / name
-                if not os.path.lexists(target):  # a glob can match both a directory and its files
+        for globs, bring in ((spec.copy, self._copy), (spec.link, self._link)):
+            for match in await self._matches(source, globs):
+                for name in list(absent(match, source, self.files.root)):
+                    target = self.files.root / name
                     target.parent.mkdir(parents=True, exist_ok=True)
                     self._brought.append(self._origin.from_top(name))
-                    await (self._link if is_link else self._copy)(source / name, target)
+                    await bring(source / name, target)
         if self._brought:
             # `node_modules/` in a .gitignore does not match a link, which a job might then commit.
             with (self._top / ".git/info/exclude").open("ab") as file:
                 file.writelines(os.fsencode(f"\n/{glob.escape(path)}") for path in self._brought)
+
+    async def _matches(self, source: Path, globs: tuple[str, ...]) -> list[str]:
+        origin = self._origin
+        if globs and globs not in origin.matches:
+            own = {origin.root / path for path in origin.own_paths}
+            origin.matches[globs] = await in_thread(partial(paths_matching, source, globs, own))
+        return origin.matches.get(globs, [])
 
     async def _link(self, source: Path, target: Path) -> None:
         target.symlink_to(source)
@@ -120,14 +121,3 @@ class GitWorktree:
         code, _, said = await self._git.execute(["cp", "-RpH", str(source), str(target)])
         if code:
             raise OSError(said.partition("\n")[0])
-
-
-def _absent(name: str, source: Path, target: Path) -> Iterator[str]:
-    """What the worktree lacks at or under `name`. It has all the files that git does not ignore."""
-    if not os.path.lexists(target / name):
-        yield name
-    elif all(one.is_dir() and not one.is_symlink() for one in (source / name, target / name)):
-        for entry in sorted((source / name).iterdir()):
-            # Git does not ignore an empty directory, so what a job puts there is a change.
-            if entry.name != ".git" and not (entry.is_dir() and not any(entry.iterdir())):
-                yield from _absent(f"{name}/{entry.name}", source, target)

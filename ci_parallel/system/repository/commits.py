@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.system.repository.commands import ANY_CODE
 from ci_parallel.system.repository.snapshots import Snapshot
-from ci_parallel.system.repository.store import OWN_IDENTITY, Index, with_nuls
+from ci_parallel.system.repository.store import OWN_IDENTITY, Index, path_of, with_nuls
 
 
 class Commits:
@@ -31,6 +31,7 @@ class Commits:
             )
         await self._index.run("read-tree", self._head or "--empty")
         committed, before = (await self._index.run("write-tree")).line, self._snapshot.tree
+        original = committed
         asked = await self._git.run(self._root, "var", "GIT_COMMITTER_IDENT", accepts=ANY_CODE)
         for tree, message in commits:
             changed = await self._store.changed_entries(before, tree)
@@ -44,45 +45,29 @@ class Commits:
                     "commit-tree", *arguments, stdin=f"{message}\n", env=env
                 )
                 self._head = made.line
-        paths = {entry.partition("\t")[2] for entry in self._entries}
+        if committed == original:  # a run that was killed had made them already
+            self._head = self._snapshot.head
+        paths = set(map(path_of, self._entries))
         removals = [f"0 {'0' * len(before)}\t{path}" for path in paths]
-        self._old_entries = removals + [one for one in staged if one.partition("\t")[2] in paths]
+        self._old_entries = removals + [entry for entry in staged if path_of(entry) in paths]
 
     async def publish(self) -> None:
         """Moves the branch and the index. If either is locked, both stay as they were."""
         old = self._snapshot.head
-        if self._head and self._head != old:
-            # The new objects are in our store, which goes when the run ends.
-            wanted = f"{self._head}\n" + (f"^{old}\n" if old else "")
-            pack = str(self._store.user_files["objects"] / "pack/pack")
-            env = {"GIT_ALTERNATE_OBJECT_DIRECTORIES": self._store.objects}
-            await self._git.run(
-                self._root, "pack-objects", "-q", "--revs", pack, stdin=wanted, env=env
-            )
+        if not self._head or self._head == old:
+            return
+        await self._store.keep([self._head, *([f"^{old}"] if old else [])])
         await self._put(self._entries)
         try:
-            await self._move_branch(old, self._head)
+            moved = ("HEAD", self._head, old or "")
+            await self._git.run(self._root, "update-ref", "-m", "ci-parallel", *moved)
         except StepError:
             await self._put(self._old_entries)
             raise
-
-    async def withdraw(self) -> None:
-        await self._move_branch(self._head, self._snapshot.head)
-        await self._put(self._old_entries)
-
-    async def refresh(self) -> None:
-        """Once the files are written, so that they do not look changed."""
-        if self._entries:
-            await self._git.run(self._root, "update-index", "-q", "--refresh", accepts=ANY_CODE)
+        # So that the files do not look changed.
+        await self._git.run(self._root, "update-index", "-q", "--refresh", accepts=ANY_CODE)
 
     async def _put(self, entries: Sequence[str]) -> None:
         if entries:
             arguments = ("update-index", "-z", "--index-info")
             await self._git.run(self._root, *arguments, stdin=with_nuls(entries))
-
-    async def _move_branch(self, old: str | None, new: str | None) -> None:
-        if old != new:
-            arguments = ["HEAD", new] if new else ["-d", "HEAD"]
-            await self._git.run(
-                self._root, "update-ref", "-m", "ci-parallel", *arguments, old or ""
-            )

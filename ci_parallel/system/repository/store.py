@@ -66,7 +66,7 @@ class Store:
 
     def make_repository(self, path: Path, head: str, borrows_from: Path, *, is_bare: bool) -> None:
         """By hand, since `git init` would also copy hooks, and costs a process."""
-        for directory in ("objects/info", "refs", "info"):
+        for directory in ("objects/info", "objects/pack", "refs", "info"):
             (path / directory).mkdir(parents=True)
         (path / "HEAD").write_text(f"{head}\n")
         (path / "objects/info/alternates").write_bytes(os.fsencode(borrows_from) + b"\n")
@@ -92,6 +92,15 @@ class Store:
             "commit-tree", "--no-gpg-sign", *options, "-m", message, tree, env=OWN_IDENTITY
         )
         return made.line
+
+    async def keep(self, objects: Sequence[str]) -> None:
+        """Copies all that these need into the user's repository, since ours goes with the run.
+
+        Git removes what no branch has after two weeks, as it does a dropped stash.
+        """
+        options = ("-q", "--revs", "--local", "--non-empty")
+        pack = str(self.user_files["objects"] / "pack/pack")
+        await self.run("pack-objects", *options, pack, stdin="\n".join([*objects, ""]))
 
     def new_index(self, path: Path) -> "Index":
         """One that belongs to no directory of files."""
@@ -145,6 +154,11 @@ class Index(Struct, frozen=True):
         # Each path follows a line of modes and ids. An empty entry comes before the patch.
         listing, _, patch = output.stdout.partition(b"\0\0")
         return Diff(os.fsdecode(listing).split("\0")[1::2], patch)
+
+
+def path_of(entry: str) -> str:
+    """For an entry as `Index.put` takes it."""
+    return entry.partition("\t")[2]
 
 
 def with_nuls(entries: Iterable[str]) -> str:

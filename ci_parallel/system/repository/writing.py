@@ -15,10 +15,9 @@ from pathlib import Path
 from ci_parallel.core.structs import replace
 from ci_parallel.system.files import new_file
 from ci_parallel.system.repository.commands import ANY_CODE
-from ci_parallel.system.repository.commits import Commits
 from ci_parallel.system.repository.directories import Directories, remove_tree
 from ci_parallel.system.repository.snapshots import Snapshot
-from ci_parallel.system.repository.store import with_nuls
+from ci_parallel.system.repository.store import path_of, with_nuls
 from ci_parallel.system.tasks import in_thread
 
 _REMOVED = "000000"
@@ -39,26 +38,15 @@ class TreeWriter:
         found = (one for path in paths if path not in known for one in self._files_at(path))
         return [path for path in found if path not in known]
 
-    async def write(
-        self, tree: str, entries: Sequence[str], commits: Sequence[tuple[str, str]]
-    ) -> None:
+    async def write(self, tree: str, entries: Sequence[str]) -> None:
         """`entries` lead from the snapshot to the tree. Raises StepError or OSError."""
-        snapshot, branch = self._snapshot, Commits(self._snapshot, self._index)
         # Beside the workspace's own files, so that moving one there is atomic.
-        staging = snapshot.store.user_files["index"].with_name("ci-parallel-apply")
+        staging = self._snapshot.store.user_files["index"].with_name("ci-parallel-apply")
         try:
             await in_thread(partial(remove_tree, staging))
-            await branch.make(commits)
             await self._stage(tree, entries, staging / "new")
             await self._check_unchanged(tree)
-            # First, since a resumed run can finish the files, but would not know what to commit.
-            await branch.publish()
-            try:
-                await in_thread(partial(_put_in_place, entries, staging, self._root))
-            except OSError:
-                await branch.withdraw()
-                raise
-            await branch.refresh()
+            await in_thread(partial(_put_in_place, entries, staging, self._root))
         finally:
             await in_thread(partial(remove_tree, staging))
 
@@ -76,7 +64,7 @@ class TreeWriter:
 
     async def _stage(self, tree: str, entries: Sequence[str], directory: Path) -> None:
         """As a checkout would write them, with the new tree's attributes."""
-        paths = [entry.partition("\t")[2] for entry in entries if not entry.startswith(_REMOVED)]
+        paths = [path_of(entry) for entry in entries if not entry.startswith(_REMOVED)]
         directory.mkdir(parents=True)
         await self._index.run("read-tree", tree)
         index = replace(self._index, env={**self._index.env, "GIT_WORK_TREE": directory})
@@ -97,7 +85,7 @@ def _put_in_place(entries: Sequence[str], staging: Path, root: Path) -> None:
     """Blocks. Deletions come first, since a file may give way to a directory, or the reverse."""
     with ExitStack() as undo:
         for number, entry in enumerate(entries):
-            name = entry.partition("\t")[2]
+            name = path_of(entry)
             target, new, old = root / name, staging / "new" / name, staging / str(number)
             if _is_directory(target):
                 shutil.rmtree(target)  # it holds only empty directories

@@ -1,9 +1,11 @@
 """No finished worktree step runs again, and no patch is applied twice."""
 
 import shutil
+import time
 
 import pytest
 
+from ci_parallel.store.applies import read_applies
 from tests.support.project import Project, wait_until
 from tests.support.repository import codes_of, edits, landing, texts_in
 from tests.support.server import completion, echo
@@ -291,3 +293,81 @@ def test_a_gate_sees_the_response_of_a_reused_group(repo):
         ran = repo.run(plan, *HERE)
         assert (ran.code, ran["w"]["response"]) == (1, "[0]:\nCRITICAL")
     assert ran["w"]["results"][0]["reused"]
+
+
+@pytest.mark.parametrize("lock", ["index.lock", "refs/heads/main.lock"])
+def test_an_apply_that_failed_is_made_on_resume(repo, ran_items, lock):
+    plan = [appending("ab"), landing(commit="Edit {{ item }}")]
+    stale = repo.write(f".git/{lock}", "")
+    assert (repo.run(plan).code, ran_items()) == (1, "ab")
+    stale.unlink()
+    assert (repo.run(plan, *HERE).code, ran_items()) == (0, "")
+    assert (repo / "b.txt").read_text() == "b\nmore\n"
+    assert repo.git("log", "--format=%s") == "Edit b\nEdit a\nwork\n"
+
+
+@pytest.mark.parametrize("undo", ["git checkout .", "git checkout a.txt", "git stash -q"])
+def test_what_a_later_step_undid_is_applied_again(repo, ran_items, undo):
+    repo.write("a.txt", "uncommitted\n")
+    repo.git("config", "user.name", "test")
+    repo.git("config", "user.email", "test@example.com")
+    plan = [appending("ab"), landing(), {"id": "seen", "run": "cat a.txt b.txt"}, {"run": undo}]
+    for expected in ("ab", "", ""):
+        ran = repo.run(plan, *HERE)
+        assert (ran["seen"]["response"], ran_items()) == ("uncommitted\nmore\nb\nmore", expected)
+
+
+def test_a_resumed_apply_has_the_changes_that_it_made_before(repo, ran_items):
+    plan = [appending("ab"), landing(), {"id": "seen", "run": "echo {{ step.land.changes.patch }}"}]
+    first, again = repo.run(plan).results["steps"], repo.run(plan, *HERE)
+    assert again["land"]["changes"] == first["land"]["changes"]
+    assert "+more" in again["seen"]["response"] == first["seen"]["response"]
+
+
+def test_a_step_between_the_edits_and_the_apply_does_not_hide_either(repo, ran_items):
+    plan = [appending("a"), {"run": "echo $RANDOM$RANDOM > notes"}, landing()]
+    for expected in ("a", "", ""):
+        repo.run(plan, *HERE)
+        assert (ran_items(), (repo / "a.txt").read_text()) == (expected, "a\nmore\n")
+
+
+def test_a_step_is_not_reused_from_before_a_change_that_an_earlier_step_now_makes(repo):
+    plan = [
+        edits("echo 1 > a.txt"),
+        {"run": "echo $CODE > code"},
+        {"worktree": True, "run": "exit $(cat code)"},
+        landing(),
+    ]
+    assert [repo.run(plan, *HERE, env={"CODE": code}).code for code in "011"] == [0, 1, 1]
+
+
+def killed_after(repo, steps):
+    plan = [*steps, {"run": "[ -e ../killed ] || { touch ../killed; kill -KILL $PPID; }"}]
+    assert repo.run(plan).code == -9
+    return plan
+
+
+def test_what_later_steps_wrote_before_a_kill_does_not_hide_the_apply(repo, ran_items):
+    plan = killed_after(repo, [appending("a"), landing(), {"run": "date > report; rm -f c.txt"}])
+    assert (repo.run(plan, *HERE).code, ran_items()) == (0, "a")
+    assert (repo / "a.txt").read_text() == "a\nmore\n"
+
+
+@pytest.mark.parametrize("change", ["write", "remove"])
+def test_a_change_after_the_kill_is_not_taken_for_the_runs(repo, ran_items, change):
+    plan = killed_after(repo, [appending("a"), landing()])
+    killed_at = read_applies(repo / "ci-parallel-results")[-1].killed_at
+    wait_until(lambda: time.time() > killed_at + 0.05)
+    repo.write("c.txt", "mine") if change == "write" else (repo / "c.txt").unlink()
+    assert (repo.run(plan, *HERE).code, ran_items()) == (0, "aa")
+
+
+def test_an_unapplied_patch_outlasts_a_run_without_resume(repo, ran_items):
+    plan = [appending("a"), {"run": "test -e ../go"}, landing()]
+    repo.run(plan)
+    repo.run([{"run": "true"}])
+    repo.write("../go", "")
+    assert (repo.run(plan, *HERE).code, ran_items()) == (0, "a")
+    repo.run([{"run": "true"}])
+    assert (repo.run(plan, *HERE).code, ran_items()) == (0, "")
+    assert (repo / "a.txt").read_text() == "a\nmore\n"

@@ -1,0 +1,119 @@
+"""The git side of one `apply`: writes merged patches to the workspace, and keeps or undoes them."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from ci_parallel.core.answers import StoredChange
+from ci_parallel.core.errors import StepError
+from ci_parallel.core.results import Changes
+from ci_parallel.core.worktrees import MergedTree
+from ci_parallel.runners.worktrees.applied import entries_at, write_entries
+from ci_parallel.runners.worktrees.history import History
+from ci_parallel.runners.worktrees.merge import PatchMerger
+from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
+from ci_parallel.runners.worktrees.patches import Patch, diff, store_patch
+from ci_parallel.system.repository.commits import Commits
+from ci_parallel.system.repository.store import path_of
+
+
+class GitApply(PatchMerger):
+    _change: StoredChange
+    _commits: Commits
+
+    def __init__(
+        self,
+        key: str,
+        origin: Origin,
+        history: History | None,
+        new_snapshot: Callable[[], Awaitable[Origin]],
+        on_close: Callable[[], None],
+    ) -> None:
+        """There is no `history` within a worktree, which no later run will find again."""
+        super().__init__(origin)
+        self._key = key
+        self._history = history
+        self._new_snapshot = new_snapshot
+        self._on_close = on_close
+        # The stored patch of a change that has not been made.
+        self._unwritten: str | None = None
+
+    def is_new(self, merged: MergedTree) -> bool:
+        return merged.tree != self._origin.snapshot.tree
+
+    async def changes(self, merged: MergedTree, patches: Mapping[str, Changes]) -> Changes:
+        origin, base = self._origin, self._origin.snapshot.tree
+        parts = [
+            await self._earlier_part(change, paths)
+            for change in reversed(origin.applies)
+            if (paths := origin.paths_applied_by(change, patches.values()))
+        ]
+        if self.is_new(merged):
+            parts.append(await self._diff(base, merged.tree))
+        files = sorted({path for part_paths, _ in parts for path in part_paths})
+        changes = Changes(tuple(map(origin.from_workspace, files)), base)
+        patch = Patch.joined([part for _, part in parts])
+        changes = store_patch(changes, self._key, patch, origin.services)
+        self._unwritten = changes.path
+        return changes
+
+    async def write(
+        self, merged: MergedTree, patches: Mapping[str, Changes], messages: Mapping[str, str]
+    ) -> None:
+        origin, snapshot = self._origin, self._origin.snapshot
+        fingerprints = (patches[key].fingerprint for key in merged.steps)
+        self._change = change = StoredChange(
+            key=self._key,
+            base=snapshot.tree,
+            tree=merged.tree,
+            steps=[one for one in fingerprints if one and one not in origin.applied_steps],
+            entries=await snapshot.store.changed_entries(snapshot.tree, merged.tree),
+            is_written=False,
+            head=snapshot.head,
+        )
+        self._commits = Commits(snapshot, snapshot.store.new_index(origin.directories.new_path()))
+        await self._commits.make(
+            [(tree, messages[key]) for key, tree in merged.steps.items() if key in messages]
+        )
+        # So that this run can undo the change, and a later one can tell what is left of it.
+        await snapshot.store.keep([snapshot.tree, merged.tree])
+        try:
+            if self._history:
+                self._history.add_apply(change)
+            with reporting_os_errors("change the workspace"):
+                await self._writer.write(merged.tree, change.entries)
+        except StepError:
+            self._forget(snapshot.tree)
+            raise
+
+    async def keep(self) -> None:
+        await self._commits.publish()
+        if self._history:
+            self._history.add_apply(self._change._replace(is_written=True))
+
+    async def undo(self) -> None:
+        origin, change = await self._new_snapshot(), self._change
+        before = await origin.snapshot.store.changed_entries(change.tree, change.base)
+        self._forget(await write_entries(origin, before))
+
+    def close(self, *, is_applied: bool) -> None:
+        if self._unwritten and not is_applied:
+            with suppress(OSError):
+                Path(self._unwritten).unlink()
+        self._on_close()
+
+    def _forget(self, tree: str) -> None:
+        if self._history:
+            with suppress(StepError):  # a later run finds that none of the change is in place
+                self._history.forget_apply(self._change, tree)
+
+    async def _earlier_part(self, change: StoredChange, paths: set[str]) -> tuple[list[str], Patch]:
+        """What a resumed run's `apply` did counts as this one's, for the steps that read it."""
+        try:
+            entries = await entries_at(self._origin, change, paths)
+            return await self._diff(change.base, await self._origin.tree_with(entries, change.base))
+        except StepError:  # git no longer has the files from before
+            return [path for path in map(path_of, change.entries) if path in paths], Patch()
+
+    async def _diff(self, base: str, tree: str) -> tuple[list[str], Patch]:
+        return await diff(await self._merger.index_of(tree), base, self._origin.services.secrets)

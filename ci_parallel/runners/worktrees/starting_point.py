@@ -1,0 +1,83 @@
+"""What a worktree step starts from, and whether an earlier run has completed it from there."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+
+from ci_parallel.core.answers import StoredAnswer
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.jobs import Scope
+from ci_parallel.core.plan import Step, WorktreeSpec
+from ci_parallel.core.results import Changes
+from ci_parallel.core.structs import replace
+from ci_parallel.core.text import chunks_of
+from ci_parallel.core.values import listing
+from ci_parallel.core.worktrees import StoredStep
+from ci_parallel.runners.answer_pool import AnswerPool
+from ci_parallel.runners.services import Services
+from ci_parallel.runners.worktrees.fingerprints import fingerprint_of, inputs_of
+from ci_parallel.runners.worktrees.merge import PatchMerger
+from ci_parallel.runners.worktrees.origin import Origin
+from ci_parallel.runners.worktrees.patches import Patch, store_patch
+from ci_parallel.runners.worktrees.worktree import GitWorktree
+
+
+class GitStartingPoint:
+    def __init__(
+        self,
+        start_snapshot: Callable[[], asyncio.Task[Origin]],
+        pool: AnswerPool | None,
+        services: Services,
+    ) -> None:
+        self._start_snapshot = start_snapshot
+        self._pool = pool
+        self._services = services
+        self._snapshot: asyncio.Task[Origin] | None = None
+        self._merger: PatchMerger | None = None
+        self._merging = asyncio.Lock()
+
+    async def look_up(self, key: str, step: Step, scope: Scope) -> tuple[str, StoredStep | None]:
+        origin, pool = await self._origin(), self._pool
+        inputs, snapshot = inputs_of(step, scope), origin.snapshot
+        # The files may differ from those that it started from only by what the earlier run did.
+        fingerprints = [
+            fingerprint_of(inputs, [tree, origin.prefix, snapshot.submodule_trees])
+            for tree in (snapshot.tree, *origin.earlier_trees)
+        ]
+        if not (step.worktree and step.worktree.reuse):
+            return fingerprints[0], None
+        # A step that is applied but could not be stored runs again, and is not applied again.
+        applied = [one for one in fingerprints if one in origin.applied_steps]
+        for fingerprint in applied[:1] or fingerprints:
+            answer = pool.take(fingerprint, key, scope) if pool else None
+            if answer and (stored := self._restore(answer, key)):
+                return fingerprint, stored
+        return (applied or fingerprints)[0], None
+
+    async def check_out(self, spec: WorktreeSpec, patches: Mapping[str, Changes]) -> GitWorktree:
+        origin = await self._origin()
+        self._merger = self._merger or PatchMerger(origin)
+        async with self._merging:
+            merged = await self._merger.merge(patches)
+        for key, conflict in merged.conflicts.items():
+            others = listing(list(conflict.others)) or "the workspace"
+            where = f" in {listing(list(conflict.files))}" if conflict.files else ""
+            message = f"it cannot start from the items that it is after: {key} conflicts with"
+            raise StepError(Code.CONFLICT, f"{message} {others}{where}")
+        return await self._merger.check_out(merged.tree, spec)
+
+    async def _origin(self) -> Origin:
+        self._snapshot = self._snapshot or self._start_snapshot()
+        # Other items wait for the same snapshot.
+        return await asyncio.shield(self._snapshot)
+
+    def _restore(self, answer: StoredAnswer, key: str) -> StoredStep | None:
+        assert answer.load_step
+        ends = dict(answer.load_step(key))
+        result = ends[key].result
+        assert result.changes
+        data = b"".join(chunks_of(result.changes.patch or ""))
+        if (patch := Patch(data, data)).holds_secret(self._services.secrets):
+            return None
+        changes = store_patch(result.changes, key, patch, self._services)
+        ends[key] = replace(ends[key], result=replace(result, changes=changes))
+        return StoredStep(ends)
