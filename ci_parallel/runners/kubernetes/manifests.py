@@ -3,6 +3,7 @@
 import base64
 import os
 import re
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -14,6 +15,7 @@ from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.default_shell import portable_shell
 from ci_parallel.runners.shell.invocation import Invocation, assignments, fits_environment
 from ci_parallel.runners.shell.process import env_as_text
+from ci_parallel.system.secret_names import SHORTEST_GUESSED
 from ci_parallel.system.signals import GRACE_SECONDS
 
 RUNNER_LABEL = "ci-parallel/runner"
@@ -70,13 +72,17 @@ class Builder:
         self._env: list[Json] = []
         self._data: dict[str, str] = {}
         self._files: list[str] = []
+        self._private: set[str] = set()
 
     def build(
         self, invocation: Invocation, runner_id: str, timeout: float, *, wraps: bool
     ) -> Manifests:
         environ, tag = self._services.environ, f"<ci-parallel-{os.urandom(6).hex()}>"
         passed_on = {name: environ[name] for name in _PASSED_ON if name in environ}
-        for name, value in {**passed_on, **env_as_text(self._job.scope.env)}.items():
+        declared = env_as_text(self._job.scope.env)
+        values = invocation.script.variables.values() if invocation.script else invocation.argv
+        self._private = _from_variables([*declared.values(), *values], environ)
+        for name, value in {**passed_on, **declared}.items():
             self._set(name, value)
         argv = self._argv(invocation)
         command = [
@@ -173,7 +179,17 @@ class Builder:
         self._data[name] = base64.b64encode(data).decode()
 
     def _is_secret(self, value: str) -> bool:
-        return self._services.secrets.redact(value) != value
+        return value in self._private or self._services.secrets.redact(value) != value
+
+
+def _from_variables(texts: list[str], environ: Mapping[str, str]) -> set[str]:
+    """Whoever may list the namespace's Jobs can read a manifest, so these stay out of it."""
+    inherited = [
+        value
+        for name, value in environ.items()
+        if len(value) >= SHORTEST_GUESSED and name not in _PASSED_ON
+    ]
+    return {text for text in texts if any(value in text for value in inherited)}
 
 
 def _literal(text: str) -> str:

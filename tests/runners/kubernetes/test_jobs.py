@@ -321,6 +321,20 @@ def test_a_secret_is_created_again_only_if_it_does_not_exist(project, serve, ans
     assert server.paths.count("/api/v1/namespaces/team/secrets") == creates
 
 
+@pytest.mark.parametrize("run", ["echo {{ env.WHERE }}", ["echo", "at {{ env.WHERE }}"]])
+def test_a_variables_value_is_in_the_secret_and_not_in_the_job_or_the_turn_log(project, serve, run):
+    server = serve(routed(Api(PASSED), secrets=in_turn({})))
+    project.write(".kube/config", kubeconfig(server.url))
+    plan = plan_for(run)
+    plan["steps"][0]["env"] = {"COPY": "{{ env.WHERE }}"}
+    ran = project.run(plan, env={"WHERE": "plain words"})
+    created = {seen.path.rpartition("/")[2]: seen for seen in server.seen if seen.method == "POST"}
+    assert (ran.code, len(created["secrets"].json["data"])) == (0, 2)
+    assert (
+        b"plain words" not in created["jobs"].body + (ran.directory / "turn-log.jsonl").read_bytes()
+    )
+
+
 def waiting(reason, message):
     return container(waiting={"reason": reason, "message": message})
 
