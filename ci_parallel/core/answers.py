@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -27,6 +28,15 @@ class Owner(Struct, frozen=True):
         return cls(without_indexes(key), items) if items else cls(key)
 
 
+class StoredStep(Struct, frozen=True):
+    """A worktree step that an earlier run completed."""
+
+    # Its end, and that of each step within.
+    ends: Mapping[str, StepEnded]
+    # A directory with the artifacts of those steps, if they could be kept.
+    artifacts: Path | None
+
+
 class StoredAnswer(Struct, frozen=True):
     fingerprint: str
     key: str
@@ -37,8 +47,8 @@ class StoredAnswer(Struct, frozen=True):
     # which holds for any code.
     checkout: tuple[str | None, str | None] | None
     load: Callable[[], AttemptOutput]
-    # For a whole worktree step: gives its end and those within it, under the step's new key.
-    load_step: Callable[[str], Mapping[str, StepEnded]] | None = None
+    # For a whole worktree step. It takes the step's new key.
+    load_step: Callable[[str], StoredStep] | None = None
     similar_fingerprint: str | None = None
 
 

@@ -6,3 +6,5 @@ PROGRESS_STYLES = ("auto", "plain", "live", "json", "none")
 
 EXIT_FAILED = 1
 EXIT_USAGE = 2
+# The string that a mock run gives where a model would write one.
+PLACEHOLDER = "mock"

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from ci_parallel.core.events import StepEnded
+from ci_parallel.core.answers import StoredStep
 from ci_parallel.core.files import Files
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import Step, WorktreeSpec
@@ -32,12 +32,6 @@ class Worktree(Protocol):
 
     async def remove(self) -> None:
         """Also ends the processes that were started in it. Raises nothing."""
-
-
-class StoredStep(Struct, frozen=True):
-    """A worktree step that an earlier run completed: its end, and that of each step within."""
-
-    ends: Mapping[str, StepEnded]
 
 
 class StartingPoint(Protocol):

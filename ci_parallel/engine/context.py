@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct, field
 
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_UNSTARTED_RECORDS
+from ci_parallel.core.errors import Failure
 from ci_parallel.core.events import Listener
 from ci_parallel.core.jobs import Runner
 from ci_parallel.core.labels import Excerpt
@@ -27,6 +28,8 @@ Items = Sequence[Json]
 # Takes a workspace's root, and a source with its templates filled in. A source that reads the disk
 # returns a future, so that the run can be stopped meanwhile.
 Sources = Callable[[Path, SourceKind, Json], Items | asyncio.Future[Items]]
+# Starts to copy a step's artifacts, given its node's `is_beside`. The step fails with the result.
+KeepArtifacts = Callable[[Callable[[str], bool]], asyncio.Future[Failure | None]]
 
 
 class EngineContext(Struct, kw_only=True, eq=False):
@@ -54,8 +57,8 @@ class EngineContext(Struct, kw_only=True, eq=False):
     shard: Shard | None = None
     shard_results: ShardResults | None = None
     timings: "Timings | None" = None
-    # Starts to copy a step's artifacts. Takes its key, its workspace's root and the globs.
-    keep_artifacts: Callable[[str, Path, list[str]], asyncio.Future[None]] | None = None
+    # Is called as a step with `artifacts` starts, with its key, its workspace's root and the globs.
+    watch_artifacts: Callable[[str, Path, list[str]], KeepArtifacts] | None = None
     # Some job of the plan has `cache`.
     has_cache: bool = False
     # False in a mock run and in a dry run, where no agent changes a file and no patch is applied.

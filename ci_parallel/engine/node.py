@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
@@ -32,7 +33,7 @@ from ci_parallel.core.templates.template import render
 from ci_parallel.core.templates.views import with_result
 from ci_parallel.core.times import duration_from, format_duration
 from ci_parallel.core.values import describe
-from ci_parallel.engine.context import EngineContext
+from ci_parallel.engine.context import EngineContext, KeepArtifacts
 from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.rules import abort_of_failed, first_match
@@ -132,7 +133,7 @@ class Node:
     is_cleanup = False
     _name: str | None = None
     _save_to: str | None = None
-    _artifacts: list[str] | None = None
+    _keep_artifacts: KeepArtifacts | None = None
 
     def __init__(
         self,
@@ -211,7 +212,12 @@ class Node:
         if step.artifacts:
             from ci_parallel.core.path_patterns import paths_within
 
-            self._artifacts = paths_within(step.artifacts, names, "artifacts")
+            globs = paths_within(step.artifacts, names, "artifacts")
+            self.watch_artifacts(self.scope.files.root, globs)
+
+    def watch_artifacts(self, root: Path, globs: list[str]) -> None:
+        if globs and self.context.watch_artifacts:
+            self._keep_artifacts = self.context.watch_artifacts(self.key, root, globs)
 
     def mark_started(self) -> None:
         if self.launched_at is None:
@@ -286,16 +292,27 @@ class Node:
         self.result = result
         if self.parent is None:
             return
-        keep = self.context.keep_artifacts
-        if not (keep and self._artifacts and self.launched_at is not None):
+        if not (self._keep_artifacts and self.launched_at is not None):
             self._report_end(result, request)
             return
         # Later steps wait for the copy, as they may change the files. A failure does not wait.
         if result.status is Status.FAILED and not result.tolerated:
             self.parent.member_fails(self.position, self.key, self.severity)
-        copying = keep(self.key, self.scope.files.root, self._artifacts)
-        self.scheduler.when_done(copying, partial(self._report_end, result, request))
+        copying = self._keep_artifacts(self.is_beside)
+        self.scheduler.when_done(copying, partial(self._artifacts_kept, copying, result, request))
         self._abort_if_asked(result)
+
+    def _artifacts_kept(
+        self,
+        copying: asyncio.Future[Failure | None],
+        result: Result,
+        request: dict[str, Any] | None,
+    ) -> None:
+        error = None if copying.cancelled() else copying.result()
+        if error and result.status is Status.COMPLETED:
+            result = replace(result, status=Status.FAILED, error=error, has_own_error=True)
+            self.result = result = self._apply_own_tolerance(result)
+        self._report_end(result, request)
 
     def _report_end(self, result: Result, request: dict[str, Any] | None) -> None:
         assert self.parent

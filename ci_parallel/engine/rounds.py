@@ -3,6 +3,7 @@
 from contextlib import suppress
 from functools import partial
 
+from ci_parallel.core.answers import StoredStep
 from ci_parallel.core.bounds import MAX_ROUNDS
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import Notice
@@ -15,7 +16,7 @@ from ci_parallel.core.templates.template import render_list
 from ci_parallel.core.templates.views import with_result
 from ci_parallel.core.usage import total_usage
 from ci_parallel.core.values import describe, to_text
-from ci_parallel.core.worktrees import StoredStep, Worktree
+from ci_parallel.core.worktrees import Worktree
 from ci_parallel.engine.assertions import check_assertions, is_true, why_false
 from ci_parallel.engine.driven import DrivenGroup, scope_in
 from ci_parallel.engine.failures import Severity
@@ -148,8 +149,11 @@ class RoundsGroup(DrivenGroup):
 
     def finish(self) -> None:
         if self._stored:
-            if any(step.artifacts for step in self.step.walk()):
-                self.context.emit(Notice(f"{self.key} is reused, so it has no artifacts", True))
+            if self._stored.artifacts:
+                self.watch_artifacts(self._stored.artifacts, ["**"])
+            elif any(step.artifacts for step in self.step.walk()):
+                message = f"{self.key} is reused, and no artifacts were stored with it"
+                self.context.emit(Notice(message, is_warning=True))
             ended = self._stored.ends[self.key]
             assert ended.result.changes
             changes = self._after_earlier(ended.result.changes)

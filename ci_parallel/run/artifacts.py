@@ -4,16 +4,19 @@ import asyncio
 import hashlib
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from ci_parallel.core.errors import StepError, UsageError
+from ci_parallel.core.errors import Code, Failure, StepError, UsageError
 from ci_parallel.core.events import Listener, Notice
+from ci_parallel.core.hints import with_hint
 from ci_parallel.core.path_patterns import PathPatterns
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import listing
+from ci_parallel.engine.context import KeepArtifacts
+from ci_parallel.run.artifact_writers import StartedStep, Writers
 from ci_parallel.run.context import RunContext
 from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, check_unchanged
 from ci_parallel.system.file_sets.tree import Found, Tree
@@ -22,6 +25,10 @@ from ci_parallel.system.redaction import Secrets, ShapeWatcher, redacted
 from ci_parallel.system.tasks import CheckStop, in_stoppable_thread
 
 _MOST_WARNINGS = 20
+_CLASH_HINT = (
+    "give each its own file, for example with {{ loop.index }} in the name. "
+    "To keep a file that all of them add to, name it in the `artifacts` of a later step"
+)
 
 
 class _LeftOutError(Exception):
@@ -37,19 +44,25 @@ class Artifacts:
         self._own_paths = [os.path.realpath(path) for path in context.request.own_paths()]
         # One at a time, so that an earlier state of a file never replaces a later one.
         self._lock = threading.Lock()
-        self._copying: set[asyncio.Future[None]] = set()
+        self._copying: set[asyncio.Future[Failure | None]] = set()
         self._copied: dict[str, tuple[int, ...]] = {}
+        self._writers = Writers()
         self._is_stopped = False
         self._warnings_left = _MOST_WARNINGS
         # After `put_back`: why each artifact that the workspace lacks is not there.
         self.not_put_back: list[str] = []
 
-    def keep(self, key: str, root: Path, patterns: list[str]) -> asyncio.Future[None]:
-        """Never fails: what goes wrong is a warning, or the run's write error."""
-        copying = asyncio.ensure_future(self._keep(key, root, patterns))
-        self._copying.add(copying)
-        copying.add_done_callback(self._copying.discard)
-        return copying
+    def watch(self, key: str, root: Path, globs: list[str]) -> KeepArtifacts:
+        """Only a file of another item fails the step. Other problems are warnings."""
+        step = StartedStep.now(key, root, globs, in_worktree=root != self._context.files.root)
+
+        def keep(is_beside: Callable[[str], bool]) -> asyncio.Future[Failure | None]:
+            copying = asyncio.ensure_future(self._keep(step, is_beside))
+            self._copying.add(copying)
+            copying.add_done_callback(self._copying.discard)
+            return copying
+
+        return keep
 
     def stop(self) -> None:
         """The time that a signal leaves is up."""
@@ -62,12 +75,13 @@ class Artifacts:
         warnings = await in_stoppable_thread(partial(self._put_back, artifacts))
         return [Notice(message, is_warning=True) for message in warnings]
 
-    async def _keep(self, key: str, root: Path, patterns: list[str]) -> None:
+    async def _keep(self, step: StartedStep, is_beside: Callable[[str], bool]) -> Failure | None:
         problems: list[str] = []
+        clashes: list[str] = []
         try:
             if self._is_stopped:
                 raise asyncio.CancelledError
-            await in_stoppable_thread(partial(self._copy_all, root, patterns, problems))
+            await in_stoppable_thread(partial(self._copy_all, step, is_beside, problems, clashes))
         except asyncio.CancelledError:
             problems.append("there was no time left to copy them all")
         except OSError as error:
@@ -75,32 +89,42 @@ class Artifacts:
         if problems and self._warnings_left:
             self._warnings_left -= 1
             more = "" if self._warnings_left else "; later steps get no such warning"
-            message = f"artifacts of {key}: {listing(problems, most=5)}{more}"
+            message = f"artifacts of {step.key}: {listing(problems, most=5)}{more}"
             self._emit(Notice(message, is_warning=True))
             with suppress(OSError):
                 self._index.warn(self._context.secrets.redact(message))
+        if not clashes:
+            return None
+        return Failure(Code.OUTPUT_ERROR, with_hint(f"artifacts: {listing(clashes)}", _CLASH_HINT))
 
     # These block, and run in a thread.
 
     def _copy_all(
-        self, root: Path, globs: list[str], problems: list[str], check_stop: CheckStop
+        self,
+        step: StartedStep,
+        is_beside: Callable[[str], bool],
+        problems: list[str],
+        clashes: list[str],
+        check_stop: CheckStop,
     ) -> None:
-        tree = Tree(root, self._own_paths, check_stop)
+        tree = Tree(step.root, self._own_paths, check_stop)
         with self._lock:
             try:
-                patterns = PathPatterns(globs)
+                patterns = PathPatterns(step.globs)
                 files = [one for one in tree.find(patterns, follows_links=True) if one.is_file]
             except (OSError, StepError) as error:
                 problems.append(f"cannot search for them: {reason(error)}")
-                self._leave_out(" ".join(globs), "the search for it failed")
                 return
             for pattern in patterns.unmatched([one.path for one in files]):
                 problems.append(f"'{pattern}' matches no file")
             for file in files:
                 try:
-                    if self._copied.get(file.path) != file.stamp:
-                        self._copy(tree, file)
+                    if clash := self._writers.clash(step, file, _read(tree, file.path), is_beside):
+                        clashes.append(clash)
+                    elif self._copied.get(file.path) != file.stamp:
+                        self._copy(tree, file, step.key if step.in_worktree else None)
                         self._copied[file.path] = file.stamp
+                        self._writers.add(step, file, _read(tree, file.path))
                 except _LeftOutError as error:
                     problems.append(f"{file.path} is left out, since {error}")
                     self._leave_out(file.path, str(error))
@@ -111,7 +135,7 @@ class Artifacts:
             (self._directory / ARTIFACTS / path).unlink(missing_ok=True)
         self._index.leave_out(self._context.secrets.redact(path), why)
 
-    def _copy(self, tree: Tree, file: Found) -> None:
+    def _copy(self, tree: Tree, file: Found, key: str | None) -> None:
         secrets = self._context.secrets
         if tree.leads_outside(file.path):
             raise _LeftOutError("it is outside the workspace")
@@ -130,7 +154,7 @@ class Artifacts:
                 copy.write(chunk)
                 digest.update(chunk)
             os.fchmod(copy.fileno(), file.mode | 0o600)
-        self._index.add(Artifact(file.path, file.mode, digest.hexdigest(), has_secret))
+        self._index.add(Artifact(file.path, file.mode, digest.hexdigest(), has_secret, key))
 
     def _put_back(self, artifacts: Mapping[Artifact, Path], check_stop: CheckStop) -> list[str]:
         """Returns the warnings."""

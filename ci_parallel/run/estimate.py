@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from msgspec import Struct, field
 
+from ci_parallel.core.answers import StoredStep
 from ci_parallel.core.errors import Code, NotKnownError, StepError
 from ci_parallel.core.events import Event, Notice, StepEnded
 from ci_parallel.core.files import Files
@@ -22,7 +23,7 @@ from ci_parallel.core.results import AttemptOutput, Changes, FailureEntry, Kind
 from ci_parallel.core.templates.expressions import UNSET_IS_UNKNOWN
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, describe, to_text
-from ci_parallel.core.worktrees import Merge, StartingPoint, StoredStep, Worktrees
+from ci_parallel.core.worktrees import Merge, StartingPoint, Worktrees
 from ci_parallel.engine.context import EngineContext, Items
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.run.context import RunContext

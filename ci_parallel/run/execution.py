@@ -217,7 +217,7 @@ class Run:
             shard=self._request.shard,
             shard_results=shards.results if shards else None,
             timings=timings,
-            keep_artifacts=self._artifacts.keep if self._artifacts else None,
+            watch_artifacts=self._artifacts.watch if self._artifacts else None,
             has_cache=self._context.loaded.plan.has_cache,
             is_real=not self._request.is_mock,
         )

@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import AnyStr
 
+from ci_parallel.core.defaults import PLACEHOLDER
 from ci_parallel.core.errors import NotKnownError
 from ci_parallel.core.files import Provenance
-from ci_parallel.core.schemas.placeholders import PLACEHOLDER
 from ci_parallel.core.values import describe
 from ci_parallel.store.saved_files import SavedFiles
 from ci_parallel.system.files import sha256_of

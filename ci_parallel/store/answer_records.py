@@ -1,15 +1,17 @@
 """The answers that a run has stored, as the lines of `carried.jsonl` hold them."""
 
 import base64
-from collections.abc import Iterator, Mapping
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, NotRequired, cast
+from typing import NamedTuple, NotRequired, TypedDict, cast
 
 from ci_parallel.core.answers import Owner, item_digest
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
-from ci_parallel.core.keys import item_keys_in, round_key
+from ci_parallel.core.keys import groups_around, item_keys_in, round_key
 from ci_parallel.core.results import Kind
+from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, read_index
 from ci_parallel.store.directory import CARRIED, TURN_LOG
 from ci_parallel.store.field_types import Count, Safe
 from ci_parallel.store.reading import (
@@ -20,6 +22,7 @@ from ci_parallel.store.reading import (
     whole_response,
 )
 from ci_parallel.store.record import EndRecord
+from ci_parallel.system.files import read_bounded
 
 
 class ExactRecord(EndRecord):
@@ -31,6 +34,12 @@ class ExactRecord(EndRecord):
     patch_base64: NotRequired[Safe[str]]
 
 
+class ArtifactRecord(TypedDict):
+    path: str
+    mode: Count
+    content_base64: Safe[str]
+
+
 class CarriedRecord(ExactRecord):
     """A line of `carried.jsonl`: a job's answer, or a whole worktree step."""
 
@@ -40,6 +49,7 @@ class CarriedRecord(ExactRecord):
     item_digests: Safe[list[str]]
     # Of a worktree step: the steps within its last round, each before its group.
     inner: NotRequired[list[ExactRecord]]
+    artifacts: NotRequired[list[ArtifactRecord]]
 
 
 class FailedStep(NamedTuple):
@@ -60,6 +70,7 @@ def answers_in(directory: Path, completed: dict[str, int]) -> Iterator[CarriedRe
     if not (directory / TURN_LOG).exists():
         return
     items = _items_of_groups(directory / TURN_LOG)
+    artifacts = _artifacts_by_step(directory)
     start: Record = {}
     # By the key of the outermost step with rounds, until that ends: the ends within it.
     within: dict[str, dict[str, ExactRecord]] = {}
@@ -78,6 +89,8 @@ def answers_in(directory: Path, completed: dict[str, int]) -> Iterator[CarriedRe
             answer = cast(CarriedRecord, record)
             with suppress(LookupError, TypeError):  # a damaged line costs only itself
                 if _is_answer(record) and _make_whole(answer, ends, directory):
+                    if "changes" in answer and key in artifacts:
+                        _add_artifacts(answer, artifacts[key], directory)
                     yield _with_origin(answer, start, items)
                 elif record["event"] == "step_failed":
                     yield FailedStep(key, Owner.of(key, tuple(_item_digests(answer, items))))
@@ -86,6 +99,40 @@ def answers_in(directory: Path, completed: dict[str, int]) -> Iterator[CarriedRe
 def is_paid_for(record: CarriedRecord) -> bool:
     """Whether a model or an agent made the answer, or a part of it."""
     return any(step["kind"] == Kind.PROMPT for step in (record, *record.get("inner", ())))
+
+
+def encoded_parts(record: CarriedRecord) -> Iterator[bytes]:
+    """What it holds as base64, where the masking of a record cannot see a secret."""
+    for step in (record, *record.get("inner", ())):
+        yield base64.b64decode(step.get("response_base64", ""))
+        yield base64.b64decode(step.get("patch_base64", ""))
+    for artifact in record.get("artifacts", ()):
+        yield base64.b64decode(artifact["content_base64"])
+
+
+def _artifacts_by_step(directory: Path) -> dict[str, list[Artifact]]:
+    """Those from worktrees, under the key of each step around them."""
+    found: dict[str, list[Artifact]] = {}
+    for artifact in read_index(directory).values():
+        for key in (*groups_around(artifact.key), artifact.key) if artifact.key else ():
+            found.setdefault(key, []).append(artifact)
+    return found
+
+
+def _add_artifacts(record: CarriedRecord, artifacts: Sequence[Artifact], directory: Path) -> None:
+    """All of them or none, so that a reused step can say that it lacks them."""
+    room, records = MAX_TEXT_BYTES, list[ArtifactRecord]()
+    with suppress(OSError, ValueError):
+        for artifact in artifacts:
+            content = read_bounded(directory / ARTIFACTS / artifact.path, room)
+            if artifact.masked or hashlib.sha256(content).hexdigest() != artifact.sha256:
+                return
+            room -= len(content)
+            encoded = base64.b64encode(content).decode()
+            records.append(
+                {"path": artifact.path, "mode": artifact.mode, "content_base64": encoded}
+            )
+        record["artifacts"] = records
 
 
 def _make_whole(record: CarriedRecord, ends: Mapping[str, ExactRecord], directory: Path) -> bool:

@@ -26,6 +26,8 @@ class Artifact(NamedTuple):
     mode: int
     sha256: str
     masked: bool = False
+    # That of the step, for a file from a worktree, which is gone when a resumed run reuses it.
+    key: str | None = None
 
 
 class IndexWriter:
@@ -40,7 +42,8 @@ class IndexWriter:
 
     def add(self, artifact: Artifact) -> None:
         """A later line for a path replaces an earlier one."""
-        self._append(artifact._asdict())
+        fields = artifact._asdict()
+        self._append({name: value for name, value in fields.items() if value is not None})
 
     def leave_out(self, path: str, why: str) -> None:
         self._append({"removed": path, "why": why})
@@ -84,7 +87,7 @@ def read_index(directory: Path) -> dict[str, Artifact]:
             path, names = line["path"], set(line["path"].split("/"))
             if path == posixpath.normpath(path) and not names & {"", ".", "..", ".git"}:
                 mode, masked = int(line["mode"]) & 0o777, bool(line.get("masked"))
-                artifacts[path] = Artifact(path, mode, line["sha256"], masked)
+                artifacts[path] = Artifact(path, mode, line["sha256"], masked, line.get("key"))
     return artifacts
 
 

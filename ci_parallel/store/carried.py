@@ -10,9 +10,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ci_parallel.core.answers import Owner, StoredAnswer
+from ci_parallel.core.answers import Owner, StoredAnswer, StoredStep
 from ci_parallel.core.bounds import MIB
-from ci_parallel.core.events import StepEnded
+from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import AttemptOutput, Timing
 from ci_parallel.core.text import Text, chunks_of, whole
 from ci_parallel.core.times import format_moment, parse_moment
@@ -21,13 +21,14 @@ from ci_parallel.store.answer_records import (
     ExactRecord,
     FailedStep,
     answers_in,
+    encoded_parts,
     is_paid_for,
 )
 from ci_parallel.store.directory import CARRIED
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.record import attempt_from, from_end_record
 from ci_parallel.store.trees import RecordedEnd, assemble
-from ci_parallel.system.files import atomic_write
+from ci_parallel.system.files import atomic_write, reason
 from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.scratch import FileText, Scratch
 
@@ -114,12 +115,7 @@ class Reusable:
         )
         fingerprint, true_line = record["fingerprint"], dumps(record)
         masked_line = self._encoder.encode(record, CarriedRecord)
-        encoded = (
-            text
-            for one in (record, *record.get("inner", ()))
-            for text in (one.get("response_base64", ""), one.get("patch_base64", ""))
-        )
-        if any(any(self._encoder.secrets.find(base64.b64decode(one))) for one in encoded):
+        if any(self._encoder.secrets.occur_in([part]) for part in encoded_parts(record)):
             record.pop("fingerprint", None)
         checkout = record.get("checkout")
         text = self._scratch.keep(true_line.decode())
@@ -148,7 +144,7 @@ class Reusable:
         attempt.original = timing
         return attempt
 
-    def _load_step(self, line: Text, key: str) -> dict[str, StepEnded]:
+    def _load_step(self, line: Text, key: str) -> StoredStep:
         step: CarriedRecord = json.loads(whole(line))
         old_key, ends = step["key"], {}
 
@@ -172,7 +168,26 @@ class Reusable:
                 moved(record.get("members", ())),
                 frozenset(moved(record.get("tolerated_members", ()))),
             )
-        return assemble(ends)
+        return StoredStep(assemble(ends), self._artifacts_of(step))
+
+    def _artifacts_of(self, step: CarriedRecord) -> Path | None:
+        """Raises StepError."""
+        if "artifacts" not in step:
+            return None
+        directory = Path(self._scratch.new_path())
+        try:
+            for artifact in step["artifacts"]:
+                if (
+                    (path := directory / artifact["path"])
+                    .resolve()
+                    .is_relative_to(directory.resolve())
+                ):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(base64.b64decode(artifact["content_base64"]))
+                    path.chmod(artifact["mode"] & 0o777 | 0o600)
+        except OSError as error:
+            raise StepError(Code.OUTPUT_ERROR, f"cannot write {path}: {reason(error)}") from None
+        return directory
 
     def _response_of(self, record: ExactRecord) -> Text | None:
         if "response_base64" in record:

@@ -1,6 +1,5 @@
 """Masks, in what a run has already written, the secrets that became known only afterwards."""
 
-import base64
 import hashlib
 import json
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from ci_parallel.core.text import to_bytes
 from ci_parallel.store import log_records
-from ci_parallel.store.answer_records import CarriedRecord
+from ci_parallel.store.answer_records import CarriedRecord, encoded_parts
 from ci_parallel.store.artifact_index import ARTIFACTS, IndexWriter, read_index
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.record import EndRecord
@@ -56,12 +55,7 @@ def masked_answer_line(line: bytes, encoder: RecordEncoder) -> bytes:
         return line
     record = json.loads(line)
     masked = encoder.encode(record, CarriedRecord)
-    encoded = (
-        part.get(name, "")
-        for part in (record, *record.get("inner", ()))
-        for name in ("response_base64", "patch_base64")
-    )
-    has_secret = any(encoder.secrets.occur_in([base64.b64decode(text)]) for text in encoded)
+    has_secret = any(encoder.secrets.occur_in([part]) for part in encoded_parts(record))
     return b"" if has_secret or "fingerprint" not in record else masked + b"\n"
 
 

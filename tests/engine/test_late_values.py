@@ -128,11 +128,11 @@ def test_a_matrix_axis_may_be_any_source(project):
     assert ran.only["output"] == ["x p/1.md 0", "x p/1.md 1", "y p/1.md 0", "y p/1.md 1"]
 
 
-def test_a_stored_answer_that_fails_a_new_assertion_is_asked_again(project, serve):
+def test_with_retries_a_stored_answer_that_fails_a_new_assertion_is_asked_again(project, serve):
     server = serve(lambda seen: completion(str(len(server.seen))))
     project.run(asking(server, {"prompt": "count"}))
     ran = project.run(
-        asking(server, {"prompt": "count", "assert": "result.response == '2'"}),
+        asking(server, {"prompt": "count", "assert": "result.response == '2'", "retries": 1}),
         "--resume",
         "ci-parallel-results",
     )

@@ -63,11 +63,11 @@ def test_a_group_and_a_worktree_have_them_too(project):
 
 
 def test_a_slow_copy_holds_up_later_steps_but_not_fail_fast():
-    def keep(key, root, patterns):
-        return asyncio.ensure_future(asyncio.sleep(5))
+    def watch(key, root, patterns):
+        return lambda is_beside: asyncio.ensure_future(asyncio.sleep(5))
 
     plan = "[{parallel: [{run: 1 fail, artifacts: a}, {run: 9}]}, {if: always(), run: 1}]"
-    run = simulate(plan, given={"keep_artifacts": keep})
+    run = simulate(plan, given={"watch_artifacts": watch})
     assert [(one.start, one.end) for one in run.attempts] == [(0, 1), (0, 1), (6, 7)]
 
 
@@ -247,9 +247,78 @@ def test_a_resumed_run_makes_them_again(project):
     assert kept(project.run(plan, "--resume", "ci-parallel-results")) == {"a": b"1\n"}
 
 
-def test_a_reused_worktree_says_that_it_has_none(project):
-    project.write("plan.yml", [{"run": "echo 1 > a", "worktree": True, "artifacts": "a"}])
+def test_a_reused_worktree_says_so_if_its_artifacts_are_gone(project):
     project.commit()
-    project.cli("run", "plan.yml")
-    ran = project.cli("run", "plan.yml", "--resume", "ci-parallel-results")
-    assert "is reused, so it has no artifacts" in ran.stderr
+    plan = [{"run": "touch a", "worktree": True, "artifacts": "a"}]
+    (project.run(plan).directory / "artifacts/a").unlink()
+    ran = project.run(plan, "--resume", "ci-parallel-results")
+    assert "is reused, and no artifacts were stored with it" in ran.stderr
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"artifacts": "out/report", "max_parallel": 1},
+        {"artifacts": "out", "max_parallel": 1},
+        {"artifacts": "out/*", "max_parallel": 1, "worktree": True},
+    ],
+)
+def test_the_second_item_with_other_content_fails_and_names_the_first(project, keys):
+    project.commit()
+    script = "mkdir -p out; sleep 0.02; echo {{ item }} > out/report"
+    plan = [{"id": "s", "for_each": ["a", "b"], "run": script, **keys}]
+    for _ in range(2):
+        ran = project.run(plan, "--resume", "ci-parallel-results")
+        assert ran.error.startswith("OUTPUT_ERROR: artifacts: s[0]")
+        assert "has already kept other content as out/report" in ran.error
+        assert (ran.directory / "artifacts/out/report").read_text() == "a\n"
+
+
+def test_so_does_one_that_wrote_the_file_at_the_same_time(project):
+    script = "echo {{ item }} > out; touch {{ item }}; until [ -e a -a -e b ]; do sleep 0.01; done"
+    ran = project.run([{"for_each": ["a", "b"], "run": script, "artifacts": "out"}])
+    assert (ran.code, "was writing out at the same time" in ran.error) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("script", "glob"),
+    [
+        ("echo same > r/0", "r/0"),
+        ("echo {{ item }} >> r/0", "r/0"),
+        ("echo new > r/{{ item }}", "r/*"),
+        ("true", "r/0"),
+    ],
+    ids=["the same content", "appended", "left by an earlier run", "not written"],
+)
+def test_items_may_share_a_file_if_nothing_is_lost(project, script, glob):
+    for name in "012":
+        project.write(f"r/{name}", "old\n")
+    ran = project.run(
+        [{"for_each": [0, 1, 2], "max_parallel": 1, "run": script, "artifacts": glob}]
+    )
+    assert (ran.code, (ran.directory / "artifacts/r/0").read_text()) == (
+        0,
+        (project / "r/0").read_text(),
+    )
+
+
+def test_a_reused_worktree_step_has_its_artifacts(project):
+    project.write(".gitignore", "dist\nplan.yml")
+    project.commit()
+    build = {
+        "run": "mkdir dist; echo {{ item }} > dist/{{ item }}; chmod +x dist/*",
+        "artifacts": "dist",
+    }
+    project.run([{"for_each": ["a", "b"], "worktree": True, "steps": [build]}])
+    project.run([{"run": "true"}])
+    for _ in range(2):
+        ran = project.run(
+            [{"for_each": ["b", "a"], "worktree": True, "steps": [build]}],
+            "--resume",
+            "ci-parallel-results",
+        )
+        kept = {
+            path.name: (path.read_text(), os.access(path, os.X_OK))
+            for path in ran.directory.glob("artifacts/dist/*")
+        }
+        assert (ran.results["reused_count"], kept) == (2, {"a": ("a\n", True), "b": ("b\n", True)})

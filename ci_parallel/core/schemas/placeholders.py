@@ -10,12 +10,12 @@ from itertools import islice
 from typing import Any
 from urllib.parse import unquote
 
+from ci_parallel.core.defaults import PLACEHOLDER
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.schemas.formats import FORMATS
 from ci_parallel.core.schemas.output import OutputSchema, declared_types
 from ci_parallel.core.values import Json
 
-PLACEHOLDER = "mock"
 _MOST_TRIES = 50
 # Below this depth a value has only what is required, so that a recursive schema comes to an end.
 _DEEPEST_OPTIONAL = 4

@@ -1,8 +1,9 @@
 """`--mock`: each prompt is filled in, and then answered with a placeholder."""
 
+from ci_parallel.core.defaults import PLACEHOLDER
 from ci_parallel.core.jobs import Job, PreparedJob, Runner
 from ci_parallel.core.results import AttemptOutput
-from ci_parallel.core.schemas.placeholders import PLACEHOLDER, placeholder_for
+from ci_parallel.core.schemas.placeholders import placeholder_for
 from ci_parallel.core.values import to_text
 from ci_parallel.runners.prompt.base import PreparedPrompt
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 
-from ci_parallel.core.answers import StoredAnswer
+from ci_parallel.core.answers import StoredAnswer, StoredStep
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import Step, WorktreeSpec
@@ -11,7 +11,6 @@ from ci_parallel.core.results import Changes
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import chunks_of
 from ci_parallel.core.values import listing
-from ci_parallel.core.worktrees import StoredStep
 from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.worktrees.fingerprints import fingerprint_of, inputs_of
@@ -72,7 +71,8 @@ class GitStartingPoint:
 
     def _restore(self, answer: StoredAnswer, key: str) -> StoredStep | None:
         assert answer.load_step
-        ends = dict(answer.load_step(key))
+        stored = answer.load_step(key)
+        ends = dict(stored.ends)
         result = ends[key].result
         assert result.changes
         data = b"".join(chunks_of(result.changes.patch or ""))
@@ -80,4 +80,4 @@ class GitStartingPoint:
             return None
         changes = store_patch(result.changes, key, patch, self._services)
         ends[key] = replace(ends[key], result=replace(result, changes=changes))
-        return StoredStep(ends)
+        return replace(stored, ends=ends)

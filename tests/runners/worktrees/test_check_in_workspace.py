@@ -26,7 +26,9 @@ def test_tests_that_import_the_installed_workspace_let_no_broken_patch_in(repo):
         landing("all", check=f'{sys.executable} -c "{test}"', commit="Edit"),
     ]
     ran = repo.run(steps)
-    assert ran.error.startswith("CHECK_FAILED: the change is undone, since in the workspace `check` fails")
+    assert ran.error.startswith(
+        "CHECK_FAILED: the change is undone, since in the workspace `check` fails"
+    )
     assert "`pip install -e .`: set PYTHONPATH in the plan's `env`" in ran.error
     assert (repo.git("status", "-s", "-uno"), repo.git("log", "--format=%s")) == ("", "work\n")
 
