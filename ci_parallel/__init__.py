@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ci_parallel.api import ConcurrencyResult, UsageError, run_plan, run_with_concurrency
 
-__version__ = "1.0.0"
+__version__ = "2.0.0"
 __all__ = ["ConcurrencyResult", "UsageError", "run_plan", "run_with_concurrency"]
 
 

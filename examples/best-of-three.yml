@@ -27,6 +27,6 @@ steps:
         best: {type: integer, minimum: 0}
         why: {type: string}
 
-  - apply: "{{ step.tries.completed[step.pick.best] }}"
+  - apply: {from: "{{ step.tries.completed[step.pick.best] }}", check: pytest -q}
 outputs:
   why: "{{ step.pick.why }}"

@@ -1,4 +1,5 @@
-# Sets an agent on each file, lets it repair what its check finds, and applies what passes together.
+# Sets an agent on each file, lets it repair what its check finds, and applies the patches together.
+# If a file fails, nothing is applied, and --resume starts only that file's agent again.
 name: Migrate files
 inputs:
   files: {default: "src/**/*.py"}
@@ -11,14 +12,13 @@ steps:
     for_each: {glob: "{{ inputs.files }}"}
     worktree: {allow: "{{ item }}"}
     rounds: 3
-    tolerate: all
+    failure_mode: continue_on_error
     steps:
       - {prompt: "{{ inputs.task }} {{ item }}.\n{{ round.feedback }}", resume: true}
-      - run: mypy {{ item }}
+      - run: mypy --disallow-untyped-defs --follow-imports=silent {{ item }}
 
   - id: land
     apply: {from: fix, check: pytest -q}
-    tolerate: all
+    assert: {that: "result.changes.files != []", message: No agent changed a file}
 outputs:
   changed: "{{ step.land.changes.files }}"
-  left-out: "{{ (step.fix.failed + step.land.failed) | map(attribute='item') }}"

@@ -15,6 +15,6 @@ steps:
       - {prompt: "{{ inputs.task }}", runner: "{{ item }}", timeout: 30m}
       - run: pytest -q
 
-  - apply: race
+  - apply: {from: race, check: pytest -q}
 outputs:
   winner: "{{ step.race.completed[0].item }}"

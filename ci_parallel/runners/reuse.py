@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ci_parallel.core.errors import Code
 from ci_parallel.core.events import Event, Notice, StepEnded
 from ci_parallel.core.jobs import Job, PreparedJob, Runner
 from ci_parallel.core.results import AttemptOutput, Kind
@@ -47,6 +48,8 @@ class ReusingRunner:
         # The keys of jobs that ran again only because they lack `reuse: true`.
         self._repeated: dict[str, None] = {}
         self._has_reused_command = False
+        # How many reused replies have failed an assertion.
+        self._rejected_again = 0
         # By the variables that a script names: a digest of all those that count for it.
         self._variable_digests: dict[frozenset[str], str] = {}
 
@@ -73,6 +76,8 @@ class ReusingRunner:
         is_reusable = self._may_edit.pop(result.key, None)
         if (is_reusable is not None and not result.is_reused) or result.kind is Kind.APPLY:
             self._checkout.job_ended(is_reusable=bool(is_reusable))
+        if result.is_reused and result.error and not result.round_results:
+            self._rejected_again += result.error.code is Code.ASSERTION_FAILED
         if result.last_attempt and result.last_attempt.changed_files:
             self._repeated.pop(result.key, None)
 
@@ -90,6 +95,9 @@ class ReusingRunner:
         reasons = Counter(map(self._why_unused, pool.unused.values()))
         lines = [f"reused {matched:,} of {plural(pool.size, 'stored answer')}"]
         lines += [f"{count:,} not reused: {reason}" for reason, count in reasons.most_common()]
+        if self._rejected_again:
+            failed = f"{self._rejected_again:,} of those failed an assertion"
+            lines.insert(1, f"{failed}; to ask again, set `retries` on the step")
         if self._has_reused_command and self._checkout.at_start.untracked is None:
             lines.append("outside a git repository, `reuse: true` cannot tell that files changed")
         yield Notice("\n".join(lines))

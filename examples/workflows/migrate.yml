@@ -9,8 +9,7 @@ jobs:
       - uses: actions/checkout@v7
         with: {persist-credentials: false}  # so that the agent cannot push
       - run: npm install -g @anthropic-ai/claude-code && pip install mypy pytest
-      - id: migrate
-        uses: OWNER/ci-parallel/host@v1
+      - uses: OWNER/ci-parallel/host@v2
         with:
           plan: examples/migrate-files.yml
         env:
@@ -18,4 +17,3 @@ jobs:
       - uses: peter-evans/create-pull-request@v7
         with:
           title: Add type hints
-          body: "Left out: ${{ toJSON(fromJSON(steps.migrate.outputs.outputs).left-out) }}"

@@ -12,7 +12,7 @@ jobs:
           key: tasks-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: tasks-
       - run: npm ci
-      - uses: OWNER/ci-parallel/host@v1
+      - uses: OWNER/ci-parallel/host@v2
         with:
           plan: examples/monorepo.yml
       # Also after a failure, so that the packages that passed need not run again.

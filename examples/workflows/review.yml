@@ -11,7 +11,7 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v7
-      - uses: OWNER/ci-parallel@v1
+      - uses: OWNER/ci-parallel@v2
         with:
           plan: examples/review-pull-request.yml
         env:

@@ -10,7 +10,7 @@ jobs:
     steps:
       - uses: actions/checkout@v7
       - run: pip install pytest
-      - uses: OWNER/ci-parallel/host@v1
+      - uses: OWNER/ci-parallel/host@v2
         with:
           plan: examples/sharded-tests.yml
           shard: ${{ matrix.number }}/3
@@ -23,7 +23,7 @@ jobs:
       - uses: actions/checkout@v7
       - uses: actions/download-artifact@v8
         with: {pattern: "ci-parallel-shard-*", path: shards}
-      - uses: OWNER/ci-parallel@v1
+      - uses: OWNER/ci-parallel@v2
         with:
           plan: examples/sharded-tests.yml
           merge: shards

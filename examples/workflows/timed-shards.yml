@@ -26,7 +26,7 @@ jobs:
           path: merged/results.json
           key: ${{ needs.timings.outputs.key }}
       - run: pip install pytest coverage
-      - uses: OWNER/ci-parallel/host@v1
+      - uses: OWNER/ci-parallel/host@v2
         with:
           plan: examples/timed-tests.yml
           shard: ${{ matrix.number }}/3
@@ -41,7 +41,7 @@ jobs:
       - uses: actions/download-artifact@v8
         with: {pattern: "ci-parallel-shard-*", path: shards}
       - run: pip install coverage junitparser
-      - uses: OWNER/ci-parallel/host@v1
+      - uses: OWNER/ci-parallel/host@v2
         with:
           plan: examples/timed-tests.yml
           merge: shards

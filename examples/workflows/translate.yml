@@ -13,7 +13,7 @@ jobs:
           path: translation-run
           key: translation-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: translation-
-      - uses: OWNER/ci-parallel@v1
+      - uses: OWNER/ci-parallel@v2
         with:
           plan: examples/translate-pages.yml
           output-dir: translation-run

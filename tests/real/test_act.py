@@ -82,7 +82,7 @@ def test_the_readmes_workflow_reviews_an_awkward_change(project, serve, tmp_path
     expected = project.commit_an_awkward_change()
     request = PullRequest(project, base="origin/main")
     env = request.environment(serve(request).url)
-    workflow = workflows()["README.md-2"].replace("OWNER/ci-parallel@v1", "./")
+    workflow = workflows()["README.md-2"].replace("OWNER/ci-parallel@v2", "./")
     (tmp_path / "readme.yml").write_text(workflow.replace("https://api.openai.com/v1", model.url))
     options = [
         f"--eventpath={env['GITHUB_EVENT_PATH']}",
@@ -144,7 +144,7 @@ def test_a_released_tree_runs_its_image_and_builds_nothing(project):
     # An image has a digest only once it is pushed, so a local tag stands in.
     tag = ["scripts/release", "tag", "ci-parallel:test"]
     subprocess.run(tag, cwd=project.path, env=project.env, check=True)
-    project.git("clone", "-q", "--branch=v1", ".", "released")
+    project.git("clone", "-q", "--branch=v2", ".", "released")
     shutil.rmtree(project / "released/.git")
     project.write("plan.yml", [{"run": "ci-parallel --version"}])
     workflow = (HERE / "workflows/plain.yml").read_text().replace("uses: ./", "uses: ./released")
@@ -163,6 +163,25 @@ def host_options():
     if wheels := os.environ.get("WHEEL_DIRECTORY"):
         options += ["--env=PIP_NO_INDEX=1", f"--env=PIP_FIND_LINKS={wheels}"]
     return options
+
+
+@pytest.mark.parametrize(("test", "code"), [("true", 0), ("false", 1)])
+def test_the_readmes_first_workflow(project, tmp_path, test, code):
+    (kept := tmp_path / "kept").mkdir()
+    project.write(
+        "Makefile", f"lint types:\n\t@echo $@ is clean\ntest:\n\t@sleep 1; {test}\n".encode()
+    )
+    text = workflows()["README.md-1"].replace("OWNER/ci-parallel/host@v2", "./host")
+    # The stand-in for GitHub's Ubuntu has no make.
+    workflow = project.write("../readme.yml", text.replace("ubuntu-latest", "self-hosted"))
+    act = Act(project, workflow, *host_options(), STAND_IN_ARTIFACTS=kept)
+    assert (act.code, "lint is clean" in act.log, "types is clean" in act.log) == (
+        code,
+        True,
+        True,
+    ), act.log
+    (results,) = kept.glob("*/results.json")
+    assert json.loads(results.read_text())["counts"]["completed"] == 3 - code
 
 
 def test_the_host_action(project, tmp_path):
@@ -193,7 +212,7 @@ def run_example(project, name):
     artifacts.mkdir()
     cache.mkdir(exist_ok=True)
     text = (ROOT / "examples/workflows" / name).read_text()
-    path = project.write("../example.yml", text.replace("OWNER/ci-parallel/host@v1", "./host"))
+    path = project.write("../example.yml", text.replace("OWNER/ci-parallel/host@v2", "./host"))
     options = [
         "--platform=ubuntu-latest=-self-hosted",
         f"--local-repository=actions/cache@v5={HERE / 'stand-ins/cache'}",

@@ -4,8 +4,10 @@ import json
 import shutil
 
 import pytest
+import yaml
 
 from tests.support import migration
+from tests.support.documents import yaml_blocks
 from tests.support.project import ROOT
 from tests.support.scripted_agents import MARKS, TYPES, connect, requests, runner, script, usage
 from tests.support.server import completion
@@ -47,25 +49,75 @@ def test_twelve_files_with_every_outcome(project, kind):
 def example(project):
     """Runs an example on a project whose `mypy` and `pytest` are scripts."""
     shutil.copytree(ROOT / "examples", project.path.parent / "examples")
-    project.write("../bin/mypy", '#!/bin/sh\ngrep typed "$1"').chmod(0o755)
+    project.write("../bin/mypy", '#!/bin/sh\nfor last; do :; done\ngrep typed "$last"').chmod(0o755)
     project.write("../bin/pytest", "#!/bin/sh\n! grep -r broken src").chmod(0o755)
     project.env["PATH"] = f"{project / '../bin'}:{project.env['PATH']}"
 
-    def run(name, task, *options, **files):
+    def run(name, task, *options, code=0, **files):
         for file, text in files.items():
             project.write(f"src/{file}.py", text)
         project.commit()
         ran = project.cli("run", f"../examples/{name}", "--input", f"task={task}", *options)
-        assert ran.code == 0, ran
+        assert ran.code == code, ran
         return ran.results["outputs"]
 
     return run
 
 
 def test_the_migration_example(project, example):
-    outputs = example("migrate-files.yml", script("echo typed >> src/a.py"), a="", b="")
-    assert outputs == {"changed": ["src/a.py"], "left-out": ["src/b.py"]}
+    work = script("grep -q typed src/a.py || echo typed >> src/a.py")
+    assert example("migrate-files.yml", work, a="") == {"changed": ["src/a.py"]}
     assert project.git("status", "--short") == " M src/a.py\n"
+
+
+@pytest.mark.parametrize("name", ["migrate-files.yml", "race-agents.yml", "best-of-three.yml"])
+def test_an_example_fails_if_every_agent_gives_up(project, example, name):
+    project.env.update(MODEL_URL="http://127.0.0.1:9", MODEL="m", MODEL_KEY="the-key")
+    example(name, script(say="I could not do it"), code=1, a="typed")
+    assert project.git("status", "--short") == ""
+
+
+UNTYPED = "def double(number):\n    return 2 * number\n"
+TYPED = "def double(number: int) -> int:\n    return 2 * number\n"
+
+
+def run_the_readmes_plan(project, *commands):
+    """With the real mypy and pytest. The agent's orders are added to the plan's prompt."""
+    project.write(".gitignore", "__pycache__\n")
+    project.write("src/__init__.py", "")
+    project.write("src/shop.py", UNTYPED)
+    project.write(
+        "test_shop.py", "from src.shop import double\ndef test():\n    assert double(2) == 4\n"
+    )
+    plan = yaml.safe_load(yaml_blocks()["README.md-3"])
+    plan["steps"][0]["steps"][0]["prompt"] += script(*commands, say="I did what I could")
+    project.write("plan.yml", plan)
+    project.commit()
+    return project.cli("run", "plan.yml")
+
+
+needs_mypy = pytest.mark.skipif(
+    not shutil.which("mypy"), reason="needs mypy, from the extra `lint`"
+)
+ANNOTATE = "sed -i 's/(number):/(number: int) -> int:/' {{ item }}"
+
+
+@needs_mypy
+def test_the_readmes_plan_annotates_what_needs_it(project):
+    ran = run_the_readmes_plan(project, ANNOTATE)
+    assert (ran.code, (project / "src/shop.py").read_text()) == (0, TYPED), ran
+
+
+@needs_mypy
+@pytest.mark.parametrize(
+    ("commands", "code"),
+    [((), "EXIT_CODE"), ((ANNOTATE, "sed -i s/2/3/ {{ item }}"), "CHECK_FAILED")],
+    ids=["gives up", "breaks the tests"],
+)
+def test_the_readmes_plan_fails_and_changes_nothing_if_the_agent(project, commands, code):
+    ran = run_the_readmes_plan(project, *commands)
+    assert (ran.code, ran.results["failures"][0]["code"]) == (1, code), ran
+    assert project.git("status", "--short") == ""
 
 
 def test_the_race_example(project, example):
