@@ -12,6 +12,7 @@ from ci_parallel.core.results import AttemptOutput, Changes, Item, Kind, Result,
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import listing, plural
 from ci_parallel.core.worktrees import Conflict, Merge, MergedTree
+from ci_parallel.engine.assertions import reads_changes
 from ci_parallel.engine.driven import DrivenGroup, Stopped, scope_in
 from ci_parallel.engine.failures import FailureCounter, Severity
 from ci_parallel.engine.patch_sources import Source, find_sources
@@ -107,7 +108,11 @@ class ApplyGroup(DrivenGroup):
             raise Stopped
         members = tuple(self._members(is_applied=True))
         result = replace(self.make_result(Status.COMPLETED, members=members), changes=changes)
-        self.check_assertions(result, self.step.assertions)
+        # In a mock run no agent has changed anything.
+        is_real = self.context.is_real
+        self.check_assertions(
+            result, [check for check in self.step.assertions if is_real or not reads_changes(check)]
+        )
 
     async def _sift(self, merge: Merge) -> MergedTree:
         """Leaves out patches until the rest pass, or more are left out than is tolerated."""

@@ -17,7 +17,7 @@ from ci_parallel.core.templates.views import with_result
 from ci_parallel.core.usage import total_usage
 from ci_parallel.core.values import describe, to_text
 from ci_parallel.core.worktrees import Worktree
-from ci_parallel.engine.assertions import check_assertions, is_true, why_false
+from ci_parallel.engine.assertions import check_assertions, is_true, reads_changes, why_false
 from ci_parallel.engine.driven import DrivenGroup, scope_in
 from ci_parallel.engine.failures import Severity
 from ci_parallel.engine.feedback import RoundView
@@ -68,7 +68,8 @@ class RoundsGroup(DrivenGroup):
             await self._worktree.remove()
 
     async def _run_rounds(self, scope: Scope) -> None:
-        own = tuple(filter(_reads_changes, self.step.assertions)) if self._worktree else ()
+        # These cannot be checked before the round has ended, and its patch is made.
+        own = tuple(filter(reads_changes, self.step.assertions)) if self._worktree else ()
         inner = tuple(one for one in self.step.assertions if one not in own)
         step = replace(self.step, rounds=None, worktree=None, assertions=inner)
         for index in range(self._most):
@@ -215,11 +216,6 @@ def _count_of_rounds(node: Node) -> int:
             f"'rounds' must be a whole number from 1 to {MAX_ROUNDS}, not {describe(value)}"
         )
     return int(text)
-
-
-def _reads_changes(assertion: Assertion) -> bool:
-    """Such an assertion cannot be checked before the round has ended."""
-    return any("changes" in path[1:3] for path in assertion.expression.paths)
 
 
 def _globs(data: Data, names: Names) -> list[str]:

@@ -39,10 +39,10 @@ def release(project):
 
 def test_the_pushed_tags_name_the_image_by_digest_and_main_still_builds(project, release):
     assert release().returncode == 0
-    for tag in ("v1", f"v{__version__}"):
+    for tag in ("v2", f"v{__version__}"):
         action = yaml.safe_load(project.git("-C", "../origin", "show", f"{tag}:action.yml"))
         assert action["runs"]["image"] == f"docker://{DIGEST}"
-    assert project.git("diff", "--name-only", "main", "v1") == "action.yml\n"
+    assert project.git("diff", "--name-only", "main", "v2") == "action.yml\n"
     assert "image: Dockerfile" in (project / "action.yml").read_text()
 
 
