@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 from ci_parallel.core.answers import StoredAnswer, StoredStep
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.hints import with_hint
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import Step, WorktreeSpec
 from ci_parallel.core.results import Changes
@@ -61,7 +62,8 @@ class GitStartingPoint:
             others = listing(list(conflict.others)) or "the workspace"
             where = f" in {listing(list(conflict.files))}" if conflict.files else ""
             message = f"it cannot start from the items that it is after: {key} conflicts with"
-            raise StepError(Code.CONFLICT, f"{message} {others}{where}")
+            hint = "make one of those items come `after` the other"
+            raise StepError(Code.CONFLICT, with_hint(f"{message} {others}{where}", hint))
         return await self._merger.check_out(merged.tree, spec)
 
     async def _origin(self) -> Origin:

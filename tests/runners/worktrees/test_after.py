@@ -67,11 +67,12 @@ def test_picking_a_patch_brings_those_that_it_was_made_on(repo):
     assert (ran.code, (repo / "a.txt").read_text()) == (0, "one\n2\n3\n4\n5\n")
 
 
-def test_an_item_fails_if_what_it_is_after_conflicts(repo):
-    ran = repo.run(
-        [ordered(("a", "", "echo 1 > a.txt"), ("b", "", "echo 2 > a.txt"), ("c", "ab", "true"))]
-    )
-    assert ran.error.endswith("items that it is after: edit[1] conflicts with edit[0] in a.txt")
+def test_an_item_fails_if_what_it_is_after_conflicts_until_those_are_ordered(repo):
+    first, last = ("a", "", "echo 1 > a.txt"), ("c", "ab", "true")
+    ran = repo.run([ordered(first, ("b", "", "echo 2 > a.txt"), last)])
+    assert "items that it is after: edit[1] conflicts with edit[0] in a.txt" in ran.error
+    assert ran.error.endswith("make one of those items come `after` the other")
+    assert repo.run([ordered(first, ("b", "a", "echo 2 > a.txt"), last)]).code == 0
 
 
 def test_an_item_runs_again_if_what_it_is_after_gives_another_patch(repo):
