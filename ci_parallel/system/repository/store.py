@@ -4,13 +4,16 @@ import os
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.system.files import atomic_write, reason
 from ci_parallel.system.repository.commands import Git, Output
+from ci_parallel.system.tasks import in_thread
 
 # The settings of the user's repository that decide what a file's content is, and who commits.
 _SHARED_SETTINGS = (
@@ -66,7 +69,7 @@ class Store:
 
     def make_repository(self, path: Path, head: str, borrows_from: Path, *, is_bare: bool) -> None:
         """By hand, since `git init` would also copy hooks, and costs a process."""
-        for directory in ("objects/info", "objects/pack", "refs", "info"):
+        for directory in ("objects/info", "refs", "info"):
             (path / directory).mkdir(parents=True)
         (path / "HEAD").write_text(f"{head}\n")
         (path / "objects/info/alternates").write_bytes(os.fsencode(borrows_from) + b"\n")
@@ -99,8 +102,22 @@ class Store:
         Git removes what no branch has after two weeks, as it does a dropped stash.
         """
         options = ("-q", "--revs", "--local", "--non-empty")
-        pack = str(self.user_files["objects"] / "pack/pack")
-        await self.run("pack-objects", *options, pack, stdin="\n".join([*objects, ""]))
+        prefix, stdin = str(self.path / "pack"), "\n".join([*objects, ""])
+        for name in (await self.run("pack-objects", *options, prefix, stdin=stdin)).line.split():
+            try:
+                await in_thread(partial(self._copy_pack, f"pack-{name}"))
+            except OSError as error:
+                message = f"cannot write to {self.user_files['objects']}: {reason(error)}"
+                raise StepError(Code.GIT_ERROR, message) from None
+
+    def _copy_pack(self, name: str) -> None:
+        """Git itself could only rename it, and the two may be on different file systems."""
+        directory = self.user_files["objects"] / "pack"
+        directory.mkdir(exist_ok=True)
+        # The index comes last, since git finds a pack by it.
+        for file in (f"{name}.pack", f"{name}.idx"):
+            with (self.path / file).open("rb") as source, atomic_write(directory / file) as copy:
+                shutil.copyfileobj(source, copy)
 
     def new_index(self, path: Path) -> "Index":
         """One that belongs to no directory of files."""
