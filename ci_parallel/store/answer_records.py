@@ -92,7 +92,7 @@ def answers_in(directory: Path, completed: dict[str, int]) -> Iterator[CarriedRe
                     if "changes" in answer and key in artifacts:
                         _add_artifacts(answer, artifacts[key], directory)
                     yield _with_origin(answer, start, items)
-                elif record["event"] == "step_failed":
+                elif record["event"] == "step_failed" and _has_run(record):
                     yield FailedStep(key, Owner.of(key, tuple(_item_digests(answer, items))))
 
 
@@ -169,6 +169,11 @@ def _add_patch(record: ExactRecord, directory: Path) -> bool:
         return False
     record["patch_base64"] = base64.b64encode(patch.slice(0, patch.size)).decode()
     return True
+
+
+def _has_run(record: Record) -> bool:
+    """A step that could not even start says nothing about an earlier pass."""
+    return bool(record.get("rounds") or record.get("request"))
 
 
 def _is_answer(record: Record) -> bool:
