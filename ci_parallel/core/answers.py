@@ -50,6 +50,8 @@ class StoredAnswer(Struct, frozen=True):
     # For a whole worktree step. It takes the step's new key.
     load_step: Callable[[str], StoredStep] | None = None
     similar_fingerprint: str | None = None
+    # Those of a worktree step's patch.
+    files: Sequence[str] = ()
 
 
 class StoredChange(NamedTuple):
@@ -73,6 +75,8 @@ class StoredChange(NamedTuple):
     workspace: str = ""
     opened_at: float = 0
     killed_at: float = 0
+    # Also with no `tree`: the id of `base` without the paths in `entries`, which need not count.
+    essence: str = ""
 
 
 def item_digest(item: Json) -> str:

@@ -3,7 +3,7 @@
 Every method that does work raises StepError if it cannot.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -42,6 +42,9 @@ class StartingPoint(Protocol):
 
     async def check_out(self, spec: WorktreeSpec, patches: Mapping[str, Changes]) -> Worktree:
         """With these patches merged into it, in order."""
+
+    def failed(self, files: Iterable[str]) -> None:
+        """A step has. If a person then edits its files, the others can still be reused."""
 
 
 class Conflict(Struct, frozen=True):

@@ -19,8 +19,9 @@ from ci_parallel.engine.patch_sources import Source, find_sources
 
 _ONLY_IN_WORKSPACE = (
     "the check passed in a private checkout, which may have tested the workspace's unchanged code, "
-    "as it does after `pip install -e .`: set PYTHONPATH in the plan's `env`, to `src` or `.`. "
-    "Or it depends on ignored files. If it uses `git diff`, start it with `git add -A`"
+    "as it can after `pip install -e .` or through a linked node_modules: set PYTHONPATH in the "
+    "plan's `env`, or install within the check. Or it depends on ignored files. "
+    "If it uses `git diff`, start it with `git add -A`"
 )
 
 

@@ -140,4 +140,7 @@ def scope_in(worktree: Worktree, scope: Scope) -> Scope:
     """The scope, with the worktree as its workspace."""
     github = {**scope.names["github"], "workspace": worktree.env["GITHUB_WORKSPACE"]}
     names = {**scope.names, FILES: worktree.files, "github": github}
-    return replace(scope, names=names, in_worktree=True, earlier_patches={}).with_env(worktree.env)
+    env = dict(worktree.env)
+    if "PYTHONPATH" in env and scope.env.get("PYTHONPATH") and not scope.in_worktree:
+        env["PYTHONPATH"] = f"{scope.env['PYTHONPATH']}:{env['PYTHONPATH']}"
+    return replace(scope, names=names, in_worktree=True, earlier_patches={}).with_env(env)

@@ -66,6 +66,8 @@ class RoundsGroup(DrivenGroup):
             await self._run_rounds(scope_in(self._worktree, self.scope))
         finally:
             await self._worktree.remove()
+        if self._latest and self._latest.status is Status.FAILED:
+            start.failed([*(self._allow or ()), *(self._changes.files if self._changes else ())])
 
     async def _run_rounds(self, scope: Scope) -> None:
         # These cannot be checked before the round has ended, and its patch is made.

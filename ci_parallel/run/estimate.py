@@ -5,7 +5,7 @@ Every other job ends at once as unknown, and so does each step that reads its re
 """
 
 import asyncio
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import NoReturn
@@ -90,7 +90,8 @@ async def estimate(context: RunContext) -> Estimate:
     with closing(Interruption()) as interruption:
         services = make_services(context, logs, interruption.grace, listener)
         dispatcher = make_dispatcher(context, services, sends_prompts=False)
-        runner = ReusingRunner(dispatcher, pool, make_checkout_watch(context), services)
+        checkout = make_checkout_watch(context)
+        runner = ReusingRunner(dispatcher, pool, checkout, services, context.loaded.inputs)
         engine_context = EngineContext(
             names={**context.names, UNSET_IS_UNKNOWN: True},
             runner=_CountingRunner(with_cache(runner, context, services, lambda _: None), found),
@@ -226,6 +227,9 @@ class _InPlace:
 
     async def check_out(self, spec: WorktreeSpec, patches: Mapping[str, Changes]) -> "_InPlace":
         return self
+
+    def failed(self, files: Iterable[str]) -> None:
+        pass
 
     async def collect(
         self, key: str, allow: Sequence[str] | None, deny: Sequence[str]

@@ -112,7 +112,9 @@ class Run:
                 environ = self._request.environ
                 shards.failure = what_merge_lacks(loaded.plan, shards, self._artifacts, environ)
             pool = self._open_output(shards, runs)
-            reusing = ReusingRunner(dispatcher, pool, checkout, services) if checkout else None
+            reusing = checkout and ReusingRunner(
+                dispatcher, pool, checkout, services, loaded.inputs
+            )
             runner = make_mock(dispatcher) if is_mock else reusing or dispatcher
             own: list[Listener] = [self._on_event, *([reusing.on_event] if reusing else [])]
             runner = with_cache(runner, context, services, own.append)

@@ -8,6 +8,7 @@ from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import listing, plural
 from ci_parallel.run.saving import MockWorkspace, RunWorkspace
 from ci_parallel.runners.dispatch import Dispatcher
+from ci_parallel.store.directory import REPLACED
 
 _NOT_FOUND = lazy_regex(r"^exited with code 127\b|: command not found$|is not on PATH")
 
@@ -20,6 +21,11 @@ def unset_notices(dispatcher: Dispatcher) -> Iterator[Notice]:
 
 def saving_notices(files: RunWorkspace) -> Iterator[Notice]:
     spared = list(files.spared)
+    if replaced := files.replaced:
+        yield Notice(
+            f"`save_to` replaced {plural(len(replaced), 'file')} that had been edited: "
+            f"{listing(replaced)}. The edits are kept in {files.history.directory / REPLACED}"
+        )
     if isinstance(files, MockWorkspace):
         if made := list(files.placeholders.values()):
             message = f"this mock run has made files that hold placeholders: {listing(made)}"

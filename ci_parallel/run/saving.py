@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from ci_parallel.core.defaults import PLACEHOLDER
 from ci_parallel.core.errors import NotKnownError
 from ci_parallel.core.files import Provenance
 from ci_parallel.core.values import describe
+from ci_parallel.store.directory import REPLACED
 from ci_parallel.store.saved_files import SavedFiles
 from ci_parallel.system.files import sha256_of
 from ci_parallel.system.scratch import Scratch
@@ -31,6 +33,8 @@ class RunWorkspace(Workspace):
     ) -> None:
         super().__init__(root, scratch, boundary=boundary)
         self.history = history
+        # The edited files that a new answer has replaced.
+        self.replaced: list[str] = []
 
     def save(
         self, path: str, chunks: Iterable[bytes], provenance: Provenance | None = None
@@ -43,6 +47,9 @@ class RunWorkspace(Workspace):
             if self._is_corrected(name, existing, hashlib.sha256(b"".join(chunks)).hexdigest()):
                 self.spared[path] = None
                 return
+
+        if existing and self.history.has_path(name) and not self._is_known(name, existing):
+            self._keep_copy(name, target)
 
         def hashed(chunk: bytes) -> bytes:
             digest.update(chunk)
@@ -62,10 +69,20 @@ class RunWorkspace(Workspace):
         return self.history.has_written(name, sha256_of(Path(path)))
 
     def _is_corrected(self, name: str, existing: str, new: str) -> bool:
+        return self.history.has_written(name, new) and not self._is_known(name, existing)
+
+    def _is_known(self, name: str, content: str) -> bool:
         """Content that a save has replaced before is no correction: a new checkout has it too."""
-        history = self.history
-        is_known = history.has_written(name, existing) or history.has_replaced(name, existing)
-        return history.has_written(name, new) and not is_known
+        return self.history.has_written(name, content) or self.history.has_replaced(name, content)
+
+    def _keep_copy(self, name: str, file: Path) -> None:
+        """Of a correction that a new answer replaces. The copy is never uploaded."""
+        copy = self.history.directory / REPLACED / name
+        if str(file) not in self.saved and not name.startswith("../"):
+            with suppress(OSError):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
+                self.replaced.append(name)
 
 
 class MockWorkspace(RunWorkspace):

@@ -99,14 +99,21 @@ def make_worktrees(
     if not (has_apply or any(step.worktree for step in steps)):
         return None
     from ci_parallel.runners.worktrees.history import History
+    from ci_parallel.runners.worktrees.recognition import Recognition
     from ci_parallel.runners.worktrees.service import GitWorktrees
 
     history = History(applies, save_applies, services.workspace, resumes=bool(request.resume))
+    # The shell may have sent our output to a file in the workspace.
+    logs = [
+        path for name in ("stdout", "stderr") if (path := Path("/dev", name).resolve()).is_file()
+    ]
+    plans = [request.workspace / request.source.path] if request.source.path else []
+    incidental = [os.path.relpath(path.resolve(), services.workspace) for path in (*plans, *logs)]
     worktrees = GitWorktrees(
         services,
-        list(request.own_paths()),
+        [*request.own_paths(), *logs],
         pool,
-        history if has_apply else None,
+        Recognition(history, incidental) if has_apply else None,
         is_real=not (request.is_mock or context.is_dry_run),
     )
     services.closing.push_async_callback(worktrees.close)

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from ci_parallel.core.errors import Code
@@ -33,11 +33,17 @@ class ReusingRunner:
     """Also gives each job its fingerprint, by which a later run will find its answer."""
 
     def __init__(
-        self, runner: Runner, pool: "AnswerPool | None", checkout: CheckoutWatch, services: Services
+        self,
+        runner: Runner,
+        pool: "AnswerPool | None",
+        checkout: CheckoutWatch,
+        services: Services,
+        inputs: Mapping[str, Json],
     ) -> None:
         self._runner = runner
         self._checkout = checkout
         self._services = services
+        self._inputs = inputs
         # The running jobs that may change files, by key, and whether each is reusable.
         self._may_edit: dict[str, bool] = {}
         self._pool = pool
@@ -144,6 +150,9 @@ class ReusingRunner:
             # Without `reuse`, git is not asked what earlier jobs did, so the state may be wrong.
             is_certain = bool(reuse) or watch.sees_start(job.key)
             surroundings = f"{checkout.untracked} {self._variables_of(prepared)} {is_certain}"
+            if job.spec.kind is Kind.RUN and not watch.sees_start(job.key):
+                # An earlier job may have built files from them that git ignores.
+                surroundings += _digest(dumps(self._inputs))
             prepared.fingerprint = fingerprint = _digest(encoded + surroundings.encode())
             prepared.similar_fingerprint = similar
         if pool is None:
@@ -188,10 +197,10 @@ class ReusingRunner:
             is_unset = self._declined[answer.fingerprint] is None
             return "the step does not set `reuse`" if is_unset else "the step has `reuse: false`"
         if answer.load_step:
-            return "no worktree step had the same definition, item and files, and allowed reuse"
+            return "no worktree step had the same definition, item and starting files"
         if (answer.similar_fingerprint or answer.fingerprint) in self._missed:
             return (
-                "made with other environment variables or untracked files "
+                "made with other inputs, environment variables or untracked files "
                 "(have git ignore the files that jobs write)"
             )
         if answer.checkout:

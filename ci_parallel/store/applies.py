@@ -31,7 +31,7 @@ def read_applies(directory: Path) -> "list[StoredChange]":
 
 
 def _with_time_of_kill(change: "StoredChange", directory: Path) -> "StoredChange":
-    if change.tree or change.killed_at:
+    if not change.opened_at or change.killed_at:
         return change
     last_alive = max(change.opened_at, read_heartbeat(directory) or 0)
     return change._replace(killed_at=last_alive + _SECONDS_TO_NEXT_BEAT)

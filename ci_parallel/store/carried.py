@@ -128,6 +128,7 @@ class Reusable:
             load=partial(self._load, text, timing),
             load_step=partial(self._load_step, text) if "inner" in record else None,
             similar_fingerprint=record.get("similar_fingerprint"),
+            files=record["changes"]["files"] if "changes" in record else (),
         )
         line: Text | None = (
             text if masked_line == true_line else self._scratch.keep(masked_line.decode())

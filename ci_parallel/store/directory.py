@@ -28,11 +28,12 @@ TURN_LOG = "turn-log.jsonl"
 TIMELINE = "timeline.html"
 CARRIED = "carried.jsonl"
 SAVED = "saved.jsonl"
+REPLACED = "replaced"
 TRACEBACK = "traceback.txt"
 APPLIED = f"{PATCHES}/applied.json"
 OWN_NAMES = (
     *(RESULTS, PREVIOUS_RESULTS, TURN_LOG, TIMELINE, CARRIED, TRACEBACK, LOGS, PATCHES),
-    *(ARTIFACTS, ARTIFACT_INDEX, HEARTBEAT, SAVED),
+    *(ARTIFACTS, ARTIFACT_INDEX, HEARTBEAT, SAVED, REPLACED),
 )
 
 _SEQ = lazy_regex(rb'^\{"seq":(\d+),', re.MULTILINE)

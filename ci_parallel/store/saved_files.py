@@ -30,6 +30,7 @@ class SavedFiles:
 
     def __init__(self, directory: Path, earlier: Iterable[Path]) -> None:
         """`directory` is this run's, and `earlier` are those of the runs that it resumes."""
+        self.directory = directory
         self._file = directory / SAVED
         self._saves: dict[_Save, None] = {}
         self._written: set[tuple[str, str]] = set()

@@ -64,6 +64,12 @@ def read_shard_directories(
     shards = _one_of_each(found, notices)
     for shard in shards:
         _check_origin(shard, shards[0], identity)
+    first = shards[0].start
+    others = [shard for shard in shards if shard.start.get("checkout") != first.get("checkout")]
+    if others and first.get("commit"):
+        # Only a warning, since a set-up step may well stamp a tracked file with the machine.
+        message = f"{shards[0]} and {others[0]} ran with different uncommitted changes"
+        notices.append(Notice(message, is_warning=True))
     return shards, notices
 
 

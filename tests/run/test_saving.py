@@ -94,11 +94,13 @@ def test_it_is_also_kept_when_resuming_into_another_directory(project, translate
     assert pages(project) == ["corrected", "re: b"]
 
 
-def test_a_new_answer_replaces_it(project, translate):
+def test_a_new_answer_replaces_it_and_a_copy_is_kept(project, translate):
     translate()
     project.write("fr/a", "corrected")
-    translate(*HERE, prompt="new {{ item }}")
+    ran = translate(*HERE, prompt="new {{ item }}")
     assert pages(project) == ["re: new a", "re: new b"]
+    assert "replaced 1 file that had been edited: fr/a" in ran.stderr
+    assert (ran.directory / "replaced/fr/a").read_text() == "corrected"
 
 
 def test_the_old_file_of_a_new_checkout_is_no_correction(project, translate):

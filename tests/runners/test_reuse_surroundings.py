@@ -36,7 +36,7 @@ def test_a_new_or_changed_untracked_test_is_run(repo, path):
     repo.write(path, "exit 1")
     ran = repo.run(TESTS, *HERE)
     assert ran.code == 1
-    assert "1 not reused: made with other environment variables or untracked files" in ran.stderr
+    assert "1 not reused: made with other inputs, environment variables or untracked" in ran.stderr
 
 
 def test_ignored_files_the_plan_and_our_own_log_do_not_count(repo):
@@ -112,3 +112,9 @@ def test_a_pass_that_was_stored_without_reuse_is_taken_only_if_no_job_came_befor
     repo.git("checkout", "--", ".")
     ran = repo.run(plan("true", reuse=True), *HERE)
     assert (ran["first"]["reused"], ran["test"]["exit_code"]) == (True, 1)
+
+
+def test_an_input_counts_once_an_earlier_job_may_have_built_ignored_files_from_it(repo):
+    steps = [{"run": "echo {{ inputs.v }} > ignored"}, {"run": "grep good ignored", "reuse": True}]
+    plan = {"inputs": {"v": {}}, "steps": steps}
+    assert [repo.run(plan, *HERE, "--input", f"v={v}").code for v in ("good", "bad")] == [0, 1]

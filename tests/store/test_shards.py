@@ -185,3 +185,16 @@ def test_sharding_needs_a_marked_loop_and_excludes_merging(project):
     assert (
         "different steps" in Step(project, {"plan": "plan.yml", "shard": "1/2", "merge": "."}).log
     )
+
+
+def test_merge_warns_of_shards_that_ran_with_different_uncommitted_changes(project):
+    project.write("code", "")
+    project.write("plan.yml", [{"for_each": [1, 2], "shard": True, "run": "true"}])
+    project.commit()
+    for number in (1, 2):
+        project.write("code", str(number))
+        project.cli("run", "plan.yml", "--shard", f"{number}/2", "--output-dir", f"shards/{number}")
+    assert (
+        "ran with different uncommitted changes"
+        in project.cli("merge", "plan.yml", "shards").stderr
+    )

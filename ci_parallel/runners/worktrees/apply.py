@@ -6,9 +6,11 @@ from pathlib import Path
 
 from ci_parallel.core.answers import StoredChange
 from ci_parallel.core.errors import StepError
+from ci_parallel.core.events import Notice
 from ci_parallel.core.results import Changes
+from ci_parallel.core.values import listing
 from ci_parallel.core.worktrees import MergedTree
-from ci_parallel.runners.worktrees.applied import entries_at, write_entries
+from ci_parallel.runners.worktrees.applied import edited_paths, entries_at, undo
 from ci_parallel.runners.worktrees.history import History
 from ci_parallel.runners.worktrees.merge import PatchMerger
 from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
@@ -44,9 +46,9 @@ class GitApply(PatchMerger):
     async def changes(self, merged: MergedTree, patches: Mapping[str, Changes]) -> Changes:
         origin, base = self._origin, self._origin.snapshot.tree
         parts = [
-            await self._earlier_part(change, paths)
-            for change in reversed(origin.applies)
-            if (paths := origin.paths_applied_by(change, patches.values()))
+            await self._earlier_part(applied.change, paths)
+            for applied in reversed(origin.applies)
+            if (paths := origin.paths_applied_by(applied, patches.values()))
         ]
         if self.is_new(merged):
             parts.append(await self._diff(base, merged.tree))
@@ -61,12 +63,12 @@ class GitApply(PatchMerger):
         self, merged: MergedTree, patches: Mapping[str, Changes], messages: Mapping[str, str]
     ) -> None:
         origin, snapshot = self._origin, self._origin.snapshot
-        fingerprints = (patches[key].fingerprint for key in merged.steps)
+        new = (patches[key] for key in merged.steps if not origin.is_applied(patches[key]))
         self._change = change = StoredChange(
             key=self._key,
             base=snapshot.tree,
             tree=merged.tree,
-            steps=[one for one in fingerprints if one and one not in origin.applied_steps],
+            steps=[patch.fingerprint for patch in new if patch.fingerprint],
             entries=await snapshot.store.changed_entries(snapshot.tree, merged.tree),
             is_written=False,
             head=snapshot.head,
@@ -76,7 +78,7 @@ class GitApply(PatchMerger):
             [(tree, messages[key]) for key, tree in merged.steps.items() if key in messages]
         )
         # So that this run can undo the change, and a later one can tell what is left of it.
-        await snapshot.store.keep([snapshot.tree, merged.tree])
+        await snapshot.store.keep_change(snapshot.tree, merged.tree)
         try:
             if self._history:
                 self._history.add_apply(change)
@@ -93,8 +95,12 @@ class GitApply(PatchMerger):
 
     async def undo(self) -> None:
         origin, change = await self._new_snapshot(), self._change
-        before = await origin.snapshot.store.changed_entries(change.tree, change.base)
-        self._forget(await write_entries(origin, before))
+        edited = await edited_paths(origin, change)
+        self._forget(await undo(origin, change, sparing=edited))
+        if edited:
+            names = listing(sorted(map(origin.from_workspace, edited)))
+            message = f"{self._key} is not undone in {names}, which changed after it was applied"
+            origin.services.emit(Notice(message, is_warning=True))
 
     def close(self, *, is_applied: bool) -> None:
         if self._unwritten and not is_applied:

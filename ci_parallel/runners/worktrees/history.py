@@ -8,13 +8,15 @@ finds. That gives the trees that its worktree steps started from, and the patche
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 
 from ci_parallel.core.answers import StoredChange
 from ci_parallel.core.errors import Code
 from ci_parallel.runners.worktrees.origin import reporting_os_errors
+
+_MOST_ALIKE = 20
 
 
 class History:
@@ -43,6 +45,8 @@ class History:
             ),
             None,
         )
+        self._alike = {change.essence: change for change in earlier if change.essence}
+        self._resumes = resumes
         # The tree that this run has seen last.
         self.latest: str | None = None
 
@@ -51,8 +55,15 @@ class History:
         return [change for change in self._changes.values() if not change.is_written]
 
     @property
-    def pending(self) -> list[StoredChange]:
-        return [change for change in self._changes.values() if change.tree in self._pending]
+    def pending_applies(self) -> list[StoredChange]:
+        """Latest first."""
+        changes = reversed(self._changes.values())
+        return [change for change in changes if change.steps and change.tree in self._pending]
+
+    @property
+    def alike(self) -> list[StoredChange]:
+        """The records with an `essence`, latest first."""
+        return list(reversed(self._alike.values()))
 
     def leading_to(self, tree: str) -> Iterator[StoredChange]:
         """Latest first."""
@@ -66,9 +77,14 @@ class History:
         ahead = takewhile(lambda change: change.tree in self._pending, self.leading_to(tree))
         return [change.base for change in ahead]
 
-    def pending_applies(self, tree: str) -> list[StoredChange]:
-        changes = self.leading_to(tree)
-        return [change for change in changes if change.steps and change.tree in self._pending]
+    def last_after(self, tree: str) -> str:
+        """The last tree that this one went on to."""
+        for change in self._changes.values():
+            tree = change.tree if change.base == tree else tree
+        return tree
+
+    def has_apply_behind(self, tree: str | None) -> bool:
+        return any(change.steps for change in self.leading_to(tree or ""))
 
     def pass_over(self, key: str) -> None:
         """From here on, what led up to this step is a true part of what later ones start from."""
@@ -82,11 +98,14 @@ class History:
             self.latest = tree
             self._write()
 
-    def close_left_open(self, tree: str) -> None:
-        """With the tree that the killed run left."""
-        assert self.left_open
-        if self._link(StoredChange("", self.left_open.base, tree)):
+    def link_earlier(self, earlier: str, tree: str) -> None:
+        """The workspace is to count as what an earlier run made of that tree."""
+        if self._link(StoredChange("", earlier, tree)) and self._resumes:
             self._pending.add(tree)
+
+    def add_alike(self, tree: str, essence: str, without: Iterable[str]) -> None:
+        self._alike.pop(essence, None)
+        self._alike[essence] = StoredChange("", tree, "", entries=sorted(without), essence=essence)
 
     def add_apply(self, change: StoredChange) -> None:
         self._changes.pop(change.tree, None)
@@ -95,15 +114,19 @@ class History:
         self.latest = change.tree
         self._write()
 
-    def forget_apply(self, change: StoredChange, tree: str) -> None:
-        """It has been undone, which left this tree."""
+    def forget_apply(self, change: StoredChange, tree: str | None) -> None:
+        """It has been undone. `tree` is what that left, if all else in it is the run's own work."""
         self._changes.pop(change.tree, None)
         self._changes = {
             later.tree: later for later in self._changes.values() if later.base != change.tree
         }
-        if self._link(StoredChange("", change.base, tree)):
-            self._pending.add(tree)
+        if tree:
+            self.link_earlier(change.base, tree)
         self.latest = tree if self.latest else None
+        self._write()
+
+    def take_as_finished(self, change: StoredChange) -> None:
+        self._changes[change.tree] = change._replace(is_written=True)
         self._write()
 
     def take_as_not_applied(self, change: StoredChange, tree: str) -> None:
@@ -131,7 +154,7 @@ class History:
         return is_new
 
     def _write(self) -> None:
-        changes = list(self._changes.values())
+        changes = [*self._changes.values(), *list(self._alike.values())[-_MOST_ALIKE:]]
         if self.latest:
             still_open = StoredChange("", self.latest, "", workspace=self._workspace)
             changes.append(still_open._replace(opened_at=time.time()))

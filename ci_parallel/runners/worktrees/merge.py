@@ -10,6 +10,7 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.text import chunks_of
 from ci_parallel.core.values import listing
 from ci_parallel.core.worktrees import Conflict, MergedTree
+from ci_parallel.runners.worktrees.import_paths import import_paths
 from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
 from ci_parallel.runners.worktrees.worktree import GitWorktree
 from ci_parallel.system.repository.merging import Change, TreeMerger
@@ -24,13 +25,14 @@ class PatchMerger:
         self._merger = TreeMerger(origin.snapshot, origin.directories)
         self._writer = TreeWriter(origin.snapshot, origin.directories)
         self._changes: dict[str, Change | None] = {}
+        self._import_paths: list[str] | None = None
 
     async def merge(self, patches: Mapping[str, Changes]) -> MergedTree:
-        origin, applied = self._origin, self._origin.applied_steps
+        origin = self._origin
         tree, conflicts = origin.snapshot.tree, {}
         steps: dict[str, str] = {}
         for key, patch in patches.items():
-            if patch.fingerprint in applied:
+            if origin.is_applied(patch):
                 steps[key] = tree
             elif missing := [earlier for earlier in patch.after if earlier not in steps]:
                 conflicts[key] = Conflict((), tuple(missing), lacks_others=True)
@@ -50,10 +52,13 @@ class PatchMerger:
 
     async def check_out(self, tree: str, spec: WorktreeSpec) -> GitWorktree:
         snapshot = self._origin.snapshot
+        if self._import_paths is None:
+            self._import_paths = await import_paths(snapshot.store.git, self._origin.root)
         if tree != snapshot.tree:
             commit = await snapshot.store.commit(tree, snapshot.commit, message="Merged patches")
             snapshot = replace(snapshot, tree=tree, commit=commit)
-        return await GitWorktree.create(replace(self._origin, snapshot=snapshot), spec)
+        origin = replace(self._origin, snapshot=snapshot, import_paths=self._import_paths)
+        return await GitWorktree.create(origin, spec)
 
     async def _read(self, key: str, patches: Mapping[str, Changes]) -> Change | None:
         changes = patches[key]

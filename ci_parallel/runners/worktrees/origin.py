@@ -16,6 +16,16 @@ from ci_parallel.system.repository.directories import Directories
 from ci_parallel.system.repository.snapshots import Snapshot
 
 
+class Applied(Struct, frozen=True):
+    """An `apply` of an earlier run, of which something is still in the workspace."""
+
+    change: StoredChange
+    # If the workspace is not as that run left it: the paths that differ, and the trees from which
+    # the applied steps may have started.
+    edited: frozenset[str] = frozenset()
+    earlier_trees: Sequence[str] = ()
+
+
 class Origin(Struct, frozen=True):
     """A snapshot of the repository that a workspace is in."""
 
@@ -26,25 +36,30 @@ class Origin(Struct, frozen=True):
     prefix: str
     # Our own output, from the top of the repository.
     own_paths: Sequence[str]
-    # The applies of earlier runs that led to these very files, latest first.
-    applies: Sequence[StoredChange] = ()
-    # What the tree was at earlier points of those runs, latest first.
+    # Latest first.
+    applies: Sequence[Applied] = ()
+    # What the tree was at earlier points of the runs that led to these very files, latest first.
     earlier_trees: Sequence[str] = ()
     # By the patterns of a `copy` or a `link`: what they match. All the items share one search.
     matches: dict[tuple[str, ...], list[str]] = field(default_factory=dict)
+    # The directories from which Python imports the repository's code.
+    import_paths: Sequence[str] = ()
 
     @property
     def root(self) -> Path:
         return self.snapshot.store.root
 
-    @property
-    def applied_steps(self) -> set[str]:
-        return {fingerprint for change in self.applies for fingerprint in change.steps}
+    def holds(self, applied: Applied, fingerprint: str | None, files: Iterable[str]) -> bool:
+        """Whether that applied the step's patch, and nobody has edited its files since."""
+        is_untouched = applied.edited.isdisjoint(map(self.from_top, files))
+        return fingerprint in applied.change.steps and is_untouched
 
-    def paths_applied_by(self, change: StoredChange, patches: Iterable[Changes]) -> set[str]:
-        """The files of those of the patches that the change applied."""
-        applied = (patch for patch in patches if patch.fingerprint in change.steps)
-        return {self.from_top(path) for patch in applied for path in patch.files}
+    def is_applied(self, patch: Changes) -> bool:
+        return any(self.holds(applied, patch.fingerprint, patch.files) for applied in self.applies)
+
+    def paths_applied_by(self, applied: Applied, patches: Iterable[Changes]) -> set[str]:
+        held = (patch for patch in patches if self.holds(applied, patch.fingerprint, patch.files))
+        return {self.from_top(path) for patch in held for path in patch.files}
 
     async def tree_with(self, entries: Sequence[str], base: str | None = None) -> str:
         """The snapshot's tree, or else `base`, with these entries in place of its own."""

@@ -1,10 +1,11 @@
 """What a worktree step starts from, and whether an earlier run has completed it from there."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from ci_parallel.core.answers import StoredAnswer, StoredStep
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.events import Notice
 from ci_parallel.core.hints import with_hint
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import Step, WorktreeSpec
@@ -27,10 +28,13 @@ class GitStartingPoint:
         start_snapshot: Callable[[], asyncio.Task[Origin]],
         pool: AnswerPool | None,
         services: Services,
+        on_failure: Callable[[Iterable[str]], None],
     ) -> None:
         self._start_snapshot = start_snapshot
         self._pool = pool
         self._services = services
+        self._on_failure = on_failure
+        self._has_said = False
         self._snapshot: asyncio.Task[Origin] | None = None
         self._merger: PatchMerger | None = None
         self._merging = asyncio.Lock()
@@ -38,25 +42,43 @@ class GitStartingPoint:
     async def look_up(self, key: str, step: Step, scope: Scope) -> tuple[str, StoredStep | None]:
         origin, pool = await self._origin(), self._pool
         inputs, snapshot = inputs_of(step, scope), origin.snapshot
+
+        def fingerprints_on(trees: Iterable[str]) -> list[str]:
+            place = [origin.prefix, snapshot.submodule_trees]
+            return [fingerprint_of(inputs, [tree, *place]) for tree in trees]
+
         # The files may differ from those that it started from only by what the earlier run did.
-        fingerprints = [
-            fingerprint_of(inputs, [tree, origin.prefix, snapshot.submodule_trees])
-            for tree in (snapshot.tree, *origin.earlier_trees)
-        ]
+        fingerprints = fingerprints_on([snapshot.tree, *origin.earlier_trees])
         if not (step.worktree and step.worktree.reuse):
             return fingerprints[0], None
+        # Whatever else has changed, a patch that is in the workspace must not be made again.
+        in_place = [
+            answer.fingerprint
+            for applied in origin.applies
+            for fingerprint in fingerprints_on(applied.earlier_trees)
+            for answer in (pool.similar_to(fingerprint, key, scope) if pool else ())
+            if origin.holds(applied, fingerprint, answer.files)
+        ]
         # A step that is applied but could not be stored runs again, and is not applied again.
-        applied = [one for one in fingerprints if one in origin.applied_steps]
-        for fingerprint in applied[:1] or fingerprints:
+        unedited = {step for one in origin.applies if not one.edited for step in one.change.steps}
+        wanted = (
+            in_place[:1] or [one for one in fingerprints if one in unedited][:1] or fingerprints
+        )
+        for fingerprint in wanted:
             answer = pool.take(fingerprint, key, scope) if pool else None
             if answer and (stored := self._restore(answer, key)):
+                if in_place:
+                    self._say_once_that_files_changed(key)
                 return fingerprint, stored
-        return (applied or fingerprints)[0], None
+        return wanted[0], None
+
+    def failed(self, files: Iterable[str]) -> None:
+        self._on_failure(files)
 
     async def check_out(self, spec: WorktreeSpec, patches: Mapping[str, Changes]) -> GitWorktree:
         origin = await self._origin()
-        self._merger = self._merger or PatchMerger(origin)
         async with self._merging:
+            self._merger = self._merger or PatchMerger(origin)
             merged = await self._merger.merge(patches)
         for key, conflict in merged.conflicts.items():
             others = listing(list(conflict.others)) or "the workspace"
@@ -70,6 +92,15 @@ class GitStartingPoint:
         self._snapshot = self._snapshot or self._start_snapshot()
         # Other items wait for the same snapshot.
         return await asyncio.shield(self._snapshot)
+
+    def _say_once_that_files_changed(self, key: str) -> None:
+        if not self._has_said:
+            self._has_said = True
+            message = (
+                f"the workspace has changed, but steps such as {key} are reused, since their "
+                "patches are still applied. To run one again, revert its files"
+            )
+            self._services.emit(Notice(message))
 
     def _restore(self, answer: StoredAnswer, key: str) -> StoredStep | None:
         assert answer.load_step

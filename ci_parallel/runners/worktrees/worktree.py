@@ -86,7 +86,10 @@ class GitWorktree:
             "GIT_WORK_TREE": top,
             "GIT_INDEX_FILE": top / ".git" / "index",
         }
+        imported = [str(top / path) for path in self._origin.import_paths]
+        inherited = filter(None, [environ.get("PYTHONPATH")])
         return {
+            **({"PYTHONPATH": os.pathsep.join([*imported, *inherited])} if imported else {}),
             "GITHUB_WORKSPACE": str(top if is_above else self.files.root),
             "PWD": str(self.files.root),
             # Git sets these for its hooks, and they would lead a job back to the user's repository.

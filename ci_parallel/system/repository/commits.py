@@ -56,7 +56,7 @@ class Commits:
         old = self._snapshot.head
         if not self._head or self._head == old:
             return
-        await self._store.keep([self._head, *([f"^{old}"] if old else [])])
+        await self._store.keep_commits(self._head, old)
         await self._put(self._entries)
         try:
             moved = ("HEAD", self._head, old or "")

@@ -24,11 +24,14 @@ class TreeMerger:
         self._snapshot = snapshot
         self._store = store = snapshot.store
         self._index = store.new_index(directories.new_path())
+        self._is_whole = {snapshot.tree: True}
         self._merges: dict[tuple[str, Change], tuple[str, list[str]]] = {}
 
     async def read(self, patch: Path, base: str) -> Change | None:
         """None if it does not apply."""
-        if (await self._index.run("read-tree", base, accepts=ANY_CODE)).code:
+        if await self._has_all_of(base):
+            await self._index.run("read-tree", base)
+        else:
             base = await self._stand_in_for_base(patch)
         options = ("--cached", "--binary", "--whitespace=nowarn")
         if (await self._index.run("apply", *options, str(patch), accepts=ANY_CODE)).code:
@@ -36,6 +39,15 @@ class TreeMerger:
         tree = (await self._index.run("write-tree")).line
         base_commit = await self._store.commit(base)
         return Change(base, tree, base_commit, await self._store.commit(tree, base_commit))
+
+    async def _has_all_of(self, tree: str) -> bool:
+        """Of an earlier run's tree, git may have nothing, or only the directories."""
+        if tree not in self._is_whole:
+            listed = await self._store.run(
+                "rev-list", "--objects", "--quiet", tree, accepts=ANY_CODE
+            )
+            self._is_whole[tree] = listed.code == 0
+        return self._is_whole[tree]
 
     async def _stand_in_for_base(self, patch: Path) -> str:
         """A tree with uncommitted changes exists only in the run that made it.

@@ -21,6 +21,8 @@ _SHARED_SETTINGS = (
     r"|attributesfile|sparsecheckout)$|filter\.|user\.)"
 )
 _SHARED_FILES = ("info/exclude", "info/attributes", "shallow")
+# The mode of an entry that removes its path.
+REMOVED = "000000"
 OWN_IDENTITY = {
     f"GIT_{role}_{part}": value
     for role in ("AUTHOR", "COMMITTER")
@@ -96,14 +98,28 @@ class Store:
         )
         return made.line
 
-    async def keep(self, objects: Sequence[str]) -> None:
-        """Copies all that these need into the user's repository, since ours goes with the run.
+    # These copy objects into the user's repository, since ours goes with the run. Git removes
+    # what no branch has after two weeks, as it does a dropped stash.
 
-        Git removes what no branch has after two weeks, as it does a dropped stash.
-        """
-        options = ("-q", "--revs", "--local", "--non-empty")
-        prefix, stdin = str(self.path / "pack"), "\n".join([*objects, ""])
-        for name in (await self.run("pack-objects", *options, prefix, stdin=stdin)).line.split():
+    async def keep_commits(self, new: str, old: str | None) -> None:
+        await self._keep([new, *([f"^{old}"] if old else [])], "--revs")
+
+    async def keep_trees(self, trees: Sequence[str], blobs: Sequence[str] = ()) -> None:
+        """That is enough to tell which files differ between them."""
+        options = ("--objects", "--filter=blob:none", "--no-object-names")
+        await self._keep([*(await self.run("rev-list", *options, *trees)).line.split(), *blobs])
+
+    async def keep_change(self, before: str, after: str) -> None:
+        """Both trees, and both versions of each file that differs."""
+        entries = await self.changed_entries(before, after)
+        entries += await self.changed_entries(after, before)
+        blobs = [entry.split()[1] for entry in entries if not entry.startswith(REMOVED)]
+        await self.keep_trees([before, after], blobs)
+
+    async def _keep(self, objects: Sequence[str], *options: str) -> None:
+        arguments = ("-q", "--local", "--non-empty", *options, str(self.path / "pack"))
+        packed = await self.run("pack-objects", *arguments, stdin="\n".join([*objects, ""]))
+        for name in packed.line.split():
             try:
                 await in_thread(partial(self._copy_pack, f"pack-{name}"))
             except OSError as error:

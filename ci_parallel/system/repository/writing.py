@@ -17,10 +17,8 @@ from ci_parallel.system.files import new_file
 from ci_parallel.system.repository.commands import ANY_CODE
 from ci_parallel.system.repository.directories import Directories, remove_tree
 from ci_parallel.system.repository.snapshots import Snapshot
-from ci_parallel.system.repository.store import path_of, with_nuls
+from ci_parallel.system.repository.store import REMOVED, path_of, with_nuls
 from ci_parallel.system.tasks import in_thread
-
-_REMOVED = "000000"
 
 
 class TreeWriter:
@@ -64,7 +62,7 @@ class TreeWriter:
 
     async def _stage(self, tree: str, entries: Sequence[str], directory: Path) -> None:
         """As a checkout would write them, with the new tree's attributes."""
-        paths = [path_of(entry) for entry in entries if not entry.startswith(_REMOVED)]
+        paths = [path_of(entry) for entry in entries if not entry.startswith(REMOVED)]
         directory.mkdir(parents=True)
         await self._index.run("read-tree", tree)
         index = replace(self._index, env={**self._index.env, "GIT_WORK_TREE": directory})
@@ -91,7 +89,7 @@ def _put_in_place(entries: Sequence[str], staging: Path, root: Path) -> None:
                 shutil.rmtree(target)  # it holds only empty directories
             if existed := os.path.lexists(target):
                 _copy(target, old)
-            if entry.startswith(_REMOVED):
+            if entry.startswith(REMOVED):
                 _remove(target, root)
             else:
                 if existed and not (target.is_symlink() or new.is_symlink()):

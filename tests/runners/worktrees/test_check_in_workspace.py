@@ -1,5 +1,6 @@
 """What is applied has passed `check` in the workspace itself."""
 
+import subprocess
 import sys
 
 import pytest
@@ -18,7 +19,7 @@ def only_in(repo, script):
 def test_tests_that_import_the_installed_workspace_let_no_broken_patch_in(repo):
     repo.write("src/shop.py", "PRICE = 1\n")
     repo.write(".gitignore", "__pycache__\n")
-    # As `pip install -e .` leaves it.
+    # As `pip install -e .` leaves it, for a Python that is not the one on PATH.
     repo.write("../site/shop.pth", str(repo / "src"))
     test = f"import site; site.addsitedir('{repo.path.parent}/site'); import shop; exit(shop.PRICE != 1)"
     steps = [
@@ -29,21 +30,55 @@ def test_tests_that_import_the_installed_workspace_let_no_broken_patch_in(repo):
     assert ran.error.startswith(
         "CHECK_FAILED: the change is undone, since in the workspace `check` fails"
     )
-    assert "`pip install -e .`: set PYTHONPATH in the plan's `env`" in ran.error
+    assert "`pip install -e .`" in ran.error
+    assert "set PYTHONPATH in the plan's" in ran.error
     assert (repo.git("status", "-s", "-uno"), repo.git("log", "--format=%s")) == ("", "work\n")
 
     ran = repo.run({"env": {"PYTHONPATH": "src"}, "steps": steps})
     assert (ran.code, codes_of(ran["land"])) == (0, ["completed", "CHECK_FAILED"])
 
 
-@pytest.mark.parametrize(
-    "ending", ["false", "echo formatted > a.txt; false", "kill $PPID; sleep 600"]
-)
+@pytest.mark.parametrize("ending", ["false", "kill $PPID; sleep 600"])
 def test_the_change_is_undone_and_uncommitted_work_comes_back(repo, ending):
     repo.write("a.txt", "mine\n")
     ran = repo.run([EDITS, landing(check=only_in(repo, ending))])
     assert (ran.code != 0, texts_in(repo.path)) == (True, {**UNTOUCHED, "a.txt": "mine\n"})
     assert not (ran.directory / "patches/land.patch").exists()
+
+
+def test_a_file_that_was_edited_meanwhile_is_not_undone(repo):
+    ran = repo.run([EDITS, landing(check=only_in(repo, "echo mine >> a.txt; false"))])
+    assert texts_in(repo.path) == {**UNTOUCHED, "a.txt": "1\nmine\n"}
+    assert "land is not undone in a.txt, which changed after it was applied" in ran.stderr
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_work_on_top_of_a_killed_apply_is_never_undone(repo, commits):
+    script = "[ -e ../killed ] || { touch ../killed; kill -KILL $PPID; }"
+    repo.run([EDITS, landing(check=only_in(repo, script))])
+    repo.commit() if commits else repo.write("d/new", "mine")
+    before = texts_in(repo.path)
+    ran = repo.run([edits("true"), landing()])
+    assert (texts_in(repo.path), "Its change stays, since" in ran.stderr) == (before, True)
+
+
+@pytest.mark.parametrize("directory", ["src", "."])
+def test_a_worktree_imports_its_own_code_after_an_editable_install(repo, directory):
+    """The files in `site` are those that pip leaves for a `src` layout and for a flat one."""
+    repo.write(f"{directory}/shop.py", "PRICE = 1\n")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", repo / ".venv"], check=True)
+    repo.write(".gitignore", ".venv\n__pycache__\n")
+    (site,) = repo.path.glob(".venv/lib/python*/site-packages")
+    origin = {"url": repo.path.as_uri(), "dir_info": {"editable": True}}
+    repo.write(site / "shop-1.dist-info/direct_url.json", origin)
+    if directory == "src":
+        repo.write(site / "shop.pth", str(repo / "src"))
+    price = "python3 -P -c 'import shop; print(shop.PRICE)'"
+    ran = repo.run(
+        [{"worktree": True, "run": f"echo 'PRICE = 22' > {directory}/shop.py; {price}"}],
+        env={"PATH": f"{repo / '.venv/bin'}:{repo.env['PATH']}"},
+    )
+    assert ran.only["response"] == "22"
 
 
 def test_a_timeout_undoes_it_too(repo):

@@ -249,13 +249,66 @@ def test_what_later_steps_wrote_does_not_hide_the_apply(repo, ran_items):
         assert (ran_items(), (repo / "a.txt").read_text()) == (expected, "more\na\n")
 
 
-def test_after_another_change_it_warns_that_the_patches_are_there_already(repo, ran_items):
-    repo.run([appending("a"), landing()])
-    repo.write("c.txt", "mine")
-    assert (
-        "the workspace holds what land applied"
-        in repo.run([appending("a"), landing()], *HERE).stderr
+@pytest.mark.parametrize("commit", [{}, {"commit": "Edit"}])
+def test_mending_a_later_failure_makes_no_applied_patch_again(repo, ran_items, commit):
+    plan = [appending(), landing(**commit), {"run": "sort -ro a.txt a.txt; test -e mended"}]
+    assert (repo.run(plan).code, ran_items()) == (1, "abc")
+    for name in ("mended", "notes"):
+        repo.write(name, "")
+        ran = repo.run(plan, *HERE)
+        assert (ran.code, ran_items(), (repo / "b.txt").read_text()) == (0, "", "b\nmore\n")
+        assert ran["land"]["changes"]["files"] == ["a.txt", "b.txt", "c.txt"]
+        assert "are reused, since their patches are still applied" in ran.stderr
+
+
+def test_only_an_item_whose_applied_files_were_changed_runs_again(repo, ran_items):
+    plan = [appending(), landing()]
+    repo.run(plan)
+    ran_items()
+    repo.git("checkout", "a.txt")
+    repo.write("b.txt", "new\n")
+    for expected in ("ab", ""):
+        assert (repo.run(plan, *HERE).code, ran_items()) == (0, expected)
+        assert texts_in(repo.path) == {
+            "a.txt": "a\nmore\n",
+            "b.txt": "new\nmore\n",
+            "c.txt": "c\nmore\n",
+        }
+
+
+def test_the_check_runs_on_what_has_changed_beside_the_applied_patches(repo, ran_items):
+    plan = [appending("a"), landing(check="test ! -e bad")]
+    repo.run(plan)
+    repo.write("bad", "")
+    assert (repo.run(plan, *HERE).code, ran_items()) == (1, "a")
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_correcting_another_step_of_the_plan_costs_nothing(repo, ran_items, is_tracked):
+    for check, code, expected in (("pytets", 1, "ab"), ("false", 1, ""), ("true", 0, "")):
+        repo.write("plan.yml", [appending("ab"), landing(check=check)])
+        if is_tracked:
+            repo.commit()
+        assert (repo.cli("run", "plan.yml", *HERE).code, ran_items()) == (code, expected)
+
+
+def test_mending_the_file_of_a_failed_item_costs_only_that_item(repo, ran_items):
+    script = "echo {{ item }} >> $RAN; grep -v wrong {{ item }}.txt; echo more >> {{ item }}.txt"
+    loop = appending(
+        run=script, worktree={"allow": "{{ item }}.txt"}, failure_mode="continue_on_error"
     )
+    repo.write("b.txt", "wrong\n")
+    assert (repo.run([loop, landing()]).code, ran_items()) == (1, "abc")
+    repo.write("b.txt", "right\n")
+    assert (repo.run([loop, landing()], *HERE).code, ran_items()) == (0, "b")
+
+
+def test_the_runs_own_log_in_the_workspace_costs_nothing(repo, ran_items):
+    plan = [appending("a"), {"run": "false"}, landing()]
+    for name, expected in (("run.log", "a"), ("run.log", ""), ("again.log", "")):
+        with (repo / name).open("w") as log:
+            repo.run(plan, *HERE, stdout=log, stderr=log)
+        assert ran_items() == expected
 
 
 def test_a_patch_that_could_not_be_stored_is_not_applied_twice(repo, ran_items):
@@ -356,9 +409,9 @@ def test_what_later_steps_wrote_before_a_kill_does_not_hide_the_apply(repo, ran_
 @pytest.mark.parametrize("change", ["write", "remove"])
 def test_a_change_after_the_kill_is_not_taken_for_the_runs(repo, ran_items, change):
     plan = killed_after(repo, [appending("a"), landing()])
-    killed_at = read_applies(repo / "ci-parallel-results")[-1].killed_at
+    killed_at = max(change.killed_at for change in read_applies(repo / "ci-parallel-results"))
     wait_until(lambda: time.time() > killed_at + 0.05)
-    repo.write("c.txt", "mine") if change == "write" else (repo / "c.txt").unlink()
+    repo.write("a.txt", "mine") if change == "write" else (repo / "a.txt").unlink()
     assert (repo.run(plan, *HERE).code, ran_items()) == (0, "aa")
 
 
