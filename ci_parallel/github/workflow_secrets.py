@@ -77,6 +77,10 @@ class _Reader:
         self._root = root
         self._environ = environ
         self._inputs = inputs
+        # Of the job that is being read: the steps that do not look like the running one, each
+        # with the secret inputs around it, and the variables of each step that does.
+        self._other_steps: list[tuple[Json, set[str]]] = []
+        self._own_variables: list[set[str]] = []
 
     def read_job(self, workflow: Json, job: Json) -> None:
         env: list[tuple[str, Json]] = []
@@ -85,7 +89,23 @@ class _Reader:
         self._read_variables(env, set())
         for service in _mapping(job, "services").values():
             self.found.literals += filter(_is_literal, _mapping(service, "env").values())
+        self._other_steps, self._own_variables = [], []
         self._read_steps(job.get("steps"), dict(env), set(), _DEEPEST_ACTION)
+        self._read_other_steps()
+
+    def _read_other_steps(self) -> None:
+        """The match can be wrong, so their secrets count unless a matching step has the name."""
+        explained = set[str]().union(*self._own_variables)
+        for step, secret_inputs in self._other_steps:
+            for name, text in _mapping(step, "env").items():
+                if name in self._environ and name not in explained:
+                    self._read_value(text, self._environ[name], secret_inputs)
+            if not self._own_variables:
+                self._read_inputs(_mapping(step, "with"), secret_inputs)
+
+    def _read_inputs(self, given: dict[str, Json], secret_inputs: set[str]) -> None:
+        for name in given.keys() & self._inputs.keys():
+            self._read_value(given[name], self._inputs[name], secret_inputs)
 
     def _read_steps(self, steps: Json, outer: Json, secret_inputs: set[str], depth: int) -> None:
         """`secret_inputs` are those of the composite action that the steps are in."""
@@ -95,8 +115,10 @@ class _Reader:
             if self._may_be_this_step(step) or action:
                 self._read_variables(list(env.items()), secret_inputs)
             if self._may_be_this_step(step):
-                for name in given.keys() & self._inputs.keys():
-                    self._read_value(given[name], self._inputs[name], secret_inputs)
+                self._own_variables.append({*outer, *env})
+                self._read_inputs(given, secret_inputs)
+            else:
+                self._other_steps.append((step, secret_inputs))
             script = step.get("run") if isinstance(step, dict) else None
             if isinstance(script, str) and "GITHUB_ENV" in script:
                 self._read_exports(script, {**outer, **env}, secret_inputs)

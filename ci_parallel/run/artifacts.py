@@ -19,6 +19,7 @@ from ci_parallel.engine.context import KeepArtifacts
 from ci_parallel.run.artifact_writers import StartedStep, Writers
 from ci_parallel.run.context import RunContext
 from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, check_unchanged
+from ci_parallel.system.env_files import add_env_file
 from ci_parallel.system.file_sets.tree import Found, Tree
 from ci_parallel.system.files import atomic_write, reason, sha256_of
 from ci_parallel.system.redaction import Secrets, ShapeWatcher, redacted
@@ -141,6 +142,7 @@ class Artifacts:
             raise _LeftOutError("it is outside the workspace")
         if secrets.occur_in([to_bytes(file.path)]):
             raise _LeftOutError("its name holds a secret")
+        add_env_file(tree.absolute(file.path), secrets)
         # A response has been searched already, unless it is a model's, whose tokens are samples.
         if tree.absolute(file.path) not in self._context.files.saved:
             _add_shapes(_read(tree, file.path), secrets)
@@ -189,6 +191,7 @@ class Artifacts:
     def _is_unmasked_original(self, tree: Tree, artifact: Artifact) -> bool:
         digest, secrets = hashlib.sha256(), self._context.secrets
         with suppress(_LeftOutError):
+            add_env_file(tree.absolute(artifact.path), secrets)
             _add_shapes(_read(tree, artifact.path), secrets)
             if not secrets.occur_in(_read(tree, artifact.path)):  # it may be the masked copy
                 return False

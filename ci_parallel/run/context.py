@@ -17,6 +17,7 @@ from ci_parallel.run.saving import DryWorkspace, MockWorkspace, RunWorkspace
 from ci_parallel.store.saved_files import SavedFiles
 from ci_parallel.store.tracebacks import save_traceback
 from ci_parallel.system.committed_text import CommittedText
+from ci_parallel.system.env_files import add_env_files
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 
@@ -52,6 +53,7 @@ class RunContext:
         # The variables that hold the runners' keys.
         self.key_names = key_variables(self.loaded.plan, names)
         add_secrets(secrets, self.loaded, self.key_names, request.environ)
+        add_env_files(request.workspace, secrets)
 
     def plan_names(self) -> dict[str, Json]:
         """The names as the plan's first step will see them. Raises UsageError."""

@@ -41,6 +41,7 @@ from ci_parallel.runners.reuse import ReusingRunner
 from ci_parallel.runners.services import Services
 from ci_parallel.store.tracebacks import save_traceback
 from ci_parallel.store.turn_log import LineReader
+from ci_parallel.system.env_files import add_env_files
 from ci_parallel.system.git import CheckoutState
 from ci_parallel.system.process.open_files import enough_open_files
 from ci_parallel.system.signals import Interruption
@@ -130,8 +131,10 @@ class Run:
             for notice in self._notices:
                 self._emit(notice)
             outcome = await self._schedule(scheduler, services, shards)
+            add_env_files(self._request.workspace, context.secrets)  # a job may have written one
             for notice in (
                 *self._output.mask_late_secrets(),
+                *self._output.masked_answer_notices(),
                 *unset_notices(dispatcher),
                 *saving_notices(context.files),
                 *(reusing.notices(str(self._request.output_dir)) if reusing else ()),

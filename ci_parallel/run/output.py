@@ -11,6 +11,7 @@ from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.outcome import Outcome
 from ci_parallel.core.results import Status
+from ci_parallel.core.values import listing
 from ci_parallel.run.secret_watch import SecretWatch
 from ci_parallel.store.applies import read_applies, write_applies
 from ci_parallel.store.artifact_index import Artifact, IndexWriter
@@ -160,6 +161,18 @@ class RunOutput:
             self.may_hold_secrets = True
             self._on_write_error(TURN_LOG, error)
         return [Notice(message, is_warning=True) for message in removed]
+
+    def masked_answer_notices(self) -> list[Notice]:
+        """After `mask_late_secrets`, which can cost further answers."""
+        return [
+            Notice(
+                f"{listing(keys, most=5)}: the answer holds {source}, which is masked, so "
+                "resume will run the job again. If that is no secret, rename the variable, or "
+                "commit the text that has it",
+                is_warning=True,
+            )
+            for source, keys in self.encoder.masked_answers().items()
+        ]
 
     def write_results(self, run_id: str, outcome: Outcome) -> None:
         failure_before = self.failure

@@ -57,7 +57,7 @@ def add_workflow_secrets(
 
         found = values_in_workflow(environ, action_inputs)
         for value in found.secrets:
-            secrets.add(value)
+            secrets.add(value, "one of the workflow's `secrets`")
         for value in found.literals:
             secrets.add_literal(value)
 

@@ -1,14 +1,16 @@
 """Turns records into the bytes that are stored: with secrets masked and long strings clipped."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import cast
 
 from ci_parallel.core.bounds import MAX_INLINE_BYTES
 from ci_parallel.core.errors import StepError
+from ci_parallel.core.keys import is_in_round
 from ci_parallel.core.merging import LEFT_OUT
-from ci_parallel.core.results import Result
-from ci_parallel.core.text import StoredText, Text, chunks_of
+from ci_parallel.core.results import Kind, Result
+from ci_parallel.core.text import StoredText, Text, chunks_of, to_bytes
 from ci_parallel.core.values import Json
 from ci_parallel.store.field_types import Treatment, treatments_of
 from ci_parallel.system.jsonio import dumps
@@ -30,6 +32,10 @@ class RecordEncoder:
         self.logs = logs
         # Set at the end of a run in which further secrets became known.
         self.late: LateSecrets | None = None
+        # By what a message calls a secret: the keys of the answers that resume loses to its mask.
+        self._masked_answers: dict[str, dict[str, None]] = {}
+        # By key: those that only a log holds whole.
+        self._long_answers: dict[str, StoredText] = {}
 
     def may_change(self, line: bytes) -> bool:
         """A quick test, to spare most records the slow walk."""
@@ -66,12 +72,25 @@ class RecordEncoder:
                 if clipped != value:
                     changed.append(name)
                 if treatment is not Treatment.CONTEXT and clipped != value:
+                    if redacted != value and "key" in record and _is_wanted_by_resume(record):
+                        sources = self.secrets.sources_in(_texts_in(value))
+                        self._note_masked(record["key"], sources or {"a secret"})
                     record.pop("fingerprint", None)
                     if redacted != value:
                         record["redacted"] = True
         if changed and "altered" in treatments:
             fields["altered"] = list(dict.fromkeys([*fields.get("altered", ()), *changed]))
         return changed
+
+    def masked_answers(self) -> dict[str, list[str]]:
+        for key, text in self._long_answers.items():
+            with suppress(StepError):
+                self._note_masked(key, self.secrets.sources_in(chunks_of(text)))
+        return {source: list(keys) for source, keys in self._masked_answers.items()}
+
+    def _note_masked(self, key: str, sources: set[str]) -> None:
+        for source in sorted(sources):
+            self._masked_answers.setdefault(source, {})[key] = None
 
     def encode_data(self, value: Json) -> bytes:
         line = dumps(value)
@@ -111,6 +130,8 @@ class RecordEncoder:
                 return None
             for chunk in chunks_of(text):
                 digest.update(chunk)
+            if result.kind is not Kind.RUN and result.last_attempt.fingerprint:
+                self._long_answers[result.key] = text
             if not result.last_attempt.log_file:
                 self.logs.write(result.key, chunks_of(text), self.secrets)
         except StepError:  # no log will match this, so the job will not be reused
@@ -126,6 +147,21 @@ class RecordEncoder:
             kept = KEPT_AT_EACH_END
             return elided(value[:kept], len(value) - 2 * kept, value[-kept:], "characters")
         return value
+
+
+def _is_wanted_by_resume(record: Mapping[str, Json]) -> bool:
+    """A plain command costs nothing to run again, but a step's rounds are reused only whole."""
+    if "fingerprint" in record:
+        return record.get("kind") != Kind.RUN or "reuse" in record or "changes" in record
+    return record.get("event") == "step_completed" and is_in_round(record["key"])
+
+
+def _texts_in(value: Json) -> Iterator[bytes]:
+    if isinstance(value, dict | list | tuple):
+        for inner in value.items() if isinstance(value, dict) else value:
+            yield from _texts_in(inner)
+    else:
+        yield to_bytes(str(value))
 
 
 def _each_text(value: Json, change: Callable[[str], str]) -> Json:

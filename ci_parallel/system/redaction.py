@@ -10,6 +10,7 @@ from ci_parallel.core.merging import MASK
 from ci_parallel.core.text import printable, to_bytes, to_utf8
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.system.secret_names import SHORTEST_GUESSED, is_plain_word, looks_secret
+from ci_parallel.system.secret_parts import parts_of
 from ci_parallel.system.secret_shapes import PEM_START, shapes_in
 from ci_parallel.system.substrings import SubstringSet
 from ci_parallel.system.wrapped_lines import BREAK_IN_JSON, SHORTEST_WRAPPED_LINE, Unwrapped
@@ -21,6 +22,7 @@ _SHORTEST_LINE = 4
 _BASE64_LINE = 76
 _MOST_WITH_ENCODINGS = 500
 _LONGEST_SHAPE = 16 * 1024
+_UNNAMED = "a secret"
 _CONTEXT_BYTES = SHORTEST_WRAPPED_LINE + 1
 
 
@@ -39,6 +41,8 @@ class Secrets:
         # In the order in which they became known: whether each one's encodings are masked too.
         self._known: dict[str, bool] = {}
         self._public: set[str] = set()
+        # By spelling: what a message calls the secret.
+        self._sources: dict[bytes, str] = {}
         # Each spelling as it looks once it has been written into a JSON string.
         self._in_json = SubstringSet()
 
@@ -48,38 +52,56 @@ class Secrets:
         longest = self.spellings.longest
         return longest and longest + 2 * (longest // SHORTEST_WRAPPED_LINE + 1) + _CONTEXT_BYTES
 
-    def add(self, value: str, *, with_encodings: bool = True) -> None:
+    def add(self, value: str, source: str = _UNNAMED, *, with_encodings: bool = True) -> None:
         value = value.strip()
         if not value or value in self._known:
             return
         self._known[value] = with_encodings
         for text in set(_spellings(value)) if with_encodings else (value,):
+            self._sources.setdefault(to_bytes(text), source)
             self.spellings.add(to_bytes(text))
             self._in_json.add(to_utf8(json.dumps(text, ensure_ascii=False)[1:-1]))
+        for part in parts_of(value):
+            self.add(part, source, with_encodings=with_encodings)
 
     def add_mask(self, value: str) -> None:
         """A secret that a job has registered."""
         if self._on_mask and value.strip() not in self._known:
             self._on_mask(value)
-        self.add(value)
+        self.add(value, "a value from ::add-mask::")
 
     def add_from(self, variables: Mapping[str, Json]) -> None:
         """Adds the variables that are declared secret or look it, and the secrets within others."""
         for name, value in variables.items():
             for secret in self._secrets_in(name, to_text(value).strip()):
-                self.add(secret)
+                self.add(secret, f"the secret in {name}")
+
+    def add_from_file(self, file_name: str, variables: Iterable[tuple[str, str]]) -> None:
+        """Like `add_from`, but a file may be committed, or copied from a committed sample."""
+        sources = {
+            secret: f"the secret in {name} of {file_name}"
+            for name, value in variables
+            for secret in self._secrets_in(name, value.strip())
+        }
+        for secret in self._uncommitted(sources):
+            self.add(secret, sources[secret])
 
     def add_shapes(self, data: bytes, *, is_whole: bool = True) -> None:
         """Adds what has the shape of a secret in a text, such as a job's output."""
-        shapes = shapes_in(data, is_whole=is_whole) if len(data) >= SHORTEST_GUESSED else ()
-        if new := [one for one in shapes if one not in self._known and one not in self._public]:
-            self._public |= self.committed_among(set(new))
-            for secret in new:
-                if secret not in self._public:
-                    # A listing can hold thousands of signed URLs, which nobody encodes again.
-                    with_encodings = self.count < _MOST_WITH_ENCODINGS
-                    self.add(secret, with_encodings=with_encodings)
-                    self.add(unquote(secret), with_encodings=with_encodings)
+        shapes = shapes_in(data, is_whole=is_whole) if len(data) >= SHORTEST_GUESSED else {}
+        for secret in self._uncommitted(shapes):
+            # A listing can hold thousands of signed URLs, which nobody encodes again.
+            with_encodings = self.count < _MOST_WITH_ENCODINGS
+            for text in (secret, unquote(secret)):
+                self.add(text, f"what looks like {shapes[secret]}", with_encodings=with_encodings)
+
+    def _uncommitted(self, texts: Iterable[str]) -> list[str]:
+        """Leaves out those that are known already."""
+        new = [text for text in texts if text and not (text in self._known or text in self._public)]
+        if new:
+            # Git searches line by line, so a text of several lines cannot be looked up.
+            self._public |= self.committed_among({text for text in new if "\n" not in text})
+        return [text for text in new if text not in self._public]
 
     def add_samples(self, text: str) -> None:
         """No shape in this text will be taken for a secret. What is known to be one stays so."""
@@ -130,6 +152,16 @@ class Secrets:
         if unwrapped.has_breaks:
             for start, end in self.spellings.find(unwrapped.data):
                 yield unwrapped.original_start(start), unwrapped.original_end(end)
+
+    def sources_in(self, chunks: Iterable[bytes]) -> set[str]:
+        """What to call each secret in them, without giving it away."""
+        sources, ending = set[str](), b""
+        for chunk in chunks if self.spellings else ():
+            data = ending + chunk
+            spans = self.find(data)
+            sources.update(self._sources.get(data[start:end], _UNNAMED) for start, end in spans)
+            ending = data[-self.longest :]
+        return sources
 
     def occur_in(self, chunks: Iterable[bytes]) -> bool:
         """Also in UTF-16 or UTF-32, where ASCII has up to three NULs after each character."""

@@ -61,10 +61,24 @@ _AFTER_A_LABEL = [
     (b'"password', _RANDOM_JSON_VALUE),
     (b'"api_key', _RANDOM_JSON_VALUE),
 ]
-# Neither a port before a query nor an image's tag before its digest is a password.
+_LITERAL_BYTES = bytes(set(b"".join([*_TOKENS, *(label for label, _ in _AFTER_A_LABEL)])))
+# Neither a port before a query nor an image's tag before its digest is a password. One with an
+# unescaped slash must have a digit or a capital, to tell it from `host:port/path@version`.
 _URL_PASSWORD = lazy_regex(
-    rb"://[\w.%+~-]{0,200}+:(?!\d+[?#])([^\s/\\\"'`<>{}]{4,500})@(?!sha\d+:)[\w\[]"
+    rb"://[\w.%+~-]{0,200}+:(?!\d+[?#])([^\s/\\\"'`<>{}]{4,500}"
+    rb"|(?!(?:\d*|port|PORT)/)(?=[^\s@]{0,200}[\dA-Z])[^\s@,\\\"'`<>{}]{8,200}+(?<!/))"
+    rb"@(?!sha\d+:)[\w\[]"
 )
+# In a query it ends at `&`, and elsewhere at `;`.
+_PASSWORD = (
+    rb"""((?:(?<=[?&]password=)|(?<=[?&]pwd=))[^\s&\\"'`<>{}]{4,200}+"""
+    rb"""|[^\s;=\\"'`<>{}][^\s;\\"'`<>]{3,200}+"""
+    rb"""|'[^'\s][^'\n]{3,200}'|"[^"\s][^"\n]{3,200}"|\{[^{}\n]{4,200}\}(?=;|$))"""
+)
+# The shell's `PWD` is a directory.
+_PASSWORD_LABELS = {b"password=": _PASSWORD, b"pwd=": rb"(?!['\"]?/)" + _PASSWORD}
+# A string literal, a text with no digit, or a name such as `args.db2` or `read_v2(`.
+_CODE = lazy_regex(r"""["'{]|\D*$|[a-z_][a-z\d]*[_.(\[][a-z_"')]""")
 PEM_START = b"-----BEGIN "
 _BREAK = rb"(?:\s|\\+[rn])++"
 _PRIVATE_KEY = lazy_regex(
@@ -82,18 +96,27 @@ _SAMPLE_PASSWORD = lazy_regex(
 )
 
 
-def shapes_in(data: bytes, *, is_variable: bool = False, is_whole: bool = True) -> list[str]:
-    """Unless the data `is_whole`, what reaches its end may go on, and so is left out.
+def shapes_in(data: bytes, *, is_variable: bool = False, is_whole: bool = True) -> dict[str, str]:
+    """Each secret, with what a message calls its shape.
 
+    Unless the data `is_whole`, what reaches its end may go on, and so is left out.
     A variable is no documentation, so a password in one need not look random.
     """
-    found = [
-        *_tokens(data, is_whole),
-        *_labelled(data, is_whole),
-        *_passwords(data, is_variable),
-        *_lines_of_private_keys(data),
-    ]
-    return [text for text in found if not is_plain_word(text) and not _PLACEHOLDER.search(text)]
+    # One pass that spares the search for each literal with a character that the data lacks.
+    absent = frozenset(_LITERAL_BYTES.translate(None, data))
+    found = {
+        "a token with a well-known prefix": _tokens(data, absent, is_whole),
+        "a labelled token or signature": _labelled(data, absent, is_whole),
+        "a URL's password": _url_passwords(data, is_variable),
+        "a labelled password": _labelled_passwords(data, is_variable, is_whole),
+        "a private key": _lines_of_private_keys(data),
+    }
+    return {
+        text: shape
+        for shape, texts in found.items()
+        for text in texts
+        if not is_plain_word(text) and not _PLACEHOLDER.search(text)
+    }
 
 
 @cache
@@ -106,21 +129,23 @@ def _matches(literal: bytes, rest: bytes, data: bytes, is_whole: bool) -> list[r
     return [match for match in matches if is_whole or match.end() < len(data)]
 
 
-def _tokens(data: bytes, is_whole: bool) -> Iterator[str]:
+def _tokens(data: bytes, absent: frozenset[int], is_whole: bool) -> Iterator[str]:
     for start, rest in _TOKENS.items():
-        for match in _matches(start, rest, data, is_whole) if start in data else ():
-            before = data[max(0, match.start() - 16) : match.start()]
-            if not before[-1:].isalnum() or _ESCAPE.search(before):
-                yield match[0].decode()
+        if absent.isdisjoint(start) and start in data:
+            for match in _matches(start, rest, data, is_whole):
+                before = data[max(0, match.start() - 16) : match.start()]
+                if not before[-1:].isalnum() or _ESCAPE.search(before):
+                    yield match[0].decode()
 
 
-def _labelled(data: bytes, is_whole: bool) -> Iterator[str]:
+def _labelled(data: bytes, absent: frozenset[int], is_whole: bool) -> Iterator[str]:
     for label, rest in _AFTER_A_LABEL:
-        for match in _matches(label, rest, data, is_whole) if label in data else ():
-            yield match[1].decode().replace("\\/", "/")
+        if absent.isdisjoint(label) and label in data:
+            for match in _matches(label, rest, data, is_whole):
+                yield match[1].decode().replace("\\/", "/")
 
 
-def _passwords(data: bytes, is_variable: bool) -> Iterator[str]:
+def _url_passwords(data: bytes, is_variable: bool) -> Iterator[str]:
     for match in _URL_PASSWORD.finditer(data) if b"@" in data and b"://" in data else ():
         password = match[1].decode(errors="surrogateescape")
         is_sample = not is_variable and _SAMPLE_PASSWORD.fullmatch(password)
@@ -129,7 +154,23 @@ def _passwords(data: bytes, is_variable: bool) -> Iterator[str]:
             yield password if len(password) >= SHORTEST_GUESSED else f":{password}@"
 
 
+def _labelled_passwords(data: bytes, is_variable: bool, is_whole: bool) -> Iterator[str]:
+    """As in a connection string. Source code has the same label, before a name or a call."""
+    lowered = data.lower() if b"=" in data else b""
+    for label, rest in _PASSWORD_LABELS.items():
+        for match in _matches(label, rest, lowered, is_whole) if label in lowered else ():
+            written = data[match.start(1) : match.end(1)].decode(errors="surrogateescape")
+            password = written[1:-1] if written[0] in "'\"{" else written.rstrip(",.)")
+            is_setting = is_variable and b"\n" not in data and data.find(b"(", 0, match.start()) < 0
+            if not is_setting and (_CODE.match(written) or _SAMPLE_PASSWORD.fullmatch(password)):
+                continue
+            if len(password) >= SHORTEST_GUESSED:
+                yield password
+            elif is_setting and not (is_plain_word(password) or _PLACEHOLDER.search(password)):
+                yield data[match.start() : match.end()].decode(errors="surrogateescape")
+
+
 def _lines_of_private_keys(data: bytes) -> Iterator[str]:
-    for match in _PRIVATE_KEY.finditer(data) if PEM_START in data else ():
+    for match in _PRIVATE_KEY.finditer(data) if b"-" in data and PEM_START in data else ():
         lines = re.split(_BREAK, match[1])
         yield from (line.decode() for line in lines if len(line) >= SHORTEST_GUESSED)

@@ -63,6 +63,16 @@ def test_another_steps_secret_of_the_same_name_does_not_count(project):
     assert found(project, steps, {"plan": "a.yml"}, NAME="linux") == set()
 
 
+@pytest.mark.parametrize("inputs", [{"plan": "other.yml"}, {"plan": "b.yml"}, {}])
+def test_the_secret_of_a_step_that_cannot_be_matched_counts(project, inputs):
+    steps = """
+        - run: make
+        - {uses: me/ci-parallel@v2, with: {plan: b.yml}}
+        - {uses: me/wrapper@v1, with: {file: a.yml}, env: {NAME: "${{ secrets.A }}"}}
+    """
+    assert found(project, steps, inputs, NAME="made-up") == {"made-up"}
+
+
 def test_a_secret_that_an_earlier_step_hands_on(project):
     steps = """
         - run: |

@@ -1,0 +1,91 @@
+"""Secrets that are printed in part or come from `.env`, and what a masked answer is told."""
+
+import json
+import os
+
+import pytest
+
+from tests.e2e.test_late_secrets import MASK_IT, RESUME, VALUE, files_with, with_model
+from tests.support.server import completion
+
+RANDOM = "Zq6xLeakF77aB3dE5fG7hJ9"
+
+
+@pytest.mark.parametrize(
+    ("value", "printed", "stored"),
+    [
+        (f"http://chat.test/in/T01/{RANDOM}", f"POST /in/T01/{RANDOM}", "POST /in/T01/***"),
+        (f"http://chat.test/?v=2024-02-15&code={RANDOM}", f"2024-02-15 {RANDOM}", "2024-02-15 ***"),
+        ("Server=db;User Id=app;Password=my_own_word;", "app my_own_word", "app ***"),
+        ("host=db password='two words' user=a", "two words", "***"),
+        ("postgres://app:Zq11x/Leak#K77@db/orders", "orders Zq11x/Leak#K77", "orders ***"),
+        (
+            json.dumps({"region": "eu-west-1", "db": {"password": "open-sesame"}, "k": [RANDOM]}),
+            f"eu-west-1 open-sesame {RANDOM}",
+            "eu-west-1 *** ***",
+        ),
+    ],
+)
+def test_a_part_of_a_secret_is_masked_alone(project, value, printed, stored):
+    project.write("printed", printed)
+    ran = project.run({"secrets": ["THING"], "steps": ["cat printed"]}, env={"THING": value})
+    assert ran.only["response"] == stored
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        {"run": "cat .env apps/web/.env.local"},
+        {"run": "set -x; . ./.env; echo $API_TOKEN"},
+        {"run": "true", "artifacts": ".env"},
+        {"run": "mkdir -p a/b/c; echo MY_TOKEN=${V}2-c > a/b/c/.env", "artifacts": "a/b/c/.env"},
+        {"run": "echo MY_TOKEN=${V}2-c | tee new.env"},
+        {"worktree": {"copy": ".env"}, "run": "cat .env >> a.py"},
+    ],
+)
+def test_the_secrets_of_an_env_file_are_not_stored(project, step):
+    project.write(".gitignore", ".env*\n")
+    project.write("a.py", "")
+    project.commit()
+    project.write(".env", 'DB_PASSWORD=hunter2hunter2xyz # mine\nexport API_TOKEN="hunter2 b"\n')
+    project.write("apps/web/.env.local", "SESSION_SECRET='hunter2-a'\r\n")
+    ran = project.run([step], env={"V": "hunter"})
+    assert files_with(ran.directory, "hunter2") == []
+    assert "the changes add a secret" in ran.stderr if "worktree" in step else ran.code == 0, ran
+
+
+def test_the_settings_and_committed_samples_of_an_env_file_stay(project):
+    project.write(".env.example", "DB_PASSWORD=change-me-1\n")
+    project.commit()
+    text = "DB_PASSWORD=change-me-1\nREGION=eu-west-1\nAPI_TOKEN=${OTHER_ONE}"
+    project.write(".env", text)
+    os.mkfifo(project / "pipe.env")
+    assert project.run(["cat .env"]).only["response"] == text
+
+
+def test_an_answer_with_a_setting_in_it_is_reused(project, serve):
+    server = serve(lambda seen: completion("on pull_request"))
+    for options in ((), RESUME):
+        plan = with_model(server, {"prompt": "tell"})
+        ran = project.run(plan, *options, env={"WEBHOOK_EVENT": "pull_request"})
+        assert (len(server.seen), "masked" in ran.stderr) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("steps", "env", "source"),
+    [
+        ([], {"MY_TOKEN": VALUE}, "the secret in MY_TOKEN"),
+        ([{"run": "cat page"}], {}, "what looks like a URL's password"),
+        ([MASK_IT], {}, "a value from ::add-mask::"),
+    ],
+)
+@pytest.mark.parametrize("padding", [0, 600_000])
+def test_a_run_says_which_answer_resume_will_ask_for_again(
+    project, serve, steps, env, source, padding
+):
+    project.write("value", VALUE)
+    project.write("page", f"postgres://app:{VALUE}@localhost/db")
+    server = serve(lambda seen: completion(" ".join(["x" * padding, VALUE, "x" * padding])))
+    ran = project.run(with_model(server, {"id": "ask", "prompt": "tell"}, *steps), env=env)
+    assert f"ask: the answer holds {source}, which is masked" in ran.stderr
+    assert VALUE not in ran.stderr
