@@ -62,6 +62,8 @@ class Scope(Struct, frozen=True):
     # The items that the step is within, from the outermost, and then its own.
     items: tuple[Item, ...] = ()
     in_worktree: bool = False
+    # The step, or one around it, has `save_to`.
+    is_saved: bool = False
     # By key: the patches of the items that it is `after`, which a worktree starts from.
     earlier_patches: Mapping[str, Changes] = NOTHING
     # `round.feedback` of the rounds around the step, and of the rounds before those.

@@ -209,6 +209,7 @@ class Node:
             # Checked now, so that a bad path is found before the work is paid for.
             self._save_to = step.save_to.text(names)
             self.scope.files.target(self._save_to)
+            self.scope = replace(self.scope, is_saved=True)
         if step.artifacts:
             from ci_parallel.core.path_patterns import paths_within
 

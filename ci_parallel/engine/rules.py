@@ -88,7 +88,8 @@ def _field(view: ResultView, path: Sequence[str | int]) -> Json:
     try:
         return reduce(member, path, member(view, "output"))
     except Missing:
-        return plain(reduce(member, path, view))
+        value = reduce(member, path, view)
+        return value if isinstance(value, str) else plain(value)
 
 
 def _equal(left: Json, right: Json) -> bool:

@@ -19,6 +19,7 @@ from ci_parallel.core.templates.expressions import (
     Expression,
     parse_expression,
 )
+from ci_parallel.core.templates.statuses import FIELD_VALUES, why_never
 from ci_parallel.core.templates.template import Template, TemplateSyntaxError, parse_template
 from ci_parallel.core.templates.views import fields_of
 from ci_parallel.core.templates.workflow_hints import hint_for_result_field
@@ -31,6 +32,7 @@ from ci_parallel.loader.tree import Map, Seq, is_template
 PLAN_NAMES = frozenset({"inputs", "env", "github", "run"})
 
 _OF_A_ROUND = ("index", "previous", "feedback")
+_LISTS_OF_RESULTS = ("results", "completed", "failed", "started")
 _IS_GUARDED = lazy_regex(r"\|\s*(default|d)\b|\bis\s+(not\s+)?(un)?defined\b")
 _WORKFLOW_OPERATOR = lazy_regex(r"&&|\|\||!(?!=)")
 _UNCALLED = lazy_regex(r"(?<![\w.-])(success|failure|always)\b(?!\s*\()")
@@ -171,6 +173,27 @@ class TemplateChecker:
                 dotted = ".".join(map(str, path[:2]))
                 where = span.narrowed_to(expression.source).narrowed_to(dotted)
                 self._diagnostics.add(where, message, hint)
+        for path, text in expression.comparisons:
+            values = FIELD_VALUES.get(self._within_result(path))
+            if values and (mistake := why_never(values, text)):
+                self._diagnostics.add(span.narrowed_to(expression.source), *mistake)
+
+    def _within_result(self, path: DottedName) -> DottedName:
+        """The rest of the path, from the last result that it is known to lead through."""
+        if path[0] == "result" and self._visible.sees_itself:
+            return path[1:]
+        if path[0] != "step" or len(path) < 2:
+            return ()
+        step, rest = self._visible.step_named(str(path[1])), path[2:]
+        while step and len(rest) > 1:
+            is_field = rest[0] in fields_of(step.kind)
+            if is_field and rest[0] in _LISTS_OF_RESULTS and isinstance(rest[1], int):
+                return rest[2:]
+            members = {inner.id: inner for inner in step.members.steps} if step.members else {}
+            if is_field or step.kind is Kind.FOR_EACH or rest[0] not in members:
+                break
+            step, rest = members[str(rest[0])], rest[1:]
+        return rest
 
     def _error_in(self, path: DottedName, *, is_guarded: bool) -> tuple[str, str] | None:
         root, visible = str(path[0]), self._visible

@@ -5,7 +5,9 @@ import re
 from msgspec import Struct
 
 from ci_parallel.core.plan import Pattern, Rule
-from ci_parallel.core.templates.expressions import split_path
+from ci_parallel.core.templates.expressions import DottedName, split_path
+from ci_parallel.core.templates.statuses import FIELD_VALUES, why_never
+from ci_parallel.core.values import Json
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.format import RULE
 from ci_parallel.loader.tree import Map, bare
@@ -26,10 +28,14 @@ def build_rules(section: Map, context: BuildContext) -> tuple[Rule, ...]:
     given = section["on_result"]
     check = context.state.checker.check
     section["on_result"] = [check(*entry, RULE) for entry in zip(given, given.spans, strict=True)]
-    return tuple(_build_rule(rule, context) for rule in section["on_result"] if rule.key_spans)
+    return tuple(
+        _build_rule(rule, section.get("output_schema"), context)
+        for rule in section["on_result"]
+        if rule.key_spans
+    )
 
 
-def _build_rule(rule: Map, context: BuildContext) -> Rule:
+def _build_rule(rule: Map, schema: Json, context: BuildContext) -> Rule:
     diagnostics = context.diagnostics
     tests = [test for test in _TESTS if rule.was_given(test)]
     if len(tests) != 1:
@@ -49,10 +55,20 @@ def _build_rule(rule: Map, context: BuildContext) -> Rule:
         aborts=rule.get("action") == "abort_pipeline",
         message=templates.optional(rule, "message"),
         pattern=_pattern(rule, context),
-        field=split_path(rule["field"]) if "field" in rule else None,
+        field=_field(rule, schema) if "field" in rule else None,
         equals=bare(rule.get("equals")),
         condition=templates.expression(rule, "if"),
     )
+
+
+def _field(rule: Map, schema: Json) -> DottedName:
+    """A rule about the schema's own `status` is no mistake when a failed job has no output."""
+    path, wanted = split_path(rule["field"]), rule.get("equals")
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    is_declared = isinstance(properties, dict) and path[0] in properties
+    if is_declared and path in FIELD_VALUES and why_never(FIELD_VALUES[path], str(wanted)):
+        return ("output", *path)
+    return path
 
 
 def _pattern(rule: Map, context: BuildContext) -> Pattern | None:

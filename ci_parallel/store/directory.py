@@ -40,6 +40,40 @@ _SEQ = lazy_regex(rb'^\{"seq":(\d+),', re.MULTILINE)
 _MARKS_OF_ANSWERS = (b'"kind":"prompt"', b'"changes":', b'"reuse":true')
 _TAIL_BYTES = 64 * 1024
 _STARTED_KEY = lazy_regex(rb'"event":"step_started","key":"([^"\\]*)"')
+# What the start of each file looks like if a run wrote it.
+_START_OF_RESULTS = rb'\A\{\s*"version": ?\d+,\s*"run_id": ?"[^"]*",\s*"status": ?"\w+",\s*"error"'
+_SIGNATURES = {
+    RESULTS: _START_OF_RESULTS,
+    PREVIOUS_RESULTS: _START_OF_RESULTS,
+    TURN_LOG: rb'\A\{"seq":|"event": ?"run_started"',
+    CARRIED: rb'"(event|fingerprint)":',
+    TIMELINE: rb"""content="default-src 'none'; style-src 'unsafe-inline'; script-src""",
+    TRACEBACK: rb"\Aci-parallel ",
+    SAVED: rb'\A\{"version": \d+, "path"',
+    ARTIFACT_INDEX: rb'\A\{"version": \d+, "(path|removed|warning)"',
+    HEARTBEAT: rb'\A\{"version": \d+, "at"',
+    APPLIED: rb'\A\{"version": \d+, "applies"',
+}
+_SIGNATURE_BYTES = 64 * 1024
+# A run chooses these names as it goes, so any such file may be in its way.
+_WRITTEN_LATER = (f"{LOGS}/*.log", f"{PATCHES}/*.patch", f"{ARTIFACTS}/*")
+
+
+def _is_foreign(directory: Path, name: str) -> bool:
+    """Whether the file holds something that no run wrote. A crash may leave only zero bytes."""
+    with suppress(OSError):
+        if (directory / name).is_file():
+            with (directory / name).open("rb") as file:
+                start = file.read(_SIGNATURE_BYTES).strip(b"\0 \n")
+            return bool(start) and not re.search(_SIGNATURES[name], start)
+    return False
+
+
+def _foreign_files(directory: Path) -> Iterator[Path]:
+    yield from (directory / name for name in _SIGNATURES if _is_foreign(directory, name))
+    if not any((directory / name).exists() for name in _SIGNATURES):
+        for pattern in _WRITTEN_LATER:
+            yield from directory.glob(pattern)
 
 
 def runs_in(path: Path) -> list[Path]:
@@ -67,14 +101,18 @@ def supersede(path: Path, *, spare_shards: bool = False) -> None:
     """
     with suppress(OSError, ValueError, AttributeError), ExitStack() as stack:
         stack.callback(os.close, _lock(path))
+        if _is_foreign(path, TURN_LOG):
+            return
         with suppress(FileNotFoundError), (path / TURN_LOG).open("r+b") as log:
             start = json.loads(log.readline() or b"{}")
             if start.get("version") != FORMAT_VERSION or (spare_shards and "shard" in start):
                 return
             log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
             log.write(_superseded_line(log.read()))
-        (path / TIMELINE).unlink(missing_ok=True)
-        (path / RESULTS).replace(path / PREVIOUS_RESULTS)
+        if not _is_foreign(path, TIMELINE):
+            (path / TIMELINE).unlink(missing_ok=True)
+        if not (_is_foreign(path, RESULTS) or _is_foreign(path, PREVIOUS_RESULTS)):
+            (path / RESULTS).replace(path / PREVIOUS_RESULTS)
 
 
 def _superseded_line(tail: bytes) -> bytes:
@@ -102,6 +140,11 @@ class OutputDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
+            if foreign := next(_foreign_files(path), None):
+                raise UsageError(
+                    f"{foreign} was not written by ci-parallel, and a run could replace it; "
+                    "move it, or choose another --output-dir"
+                )
             is_new = not path.exists()
             (path / LOGS).mkdir(parents=True, exist_ok=True)
             if is_new:

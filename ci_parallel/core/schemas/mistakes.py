@@ -8,6 +8,7 @@ from urllib.parse import unquote
 from jsonschema import Draft7Validator, Draft202012Validator, validators
 
 from ci_parallel.core.schemas.formats import FORMATS
+from ci_parallel.core.schemas.types import typed_keywords
 from ci_parallel.core.values import Json, did_you_mean
 
 Location: TypeAlias = tuple[str | int, ...]
@@ -38,6 +39,12 @@ _HOLD_SCHEMAS = frozenset(
 _HOLD_NAMED_SCHEMAS = frozenset(
     {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
 )
+_BOUNDS = {
+    "string": ("minLength", "maxLength"),
+    "array": ("minItems", "maxItems"),
+    "object": ("minProperties", "maxProperties"),
+    "number": ("minimum", "maximum"),
+}
 _OTHER_SPELLINGS = {"url": "uri"}
 _EXAMPLE = "{type: object, properties: {name: {type: string}}, required: [name]}"
 
@@ -68,6 +75,7 @@ def find_mistakes(document: Json) -> list[Mistake]:
             is_known = key in checked or key in _ANNOTATIONS or key.startswith("x-")
             if not is_known and (*location, key) not in parents:
                 mistakes.append(_unknown_keyword((*location, key), checked))
+        mistakes += _keywords_of_other_types(location, schema)
         if meant := _meant_format(schema.get("format")):
             message = f"the format '{schema['format']}' is unknown, so it checks nothing"
             mistakes.append(Mistake((*location, "format"), message, f"write '{meant}'"))
@@ -82,6 +90,20 @@ def find_mistakes(document: Json) -> list[Mistake]:
 
 def _checks(key: str, value: Json, checked: Collection[str]) -> bool:
     return value in FORMATS if key == "format" else key in checked and value not in ({}, [])
+
+
+def _keywords_of_other_types(location: Location, schema: Json) -> Iterator[Mistake]:
+    declared = schema.get("type", "any")
+    names = list(map(str, declared if isinstance(declared, list) else [declared]))
+    types = ["number" if name == "integer" else name for name in names]
+    for key, needed in typed_keywords(schema).items():
+        if needed in types or "any" in types:
+            continue
+        hint = "move it to the schema of the value that it is meant for, or remove it"
+        if key in _BOUNDS[needed] and types[0] in _BOUNDS:
+            hint = f"write '{_BOUNDS[types[0]][_BOUNDS[needed].index(key)]}', or remove it"
+        message = f"'{key}' applies to {needed}s, so it checks nothing for the type {names[0]}"
+        yield Mistake((*location, key), message, hint)
 
 
 def _unknown_keyword(location: Location, checked: Collection[str]) -> Mistake:

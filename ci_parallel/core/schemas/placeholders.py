@@ -14,6 +14,7 @@ from ci_parallel.core.defaults import PLACEHOLDER
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.schemas.formats import FORMATS
 from ci_parallel.core.schemas.output import OutputSchema, declared_types
+from ci_parallel.core.schemas.types import typed_keywords
 from ci_parallel.core.values import Json
 
 _MOST_TRIES = 50
@@ -103,14 +104,7 @@ class _Builder:
 
 
 def _implied_types(schema: Json) -> list[str]:
-    hints = {
-        "null": "null" in declared_types(schema),
-        "object": "properties" in schema or "required" in schema,
-        "array": "items" in schema,
-        "number": "minimum" in schema or "maximum" in schema,
-        "string": True,
-    }
-    return [next(kind for kind, is_hinted in hints.items() if is_hinted)]
+    return sorted(declared_types(schema) or set(typed_keywords(schema).values())) or ["string"]
 
 
 def _number(schema: Json, position: int, *, is_whole: bool) -> float:

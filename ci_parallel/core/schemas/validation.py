@@ -23,6 +23,7 @@ from ci_parallel.core.bounds import TimeLimit
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.schemas.formats import format_checker
 from ci_parallel.core.schemas.keywords import Keywords
+from ci_parallel.core.schemas.types import with_implied_types
 from ci_parallel.core.values import Json, describe
 
 _SECONDS_PER_VALUE = 0.001
@@ -48,7 +49,7 @@ class Validator:
         _check_references(document, dialect)
         # An empty registry, so that a `$ref` never causes a download.
         self._validator = _limited(dialect)(
-            document, registry=Registry(), format_checker=_FORMAT_CHECKER
+            with_implied_types(document), registry=Registry(), format_checker=_FORMAT_CHECKER
         )
 
     def best_error(self, value: Json, ignoring: Container[str]) -> ValidationError | None:

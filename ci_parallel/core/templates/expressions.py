@@ -20,6 +20,7 @@ from ci_parallel.core.templates.workflow_hints import (
 from ci_parallel.core.values import Json
 
 DottedName: TypeAlias = tuple[str | int, ...]
+Comparison: TypeAlias = tuple[DottedName, str]
 
 # Among the names where a variable that is not set here may well be set in the real run.
 UNSET_IS_UNKNOWN = "<unset is unknown>"
@@ -49,6 +50,8 @@ class Expression(Struct, frozen=True):
     # The dotted names it reads, as far as they are fixed. Functions count as names.
     paths: tuple[DottedName, ...]
     function: Callable[[Names], Json]
+    # Each dotted name that it compares with a fixed string, and that string.
+    comparisons: tuple[Comparison, ...] = ()
 
     def evaluate(self, names: Names) -> Json:
         try:

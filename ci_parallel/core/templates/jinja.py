@@ -27,9 +27,11 @@ from jinja2.sandbox import MAX_RANGE, ImmutableSandboxedEnvironment
 from ci_parallel.core.errors import MaskedError, NotKnownError, TemplateError
 from ci_parallel.core.files import FILES
 from ci_parallel.core.templates.allowance import ALLOWANCE, Allowance
-from ci_parallel.core.templates.expressions import DottedName
+from ci_parallel.core.templates.comparisons import find_comparisons, find_fallbacks
+from ci_parallel.core.templates.expressions import Comparison, DottedName
 from ci_parallel.core.templates.formatting import Formatter, as_text, join, percent_format, to_json
 from ci_parallel.core.templates.lookup import Missing, Names, member
+from ci_parallel.core.templates.statuses import FALLBACKS
 from ci_parallel.core.templates.strictness import check_comparable, compare, condition
 from ci_parallel.core.values import Json, describe, did_you_mean, parse_json, to_text
 
@@ -377,14 +379,18 @@ _environment.filters = {name: _limited(name, one) for name, one in _environment.
 _environment.tests = {name: _limited(f"is {name}", one) for name, one in _environment.tests.items()}
 
 
-def compile_expression(source: str) -> tuple[tuple[DottedName, ...], Callable[[Names], Json]]:
-    """The names that the expression reads, and a function that evaluates it."""
+def compile_expression(
+    source: str,
+) -> tuple[tuple[DottedName, ...], Callable[[Names], Json], tuple[Comparison, ...]]:
+    """The names that the expression reads, a function that evaluates it, and what it compares."""
     try:
         parser = Parser(_environment, source, state="variable")
         tree = parser.parse_expression()
         if not parser.stream.eos:
             raise TemplateError("text follows the end of the expression")
-        _check_filters(nodes.Output([tree]))
+        root = nodes.Output([tree])
+        _check_filters(root)
+        comparisons, fallbacks = tuple(find_comparisons(root)), frozenset(find_fallbacks(root))
     except TemplateSyntaxError as error:
         reason = str(error.message).replace("end of template", "end of the expression")
         raise TemplateError(reason) from None
@@ -396,17 +402,20 @@ def compile_expression(source: str) -> tuple[tuple[DottedName, ...], Callable[[N
 
     def evaluate(names: Names) -> Json:
         ALLOWANCE.set(Allowance())
+        token = FALLBACKS.set(fallbacks)
         try:
             return to_json(compiled()(names))
         except (NotKnownError, MaskedError, Missing):
             raise
         except Exception as error:  # filters and operators can raise anything
             raise TemplateError(str(error) or type(error).__name__) from None
+        finally:
+            FALLBACKS.reset(token)
 
     paths = tuple(path for path in _paths(tree) if path[0] != "null")
     if any(path[0] == "self" for path in paths):  # Jinja2 would give its own template
         raise TemplateError("'self' cannot be used in an expression; name the item otherwise")
-    return paths, evaluate
+    return paths, evaluate, comparisons
 
 
 def _check_filters(tree: nodes.Node) -> None:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from enum import StrEnum
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -82,4 +83,4 @@ def plain(value: Any) -> Json:
         return value._plain()
     if isinstance(value, list) and value and isinstance(value[0], View):
         return [view._plain() for view in value]
-    return value
+    return str(value) if isinstance(value, StrEnum) else value

@@ -5,10 +5,12 @@ Outputs, variables and the cells of a table are always strings, so this mistake 
 
 import operator
 from collections.abc import Callable, Iterable
+from enum import StrEnum
 from typing import Any, TypeVar
 
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.regexes import lazy_regex
+from ci_parallel.core.templates.statuses import check_possible
 from ci_parallel.core.values import as_typed, describe, to_text
 
 _Value = TypeVar("_Value")
@@ -41,7 +43,9 @@ def compare(left: Any, name: str, right: Any) -> bool:
 
 
 def check_comparable(left: Any, right: Any) -> None:
-    """Raises TemplateError for a boolean or a number beside a string that spells one."""
+    """Raises TemplateError for two values that look alike, but can never be equal."""
+    check_possible(left, right)
+    check_possible(right, left)
     text, other = (left, right) if isinstance(left, str) else (right, left)
     if not _is_lookalike(text, other):
         return
@@ -86,6 +90,12 @@ def _number(text: str) -> float:
 
 
 def _is_in(value: Any, container: Any) -> bool:
+    if isinstance(container, list | tuple | dict):
+        if isinstance(value, StrEnum):
+            for element in container:
+                check_possible(value, element)
+        elif container and all(isinstance(element, StrEnum) for element in container):
+            check_possible(next(iter(container)), value)
     if value in container:
         return True
     if isinstance(container, list | tuple | dict) and isinstance(value, str | int | float):

@@ -206,7 +206,8 @@ _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "key": lambda view: view._result.key,
     "index": lambda view: view._result.item and view._result.item.position,
     "item": lambda view: usable_item(view._result),
-    "status": lambda view: str(view._result.status),
+    # The enum, so that a comparison can tell it from other strings.
+    "status": lambda view: view._result.status,
     "attempts": lambda view: view._result.attempts,
     "launched_at": lambda view: format_moment(view._result.launched_at),
     "completed_at": lambda view: format_moment(view._result.completed_at),

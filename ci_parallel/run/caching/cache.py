@@ -38,6 +38,8 @@ class Cache:
         self.is_on = request.uses_cache
         self.directory = CacheDirectory(request.cache_path, request.cache_bytes)
         self.own_paths = [os.path.realpath(path) for path in request.own_paths()]
+        path = request.source.path
+        self.plan_name = os.path.relpath(path, request.workspace) if path else request.source.name
         self.digests = Digests()
         self.keys = Keys(services, self.digests)
         self.claims = Claims()

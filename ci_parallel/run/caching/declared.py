@@ -17,10 +17,11 @@ from ci_parallel.system.file_sets.tree import Found, Tree
 class Declared:
     """Its methods raise StepError."""
 
-    def __init__(self, job: Job, request: dict[str, Json]) -> None:
+    def __init__(self, job: Job, request: dict[str, Json], plan_name: str) -> None:
         assert job.spec.cache
         self.job = job
         self.request = request
+        self._plan_name = plan_name
         self.variables = job.spec.cache.env
         names = job.scope.names
         self.root = job.scope.files.root
@@ -29,13 +30,20 @@ class Declared:
 
     @property
     def job_id(self) -> str:
+        """Plans that share a cache may well have steps with the same id."""
+        return digest_of([self._plan_name, self._id_in_plan])
+
+    @property
+    def _id_in_plan(self) -> str:
         """The same in the next run, even if the job's position in its loop is not."""
         names = [item.key or item.value for item in self.job.scope.items]
         return digest_of([without_indexes(self.job.key), names])
 
     @property
     def notes_name(self) -> str:
-        return digest_of([str(self.root), self.job_id, self.inputs.patterns, self.outputs.patterns])
+        return digest_of(
+            [str(self.root), self._id_in_plan, self.inputs.patterns, self.outputs.patterns]
+        )
 
     @property
     def script(self) -> str:

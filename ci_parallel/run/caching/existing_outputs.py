@@ -41,10 +41,10 @@ class ExistingOutputs:
             # The tool would take the restored files for those that it wrote last, and keep them.
             return "it builds incrementally, and its outputs are from another build"
         at_risk = _differing(tree, at_risk, {output.path: output for output in recorded()}, digests)
-        safe = ignored_among(tree, [file.path for file in at_risk], environ)
-        # A committed file that the entry lacks may well be handwritten, so it is not removed.
-        replaced = [file for file in at_risk if file.path in by_path and file.path not in safe]
-        safe |= committed_among(tree, replaced, environ)
+        # A file that the entry lacks may well be handwritten, so it is not removed.
+        replaced = [file for file in at_risk if file.path in by_path]
+        safe = ignored_among(tree, [file.path for file in replaced], environ)
+        safe |= committed_among(tree, [file for file in replaced if file.path not in safe], environ)
         lost = [file.path for file in at_risk if file.path not in safe]
         return f"a hit would lose {listing(lost, most=3)}" if lost else None
 

@@ -11,7 +11,7 @@ from functools import cache, cached_property, lru_cache
 from ci_parallel.core.jobs import Upstream
 from ci_parallel.core.path_patterns import PathPatterns
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.run.caching.by_products import is_bytecode
+from ci_parallel.run.caching.by_products import in_tool_caches
 from ci_parallel.run.caching.declared import Declared
 from ci_parallel.run.caching.named_files import Named, find_named
 from ci_parallel.runners.services import Services
@@ -95,10 +95,10 @@ class Keys:
         if not upstream.skipped_inputs:
             return upstream.key
         if (tree.root, upstream) not in self._upstream_keys:
-            contents: dict[str, str] = {}
-            for patterns in upstream.skipped_inputs:
-                contents |= take_snapshot(tree, PathPatterns(patterns), self._digests).contents
-            sources = {path: contents[path] for path in contents if not is_bytecode(path)}
+            sources: dict[str, str] = {}
+            for patterns in map(PathPatterns, upstream.skipped_inputs):
+                inputs = take_snapshot(tree, patterns, self._digests)
+                sources |= inputs.without(in_tool_caches(tree, inputs, patterns))
             self._upstream_keys[tree.root, upstream] = digest_of([upstream.key, sources])
         return self._upstream_keys[tree.root, upstream]
 

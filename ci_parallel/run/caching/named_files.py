@@ -9,6 +9,12 @@ from string import Template
 
 from msgspec import Struct
 
+from ci_parallel.run.caching.named_directories import (
+    paths_named,
+    sources_in,
+    tool_files,
+    without_destinations,
+)
 from ci_parallel.system.file_sets.tree import Tree
 from ci_parallel.system.process.programs import find_program
 
@@ -40,14 +46,18 @@ def find_named(
     named = Named(set(), {}, [script])
     search_path = {b"PATH": os.fsencode(env.get("PATH", os.defpath))}
     pending = deque([script])
+    containers: set[str] = set()
     while pending:
         text = _WRITTEN.sub(" ", Template(pending.popleft()).safe_substitute(env))
         others = dict.fromkeys(_CHANGE_OF_DIRECTORY.findall(text))
         directories = [directory, *(os.path.join(directory, other) for other in others)]
+        for word in _words_of(without_destinations(text)):
+            containers.update(paths_named(tree, word, directories))
         for word in _words_of(text):
             tree.check_stop()
             program = find_program(word, search_path, directory)
             candidates = [os.path.join(parent, word) for parent in directories]
+            candidates += tool_files(tree, word, directories)
             for found in filter(os.path.isfile, [*candidates, *filter(None, [program])]):
                 path = os.path.relpath(found, tree.root)
                 if path.startswith("../"):
@@ -58,6 +68,7 @@ def find_named(
                     named.texts.append(content := _start_of(tree, path))
                     if path.endswith(".sh") or _SHELL_SCRIPT.match(content):
                         pending.append(content)
+    named.files.update(sources_in(tree, containers, counts, env))
     return named
 
 

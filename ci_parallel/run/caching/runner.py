@@ -11,7 +11,12 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.jobs import Job, PreparedJob, Runner
 from ci_parallel.core.results import UNCACHED, AttemptOutput
 from ci_parallel.core.values import listing
-from ci_parallel.run.caching.by_products import known_by_products, marks_of, new_by_products
+from ci_parallel.run.caching.by_products import (
+    in_tool_caches,
+    known_by_products,
+    marks_of,
+    new_by_products,
+)
 from ci_parallel.run.caching.cache import Cache, Draft
 from ci_parallel.run.caching.declared import Declared
 from ci_parallel.run.caching.existing_outputs import ExistingOutputs
@@ -61,7 +66,7 @@ class _CachedJob(PreparedJob):
         self._key = job.key
         self._command = command
         self._cache = cache
-        self._declared = Declared(job, command.request)
+        self._declared = Declared(job, command.request, cache.plan_name)
         uncached = [name for name, part in job.scope.upstream.items() if part.key == UNCACHED]
         self._uses_cache = cache.is_on and not uncached
         if cache.is_on and uncached:
@@ -119,6 +124,7 @@ class _CachedJob(PreparedJob):
         self._existing = ExistingOutputs(tree, declared.outputs, self._look_at_outputs(tree))
         self._notes = cache.directory.notes(declared.notes_name)
         self._by_products = known_by_products(self._inputs, self._notes)
+        self._by_products |= self._in_tool_caches(tree, self._inputs)
         if not self._uses_cache:
             return None
         files = self._inputs.without(self._by_products)
@@ -172,7 +178,7 @@ class _CachedJob(PreparedJob):
         found = self._look_at_outputs(tree)
         inputs = self._look_at_inputs(tree, cache.keys.named_by(declared, tree))
         created = new_by_products(tree, self._inputs, inputs, declared, cache.services.environ)
-        by_products = self._by_products | created
+        by_products = self._by_products | created | self._in_tool_caches(tree, inputs)
         notes = Notes(marks_of(by_products, inputs), bool(self._existing.unwritten(found)))
         has_directory = cache.is_on or cache.directory.path.exists()
         if notes != self._notes and has_directory and not declared.job.scope.in_worktree:
@@ -221,6 +227,10 @@ class _CachedJob(PreparedJob):
                 "have the script remove old outputs, and exclude your own files with `!`"
             )
         return None
+
+    def _in_tool_caches(self, tree: Tree, inputs: Snapshot) -> set[str]:
+        """A file that the script names counts wherever it is, such as a program in `target`."""
+        return in_tool_caches(tree, inputs, self._declared.inputs) - self._named.files
 
     def _tree(self, check_stop: CheckStop) -> Tree:
         return Tree(self._declared.root, self._cache.own_paths, check_stop)

@@ -115,7 +115,7 @@ def claude_report(result: Json) -> Report:
 
 
 def codex_report(events: Iterable[Json]) -> Report:
-    answer, usage, error, is_finished = None, Usage(), None, False
+    answer, usage, error, is_finished = "", Usage(), None, False
     for event in events:
         kind = event.get("type")
         if kind == "item.completed" and event["item"].get("type") == "agent_message":

@@ -16,7 +16,11 @@ from ci_parallel.core.text import to_utf8, whole
 from ci_parallel.core.usage import Forecast, Usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.attachments import describe_files
-from ci_parallel.runners.prompt.endings import empty_reply_error, without_thinking
+from ci_parallel.runners.prompt.endings import (
+    check_thinking_ends,
+    empty_reply_error,
+    without_thinking,
+)
 from ci_parallel.runners.prompt.forecast import forecast_of_agent, forecast_of_call, with_estimates
 from ci_parallel.runners.prompt.structured import find_output
 from ci_parallel.runners.prompt.tokens import estimate_input, estimate_tokens
@@ -31,6 +35,8 @@ class Answer(Struct, frozen=True):
     text: str
     # The agent's own name for the conversation so far.
     handle: str | None = None
+    # Files changed while the agent worked, so it may have nothing to say.
+    has_edits: bool = False
 
 
 class PromptRunner(ABC):
@@ -121,6 +127,11 @@ class PreparedPrompt(PreparedJob):
         answer = await self.runner.ask(self, attempt)
         text, handle = without_thinking(answer.text), answer.handle
         store = self.runner.services.scratch.text_of
+        if not text.strip():
+            attempt.response = store(to_utf8(answer.text))
+            check_thinking_ends(answer.text)
+            if not (self.schema or (answer.has_edits and not self.job.scope.is_saved)):
+                raise empty_reply_error()
         attempt.response = store(to_utf8(text))
         if self.schema:
             try:
@@ -130,9 +141,6 @@ class PreparedPrompt(PreparedJob):
             attempt.given_output = (output,)
             if not is_verbatim:
                 attempt.response = store(to_utf8(to_text(output)))
-        elif not text.strip():
-            attempt.response = store(to_utf8(answer.text))
-            raise empty_reply_error()
         self.keep_conversation(attempt, handle)
 
     def restore(self, attempt: AttemptOutput) -> None:

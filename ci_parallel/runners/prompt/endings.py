@@ -80,6 +80,17 @@ def without_thinking(text: str) -> str:
     return _THINKING.sub("", text)
 
 
+def check_thinking_ends(text: str) -> None:
+    """Raises StepError. The same request would most likely end in the same way."""
+    thinking = _THINKING.match(text)
+    if thinking and not thinking[0].rstrip().endswith("</think>"):
+        message = (
+            "the model stopped inside its <think> block, before any reply; "
+            "raise `max_tokens` or the server's own limit, or turn thinking off"
+        )
+        raise StepError(Code.BAD_REPLY, message)
+
+
 def empty_reply_error() -> StepError:
     message = "the reply is empty; if there may be nothing to say, ask for a word such as NONE"
     return StepError(Code.BAD_REPLY, message, transient=True)

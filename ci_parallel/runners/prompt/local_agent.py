@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import AttemptOutput
+from ci_parallel.core.structs import replace
 from ci_parallel.core.usage import Usage
 from ci_parallel.runners.prompt.agent_reports import Report
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner
@@ -34,20 +35,18 @@ class LocalAgent(PromptRunner):
     async def ask(self, prepared: PreparedPrompt, attempt: AttemptOutput) -> Answer:
         attempt.usage = Usage()
         where = directory(prepared.job.scope)
-        if prepared.job.spec.reuse is False:
-            return await self.work(prepared, where, attempt)
         times = partial(read_file_times, Path(where).resolve(), self.services.environ)
         # From before the first attempt, since a later one may find its edits made already.
         before = prepared.files_before = prepared.files_before or await in_thread(times)
         answer = await self.work(prepared, where, attempt)
-        after = await in_thread(times)
-        attempt.changed_files = after.differs_from(before, self.services.is_own_file)
+        has_edits = (await in_thread(times)).differs_from(before, self.services.is_own_file)
+        attempt.changed_files = has_edits and prepared.job.spec.reuse is not False
         if attempt.changed_files and prepared.job.spec.reuse:
             self.warn_once(
                 f"files changed while '{self.config.name}' was at work, so such replies will "
                 "not be reused: that would not make the edits again"
             )
-        return answer
+        return replace(answer, has_edits=has_edits)
 
     def failure(self, report: Report) -> StepError:
         error = report.error or ""

@@ -9,6 +9,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.schemas.output import OutputSchema, parse_output
 from ci_parallel.core.values import Json, parse_json
+from ci_parallel.runners.prompt.mentions import Candidate, candidate_at, is_mention
 from ci_parallel.runners.prompt.provider_schemas import undo_adaptation
 
 _FENCED = lazy_regex(r"^[ \t]*```[\w-]*[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
@@ -23,7 +24,7 @@ def find_output(reply: str, schema: OutputSchema, was_adapted: bool) -> tuple[Js
     found, passed, mismatch = [], [], None
     for candidate in candidates:
         try:
-            found.append(_checked(candidate, schema, was_adapted))
+            found.append(_checked(candidate.value, schema, was_adapted))
             passed.append(candidate)
         except StepError as error:
             if error.failure.code is not Code.SCHEMA_MISMATCH:
@@ -33,16 +34,21 @@ def find_output(reply: str, schema: OutputSchema, was_adapted: bool) -> tuple[Js
         if mismatch:
             raise mismatch
         return parse_output(reply, schema), True
+    is_answered = not all(is_mention(candidate, reply) for candidate in passed)
     for aside in asides:
         with suppress(StepError):
-            found.append(_checked(aside, schema, was_adapted))
+            found.append(_checked(aside.value, schema, was_adapted))
             passed.append(aside)
     # Neither length nor position tells an example from the verdict. As JSON, true is not 1.
     if len(found) > 1 and len({json.dumps(output, sort_keys=True) for output, _ in found}) > 1:
         message = "the reply has several different JSON values that match output_schema"
         raise StepError(Code.SCHEMA_MISMATCH, message)
-    if key := _key_used_elsewhere(passed, _SOURCE_CODE.sub("", reply)):
+    values = [candidate.value for candidate in passed]
+    if key := _key_used_elsewhere(values, _SOURCE_CODE.sub("", reply)):
         message = f"the reply gives {key} again, in JSON that is broken or fails output_schema"
+        raise StepError(Code.SCHEMA_MISMATCH, message)
+    if not is_answered:
+        message = "the reply mentions JSON in its prose, but does not give it as the answer"
         raise StepError(Code.SCHEMA_MISMATCH, message)
     return found[0]
 
@@ -73,27 +79,28 @@ def _checked(candidate: Json, schema: OutputSchema, was_adapted: bool) -> tuple[
     return candidate, True
 
 
-def _candidates(text: str) -> tuple[list[Json], Iterable[Json]]:
+def _candidates(text: str) -> tuple[list[Candidate], Iterable[Candidate]]:
     """What may be the answer, likeliest first, and what else could contradict it."""
     with suppress(ValueError):
-        return [parse_json(text)], ()
+        return [Candidate(parse_json(text))], ()
     fenced = []
     for fence in _FENCED.finditer(text):
         with suppress(ValueError):
-            fenced.append(parse_json(fence[1]))
+            candidate = candidate_at(text, *fence.span(), parse_json(fence[1]))
+            fenced.append(candidate._replace(after=""))
     # A model that corrects itself does so at the end; in prose, `[1]` is more likely a footnote.
     if fenced:
         return fenced[::-1], _in_prose(_FENCED.sub("", text))
-    return sorted(_in_prose(text), key=lambda one: -len(str(one))), ()
+    return sorted(_in_prose(text), key=lambda candidate: -len(str(candidate.value))), ()
 
 
-def _in_prose(text: str) -> Iterator[Json]:
+def _in_prose(text: str) -> Iterator[Candidate]:
     """Outermost values only: a part of a broken or wrong answer must not pass for the answer."""
     decoder, at, false_starts = json.JSONDecoder(), 0, 0
     while (opener := _OPENER.search(text, at)) and false_starts < _MOST_FALSE_STARTS:
         try:
             at = decoder.raw_decode(text, opener.start())[1]
-            yield parse_json(text[opener.start() : at])
+            yield candidate_at(text, opener.start(), at, parse_json(text[opener.start() : at]))
         except json.JSONDecodeError as error:
             if error.pos > opener.end() and text[opener.end() : error.pos].lstrip()[:1] in (
                 '"',

@@ -94,7 +94,10 @@ def test_what_pydantic_writes_is_sound():
     ],
 )
 def test_a_format(name, right, wrong):
-    schema = OutputSchema({"$schema": DRAFT_7, "items": {"$ref": "#"}, "format": name})
+    types = ["array", "string", "number"]
+    schema = OutputSchema(
+        {"$schema": DRAFT_7, "type": types, "items": {"$ref": "#"}, "format": name}
+    )
     schema.check([right, 5])
     for value in (wrong, [wrong]):
         with pytest.raises(StepError, match=f"is not a '{name}'"):

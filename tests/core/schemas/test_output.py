@@ -6,6 +6,7 @@ from jsonschema import Draft202012Validator
 from ci_parallel.core import bounds as time_limits
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.schemas.output import OutputSchema
+from ci_parallel.core.schemas.types import with_implied_types
 
 DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{number}/schema#" for number in (4, 7))
 DRAFT_2019 = "https://json-schema.org/draft/2019-09/schema"
@@ -67,7 +68,7 @@ def passes(schema, value):
                 "$schema": DRAFT_2019,
                 "properties": {"a": {"$recursiveRef": "#", "unevaluatedProperties": False}},
             },
-            {"a": {"a": 1}},
+            {"a": {"a": {}}},
             {"a": {"b": 1}},
         ),
         (
@@ -177,5 +178,5 @@ LEAVES = st.sampled_from([True, False, {"type": "string"}, {"pattern": "a"}, {"u
 
 @given(schemas_of(LEAVES | schemas_of(LEAVES)), st.lists(VALUES, min_size=4, max_size=4))
 def test_our_keywords_agree_with_the_librarys(schema, values):
-    library = Draft202012Validator(schema)
+    library = Draft202012Validator(with_implied_types(schema))
     assert [passes(schema, value) for value in values] == list(map(library.is_valid, values))

@@ -61,7 +61,7 @@ def test_a_change_runs_its_package_and_the_dependents_and_says_why(project, buil
     assert executed(ran) == ["api", "cli", "db", "web"]
     assert (project / "web/dist/db.js").read_text() == "changed"
     assert "cache miss: db/src/db.js changed" in ran.stderr
-    assert ran["a"]["results"][2]["cache_miss"] == "db (which it waits for) changed"
+    assert ran["a"]["results"][2]["cache_miss"].endswith("db (which it waits for) changed")
 
 
 def test_an_item_that_is_skipped_passes_on_the_keys_before_it(project, built):

@@ -32,7 +32,7 @@ def test_a_hit_makes_the_outputs_exactly_what_they_were(project):
     project.run([job(script)])
     before = state_of(project.path)
     (project / "dist/link").unlink()
-    project.write("dist/link/stray", "x")
+    (project / "dist/link").mkdir()
     project.write("dist/.hidden", "altered")
     (project / "dist/empty").rmdir()
     assert (executed(project.run([job(script)])), state_of(project.path)) == ([], before)
@@ -49,9 +49,11 @@ def test_a_hit_removes_only_what_the_patterns_match(project):
     project.write(".gitignore", "*.js\ndist\n")
     project.commit()
     kept = [project.write(name, "mine") for name in ("src/b.ts", "dist/keep/x")]
-    plan = [job("touch src/b.js dist/new", "src/*.ts", ["src/*.js", "dist", "!dist/keep"])]
+    outputs = ["src/*.js", "dist", "!dist/keep"]
+    plan = [job("touch src/b.js dist/new", "src/*.ts", outputs)]
     project.run(plan)
-    stale = project.write("src/old.js", "stale")
+    project.run([job("touch src/b.js src/old.js dist/new", "src/*.ts", outputs)])
+    stale = project / "src/old.js"
     assert executed(project.run(plan)) == []
     assert [path.exists() for path in (*kept, stale)] == [True, True, False]
 

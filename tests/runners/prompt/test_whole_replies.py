@@ -196,3 +196,12 @@ def test_text_that_tokenizers_pack_tightly_is_safe(project, ask, piece, tokens):
     project.write("text", (piece * 201).encode())
     reply = chat("a", usage=counted(tokens * 201))
     assert code_of(ask(reply, prompt="{{ 'text' | read }}")) is None
+
+
+@pytest.mark.parametrize("keys", [{}, {"output_schema": {"type": "object"}}])
+def test_thinking_without_an_end_is_named_and_not_sent_again(project, serve, keys):
+    runner = {"type": "openai", "url": serve(in_turn(chat("<think>a"))).url, "model": "m"}
+    steps = [{"prompt": "hi", **keys}]
+    result = project.run({"runners": {"ai": runner | {"stream": False}}, "steps": steps}).only
+    assert "stopped inside its <think> block" in result["error"]["message"]
+    assert result["attempts"] == 1
