@@ -27,7 +27,7 @@ def find_fallbacks(tree: nodes.Node) -> Iterator[str]:
     for call in tree.find_all(nodes.Filter):
         if call.name in ("default", "d") or (call.args and _string(call.args[0]) == "default"):
             branches += call.args
-        branches += [named.value for named in call.kwargs if named.key.startswith("default")]
+        branches += [named.value for named in call.kwargs if str(named.key).startswith("default")]
     for branch in filter(None, branches):
         values = [pair.value for pair in branch.items] if isinstance(branch, nodes.Dict) else []
         yield from (text for text in map(_string, [branch, *values]) if text is not None)

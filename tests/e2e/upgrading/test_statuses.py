@@ -18,7 +18,7 @@ def check(project, condition):
         ("'%s' != step.a.status", "success", "completed"),
         ("step.a.status in ['failed', '%s']", "error", "failed"),
         ("step.group.inner.status is eq '%s'", "success", "completed"),
-        ("step.each.results | selectattr('status', 'eq', '%s') | length", "ok", "completed"),
+        ("step.each.results | selectattr('status', 'eq', '%s') | length > 0", "ok", "completed"),
         ("step.a.error.code == '%s'", "exit_code", "EXIT_CODE"),
     ],
 )
@@ -41,14 +41,14 @@ def test_the_plan_is_rejected(project, condition, wrong, right):
     ],
 )
 def test_what_only_a_run_can_tell_fails_the_step(project, condition):
-    assert "is never" in check(project, condition).error
+    assert "is never" in check(project, condition).stderr
 
 
 def test_any_other_status_is_free(project):
     conditions = [
         "step.each.results.0.output.status == 'ok'",
         "step.each.results.0.item.status == 'open'",
-        "step.each.output | selectattr('status', 'eq', 'ok') | length",
+        "step.each.output | selectattr('status', 'eq', 'ok') | length > 0",
         "step.a.error.code | default('none') != 'none'",
         "(step.a.error.code if step.a.error else '') != ''",
         "step.a.status | upper == 'FAILED'",
