@@ -145,9 +145,9 @@ def test_a_server_started_in_one_step_serves_the_next_and_is_then_stopped(projec
 
 
 def test_a_directory_in_use_is_refused_and_an_old_run_is_replaced(project):
-    project.write("ci-parallel-results/logs/mine.log", "kept")
     project.write("ci-parallel-results/notes.txt", "kept")
     directory = project.run("[{id: old, run: echo old}]").directory
+    project.write("ci-parallel-results/logs/mine.log", "kept")
     process = project.launch(SLEEPERS % "")
     project.pids()
     assert sorted(path.name for path in directory.rglob("*")) == [

@@ -447,7 +447,8 @@ def test_what_codex_says_before_a_tool_call_is_not_its_answer(agent):
         codex_item(**command),
         {"type": "turn.completed", "usage": {}},
     ]
-    assert agent.run("codex", turns=[events]).only["error"]["code"] == "BAD_REPLY"
+    # The stand-in records its calls in the workspace, so it may have nothing to say.
+    assert agent.run("codex", turns=[events]).only["response"] == ""
 
 
 def test_a_token_that_codex_wrote_to_a_file_is_a_sample(agent, project):
