@@ -73,8 +73,9 @@ def store_patch(changes: Changes, key: str, patch: Patch, services: Services) ->
             sha256=hashlib.sha256(patch.data).hexdigest(),
         )
         if patch.holds_secret(services.secrets):
+            sources = ", ".join(sorted(services.secrets.sources_in([patch.searchable])))
             message = (
-                f"{key}: its patch shows a secret. It can be applied in this run, "
+                f"{key}: its patch shows a secret ({sources}). It can be applied in this run, "
                 "but is not stored, so resume and `merge` will not have it"
             )
             services.emit(Notice(message, is_warning=True))

@@ -15,6 +15,7 @@ from ci_parallel.runners.worktrees.brought import absent, paths_matching
 from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
 from ci_parallel.runners.worktrees.patches import Patch, diff, store_patch
 from ci_parallel.runners.worktrees.policy import why_not_allowed
+from ci_parallel.system.env_files import add_env_file
 from ci_parallel.system.repository.directories import remove_tree
 from ci_parallel.system.repository.snapshots import Checkout
 from ci_parallel.system.tasks import in_thread, wait_despite_cancel
@@ -104,6 +105,7 @@ class GitWorktree:
                     target = self.files.root / name
                     target.parent.mkdir(parents=True, exist_ok=True)
                     self._brought.append(self._origin.from_top(name))
+                    add_env_file(str(source / name), self._services.secrets)
                     await bring(source / name, target)
         if self._brought:
             # `node_modules/` in a .gitignore does not match a link, which a job might then commit.
