@@ -2,7 +2,7 @@ FROM python:3.13-slim
 
 # The workspace belongs to the runner's user, and git distrusts a repository of another user.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends bash ca-certificates curl git jq \
+    && apt-get install -y --no-install-recommends bash ca-certificates curl git git-lfs jq \
     && rm -rf /var/lib/apt/lists/* \
     && git config --system --add safe.directory '*'
 

@@ -52,6 +52,8 @@ class StoredAnswer(Struct, frozen=True):
     similar_fingerprint: str | None = None
     # Those of a worktree step's patch.
     files: Sequence[str] = ()
+    # As `Changes.is_converted`.
+    is_converted: bool = False
 
 
 class StoredChange(NamedTuple):

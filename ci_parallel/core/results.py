@@ -242,6 +242,8 @@ class Changes(Struct, frozen=True):
     reused_from: str | None = None
     # The keys of the steps whose patches it was made on top of, in the order of their merging.
     after: tuple[str, ...] = ()
+    # Version 1 made a patch of the files as git converts them, and not as they are on disk.
+    is_converted: bool = False
 
 
 class Item(Struct, frozen=True, gc=False):

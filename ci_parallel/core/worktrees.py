@@ -82,13 +82,14 @@ class Merge(Protocol):
     async def changes(self, merged: MergedTree, patches: Mapping[str, Changes]) -> Changes:
         """What `write` would do, and what an earlier run did of these patches. Stores the patch."""
 
-    async def write(
-        self, merged: MergedTree, patches: Mapping[str, Changes], messages: Mapping[str, str]
-    ) -> None:
+    async def write(self, merged: MergedTree, patches: Mapping[str, Changes]) -> None:
         """Changes the workspace's files. Either `keep` or `undo` must follow."""
 
+    async def make_commits(self, merged: MergedTree, messages: Mapping[str, str]) -> None:
+        """Of the written files: one for each patch that has a message. No branch moves yet."""
+
     async def keep(self) -> None:
-        """Makes a commit for each patch that has a message."""
+        """Puts those commits on the branch."""
 
     async def undo(self) -> None: ...
 

@@ -86,8 +86,10 @@ class ApplyGroup(DrivenGroup):
 
     async def _write(self, merge: Merge, merged: MergedTree) -> None:
         self._is_finishing = self._spec.check is None
-        await merge.write(merged, self._patches, self._messages)
+        await merge.write(merged, self._patches)
         try:
+            # Before `check`, which may change the files.
+            await merge.make_commits(merged, self._messages)
             # Only here does a test that imports an installed copy of the workspace see the patches.
             if why := await self._why_check_fails_in(self.scope):
                 message = f"the change is undone, since in the workspace {split_hint(why)[0]}"

@@ -30,6 +30,7 @@ class AnswerPool:
         self.resumes = resumes
         self.unused = {answer.origin: answer for answer in answers}
         self.size = len(self.unused)
+        self.has_converted_patch = any(answer.is_converted for answer in self.unused.values())
         self._prompts = dict(_prompts_in(plan.members, ""))
         self._owners = {answer.owner for answer in self.unused.values()}
         # By fingerprint and owner, then by key: a loop may have the same item twice.

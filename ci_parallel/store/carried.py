@@ -129,6 +129,7 @@ class Reusable:
             load_step=partial(self._load_step, text) if "inner" in record else None,
             similar_fingerprint=record.get("similar_fingerprint"),
             files=record["changes"]["files"] if "changes" in record else (),
+            is_converted="changes" in record and "patch_is_exact" not in record,
         )
         line: Text | None = (
             text if masked_line == true_line else self._scratch.keep(masked_line.decode())

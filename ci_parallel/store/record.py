@@ -130,6 +130,8 @@ class EndRecord(EventRecord, ResultRecord):
     # With `changes`: the tree that the patch was made against.
     patch_base: NotRequired[Safe[str]]
     patch_sha256: NotRequired[Safe[str] | None]
+    # The patch is of the bytes on disk.
+    patch_is_exact: NotRequired[Safe[bool]]
     patch_after: NotRequired[Safe[list[str]]]
     # Of a job.
     request: NotRequired[Context[dict[str, Json] | None]]
@@ -315,6 +317,8 @@ def _altered_fields(event: StepEnded) -> list[str]:
 
 def _add_changes(record: EndRecord, changes: Changes) -> None:
     record["patch_base"], record["patch_sha256"] = changes.base, changes.sha256
+    if not changes.is_converted:
+        record["patch_is_exact"] = True
     if changes.after:
         record["patch_after"] = list(changes.after)
     if changes.fingerprint:
@@ -434,6 +438,7 @@ def _changes_from(record: EndRecord, patch: FileText | None) -> Changes | None:
         patch_file=record["changes"]["patch_file"],
         path=patch.path if patch else None,
         after=tuple(record.get("patch_after", ())),
+        is_converted="patch_is_exact" not in record,
         fingerprint=record.get("fingerprint"),
         reused_from=record.get("reused_from"),
     )

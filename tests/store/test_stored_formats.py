@@ -143,3 +143,22 @@ def test_shards_with_patches_resume_without_a_model_or_an_agent(project, network
     ran = project.cli("run", "plan.yml", "--resume", "../stored")
     assert (ran.code, network.seen, calls()) == (0, [], [])
     assert texts_in(project / "src") == EDITED
+
+
+@pytest.mark.parametrize("is_applied", [False, True])
+def test_a_patch_of_files_whose_line_endings_git_converts_is_reused(project, is_applied):
+    """The stored patch has LF, as the files have in git."""
+    shutil.copy(STORED / "crlf/plan.yml", project.path)
+    shutil.copytree(STORED / "crlf/run", project / "../stored")
+    project.write(".gitattributes", "*.bat text eol=crlf\n")
+    project.write("old.bat", b"one\r\n")
+    project.commit()
+    expected = {"old.bat": b"one\r\ntwo\r\n", "new.bat": b"two\r\n"}
+    for name, content in expected.items() if is_applied else ():
+        project.write(name, content)
+    calls = project.path.parent / "calls"
+    for _ in range(2):
+        options = ("--resume", "../stored", "--output-dir", "../stored")
+        ran = project.cli("run", "plan.yml", *options, env={"CALLS": calls})
+        assert (ran.code, calls.exists()) == (0, False)
+        assert {name: (project / name).read_bytes() for name in expected} == expected

@@ -59,9 +59,7 @@ class GitApply(PatchMerger):
         self._unwritten = changes.path
         return changes
 
-    async def write(
-        self, merged: MergedTree, patches: Mapping[str, Changes], messages: Mapping[str, str]
-    ) -> None:
+    async def write(self, merged: MergedTree, patches: Mapping[str, Changes]) -> None:
         origin, snapshot = self._origin, self._origin.snapshot
         new = (patches[key] for key in merged.steps if not origin.is_applied(patches[key]))
         self._change = change = StoredChange(
@@ -72,10 +70,6 @@ class GitApply(PatchMerger):
             entries=await snapshot.store.changed_entries(snapshot.tree, merged.tree),
             is_written=False,
             head=snapshot.head,
-        )
-        self._commits = Commits(snapshot, snapshot.store.new_index(origin.directories.new_path()))
-        await self._commits.make(
-            [(tree, messages[key]) for key, tree in merged.steps.items() if key in messages]
         )
         # So that this run can undo the change, and a later one can tell what is left of it.
         await snapshot.store.keep_change(snapshot.tree, merged.tree)
@@ -88,8 +82,15 @@ class GitApply(PatchMerger):
             self._forget(snapshot.tree)
             raise
 
+    async def make_commits(self, merged: MergedTree, messages: Mapping[str, str]) -> None:
+        self._commits = Commits(self._origin.snapshot, self._origin.directories)
+        commits = [(tree, messages[key]) for key, tree in merged.steps.items() if key in messages]
+        with reporting_os_errors("commit"):
+            await self._commits.make(commits)
+
     async def keep(self) -> None:
-        await self._commits.publish()
+        with reporting_os_errors("commit"):
+            await self._commits.publish()
         if self._history:
             self._history.add_apply(self._change._replace(is_written=True))
 
@@ -122,4 +123,4 @@ class GitApply(PatchMerger):
             return [path for path in map(path_of, change.entries) if path in paths], Patch()
 
     async def _diff(self, base: str, tree: str) -> tuple[list[str], Patch]:
-        return await diff(await self._merger.index_of(tree), base, self._origin.services.secrets)
+        return await diff(await self._merger.index_of(tree), base, self._origin)

@@ -70,7 +70,9 @@ class PatchMerger:
                 await self.merge({earlier: patches[earlier] for earlier in changes.after})
             with reporting_os_errors("write a temporary file"):
                 path = self._origin.services.scratch.write(b"".join(chunks_of(changes.patch)))
-            self._changes[key] = await self._merger.read(Path(path), changes.base)
+            self._changes[key] = await self._merger.read(
+                Path(path), changes.base, is_converted=changes.is_converted
+            )
         return self._changes[key]
 
     def _conflict(
@@ -92,4 +94,5 @@ class PatchMerger:
 def _why_missing(changes: Changes) -> str:
     if changes.patch_file:
         return f"the patch {changes.patch_file} is missing or has been altered; run its shard again"
-    return f"the patch of {listing(list(changes.files))} shows a secret, so no shard stored it"
+    files = listing(list(changes.files))
+    return f"the patch of {files} shows a secret or what a git filter hides, so no shard stored it"

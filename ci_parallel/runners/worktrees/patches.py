@@ -12,10 +12,11 @@ from ci_parallel.core.events import Notice
 from ci_parallel.core.results import Changes
 from ci_parallel.core.structs import replace
 from ci_parallel.runners.services import Services
-from ci_parallel.runners.worktrees.origin import reporting_os_errors
+from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
 from ci_parallel.system.files import atomic_write
 from ci_parallel.system.logs import patch_name
 from ci_parallel.system.redaction import Secrets
+from ci_parallel.system.repository.conversions import Conversions
 from ci_parallel.system.repository.store import Index
 from ci_parallel.system.scratch import FileText
 
@@ -24,12 +25,16 @@ class Patch(Struct, frozen=True):
     data: bytes = b""
     # The same with binary files written out, so that a secret in one can be found.
     searchable: bytes = b""
+    # It shows content that a filter keeps out of the repository, such as an encrypted file's.
+    shows_hidden: bool = False
 
     @classmethod
     def joined(cls, parts: Sequence["Patch"]) -> "Patch":
         """`git apply` takes them one after the other."""
         return cls(
-            b"".join(part.data for part in parts), b"".join(part.searchable for part in parts)
+            b"".join(part.data for part in parts),
+            b"".join(part.searchable for part in parts),
+            any(part.shows_hidden for part in parts),
         )
 
     def holds_secret(self, secrets: Secrets) -> bool:
@@ -50,13 +55,17 @@ class Patch(Struct, frozen=True):
         return bool(found_in(b"+", b"new file mode") - found_in(b"-", b"deleted file mode"))
 
 
-async def diff(index: Index, base: str, secrets: Secrets) -> tuple[list[str], Patch]:
+async def diff(index: Index, base: str, origin: Origin) -> tuple[list[str], Patch]:
     """The changed paths, from the top of the repository, and the patch."""
     paths, data = await index.diff(base)
-    if secrets.spellings and b"\nGIT binary patch\n" in data:
+    searchable, is_binary = data, b"\nGIT binary patch\n" in data
+    if is_binary and origin.services.secrets.spellings:
         # Without its NULs, a secret in UTF-16 can be found too.
-        return paths, Patch(data, (await index.diff(base, "--text")).patch.replace(b"\0", b""))
-    return paths, Patch(data, data)
+        searchable = (await index.diff(base, "--text")).patch.replace(b"\0", b"")
+    with reporting_os_errors("write a temporary file"):
+        conversions = Conversions(origin.snapshot.store, origin.directories)
+        hidden = await conversions.hidden_lines(base, index, paths)
+    return paths, Patch(data, searchable, any(is_binary or line in data for line in hidden))
 
 
 def store_patch(changes: Changes, key: str, patch: Patch, services: Services) -> Changes:
@@ -72,10 +81,11 @@ def store_patch(changes: Changes, key: str, patch: Patch, services: Services) ->
             patch=FileText(services.scratch.write(patch.data), len(patch.data)),
             sha256=hashlib.sha256(patch.data).hexdigest(),
         )
-        if patch.holds_secret(services.secrets):
+        if patch.shows_hidden or patch.holds_secret(services.secrets):
             sources = ", ".join(sorted(services.secrets.sources_in([patch.searchable])))
+            shown = "what a git filter hides" if patch.shows_hidden else f"a secret ({sources})"
             message = (
-                f"{key}: its patch shows a secret ({sources}). It can be applied in this run, "
+                f"{key}: its patch shows {shown}. It can be applied in this run, "
                 "but is not stored, so resume and `merge` will not have it"
             )
             services.emit(Notice(message, is_warning=True))

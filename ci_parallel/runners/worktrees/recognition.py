@@ -48,6 +48,8 @@ class Recognition:
     async def recognised(self, key: str, origin: Origin, *, passes: bool) -> Origin:
         """With what earlier runs did to lead to it. `passes`: the step's turn ends with this."""
         history, tree = self.history, origin.snapshot.tree
+        for earlier in origin.earlier_trees:
+            history.link_earlier(earlier, tree)
         if history.latest is None:
             await self._find_alike(origin)
         if tree != history.latest:

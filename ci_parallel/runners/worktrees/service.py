@@ -4,13 +4,15 @@ import asyncio
 import os
 import posixpath
 from collections.abc import Collection, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.events import Notice
 from ci_parallel.core.files import Files
 from ci_parallel.core.results import Changes
+from ci_parallel.core.structs import replace
 from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.worktrees import applied
@@ -19,8 +21,10 @@ from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
 from ci_parallel.runners.worktrees.recognition import Recognition
 from ci_parallel.runners.worktrees.starting_point import GitStartingPoint
 from ci_parallel.system.git import repository_of
+from ci_parallel.system.repository.conversions import Conversions
 from ci_parallel.system.repository.directories import Directories
-from ci_parallel.system.repository.snapshots import take_snapshot
+from ci_parallel.system.repository.snapshots import Snapshots
+from ci_parallel.system.repository.turns import Turn
 from ci_parallel.system.tasks import in_thread
 
 
@@ -43,17 +47,18 @@ class GitWorktrees:
         self._recognition = recognition
         self._is_real = is_real
         self._git = services.new_git()
-        self._directories: Directories | None = None
+        self._snapshots: Snapshots | None = None
         self._tasks: set[asyncio.Task[Origin]] = set()
         self._locks: dict[Path, asyncio.Lock] = {}
 
     async def recover(self) -> None:
         """Before the first step. Raises nothing: a step that needs git will report an error."""
-        recognition = self._recognition
+        recognition, workspace = self._recognition, self._services.workspace
         if recognition and (recognition.history.left_open or recognition.history.unfinished):
-            with suppress(StepError, OSError):
-                origin = await self._snapshot(self._services.workspace)
-                await recognition.recover(origin, may_write=self._is_real)
+            with suppress(StepError, OSError), ExitStack() as stack:
+                # Another run that has the turn may be writing these very files.
+                may_write = self._is_real and (await self._new_turn(workspace, stack)).take()
+                await recognition.recover(await self._snapshot(workspace), may_write=may_write)
 
     def starting_point(self, key: str, files: Files) -> GitStartingPoint:
         async def between_merges() -> Origin:
@@ -71,21 +76,19 @@ class GitWorktrees:
     async def begin_merge(self, key: str, files: Files, patches: Collection[Changes]) -> GitApply:
         lock, recognition = self._lock_for(files), self._recognition_of(files.root)
         history = recognition.history if recognition else None
-        await lock.acquire()
-        try:
+        with ExitStack() as stack:
+            await lock.acquire()
+            stack.callback(lock.release)
+            if self._is_real:
+                with reporting_os_errors("lock the repository"):
+                    await self._wait_for(key, await self._new_turn(files.root, stack))
             origin = await self._snapshot_for(key, files.root, passes=False)
             if self._is_real and await _put_back_undone(origin, patches):
                 origin = await self._snapshot_for(key, files.root, passes=False)
-        except BaseException:
-            lock.release()
-            raise
-
-        def close() -> None:
             if history:
-                history.pass_over(key)
-            lock.release()
-
-        return GitApply(key, origin, history, partial(self._snapshot, files.root), close)
+                stack.callback(history.pass_over, key)
+            new_snapshot = partial(self._snapshot, files.root)
+            return GitApply(key, origin, history, new_snapshot, stack.pop_all().close)
 
     async def finish(self) -> None:
         """After the last step. Raises nothing."""
@@ -100,8 +103,8 @@ class GitWorktrees:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        if self._directories:
-            self._directories.close()
+        if self._snapshots:
+            self._snapshots.directories.close()
 
     def _recognition_of(self, root: Path) -> Recognition | None:
         """None for a worktree, which no later run will find again."""
@@ -110,11 +113,29 @@ class GitWorktrees:
     def _lock_for(self, files: Files) -> asyncio.Lock:
         return self._locks.setdefault(files.root, asyncio.Lock())
 
+    async def _new_turn(self, workspace: Path, stack: ExitStack) -> Turn:
+        found = await self._git.run(self._root_of(workspace), "rev-parse", "--absolute-git-dir")
+        return stack.enter_context(closing(Turn(Path(found.line))))
+
+    async def _wait_for(self, key: str, turn: Turn) -> None:
+        if not turn.take():
+            self._services.emit(Notice(f"{key} waits for another run's `apply` in this repository"))
+            await turn.wait()
+
     async def _snapshot_for(self, key: str, workspace: Path, *, passes: bool) -> Origin:
         origin, recognition = await self._snapshot(workspace), self._recognition_of(workspace)
+        if self._pool and self._pool.has_converted_patch:
+            # Version 1 knew the workspace by this tree.
+            snapshot = origin.snapshot
+            excluded = [*origin.own_paths, *snapshot.submodules]
+            with suppress(StepError, OSError):
+                tree = await Conversions(snapshot.store, origin.directories).converted_tree(
+                    excluded
+                )
+                origin = replace(origin, earlier_trees=[tree])
         return await recognition.recognised(key, origin, passes=passes) if recognition else origin
 
-    async def _snapshot(self, workspace: Path) -> Origin:
+    def _root_of(self, workspace: Path) -> Path:
         root = repository_of(workspace, self._services.environ)
         if root is None:
             raise StepError(
@@ -122,17 +143,21 @@ class GitWorktrees:
                 f"`worktree` and `apply` need a git repository, and {workspace} is in none; "
                 "check the code out with git, or run `git init` there",
             )
+        return root
+
+    async def _snapshot(self, workspace: Path) -> Origin:
+        root = self._root_of(workspace)
         prefix = workspace.relative_to(root).as_posix()
         paths = (posixpath.normpath(f"{prefix}/{path}") for path in self._own_paths)
         own_paths = [path for path in paths if path.partition("/")[0] != ".."]
         with reporting_os_errors("take a snapshot of the workspace"):
-            if self._directories is None:
+            if self._snapshots is None:
                 await self._git.check_version()
-                self._directories = Directories(self._services.scratch)
-                await in_thread(self._directories.remove_abandoned)
+                self._snapshots = Snapshots(self._git, Directories(self._services.scratch))
+                await in_thread(self._snapshots.directories.remove_abandoned)
             await self._check_not_ignored(root, prefix)
-            snapshot = await take_snapshot(self._git, self._directories, root, own_paths)
-        return Origin(self._services, self._directories, snapshot, prefix, own_paths)
+            snapshot = await self._snapshots.take(root, own_paths)
+        return Origin(self._services, self._snapshots.directories, snapshot, prefix, own_paths)
 
     async def _check_not_ignored(self, root: Path, prefix: str) -> None:
         if prefix == ".":

@@ -53,7 +53,7 @@ class GitWorktree:
     ) -> tuple[Changes, str | None]:
         origin, index, base = self._origin, self._checkout.index, self._origin.snapshot.tree
         refusal = await self._checkout.add_changes([*origin.own_paths, *self._brought])
-        paths, patch = await diff(index, base, self._services.secrets)
+        paths, patch = await diff(index, base, origin)
         changes = Changes(tuple(map(origin.from_workspace, paths)), base)
         if patch.adds_secret(self._services.secrets):
             refusal = "the changes add a secret to the files, so no patch was stored"

@@ -17,7 +17,8 @@ from ci_parallel.system.process.manager import Command, Processes
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 
-ANY_CODE = range(256)
+# Git's own, as opposed to one that tells of a signal, such as the kernel's when memory runs out.
+ANY_CODE = range(129)
 SUBMODULE_MODE = "160000"
 # The first with `merge-tree --write-tree`.
 _OLDEST_VERSION = (2, 38)
@@ -25,7 +26,8 @@ _OLDEST_VERSION = (2, 38)
 _MOST_AT_ONCE = max(4, min(usable_cpus(), 16))
 # Git sets these for its hooks. They would send every command to the user's repository.
 _IGNORED_VARIABLE = lazy_regex(
-    rb"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|OBJECT_DIRECTORY|DIFF_OPTS|\w+_PATHSPECS)"
+    rb"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|OBJECT_DIRECTORY"
+    rb"|DIFF_OPTS|ATTR_SOURCE|\w+_PATHSPECS)"
 )
 _SETTINGS = (
     "core.hooksPath=/dev/null",
@@ -40,6 +42,8 @@ _SETTINGS = (
 class Output(NamedTuple):
     code: int
     stdout: bytes
+    # The start of stderr, or else the exit code.
+    complaint: str
 
     @property
     def line(self) -> str:
@@ -83,12 +87,10 @@ class Git:
         options = [word for setting in settings for word in ("-c", setting)]
         argv = ["git", "-C", str(directory), "--no-optional-locks", *options, *arguments]
         code, stdout, stderr = await self.execute(argv, env, stdin)
+        complaint = " ".join(stderr.split("\n")[:3]) or f"exit code {code}"
         if code not in accepts:
-            said = " ".join(stderr.split("\n")[:3])
-            raise StepError(
-                Code.GIT_ERROR, f"git {arguments[0]} failed: {said or f'exit code {code}'}"
-            )
-        return Output(code, stdout)
+            raise StepError(Code.GIT_ERROR, f"git {arguments[0]} failed: {complaint}")
+        return Output(code, stdout, complaint)
 
     async def execute(
         self, argv: list[str], env: Mapping[str, str | Path] = {}, stdin: str | None = None

@@ -1,73 +1,141 @@
-"""Commits on the user's branch, each with only the files that one patch changed."""
+"""Commits on the user's branch, each with only the files that one patch changed.
 
-from collections.abc import Sequence
+They are made in the user's repository with the user's configuration, so they are what
+`git commit` would make: filtered, with its line endings, and signed.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.system.repository.commands import ANY_CODE
+from ci_parallel.system.repository.commands import ANY_CODE, Output
+from ci_parallel.system.repository.conversions import Conversions
+from ci_parallel.system.repository.directories import Directories
 from ci_parallel.system.repository.snapshots import Snapshot
-from ci_parallel.system.repository.store import OWN_IDENTITY, Index, path_of, with_nuls
+from ci_parallel.system.repository.store import OWN_IDENTITY, REMOVED, path_of, with_nuls
+from ci_parallel.system.repository.turns import noting_locks
 
 
 class Commits:
-    def __init__(self, snapshot: Snapshot, index: Index) -> None:
-        """`index` is free for its own use."""
+    """Its methods raise StepError or OSError."""
+
+    def __init__(self, snapshot: Snapshot, directories: Directories) -> None:
         self._snapshot = snapshot
-        self._store, self._git, self._root = snapshot.store, snapshot.store.git, snapshot.store.root
-        self._index = index
+        self._store = snapshot.store
+        self._conversions = Conversions(snapshot.store, directories)
         self._head = snapshot.head
+        # For the user's index: the changed paths as they are to be, and as they are.
         self._entries: list[str] = []
-        # What the user's index had for the same paths.
         self._old_entries: list[str] = []
 
     async def make(self, commits: Sequence[tuple[str, str]]) -> None:
-        """`commits` are trees, each with a message. No branch moves yet."""
+        """Each is a tree with a message. The workspace holds the last. No branch moves yet."""
         if not commits:
             return
-        staged = (await self._git.run(self._root, "ls-files", "-z", "--stage")).names
-        is_unmerged = any(not entry.partition("\t")[0].endswith(" 0") for entry in staged)
-        if is_unmerged or self._store.user_files["MERGE_HEAD"].exists():
-            raise StepError(
-                Code.GIT_ERROR, "cannot commit during a merge; finish or abort it first"
-            )
-        await self._index.run("read-tree", self._head or "--empty")
-        committed, before = (await self._index.run("write-tree")).line, self._snapshot.tree
-        original = committed
-        asked = await self._git.run(self._root, "var", "GIT_COMMITTER_IDENT", accepts=ANY_CODE)
-        for tree, message in commits:
-            changed = await self._store.changed_entries(before, tree)
-            before, self._entries = tree, self._entries + changed
-            await self._index.put(changed)
-            parent, committed = committed, (await self._index.run("write-tree")).line
+        staged, held_back = await self._read_index()
+        trees = [self._snapshot.tree, *(tree for tree, _ in commits)]
+        steps = [
+            [
+                entry
+                for entry in await self._store.changed_entries(before, after)
+                if path_of(entry) not in held_back
+            ]
+            for before, after in pairwise(trees)
+        ]
+        on_disk = {path_of(entry): entry for entries in steps for entry in entries}
+        added = await self._as_added(on_disk)
+
+        index = self._conversions.copy_of_index(writes_to_user=True)
+        await index.run("read-tree", self._head or "--empty")
+        original = committed = (await index.run("write-tree", "--missing-ok")).line
+        for entries, (_, message) in zip(steps, commits, strict=True):
+            converted = []
+            for entry in entries:
+                path = path_of(entry)
+                if entry == on_disk[path] or entry.startswith(REMOVED):
+                    converted.append(added[path] if entry == on_disk[path] else entry)
+                else:  # a later patch changes the file again
+                    is_as_is = added[path] == on_disk[path] and not added[path].startswith(REMOVED)
+                    options = ["--no-filters"] if is_as_is else []
+                    converted.append(await self._conversions.cleaned(index, entry, *options))
+            await index.put(converted)
+            parent, committed = committed, (await index.run("write-tree", "--missing-ok")).line
             if committed != parent:
-                arguments = [committed, *(["-p", self._head] if self._head else [])]
-                env = OWN_IDENTITY if asked.code else {}
-                made = await self._store.run(
-                    "commit-tree", *arguments, stdin=f"{message}\n", env=env
-                )
-                self._head = made.line
+                self._head = await self._commit(committed, message)
         if committed == original:  # a run that was killed had made them already
             self._head = self._snapshot.head
-        paths = set(map(path_of, self._entries))
-        removals = [f"0 {'0' * len(before)}\t{path}" for path in paths]
-        self._old_entries = removals + [entry for entry in staged if path_of(entry) in paths]
+        self._entries = sorted(added.values())
+        removals = [f"{REMOVED} {'0' * len(original)}\t{path}" for path in added]
+        self._old_entries = removals + [staged[path] for path in added if path in staged]
 
     async def publish(self) -> None:
         """Moves the branch and the index. If either is locked, both stay as they were."""
         old = self._snapshot.head
         if not self._head or self._head == old:
             return
-        await self._store.keep_commits(self._head, old)
-        await self._put(self._entries)
-        try:
-            moved = ("HEAD", self._head, old or "")
-            await self._git.run(self._root, "update-ref", "-m", "ci-parallel", *moved)
-        except StepError:
-            await self._put(self._old_entries)
-            raise
-        # So that the files do not look changed.
-        await self._git.run(self._root, "update-index", "-q", "--refresh", accepts=ANY_CODE)
+        with noting_locks(self._store.git_directory, await self._locks()):
+            await self._put(self._entries)
+            try:
+                await self._run("update-ref", "-m", "ci-parallel", "HEAD", self._head, old or "")
+            except StepError:
+                await self._put(self._old_entries)
+                raise
+            # So that the files do not look changed.
+            await self._run("update-index", "-q", "--refresh", may_fail=True)
+
+    async def _read_index(self) -> tuple[dict[str, str], set[str]]:
+        """Its entries by path, and the paths whose changes the user has told git not to commit."""
+        staged, held_back = {}, set()
+        is_merging = self._store.user_files["MERGE_HEAD"].exists()
+        for line in (await self._run("ls-files", "-z", "-v", "--stage")).names:
+            tag, _, entry = line.partition(" ")
+            staged[path_of(entry)] = entry
+            is_merging |= not entry.partition("\t")[0].endswith(" 0")
+            if tag != "H":  # skip-worktree, or assume-unchanged
+                held_back.add(path_of(entry))
+        if is_merging:
+            message = "cannot commit during a merge; finish or abort it first"
+            raise StepError(Code.GIT_ERROR, message)
+        return staged, held_back
+
+    async def _as_added(self, entries: Mapping[str, str]) -> dict[str, str]:
+        """By path: what `git add` makes of these entries' files in the workspace."""
+        index = self._conversions.copy_of_index(writes_to_user=True)
+        removed = {path: entry for path, entry in entries.items() if entry.startswith(REMOVED)}
+        present = entries.keys() - removed.keys()
+        await index.put(removed.values())
+        await index.run("update-index", "--add", "-z", "--stdin", stdin=with_nuls(present))
+        listed = (await index.run("ls-files", "-z", "--stage")).names
+        added = (entry.replace(" 0\t", "\t", 1) for entry in listed if path_of(entry) in present)
+        return removed | {path_of(entry): entry for entry in added}
+
+    async def _commit(self, tree: str, message: str) -> str:
+        signs = await self._run("config", "--type=bool", "commit.gpgsign", may_fail=True)
+        options = ["-S"] if signs.line == "true" else []
+        options += ["-p", self._head] if self._head else []
+        has_identity = (await self._run("var", "GIT_COMMITTER_IDENT", may_fail=True)).code == 0
+        made = await self._store.git.run(
+            self._store.root,
+            "commit-tree",
+            *options,
+            tree,
+            stdin=(await self._run("stripspace", stdin=message)).line + "\n",
+            env={} if has_identity else OWN_IDENTITY,
+        )
+        return made.line
+
+    async def _locks(self) -> list[Path]:
+        branch = (await self._run("symbolic-ref", "-q", "HEAD", may_fail=True)).line or "HEAD"
+        options = [word for name in ("index", "HEAD", branch) for word in ("--git-path", name)]
+        paths = (await self._run("rev-parse", "--path-format=absolute", *options)).line.split("\n")
+        return [Path(f"{path}.lock") for path in paths]
 
     async def _put(self, entries: Sequence[str]) -> None:
-        if entries:
-            arguments = ("update-index", "-z", "--index-info")
-            await self._git.run(self._root, *arguments, stdin=with_nuls(entries))
+        await self._run("update-index", "-z", "--index-info", stdin=with_nuls(entries))
+
+    async def _run(
+        self, *arguments: str, stdin: str | None = None, may_fail: bool = False
+    ) -> Output:
+        accepts = ANY_CODE if may_fail else (0,)
+        return await self._store.git.run(self._store.root, *arguments, stdin=stdin, accepts=accepts)

@@ -4,10 +4,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ci_parallel.core.errors import Code, StepError
 from ci_parallel.system.repository.commands import ANY_CODE
+from ci_parallel.system.repository.conversions import Conversions
 from ci_parallel.system.repository.directories import Directories
 from ci_parallel.system.repository.snapshots import Snapshot
-from ci_parallel.system.repository.store import Index
+from ci_parallel.system.repository.store import REMOVED, Index, path_of
 
 
 class Change(Struct, frozen=True):
@@ -24,21 +26,32 @@ class TreeMerger:
         self._snapshot = snapshot
         self._store = store = snapshot.store
         self._index = store.new_index(directories.new_path())
+        self._conversions = Conversions(store, directories)
         self._is_whole = {snapshot.tree: True}
         self._merges: dict[tuple[str, Change], tuple[str, list[str]]] = {}
 
-    async def read(self, patch: Path, base: str) -> Change | None:
-        """None if it does not apply."""
+    async def read(self, patch: Path, base: str, *, is_converted: bool) -> Change | None:
+        """None if it does not apply. `is_converted`: it is of files as the user's git has them."""
         if await self._has_all_of(base):
             await self._index.run("read-tree", base)
         else:
             base = await self._stand_in_for_base(patch)
-        options = ("--cached", "--binary", "--whitespace=nowarn")
-        if (await self._index.run("apply", *options, str(patch), accepts=ANY_CODE)).code:
+        # The check writes nothing, so that a full disk is not taken for a patch that does not fit.
+        apply = ("apply", "--cached", "--binary", "--whitespace=nowarn")
+        if (await self._index.run(*apply, "--check", str(patch), accepts=(0, 1))).code:
             return None
+        await self._index.run(*apply, str(patch))
         tree = (await self._index.run("write-tree")).line
+        if is_converted:
+            base, tree = await self._as_on_disk(base, tree), await self._as_on_disk(tree, base)
         base_commit = await self._store.commit(base)
         return Change(base, tree, base_commit, await self._store.commit(tree, base_commit))
+
+    async def _as_on_disk(self, tree: str, other: str) -> str:
+        """Only the files in which it differs from the other."""
+        entries = await self._store.changed_entries(other, tree)
+        paths = [path_of(entry) for entry in entries if not entry.startswith(REMOVED)]
+        return await self._conversions.as_on_disk(tree, paths)
 
     async def _has_all_of(self, tree: str) -> bool:
         """Of an earlier run's tree, git may have nothing, or only the directories."""
@@ -55,10 +68,11 @@ class TreeMerger:
         Its place is taken by just the files that the patch names, or failing that by the snapshot.
         """
         option = f"--build-fake-ancestor={self._index.path}"
-        if (await self._store.run("apply", option, str(patch), accepts=ANY_CODE)).code == 0:
-            written = await self._index.run("write-tree", accepts=ANY_CODE)
-            if written.code == 0:
-                return written.line
+        built = await self._store.run("apply", option, str(patch), accepts=ANY_CODE)
+        if built.code == 0:
+            tree = (await self._index.run("write-tree", "--missing-ok")).line
+            if await self._has_all_of(tree):
+                return tree
         await self._index.run("read-tree", self._snapshot.tree)
         return self._snapshot.tree
 
@@ -69,9 +83,12 @@ class TreeMerger:
         if (tree, change) not in self._merges:
             ours = await self._store.commit(tree, change.base_commit)
             options = ("--write-tree", "-z", "--name-only", "--no-messages")
-            output = await self._store.run(
+            # In the workspace, whose attributes say how each file is merged.
+            output = await self._snapshot.staged.run(
                 "merge-tree", *options, ours, change.commit, accepts=(0, 1)
             )
+            if not output.names:  # some errors have the exit code of a conflict
+                raise StepError(Code.GIT_ERROR, f"git merge-tree failed: {output.complaint}")
             merged, *conflicts = output.names
             self._merges[tree, change] = merged, (conflicts or ["."]) if output.code else []
         return self._merges[tree, change]

@@ -1,9 +1,9 @@
 """A snapshot of a workspace, and private checkouts of it."""
 
 import os
+import re
 import shutil
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -12,11 +12,13 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.system.git import has_repository
 from ci_parallel.system.repository.commands import SUBMODULE_MODE, Git
 from ci_parallel.system.repository.directories import Directories
-from ci_parallel.system.repository.store import Index, Store
+from ci_parallel.system.repository.store import Index, Store, path_of, with_nuls
+
+_REFS = ("refs/heads", "refs/remotes", "refs/tags")
 
 
 class Snapshot(Struct, frozen=True):
-    """The files as they were: uncommitted and untracked ones too, but no ignored ones."""
+    """The files' bytes as they were: uncommitted and untracked ones too, but no ignored ones."""
 
     store: Store
     # Holds `tree`, and knows the files' times.
@@ -39,41 +41,60 @@ class Snapshot(Struct, frozen=True):
         ]
 
 
-async def take_snapshot(
-    git: Git, directories: Directories, root: Path, excluded: Sequence[str]
-) -> Snapshot:
-    """`root` is the top of a repository. `excluded` paths stay as its index has them."""
-    store = Store(git, root, directories.new_path())
-    await store.set_up()
-    index = Index(git, root, directories.new_path(), {"GIT_OBJECT_DIRECTORY": store.objects})
-    with suppress(FileNotFoundError):
-        # With its time, by which git tells whether it can trust the files' times.
-        shutil.copy2(store.user_files["index"], index.path)
-    entries = (await index.run("ls-files", "-z", "--stage")).names
-    links = [entry.partition("\t")[2] for entry in entries if entry.startswith(SUBMODULE_MODE)]
-    await index.add_all([*excluded, *links])
-    tree = (await index.run("write-tree")).line
-    found = await git.run(root, "rev-parse", "--quiet", "--verify", "HEAD", accepts=(0, 1))
-    head = found.line or None
-    if head and (await store.run("rev-parse", f"{head}^{{tree}}")).line == tree:
-        commit = head
-    else:
-        commit = await store.commit(tree, *filter(None, [head]), message="Uncommitted changes")
-    refs = await git.run(
-        root,
-        "for-each-ref",
-        "--format=%(objectname) %(refname)",
-        "refs/heads",
-        "refs/remotes",
-        "refs/tags",
-    )
-    submodules = {
-        path: await take_snapshot(git, directories, root / path, ())
-        if has_repository(root / path)
-        else None
-        for path in links
-    }
-    return Snapshot(store, index, tree, head, commit, refs.stdout, submodules)
+class Snapshots:
+    """Only the first snapshot of a repository reads every file. Later ones go by their times."""
+
+    def __init__(self, git: Git, directories: Directories) -> None:
+        self._git = git
+        self.directories = directories
+        # By the top of the repository.
+        self._latest: dict[Path, Snapshot] = {}
+
+    async def take(self, root: Path, excluded: Sequence[str]) -> Snapshot:
+        """`root` is the top of a repository. `excluded` paths stay as its index has them."""
+        git, latest = self._git, self._latest.get(root)
+        store = latest.store if latest else Store(git, root, self.directories.new_path())
+        index = store.index_of_files(root, self.directories.new_path())
+        if latest:
+            # With its time, by which git tells whether it can trust the files' times.
+            shutil.copy2(latest.staged.path, index.path)
+        else:
+            await store.set_up()
+        links = await _add_tracked(index, (await git.run(root, "ls-files", "-z", "--stage")).names)
+        await index.add_all([*excluded, *links])
+        tree = (await index.run("write-tree")).line
+        found = await git.run(root, "rev-parse", "--quiet", "--verify", "HEAD", accepts=(0, 1))
+        head = found.line or None
+        if head and (await store.run("rev-parse", f"{head}^{{tree}}")).line == tree:
+            commit = head
+        else:
+            commit = await store.commit(tree, *filter(None, [head]), message="The files on disk")
+        refs = await git.run(root, "for-each-ref", "--format=%(objectname) %(refname)", *_REFS)
+        submodules = {
+            path: await self.take(root / path, ()) if has_repository(root / path) else None
+            for path in links
+        }
+        self._latest[root] = Snapshot(store, index, tree, head, commit, refs.stdout, submodules)
+        return self._latest[root]
+
+
+async def _add_tracked(index: Index, listed: Sequence[str]) -> list[str]:
+    """Makes our index have the paths that the user's has. Gives those of the submodules.
+
+    It takes no file's time and no flag from there. Those would vouch for a converted blob, or hide
+    a change under skip-worktree.
+    """
+    tracked = {path_of(entry): re.sub(r" \d\t", "\t", entry, count=1) for entry in listed}
+    links = [path for path, entry in tracked.items() if entry.startswith(SUBMODULE_MODE)]
+    known = (await index.run("ls-files", "-z", "--stage")).names
+    ignored = (await index.run("ls-files", "-z", "-c", "-i", "--exclude-standard")).names
+    stale = {*ignored, *(path_of(entry) for entry in known if entry.startswith(SUBMODULE_MODE))}
+    if stale := stale - tracked.keys():
+        await index.run("update-index", "--force-remove", "-z", "--stdin", stdin=with_nuls(stale))
+    new = tracked.keys() - set(map(path_of, known)) | set(links)
+    # In the order of the index, since git moves all later entries to insert one.
+    await index.put(entry for path, entry in tracked.items() if path in new)
+    return links
 
 
 class Checkout:
@@ -86,8 +107,7 @@ class Checkout:
     def __init__(self, snapshot: Snapshot, directory: Path, directories: Directories) -> None:
         self.snapshot = snapshot
         self.directory = directory
-        env = {"GIT_DIR": snapshot.store.path, "GIT_WORK_TREE": directory}
-        self.index = Index(snapshot.store.git, directory, directories.new_path(), env)
+        self.index = snapshot.store.index_of_files(directory, directories.new_path())
         self._submodules = {
             path: Checkout(inner, directory / path, directories) if inner else None
             for path, inner in snapshot.submodules.items()
@@ -95,9 +115,7 @@ class Checkout:
 
     async def fill(self) -> None:
         snapshot, repository = self.snapshot, self.directory / ".git"
-        snapshot.store.make_repository(
-            repository, snapshot.commit, snapshot.store.objects, is_bare=False
-        )
+        snapshot.store.make_repository_for_jobs(repository, snapshot.commit)
         (repository / "packed-refs").write_bytes(snapshot.refs)
         await self.index.run("read-tree", "--reset", "-u", "--no-recurse-submodules", snapshot.tree)
         shutil.copy2(self.index.path, repository / "index")

@@ -13,13 +13,14 @@ from msgspec import Struct
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.system.files import atomic_write, reason
 from ci_parallel.system.repository.commands import Git, Output
+from ci_parallel.system.repository.settings import (
+    NO_CONVERSIONS,
+    NO_OTHER_SETTINGS,
+    UserSettings,
+    as_config,
+)
 from ci_parallel.system.tasks import in_thread
 
-# The settings of the user's repository that decide what a file's content is, and who commits.
-_SHARED_SETTINGS = (
-    r"^(core\.(autocrlf|eol|filemode|symlinks|ignorecase|precomposeunicode|excludesfile"
-    r"|attributesfile|sparsecheckout)$|filter\.|user\.)"
-)
 _SHARED_FILES = ("info/exclude", "info/attributes", "shallow")
 # The mode of an entry that removes its path.
 REMOVED = "000000"
@@ -43,6 +44,7 @@ class Store:
         self.root = root
         self.path = path
         self.objects = path / "objects"
+        self._env: dict[str, str | Path] = {"GIT_DIR": path, **NO_OTHER_SETTINGS}
 
     async def set_up(self) -> None:
         names = ("objects", "index", "MERGE_HEAD", *_SHARED_FILES)
@@ -52,44 +54,37 @@ class Store:
         )
         self._object_format, *paths = found.line.split("\n")
         self.user_files = dict(zip(names, map(Path, paths), strict=True))
-        listed = await self.git.run(
-            self.root, "config", "-z", "--get-regexp", _SHARED_SETTINGS, accepts=(0, 1)
-        )
-        entries = (entry.partition("\n") for entry in listed.names)
-        self._settings = {
-            name: value if has_value else "true" for name, has_value, value in entries
-        }
-        if self._settings.get("core.sparsecheckout") == "true":
-            raise StepError(
-                Code.GIT_ERROR,
-                "`worktree` and `apply` need every file, and this is a sparse checkout; "
-                "run `git sparse-checkout disable` first",
-            )
-        self.make_repository(
-            self.path, "ref: refs/heads/none", self.user_files["objects"], is_bare=True
-        )
+        self.git_directory = self.user_files["index"].parent
+        self.settings = UserSettings((await self.git.run(self.root, "config", "-z", "-l")).names)
+        head, settings = "ref: refs/heads/none", {"core.bare": "true"}
+        self._make_repository(self.path, head, self.user_files["objects"], settings)
 
-    def make_repository(self, path: Path, head: str, borrows_from: Path, *, is_bare: bool) -> None:
+    def make_repository_for_jobs(self, path: Path, head: str) -> None:
+        self._make_repository(path, head, self.objects, self.settings.for_lazy_fetches(self.root))
+
+    def _make_repository(
+        self, path: Path, head: str, borrows_from: Path, own_settings: Mapping[str, str]
+    ) -> None:
         """By hand, since `git init` would also copy hooks, and costs a process."""
         for directory in ("objects/info", "refs", "info"):
             (path / directory).mkdir(parents=True)
         (path / "HEAD").write_text(f"{head}\n")
         (path / "objects/info/alternates").write_bytes(os.fsencode(borrows_from) + b"\n")
-        settings = {**self._settings, "core.bare": str(is_bare).lower(), "gc.auto": "0"}
+        settings = {**self.settings.shared, "core.bare": "false", "gc.auto": "0", **own_settings}
         if self._object_format != "sha1":
             settings["core.repositoryformatversion"] = "1"
             settings["extensions.objectformat"] = self._object_format
-        (path / "config").write_bytes(os.fsencode(_as_config(settings)))
+        (path / "config").write_bytes(os.fsencode(as_config(settings)))
         for name in _SHARED_FILES:
             with suppress(FileNotFoundError, NotADirectoryError):
                 shutil.copyfile(self.user_files[name], path / name)
+        with (path / "info/attributes").open("ab") as attributes:
+            attributes.write(NO_CONVERSIONS)
 
     async def run(
         self, *arguments: str, env: Mapping[str, str | Path] = {}, **options: Any
     ) -> Output:
-        return await self.git.run(
-            self.path, *arguments, env={"GIT_DIR": self.path, **env}, **options
-        )
+        return await self.git.run(self.path, *arguments, env={**self._env, **env}, **options)
 
     async def commit(self, tree: str, *parents: str, message: str = "ci-parallel") -> str:
         options = [word for parent in parents for word in ("-p", parent)]
@@ -100,9 +95,6 @@ class Store:
 
     # These copy objects into the user's repository, since ours goes with the run. Git removes
     # what no branch has after two weeks, as it does a dropped stash.
-
-    async def keep_commits(self, new: str, old: str | None) -> None:
-        await self._keep([new, *([f"^{old}"] if old else [])], "--revs")
 
     async def keep_trees(self, trees: Sequence[str], blobs: Sequence[str] = ()) -> None:
         """That is enough to tell which files differ between them."""
@@ -116,8 +108,8 @@ class Store:
         blobs = [entry.split()[1] for entry in entries if not entry.startswith(REMOVED)]
         await self.keep_trees([before, after], blobs)
 
-    async def _keep(self, objects: Sequence[str], *options: str) -> None:
-        arguments = ("-q", "--local", "--non-empty", *options, str(self.path / "pack"))
+    async def _keep(self, objects: Sequence[str]) -> None:
+        arguments = ("-q", "--local", "--non-empty", str(self.path / "pack"))
         packed = await self.run("pack-objects", *arguments, stdin="\n".join([*objects, ""]))
         for name in packed.line.split():
             try:
@@ -137,7 +129,10 @@ class Store:
 
     def new_index(self, path: Path) -> "Index":
         """One that belongs to no directory of files."""
-        return Index(self.git, self.path, path, {"GIT_DIR": self.path})
+        return Index(self.git, self.path, path, self._env)
+
+    def index_of_files(self, directory: Path, path: Path) -> "Index":
+        return Index(self.git, directory, path, {**self._env, "GIT_WORK_TREE": directory})
 
     async def changed_entries(self, before: str, after: str) -> list[str]:
         """From one tree to another, as `Index.put` takes them, with deletions first."""
@@ -196,16 +191,3 @@ def path_of(entry: str) -> str:
 
 def with_nuls(entries: Iterable[str]) -> str:
     return "".join(f"{entry}\0" for entry in entries)
-
-
-def _as_config(settings: Mapping[str, str]) -> str:
-    def quoted(text: str) -> str:
-        return '"{}"'.format(text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n"))
-
-    lines = []
-    for name, value in settings.items():
-        section, _, rest = name.partition(".")
-        subsection, _, key = rest.rpartition(".")
-        heading = f"{section} {quoted(subsection)}" if subsection else section
-        lines.append(f"[{heading}]\n\t{key} = {quoted(value)}\n")
-    return "".join(lines)

@@ -39,7 +39,7 @@ class TreeWriter:
     async def write(self, tree: str, entries: Sequence[str]) -> None:
         """`entries` lead from the snapshot to the tree. Raises StepError or OSError."""
         # Beside the workspace's own files, so that moving one there is atomic.
-        staging = self._snapshot.store.user_files["index"].with_name("ci-parallel-apply")
+        staging = self._snapshot.store.git_directory / "ci-parallel-apply"
         try:
             await in_thread(partial(remove_tree, staging))
             await self._stage(tree, entries, staging / "new")
@@ -61,7 +61,6 @@ class TreeWriter:
                     yield file.relative_to(self._root).as_posix()
 
     async def _stage(self, tree: str, entries: Sequence[str], directory: Path) -> None:
-        """As a checkout would write them, with the new tree's attributes."""
         paths = [path_of(entry) for entry in entries if not entry.startswith(REMOVED)]
         directory.mkdir(parents=True)
         await self._index.run("read-tree", tree)

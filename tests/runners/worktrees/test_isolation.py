@@ -210,6 +210,11 @@ def test_a_git_that_is_too_old_is_named(repo):
     assert "need git 2.38 or later, and this is git version 2.30.2" in ran.error
 
 
-def test_a_sparse_checkout_is_rejected(repo):
-    repo.git("sparse-checkout", "set", "src")
-    assert "run `git sparse-checkout disable` first" in repo.run([edits("true")]).error
+def test_a_sparse_checkout_gives_a_worktree_of_the_files_that_it_has(repo):
+    for name in ("src/x", "docs/x"):
+        repo.write(name, "old\n")
+    repo.commit()
+    repo.git("sparse-checkout", "set", "--sparse-index", "src")
+    ran = repo.run([edits("ls -d */ > src/x"), {"apply": {"from": "edit", "commit": "Edit"}}])
+    assert (ran.code, (repo / "docs").exists(), repo.git("status", "-s", "-uno")) == (0, False, "")
+    assert repo.git("show", "HEAD:src/x", "HEAD:docs/x") == "src/\nold\n"
