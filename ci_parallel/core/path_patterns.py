@@ -25,6 +25,7 @@ _LITERAL_IN_VALUES = "[?{},!"
 _HIDE = str.maketrans({one: f"\0{at}" for at, one in enumerate(_LITERAL_IN_VALUES)})
 _EMPTY = "\0-"
 _HIDDEN = lazy_regex(r"\0(\d)")
+_NOT_LITERAL = lazy_regex(r"[*?/]|\[[^/]*")
 
 
 def paths_from(data: Any, names: Names, key: str) -> list[str]:
@@ -105,6 +106,20 @@ class Glob:
         self.base = shown(path_of(fixed))
         self._is_literal = set(names[len(fixed) :]) <= {"**"}
 
+    @property
+    def literals(self) -> list[str]:
+        """Strings that are in every path that it covers."""
+        return _literals_in("/".join(self._names))
+
+    def literals_within(self, directory: str) -> tuple[set[str], bool]:
+        """Strings of which a name in the directory must have one to match any part of the glob.
+
+        And whether `**` lets it go on through any directory there.
+        """
+        reached = self.progress(directory)
+        names = {self._names[at] if at < len(self._names) else "*" for at in reached}
+        return {max(_literals_in(name), key=len) for name in names - {"**"}}, "**" in names
+
     def covers(self, path: str) -> bool:
         """Whether it matches the path or a directory above it."""
         if not path.startswith(self.base):
@@ -152,16 +167,24 @@ class PathPatterns:
             glob for one in patterns if one.startswith("!") for glob in _globs(one[1:])
         ]
         self.globs = [glob for globs in self.included.values() for glob in globs]
+        # A computed list may name thousands of files, so no path is compared with every glob.
+        self._by_base: dict[str, list[Glob]] = {}
+        for glob in self.globs:
+            self._by_base.setdefault(glob.base, []).append(glob)
+
+    def globs_above(self, path: str) -> list[Glob]:
+        """Those whose base is the path or a directory above it. No other can cover it."""
+        bases = {"", "/", *parents_of(path), path}
+        return [glob for base in bases for glob in self._by_base.get(base, ())]
 
     def covers(self, path: str) -> bool:
-        return any(glob.covers(path) for glob in self.globs) and not self.excludes(path)
+        return any(glob.covers(path) for glob in self.globs_above(path)) and not self.excludes(path)
 
     def unmatched(self, paths: Sequence[str]) -> list[str]:
-        return [
-            shown(pattern)
-            for pattern, globs in self.included.items()
-            if not any(glob.covers(path) for path in paths for glob in globs)
-        ]
+        unused = set(self.globs)
+        for path in takewhile(lambda _: unused, paths):
+            unused -= {glob for glob in self.globs_above(path) if glob.covers(path)}
+        return [shown(text) for text, globs in self.included.items() if unused.issuperset(globs)]
 
     def matching(self, path: str) -> str:
         """The first pattern that covers the path."""
@@ -176,6 +199,10 @@ class PathPatterns:
 
     def may_exclude_within(self, directory: str) -> bool:
         return any(glob.may_match_within(directory) for glob in self.excluded)
+
+
+def _literals_in(pattern: str) -> list[str]:
+    return [shown(text) for text in _NOT_LITERAL.split(pattern) if text] or [""]
 
 
 def _globs(pattern: str) -> list[Glob]:
