@@ -24,6 +24,18 @@ def passed_on_by_step(node: Node) -> Upstream | None:
     return combined([*keys, *_skipped_within(node)])
 
 
+def includes_upstream(node: Node) -> bool:
+    """Whether a job in the step has worked out its key in this run and in this workspace.
+
+    That key has the keys of all the steps that the step waited for.
+    """
+    assert node.result
+    if not node.attempts or any(step.worktree for step in node.step.walk()):
+        return False
+    attempts = (result.last_attempt for result in node.result.walk() if result.last_attempt)
+    return any(attempt.cache_key and not attempt.reused_from for attempt in attempts)
+
+
 def passed_on_by_item(node: Node, waited_for: Iterable[Upstream]) -> Upstream | None:
     """For `after`, which says that the item's work is needed: so a job without `cache` counts.
 
@@ -47,9 +59,9 @@ def combined(parts: list[Upstream]) -> Upstream | None:
 
 def following(scope: Scope, upstream: Mapping[str, Upstream]) -> Scope:
     """A name that the scope has already keeps its key too, since ids repeat in nested lists."""
-    merged = dict(scope.upstream)
-    for name, part in upstream.items():
-        merged[name] = combined([merged[name], part]) or part if name in merged else part
+    merged = {**scope.upstream, **upstream}
+    for name in scope.upstream.keys() & upstream.keys():
+        merged[name] = combined([scope.upstream[name], upstream[name]]) or upstream[name]
     return replace(scope, upstream=merged)
 
 

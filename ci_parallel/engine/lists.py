@@ -1,10 +1,10 @@
 """`steps` and `parallel`: members that wait for one another, and their conditions."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.keys import is_within, member_key
+from ci_parallel.core.keys import groups_around, member_key
 from ci_parallel.core.order import positions
 from ci_parallel.core.results import Kind, Result, Status, Stop, StopReason, as_tolerated
 from ci_parallel.core.structs import replace
@@ -43,7 +43,8 @@ class ListGroup(Group):
         self._joins = JoinAccounts(self.step.members, self.counter, self.results)
         self._sharding = ListSharding(steps, self.context, self.follows_shard)
         continues = self.is_round and order.sequential
-        self._inheritance = Inheritance(self.scope.own_conversations if continues else frozenset())
+        owned = self.scope.own_conversations if continues else frozenset()
+        self._inheritance = Inheritance(order.upstream, owned)
         # Members of a race that wait for its earlier winners to be reused.
         self._held_back: list[int] = []
         self.is_partial = self._sharding.is_partial
@@ -73,8 +74,13 @@ class ListGroup(Group):
         return member_key(self.key, f"async@{point}")
 
     def waits_for(self, position: int, key: str) -> bool:
-        earlier = (self._steps[at].id for at in positions(self._order.upstream[position]))
-        return any(is_within(key, member_key(self.key, step_id)) for step_id in earlier)
+        holders = (self._positions.get(holder) for holder in (*groups_around(key), key))
+        return any(at is not None and self._order.upstream[position] >> at & 1 for at in holders)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        """By the key of each member."""
+        return {member_key(self.key, step.id): at for at, step in enumerate(self._steps)}
 
     def release_members(self) -> None:
         race = self.race
@@ -181,7 +187,7 @@ class ListGroup(Group):
     def _decide(self, position: int) -> None:
         step, upstream = self._steps[position], self._order.upstream[position]
         key, sharding = member_key(self.key, step.id), self._sharding
-        scope = self._inheritance.scope_for(self.scope, upstream)
+        scope = self._inheritance.scope_for(self.scope, position)
         scope = self.race.scope_for(position, scope) if self.race else scope
         node = self.scheduler.make_node(self, position, key, step, scope, None)
         condition = step.condition

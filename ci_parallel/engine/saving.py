@@ -1,5 +1,6 @@
 """`save_to`: writes a response, unless that would lose the response of a step beside it."""
 
+import hashlib
 from collections.abc import Callable
 
 from ci_parallel.core.errors import Code, StepError
@@ -25,7 +26,7 @@ class Saves:
         """`is_beside` is the saving node's own method. Raises StepError."""
         target = files.target(path)
         other = self._latest.get(target)
-        if other and is_beside(other.key) and _content_of(other) != _content_of(result):
+        if other and is_beside(other.key) and _digest_of(other) != _digest_of(result):
             raise StepError(
                 Code.OUTPUT_ERROR,
                 f"save_to: {other.key} has already saved other content to {excerpt(path, 200)}; "
@@ -36,8 +37,11 @@ class Saves:
         self._latest[target] = result
 
 
-def _content_of(result: Result) -> bytes:
-    return b"".join(exact_bytes_of(result))
+def _digest_of(result: Result) -> bytes:
+    digest = hashlib.sha256()
+    for chunk in exact_bytes_of(result):
+        digest.update(chunk)
+    return digest.digest()
 
 
 def _is_reply(result: Result) -> bool:

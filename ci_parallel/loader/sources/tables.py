@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -199,7 +200,7 @@ def _split(text: str, separator: str) -> list[_Row]:
 
 def _column_names(header: _Row) -> list[str]:
     names = header.cells[: max(at for at, name in enumerate(header.cells) if name) + 1]
-    for name in filter(None, names):
-        if names.count(name) > 1:
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
             raise ValueError(f"the header on line {header.line} has '{name}' twice; rename one")
     return names
