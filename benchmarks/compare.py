@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
+from benchmarks.growth import growth
 from benchmarks.less_work import cache, graph, shards
 from benchmarks.measure import COMMAND, PEERS, Bench, Row, against, started_bench
 from benchmarks.promptfoo import promptfoo
@@ -282,6 +283,7 @@ CASES = {
         cache,
         graph,
         shards,
+        growth,
     )
 }
 

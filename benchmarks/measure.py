@@ -20,6 +20,8 @@ PEERS = [sys.executable, str(Path(__file__).with_name("peers.py"))]
 class Sample(NamedTuple):
     seconds: float
     megabytes: float
+    # With that of its children.
+    cpu_seconds: float
 
 
 class Bench(NamedTuple):
@@ -82,7 +84,8 @@ class Bench(NamedTuple):
                 f"{command} exited with {process.returncode}:\n"
                 + (self.directory / "printed").read_text()[-2000:]
             )
-        return Sample(seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024))
+        megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+        return Sample(seconds, megabytes, usage.ru_utime + usage.ru_stime)
 
     def race(self, *commands: list[str], factor: int = 1) -> list[Sample]:
         rounds = [[self.once(command) for command in commands] for _ in range(self.rounds * factor)]

@@ -1,13 +1,18 @@
 """A loopback server that costs as little as it can, so that the client is what gets measured.
 
-/wait/MS answers late; /limited allows 20 requests in each second; /long gives 50 KB; the rest
-answer at once.
+/wait/MS answers late; /limited allows 20 requests in each second; /long gives 50 KB;
+/items/BYTES gives a JSON list of that size; the rest answer at once.
 """
 
 import asyncio
 import json
 import re
 import time
+
+
+def reply(body: bytes) -> bytes:
+    head = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+    return head % len(body) + body
 
 
 def completion(text: str) -> bytes:
@@ -22,8 +27,7 @@ def completion(text: str) -> bytes:
             "usage": {"prompt_tokens": 7, "completion_tokens": 3, "total_tokens": 10},
         }
     ).encode()
-    head = b"HTTP/1.1 200 OK\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
-    return head % len(body) + body
+    return reply(body)
 
 
 OK = completion("ok")
@@ -50,6 +54,8 @@ class Connection(asyncio.Protocol):
     def answer(self, path: bytes) -> None:
         if path.startswith(b"/wait/"):
             asyncio.get_running_loop().call_later(int(path[6:]) / 1000, self.transport.write, OK)
+        elif path.startswith(b"/items/"):
+            self.transport.write(reply(b"[" + b"{}," * (int(path[7:]) // 3) + b"{}]"))
         elif path.startswith(b"/limited"):
             second = int(time.monotonic())
             Connection.served = Connection.served + 1 if second == Connection.second else 1

@@ -32,12 +32,18 @@ MAX_ITEMS = 1_000_000
 # Past this many in a run, steps and items that never started are stored as ranges.
 MAX_UNSTARTED_RECORDS = 100_000
 MAX_TEXT_BYTES = 64 * MIB
+# The keys and values of a JSON text, the cells of a table, or the lines of a text.
+MAX_VALUES = 5_000_000
+MAX_DIFF_LINES = 2_000_000
 
 # A longer text lives in a file, and the JSON files keep its head and tail.
 MAX_INLINE_BYTES = MIB
-
+# Longer JSON is parsed only if the plan reads it. As objects, it takes up to 25 times its size.
+MAX_STORED_OUTPUT_BYTES = 4 * MIB
 
 MAX_ROUNDS = 100
+# The product of the `rounds` of a step and of those around it.
+MAX_NESTED_ROUNDS = 10_000
 # The items of a loop that does not run in input order are cancelled one by one, and that must fit
 # into the time that a signal leaves.
 MAX_REORDERED_ITEMS = 20_000

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
-from ci_parallel.core.errors import MaskedError
-from ci_parallel.core.results import LIST_KINDS, Kind, Result, Status
+from ci_parallel.core.bounds import MAX_STORED_OUTPUT_BYTES
+from ci_parallel.core.errors import MaskedError, StepError
+from ci_parallel.core.results import LIST_KINDS, AttemptOutput, Kind, Result, Status
+from ci_parallel.core.schemas.output import looks_structured
 from ci_parallel.core.text import Text, chunks_of, whole
 from ci_parallel.core.values import Json, to_text
 
@@ -45,7 +47,8 @@ def value_of(result: Result, read: TextReader = whole) -> Json:
 def output_of(result: Result, read: TextReader = whole) -> Json:
     if result.last_attempt:
         _check_whole(result, "output", read)
-        return result.last_attempt.output
+        is_data = read in (whole, as_stored)
+        return result.last_attempt.output if is_data else reported_output(result.last_attempt)
     if not is_merged(result):
         return None
     if result.kind is Kind.STEPS:
@@ -56,6 +59,24 @@ def output_of(result: Result, read: TextReader = whole) -> Json:
             values += [value_of(unstarted.template)] * len(unstarted.positions)
         return values
     return {member.step_id: value_of(member, read) for member in result.members}
+
+
+def reported_output(attempt: AttemptOutput) -> Json:
+    """For records and reports. In place of long JSON that nothing has parsed, it gives a note."""
+    response = attempt.response
+    is_parsed = isinstance(attempt.given_output, tuple)
+    try:
+        if is_parsed or response is None or isinstance(response, str):
+            return attempt.output
+        if response.size > MAX_STORED_OUTPUT_BYTES and looks_structured(response):
+            return f"[… {response.size:,} bytes{LEFT_OUT}"
+        return attempt.output
+    except StepError:  # the response is lost, and says so itself
+        return None
+
+
+def is_note_on_output(output: Json) -> bool:
+    return isinstance(output, str) and output.startswith("[… ") and output.endswith(LEFT_OUT)
 
 
 def response_of(result: Result, read: TextReader = whole) -> Text | None:

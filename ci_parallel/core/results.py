@@ -6,6 +6,7 @@ otherwise spend memory and time on looking for one.
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -204,10 +205,14 @@ class AttemptOutput(Struct, gc=False):
 
     @property
     def output(self) -> Json:
+        """Raises StepError if it is too large to parse."""
         if isinstance(self.given_output, tuple):
             return self.given_output[0]
         if self.given_output is not None:
-            return parse_json(self.given_output.read())
+            text = self.given_output.read()
+            with suppress(ValueError):  # a record does not say whether a long text is valid JSON
+                return parse_json(text)
+            return None
         output = parse_output(self.response, None) if self.response else None
         # A longer one is parsed anew each time: as objects, it takes several times the memory.
         if type(self.response) is str and len(self.response) <= _LONGEST_KEPT_PARSED:

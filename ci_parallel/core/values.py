@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from ci_parallel.core.bounds import MAX_DATA_NESTING
+from ci_parallel.core.counting import check_json_size
 from ci_parallel.core.regexes import lazy_regex
 
 Json: TypeAlias = Any
@@ -19,9 +20,6 @@ except ImportError:
 _DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
 _LONG_NUMBER = b"0" * 19
 # orjson sets aside many times the size of the text.
-_SMALL = 64 * 1024
-
-_NUMBER = lazy_regex(r"[0-9]{19}")
 _SMALL = 4096
 
 _NUMBER = lazy_regex(r"-?\d{1,100}(\.\d+)?([eE][-+]?\d+)?")
@@ -57,7 +55,10 @@ _decoder = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 
 
 def parse_json(text: str) -> Json:
-    """Parse only what can be written back as valid JSON. Raises ValueError."""
+    """Parse only what can be written back as valid JSON.
+
+    Raises ValueError, or StepError if it has too many values.
+    """
     if _quick_loads is not None and len(text) < _SMALL:
         try:
             data = text.encode()
@@ -66,6 +67,7 @@ def parse_json(text: str) -> Json:
                 return _quick_loads(data)
         except ValueError:  # the standard parser takes a little more, and explains better
             pass
+    check_json_size(text)
     try:
         value = _decoder.decode(text.removeprefix("\ufeff"))
         too_deep = text.count("[") + text.count("{") > MAX_DATA_NESTING and _is_too_deep(value)

@@ -59,6 +59,8 @@ class EngineContext(Struct, kw_only=True, eq=False):
     timings: "Timings | None" = None
     # Is called as a step with `artifacts` starts, with its key, its workspace's root and the globs.
     watch_artifacts: Callable[[str, Path, list[str]], KeepArtifacts] | None = None
+    # The same for an outermost loop around such steps.
+    watch_loop_artifacts: Callable[[str, Path], KeepArtifacts] | None = None
     # Some job of the plan has `cache`.
     has_cache: bool = False
     # False in a mock run and in a dry run, where no agent changes a file and no patch is applied.

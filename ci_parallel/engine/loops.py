@@ -66,6 +66,9 @@ class LoopGroup(Group):
         self._loop = loop = self.step.body
         self.queue = ReadyQueue(self.step.max_parallel, refill=self._add_next_item)
         self.counter = FailureCounter(self.step, 0)
+        watch = self.context.watch_loop_artifacts
+        if watch and not self.in_loop and any(step.artifacts for step in loop.each.walk()):
+            self._keep_artifacts = watch(self.key, self.scope.files.root)
         shard_results = self.context.shard_results if loop.sharded else None
         if shard_results and (recorded := shard_results.loops.get(self.key)) is not None:
             self._replays = True

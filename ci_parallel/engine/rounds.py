@@ -4,11 +4,11 @@ from contextlib import suppress
 from functools import partial
 
 from ci_parallel.core.answers import StoredStep
-from ci_parallel.core.bounds import MAX_ROUNDS
+from ci_parallel.core.bounds import MAX_NESTED_ROUNDS, MAX_ROUNDS
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import Notice
 from ci_parallel.core.jobs import Scope
-from ci_parallel.core.plan import Assertion, Data, JobSpec, WorktreeSpec
+from ci_parallel.core.plan import Assertion, Data, JobSpec, Loop, Step, WorktreeSpec
 from ci_parallel.core.results import Changes, Result, Status
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.lookup import Names
@@ -40,9 +40,24 @@ class RoundsGroup(DrivenGroup):
 
     def enter(self) -> None:
         self._most = _count_of_rounds(self)
+        self._check_nesting()
         if self.step.name:
             with suppress(StepError):  # it may read the step's env; the round reports any error
                 self._name = self.step.name.text(self.scope.names)
+
+    def _check_nesting(self) -> None:
+        """The outermost step fails at once, since its rounds would only repeat an inner error."""
+        product = self._most * _most_rounds_within(self.step)
+        outer: object = self.parent
+        while isinstance(outer, Node):
+            product *= outer._most if isinstance(outer, RoundsGroup) else 1
+            outer = outer.parent
+        if product > MAX_NESTED_ROUNDS:
+            raise StepError(
+                Code.TOO_LARGE,
+                f"nested `rounds` could run a step {product:,} times, and the limit is "
+                f"{MAX_NESTED_ROUNDS:,}; lower one of them",
+            )
 
     async def drive(self) -> None:
         spec = self.step.worktree
@@ -218,6 +233,16 @@ def _count_of_rounds(node: Node) -> int:
             f"'rounds' must be a whole number from 1 to {MAX_ROUNDS}, not {describe(value)}"
         )
     return int(text)
+
+
+def _most_rounds_within(step: Step) -> int:
+    """A count that is a template is checked when its own step starts."""
+    members = step.members.steps if step.members else ()
+    most = 1
+    for inner in [step.body.each] if isinstance(step.body, Loop) else members:
+        own = inner.rounds.most if inner.rounds and isinstance(inner.rounds.most, int) else 1
+        most = max(most, own * _most_rounds_within(inner))
+    return most
 
 
 def _globs(data: Data, names: Names) -> list[str]:

@@ -19,7 +19,6 @@ _CLOCK_LAG_SECONDS = 0.01
 class StartedStep(Struct, frozen=True):
     key: str
     root: Path
-    globs: list[str]
     in_worktree: bool
     at: float
     # The globs that are plain paths, each with its file's stamp at the start, if it had a file.
@@ -31,7 +30,7 @@ class StartedStep(Struct, frozen=True):
         for path in stamps:
             with suppress(OSError, ValueError):
                 stamps[path] = Found(path, os.stat(root / path)).stamp
-        return cls(key, root, globs, in_worktree, time.time(), stamps)
+        return cls(key, root, in_worktree, time.time(), stamps)
 
     def may_have_written(self, file: Found) -> bool:
         if self.in_worktree:

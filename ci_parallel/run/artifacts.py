@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,10 +12,11 @@ from pathlib import Path
 from ci_parallel.core.errors import Code, Failure, StepError, UsageError
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.hints import with_hint
-from ci_parallel.core.path_patterns import PathPatterns
+from ci_parallel.core.keys import outermost_loop_of
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import listing
 from ci_parallel.engine.context import KeepArtifacts
+from ci_parallel.run.artifact_searches import LoopSearches, Search, find_all
 from ci_parallel.run.artifact_writers import StartedStep, Writers
 from ci_parallel.run.context import RunContext
 from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, check_unchanged
@@ -48,6 +49,8 @@ class Artifacts:
         self._copying: set[asyncio.Future[Failure | None]] = set()
         self._copied: dict[str, tuple[int, ...]] = {}
         self._writers = Writers()
+        # By key: the outermost loops that are running, and have steps with artifacts.
+        self._loops: dict[str, LoopSearches] = {}
         self._is_stopped = False
         self._warnings_left = _MOST_WARNINGS
         # After `put_back`: why each artifact that the workspace lacks is not there.
@@ -56,14 +59,17 @@ class Artifacts:
     def watch(self, key: str, root: Path, globs: list[str]) -> KeepArtifacts:
         """Only a file of another item fails the step. Other problems are warnings."""
         step = StartedStep.now(key, root, globs, in_worktree=root != self._context.files.root)
+        loop = self._loops.get(outermost_loop_of(key)) if "[" in key else None
+        if loop and loop.root == root:
+            loop.started(key)
+        else:
+            loop = None
+        return lambda is_beside: self._start_copying(key, [Search(step, is_beside, globs)], loop)
 
-        def keep(is_beside: Callable[[str], bool]) -> asyncio.Future[Failure | None]:
-            copying = asyncio.ensure_future(self._keep(step, is_beside))
-            self._copying.add(copying)
-            copying.add_done_callback(self._copying.discard)
-            return copying
-
-        return keep
+    def watch_loop(self, key: str, root: Path) -> KeepArtifacts:
+        """When the loop ends, copies what its items have passed over."""
+        self._loops[key] = LoopSearches(root)
+        return lambda _: self._start_copying(key, self._loops.pop(key).incomplete(), None)
 
     def stop(self) -> None:
         """The time that a signal leaves is up."""
@@ -76,13 +82,24 @@ class Artifacts:
         warnings = await in_stoppable_thread(partial(self._put_back, artifacts))
         return [Notice(message, is_warning=True) for message in warnings]
 
-    async def _keep(self, step: StartedStep, is_beside: Callable[[str], bool]) -> Failure | None:
+    def _start_copying(
+        self, key: str, searches: list[Search], loop: LoopSearches | None
+    ) -> asyncio.Future[Failure | None]:
+        copying = asyncio.ensure_future(self._keep(key, searches, loop))
+        self._copying.add(copying)
+        copying.add_done_callback(self._copying.discard)
+        return copying
+
+    async def _keep(
+        self, key: str, searches: list[Search], loop: LoopSearches | None
+    ) -> Failure | None:
         problems: list[str] = []
         clashes: list[str] = []
         try:
-            if self._is_stopped:
-                raise asyncio.CancelledError
-            await in_stoppable_thread(partial(self._copy_all, step, is_beside, problems, clashes))
+            for search in searches:
+                if self._is_stopped:
+                    raise asyncio.CancelledError
+                await in_stoppable_thread(partial(self._copy_all, search, loop, problems, clashes))
         except asyncio.CancelledError:
             problems.append("there was no time left to copy them all")
         except OSError as error:
@@ -90,7 +107,7 @@ class Artifacts:
         if problems and self._warnings_left:
             self._warnings_left -= 1
             more = "" if self._warnings_left else "; later steps get no such warning"
-            message = f"artifacts of {step.key}: {listing(problems, most=5)}{more}"
+            message = f"artifacts of {key}: {listing(problems, most=5)}{more}"
             self._emit(Notice(message, is_warning=True))
             with suppress(OSError):
                 self._index.warn(self._context.secrets.redact(message))
@@ -102,22 +119,21 @@ class Artifacts:
 
     def _copy_all(
         self,
-        step: StartedStep,
-        is_beside: Callable[[str], bool],
+        search: Search,
+        loop: LoopSearches | None,
         problems: list[str],
         clashes: list[str],
         check_stop: CheckStop,
     ) -> None:
+        step, is_beside = search.step, search.is_beside
         tree = Tree(step.root, self._own_paths, check_stop)
         with self._lock:
             try:
-                patterns = PathPatterns(step.globs)
-                files = [one for one in tree.find(patterns, follows_links=True) if one.is_file]
+                files, unmatched = loop.find(tree, search) if loop else find_all(tree, search.globs)
             except (OSError, StepError) as error:
                 problems.append(f"cannot search for them: {reason(error)}")
                 return
-            for pattern in patterns.unmatched([one.path for one in files]):
-                problems.append(f"'{pattern}' matches no file")
+            problems += [f"'{pattern}' matches no file" for pattern in unmatched]
             for file in files:
                 try:
                     if clash := self._writers.clash(step, file, _read(tree, file.path), is_beside):

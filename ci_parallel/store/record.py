@@ -7,7 +7,7 @@ from ci_parallel.core.bounds import MAX_INLINE_BYTES
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import indexes_in, is_in_round
-from ci_parallel.core.merging import is_altered
+from ci_parallel.core.merging import is_altered, is_note_on_output, reported_output
 from ci_parallel.core.named_requests import NamedRequest, shown
 from ci_parallel.core.results import (
     GROUP_KINDS,
@@ -221,7 +221,7 @@ _NO_ATTEMPT = AttemptOutput()
 
 def _add_attempt(record: ResultRecord, attempt: AttemptOutput, read: ReadText) -> None:
     record["response"] = _text(record, attempt.response, read)
-    record["output"] = attempt.output
+    record["output"] = reported_output(attempt)
     if record["kind"] is Kind.RUN:
         record["exit_code"] = attempt.exit_code
         record["stderr"] = _text(record, attempt.stderr, read)
@@ -384,7 +384,7 @@ def attempt_from(record: EndRecord, response: Text | None) -> AttemptOutput:
     """The part of a result that a reused job takes over."""
     exports = record.get("exports")
     output: tuple[Json] | StoredText = (record.get("output"),)
-    is_whole_json = record["kind"] != Kind.PROMPT and record.get("output") is not None
+    is_whole_json = not _has_own_output(record) and record.get("output") is not None
     if is_whole_json and response is not None and not isinstance(response, str):
         output = response  # the record may have only the ends of the strings in it
     return AttemptOutput(
@@ -412,6 +412,11 @@ def attempt_from(record: EndRecord, response: Text | None) -> AttemptOutput:
     )
 
 
+def _has_own_output(record: EndRecord) -> bool:
+    """A model's output may be taken from within its reply, so only the record has it."""
+    return record["kind"] == Kind.PROMPT and not is_note_on_output(record.get("output"))
+
+
 def _altered_in(record: EndRecord, response: Text | None) -> tuple[str, ...]:
     """Version 1 said only that a record was masked or cut somewhere, and not in which field."""
     fields: Mapping[str, Json] = record
@@ -421,7 +426,7 @@ def _altered_in(record: EndRecord, response: Text | None) -> tuple[str, ...]:
     # A record may have only a part of the response, and its log then has all of it, or has not.
     is_whole = response is not record.get("response")
     if is_whole or "response_sha256" in record:
-        replaced = ["response"] if record["kind"] == Kind.PROMPT else ["response", "output"]
+        replaced = ["response"] if _has_own_output(record) else ["response", "output"]
         altered = [name for name in altered if name not in replaced]
         altered += [] if is_whole else replaced
     return tuple(altered)

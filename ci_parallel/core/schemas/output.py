@@ -2,7 +2,6 @@
 
 from collections.abc import Container
 
-from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.hints import with_hint
 from ci_parallel.core.text import Text, whole
@@ -48,11 +47,11 @@ def declared_types(schema: Json) -> set[str]:
 
 
 def parse_output(response: Text, schema: OutputSchema | None) -> Json:
-    """A result's `output`. Raises StepError if there is a schema and the response fails it."""
+    """A result's `output`. Raises StepError if the response is too large, or fails the schema."""
     if schema is None:
         try:
-            return parse_json(whole(response)) if _looks_structured(response) else None
-        except (ValueError, StepError):
+            return parse_json(whole(response)) if looks_structured(response) else None
+        except ValueError:
             return None
     try:
         output = parse_json(whole(response))
@@ -62,12 +61,12 @@ def parse_output(response: Text, schema: OutputSchema | None) -> Json:
     return output
 
 
-def _looks_structured(text: Text) -> bool:
+def looks_structured(text: Text) -> bool:
     if isinstance(text, str):
         return text.lstrip("\ufeff \t\r\n")[:1] in ("{", "[")
     head, tail = text.slice(0, 1024), text.slice(max(0, text.size - 1024), text.size)
     ends = head.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] + tail.rstrip()[-1:]
-    return ends in (b"{}", b"[]") and text.size <= MAX_TEXT_BYTES
+    return ends in (b"{}", b"[]")
 
 
 def _mismatch(reason: str) -> StepError:

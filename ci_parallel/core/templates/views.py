@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 from ci_parallel.core.altered_values import usable, usable_item, usable_output
+from ci_parallel.core.counting import check_line_count
 from ci_parallel.core.errors import NotKnownError
 from ci_parallel.core.files import FILES, Files
 from ci_parallel.core.merging import exact_bytes_of, response_of
@@ -184,6 +185,7 @@ def is_mistyped_field(name: str) -> bool:
 
 
 def _lines(text: str) -> list[str]:
+    check_line_count(text, "\0" if text.endswith("\0") else "\n")
     if text.endswith("\0"):  # as from `git -z` or `find -print0`, where a name may hold anything
         return [name for name in text.split("\0") if name]
     return [line.removesuffix("\r") for line in text.split("\n") if line.strip()]

@@ -1,10 +1,18 @@
-"""`for_each: {file: …}`. Each reader raises ValueError, saying which line and what to do."""
+"""`for_each: {file: …}`. Each reader raises ValueError, saying which line and what to do.
+
+Past a limit on size, it raises StepError.
+"""
 
 import json
 import re
+from itertools import islice
 from pathlib import Path
 
-from ci_parallel.core.bounds import MAX_ITEMS
+import yaml
+
+from ci_parallel.core.bounds import MAX_PLAN_NODES
+from ci_parallel.core.counting import check_json_size, check_line_count
+from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.plan import ItemsWithNotice
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json, describe, parse_json
@@ -23,12 +31,14 @@ def read_items(path: Path, name: str) -> list[Json]:
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
         raise ValueError("it is a spreadsheet; save it as CSV")
     text = read_text_file(path).removesuffix("\x1a")
+    check_line_count(text, "\r\n")
     if "\0" in text:
         line = len(_LINE_END.findall(text, 0, text.index("\0"))) + 1
         raise ValueError(f"line {line} has a NUL character, so it is not a text file")
     if suffix == ".json":
         return _as_list(_json(text, 1))
     if suffix in (".jsonl", ".ndjson"):
+        check_json_size(text)
         lines = enumerate(_LINE_END.split(text), 1)
         return [_json(line, number) for number, line in lines if line.strip()]
     if suffix in (".yml", ".yaml"):
@@ -64,9 +74,15 @@ def _cause_of(error: json.JSONDecodeError) -> str:
 
 
 def _yaml(text: str, name: str) -> list[Json]:
+    if _has_too_many_nodes(text):
+        raise StepError(
+            Code.TOO_LARGE,
+            f"it has more than {MAX_PLAN_NODES:,} nodes, which is the limit for YAML; "
+            "save it as JSON, JSON Lines or CSV",
+        )
     diagnostics = Diagnostics()
     try:
-        parsed = parse_yaml(SourceFile(name, text), diagnostics, most_nodes=4 * MAX_ITEMS)
+        parsed = parse_yaml(SourceFile(name, text), diagnostics)
     except UnreadableError:
         parsed = None
     if found := diagnostics.error().diagnostics:
@@ -77,6 +93,18 @@ def _yaml(text: str, name: str) -> list[Json]:
     tree = retyped(parsed.value, parsed.span, "typed")
     items, notice = _as_list(bare(tree)), spelling_notice(tree, parsed.span)
     return ItemsWithNotice(items, notice) if notice else items
+
+
+def _has_too_many_nodes(text: str) -> bool:
+    """Without building them, which would take many times as long."""
+    if len(text) <= MAX_PLAN_NODES:
+        return False
+    events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    nodes = (event for event in events if isinstance(event, yaml.NodeEvent))
+    try:
+        return any(islice(nodes, MAX_PLAN_NODES, None))
+    except (yaml.YAMLError, UnicodeError):  # `parse_yaml` explains it
+        return False
 
 
 def _as_list(value: Json) -> list[Json]:

@@ -60,6 +60,8 @@ def _file_items(workspace: Path, name: str) -> Sequence[Json]:
         raise StepError(
             Code.ITEMS_ERROR, f"cannot read items from {name}: {reason(error)}"
         ) from None
+    except StepError as error:
+        raise StepError(error.failure.code, f"cannot read items from {name}: {error}") from None
 
 
 def _range(count: Json) -> range:

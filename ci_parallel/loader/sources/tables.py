@@ -1,7 +1,6 @@
 """CSV and TSV as spreadsheets and people save them. Where it would have to guess, it asks."""
 
 import csv
-import io
 import re
 import threading
 from collections import Counter
@@ -11,16 +10,19 @@ from itertools import islice
 
 from msgspec import Struct
 
-from ci_parallel.core.bounds import MAX_TEXT_BYTES
+from ci_parallel.core.bounds import MAX_ITEMS, MAX_TEXT_BYTES
+from ci_parallel.core.counting import check_table_size, too_many
 from ci_parallel.core.regexes import lazy_regex
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _DECLARED_SEPARATOR = lazy_regex(r'"?sep=(.)"?[^\S\r\n]*(?=[\r\n])', re.IGNORECASE)
 _INDEX = lazy_regex(r"-?[0-9]")
+_LINE = lazy_regex(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
+_MOST_TITLES = 1000
 _LIMIT_LOCK = threading.Lock()
 
 
-class _Row(Struct, frozen=True):
+class _Row(Struct, frozen=True, gc=False):
     line: int
     cells: list[str]
 
@@ -183,19 +185,24 @@ def _single_column(rows: list[_Row], separator: str) -> _Reading | None:
 
 
 def _split(text: str, separator: str) -> list[_Row]:
-    reader = csv.reader(
-        io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=True
-    )
-    rows, line = [], 1
+    check_table_size(text, separator)
+    lines = (found[0] for found in _LINE.finditer(text))
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    rows: list[_Row] = []
+    line = 1
     try:
         for cells in reader:
-            rows.append(_Row(line, [cell.strip().replace("\r\n", "\n") for cell in cells]))
+            row = _Row(line, [cell.strip().replace("\r\n", "\n") for cell in cells])
+            if any(row.cells):
+                rows.append(row)
+            if len(rows) > MAX_ITEMS + _MOST_TITLES:
+                raise too_many("the table", "rows", MAX_ITEMS)
             line = reader.line_num + 1
     except csv.Error:
         raise ValueError(
             f'the quotes on line {line} do not pair up; within quotes, write " as ""'
         ) from None
-    return [row for row in rows if row.filled]
+    return rows
 
 
 def _column_names(header: _Row) -> list[str]:

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -68,8 +68,17 @@ class Tree:
         with open(self.absolute(path), "rb", buffering=0) as file:
             yield from self.chunks(file)
 
-    def find(self, patterns: PathPatterns, *, follows_links: bool) -> list[Found]:
-        """The files, links and directories that match, sorted so that parents come first."""
+    def find(
+        self,
+        patterns: PathPatterns,
+        *,
+        follows_links: bool,
+        choose: Callable[[str, list[str]], list[str]] | None = None,
+    ) -> list[Found]:
+        """The files, links and directories that match, sorted so that parents come first.
+
+        `choose` is given a directory and names in it, and returns those that are to be looked at.
+        """
         bases = {glob.base for glob in patterns.globs}
         pending = sorted((base for base in bases if not self.is_reserved(base)), reverse=True)
         found: dict[str, Found] = {}
@@ -85,8 +94,10 @@ class Tree:
             if one and patterns.covers(path):
                 found[path] = one
             if one and one.is_directory and self._enters(one, patterns, followed):
+                names = self._candidates(path, patterns)
+                names = choose(path, names) if choose else names
                 # Outputs follow no links, and a nested `.git` among them must be noticed.
-                pending += self._children(path, skips_git=follows_links)
+                pending += self._children(path, names, skips_git=follows_links)
         return [found[path] for path in sorted(found)]
 
     def look_at(self, path: str, *, follows_links: bool) -> Found | None:
@@ -103,7 +114,8 @@ class Tree:
 
     def _enters(self, directory: Found, patterns: PathPatterns, followed: set[object]) -> bool:
         """Not a link that leads back, or to where the patterns can match nothing new."""
-        may_match = any(glob.may_match_within(directory.path) for glob in patterns.globs)
+        globs = patterns.globs_above(directory.path)
+        may_match = any(glob.may_match_within(directory.path) for glob in globs)
         if directory.target is None or not may_match:
             return may_match
         progress = [frozenset(glob.progress(directory.path)) for glob in patterns.globs]
@@ -114,11 +126,26 @@ class Tree:
         followed.add((real, *progress))
         return True
 
-    def _children(self, directory: str, *, skips_git: bool) -> list[str]:
-        """The last first."""
+    def _candidates(self, directory: str, patterns: PathPatterns) -> list[str]:
+        """The names in it that may match. The others may be thousands, and cost no `lstat`."""
+        wanted = [glob.literals_within(directory) for glob in patterns.globs_above(directory)]
+        literals = {literal for literals, _ in wanted for literal in literals}
         try:
             names = os.listdir(self.absolute(directory))
+            if "" in literals:
+                return names
+            chosen = {name for literal in literals for name in names if literal in name}
+            if any(is_recursive for _, is_recursive in wanted):
+                with os.scandir(self.absolute(directory)) as entries:
+                    chosen.update(
+                        entry.name for entry in entries if entry.is_symlink() or entry.is_dir()
+                    )
         except (FileNotFoundError, NotADirectoryError):
             return []
-        paths = (os.path.join(directory, one) for one in names if not (skips_git and one == ".git"))
-        return sorted((one for one in paths if not self.is_reserved(one)), reverse=True)
+        return list(chosen)
+
+    def _children(self, directory: str, names: list[str], *, skips_git: bool) -> list[str]:
+        """The last first."""
+        kept = (name for name in names if not (skips_git and name == ".git"))
+        paths = (os.path.join(directory, name) for name in kept)
+        return sorted((path for path in paths if not self.is_reserved(path)), reverse=True)
