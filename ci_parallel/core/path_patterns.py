@@ -182,7 +182,9 @@ class PathPatterns:
 
     def unmatched(self, paths: Sequence[str]) -> list[str]:
         unused = set(self.globs)
-        for path in takewhile(lambda _: unused, paths):
+        for path in paths:
+            if not unused:
+                break
             unused -= {glob for glob in self.globs_above(path) if glob.covers(path)}
         return [shown(text) for text, globs in self.included.items() if unused.issuperset(globs)]
 

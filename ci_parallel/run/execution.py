@@ -223,6 +223,7 @@ class Run:
             shard_results=shards.results if shards else None,
             timings=timings,
             watch_artifacts=self._artifacts.watch if self._artifacts else None,
+            watch_loop_artifacts=self._artifacts.watch_loop if self._artifacts else None,
             has_cache=self._context.loaded.plan.has_cache,
             is_real=not self._request.is_mock,
         )
