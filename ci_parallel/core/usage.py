@@ -14,9 +14,10 @@ class Usage(Struct, frozen=True, gc=False):
     input_tokens: int | None = None
     output_tokens: int | None = None
     cost_usd: float | None = None
-    # The parts of the input that a provider's cache gave, and took. They matter only for the price.
+    # These matter only for the price: the part of the input that a provider's cache gave, and the
+    # extra charge for writing to that cache, as a number of input tokens.
     cache_read_tokens: int | None = None
-    cache_write_tokens: int | None = None
+    surcharge_tokens: float | None = None
 
     @property
     def figures(self) -> dict[str, Json]:

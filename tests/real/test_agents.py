@@ -38,7 +38,7 @@ def test_agents_edit_side_by_side_and_each_continues_its_own_session(project, ki
     assert not requests("The conversation so far")
 
 
-def test_without_edit_a_write_is_denied_with_a_warning(project, kind):
+def test_without_edit_a_write_is_denied_and_fails_the_job(project, kind):
     step = {
         "prompt": script("touch made", say='{"done": false}'),
         "output_schema": {"type": "object", "required": ["done"]},
@@ -48,8 +48,8 @@ def test_without_edit_a_write_is_denied_with_a_warning(project, kind):
     project.write(".gemini/settings.json", {"tools": {"allowed": ["run_shell_command"]}})
     ran = project.run(plan_for(kind, step))
     assert not (project / "made").exists()
-    assert "'agent' was denied 1 tool call" in ran.stderr
-    assert ran.only["output"] == {"done": False}
+    assert (ran.only["error"]["code"], ran.only["response"]) == ("AGENT_FAILED", '{"done": false}')
+    assert "it was denied 1 tool call" in ran.error
 
 
 def test_an_agent_that_edits_inherits_no_secret(project, kind):

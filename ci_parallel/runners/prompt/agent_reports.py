@@ -11,7 +11,7 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt import anthropic
-from ci_parallel.runners.prompt.usage import cost, count, count_all, parse_reply
+from ci_parallel.runners.prompt.usage import cost, count, count_all, parse_reply, surcharge_tokens
 
 GEMINI_AUTH_EXIT = 41
 # With one of these, the user has chosen what becomes of the session.
@@ -130,7 +130,12 @@ def codex_report(events: Iterable[Json]) -> Report:
 
 def codex_usage(counts: Json) -> Usage:
     read, written = count(counts, "input_tokens"), count(counts, "output_tokens")
-    return Usage(read, written, cache_read_tokens=count(counts, "cached_input_tokens"))
+    return Usage(
+        read,
+        written,
+        cache_read_tokens=count(counts, "cached_input_tokens"),
+        surcharge_tokens=surcharge_tokens(count(counts, "cache_write_input_tokens")),
+    )
 
 
 def codex_status(error: str) -> int | None:

@@ -4,10 +4,11 @@ from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.attachments import Attachment, with_attachments
 from ci_parallel.runners.prompt.base import PreparedPrompt
+from ci_parallel.runners.prompt.caching import CacheMarks
 from ci_parallel.runners.prompt.endings import NO_REASON
 from ci_parallel.runners.prompt.models import MODEL_TYPE, ModelRunner
 from ci_parallel.runners.prompt.provider_schemas import ANTHROPIC
-from ci_parallel.runners.prompt.usage import count, count_all
+from ci_parallel.runners.prompt.usage import ONE_HOUR_SURCHARGE, count, count_all, surcharge_tokens
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.system.http.sse import join_chunks
 
@@ -17,9 +18,6 @@ RUNNER_TYPE = MODEL_TYPE
 _VERSION = "2023-06-01"
 # The API has no default of its own.
 _MAX_TOKENS = 8192
-# In characters. No model caches less than 512 tokens.
-_SHORTEST_CACHED = 2000
-_SAME_FOR_ALL_ITEMS = ("inputs", "github", "run")
 _INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 
 
@@ -32,9 +30,7 @@ class AnthropicRunner(ModelRunner):
             **({"x-api-key": config.key} if config.key else {}),
         }
         super().__init__(config, services, "/v1/messages", headers)
-        self._caches = True
-        # The hashes of the long system prompts that items have sent.
-        self._systems: set[int] = set()
+        self._marks = CacheMarks()
 
     def body_of(self, prepared: PreparedPrompt, *, streams: bool) -> dict[str, Json]:
         body = {
@@ -70,7 +66,7 @@ class AnthropicRunner(ModelRunner):
     def can_correct(self, body: dict[str, Json], complaint: str) -> bool:
         """A gateway may know nothing of caching, or take only a string as `system`."""
         is_marked = isinstance(body.get("system"), list) and self._rejects_cache(complaint)
-        self._caches &= not is_marked
+        self._marks.are_rejected |= is_marked
         return is_marked
 
     def assembly(self) -> "_Message":
@@ -81,18 +77,9 @@ class AnthropicRunner(ModelRunner):
         return is_ours and ("cache_control" in complaint or "system" in complaint)
 
     def _system_of(self, prepared: PreparedPrompt) -> Json:
-        """Writing to the cache costs extra, so only what other items will read is marked."""
-        system, template = prepared.system, prepared.spec.system
-        has_others = any(len(loop.items) > 1 for loop in prepared.job.scope.loops)
-        if not (self._caches and has_others and system and len(system) >= _SHORTEST_CACHED):
-            return system
-        is_fixed = template is None or all(
-            path[0] in _SAME_FOR_ALL_ITEMS for one in template.expressions for path in one.paths
-        )
-        if is_fixed or hash(system) in self._systems:
-            return [{**_text_part(system), "cache_control": {"type": "ephemeral"}}]
-        self._systems.add(hash(system))
-        return system
+        if prepared.system and self._marks.should_mark(prepared):
+            return [{**_text_part(prepared.system), "cache_control": {"type": "ephemeral"}}]
+        return prepared.system
 
 
 create = AnthropicRunner
@@ -100,11 +87,16 @@ create = AnthropicRunner
 
 def usage_of(counts: Json) -> Usage:
     """Cached input is counted apart from the rest, and is input all the same."""
+    lifetimes = counts.get("cache_creation") if isinstance(counts, dict) else None
     return Usage(
         input_tokens=count_all(counts, *_INPUT_COUNTS),
         output_tokens=count(counts, "output_tokens"),
         cache_read_tokens=count(counts, "cache_read_input_tokens"),
-        cache_write_tokens=count(counts, "cache_creation_input_tokens"),
+        surcharge_tokens=surcharge_tokens(
+            count(counts, "cache_creation_input_tokens"),
+            count(lifetimes, "ephemeral_1h_input_tokens"),
+            ONE_HOUR_SURCHARGE,
+        ),
     )
 
 

@@ -1,13 +1,19 @@
 """Chat Completions, as OpenAI, Azure, Gemini, OpenRouter, Ollama, vLLM and llama.cpp serve it."""
 
+from hashlib import sha256
+
+from ci_parallel.core.regexes import lazy_regex
+from ci_parallel.core.structs import replace
+from ci_parallel.core.text import to_bytes
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.attachments import Attachment, with_attachments
 from ci_parallel.runners.prompt.base import Message, PreparedPrompt
+from ci_parallel.runners.prompt.caching import CacheMarks
 from ci_parallel.runners.prompt.endings import NO_REASON, Ending, ending_of, is_failure
 from ci_parallel.runners.prompt.models import MODEL_TYPE, ModelRunner
 from ci_parallel.runners.prompt.provider_schemas import OPENAI
-from ci_parallel.runners.prompt.usage import cost, count
+from ci_parallel.runners.prompt.usage import TWELVE_HOUR_SURCHARGE, cost, count, surcharge_tokens
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.system.http.sse import join_chunks
 
@@ -15,12 +21,48 @@ RUNNER_TYPE = MODEL_TYPE
 
 _OLD_CAP, _NEW_CAP = "max_tokens", "max_completion_tokens"
 _OTHER_GEMINI_FAILURES = ("OTHER", "LANGUAGE")
+# From GPT-5.6 on, the cache matches only up to a breakpoint. Older models find any shared prefix.
+_NEEDS_BREAKPOINT = lazy_regex(r"\bgpt-(?:5\.(?:[6-9]|\d\d)|[6-9](?!\d))")
+_BREAKPOINT = "prompt_cache_breakpoint"
+_ABOUT_THE_MARK = ("cache", "content", "system", "developer")
 
 
 class OpenAIBase(ModelRunner):
     """What both of OpenAI's APIs share."""
 
     subset = OPENAI
+
+    def __init__(self, config: Config, services: Services, path: str) -> None:
+        super().__init__(config, services, path, config.bearer)
+        self._marks = CacheMarks()
+
+    def marked_system(
+        self, prepared: PreparedPrompt, body: dict[str, Json], part_type: str
+    ) -> Json:
+        """The system prompt's parts if it is to be cached, in which case `body` gets options."""
+        system = prepared.system
+        if not (
+            system
+            and _NEEDS_BREAKPOINT.search(prepared.model)
+            and self._marks.should_mark(prepared)
+        ):
+            return None
+        body.setdefault("prompt_cache_key", sha256(to_bytes(system)).hexdigest()[:32])
+        if not prepared.job.spec.shares_conversation:
+            # Otherwise each item would also pay to cache its own prompt, which nothing reads.
+            body["prompt_cache_options"] = {
+                "mode": "explicit",
+                **body.get("prompt_cache_options", {}),
+            }
+        return [{"type": part_type, "text": system, _BREAKPOINT: {"mode": "explicit"}}]
+
+    def can_correct(self, body: dict[str, Json], complaint: str) -> bool:
+        """A gateway may know nothing of caching, or take only a string as the system prompt."""
+        parts = (body.get("messages") or body["input"])[0]["content"]
+        is_marked = isinstance(parts, list) and _BREAKPOINT in parts[0]
+        is_rejected = is_marked and any(word in complaint for word in _ABOUT_THE_MARK)
+        self._marks.are_rejected |= is_rejected
+        return is_rejected
 
     def with_schema(self, prepared: PreparedPrompt) -> tuple[list[Message], Json]:
         """The messages, and the schema to hand over natively unless those hold it."""
@@ -36,7 +78,7 @@ class OpenAIBase(ModelRunner):
 
 class OpenAIRunner(OpenAIBase):
     def __init__(self, config: Config, services: Services) -> None:
-        super().__init__(config, services, "/chat/completions", config.bearer)
+        super().__init__(config, services, "/chat/completions")
         # A server that wants the new name says so; one that wants the old ignores the new silently.
         wants_new = self.origin.endswith(("//api.openai.com", ".api.openai.com"))
         self._cap = _NEW_CAP if wants_new else _OLD_CAP
@@ -47,10 +89,9 @@ class OpenAIRunner(OpenAIBase):
         if schema:
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
         messages = with_attachments(messages, prepared.job.scope.files, _text_part, _file_part)
+        system = self.marked_system(prepared, body, "text") or prepared.system
         body["messages"] = (
-            [{"role": "system", "content": prepared.system}, *messages]
-            if prepared.system
-            else messages
+            [{"role": "system", "content": system}, *messages] if system else messages
         )
         if prepared.spec.max_tokens is not None:
             body[self._cap] = prepared.spec.max_tokens
@@ -68,13 +109,26 @@ class OpenAIRunner(OpenAIBase):
         )
         if is_ours and is_rejected:
             self._cap = _NEW_CAP
-        return is_ours and is_rejected
+        return (is_ours and is_rejected) or super().can_correct(body, complaint)
 
     def assembly(self) -> "_Completion":
         return _Completion()
 
 
 create = OpenAIRunner
+
+
+def with_cache_counts(usage: Usage, details: Json) -> Usage:
+    """Both APIs break the input down in the same way."""
+    if not isinstance(details, dict):
+        return usage
+    long_lived = count(details.get("cache_write_tokens_details"), "ttl_12h_tokens")
+    surcharge = surcharge_tokens(
+        count(details, "cache_write_tokens"), long_lived, TWELVE_HOUR_SURCHARGE
+    )
+    return replace(
+        usage, cache_read_tokens=count(details, "cached_tokens"), surcharge_tokens=surcharge
+    )
 
 
 def _text_part(text: str) -> Json:
@@ -144,5 +198,5 @@ class _Completion:
             # Gemini counts thinking only in the total.
             if read is not None and total is not None and total >= read:
                 written = max(written or 0, total - read)
-            cached = count(usage.get("prompt_tokens_details"), "cached_tokens") if read else None
-            self.usage = Usage(read, written, cost(usage, "cost"), cached)
+            details = usage.get("prompt_tokens_details") if read else None
+            self.usage = with_cache_counts(Usage(read, written, cost(usage, "cost")), details)

@@ -6,7 +6,7 @@ from ci_parallel.runners.prompt.attachments import Attachment, with_attachments
 from ci_parallel.runners.prompt.base import PreparedPrompt
 from ci_parallel.runners.prompt.endings import NO_REASON, is_failure
 from ci_parallel.runners.prompt.models import MODEL_TYPE
-from ci_parallel.runners.prompt.openai import OpenAIBase
+from ci_parallel.runners.prompt.openai import OpenAIBase, with_cache_counts
 from ci_parallel.runners.prompt.usage import cost, count
 from ci_parallel.runners.services import Config, Services
 
@@ -17,7 +17,7 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 class ResponsesRunner(OpenAIBase):
     def __init__(self, config: Config, services: Services) -> None:
-        super().__init__(config, services, "/responses", config.bearer)
+        super().__init__(config, services, "/responses")
 
     def body_of(self, prepared: PreparedPrompt, *, streams: bool) -> dict[str, Json]:
         # By default the provider would keep the prompt and the reply for at least 30 days.
@@ -25,9 +25,12 @@ class ResponsesRunner(OpenAIBase):
         messages, schema = self.with_schema(prepared)
         if schema:
             body["text"] = {**body.get("text", {}), "format": {"type": "json_schema", **schema}}
+        messages = with_attachments(messages, prepared.job.scope.files, _text_part, _file_part)
+        # `instructions` cannot hold a cache breakpoint.
+        marked = self.marked_system(prepared, body, "input_text")
         options = {
-            "input": with_attachments(messages, prepared.job.scope.files, _text_part, _file_part),
-            "instructions": prepared.system,
+            "input": [{"role": "developer", "content": marked}, *messages] if marked else messages,
+            "instructions": None if marked else prepared.system,
             "max_output_tokens": prepared.spec.max_tokens,
             "temperature": prepared.spec.temperature,
             "stream": streams or None,
@@ -72,12 +75,10 @@ class _Response:
     def take_whole(self, body: Json) -> None:
         if usage := body.get("usage"):
             self.usage_report = usage
-            self.usage = Usage(
-                count(usage, "input_tokens"),
-                count(usage, "output_tokens"),
-                cost(usage, "cost"),
-                count(usage.get("input_tokens_details"), "cached_tokens"),
+            totals = Usage(
+                count(usage, "input_tokens"), count(usage, "output_tokens"), cost(usage, "cost")
             )
+            self.usage = with_cache_counts(totals, usage.get("input_tokens_details"))
         messages = [item for item in body["output"] if item["type"] == "message"]
         answers = [item for item in messages if item.get("phase") != "commentary"]
         parts = [part for item in answers for part in item["content"]]

@@ -12,8 +12,11 @@ _MOST_TOKENS = 10**10
 _MOST_USD = 10**6
 _MOST_DIGITS = 300
 _NUMBERS = (int, float)
-# Anthropic's, for the cache's default lifetime of five minutes.
-_CACHE_WRITE_SURCHARGE = 0.25
+# What writing to the prompt cache adds to the price of input. The first is for the default
+# lifetime, and is the same at Anthropic and OpenAI.
+_SURCHARGE = 0.25
+ONE_HOUR_SURCHARGE = 1.0
+TWELVE_HOUR_SURCHARGE = 1.5
 
 
 def count(usage: Json, name: str) -> int | None:
@@ -33,15 +36,22 @@ def cost(usage: Json, name: str) -> float | None:
     return value if type(value) in _NUMBERS and 0 <= value <= _MOST_USD else None
 
 
+def surcharge_tokens(
+    written: int | None, long_lived: int | None = None, long_surcharge: float = 0
+) -> float | None:
+    """`long_lived` is the part of the written tokens that the cache keeps for longer."""
+    if not written:
+        return None
+    long_lived = min(long_lived or 0, written)
+    return (written - long_lived) * _SURCHARGE + long_lived * long_surcharge
+
+
 def priced(usage: Usage, price: Json) -> Usage:
     """With the cost that a runner's `price` gives, if it has one."""
     if not price or usage.input_tokens is None or usage.output_tokens is None:
         return usage
-    read = written = 0
-    if "cached_input" in price:
-        read = min(usage.cache_read_tokens or 0, usage.input_tokens)
-        written = usage.cache_write_tokens or 0
-    uncached = usage.input_tokens - read + written * _CACHE_WRITE_SURCHARGE
+    read = min(usage.cache_read_tokens or 0, usage.input_tokens) if "cached_input" in price else 0
+    uncached = usage.input_tokens - read + (usage.surcharge_tokens or 0)
     cached = read * price.get("cached_input", 0)
     usd = (uncached * price["input"] + cached + usage.output_tokens * price["output"]) / 1e6
     return replace(usage, cost_usd=round(usd, 10))

@@ -5,87 +5,19 @@ import sys
 
 import pytest
 
+from tests.support.fake_agents import (
+    CODEX_INIT,
+    GEMINI_INIT,
+    HANG,
+    Agent,
+    answer,
+    claude_result,
+    codex_item,
+    saved,
+)
+
 TYPES = ("claude-code", "codex", "gemini-cli")
 each_type = pytest.mark.parametrize("kind", TYPES)
-
-# Records how it was called, and plays the next of `turns.json`: events, and lines of shell.
-FAKE = """
-import json, os, signal, subprocess, sys
-from pathlib import Path
-
-signal.signal(signal.SIGINT, signal.SIG_DFL)
-here = Path(__file__).parent
-number = len(list(here.glob("call-*")))
-named = [word.partition("=")[2] for word in sys.argv] + [os.environ.get("GEMINI_SYSTEM_MD", "")]
-files = [Path(name).read_text() for name in named if name.startswith("/")]
-call = {"argv": sys.argv[1:], "env": dict(os.environ), "stdin": sys.stdin.read(), "files": files}
-(here / f"call-{number}").write_text(json.dumps(call))
-turns = json.loads((here / "turns.json").read_text())
-for action in turns[min(number, len(turns) - 1)]:
-    if isinstance(action, dict):
-        print(json.dumps(action), flush=True)
-    elif isinstance(action, int):
-        sys.exit(action)
-    else:
-        subprocess.run(action, shell=True)
-"""
-HANG = "exec sleep 600"
-GEMINI_INIT = {"type": "init", "session_id": "s1", "timestamp": "2026-01-02T00:00:00Z"}
-CODEX_INIT = {"type": "thread.started", "thread_id": "s1"}
-
-
-def claude_result(text="hi", **fields):
-    usage = {"input_tokens": 7, "output_tokens": 3}
-    result = {"type": "result", "result": text, "session_id": "s1", "total_cost_usd": 0.5}
-    return {**result, "usage": usage, **fields}
-
-
-def codex_item(**item):
-    return {"type": "item.completed", "item": item}
-
-
-def gemini_says(text):
-    return {"type": "message", "role": "assistant", "content": text}
-
-
-def answer(kind, text="hi", turn=1):
-    """For 7 tokens in and 3 out. Some figures count from the start of the session."""
-    if kind == "claude-code":
-        content = [{"type": "text", "text": text}]
-        reply = {"id": "m", "content": content, "usage": {"input_tokens": 7, "output_tokens": 1}}
-        return [
-            {"type": "assistant", "message": reply},
-            claude_result(text, total_cost_usd=0.5 * turn),
-        ]
-    if kind == "codex":
-        usage = {"input_tokens": 7 * turn, "output_tokens": 3 * turn}
-        message = codex_item(type="agent_message", text=text)
-        return [CODEX_INIT, message, {"type": "turn.completed", "usage": usage}]
-    stats = {"input_tokens": 7, "output_tokens": 1, "total_tokens": 10}
-    pieces = map(gemini_says, (text[: len(text) // 2], text[len(text) // 2 :]))
-    return [GEMINI_INIT, *pieces, {"type": "result", "status": "success", "stats": stats}]
-
-
-def saved(project, name, *records):
-    project.write(name, "\n".join(["{broken token_usage", *map(json.dumps, records)]))
-
-
-class Agent:
-    def __init__(self, project):
-        self.project = project
-        project.write("bin/agent", f"#!{sys.executable} -S{FAKE}").chmod(0o755)
-
-    def run(self, kind, *steps, turns=None, env=None, plan=(), **settings):
-        self.project.write("bin/turns.json", turns or [answer(kind)])
-        runner = {"type": kind, "executable": "bin/agent", "model": "m", **settings}
-        plan = {"runners": {"ai": runner}, "steps": list(steps) or [{"prompt": "x"}], **dict(plan)}
-        return self.project.run(plan, env=env)
-
-    def call(self, number=0):
-        return json.loads((self.project / f"bin/call-{number}").read_text())
-
-    def words(self, number=0):
-        return " ".join(self.call(number)["argv"])
 
 
 @pytest.fixture
@@ -129,12 +61,12 @@ def test_system_is_the_clis_own_system_prompt(agent, kind):
     agent.run(kind, {"prompt": "x", "system": "Be brief."})
     call = agent.call()
     assert "Be brief." in call["files"] or 'developer_instructions="Be brief."' in agent.words()
-    assert call["stdin"] == "x"
+    assert agent.prompt() == "x"
 
 
 def test_a_system_prompt_too_long_for_an_argument_goes_into_the_prompt(agent):
     agent.run("codex", {"prompt": "x", "system": "s" * 200_000})
-    assert agent.call()["stdin"] == "s" * 200_000 + "\n\nx"
+    assert agent.prompt() == "s" * 200_000 + "\n\nx"
 
 
 def test_a_prompt_that_gemini_would_cut_short_fails(agent):
@@ -155,7 +87,7 @@ def test_a_resumed_session_gets_only_the_new_prompt_and_counts_only_its_turn(age
     steps = [{"id": "a", "prompt": "one"}, {"id": "b", "prompt": "two", "resume": True}]
     ran = agent.run(kind, *steps, turns=[answer(kind), answer(kind, turn=2)])
     assert agent.words(1).endswith(flags)
-    assert agent.call(1)["stdin"] == "two"
+    assert agent.prompt(1) == "two"
     assert ran["b"]["usage"] == ran["a"]["usage"]
 
 
@@ -170,7 +102,7 @@ def test_a_resumed_session_gets_only_the_new_prompt_and_counts_only_its_turn(age
 def test_a_session_that_cannot_go_on_is_told_in_the_prompt(agent, kind, second, settings):
     agent.run(kind, {"prompt": "one"}, {"prompt": "two", "resume": True, **second}, **settings)
     assert not {"--resume=s1", "s1"} & set(agent.call(1)["argv"])
-    assert "<user>\none\n</user>" in agent.call(1)["stdin"]
+    assert "<user>\none\n</user>" in agent.prompt(1)
 
 
 def test_a_branch_does_not_add_to_geminis_session(agent):
@@ -191,7 +123,7 @@ def test_a_reply_that_fails_the_schema_is_corrected_in_its_session(agent, kind):
     step = {"prompt": "x", "output_schema": {"type": "object"}}
     ran = agent.run(kind, step, turns=[answer(kind, "no"), answer(kind, '{"a": 1}', turn=2)])
     assert ran.only["output"] == {"a": 1}
-    assert agent.call(1)["stdin"].startswith("That reply cannot be used")
+    assert agent.prompt(1).startswith("That reply cannot be used")
 
 
 def test_an_agent_inherits_no_secret_but_its_key_and_the_plans_env(agent):
@@ -385,29 +317,6 @@ def test_a_stopped_agents_commands_end_with_it(agent):
 
 
 GEMINI_CALL = {"type": "tool_use", "tool_id": "1", "tool_name": "shell", "parameters": "ls"}
-
-
-@pytest.mark.parametrize(
-    ("kind", "actions"),
-    [
-        ("claude-code", [claude_result(permission_denials=[{"tool_name": "shell"}])]),
-        ("codex", answer("codex")),
-        (
-            "gemini-cli",
-            [
-                GEMINI_CALL,
-                {"type": "tool_result", "tool_id": "1", "error": {"type": "policy_violation"}},
-                *answer("gemini-cli"),
-            ],
-        ),
-    ],
-)
-def test_a_denied_tool_call_gets_a_warning(agent, kind, actions):
-    outputs = [f"Process exited with code {code}\nRead-only file system" for code in (0, 1)]
-    records = [{"payload": {"type": "function_call_output", "output": one}} for one in outputs]
-    saved(agent.project, ".codex/sessions/2026/01/02/rollout-0-s1.jsonl", *records)
-    ran = agent.run(kind, turns=[actions])
-    assert "'ai' was denied 1 tool call (shell); it is read only without `edit: true`" in ran.stderr
 
 
 def claude_blocks(role, *blocks):

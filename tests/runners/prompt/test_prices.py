@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.support.fake_agents import Agent, answer, claude_result
 from tests.support.github import Step
 from tests.support.server import completion, echo, status
 
@@ -60,6 +61,7 @@ CHAT = completion("a") | {
     }
 }
 RESPONSE = {
+    "status": "completed",
     "output": [{"type": "message", "content": [{"type": "output_text", "text": "a"}]}],
     "usage": {
         "input_tokens": 1000,
@@ -69,6 +71,16 @@ RESPONSE = {
 }
 READ = message(input_tokens=200, cache_read_input_tokens=800, output_tokens=10)
 WRITTEN = message(input_tokens=200, cache_creation_input_tokens=800, output_tokens=10)
+FOR_AN_HOUR = message(**WRITTEN["usage"], cache_creation={"ephemeral_1h_input_tokens": 400})
+FOR_TWELVE_HOURS = {
+    "cache_write_tokens": 800,
+    "cache_write_tokens_details": {"ttl_12h_tokens": 400},
+}
+
+
+def with_details(reply, **details):
+    name = next(name for name in reply["usage"] if name.endswith("_details"))
+    return reply | {"usage": reply["usage"] | {name: details}}
 
 
 @pytest.mark.parametrize(
@@ -79,11 +91,88 @@ WRITTEN = message(input_tokens=200, cache_creation_input_tokens=800, output_toke
         ("anthropic", READ, PRICE, 0.0038),
         ("anthropic", WRITTEN, PRICE, 0.013),
         ("anthropic", READ, {"input": 10, "output": 100}, 0.011),
+        ("anthropic", WRITTEN, {"input": 10, "output": 100}, 0.013),
+        ("anthropic", FOR_AN_HOUR, PRICE, 0.016),
+        ("openai", with_details(CHAT, cached_tokens=400, cache_write_tokens=400), PRICE, 0.0084),
+        ("openai-responses", with_details(RESPONSE, cache_write_tokens=800), PRICE, 0.013),
+        ("openai-responses", with_details(RESPONSE, **FOR_TWELVE_HOURS), PRICE, 0.018),
     ],
 )
 def test_cached_input_has_its_own_price(project, serve, kind, reply, price, usd):
     ran = project.run(plan_for(serve(lambda seen: reply), {}, kind, price=price))
     assert ran.only["usage"] == {"input_tokens": 1000, "output_tokens": 10, "cost_usd": usd}
+
+
+@pytest.mark.parametrize(
+    ("kind", "counts", "usd"),
+    [
+        (
+            "codex",
+            {"input_tokens": 1000, "output_tokens": 10, "cache_write_input_tokens": 800},
+            0.013,
+        ),
+        (
+            "claude-code",
+            {
+                "inputTokens": 200,
+                "outputTokens": 10,
+                "cacheCreationInputTokens": 800,
+                "cacheCreationEphemeral1hInputTokens": 400,
+            },
+            0.016,
+        ),
+    ],
+)
+def test_an_agent_pays_for_writing_to_the_cache(project, kind, counts, usd):
+    endings = {
+        "codex": {"type": "turn.completed", "usage": counts},
+        "claude-code": claude_result(model_usage_since_last_result={"m": counts}),
+    }
+    ran = Agent(project).run(kind, turns=[[*answer(kind)[:-1], endings[kind]]], price=PRICE)
+    assert ran.only["usage"]["cost_usd"] == usd
+
+
+@pytest.mark.parametrize(
+    ("kind", "reply", "field", "role", "part"),
+    [
+        ("openai", CHAT, "messages", "system", "text"),
+        ("openai-responses", RESPONSE, "input", "developer", "input_text"),
+    ],
+)
+def test_openai_caches_only_the_shared_system(project, serve, kind, reply, field, role, part):
+    server = serve(lambda seen: reply)
+    params = {"prompt_cache_options": {"ttl": "30m"}}
+    project.run(plan_for(server, loop([1, 2], system=LONG), kind, model="gpt-5.6", params=params))
+    first, second = (seen.json for seen in server.seen)
+    marked = {"type": part, "text": LONG, "prompt_cache_breakpoint": {"mode": "explicit"}}
+    assert first[field] == [{"role": role, "content": [marked]}, {"role": "user", "content": "1"}]
+    assert first["prompt_cache_options"] == {"mode": "explicit", "ttl": "30m"}
+    assert first["prompt_cache_key"] == second["prompt_cache_key"]
+    assert "instructions" not in first
+
+
+@pytest.mark.parametrize(
+    ("model", "is_marked"),
+    [
+        ("openai/gpt-6-luna", True),
+        ("gpt-5.10", True),
+        ("gpt-5.5", False),
+        ("gpt-35-turbo", False),
+        ("llama3", False),
+    ],
+)
+def test_only_models_that_need_a_breakpoint_get_one(project, serve, model, is_marked):
+    server = serve(echo)
+    project.run(plan_for(server, loop([1, 2], system=LONG), model=model))
+    assert [b"prompt_cache" in seen.body for seen in server.seen] == [is_marked] * 2
+
+
+@pytest.mark.parametrize(("kind", "reply"), [("openai", CHAT), ("openai-responses", RESPONSE)])
+def test_a_gateway_that_rejects_the_breakpoint_is_sent_none(project, serve, kind, reply):
+    rejection = {"error": {"message": "Unknown parameter: 'prompt_cache_options'"}}
+    server = serve(lambda seen: status(400, rejection) if b"prompt_cache" in seen.body else reply)
+    ran = project.run(plan_for(server, loop([1, 2], system=LONG), kind, model="gpt-6"))
+    assert (ran.code, [LONG.encode() in seen.body for seen in server.seen]) == (0, [True] * 3)
 
 
 def test_spent_leaves_out_what_was_reused(project, serve):

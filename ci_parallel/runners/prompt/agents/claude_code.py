@@ -1,5 +1,8 @@
 """Claude Code."""
 
+import json
+from contextlib import AbstractContextManager, nullcontext
+
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.usage import Usage, total_usage
@@ -13,7 +16,13 @@ from ci_parallel.runners.prompt.agent_reports import (
 )
 from ci_parallel.runners.prompt.agents.events import EventReader, as_line, tool_call
 from ci_parallel.runners.prompt.agents.runner import AGENT_TYPE, AgentRunner, Cli, Turn
-from ci_parallel.runners.prompt.usage import cost, count, count_all
+from ci_parallel.runners.prompt.usage import (
+    ONE_HOUR_SURCHARGE,
+    cost,
+    count,
+    count_all,
+    surcharge_tokens,
+)
 from ci_parallel.system.process.manager import Command
 from ci_parallel.system.redaction import Secrets
 
@@ -24,6 +33,7 @@ CLI = Cli(
     setting_prefixes=("ANTHROPIC_", "CLAUDE_"),
     can_fork=True,
     session_flags=CLAUDE_SESSION_FLAGS,
+    edit_tools=frozenset({"Write", "Edit", "NotebookEdit"}),
 )
 RUNNER_TYPE = replace(AGENT_TYPE, knows_cost=lambda settings: True, key_variables=CLI.key_variables)
 
@@ -49,7 +59,12 @@ class ClaudeCode(AgentRunner):
     cli = CLI
 
     def arguments(self, turn: Turn) -> list[str]:
-        arguments = ["--print", *_OUTPUT, *(_EDIT if self.edits else _READ_ONLY)]
+        arguments = [
+            "--print",
+            "--input-format=stream-json",
+            *_OUTPUT,
+            *(_EDIT if self.edits else _READ_ONLY),
+        ]
         if "--setting-sources" not in self.flags:
             arguments += _ONLY_USER_SETTINGS
         if turn.model:
@@ -63,6 +78,14 @@ class ClaudeCode(AgentRunner):
 
     def variables(self, turn: Turn, keys: dict[str, str], command: Command) -> dict[str, str]:
         return {**keys, **NO_ATTACHMENTS}
+
+    def sending(self, prompt: str, command: Command) -> AbstractContextManager[str]:
+        """Without `client_composed`, a prompt that starts with `/` would run a command."""
+        if "--input-format" in self.flags:
+            return nullcontext(prompt)
+        message = {"role": "user", "content": to_utf8(prompt).decode()}
+        event = {"type": "user", "message": message, "client_composed": True}
+        return nullcontext(json.dumps(event, ensure_ascii=False) + "\n")
 
     def reader(self, command: Command) -> EventReader:
         return _Reader(self.services.secrets)
@@ -87,7 +110,9 @@ class _Reader(EventReader):
             self._read_partial(event["event"], event.get("parent_tool_use_id"))
         elif kind == "assistant":
             self._start_reply(event["message"])
-            return self.from_model(_shown(event["message"]["content"]))
+            content = event["message"]["content"]
+            self.tool_calls += sum(block["type"] == "tool_use" for block in content)
+            return self.from_model(_shown(content))
         elif kind == "user":
             return self.from_tool(_shown(event["message"]["content"]))
         elif event.get("subtype") == "api_retry":
@@ -106,16 +131,7 @@ class _Reader(EventReader):
     def _read_result(self, result: Json) -> None:
         self._result = claude_report(result)
         self._replies.clear()
-        self._reported += [
-            Usage(
-                count_all(one, *_INPUT_COUNTS),
-                count(one, "outputTokens"),
-                cost(one, "costUSD"),
-                count(one, "cacheReadInputTokens"),
-                count(one, "cacheCreationInputTokens"),
-            )
-            for one in result.get("model_usage_since_last_result", {}).values()
-        ]
+        self._reported += map(_usage_of, result.get("model_usage_since_last_result", {}).values())
         if result.get("model_usage_since_last_result") == {}:
             self._reported.append(Usage(0, 0, 0))
         self.denied += [to_text(one["tool_name"]) for one in result.get("permission_denials", ())]
@@ -130,6 +146,18 @@ class _Reader(EventReader):
 
     def _start_reply(self, message: Json) -> None:
         self._replies.setdefault(message["id"], dict(message["usage"]))
+
+
+def _usage_of(counts: Json) -> Usage:
+    written = count(counts, "cacheCreationInputTokens")
+    long_lived = count(counts, "cacheCreationEphemeral1hInputTokens")
+    return Usage(
+        count_all(counts, *_INPUT_COUNTS),
+        count(counts, "outputTokens"),
+        cost(counts, "costUSD"),
+        count(counts, "cacheReadInputTokens"),
+        surcharge_tokens(written, long_lived, ONE_HOUR_SURCHARGE),
+    )
 
 
 def _shown(content: Json) -> str:

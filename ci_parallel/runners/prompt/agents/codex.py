@@ -1,18 +1,19 @@
 """OpenAI's Codex CLI."""
 
-import json
 import os
 import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from ci_parallel.core.bounds import MIB
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.hints import with_hint
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.structs import replace
-from ci_parallel.core.text import to_utf8
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.agent_reports import (
@@ -25,6 +26,7 @@ from ci_parallel.runners.prompt.agent_reports import (
 from ci_parallel.runners.prompt.agents.events import EventReader, as_line, tool_call
 from ci_parallel.runners.prompt.agents.runner import AGENT_TYPE, AgentRunner, Cli, Turn
 from ci_parallel.runners.prompt.agents.sessions import home_of, path_in, records_in, session_id
+from ci_parallel.runners.prompt.agents.toml import as_toml
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.invocation import LONGEST_ARGUMENT
@@ -39,7 +41,7 @@ CLI = Cli(
     setting_prefixes=("CODEX_", "OPENAI_"),
     can_fork=True,
     session_flags=frozenset({"--ephemeral"}),
-    longest_system=LONGEST_ARGUMENT,
+    edit_tools=frozenset({"apply_patch"}),
 )
 RUNNER_TYPE = replace(AGENT_TYPE, key_variables=CLI.key_variables)
 
@@ -50,6 +52,14 @@ _SANDBOX_DENIAL = lazy_regex(
     r"exited with code [1-9].*(?:Read-only file system|Operation not permitted)|\Apatch rejected",
     re.DOTALL,
 )
+# What the sandbox's own program says, on Linux and on macOS.
+_SANDBOX_FAILURE = lazy_regex(r'\b(?:bwrap: |sandbox-exec: |bubblewrap is unavailable)[^\n"\\]*')
+_SANDBOX_HINT = (
+    "on Ubuntu, run `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0` in an earlier "
+    "step. In a container, or to do without the sandbox, set "
+    "`args: [--sandbox, danger-full-access]` on the runner, which also lets the agent edit"
+)
+_Count = TypeVar("_Count", int, float)
 
 
 class Codex(AgentRunner):
@@ -65,17 +75,23 @@ class Codex(AgentRunner):
 
     def arguments(self, turn: Turn) -> list[str]:
         # As settings, which a flag in `args` overrides. A repeated flag would be an error.
-        settings = {
+        settings: dict[str, str | bool | None] = {
             "sandbox_mode": "workspace-write" if self.edits else "read-only",
             "approval_policy": "never",
-            "model": turn.model,
-            "developer_instructions": turn.system,
+            # A login shell's profile would replace the step's PATH.
+            "allow_login_shell": False,
+            "model": turn.model or None,
+            "developer_instructions": turn.system or None,
         }
         return [
             "exec",
             "--json",
             "--skip-git-repo-check",
-            *(f"--config={name}={_as_toml(value)}" for name, value in settings.items() if value),
+            *(
+                f"--config={name}={as_toml(value)}"
+                for name, value in settings.items()
+                if value is not None
+            ),
             *self.args,
             *(("fork", turn.session) if turn.session else ()),
             "-",
@@ -85,6 +101,9 @@ class Codex(AgentRunner):
         """`codex exec` reads the first variable, and a configured provider often the second."""
         key = next((keys[name] for name in CLI.key_variables if name in keys), None)
         return {**dict.fromkeys(CLI.key_variables, key), **keys} if key else keys
+
+    def takes_system(self, system: str) -> bool:
+        return len(system) <= LONGEST_ARGUMENT
 
     def reader(self, command: Command) -> EventReader:
         home = path_in(command, "CODEX_HOME") or home_of(command) / ".codex"
@@ -122,6 +141,8 @@ class _Reader(EventReader):
         self._session: str | None = None
         # Those that decide the report.
         self._events: list[Json] = []
+        self._sandbox_failure = ""
+        self._has_run_a_command = False
 
     def read_event(self, event: Json) -> str:
         kind = event["type"]
@@ -155,6 +176,13 @@ class _Reader(EventReader):
             session=self._session,
         )
 
+    def check(self) -> None:
+        """Codex shows the sandbox's failure only to the model, and reports a finished turn."""
+        if self._sandbox_failure and not self._has_run_a_command:
+            said = self._secrets.excerpt(self._sandbox_failure)
+            message = f"Codex could run no command, because its sandbox cannot start: {said}"
+            raise StepError(Code.AGENT_FAILED, with_hint(message, _SANDBOX_HINT), outage=True)
+
     def own_usage(self, report: Report, earlier: Report | None) -> Usage:
         """Codex counts from the start of the session."""
         now, before = report.usage, earlier.usage if earlier else Usage()
@@ -162,12 +190,15 @@ class _Reader(EventReader):
             _since(before.input_tokens, now.input_tokens),
             _since(before.output_tokens, now.output_tokens),
             cache_read_tokens=_since(before.cache_read_tokens, now.cache_read_tokens),
+            surcharge_tokens=_since(before.surcharge_tokens, now.surcharge_tokens),
         )
 
     def _read_item(self, event: Json, item: Json) -> str:
         if item["type"] == "agent_message":
             self._events.append(event)
         elif item["type"] == "command_execution":
+            self._has_run_a_command |= item.get("exit_code") == 0
+            self._note_sandbox_failure(to_text(item.get("aggregated_output")))
             call = self.from_model(tool_call("shell", item["command"]))
             return call + self.from_tool(as_line(item.get("aggregated_output")))
         elif item["type"] == "file_change":
@@ -175,6 +206,12 @@ class _Reader(EventReader):
             self._read_written(item["changes"])
             return tool_call("edit", item["changes"])
         return self.from_model(as_line(item.get("text") or item.get("message")))
+
+    def _note_sandbox_failure(self, output: str) -> bool:
+        failure = _SANDBOX_FAILURE.search(output)
+        if failure:
+            self._sandbox_failure = failure[0]
+        return bool(failure)
 
     def _forget_messages(self) -> None:
         """What it says before a tool call is no answer, even if it says nothing after it."""
@@ -196,27 +233,21 @@ class _Reader(EventReader):
                 if counts := record.get("thread_token_usage") or _total_usage_in(record):
                     usage = codex_usage(counts)
                 elif record["type"].endswith("call_output"):
-                    self.denied += _denials_in(record)
+                    self._read_tool_output(to_text(record["output"]))
         return usage
+
+    def _read_tool_output(self, output: str) -> None:
+        self.tool_calls += 1
+        if not self._note_sandbox_failure(output) and _SANDBOX_DENIAL.search(output):
+            self.denied.append("apply_patch" if output.startswith("patch") else "shell")
 
 
 def _total_usage_in(record: Json) -> Json:
     return (record.get("info") or {}).get("total_token_usage")
 
 
-def _denials_in(record: Json) -> list[str]:
-    output = to_text(record["output"])
-    if not _SANDBOX_DENIAL.search(output):
-        return []
-    return ["apply_patch" if output.startswith("patch") else "shell"]
-
-
-def _since(before: int | None, now: int | None) -> int | None:
+def _since(before: _Count | None, now: _Count | None) -> _Count | None:
     return now - before if before and now and now >= before else now
-
-
-def _as_toml(text: str) -> str:
-    return json.dumps(to_utf8(text).decode(), ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 create = Codex

@@ -26,6 +26,7 @@ class EventReader(ABC):
 
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = secrets
+        self.tool_calls = 0
         # The names of the tools whose calls the CLI denied.
         self.denied: list[str] = []
         # An error that the CLI is retrying in vain, and whom to tell of it.
@@ -44,6 +45,9 @@ class EventReader(ABC):
     @abstractmethod
     def report(self, exit_code: int | None) -> Report:
         """What is known once the CLI has ended. It has no exit code if we stopped it."""
+
+    def check(self) -> None:  # noqa: B027 - most CLIs report their own failures
+        """Raises StepError if the run cannot have done its work, whatever the CLI reports."""
 
     def own_usage(self, report: Report, earlier: Report | None) -> Usage:
         """Without what the report repeats from the session that this run continued."""

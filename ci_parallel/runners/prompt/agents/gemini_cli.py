@@ -1,11 +1,13 @@
 """Google's Gemini CLI."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import takewhile
 from pathlib import Path
 
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.hints import with_hint
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_bytes, to_utf8
@@ -14,6 +16,14 @@ from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.agent_reports import GEMINI_AUTH_EXIT, UNREADABLE, Report
 from ci_parallel.runners.prompt.agents.events import EventReader, as_line, tool_call
 from ci_parallel.runners.prompt.agents.gemini_endings import take_finish_reason, telemetry_variables
+from ci_parallel.runners.prompt.agents.gemini_environment import shell_variables
+from ci_parallel.runners.prompt.agents.gemini_text import (
+    COMMAND_PREFIX,
+    custom_command,
+    is_dropped_on_resume,
+    is_rewritten_as_system,
+    is_scanned,
+)
 from ci_parallel.runners.prompt.agents.runner import AGENT_TYPE, AgentRunner, Cli, Turn
 from ci_parallel.runners.prompt.agents.sessions import home_of, path_in, records_in, session_id
 from ci_parallel.runners.prompt.provider_errors import message_in
@@ -28,6 +38,7 @@ CLI = Cli(
     setting_prefixes=("GEMINI_", "GOOGLE_"),
     can_fork=False,
     session_flags=frozenset({"--resume", "-r", "--session-id", "--session-file"}),
+    edit_tools=frozenset({"write_file", "replace"}),
 )
 RUNNER_TYPE = replace(AGENT_TYPE, key_variables=CLI.key_variables)
 
@@ -53,6 +64,7 @@ _HARMLESS = {*CLI.key_variables, "GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_LOCATION"
 # A throttle has the same words as a spent quota, but names a wait: "Retrying after".
 _RETRY = lazy_regex(r"Attempt (\d+) failed with status (\d{3})\. Retrying with backoff[^{]*(.*)")
 _API_ERROR = lazy_regex(r'Error when talking to Gemini API.*?"code\\*": ?(\d{3})\b')
+_ONLY_COMMAND = lazy_regex(rf"/{COMMAND_PREFIX}\w+")
 
 
 class GeminiCli(AgentRunner):
@@ -77,12 +89,26 @@ class GeminiCli(AgentRunner):
     def variables(self, turn: Turn, keys: dict[str, str], command: Command) -> dict[str, str]:
         scratch = self.services.scratch
         variables = {**_shadowed(command), **keys, **telemetry_variables(command.env, scratch)}
+        variables |= shell_variables(command.env, keys, scratch)
         if turn.system:
             variables["GEMINI_SYSTEM_MD"] = scratch.write(to_utf8(turn.system), ".md")
         return variables
 
+    def sending(self, prompt: str, command: Command) -> AbstractContextManager[str]:
+        return custom_command(prompt, _home(command)) if is_scanned(prompt) else nullcontext(prompt)
+
+    def takes_system(self, system: str) -> bool:
+        return not is_rewritten_as_system(system)
+
+    def remembers(self, prompt: str) -> bool:
+        return not is_dropped_on_resume(prompt)
+
     def reader(self, command: Command) -> EventReader:
         return _Reader(self.services.secrets, command)
+
+
+def _home(command: Command) -> Path:
+    return (path_in(command, "GEMINI_CLI_HOME") or home_of(command)) / ".gemini"
 
 
 def _shadowed(command: Command) -> dict[str, str]:
@@ -109,7 +135,7 @@ def _names_in(path: Path) -> list[str]:
 class _Reader(EventReader):
     def __init__(self, secrets: Secrets, command: Command) -> None:
         super().__init__(secrets)
-        self._home = (path_in(command, "GEMINI_CLI_HOME") or home_of(command)) / ".gemini"
+        self._home = _home(command)
         self._env = command.env
         self._started_at = ""
         self._report = Report(None)
@@ -118,15 +144,23 @@ class _Reader(EventReader):
         self._tools: dict[str, str] = {}
         self._last_error = ""
         self._last_stderr = ""
+        self._uses_command = is_scanned(to_text(command.stdin))
+        self._has_lost_prompt = False
 
     def read_event(self, event: Json) -> str:
         kind = event["type"]
         if kind == "init":
             self._report = replace(self._report, session=session_id(event["session_id"]))
             self._started_at = event["timestamp"]
+        elif kind == "message" and event["role"] == "user":
+            # With any other text around it, the command is not run as we wrote it.
+            if self._uses_command and not _ONLY_COMMAND.fullmatch(event["content"]):
+                self._has_lost_prompt = True
+                self.on_fatal()
         elif kind == "message" and event["role"] == "assistant":
             self._pieces.append(to_text(event["content"]))
         elif kind == "tool_use":
+            self.tool_calls += 1
             self._tools[event["tool_id"]] = to_text(event["tool_name"])
             call = tool_call(event["tool_name"], event["parameters"])
             return self.from_model(as_line(self._take_text()) + call)
@@ -157,12 +191,36 @@ class _Reader(EventReader):
             return replace(self._report, usage=self._saved_usage())
         return self._report
 
+    def check(self) -> None:
+        if self._has_lost_prompt or (self._uses_command and self._has_sent_command_as_text()):
+            raise StepError(
+                Code.AGENT_FAILED,
+                with_hint(
+                    "Gemini CLI did not pass the prompt on as written",
+                    "a prompt with `@`, or a leading `/`, is sent as a custom command. Remove "
+                    "any SessionStart hook that adds context, and any prompt in `args`",
+                ),
+            )
+
+    def _has_sent_command_as_text(self) -> bool:
+        """That is what it does with a command that it has not loaded."""
+        for record in self._saved_records(COMMAND_PREFIX):
+            with suppress(*UNREADABLE):
+                if record["type"] == "user" and _ONLY_COMMAND.fullmatch(
+                    record["content"][0]["text"]
+                ):
+                    return True
+        return False
+
+    def _saved_records(self, word: str) -> Iterator[Json]:
+        pattern = f"tmp/*/chats/session-*-{str(self._report.session)[:8]}.jsonl"
+        return records_in(self._home, pattern, word)
+
     def _saved_usage(self) -> Usage:
         """Stopped during a tool call, it prints no result. Its session's file has each reply."""
-        pattern = f"tmp/*/chats/session-*-{str(self._report.session)[:8]}.jsonl"
         # By id, since a reply is saved again as its tool calls go on.
         replies = {}
-        for reply in records_in(self._home, pattern, '"tokens"'):
+        for reply in self._saved_records('"tokens"'):
             with suppress(*UNREADABLE):
                 if reply["timestamp"] >= self._started_at:
                     tokens = reply["tokens"]

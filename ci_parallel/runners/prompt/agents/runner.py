@@ -3,12 +3,14 @@
 import itertools
 import os
 from abc import abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
 
 from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Notice
+from ci_parallel.core.hints import with_hint
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.shapes import ARGUMENTS, FLAG, PRICE, TEXT, VARIABLE, RunnerType
@@ -56,8 +58,8 @@ class Cli(Struct, frozen=True):
     can_fork: bool
     # With one of these in `args`, its sessions are not ours to continue.
     session_flags: frozenset[str]
-    # A longer system prompt goes into the prompt.
-    longest_system: int | None = None
+    # The tools that do nothing but write files.
+    edit_tools: frozenset[str]
 
 
 class Turn(Struct, frozen=True):
@@ -99,24 +101,41 @@ class AgentRunner(LocalAgent):
         """What the CLI gets beyond the environment that the command has so far."""
         return keys
 
+    def sending(self, prompt: str, command: Command) -> AbstractContextManager[str]:
+        """The stdin with which the CLI passes the prompt to its model unchanged."""
+        return nullcontext(prompt)
+
+    def takes_system(self, system: str) -> bool:
+        """If not, the system prompt goes into the prompt."""
+        return True
+
+    def remembers(self, prompt: str) -> bool:
+        """Whether a continued session still has this prompt."""
+        return True
+
     @abstractmethod
     def reader(self, command: Command) -> EventReader: ...
 
     async def work(self, prepared: PreparedPrompt, where: str, attempt: AttemptOutput) -> Answer:
         session = self._take_session(prepared, where)
         earlier = session.report if session else None
-        command = self._command(self._turn(prepared, earlier), prepared.job.scope, where)
+        turn = self._turn(prepared, earlier)
+        command = self._command(turn, prepared.job.scope, where)
         reader, printed, code = self.reader(command), AttemptOutput(), None
         if not isinstance(prepared.execution, AgentExecution):
             prepared.execution = AgentExecution(prepared.job, self.services)
         try:
-            code = await prepared.execution.watch(command, reader, printed)
+            with self.sending(turn.prompt, command) as stdin:
+                code = await prepared.execution.watch(
+                    replace(command, stdin=stdin), reader, printed
+                )
         finally:
             report = reader.finish(code)
             usage = reader.own_usage(report, earlier)
             attempt.usage = priced(usage, self.config.settings.get("price"))
             attempt.log_file, attempt.log_start = printed.log_file, printed.log_start
             self._warn_of_denials(prepared.job.key, reader.denied)
+        reader.check()
         if report.error is not None:
             raise self._explained(report, prepared.job.scope)
         if code:
@@ -126,10 +145,16 @@ class AgentRunner(LocalAgent):
         if reason and ending_of(reason) not in (Ending.NORMAL, Ending.TOOL):
             attempt.response = self.services.scratch.text_of(to_utf8(report.text or ""))
             raise self.failure(replace(report, error=f"its reply ended with '{reason}'"))
+        if self._was_blocked(reader):
+            attempt.response = self.services.scratch.text_of(to_utf8(report.text or ""))
+            raise self._blocked_error(reader.denied)
         if report.text is None:
             message = f"{describe(self.cli.executable)} ended without an answer"
             raise StepError(Code.BAD_REPLY, message, transient=True)
-        return Answer(report.text, self._keep_session(prepared, where, report))
+        handle = (
+            self._keep_session(prepared, where, report) if self.remembers(turn.prompt) else None
+        )
+        return Answer(report.text, handle)
 
     def _explained(self, report: Report, scope: Scope) -> StepError:
         error = self.failure(report)
@@ -142,8 +167,8 @@ class AgentRunner(LocalAgent):
         )
 
     def _turn(self, prepared: PreparedPrompt, earlier: Report | None) -> Turn:
-        system, longest = prepared.system, self.cli.longest_system
-        if system and longest and len(system) > longest:
+        system = prepared.system
+        if system and not self.takes_system(system):
             system = None
         prompt = prepared.as_one_text(remembers=earlier is not None, with_system=system is None)
         return Turn(prompt, system, prepared.model, earlier.session if earlier else None)
@@ -198,10 +223,28 @@ class AgentRunner(LocalAgent):
             return dict.fromkeys([name] if name in known else [name, known[0]], self.config.key)
         return {name: key for name in known if (key := to_text(env.get(name, "")).strip())}
 
+    def _was_blocked(self, reader: EventReader) -> bool:
+        """An agent that got on with other tools may have found another way, unless it must edit."""
+        must_edit = not self.edits and not self.cli.edit_tools.isdisjoint(reader.denied)
+        return must_edit or len(reader.denied) >= max(reader.tool_calls, 1)
+
+    def _blocked_error(self, tools: list[str]) -> StepError:
+        message = f"'{self.config.name}' could not do its work: it was denied {_calls(tools)}"
+        hint = (
+            "allow that with `args` on the runner"
+            if self.edits
+            else "it is read only; set `edit: true` on the runner, or tell it in the prompt to "
+            "change no file and run no command"
+        )
+        return StepError(Code.AGENT_FAILED, with_hint(message, hint))
+
     def _warn_of_denials(self, key: str, tools: list[str]) -> None:
         if tools:
             hint = "`args` can allow more" if self.edits else "it is read only without `edit: true`"
-            calls = f"{plural(len(tools), 'tool call')} ({', '.join(dict.fromkeys(tools))})"
             self.services.emit(
-                Notice(f"{key}: '{self.config.name}' was denied {calls}; {hint}", True)
+                Notice(f"{key}: '{self.config.name}' was denied {_calls(tools)}; {hint}", True)
             )
+
+
+def _calls(tools: list[str]) -> str:
+    return f"{plural(len(tools), 'tool call')} ({', '.join(dict.fromkeys(tools))})"
