@@ -19,6 +19,7 @@ from ci_parallel.core.values import Json, describe, parse_json
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile
 from ci_parallel.loader.document import UnreadableError, parse_yaml
 from ci_parallel.loader.literals import spelling_notice
+from ci_parallel.loader.sources.exports import check_layout, check_not_pandas, without_type_line
 from ci_parallel.loader.sources.tables import read_table
 from ci_parallel.loader.tree import bare, retyped
 from ci_parallel.system.files import read_text_file
@@ -36,16 +37,29 @@ def read_items(path: Path, name: str) -> list[Json]:
         line = len(_LINE_END.findall(text, 0, text.index("\0"))) + 1
         raise ValueError(f"line {line} has a NUL character, so it is not a text file")
     if suffix == ".json":
-        return _as_list(_json(text, 1))
+        value = _json(text, 1)
+        check_not_pandas(value)
+        return _as_list(value)
     if suffix in (".jsonl", ".ndjson"):
         check_json_size(text)
         lines = enumerate(_LINE_END.split(text), 1)
-        return [_json(line, number) for number, line in lines if line.strip()]
+        values = [_json(line, number) for number, line in lines if line.strip()]
+        return _only_line(values) if len(values) == 1 else values
     if suffix in (".yml", ".yaml"):
         return _yaml(text, name)
-    if suffix in (".csv", ".tsv"):
-        return read_table(text, usual_separator="\t" if suffix == ".tsv" else ",")
+    is_table = suffix in (".csv", ".tsv")
+    check_layout(text, is_table=is_table)
+    if is_table:
+        separator = "\t" if suffix == ".tsv" else ","
+        return read_table(without_type_line(text), usual_separator=separator)
     return [line.strip() for line in _LINE_END.split(text) if line.strip()]
+
+
+def _only_line(values: list[Json]) -> list[Json]:
+    """A whole JSON document on one line is valid JSON Lines too."""
+    check_not_pandas(values[0])
+    notice = "its only line is a list, which is one item; for its elements, end the name in .json"
+    return ItemsWithNotice(values, notice) if isinstance(values[0], list) else values
 
 
 def _json(text: str, first_line: int) -> Json:
@@ -110,7 +124,8 @@ def _has_too_many_nodes(text: str) -> bool:
 def _as_list(value: Json) -> list[Json]:
     if isinstance(value, list):
         return value
-    hint = "; for a list within it, write \"{{ ('FILE' | read | fromjson).KEY }}\"" * isinstance(
-        value, dict
-    )
+    hint = (
+        "; for a list within it, write \"{{ ('FILE' | read | fromjson).KEY }}\". pandas writes a "
+        'list with orient="records", and PowerShell\'s ConvertTo-Json with -InputObject @(…)'
+    ) * isinstance(value, dict)
     raise ValueError(f"it holds {describe(value)}, not a list{hint}")

@@ -7,17 +7,21 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
+from math import isclose
 
 from msgspec import Struct
 
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_TEXT_BYTES
 from ci_parallel.core.counting import check_table_size, too_many
 from ci_parallel.core.regexes import lazy_regex
+from ci_parallel.loader.sources.exports import R_HINT
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _DECLARED_SEPARATOR = lazy_regex(r'"?sep=(.)"?[^\S\r\n]*(?=[\r\n])', re.IGNORECASE)
 _INDEX = lazy_regex(r"-?[0-9]")
 _LINE = lazy_regex(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
+_NUMBER = lazy_regex(r"-?[0-9]+(?:\.[0-9]+)?")
+_TOTALS = ("total", "totals", "grand total", "sum")
 _MOST_TITLES = 1000
 _LIMIT_LOCK = threading.Lock()
 
@@ -61,11 +65,19 @@ def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
     _check_titles(reading)
     names = _column_names(reading.header)
     if misfit := reading.misfit:
+        if len(reading.rows) > 1 and all(
+            len(row.cells) == len(names) + 1 and row.cells[-1] for row in reading.rows
+        ):
+            raise ValueError(
+                f"line {misfit.line} has {len(misfit.cells)} cells, like every row, but the header "
+                f"on line {reading.header.line} has {len(names)}; name every column, or {R_HINT}"
+            )
         raise ValueError(
             f"line {misfit.line} has {len(misfit.cells)} cells, but the header on line "
             f"{reading.header.line} has {len(names)}; remove the line if it is no row, and quote "
             f"any cell that holds {_SEPARATORS.get(reading.separator, 'the separator')}"
         )
+    _check_totals(reading.rows)
     # The unnamed columns before the first name are an index, which is no part of an item.
     first = next(at for at, name in enumerate(names) if name)
     for row in reading.rows:
@@ -163,6 +175,23 @@ def _check_titles(reading: _Reading) -> None:
             f"line {header.line} could be a header under titles, or a row of one column; put an "
             "empty line above it if it is the header, and quotes around it if it is a row"
         )
+    is_below_one_name = titles and titles[-1].line + 1 == header.line and len(titles[-1].cells) == 1
+    if is_below_one_name and len(header.cells) == 2 and any(map(_NUMBER.fullmatch, header.cells)):
+        raise ValueError(
+            f"line {titles[-1].line} could be a title, or the header of one column whose rows have "
+            "row names or decimal commas; put an empty line below a title, add a first line sep=; "
+            f"for decimal commas, and {R_HINT}"
+        )
+
+
+def _check_totals(rows: list[_Row]) -> None:
+    """A last row is a spreadsheet's totals if it says so, and holds the sum of a column."""
+    if len(rows) < 3 or next(filter(None, rows[-1].cells)).lower().rstrip(":") not in _TOTALS:
+        return
+    for *cells, total in zip(*(row.cells for row in rows), strict=False):
+        numbers = [float(cell) for cell in cells if _NUMBER.fullmatch(cell)]
+        if len(numbers) > 1 and _NUMBER.fullmatch(total) and isclose(sum(numbers), float(total)):
+            raise ValueError(f"line {rows[-1].line} holds the totals of the rows above; remove it")
 
 
 def _mostly_fits(reading: _Reading) -> bool:
@@ -200,7 +229,7 @@ def _split(text: str, separator: str) -> list[_Row]:
             line = reader.line_num + 1
     except csv.Error:
         raise ValueError(
-            f'the quotes on line {line} do not pair up; within quotes, write " as ""'
+            f'the quotes on line {line} do not pair up; within quotes, write " as "", not as \\"'
         ) from None
     return rows
 
