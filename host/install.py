@@ -15,8 +15,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 UV_VERSION = "0.13.15"
-# The list is complete, so nothing has to be resolved.
-REQUIREMENTS = ["--no-deps", "--requirement", str(ROOT / "constraints.txt")]
+# The list is complete, so nothing has to be resolved. A build would take minutes, and compilers.
+REQUIREMENTS = [
+    "--no-deps",
+    "--only-binary",
+    ":all:",
+    "--requirement",
+    str(ROOT / "constraints.txt"),
+]
 PIP = ["-I", "-m", "pip"]
 INSTALL = ["install", "--quiet", "--disable-pip-version-check"]
 
@@ -94,10 +100,7 @@ def install_with_pip(environment: Path) -> None:
         pip = [python, *PIP]
     command = [*pip, *INSTALL, "--no-compile", *REQUIREMENTS]
     if subprocess.run(command).returncode:
-        sys.exit(
-            "::error::ci-parallel could not install its dependencies with uv or with pip, which "
-            "says why above. Check that the runner can reach the index that pip is set to use."
-        )
+        sys.exit("Neither uv nor pip could install the wheels that ci-parallel needs.")
 
 
 def copy_package(environment: Path) -> None:

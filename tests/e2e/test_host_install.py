@@ -89,3 +89,21 @@ def test_if_pip_fails_too_the_step_fails_and_says_so(project, install):
         True,
         False,
     )
+
+
+def test_only_wheels_are_installed(project, install):
+    install()
+    assert "--only-binary :all:" in " ".join(json.loads((project / "uv.json").read_text())["argv"])
+
+
+def test_the_next_python_is_tried_where_the_jobs_own_has_no_wheels(project, install):
+    script = (
+        '#!/bin/sh\ncase $2 in -c) echo "PyPy 3.11 on x86_64" ;; *) echo >> tries; exit 1 ;; esac'
+    )
+    for name in ("python3", "python3.11"):
+        project.write(f"bin/{name}", script).chmod(0o755)
+    project.write("bin/uv", "#!/bin/sh")
+    done = install()
+    assert (done.returncode, "::error::" in done.stderr) == (0, False)
+    assert "could not be installed for PyPy 3.11" in done.stderr
+    assert ((project / "tries").read_text(), can_import(project, "ci_parallel")) == ("\n", True)
