@@ -38,6 +38,17 @@ jobs:
           plan: examples/largest-files.yml
           artifact-name: example-host
 
+  arm:
+    runs-on: ubuntu-24.04-arm
+    steps:
+      - uses: actions/checkout@v7
+      - uses: ./
+        with:
+          plan: examples/largest-files.yml
+      - uses: ./host
+        with:
+          plan: examples/largest-files.yml
+
   # A failed upload is only a warning, so this job checks that both arrived.
   artifacts:
     needs: container

@@ -12,6 +12,8 @@ jobs:
       - uses: ./
         with:
           plan: examples/largest-files.yml
+      - uses: docker/setup-qemu-action@v3
+      - uses: docker/setup-buildx-action@v3
       - name: Publish
         env:
           TOKEN: ${{ github.token }}

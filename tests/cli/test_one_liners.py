@@ -172,6 +172,7 @@ def test_what_goes_wrong_is_said(ours, arguments, code, said):
     assert (ran.code, said in ran.stderr) == (code, True), ran
 
 
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 @pytest.mark.parametrize(
     ("argument", "said"), [("--help", "No space left"), ("echo", "cannot write to stdout")]
 )

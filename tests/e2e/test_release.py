@@ -13,7 +13,10 @@ DIGEST = f"registry.example/acme/tool@sha256:{'a' * 64}"
 DOCKER = f"""
     #!/bin/sh
     echo "$@" >> ../docker.log
-    case $1 in build) tar -t > ../context ;; inspect) echo other@sha256:b; echo {DIGEST} ;; esac
+    tar -tf - > ../context
+    while [ "$1" != --metadata-file ]; do shift; done
+    echo '{{"containerimage.config.digest": "sha256:{"b" * 64}",' > "$2"
+    echo ' "containerimage.digest": "{DIGEST.partition("@")[2]}"}}' >> "$2"
 """
 
 
@@ -46,11 +49,12 @@ def test_the_pushed_tags_name_the_image_by_digest_and_main_still_builds(project,
     assert "image: Dockerfile" in (project / "action.yml").read_text()
 
 
-def test_the_image_is_built_from_the_commit_and_then_pushed(project, release):
+def test_the_image_is_built_from_the_commit_for_both_processors(project, release):
     release()
-    verbs = [line.split()[0] for line in (project / "../docker.log").read_text().splitlines()]
-    assert (verbs, ".gitconfig" in (project / "../context").read_text()) == (
-        ["build", "push", "inspect"],
+    (command,) = (project / "../docker.log").read_text().splitlines()
+    assert command.startswith("buildx build --platform linux/amd64,linux/arm64 ")
+    assert ("--push" in command, ".gitconfig" in (project / "../context").read_text()) == (
+        True,
         False,
     )
 

@@ -99,7 +99,7 @@ def run_the_readmes_plan(project, *commands):
 needs_mypy = pytest.mark.skipif(
     not shutil.which("mypy"), reason="needs mypy, from the extra `lint`"
 )
-ANNOTATE = "sed -i 's/(number):/(number: int) -> int:/' {{ item }}"
+ANNOTATE = "perl -pi -e 's/[(]number[)]:/(number: int) -> int:/' {{ item }}"
 
 
 @needs_mypy
@@ -111,7 +111,7 @@ def test_the_readmes_plan_annotates_what_needs_it(project):
 @needs_mypy
 @pytest.mark.parametrize(
     ("commands", "code"),
-    [((), "EXIT_CODE"), ((ANNOTATE, "sed -i s/2/3/ {{ item }}"), "CHECK_FAILED")],
+    [((), "EXIT_CODE"), ((ANNOTATE, "perl -pi -e s/2/3/ {{ item }}"), "CHECK_FAILED")],
     ids=["gives up", "breaks the tests"],
 )
 def test_the_readmes_plan_fails_and_changes_nothing_if_the_agent(project, commands, code):
