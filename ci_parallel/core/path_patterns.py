@@ -11,6 +11,7 @@ from itertools import accumulate, takewhile
 from typing import Any
 
 from ci_parallel.core.errors import TemplateError
+from ci_parallel.core.git_paths import is_git_directory
 from ci_parallel.core.globs import WILDCARD, expand_braces
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.expressions import Expression
@@ -87,7 +88,7 @@ def why_not_within(pattern: str) -> str | None:
         names = names_of(one)
         if "/" in names or ".." in names:
             return "it is outside the workspace"
-        if ".git" in names:
+        if any(map(is_git_directory, names)):
             return "it is inside git's own directory"
         if set(names) <= {"*", "**"}:
             return "it is the whole workspace"

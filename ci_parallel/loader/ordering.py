@@ -52,12 +52,19 @@ def _may_hide_dependencies(section: Map) -> bool:
 
 def _unique_ids(sections: Sequence[Map], diagnostics: Diagnostics) -> dict[str, int]:
     ids: dict[str, int] = {}
+    in_lower_case: dict[str, int] = {}
     for position, section in enumerate(sections):
-        first = ids.setdefault(section["id"], position)
-        if first != position:
-            line = sections[first].spans["id"].line + 1
-            message = f"the id '{section['id']}' is taken by the step on line {line}"
+        step_id = section["id"]
+        first = in_lower_case.setdefault(step_id.lower(), position)
+        if (same := ids.setdefault(step_id, position)) != position:
+            line = sections[same].spans["id"].line + 1
+            message = f"the id '{step_id}' is taken by the step on line {line}"
             diagnostics.add(section.spans["id"], message, "give each step of a list its own id")
+        elif first != position:
+            other, line = sections[first]["id"], sections[first].spans["id"].line + 1
+            message = f"the id '{step_id}' differs only in case from '{other}' on line {line}"
+            hint = "rename one: on macOS and Windows their logs and patches would be one file"
+            diagnostics.add(section.spans["id"], message, hint)
     return ids
 
 

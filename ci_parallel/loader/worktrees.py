@@ -6,6 +6,7 @@ import posixpath
 from collections.abc import Iterator
 
 from ci_parallel.core.errors import StepError
+from ci_parallel.core.git_paths import is_git_directory
 from ci_parallel.core.globs import expand_braces
 from ci_parallel.core.plan import Apply, Loop, Step, WorktreeSpec
 from ci_parallel.core.results import Kind
@@ -62,7 +63,8 @@ def _is_within_workspace(pattern: str) -> bool:
         firsts = {posixpath.normpath(path).partition("/")[0] for path in expand_braces(pattern)}
     except StepError:  # too many braces
         return False
-    return "\0" not in pattern and firsts.isdisjoint({"", ".", "..", ".git"})
+    is_outside = not firsts.isdisjoint({"", ".", ".."})
+    return not ("\0" in pattern or is_outside or any(map(is_git_directory, firsts)))
 
 
 def build_apply(section: Map, context: BuildContext) -> Apply | None:

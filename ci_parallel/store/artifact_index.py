@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ci_parallel.core.errors import UsageError
+from ci_parallel.core.git_paths import is_git_directory
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json, listing
 from ci_parallel.system.files import sha256_of
@@ -85,7 +86,8 @@ def read_index(directory: Path) -> dict[str, Artifact]:
                 artifacts.pop(line["removed"], None)
                 continue
             path, names = line["path"], set(line["path"].split("/"))
-            if path == posixpath.normpath(path) and not names & {"", ".", "..", ".git"}:
+            is_within = path == posixpath.normpath(path) and not names & {"", ".", ".."}
+            if is_within and not any(map(is_git_directory, names)):
                 mode, masked = int(line["mode"]) & 0o777, bool(line.get("masked"))
                 artifacts[path] = Artifact(path, mode, line["sha256"], masked, line.get("key"))
     return artifacts

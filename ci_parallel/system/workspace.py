@@ -5,10 +5,12 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import AnyStr
+from unicodedata import normalize
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.files import Provenance
+from ci_parallel.core.git_paths import is_git_directory
 from ci_parallel.core.values import describe
 from ci_parallel.system.files import (
     atomic_write,
@@ -36,6 +38,7 @@ class Workspace:
         # The paths that `save` was asked to write, and has left as they were.
         self.spared: dict[str, None] = {}
         self.saves = 0
+        self._spellings: dict[str, Path] = {}
         # Each path that `save` has written: which save that was, and how it left the file.
         self.saved: dict[str, tuple[int, _Stamp | None]] = {}
 
@@ -59,8 +62,13 @@ class Workspace:
         target = self._inside(path, "save_to")
         if not path or path.endswith("/") or target.is_dir():
             raise TemplateError(f"save_to: {describe(path)} is a directory; name a file")
-        if ".git" in target.relative_to(self._boundary).parts:
+        if any(map(is_git_directory, target.relative_to(self._boundary).parts)):
             raise TemplateError(f"save_to: {describe(path)} is inside git's own directory")
+        # Where case is ignored, as on macOS, two spellings are one file and must be one target.
+        earlier = self._spellings.setdefault(normalize("NFD", str(target)).casefold(), target)
+        with suppress(OSError):
+            if earlier != target and earlier.samefile(target):
+                return str(earlier)
         return str(target)
 
     def save(

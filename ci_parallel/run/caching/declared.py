@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.git_paths import is_git_directory
 from ci_parallel.core.jobs import Job
 from ci_parallel.core.keys import without_indexes
 from ci_parallel.core.path_patterns import PathPatterns, parents_of, paths_from, paths_within
@@ -84,7 +85,7 @@ class Declared:
                     )
                     raise StepError(Code.CACHE_ERROR, message)
         found = tree.find(self.outputs, follows_links=False)
-        for path in (one.path for one in found if os.path.basename(one.path) == ".git"):
+        for path in (one.path for one in found if is_git_directory(os.path.basename(one.path))):
             message = f'the outputs hold the repository {path}; to leave it alone, add "!{path}"'
             raise StepError(Code.CACHE_ERROR, message)
         return found
