@@ -18,7 +18,7 @@ from ci_parallel.core.values import Json
 from ci_parallel.github.gaps import gaps_in
 from ci_parallel.system.git import GitError, git
 from ci_parallel.system.secret_names import is_plain_word
-from ci_parallel.system.workflow_commit import workflow_commit
+from ci_parallel.system.workflow_commit import has_commit, workflow_commit
 
 _WORKFLOWS = ".github/workflows"
 _STRING = r"'(?:[^']|'')*+'"
@@ -65,10 +65,10 @@ def _workflows_with_job(root: Path, environ: Mapping[str, str], job_id: str) -> 
 def _versions_of(root: Path, path: str, environ: Mapping[str, str]) -> Iterator[bytes]:
     """Another commit than the workflow's own may be checked out."""
     yield _read(root / path)
-    if commit := workflow_commit(environ):
+    if (commit := workflow_commit(environ)) and has_commit(root, commit, environ):
+        # A sparse checkout has to fetch this one file.
         with suppress(GitError):
-            local_only = {**environ, "GIT_NO_LAZY_FETCH": "1"}
-            yield git(root, local_only, "cat-file", "blob", f"{commit}:{path}")
+            yield git(root, environ, "cat-file", "blob", f"{commit}:{path}")
 
 
 class _Reader:

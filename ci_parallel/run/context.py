@@ -18,6 +18,7 @@ from ci_parallel.store.saved_files import SavedFiles
 from ci_parallel.store.tracebacks import save_traceback
 from ci_parallel.system.committed_text import CommittedText
 from ci_parallel.system.env_files import add_env_files
+from ci_parallel.system.git_access import NO_FETCH
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 
@@ -30,7 +31,8 @@ class RunContext:
         self.request = request
         self.secrets = secrets
         secrets.committed_among = CommittedText(request.workspace, request.environ).among
-        add_workflow_secrets(secrets, request.environ, request.action_inputs)
+        environ = {**request.environ, **NO_FETCH} if is_dry_run else request.environ
+        add_workflow_secrets(secrets, environ, request.action_inputs)
         self.is_dry_run = is_dry_run
         self.loaded = request.load()
         self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"

@@ -24,6 +24,7 @@ from ci_parallel.report.sarif import sarif_of
 from ci_parallel.report.wording import count_findings
 from ci_parallel.runners.services import Services
 from ci_parallel.system.git import repository_of
+from ci_parallel.system.git_access import NO_FETCH, fetch_variables
 
 
 class FindingsRunner:
@@ -90,7 +91,7 @@ class _PreparedFindings(PreparedJob):
         api = PullRequestApi(self._services.http, url, token, request.repository, request.number)
         author = to_text([*map(names["github"].get, ("workflow", "job")), self._source.key])
         reviewer = Reviewer(
-            api, request.head, author, lambda path: self._lines_of(path, request.head)
+            api, request.head, author, lambda path: self._lines_of(path, request.head, token)
         )
         try:
             count = await reviewer.post(self._report_of(review))
@@ -121,10 +122,12 @@ class _PreparedFindings(PreparedJob):
         )
         return Report(list(map(public, review.findings)), failed, left_out, review.is_void)
 
-    async def _lines_of(self, path: str, head: str) -> Mapping[int, str]:
+    async def _lines_of(self, path: str, head: str, token: str) -> Mapping[int, str]:
         data = b""
         try:
-            git = self._services.new_git()
+            git = self._services.new_git(fetch_variables(self._services.environ, token))
+            # A partial clone may fetch the file, but would fetch the commit with all its history.
+            await git.run(self._top, "cat-file", "-e", head, env=NO_FETCH)
             data = (await git.run(self._top, "cat-file", "blob", f"{head}:{path}")).stdout
         except StepError:
             with suppress(StepError):

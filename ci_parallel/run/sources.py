@@ -10,9 +10,10 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Notice
 from ci_parallel.core.plan import AXIS_SOURCE, ItemsOfDiff, Source, SourceKind
 from ci_parallel.core.results import LeftOut
-from ci_parallel.core.values import Json
+from ci_parallel.core.values import Json, to_text
 from ci_parallel.engine.context import Items
 from ci_parallel.runners.services import Services
+from ci_parallel.system.git_access import NO_FETCH, fetch_variables
 from ci_parallel.system.tasks import in_thread
 
 
@@ -55,8 +56,11 @@ class ItemReader:
     async def read_diff(self, root: Path, settings: Json) -> ItemsOfDiff:
         from ci_parallel.runners.diffs.items import diff_items
 
+        token = to_text(settings["env"].get("GITHUB_TOKEN", ""))
+        access = fetch_variables(self._services.environ, token)
+        git = self._services.new_git(access if settings.get("may_fetch", True) else NO_FETCH)
         async with self._lock:
-            items = await diff_items(self._services.new_git(), root, settings)
+            items = await diff_items(git, root, settings)
         # They are committed, though perhaps not in the commit that is checked out.
         for item in items:
             self._services.secrets.add_samples(item["patch"])

@@ -1,6 +1,7 @@
 """What every runner is given: its own settings, and what the run's jobs share."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -79,10 +80,13 @@ class Services(Struct, frozen=True):
     # False if jobs inherit `$GITHUB_OUTPUT` and its siblings, as under xargs.
     has_command_files: bool = True
 
-    def new_git(self) -> "Git":
+    def new_git(self, variables: Mapping[str, str] = {}) -> "Git":
         from ci_parallel.system.repository.commands import Git
 
-        return Git(self.processes, self.scratch, self.logs, self.job_environ, self.workspace)
+        added = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
+        return Git(
+            self.processes, self.scratch, self.logs, self.job_environ | added, self.workspace
+        )
 
     async def cancel_remote(self, key: str, cancel: Coroutine[Any, Any, None]) -> None:
         """Tell remote work to end, within a bounded time, and warn if that did not work."""

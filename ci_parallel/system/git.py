@@ -3,13 +3,14 @@
 import hashlib
 import os
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
 
 from ci_parallel.system.files import reason
+from ci_parallel.system.git_access import fetch_variables
 
 _GIT_SECONDS = 60
 
@@ -113,24 +114,50 @@ def has_repository(directory: Path) -> bool:
         return os.path.exists(entry)
 
 
-def git(directory: Path, environ: Mapping[str, str], *arguments: str) -> bytes:
+def git(
+    directory: Path,
+    environ: Mapping[str, str],
+    *arguments: str,
+    stdin: bytes = b"",
+    accepts: Container[int] = (0,),
+    seconds: float = _GIT_SECONDS,
+) -> bytes:
     """Its stdout. Raises GitError."""
     try:
         done = subprocess.run(
             ["git", "--no-optional-locks", *arguments],
             cwd=directory,
-            env=environ,
-            stdin=subprocess.DEVNULL,
+            env={**_location(directory, environ), **environ, **fetch_variables(environ)},
+            input=stdin,
             capture_output=True,
-            timeout=_GIT_SECONDS,
+            timeout=seconds,
         )
     except OSError as error:
         raise GitError(f"cannot start git: {reason(error)}") from None
     except subprocess.TimeoutExpired:
-        raise GitError(f"git gave no answer in {_GIT_SECONDS}s") from None
-    if done.returncode:
+        raise GitError(f"git gave no answer in {seconds:g}s") from None
+    if done.returncode not in accepts:
         raise GitError(done.stderr.decode(errors="replace").strip().partition("\n")[0])
     return done.stdout
+
+
+def _location(directory: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """Names a checkout of another user, as in a container, since git refuses to discover one.
+
+    Git's reason is that a stranger could put a `.git`, whose settings run commands, above the
+    directory. So it must be the workflow's checkout, or have the directory's owner or ours.
+    """
+    root = repository_of(directory, environ)
+    if root is None or "GIT_DIR" in environ:
+        return {}
+    user, owner = os.geteuid(), (root / ".git").lstat().st_uid
+    if user == owner == root.stat().st_uid:
+        return {}
+    workspace = environ.get("GITHUB_WORKSPACE")
+    is_in_workspace = workspace and root.resolve().is_relative_to(os.path.realpath(workspace))
+    if is_in_workspace or owner in (user, directory.stat().st_uid):
+        return {"GIT_DIR": str(root.absolute() / ".git"), "GIT_WORK_TREE": str(root.absolute())}
+    return {}
 
 
 def _searched(directory: Path, environ: Mapping[str, str]) -> Iterator[Path]:

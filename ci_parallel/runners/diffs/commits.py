@@ -7,20 +7,24 @@ from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.values import Json, describe
+from ci_parallel.system.git_access import NO_FETCH
 from ci_parallel.system.repository.commands import ANY_CODE, Git
 
 # Each is tried until the merge base is sure. Most branches are short, and a whole history is large.
 _DEEPER = ("--deepen=50", "--deepen=500", "--unshallow")
-_NEVER_ASKS = {"GIT_TERMINAL_PROMPT": "0"}
-_ADVICE = "Give actions/checkout `fetch-depth: 0`, or let it keep its credentials"
+_TOKEN_ADVICE = "Add `GITHUB_TOKEN: ${{ github.token }}` to the workflow step's `env:`"
+_ADVICE = f"{_TOKEN_ADVICE}, or give actions/checkout `fetch-depth: 0`"
 
 
 class Range(Struct, frozen=True):
     # None for a first commit, which is compared with nothing.
     base: str | None
     head: str
-    # To compare with if `base` is gone, as after a forced push.
+    # To compare with if `base` is gone, as when a later push was forced.
     other_base: str | None = None
+    # What a forced push replaced. Where the head has no commit that `base` lacks, the two are
+    # compared directly, since their merge base would hide what the push took back.
+    replaced: str | None = None
 
 
 def range_of_event(github: Json) -> Range:
@@ -50,7 +54,11 @@ def _range_of_push(event: Json) -> Range:
         return Range("HEAD", "HEAD")
     default = event.get("repository", {}).get("default_branch")
     trunk = f"origin/{default}" if default and event["ref"] != f"refs/heads/{default}" else None
-    return Range(before, after, trunk) if before.strip("0") else Range(trunk, after)
+    if not before.strip("0"):  # it creates a branch
+        return Range(trunk, after)
+    if event.get("forced"):
+        return Range(trunk or after, after, replaced=before)
+    return Range(before, after, trunk)
 
 
 class Ancestry:
@@ -62,7 +70,7 @@ class Ancestry:
         self._complaint = ""
 
     async def compared(self, wanted: Range) -> tuple[str, str]:
-        """The ids of the merge base, or of the empty tree, and of the head. Raises StepError."""
+        """The ids of a commit or the empty tree, and of the head. Raises StepError."""
         head = await self._commit(wanted.head)
         if head and wanted.base is None:
             return (
@@ -72,9 +80,21 @@ class Ancestry:
             base = await self._commit(wanted.base)
             base = base or (wanted.other_base and await self._commit(wanted.other_base))
             if base:
-                return await self._merge_base(wanted.base, base, head), head
+                start = await self._merge_base(wanted.base, base, head)
+                if start == head and wanted.replaced:
+                    start = await self._replaced(wanted.replaced)
+                return start, head
         missing = describe(wanted.base if head else wanted.head)
         raise self._error(f"there is no commit {missing}")
+
+    async def _replaced(self, commit: str) -> str:
+        if found := await self._commit(commit):
+            return found
+        raise StepError(
+            Code.ITEMS_ERROR,
+            f"diff: the push was forced, and the commit that it replaced, {commit}, cannot be "
+            f"fetched{self._complaint}. {_TOKEN_ADVICE}, or name a base",
+        )
 
     async def _commit(self, name: str) -> str | None:
         if found := await self._resolve(name):
@@ -123,7 +143,10 @@ class Ancestry:
 
     async def _resolve(self, name: str) -> str | None:
         options = ("--quiet", "--verify", "--end-of-options", f"{name}^{{commit}}")
-        found = await self._git.run(self._root, "rev-parse", *options, accepts=ANY_CODE)
+        # Left to itself, a partial clone would fetch a missing commit with all of its history.
+        found = await self._git.run(
+            self._root, "rev-parse", *options, env=NO_FETCH, accepts=ANY_CODE
+        )
         return None if found.code else found.line
 
     async def _boundary(self) -> set[str]:
@@ -144,9 +167,7 @@ class Ancestry:
             *arguments[:at],
         )
         try:
-            await self._git.run(
-                self._root, "fetch", *options, "--", *arguments[at:], env=_NEVER_ASKS
-            )
+            await self._git.run(self._root, "fetch", *options, "--", *arguments[at:])
         except StepError as error:
             self._complaint = f" ({error})"
             return False
