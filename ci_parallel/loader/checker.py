@@ -28,6 +28,7 @@ from ci_parallel.system.cpus import usable_cpus
 WORKFLOW_EXPRESSION = "only a workflow evaluates `${{ }}`"
 # Of the keys in KEY_HINTS, those that stand in for a required one.
 _REPLACED_KEYS = {"jobs": "steps", "on": "steps", "needs": "depends_on"}
+_UNQUOTE = "remove the quotes, which make it a string"
 
 
 class Checker:
@@ -116,6 +117,8 @@ class Checker:
             f"use 1 to {self.ceiling}, or auto; --max-parallel-ceiling N (a flag, action input or "
             f"profile key) raises the top, up to {HIGHEST_CEILING}"
         )
+        if isinstance(value, str) and value.isdecimal():
+            hint = _UNQUOTE
         message = f"'{name}' must be a whole number from 1 to {self.ceiling}, not {describe(value)}"
         self.diagnostics.add(span, message, hint)
         return False
@@ -132,6 +135,8 @@ class Checker:
         elif isinstance(value, str) and "enum" in field.schema:
             guess = did_you_mean(value, map(str, field.schema["enum"]))
             hint += f"; {guess}" if guess else ""
+        elif isinstance(value, str) and value.isdecimal() and field.schema.get("type") == "integer":
+            hint = _UNQUOTE
         elif isinstance(value, Map) and field.scalars == "text":
             hint = "a string that holds ': ' or starts with '{' needs quotes"
         found = f"cannot {'hold' if within else 'be'} {describe(value)}"

@@ -130,7 +130,8 @@ class TemplateChecker:
             return None
         if source.startswith("{{") and source.endswith("}}") and source.count("{{") == 1:
             source = source[2:-2].strip()
-        source = {"never": "false", "always": "always()"}.get(source, source)
+        aliases = {"never": "false", "always": "always()", "TRUE": "true", "FALSE": "false"}
+        source = aliases.get(source, source)
         code = re.sub(STRING_LITERAL, "''", source)
         try:
             if "{{" in code or re.fullmatch(r"""(['"])\{\{.*\}\}\1""", source):
