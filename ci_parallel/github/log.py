@@ -107,7 +107,9 @@ class WorkflowLog(Console):
         """The errors of an attempt that was retried are shown, but are no annotations."""
         attempt = result.last_attempt
         if attempt and attempt.log_file and attempt.log_start:
-            chunks = chunks_of_log(self._directory / attempt.log_file, 0, attempt.log_start)
+            chunks = chunks_of_log(
+                self._directory / attempt.log_file, self.secrets, 0, attempt.log_start
+            )
             self.writer.write(
                 as_job_output(chunks, OTHER_JOB_COMMANDS, only_commands=only_commands)
             )
@@ -123,7 +125,7 @@ class WorkflowLog(Console):
         if "error" in obeyed:
             texts = (attempt.response, attempt.stderr)
             self._errors_by_jobs += sum(one.count("::error") for one in texts if type(one) is str)
-        chunks = chunks_of_log(self._directory / attempt.log_file, attempt.log_start)
+        chunks = chunks_of_log(self._directory / attempt.log_file, self.secrets, attempt.log_start)
         self.writer.write(as_job_output(chunks, obeyed, only_commands=only_commands))
 
     @property

@@ -113,7 +113,9 @@ class Console:
         self.say(wording.status_word(result), text)
         if result.kind is Kind.RUN and result.last_attempt and result.last_attempt.log_file:
             self.writer.write(
-                chunks_of_log(self.encoder.logs.directory / result.last_attempt.log_file)
+                chunks_of_log(
+                    self.encoder.logs.directory / result.last_attempt.log_file, self.secrets
+                )
             )
 
     def show_findings(self, result: Result) -> None:

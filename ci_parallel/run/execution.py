@@ -93,9 +93,9 @@ class Run:
         services = make_services(context, logs, grace, self._emit)
         dispatcher = make_dispatcher(context, services, sends_prompts=not is_mock)
         names = context.plan_names()
-        check_runners(loaded.plan, dispatcher, names)
+        check_runners(loaded.plan, dispatcher, names, services.workspace)
         if not is_mock:
-            check_review_token(loaded.plan, names)
+            check_review_token(loaded.plan, names, services.workspace)
         with enough_open_files(loaded.plan.max_jobs or 1):
             # Without a directory no answer is kept, so no job needs a fingerprint.
             keeps = self._request.keeps_output

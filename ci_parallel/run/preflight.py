@@ -3,16 +3,19 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 
-from ci_parallel.core.errors import StepError, UsageError
+from ci_parallel.core.errors import Code, StepError, UsageError
 from ci_parallel.core.plan import JobSpec, Loop, Members, Plan, RunnerSpec, Step, SubPlan
 from ci_parallel.core.results import Kind
+from ci_parallel.core.runner_variables import unset_variables, variables_in
 from ci_parallel.core.shards import Shard, digest_of
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.github.context import TOKEN_HINT, is_in_workflow, pull_request_in
 from ci_parallel.loader.load import Loaded
+from ci_parallel.run.late_variables import LATE_VARIABLE_HINT, LateVariables
 from ci_parallel.runners.dispatch import Dispatcher, missing_key
 from ci_parallel.runners.registry import RUNNER_TYPES
 from ci_parallel.system.redaction import Secrets
@@ -84,45 +87,66 @@ def mask_secret_inputs(
     return [name for name in given if masked[name] != given[name]]
 
 
-def check_runners(plan: Plan, dispatcher: Dispatcher, names: Names) -> None:
+def check_runners(plan: Plan, dispatcher: Dispatcher, names: Names, workspace: Path) -> None:
     """A missing key must not come to light only after an hour of other work. Raises UsageError."""
-    steps = list(plan.walk())
-    used = {id(runner): runner for job in plan.jobs() for runner in (job.runner, *job.fallbacks)}
-    set_later = {name for inner in plan.with_sub_plans()[1:] for name in inner.env}
-    set_later.update(
-        name for step in steps if not isinstance(step.body, JobSpec) for name in step.env
-    )
+    used = {id(runner): runner for job in plan.jobs() for runner in _runners_of(job)}
+    variables = LateVariables(plan, workspace)
+
+    def is_set_in_time(variable: str, spec: RunnerSpec) -> bool:
+        lacking = variables.jobs_without(variable)
+        return not any(runner is spec for job in lacking for runner in _runners_of(job))
 
     def error_of(spec: RunnerSpec) -> str | None:
-        if any(spec is own for own in plan.runners):
-            try:
-                dispatcher.set_up(spec, names)
-            except StepError as error:
-                return str(error)
-            return None
+        unset = unset_variables(spec, names)
+        late = {variable for variable in unset if is_set_in_time(variable, spec)}
         # A sub-plan's runner can be set up only once that has its inputs.
-        key = spec.settings.get("api_key_env")
-        if (
-            not isinstance(key, str)
-            or key in set_later
-            or dispatcher.is_offline(spec)
-            or to_text(names["env"].get(key, "")).strip()
-        ):
-            return None
-        return f"the runner '{spec.name}': {missing_key(key)}"
+        is_own = any(spec is own for own in plan.runners)
+        try:
+            if is_own and not late:
+                dispatcher.set_up(spec, names)
+            elif not dispatcher.is_offline(spec):
+                _check_in_part(spec, names, late, is_own=is_own)
+        except StepError as error:
+            is_due_to_variable = any(variable in str(error) for variable in unset - late)
+            has_commands = any(job.kind is Kind.RUN for job in plan.jobs())
+            return str(error) + f". {LATE_VARIABLE_HINT}" * (is_due_to_variable and has_commands)
+        return None
 
-    if failures := [failure for spec in used.values() if spec and (failure := error_of(spec))]:
+    if failures := [failure for spec in used.values() if (failure := error_of(spec))]:
         raise UsageError("\n".join(dict.fromkeys(failures)))
 
 
-def check_review_token(plan: Plan, names: Names) -> None:
+def _runners_of(job: JobSpec) -> list[RunnerSpec]:
+    return [runner for runner in (job.runner, *job.fallbacks) if runner]
+
+
+def _check_in_part(spec: RunnerSpec, names: Names, late: set[str], *, is_own: bool) -> None:
+    """The settings that do not wait for a `late` variable, or for inputs. Raises StepError."""
+    known = {
+        name: data
+        for name, data in spec.settings.items()
+        if isinstance(data, str) or (is_own and late.isdisjoint(variables_in(data)))
+    }
+    try:
+        key = to_text(render(known, names).get("api_key_env", ""))
+        if key in unset_variables(spec, names) - late:
+            raise StepError(Code.AUTH, missing_key(key))
+    except StepError as error:
+        raise StepError(error.failure.code, f"the runner '{spec.name}': {error}") from None
+
+
+def check_review_token(plan: Plan, names: Names, workspace: Path) -> None:
     """Before the review is paid for. Raises UsageError."""
-    steps = list(plan.walk())
-    comments = any(job.kind is Kind.FINDINGS and job.details.comments for job in plan.jobs())
-    envs = [*(step.env for step in steps), *(inner.env for inner in plan.with_sub_plans())]
-    has_token = names["env"].get("GITHUB_TOKEN") or any("GITHUB_TOKEN" in env for env in envs)
-    if comments and not has_token and pull_request_in(names["github"]):
-        raise UsageError(TOKEN_HINT)
+    if names["env"].get("GITHUB_TOKEN") or not pull_request_in(names["github"]):
+        return
+
+    def comments(job: JobSpec) -> bool:
+        return job.kind is Kind.FINDINGS and bool(job.details.comments)
+
+    if any(map(comments, plan.jobs())) and any(
+        map(comments, LateVariables(plan, workspace).jobs_without("GITHUB_TOKEN"))
+    ):
+        raise UsageError(f"{TOKEN_HINT}. {LATE_VARIABLE_HINT}")
 
 
 def shard_identity(

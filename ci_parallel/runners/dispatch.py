@@ -10,6 +10,7 @@ from ci_parallel.core.errors import Code, NotKnownError, StepError, TemplateErro
 from ci_parallel.core.jobs import Job, Limit, PreparedJob, Runner
 from ci_parallel.core.plan import RunnerSpec
 from ci_parallel.core.results import Kind
+from ci_parallel.core.runner_variables import names_for_runner
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.expressions import UNSET_IS_UNKNOWN
 from ci_parallel.core.templates.lookup import Names
@@ -53,6 +54,8 @@ class Dispatcher:
         self._instances: dict[str, _Instance] = {
             kind: _Instance(runner, kind.value) for kind, runner in others.items()
         }
+        # By a runner's name, type and settings. Steps may bring different keys for one of these.
+        self._limits: dict[str, Limit] = {}
         # What a real run would need, but is not set.
         self.unset: dict[str, None] = {}
         # By runner: the names that it was last set up with, which nearly always are the next job's.
@@ -62,7 +65,7 @@ class Dispatcher:
     def prepare(self, job: Job) -> PreparedJob:
         spec = job.spec
         if spec.runner:
-            instance = self.set_up(spec.runner, job.scope.runner_names[spec.runner.name])
+            instance = self.set_up(spec.runner, names_for_runner(spec.runner, job.scope))
         else:
             instance = self._instances.get(spec.kind) or self._built_in(spec.kind)
         prepared = instance.runner.prepare(job)
@@ -72,19 +75,20 @@ class Dispatcher:
         return prepared
 
     def set_up(self, spec: RunnerSpec, names: Names) -> _Instance:
-        """Raises StepError. Equal settings share one runner, and so one set of limits."""
+        """Raises StepError. Equal settings share their limits, whatever the key."""
         latest = self._latest.get(id(spec))
         if latest and latest[0] is names:
             return latest[1]
         try:
             settings = _settings_of(self._without_unset(spec, names), names)
             label = to_text([spec.name, spec.type, settings])
-            if label not in self._instances:
-                self._instances[label] = self._create(spec, settings, names)
+            key = self._key_of(spec, settings, names)
+            if (with_key := f"{label} {key}") not in self._instances:
+                self._instances[with_key] = self._create(spec, settings, key, label)
         except StepError as error:
             raise StepError(error.failure.code, f"the runner '{spec.name}': {error}") from None
-        self._latest[id(spec)] = (names, self._instances[label])
-        return self._instances[label]
+        self._latest[id(spec)] = (names, self._instances[with_key])
+        return self._instances[with_key]
 
     def is_offline(self, spec: RunnerSpec) -> bool:
         return not self.sends_prompts and RUNNER_TYPES[spec.type].serves is Kind.PROMPT
@@ -103,7 +107,7 @@ class Dispatcher:
         stand_ins = {name: _STAND_INS[name] for name in _STAND_INS.keys() & spec.settings.keys()}
         return replace(spec, settings=stand_ins | settings, late_checks=checks)
 
-    def _create(self, spec: RunnerSpec, settings: dict[str, Json], names: Names) -> _Instance:
+    def _key_of(self, spec: RunnerSpec, settings: dict[str, Json], names: Names) -> str | None:
         key = None
         if variable := settings.get("api_key_env"):
             key = to_text(names["env"].get(variable, "")).strip()
@@ -114,8 +118,14 @@ class Dispatcher:
             else:
                 raise StepError(Code.AUTH, missing_key(variable))
             self._services.job_environ.pop(os.fsencode(variable), None)
+        return key
+
+    def _create(
+        self, spec: RunnerSpec, settings: dict[str, Json], key: str | None, label: str
+    ) -> _Instance:
         name = f"{spec.name}#{len(self._instances)}"
         limit = Limit(name, settings.get("max_parallel"), settings.get("requests_per_minute"))
+        limit = self._limits.setdefault(label, limit)
         runner = module_for(spec.type).create(
             Config(spec.name, settings, key, limit), self._services
         )

@@ -76,6 +76,13 @@ class Secrets:
             for secret in self._secrets_in(name, to_text(value).strip()):
                 self.add(secret, f"the secret in {name}")
 
+    def add_exported(self, variables: Mapping[str, Json]) -> None:
+        """A job's $GITHUB_ENV reaches later workflow steps, whose logs list their variables."""
+        self.add_from(variables)
+        for name in sorted(self.names.intersection(variables)):
+            if self._on_mask and (value := to_text(variables[name]).strip()):
+                self._on_mask(value)
+
     def add_from_file(self, file_name: str, variables: Iterable[tuple[str, str]]) -> None:
         """Like `add_from`, but a file may be committed, or copied from a committed sample."""
         sources = {

@@ -74,7 +74,7 @@ def finish_command(
     try:
         attempt.outputs, attempt.export = read_command_files()
         if attempt.export:
-            secrets.add_from(attempt.export.env)
+            secrets.add_exported(attempt.export.env)
         attempt.check(None if code else job.step.schema)
     except StepError as error:
         error.transient = True
