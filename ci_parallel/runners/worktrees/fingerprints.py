@@ -4,11 +4,13 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.plan import JobSpec, RunnerSpec, Step
+from ci_parallel.core.runner_variables import names_for_runner
 from ci_parallel.core.templates.expressions import DottedName
 from ci_parallel.core.templates.lookup import Missing, Names, View, member, plain
 from ci_parallel.core.templates.template import render
@@ -28,7 +30,7 @@ def inputs_of(step: Step, scope: Scope) -> Json:
         [_value_at(path, scope.names) for path in step.worktree.reads],
         [dict(scope.env), scope.path, scope.directory, scope.chosen_runners],
         {name: conversation.messages for name, conversation in scope.conversations.items()},
-        [_settings_of(runner, scope) for runner in _runners_in(step)],
+        [_settings_of(runner, step, scope) for runner in _runners_in(step)],
         *(patch.sha256 for patch in scope.earlier_patches.values()),
     ]
 
@@ -68,11 +70,16 @@ def _runners_in(step: Step) -> Iterator[RunnerSpec]:
             )
 
 
-def _settings_of(runner: RunnerSpec, scope: Scope) -> Json:
+def _settings_of(runner: RunnerSpec, step: Step, scope: Scope) -> Json:
     """A runner that a sub-plan declares within the step is a part of its definition already."""
     settings = {
         name: runner.settings[name] for name in sorted(runner.settings.keys() - INCIDENTAL_SETTINGS)
     }
     with suppress(KeyError, StepError):
-        return [runner.type, render(settings, scope.runner_names[runner.name])]
+        return [runner.type, render(settings, names_for_runner(runner, scope))]
+    jobs = (inner.body for inner in step.walk() if isinstance(inner.body, JobSpec))
+    in_use = (used for job in jobs for used in (job.runner, *job.fallbacks))
+    if runner.name in scope.runner_names and any(runner is used for used in in_use):
+        # A job within the step will set what is missing, and the other settings still count.
+        return [runner.type, json.loads(json.dumps(settings, default=attrgetter("source")))]
     return None

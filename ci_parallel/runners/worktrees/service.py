@@ -21,6 +21,7 @@ from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
 from ci_parallel.runners.worktrees.recognition import Recognition
 from ci_parallel.runners.worktrees.starting_point import GitStartingPoint
 from ci_parallel.system.git import repository_of
+from ci_parallel.system.git_access import fetch_variables
 from ci_parallel.system.repository.conversions import Conversions
 from ci_parallel.system.repository.directories import Directories
 from ci_parallel.system.repository.snapshots import Snapshots
@@ -46,7 +47,7 @@ class GitWorktrees:
         ]
         self._recognition = recognition
         self._is_real = is_real
-        self._git = services.new_git()
+        self._git = services.new_git(fetch_variables(services.environ))
         self._snapshots: Snapshots | None = None
         self._tasks: set[asyncio.Task[Origin]] = set()
         self._locks: dict[Path, asyncio.Lock] = {}

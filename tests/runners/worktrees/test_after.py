@@ -15,9 +15,9 @@ def ordered(*items, **keys):
 
 
 DIAMOND = (
-    ("d", "bc", "sed -i s/3/three/ a.txt; cp a.txt seen"),
-    ("b", "a", "sed -i s/1/one/ a.txt"),
-    ("c", "a", "sed -i s/5/five/ a.txt"),
+    ("d", "bc", "perl -pi -e s/3/three/ a.txt; cp a.txt seen"),
+    ("b", "a", "perl -pi -e s/1/one/ a.txt"),
+    ("c", "a", "perl -pi -e s/5/five/ a.txt"),
     ("a", "", "seq 5 > a.txt"),
     ("e", "", "cp a.txt apart"),
 )

@@ -36,7 +36,11 @@ def test_edits_to_one_file_are_merged_three_way(repo):
     repo.write("a.txt", "1\n2\n3\n4\n")
     repo.run(
         [
-            edits("sed -i s/1/one/ a.txt", "sed -i s/3/three/ a.txt", "sed -i s/1/one/ a.txt"),
+            edits(
+                "perl -pi -e s/1/one/ a.txt",
+                "perl -pi -e s/3/three/ a.txt",
+                "perl -pi -e s/1/one/ a.txt",
+            ),
             landing(),
         ]
     )

@@ -219,7 +219,9 @@ def test_git_blame_in_a_worktree_of_a_partial_clone(repo):
     repo.git("config", "uploadpack.allowFilter", "true")
     repo.git("clone", "-q", "--filter=blob:none", repo.path.as_uri(), "../clone")
     clone = Project(repo.path.parent / "clone")
-    script = "git blame -s a.txt | cut -c1-7 | uniq | wc -l; ! git push workspace HEAD:refs/heads/x"
+    script = (
+        "git blame -s a.txt | cut -c1-7 | uniq | grep -c .; ! git push workspace HEAD:refs/heads/x"
+    )
     ran = clone.run([{"worktree": True, "run": script}])
     assert (ran.code, ran.only["response"].strip()) == (0, "2"), ran
 

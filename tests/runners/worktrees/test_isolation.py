@@ -70,7 +70,7 @@ def test_32_at_once_leave_the_users_repository_as_it_was(repo):
     repo.write(".git/hooks/post-checkout", "#!/bin/sh\nexit 1").chmod(0o755)
     script = f"""
         git config core.hooksPath hooks-{{{{ item }}}}
-        echo {{{{ item }}}} > a.txt && {GIT} stash -q && test "$(git stash list | wc -l)" = 1
+        echo {{{{ item }}}} > a.txt && {GIT} stash -q && test $(git stash list | wc -l) = 1
         git checkout -qb work && git stash pop -q && {GIT} commit -qam work
         test "$(cat a.txt) $(git config core.hooksPath)" = "{{{{ item }}}} hooks-{{{{ item }}}}"
     """
@@ -98,7 +98,7 @@ def test_it_is_removed_when_its_item_ends(repo, script):
 
 def test_what_a_job_left_running_ends_with_its_worktree(repo):
     loop = edits(f"sleep 600 & echo $! > {repo / 'pids'}")
-    assert repo.run([loop, {"run": '! grep -s "State:.[RS]" /proc/$(cat pids)/status'}]).code == 0
+    assert repo.run([loop, {"run": '! ps -o stat= -p $(cat pids) | grep "[RS]"'}]).code == 0
 
 
 def hanging(repo):
