@@ -51,7 +51,7 @@ def test_the_model_gets_the_text_as_written_and_commands_get_the_steps_env(proje
     command = 'echo "$JAVA_HOME $NPM_TOKEN $GITHUB_SHA [$DEPLOY_TOKEN] $(own-tool)" > "seen-$MODE"'
     system = f"Be brief. {TEXT}"
     first, second = f"!touch ran {TEXT}{script(command)}.", f"/init {TEXT}{script()}."
-    last_system, last = f"${{AvailableTools}}\n\n\n{TEXT}", "? And so?"
+    last_system, last = f"${{AvailableTools}}\n\n\n{TEXT}", "/help"
     project.write("texts.json", [system, first, second, last_system, last])
     text = "{{{{ ('texts.json' | read | fromjson)[{}] }}}}".format
     path = f"{project / 'tools'}:{os.environ['PATH']}"
@@ -59,7 +59,7 @@ def test_the_model_gets_the_text_as_written_and_commands_get_the_steps_env(proje
     steps = [
         {"system": text(0), "prompt": text(1), "env": env},
         {"prompt": text(2), "resume": True},
-        {"system": text(3), "prompt": text(4), "resume": True},
+        {"system": text(3), "prompt": text(4)},
     ]
     agent = runner(kind, edit=True)
     if kind == "codex":
@@ -80,7 +80,7 @@ def test_the_model_gets_the_text_as_written_and_commands_get_the_steps_env(proje
     assert first in requests[0]
     assert any(system in part for part in requests[0])
     assert {first, second} <= set(requests[2])
-    for sent in (first, second, last_system, last):
+    for sent in (last_system, last):
         assert any(sent in part for part in requests[-1])
     assert "what nobody asked for" not in str(requests)
     assert not (project / "ran").exists()
