@@ -1,6 +1,5 @@
 """What is at a job's outputs before it runs: earlier builds, and perhaps the user's own files."""
 
-import glob
 import os
 from collections.abc import Callable, Mapping, Sequence
 
@@ -71,7 +70,11 @@ def _find_build_info(tree: Tree, patterns: PathPatterns) -> list[Found]:
     bases = (parents_of(output.base) for output in patterns.globs)
     found = []
     for directory in {parents[-1] if parents else "" for parents in bases}:
-        for name in glob.glob("*.tsbuildinfo", root_dir=tree.absolute(directory)):
+        try:
+            names = os.listdir(tree.absolute(directory))
+        except OSError:
+            continue
+        for name in [name for name in names if name.endswith(".tsbuildinfo")]:
             path = os.path.join(directory, name)
             found.append(Found(path, os.lstat(tree.absolute(path))))
     return found
