@@ -44,7 +44,7 @@ def test_an_item_file_past_a_limit_is_rejected(project, name, start, unit, count
 def test_a_template_cannot_make_too_many_values(project, expression, unit):
     project.write("data", unit * (MANY + 1))
     loop = {"for_each": f"{{{{ step.a.{expression} }}}}", "run": "true"}
-    assert project.run([{"id": "a", "run": "cat data"}, loop]).error.startswith("TOO_LARGE")
+    assert "more than 5,000,000" in project.run([{"id": "a", "run": "cat data"}, loop]).error
 
 
 def test_a_reply_with_too_many_values_fails_only_the_step_that_reads_it(project, serve):
@@ -58,7 +58,7 @@ def test_a_reply_with_too_many_values_fails_only_the_step_that_reads_it(project,
 def test_output_that_is_too_long_to_read_is_not_null(project):
     source = {"id": "a", "run": f"echo [; head -c {MAX_TEXT_BYTES} /dev/zero; echo ]"}
     ran = project.run([source, {"run": "true", "if": "step.a.output is none"}])
-    assert ran.error.startswith("TOO_LARGE")
+    assert "past the 64 MiB that can be read whole" in ran.error
 
 
 def test_marks_within_strings_are_not_counted(monkeypatch):
@@ -135,6 +135,7 @@ def test_a_change_reaches_the_last_of_many_cached_steps(project):
     plan = [job("true", f"{name}.in", [], id=name) for name in "abcde"]
     plan[1]["if"] = False
     plan[3]["async"] = True
+    plan.append({"action": "join", "depends_on": ["d"]})
     for name in "abcde":
         project.write(f"{name}.in", "1")
     project.run(plan)

@@ -9,7 +9,7 @@ def test_json_with_too_many_values_is_filtered_by_a_command(project):
     project.write("data", b"[" + b"0," * MAX_VALUES + b"0]")
     source = {"id": "a", "run": "cat data"}
     error = project.run([source, {"run": "echo {{ step.a.output[0] }}"}]).error
-    assert error.startswith("TOO_LARGE")
+    assert "more than 5,000,000 keys and values" in error
     assert "A command can read a step's output from `step.ID.file`" in error
     ran = project.run([source, {"id": "b", "run": "head -c 2 {{ step.a.file }}"}])
     assert (ran.code, ran["b"]["response"]) == (0, "[0")
@@ -36,7 +36,7 @@ def test_the_largest_file_of_a_diff_is_named_and_can_be_excluded(project):
     error = project.run([{"for_each": {"diff": "HEAD~"}, **loop}]).error
     assert error.startswith("TOO_LARGE")
     assert "use `exclude` for the largest files: data, later" in error
-    ran = project.run([{"for_each": {"diff": "HEAD~", "exclude": ["data"]}, **loop}])
+    ran = project.run([{"for_each": {"diff": {"base": "HEAD~", "exclude": ["data"]}}, **loop}])
     assert ran.only["output"] == ["later"]
 
 
