@@ -26,6 +26,7 @@ LONG_JSON = ["a" * 1000] * 5000
         ("items.txt", b"", b"a\r", MANY, "lines"),
         ("items.json", b"[", b"0,", MANY, "keys and values"),
         ("items.jsonl", b"", b"[0,0,0,0,0,0]\n", MAX_ITEMS, "keys and values"),
+        ("items.jsonl", b"", b"0\n", MAX_ITEMS + 1, "items"),
         ("items.csv", b"", b"a,", MANY, "cells"),
         ("items.csv", b"name\n", b"a\n", 2 * MAX_ITEMS, "rows"),
     ],

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import yaml
 
-from ci_parallel.core.bounds import MAX_PLAN_NODES
-from ci_parallel.core.counting import check_json_size, check_line_count
+from ci_parallel.core.bounds import MAX_ITEMS, MAX_PLAN_NODES
+from ci_parallel.core.counting import check_json_size, check_line_count, too_many
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.plan import ItemsWithNotice
 from ci_parallel.core.regexes import lazy_regex
@@ -25,6 +25,7 @@ from ci_parallel.loader.tree import bare, retyped
 from ci_parallel.system.files import read_text_file
 
 _LINE_END = lazy_regex(r"\r\n|\r|\n")
+_FILLED_LINE = lazy_regex(r"\S[^\r\n]*")
 
 
 def read_items(path: Path, name: str) -> list[Json]:
@@ -42,6 +43,8 @@ def read_items(path: Path, name: str) -> list[Json]:
         return _as_list(value)
     if suffix in (".jsonl", ".ndjson"):
         check_json_size(text)
+        if any(islice(_FILLED_LINE.finditer(text), MAX_ITEMS, None)):
+            raise too_many("the text", "items", MAX_ITEMS)
         lines = enumerate(_LINE_END.split(text), 1)
         values = [_json(line, number) for number, line in lines if line.strip()]
         return _only_line(values) if len(values) == 1 else values
