@@ -13,6 +13,9 @@ from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.templates.shell.script import parse_script
 from ci_parallel.core.templates.template import parse_template
 
+IS_OLD_BASH = subprocess.run(["bash", "-c", "((BASH_VERSINFO < 5))"]).returncode == 0
+pytestmark = pytest.mark.skipif(IS_OLD_BASH, reason="needs bash 5, and macOS comes with 3.2")
+
 # In these scripts § is the template. Each prints the value, if that is of the kind it needs.
 NUMBERS = [
     "printf %s $(( § ))",
