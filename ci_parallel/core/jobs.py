@@ -48,6 +48,8 @@ class Scope(Struct, frozen=True):
     names: dict[str, Any]
     # Only what the plan and earlier jobs set, not what the process inherited.
     env: Mapping[str, Json] = NOTHING
+    # The names in `env` whose values a job wrote to `$GITHUB_ENV`.
+    exported: frozenset[str] = frozenset()
     path: tuple[str, ...] = ()
     directory: str = ""
     # By runner: the names of the plan that declares it, for the templates in its settings.
@@ -79,9 +81,10 @@ class Scope(Struct, frozen=True):
         files: Files = self.names[FILES]
         return files
 
-    def with_env(self, env: Mapping[str, Json]) -> "Scope":
+    def with_env(self, env: Mapping[str, Json], *, is_exported: bool = False) -> "Scope":
         names = {**self.names, "env": {**self.names["env"], **env}}
-        return replace(self, names=names, env={**self.env, **env})
+        exported = self.exported.union(env) if is_exported else self.exported.difference(env)
+        return replace(self, names=names, env={**self.env, **env}, exported=exported)
 
 
 class Job(Struct, frozen=True):

@@ -71,7 +71,7 @@ class Inheritance:
         """The list's scope, plus what the member's upstream steps have passed on, in plan order."""
         total = self._total_of(self._upstream[position] & self._contributors)
         if total.env:
-            scope = scope.with_env(total.env)
+            scope = scope.with_env(total.env, is_exported=True)
         if total.path:
             scope = replace(scope, path=total.path + scope.path)
         if total.cache_keys:

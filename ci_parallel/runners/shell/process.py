@@ -39,14 +39,16 @@ def environment(
     scope: Scope, services: Services, is_withheld: Callable[[str, str], bool] | None = None
 ) -> dict[bytes, bytes]:
     env = dict(services.job_environ)
+    if scope.env:
+        env.update(encoded(env_as_text(scope.env)))
     if is_withheld:
+        # Only what the plan itself sets is passed on whatever it holds.
+        chosen = set(map(os.fsencode, scope.env.keys() - scope.exported))
         env = {
             name: value
             for name, value in env.items()
-            if not is_withheld(os.fsdecode(name), os.fsdecode(value))
+            if name in chosen or not is_withheld(os.fsdecode(name), os.fsdecode(value))
         }
-    if scope.env:
-        env.update(encoded(env_as_text(scope.env)))
     if scope.path:
         env[b"PATH"] = b":".join([*map(os.fsencode, scope.path), env.get(b"PATH", b"")]).rstrip(
             b":"

@@ -412,3 +412,15 @@ def test_an_agent_keeps_its_proxy_but_no_other_variable_with_a_secret(agent):
     agent.run("claude-code", env=env, edit=True)
     assert env.keys() & agent.call()["env"].keys() == {"HTTPS_PROXY"}
     assert agent.call()["env"]["CLAUDE_CODE_DISABLE_ATTACHMENTS"] == "1"
+
+
+def test_a_secret_that_an_earlier_job_exported_reaches_an_agent_only_through_env(agent):
+    names = ("DEPLOY_TOKEN", "NPM_TOKEN", "REGION", "ANTHROPIC_API_KEY")
+    login = {
+        "run": "".join(
+            f'echo {name}=made-up-{at}-x7 >> "$GITHUB_ENV"\n' for at, name in enumerate(names)
+        )
+    }
+    ask = {"prompt": "x", "env": {"NPM_TOKEN": "{{ env.NPM_TOKEN }}"}}
+    agent.run("claude-code", {"steps": [login, ask]}, edit=True)
+    assert agent.call()["env"].keys() & set(names) == set(names[1:])
