@@ -85,11 +85,10 @@ class Merge(Protocol):
     async def write(self, merged: MergedTree, patches: Mapping[str, Changes]) -> None:
         """Changes the workspace's files. Either `keep` or `undo` must follow."""
 
-    async def make_commits(self, merged: MergedTree, messages: Mapping[str, str]) -> None:
-        """Of the written files: one for each patch that has a message. No branch moves yet."""
-
-    async def keep(self) -> None:
-        """Puts those commits on the branch."""
+    async def keep(
+        self, merged: MergedTree, patches: Mapping[str, Changes], messages: Mapping[str, str]
+    ) -> None:
+        """Makes a commit for each patch that has a message, and has none yet."""
 
     async def undo(self) -> None: ...
 

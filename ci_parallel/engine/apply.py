@@ -82,20 +82,21 @@ class ApplyGroup(DrivenGroup):
             return Changes((), changes.base)
         if merge.is_new(merged):
             await self._write(merge, merged)
+        else:
+            self._is_finishing = True
+            await merge.keep(merged, self._patches, self._messages)
         return changes
 
     async def _write(self, merge: Merge, merged: MergedTree) -> None:
         self._is_finishing = self._spec.check is None
         await merge.write(merged, self._patches)
         try:
-            # Before `check`, which may change the files.
-            await merge.make_commits(merged, self._messages)
             # Only here does a test that imports an installed copy of the workspace see the patches.
             if why := await self._why_check_fails_in(self.scope):
                 message = f"the change is undone, since in the workspace {split_hint(why)[0]}"
                 raise StepError(Code.CHECK_FAILED, with_hint(message, _ONLY_IN_WORKSPACE))
             self._is_finishing = True
-            await merge.keep()
+            await merge.keep(merged, self._patches, self._messages)
         except (StepError, Stopped):
             await merge.undo()
             raise

@@ -1,4 +1,8 @@
-"""A digest of the files that git neither tracks nor ignores, such as a test that is still new."""
+"""A digest of the files that `git diff` says nothing about, though they are not ignored.
+
+Those are the untracked ones, those that git was told to overlook, and those with a filter, which
+may be on disk as a pointer or as ciphertext.
+"""
 
 import hashlib
 import os
@@ -33,6 +37,7 @@ def untracked_digest(
                     return None
                 content = _content_of(path, status.st_mode, environ)
                 digest.update(os.fsencode(f"{path.relative_to(root)}\0{content}\0"))
+        digest.update(b"\0".join(_overlooked_in(root, environ, is_ignored)))
     except (GitError, OSError):
         return None
     return digest.hexdigest()
@@ -54,6 +59,20 @@ def _untracked_in(
             submodule = root / entry.partition("\t")[2]
             if entry.startswith("160000") and has_repository(submodule):
                 yield from _untracked_in(submodule, environ, is_ignored)
+
+
+def _overlooked_in(
+    root: Path, environ: Mapping[str, str], is_ignored: Callable[[str], bool]
+) -> Iterator[bytes]:
+    """A file with a filter may be huge, and its size is enough to tell which form it is in."""
+    for entry in git(root, environ, "ls-files", "-z", "-v").split(b"\0")[:-1]:
+        if not entry.startswith(b"H") and not is_ignored(
+            str(path := root / os.fsdecode(entry[2:]))
+        ):
+            yield entry + str(sha256_of(path)).encode()
+    for name in git(root, environ, "ls-files", "-z", ":(exclude,attr:!filter)").split(b"\0")[:-1]:
+        with suppress(FileNotFoundError):
+            yield b"%b %d" % (name, (root / os.fsdecode(name)).lstat().st_size)
 
 
 def _content_of(path: Path, mode: int, environ: Mapping[str, str]) -> str:

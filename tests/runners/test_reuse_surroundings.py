@@ -118,3 +118,21 @@ def test_an_input_counts_once_an_earlier_job_may_have_built_ignored_files_from_i
     steps = [{"run": "echo {{ inputs.v }} > ignored"}, {"run": "grep good ignored", "reuse": True}]
     plan = {"inputs": {"v": {}}, "steps": steps}
     assert [repo.run(plan, *HERE, "--input", f"v={v}").code for v in ("good", "bad")] == [0, 1]
+
+
+@pytest.mark.parametrize("flag", ["--skip-worktree", "--assume-unchanged"])
+def test_a_change_that_git_was_told_to_overlook_counts(repo, flag):
+    repo.git("update-index", flag, "old.sh")
+    repo.run(TESTS)
+    repo.write("old.sh", "exit 1")
+    assert repo.run(TESTS, *HERE).code == 1
+
+
+def test_the_form_in_which_a_filter_has_left_a_file_counts(repo):
+    repo.git("config", "filter.pointer.clean", "echo true")
+    repo.write(".gitattributes", "old.sh filter=pointer")
+    repo.git("add", "--renormalize", ".")
+    repo.commit()
+    repo.run(TESTS)
+    repo.write("old.sh", "exit 1")
+    assert repo.run(TESTS, *HERE).code == 1

@@ -21,7 +21,7 @@ from ci_parallel.system.repository.store import path_of
 
 class GitApply(PatchMerger):
     _change: StoredChange
-    _commits: Commits
+    _shows_hidden = False
 
     def __init__(
         self,
@@ -55,6 +55,7 @@ class GitApply(PatchMerger):
         files = sorted({path for part_paths, _ in parts for path in part_paths})
         changes = Changes(tuple(map(origin.from_workspace, files)), base)
         patch = Patch.joined([part for _, part in parts])
+        self._shows_hidden = patch.shows_hidden
         changes = store_patch(changes, self._key, patch, origin.services)
         self._unwritten = changes.path
         return changes
@@ -71,8 +72,12 @@ class GitApply(PatchMerger):
             is_written=False,
             head=snapshot.head,
         )
-        # So that this run can undo the change, and a later one can tell what is left of it.
-        await snapshot.store.keep_change(snapshot.tree, merged.tree)
+        # So that a later run can tell what is left of the change, and undo it. The plain text of
+        # an encrypted file must not outlast `git-crypt lock`, though.
+        if self._shows_hidden:
+            await snapshot.store.keep_trees([snapshot.tree, merged.tree])
+        else:
+            await snapshot.store.keep_change(snapshot.tree, merged.tree)
         try:
             if self._history:
                 self._history.add_apply(change)
@@ -82,16 +87,19 @@ class GitApply(PatchMerger):
             self._forget(snapshot.tree)
             raise
 
-    async def make_commits(self, merged: MergedTree, messages: Mapping[str, str]) -> None:
-        self._commits = Commits(self._origin.snapshot, self._origin.directories)
-        commits = [(tree, messages[key]) for key, tree in merged.steps.items() if key in messages]
+    async def keep(
+        self, merged: MergedTree, patches: Mapping[str, Changes], messages: Mapping[str, str]
+    ) -> None:
+        origin, before, changes = self._origin, self._origin.snapshot.tree, []
+        for key, tree in merged.steps.items() if messages else ():
+            entries = await origin.snapshot.store.changed_entries(before, tree)
+            changes.append((entries or await self._uncommitted(patches[key]), messages[key]))
+            before = tree
+        commits = Commits(origin.snapshot, origin.directories)
         with reporting_os_errors("commit"):
-            await self._commits.make(commits)
-
-    async def keep(self) -> None:
-        with reporting_os_errors("commit"):
-            await self._commits.publish()
-        if self._history:
+            await commits.make(changes)
+            await commits.publish()
+        if self._history and self.is_new(merged):
             self._history.add_apply(self._change._replace(is_written=True))
 
     async def undo(self) -> None:
@@ -113,6 +121,19 @@ class GitApply(PatchMerger):
         if self._history:
             with suppress(StepError):  # a later run finds that none of the change is in place
                 self._history.forget_apply(self._change, tree)
+
+    async def _uncommitted(self, patch: Changes) -> list[str]:
+        """The files of a patch that an earlier run applied, if nothing has been committed since."""
+        origin, snapshot = self._origin, self._origin.snapshot
+        for applied in origin.applies:
+            paths = origin.paths_applied_by(applied, [patch])
+            if paths and applied.change.head == snapshot.head:
+                with suppress(StepError):  # git no longer has the tree from before
+                    entries = await snapshot.store.changed_entries(
+                        applied.change.base, snapshot.tree
+                    )
+                    return [entry for entry in entries if path_of(entry) in paths]
+        return []
 
     async def _earlier_part(self, change: StoredChange, paths: set[str]) -> tuple[list[str], Patch]:
         """What a resumed run's `apply` did counts as this one's, for the steps that read it."""

@@ -13,6 +13,7 @@ from ci_parallel.core.worktrees import Conflict, MergedTree
 from ci_parallel.runners.worktrees.import_paths import import_paths
 from ci_parallel.runners.worktrees.origin import Origin, reporting_os_errors
 from ci_parallel.runners.worktrees.worktree import GitWorktree
+from ci_parallel.system.repository.conversions import Conversions
 from ci_parallel.system.repository.merging import Change, TreeMerger
 from ci_parallel.system.repository.writing import TreeWriter
 
@@ -55,8 +56,13 @@ class PatchMerger:
         if self._import_paths is None:
             self._import_paths = await import_paths(snapshot.store.git, self._origin.root)
         if tree != snapshot.tree:
-            commit = await snapshot.store.commit(tree, snapshot.commit, message="Merged patches")
-            snapshot = replace(snapshot, tree=tree, commit=commit)
+            view = tree
+            if snapshot.view != snapshot.tree:
+                conversions = Conversions(snapshot.store, self._origin.directories)
+                with reporting_os_errors("write a temporary file"):
+                    view = await conversions.view_after(snapshot.view, snapshot.tree, tree)
+            commit = await snapshot.store.commit(view, snapshot.commit, message="Merged patches")
+            snapshot = replace(snapshot, tree=tree, view=view, commit=commit)
         origin = replace(self._origin, snapshot=snapshot, import_paths=self._import_paths)
         return await GitWorktree.create(origin, spec)
 

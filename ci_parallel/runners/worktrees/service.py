@@ -22,7 +22,6 @@ from ci_parallel.runners.worktrees.recognition import Recognition
 from ci_parallel.runners.worktrees.starting_point import GitStartingPoint
 from ci_parallel.system.git import repository_of
 from ci_parallel.system.git_access import fetch_variables
-from ci_parallel.system.repository.conversions import Conversions
 from ci_parallel.system.repository.directories import Directories
 from ci_parallel.system.repository.snapshots import Snapshots
 from ci_parallel.system.repository.turns import Turn
@@ -127,13 +126,7 @@ class GitWorktrees:
         origin, recognition = await self._snapshot(workspace), self._recognition_of(workspace)
         if self._pool and self._pool.has_converted_patch:
             # Version 1 knew the workspace by this tree.
-            snapshot = origin.snapshot
-            excluded = [*origin.own_paths, *snapshot.submodules]
-            with suppress(StepError, OSError):
-                tree = await Conversions(snapshot.store, origin.directories).converted_tree(
-                    excluded
-                )
-                origin = replace(origin, earlier_trees=[tree])
+            origin = replace(origin, earlier_trees=[origin.snapshot.view])
         return await recognition.recognised(key, origin, passes=passes) if recognition else origin
 
     def _root_of(self, workspace: Path) -> Path:

@@ -17,6 +17,7 @@ from ci_parallel.runners.worktrees.patches import Patch, diff, store_patch
 from ci_parallel.runners.worktrees.policy import why_not_allowed
 from ci_parallel.system.env_files import add_env_file
 from ci_parallel.system.repository.directories import remove_tree
+from ci_parallel.system.repository.losses import why_work_is_lost
 from ci_parallel.system.repository.snapshots import Checkout
 from ci_parallel.system.tasks import in_thread, wait_despite_cancel
 from ci_parallel.system.workspace import Workspace
@@ -59,6 +60,7 @@ class GitWorktree:
             refusal = "the changes add a secret to the files, so no patch was stored"
             patch = Patch()
         refusal = refusal or why_not_allowed(paths, allow, deny, origin)
+        refusal = refusal or (await why_work_is_lost(self._checkout) if paths else None)
         return store_patch(changes, key, patch, self._services), refusal
 
     async def remove(self) -> None:

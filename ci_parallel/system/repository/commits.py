@@ -5,7 +5,6 @@ They are made in the user's repository with the user's configuration, so they ar
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
@@ -29,19 +28,17 @@ class Commits:
         self._entries: list[str] = []
         self._old_entries: list[str] = []
 
-    async def make(self, commits: Sequence[tuple[str, str]]) -> None:
-        """Each is a tree with a message. The workspace holds the last. No branch moves yet."""
+    async def make(self, commits: Sequence[tuple[Sequence[str], str]]) -> None:
+        """Each is what a patch changed, with a message. No branch moves yet.
+
+        A file's last version is taken from the workspace, where `check` may have corrected it.
+        """
         if not commits:
             return
         staged, held_back = await self._read_index()
-        trees = [self._snapshot.tree, *(tree for tree, _ in commits)]
         steps = [
-            [
-                entry
-                for entry in await self._store.changed_entries(before, after)
-                if path_of(entry) not in held_back
-            ]
-            for before, after in pairwise(trees)
+            [entry for entry in entries if path_of(entry) not in held_back]
+            for entries, _ in commits
         ]
         on_disk = {path_of(entry): entry for entries in steps for entry in entries}
         added = await self._as_added(on_disk)
@@ -58,7 +55,10 @@ class Commits:
                 else:  # a later patch changes the file again
                     is_as_is = added[path] == on_disk[path] and not added[path].startswith(REMOVED)
                     options = ["--no-filters"] if is_as_is else []
-                    converted.append(await self._conversions.cleaned(index, entry, *options))
+                    cleaned = await self._conversions.cleaned(index, entry, *options)
+                    # Git may be set to disregard the mode on disk.
+                    has_last_mode = entry[:6] == on_disk[path][:6]
+                    converted.append(added[path][:6] + cleaned[6:] if has_last_mode else cleaned)
             await index.put(converted)
             parent, committed = committed, (await index.run("write-tree", "--missing-ok")).line
             if committed != parent:

@@ -42,23 +42,48 @@ class Conversions:
         They are those of the files at `paths`, in the tree `before` and in `index`.
         """
         store, hidden = self._store, set[bytes]()
-        if not (filtered := await self._filtered(paths)):
+        if not store.settings.filters - {"lfs"}:
             return hidden
         after = (await index.run("write-tree", "--missing-ok")).line
+        user_index = self.copy_of_index(writes_to_user=False)
+        filtered = await self._filtered(user_index, paths)
+        newly_filtered: set[str] = set()
+        if any(path.endswith(".gitattributes") for path in paths):
+            await user_index.run("read-tree", after)
+            newly_filtered = await self._filtered(user_index, paths, "--cached") - filtered
+        if not (filtered or newly_filtered):
+            return hidden
         entries = await store.changed_entries(before, after)
         entries += await store.changed_entries(after, before)
-        user_index = self.copy_of_index(writes_to_user=False)
-        for entry in entries:
-            if path_of(entry) in filtered and not entry.startswith(REMOVED):
+        for entry in (entry for entry in entries if not entry.startswith(REMOVED)):
+            if path_of(entry) in filtered:
                 visible = await self._lines_of(await self.cleaned(user_index, entry))
                 hidden |= await self._lines_of(entry) - visible
+            elif path_of(entry) in newly_filtered:
+                hidden |= await self._lines_of(entry)
         return {line[:_LINE_START] for line in hidden}
 
     async def converted_tree(self, excluded: Sequence[str]) -> str:
         """The workspace as `git add --all` would stage it."""
         index = self.copy_of_index(writes_to_user=False)
         await index.add_all(excluded)
-        return (await index.run("write-tree")).line
+        return (await index.run("write-tree", "--missing-ok")).line
+
+    async def view_after(self, view: str, before: str, after: str) -> str:
+        """`view` is the converted form of the tree `before`. This gives that of `after`."""
+        store = self._store
+        converted = set(map(path_of, await store.changed_entries(before, view)))
+        user_index = self.copy_of_index(writes_to_user=False)
+        entries = [
+            await self.cleaned(user_index, entry)
+            if path_of(entry) in converted and not entry.startswith(REMOVED)
+            else entry
+            for entry in await store.changed_entries(before, after)
+        ]
+        index = store.new_index(self._directories.new_path())
+        await index.run("read-tree", view)
+        await index.put(entries)
+        return (await index.run("write-tree", "--missing-ok")).line
 
     async def as_on_disk(self, tree: str, paths: Sequence[str]) -> str:
         """The tree, with these of its files as the user's git would check them out."""
@@ -73,16 +98,12 @@ class Conversions:
         await own.run("update-index", "-z", "--stdin", stdin=with_nuls(paths))
         return (await own.run("write-tree")).line
 
-    async def _filtered(self, paths: Iterable[str]) -> set[str]:
+    async def _filtered(self, index: Index, paths: Iterable[str], *options: str) -> set[str]:
         """LFS only stores a file elsewhere, so it hides nothing."""
-        store, filters = self._store, self._store.settings.filters - {"lfs"}
-        if not filters:
-            return set()
-        asked = ("check-attr", "-z", "--stdin", "filter")
-        fields = (await store.git.run(store.root, *asked, stdin=with_nuls(paths))).names
-        return {
-            path for path, name in zip(fields[::3], fields[2::3], strict=True) if name in filters
-        }
+        asked = ("check-attr", "-z", "--stdin", *options, "filter")
+        fields = (await index.run(*asked, stdin=with_nuls(paths))).names
+        filters = zip(fields[::3], fields[2::3], strict=True)
+        return {path for path, name in filters if name in self._store.settings.filters - {"lfs"}}
 
     async def _lines_of(self, entry: str) -> set[bytes]:
         content = (await self._store.run("cat-file", "blob", entry.split()[1])).stdout

@@ -1,19 +1,21 @@
 """The settings of our own repositories. Of the user's, only those listed here have any effect.
 
-Our repositories hold files as they are on disk. Whatever git would convert on the way in or out
-(line endings, LFS, encryption, any other filter) is turned off, so a conversion can neither fail
-nor lose anything. Only a commit on the user's branch goes through the user's own configuration.
+Our store holds files as they are on disk. Whatever git would convert on the way in or out (line
+endings, LFS, encryption, any other filter) is turned off, so a conversion can neither fail nor lose
+anything. The repository that a job sees does convert, so that its git commands work as in the
+workspace. We never read a job's changes through it.
 """
 
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
-# These describe the file system, say which files count, how they merge, and who a job commits as.
+# These describe the file system, and say which files count and how they merge.
 _SHARED = re.compile(
-    r"core\.(filemode|symlinks|ignorecase|precomposeunicode|excludesfile|attributesfile)"
-    r"|merge\.(?!renormalize$).+|user\..+"
+    r"core\.(symlinks|ignorecase|precomposeunicode|excludesfile|attributesfile)"
+    r"|merge\.(?!renormalize$).+"
 )
+_FOR_JOBS = re.compile(r"core\.(autocrlf|eol|filemode)|(filter|user)\..+|diff\..+\.textconv")
 _FILTER = re.compile(r"filter\.(.+)\.(?:clean|process)")
 _PROMISOR = re.compile(r"remote\..+\.promisor|extensions\.partialclone")
 
@@ -42,7 +44,12 @@ class UserSettings:
     def filters(self) -> set[str]:
         return {found[1] for name in self._values if (found := _FILTER.fullmatch(name))}
 
-    def for_lazy_fetches(self, root: Path) -> dict[str, str]:
+    def for_jobs(self, root: Path, lfs_directory: Path) -> dict[str, str]:
+        own = {name: value for name, value in self._values.items() if _FOR_JOBS.fullmatch(name)}
+        storage = lfs_directory.parent / self._values.get("lfs.storage", lfs_directory.name)
+        return {**own, "lfs.storage": str(storage), **self._for_lazy_fetches(root)}
+
+    def _for_lazy_fetches(self, root: Path) -> dict[str, str]:
         """Lets a checkout of a partial clone get old files, for `git blame` and `git log -p`.
 
         It asks the user's repository, which fetches them. So the checkout has no credentials.

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -11,8 +12,9 @@ from msgspec import Struct
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.system.git import has_repository
 from ci_parallel.system.repository.commands import SUBMODULE_MODE, Git
+from ci_parallel.system.repository.conversions import Conversions
 from ci_parallel.system.repository.directories import Directories
-from ci_parallel.system.repository.store import Index, Store, path_of, with_nuls
+from ci_parallel.system.repository.store import REMOVED, Index, Store, path_of, with_nuls
 
 _REFS = ("refs/heads", "refs/remotes", "refs/tags")
 
@@ -26,7 +28,9 @@ class Snapshot(Struct, frozen=True):
     tree: str
     # The user's commit. None if there is none yet.
     head: str | None
-    # A commit of `tree`: `head`, or one on top of it.
+    # The tree that the user's git would make of the files, which is the one that jobs see.
+    view: str
+    # A commit of `view`: `head`, or one on top of it.
     commit: str
     # The user's branches and tags, as the lines of a `packed-refs` file.
     refs: bytes
@@ -65,17 +69,25 @@ class Snapshots:
         tree = (await index.run("write-tree")).line
         found = await git.run(root, "rev-parse", "--quiet", "--verify", "HEAD", accepts=(0, 1))
         head = found.line or None
-        if head and (await store.run("rev-parse", f"{head}^{{tree}}")).line == tree:
+        committed, view = head and (await store.run("rev-parse", f"{head}^{{tree}}")).line, tree
+        if tree != committed:
+            # A filter that fails is no reason to stop, since only a job's own git needs this.
+            with suppress(StepError):
+                view = await Conversions(store, self.directories).converted_tree(
+                    [*excluded, *links]
+                )
+        if head and view == committed:
             commit = head
         else:
-            commit = await store.commit(tree, *filter(None, [head]), message="The files on disk")
+            commit = await store.commit(view, *filter(None, [head]), message="Uncommitted changes")
         refs = await git.run(root, "for-each-ref", "--format=%(objectname) %(refname)", *_REFS)
         submodules = {
             path: await self.take(root / path, ()) if has_repository(root / path) else None
             for path in links
         }
-        self._latest[root] = Snapshot(store, index, tree, head, commit, refs.stdout, submodules)
-        return self._latest[root]
+        snapshot = Snapshot(store, index, tree, head, view, commit, refs.stdout, submodules)
+        self._latest[root] = snapshot
+        return snapshot
 
 
 async def _add_tracked(index: Index, listed: Sequence[str]) -> list[str]:
@@ -119,6 +131,10 @@ class Checkout:
         (repository / "packed-refs").write_bytes(snapshot.refs)
         await self.index.run("read-tree", "--reset", "-u", "--no-recurse-submodules", snapshot.tree)
         shutil.copy2(self.index.path, repository / "index")
+        if snapshot.view != snapshot.tree:
+            await self._show_view(
+                snapshot.store.index_of_files(self.directory, repository / "index")
+            )
         for submodule in filter(None, self._submodules.values()):
             await submodule.fill()
 
@@ -132,6 +148,15 @@ class Checkout:
             if await _has_changed(self.directory / path, submodule):
                 return f"the submodule {path} has changed, which a patch cannot hold"
         return None
+
+    async def _show_view(self, index: Index) -> None:
+        """So that `git status` finds no change in a file that is converted or not checked out."""
+        entries = await self.snapshot.store.changed_entries(self.snapshot.tree, self.snapshot.view)
+        await index.put(entries)
+        paths = (path_of(entry) for entry in entries if not entry.startswith(REMOVED))
+        if absent := [path for path in paths if not os.path.lexists(self.directory / path)]:
+            options = ("--skip-worktree", "-z", "--stdin")
+            await index.run("update-index", *options, stdin=with_nuls(absent))
 
 
 async def _has_changed(directory: Path, submodule: Checkout | None) -> bool:

@@ -47,7 +47,7 @@ class Store:
         self._env: dict[str, str | Path] = {"GIT_DIR": path, **NO_OTHER_SETTINGS}
 
     async def set_up(self) -> None:
-        names = ("objects", "index", "MERGE_HEAD", *_SHARED_FILES)
+        names = ("objects", "index", "MERGE_HEAD", "lfs", "git-crypt", *_SHARED_FILES)
         options = [word for name in names for word in ("--git-path", name)]
         found = await self.git.run(
             self.root, "rev-parse", "--show-object-format", "--path-format=absolute", *options
@@ -58,9 +58,15 @@ class Store:
         self.settings = UserSettings((await self.git.run(self.root, "config", "-z", "-l")).names)
         head, settings = "ref: refs/heads/none", {"core.bare": "true"}
         self._make_repository(self.path, head, self.user_files["objects"], settings)
+        with (self.path / "info/attributes").open("ab") as attributes:
+            attributes.write(NO_CONVERSIONS)
 
     def make_repository_for_jobs(self, path: Path, head: str) -> None:
-        self._make_repository(path, head, self.objects, self.settings.for_lazy_fetches(self.root))
+        settings = self.settings.for_jobs(self.root, self.user_files["lfs"])
+        self._make_repository(path, head, self.objects, settings)
+        # That filter looks for its key here.
+        if self.user_files["git-crypt"].is_dir():
+            (path / "git-crypt").symlink_to(self.user_files["git-crypt"])
 
     def _make_repository(
         self, path: Path, head: str, borrows_from: Path, own_settings: Mapping[str, str]
@@ -78,8 +84,6 @@ class Store:
         for name in _SHARED_FILES:
             with suppress(FileNotFoundError, NotADirectoryError):
                 shutil.copyfile(self.user_files[name], path / name)
-        with (path / "info/attributes").open("ab") as attributes:
-            attributes.write(NO_CONVERSIONS)
 
     async def run(
         self, *arguments: str, env: Mapping[str, str | Path] = {}, **options: Any

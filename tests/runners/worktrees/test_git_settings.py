@@ -239,3 +239,89 @@ def test_commits_are_signed_if_git_signs_them(repo, _):
     key.unlink()
     ran = repo.run([edits("echo 2 > a.txt"), landing(commit="Edit")])
     assert (ran["land"]["error"]["code"], (repo / "a.txt").read_text()) == ("GIT_ERROR", "1\n")
+
+
+@pytest.mark.parametrize("set_up", [*SET_UPS[:2], SET_UPS[3], SET_UPS[6]])
+def test_a_jobs_own_git_has_the_history_and_the_filters_of_the_workspace(repo, set_up):
+    prepare(repo, set_up)
+    original = (repo / "x.dat").read_bytes()
+    repo.write("x.dat", original * 2)
+    repo.write(
+        "../plan.yml",
+        [
+            {
+                "id": "edit",
+                "worktree": True,
+                "run": "git rev-parse HEAD; git checkout -q HEAD~1 -- x.dat",
+            },
+            landing(check=f'test $PWD = {repo.path} || test -z "$(git status -s)"'),
+        ],
+    )
+    repo.commit()
+    ran = repo.cli("run", "../plan.yml")
+    assert (ran.code, (repo / "x.dat").read_bytes()) == (0, original), ran
+    assert ran["edit"]["response"] == repo.git("rev-parse", "HEAD").strip()
+
+
+def test_a_file_that_the_patch_itself_marks_for_a_filter_is_hidden_too(repo):
+    prepare(repo, configured("filter=rot", filter_rot_clean=ROT13, filter_rot_smudge=ROT13))
+    script = "mkdir d; echo '* filter=rot' > d/.gitattributes; echo plain-$((6 * 7)) > d/key"
+    ran = repo.run([edits(script), landing()])
+    assert (ran.code, list(ran.directory.glob("patches/*.patch"))) == (0, [])
+    assert "plain-42" not in repo.git("cat-file", "--batch-all-objects", "--batch")
+
+
+def test_the_modes_on_disk_count_where_git_disregards_them(repo):
+    repo.git("config", "core.fileMode", "false")
+    repo.write("a.txt", "true\n").chmod(0o755)
+    ran = repo.run(
+        [
+            edits("./a.txt; echo 1 >> a.txt", "echo 0 | cat - a.txt > x; cat x > a.txt; rm x"),
+            landing(commit="Edit"),
+        ]
+    )
+    assert (ran.code, files_in(repo.path)["a.txt"]) == (0, (b"0\ntrue\n1\n", True))
+    assert "100755" not in repo.git("log", "--raw")
+
+
+@pytest.mark.parametrize(
+    "script", ["git revert --no-edit HEAD", "git reset -q --hard HEAD~1", "git checkout -q main"]
+)
+def test_a_job_that_moves_head_cannot_take_uncommitted_work_with_it(repo, script):
+    repo.git("config", "user.name", "The user")
+    repo.git("config", "user.email", "user@example.com")
+    repo.write("notes", "mine")
+    repo.write("b.txt", "mine")
+    ran = repo.run([edits(script), landing()])
+    assert ran.error.startswith(
+        "PATCH_REFUSED: the job moved HEAD, which took away the uncommitted"
+    )
+    assert [(repo / name).read_text() for name in ("notes", "b.txt")] == ["mine"] * 2
+
+
+@pytest.mark.parametrize("move", ["mv", "git mv"])
+def test_a_file_that_is_moved_to_an_ignored_path_is_not_simply_deleted(repo, move):
+    repo.write(".gitignore", "*.log\n")
+    ran = repo.run([edits(f"{move} a.txt a.log"), landing()])
+    assert ran.error.startswith("PATCH_REFUSED: a.txt was moved to a.log, which git ignores")
+    assert repo.run([{"run": f"{move} a.txt a.log"}]).code == 0
+
+
+def test_the_commit_has_what_the_check_corrected(repo):
+    fix = "sed s/BAD/good/ a.txt > ../fixed; cat ../fixed > a.txt"
+    assert repo.run([edits("echo BAD > a.txt"), landing(check=fix, commit="Edit")]).code == 0
+    assert (repo.git("show", "HEAD:a.txt"), repo.git("status", "-s", "-uno")) == ("good\n", "")
+
+
+def test_resume_commits_what_is_applied_and_has_no_commit(repo):
+    loop = edits("echo 1 >> a.txt", "echo 2 >> b.txt")
+    repo.run([loop, landing()])
+    for _ in range(2):
+        assert repo.run([loop, landing(commit="Edit")], *HERE).results["reused_count"] == 2
+        assert repo.git("log", "--format=%s", "--name-only").split()[:5] == [
+            "Edit",
+            "b.txt",
+            "Edit",
+            "a.txt",
+            "work",
+        ]
