@@ -104,8 +104,8 @@ class MaskedError(StepError):
         super().__init__(
             Code.MASKED,
             f"the {field} of {key} was stored with a secret masked or a part cut out, so it cannot "
-            "be used here; keep the secret out of it, or get the value in a step after the "
-            "sharded loop",
+            "be used here; keep the secret out of it, pass more than 1 MiB on in `artifacts`, "
+            "or get the value in a step after the sharded loop",
         )
 
 

@@ -279,7 +279,7 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
         return record
     # The answer of a job's last round is stored with that round.
     is_own = result.rounds is None
-    if is_own and attempt.fingerprint and not is_long(attempt.stderr):
+    if is_own and attempt.fingerprint and not (attempt.altered or is_long(attempt.stderr)):
         record["fingerprint"] = attempt.fingerprint
         if attempt.similar_fingerprint:
             record["similar_fingerprint"] = attempt.similar_fingerprint

@@ -198,3 +198,20 @@ def test_merge_warns_of_shards_that_ran_with_different_uncommitted_changes(proje
         "ran with different uncommitted changes"
         in project.cli("merge", "plan.yml", "shards").stderr
     )
+
+
+def test_resuming_a_merge_runs_a_job_again_whose_output_was_cut(project):
+    loop = {
+        "id": "a",
+        "for_each": [1],
+        "shard": True,
+        "reuse": True,
+        "run": "seq 400000; echo a >&2",
+    }
+    plan = [loop, {"id": "b", "run": "echo {{ step.a.results[0].lines | length }}"}]
+    project.run(plan, "--shard", "1/1", "--output-dir", "shards/1")
+    assert (
+        "pass more than 1 MiB on in `artifacts`"
+        in project.cli("merge", "plan.yml", "shards").stderr
+    )
+    assert project.run(plan, "--resume", "ci-parallel-results")["b"]["response"] == "400000"

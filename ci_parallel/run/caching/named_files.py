@@ -9,6 +9,7 @@ from string import Template
 
 from msgspec import Struct
 
+from ci_parallel.core.globs import expand_braces
 from ci_parallel.run.caching.named_directories import (
     paths_named,
     sources_in,
@@ -20,6 +21,7 @@ from ci_parallel.system.process.programs import find_program
 
 # This need not parse a script as the shell does: a word too many can only cause a miss.
 _WORD = re.compile(r"""[^\s'"`;|&<>(){}=:,@]+""")
+_WORD_WITH_BRACES = re.compile(r"""[^\s'"`;|&<>()=]+""")
 _QUOTED = re.compile(r"""(?=['"]([^'"\n]*)['"])""")
 _WRITTEN = re.compile(
     r""">[>|]?[ \t]*(?:"[^"\n]*"|'[^'\n]*'|[^\s;|&<>()])+"""
@@ -74,7 +76,9 @@ def find_named(
 
 def _words_of(text: str) -> Iterator[str]:
     """A quoted string is a word too, since a name may have spaces."""
-    words = dict.fromkeys([*_WORD.findall(text), *_QUOTED.findall(text)])
+    braced = (word for word in _WORD_WITH_BRACES.findall(text) if 0 < word.count(",") < 16)
+    expanded = (path for word in braced for path in sorted(expand_braces(word)))
+    words = dict.fromkeys([*_WORD.findall(text), *_QUOTED.findall(text), *expanded])
     return (word for word in words if word and "\0" not in word)
 
 

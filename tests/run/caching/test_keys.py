@@ -419,3 +419,11 @@ def test_a_job_after_skipped_jobs_whose_inputs_are_unknown_is_not_cached(project
     plan = [build, job("true", outputs=[])]
     project.run(plan)
     assert project.run(plan)["a"]["cache_miss"] == "it waits for build, which is not cached"
+
+
+def test_a_file_that_the_script_names_with_braces_counts(project):
+    project.write("src/a", "")
+    project.write("data.csv", "")
+    for text in ("old", "new"):
+        project.write("data.txt", text)
+        assert project.run([job("cat data.{csv,txt}", outputs=[])]).only["response"] == text
