@@ -24,7 +24,7 @@ from ci_parallel.loader.overrides import (
 from ci_parallel.loader.plans import as_mapping
 from ci_parallel.loader.steps import id_of
 from ci_parallel.loader.tree import Map, Seq, bare
-from ci_parallel.system.files import atomic_write, encoding_of, reason
+from ci_parallel.system.files import atomic_write, reason
 
 _SAFE_UNQUOTED = lazy_regex(r"[\w./%+-]+(?: [\w./%+=$-]+)*")
 
@@ -45,7 +45,7 @@ def save(path: Path, text: str) -> None:
     """In the encoding that the file has."""
     try:
         old = path.read_bytes()
-        encoding = encoding_of(old)
+        encoding = json.detect_encoding(old)
         if old.startswith(codecs.BOM_UTF16_BE):
             encoding, text = "utf-16-be", "\ufeff" + text
         with atomic_write(path) as file:

@@ -1,7 +1,7 @@
 """Reading text files as people save them, and writing files atomically."""
 
-import codecs
 import fcntl
+import json
 import os
 import select
 import time
@@ -12,33 +12,19 @@ from typing import BinaryIO
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-
-
-def encoding_of(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # UTF-16 without its mark gives itself away: ASCII leaves every other byte zero.
-    even, odd = data[:400:2].count(0), data[1:400:2].count(0)
-    if abs(even - odd) > len(data[:400]) // 5:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
-
 
 def decode_file(data: bytes) -> str:
     """Raises ValueError where only a guess could tell which 8-bit encoding it is."""
-    encoding = encoding_of(data)
+    encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
+        if b"\0" in data:
+            raise ValueError(
+                f"it has NUL bytes and line {line} cannot be decoded, so it is not a text file, or "
+                "mixes UTF-16 with another encoding; save all of it as UTF-8"
+            ) from None
         raise ValueError(
             f"line {line} is not {encoding.removesuffix('-sig').upper()} (it has the byte "
             f"0x{error.object[error.start]:02X}, as in Windows-1252 or Latin-1); "

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from ci_parallel.core.bounds import MAX_ITEMS, MAX_PLAN_NODES
+from ci_parallel.core.bounds import MAX_ITEMS, MAX_PLAN_NODES, MAX_TEXT_BYTES
 from ci_parallel.core.counting import check_json_size, check_line_count, too_many
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.plan import ItemsWithNotice
@@ -22,9 +22,11 @@ from ci_parallel.loader.literals import spelling_notice
 from ci_parallel.loader.sources.exports import check_layout, check_not_pandas, without_type_line
 from ci_parallel.loader.sources.tables import read_table
 from ci_parallel.loader.tree import bare, retyped
-from ci_parallel.system.files import read_text_file
+from ci_parallel.system.files import decode_file, read_bounded
 
 _LINE_END = lazy_regex(r"\r\n|\r|\n")
+# It starts like UTF-16, and would be decoded as that.
+_FIND_PRINT0 = re.compile(rb"([^\0])\0\1/")
 _FILLED_LINE = lazy_regex(r"\S[^\r\n]*")
 
 
@@ -32,11 +34,18 @@ def read_items(path: Path, name: str) -> list[Json]:
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
         raise ValueError("it is a spreadsheet; save it as CSV")
-    text = read_text_file(path).removesuffix("\x1a")
+    data = read_bounded(path, MAX_TEXT_BYTES)
+    if _FIND_PRINT0.match(data):
+        raise ValueError("line 1 has NUL characters between its items; write one item on each line")
+    text = decode_file(data).removesuffix("\x1a")
     check_line_count(text, "\r\n")
     if "\0" in text:
         line = len(_LINE_END.findall(text, 0, text.index("\0"))) + 1
-        raise ValueError(f"line {line} has a NUL character, so it is not a text file")
+        raise ValueError(
+            f"line {line} has a NUL character, so it is not a text file, or has UTF-16 appended, "
+            "as by >> in Windows PowerShell; write all of it as UTF-8, with one item on each line "
+            "(in PowerShell, with Add-Content -Encoding UTF8)"
+        )
     if suffix == ".json":
         value = _json(text, 1)
         check_not_pandas(value)

@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import count, islice
 from math import isclose
 
 from msgspec import Struct
@@ -15,20 +15,24 @@ from ci_parallel.core.bounds import MAX_ITEMS, MAX_TEXT_BYTES
 from ci_parallel.core.counting import check_table_size, too_many
 from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.loader.sources.exports import R_HINT
+from ci_parallel.loader.sources.headers import header_signs, is_common_name
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+_ADDRESS = lazy_regex(r"://|\w@[\w-]+\.[a-z]")
 _DECLARED_SEPARATOR = lazy_regex(r'"?sep=(.)"?[^\S\r\n]*(?=[\r\n])', re.IGNORECASE)
 _INDEX = lazy_regex(r"-?[0-9]")
 _LINE = lazy_regex(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
 _NUMBER = lazy_regex(r"-?[0-9]+(?:\.[0-9]+)?")
 _TOTALS = ("total", "totals", "grand total", "sum")
 _MOST_TITLES = 1000
+_SAMPLE_ROWS = 20
 _LIMIT_LOCK = threading.Lock()
 
 
 class _Row(Struct, frozen=True, gc=False):
     line: int
     cells: list[str]
+    empty_rows_above: int
 
     @property
     def filled(self) -> int:
@@ -63,6 +67,8 @@ def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
     if reading is None:
         raise ValueError("it is empty; a table with no rows still has its header")
     _check_titles(reading)
+    _check_title_is_no_header(reading)
+    _check_header_is_no_title(reading)
     names = _column_names(reading.header)
     if misfit := reading.misfit:
         if len(reading.rows) > 1 and all(
@@ -78,7 +84,7 @@ def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
             f"any cell that holds {_SEPARATORS.get(reading.separator, 'the separator')}"
         )
     _check_totals(reading.rows)
-    # The unnamed columns before the first name are an index, which is no part of an item.
+    # The unnamed columns before the first name are an index.
     first = next(at for at, name in enumerate(names) if name)
     for row in reading.rows:
         if row.cells[: len(names)] == names:
@@ -90,6 +96,7 @@ def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
                 f"line {row.line} has a value in a column with no name on line "
                 f"{reading.header.line}"
             )
+    names[:first] = _index_names(names, first, reading.rows)
     return [
         {name: cell for name, cell in zip(names, row.cells, strict=False) if name}
         for row in reading.rows
@@ -184,6 +191,64 @@ def _check_titles(reading: _Reading) -> None:
         )
 
 
+def _check_title_is_no_header(reading: _Reading) -> None:
+    """A header with one name fills one cell, as a title does."""
+    titles, header = reading.titles, reading.header
+    if not titles:
+        return
+    if header.empty_rows_above:
+        has_address = any(map(_ADDRESS.search, header.cells))
+        if not has_address and (len(titles) == 1 or not is_common_name(titles[0].cells[0])):
+            return
+        title_fix = "remove a title"
+    else:
+        is_name = is_common_name(titles[0].cells[0])
+        # Many titles end like a name, as "Build status" does, so two words need a second sign.
+        needed = 1 + is_name + (is_name and " " not in titles[0].cells[0])
+        if header_signs(header.cells, _sample(reading.rows)) >= needed:
+            return
+        title_fix = "remove a title" if titles[1:] else "put an empty line below a title"
+    raise ValueError(
+        f"line {titles[0].line} could be a title, or a header with one name, though line "
+        f"{header.line} fills {header.filled} cells; {title_fix}, or else name every column, or "
+        f"quote any cell that holds {_SEPARATORS.get(reading.separator, 'the separator')}"
+    )
+
+
+def _check_header_is_no_title(reading: _Reading) -> None:
+    """A title may fill several cells, and then an empty row is what sets it apart."""
+    header, rows = reading.header, reading.rows
+    at = next((at for at, row in enumerate(rows[:_SAMPLE_ROWS]) if row.empty_rows_above), None)
+    if at is None or header.filled < 2:
+        return
+    rival, below = rows[at], _sample(rows, at + 1)
+    signs = header_signs(header.cells, below or [rival.cells])
+    rival_signs = header_signs(rival.cells, below)
+    is_set_apart = at == 0 and below and rival.empty_rows_above > rows[1].empty_rows_above
+    if rival_signs > signs or (is_set_apart and rival_signs == signs):
+        raise ValueError(
+            f"line {header.line} could be the header, or a title above a header on line "
+            f"{rival.line}; remove the title, or the empty rows above line {rival.line}"
+        )
+
+
+def _sample(rows: list[_Row], start: int = 0) -> list[list[str]]:
+    return [row.cells for row in rows[start : start + _SAMPLE_ROWS]]
+
+
+def _index_names(names: list[str], width: int, rows: list[_Row]) -> list[str]:
+    """A column that is empty or only counts the rows says nothing, so it stays without a name."""
+    candidates = (f"index_{number}" if number > 1 else "index" for number in count(1))
+    free_names = (name for name in candidates if name not in names)
+    columns = ([row.cells[at] for row in rows] for at in range(width))
+    return [next(free_names) if any(cells) and not _counts(cells) else "" for cells in columns]
+
+
+def _counts(cells: list[str]) -> bool:
+    start = 0 if cells[0] == "0" else 1
+    return all(cell == str(number) for number, cell in enumerate(cells, start))
+
+
 def _check_totals(rows: list[_Row]) -> None:
     """A last row is a spreadsheet's totals if it says so, and holds the sum of a column."""
     if len(rows) < 3 or next(filter(None, rows[-1].cells)).lower().rstrip(":") not in _TOTALS:
@@ -218,12 +283,14 @@ def _split(text: str, separator: str) -> list[_Row]:
     lines = (found[0] for found in _LINE.finditer(text))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     rows: list[_Row] = []
-    line = 1
+    line, empty_rows = 1, 0
     try:
         for cells in reader:
-            row = _Row(line, [cell.strip().replace("\r\n", "\n") for cell in cells])
+            row = _Row(line, [cell.strip().replace("\r\n", "\n") for cell in cells], empty_rows)
+            empty_rows += 1
             if any(row.cells):
                 rows.append(row)
+                empty_rows = 0
             if len(rows) > MAX_ITEMS + _MOST_TITLES:
                 raise too_many("the table", "rows", MAX_ITEMS)
             line = reader.line_num + 1
@@ -236,7 +303,7 @@ def _split(text: str, separator: str) -> list[_Row]:
 
 def _column_names(header: _Row) -> list[str]:
     names = header.cells[: max(at for at, name in enumerate(header.cells) if name) + 1]
-    for name, count in Counter(filter(None, names)).items():
-        if count > 1:
+    for name, times in Counter(filter(None, names)).items():
+        if times > 1:
             raise ValueError(f"the header on line {header.line} has '{name}' twice; rename one")
     return names

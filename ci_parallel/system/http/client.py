@@ -1,6 +1,7 @@
 """The run's one HTTP client. Only the scheduler and the job's timeout limit it."""
 
 import codecs
+import json
 import re
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -13,7 +14,6 @@ from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.regexes import lazy_regex
-from ci_parallel.system.files import encoding_of
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -67,7 +67,7 @@ class HttpResponse(Struct, frozen=True):
         charset = _CHARSET.search(self.headers.get("content-type", ""))
         try:
             name = codecs.lookup(charset[1]).name if charset else "utf-8"
-            if name == "utf-16" and encoding_of(body) == "utf-16-be":
+            if name == "utf-16" and json.detect_encoding(body) == "utf-16-be":
                 name = "utf-16-be"
             return body if name == "utf-8" else body.decode(name).removeprefix("\ufeff").encode()
         except (LookupError, ValueError):

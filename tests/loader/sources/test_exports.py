@@ -53,6 +53,8 @@ def test_it_reads_like_a_clean_file(tmp_path, name, text, items, encoding):
         ("t.csv", '"name","n"\n"say \\"hi\\"",1\n', "not as"),
         ("t.txt", "\r\nname\r\n----\r\na\r\nb\r\n\r\n", "PowerShell"),
         ("t.csv", "\nname n\n---- -\na    1\n", "PowerShell"),
+        ("t.txt", "a\r\nb\r\nc\0\r\0\n\0d\0\r\0\n\0", "line 3 has a NUL.*UTF-16 appended"),
+        ("t.txt", ".\0./a\0./b\0", "line 1 has NUL characters between"),
         ("t.csv", "name,n\na,1.5\nb,2\nTotal,3.5\n", "line 4 holds the totals"),
     ],
 )

@@ -11,8 +11,6 @@ from ci_parallel.loader.sources.tables import read_table
         ",url\n0,a\n1,b\n2,c\n",
         '"","url"\r\n"1","a"\r\n"2","b"\r\n"3","c"\r\n',
         "\turl\n0\ta\n1\tb\n2\tc\n",
-        ",,url\n0,x,a\n0,y,b\n1,x,c\n",
-        ",url\n2026-01-01,a\n2026-01-02,b\n2026-01-03,c\n",
         "Links\n\n,url\n0,a\n1,b\n2,c\n",
     ],
 )
@@ -31,8 +29,19 @@ def test_comments_are_not_taken_for_the_header_of_one_column():
     assert read_table("#\n1\n", ",") == [{"#": "1"}]
 
 
-def test_several_named_columns():
-    assert read_table(",name,url\nx,home,a\n", ",") == [{"name": "home", "url": "a"}]
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ('"","x","y"\n"Mazda",1,2\n"Fiat",2,3\n', {"index": "Mazda", "x": "1", "y": "2"}),
+        (",score,n\nalice,1,2\nbob,3,4\n", {"index": "alice", "score": "1", "n": "2"}),
+        (",url\n2026-01-01,a\n2026-01-02,b\n", {"index": "2026-01-01", "url": "a"}),
+        (",url\n1007,a\n2040,b\n", {"index": "1007", "url": "a"}),
+        (",,url\n0,x,a\n0,y,b\n", {"index": "0", "index_2": "x", "url": "a"}),
+        (",index,url\nx,7,a\n", {"index_2": "x", "index": "7", "url": "a"}),
+    ],
+)
+def test_an_index_that_identifies_the_rows_is_kept(text, first):
+    assert read_table(text, ",")[0] == first
 
 
 def test_an_index_of_words_could_be_a_header_under_a_title():
