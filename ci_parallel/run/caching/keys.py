@@ -33,7 +33,7 @@ class Keys:
     def named_by(self, declared: Declared, tree: Tree) -> Named:
         scope = declared.job.scope
         env = _decoded(environment(scope, self._services)) | {"PWD": directory(scope)}
-        return find_named(tree, declared.script, directory(scope), env, declared.may_be_input)
+        return find_named(tree, declared, directory(scope), env)
 
     def parts(
         self, declared: Declared, tree: Tree, files: Mapping[str, str], named: Named

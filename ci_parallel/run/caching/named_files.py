@@ -3,13 +3,14 @@
 import os
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from string import Template
 
 from msgspec import Struct
 
 from ci_parallel.core.globs import expand_braces
+from ci_parallel.run.caching.declared import Declared
 from ci_parallel.run.caching.named_directories import (
     paths_named,
     sources_in,
@@ -41,10 +42,9 @@ class Named(Struct, frozen=True):
     texts: list[str]
 
 
-def find_named(
-    tree: Tree, script: str, directory: str, env: Mapping[str, str], counts: Callable[[str], bool]
-) -> Named:
+def find_named(tree: Tree, declared: Declared, directory: str, env: Mapping[str, str]) -> Named:
     """Follows the shell scripts among the files. Blocks, and raises OSError."""
+    script, counts = declared.script, declared.may_be_input
     named = Named(set(), {}, [script])
     search_path = {b"PATH": os.fsencode(env.get("PATH", os.defpath))}
     pending = deque([script])
@@ -70,7 +70,9 @@ def find_named(
                     named.texts.append(content := _start_of(tree, path))
                     if path.endswith(".sh") or _SHELL_SCRIPT.match(content):
                         pending.append(content)
-    named.files.update(sources_in(tree, containers, counts, env))
+    # What `inputs` lists counts anyway, and asking git about it would double the time of a hit.
+    unlisted = (path for path in containers if not declared.inputs.covers(path))
+    named.files.update(sources_in(tree, unlisted, counts, env))
     return named
 
 
