@@ -10,6 +10,8 @@ from string import Template
 from msgspec import Struct
 
 from ci_parallel.core.globs import expand_braces
+from ci_parallel.core.path_patterns import parents_of
+from ci_parallel.run.caching.by_products import CACHE_TAG
 from ci_parallel.run.caching.declared import Declared
 from ci_parallel.run.caching.named_directories import (
     paths_named,
@@ -71,9 +73,15 @@ def find_named(tree: Tree, declared: Declared, directory: str, env: Mapping[str,
                     if path.endswith(".sh") or _SHELL_SCRIPT.match(content):
                         pending.append(content)
     # What `inputs` lists counts anyway, and asking git about it would double the time of a hit.
-    unlisted = (path for path in containers if not declared.inputs.covers(path))
+    unlisted = (path for path in containers if not _is_listed(tree, declared, path))
     named.files.update(sources_in(tree, unlisted, counts, env))
     return named
+
+
+def _is_listed(tree: Tree, declared: Declared, path: str) -> bool:
+    """A file in a tool's cache counts only if it is named, even where `inputs` covers it."""
+    tags = (tree.absolute(f"{parent}/{CACHE_TAG}") for parent in parents_of(path))
+    return declared.inputs.covers(path) and not any(map(os.path.exists, tags))
 
 
 def _words_of(text: str) -> Iterator[str]:

@@ -73,3 +73,13 @@ def test_a_miss_is_not_explained_by_the_step_of_another_plan(project):
         project.write(f"{name}.yml", {"steps": [job(f"echo {name}", outputs=[])]})
         ran = project.cli("run", f"{name}.yml")
         assert (ran.code, "cache miss" in ran.stderr) == (0, False)
+
+
+@pytest.mark.parametrize("script", ["cat target/release/*", "ls target/release"])
+def test_what_a_script_names_in_a_tagged_cache_counts_though_inputs_cover_it(project, script):
+    project.write("target/CACHEDIR.TAG", "")
+    project.write("target/release/tool", "1")
+    step = job(script, inputs=".", outputs=[])
+    assert [is_hit(project, step), is_hit(project, step)] == [False, True]
+    project.write("target/release/tool", "2")
+    assert not is_hit(project, step)
