@@ -344,6 +344,10 @@ class Step(Struct, frozen=True):
     file_checks: tuple[Callable[[Path], None], ...] = ()
 
     @property
+    def has_sharded_loop(self) -> bool:
+        return any(isinstance(inner.body, Loop) and inner.body.sharded for inner in self.walk())
+
+    @property
     def has_rounds(self) -> bool:
         """A step with a `worktree` and no `rounds` runs as one round."""
         return self.rounds is not None or self.worktree is not None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.jobs import PreparedJob
 from ci_parallel.core.keys import is_within
-from ci_parallel.core.plan import Budget, Loop, Step
+from ci_parallel.core.plan import Budget, Step
 from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.shards import ShardResults
 from ci_parallel.core.structs import replace
@@ -16,8 +16,8 @@ from ci_parallel.engine.limits import BudgetMeter
 
 def meter_for(budget: Budget, key: str, step: Step, context: EngineContext) -> BudgetMeter:
     """Shards divide a budget that is around a sharded loop, and `merge` gets what they left."""
-    is_divided = any(isinstance(inner.body, Loop) and inner.body.sharded for inner in step.walk())
-    meter = BudgetMeter(budget, context.shard.total if context.shard and is_divided else 1)
+    shares = context.shard.total if context.shard and step.has_sharded_loop else 1
+    meter = BudgetMeter(budget, shares)
     # A resumed run starts with the whole budget. Otherwise a merge could never get past this one.
     if context.shard_results and not context.completed_before:
         for usage in _spent_by_shards(context.shard_results, key):

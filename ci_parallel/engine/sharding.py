@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ci_parallel.core.errors import Failure
-from ci_parallel.core.plan import Loop, Step
+from ci_parallel.core.plan import Step
 from ci_parallel.core.results import Status
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.node import Node
@@ -23,7 +23,7 @@ class ListSharding:
         # The steps that are a sharded loop, or have one within.
         self._sharded = 0
         if context.shard or context.shard_results:
-            self._sharded = sum(_has_sharded_loop(step) << at for at, step in enumerate(steps))
+            self._sharded = sum(step.has_sharded_loop << at for at, step in enumerate(steps))
         self.left_to_merge: set[int] = set()
 
     @property
@@ -69,7 +69,3 @@ class ListSharding:
 
     def _is_sharded(self, node: Node) -> bool:
         return bool(self._sharded >> node.position & 1)
-
-
-def _has_sharded_loop(step: Step) -> bool:
-    return any(isinstance(inner.body, Loop) and inner.body.sharded for inner in step.walk())

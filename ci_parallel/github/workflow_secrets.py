@@ -112,9 +112,10 @@ class _Reader:
         for step in steps if isinstance(steps, list) else ():
             env, given = _mapping(step, "env"), _mapping(step, "with")
             action = self._local_action(step) if depth else {}
-            if self._may_be_this_step(step) or action:
+            is_own = self._may_be_this_step(step)
+            if is_own or action:
                 self._read_variables(list(env.items()), secret_inputs)
-            if self._may_be_this_step(step):
+            if is_own:
                 self._own_variables.append({*outer, *env})
                 self._read_inputs(given, secret_inputs)
             else:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ci_parallel.core.errors import Code, Failure
-from ci_parallel.core.plan import Loop, Members, Plan, Step
+from ci_parallel.core.plan import Members, Plan, Step
 from ci_parallel.core.results import Kind
 from ci_parallel.core.values import listing
 from ci_parallel.run.artifacts import Artifacts
@@ -43,5 +43,5 @@ def _after_shards(members: Members) -> Iterator[Step]:
             yield from step.walk()
         elif step.members:
             yield from _after_shards(step.members)
-        if any(isinstance(inner.body, Loop) and inner.body.sharded for inner in step.walk()):
+        if step.has_sharded_loop:
             sharded |= 1 << position

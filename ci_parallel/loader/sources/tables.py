@@ -177,12 +177,12 @@ def _check_titles(reading: _Reading) -> None:
             f"line {titles[-1].line} could be a title, or a header whose first column has no "
             "name; name that column, or put an empty line below the title"
         )
-    if len(titles) > 1 and titles[-1].line + 1 == header.line and len(titles[-1].cells) == 1:
+    is_below_one_name = titles and titles[-1].line + 1 == header.line and len(titles[-1].cells) == 1
+    if is_below_one_name and len(titles) > 1:
         raise ValueError(
             f"line {header.line} could be a header under titles, or a row of one column; put an "
             "empty line above it if it is the header, and quotes around it if it is a row"
         )
-    is_below_one_name = titles and titles[-1].line + 1 == header.line and len(titles[-1].cells) == 1
     if is_below_one_name and len(header.cells) == 2 and any(map(_NUMBER.fullmatch, header.cells)):
         raise ValueError(
             f"line {titles[-1].line} could be a title, or the header of one column whose rows have "

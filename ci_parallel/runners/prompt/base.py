@@ -164,7 +164,7 @@ class PreparedPrompt(PreparedJob):
         if runner.reports_usage and not runner.pure:
             return forecast_of_agent(estimate_input(self), price)
         attachments = sum(len(message.get("attachments", ())) for message in self.messages)
-        return forecast_of_call(estimate_input(self), runner.cap_of(self), attachments, price)
+        return forecast_of_call(estimate_input(self), self.cap, attachments, price)
 
     def usage_with_estimates(self, attempt: AttemptOutput) -> Usage:
         config, reported = self.runner.config, attempt.usage or Usage()

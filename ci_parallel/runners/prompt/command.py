@@ -18,7 +18,6 @@ from ci_parallel.runners.prompt.agent_reports import (
 from ci_parallel.runners.prompt.agents.claude_code import NO_ATTACHMENTS
 from ci_parallel.runners.prompt.agents.gemini_endings import take_finish_reason, telemetry_variables
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt
-from ci_parallel.runners.prompt.endings import Ending, ending_of
 from ci_parallel.runners.prompt.local_agent import LocalAgent
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.process import Execution, encoded, environment, exit_error
@@ -82,10 +81,8 @@ class CommandRunner(LocalAgent):
             raise StepError(
                 Code.BAD_REPLY, f"{message}; does `command` have {_JSON_FLAGS[self._format]}?"
             )
-        # A run with structured output ends on a tool call.
-        reason = report.finish_reason
-        if reason and ending_of(reason) not in (Ending.NORMAL, Ending.TOOL):
-            raise self.failure(replace(report, error=f"its reply ended with '{reason}'"))
+        if error := self.ending_failure(report):
+            raise error
         return Answer(report.text, report.session and f"{report.session} {where}")
 
     def _own_usage(self, report: Report, forked: str | None) -> Usage:

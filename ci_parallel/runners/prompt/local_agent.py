@@ -48,6 +48,13 @@ class LocalAgent(PromptRunner):
             )
         return replace(answer, has_edits=has_edits)
 
+    def ending_failure(self, report: Report) -> StepError | None:
+        """A run with structured output ends on a tool call."""
+        reason = report.finish_reason
+        if reason and ending_of(reason) not in (Ending.NORMAL, Ending.TOOL):
+            return self.failure(replace(report, error=f"its reply ended with '{reason}'"))
+        return None
+
     def failure(self, report: Report) -> StepError:
         error = report.error or ""
         said = self.services.secrets.excerpt(error)

@@ -63,10 +63,8 @@ class Origin(Struct, frozen=True):
 
     async def tree_with(self, entries: Sequence[str], base: str | None = None) -> str:
         """The snapshot's tree, or else `base`, with these entries in place of its own."""
-        index = self.snapshot.store.new_index(self.directories.new_path())
-        await index.run("read-tree", base or self.snapshot.tree)
-        await index.put(entries)
-        return (await index.run("write-tree", "--missing-ok")).line
+        store, index_path = self.snapshot.store, self.directories.new_path()
+        return await store.tree_with(base or self.snapshot.tree, entries, index_path)
 
     def from_top(self, path: str) -> str:
         return posixpath.normpath(posixpath.join(self.prefix, path))

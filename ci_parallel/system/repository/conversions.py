@@ -53,9 +53,7 @@ class Conversions:
             newly_filtered = await self._filtered(user_index, paths, "--cached") - filtered
         if not (filtered or newly_filtered):
             return hidden
-        entries = await store.changed_entries(before, after)
-        entries += await store.changed_entries(after, before)
-        for entry in (entry for entry in entries if not entry.startswith(REMOVED)):
+        for entry in await store.both_versions(before, after):
             if path_of(entry) in filtered:
                 visible = await self._lines_of(await self.cleaned(user_index, entry))
                 hidden |= await self._lines_of(entry) - visible
@@ -80,10 +78,7 @@ class Conversions:
             else entry
             for entry in await store.changed_entries(before, after)
         ]
-        index = store.new_index(self._directories.new_path())
-        await index.run("read-tree", view)
-        await index.put(entries)
-        return (await index.run("write-tree", "--missing-ok")).line
+        return await store.tree_with(view, entries, self._directories.new_path())
 
     async def as_on_disk(self, tree: str, paths: Sequence[str]) -> str:
         """The tree, with these of its files as the user's git would check them out."""

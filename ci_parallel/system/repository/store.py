@@ -107,9 +107,7 @@ class Store:
 
     async def keep_change(self, before: str, after: str) -> None:
         """Both trees, and both versions of each file that differs."""
-        entries = await self.changed_entries(before, after)
-        entries += await self.changed_entries(after, before)
-        blobs = [entry.split()[1] for entry in entries if not entry.startswith(REMOVED)]
+        blobs = [entry.split()[1] for entry in await self.both_versions(before, after)]
         await self.keep_trees([before, after], blobs)
 
     async def _keep(self, objects: Sequence[str]) -> None:
@@ -146,6 +144,19 @@ class Store:
             _, mode, _, blob, _ = line.split()
             entries.append(f"{mode} {blob}\t{path}")
         return sorted(entries)
+
+    async def both_versions(self, before: str, after: str) -> list[str]:
+        """The entries that each tree has for the files that differ."""
+        entries = await self.changed_entries(before, after)
+        entries += await self.changed_entries(after, before)
+        return [entry for entry in entries if not entry.startswith(REMOVED)]
+
+    async def tree_with(self, base: str, entries: Iterable[str], index_path: Path) -> str:
+        """The tree `base`, with these entries in place of its own."""
+        index = self.new_index(index_path)
+        await index.run("read-tree", base)
+        await index.put(entries)
+        return (await index.run("write-tree", "--missing-ok")).line
 
 
 class Index(Struct, frozen=True):

@@ -22,7 +22,6 @@ from ci_parallel.runners.prompt.agent_reports import Report
 from ci_parallel.runners.prompt.agents.events import EventReader
 from ci_parallel.runners.prompt.agents.execution import AgentExecution
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt
-from ci_parallel.runners.prompt.endings import Ending, ending_of
 from ci_parallel.runners.prompt.local_agent import LocalAgent
 from ci_parallel.runners.prompt.usage import priced
 from ci_parallel.runners.services import Config, Services
@@ -140,14 +139,9 @@ class AgentRunner(LocalAgent):
             raise self._explained(report, prepared.job.scope)
         if code:
             raise exit_error(code, printed.stderr, self.services.secrets)
-        # A run with structured output ends on a tool call.
-        reason = report.finish_reason
-        if reason and ending_of(reason) not in (Ending.NORMAL, Ending.TOOL):
+        if failure := self.ending_failure(report) or self._blocked_error(reader):
             attempt.response = self.services.scratch.text_of(to_utf8(report.text or ""))
-            raise self.failure(replace(report, error=f"its reply ended with '{reason}'"))
-        if self._was_blocked(reader):
-            attempt.response = self.services.scratch.text_of(to_utf8(report.text or ""))
-            raise self._blocked_error(reader.denied)
+            raise failure
         if report.text is None:
             message = f"{describe(self.cli.executable)} ended without an answer"
             raise StepError(Code.BAD_REPLY, message, transient=True)
@@ -223,12 +217,12 @@ class AgentRunner(LocalAgent):
             return dict.fromkeys([name] if name in known else [name, known[0]], self.config.key)
         return {name: key for name in known if (key := to_text(env.get(name, "")).strip())}
 
-    def _was_blocked(self, reader: EventReader) -> bool:
+    def _blocked_error(self, reader: EventReader) -> StepError | None:
         """An agent that got on with other tools may have found another way, unless it must edit."""
-        must_edit = not self.edits and not self.cli.edit_tools.isdisjoint(reader.denied)
-        return must_edit or len(reader.denied) >= max(reader.tool_calls, 1)
-
-    def _blocked_error(self, tools: list[str]) -> StepError:
+        tools = reader.denied
+        must_edit = not self.edits and not self.cli.edit_tools.isdisjoint(tools)
+        if not must_edit and len(tools) < max(reader.tool_calls, 1):
+            return None
         message = f"'{self.config.name}' could not do its work: it was denied {_calls(tools)}"
         hint = (
             "allow that with `args` on the runner"
