@@ -52,6 +52,14 @@ def test_without_edit_a_write_is_denied_and_fails_the_job(project, kind):
     assert "it was denied 1 tool call" in ran.error
 
 
+def test_a_write_that_is_denied_after_a_read_fails_the_job(project, kind):
+    project.write("page", "old")
+    ran = project.run(plan_for(kind, {"prompt": script("cat page", "echo new > page")}))
+    assert (project / "page").read_text() == "old"
+    assert ran.only["error"]["code"] == "AGENT_FAILED"
+    assert "set `edit: true`" in ran.error
+
+
 def test_an_agent_that_edits_inherits_no_secret(project, kind):
     project.write(
         ".github/workflows/ci.yml",

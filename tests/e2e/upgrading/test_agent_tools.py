@@ -1,7 +1,10 @@
 """Agents that version 1 passed although their CLI kept them from their work."""
 
+import json
+
 import pytest
 
+from ci_parallel.runners.prompt.agents.writes import writes_a_file
 from tests.support.fake_agents import CODEX_INIT, Agent, answer, claude_result, codex_item, saved
 
 KINDS = ("claude-code", "codex", "gemini-cli")
@@ -59,6 +62,51 @@ def test_a_read_only_agent_that_must_write_needs_edit(project, kind, actions):
 def test_an_agent_that_gets_on_without_a_denied_command_passes_with_a_warning(project, kind):
     ran = Agent(project).run(kind, turns=[turn_with(project, kind, ["run", "read"])])
     assert (ran.code, "'ai' was denied 1 tool call" in ran.stderr) == (0, True)
+
+
+def turn_that_reads_and_is_denied(project, kind, command):
+    turn = turn_with(project, kind, ["read", "run"])
+    if kind == "codex":
+        call = {"type": "function_call", "call_id": "b", "arguments": json.dumps({"cmd": command})}
+        outputs = [
+            {"type": "function_call_output", "call_id": call_id, "output": CODEX_OUTPUTS[action]}
+            for call_id, action in (("a", "read"), ("b", "run"))
+        ]
+        records = [{"payload": payload} for payload in (call, *outputs)]
+        saved(project, ".codex/sessions/2026/01/02/rollout-0-s1.jsonl", *records)
+    elif kind == "claude-code":
+        turn[-1]["permission_denials"][0]["tool_input"] = {"command": command}
+    else:
+        turn[1]["parameters"] = {"command": command}
+    return turn
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("command", "code"), [("echo new > page", 1), ("pytest 2>&1", 0)])
+def test_a_denied_command_fails_a_read_only_agent_if_it_writes(project, kind, command, code):
+    ran = Agent(project).run(kind, turns=[turn_that_reads_and_is_denied(project, kind, command)])
+    assert (ran.code, "set `edit: true`" in ran.stderr) == (code, bool(code))
+
+
+@pytest.mark.parametrize(
+    ("command", "writes"),
+    [
+        ("cat >>'a b' <<EOF", True),
+        ("cd src && sed -i 's/a/b/' x.py", True),
+        ("perl -pi -e 's/a/b/' x", True),
+        ("echo a | tee x", True),
+        ("git apply fix.patch", True),
+        ("rm old.py", True),
+        ("awk '$1 > 3' x", False),
+        ('grep -rn "a -> b; rm x" .', False),
+        ("make test 2>/dev/null >&2", False),
+        ("git diff > /tmp/diff", False),
+        ("sed -n 1,9p x", False),
+        ("git log -p -- rm.py", False),
+    ],
+)
+def test_which_commands_write(command, writes):
+    assert writes_a_file(command) is writes
 
 
 def test_codex_without_its_sandbox_needs_args(project):

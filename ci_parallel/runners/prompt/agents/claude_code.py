@@ -134,7 +134,8 @@ class _Reader(EventReader):
         self._reported += map(_usage_of, result.get("model_usage_since_last_result", {}).values())
         if result.get("model_usage_since_last_result") == {}:
             self._reported.append(Usage(0, 0, 0))
-        self.denied += [to_text(one["tool_name"]) for one in result.get("permission_denials", ())]
+        for denial in result.get("permission_denials", ()):
+            self.note_denial(to_text(denial["tool_name"]), denial.get("tool_input"))
 
     def _read_partial(self, event: Json, subagent: str | None) -> None:
         if event["type"] == "message_start":

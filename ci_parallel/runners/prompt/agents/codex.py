@@ -15,7 +15,7 @@ from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.structs import replace
 from ci_parallel.core.usage import Usage
-from ci_parallel.core.values import Json, to_text
+from ci_parallel.core.values import Json, parse_json, to_text
 from ci_parallel.runners.prompt.agent_reports import (
     UNREADABLE,
     Report,
@@ -226,20 +226,25 @@ class _Reader(EventReader):
     def _read_session_file(self) -> Usage:
         """The events leave out what the sandbox denied, and the usage of an unfinished turn."""
         usage = Usage()
+        # By the id of each tool call.
+        parameters: dict[str, Json] = {}
         pattern = f"sessions/*/*/*/rollout-*-{self._session}.jsonl"
-        for line in records_in(self._home, pattern, "token_usage", "call_output"):
+        for line in records_in(self._home, pattern, "token_usage", "call_output", "function_call"):
             with suppress(*UNREADABLE):
                 record = line["payload"]
                 if counts := record.get("thread_token_usage") or _total_usage_in(record):
                     usage = codex_usage(counts)
+                elif record["type"] == "function_call":
+                    parameters[record["call_id"]] = parse_json(record["arguments"])
                 elif record["type"].endswith("call_output"):
-                    self._read_tool_output(to_text(record["output"]))
+                    output = to_text(record["output"])
+                    self._read_tool_output(output, parameters.pop(record.get("call_id"), None))
         return usage
 
-    def _read_tool_output(self, output: str) -> None:
+    def _read_tool_output(self, output: str, parameters: Json) -> None:
         self.tool_calls += 1
         if not self._note_sandbox_failure(output) and _SANDBOX_DENIAL.search(output):
-            self.denied.append("apply_patch" if output.startswith("patch") else "shell")
+            self.note_denial("apply_patch" if output.startswith("patch") else "shell", parameters)
 
 
 def _total_usage_in(record: Json) -> Json:

@@ -9,6 +9,7 @@ from ci_parallel.core.text import to_utf8
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.agent_reports import UNREADABLE, Report
+from ci_parallel.runners.prompt.agents.writes import writes_a_file
 from ci_parallel.runners.prompt.local_agent import is_out_of_quota
 from ci_parallel.runners.prompt.provider_errors import is_key_rejected
 from ci_parallel.runners.prompt.usage import parse_reply
@@ -29,6 +30,7 @@ class EventReader(ABC):
         self.tool_calls = 0
         # The names of the tools whose calls the CLI denied.
         self.denied: list[str] = []
+        self.has_denied_write = False
         # An error that the CLI is retrying in vain, and whom to tell of it.
         self.fatal: Report | None = None
         self.on_fatal: Callable[[], None] = lambda: None
@@ -52,6 +54,13 @@ class EventReader(ABC):
     def own_usage(self, report: Report, earlier: Report | None) -> Usage:
         """Without what the report repeats from the session that this run continued."""
         return report.usage
+
+    def note_denial(self, tool: str, parameters: Json) -> None:
+        """Each CLI's shell tool has its script as `command` or `cmd`."""
+        self.denied.append(tool)
+        if isinstance(parameters, dict):
+            script = parameters.get("command") or parameters.get("cmd")
+            self.has_denied_write |= isinstance(script, str) and writes_a_file(script)
 
     def from_model(self, text: str) -> str:
         """A token that no tool or prompt has shown the model before is its own invention."""

@@ -141,7 +141,7 @@ class _Reader(EventReader):
         self._report = Report(None)
         # What the model has said since its last tool call.
         self._pieces: list[str] = []
-        self._tools: dict[str, str] = {}
+        self._tools: dict[str, tuple[str, Json]] = {}
         self._last_error = ""
         self._last_stderr = ""
         self._uses_command = is_scanned(to_text(command.stdin))
@@ -161,12 +161,12 @@ class _Reader(EventReader):
             self._pieces.append(to_text(event["content"]))
         elif kind == "tool_use":
             self.tool_calls += 1
-            self._tools[event["tool_id"]] = to_text(event["tool_name"])
+            self._tools[event["tool_id"]] = to_text(event["tool_name"]), event["parameters"]
             call = tool_call(event["tool_name"], event["parameters"])
             return self.from_model(as_line(self._take_text()) + call)
         elif kind == "tool_result":
             if (event.get("error") or {}).get("type") in _DENIALS:
-                self.denied.append(self._tools[event["tool_id"]])
+                self.note_denial(*self._tools[event["tool_id"]])
             return self.from_tool(as_line(event.get("output")))
         elif kind == "error":
             self._last_error = to_text(event["message"])

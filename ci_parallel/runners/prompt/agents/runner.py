@@ -220,7 +220,8 @@ class AgentRunner(LocalAgent):
     def _blocked_error(self, reader: EventReader) -> StepError | None:
         """An agent that got on with other tools may have found another way, unless it must edit."""
         tools = reader.denied
-        must_edit = not self.edits and not self.cli.edit_tools.isdisjoint(tools)
+        tried_to_edit = reader.has_denied_write or not self.cli.edit_tools.isdisjoint(tools)
+        must_edit = tried_to_edit and not self.edits
         if not must_edit and len(tools) < max(reader.tool_calls, 1):
             return None
         message = f"'{self.config.name}' could not do its work: it was denied {_calls(tools)}"
