@@ -5,8 +5,6 @@ import os
 import signal
 import sys
 
-from ci_parallel import _importer, _yaml_importer
-
 
 def main() -> None:
     # Until a command takes it over, Ctrl-C has nothing to clean up and should print no traceback.
@@ -14,8 +12,6 @@ def main() -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     # Neither imports nor results leave much garbage, so collecting often would only cost time.
     gc.set_threshold(50_000, 20, 100)
-    _importer.install()
-    _yaml_importer.install()
     from ci_parallel import cli
 
     try:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
 
@@ -19,6 +19,8 @@ from ci_parallel.core.results import Status
 from ci_parallel.core.text import printable
 from ci_parallel.github.commands import escape_commands, escape_commands_in_json, mask_commands
 from ci_parallel.github.context import is_in_workflow
+from ci_parallel.github.log import WorkflowLog
+from ci_parallel.github.workflow import Workflow, report_bug
 from ci_parallel.report.console import Console
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.run.context import RunContext, open_context
@@ -29,9 +31,6 @@ from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.system.files import write_all
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.signals import Interruption
-
-if TYPE_CHECKING:
-    from ci_parallel.github.workflow import Workflow
 
 
 class FinishedRun(Struct, frozen=True):
@@ -60,8 +59,6 @@ def run_reporting_bugs(run: Coroutine[Any, Any, int], request: RunRequest) -> in
     except UsageError:
         raise
     except Exception as error:
-        from ci_parallel.github.workflow import report_bug
-
         report_bug(error, request.output_dir / TRACEBACK, request.environ)
         return EXIT_FAILED
 
@@ -129,8 +126,6 @@ def _console(
     if progress in ("json", "none"):
         return None
     if is_in_workflow(environ):
-        from ci_parallel.github.log import WorkflowLog
-
         return WorkflowLog(writer, encoder, abridges=progress == "auto")
     if progress == "auto" and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
         from ci_parallel.report.terminal import TerminalConsole
@@ -144,7 +139,6 @@ def _workflow(
 ) -> "Workflow | None":
     if not environ.keys() & {"GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY", "GITHUB_ENV", "GITHUB_PATH"}:
         return None
-    from ci_parallel.github.workflow import Workflow
 
     return Workflow(environ, encoder, writer, artifact_name)
 

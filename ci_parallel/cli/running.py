@@ -6,11 +6,13 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from ci_parallel.cli.dry_run import preview
 from ci_parallel.cli.foreground import run_in_foreground
 from ci_parallel.cli.requests import request_from
 from ci_parallel.cli.streams import print_data, print_or_exit
 from ci_parallel.core.defaults import DEFAULT_OUTPUT_DIR, EXIT_FAILED, EXIT_USAGE
 from ci_parallel.github.commands import escape_commands_in_json
+from ci_parallel.github.workflow import report_rejection
 from ci_parallel.run.context import RunContext
 from ci_parallel.store.directory import RESULTS, supersede
 from ci_parallel.system.redaction import Secrets
@@ -23,9 +25,6 @@ def run_or_merge(plan: str, given: dict[str, Any]) -> None:
         )
     request = request_from(plan, given)
     if given["dry_run"]:
-        from ci_parallel.cli.dry_run import preview
-        from ci_parallel.github.workflow import report_rejection
-
         with closing(RunContext(request, Secrets(), is_dry_run=True)) as context:
             text, error = preview(context)
             print_or_exit(text)

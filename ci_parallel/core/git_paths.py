@@ -1,9 +1,9 @@
 """Tells the names that lead into git's own directory."""
 
-from ci_parallel.core.regexes import lazy_regex
+import re
 
 # HFS+ leaves these out when it compares names.
-_INVISIBLE = lazy_regex("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
+_INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 
 
 def is_git_directory(name: str) -> bool:

@@ -1,16 +1,16 @@
 """Glob patterns, apart from the disk."""
 
 import posixpath
+import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.regexes import lazy_regex
 
-WILDCARD = lazy_regex(r"[*?[]")
+WILDCARD = re.compile(r"[*?[]")
 _MOST_ALTERNATIVES = 100_000
-_ALTERNATIVES = lazy_regex(r"\{([^{},]*+,[^{}]*+)\}")
+_ALTERNATIVES = re.compile(r"\{([^{},]*+,[^{}]*+)\}")
 
 
 def expand_braces(pattern: str) -> set[str]:

@@ -1,10 +1,10 @@
 """Reads the hunks of one file's unified diff."""
 
+import re
+
 from msgspec import Struct
 
-from ci_parallel.core.regexes import lazy_regex
-
-_HEADER = lazy_regex(r"@@ -\d+(?:,\d+)? \+(\d+)")
+_HEADER = re.compile(r"@@ -\d+(?:,\d+)? \+(\d+)")
 
 
 class Line(Struct, frozen=True):

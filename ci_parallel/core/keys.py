@@ -3,14 +3,14 @@
 A round has its index after an `@`: `fix[3]@0`, `fix[3]@0/test`.
 """
 
-from ci_parallel.core.regexes import lazy_regex
+import re
 
 # Stands for every position at once, in the keys of `UnstartedItems.template`.
 ANY_INDEX = "[#]"
 
-_INDEX = lazy_regex(r"\[(\d+)\]")
-_SEPARATOR = lazy_regex(r"[/\[@]")
-_ROUND = lazy_regex(r"@(\d+)")
+_INDEX = re.compile(r"\[(\d+)\]")
+_SEPARATOR = re.compile(r"[/\[@]")
+_ROUND = re.compile(r"@(\d+)")
 
 
 def member_key(group: str, step_id: str) -> str:

@@ -5,7 +5,6 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import Item
 from ci_parallel.core.text import printable
 from ci_parallel.core.values import to_text
@@ -13,7 +12,7 @@ from ci_parallel.core.values import to_text
 _LONGEST = 60
 _START_OF_A_PATH = 20
 # They would turn the text around them back to front.
-_DIRECTION_MARKS = lazy_regex("[\u202a-\u202e\u2066-\u2069]")
+_DIRECTION_MARKS = re.compile("[\u202a-\u202e\u2066-\u2069]")
 
 
 class Excerpt(Protocol):

@@ -5,6 +5,7 @@ stands for all within it.
 """
 
 import posixpath
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from itertools import accumulate, takewhile
@@ -13,7 +14,6 @@ from typing import Any
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.git_paths import is_git_directory
 from ci_parallel.core.globs import WILDCARD, expand_braces
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.expressions import Expression
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import Template
@@ -25,8 +25,8 @@ WITHIN_HINT = "name files or directories, relative to the workspace"
 _LITERAL_IN_VALUES = "[?{},!"
 _HIDE = str.maketrans({one: f"\0{at}" for at, one in enumerate(_LITERAL_IN_VALUES)})
 _EMPTY = "\0-"
-_HIDDEN = lazy_regex(r"\0(\d)")
-_NOT_LITERAL = lazy_regex(r"[*?/]|\[[^/]*")
+_HIDDEN = re.compile(r"\0(\d)")
+_NOT_LITERAL = re.compile(r"[*?/]|\[[^/]*")
 
 
 def paths_from(data: Any, names: Names, key: str) -> list[str]:

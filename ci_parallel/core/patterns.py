@@ -6,14 +6,13 @@ import regex
 
 from ci_parallel.core.bounds import TimeLimit
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import describe
 
 _CHARACTERS_PER_SECOND = 5_000_000
 # The `regex` package writes a repeat out as often as its minimum count, which takes memory.
 _MOST_ELEMENTS = 1_100_000
 
-_TOKEN = lazy_regex(
+_TOKEN = re.compile(
     r"""
       \\k<(?P<group>\w+)>
     | \\u\{(?P<code_point>[0-9A-Fa-f]{1,6})\}

@@ -4,6 +4,7 @@
 """
 
 import asyncio
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import StrEnum
 from pathlib import Path
@@ -15,7 +16,6 @@ from msgspec import Struct
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.hints import with_hint
 from ci_parallel.core.order import Order
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import Display, Kind, LeftOut
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.structs import replace
@@ -41,7 +41,7 @@ BUILT_IN_OUTPUTS = (
     "artifact-name",
 )
 STATUS_FUNCTIONS = frozenset({"success", "failure", "always"})
-CALLS_CANCELLED = lazy_regex(r"(?<![\w.])cancelled\s*\(")
+CALLS_CANCELLED = re.compile(r"(?<![\w.])cancelled\s*\(")
 
 
 class FailureMode(StrEnum):

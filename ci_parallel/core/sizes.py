@@ -3,9 +3,8 @@
 import re
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.regexes import lazy_regex
 
-_SIZE = lazy_regex(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([KMGT])(?:i?B)?", re.IGNORECASE)
+_SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([KMGT])(?:i?B)?", re.IGNORECASE)
 
 
 def parse_size(text: str, name: str) -> int:

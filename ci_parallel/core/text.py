@@ -1,13 +1,13 @@
 """A job's text, which may be too long, or too binary, to keep in a string."""
 
+import re
 from collections.abc import Iterator
 from typing import Protocol, TypeAlias
 
 from ci_parallel.core.bounds import MIB
-from ci_parallel.core.regexes import lazy_regex
 
-_COLOUR = lazy_regex(r"\x1b\[[0-9;?]*[A-Za-z]")
-_CONTROL = lazy_regex(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+_COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 class StoredText(Protocol):

@@ -2,14 +2,13 @@
 
 import re
 import time
+from datetime import datetime
 from functools import lru_cache
 from typing import overload
 
-from ci_parallel.core.regexes import lazy_regex
-
 _UNITS = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
 _NUMBER = r"[0-9]{1,9}(?:\.[0-9]{1,9})?"
-_PART = lazy_regex(rf"({_NUMBER})(ms|s|m|h)")
+_PART = re.compile(rf"({_NUMBER})(ms|s|m|h)")
 
 # The look-ahead rejects a duration of nothing.
 DURATION_PATTERN = rf"^(?=.*[1-9])(?:{_NUMBER}|(?:{_NUMBER}(?:ms|s|m|h) ?)+)$"
@@ -53,7 +52,6 @@ def _format_second(second: int) -> str:
 
 
 def parse_moment(text: str | None) -> float | None:
-    from datetime import datetime
 
     return None if text is None else datetime.fromisoformat(text).timestamp()
 

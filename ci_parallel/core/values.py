@@ -2,27 +2,17 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable
+from difflib import get_close_matches
 from typing import Any, TypeAlias
 
 from ci_parallel.core.bounds import MAX_DATA_NESTING
 from ci_parallel.core.counting import check_json_size
-from ci_parallel.core.regexes import lazy_regex
 
 Json: TypeAlias = Any
 
-try:
-    from orjson import loads as _quick_loads
-except ImportError:
-    _quick_loads = None  # type: ignore[assignment]
-
-# orjson would round an integer past 64 bits. This finds one ten times faster than a regex does.
-_DIGITS_AS_ZERO = bytes.maketrans(b"123456789", b"0" * 9)
-_LONG_NUMBER = b"0" * 19
-# orjson sets aside many times the size of the text.
-_SMALL = 4096
-
-_NUMBER = lazy_regex(r"-?\d{1,100}(\.\d+)?([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"-?\d{1,100}(\.\d+)?([eE][-+]?\d+)?")
 _WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -59,14 +49,6 @@ def parse_json(text: str) -> Json:
 
     Raises ValueError, or StepError if it has too many values.
     """
-    if _quick_loads is not None and len(text) < _SMALL:
-        try:
-            data = text.encode()
-            is_shallow = data.count(b"[") + data.count(b"{") <= MAX_DATA_NESTING
-            if is_shallow and _LONG_NUMBER not in data.translate(_DIGITS_AS_ZERO):
-                return _quick_loads(data)
-        except ValueError:  # the standard parser takes a little more, and explains better
-            pass
     check_json_size(text)
     try:
         value = _decoder.decode(text.removeprefix("\ufeff"))
@@ -102,7 +84,6 @@ def describe(value: Json) -> str:
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
-    from difflib import get_close_matches
 
     return next(iter(get_close_matches(word, list(known), n=1)), None)
 

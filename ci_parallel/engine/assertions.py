@@ -6,7 +6,6 @@ from contextlib import suppress
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.plan import Assertion
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.expressions import STRING_LITERAL, Expression, parse_expression
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.workflow_hints import spelled
@@ -15,12 +14,12 @@ from ci_parallel.core.values import Json, describe, to_text
 Redact = Callable[[str], str]
 
 _LONGEST_VALUE = 200
-_TOKEN = lazy_regex(
+_TOKEN = re.compile(
     rf"{STRING_LITERAL}|(?P<open>[(\[{{])|(?P<close>[)\]}}])"
     r"|(?P<operator>[=!<>]=|[<>]|(?<![\w.-])(?:not\s+in|in|and|or|not)(?![\w-]))",
     re.DOTALL,
 )
-_CONSTANT = lazy_regex(rf"{STRING_LITERAL}|-?[\d.]+|true|false|null|none|\[\]|")
+_CONSTANT = re.compile(rf"{STRING_LITERAL}|-?[\d.]+|true|false|null|none|\[\]|")
 
 
 def check_assertions(assertions: Sequence[Assertion], names: Names, redact: Redact) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.jobs import Scope, Upstream
+from ci_parallel.core.path_patterns import paths_from
 from ci_parallel.core.plan import Data, JobSpec, Loop, Step, SubPlan
 from ci_parallel.core.results import UNCACHED, Result
 from ci_parallel.core.structs import replace
@@ -119,7 +120,6 @@ def _with_values(names: _Names, group: str, data: Mapping[str, Data]) -> _Names:
 
 
 def _inputs_of(inputs: Data, names: _Names) -> Upstream:
-    from ci_parallel.core.path_patterns import paths_from
 
     try:
         return Upstream("", frozenset([tuple(paths_from(inputs, names, "inputs"))]))

@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
@@ -16,13 +15,11 @@ from ci_parallel.core.labels import Excerpt
 from ci_parallel.core.plan import SourceKind
 from ci_parallel.core.shards import Shard, ShardResults
 from ci_parallel.core.templates.lookup import Names
+from ci_parallel.core.timings import Timings
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json
+from ci_parallel.core.worktrees import Worktrees
 from ci_parallel.engine.saving import Saves
-
-if TYPE_CHECKING:
-    from ci_parallel.core.timings import Timings
-    from ci_parallel.core.worktrees import Worktrees
 
 Items = Sequence[Json]
 # Takes a workspace's root, and a source with its templates filled in. A source that reads the disk

@@ -6,7 +6,6 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.keys import is_within
@@ -27,14 +26,12 @@ from ci_parallel.core.results import (
 from ci_parallel.core.schemas.output import parse_output
 from ci_parallel.core.structs import replace
 from ci_parallel.core.usage import total_usage
+from ci_parallel.core.worktrees import StartingPoint
 from ci_parallel.engine.failures import FailureCounter, Severity, naming_interrupted
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.node import Node, Offer, timed_out
+from ci_parallel.engine.race import Race
 from ci_parallel.engine.ready_queue import ReadyQueue
-
-if TYPE_CHECKING:
-    from ci_parallel.core.worktrees import StartingPoint
-    from ci_parallel.engine.race import Race
 
 CONDITION_IS_FALSE = "its `if` is false"
 
@@ -259,7 +256,6 @@ class Group(CompositeNode, ABC):
         if size < self.step.first:
             message = f"`first` needs {self.step.first:,} to complete, and there are only {size:,}"
             raise StepError(Code.STEP_FAILED, message)
-        from ci_parallel.engine.race import Race
 
         self.race = Race(self.step.first, partial(self.scheduler.mark_dirty, self))
         self.race.recall(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import asdict
 
@@ -17,12 +17,10 @@ from ci_parallel.core.times import format_duration
 from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import to_text
 from ci_parallel.engine.budgets import Reservation
+from ci_parallel.engine.health import RunnerHealth
 from ci_parallel.engine.late_values import resolved
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.node import Node, timed_out
-
-if TYPE_CHECKING:
-    from ci_parallel.engine.health import RunnerHealth
 
 _FIRST_BACKOFF = 0.5
 _LONGEST_BACKOFF = 30.0

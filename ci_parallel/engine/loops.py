@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_REORDERED_ITEMS
 from ci_parallel.core.errors import Code, StepError
@@ -25,6 +25,7 @@ from ci_parallel.core.shards import digest_of
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, listing, plural
+from ci_parallel.core.worktrees import StartingPoint
 from ci_parallel.engine.empty_sources import needs_items, with_needed_axes
 from ci_parallel.engine.failures import FailureCounter
 from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
@@ -32,9 +33,6 @@ from ci_parallel.engine.node import Node
 from ci_parallel.engine.ready_queue import ReadyQueue
 from ci_parallel.engine.replay import replay
 from ci_parallel.engine.unstarted import unstarted_members
-
-if TYPE_CHECKING:
-    from ci_parallel.core.worktrees import StartingPoint
 
 # When a loop is halted with more items left than this, they are cancelled together.
 _MOST_CANCELLED_SINGLY = 100

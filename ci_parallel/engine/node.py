@@ -16,6 +16,7 @@ from ci_parallel.core.events import Notice, StepEnded, StepStarted
 from ci_parallel.core.jobs import Scope
 from ci_parallel.core.keys import is_within
 from ci_parallel.core.merging import response_of
+from ci_parallel.core.path_patterns import paths_within
 from ci_parallel.core.plan import NOTHING, Assertion, Gate, JobSpec, Rule, Step
 from ci_parallel.core.results import (
     Conversation,
@@ -33,6 +34,7 @@ from ci_parallel.core.templates.template import render
 from ci_parallel.core.templates.views import with_result
 from ci_parallel.core.times import duration_from, format_duration
 from ci_parallel.core.values import describe
+from ci_parallel.engine.assertions import check_assertions
 from ci_parallel.engine.context import EngineContext, KeepArtifacts
 from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.limits import BudgetMeter, Limiter
@@ -211,8 +213,6 @@ class Node:
             self.scope.files.target(self._save_to)
             self.scope = replace(self.scope, is_saved=True)
         if step.artifacts:
-            from ci_parallel.core.path_patterns import paths_within
-
             globs = paths_within(step.artifacts, names, "artifacts")
             self.watch_artifacts(self.scope.files.root, globs)
 
@@ -262,8 +262,6 @@ class Node:
     def check_assertions(self, result: Result | None, assertions: Sequence[Assertion]) -> None:
         """Raises StepError."""
         if assertions:
-            from ci_parallel.engine.assertions import check_assertions
-
             names = with_result(self.scope.names, result) if result else self.scope.names
             check_assertions(assertions, names, self.context.redact)
 

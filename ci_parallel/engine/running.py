@@ -2,15 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from ci_parallel.core.errors import Failure, StepError
 from ci_parallel.core.jobs import Limit
 from ci_parallel.engine.deadlines import Deadlines
+from ci_parallel.engine.health import RunnerHealth
 from ci_parallel.engine.limits import Later, Limiter
-
-if TYPE_CHECKING:
-    from ci_parallel.engine.health import RunnerHealth
 
 
 class StartedJob(Protocol):
@@ -93,7 +91,6 @@ class RunningJobs:
         return known
 
     def health_of(self, limits: tuple[Limit, ...]) -> "RunnerHealth":
-        from ci_parallel.engine.health import RunnerHealth
 
         return self._health.setdefault(limits, RunnerHealth(self._later))
 

@@ -11,13 +11,18 @@ from ci_parallel.core.jobs import Scope
 from ci_parallel.core.outcome import Outcome
 from ci_parallel.core.plan import Apply, Gate, JobSpec, Join, Loop, Members, Plan, Step, SubPlan
 from ci_parallel.core.results import Item, Stop, StopReason
+from ci_parallel.engine.apply import ApplyGroup
 from ci_parallel.engine.context import EngineContext
+from ci_parallel.engine.gate import GateNode
 from ci_parallel.engine.job import JobNode
 from ci_parallel.engine.joins import JoinNode
 from ci_parallel.engine.lists import ListGroup
+from ci_parallel.engine.loops import LoopGroup
 from ci_parallel.engine.node import Node, Offer, Parent
+from ci_parallel.engine.ordered_loops import OrderedLoopGroup
 from ci_parallel.engine.outcome import outcome_of
 from ci_parallel.engine.plans import PlanGroup
+from ci_parallel.engine.rounds import RoundsGroup
 from ci_parallel.engine.running import RunningJobs
 
 # A million items that are skipped or rejected never wait for anything. This is how many seconds
@@ -36,25 +41,16 @@ def _node_type(step: Step, *, has_timings: bool) -> type[Node]:
     """The less common ones are imported only by a plan that has them."""
     body = step.body
     if step.has_rounds:
-        from ci_parallel.engine.rounds import RoundsGroup
-
         return RoundsGroup
     if node_type := _NODE_TYPES.get(type(body)):
         return node_type
     if type(body) is Gate:
-        from ci_parallel.engine.gate import GateNode
-
         return GateNode
     if type(body) is Apply:
-        from ci_parallel.engine.apply import ApplyGroup
-
         return ApplyGroup
     assert type(body) is Loop
     if body.key or body.after is not None or has_timings:
-        from ci_parallel.engine.ordered_loops import OrderedLoopGroup
-
         return OrderedLoopGroup
-    from ci_parallel.engine.loops import LoopGroup
 
     return LoopGroup
 

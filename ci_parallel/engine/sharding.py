@@ -7,6 +7,7 @@ from ci_parallel.core.plan import Step
 from ci_parallel.core.results import Status
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.node import Node
+from ci_parallel.engine.replay import replay
 
 
 class ListSharding:
@@ -62,7 +63,6 @@ class ListSharding:
         # A sharded loop that the shards skipped is decided again, so that it cannot pass unrun.
         if self._is_sharded(node) and ended.result.status in (Status.SKIPPED, Status.COMPLETED):
             return False
-        from ci_parallel.engine.replay import replay
 
         replay(node, self._results.ends)
         return True

@@ -3,18 +3,16 @@
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
 
-from ci_parallel.core.regexes import lazy_regex
-
 # The runner's string search passes over invisible characters, so they may stand anywhere in these.
 _UNSEEN = r"[^\x20-\x7e\r\n]*"
-_OLD_FORM = lazy_regex(rf"#{_UNSEEN}#{_UNSEEN}\[")
-_NEW_FORM = lazy_regex(rf"(?:\A|(?<=[\r\n]))([^\x21-\x7e\r\n]*):{_UNSEEN}:")
+_OLD_FORM = re.compile(rf"#{_UNSEEN}#{_UNSEEN}\[")
+_NEW_FORM = re.compile(rf"(?:\A|(?<=[\r\n]))([^\x21-\x7e\r\n]*):{_UNSEEN}:")
 ERRORS = frozenset({"error"})
 OTHER_JOB_COMMANDS = frozenset({"warning", "notice", "debug", "add-matcher", "remove-matcher"})
 JOB_COMMANDS = ERRORS | OTHER_JOB_COMMANDS
-_COMMAND_LINE = lazy_regex(r"[ \t]*::([a-z-]+)(?: [^\r\n]*)?::", re.IGNORECASE | re.ASCII)
-_GROUP_LINE = lazy_regex(r"^[ \t]*::\w+::")
-_MASK_LINE = lazy_regex(r"^[ \t]*::add-mask::.*\n?", re.MULTILINE)
+_COMMAND_LINE = re.compile(r"[ \t]*::([a-z-]+)(?: [^\r\n]*)?::", re.IGNORECASE | re.ASCII)
+_GROUP_LINE = re.compile(r"^[ \t]*::\w+::")
+_MASK_LINE = re.compile(r"^[ \t]*::add-mask::.*\n?", re.MULTILINE)
 _LONGEST_LINE = 1024 * 1024
 _LONGEST_MESSAGE = 4000
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ci_parallel.core.bounds import DEFAULT_CEILING
 from ci_parallel.core.errors import StepError, UsageError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.template import TemplateSyntaxError, parse_template
 from ci_parallel.core.values import Json, parse_json
 from ci_parallel.github.context import ACTION_INPUTS
@@ -26,11 +25,11 @@ from ci_parallel.loader.settings import Options, parse_inputs
 from ci_parallel.loader.sources.globs import Part, find_paths
 from ci_parallel.loader.tree import Map, bare, retyped
 
-_LOOKS_LIKE_YAML = lazy_regex(r"\n|^[\[{]|^- |: ")
-_IS_ASSIGNMENT = lazy_regex(r"[\w.-]+=")
-_SETS_SHELL = lazy_regex(r"[\w.-]+\.shell=(.*)")
-_IS_POSIX_SHELL = lazy_regex(r"""["']?(\S*/)?(ba|da|a)?sh\b""")
-_BANNED_IN_NAMES = lazy_regex(r'["\\/:<>|*?\r\n]')
+_LOOKS_LIKE_YAML = re.compile(r"\n|^[\[{]|^- |: ")
+_IS_ASSIGNMENT = re.compile(r"[\w.-]+=")
+_SETS_SHELL = re.compile(r"[\w.-]+\.shell=(.*)")
+_IS_POSIX_SHELL = re.compile(r"""["']?(\S*/)?(ba|da|a)?sh\b""")
+_BANNED_IN_NAMES = re.compile(r'["\\/:<>|*?\r\n]')
 _FLAGS = {"true": True, "false": False}
 
 

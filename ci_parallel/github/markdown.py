@@ -3,11 +3,10 @@
 import itertools
 import re
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.text import printable
 
 # What starts a mention, an entity that could spell one, an HTML tag or comment, or an image.
-_ACTIVE = lazy_regex(r"@(?=\w)|&(?=#|\w+;)|<(?=[A-Za-z!/?])|!(?=\[)")
+_ACTIVE = re.compile(r"@(?=\w)|&(?=#|\w+;)|<(?=[A-Za-z!/?])|!(?=\[)")
 _ZERO_WIDTH_SPACE = "\u200b"
 
 

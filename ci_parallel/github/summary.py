@@ -11,7 +11,6 @@ from ci_parallel.core.findings import findings_of
 from ci_parallel.core.keys import without_rounds
 from ci_parallel.core.labels import label, label_of, parts_of, work_of
 from ci_parallel.core.outcome import Outcome
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import FailureEntry, Kind, LeftOut, Result, Status
 from ci_parallel.core.times import format_duration
 from ci_parallel.core.values import listing
@@ -23,7 +22,7 @@ LARGEST_SUMMARY = 1_000_000
 
 _ICONS = {Status.COMPLETED: "✅", Status.FAILED: "❌", Status.CANCELLED: "🚫", Status.SKIPPED: "⏭️"}
 _TOLERATED = "⚠️"
-_FITS_GANTT = lazy_regex(r"[\w ./()\[\]@=+,*'…-]+")
+_FITS_GANTT = re.compile(r"[\w ./()\[\]@=+,*'…-]+")
 _MOST_FAILURES = 25
 _MOST_ROWS = 100
 _MOST_BARS = 40

@@ -13,7 +13,6 @@ from pathlib import Path
 import yaml
 from msgspec import Struct, field
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json
 from ci_parallel.github.gaps import gaps_in
 from ci_parallel.system.git import GitError, git
@@ -22,12 +21,12 @@ from ci_parallel.system.workflow_commit import has_commit, workflow_commit
 
 _WORKFLOWS = ".github/workflows"
 _STRING = r"'(?:[^']|'')*+'"
-_EXPRESSION = lazy_regex(rf"\$\{{\{{((?:{_STRING}|[^'])*?)\}}\}}")
-_STRINGS = lazy_regex(_STRING)
-_SECRET = lazy_regex(r"(?<![\w.-])(secrets\b|github\s*(\.\s*token\b|\[\s*'token'))", re.IGNORECASE)
-_INPUT = lazy_regex(r"(?<![\w.-])inputs\.([\w-]+)")
-_ASSIGNMENT = lazy_regex(r"""\b(\w+)=((?:\$\{\{.*?\}\}|[^"'\n>])*)""")
-_SHELL_VARIABLE = lazy_regex(r"\$\{?(\w+)\}?")
+_EXPRESSION = re.compile(rf"\$\{{\{{((?:{_STRING}|[^'])*?)\}}\}}")
+_STRINGS = re.compile(_STRING)
+_SECRET = re.compile(r"(?<![\w.-])(secrets\b|github\s*(\.\s*token\b|\[\s*'token'))", re.IGNORECASE)
+_INPUT = re.compile(r"(?<![\w.-])inputs\.([\w-]+)")
+_ASSIGNMENT = re.compile(r"""\b(\w+)=((?:\$\{\{.*?\}\}|[^"'\n>])*)""")
+_SHELL_VARIABLE = re.compile(r"\$\{?(\w+)\}?")
 # A shorter one would mask a part of nearly every text, and no answer could be kept.
 _SHORTEST = 4
 _DEEPEST_ACTION = 5

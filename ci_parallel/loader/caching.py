@@ -1,6 +1,7 @@
 """`cache` and `artifacts`."""
 
 from ci_parallel.core.errors import StepError
+from ci_parallel.core.path_patterns import WITHIN_HINT, why_not_within
 from ci_parallel.core.plan import CacheSpec, Data
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.tree import Map, is_template
@@ -39,7 +40,6 @@ def build_paths_within(parent: Map, key: str, context: BuildContext) -> Data:
     """A path with a template in it is checked once that has a value."""
     if key not in parent:
         return ()
-    from ci_parallel.core.path_patterns import WITHIN_HINT, why_not_within
 
     for path, span in parent.entries(key):
         try:

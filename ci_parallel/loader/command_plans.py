@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.shell.script import SCRIPT_OPTION
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json
@@ -17,14 +16,14 @@ from ci_parallel.loader.load import PlanText
 from ci_parallel.loader.materialize import as_yaml
 
 _ITEM = "{{ item }}"
-_PLACEHOLDER_OR_BRACES = lazy_regex(r"\{\}|\{\{(?!\})")
-_PLAIN_WORD = lazy_regex(r"[\w./+:@,-]+")
-_QUOTED = lazy_regex(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*["]""", re.DOTALL)
-_COMMENT = lazy_regex(r"(?<![^\s;])#[^\n]*\Z")
+_PLACEHOLDER_OR_BRACES = re.compile(r"\{\}|\{\{(?!\})")
+_PLAIN_WORD = re.compile(r"[\w./+:@,-]+")
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*["]""", re.DOTALL)
+_COMMENT = re.compile(r"(?<![^\s;])#[^\n]*\Z")
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
-_SUBSTITUTION = lazy_regex(r"\$\([^()]*\)")
+_SUBSTITUTION = re.compile(r"\$\([^()]*\)")
 # A command whose only effect is on the commands after it in the same shell.
-_ONLY_PREPARES = lazy_regex(r"(cd|pushd|export|unset|set|shopt|source|\.) [^;&|\n]*|\w+=\S*")
+_ONLY_PREPARES = re.compile(r"(cd|pushd|export|unset|set|shopt|source|\.) [^;&|\n]*|\w+=\S*")
 # What other tools would replace, and we would pass on as it is.
 _HABITS = {
     re.compile(r"\A::::?\+?\Z"): "give the items on stdin, as in: printf '%s\\n' a b | …",
@@ -34,7 +33,7 @@ _HABITS = {
     re.compile(r"\{\{ *item *\}\}"): "the item is written {} here",
 }
 # GNU parallel's `{1}` and `{2/}`, but not `${1}`, `HEAD@{1}` or a count, as in `[0-9]{3}`.
-_NUMBERED = lazy_regex(r"""(?<![{$@\])])(?<!\\.)\{1[/.]{0,2}\}|(?<![^\s'"/=])\{[2-9][/.]{0,2}\}""")
+_NUMBERED = re.compile(r"""(?<![{$@\])])(?<!\\.)\{1[/.]{0,2}\}|(?<![^\s'"/=])\{[2-9][/.]{0,2}\}""")
 
 
 def each_step(command: Sequence[str], source: Json) -> Json:

@@ -1,17 +1,17 @@
 """What is wrong with a plan, where, and how to fix it. All are reported at once."""
 
+import re
 from functools import cached_property
 
 from msgspec import Struct
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import plural
 
 _WIDEST_LINE = 160
 _MOST_SHOWN = 100
 # What YAML takes for the end of a line.
-LINE_BREAK = lazy_regex("\r\n|[\r\n\x85\u2028\u2029]")
+LINE_BREAK = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
 
 
 class SourceFile:

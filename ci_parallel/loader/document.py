@@ -12,13 +12,12 @@ import yaml
 from msgspec import Struct
 
 from ci_parallel.core.bounds import MAX_DATA_NESTING, MAX_PLAN_NODES
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.structs import replace
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile, Span
 from ci_parallel.loader.tree import Container, Map, Seq, resolve_scalar
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-_SURROGATE_PAIR = lazy_regex(r"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w")
+_SURROGATE_PAIR = re.compile(r"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w")
 # A long text counts as several nodes, or its aliases could fill memory unnoticed.
 _CHARACTERS_PER_NODE = 64
 _TOO_DEEP = f"the nesting is more than {MAX_DATA_NESTING} levels deep"

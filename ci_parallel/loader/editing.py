@@ -2,12 +2,12 @@
 
 import codecs
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.structs import replace
 from ci_parallel.loader.diagnostics import LINE_BREAK, Diagnostics, SourceFile, Span
 from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
@@ -26,7 +26,7 @@ from ci_parallel.loader.steps import id_of
 from ci_parallel.loader.tree import Map, Seq, bare
 from ci_parallel.system.files import atomic_write, reason
 
-_SAFE_UNQUOTED = lazy_regex(r"[\w./%+-]+(?: [\w./%+=$-]+)*")
+_SAFE_UNQUOTED = re.compile(r"[\w./%+-]+(?: [\w./%+=$-]+)*")
 
 
 def edit(source: PlanText, assignments: Sequence[str]) -> PlanText:

@@ -4,17 +4,16 @@ import json
 import re
 
 from ci_parallel.core.plan import STATUS_FUNCTIONS
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.expressions import STRING_LITERAL, DottedName
 from ci_parallel.loader.diagnostics import Span
 
 _LONGEST_REWRITE = 120
 _OPERATORS = {"&&": " and ", "||": " or ", "!": "not "}
-_WORKFLOW_TOKEN = lazy_regex(
+_WORKFLOW_TOKEN = re.compile(
     rf"{STRING_LITERAL}|\s*(?P<binary>&&|\|\|)\s*|(?P<unary>!)(?!=)\s*"
     r"|(?<![\w.])(?P<context>secrets|vars|runner)\.(?P<name>\w+)"
 )
-_WORKFLOW_EXPRESSION = lazy_regex(r"\$\{\{\s*(.*?)\s*\}\}")
+_WORKFLOW_EXPRESSION = re.compile(r"\$\{\{\s*(.*?)\s*\}\}")
 _HAND_IN = "hand it in through the workflow step's `env:`"
 _NAMES = {
     "matrix": "the item of a for_each is `item`, unless `as` names it otherwise",

@@ -1,17 +1,17 @@
 """The effective plan as YAML that reads back as the same values."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import yaml
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.loader.format import PLAN
 from ci_parallel.loader.tree import bare, resolve_scalar
 
 _TAG = "tag:yaml.org,2002:"
-_OTHER_LINE_BREAKS = lazy_regex("[\x85\u2028\u2029]")
+_OTHER_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 
 
 class _Dumper(yaml.SafeDumper):

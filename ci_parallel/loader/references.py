@@ -9,7 +9,6 @@ from msgspec import Struct
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.order import Order
 from ci_parallel.core.plan import Data, Join, Loop, Step, SubPlan
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import Kind
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.structs import replace
@@ -33,9 +32,9 @@ PLAN_NAMES = frozenset({"inputs", "env", "github", "run"})
 
 _OF_A_ROUND = ("index", "previous", "feedback")
 _LISTS_OF_RESULTS = ("results", "completed", "failed", "started")
-_IS_GUARDED = lazy_regex(r"\|\s*(default|d)\b|\bis\s+(not\s+)?(un)?defined\b")
-_WORKFLOW_OPERATOR = lazy_regex(r"&&|\|\||!(?!=)")
-_UNCALLED = lazy_regex(r"(?<![\w.-])(success|failure|always)\b(?!\s*\()")
+_IS_GUARDED = re.compile(r"\|\s*(default|d)\b|\bis\s+(not\s+)?(un)?defined\b")
+_WORKFLOW_OPERATOR = re.compile(r"&&|\|\||!(?!=)")
+_UNCALLED = re.compile(r"(?<![\w.-])(success|failure|always)\b(?!\s*\()")
 
 
 class Siblings(Struct, frozen=True):

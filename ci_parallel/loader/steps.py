@@ -1,5 +1,6 @@
 """Lists of steps, and what every kind of step has in common."""
 
+import re
 from functools import lru_cache
 from typing import Any
 
@@ -20,7 +21,6 @@ from ci_parallel.core.plan import (
     SubPlan,
     Tolerance,
 )
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import Shape
 from ci_parallel.core.structs import replace
@@ -40,6 +40,7 @@ from ci_parallel.loader.diagnostics import Span
 from ci_parallel.loader.findings import also_after_failure, build_findings
 from ci_parallel.loader.format import KEYS_BY_KIND, canonical, kinds_among, step_shape
 from ci_parallel.loader.jobs import build_job
+from ci_parallel.loader.loops import build_source, can_start_early, variable_of
 from ci_parallel.loader.ordering import arrange
 from ci_parallel.loader.output_schemas import build_schema
 from ci_parallel.loader.processes import with_process_keys
@@ -50,7 +51,7 @@ from ci_parallel.loader.siblings import check_siblings
 from ci_parallel.loader.tree import Map, is_template
 from ci_parallel.loader.worktrees import build_apply, build_worktree
 
-_CREDENTIALS = lazy_regex(r"(?<=://)[^/\s@]*@")
+_CREDENTIALS = re.compile(r"(?<=://)[^/\s@]*@")
 _JOB_KINDS = ("run", "http", "prompt")
 
 
@@ -153,8 +154,6 @@ def _build_step(
         )
         step = _build_single(section, kind, loose, in_sequence=in_sequence)
         return _with_policy(step, section) if step else None
-
-    from ci_parallel.loader.loops import build_source, can_start_early, variable_of
 
     variable = variable_of(section, context)
     within = replace(context, visible=context.visible.adding(variable, "loop"))

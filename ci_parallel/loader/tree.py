@@ -1,8 +1,8 @@
 """Mappings and lists that remember where each of their entries was written."""
 
+import re
 from typing import Any, TypeAlias
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json, as_typed
 from ci_parallel.loader.diagnostics import Span
 
@@ -11,8 +11,8 @@ _WORDS = {
     **dict.fromkeys(("false", "False", "FALSE"), False),
     **dict.fromkeys(("", "~", "null", "Null", "NULL"), None),
 }
-_INTEGER = lazy_regex(r"[-+]?(?:0|[1-9][0-9]{0,99})")
-_FLOAT = lazy_regex(
+_INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,99})")
+_FLOAT = re.compile(
     r"[-+]?(?:(?:0|[1-9][0-9]{0,99})(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]{1,2})?"
 )
 

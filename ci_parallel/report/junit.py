@@ -13,7 +13,6 @@ from ci_parallel.core.keys import (
     without_indexes,
     without_rounds,
 )
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import GROUP_KINDS
 from ci_parallel.core.text import printable
 from ci_parallel.core.values import to_text
@@ -23,7 +22,7 @@ from ci_parallel.store.reading import Record
 
 _LONGEST_OUTPUT = 16 * 1024
 _LONGEST_NAME = 200
-_NOT_IN_XML = lazy_regex("[\ud800-\udfff\ufffe\uffff]")
+_NOT_IN_XML = re.compile("[\ud800-\udfff\ufffe\uffff]")
 _TOTALS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 

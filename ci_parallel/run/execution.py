@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ci_parallel.core.errors import Failure, UsageError
 from ci_parallel.core.events import (
@@ -20,10 +19,13 @@ from ci_parallel.core.jobs import Runner
 from ci_parallel.core.outcome import Outcome
 from ci_parallel.core.results import Status, Stop, StopReason
 from ci_parallel.core.structs import replace
+from ci_parallel.core.timings import Timings
 from ci_parallel.core.values import Json, plural
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.scheduler import Scheduler
+from ci_parallel.run.artifacts import Artifacts
 from ci_parallel.run.context import RunContext
+from ci_parallel.run.merge_inputs import what_merge_lacks
 from ci_parallel.run.notices import missing_tool_notices, saving_notices, unset_notices
 from ci_parallel.run.preflight import check_review_token, check_runners, shard_identity
 from ci_parallel.run.services import (
@@ -37,21 +39,17 @@ from ci_parallel.run.services import (
     with_cache,
 )
 from ci_parallel.run.sources import ItemReader
+from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.reuse import ReusingRunner
 from ci_parallel.runners.services import Services
+from ci_parallel.runners.worktrees.service import GitWorktrees
+from ci_parallel.store.shards import Shards, read_shards
 from ci_parallel.store.tracebacks import save_traceback
 from ci_parallel.store.turn_log import LineReader
 from ci_parallel.system.env_files import add_env_files
 from ci_parallel.system.git import CheckoutState
 from ci_parallel.system.process.open_files import enough_open_files
 from ci_parallel.system.signals import Interruption
-
-if TYPE_CHECKING:
-    from ci_parallel.core.timings import Timings
-    from ci_parallel.run.artifacts import Artifacts
-    from ci_parallel.runners.answer_pool import AnswerPool
-    from ci_parallel.runners.worktrees.service import GitWorktrees
-    from ci_parallel.store.shards import Shards
 
 _DIRECTORY_CHECK_SECONDS = 1.0
 # What writing the results costs on a slow machine: for each step, and for each byte of answers.
@@ -108,8 +106,6 @@ class Run:
             if shards and self._artifacts:
                 self._notices += await self._artifacts.put_back(shards.artifacts)
             if shards and not shards.failure:
-                from ci_parallel.run.merge_inputs import what_merge_lacks
-
                 environ = self._request.environ
                 shards.failure = what_merge_lacks(loaded.plan, shards, self._artifacts, environ)
             pool = self._open_output(shards, runs)
@@ -159,7 +155,6 @@ class Run:
     def _read_shards(self, identity: dict[str, Json]) -> "Shards | None":
         if not self._request.merge:
             return None
-        from ci_parallel.store.shards import read_shards
 
         directories = [self._request.workspace / directory for directory in self._request.merge]
         shards = read_shards(directories, identity, self._output.path, self._context.scratch)
@@ -201,7 +196,6 @@ class Run:
             self._notices.append(Notice(f"there is no run to resume in {resume}; starting afresh"))
         if not answers:
             return None
-        from ci_parallel.runners.answer_pool import AnswerPool
 
         return AnswerPool(answers, self._context.loaded.plan, resumes=bool(resume))
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.plan import JobSpec, Loop, Members, Plan, Step, SubPlan
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.specs import RunSpec
 from ci_parallel.system.files import read_bounded
 
@@ -15,9 +14,9 @@ LATE_VARIABLE_HINT = (
     "If an earlier step writes it to $GITHUB_ENV, mention GITHUB_ENV in that step's script; "
     "a comment is enough"
 )
-_PATH = lazy_regex(r"[\w./-]+")
+_PATH = re.compile(r"[\w./-]+")
 # The usual way to write one variable, which shows that the line writes no other.
-_ASSIGNMENT = lazy_regex(r"""\becho +["']?(\w+)=[^\n;&|>\\]*>> *"?\$\{?GITHUB_ENV""")
+_ASSIGNMENT = re.compile(r"""\becho +["']?(\w+)=[^\n;&|>\\]*>> *"?\$\{?GITHUB_ENV""")
 
 
 class LateVariables:

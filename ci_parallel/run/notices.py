@@ -1,16 +1,16 @@
 """What is worth saying once a run has ended."""
 
+import re
 from collections.abc import Iterator
 
 from ci_parallel.core.events import Notice
 from ci_parallel.core.outcome import Outcome
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import listing, plural
 from ci_parallel.run.saving import MockWorkspace, RunWorkspace
 from ci_parallel.runners.dispatch import Dispatcher
 from ci_parallel.store.directory import REPLACED
 
-_NOT_FOUND = lazy_regex(r"^exited with code 127\b|: command not found$|is not on PATH")
+_NOT_FOUND = re.compile(r"^exited with code 127\b|: command not found$|is not on PATH")
 
 
 def unset_notices(dispatcher: Dispatcher) -> Iterator[Notice]:

@@ -1,20 +1,23 @@
 """What a run keeps in its output directory, from carrying old answers over to `results.json`."""
 
 import errno
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from ci_parallel.core.answers import StoredAnswer, StoredChange
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.outcome import Outcome
 from ci_parallel.core.results import Status
 from ci_parallel.core.values import listing
 from ci_parallel.run.secret_watch import SecretWatch
+from ci_parallel.store import late_masking
 from ci_parallel.store.applies import read_applies, write_applies
 from ci_parallel.store.artifact_index import Artifact, IndexWriter
+from ci_parallel.store.carried import Reusable
 from ci_parallel.store.directory import (
     CARRIED,
     RESULTS,
@@ -25,6 +28,7 @@ from ci_parallel.store.directory import (
 )
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.heartbeat import HEARTBEAT, write_heartbeat
+from ci_parallel.store.late_masking import masked_answer_line, rewrite_lines
 from ci_parallel.store.results_file import write_results
 from ci_parallel.store.saved_files import SavedFiles
 from ci_parallel.store.turn_log import LineReader, TurnLog
@@ -32,10 +36,6 @@ from ci_parallel.system.files import reason
 from ci_parallel.system.logs import LOGS, PATCHES, Logs, NoLogs
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
-
-if TYPE_CHECKING:
-    from ci_parallel.core.answers import StoredAnswer, StoredChange
-    from ci_parallel.store.carried import Reusable
 
 
 class RunOutput:
@@ -88,8 +88,6 @@ class RunOutput:
             answers = self._carry_over(resume)
             self._directory.clear()
             for name, source in files.items():
-                import shutil
-
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, self.path / name)
             for artifact in artifacts:
@@ -142,7 +140,6 @@ class RunOutput:
         if secrets.count == self._secrets_at_start:
             return []
         self.encoder.late = late = secrets.added_after(self._secrets_at_start)
-        from ci_parallel.store import late_masking
 
         self.turn_log.flush()
         removed: list[str] = []
@@ -209,7 +206,6 @@ class RunOutput:
         self._saved.write()
         if resume is None and not may_hold_answers(self.path):
             return []
-        from ci_parallel.store.carried import Reusable
 
         self._reusable = Reusable(self._scratch, self.encoder)
         if resume is None:
@@ -223,7 +219,6 @@ class RunOutput:
         return answers
 
     def _mask_carried_answers(self) -> None:
-        from ci_parallel.store.late_masking import masked_answer_line, rewrite_lines
 
         try:
             rewrite_lines(self.path / CARRIED, partial(masked_answer_line, encoder=self.encoder))

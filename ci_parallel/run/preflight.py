@@ -14,6 +14,7 @@ from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.github.context import TOKEN_HINT, is_in_workflow, pull_request_in
+from ci_parallel.github.workflow_secrets import values_in_workflow
 from ci_parallel.loader.load import Loaded
 from ci_parallel.run.late_variables import LATE_VARIABLE_HINT, LateVariables
 from ci_parallel.runners.dispatch import Dispatcher, missing_key
@@ -56,8 +57,6 @@ def add_workflow_secrets(
 ) -> None:
     """Before any guess is made, since the workflow's literals are not to be guessed."""
     if is_in_workflow(environ):
-        from ci_parallel.github.workflow_secrets import values_in_workflow
-
         found = values_in_workflow(environ, action_inputs)
         for value in found.secrets:
             secrets.add(value, "one of the workflow's `secrets`")

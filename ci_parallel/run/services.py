@@ -4,31 +4,35 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from ci_parallel.core.answers import StoredChange
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.jobs import Runner
 from ci_parallel.core.results import Kind
+from ci_parallel.core.timings import Timings
 from ci_parallel.github.context import is_withheld_from_jobs
+from ci_parallel.run.artifacts import Artifacts
+from ci_parallel.run.caching.cache import Cache
+from ci_parallel.run.caching.runner import CachingRunner
 from ci_parallel.run.context import RunContext
+from ci_parallel.run.findings import FindingsRunner
 from ci_parallel.run.request import RunRequest
+from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.checkouts import CheckoutWatch
 from ci_parallel.runners.dispatch import Dispatcher
+from ci_parallel.runners.prompt.mock import MockingRunner
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.shell.background import BackgroundOutput
 from ci_parallel.runners.shell.slots import SlotNumbers
+from ci_parallel.runners.worktrees.history import History
+from ci_parallel.runners.worktrees.recognition import Recognition
+from ci_parallel.runners.worktrees.service import GitWorktrees
+from ci_parallel.store.timings import read_timings
 from ci_parallel.system.files import DRAFT_PREFIX
 from ci_parallel.system.http.client import HttpClient
 from ci_parallel.system.logs import Logs
 from ci_parallel.system.process.manager import Processes
 from ci_parallel.system.signals import Grace
-
-if TYPE_CHECKING:
-    from ci_parallel.core.answers import StoredChange
-    from ci_parallel.core.timings import Timings
-    from ci_parallel.run.artifacts import Artifacts
-    from ci_parallel.runners.answer_pool import AnswerPool
-    from ci_parallel.runners.worktrees.service import GitWorktrees
 
 
 def make_services(context: RunContext, logs: Logs, grace: Grace, emit: Listener) -> Services:
@@ -66,8 +70,6 @@ def make_services(context: RunContext, logs: Logs, grace: Grace, emit: Listener)
 def make_dispatcher(context: RunContext, services: Services, *, sends_prompts: bool) -> Dispatcher:
     others: dict[Kind, Runner] = {}
     if any(step.kind is Kind.FINDINGS for step in context.loaded.plan.walk()):
-        from ci_parallel.run.findings import FindingsRunner
-
         others[Kind.FINDINGS] = FindingsRunner(services, is_mock=context.request.is_mock)
     return Dispatcher(services, others, sends_prompts=sends_prompts)
 
@@ -98,9 +100,6 @@ def make_worktrees(
     has_apply = any(step.kind is Kind.APPLY for step in steps)
     if not (has_apply or any(step.worktree for step in steps)):
         return None
-    from ci_parallel.runners.worktrees.history import History
-    from ci_parallel.runners.worktrees.recognition import Recognition
-    from ci_parallel.runners.worktrees.service import GitWorktrees
 
     history = History(applies, save_applies, services.workspace, resumes=bool(request.resume))
     # The shell may have sent our output to a file in the workspace.
@@ -121,7 +120,6 @@ def make_worktrees(
 
 
 def make_mock(dispatcher: Dispatcher) -> Runner:
-    from ci_parallel.runners.prompt.mock import MockingRunner
 
     return MockingRunner(dispatcher)
 
@@ -132,8 +130,6 @@ def with_cache(
     """The same runner, for a plan that has no `cache`."""
     if not context.loaded.plan.has_cache:
         return runner
-    from ci_parallel.run.caching.cache import Cache
-    from ci_parallel.run.caching.runner import CachingRunner
 
     cache = Cache(context.request, services)
     services.closing.push_async_callback(cache.close)
@@ -144,7 +140,6 @@ def with_cache(
 def make_artifacts(context: RunContext, emit: Listener) -> "Artifacts | None":
     if not any(step.artifacts for step in context.loaded.plan.walk()):
         return None
-    from ci_parallel.run.artifacts import Artifacts
 
     return Artifacts(context, emit)
 
@@ -152,7 +147,6 @@ def make_artifacts(context: RunContext, emit: Listener) -> "Artifacts | None":
 def timings_for(request: RunRequest) -> "tuple[Timings | None, list[Notice]]":
     if request.timings is None:
         return None, []
-    from ci_parallel.store.timings import read_timings
 
     timings, notice = read_timings(request.workspace / request.timings, str(request.timings))
     return timings, [notice]

@@ -12,6 +12,9 @@ from ci_parallel.core.plan import AXIS_SOURCE, ItemsOfDiff, Source, SourceKind
 from ci_parallel.core.results import LeftOut
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.engine.context import Items
+from ci_parallel.loader.sources.items import items_from
+from ci_parallel.loader.sources.stdin import StdinItems
+from ci_parallel.runners.diffs.items import diff_items
 from ci_parallel.runners.services import Services
 from ci_parallel.system.git_access import NO_FETCH, fetch_variables
 from ci_parallel.system.tasks import in_thread
@@ -37,7 +40,6 @@ class ItemReader:
         return read() if kind in (SourceKind.LIST, SourceKind.RANGE) else in_thread(read)
 
     def read_stdin(self, settings: Json) -> asyncio.Future[Any]:
-        from ci_parallel.loader.sources.stdin import StdinItems
 
         if self._has_read_stdin:
             raise StepError(Code.ITEMS_ERROR, "stdin has been read already; only one loop can")
@@ -49,12 +51,10 @@ class ItemReader:
 
     def read_files(self, root: Path, kind: SourceKind, argument: Json) -> Items:
         """Blocks."""
-        from ci_parallel.loader.sources.items import items_from
 
         return items_from(root, kind, argument)
 
     async def read_diff(self, root: Path, settings: Json) -> ItemsOfDiff:
-        from ci_parallel.runners.diffs.items import diff_items
 
         token = to_text(settings["env"].get("GITHUB_TOKEN", ""))
         access = fetch_variables(self._services.environ, token)

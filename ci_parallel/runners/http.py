@@ -1,6 +1,7 @@
 """`http` jobs: one request, or a request and then polling until its work is done."""
 
 import asyncio
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import quote, urlencode, urljoin
@@ -9,7 +10,6 @@ from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.jobs import Job, Limit, PreparedJob
 from ci_parallel.core.merging import MASK
 from ci_parallel.core.named_requests import NamedRequest
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import AttemptOutput, Kind, Result, Status
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RATE_SETTINGS, RunnerType, Shape, mapping
 from ci_parallel.core.specs import HttpSpec, Poll
@@ -41,7 +41,7 @@ RUNNER_TYPE = RunnerType(
 
 _SAFE_METHODS = ("GET", "HEAD")
 _SCHEMES = ("http://", "https://")
-_CREDENTIAL = lazy_regex(r"auth|cookie|key|token|secret|password")
+_CREDENTIAL = re.compile(r"auth|cookie|key|token|secret|password")
 
 
 class HttpRunner:

@@ -6,23 +6,20 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
 
+from ci_parallel.core.answers import StoredAnswer
 from ci_parallel.core.errors import Code
 from ci_parallel.core.events import Event, Notice, StepEnded
 from ci_parallel.core.jobs import Job, PreparedJob, Runner
 from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, listing, plural
+from ci_parallel.runners.answer_pool import AnswerPool
 from ci_parallel.runners.checkouts import CheckoutWatch
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.similar import fits, similar_identity
-from ci_parallel.system.jsonio import dumps
+from ci_parallel.system.jsonio import dumps_for_fingerprint
 from ci_parallel.system.variables import significant_variables
-
-if TYPE_CHECKING:
-    from ci_parallel.core.answers import StoredAnswer
-    from ci_parallel.runners.answer_pool import AnswerPool
 
 _REPLACEMENT_CHARACTER = "\ufffd".encode()
 _WORD = re.compile(r"\w+")
@@ -117,7 +114,7 @@ class ReusingRunner:
         self, job: Job, prepared: PreparedJob, identity: list[Json]
     ) -> "StoredAnswer | None":
         """For a prompt to a model, whose reply holds on any code."""
-        pool, encoded = self._pool, dumps(identity)
+        pool, encoded = self._pool, dumps_for_fingerprint(identity)
         prepared.fingerprint = fingerprint = similar = _digest(encoded)
         if prepared.cap is not None or job.scope.feedback:
             similar = _digest(similar_identity(identity, job.scope.feedback))
@@ -144,7 +141,7 @@ class ReusingRunner:
             self._may_edit[job.key] = bool(reuse)
         checkout = watch.state_for(job.key) if reuse else watch.at_start
         identity = [*identity, checkout.state, dict(scope.env), scope.path, scope.directory]
-        encoded = dumps(identity)
+        encoded = dumps_for_fingerprint(identity)
         prepared.fingerprint = fingerprint = similar = _digest(encoded)
         if _is_local(job):
             # Without `reuse`, git is not asked what earlier jobs did, so the state may be wrong.
@@ -152,7 +149,7 @@ class ReusingRunner:
             surroundings = f"{checkout.untracked} {self._variables_of(prepared)} {is_certain}"
             if job.spec.kind is Kind.RUN and not watch.sees_start(job.key):
                 # An earlier job may have built files from them that git ignores.
-                surroundings += _digest(dumps(self._inputs))
+                surroundings += _digest(dumps_for_fingerprint(self._inputs))
             prepared.fingerprint = fingerprint = _digest(encoded + surroundings.encode())
             prepared.similar_fingerprint = similar
         if pool is None:
@@ -182,7 +179,7 @@ class ReusingRunner:
                 for name, value in services.job_environ.items()
             }
             variables = significant_variables(inherited, " ".join(named), services.secrets)
-            self._variable_digests[named] = _digest(dumps(variables))
+            self._variable_digests[named] = _digest(dumps_for_fingerprint(variables))
         return self._variable_digests[named]
 
     def _from_fallback(self, job: Job) -> PreparedJob | None:

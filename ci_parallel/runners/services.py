@@ -5,7 +5,7 @@ import os
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
@@ -19,11 +19,9 @@ from ci_parallel.system.http.client import HttpClient, checked_headers
 from ci_parallel.system.logs import Logs
 from ci_parallel.system.process.manager import Processes
 from ci_parallel.system.redaction import Secrets
+from ci_parallel.system.repository.commands import Git
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import Grace
-
-if TYPE_CHECKING:
-    from ci_parallel.system.repository.commands import Git
 
 T = TypeVar("T")
 
@@ -81,7 +79,6 @@ class Services(Struct, frozen=True):
     has_command_files: bool = True
 
     def new_git(self, variables: Mapping[str, str] = {}) -> "Git":
-        from ci_parallel.system.repository.commands import Git
 
         added = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
         return Git(

@@ -10,6 +10,7 @@ from ci_parallel.core.specs import PromptSpec, RunSpec
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.values import Json
+from ci_parallel.runners.shell.invocation import bind
 
 T = TypeVar("T")
 _MOST_REMEMBERED = 256
@@ -31,8 +32,6 @@ def with_shown_form(request: dict[str, Json], job: Job) -> dict[str, Json]:
     """Raises StepError."""
     spec, changed = job.spec.details, {}
     if isinstance(spec, RunSpec) and (named := named_spec(spec, job.scope.names)) is not spec:
-        from ci_parallel.runners.shell.invocation import bind
-
         changed = bind(replace(job, spec=replace(job.spec, details=named))).request
     elif isinstance(spec, PromptSpec):
         changed = _named_prompt(request, spec, job)

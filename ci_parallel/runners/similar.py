@@ -13,7 +13,7 @@ from functools import lru_cache
 from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.text import whole
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.system.jsonio import dumps
+from ci_parallel.system.jsonio import dumps, dumps_for_fingerprint
 
 # What the providers call `max_tokens`, as a runner's `params` may have it.
 CAP_NAMES = ("max_completion_tokens", "max_tokens", "max_output_tokens")
@@ -27,7 +27,7 @@ def similar_identity(identity: Sequence[Json], feedback: Sequence[str]) -> bytes
     """A prompt's identity without its cap on tokens, and without what varies in the feedback."""
     runner, request, *rest = identity
     request = {name: value for name, value in request.items() if name != "max_tokens"}
-    encoded = dumps([_without_cap(runner), request, *rest])
+    encoded = dumps_for_fingerprint([_without_cap(runner), request, *rest])
     for text in feedback:
         steady = _WORD.sub(lambda word: "#" if _MAY_VARY.search(word[0]) else word[0], text)
         encoded = encoded.replace(dumps(text)[1:-1], dumps(steady)[1:-1])

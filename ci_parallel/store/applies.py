@@ -4,15 +4,12 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from ci_parallel.core.answers import StoredChange
 from ci_parallel.store.directory import APPLIED
 from ci_parallel.store.heartbeat import read_heartbeat
 from ci_parallel.system.files import atomic_write
 from ci_parallel.system.redaction import Secrets
-
-if TYPE_CHECKING:
-    from ci_parallel.core.answers import StoredChange
 
 _VERSION = 1
 _MOST_KEPT = 1000
@@ -23,8 +20,6 @@ def read_applies(directory: Path) -> "list[StoredChange]":
     with suppress(OSError, ValueError, LookupError, TypeError):
         stored = json.loads((directory / APPLIED).read_bytes())
         if stored["version"] == _VERSION:
-            from ci_parallel.core.answers import StoredChange
-
             changes = (StoredChange(**fields) for fields in stored["applies"])
             return [_with_time_of_kill(change, directory) for change in changes]
     return []

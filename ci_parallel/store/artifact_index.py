@@ -3,6 +3,7 @@
 import hashlib
 import json
 import posixpath
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -11,14 +12,13 @@ from typing import NamedTuple
 
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.git_paths import is_git_directory
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json, listing
 from ci_parallel.system.files import sha256_of
 
 ARTIFACTS = "artifacts"
 ARTIFACT_INDEX = "artifacts.jsonl"
 _VERSION = 1
-_LEFT_OUT = lazy_regex(r"(?:: |, )([^:,]+) is left out, since ([^,;]+)")
+_LEFT_OUT = re.compile(r"(?:: |, )([^:,]+) is left out, since ([^,;]+)")
 
 
 class Artifact(NamedTuple):

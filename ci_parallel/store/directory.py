@@ -10,7 +10,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.times import format_moment
 from ci_parallel.store.artifact_index import ARTIFACT_INDEX, ARTIFACTS, read_index
 from ci_parallel.store.heartbeat import HEARTBEAT
@@ -36,10 +35,10 @@ OWN_NAMES = (
     *(ARTIFACTS, ARTIFACT_INDEX, HEARTBEAT, SAVED, REPLACED),
 )
 
-_SEQ = lazy_regex(rb'^\{"seq":(\d+),', re.MULTILINE)
+_SEQ = re.compile(rb'^\{"seq":(\d+),', re.MULTILINE)
 _MARKS_OF_ANSWERS = (b'"kind":"prompt"', b'"changes":', b'"reuse":true')
 _TAIL_BYTES = 64 * 1024
-_STARTED_KEY = lazy_regex(rb'"event":"step_started","key":"([^"\\]*)"')
+_STARTED_KEY = re.compile(rb'"event":"step_started","key":"([^"\\]*)"')
 # What the start of each file looks like if a run wrote it.
 _START_OF_RESULTS = rb'\A\{\s*"version": ?\d+,\s*"run_id": ?"[^"]*",\s*"status": ?"\w+",\s*"error"'
 _SIGNATURES = {

@@ -8,21 +8,20 @@ from itertools import islice
 from pathlib import Path
 
 from ci_parallel.core.bounds import MIB
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.system.files import read_bounded
 from ci_parallel.system.redaction import Secrets
 
 # As deep as `apps/web/.env`. Every run pays for the search, so it is kept small.
 _DEEPEST = 2
 _MOST_DIRECTORIES = 500
-_NAME = lazy_regex(r"(?!.*(example|sample|template|dist$))(\.envrc|\.env\..+|.*\.env)")
-_ASSIGNMENT = lazy_regex(
+_NAME = re.compile(r"(?!.*(example|sample|template|dist$))(\.envrc|\.env\..+|.*\.env)")
+_ASSIGNMENT = re.compile(
     r"^[ \t]*(?:export[ \t]+)?([\w.-]+)[ \t]*=[ \t]*"
     r"""(?:'([^']*)'|"((?:[^"\\]|\\[\s\S])*+)"|(.*))""",
     re.MULTILINE,
 )
-_COMMENT = lazy_regex(r"\s#.*")
-_ESCAPE = lazy_regex(r'\\([n"\\$`])')
+_COMMENT = re.compile(r"\s#.*")
+_ESCAPE = re.compile(r'\\([n"\\$`])')
 
 
 def add_env_files(workspace: Path, secrets: Secrets) -> None:

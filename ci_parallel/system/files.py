@@ -1,6 +1,7 @@
 """Reading text files as people save them, and writing files atomically."""
 
 import fcntl
+import hashlib
 import json
 import os
 import select
@@ -118,7 +119,6 @@ def read_at_most(file: BinaryIO, most: int) -> bytes:
 
 def sha256_of(path: Path) -> str | None:
     """None if it cannot be read."""
-    import hashlib  # slow to import, and `--help` loads this module
 
     with suppress(OSError, ValueError), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

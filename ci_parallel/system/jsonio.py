@@ -1,32 +1,24 @@
 """JSON as bytes, always valid UTF-8, on one line."""
 
 import json
-from collections.abc import Callable
+import re
+
+import msgspec
 
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json
 
-_encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False)
+_STRING_OR_EXPONENT = re.compile(rb'("(?:[^"\\]++|\\.)*+")|e(?=[0-9])')
 
 
-def _portable_dumps(value: Json) -> bytes:
-    # A surrogate has no UTF-8 form, and strict readers reject its escape too.
-    return to_utf8(_encoder.encode(value))
-
-
-def _fastest_dumps() -> Callable[[Json], bytes]:
+def dumps(value: Json) -> bytes:
     try:
-        import orjson
-    except ImportError:
-        return _portable_dumps
-
-    def fast_dumps(value: Json) -> bytes:
-        try:
-            return orjson.dumps(value)
-        except TypeError:  # a lone surrogate, or an integer past 64 bits
-            return _portable_dumps(value)
-
-    return fast_dumps
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        # A surrogate has no UTF-8 form, and strict readers reject its escape too.
+        return to_utf8(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
 
 
-dumps = _fastest_dumps()
+def dumps_for_fingerprint(value: Json) -> bytes:
+    """Stored fingerprints were made with a sign in each exponent: `1e+16`, and not `1e16`."""
+    return _STRING_OR_EXPONENT.sub(lambda match: match[1] or b"e+", dumps(value))

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.system.files import write_all
 from ci_parallel.system.redaction import Secrets, redacted
 
@@ -15,7 +14,7 @@ PATCHES = "patches"
 NEXT_ATTEMPT = b"\n--- next attempt ---\n"
 _LONGEST_STEM = 180
 _AS_FILE_NAME = str.maketrans({"[": ".", "/": ".", "]": None})
-_PLAIN = lazy_regex(r"[\w.@-]+", re.ASCII)
+_PLAIN = re.compile(r"[\w.@-]+", re.ASCII)
 
 
 def log_name(key: str) -> str:

@@ -3,6 +3,8 @@
 import itertools
 import json
 import os
+import shutil
+import tempfile
 import threading
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -14,7 +16,6 @@ from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.text import Text, to_bytes
 from ci_parallel.system.files import write_all
-from ci_parallel.system.temporary import make_directory, remove_directory
 
 # A longer text goes to disk, so that memory does not grow with what jobs print.
 _KEPT_IN_MEMORY = 64 * 1024
@@ -37,7 +38,7 @@ class Scratch:
         # A job that clears out /tmp takes ours with it.
         with self._making:
             if self._directory is None or not os.path.isdir(self._directory):
-                self._directory = make_directory()
+                self._directory = os.path.abspath(tempfile.mkdtemp(prefix="ci-parallel-"))
             return self._directory
 
     def new_path(self, suffix: str = "") -> str:
@@ -81,13 +82,11 @@ class Scratch:
         if self._pack:
             self._pack.close()
         if self._directory:
-            remove_directory(self._directory)
+            shutil.rmtree(self._directory, ignore_errors=True)
 
     def _append_to_pack(self, data: bytes) -> Text:
         """One file for all, which has no name, so that no job can remove it."""
         if self._pack is None:
-            import tempfile
-
             self._pack = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - `close` closes it
         offset = self._pack.seek(0, os.SEEK_END)
         write_all(self._pack.fileno(), data)

@@ -5,39 +5,38 @@ kept for resume. So a name is never enough, and the value must look like a secre
 """
 
 import os
+import re
 from functools import lru_cache
-
-from ci_parallel.core.regexes import lazy_regex
 
 SHORTEST_GUESSED = 8
 
-_WORD_BREAK = lazy_regex(r"[^A-Za-z0-9]+|(?<=[a-z])(?=[A-Z])")
-_SECRET_NAME = lazy_regex(
+_WORD_BREAK = re.compile(r"[^A-Za-z0-9]+|(?<=[a-z])(?=[A-Z])")
+_SECRET_NAME = re.compile(
     r"TOKEN(?!S|IZ)|SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|WEBHOOK|CONNECTION_?STRING"
     r"|(API|ACCESS|ACCOUNT|AUTH|DEPLOY|ENCRYPTION|GPG|LICEN[CS]E|MASTER|PRIVATE|SIGNING|SSH)_?KEY"
     r"|((?<!BY)(?<!COM)PASS|(^|_)(PAT|PW|DSN|AUTH|AUTHORIZATION|COOKIE|CREDS)|._PWD)(_\d+)?$"
 )
 # These say where a secret is or what it is called, or they hold a position in a list.
-_ABOUT_A_SECRET = lazy_regex(
+_ABOUT_A_SECRET = re.compile(
     r"_(FILE|PATH|DIR|NAME|ARN|TYPE|HELPER|STORE|USER|USERNAME)$"
     r"|^(?!.*WEBHOOK).*TOKEN_(REQUEST_)?(URL|URI|ENDPOINT)$|(PAGE|NEXT|CONTINUATION)_TOKEN$"
 )
 # These are mostly settings, but `AUTH_TOKEN_HEADER` can hold the token itself.
-_SETTING = lazy_regex(
+_SETTING = re.compile(
     r"_(EVENT|CHANNEL|ENCODING|LIMIT|HEADER|PROVIDER|BACKEND|MANAGER|ENGINE|SOURCE|PATH|FILE|DIR"
     r"|NAME|TYPE|KIND|MODE|METHOD|FORMAT|ALGORITHM|ALG|MODEL|VERSION|REGION|PROJECT|NAMESPACE"
     r"|PREFIX|SUFFIX|PATTERN|REGEX|POLICY|SCOPE|ISSUER|AUDIENCE|TTL|TIMEOUT|EXPIRY|EXPIRES_(IN|AT)"
     r"|LIFETIME|INTERVAL|SECOND|LENGTH|SIZE|COUNT|BUDGET|HOST|PORT|BRANCH|FIELD|ENV_VAR|LABEL)S?$"
 )
-_SOME_KEY = lazy_regex(r"^(?!.*(CACHE|PUBLIC|PUBLISHABLE|HOST)).*_KEY$")
+_SOME_KEY = re.compile(r"^(?!.*(CACHE|PUBLIC|PUBLISHABLE|HOST)).*_KEY$")
 # Commit ids, digests and UUIDs have letters of only one case.
-_RANDOM = lazy_regex(r"(?=[^\W_]*[a-z])(?=[^\W_]*[A-Z])(?=[^\W_]*\d)(?<![^\W_])[^\W_]{16}")
-_GENERATED = lazy_regex(
+_RANDOM = re.compile(r"(?=[^\W_]*[a-z])(?=[^\W_]*[A-Z])(?=[^\W_]*\d)(?<![^\W_])[^\W_]{16}")
+_GENERATED = re.compile(
     # Letters and digits take turns, or go on for longer than a word, or make a UUID.
     r"(?<![^\W_])(?=[^\W_]{8})[^\W_]*?\d[A-Za-z]++\d|(?=[A-Za-z]{0,15}\d)[^\W_]{16}|[^\W_]{24}"
     r"|[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-"
 )
-_PLAIN_WORD = lazy_regex(r"[A-Z]?[a-z]{1,12}|[A-Z]{1,12}")
+_PLAIN_WORD = re.compile(r"[A-Z]?[a-z]{1,12}|[A-Z]{1,12}")
 
 
 def is_plain_word(value: str) -> bool:

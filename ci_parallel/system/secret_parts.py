@@ -6,15 +6,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from urllib.parse import unquote
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import Json
 from ci_parallel.system.secret_names import looks_random, looks_secret
 from ci_parallel.system.secret_shapes import shapes_in
 
-_PATH_AND_QUERY = lazy_regex(r"://[^/?#\s]*+([^\s\"']+)")
+_PATH_AND_QUERY = re.compile(r"://[^/?#\s]*+([^\s\"']+)")
 # An `=` at the end of a piece is the padding of base64.
-_NAMED_PIECE = lazy_regex(r"(?:([\w.-]+)=(?=[^=]))?(.*)")
+_NAMED_PIECE = re.compile(r"(?:([\w.-]+)=(?=[^=]))?(.*)")
 
 
 def parts_of(secret: str) -> Iterator[str]:

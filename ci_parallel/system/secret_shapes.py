@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from functools import cache
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.system.secret_names import SHORTEST_GUESSED, is_plain_word
 
 # By how a token starts: the pattern of the rest.
@@ -64,7 +63,7 @@ _AFTER_A_LABEL = [
 _LITERAL_BYTES = bytes(set(b"".join([*_TOKENS, *(label for label, _ in _AFTER_A_LABEL)])))
 # Neither a port before a query nor an image's tag before its digest is a password. One with an
 # unescaped slash must have a digit or a capital, to tell it from `host:port/path@version`.
-_URL_PASSWORD = lazy_regex(
+_URL_PASSWORD = re.compile(
     rb"://[\w.%+~-]{0,200}+:(?!\d+[?#])([^\s/\\\"'`<>{}]{4,500}"
     rb"|(?!(?:\d*|port|PORT)/)(?=[^\s@]{0,200}[\dA-Z])[^\s@,\\\"'`<>{}]{8,200}+(?<!/))"
     rb"@(?!sha\d+:)[\w\[]"
@@ -78,20 +77,20 @@ _PASSWORD = (
 # The shell's `PWD` is a directory.
 _PASSWORD_LABELS = {b"password=": _PASSWORD, b"pwd=": rb"(?!['\"]?/)" + _PASSWORD}
 # A string literal, a text with no digit, or a name such as `args.db2` or `read_v2(`.
-_CODE = lazy_regex(r"""["'{]|\D*$|[a-z_][a-z\d]*[_.(\[][a-z_"')]""")
+_CODE = re.compile(r"""["'{]|\D*$|[a-z_][a-z\d]*[_.(\[][a-z_"')]""")
 PEM_START = b"-----BEGIN "
 _BREAK = rb"(?:\s|\\+[rn])++"
-_PRIVATE_KEY = lazy_regex(
+_PRIVATE_KEY = re.compile(
     rb"%b[A-Z ]*PRIVATE KEY(?: BLOCK)?-----(?:%b[\w-]+: [^\n\\]*)*+(?=%b[\w+/]{40})"
     rb"((?:%b[A-Za-z0-9+/=]++(?=[\s\\-]))++)" % (PEM_START, _BREAK, _BREAK, _BREAK)
 )
 # What may stand right before a token, though it ends in a letter or a digit.
-_ESCAPE = lazy_regex(rb"(?:\\[nrt]|\[[\d;]*m|%[0-9A-F]{2})\Z")
-_PLACEHOLDER = lazy_regex(
+_ESCAPE = re.compile(rb"(?:\\[nrt]|\[[\d;]*m|%[0-9A-F]{2})\Z")
+_PLACEHOLDER = re.compile(
     r"(?i:example|xxxx|your[_-]|placeholder|redacted)|\.\.\.|\*\*\*|0{12}"
     r"|^(?:\$[(A-Za-z_]|%[s(]|\[)|^[A-Z]+(?:_[A-Z]+)+$"
 )
-_SAMPLE_PASSWORD = lazy_regex(
+_SAMPLE_PASSWORD = re.compile(
     r"(?=.*(?:pass|secret|test|pw|token))[a-z_.-]+\d{0,4}|[\d.]+", re.IGNORECASE
 )
 

@@ -1,15 +1,14 @@
 """Undoes the line breaks that `base64` and its kin put into their output."""
 
+import re
 from bisect import bisect_left, bisect_right
-
-from ci_parallel.core.regexes import lazy_regex
 
 # The usual widths are 76, 64 and 60.
 SHORTEST_WRAPPED_LINE = 60
 _LINE = rb"[\w+/-]{%d}" % SHORTEST_WRAPPED_LINE
 # The break comes first in these patterns, so that the search skips from one to the next.
-_BREAK = lazy_regex(rb"\n(?:(?<=%b\n)|(?<=%b\r\n))" % (_LINE, _LINE))
-BREAK_IN_JSON = lazy_regex(rb"\\[rn](?<=%b..)" % _LINE)
+_BREAK = re.compile(rb"\n(?:(?<=%b\n)|(?<=%b\r\n))" % (_LINE, _LINE))
+BREAK_IN_JSON = re.compile(rb"\\[rn](?<=%b..)" % _LINE)
 
 
 class Unwrapped:

@@ -76,10 +76,7 @@ def _serve():
 def _warm_up():
     """What Python does only on first use would take a quarter of each fork's time."""
     from ci_parallel import cli, run_plan
-    from ci_parallel.core.regexes import _Lazy
 
-    for pattern in [one for one in gc.get_objects() if type(one) is _Lazy]:
-        assert pattern.match  # this compiles it
     for name in ("run", "merge", "validate"):
         cli.main.commands[name].make_context(name, ["plan.yml"], resilient_parsing=True)
     with tempfile.TemporaryDirectory() as directory, chdir(directory):

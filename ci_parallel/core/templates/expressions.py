@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from ci_parallel.core.errors import NotKnownError, StepError, TemplateError
 from ci_parallel.core.hints import with_hint
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.lookup import Missing, Names, View, member, missing_key, plain
 from ci_parallel.core.templates.strictness import condition
 from ci_parallel.core.templates.workflow_hints import (
@@ -29,10 +28,10 @@ STRING_LITERAL = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 KEYWORDS = frozenset({"true", "false", "none", "null", "True", "False", "None", "not"})
 
 _SEGMENT = r"\w+(?:-+\w+)*"
-_DOTTED_NAME = lazy_regex(rf"(?!loop\..*-)[A-Za-z_]\w*(?:\.{_SEGMENT})*")
-_STEPS = lazy_regex(rf"{STRING_LITERAL}|(?<![\w.-])(?P<steps>steps)(?=[.\[])", re.DOTALL)
-_HAS_TEST = lazy_regex(r"\sis\s|\b(select|reject)(attr)?\b")
-_TOKEN = lazy_regex(
+_DOTTED_NAME = re.compile(rf"(?!loop\..*-)[A-Za-z_]\w*(?:\.{_SEGMENT})*")
+_STEPS = re.compile(rf"{STRING_LITERAL}|(?<![\w.-])(?P<steps>steps)(?=[.\[])", re.DOTALL)
+_HAS_TEST = re.compile(r"\sis\s|\b(select|reject)(attr)?\b")
+_TOKEN = re.compile(
     rf"{STRING_LITERAL}|(?<![\w.])(?:\d[\d.]*|loop\.\w+)|\.(?P<name>(?>{_SEGMENT}))(?!\s*\()",
     re.DOTALL,
 )

@@ -1,20 +1,20 @@
 """How the values of an expression become JSON and text, which is never as Python writes them."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from jinja2 import Undefined
 from jinja2.sandbox import SandboxedFormatter
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.allowance import ALLOWANCE, require_bits
 from ci_parallel.core.templates.lookup import View
 from ci_parallel.core.values import Json, to_text
 
 # Python turns no integer of more than 4,300 digits into text.
 _MAX_PRINTABLE_BITS = 14_284
-_CONVERSION = lazy_regex(
+_CONVERSION = re.compile(
     r"%(?:\((?P<key>[^)]*)\))?(?P<specification>[-#+ \d.*]*)[hlL]?(?P<type>.?)"
 )
 

@@ -4,20 +4,20 @@ Outputs, variables and the cells of a table are always strings, so this mistake 
 """
 
 import operator
+import re
 from collections.abc import Callable, Iterable
 from enum import StrEnum
 from typing import Any, TypeVar
 
 from ci_parallel.core.errors import TemplateError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.statuses import check_possible
 from ci_parallel.core.values import as_typed, describe, to_text
 
 _Value = TypeVar("_Value")
 
-_SPELLS_FALSE = lazy_regex(r"(?i)\s*(false|no|off|null|0(\.0+)?|\[\]|\{\})\s*")
-_SPELLS_BOOLEAN = lazy_regex(r"(?i)\s*(true|false)\s*")
-_SPELLS_NUMBER = lazy_regex(r"\s*[-+]?[0-9]{1,100}(\.[0-9]{1,100})?\s*")
+_SPELLS_FALSE = re.compile(r"(?i)\s*(false|no|off|null|0(\.0+)?|\[\]|\{\})\s*")
+_SPELLS_BOOLEAN = re.compile(r"(?i)\s*(true|false)\s*")
+_SPELLS_NUMBER = re.compile(r"\s*[-+]?[0-9]{1,100}(\.[0-9]{1,100})?\s*")
 _ORDERS = {"lt": operator.lt, "lteq": operator.le, "gt": operator.gt, "gteq": operator.ge}
 _TO_NUMBER = "convert the string with `| int` or `| float`"
 

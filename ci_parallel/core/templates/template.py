@@ -7,7 +7,6 @@ from typing import Any
 from msgspec import Struct
 
 from ci_parallel.core.errors import TemplateError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.expressions import (
     STRING_LITERAL,
     Expression,
@@ -17,11 +16,11 @@ from ci_parallel.core.templates.expressions import (
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.values import Json, to_text
 
-_BRACE_OR_STRING = lazy_regex(rf"[{{}}]|{STRING_LITERAL}", re.DOTALL)
+_BRACE_OR_STRING = re.compile(rf"[{{}}]|{STRING_LITERAL}", re.DOTALL)
 # `{{.Names}}` and `{{json .Config}}` are for docker, go or kubectl.
-_GO_TEMPLATE = lazy_regex(r"\{\{-?\s*(?:\.|[a-z]+\s+(?:\"[^\"]*\"\s+)?\(?[.$])")
-_GO_KEYWORD = lazy_regex(r"\{\{-?\s*(?:end|else|println|\$\w*[\w.]*|\"\\[nt]\")\s*-?\}\}")
-_LITERAL_BRACES = lazy_regex(r"""\s*(['"])([{}$]+)\1\s*""")
+_GO_TEMPLATE = re.compile(r"\{\{-?\s*(?:\.|[a-z]+\s+(?:\"[^\"]*\"\s+)?\(?[.$])")
+_GO_KEYWORD = re.compile(r"\{\{-?\s*(?:end|else|println|\$\w*[\w.]*|\"\\[nt]\")\s*-?\}\}")
+_LITERAL_BRACES = re.compile(r"""\s*(['"])([{}$]+)\1\s*""")
 
 
 class TemplateSyntaxError(TemplateError):

@@ -1,14 +1,14 @@
 """URL templates, in which a value cannot change the URL's structure."""
 
+import re
 from urllib.parse import quote
 
 from ci_parallel.core.errors import TemplateError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.lookup import Names
 from ci_parallel.core.templates.template import Template
 from ci_parallel.core.values import to_text
 
-_SEGMENT_END = lazy_regex(r"[/?#]|$")
+_SEGMENT_END = re.compile(r"[/?#]|$")
 
 
 def render_url(template: Template, names: Names) -> str:

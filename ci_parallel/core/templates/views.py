@@ -1,6 +1,7 @@
 """Results as templates see them."""
 
 from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 from itertools import chain
 from typing import Any
 
@@ -179,7 +180,6 @@ def with_result(names: Names, result: Result) -> Names:
 
 
 def is_mistyped_field(name: str) -> bool:
-    from difflib import get_close_matches
 
     return name not in _GETTERS and bool(get_close_matches(name, _GETTERS, cutoff=0.75))
 

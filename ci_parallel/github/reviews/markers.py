@@ -5,15 +5,15 @@ change from push to push. Only the first line of a comment is read, and no model
 """
 
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from ci_parallel.core.findings import Finding
-from ci_parallel.core.regexes import lazy_regex
 
-_FIRST_LINE = lazy_regex(r"<!-- ci-parallel ([0-9a-f. ]+) -->")
+_FIRST_LINE = re.compile(r"<!-- ci-parallel ([0-9a-f. ]+) -->")
 # Leaves out white space, and whatever depends on the encoding.
-_INSIGNIFICANT = lazy_regex(r"[^!-~]")
+_INSIGNIFICANT = re.compile(r"[^!-~]")
 
 
 class Marker(NamedTuple):

@@ -1,15 +1,16 @@
 """What R, pandas and PowerShell write by default, where that would read as the wrong items."""
 
-from ci_parallel.core.regexes import lazy_regex
+import re
+
 from ci_parallel.core.values import Json
 
 R_HINT = "if R's write.table wrote it, use write.csv"
 
-_TYPE_LINE = lazy_regex(r"\A#TYPE [^\s,;]+(?=[\r\n])")
+_TYPE_LINE = re.compile(r"\A#TYPE [^\s,;]+(?=[\r\n])")
 # An empty line comes first, and dashes underline the names of the columns.
-_SCREEN_TABLE = lazy_regex(r"\r?\n(?:.*\n){0,5}.*\w.*\n *-++(?: +-++)* *\r?\n")
-_QUOTED_NAMES_WITH_SPACES = lazy_regex(r'"[^"\n]*"(?: "[^"\n]*")++\r?\n')
-_NUMBERED_ROW_WITH_SPACES = lazy_regex(r'"[^"\n]*"(?: "[^"\n]*")*+\r?\n"[0-9]+" [^\s,;|]')
+_SCREEN_TABLE = re.compile(r"\r?\n(?:.*\n){0,5}.*\w.*\n *-++(?: +-++)* *\r?\n")
+_QUOTED_NAMES_WITH_SPACES = re.compile(r'"[^"\n]*"(?: "[^"\n]*")++\r?\n')
+_NUMBERED_ROW_WITH_SPACES = re.compile(r'"[^"\n]*"(?: "[^"\n]*")*+\r?\n"[0-9]+" [^\s,;|]')
 
 
 def without_type_line(text: str) -> str:

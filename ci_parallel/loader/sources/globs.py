@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,9 +12,8 @@ from msgspec import Struct
 from ci_parallel.core.bounds import MAX_ITEMS
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.globs import WILDCARD, expand_braces
-from ci_parallel.core.regexes import lazy_regex
 
-_SPECIAL = lazy_regex(r"[*?[{]")
+_SPECIAL = re.compile(r"[*?[{]")
 # Hides a path's own braces and commas while the pattern's are expanded. No path has a NUL.
 _HIDDEN = {"{": "\0(", "}": "\0)", ",": "\0;"}
 

@@ -1,12 +1,11 @@
 """The signs that a row of a table is its header, for when a title could be taken for it."""
 
+import re
 from collections.abc import Sequence
 
-from ci_parallel.core.regexes import lazy_regex
-
 # A number, a date, an address or a path.
-_VALUE = lazy_regex(r"\A[-+$€£]?[0-9]|\S@\S|\A\S*[/.]\w\S*\Z")
-_COMMON_NAME = lazy_regex(
+_VALUE = re.compile(r"\A[-+$€£]?[0-9]|\S@\S|\A\S*[/.]\w\S*\Z")
+_COMMON_NAME = re.compile(
     r"(?i)(?:\w+[ _-])?(?:id|key|name|title|url|link|e-?mail|address|path|file|host|repo|cmd"
     r"|command|prompt|question|answer|text|description|input|output|value|type|status|date"
     r"|version|user|city|country|region|language|category)"

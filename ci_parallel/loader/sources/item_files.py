@@ -14,7 +14,6 @@ from ci_parallel.core.bounds import MAX_ITEMS, MAX_PLAN_NODES, MAX_TEXT_BYTES
 from ci_parallel.core.counting import check_json_size, check_line_count, too_many
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.plan import ItemsWithNotice
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json, describe, parse_json
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile
 from ci_parallel.loader.document import UnreadableError, parse_yaml
@@ -24,10 +23,10 @@ from ci_parallel.loader.sources.tables import read_table
 from ci_parallel.loader.tree import bare, retyped
 from ci_parallel.system.files import decode_file, read_bounded
 
-_LINE_END = lazy_regex(r"\r\n|\r|\n")
+_LINE_END = re.compile(r"\r\n|\r|\n")
 # It starts like UTF-16, and would be decoded as that.
 _FIND_PRINT0 = re.compile(rb"([^\0])\0\1/")
-_FILLED_LINE = lazy_regex(r"\S[^\r\n]*")
+_FILLED_LINE = re.compile(r"\S[^\r\n]*")
 
 
 def read_items(path: Path, name: str) -> list[Json]:

@@ -11,6 +11,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.plan import AXIS_SOURCE, NEEDS_ITEMS, SourceKind, no_items_error
 from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.loader.sources.globs import Part, find_paths
+from ci_parallel.loader.sources.item_files import read_items
 from ci_parallel.system.files import reason
 
 
@@ -52,7 +53,6 @@ def _glob_parts(argument: Json) -> list[Part]:
 
 
 def _file_items(workspace: Path, name: str) -> Sequence[Json]:
-    from ci_parallel.loader.sources.item_files import read_items
 
     try:
         return read_items(workspace / name, name)

@@ -13,16 +13,15 @@ from msgspec import Struct
 
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_TEXT_BYTES
 from ci_parallel.core.counting import check_table_size, too_many
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.loader.sources.exports import R_HINT
 from ci_parallel.loader.sources.headers import header_signs, is_common_name
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-_ADDRESS = lazy_regex(r"://|\w@[\w-]+\.[a-z]")
-_DECLARED_SEPARATOR = lazy_regex(r'"?sep=(.)"?[^\S\r\n]*(?=[\r\n])', re.IGNORECASE)
-_INDEX = lazy_regex(r"-?[0-9]")
-_LINE = lazy_regex(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
-_NUMBER = lazy_regex(r"-?[0-9]+(?:\.[0-9]+)?")
+_ADDRESS = re.compile(r"://|\w@[\w-]+\.[a-z]")
+_DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?[^\S\r\n]*(?=[\r\n])', re.IGNORECASE)
+_INDEX = re.compile(r"-?[0-9]")
+_LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]++")
+_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?")
 _TOTALS = ("total", "totals", "grand total", "sum")
 _MOST_TITLES = 1000
 _SAMPLE_ROWS = 20

@@ -1,7 +1,8 @@
 """Reads a pod's status, and tells the cluster's errors apart from a command that failed."""
 
+import re
+
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json
 from ci_parallel.runners.kubernetes.manifests import CONTAINER
 
@@ -9,7 +10,7 @@ _CANNOT_PULL = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImag
 _CANNOT_CREATE = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 _CANNOT_START = ("StartError", "ContainerCannotRun")
 # The kubelet says this when it is busy, and tries again by itself.
-_KUBELET_RETRIES = lazy_regex(r"pull QPS exceeded|failed to sync \w+ cache")
+_KUBELET_RETRIES = re.compile(r"pull QPS exceeded|failed to sync \w+ cache")
 
 
 def state_of(pod: Json) -> Json:

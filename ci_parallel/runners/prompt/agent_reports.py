@@ -1,12 +1,12 @@
 """Reads the JSON that each agent CLI prints."""
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from msgspec import Struct
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.structs import replace
 from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import Json, to_text
@@ -19,7 +19,7 @@ CLAUDE_SESSION_FLAGS = frozenset(
     {"--no-session-persistence", "--resume", "-r", "--continue", "-c", "--session-id"}
 )
 UNREADABLE = (ValueError, LookupError, TypeError, AttributeError)
-_CODEX_STATUS = lazy_regex(r"unexpected status (\d{3})\b")
+_CODEX_STATUS = re.compile(r"unexpected status (\d{3})\b")
 
 
 class Report(Struct, frozen=True):

@@ -10,7 +10,6 @@ from msgspec import Struct
 
 from ci_parallel.core.errors import TemplateError
 from ci_parallel.core.files import Files
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json, describe, to_text
 
 _SIGNATURES = {
@@ -20,7 +19,7 @@ _SIGNATURES = {
     "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
     "application/pdf": re.compile(rb"\s*%PDF-"),
 }
-_BASE64 = lazy_regex(r"(?<=base64,)[A-Za-z0-9+/=\\]+|[A-Za-z0-9+/]{200,}=*")
+_BASE64 = re.compile(r"(?<=base64,)[A-Za-z0-9+/=\\]+|[A-Za-z0-9+/]{200,}=*")
 
 
 class Attachment(Struct, frozen=True):

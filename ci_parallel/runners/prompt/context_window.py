@@ -4,10 +4,10 @@ The only sign is the reported count of input tokens, so this compares it with th
 that any tokenizer could make of the prompt.
 """
 
+import re
 from collections.abc import Iterator
 
 from ci_parallel.core.errors import Code
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json
 from ci_parallel.runners.prompt.base import PreparedPrompt
 from ci_parallel.runners.prompt.endings import PartialReplyError
@@ -15,7 +15,7 @@ from ci_parallel.runners.prompt.usage import count
 
 # Each match is at least one token: a word, a few digits, or a few Chinese, Japanese or Korean
 # characters. Punctuation and space count for nothing, since long runs of them can be one token.
-_TOKEN = lazy_regex(
+_TOKEN = re.compile(
     r"[A-Za-z\u00c0-\u1fff]{1,16}|[0-9]{1,4}|[\u3040-\u9fff\uac00-\ud7af]{1,3}",
 )
 # A lower count is no context's size. It is a placeholder, from a gateway that does not count.

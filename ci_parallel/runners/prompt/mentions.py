@@ -6,19 +6,18 @@ In doubt it is a mention, since that costs no more than asking again.
 import re
 from typing import NamedTuple
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json
 
 _CONTEXT_CHARACTERS = 200
 _MARKUP = " \t\r*_`"
-_SET_APART = lazy_regex(r"(?:\A|[\n:.!?>：。]|```\w*)\Z")
-_SENTENCE_ENDS = lazy_regex(r"\Z|[\n.!<。A-Z]")
-_EXAMPLE_FOLLOWS = lazy_regex(
+_SET_APART = re.compile(r"(?:\A|[\n:.!?>：。]|```\w*)\Z")
+_SENTENCE_ENDS = re.compile(r"\Z|[\n.!<。A-Z]")
+_EXAMPLE_FOLLOWS = re.compile(
     r"\b(?:example|e\.g\.|such as|looks? like|would (?:be|look|return|give)"
     r"|(?:the|expected) format)[^.!?\n]{0,40}\Z",
     re.IGNORECASE,
 )
-_GIVES_UP = lazy_regex(
+_GIVES_UP = re.compile(
     r"\bI(?: could ?n.t| can ?not| can.t|(?: am|.m| was) (?:unable|not able) to| do ?n.t have)"
     r"(?! (?:find|spot|identify)\b| \w+ any\b)"
 )

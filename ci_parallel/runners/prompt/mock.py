@@ -3,7 +3,6 @@
 from ci_parallel.core.defaults import PLACEHOLDER
 from ci_parallel.core.jobs import Job, PreparedJob, Runner
 from ci_parallel.core.results import AttemptOutput
-from ci_parallel.core.schemas.placeholders import placeholder_for
 from ci_parallel.core.values import to_text
 from ci_parallel.runners.prompt.base import PreparedPrompt
 
@@ -30,6 +29,9 @@ class _Mocked(PreparedJob):
     async def run(self, attempt: AttemptOutput) -> None:
         attempt.response = f"A {PLACEHOLDER} answer."
         if schema := self._prompt.schema:
+            # It imports jsonschema, which only a plan with a schema should wait for.
+            from ci_parallel.core.schemas.placeholders import placeholder_for
+
             attempt.given_output = (placeholder_for(schema),)
             attempt.response = to_text(attempt.given_output[0])
         self._prompt.keep_conversation(attempt)

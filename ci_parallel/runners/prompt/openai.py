@@ -1,8 +1,8 @@
 """Chat Completions, as OpenAI, Azure, Gemini, OpenRouter, Ollama, vLLM and llama.cpp serve it."""
 
+import re
 from hashlib import sha256
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.usage import Usage
@@ -22,7 +22,7 @@ RUNNER_TYPE = MODEL_TYPE
 _OLD_CAP, _NEW_CAP = "max_tokens", "max_completion_tokens"
 _OTHER_GEMINI_FAILURES = ("OTHER", "LANGUAGE")
 # From GPT-5.6 on, the cache matches only up to a breakpoint. Older models find any shared prefix.
-_NEEDS_BREAKPOINT = lazy_regex(r"\bgpt-(?:5\.(?:[6-9]|\d\d)|[6-9](?!\d))")
+_NEEDS_BREAKPOINT = re.compile(r"\bgpt-(?:5\.(?:[6-9]|\d\d)|[6-9](?!\d))")
 _BREAKPOINT = "prompt_cache_breakpoint"
 _ABOUT_THE_MARK = ("cache", "content", "system", "developer")
 

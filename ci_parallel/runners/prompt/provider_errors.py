@@ -1,7 +1,8 @@
 """What a provider's error means. Each has its own statuses and words for the same few causes."""
 
+import re
+
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json, parse_json, to_text
 from ci_parallel.runners.services import Config
 from ci_parallel.system.http.client import HttpResponse, retry_after, status_error
@@ -38,8 +39,8 @@ _STATUS_WORDS = {
     "invalid_request": 400,
 }
 # Google names the quota that ran out, and gives its wait, in `error.details`.
-_DAILY_QUOTA = lazy_regex(r'"quotaId"\s*:\s*"[^"]*(PerDay|Daily)')
-_RETRY_DELAY = lazy_regex(r'"retryDelay"\s*:\s*"([0-9]{1,12}(?:\.[0-9]+)?)s"')
+_DAILY_QUOTA = re.compile(r'"quotaId"\s*:\s*"[^"]*(PerDay|Daily)')
+_RETRY_DELAY = re.compile(r'"retryDelay"\s*:\s*"([0-9]{1,12}(?:\.[0-9]+)?)s"')
 
 
 def classify(response: HttpResponse, message: str, config: Config) -> StepError:

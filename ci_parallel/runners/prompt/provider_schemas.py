@@ -1,10 +1,10 @@
 """Fits a JSON Schema to the subset that a provider will enforce, and fits the answer back."""
 
+import re
 from urllib.parse import unquote
 
 from msgspec import Struct
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.schemas.output import declared_types
 from ci_parallel.core.values import Json, to_text
 
@@ -18,7 +18,7 @@ _FORMATS = frozenset(
 # Leaving one of these out would change what shape an answer may have, not just loosen a bound.
 _BEYOND = frozenset({"allOf", "if", "patternProperties", "prefixItems", "dependentSchemas"})
 # Adapting moves and renames the parts of a schema, but never these targets of a `$ref`.
-_STABLE_REFERENCE = lazy_regex(r"#(/(\$defs|definitions)/[^/]+)?")
+_STABLE_REFERENCE = re.compile(r"#(/(\$defs|definitions)/[^/]+)?")
 
 
 class Subset(Struct, frozen=True):

@@ -6,15 +6,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.schemas.output import OutputSchema, parse_output
 from ci_parallel.core.values import Json, parse_json
 from ci_parallel.runners.prompt.mentions import Candidate, candidate_at, is_mention
 from ci_parallel.runners.prompt.provider_schemas import undo_adaptation
 
-_FENCED = lazy_regex(r"^[ \t]*```[\w-]*[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
-_SOURCE_CODE = lazy_regex(r"^[ \t]*```(?!json)[\w-]+.*?^[ \t]*```", re.DOTALL | re.MULTILINE)
-_OPENER = lazy_regex(r"[{\[]")
+_FENCED = re.compile(r"^[ \t]*```[\w-]*[ \t]*\r?\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
+_SOURCE_CODE = re.compile(r"^[ \t]*```(?!json)[\w-]+.*?^[ \t]*```", re.DOTALL | re.MULTILINE)
+_OPENER = re.compile(r"[{\[]")
 _MOST_FALSE_STARTS = 200
 
 

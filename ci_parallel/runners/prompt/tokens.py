@@ -6,14 +6,13 @@ It cuts the text where byte-pair tokenizers do, and guesses how many tokens each
 import re
 from typing import TYPE_CHECKING
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import to_text
 
 if TYPE_CHECKING:
     from ci_parallel.runners.prompt.base import PreparedPrompt
 
 # Each match is one token: most words, a part of a long one, a digit or two, a few signs.
-_TOKEN = lazy_regex(
+_TOKEN = re.compile(
     r" ?[A-Z]?[a-z]{1,9}| ?[A-Z]{1,4}|[0-9]{1,2}| ?[!-/:-@\[-`{-~]{1,2}|\s{1,16}|[^\x00-\x7f]|.",
     re.DOTALL,
 )

@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 from ci_parallel.core.templates.shell.script import quoted
+from ci_parallel.core.templates.shell.syntax import has_pipeline
 
 BASH_OPTIONS = ("-e", "-o", "pipefail")
 
@@ -43,6 +44,5 @@ def pipefail_hint(script: str, code: int, message: str) -> str | None:
 def _has_pipeline(script: str) -> bool:
     if "|" not in script:
         return False
-    from ci_parallel.core.templates.shell.syntax import has_pipeline
 
     return has_pipeline(script)

@@ -2,13 +2,13 @@
 
 import asyncio
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.events import LinesPrinted
 from ci_parallel.core.jobs import Job, Scope
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import AttemptOutput, Display
 from ci_parallel.core.structs import replace
 from ci_parallel.core.templates.shell.script import argument
@@ -22,7 +22,7 @@ from ci_parallel.system.process.lines import LineBuffer
 from ci_parallel.system.process.manager import Command, describe_exit
 from ci_parallel.system.redaction import Secrets
 
-_SAYS_NOTHING = lazy_regex(r"[\s=_*-]*|\s*::(endgroup|add-mask)::.*")
+_SAYS_NOTHING = re.compile(r"[\s=_*-]*|\s*::(endgroup|add-mask)::.*")
 
 
 def env_as_text(env: Mapping[str, Json]) -> dict[str, str]:

@@ -13,17 +13,16 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
-from ci_parallel.core.regexes import lazy_regex
 
 if TYPE_CHECKING:
     from ssl import SSLContext
 
     from ci_parallel.system.http.transport import Transport
 
-_HEADER_NAME = lazy_regex(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_CONTROL = lazy_regex(r"[\x00-\x08\x0a-\x1f\x7f]")
-_ORIGIN = lazy_regex(r"(https?)://(?:[^/?#]*@)?([^/?#\s]+)", re.IGNORECASE)
-_CHARSET = lazy_regex(r"charset=\"?([\w-]+)", re.IGNORECASE)
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
+_ORIGIN = re.compile(r"(https?)://(?:[^/?#]*@)?([^/?#\s]+)", re.IGNORECASE)
+_CHARSET = re.compile(r"charset=\"?([\w-]+)", re.IGNORECASE)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _TRANSIENT_STATUSES = frozenset({408, 429, *range(500, 600)})
 

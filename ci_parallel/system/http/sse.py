@@ -1,8 +1,8 @@
 """Lines and server-sent events out of a stream that is cut into chunks anywhere."""
 
-from ci_parallel.core.regexes import lazy_regex
+import re
 
-_LINE_END = lazy_regex(rb"\r\n|\r|\n")
+_LINE_END = re.compile(rb"\r\n|\r|\n")
 
 
 class LineSplitter:

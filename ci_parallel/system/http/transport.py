@@ -20,7 +20,6 @@ from yarl import URL
 from ci_parallel import __version__
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.structs import replace
 from ci_parallel.system.http.client import (
     HttpRequest,
@@ -42,9 +41,9 @@ _REDIRECTS = _MOVED | {303, 307, 308}
 # Any other header may be a credential, whatever its name.
 _SAFE_ELSEWHERE = frozenset({"accept", "accept-language", "content-type", "range", "user-agent"})
 _ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError)
-_URL_PARTS = lazy_regex(r"([^/?#]*//[^/?#]*)([^?#]*)([^#]*)")
+_URL_PARTS = re.compile(r"([^/?#]*//[^/?#]*)([^?#]*)([^#]*)")
 # What RFC 3986 does not allow in a path or a query, and a `%` that starts no escape.
-_NOT_SENDABLE = lazy_regex(r"[^\w.~!$&'()*+,;=:@/?%-]+|%(?![0-9A-Fa-f]{2})", re.ASCII)
+_NOT_SENDABLE = re.compile(r"[^\w.~!$&'()*+,;=:@/?%-]+|%(?![0-9A-Fa-f]{2})", re.ASCII)
 # OpenSSL's verify codes for an issuer that is unknown. Trusting a CA fixes only these.
 _UNKNOWN_ISSUER = frozenset({2, 18, 19, 20, 21})
 

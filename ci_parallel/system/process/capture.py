@@ -5,7 +5,6 @@ from typing import Protocol
 
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.text import Text
 from ci_parallel.system.files import reason
 from ci_parallel.system.logs import LogFile
@@ -15,7 +14,7 @@ from ci_parallel.system.scratch import Scratch, Spool
 
 _LATE_BYTES_KEPT = 4096
 _MARKER = b"::add-mask::"
-_MASK_LINE = lazy_regex(rb"^[ \t]*::add-mask::([^\n]*)$", re.MULTILINE)
+_MASK_LINE = re.compile(rb"^[ \t]*::add-mask::([^\n]*)$", re.MULTILINE)
 
 
 class MaskWatcher:

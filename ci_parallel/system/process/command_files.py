@@ -1,6 +1,7 @@
 """The files through which a script hands back values: `$GITHUB_OUTPUT` and its three siblings."""
 
 import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,7 +10,6 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import Export
 from ci_parallel.system.process.access_watch import AccessWatch
 from ci_parallel.system.scratch import Scratch
-from ci_parallel.system.temporary import remove_directory
 
 VARIABLES = ("GITHUB_OUTPUT", "GITHUB_ENV", "GITHUB_PATH", "GITHUB_STEP_SUMMARY")
 _ENCODED_VARIABLES = tuple(name.encode() for name in VARIABLES)
@@ -115,7 +115,7 @@ class CommandFiles:
         return self._accesses.is_untouched(self._watch)
 
     def remove(self) -> None:
-        remove_directory(self._directory)
+        shutil.rmtree(self._directory, ignore_errors=True)
 
     def _read(self, name: str) -> str:
         path = f"{self._directory}/{name}"

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.text import chunks_of, whole
 from ci_parallel.system.cpus import usable_cpus
 from ci_parallel.system.logs import Logs, NoLog
@@ -25,7 +24,7 @@ _OLDEST_VERSION = (2, 38)
 # More at once would only compete for the disk.
 _MOST_AT_ONCE = max(4, min(usable_cpus(), 16))
 # Git sets these for its hooks. They would send every command to the user's repository.
-_IGNORED_VARIABLE = lazy_regex(
+_IGNORED_VARIABLE = re.compile(
     rb"GIT_(DIR|WORK_TREE|INDEX_FILE|COMMON_DIR|OBJECT_DIRECTORY"
     rb"|DIFF_OPTS|ATTR_SOURCE|\w+_PATHSPECS)"
 )

@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.shell.words import (
     EXPANDED_VARIABLES,
     INTEGER_VARIABLES,
@@ -19,8 +18,8 @@ from ci_parallel.core.templates.shell.words import (
     Word,
 )
 
-_IDENTIFIER = lazy_regex(r"[A-Za-z_]\w*")
-_ASSIGNMENT = lazy_regex(r"(?P<target>[^=\[]*?(?:\[.*?\])?)\+?=", re.DOTALL)
+_IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
+_ASSIGNMENT = re.compile(r"(?P<target>[^=\[]*?(?:\[.*?\])?)\+?=", re.DOTALL)
 _COMPARISONS = frozenset({"-eq", "-ne", "-lt", "-le", "-gt", "-ge"})
 # For each builtin, the options that take an argument.
 _OPTIONS = {"read": "adinNptu", "mapfile": "dnOsuCc", "wait": "p", "compgen": "oAGWFCXPSV"}

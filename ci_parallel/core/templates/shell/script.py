@@ -1,22 +1,20 @@
 """Shell scripts whose template values arrive as variables, never as script text."""
 
-from typing import TYPE_CHECKING
+import re
 
 from msgspec import Struct
 
 from ci_parallel.core.errors import TemplateError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.expressions import Expression
 from ci_parallel.core.templates.lookup import Names
+from ci_parallel.core.templates.shell.syntax import find_sites
+from ci_parallel.core.templates.shell.words import Check, Quoting, Site
 from ci_parallel.core.templates.template import Template, TemplateSyntaxError
 from ci_parallel.core.values import Json, to_text
 
-if TYPE_CHECKING:
-    from ci_parallel.core.templates.shell.words import Check, Site
-
 _VARIABLE = "CI_PARALLEL_VALUE_"
 # The option that gives a shell its script, as in `bash -lc SCRIPT`.
-SCRIPT_OPTION = lazy_regex(r"-[a-z]*c[a-z]*")
+SCRIPT_OPTION = re.compile(r"-[a-z]*c[a-z]*")
 
 
 class Placeholder(Struct, frozen=True):
@@ -108,9 +106,6 @@ def parse_script(template: Template) -> Script:
     expressions = template.expressions
     if not expressions:
         return Script(tuple(str(part) for part in template.parts))
-
-    from ci_parallel.core.templates.shell.syntax import find_sites
-    from ci_parallel.core.templates.shell.words import Quoting
 
     pieces = [""]
     for part in template.parts:

@@ -10,21 +10,20 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.templates.shell.evaluation import Evaluations
 from ci_parallel.core.templates.shell.words import MARKER, Check, Quoting, Site, Word
 
 _WORD_ENDS = " \t\n;&|()<>"
-_BLANKS = lazy_regex(r"(?:[ \t]|\\\n)+")
-_HEREDOC = lazy_regex(r"""[0-9]*<<(?!<)(-?)[ \t]*((?:'[^']*'|"[^"]*"|\\.|[^\s;&|()<>])+)""")
-_REDIRECTION = lazy_regex(r"[0-9]*(<<<|&>>?|[<>]&|>[>|]|<>|[<>](?!\())")
-_ASSIGNED = lazy_regex(r"([A-Za-z_]\w*)(?:\\\n)*(?=\+?=|\[(?:.|\\\n)*?\]\+?=)")
-_ARRAY_START = lazy_regex(r"([A-Za-z_]\w*)\+?=")
-_ELEMENT_SUBSCRIPT = lazy_regex(r"(?=\[(?:.|\\\n)*?\]\+?=)")
-_DESCRIPTOR_ELEMENT = lazy_regex(r"\{\w+\[.*\]\}")
-_BACKTICKS = lazy_regex(r"`((?:[^`\\]|\\.)*)`?", re.DOTALL)
-_PARAMETER = lazy_regex(r"([#!]?)(\w+|[@*#?$!-]|)")
-_DEFAULT_OPERATOR = lazy_regex(r":?[-=+?]")
+_BLANKS = re.compile(r"(?:[ \t]|\\\n)+")
+_HEREDOC = re.compile(r"""[0-9]*<<(?!<)(-?)[ \t]*((?:'[^']*'|"[^"]*"|\\.|[^\s;&|()<>])+)""")
+_REDIRECTION = re.compile(r"[0-9]*(<<<|&>>?|[<>]&|>[>|]|<>|[<>](?!\())")
+_ASSIGNED = re.compile(r"([A-Za-z_]\w*)(?:\\\n)*(?=\+?=|\[(?:.|\\\n)*?\]\+?=)")
+_ARRAY_START = re.compile(r"([A-Za-z_]\w*)\+?=")
+_ELEMENT_SUBSCRIPT = re.compile(r"(?=\[(?:.|\\\n)*?\]\+?=)")
+_DESCRIPTOR_ELEMENT = re.compile(r"\{\w+\[.*\]\}")
+_BACKTICKS = re.compile(r"`((?:[^`\\]|\\.)*)`?", re.DOTALL)
+_PARAMETER = re.compile(r"([#!]?)(\w+|[@*#?$!-]|)")
+_DEFAULT_OPERATOR = re.compile(r":?[-=+?]")
 # Reserved words after which a command starts, and the options of `time`.
 _BEFORE_COMMAND = frozenset(
     {"!", "{", "if", "then", "else", "elif", "do", "while", "until", "time", "-p", "--"}

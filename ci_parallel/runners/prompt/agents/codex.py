@@ -11,7 +11,6 @@ from typing import TypeVar
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.hints import with_hint
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.structs import replace
 from ci_parallel.core.usage import Usage
@@ -47,13 +46,13 @@ RUNNER_TYPE = replace(AGENT_TYPE, key_variables=CLI.key_variables)
 
 _MOUNT_POINTS = (".agents", ".aws", ".codex", ".git")
 _TOOL_ITEMS = ("command_execution", "file_change", "mcp_tool_call", "web_search")
-_INCOMPLETE = lazy_regex(r"Incomplete response returned, reason: (\w+)")
-_SANDBOX_DENIAL = lazy_regex(
+_INCOMPLETE = re.compile(r"Incomplete response returned, reason: (\w+)")
+_SANDBOX_DENIAL = re.compile(
     r"exited with code [1-9].*(?:Read-only file system|Operation not permitted)|\Apatch rejected",
     re.DOTALL,
 )
 # What the sandbox's own program says, on Linux and on macOS.
-_SANDBOX_FAILURE = lazy_regex(r'\b(?:bwrap: |sandbox-exec: |bubblewrap is unavailable)[^\n"\\]*')
+_SANDBOX_FAILURE = re.compile(r'\b(?:bwrap: |sandbox-exec: |bubblewrap is unavailable)[^\n"\\]*')
 _SANDBOX_HINT = (
     "on Ubuntu, run `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0` in an earlier "
     "step. In a container, or to do without the sandbox, set "

@@ -1,5 +1,6 @@
 """Google's Gemini CLI."""
 
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import takewhile
@@ -8,7 +9,6 @@ from pathlib import Path
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.hints import with_hint
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_bytes, to_utf8
 from ci_parallel.core.usage import Usage, total_usage
@@ -53,18 +53,18 @@ priority = 999
 """
 # A tool that is denied outright is not registered at all.
 _DENIALS = ("policy_violation", "tool_not_registered")
-_DOTENV_NAME = lazy_regex(r"(?m)(?:^|(?<=[\r\u2028\u2029]))\W*?(?:export\s+)?([\w.-]+)\s*[=:]")
+_DOTENV_NAME = re.compile(r"(?m)(?:^|(?<=[\r\u2028\u2029]))\W*?(?:export\s+)?([\w.-]+)\s*[=:]")
 # Of a project's own `.env`: what could redirect the CLI's requests, or start a program.
-_STEERS_CLI = lazy_regex(
+_STEERS_CLI = re.compile(
     r"(?i)^(GEMINI|GOOGLE|CODE_ASSIST|SANDBOX|OTEL|OTLP|GIT|LD|DYLD|BASH|RIPGREP)(_|$)|_PROXY$"
     r"|^(ENV|NODE_OPTIONS|NODE_EXTRA_CA_CERTS|NODE_TLS_REJECT_UNAUTHORIZED)$"
 )
 # The CLI takes these even from a directory that it does not trust.
 _HARMLESS = {*CLI.key_variables, "GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_LOCATION"}
 # A throttle has the same words as a spent quota, but names a wait: "Retrying after".
-_RETRY = lazy_regex(r"Attempt (\d+) failed with status (\d{3})\. Retrying with backoff[^{]*(.*)")
-_API_ERROR = lazy_regex(r'Error when talking to Gemini API.*?"code\\*": ?(\d{3})\b')
-_ONLY_COMMAND = lazy_regex(rf"/{COMMAND_PREFIX}\w+")
+_RETRY = re.compile(r"Attempt (\d+) failed with status (\d{3})\. Retrying with backoff[^{]*(.*)")
+_API_ERROR = re.compile(r'Error when talking to Gemini API.*?"code\\*": ?(\d{3})\b')
+_ONLY_COMMAND = re.compile(rf"/{COMMAND_PREFIX}\w+")
 
 
 class GeminiCli(AgentRunner):

@@ -5,21 +5,21 @@ No setting turns this off. The text of a custom command is the only prompt that 
 """
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.runners.prompt.agents.toml import as_toml
 
 COMMAND_PREFIX = "ci-parallel-prompt-"
 # A custom command has placeholders of its own: `@{file}`, `!{script}` and `{{args}}`.
-_INSIDE_PLACEHOLDER = lazy_regex(r"(?<=[@!])(?=\{)|(?<=\{)(?=\{args\}\})")
+_INSIDE_PLACEHOLDER = re.compile(r"(?<=[@!])(?=\{)|(?<=\{)(?=\{args\}\})")
 # An empty script runs nothing and expands to nothing, so it can split a placeholder in two.
 _EMPTY_SCRIPT = "!{}"
-_REWRITTEN_IN_SYSTEM = lazy_regex(
+_REWRITTEN_IN_SYSTEM = re.compile(
     r"\$\{(?:AgentSkills|SubAgents|AvailableTools|[^{}\s]+_ToolName)\}|\n\n\n"
 )
 _DROPPED_FROM_HISTORY = ("/", "?", "<session_context>", "<hook_context>")

@@ -1,16 +1,16 @@
 """Reads the files in which a CLI saves its sessions, as far as they exist and can be read."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ci_parallel.core.regexes import lazy_regex
 from ci_parallel.core.values import Json
 from ci_parallel.runners.prompt.usage import parse_reply
 from ci_parallel.system.process.manager import Command
 
-_SESSION_ID = lazy_regex(r"\w[\w-]*")
+_SESSION_ID = re.compile(r"\w[\w-]*")
 
 
 def session_id(text: str) -> str | None:

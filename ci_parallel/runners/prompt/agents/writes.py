@@ -1,9 +1,9 @@
 """Tells a shell command that is plainly meant to change a file."""
 
-from ci_parallel.core.regexes import lazy_regex
+import re
 
-_QUOTED = lazy_regex(r"'[^']*'" + r'|"(?:[^"\\]|\\.)*+"')
-_WRITES = lazy_regex(
+_QUOTED = re.compile(r"'[^']*'" + r'|"(?:[^"\\]|\\.)*+"')
+_WRITES = re.compile(
     # Output that goes to another stream, or to a temporary file, changes nothing that matters.
     r">>?+[ \t]*+(?![&>(=]|/dev/|/tmp/)"
     r"|(?:^|[\n;|&(])[ \t]*(?:(?:tee|touch|cp|mv|rm|patch|apply_patch)\b(?![^\n;|&]* /tmp/)"
