@@ -23,7 +23,7 @@ from ci_parallel.core.templates.template import Template, TemplateSyntaxError, p
 from ci_parallel.core.templates.views import fields_of
 from ci_parallel.core.templates.workflow_hints import hint_for_result_field
 from ci_parallel.core.values import did_you_mean, one_of
-from ci_parallel.loader import hints
+from ci_parallel.loader.hints import MAY_BE_GUARDED, for_literal_braces, for_name, for_workflow_condition, for_workflow_template
 from ci_parallel.loader.checker import WORKFLOW_EXPRESSION
 from ci_parallel.loader.diagnostics import Diagnostics, Span
 from ci_parallel.loader.tree import Map, Seq, is_template
@@ -88,13 +88,13 @@ class TemplateChecker:
     def template(self, parent: Any, key: str | int) -> Template:
         text, span = parent[key], parent.spans[key]
         if "${{" in text:
-            hint = hints.for_workflow_template(text)
+            hint = for_workflow_template(text)
             self._diagnostics.add(span.narrowed_to("${{"), WORKFLOW_EXPRESSION, hint)
             return Template(text, ())
         try:
             template = parse_template(text)
         except TemplateSyntaxError as error:
-            literal = hints.for_literal_braces(error.snippet.partition("\n")[0], span)
+            literal = for_literal_braces(error.snippet.partition("\n")[0], span)
             hint = _operator_hint(error.snippet) or f"fix the expression; {literal}"
             self._diagnostics.add(span.narrowed_to(error.snippet), str(error), hint)
             return Template(text, ())
@@ -125,7 +125,7 @@ class TemplateChecker:
             return None
         source, span = parent[key].strip(), parent.spans[key]
         if "${{" in source:
-            self._diagnostics.add(span, WORKFLOW_EXPRESSION, hints.for_workflow_condition(source))
+            self._diagnostics.add(span, WORKFLOW_EXPRESSION, for_workflow_condition(source))
             return None
         if source.startswith("{{") and source.endswith("}}") and source.count("{{") == 1:
             source = source[2:-2].strip()
@@ -165,11 +165,11 @@ class TemplateChecker:
         for path in expression.paths:
             if found := self._error_in(path, is_guarded=is_guarded):
                 message, hint = found
-                if path[0] not in self._visible.names and not hints.for_name(path):
+                if path[0] not in self._visible.names and not for_name(path):
                     braced = re.search(rf"\{{\{{\s*{re.escape(expression.source)}\s*\}}\}}", within)
                     if braced:
                         joint = " Or" if hint.endswith("?") else "; or"
-                        hint += f"{joint}, {hints.for_literal_braces(braced[0], span)}"
+                        hint += f"{joint}, {for_literal_braces(braced[0], span)}"
                 dotted = ".".join(map(str, path[:2]))
                 where = span.narrowed_to(expression.source).narrowed_to(dotted)
                 self._diagnostics.add(where, message, hint)
@@ -199,8 +199,8 @@ class TemplateChecker:
         root, visible = str(path[0]), self._visible
         name = str(path[1]) if len(path) > 1 else None
         if root not in visible.names:
-            name_hint = hints.for_name(path)
-            if is_guarded and (not name_hint or root in hints.MAY_BE_GUARDED):
+            name_hint = for_name(path)
+            if is_guarded and (not name_hint or root in MAY_BE_GUARDED):
                 return None
             guess = name_hint or did_you_mean(root, visible.names)
             known = f"a template here can read: {', '.join(sorted(visible.names))}"

@@ -17,7 +17,7 @@ from ci_parallel.system.jsonio import dumps, dumps_for_fingerprint
 
 # What the providers call `max_tokens`, as a runner's `params` may have it.
 CAP_NAMES = ("max_completion_tokens", "max_tokens", "max_output_tokens")
-_WORD = re.compile(r"\S+")
+_NON_SPACES = re.compile(r"\S+")
 # Durations, times, process ids and addresses have a digit, and temporary paths a slash.
 _MAY_VARY = re.compile(r"[\d/]")
 _CHARACTERS_PER_TOKEN = 4
@@ -29,7 +29,7 @@ def similar_identity(identity: Sequence[Json], feedback: Sequence[str]) -> bytes
     request = {name: value for name, value in request.items() if name != "max_tokens"}
     encoded = dumps_for_fingerprint([_without_cap(runner), request, *rest])
     for text in feedback:
-        steady = _WORD.sub(lambda word: "#" if _MAY_VARY.search(word[0]) else word[0], text)
+        steady = _NON_SPACES.sub(lambda word: "#" if _MAY_VARY.search(word[0]) else word[0], text)
         encoded = encoded.replace(dumps(text)[1:-1], dumps(steady)[1:-1])
     return encoded
 
