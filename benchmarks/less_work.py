@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import Bench, Row, against
-from ci_parallel.core.timings import pack
+from ci_parallel.features.shards.timings import pack
 
 _NAMES = [f"p{number}" for number in range(200)]
 _BUILD = "mkdir -p dist && cp src/* dist"

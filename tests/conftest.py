@@ -5,7 +5,7 @@ import socket
 import pytest
 from hypothesis import HealthCheck, settings
 
-from ci_parallel.system.cpus import usable_cpus
+from ci_parallel.system.process.resources import usable_cpus
 from tests.support.project import Project
 from tests.support.server import Server
 

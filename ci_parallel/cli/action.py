@@ -3,25 +3,28 @@
 import asyncio
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ci_parallel.cli.foreground import FinishedRun, run_in_foreground
-from ci_parallel.core.bounds import DEFAULT_CACHE_BYTES
-from ci_parallel.core.defaults import DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR, PROGRESS_STYLES
+from ci_parallel.core.bounds import (
+    DEFAULT_CACHE_BYTES,
+    DEFAULT_CACHE_DIR,
+    DEFAULT_OUTPUT_DIR,
+    PROGRESS_STYLES,
+)
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.results import Display
-from ci_parallel.core.shards import parse_shard
-from ci_parallel.core.sizes import parse_size
 from ci_parallel.core.text import to_utf8
+from ci_parallel.core.units import parse_size
+from ci_parallel.features.shards.recorded import parse_shard
 from ci_parallel.github.artifacts import UploadError, as_upload_pattern, upload
-from ci_parallel.github.commands import command
-from ci_parallel.github.context import ACTION_INPUTS, relative_to_workspace
+from ci_parallel.github.commands import ACTION_INPUTS, command, relative_to_workspace
 from ci_parallel.github.inputs import ActionInputs
-from ci_parallel.github.ownership import restore_ownership
-from ci_parallel.report.timeline.page import timeline_page
+from ci_parallel.report.timeline.rendering import timeline_page
 from ci_parallel.run.request import RunRequest
 from ci_parallel.store.artifact_index import ARTIFACT_INDEX, ARTIFACTS
 from ci_parallel.store.directory import (
@@ -43,6 +46,31 @@ from ci_parallel.system.tasks import in_thread
 _CLOCK_SLACK_SECONDS = 0.05
 # After a signal, the page is given up if it would leave the upload less than this.
 _UPLOAD_SECONDS = 2.0
+
+
+# A container runs as root, and root's files would break the next checkout on that runner.
+
+
+def restore_ownership(workspace: Path, others: list[Path], since: float) -> None:
+    """Give the workspace's owner all that root has made or changed there since the step began."""
+    owner = workspace.stat()
+    if os.geteuid() != 0 or owner.st_uid == 0:
+        return
+    for root in [workspace, *(path for path in others if not path.is_relative_to(workspace))]:
+        for path in _all_within(root):
+            with suppress(OSError):
+                status = os.lstat(path)
+                if status.st_uid == 0 and status.st_ctime >= since:
+                    os.lchown(path, owner.st_uid, owner.st_gid)
+
+
+def _all_within(root: Path) -> Iterator[str]:
+    yield str(root)
+    for directory, directories, files in os.walk(root):
+        yield from (os.path.join(directory, name) for name in directories + files)
+
+
+# The entry point of both actions: from `INPUT_*` to a run, and then to its artifact.
 
 
 def run_action(*, on_host: bool) -> int:

@@ -4,21 +4,106 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ci_parallel import __version__
-from ci_parallel.cli.one_liners import all_scripts, each
-from ci_parallel.cli.options import PATH, ceiling_options, plan_options, run_options
+from ci_parallel.cli.options import (
+    PATH,
+    STOP_DEADLINE_OPTION,
+    ceiling_options,
+    plan_options,
+    run_options,
+    together,
+)
 from ci_parallel.cli.streams import open_closed_streams, print_or_exit
-from ci_parallel.core.defaults import EXIT_FAILED, EXIT_USAGE
+from ci_parallel.core.bounds import DEFAULT_CEILING, EXIT_FAILED, EXIT_USAGE
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.structs import replace
+from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import listing
 
 _RUNNING_COMMANDS = ("run", "merge", "action")
+
+
+# `each` and `all`: a plan from the command line, whose jobs' stdout becomes ours.
+
+
+def _options(usual_limit: str) -> Callable[[Any], Any]:
+    return together(
+        click.option(
+            "-j",
+            "-P",
+            "--max-parallel",
+            metavar="N",
+            help=f"The most jobs at once: a number, auto, or 0 for 256. [default: {usual_limit}]",
+        ),
+        click.option(
+            "--fail-fast", is_flag=True, help="At the first failure, stop all other jobs."
+        ),
+        click.option(
+            "--retries", metavar="N", type=click.IntRange(0), help="Try a failed job N more times."
+        ),
+        click.option("--timeout", metavar="TIME", help="For each attempt: seconds, 10m or 1h30m."),
+        click.option(
+            "--output-dir", metavar="DIR", type=PATH, help="Keep the results and the logs there."
+        ),
+        STOP_DEADLINE_OPTION,
+        click.option("--print-plan", is_flag=True, help="Print the plan, and run nothing."),
+    )
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@_options("auto, the usable CPUs")
+@click.option(
+    "-0", "--null", is_flag=True, help="Items on stdin end with NUL, as find -print0's do."
+)
+@click.option("--glob", metavar="PATTERN", help="Take the paths that match, instead of stdin.")
+@click.option(
+    "--file", metavar="FILE", type=PATH, help="Take the items of a file, instead of stdin."
+)
+@click.argument("command", nargs=-1, required=True)
+def each(command: tuple[str, ...], **given: Any) -> None:
+    """Run COMMAND for each line of stdin, and print the output in that order.
+
+    {} is the item, which is appended if there is no {}. No shell is used, unless COMMAND is one
+    quoted script.
+    """
+    from ci_parallel.cli.filter import run_step
+    from ci_parallel.loader.command_plans import each_step
+
+    sources = [{key: given[key]} for key in ("glob", "file") if given[key] is not None]
+    if len(sources) + given["null"] > 1:
+        raise UsageError("the items have one source; give only one of -0, --glob and --file")
+    source = sources[0] if sources else {"stdin": "nul" if given["null"] else "lines"}
+    run_step("<each>", each_step(_checked(command), source), "auto", given)
+
+
+@click.command("all")
+@_options("all, up to 32")
+@click.argument("scripts", metavar="SCRIPT...", nargs=-1, required=True)
+def all_scripts(scripts: tuple[str, ...], **given: Any) -> None:
+    """Run the SCRIPTs at once, and print their output in that order."""
+    from ci_parallel.cli.filter import run_step
+    from ci_parallel.loader.command_plans import all_step
+
+    if not all(map(str.strip, scripts)):
+        raise UsageError("one of the scripts is empty; is a variable in it not set?")
+    run_step("<all>", all_step(_checked(scripts)), min(len(scripts), DEFAULT_CEILING), given)
+
+
+def _checked(words: tuple[str, ...]) -> tuple[str, ...]:
+    if not words[0].strip():
+        raise UsageError("the command is empty")
+    if any(to_utf8(word) != os.fsencode(word) for word in words):
+        raise UsageError("the command is not UTF-8; hand such a value in as an item or a variable")
+    return words
+
+
+# `ci-parallel` and its commands. Each imports what it needs, so that `--help` needs little.
 
 
 class _Stopped(SystemExit):
@@ -114,7 +199,7 @@ def merge(plan: str, **given: Any) -> None:
 @plan_options
 def validate(plans: tuple[str, ...], **given: Any) -> None:
     """Check plans without running them, and report every problem."""
-    from ci_parallel.cli.requests import request_from
+    from ci_parallel.cli.running import request_from
 
     all_valid = True
     for plan in plans:
@@ -137,8 +222,8 @@ def validate(plans: tuple[str, ...], **given: Any) -> None:
 @plan_options
 def materialize(plan: str, **given: Any) -> None:
     """Print the effective plan: settings applied, sub-plans and prompt files written out."""
-    from ci_parallel.cli.requests import request_from
-    from ci_parallel.loader.materialize import as_yaml
+    from ci_parallel.cli.running import request_from
+    from ci_parallel.loader.writing import as_yaml
     from ci_parallel.run.preflight import mask_secret_inputs
 
     request = request_from(plan, given, needs_inputs=False)
@@ -156,8 +241,8 @@ def materialize(plan: str, **given: Any) -> None:
 @ceiling_options
 def set_values(plan: str, edits: tuple[str, ...], **given: Any) -> None:
     """Edit PLAN in place, keeping its comments and layout. PATH is as for --set."""
-    from ci_parallel.cli.requests import request_from
-    from ci_parallel.loader.editing import edit, save
+    from ci_parallel.cli.running import request_from
+    from ci_parallel.loader.writing import edit, save
 
     request = request_from(plan, given, needs_inputs=False)
     edited = edit(request.source, edits)
@@ -181,8 +266,7 @@ def log(directory: Path, form: str) -> None:
     """Print the run in DIR as a timeline, or as JUnit XML."""
     from ci_parallel.github.commands import escape_commands, escape_commands_in_json
     from ci_parallel.report.timeline.model import read_timeline
-    from ci_parallel.report.timeline.page import timeline_page
-    from ci_parallel.report.timeline.text import timeline_text
+    from ci_parallel.report.timeline.rendering import timeline_page, timeline_text
     from ci_parallel.run.preflight import add_workflow_secrets
     from ci_parallel.system.redaction import Secrets
 
@@ -208,7 +292,7 @@ def log(directory: Path, form: str) -> None:
 def schema(name: str) -> None:
     """Print the JSON Schema of a plan, a profile, results.json or a line of the turn log."""
     from ci_parallel.loader.json_schema import plan_schema, profile_schema
-    from ci_parallel.runners.registry import RUNNER_TYPES
+    from ci_parallel.runners.dispatch import RUNNER_TYPES
     from ci_parallel.store.json_schema import RESULTS_SCHEMA, TURN_LOG_SCHEMA
 
     schemas = {

@@ -12,13 +12,16 @@ from typing import Any
 
 from msgspec import Struct
 
-from ci_parallel.core.defaults import EXIT_FAILED
+from ci_parallel.core.bounds import EXIT_FAILED
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.outcome import Outcome
-from ci_parallel.core.results import Status
+from ci_parallel.core.results import Outcome, Status
 from ci_parallel.core.text import printable
-from ci_parallel.github.commands import escape_commands, escape_commands_in_json, mask_commands
-from ci_parallel.github.context import is_in_workflow
+from ci_parallel.github.commands import (
+    escape_commands,
+    escape_commands_in_json,
+    is_in_workflow,
+    mask_commands,
+)
 from ci_parallel.github.log import WorkflowLog
 from ci_parallel.github.workflow import Workflow, report_bug
 from ci_parallel.report.console import Console

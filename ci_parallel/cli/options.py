@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from ci_parallel.core.defaults import DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR, PROGRESS_STYLES
+from ci_parallel.core.bounds import DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR, PROGRESS_STYLES
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 # Makes the shell complete file names. Whoever opens the path reports what is wrong with it.

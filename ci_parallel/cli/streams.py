@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Iterable
 
-from ci_parallel.core.defaults import EXIT_FAILED
+from ci_parallel.core.bounds import EXIT_FAILED
 from ci_parallel.core.text import to_utf8
 from ci_parallel.system.files import reason, write_all
 

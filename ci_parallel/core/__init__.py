@@ -1,1 +1,1 @@
-"""Plans, results, events, errors and templates: data, with no I/O."""
+"""Results, events, errors and values: data, with no I/O."""

@@ -1,7 +1,19 @@
-"""The stated limits on size and time. Past one, a step or the plan fails with a clear error."""
+"""The stated limits and the defaults. `--help` shows them, so this imports nothing."""
 
 _FIRST_SECONDS = 1.0
 _LEAST_SECONDS = 0.002
+
+DEFAULT_OUTPUT_DIR = "ci-parallel-results"
+DEFAULT_CACHE_DIR = ".ci-parallel-cache"
+PROGRESS_STYLES = ("auto", "plain", "live", "json", "none")
+
+EXIT_FAILED = 1
+EXIT_USAGE = 2
+# The string that a mock run gives where a model would write one.
+PLACEHOLDER = "mock"
+
+
+# The stated limits on size and time. Past one, a step or the plan fails with a clear error.
 
 
 class TimeLimit:
@@ -48,3 +60,6 @@ MAX_NESTED_ROUNDS = 10_000
 # into the time that a signal leaves.
 MAX_REORDERED_ITEMS = 20_000
 DEFAULT_CACHE_BYTES = 2048 * MIB
+
+
+# What the command line shows in its help, which must not wait for the rest to be imported.

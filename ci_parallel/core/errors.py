@@ -3,6 +3,8 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+_MARKER = "\nhint: "
+
 
 class Code(StrEnum):
     ABORTED = "ABORTED"
@@ -111,3 +113,16 @@ class MaskedError(StepError):
 
 class UsageError(Exception):
     """The plan or the options are wrong. Nothing has run."""
+
+
+# A hint is the last line of an error's message, so that it can be shown once or left out.
+
+
+def with_hint(message: str, hint: str) -> str:
+    return message + _MARKER + hint
+
+
+def split_hint(message: str) -> tuple[str, str]:
+    """The message without its hint, and the hint, which may be empty."""
+    problem, _, hint = message.partition(_MARKER)
+    return problem, hint

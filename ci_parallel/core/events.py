@@ -7,8 +7,7 @@ from msgspec import Struct
 
 from ci_parallel.core.errors import Failure
 from ci_parallel.core.labels import Work
-from ci_parallel.core.outcome import Outcome
-from ci_parallel.core.results import Display, Item, Kind, Result, UnstartedItems
+from ci_parallel.core.results import Display, Item, Kind, Outcome, Result, UnstartedItems
 from ci_parallel.core.values import Json
 
 

@@ -1,8 +1,4 @@
-"""How a step ended.
-
-The structs that every job leaves behind have `gc=False`. They are in no cycle, and a long run would
-otherwise spend memory and time on looking for one.
-"""
+"""How a step ended, and how a whole run did."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,16 +10,43 @@ from msgspec import Struct
 
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.keys import ANY_INDEX
-from ci_parallel.core.named_requests import NamedRequest
 from ci_parallel.core.schemas.output import OutputSchema, parse_output
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import StoredText, Text
-from ci_parallel.core.usage import Usage
+from ci_parallel.core.usage import Spending, Usage
 from ci_parallel.core.values import Json, parse_json
+
+# Among a sub-plan's names: those of its inputs whose values come from variables.
+INPUTS_FROM_VARIABLES = "<inputs from variables>"
 
 _LONGEST_KEPT_PARSED = 128
 # In place of a cache key: no key stands for what the job did.
 UNCACHED = "uncached"
+
+
+# A request in its two forms: as it is sent, and as it is stored and shown.
+
+
+class NamedRequest(dict[str, Json]):
+    """The true request of a job whose templates read variables.
+
+    It carries its other form with it, so that no runner that wraps another can lose that.
+    """
+
+    def __init__(self, request: Mapping[str, Json], changed: Mapping[str, Json]) -> None:
+        super().__init__(request)
+        # It has `{{ env.NAME }}` where the request has that variable's value.
+        self.shown = {**request, **changed}
+
+
+def shown(request: dict[str, Json]) -> dict[str, Json]:
+    return request.shown if isinstance(request, NamedRequest) else request
+
+
+# How a step ended.
+#
+# The structs that every job leaves behind have `gc=False`. They are in no cycle, and a long run
+# would otherwise spend memory and time on looking for one.
 
 
 class Kind(StrEnum):
@@ -436,3 +459,38 @@ class FailureEntry(NamedTuple):
     result: Result
     error: Failure
     tolerated: bool
+
+
+# How a whole run ended.
+
+
+class Outcome(Struct, frozen=True):
+    status: Status
+    error: Failure | None
+    steps: tuple[Result, ...]
+    outputs: dict[str, Json]
+    usage: Usage
+    exports: tuple[Export, ...]
+    counts: dict[str, int]
+    failures: list[FailureEntry]
+    # Some of `usage` has an unknown cost.
+    has_unpriced: bool = False
+    # Of this run alone: without what was reused, or what the shards of a merge used.
+    spent: Spending = Spending()
+    reused_count: int = 0
+    is_mock: bool = False
+    flaky: tuple[str, ...] = ()
+    cached_count: int = 0
+    # The error is not a step's.
+    has_own_error: bool = False
+
+    @property
+    def total(self) -> Spending:
+        return Spending(self.usage, self.has_unpriced)
+
+    def failed_by(self, failure: Failure | None) -> "Outcome":
+        """With an error from outside the steps, if there is one. A cancelled run stays so."""
+        if failure is None:
+            return self
+        status = self.status if self.status is Status.CANCELLED else Status.FAILED
+        return replace(self, status=status, error=failure, has_own_error=True)

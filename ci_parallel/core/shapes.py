@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ci_parallel.core.bounds import HIGHEST_CEILING
 from ci_parallel.core.results import Kind
-from ci_parallel.core.times import DURATION_PATTERN
+from ci_parallel.core.units import DURATION_PATTERN
 from ci_parallel.core.values import Json
 
 

@@ -1,6 +1,7 @@
 """What the engine is given for one run."""
 
 import asyncio
+import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -8,18 +9,20 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_UNSTARTED_RECORDS
-from ci_parallel.core.errors import Failure
+from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.events import Listener
-from ci_parallel.core.jobs import Runner
+from ci_parallel.core.files import Files, Provenance
 from ci_parallel.core.labels import Excerpt
-from ci_parallel.core.plan import SourceKind
-from ci_parallel.core.shards import Shard, ShardResults
-from ci_parallel.core.templates.lookup import Names
-from ci_parallel.core.timings import Timings
+from ci_parallel.core.merging import exact_bytes_of
+from ci_parallel.core.results import Kind, Result
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json
-from ci_parallel.core.worktrees import Worktrees
-from ci_parallel.engine.saving import Saves
+from ci_parallel.features.shards.recorded import Shard, ShardResults
+from ci_parallel.features.shards.timings import Timings
+from ci_parallel.features.worktrees.contract import Worktrees
+from ci_parallel.plan.jobs import Runner
+from ci_parallel.plan.steps import SourceKind
+from ci_parallel.templates.lookup import Names
 
 Items = Sequence[Json]
 # Takes a workspace's root, and a source with its templates filled in. A source that reads the disk
@@ -27,6 +30,52 @@ Items = Sequence[Json]
 Sources = Callable[[Path, SourceKind, Json], Items | asyncio.Future[Items]]
 # Starts to copy a step's artifacts, given its node's `is_beside`. The step fails with the result.
 KeepArtifacts = Callable[[Callable[[str], bool]], asyncio.Future[Failure | None]]
+
+
+# `save_to`: writes a response, unless that would lose the response of a step beside it.
+
+
+class Saves:
+    def __init__(self) -> None:
+        # By absolute path: the result that the file was last written from.
+        self._latest: dict[str, Result] = {}
+
+    def save(
+        self,
+        files: Files,
+        path: str,
+        result: Result,
+        is_beside: Callable[[str], bool],
+        excerpt: Excerpt,
+    ) -> None:
+        """`is_beside` is the saving node's own method. Raises StepError."""
+        target = files.target(path)
+        other = self._latest.get(target)
+        if other and is_beside(other.key) and _digest_of(other) != _digest_of(result):
+            raise StepError(
+                Code.OUTPUT_ERROR,
+                f"save_to: {other.key} has already saved other content to {excerpt(path, 200)}; "
+                "give each its own file, for example with {{ loop.index }} in the name",
+            )
+        is_reused = any(inner.is_reused for inner in result.walk())
+        files.save(path, exact_bytes_of(result), Provenance(is_reused, _is_reply(result)))
+        self._latest[target] = result
+
+
+def _digest_of(result: Result) -> bytes:
+    digest = hashlib.sha256()
+    for chunk in exact_bytes_of(result):
+        digest.update(chunk)
+    return digest.digest()
+
+
+def _is_reply(result: Result) -> bool:
+    if result.kind is Kind.STEPS and result.members:
+        return _is_reply(result.last_step)
+    return result.kind is Kind.PROMPT or any(map(_is_reply, result.members))
+
+
+# What the engine is given for one run.
 
 
 class EngineContext(Struct, kw_only=True, eq=False):

@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 
-from ci_parallel.core.errors import NEVER_TOLERATED, Code, Failure
-from ci_parallel.core.hints import split_hint, with_hint
+from ci_parallel.core.errors import NEVER_TOLERATED, Code, Failure, split_hint, with_hint
 from ci_parallel.core.labels import Excerpt, label_of
-from ci_parallel.core.plan import FailureMode, Step
 from ci_parallel.core.results import Result, Status
 from ci_parallel.core.values import listing, plural
+from ci_parallel.plan.steps import FailureMode, Step
 
 _MOST_LISTED = 100
 

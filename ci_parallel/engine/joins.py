@@ -5,10 +5,10 @@ from collections.abc import Container, Sequence
 from msgspec import Struct
 
 from ci_parallel.core.errors import Failure, StepError
-from ci_parallel.core.plan import Members
 from ci_parallel.core.results import Result, Status, Stop, as_tolerated
 from ci_parallel.engine.failures import FailureCounter, Severity
 from ci_parallel.engine.group import CompositeNode
+from ci_parallel.plan.steps import Members
 
 
 class Branches(Struct, eq=False):

@@ -1,44 +1,90 @@
 """`for_each`: one member for each item, made only when its turn comes."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_REORDERED_ITEMS
-from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.errors import Code, StepError, with_hint
 from ci_parallel.core.events import ItemsCancelled, Notice, StepEnded, StepsPlanned
-from ci_parallel.core.hints import with_hint
-from ci_parallel.core.jobs import LoopPosition
 from ci_parallel.core.keys import ANY_INDEX, item_key
 from ci_parallel.core.labels import Work
-from ci_parallel.core.plan import (
+from ci_parallel.core.results import Item, Kind, Result, Status, Stop, UnstartedItems
+from ci_parallel.core.structs import replace
+from ci_parallel.core.values import Json, listing, plural
+from ci_parallel.engine.failures import FailureCounter
+from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
+from ci_parallel.engine.node import Node, unstarted_members
+from ci_parallel.engine.ready_queue import ReadyQueue
+from ci_parallel.engine.replay import replay
+from ci_parallel.features.shards.recorded import digest_of
+from ci_parallel.features.worktrees.contract import StartingPoint
+from ci_parallel.plan.jobs import LoopPosition
+from ci_parallel.plan.steps import (
+    AXIS_SOURCE,
+    NEEDS_ITEMS,
+    Data,
     ItemsOfDiff,
     ItemsSoFar,
     ItemsWithNotice,
     JobSpec,
     Loop,
+    Source,
     SourceKind,
     no_items_error,
 )
-from ci_parallel.core.results import Item, Result, Status, Stop, UnstartedItems
-from ci_parallel.core.shards import digest_of
-from ci_parallel.core.structs import replace
-from ci_parallel.core.templates.template import render
-from ci_parallel.core.values import Json, listing, plural
-from ci_parallel.core.worktrees import StartingPoint
-from ci_parallel.engine.empty_sources import needs_items, with_needed_axes
-from ci_parallel.engine.failures import FailureCounter
-from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
-from ci_parallel.engine.node import Node
-from ci_parallel.engine.ready_queue import ReadyQueue
-from ci_parallel.engine.replay import replay
-from ci_parallel.engine.unstarted import unstarted_members
+from ci_parallel.templates.template import render
 
 # When a loop is halted with more items left than this, they are cancelled together.
 _MOST_CANCELLED_SINGLY = 100
 _ITEMS_READ_AHEAD = 1000
 # The turn log names the items of a loop before they start, if there are no more than this.
 _MOST_NAMED_AHEAD = 2000
+
+
+# A glob or an item file that gives no items is more often a mistake than a wish to do nothing.
+
+
+def needs_items(node: Node, source: Source) -> bool:
+    """Whether a source of this loop, or of an axis of its matrix, is an error if it is empty."""
+    assert isinstance(node.step.body, Loop)
+    if node.step.body.min_items == 0 or source.kind not in (SourceKind.GLOB, SourceKind.FILE):
+        return False
+    if node.context.is_dry_run and _follows_a_step(node):
+        return False  # that step may write the files
+    return source.kind is SourceKind.FILE or not _depends_on_outer_item(node, source.argument)
+
+
+def with_needed_axes(node: Node, written: Data, axes: Json) -> Json:
+    """The rendered axes of a matrix, with a mark on each that needs items."""
+    for name, axis in written.items():
+        if isinstance(axis, dict) and AXIS_SOURCE in axis:
+            axes[name][NEEDS_ITEMS] = needs_items(node, Source(*axis[AXIS_SOURCE]))
+    return axes
+
+
+def _depends_on_outer_item(node: Node, argument: Data) -> bool:
+    """The item may reach it through `env`, `with` or a step, so it is rendered without the item."""
+    loops = [outer for outer in _ancestors(node) if outer.kind is Kind.FOR_EACH]
+    try:
+        return bool(loops) and render(argument, loops[-1].scope.names) != render(
+            argument, node.scope.names
+        )
+    except StepError:
+        return True
+
+
+def _follows_a_step(node: Node) -> bool:
+    return any(inner.position and not inner.item for inner in (node, *_ancestors(node)))
+
+
+def _ancestors(node: Node) -> Iterator[Node]:
+    while isinstance(node.parent, Node):
+        node = node.parent
+        yield node
+
+
+# `for_each`: one member for each item, made only when its turn comes.
 
 
 class LoopGroup(Group):

@@ -12,16 +12,16 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
-from ci_parallel.core.events import Notice, StepEnded, StepStarted
-from ci_parallel.core.jobs import Scope
-from ci_parallel.core.keys import is_within
+from ci_parallel.core.events import Notice, StepEnded, StepsPlanned, StepStarted
+from ci_parallel.core.globs import paths_within
+from ci_parallel.core.keys import is_within, member_key
+from ci_parallel.core.labels import Work
 from ci_parallel.core.merging import response_of
-from ci_parallel.core.path_patterns import paths_within
-from ci_parallel.core.plan import NOTHING, Assertion, Gate, JobSpec, Rule, Step
 from ci_parallel.core.results import (
     Conversation,
     Export,
     Item,
+    Kind,
     Result,
     Status,
     Stop,
@@ -29,18 +29,66 @@ from ci_parallel.core.results import (
     accepted,
 )
 from ci_parallel.core.structs import replace
-from ci_parallel.core.templates.lookup import Names
-from ci_parallel.core.templates.template import render
-from ci_parallel.core.templates.views import with_result
-from ci_parallel.core.times import duration_from, format_duration
+from ci_parallel.core.units import duration_from, format_duration
 from ci_parallel.core.values import describe
-from ci_parallel.engine.assertions import check_assertions
 from ci_parallel.engine.context import EngineContext, KeepArtifacts
 from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.limits import BudgetMeter, Limiter
-from ci_parallel.engine.rules import abort_of_failed, first_match
+from ci_parallel.engine.rules import abort_of_failed, check_assertions, first_match
 from ci_parallel.engine.running import RunningJobs
-from ci_parallel.engine.unstarted import unstarted_members
+from ci_parallel.plan.jobs import Scope
+from ci_parallel.plan.steps import NOTHING, Assertion, Gate, JobSpec, Rule, Step
+from ci_parallel.templates.lookup import Names
+from ci_parallel.templates.template import render
+from ci_parallel.templates.views import with_result
+
+# Steps that have not started: their announcement, and their results if they never do.
+
+
+def planned_list(
+    now: float, key: str, step: Step, items: tuple[Item, ...], *, in_loop: bool
+) -> StepsPlanned:
+    assert step.members
+    steps = step.members.steps
+    keys = [member_key(key, member.id) for member in steps]
+    kinds = [member.kind for member in steps]
+    work = [Work(None, items, one.name.source if one.name else one.first_line) for one in steps]
+    jobs = sum(isinstance(member.body, JobSpec) for member in steps)
+    return StepsPlanned(now, key, step.kind, keys, jobs, in_loop, kinds=kinds, work=work)
+
+
+def unstarted_members(
+    step: Step,
+    key: str,
+    status: Status,
+    now: float,
+    emit: Callable[[StepsPlanned | StepEnded], None],
+    in_loop: bool,
+    **why: Any,
+) -> tuple[Result, ...]:
+    """Each gets its one result too."""
+    if step.members is None:
+        return ()
+    emit(planned := planned_list(now, key, step, (), in_loop=in_loop))
+    results = []
+    for member, inner_key in zip(step.members.steps, planned.keys, strict=True):
+        inner = unstarted_members(member, inner_key, status, now, emit, in_loop, **why)
+        result = Result(
+            key=inner_key,
+            step_id=member.id,
+            kind=member.kind,
+            status=status,
+            completed_at=now,
+            members=inner,
+            first_line=member.first_line,
+            **why,
+        )
+        emit(StepEnded(now, result, key if step.kind is Kind.PARALLEL else None, None, in_loop))
+        results.append(result)
+    return tuple(results)
+
+
+# What every step and item goes through in a run, and what it may ask of those around it.
 
 
 class Offer(Enum):

@@ -6,21 +6,20 @@ from typing import TypeVar
 from ci_parallel.core.bounds import MAX_REORDERED_ITEMS
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.events import Notice
-from ci_parallel.core.jobs import Upstream
 from ci_parallel.core.keys import item_key
 from ci_parallel.core.results import Changes, Status, Stop
 from ci_parallel.core.structs import replace
-from ci_parallel.core.templates.lookup import Names
-from ci_parallel.core.templates.template import render_list
-from ci_parallel.core.timings import pack
 from ci_parallel.core.values import describe, to_text
-from ci_parallel.engine.cache_keys import following, passed_on_by_item
+from ci_parallel.engine.dependencies import ItemGraph, ItemOrder, positions_by_key
 from ci_parallel.engine.failures import Severity
-from ci_parallel.engine.item_graph import ItemGraph, positions_by_key
-from ci_parallel.engine.item_order import ItemOrder
 from ci_parallel.engine.loops import LoopGroup
 from ci_parallel.engine.node import Node
-from ci_parallel.engine.patch_sources import leaves_patches, patches_in
+from ci_parallel.features.cache.upstream import following, passed_on_by_item
+from ci_parallel.features.shards.timings import pack
+from ci_parallel.features.worktrees.apply_step import leaves_patches, patches_in
+from ci_parallel.plan.jobs import Upstream
+from ci_parallel.templates.lookup import Names
+from ci_parallel.templates.template import render_list
 
 T = TypeVar("T")
 

@@ -1,26 +1,64 @@
 """A plan as a step: a list with inputs, settings and outputs of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from ci_parallel.core.errors import StepError
+from ci_parallel.core.errors import StepError, split_hint, with_hint
 from ci_parallel.core.events import Notice
 from ci_parallel.core.files import FILES
-from ci_parallel.core.hints import split_hint, with_hint
-from ci_parallel.core.jobs import Limit
-from ci_parallel.core.named_requests import INPUTS_FROM_VARIABLES
-from ci_parallel.core.named_variables import inputs_from_variables
-from ci_parallel.core.plan import Plan, SubPlan
-from ci_parallel.core.results import AttemptOutput, Result
+from ci_parallel.core.merging import as_stored, output_of, value_of
+from ci_parallel.core.results import INPUTS_FROM_VARIABLES, AttemptOutput, Kind, Result, Status
 from ci_parallel.core.structs import replace
-from ci_parallel.core.templates.expressions import EvaluationError
-from ci_parallel.core.templates.lookup import Missing
-from ci_parallel.core.templates.template import render
-from ci_parallel.core.templates.views import Steps
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.engine.budgets import meter_for
-from ci_parallel.engine.limits import Limiter
+from ci_parallel.engine.limits import Limiter, meter_for
 from ci_parallel.engine.lists import ListGroup
-from ci_parallel.engine.outputs import is_due_to_failure
+from ci_parallel.plan.jobs import Limit
+from ci_parallel.plan.steps import Plan, SubPlan
+from ci_parallel.plan.variables import inputs_from_variables
+from ci_parallel.templates.expressions import EvaluationError
+from ci_parallel.templates.lookup import Missing, MissingKey
+from ci_parallel.templates.template import render
+from ci_parallel.templates.views import ResultView, Steps, is_mistyped_field, results_in
+
+# Tells a mistake in one of a plan's `outputs` from a value that a failed step did not give.
+
+
+def is_due_to_failure(error: StepError, steps: Mapping[str, Result]) -> bool:
+    if not isinstance(error, EvaluationError):
+        return False
+    if not any(result.status is Status.FAILED for step in steps.values() for result in step.walk()):
+        return False
+    ids = {str(path[1]) if path[1:] else None for path in error.paths if path[0] == "step"}
+    unfinished = [
+        result
+        for step_id, step in steps.items()
+        if step_id in ids or None in ids
+        for result in step.walk()
+        if _is_unfinished(result)
+    ]
+    if not unfinished or not isinstance(error.cause, MissingKey):
+        return bool(unfinished)
+    name, owner = error.cause.name, error.cause.owner
+    if isinstance(owner, ResultView):
+        (result,) = results_in({name: owner}).values()
+        return _is_unfinished(result) and not is_mistyped_field(name)
+    return any(owner == value for result in unfinished for value in _values_of(result))
+
+
+def _is_unfinished(result: Result) -> bool:
+    """A list has the output of its last step, even if that step's failure is tolerated."""
+    if result.status is not Status.COMPLETED:
+        return True
+    return result.kind is Kind.STEPS and bool(result.members) and _is_unfinished(result.last_step)
+
+
+def _values_of(result: Result) -> Iterator[Json]:
+    """Each value in which a template may look for what the step would have given."""
+    yield value_of(result, as_stored)
+    yield output_of(result, as_stored)
+    yield (result.last_attempt and result.last_attempt.outputs) or {}
+
+
+# A plan as a step: a list with inputs, settings and outputs of its own.
 
 
 class PlanGroup(ListGroup):

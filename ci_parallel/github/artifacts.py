@@ -20,8 +20,8 @@ from msgspec import Struct
 
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.times import format_moment
-from ci_parallel.core.values import Json
+from ci_parallel.core.units import format_moment
+from ci_parallel.core.values import Json, dumps
 from ci_parallel.system.http.client import (
     HttpClient,
     HttpRequest,
@@ -29,7 +29,6 @@ from ci_parallel.system.http.client import (
     origin_of,
     retry_after,
 )
-from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.tasks import retrying
 
 _SERVICE = "/twirp/github.actions.results.api.v1.ArtifactService/"

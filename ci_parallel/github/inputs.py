@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ci_parallel.core.bounds import DEFAULT_CEILING
 from ci_parallel.core.errors import StepError, UsageError
-from ci_parallel.core.templates.template import TemplateSyntaxError, parse_template
 from ci_parallel.core.values import Json, parse_json
-from ci_parallel.github.context import ACTION_INPUTS
+from ci_parallel.features.items.globs import Part, find_paths
+from ci_parallel.github.commands import ACTION_INPUTS
 from ci_parallel.loader.command_plans import (
     all_step,
     as_data,
@@ -18,12 +18,10 @@ from ci_parallel.loader.command_plans import (
     script_lines,
 )
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile
-from ci_parallel.loader.document import UnreadableError, parse_yaml
+from ci_parallel.loader.document import Map, UnreadableError, bare, parse_yaml, retyped
 from ci_parallel.loader.load import PlanText, read_plan
-from ci_parallel.loader.overrides import Assignment
-from ci_parallel.loader.settings import Options, parse_inputs
-from ci_parallel.loader.sources.globs import Part, find_paths
-from ci_parallel.loader.tree import Map, bare, retyped
+from ci_parallel.loader.settings import Assignment, Options, parse_inputs
+from ci_parallel.templates.template import TemplateSyntaxError, parse_template
 
 _LOOKS_LIKE_YAML = re.compile(r"\n|^[\[{]|^- |: ")
 _IS_ASSIGNMENT = re.compile(r"[\w.-]+=")

@@ -7,8 +7,7 @@ from pathlib import Path
 from ci_parallel.core.events import Notice
 from ci_parallel.core.findings import SEVERITIES, Finding, findings_of
 from ci_parallel.core.keys import is_in_round
-from ci_parallel.core.outcome import Outcome
-from ci_parallel.core.results import Kind, Result
+from ci_parallel.core.results import Kind, Outcome, Result
 from ci_parallel.core.text import printable
 from ci_parallel.github.commands import (
     ERRORS,
@@ -17,10 +16,9 @@ from ci_parallel.github.commands import (
     as_job_output,
     command,
     escape_commands,
+    relative_to_workspace,
 )
-from ci_parallel.github.context import relative_to_workspace
-from ci_parallel.report.console import Console
-from ci_parallel.report.log_files import chunks_of_log
+from ci_parallel.report.console import Console, chunks_of_log
 from ci_parallel.report.wording import status_word, with_output
 
 # GitHub shows ten of each kind for a step.

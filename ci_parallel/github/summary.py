@@ -4,19 +4,23 @@ Text from a plan or a job is shown as code, and never escaped. GitHub masks the 
 knows by looking for their exact characters, so it would miss one in which `@` had become `&#64;`.
 """
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
 from ci_parallel.core.findings import findings_of
 from ci_parallel.core.keys import without_rounds
 from ci_parallel.core.labels import label, label_of, parts_of, work_of
-from ci_parallel.core.outcome import Outcome
-from ci_parallel.core.results import FailureEntry, Kind, LeftOut, Result, Status
-from ci_parallel.core.times import format_duration
+from ci_parallel.core.results import FailureEntry, Kind, LeftOut, Outcome, Result, Status
+from ci_parallel.core.text import printable
+from ci_parallel.core.units import format_duration
 from ci_parallel.core.values import listing
-from ci_parallel.github.markdown import code_block, code_span
 from ci_parallel.report import wording
 from ci_parallel.store.encoder import RecordEncoder
+
+# What starts a mention, an entity that could spell one, an HTML tag or comment, or an image.
+_ACTIVE = re.compile(r"@(?=\w)|&(?=#|\w+;)|<(?=[A-Za-z!/?])|!(?=\[)")
+_ZERO_WIDTH_SPACE = "\u200b"
 
 LARGEST_SUMMARY = 1_000_000
 
@@ -26,6 +30,42 @@ _FITS_GANTT = re.compile(r"[\w ./()\[\]@=+,*'…-]+")
 _MOST_FAILURES = 25
 _MOST_ROWS = 100
 _MOST_BARS = 40
+
+
+# Text from a plan, a job or a model, made safe to stand in GitHub's Markdown.
+
+
+def code_span(text: str) -> str:
+    text = printable(text).replace("\n", " ")
+    taken = {len(run) for run in re.findall("`+", text)}
+    quote = "`" * next(length for length in itertools.count(1) if length not in taken)
+    padding = " " * bool(taken)
+    return f"{quote}{padding}{text}{padding}{quote}"
+
+
+def code_block(text: str) -> str:
+    # Indented and not fenced, because no text can close an indented block.
+    return "\n".join(f"    {line}" for line in printable(text).split("\n"))
+
+
+def fenced(text: str, language: str = "") -> str:
+    """With the text exactly as it is."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return "\n".join([fence + language, text.removesuffix("\n"), fence])
+
+
+def prose(text: str) -> str:
+    """Markdown that mentions nobody, loads nothing, and cannot reach into what follows it."""
+    text = _ACTIVE.sub(lambda found: found[0] + _ZERO_WIDTH_SPACE, printable(text))
+    # A code fence that is left open ends with its quotation.
+    return "\n" + re.sub(r"(?m)^", "> ", text) if "```" in text or "~~~" in text else text
+
+
+# The job summary. GitHub drops one that is past 1 MiB.
+#
+# Text from a plan or a job is shown as code, and never escaped. GitHub masks the secrets that only
+# it knows by looking for their exact characters, so it would miss one in which `@` had become
+# `&#64;`.
 
 
 def summary_of(

@@ -1,12 +1,15 @@
 """Checks one mapping against its shape, key by key, so that one mistake hides no other."""
 
+import re
+from collections.abc import Callable
 from typing import Any
 
 from ci_parallel.core.bounds import DEFAULT_CEILING, HIGHEST_CEILING
 from ci_parallel.core.shapes import LIMIT, Field, Shape
 from ci_parallel.core.structs import replace
-from ci_parallel.core.values import closest, describe, did_you_mean
+from ci_parallel.core.values import Json, closest, describe, did_you_mean
 from ci_parallel.loader.diagnostics import Diagnostics, Span
+from ci_parallel.loader.document import Map, is_template, retyped
 from ci_parallel.loader.format import (
     ALIASES,
     DEFAULTS,
@@ -21,14 +24,73 @@ from ci_parallel.loader.format import (
     WITHOUT_EFFECT,
     canonical,
 )
-from ci_parallel.loader.quick_check import is_surely_valid
-from ci_parallel.loader.tree import Map, is_template, retyped
-from ci_parallel.system.cpus import usable_cpus
+from ci_parallel.system.process.resources import usable_cpus
+
+_TYPES = {
+    "string": str,
+    "boolean": bool,
+    "array": list,
+    "object": dict,
+    "integer": int,
+    "number": int | float,
+}
+
+# Each keyword, with the type of value that it applies to and its test.
+_KEYWORDS: dict[str, tuple[str | None, Callable[[Json, Json], bool]]] = {
+    "type": (None, lambda value, names: _has_type(value, names)),
+    "enum": (None, lambda value, options: any(_is_same(value, one) for one in options)),
+    "const": (None, lambda value, wanted: _is_same(value, wanted)),
+    "minimum": ("number", lambda value, least: value >= least),
+    "exclusiveMinimum": ("number", lambda value, bound: value > bound),
+    "maximum": ("number", lambda value, most: value <= most),
+    "minLength": ("string", lambda value, least: len(value) >= least),
+    "maxLength": ("string", lambda value, most: len(value) <= most),
+    "pattern": ("string", lambda value, pattern: bool(re.search(pattern, value))),
+    "minItems": ("array", lambda value, least: len(value) >= least),
+    "items": ("array", lambda value, schema: _all_valid(value, schema)),
+    "minProperties": ("object", lambda value, least: len(value) >= least),
+    "propertyNames": ("object", lambda value, schema: _all_valid(value, schema)),
+    "additionalProperties": ("object", lambda value, schema: _all_valid(value.values(), schema)),
+}
 
 WORKFLOW_EXPRESSION = "only a workflow evaluates `${{ }}`"
 # Of the keys in KEY_HINTS, those that stand in for a required one.
 _REPLACED_KEYS = {"jobs": "steps", "on": "steps", "needs": "depends_on"}
 _UNQUOTE = "remove the quotes, which make it a string"
+
+
+# Accepts the valid values of a plan's keys without jsonschema, which is slow to import.
+#
+# It knows only the keywords that the plan format uses. jsonschema decides about whatever this does
+# not accept, and explains what is wrong with it.
+
+
+def is_surely_valid(value: Json, schema: Json) -> bool:
+    for keyword, argument in schema.items():
+        if keyword not in _KEYWORDS:
+            return False
+        applies_to, test = _KEYWORDS[keyword]
+        if (applies_to is None or _has_type(value, applies_to)) and not test(value, argument):
+            return False
+    return True
+
+
+def _all_valid(values: Json, schema: Json) -> bool:
+    return all(is_surely_valid(value, schema) for value in values)
+
+
+def _has_type(value: Json, names: str | list[str]) -> bool:
+    return any(
+        isinstance(value, _TYPES[name]) and isinstance(value, bool) == (name == "boolean")
+        for name in ([names] if isinstance(names, str) else names)
+    )
+
+
+def _is_same(left: Json, right: Json) -> bool:
+    return type(left) is type(right) and bool(left == right)
+
+
+# Checks one mapping against its shape, key by key, so that one mistake hides no other.
 
 
 class Checker:

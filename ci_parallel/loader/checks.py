@@ -1,18 +1,41 @@
-"""`assert`, `rounds` and `first`."""
+"""`assert`, `on_result`, `rounds` and `first`, and checks of literal data."""
 
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ci_parallel.core.plan import Assertion, Join, Loop, Rounds, Step
+from msgspec import Struct
+
+from ci_parallel.core.events import Notice
 from ci_parallel.core.structs import replace
+from ci_parallel.core.values import Json
+from ci_parallel.loader.checker import WORKFLOW_EXPRESSION
 from ci_parallel.loader.context import BuildContext
-from ci_parallel.loader.format import ASSERTION
-from ci_parallel.loader.tree import Map, Seq
+from ci_parallel.loader.diagnostics import Span
+from ci_parallel.loader.document import Map, Seq, bare
+from ci_parallel.loader.format import ASSERTION, RULE
+from ci_parallel.plan.steps import Assertion, Join, Loop, Pattern, Rounds, Rule, Step
+from ci_parallel.templates.expressions import DottedName, split_path
+from ci_parallel.templates.strictness import FIELD_VALUES, why_never
+from ci_parallel.templates.template import TemplateSyntaxError, parse_template
 
 _NOT_WITH_AFTER = {
     "shard": "an item cannot wait for one on another machine",
     "batch": "a batch could hold an item and one that it waits for",
     "first": "an item cannot compete with those that it waits for",
 }
+
+_TESTS = ("contains", "matches", "field", "if", "always")
+
+# Other YAML readers take these for null, true and false.
+_USUAL_MEANINGS = {
+    **dict.fromkeys(("", "~", "Null", "NULL"), "null"),
+    **dict.fromkeys(("True", "TRUE"), "true"),
+    **dict.fromkeys(("False", "FALSE"), "false"),
+}
+
+
+# `assert`, `rounds` and `first`.
 
 
 def build_assertions(
@@ -105,3 +128,142 @@ def check_combinations(section: Map, step: Step, context: BuildContext) -> None:
         if any(isinstance(member.body, Join) for member in members):
             hint = "put the join and its steps into a `steps` group, which then competes as one"
             reject("first", "a join cannot compete with the steps that it waits for", hint)
+
+
+# `on_result`.
+
+
+class _Substring(Struct, frozen=True):
+    wanted: str
+
+    def search(self, text: str) -> bool:
+        return self.wanted in text
+
+
+def build_rules(section: Map, context: BuildContext) -> tuple[Rule, ...]:
+    if "on_result" not in section:
+        return ()
+    given = section["on_result"]
+    check = context.state.checker.check
+    section["on_result"] = [check(*entry, RULE) for entry in zip(given, given.spans, strict=True)]
+    return tuple(
+        _build_rule(rule, section.get("output_schema"), context)
+        for rule in section["on_result"]
+        if rule.key_spans
+    )
+
+
+def _build_rule(rule: Map, schema: Json, context: BuildContext) -> Rule:
+    diagnostics = context.diagnostics
+    tests = [test for test in _TESTS if rule.was_given(test)]
+    if len(tests) != 1:
+        message = f"a rule has one test, not {' and '.join(tests) or 'none'}"
+        diagnostics.add(rule.span, message, f"give it one of: {', '.join(_TESTS)}")
+    elif rule.was_given("field") != rule.was_given("equals"):
+        diagnostics.add(
+            rule.span, "`field` and `equals` go together", "give the rule both, or neither"
+        )
+
+    for key in ("contains", "field", "equals"):
+        if isinstance(rule.get(key), str) and re.search(r"\{\{.*\}\}", rule[key]):
+            diagnostics.add(rule.spans[key], f"`{key}` takes no template", "use an `if` rule")
+
+    templates = context.templates("result", sees_itself=True)
+    return Rule(
+        aborts=rule.get("action") == "abort_pipeline",
+        message=templates.optional(rule, "message"),
+        pattern=_pattern(rule, context),
+        field=_field(rule, schema) if "field" in rule else None,
+        equals=bare(rule.get("equals")),
+        condition=templates.expression(rule, "if"),
+    )
+
+
+def _field(rule: Map, schema: Json) -> DottedName:
+    """A rule about the schema's own `status` is no mistake when a failed job has no output."""
+    path, wanted = split_path(rule["field"]), rule.get("equals")
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    is_declared = isinstance(properties, dict) and path[0] in properties
+    if is_declared and path in FIELD_VALUES and why_never(FIELD_VALUES[path], str(wanted)):
+        return ("output", *path)
+    return path
+
+
+def _pattern(rule: Map, context: BuildContext) -> Pattern | None:
+    if "matches" not in rule:
+        return _Substring(rule["contains"]) if "contains" in rule else None
+    from ci_parallel.core.patterns import RegularExpression
+
+    try:
+        return RegularExpression(rule["matches"])
+    except ValueError as error:
+        hint = "fix it, or use `contains` for plain text"
+        context.diagnostics.add(
+            rule.spans["matches"], f"not a valid regular expression: {error}", hint
+        )
+        return None
+
+
+# Checks of data that is taken as written, where its author may have expected otherwise.
+
+
+def check_items(items: Seq, span: Span, context: BuildContext) -> None:
+    """For a list of items, or of a matrix's values, that is written out in the plan."""
+    hint = (
+        'make the whole list one expression, as in "{{ [inputs.a, inputs.b] }}"; '
+        "if the braces are data, put the items in a file"
+    )
+    _check_for_templates(items, span, context, "an item", hint)
+    if notice := spelling_notice(items, span):
+        context.state.notices.append(Notice(notice))
+
+
+def check_default(value: Any, span: Span, context: BuildContext) -> None:
+    hint = "write a fixed default, and the template where the input is used"
+    _check_for_templates(value, span, context, "an input's default", hint)
+
+
+def _check_for_templates(
+    value: Any, span: Span, context: BuildContext, noun: str, hint: str
+) -> None:
+    for text, where in _strings(value, span):
+        if "${{" in text:
+            how = (
+                "hand the workflow's value in through the action's `inputs` or `env`; "
+                "if the braces are data, give them in an item file or with --input"
+            )
+            context.diagnostics.add(where.narrowed_to("${{"), WORKFLOW_EXPRESSION, how)
+        elif "{{" in text and _reads_any(text, context.visible.names):
+            message = f"{noun} is data, so this template would not be expanded"
+            context.diagnostics.add(where.narrowed_to("{{"), message, hint)
+
+
+def _reads_any(text: str, names: Iterable[str]) -> bool:
+    """Other braces, as in `{{.Id}}` or `Hello {{ name }}`, are data for some other program."""
+    try:
+        return any(expression.reads(*names) for expression in parse_template(text).expressions)
+    except TemplateSyntaxError:
+        return False
+
+
+def spelling_notice(value: Any, span: Span) -> str | None:
+    """About the first unquoted value, such as `~`, that stays a string here but not elsewhere."""
+    for text, where in _strings(value, span):
+        if where.written in _USUAL_MEANINGS:
+            meaning = _USUAL_MEANINGS[text]
+            return (
+                f"{where}: {f'`{text}`' if text else 'a value left empty'} is the string "
+                f'"{text}", not {meaning}; write {meaning}, or "{text}" in quotes'
+            )
+    return None
+
+
+def _strings(value: Any, span: Span) -> Iterator[tuple[str, Span]]:
+    if isinstance(value, Map):
+        for key, inner in value.items():
+            yield from _strings(inner, value.spans[key])
+    elif isinstance(value, Seq):
+        for inner, where in zip(value, value.spans, strict=True):
+            yield from _strings(inner, where)
+    elif isinstance(value, str):
+        yield value, span

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.templates.shell.script import SCRIPT_OPTION
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json
 from ci_parallel.loader.load import PlanText
-from ci_parallel.loader.materialize import as_yaml
+from ci_parallel.loader.writing import as_yaml
+from ci_parallel.templates.scripts import SCRIPT_OPTION
 
 _ITEM = "{{ item }}"
 _PLACEHOLDER_OR_BRACES = re.compile(r"\{\}|\{\{(?!\})")

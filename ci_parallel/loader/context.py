@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING
 from msgspec import Struct, field
 
 from ci_parallel.core.events import Notice
-from ci_parallel.core.plan import FailureMode
 from ci_parallel.core.results import Display
 from ci_parallel.core.shapes import RunnerType
 from ci_parallel.core.structs import replace
-from ci_parallel.core.templates.expressions import DottedName
 from ci_parallel.loader.checker import Checker
 from ci_parallel.loader.diagnostics import Diagnostics, Span
-from ci_parallel.loader.overrides import Overrides
 from ci_parallel.loader.references import TemplateChecker, VisibleNames
+from ci_parallel.loader.settings import Overrides
+from ci_parallel.plan.steps import FailureMode
+from ci_parallel.templates.expressions import DottedName
 
 if TYPE_CHECKING:
-    from ci_parallel.core.plan import SubPlan
+    from ci_parallel.loader.document import Map
     from ci_parallel.loader.runners import RunnerDeclaration
-    from ci_parallel.loader.tree import Map
+    from ci_parallel.plan.steps import SubPlan
 
 
 class LoadState(Struct, eq=False):

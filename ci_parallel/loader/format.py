@@ -6,7 +6,6 @@ from msgspec import Struct
 
 from ci_parallel.core.bounds import HIGHEST_CEILING, MAX_ROUNDS
 from ci_parallel.core.findings import SEVERITIES
-from ci_parallel.core.plan import FailureMode
 from ci_parallel.core.shapes import (
     AMOUNT,
     ANY_TEXT,
@@ -29,6 +28,7 @@ from ci_parallel.core.shapes import (
 )
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json
+from ci_parallel.plan.steps import FailureMode
 
 ID_PATTERN = r"^[A-Za-z0-9_-]+$(?!\n)"
 _ID = {**SCALAR, "pattern": ID_PATTERN, "maxLength": 200}

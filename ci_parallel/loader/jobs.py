@@ -1,22 +1,27 @@
 """`run`, `http` and `prompt`: from a checked step to what its runner is asked to do."""
 
 import os
+import posixpath
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
-from ci_parallel.core.plan import JobSpec, RunnerChoice, RunnerSpec
-from ci_parallel.core.results import Kind
-from ci_parallel.core.specs import Cancel, HttpSpec, Poll, PromptSpec, RunSpec
+from ci_parallel.core.errors import TemplateError
+from ci_parallel.core.files import FILES
+from ci_parallel.core.results import Display, Kind
+from ci_parallel.core.shapes import AMOUNT, Field
 from ci_parallel.core.structs import replace
-from ci_parallel.core.templates.shell.script import Script, parse_script
-from ci_parallel.core.templates.template import Template, TemplateSyntaxError, parse_template
-from ci_parallel.core.times import parse_duration
-from ci_parallel.loader.caching import build_cache, reuse_of
+from ci_parallel.core.units import parse_duration
+from ci_parallel.core.values import Json, describe, parse_json, to_text
+from ci_parallel.features.cache.loading import build_cache, reuse_of
+from ci_parallel.loader.checker import is_surely_valid
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.diagnostics import SourceFile, Span
+from ci_parallel.loader.document import Map, Seq, is_template
+from ci_parallel.loader.format import EXPECTED_STATUS, MAX_TOKENS
 from ci_parallel.loader.included_files import read_included
-from ci_parallel.loader.late_values import build_late_values, expecting
-from ci_parallel.loader.processes import with_process_keys, without_effect
 from ci_parallel.loader.runners import (
     RunnerDeclaration,
     choose,
@@ -24,8 +29,18 @@ from ci_parallel.loader.runners import (
     visible_runners,
     wrong_kind,
 )
-from ci_parallel.loader.tree import Map, Seq, is_template
+from ci_parallel.plan.specs import Cancel, HttpSpec, Poll, PromptSpec, RunSpec
+from ci_parallel.plan.steps import JobSpec, LateValue, RunnerChoice, RunnerSpec
 from ci_parallel.system.files import reason
+from ci_parallel.templates.lookup import Names
+from ci_parallel.templates.scripts import Script, parse_script
+from ci_parallel.templates.template import Template, TemplateSyntaxError, parse_template
+
+_DURATIONS = ("idle_timeout", "stop_grace")
+
+_REDIRECTS = frozenset({301, 302, 303, 307, 308})
+# These differ between runs, so a step that counted as reading them would never be reused.
+_VARYING = frozenset({"run", "env", "github", "loop"})
 
 _NAMED_SHELLS = {
     "bash": "bash --noprofile --norc -eo pipefail {0}",
@@ -36,6 +51,113 @@ _NAMED_SHELLS = {
 _POSIX_SHELLS = frozenset({"bash", "sh", "dash", "ash", "ksh", "zsh"})
 _USE_ENV = "hand the value in through `env:` and read the variable"
 _POLL_SECONDS = 2.0
+
+
+# `live`, `quiet`, `idle_timeout` and `stop_grace`, which jobs inherit from around them.
+
+
+def with_process_keys(section: Map, context: BuildContext) -> BuildContext:
+    durations = {key: parse_duration(section[key]) for key in _DURATIONS if key in section}
+    if not (durations or "live" in section or "quiet" in section):
+        return context
+    return context.inheriting(display=_display(section, context), **durations)
+
+
+def _display(section: Map, context: BuildContext) -> Display | None:
+    live, quiet = section.get("live"), section.get("quiet")
+    if live and quiet:
+        message = "output cannot be both `live` and `quiet`"
+        context.diagnostics.add(section.key_spans["quiet"], message, "keep one of them")
+    if live or quiet:
+        return Display.LIVE if live else Display.QUIET
+    inherited = context.inherited.display
+    if inherited is Display.QUIET and quiet is None:
+        return inherited
+    return Display.AT_END if live is False else None if inherited is Display.QUIET else inherited
+
+
+def without_effect(section: Map, runner: RunnerDeclaration) -> Iterator[tuple[Span, str, str]]:
+    """Each key of the job that its runner cannot honour, as a place, a message and a hint."""
+    assert runner.kind
+    keys = (*_DURATIONS, "cache") if runner.kind.serves is Kind.RUN else ("live", *_DURATIONS)
+    for key in () if runner.kind.is_local else keys:
+        if section.get(key):
+            message = f"`{key}` is for a process on this machine, and '{runner.name}' starts none"
+            yield section.key_spans[key], message, "remove it"
+
+
+# The settings of a job that may be templates, and so are checked only when the job starts.
+
+
+def build_late_values(section: Map, context: BuildContext) -> tuple[LateValue, ...]:
+    found = []
+
+    def add(parent: Any, key: str, convert: Callable[[Json, Names], dict[str, Any]]) -> None:
+        if isinstance(parent, Map) and is_template(parent.get(key)):
+            found.append(LateValue(context.templates().template(parent, key), convert))
+
+    add(section, "max_tokens", partial(_number, "max_tokens", MAX_TOKENS))
+    add(section, "temperature", partial(_number, "temperature", AMOUNT))
+    request = section.get("http")
+    follows = request.get("follow_redirects") if isinstance(request, Map) else None
+    add(
+        request,
+        "expect_status",
+        lambda value, _: expecting(_checked("expect_status", EXPECTED_STATUS, value), follows),
+    )
+    for key, field in (("prompt", "text"), ("system", "system")):
+        if isinstance(given := section.get(key), Map) and is_template(given.get("file")):
+            given["file"] = _from_workspace(given["file"], context)
+            add(given, "file", partial(_template_in_file, field))
+            # The file may read any of them.
+            context.state.reads += [(name,) for name in sorted(context.visible.names - _VARYING)]
+    return tuple(found)
+
+
+def expecting(given: Json, follow_redirects: bool | None) -> dict[str, Any]:
+    """The fields of `HttpSpec` that follow from an `expect_status`."""
+    statuses: set[int] = set()
+    for one in given if isinstance(given, list) else [given]:
+        if str(one).endswith("xx"):
+            statuses.update(range(int(str(one)[0]) * 100, int(str(one)[0]) * 100 + 100))
+        else:
+            statuses.add(int(one))
+    # Following the redirect would hide the very status that is expected.
+    follows = not statuses & _REDIRECTS if follow_redirects is None else follow_redirects
+    return {"expected": frozenset(statuses), "follow_redirects": follows, "has_expect_status": True}
+
+
+def _number(key: str, field: Field, value: Json, names: Names) -> dict[str, Any]:
+    return {key: _checked(key, field, value)}
+
+
+def _checked(key: str, field: Field, value: Json) -> Json:
+    if isinstance(value, str) and not is_surely_valid(value, field.schema):
+        with suppress(ValueError):  # a variable or a cell of a table is always a string
+            value = parse_json(value)
+    if not is_surely_valid(value, field.schema):
+        raise TemplateError(f"'{key}' must be {field.expected}, not {describe(value)}")
+    return value
+
+
+def _from_workspace(path: str, context: BuildContext) -> str:
+    """A path whose fixed directory is beside the plan is taken from there, as a fixed path is."""
+    directory = posixpath.dirname(path.partition("{{")[0])
+    plan_directory = os.path.relpath(context.directory, context.state.workspace)
+    is_beside_plan = directory and os.path.isdir(context.directory / directory)
+    return (
+        posixpath.join(plan_directory, path) if is_beside_plan and plan_directory != "." else path
+    )
+
+
+def _template_in_file(field: str, path: Json, names: Names) -> dict[str, Any]:
+    text = names[FILES].read(to_text(path)).replace("\r\n", "\n")
+    if not text.strip():
+        raise TemplateError(f"the prompt file {describe(path)} is empty")
+    return {field: parse_template(text)}
+
+
+# `run`, `http` and `prompt`: from a checked step to what its runner is asked to do.
 
 
 def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: bool) -> JobSpec:

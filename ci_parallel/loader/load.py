@@ -1,31 +1,271 @@
 """Reads a plan, and turns it into a checked `Plan`."""
 
+import os
 import select
 import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
-from ci_parallel.core.bounds import MAX_PLAN_BYTES
+from ci_parallel.core.bounds import MAX_PLAN_BYTES, MAX_PLAN_NODES
+from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Notice
-from ci_parallel.core.plan import BUILT_IN_OUTPUTS, FailureMode, Plan
 from ci_parallel.core.shapes import RunnerType
 from ci_parallel.core.structs import replace
+from ci_parallel.core.units import parse_duration
 from ci_parallel.core.values import Json, one_of
 from ci_parallel.loader.checker import Checker
+from ci_parallel.loader.checks import check_default
 from ci_parallel.loader.context import BuildContext, Inherited, LoadState
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile, Span
-from ci_parallel.loader.document import Parsed, UnreadableError, parse_yaml
-from ci_parallel.loader.overrides import DEFAULTS_PATH, Overrides
-from ci_parallel.loader.plans import SubPlans, as_mapping, build_plan, check_plan, required_inputs
+from ci_parallel.loader.document import Map, Parsed, Seq, UnreadableError, bare, parse_yaml
+from ci_parallel.loader.format import INPUT, PLAN
+from ci_parallel.loader.included_files import has_changed
+from ci_parallel.loader.jobs import shell_of, with_process_keys
 from ci_parallel.loader.references import VisibleNames
-from ci_parallel.loader.runners import declare
-from ci_parallel.loader.settings import Options, layer_defaults, load_profile, profile_name
-from ci_parallel.loader.tree import Map
+from ci_parallel.loader.runners import RunnerDeclaration, declare, preferring
+from ci_parallel.loader.settings import (
+    DEFAULTS_PATH,
+    RUNNERS,
+    Options,
+    Overrides,
+    layer_defaults,
+    load_profile,
+    profile_name,
+)
+from ci_parallel.loader.steps import build_members, id_of
+from ci_parallel.plan.steps import (
+    BUILT_IN_OUTPUTS,
+    Budget,
+    FailureMode,
+    Members,
+    Plan,
+    SubPlan,
+    order_of,
+)
 from ci_parallel.system.files import decode_file, read_at_most, read_text_file, reason
 
 _NAMES_OF_STDIN = ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
+
+
+# One plan file: its inputs, defaults, runners, steps and outputs.
+
+
+def as_mapping(parsed: Parsed) -> Any:
+    """A bare list is a plan's `steps`."""
+    if not isinstance(parsed.value, Seq):
+        return parsed.value
+    plan = Map(parsed.span)
+    plan.put("steps", parsed.value, parsed.span)
+    return plan
+
+
+def check_plan(given: Any, span: Span, context: BuildContext) -> Map:
+    checker = context.state.checker
+    section = checker.check(given, span, PLAN)
+    if "inputs" in section:
+        given_inputs = section["inputs"]
+        section["inputs"] = inputs = Map(given_inputs.span)
+        for name, value in given_inputs.items():
+            where = given_inputs.spans[name]
+            checked = Map(where) if value is None else checker.check(value, where, INPUT)
+            checked.has_unknown_keys |= not (value is None or isinstance(value, Map))
+            if "default" in checked:
+                check_default(checked["default"], checked.spans["default"], context)
+            inputs.put(name, checked, where, given_inputs.key_spans[name])
+    return section
+
+
+def required_inputs(section: Map) -> list[str]:
+    inputs = section.get("inputs", {})
+    return [
+        name for name, one in inputs.items() if "default" not in one and not one.has_unknown_keys
+    ]
+
+
+def build_plan(
+    section: Map, context: BuildContext, profile: Mapping[str, RunnerDeclaration] | None = None
+) -> Plan:
+    """`section` comes from `check_plan`. It is left as `materialize` writes it."""
+    inputs, defaults = section.get("inputs", {}), section.get("defaults") or Map(section.span)
+    context = replace(context, visible=VisibleNames(inputs))
+    # For --set, a step with the id `runners` comes first, as it did before runners could be set.
+    ids = {id_of(step, at) for at, step in enumerate(section.get("steps", ()))}
+    runners = declare(
+        section, context.state, context.visible, None if RUNNERS in ids else context.path
+    )
+    context = _with_defaults(
+        section, defaults, context.inheriting(runners=(runners, *context.inherited.runners))
+    )
+    templates = context.templates()
+    env = templates.mapping(section, "env")
+    members, outputs = Members((), order_of([], sequential=True)), {}
+    if "steps" in section:
+        members, siblings = build_members(section, "steps", context)
+        ended = replace(context, visible=context.visible.within(siblings, None))
+        outputs = ended.templates().mapping(section, "outputs")
+
+    runners = {**{name: one for name, one in (profile or {}).items() if one.is_used}, **runners}
+    specs = tuple(runner.spec for runner in runners.values())
+    if runners:
+        section["runners"] = {name: runner.section for name, runner in runners.items()}
+    budget = section.get("budget")
+    return Plan(
+        members,
+        name=section.get("name"),
+        input_defaults={
+            name: bare(one["default"]) for name, one in inputs.items() if "default" in one
+        },
+        env=env,
+        working_directory=templates.optional(defaults, "working_directory"),
+        secrets=tuple(section.get("secrets", ())),
+        runners=specs,
+        outputs=outputs,
+        budget=Budget(budget.get("tokens"), budget.get("usd")) if budget else None,
+        timeout=parse_duration(section["timeout"]) if "timeout" in section else None,
+        max_jobs=defaults.get("max_parallel"),
+        failure_mode=context.inherited.failure_mode,
+    )
+
+
+def _with_defaults(section: Map, defaults: Map, context: BuildContext) -> BuildContext:
+    inherited = context.inherited
+    limit = defaults.get("group_max_parallel") or defaults.get("max_parallel")
+    if context.path:
+        context.state.widest = max(context.state.widest, limit or 0)
+    budget = section.get("budget") or Map(section.span)
+    return preferring(defaults, with_process_keys(defaults, context)).inheriting(
+        group_limit=limit or inherited.group_limit,
+        failure_mode=FailureMode(defaults.get("failure_mode", inherited.failure_mode)),
+        timeout=parse_duration(defaults["timeout"]) if "timeout" in defaults else inherited.timeout,
+        retries=defaults.get("retries", inherited.retries),
+        shell=shell_of(defaults, context),
+        usd_budget=budget.key_spans["usd"] if "usd" in budget else inherited.usd_budget,
+    )
+
+
+class _Built(Struct, frozen=True):
+    plan: Plan
+    section: Map
+    nodes: int
+    inherited: Inherited
+    depth: int
+    source_file: SourceFile
+
+
+class SubPlans:
+    """Loads `plan:` steps. A file that many steps name is built once, but counts each time."""
+
+    def __init__(self) -> None:
+        self.nodes = 0
+        self._built: dict[Path, _Built] = {}
+
+    def __call__(self, step: Map, context: BuildContext) -> SubPlan | None:
+        given, span = step["plan"], step.spans["plan"]
+        check_unchanged = None
+        if isinstance(given, Map):
+            section = check_plan(given, span, context)
+            plan = build_plan(section, context)
+        elif built := self._load_file(given, span, context):
+            plan, section = built.plan, built.section
+            check_unchanged = partial(
+                _check_unchanged, context.directory / given, built.source_file
+            )
+        else:
+            return None
+        step["plan"] = section
+        _check_arguments(step, section, context)
+        return SubPlan(plan, context.templates().mapping(step, "with"), check_unchanged)
+
+    def _load_file(self, name: str, span: Span, context: BuildContext) -> _Built | None:
+        if "{{" in name or "\0" in name:
+            hint = "name one file, and vary what it does through `with`"
+            context.diagnostics.add(
+                span, "a sub-plan's path is fixed, so that it can be checked", hint
+            )
+            return None
+        path = Path(os.path.realpath(context.directory / name))
+        if path in context.files:
+            cycle = " -> ".join(
+                file.name for file in (*context.files[context.files.index(path) :], path)
+            )
+            context.diagnostics.add(
+                span, f"these plans include each other in a cycle: {cycle}", "remove this step"
+            )
+            return None
+
+        built = self._built.get(path)
+        # In a worktree it is built anew, since the step there must learn which names it reads.
+        is_plain = not context.state.overrides.reaches_into(context.path)
+        is_plain &= not context.inherited.in_worktree
+        if (
+            built
+            and is_plain
+            and (built.inherited, built.depth) == (context.inherited, len(context.path))
+        ):
+            self.nodes += built.nodes
+        elif (built := self._build(path, span, context)) and is_plain:
+            self._built[path] = built
+        if self.nodes > MAX_PLAN_NODES:
+            message = (
+                f"with its sub-plans written out, the plan is more than {MAX_PLAN_NODES:,} nodes"
+            )
+            raise context.diagnostics.fatal(
+                span, message, "repeat a sub-plan with for_each instead"
+            )
+        return built
+
+    def _build(self, path: Path, span: Span, context: BuildContext) -> _Built | None:
+        shown, before = os.path.relpath(path, context.state.workspace), self.nodes
+        try:
+            source_file = SourceFile(shown, read_text_file(path, MAX_PLAN_BYTES))
+            parsed = parse_yaml(source_file, context.diagnostics)
+        except UnreadableError:
+            return None
+        except (OSError, ValueError) as error:
+            context.diagnostics.add(
+                span,
+                f"cannot read the plan '{shown}': {reason(error)}",
+                "give a path relative to this file; sub-plans are read before any step runs",
+            )
+            return None
+        self.nodes += parsed.nodes
+        inner = replace(context, directory=path.parent, files=(*context.files, path))
+        section = check_plan(as_mapping(parsed), parsed.span, inner)
+        plan = build_plan(section, inner)
+        return _Built(
+            plan, section, self.nodes - before, context.inherited, len(context.path), source_file
+        )
+
+
+def _check_unchanged(path: Path, source_file: SourceFile) -> None:
+    if has_changed(path, source_file):
+        raise StepError(
+            Code.START_FAILED,
+            f"{source_file.name} has changed, but sub-plans are read at the start of the run; "
+            "write it before the run, or let a step print items and loop over them with for_each",
+        )
+
+
+def _check_arguments(step: Map, section: Map, context: BuildContext) -> None:
+    given, inputs = step.get("with", {}), section.get("inputs", {})
+    unknown = [name for name in given if name not in inputs]
+    for name in unknown:
+        context.diagnostics.add(
+            given.key_spans[name],
+            f"the sub-plan has no input '{name}'",
+            one_of(name, inputs, "inputs"),
+        )
+    for name in required_inputs(section):
+        if name not in given and not unknown:
+            message = f"the sub-plan's input '{name}' is missing"
+            context.diagnostics.add(step.key_spans["plan"], message, f"add `with: {{{name}: …}}`")
+
+
+# Reads a plan, and turns it into a checked `Plan`.
 
 
 class PlanText(Struct, frozen=True):

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from functools import cached_property
 from itertools import takewhile
 
-from ci_parallel.core.plan import RunnerSpec
 from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import LIMIT, RunnerType
 from ci_parallel.core.values import one_of
 from ci_parallel.loader.context import BuildContext, LoadState
+from ci_parallel.loader.document import Map, is_template
 from ci_parallel.loader.format import canonical, runner_shape
-from ci_parallel.loader.overrides import RUNNERS
 from ci_parallel.loader.references import TemplateChecker, VisibleNames
-from ci_parallel.loader.tree import Map, is_template
+from ci_parallel.loader.settings import RUNNERS
+from ci_parallel.plan.steps import RunnerSpec
 
 
 class RunnerDeclaration:

@@ -1,13 +1,16 @@
-"""Checks that need a whole list of steps to have been built."""
+"""One list of steps as a whole: its ids, its `depends_on`, and what its joins expect."""
 
 from collections.abc import Iterator, Sequence
+from graphlib import CycleError, TopologicalSorter
 
-from ci_parallel.core.plan import JobSpec, Join, Loop, Step
 from ci_parallel.core.schemas.output import declared_types
-from ci_parallel.core.values import Json
-from ci_parallel.loader.diagnostics import Diagnostics
-from ci_parallel.loader.references import Siblings, schema_of
-from ci_parallel.loader.tree import Map
+from ci_parallel.core.values import Json, one_of
+from ci_parallel.loader.diagnostics import Diagnostics, Span
+from ci_parallel.loader.document import Map
+from ci_parallel.loader.references import Siblings, VisibleNames, schema_of
+from ci_parallel.plan.steps import JobSpec, Join, Link, Loop, Step, order_of
+
+# Checks that need a whole list of steps to have been built.
 
 
 def check_siblings(sections: Sequence[Map], siblings: Siblings, diagnostics: Diagnostics) -> None:
@@ -91,3 +94,103 @@ def _check_conversations(
             )
             diagnostics.add(section.key_spans["resume"], message, hint)
         latest[spec.runner.name] = position
+
+
+# Ids and `depends_on` in one list of steps: everything that can be wrong with their order.
+
+
+def arrange(
+    sections: Sequence[Map], visible: VisibleNames, diagnostics: Diagnostics, *, sequential: bool
+) -> Siblings:
+    ids = _unique_ids(sections, diagnostics)
+    named = [dict(section.entries("depends_on")) for section in sections]
+    in_cycle = _report_cycle(sections, ids, named, diagnostics)
+    links = []
+    # One mistake gives one message: an async step whose name was misspelt is not reported too.
+    is_sound = not any(map(_may_hide_dependencies, sections))
+    for position, (section, names) in enumerate(zip(sections, named, strict=True)):
+        earlier = [ids[name] for name in names if ids.get(name, position) < position]
+        is_sound &= len(earlier) == len(names)
+        for name, span in names.items():
+            if ids.get(name, position) >= position and position not in in_cycle:
+                diagnostics.add(span, *_bad_reference(name, position, ids, visible))
+        is_join = section.was_given("action")
+        if "action" in section and not names and not _may_hide_dependencies(section):
+            is_sound = False
+            hint = "add `depends_on` with the ids of the steps to merge"
+            diagnostics.add(section.key_spans["action"], "a join needs `depends_on`", hint)
+        links.append(Link(tuple(earlier), bool(section.get("async")), is_join))
+
+    awaited = {position for link in links for position in link.depends_on}
+    for position, section in enumerate(sections):
+        if is_sound and section.get("async") and position not in awaited:
+            message = f"nothing depends on the async step '{section['id']}'"
+            hint = (
+                f"add a later step with `action: join` and `depends_on: [{section['id']}]`, "
+                "or drop `async`"
+            )
+            diagnostics.add(section.key_spans["async"], message, hint)
+    return Siblings(ids, order_of(links, sequential=sequential), {})
+
+
+def _may_hide_dependencies(section: Map) -> bool:
+    return "depends_on" not in section and (
+        section.was_given("depends_on") or section.has_unknown_keys
+    )
+
+
+def _unique_ids(sections: Sequence[Map], diagnostics: Diagnostics) -> dict[str, int]:
+    ids: dict[str, int] = {}
+    in_lower_case: dict[str, int] = {}
+    for position, section in enumerate(sections):
+        step_id = section["id"]
+        first = in_lower_case.setdefault(step_id.lower(), position)
+        if (same := ids.setdefault(step_id, position)) != position:
+            line = sections[same].spans["id"].line + 1
+            message = f"the id '{step_id}' is taken by the step on line {line}"
+            diagnostics.add(section.spans["id"], message, "give each step of a list its own id")
+        elif first != position:
+            other, line = sections[first]["id"], sections[first].spans["id"].line + 1
+            message = f"the id '{step_id}' differs only in case from '{other}' on line {line}"
+            hint = "rename one: on macOS and Windows their logs and patches would be one file"
+            diagnostics.add(section.spans["id"], message, hint)
+    return ids
+
+
+def _report_cycle(
+    sections: Sequence[Map],
+    ids: dict[str, int],
+    named: Sequence[dict[str, Span]],
+    diagnostics: Diagnostics,
+) -> list[int]:
+    graph = {
+        position: [ids[name] for name in names if ids.get(name, position) != position]
+        for position, names in enumerate(named)
+        if names
+    }
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        cycle: list[int] = error.args[1][:0:-1]
+        start = cycle.index(min(cycle))
+        path = [sections[position]["id"] for position in cycle[start:] + cycle[: start + 1]]
+        message = f"these steps wait for each other in a cycle: {' -> '.join(path)}"
+        diagnostics.add(named[cycle[start]][path[1]], message, "remove one of the dependencies")
+        return cycle
+    return []
+
+
+def _bad_reference(
+    name: str, position: int, ids: dict[str, int], visible: VisibleNames
+) -> tuple[str, str]:
+    if ids.get(name) == position:
+        return f"'{name}' depends on itself", "remove it from `depends_on`"
+    if name in ids:
+        return (
+            f"'{name}' comes later, and a step can depend only on earlier ones",
+            "move it above this step",
+        )
+    if any(name in siblings.ids for siblings, _ in visible.frames):
+        hint = "put the `depends_on` on the enclosing step that stands in the same list as it"
+        return f"'{name}' is not in this list of steps", hint
+    return f"there is no step '{name}' to depend on", one_of(name, ids, "steps")

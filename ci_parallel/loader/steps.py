@@ -5,7 +5,32 @@ from functools import lru_cache
 from typing import Any
 
 from ci_parallel.core.bounds import MAX_STEP_NESTING
-from ci_parallel.core.plan import (
+from ci_parallel.core.results import Kind
+from ci_parallel.core.shapes import Shape
+from ci_parallel.core.structs import replace
+from ci_parallel.core.units import parse_duration
+from ci_parallel.core.values import did_you_mean
+from ci_parallel.features.cache.loading import build_paths_within
+from ci_parallel.features.items.loading import build_source, can_start_early, variable_of
+from ci_parallel.features.review.step import also_after_failure, build_findings
+from ci_parallel.features.worktrees.loading import build_apply, build_worktree
+from ci_parallel.loader.checks import (
+    build_assertions,
+    build_rounds,
+    build_rules,
+    check_combinations,
+    within_rounds,
+)
+from ci_parallel.loader.context import BuildContext
+from ci_parallel.loader.diagnostics import Span
+from ci_parallel.loader.document import Map, is_template
+from ci_parallel.loader.format import KEYS_BY_KIND, canonical, kinds_among, step_shape
+from ci_parallel.loader.included_files import build_schema
+from ci_parallel.loader.jobs import build_job, with_process_keys
+from ci_parallel.loader.references import Siblings
+from ci_parallel.loader.runners import has_runner_template, preferring
+from ci_parallel.loader.siblings import arrange, check_siblings
+from ci_parallel.plan.steps import (
     CALLS_CANCELLED,
     STATUS_FUNCTIONS,
     Apply,
@@ -21,35 +46,8 @@ from ci_parallel.core.plan import (
     SubPlan,
     Tolerance,
 )
-from ci_parallel.core.results import Kind
-from ci_parallel.core.shapes import Shape
-from ci_parallel.core.structs import replace
-from ci_parallel.core.templates.expressions import parse_expression
-from ci_parallel.core.templates.template import parse_template
-from ci_parallel.core.times import parse_duration
-from ci_parallel.core.values import did_you_mean
-from ci_parallel.loader.caching import build_paths_within
-from ci_parallel.loader.checks import (
-    build_assertions,
-    build_rounds,
-    check_combinations,
-    within_rounds,
-)
-from ci_parallel.loader.context import BuildContext
-from ci_parallel.loader.diagnostics import Span
-from ci_parallel.loader.findings import also_after_failure, build_findings
-from ci_parallel.loader.format import KEYS_BY_KIND, canonical, kinds_among, step_shape
-from ci_parallel.loader.jobs import build_job
-from ci_parallel.loader.loops import build_source, can_start_early, variable_of
-from ci_parallel.loader.ordering import arrange
-from ci_parallel.loader.output_schemas import build_schema
-from ci_parallel.loader.processes import with_process_keys
-from ci_parallel.loader.references import Siblings
-from ci_parallel.loader.rules import build_rules
-from ci_parallel.loader.runners import has_runner_template, preferring
-from ci_parallel.loader.siblings import check_siblings
-from ci_parallel.loader.tree import Map, is_template
-from ci_parallel.loader.worktrees import build_apply, build_worktree
+from ci_parallel.templates.expressions import parse_expression
+from ci_parallel.templates.template import parse_template
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s@]*@")
 _JOB_KINDS = ("run", "http", "prompt")

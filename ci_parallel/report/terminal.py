@@ -18,7 +18,7 @@ from rich.text import Text
 
 from ci_parallel.core.events import Event, StepEnded, StepsPlanned
 from ci_parallel.core.results import Kind, Status
-from ci_parallel.core.times import format_duration
+from ci_parallel.core.units import format_duration
 from ci_parallel.report.console import Console
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.store.encoder import RecordEncoder

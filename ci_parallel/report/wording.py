@@ -7,10 +7,9 @@ from pathlib import Path
 
 from ci_parallel.core.errors import Code
 from ci_parallel.core.findings import SEVERITIES, Finding, findings_of
-from ci_parallel.core.outcome import Outcome
-from ci_parallel.core.results import FailureEntry, Kind, Result, Status
+from ci_parallel.core.results import FailureEntry, Kind, Outcome, Result, Status
 from ci_parallel.core.text import as_left_by_terminal, to_bytes
-from ci_parallel.core.times import format_duration
+from ci_parallel.core.units import format_duration
 from ci_parallel.core.usage import Spending, Usage
 from ci_parallel.core.values import listing, plural
 from ci_parallel.store.encoder import RecordEncoder

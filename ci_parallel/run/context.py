@@ -7,20 +7,23 @@ from contextlib import closing, contextmanager, suppress
 
 from ci_parallel.core.errors import StepError, UsageError
 from ci_parallel.core.files import FILES
-from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json
-from ci_parallel.github.context import github_context
+from ci_parallel.features.resume.saved_files import (
+    DryWorkspace,
+    MockWorkspace,
+    RunWorkspace,
+    SavedFiles,
+)
+from ci_parallel.github.commands import github_context
 from ci_parallel.run.output import NoOutput, RunOutput
 from ci_parallel.run.preflight import add_secrets, add_workflow_secrets, key_variables
 from ci_parallel.run.request import RunRequest
-from ci_parallel.run.saving import DryWorkspace, MockWorkspace, RunWorkspace
-from ci_parallel.store.saved_files import SavedFiles
-from ci_parallel.store.tracebacks import save_traceback
-from ci_parallel.system.committed_text import CommittedText
-from ci_parallel.system.env_files import add_env_files
-from ci_parallel.system.git_access import NO_FETCH
+from ci_parallel.store.directory import save_traceback
+from ci_parallel.system.environment import add_env_files
+from ci_parallel.system.git.status import NO_FETCH, CommittedText
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
+from ci_parallel.templates.template import render
 
 
 class RunContext:

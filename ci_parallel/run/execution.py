@@ -1,8 +1,9 @@
 """One run, put together from the parts: check, schedule, write down."""
 
 import asyncio
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from ci_parallel.core.errors import Failure, UsageError
@@ -15,18 +16,21 @@ from ci_parallel.core.events import (
     RunStarted,
     StepEnded,
 )
-from ci_parallel.core.jobs import Runner
-from ci_parallel.core.outcome import Outcome
-from ci_parallel.core.results import Status, Stop, StopReason
+from ci_parallel.core.results import Outcome, Status, Stop, StopReason
 from ci_parallel.core.structs import replace
-from ci_parallel.core.timings import Timings
-from ci_parallel.core.values import Json, plural
+from ci_parallel.core.values import Json, listing, plural
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.scheduler import Scheduler
-from ci_parallel.run.artifacts import Artifacts
+from ci_parallel.features.artifacts.keeping import Artifacts
+from ci_parallel.features.items.sources import ItemReader
+from ci_parallel.features.resume.answers import AnswerPool
+from ci_parallel.features.resume.runner import ReusingRunner
+from ci_parallel.features.resume.saved_files import MockWorkspace, RunWorkspace
+from ci_parallel.features.shards.merging import Shards, read_shards, what_merge_lacks
+from ci_parallel.features.shards.timings import Timings
+from ci_parallel.features.worktrees.service import GitWorktrees
+from ci_parallel.plan.jobs import Runner
 from ci_parallel.run.context import RunContext
-from ci_parallel.run.merge_inputs import what_merge_lacks
-from ci_parallel.run.notices import missing_tool_notices, saving_notices, unset_notices
 from ci_parallel.run.preflight import check_review_token, check_runners, shard_identity
 from ci_parallel.run.services import (
     make_artifacts,
@@ -38,23 +42,64 @@ from ci_parallel.run.services import (
     timings_for,
     with_cache,
 )
-from ci_parallel.run.sources import ItemReader
-from ci_parallel.runners.answer_pool import AnswerPool
-from ci_parallel.runners.reuse import ReusingRunner
+from ci_parallel.runners.dispatch import Dispatcher
 from ci_parallel.runners.services import Services
-from ci_parallel.runners.worktrees.service import GitWorktrees
-from ci_parallel.store.shards import Shards, read_shards
-from ci_parallel.store.tracebacks import save_traceback
+from ci_parallel.store.directory import REPLACED, save_traceback
 from ci_parallel.store.turn_log import LineReader
-from ci_parallel.system.env_files import add_env_files
-from ci_parallel.system.git import CheckoutState
-from ci_parallel.system.process.open_files import enough_open_files
+from ci_parallel.system.environment import add_env_files
+from ci_parallel.system.git.status import CheckoutState
+from ci_parallel.system.process.resources import enough_open_files
 from ci_parallel.system.signals import Interruption
+
+_NOT_FOUND = re.compile(r"^exited with code 127\b|: command not found$|is not on PATH")
 
 _DIRECTORY_CHECK_SECONDS = 1.0
 # What writing the results costs on a slow machine: for each step, and for each byte of answers.
 _SECONDS_PER_STEP = 30e-6
 _SECONDS_PER_BYTE = 10e-9
+
+
+# What is worth saying once a run has ended.
+
+
+def unset_notices(dispatcher: Dispatcher) -> Iterator[Notice]:
+    """Only a mock run gets this far without a key or a variable."""
+    if unset := list(dispatcher.unset):
+        yield Notice(f"a real run needs more: {listing(unset)}")
+
+
+def saving_notices(files: RunWorkspace) -> Iterator[Notice]:
+    spared = list(files.spared)
+    if replaced := files.replaced:
+        yield Notice(
+            f"`save_to` replaced {plural(len(replaced), 'file')} that had been edited: "
+            f"{listing(replaced)}. The edits are kept in {files.history.directory / REPLACED}"
+        )
+    if isinstance(files, MockWorkspace):
+        if made := list(files.placeholders.values()):
+            message = f"this mock run has made files that hold placeholders: {listing(made)}"
+            yield Notice(message, is_warning=True)
+        if spared:
+            yield Notice(f"a placeholder overwrites no file: {listing(spared)}")
+    elif spared:
+        yield Notice(
+            f"`save_to` kept {plural(len(spared), 'file')} that changed after the reused answer "
+            f"was saved: {listing(spared)}. Delete one to get the stored answer back"
+        )
+
+
+def missing_tool_notices(outcome: Outcome) -> Iterator[Notice]:
+    """For the container action."""
+    if keys := [one.result.key for one in outcome.failures if _NOT_FOUND.search(one.error.message)]:
+        message = (
+            f"{listing(keys)} did not find a command. This action's container has only bash, git, "
+            "curl, jq and Python; for the runner's own tools, use the host action, by adding /host "
+            "before the @ in `uses`"
+        )
+        yield Notice(message, is_warning=True)
+
+
+# One run, put together from the parts: check, schedule, write down.
 
 
 class Run:

@@ -7,35 +7,67 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from ci_parallel.core.answers import StoredAnswer, StoredChange
-from ci_parallel.core.errors import Code, Failure
-from ci_parallel.core.events import Listener, Notice
-from ci_parallel.core.outcome import Outcome
-from ci_parallel.core.results import Status
-from ci_parallel.core.values import listing
-from ci_parallel.run.secret_watch import SecretWatch
+from ci_parallel.core.errors import Code, Failure, StepError
+from ci_parallel.core.events import Event, Listener, Notice, StepEnded, StepStarted
+from ci_parallel.core.results import Kind, Outcome, Result, Status
+from ci_parallel.core.text import whole
+from ci_parallel.core.values import dumps, listing
+from ci_parallel.features.resume.answers import StoredAnswer, StoredChange
+from ci_parallel.features.resume.carried import Reusable
+from ci_parallel.features.resume.saved_files import SavedFiles
+from ci_parallel.features.worktrees.history import read_applies, write_applies
 from ci_parallel.store import late_masking
-from ci_parallel.store.applies import read_applies, write_applies
 from ci_parallel.store.artifact_index import Artifact, IndexWriter
-from ci_parallel.store.carried import Reusable
 from ci_parallel.store.directory import (
     CARRIED,
+    HEARTBEAT,
     RESULTS,
     TRACEBACK,
     TURN_LOG,
     OutputDirectory,
     may_hold_answers,
+    write_heartbeat,
 )
 from ci_parallel.store.encoder import RecordEncoder
-from ci_parallel.store.heartbeat import HEARTBEAT, write_heartbeat
 from ci_parallel.store.late_masking import masked_answer_line, rewrite_lines
 from ci_parallel.store.results_file import write_results
-from ci_parallel.store.saved_files import SavedFiles
 from ci_parallel.store.turn_log import LineReader, TurnLog
 from ci_parallel.system.files import reason
 from ci_parallel.system.logs import LOGS, PATCHES, Logs, NoLogs
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
+
+# Learns secrets from what jobs are asked and what they give, before any of it is written.
+
+
+class SecretWatch:
+    """Commands and HTTP replies are watched where they are read, since errors quote them."""
+
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets = secrets
+
+    def __call__(self, event: Event) -> None:
+        if type(event) is StepStarted:
+            if event.request or event.item:
+                self._secrets.add_shapes(dumps([event.request, event.item and event.item.value]))
+        elif type(event) is StepEnded:
+            if event.result.launched_at is None and event.result.item:
+                self._secrets.add_shapes(dumps(event.result.item.value))
+            self._read(event.result)
+
+    def _read(self, result: Result) -> None:
+        attempt = result.last_attempt
+        if attempt and attempt.outputs:
+            self._secrets.add_from(attempt.outputs)
+        # A secret that a model was given is known by now, so any other token is its own invention.
+        try:
+            if attempt and attempt.response and result.kind is Kind.PROMPT:
+                self._secrets.add_samples(whole(attempt.response))
+        except StepError:  # it is too long to read
+            return
+
+
+# What a run keeps in its output directory, from carrying old answers over to `results.json`.
 
 
 class RunOutput:

@@ -5,14 +5,13 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ci_parallel.core.bounds import DEFAULT_CACHE_BYTES
-from ci_parallel.core.defaults import DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR
-from ci_parallel.core.plan import NOTHING
+from ci_parallel.core.bounds import DEFAULT_CACHE_BYTES, DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR
 from ci_parallel.core.results import Display
-from ci_parallel.core.shards import Shard
+from ci_parallel.features.shards.recorded import Shard
 from ci_parallel.loader.load import Loaded, PlanText, load_plan
 from ci_parallel.loader.settings import Options
-from ci_parallel.runners.registry import RUNNER_TYPES
+from ci_parallel.plan.steps import NOTHING
+from ci_parallel.runners.dispatch import RUNNER_TYPES
 from ci_parallel.store.directory import CACHE_FORMAT, OWN_NAMES, runs_in
 from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
 

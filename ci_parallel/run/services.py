@@ -5,29 +5,23 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from ci_parallel.core.answers import StoredChange
 from ci_parallel.core.events import Listener, Notice
-from ci_parallel.core.jobs import Runner
 from ci_parallel.core.results import Kind
-from ci_parallel.core.timings import Timings
-from ci_parallel.github.context import is_withheld_from_jobs
-from ci_parallel.run.artifacts import Artifacts
-from ci_parallel.run.caching.cache import Cache
-from ci_parallel.run.caching.runner import CachingRunner
+from ci_parallel.features.artifacts.keeping import Artifacts
+from ci_parallel.features.cache.runner import Cache, CachingRunner
+from ci_parallel.features.preview.mock import MockingRunner
+from ci_parallel.features.resume.answers import AnswerPool, StoredChange
+from ci_parallel.features.resume.checkouts import CheckoutWatch
+from ci_parallel.features.review.step import FindingsRunner
+from ci_parallel.features.shards.timings import Timings, read_timings
+from ci_parallel.features.worktrees.history import History, Recognition
+from ci_parallel.features.worktrees.service import GitWorktrees
+from ci_parallel.github.commands import is_withheld_from_jobs
+from ci_parallel.plan.jobs import Runner
 from ci_parallel.run.context import RunContext
-from ci_parallel.run.findings import FindingsRunner
 from ci_parallel.run.request import RunRequest
-from ci_parallel.runners.answer_pool import AnswerPool
-from ci_parallel.runners.checkouts import CheckoutWatch
 from ci_parallel.runners.dispatch import Dispatcher
-from ci_parallel.runners.prompt.mock import MockingRunner
-from ci_parallel.runners.services import Services
-from ci_parallel.runners.shell.background import BackgroundOutput
-from ci_parallel.runners.shell.slots import SlotNumbers
-from ci_parallel.runners.worktrees.history import History
-from ci_parallel.runners.worktrees.recognition import Recognition
-from ci_parallel.runners.worktrees.service import GitWorktrees
-from ci_parallel.store.timings import read_timings
+from ci_parallel.runners.services import BackgroundOutput, Services, SlotNumbers
 from ci_parallel.system.files import DRAFT_PREFIX
 from ci_parallel.system.http.client import HttpClient
 from ci_parallel.system.logs import Logs

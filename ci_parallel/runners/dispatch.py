@@ -1,24 +1,42 @@
 """Sets up each runner once, and hands each job to its runner."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from importlib import import_module
+from typing import Protocol, cast
 
 from msgspec import Struct
 
 from ci_parallel.core.errors import Code, NotKnownError, StepError, TemplateError
-from ci_parallel.core.jobs import Job, Limit, PreparedJob, Runner
-from ci_parallel.core.plan import RunnerSpec
 from ci_parallel.core.results import Kind
-from ci_parallel.core.runner_variables import names_for_runner
+from ci_parallel.core.shapes import RunnerType
 from ci_parallel.core.structs import replace
-from ci_parallel.core.templates.expressions import UNSET_IS_UNKNOWN
-from ci_parallel.core.templates.lookup import Names
-from ci_parallel.core.templates.template import render
 from ci_parallel.core.values import Json, describe, parse_json, to_text
-from ci_parallel.runners.registry import RUNNER_TYPES, built_in_for, module_for
+from ci_parallel.plan.jobs import Job, Limit, PreparedJob, Runner
+from ci_parallel.plan.steps import RunnerSpec
+from ci_parallel.plan.variables import names_for_runner
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shown_requests import with_shown_form
+from ci_parallel.templates.expressions import UNSET_IS_UNKNOWN
+from ci_parallel.templates.lookup import Names
+from ci_parallel.templates.template import render
+
+# By name, so that a run imports only the ones that it uses.
+_MODULES = {
+    "openai": "ci_parallel.runners.prompt.openai",
+    "openai-responses": "ci_parallel.runners.prompt.openai_responses",
+    "anthropic": "ci_parallel.runners.prompt.anthropic",
+    "a2a": "ci_parallel.runners.prompt.a2a",
+    "claude-code": "ci_parallel.runners.agents.claude_code",
+    "codex": "ci_parallel.runners.agents.codex",
+    "gemini-cli": "ci_parallel.runners.agents.gemini_cli",
+    "command": "ci_parallel.runners.agents.command",
+    "http": "ci_parallel.runners.http",
+    "kubernetes": "ci_parallel.runners.kubernetes",
+}
+# For a job that names no runner.
+_BUILT_IN = {Kind.RUN: "ci_parallel.runners.shell.local", Kind.HTTP: "ci_parallel.runners.http"}
 
 # Changing one of these changes no answer, so it does not stop an answer from being reused.
 INCIDENTAL_SETTINGS = frozenset(
@@ -34,6 +52,41 @@ INCIDENTAL_SETTINGS = frozenset(
 )
 # For the required settings of a runner that is never called.
 _STAND_INS: dict[str, Json] = {"url": "http://unset.invalid", "command": ["unset"]}
+
+
+# The runner types. To add one, list here a module that has `RUNNER_TYPE` and `create`.
+
+
+class RunnerModule(Protocol):
+    RUNNER_TYPE: RunnerType
+
+    def create(self, config: Config, services: Services) -> Runner:
+        """Raises StepError if the settings cannot work. Does not touch the network."""
+
+
+def module_for(type_name: str) -> RunnerModule:
+    return cast(RunnerModule, import_module(_MODULES[type_name]))
+
+
+def built_in_for(job_kind: Kind) -> RunnerModule:
+    return cast(RunnerModule, import_module(_BUILT_IN[job_kind]))
+
+
+class _RunnerTypes(Mapping[str, RunnerType]):
+    def __getitem__(self, type_name: str) -> RunnerType:
+        return module_for(type_name).RUNNER_TYPE
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_MODULES)
+
+    def __len__(self) -> int:
+        return len(_MODULES)
+
+
+RUNNER_TYPES: Mapping[str, RunnerType] = _RunnerTypes()
+
+
+# Sets up each runner once, and hands each job to its runner.
 
 
 class _Instance(Struct, frozen=True):

@@ -7,20 +7,14 @@ from functools import lru_cache
 from urllib.parse import quote, urlencode, urljoin
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
-from ci_parallel.core.jobs import Job, Limit, PreparedJob
 from ci_parallel.core.merging import MASK
-from ci_parallel.core.named_requests import NamedRequest
-from ci_parallel.core.results import AttemptOutput, Kind, Result, Status
+from ci_parallel.core.results import AttemptOutput, Kind, NamedRequest, Result, Status
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RATE_SETTINGS, RunnerType, Shape, mapping
-from ci_parallel.core.specs import HttpSpec, Poll
 from ci_parallel.core.structs import replace
-from ci_parallel.core.templates.expressions import Expression
-from ci_parallel.core.templates.lookup import Names
-from ci_parallel.core.templates.template import Template, render
-from ci_parallel.core.templates.urls import render_url
-from ci_parallel.core.templates.views import ResultView
 from ci_parallel.core.text import to_bytes
-from ci_parallel.core.values import Json, describe, to_text
+from ci_parallel.core.values import Json, describe, dumps, to_text
+from ci_parallel.plan.jobs import Job, Limit, PreparedJob
+from ci_parallel.plan.specs import HttpSpec, Poll
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shown_requests import named_spec
 from ci_parallel.system.http.client import (
@@ -31,9 +25,12 @@ from ci_parallel.system.http.client import (
     retry_after,
     status_error,
 )
-from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.redaction import Secrets
-from ci_parallel.system.secret_names import has_secret_name
+from ci_parallel.system.secret_detection import has_secret_name
+from ci_parallel.templates.expressions import Expression
+from ci_parallel.templates.lookup import Names
+from ci_parallel.templates.template import Template, render, render_url
+from ci_parallel.templates.views import ResultView
 
 RUNNER_TYPE = RunnerType(
     Kind.HTTP, {**ENDPOINT_SETTINGS, "per_host": mapping(Shape("per_host", RATE_SETTINGS))}

@@ -1,8 +1,9 @@
 """What every runner is given: its own settings, and what the run's jobs share."""
 
 import asyncio
+import heapq
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,23 +11,84 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from ci_parallel.core.events import Listener, Notice
-from ci_parallel.core.jobs import Limit
 from ci_parallel.core.results import Display
-from ci_parallel.core.values import Json, to_text
-from ci_parallel.runners.shell.background import BackgroundOutput
-from ci_parallel.runners.shell.slots import SlotNumbers
+from ci_parallel.core.values import Json, listing, to_text
+from ci_parallel.plan.jobs import Limit
+from ci_parallel.system.git.commands import Git
 from ci_parallel.system.http.client import HttpClient, checked_headers
 from ci_parallel.system.logs import Logs
+from ci_parallel.system.process.capture import Capture
+from ci_parallel.system.process.child import Child
 from ci_parallel.system.process.manager import Processes
 from ci_parallel.system.redaction import Secrets
-from ci_parallel.system.repository.commands import Git
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import Grace
+
+_MOST_SHOWN = 10
+_LINES_SHOWN = 20
 
 T = TypeVar("T")
 
 # How long a stopped job still waits to learn the id of the remote work that it has just asked for.
 _SUBMISSION_SECONDS = 2.5
+
+
+# `$CI_PARALLEL_SLOT`: a small number that no two running commands share.
+
+
+class SlotNumbers:
+    def __init__(self) -> None:
+        self._free: list[int] = []
+        self._made = 0
+
+    def take(self) -> int:
+        """The lowest that is free, so none reaches the run's limit."""
+        if self._free:
+            return heapq.heappop(self._free)
+        self._made += 1
+        return self._made - 1
+
+    def give_back(self, number: int) -> None:
+        heapq.heappush(self._free, number)
+
+
+# Output that a job's background processes print, or might still print, after it has ended.
+
+
+class BackgroundOutput:
+    def __init__(self) -> None:
+        self._jobs: dict[str, tuple[Child, Capture]] = {}
+
+    def watch(self, key: str, child: Child, capture: Capture) -> None:
+        """The job has ended, but something that it started still holds its stdout or stderr."""
+        self._jobs[key] = (child, capture)
+
+    def forget(self, key: str) -> None:
+        self._jobs.pop(key, None)
+
+    def still_running(self) -> list[str]:
+        return [key for key, (child, _) in self._jobs.items() if not child.is_drained]
+
+    def notices(self, stopped: list[str], *, run_failed: bool) -> Iterator[Notice]:
+        """`stopped` is what `still_running` gave just before the run ended those processes."""
+        late = {key: one.late_output for key, (_, one) in self._jobs.items() if one.late_output}
+        if late:
+            yield Notice(
+                f"background processes of {listing(list(late))} printed after the job had ended; "
+                "that output is not in the result, only in a job's log. To wait for them, end "
+                "the script with `wait`"
+            )
+        if silent := [key for key in stopped if key not in late]:
+            yield Notice(
+                f"background processes of {listing(silent)} were still running at the end, and "
+                "were stopped. To wait for them, end the script with `wait`"
+            )
+        for key in list(late)[:_MOST_SHOWN] if run_failed else ():
+            lines = late[key].decode(errors="replace").rstrip().split("\n")[-_LINES_SHOWN:]
+            yield Notice("\n".join([f"{key} printed this after it had ended:", *lines]), True)
+
+
+# What every runner is given: its own settings, and what the run's jobs share.
 
 
 class Config(Struct, frozen=True):

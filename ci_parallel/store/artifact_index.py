@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.git_paths import is_git_directory
+from ci_parallel.core.globs import is_git_directory
 from ci_parallel.core.values import Json, listing
 from ci_parallel.system.files import sha256_of
 

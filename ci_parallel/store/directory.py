@@ -4,18 +4,25 @@ import fcntl
 import json
 import os
 import re
+import sys
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from ci_parallel import __version__
 from ci_parallel.core.errors import UsageError
-from ci_parallel.core.times import format_moment
+from ci_parallel.core.text import to_utf8
+from ci_parallel.core.units import format_moment, parse_moment
+from ci_parallel.core.values import dumps
 from ci_parallel.store.artifact_index import ARTIFACT_INDEX, ARTIFACTS, read_index
-from ci_parallel.store.heartbeat import HEARTBEAT
 from ci_parallel.system.files import hide_from_git, reason
-from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.logs import LOGS, PATCHES, log_name, patch_name
+from ci_parallel.system.redaction import Secrets
+
+HEARTBEAT = "heartbeat.json"
+_VERSION = 1
 
 FORMAT_VERSION = 1
 # The directory within the cache that this release uses.
@@ -56,6 +63,30 @@ _SIGNATURES = {
 _SIGNATURE_BYTES = 64 * 1024
 # A run chooses these names as it goes, so any such file may be in its way.
 _WRITTEN_LATER = (f"{LOGS}/*.log", f"{PATCHES}/*.patch", f"{ARTIFACTS}/*")
+
+# One bug can fail every item of a loop.
+_LARGEST_FILE = 256 * 1024
+
+
+# `heartbeat.json`: when a run was last alive. It outlasts only a run that is killed.
+
+
+def write_heartbeat(directory: Path) -> None:
+    """In place, so that a kill never leaves the file empty. Its length is always the same."""
+    beat = json.dumps({"version": _VERSION, "at": format_moment(time.time())})
+    with suppress(OSError):
+        (directory / HEARTBEAT).touch()
+        with (directory / HEARTBEAT).open("r+") as file:
+            file.write(beat)
+
+
+def read_heartbeat(directory: Path) -> float | None:
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        return parse_moment(str(json.loads((directory / HEARTBEAT).read_bytes())["at"]))
+    return None
+
+
+# The output directory: who may use it, and which of its files are ours.
 
 
 def _is_foreign(directory: Path, name: str) -> bool:
@@ -202,3 +233,19 @@ class OutputDirectory:
             for line in lines:
                 if started := _STARTED_KEY.search(line):
                     yield started[1].decode(errors="replace")
+
+
+# `traceback.txt`: where a bug in ci-parallel happened, for a report.
+
+
+def save_traceback(directory: Path, error: BaseException, secrets: Secrets, key: str = "") -> None:
+    """Appends. A write error is ignored, since it must not hide the bug."""
+    heading = f"ci-parallel {__version__} on Python {sys.version.split()[0]}"
+    text = "".join(
+        [heading, f", in {key}" * bool(key), "\n", *traceback.format_exception(error), "\n"]
+    )
+    with suppress(OSError):
+        directory.mkdir(parents=True, exist_ok=True)
+        with (directory / TRACEBACK).open("ab") as file:
+            if file.tell() < _LARGEST_FILE:
+                file.write(to_utf8(secrets.redact(text)))

@@ -11,9 +11,8 @@ from ci_parallel.core.keys import is_in_round
 from ci_parallel.core.merging import LEFT_OUT
 from ci_parallel.core.results import Kind, Result
 from ci_parallel.core.text import StoredText, Text, chunks_of, to_bytes
-from ci_parallel.core.values import Json
+from ci_parallel.core.values import Json, dumps
 from ci_parallel.store.field_types import Treatment, treatments_of
-from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.logs import Logs
 from ci_parallel.system.redaction import CUT, LateSecrets, Secrets
 

@@ -19,9 +19,9 @@ from ci_parallel.core.results import StopReason
 from ci_parallel.core.values import Json
 from ci_parallel.store import log_records
 from ci_parallel.store.field_types import Count, Keyword
+from ci_parallel.store.log_records import ItemsCancelledRecord
 from ci_parallel.store.record import EndRecord, ErrorRecord, EventRecord
 from ci_parallel.store.results_file import GroupRecord, HeadRecord
-from ci_parallel.store.unstarted import ItemsCancelledRecord
 
 _DRAFT = "https://json-schema.org/draft/2020-12/schema"
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number"}

@@ -7,13 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from ci_parallel.core.text import to_bytes
+from ci_parallel.features.resume.carried import CarriedRecord, encoded_parts
 from ci_parallel.store import log_records
-from ci_parallel.store.answer_records import CarriedRecord, encoded_parts
 from ci_parallel.store.artifact_index import ARTIFACTS, IndexWriter, read_index
 from ci_parallel.store.encoder import RecordEncoder
+from ci_parallel.store.log_records import ItemsCancelledRecord
 from ci_parallel.store.record import EndRecord
 from ci_parallel.store.turn_log import numbered
-from ci_parallel.store.unstarted import ItemsCancelledRecord
 from ci_parallel.system.files import atomic_write
 from ci_parallel.system.redaction import Secrets, redacted
 

@@ -1,17 +1,24 @@
 """The lines of the turn log, other than a step's end: their fields, and how each is made."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, NotRequired, TypedDict, cast
 
 from ci_parallel import __version__
-from ci_parallel.core.events import RunFinished, RunStarted, StepRetrying, StepsPlanned, StepStarted
+from ci_parallel.core.events import (
+    ItemsCancelled,
+    RunFinished,
+    RunStarted,
+    StepRetrying,
+    StepsPlanned,
+    StepStarted,
+)
+from ci_parallel.core.keys import ANY_INDEX
 from ci_parallel.core.labels import Excerpt, about, work_of
-from ci_parallel.core.named_requests import shown
-from ci_parallel.core.outcome import Outcome
-from ci_parallel.core.results import GROUP_KINDS, Kind
-from ci_parallel.core.times import format_moment
+from ci_parallel.core.results import GROUP_KINDS, Kind, Outcome, Status, UnstartedItems, shown
+from ci_parallel.core.units import format_moment
 from ci_parallel.core.values import Json
 from ci_parallel.store.directory import FORMAT_VERSION
+from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.field_types import Context, Count, Keyword, Moment, Safe
 from ci_parallel.store.record import (
     ErrorRecord,
@@ -25,6 +32,9 @@ from ci_parallel.store.record import (
 _LONGEST_COMMAND = 300
 
 Version = Safe[Annotated[int, Keyword("const", FORMAT_VERSION)]]
+
+_ANY_INDEX = ANY_INDEX.encode()
+_ANY_ITEM = b'"index":-1,"item":null'
 
 
 class ShardRecord(TypedDict):
@@ -196,3 +206,58 @@ def finished_record(event: RunFinished) -> FinishedRecord:
     if event.artifact_index_sha256:
         record["artifact_index_sha256"] = event.artifact_index_sha256
     return record
+
+
+# The records of a loop's items that were cancelled together, before they started.
+
+
+class RangeRecord(TypedDict):
+    """Stands for all the items, where there are too many for a record each."""
+
+    parent: Safe[str]
+    first_index: Count
+    last_index: Count
+    stride: Count
+    count: Count
+    jobs: Count
+    status: Safe[Annotated[str, Keyword("const", "cancelled")]]
+    error: ErrorRecord
+    cancelled_by: Safe[str]
+    reason: Context[str]
+
+
+class ItemsCancelledRecord(EventRecord, RangeRecord):
+    pass
+
+
+def expand(
+    templates: Sequence[bytes], items: UnstartedItems, encoder: RecordEncoder
+) -> Iterator[bytes]:
+    """The encoded templates, once for each item. This is ten times as fast as encoding each."""
+    for position in items.positions:
+        index = b"[%d]" % position
+        item = b'"index":%d,"item":%b' % (position, encoder.encode_data(items.items[position]))
+        for template in templates:
+            yield template.replace(_ANY_INDEX, index).replace(_ANY_ITEM, item)
+
+
+def range_record(items: UnstartedItems) -> RangeRecord:
+    template, positions = items.template, items.positions
+    assert template.error
+    assert template.stop
+    return {
+        "parent": template.key.removesuffix(ANY_INDEX),
+        "first_index": positions[0],
+        "last_index": positions[-1],
+        "stride": positions.step,
+        "count": len(positions),
+        "jobs": items.jobs,
+        "status": Status.CANCELLED,
+        "error": error_record(template.error),
+        "cancelled_by": template.stop.by,
+        "reason": template.stop.reason.value,
+    }
+
+
+def items_cancelled_record(event: ItemsCancelled) -> ItemsCancelledRecord:
+    return {"at": format_moment(event.at), "event": "items_cancelled", **range_record(event.items)}

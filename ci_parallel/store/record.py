@@ -8,7 +8,6 @@ from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import indexes_in, is_in_round
 from ci_parallel.core.merging import is_altered, is_note_on_output, reported_output
-from ci_parallel.core.named_requests import NamedRequest, shown
 from ci_parallel.core.results import (
     GROUP_KINDS,
     AttemptOutput,
@@ -18,14 +17,16 @@ from ci_parallel.core.results import (
     Item,
     Kind,
     LeftOut,
+    NamedRequest,
     Result,
     Status,
     Stop,
     StopReason,
+    shown,
 )
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import StoredText, Text
-from ci_parallel.core.times import format_moment, parse_moment
+from ci_parallel.core.units import format_moment, parse_moment
 from ci_parallel.core.usage import Spending, Usage
 from ci_parallel.core.values import Json
 from ci_parallel.store.field_types import Context, Count, Moment, Safe

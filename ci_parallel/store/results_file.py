@@ -17,15 +17,21 @@ from ci_parallel.core.merging import (
     response_of,
     value_of,
 )
-from ci_parallel.core.outcome import Outcome
-from ci_parallel.core.results import LIST_KINDS, Kind, Result, UnstartedItems, as_tolerated
+from ci_parallel.core.results import LIST_KINDS, Kind, Outcome, Result, UnstartedItems, as_tolerated
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
-from ci_parallel.core.values import Json
+from ci_parallel.core.values import Json, dumps
 from ci_parallel.store.directory import FORMAT_VERSION, RESULTS
 from ci_parallel.store.encoder import KEPT_AT_EACH_END, RecordEncoder, elided
 from ci_parallel.store.field_types import Context, Safe
-from ci_parallel.store.log_records import Verdict, Version, verdict_of
+from ci_parallel.store.log_records import (
+    RangeRecord,
+    Verdict,
+    Version,
+    expand,
+    range_record,
+    verdict_of,
+)
 from ci_parallel.store.record import (
     ErrorRecord,
     ResultRecord,
@@ -33,9 +39,7 @@ from ci_parallel.store.record import (
     is_long,
     to_record,
 )
-from ci_parallel.store.unstarted import RangeRecord, expand, range_record
 from ci_parallel.system.files import atomic_write
-from ci_parallel.system.jsonio import dumps
 from ci_parallel.system.logs import log_name
 
 _MASKED_VALUE = {"error": "it holds a secret", "error_type": Code.MASKED.value}

@@ -19,8 +19,8 @@ from ci_parallel.core.events import (
 from ci_parallel.store import log_records
 from ci_parallel.store.directory import TURN_LOG
 from ci_parallel.store.encoder import RecordEncoder
+from ci_parallel.store.log_records import ItemsCancelledRecord, expand, items_cancelled_record
 from ci_parallel.store.record import EndRecord, to_end_record
-from ci_parallel.store.unstarted import ItemsCancelledRecord, expand, items_cancelled_record
 from ci_parallel.system.files import atomic_write, write_all
 
 # Is given every line as it is written, without its line break.

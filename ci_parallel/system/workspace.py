@@ -10,7 +10,7 @@ from unicodedata import normalize
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.files import Provenance
-from ci_parallel.core.git_paths import is_git_directory
+from ci_parallel.core.globs import is_git_directory
 from ci_parallel.core.values import describe
 from ci_parallel.system.files import (
     atomic_write,

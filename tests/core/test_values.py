@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.schemas.output import OutputSchema, parse_output
-from ci_parallel.core.times import (
+from ci_parallel.core.units import (
     DURATION_PATTERN,
     format_duration,
     format_moment,

@@ -13,13 +13,13 @@ from jsonschema import Draft202012Validator
 
 from ci_parallel import run_plan
 from ci_parallel.core.errors import Code
-from ci_parallel.github.context import ACTION_INPUTS
+from ci_parallel.github.commands import ACTION_INPUTS
 from ci_parallel.github.inputs import ActionInputs
 from ci_parallel.loader import format as plan_format
 from ci_parallel.loader.json_schema import plan_schema
-from ci_parallel.loader.materialize import as_yaml
-from ci_parallel.runners import registry
-from ci_parallel.runners.registry import RUNNER_TYPES
+from ci_parallel.loader.writing import as_yaml
+from ci_parallel.runners import dispatch
+from ci_parallel.runners.dispatch import RUNNER_TYPES
 from tests.support.documents import PAGES, is_workflow, timeless, workflows, yaml_blocks
 from tests.support.project import ROOT
 from tests.support.pull_request import PullRequest, finding, reviewing
@@ -225,7 +225,7 @@ def test_a_runner_takes_one_module_and_its_registration(project, monkeypatch):
     project.write("parrot.py", python_block("architecture.md"))
     monkeypatch.syspath_prepend(project.path)
     monkeypatch.chdir(project.path)
-    monkeypatch.setitem(registry._MODULES, "parrot", "parrot")
+    monkeypatch.setitem(dispatch._MODULES, "parrot", "parrot")
     plan = project.write(
         "plan.yml", "{runners: {p: {type: parrot, greeting: Hello}}, steps: [{id: a, prompt: you}]}"
     )

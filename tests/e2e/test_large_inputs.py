@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_parallel.core import counting
+from ci_parallel.core import values
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_TEXT_BYTES, MAX_VALUES, MIB
 from ci_parallel.core.errors import StepError
-from ci_parallel.core.path_patterns import PathPatterns
-from ci_parallel.runners.diffs.items import _offsets_of
-from ci_parallel.system.file_sets.tree import Tree
+from ci_parallel.core.globs import PathPatterns
+from ci_parallel.features.review.diffs import _offsets_of
+from ci_parallel.system.tree import Tree
 from tests.support.caching import executed, job
 from tests.support.server import status
 
@@ -63,13 +63,13 @@ def test_output_that_is_too_long_to_read_is_not_null(project):
 
 
 def test_marks_within_strings_are_not_counted(monkeypatch):
-    monkeypatch.setattr(counting, "MAX_VALUES", 4)
-    counting.check_json_size(json.dumps(['a,b:"[{,\\', ",,,,,", 3, 4]))
-    counting.check_table_size('a,b\n"1,2,"",3\n",4\n', ",")
+    monkeypatch.setattr(values, "MAX_VALUES", 4)
+    values.check_json_size(json.dumps(['a,b:"[{,\\', ",,,,,", 3, 4]))
+    values.check_table_size('a,b\n"1,2,"",3\n",4\n', ",")
     with pytest.raises(StepError):
-        counting.check_json_size(json.dumps(["\\", 2, 3, 4, 5]))
+        values.check_json_size(json.dumps(["\\", 2, 3, 4, 5]))
     with pytest.raises(StepError):
-        counting.check_table_size('a,b\n"1",2\n3,4', ",")
+        values.check_table_size('a,b\n"1",2\n3,4', ",")
 
 
 def test_nested_rounds_whose_counts_are_templates_are_rejected_too(project):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from ci_parallel.core.bounds import MAX_ITEMS
-from ci_parallel.loader.overrides import Assignment
+from ci_parallel.loader.settings import Assignment
 from tests.support.virtual import simulate
 
 OBJECT = "{type: object, required: [n], properties: {n: {type: integer}}}"

@@ -1,7 +1,7 @@
 import pytest
 
 from ci_parallel.core.events import StepsPlanned, StepStarted
-from ci_parallel.loader.overrides import Assignment
+from ci_parallel.loader.settings import Assignment
 from tests.support.virtual import simulate
 
 AI = "runners: {ai: {type: openai, url: 'http://x', model: m, %s}}\n"

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_parallel.core.events import StepEnded, StepsPlanned, StepStarted
-from ci_parallel.core.plan import Loop, Tolerance
-from ci_parallel.loader.materialize import as_yaml
+from ci_parallel.loader.writing import as_yaml
+from ci_parallel.plan.steps import Loop, Tolerance
 from tests.support.random_plans import plans
 from tests.support.virtual import load, simulate
 

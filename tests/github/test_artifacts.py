@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from ci_parallel.core.times import parse_moment
+from ci_parallel.core.units import parse_moment
 from ci_parallel.github.artifacts import UploadError, as_upload_pattern, upload
 from tests.support.github import TOKEN, Artifacts, Step
 from tests.support.project import ROOT

@@ -5,8 +5,8 @@ import re
 import pytest
 import yaml
 
-from ci_parallel.core.plan import BUILT_IN_OUTPUTS
-from ci_parallel.github.context import ACTION_INPUTS
+from ci_parallel.github.commands import ACTION_INPUTS
+from ci_parallel.plan.steps import BUILT_IN_OUTPUTS
 from tests.support.github import Step
 from tests.support.project import ROOT
 

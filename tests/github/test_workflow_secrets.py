@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_parallel.github.gaps import gaps_in
-from ci_parallel.github.workflow_secrets import values_in_workflow
+from ci_parallel.github.workflow_secrets import gaps_in, values_in_workflow
 
 REF = "me/repo/.github/workflows/ci.yml@refs/heads/main"
 

@@ -1,8 +1,8 @@
 import pytest
 
 from ci_parallel import UsageError
-from ci_parallel.loader.editing import edit, save
 from ci_parallel.loader.load import PlanText
+from ci_parallel.loader.writing import edit, save
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from ci_parallel import UsageError
-from ci_parallel.system.cpus import usable_cpus
+from ci_parallel.system.process.resources import usable_cpus
 from tests.support.virtual import load, simulate
 
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_parallel import UsageError
-from ci_parallel.runners.registry import RUNNER_TYPES
+from ci_parallel.runners.dispatch import RUNNER_TYPES
 from tests.support.virtual import load
 
 URL = "http://localhost/v1"

@@ -4,7 +4,7 @@ import pytest
 
 from ci_parallel import UsageError
 from ci_parallel.core.errors import Code
-from ci_parallel.loader.materialize import as_yaml
+from ci_parallel.loader.writing import as_yaml
 from tests.support.virtual import load, simulate
 
 USES_SCHEMA = "[{id: a, run: 1 say 7, output_schema: {file: s.json}}]"

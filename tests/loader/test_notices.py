@@ -1,7 +1,7 @@
 import pytest
 
+from ci_parallel.features.items.sources import items_from
 from ci_parallel.loader.diagnostics import PlanError
-from ci_parallel.loader.sources.items import items_from
 from tests.support.virtual import load
 
 

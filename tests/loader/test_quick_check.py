@@ -3,8 +3,8 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from ci_parallel.loader import format as plan_format
-from ci_parallel.loader.quick_check import is_surely_valid
-from ci_parallel.runners.registry import RUNNER_TYPES
+from ci_parallel.loader.checker import is_surely_valid
+from ci_parallel.runners.dispatch import RUNNER_TYPES
 
 SHAPES = [
     plan_format.PLAN,

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_parallel import UsageError
-from ci_parallel.core.plan import Tolerance
 from ci_parallel.loader.load import read_plan
-from ci_parallel.loader.materialize import as_yaml
+from ci_parallel.loader.writing import as_yaml
+from ci_parallel.plan.steps import Tolerance
 from tests.support.virtual import load
 
 

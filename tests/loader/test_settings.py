@@ -1,8 +1,7 @@
 import pytest
 
 from ci_parallel import UsageError
-from ci_parallel.loader.overrides import Assignment
-from ci_parallel.loader.settings import parse_inputs
+from ci_parallel.loader.settings import Assignment, parse_inputs
 from tests.support.virtual import load
 
 LAYERS = ["set", "plan", "action input", "profile"]

@@ -9,8 +9,7 @@ import pytest
 
 from ci_parallel.core.events import RunStarted, StepStarted
 from ci_parallel.core.results import Display
-from ci_parallel.report.console import Console
-from ci_parallel.report.live_lines import LiveLines
+from ci_parallel.report.console import Console, LiveLines
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.system.logs import Logs

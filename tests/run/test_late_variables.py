@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runners.test_diffs import event
+from tests.features.review.test_diffs import event
 from tests.support.server import echo, status
 
 KEY = "opensesame"

@@ -14,11 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_parallel.core.errors import StepError, TemplateError
-from ci_parallel.core.templates.template import parse_template
-from ci_parallel.core.templates.urls import render_url
-from ci_parallel.system.http.client import retry_after
-from ci_parallel.system.http.compression import Decompressor
-from ci_parallel.system.http.proxies import proxy_for
+from ci_parallel.system.http.client import proxy_for, retry_after
+from ci_parallel.system.http.transport import Decompressor
+from ci_parallel.templates.template import parse_template, render_url
 from tests.support.server import hang_up, in_turn, never, status, tls_for
 
 

@@ -14,19 +14,19 @@ from pathlib import Path
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.files import FILES
-from ci_parallel.core.jobs import Limit, PreparedJob
 from ci_parallel.core.merging import output_of, response_of
 from ci_parallel.core.results import Stop, StopReason
-from ci_parallel.core.templates.template import render
 from ci_parallel.core.usage import Forecast, Usage
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.scheduler import Scheduler
+from ci_parallel.features.items.sources import items_from
 from ci_parallel.loader.load import PlanText, load_plan
 from ci_parallel.loader.settings import Options
-from ci_parallel.loader.sources.items import items_from
-from ci_parallel.runners.registry import RUNNER_TYPES
+from ci_parallel.plan.jobs import Limit, PreparedJob
+from ci_parallel.runners.dispatch import RUNNER_TYPES
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.workspace import Workspace
+from ci_parallel.templates.template import render
 
 NOWHERE = Path("/nonexistent")
 

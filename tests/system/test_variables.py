@@ -1,7 +1,7 @@
 import pytest
 
+from ci_parallel.system.environment import significant_variables
 from ci_parallel.system.redaction import Secrets
-from ci_parallel.system.variables import significant_variables
 
 
 def significant(environ, script="make"):

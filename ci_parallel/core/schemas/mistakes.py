@@ -7,8 +7,8 @@ from urllib.parse import unquote
 
 from jsonschema import Draft7Validator, Draft202012Validator, validators
 
-from ci_parallel.core.schemas.formats import FORMATS
-from ci_parallel.core.schemas.types import typed_keywords
+from ci_parallel.core.schemas.output import typed_keywords
+from ci_parallel.core.schemas.validation import FORMATS
 from ci_parallel.core.values import Json, did_you_mean
 
 Location: TypeAlias = tuple[str | int, ...]

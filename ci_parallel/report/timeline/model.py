@@ -1,5 +1,7 @@
 """A turn log as a timeline: when each job waited and ran, and what went wrong."""
 
+import heapq
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -8,19 +10,73 @@ from ci_parallel.core.errors import UsageError
 from ci_parallel.core.keys import groups_around, item_keys_in, round_key, rounds_in, step_of_round
 from ci_parallel.core.labels import Excerpt, Work, about, label
 from ci_parallel.core.results import GROUP_KINDS, Item, Kind
-from ci_parallel.core.times import parse_moment
-from ci_parallel.report.timeline.lanes import assign_lanes, critical_path
+from ci_parallel.core.units import parse_moment
 from ci_parallel.report.timeline.steps import UNFINISHED, Steps
-from ci_parallel.store.heartbeat import read_heartbeat
+from ci_parallel.store.directory import read_heartbeat
 from ci_parallel.store.log_records import command_of
 from ci_parallel.store.reading import Record, read_turn_log
 from ci_parallel.system.logs import log_name
 from ci_parallel.system.redaction import Secrets
 
+# The last attempt's start is worked out from two rounded times.
+_ROUNDING_SECONDS = 0.002
+
 _SUPERSEDED = {
     "code": "CANCELLED",
     "message": "this is an earlier run: the latest one in this directory never started",
 }
+
+
+# When each job held a slot, how many did at once, and what held up what.
+
+
+def assign_lanes(jobs: list[Record]) -> int:
+    """Each attempt takes the lowest lane that is free, so there are as many lanes as the peak."""
+    for job in jobs:
+        job["spans"] = _spans_of(job)
+    busy: list[tuple[float, int]] = []
+    free: list[int] = []
+    spans = (span for job in jobs for span in job["spans"])
+    for span in sorted(spans, key=lambda span: span["start"]):
+        while busy and busy[0][0] <= span["start"]:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        span["lane"] = heapq.heappop(free) if free else len(busy)
+        heapq.heappush(busy, (span["end"], span["lane"]))
+    for job in jobs:
+        job["lane"] = job["spans"][0]["lane"]
+    return len(busy) + len(free)
+
+
+def _spans_of(job: Record) -> list[Record]:
+    """One for each attempt. Between two, the job holds no slot."""
+    spans: list[Record] = []
+    due = job["start"]
+    for retry in job["retries"]:
+        start = due if retry["began"] is None or not spans else retry["began"]
+        spans.append({"start": min(start, retry["at"]), "end": retry["at"]})
+        due = retry["at"] + retry["delay"]
+    if spans and "duration_ms" in job:
+        due = job["end"] - job["duration_ms"] / 1000 + _ROUNDING_SECONDS
+    has_ended = job["status"] != UNFINISHED
+    if not spans or (
+        job["attempts"] > job["retries"][-1]["attempt"] if has_ended else due < job["end"]
+    ):
+        spans.append({"start": round(min(due, job["end"]), 3), "end": job["end"]})
+    return spans
+
+
+def critical_path(jobs: list[Record]) -> list[str]:
+    """Back from the last job, each time to the one whose end freed it or its slot."""
+    by_end = sorted(jobs, key=lambda job: job["end"])
+    ends = [job["end"] for job in by_end]
+    path, position = [], len(by_end) - 1
+    while position >= 0:
+        path.append(by_end[position]["key"])
+        position = bisect_right(ends, by_end[position]["start"], hi=position) - 1
+    return path[::-1]
+
+
+# A turn log as a timeline: when each job waited and ran, and what went wrong.
 
 
 def read_timeline(

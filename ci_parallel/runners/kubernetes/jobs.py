@@ -7,21 +7,20 @@ from functools import partial
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Notice
-from ci_parallel.core.jobs import Job, PreparedJob
 from ci_parallel.core.results import AttemptOutput
-from ci_parallel.core.times import parse_duration
+from ci_parallel.core.units import parse_duration
 from ci_parallel.core.values import Json, listing
-from ci_parallel.runners.kubernetes.cluster import Cluster
-from ci_parallel.runners.kubernetes.credentials import Credentials
-from ci_parallel.runners.kubernetes.diagnosis import (
+from ci_parallel.plan.jobs import Job, PreparedJob
+from ci_parallel.runners.kubernetes.cluster import Cluster, Credentials
+from ci_parallel.runners.kubernetes.manifests import CONTAINER, Builder, LogDemuxer, Manifests
+from ci_parallel.runners.kubernetes.pods import (
+    PodState,
+    PodWatch,
     pending_error,
     pod_error,
     pull_error_in,
     state_of,
 )
-from ci_parallel.runners.kubernetes.manifests import CONTAINER, Builder, Manifests
-from ci_parallel.runners.kubernetes.streams import LogDemuxer
-from ci_parallel.runners.kubernetes.watch import PodState, PodWatch
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.invocation import bind, finish_command
 from ci_parallel.runners.shell.process import collect, start_capture

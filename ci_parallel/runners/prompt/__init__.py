@@ -1,1 +1,1 @@
-"""`prompt` jobs: model APIs and agents."""
+"""`prompt` jobs: what all share, and the model APIs and A2A."""

@@ -5,7 +5,9 @@ with its id in hand can we cancel it. Nothing is sent twice, since an agent woul
 """
 
 import asyncio
+import base64
 import uuid
+from itertools import groupby
 from urllib.parse import urljoin
 
 from msgspec import Struct
@@ -14,18 +16,17 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RunnerType
 from ci_parallel.core.usage import Usage
-from ci_parallel.core.values import Json, parse_json, to_text
-from ci_parallel.runners.prompt.a2a_parts import answer_text, parts_text
+from ci_parallel.core.values import Json, dumps, parse_json, to_text
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.system.http.client import (
     HttpRequest,
     HttpResponse,
     NotSentError,
+    join_chunks,
     origin_of,
     status_error,
 )
-from ci_parallel.system.jsonio import dumps
 
 RUNNER_TYPE = RunnerType(Kind.PROMPT, ENDPOINT_SETTINGS, required=("url",))
 
@@ -36,6 +37,82 @@ _WAITING_FOR_US = ("input-required", "auth-required")
 _NOT_CANCELABLE = -32002
 # With these a server says that it has not taken the request on.
 _NOT_TAKEN = (408, 429, 503)
+
+
+# The parts of an A2A answer, as one string.
+
+
+class _File(Struct, frozen=True):
+    name: str | None
+    media_type: str
+    # Set if the part holds only a link to the file.
+    url: str | None
+
+
+def answer_text(answer: Json) -> str:
+    """Raises ValueError, KeyError, TypeError or AttributeError if a part cannot be read."""
+    holders = answer.get("artifacts") or [answer.get("status", {}).get("message") or answer]
+    text = "\n".join(map(parts_text, holders))
+    parts = [part for holder in holders for part in holder.get("parts", ())]
+    if not text.strip() and not all(
+        "text" in part or "data" in part or _file_of(part) for part in parts
+    ):
+        raise ValueError("the answer is in a kind of part that we do not know")
+    return text
+
+
+def parts_text(holder: Json) -> str:
+    """A streamed artifact keeps its chunks as parts, so neighbours of one kind are joined."""
+    return "\n".join(
+        _file_text(file, list(parts)) if file else join_chunks([_inline(part) for part in parts])
+        for file, parts in groupby(holder.get("parts", ()), _file_of)
+    )
+
+
+def _file_of(part: Json) -> _File | None:
+    """0.3 keeps a file's fields under `file`, and has other names for them."""
+    nested = part.get("file") or {}
+    url = part.get("url") or nested.get("uri")
+    if not url and "raw" not in part and "bytes" not in nested:
+        return None
+    media_type = part.get("mediaType") or nested.get("mimeType") or "application/octet-stream"
+    return _File(part.get("filename") or nested.get("name"), media_type, url)
+
+
+def _file_text(file: _File, parts: list[Json]) -> str:
+    if file.url:
+        return file.url
+    encoded = (part["raw"] if "raw" in part else part["file"]["bytes"] for part in parts)
+    # Protocol buffers allow either base64 alphabet, with or without padding.
+    data = b"".join(base64.urlsafe_b64decode(chunk + "==") for chunk in encoded)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return f"data:{file.media_type};base64,{base64.b64encode(data).decode()}"
+
+
+def _inline(part: Json) -> str:
+    return to_text(_whole_numbers(part["data"]) if "data" in part else part.get("text") or "")
+
+
+def _whole_numbers(value: Json) -> Json:
+    """Protocol buffers turn 3 into 3.0."""
+    if isinstance(value, dict):
+        return {name: _whole_numbers(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_whole_numbers(inner) for inner in value]
+    return (
+        int(value)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+        else value
+    )
+
+
+# Agent2Agent 1.0 and 0.3 over JSON-RPC.
+#
+# A task is sent without waiting and then polled: dropping a connection does not stop a task, and
+# only with its id in hand can we cancel it. Nothing is sent twice, since an agent would do it
+# twice.
 
 
 class _Dialect(Struct, frozen=True):

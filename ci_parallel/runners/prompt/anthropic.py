@@ -2,15 +2,13 @@
 
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.runners.prompt.attachments import Attachment, with_attachments
-from ci_parallel.runners.prompt.base import PreparedPrompt
-from ci_parallel.runners.prompt.caching import CacheMarks
-from ci_parallel.runners.prompt.endings import NO_REASON
-from ci_parallel.runners.prompt.models import MODEL_TYPE, ModelRunner
+from ci_parallel.runners.prompt.base import Attachment, PreparedPrompt, with_attachments
+from ci_parallel.runners.prompt.errors import NO_REASON
+from ci_parallel.runners.prompt.models import MODEL_TYPE, CacheMarks, ModelRunner
 from ci_parallel.runners.prompt.provider_schemas import ANTHROPIC
 from ci_parallel.runners.prompt.usage import ONE_HOUR_SURCHARGE, count, count_all, surcharge_tokens
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.system.http.sse import join_chunks
+from ci_parallel.system.http.client import join_chunks
 
 RUNNER_TYPE = MODEL_TYPE
 

@@ -1,34 +1,174 @@
 """What every prompt runner shares: conversations, structured replies, and the second ask."""
 
+import base64
+import hashlib
+import posixpath
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
-from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.errors import Code, StepError, TemplateError, split_hint
 from ci_parallel.core.events import Notice
-from ci_parallel.core.hints import split_hint
-from ci_parallel.core.jobs import Job, PreparedJob
+from ci_parallel.core.files import Files
 from ci_parallel.core.results import AttemptOutput, Conversation
 from ci_parallel.core.schemas.output import OutputSchema
-from ci_parallel.core.specs import PromptSpec
-from ci_parallel.core.templates.template import render_list
+from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8, whole
 from ci_parallel.core.usage import Forecast, Usage
-from ci_parallel.core.values import Json, to_text
-from ci_parallel.runners.prompt.attachments import describe_files
-from ci_parallel.runners.prompt.endings import (
+from ci_parallel.core.values import Json, describe, to_text
+from ci_parallel.plan.jobs import Job, PreparedJob
+from ci_parallel.plan.specs import PromptSpec
+from ci_parallel.runners.prompt.errors import (
     check_thinking_ends,
     empty_reply_error,
     without_thinking,
 )
-from ci_parallel.runners.prompt.forecast import forecast_of_agent, forecast_of_call, with_estimates
 from ci_parallel.runners.prompt.structured import find_output
-from ci_parallel.runners.prompt.tokens import estimate_input, estimate_tokens
+from ci_parallel.runners.prompt.usage import priced
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.process import Execution
-from ci_parallel.system.git import FileTimes
+from ci_parallel.system.git.status import FileTimes
+from ci_parallel.templates.template import render_list
+
+# Each match is one token: most words, a part of a long one, a digit or two, a few signs.
+_TOKEN = re.compile(
+    r" ?[A-Z]?[a-z]{1,9}| ?[A-Z]{1,4}|[0-9]{1,2}| ?[!-/:-@\[-`{-~]{1,2}|\s{1,16}|[^\x00-\x7f]|.",
+    re.DOTALL,
+)
+# What a chat template adds around the conversation, and around each message.
+_PER_PROMPT = 10
+_PER_MESSAGE = 5
+
+# The estimate of the input can be too low, most of all for code.
+_INPUT_MARGIN = 1.5
+# Guesses, which give way to what the step's calls turn out to use.
+_ADDED_BY_SERVER_TOKENS = 1000
+_ATTACHMENT_TOKENS = 8192
+_UNCAPPED_REPLY_TOKENS = 8192
+_AGENT = Usage(200_000, 10_000, 1.0)
+
+_SIGNATURES = {
+    "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
+    "image/jpeg": re.compile(rb"\xff\xd8\xff"),
+    "image/gif": re.compile(rb"GIF8[79]a"),
+    "image/webp": re.compile(rb"RIFF....WEBP", re.DOTALL),
+    "application/pdf": re.compile(rb"\s*%PDF-"),
+}
+_BASE64 = re.compile(r"(?<=base64,)[A-Za-z0-9+/=\\]+|[A-Za-z0-9+/]{200,}=*")
 
 Message = dict[str, Json]
+
+
+# About how many tokens a prompt has. Each model has its own tokenizer, so this uses none.
+#
+# It cuts the text where byte-pair tokenizers do, and guesses how many tokens each piece becomes.
+
+
+def estimate_tokens(text: str) -> int:
+    return _TOKEN.subn("", text)[1]
+
+
+def estimate_input(prompt: "PreparedPrompt") -> int:
+    texts = [prompt.system or "", *(message["content"] for message in prompt.messages)]
+    if prompt.schema:
+        texts.append(to_text(prompt.schema.document))
+    return _PER_PROMPT + sum(_PER_MESSAGE + estimate_tokens(text) for text in texts)
+
+
+# What a prompt counts for in a budget, before it is sent and if its runner reports no usage.
+
+
+def forecast_of_call(input_tokens: int, cap: int | None, attachments: int, price: Json) -> Forecast:
+    known = Usage(round(input_tokens * _INPUT_MARGIN), cap or 0)
+    unknown_input = _ADDED_BY_SERVER_TOKENS + attachments * _ATTACHMENT_TOKENS
+    guessed = Usage(unknown_input, 0 if cap else _UNCAPPED_REPLY_TOKENS)
+    return Forecast(priced(known, price), priced(guessed, price))
+
+
+def with_estimates(reported: Usage, estimate: Usage, price: Json) -> Usage:
+    """A gateway that does not count reports 0, which no real call can use."""
+    input_tokens = reported.input_tokens or estimate.input_tokens
+    output_tokens = reported.output_tokens or estimate.output_tokens
+    usage = replace(reported, input_tokens=input_tokens, output_tokens=output_tokens)
+    has_only_cost = reported.cost_usd and not reported.tokens
+    return usage if has_only_cost else priced(usage, price)
+
+
+def forecast_of_agent(input_tokens: int, price: Json) -> Forecast:
+    """An agent takes as many turns as it likes, and sends the whole conversation in each."""
+    return Forecast(priced(Usage(input_tokens, 0), price), priced(_AGENT, price))
+
+
+# `attach`: images and PDFs. A message holds only their paths and digests, until it is sent.
+
+
+class Attachment(Struct, frozen=True):
+    name: str
+    media_type: str
+    base64: str
+
+    @property
+    def is_image(self) -> bool:
+        return self.media_type.startswith("image/")
+
+    @property
+    def data_url(self) -> str:
+        return f"data:{self.media_type};base64,{self.base64}"
+
+
+def describe_files(paths: Sequence[Json], files: Files) -> list[Json]:
+    """For the request, and so for the log and the fingerprint. Raises StepError."""
+    described = []
+    for path in map(to_text, paths):
+        data = files.read_bytes(path)
+        media_type = next((name for name, start in _SIGNATURES.items() if start.match(data)), None)
+        if media_type is None:
+            raise TemplateError(
+                f"attach: {describe(path)} is no PNG, JPEG, GIF, WebP or PDF; "
+                "put a text file into the prompt with `| read`"
+            )
+        described.append({"path": path, "media_type": media_type, "sha256": _digest(data)})
+    return described
+
+
+def with_attachments(
+    messages: Sequence[dict[str, Json]],
+    files: Files,
+    text_part: Callable[[str], Json],
+    file_part: Callable[[Attachment], Json],
+) -> list[dict[str, Json]]:
+    """The messages as an API takes them, given how it writes each part. Raises StepError."""
+    written = list(messages)
+    for at, message in enumerate(messages):
+        if "attachments" in message:
+            attached = [file_part(_load(one, files)) for one in message["attachments"]]
+            # Models answer better with the files before the question.
+            content = [*attached, text_part(message["content"])]
+            written[at] = {"role": message["role"], "content": content}
+    return written
+
+
+def without_base64(text: str) -> str:
+    """A server's error may quote the request."""
+    return _BASE64.sub("…", text)
+
+
+def _load(described: Json, files: Files) -> Attachment:
+    path = described["path"]
+    data = files.read_bytes(path)
+    if _digest(data) != described["sha256"]:
+        raise TemplateError(f"attach: {describe(path)} has changed since it was first attached")
+    name = posixpath.basename(path)
+    return Attachment(name, described["media_type"], base64.b64encode(data).decode())
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+# What every prompt runner shares: conversations, structured replies, and the second ask.
 
 
 class Answer(Struct, frozen=True):

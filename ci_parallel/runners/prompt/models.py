@@ -1,7 +1,8 @@
 """What the model APIs share: one POST, answered whole or streamed, priced by the token."""
 
+import re
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 from ci_parallel.core.errors import Code, StepError
@@ -19,24 +20,32 @@ from ci_parallel.core.shapes import (
 )
 from ci_parallel.core.text import whole
 from ci_parallel.core.usage import Usage
-from ci_parallel.core.values import Json, to_text
-from ci_parallel.runners.prompt.attachments import without_base64
-from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner
-from ci_parallel.runners.prompt.context_window import (
-    SHORTENING_PARAMS,
-    check_whole_prompt_was_read,
-    is_context_size,
-    with_cached,
+from ci_parallel.core.values import Json, dumps, to_text
+from ci_parallel.features.resume.runner import CAP_NAMES
+from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner, without_base64
+from ci_parallel.runners.prompt.errors import (
+    Ending,
+    PartialReplyError,
+    classify,
+    ending_of,
+    finished_text,
+    message_in,
+    status_of,
 )
-from ci_parallel.runners.prompt.endings import Ending, PartialReplyError, ending_of, finished_text
-from ci_parallel.runners.prompt.provider_errors import classify, message_in, status_of
 from ci_parallel.runners.prompt.provider_schemas import Subset, adapt
 from ci_parallel.runners.prompt.usage import count, parse_reply, priced
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.runners.similar import CAP_NAMES
-from ci_parallel.system.http.client import HttpRequest, HttpResponse, origin_of
-from ci_parallel.system.http.sse import EventParser
-from ci_parallel.system.jsonio import dumps
+from ci_parallel.system.http.client import EventParser, HttpRequest, HttpResponse, origin_of
+
+# Each match is at least one token: a word, a few digits, or a few Chinese, Japanese or Korean
+# characters. Punctuation and space count for nothing, since long runs of them can be one token.
+_TOKEN = re.compile(
+    r"[A-Za-z\u00c0-\u1fff]{1,16}|[0-9]{1,4}|[\u3040-\u9fff\uac00-\ud7af]{1,3}",
+)
+# A lower count is no context's size. It is a placeholder, from a gateway that does not count.
+_SMALLEST_CONTEXT = 128
+# With one of these in `params`, the user has asked the server to shorten the prompt.
+SHORTENING_PARAMS = frozenset({"truncation", "truncate_prompt_tokens", "transforms"})
 
 MODEL_TYPE = RunnerType(
     Kind.PROMPT,
@@ -56,6 +65,51 @@ MODEL_TYPE = RunnerType(
 _STREAM_ABOVE_TOKENS = 16_384
 _SCHEMA_WORDS = ("response_format", "json_schema", "output_config", "text.format", "schema")
 _SCHEMA_FAILED = "schema_enforcement_failed"
+
+# In characters. No model caches less than 512 tokens.
+_SHORTEST_CACHED = 2000
+_SAME_FOR_ALL_ITEMS = ("inputs", "github", "run")
+
+
+# Notices that a server has dropped part of a prompt, as Ollama does if its context is too small.
+#
+# The only sign is the reported count of input tokens, so this compares it with the fewest tokens
+# that any tokenizer could make of the prompt.
+
+
+def check_whole_prompt_was_read(prompt: PreparedPrompt, read: int, reply: str) -> None:
+    """Raises PartialReplyError."""
+    texts = [prompt.system or "", *(message["content"] for message in prompt.messages)]
+    if not _SMALLEST_CONTEXT <= read < sum(map(len, texts)):
+        return
+    fewest = sum(_TOKEN.subn("", text)[1] for text in texts)
+    if read < (fewest if is_context_size(read) else fewest / 2):
+        message = (
+            f"the server read only {read:,} tokens of a prompt that has at least {fewest:,}; "
+            "shorten the prompt, or raise the server's context length "
+            "(for Ollama, OLLAMA_CONTEXT_LENGTH)"
+        )
+        raise PartialReplyError(Code.TRUNCATED, message, reply)
+
+
+def is_context_size(tokens: int) -> bool:
+    """A prompt that was cut to fit has a power of two, or one less, which is seldom by chance."""
+    return tokens.bit_count() == 1 or (tokens + 1).bit_count() == 1
+
+
+def with_cached(input_tokens: int, report: Json) -> int:
+    """Some gateways leave cached tokens out of the input, and report them under various names."""
+    cached = sum(_cached_counts(report))
+    return input_tokens + cached if cached > input_tokens else input_tokens
+
+
+def _cached_counts(report: Json) -> Iterator[int]:
+    for holder in (report, *report.values()) if isinstance(report, dict) else ():
+        names = holder if isinstance(holder, dict) else ()
+        yield from (count(holder, name) or 0 for name in names if "cache" in name.lower())
+
+
+# What the model APIs share: one POST, answered whole or streamed, priced by the token.
 
 
 class Assembly(Protocol):
@@ -241,3 +295,29 @@ class ModelRunner(PromptRunner):
     def _classify(self, response: HttpResponse, what: str) -> StepError:
         said = self.services.secrets.excerpt(without_base64(message_in(response.text)))
         return classify(response, f"{self.origin} {what}: {said}".removesuffix(": "), self.config)
+
+
+# Chooses the system prompts that are marked for a provider's prompt cache.
+
+
+class CacheMarks:
+    def __init__(self) -> None:
+        # A gateway may know nothing of caching.
+        self.are_rejected = False
+        # The hashes of the long system prompts that items have sent.
+        self._systems: set[int] = set()
+
+    def should_mark(self, prepared: PreparedPrompt) -> bool:
+        """Writing to the cache costs extra, so only what other items will read is marked."""
+        system, template = prepared.system or "", prepared.spec.system
+        has_others = any(len(loop.items) > 1 for loop in prepared.job.scope.loops)
+        if self.are_rejected or not has_others or len(system) < _SHORTEST_CACHED:
+            return False
+        is_fixed = template is None or all(
+            path[0] in _SAME_FOR_ALL_ITEMS
+            for expression in template.expressions
+            for path in expression.paths
+        )
+        was_sent = hash(system) in self._systems
+        self._systems.add(hash(system))
+        return is_fixed or was_sent

@@ -7,15 +7,13 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.runners.prompt.attachments import Attachment, with_attachments
-from ci_parallel.runners.prompt.base import Message, PreparedPrompt
-from ci_parallel.runners.prompt.caching import CacheMarks
-from ci_parallel.runners.prompt.endings import NO_REASON, Ending, ending_of, is_failure
-from ci_parallel.runners.prompt.models import MODEL_TYPE, ModelRunner
+from ci_parallel.runners.prompt.base import Attachment, Message, PreparedPrompt, with_attachments
+from ci_parallel.runners.prompt.errors import NO_REASON, Ending, ending_of, is_failure
+from ci_parallel.runners.prompt.models import MODEL_TYPE, CacheMarks, ModelRunner
 from ci_parallel.runners.prompt.provider_schemas import OPENAI
 from ci_parallel.runners.prompt.usage import TWELVE_HOUR_SURCHARGE, cost, count, surcharge_tokens
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.system.http.sse import join_chunks
+from ci_parallel.system.http.client import join_chunks
 
 RUNNER_TYPE = MODEL_TYPE
 

@@ -2,9 +2,8 @@
 
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.runners.prompt.attachments import Attachment, with_attachments
-from ci_parallel.runners.prompt.base import PreparedPrompt
-from ci_parallel.runners.prompt.endings import NO_REASON, is_failure
+from ci_parallel.runners.prompt.base import Attachment, PreparedPrompt, with_attachments
+from ci_parallel.runners.prompt.errors import NO_REASON, is_failure
 from ci_parallel.runners.prompt.models import MODEL_TYPE
 from ci_parallel.runners.prompt.openai import OpenAIBase, with_cache_counts
 from ci_parallel.runners.prompt.usage import cost, count

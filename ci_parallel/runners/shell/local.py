@@ -4,27 +4,27 @@ from itertools import chain
 from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.jobs import Job, PreparedJob
 from ci_parallel.core.results import AttemptOutput, Kind
 from ci_parallel.core.shapes import RunnerType
 from ci_parallel.core.structs import replace
-from ci_parallel.core.templates.shell.script import BoundScript, quoted
 from ci_parallel.core.text import chunks_of
+from ci_parallel.plan.jobs import Job, PreparedJob
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.runners.shell.default_shell import BASH_OPTIONS, portable_shell
 from ci_parallel.runners.shell.invocation import (
+    BASH_OPTIONS,
     LONGEST_ARGUMENT,
     assignments,
     bind,
     finish_command,
     fits_environment,
+    portable_shell,
 )
 from ci_parallel.runners.shell.process import Execution, directory, encoded, environment
 from ci_parallel.system.files import reason
-from ci_parallel.system.process.access_watch import AccessWatch
-from ci_parallel.system.process.command_files import CommandFiles
+from ci_parallel.system.process.command_files import AccessWatch, CommandFiles
 from ci_parallel.system.process.manager import Command
-from ci_parallel.system.process.programs import find_program
+from ci_parallel.system.process.resources import find_program
+from ci_parallel.templates.scripts import BoundScript, quoted
 
 RUNNER_TYPE = RunnerType(Kind.RUN, {})
 

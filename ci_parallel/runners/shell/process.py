@@ -8,19 +8,18 @@ from contextlib import suppress
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.events import LinesPrinted
-from ci_parallel.core.jobs import Job, Scope
 from ci_parallel.core.results import AttemptOutput, Display
 from ci_parallel.core.structs import replace
-from ci_parallel.core.templates.shell.script import argument
 from ci_parallel.core.text import Text, as_left_by_terminal
 from ci_parallel.core.values import Json
+from ci_parallel.plan.jobs import Job, Scope
 from ci_parallel.runners.services import Services
 from ci_parallel.system.logs import NEXT_ATTEMPT, LogFile
-from ci_parallel.system.process.capture import Capture, OutputFilter
+from ci_parallel.system.process.capture import Capture, LineBuffer, OutputFilter
 from ci_parallel.system.process.child import Child
-from ci_parallel.system.process.lines import LineBuffer
 from ci_parallel.system.process.manager import Command, describe_exit
 from ci_parallel.system.redaction import Secrets
+from ci_parallel.templates.scripts import argument
 
 _SAYS_NOTHING = re.compile(r"[\s=_*-]*|\s*::(endgroup|add-mask)::.*")
 

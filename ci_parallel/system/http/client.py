@@ -1,6 +1,7 @@
 """The run's one HTTP client. Only the scheduler and the job's timeout limit it."""
 
 import codecs
+import ipaddress
 import json
 import re
 import time
@@ -9,6 +10,7 @@ from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING
+from urllib import request
 
 from msgspec import Struct
 
@@ -25,6 +27,8 @@ _ORIGIN = re.compile(r"(https?)://(?:[^/?#]*@)?([^/?#\s]+)", re.IGNORECASE)
 _CHARSET = re.compile(r"charset=\"?([\w-]+)", re.IGNORECASE)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _TRANSIENT_STATUSES = frozenset({408, 429, *range(500, 600)})
+
+_LINE_END = re.compile(rb"\r\n|\r|\n")
 
 
 class NotSentError(StepError):
@@ -162,3 +166,94 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
         if date := parsedate_tz(headers.get("retry-after", "")):
             return max(0.0, mktime_tz(date) - time.time())
     return None
+
+
+# Which proxy a request goes through. aiohttp's own look-up would also send `.netrc` passwords.
+
+
+def proxy_for(scheme: str, host: str, port: int | None, environ: Mapping[str, str]) -> str | None:
+    """Raises StepError if the proxy that applies is of a kind that we cannot use."""
+    variable = _first_set(environ, f"{scheme}_proxy", "all_proxy")
+    if not variable or _is_exempt(host, port, environ.get(_first_set(environ, "no_proxy"), "")):
+        return None
+    return checked_proxy(environ[variable], variable, f"add {host} to NO_PROXY")
+
+
+def checked_proxy(proxy: str, source: str, alternative: str) -> str:
+    """The proxy as a URL. The error leaves out its address, which may hold a password."""
+    scheme, has_scheme, _ = proxy.partition("://")
+    if not has_scheme:
+        return f"http://{proxy}"
+    if scheme.lower() not in ("http", "https"):
+        raise NotSentError(
+            Code.CONNECTION,
+            f"{source} names a {scheme}:// proxy, which is not supported; "
+            f"use an http:// or https:// proxy, or {alternative}",
+        )
+    return proxy
+
+
+def _first_set(environ: Mapping[str, str], *names: str) -> str:
+    spellings = (spelling for name in names for spelling in (name, name.upper()))
+    return next(filter(environ.get, spellings), "")
+
+
+def _is_exempt(host: str, port: int | None, no_proxy: str) -> bool:
+    for entry in no_proxy.split(","):
+        with suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip(), strict=False):
+                return True
+    exemptions = {"no": no_proxy.strip().replace("*.", ".")}
+    return bool(request.proxy_bypass_environment(f"{host}:{port}", exemptions))  # type: ignore[attr-defined]
+
+
+# Lines and server-sent events out of a stream that is cut into chunks anywhere.
+
+
+class LineSplitter:
+    def __init__(self) -> None:
+        self._unfinished: list[bytes] = []
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if not chunk:
+            return []
+        skipped = self._after_cr and chunk.startswith(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        *lines, rest = _LINE_END.split(chunk[skipped:])
+        if lines:
+            lines[0] = b"".join([*self._unfinished, lines[0]])
+            self._unfinished = []
+        self._unfinished.append(rest)
+        return lines
+
+
+class EventParser:
+    """Yields each event's data. Our peers all repeat the event's name inside it."""
+
+    def __init__(self) -> None:
+        self._lines = LineSplitter()
+        self._data: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> list[str]:
+        events = []
+        for line in self._lines.feed(chunk):
+            field, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
+            if field == b"data":
+                self._data.append(value.removeprefix(b" "))
+            elif not line and self._data:
+                events.append(b"\n".join(self._data).decode(errors="replace"))
+                self._data = []
+        return events
+
+    def finish(self) -> list[str]:
+        """Some servers close without the last blank line."""
+        return self.feed(b"\r\n\r\n\r\n")
+
+
+def join_chunks(chunks: list[str]) -> str:
+    """A server that counts in UTF-16 may cut between the halves of a surrogate pair."""
+    text = "".join(chunks)
+    if len(chunks) < 2 or text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")

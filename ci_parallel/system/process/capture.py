@@ -1,6 +1,7 @@
 """Where a job's two output streams go: true into its result, and redacted into its log."""
 
 import re
+from collections.abc import Callable
 from typing import Protocol
 
 from ci_parallel.core.bounds import MIB
@@ -8,13 +9,39 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.text import Text
 from ci_parallel.system.files import reason
 from ci_parallel.system.logs import LogFile
-from ci_parallel.system.process.lines import LineBuffer
 from ci_parallel.system.redaction import Secrets, ShapeWatcher, StreamRedactor
 from ci_parallel.system.scratch import Scratch, Spool
+
+# A longer line is passed on in pieces, so that memory does not grow with it.
+_LONGEST_LINE = 64 * 1024
 
 _LATE_BYTES_KEPT = 4096
 _MARKER = b"::add-mask::"
 _MASK_LINE = re.compile(rb"^[ \t]*::add-mask::([^\n]*)$", re.MULTILINE)
+
+
+# Whole lines from a job's two streams, for showing them while it runs.
+
+
+class LineBuffer:
+    """Holds each stream's unfinished line apart, so that the two never mix."""
+
+    def __init__(self, on_lines: Callable[[bytes], None]) -> None:
+        self._on_lines = on_lines
+        self._unfinished = [b"", b""]
+
+    def feed(self, stdout: bytes, stderr: bytes, *, final: bool) -> None:
+        for stream, chunk in enumerate((stdout, stderr)):
+            lines, line_break, rest = (self._unfinished[stream] + chunk).rpartition(b"\n")
+            lines += line_break
+            if rest and (final or len(rest) > _LONGEST_LINE):
+                lines, rest = lines + rest + b"\n", b""
+            self._unfinished[stream] = rest
+            if lines:
+                self._on_lines(lines)
+
+
+# Where a job's two output streams go: true into its result, and redacted into its log.
 
 
 class MaskWatcher:

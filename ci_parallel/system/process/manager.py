@@ -13,11 +13,9 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import describe
 from ci_parallel.system.process.capture import Capture
-from ci_parallel.system.process.child import Child, Readers
-from ci_parallel.system.process.escaped import EscapedProcesses
-from ci_parallel.system.process.guardian import Guardian
-from ci_parallel.system.process.programs import why_not_started
-from ci_parallel.system.process.spawn import Spawner, Start, spawn
+from ci_parallel.system.process.child import Child, Readers, Spawner, Start, spawn
+from ci_parallel.system.process.orphans import EscapedProcesses, Guardian
+from ci_parallel.system.process.resources import why_not_started
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import GRACE_SECONDS, Grace
 

@@ -5,8 +5,7 @@ from jsonschema import Draft202012Validator
 
 from ci_parallel.core import bounds as time_limits
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.schemas.output import OutputSchema
-from ci_parallel.core.schemas.types import with_implied_types
+from ci_parallel.core.schemas.output import OutputSchema, with_implied_types
 
 DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{number}/schema#" for number in (4, 7))
 DRAFT_2019 = "https://json-schema.org/draft/2019-09/schema"

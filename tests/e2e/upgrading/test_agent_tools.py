@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ci_parallel.runners.prompt.agents.writes import writes_a_file
+from ci_parallel.runners.agents.reports import writes_a_file
 from tests.support.fake_agents import CODEX_INIT, Agent, answer, claude_result, codex_item, saved
 
 KINDS = ("claude-code", "codex", "gemini-cli")

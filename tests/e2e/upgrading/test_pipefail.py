@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from ci_parallel.core.templates.shell.syntax import has_pipeline
-from ci_parallel.runners.shell.default_shell import portable_shell
+from ci_parallel.runners.shell.invocation import portable_shell
+from ci_parallel.templates.shell_syntax import has_pipeline
 from tests.support.github import Step
 
 WAY_BACK = "bash -e {0}"

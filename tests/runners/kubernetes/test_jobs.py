@@ -10,8 +10,8 @@ import trustme
 from aiohttp import web
 
 from ci_parallel import UsageError, run_plan
-from ci_parallel.runners.kubernetes import credentials
-from ci_parallel.runners.kubernetes.diagnosis import pending_error, pod_error
+from ci_parallel.runners.kubernetes import cluster as cluster_module
+from ci_parallel.runners.kubernetes.pods import pending_error, pod_error
 from tests.support.server import hang_up, in_turn, never, status, tls_for
 
 
@@ -205,7 +205,7 @@ def test_ways_to_prove_who_we_are(project, secure, way):
 def test_from_inside_the_cluster(project, secure, monkeypatch):
     project.write(".kube/token", "the-token\n")
     project.write(".kube/namespace", "team")
-    monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", project / ".kube")
+    monkeypatch.setattr(cluster_module, "SERVICE_ACCOUNT", project / ".kube")
     monkeypatch.chdir(project.path)
     for name in ("KUBECONFIG", "KUBERNETES_SERVICE_HOST"):
         monkeypatch.delenv(name, raising=False)

@@ -1,6 +1,6 @@
 from hypothesis import given
 
-from ci_parallel.runners.kubernetes.streams import LogDemuxer
+from ci_parallel.runners.kubernetes.manifests import LogDemuxer
 from tests.support.chunks import CUTS, cut
 
 

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from ci_parallel.system.process.access_watch import AccessWatch
-from ci_parallel.system.process.command_files import CommandFiles
+from ci_parallel.system.process.command_files import AccessWatch, CommandFiles
 from ci_parallel.system.scratch import Scratch
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs inotify")

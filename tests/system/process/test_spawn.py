@@ -17,9 +17,8 @@ from ci_parallel.core.errors import StepError
 from ci_parallel.system.logs import NoLog
 from ci_parallel.system.process import manager
 from ci_parallel.system.process.capture import Capture
-from ci_parallel.system.process.child import Readers
+from ci_parallel.system.process.child import Readers, Spawner, Start, spawn
 from ci_parallel.system.process.manager import Command, Processes
-from ci_parallel.system.process.spawn import Spawner, Start, spawn
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import Grace

@@ -1,1 +1,0 @@
-"""Templates in scripts: a value travels in a variable, and never becomes code."""

@@ -1,0 +1,1 @@
+"""`artifacts`: files that a step keeps in the output directory."""

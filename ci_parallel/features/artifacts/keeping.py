@@ -1,0 +1,258 @@
+"""`artifacts`: from the workspace into the output directory, and from shards back again."""
+
+import asyncio
+import hashlib
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from ci_parallel.core.errors import Code, Failure, StepError, UsageError, with_hint
+from ci_parallel.core.events import Listener, Notice
+from ci_parallel.core.keys import outermost_loop_of
+from ci_parallel.core.text import to_bytes
+from ci_parallel.core.values import listing
+from ci_parallel.engine.context import KeepArtifacts
+from ci_parallel.features.artifacts.searches import (
+    LoopSearches,
+    Search,
+    StartedStep,
+    Writers,
+    find_all,
+)
+from ci_parallel.run.context import RunContext
+from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, check_unchanged
+from ci_parallel.system.environment import add_env_file
+from ci_parallel.system.files import atomic_write, reason, sha256_of
+from ci_parallel.system.redaction import Secrets, ShapeWatcher, redacted
+from ci_parallel.system.tasks import CheckStop, in_stoppable_thread
+from ci_parallel.system.tree import Found, Tree
+
+_MOST_WARNINGS = 20
+_CLASH_HINT = (
+    "give each its own file, for example with {{ loop.index }} in the name. "
+    "To keep a file that all of them add to, name it in the `artifacts` of a later step"
+)
+
+
+class _LeftOutError(Exception):
+    """The message says why."""
+
+
+class Artifacts:
+    def __init__(self, context: RunContext, emit: Listener) -> None:
+        self._context = context
+        self._emit = emit
+        self._directory = context.output.path
+        self._index = context.output.artifact_index
+        self._own_paths = [os.path.realpath(path) for path in context.request.own_paths()]
+        # One at a time, so that an earlier state of a file never replaces a later one.
+        self._lock = threading.Lock()
+        self._copying: set[asyncio.Future[Failure | None]] = set()
+        self._copied: dict[str, tuple[int, ...]] = {}
+        self._writers = Writers()
+        # By key: the outermost loops that are running, and have steps with artifacts.
+        self._loops: dict[str, LoopSearches] = {}
+        self._is_stopped = False
+        self._warnings_left = _MOST_WARNINGS
+        # After `put_back`: why each artifact that the workspace lacks is not there.
+        self.not_put_back: list[str] = []
+
+    def watch(self, key: str, root: Path, globs: list[str]) -> KeepArtifacts:
+        """Only a file of another item fails the step. Other problems are warnings."""
+        step = StartedStep.now(key, root, globs, in_worktree=root != self._context.files.root)
+        loop = self._loops.get(outermost_loop_of(key)) if "[" in key else None
+        if loop and loop.root == root:
+            loop.started(key)
+        else:
+            loop = None
+        return lambda is_beside: self._start_copying(key, [Search(step, is_beside, globs)], loop)
+
+    def watch_loop(self, key: str, root: Path) -> KeepArtifacts:
+        """When the loop ends, copies what its items have passed over."""
+        self._loops[key] = LoopSearches(root)
+        return lambda _: self._start_copying(key, self._loops.pop(key).incomplete(), None)
+
+    def stop(self) -> None:
+        """The time that a signal leaves is up."""
+        self._is_stopped = True
+        for copying in self._copying:
+            copying.cancel()
+
+    async def put_back(self, artifacts: Mapping[Artifact, Path]) -> list[Notice]:
+        """For `merge`: into the workspace, if every file is as recorded. Raises UsageError."""
+        warnings = await in_stoppable_thread(partial(self._put_back, artifacts))
+        return [Notice(message, is_warning=True) for message in warnings]
+
+    def _start_copying(
+        self, key: str, searches: list[Search], loop: LoopSearches | None
+    ) -> asyncio.Future[Failure | None]:
+        copying = asyncio.ensure_future(self._keep(key, searches, loop))
+        self._copying.add(copying)
+        copying.add_done_callback(self._copying.discard)
+        return copying
+
+    async def _keep(
+        self, key: str, searches: list[Search], loop: LoopSearches | None
+    ) -> Failure | None:
+        problems: list[str] = []
+        clashes: list[str] = []
+        try:
+            for search in searches:
+                if self._is_stopped:
+                    raise asyncio.CancelledError
+                await in_stoppable_thread(partial(self._copy_all, search, loop, problems, clashes))
+        except asyncio.CancelledError:
+            problems.append("there was no time left to copy them all")
+        except OSError as error:
+            self._context.output.encoder.logs.on_error(ARTIFACTS, error)
+        if problems and self._warnings_left:
+            self._warnings_left -= 1
+            more = "" if self._warnings_left else "; later steps get no such warning"
+            message = f"artifacts of {key}: {listing(problems, most=5)}{more}"
+            self._emit(Notice(message, is_warning=True))
+            with suppress(OSError):
+                self._index.warn(self._context.secrets.redact(message))
+        if not clashes:
+            return None
+        return Failure(Code.OUTPUT_ERROR, with_hint(f"artifacts: {listing(clashes)}", _CLASH_HINT))
+
+    # These block, and run in a thread.
+
+    def _copy_all(
+        self,
+        search: Search,
+        loop: LoopSearches | None,
+        problems: list[str],
+        clashes: list[str],
+        check_stop: CheckStop,
+    ) -> None:
+        step, is_beside = search.step, search.is_beside
+        tree = Tree(step.root, self._own_paths, check_stop)
+        with self._lock:
+            try:
+                files, unmatched = loop.find(tree, search) if loop else find_all(tree, search.globs)
+            except (OSError, StepError) as error:
+                problems.append(f"cannot search for them: {reason(error)}")
+                return
+            problems += [f"'{pattern}' matches no file" for pattern in unmatched]
+            for file in files:
+                try:
+                    if clash := self._writers.clash(step, file, _read(tree, file.path), is_beside):
+                        clashes.append(clash)
+                    elif self._copied.get(file.path) != file.stamp:
+                        self._copy(tree, file, step.key if step.in_worktree else None)
+                        self._copied[file.path] = file.stamp
+                        self._writers.add(step, file, _read(tree, file.path))
+                except _LeftOutError as error:
+                    problems.append(f"{file.path} is left out, since {error}")
+                    self._leave_out(file.path, str(error))
+
+    def _leave_out(self, path: str, why: str) -> None:
+        # An earlier copy would pass for the file's last state.
+        if self._copied.pop(path, None):
+            (self._directory / ARTIFACTS / path).unlink(missing_ok=True)
+        self._index.leave_out(self._context.secrets.redact(path), why)
+
+    def _copy(self, tree: Tree, file: Found, key: str | None) -> None:
+        secrets = self._context.secrets
+        if tree.leads_outside(file.path):
+            raise _LeftOutError("it is outside the workspace")
+        if secrets.occur_in([to_bytes(file.path)]):
+            raise _LeftOutError("its name holds a secret")
+        add_env_file(tree.absolute(file.path), secrets)
+        # A response has been searched already, unless it is a model's, whose tokens are samples.
+        if tree.absolute(file.path) not in self._context.files.saved:
+            _add_shapes(_read(tree, file.path), secrets)
+        chunks = _read(tree, file.path)
+        if has_secret := secrets.occur_in(_read(tree, file.path)):
+            chunks = _masked(chunks, secrets)
+        target, digest = self._directory / ARTIFACTS / file.path, hashlib.sha256()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(target) as copy:
+            for chunk in chunks:
+                copy.write(chunk)
+                digest.update(chunk)
+            os.fchmod(copy.fileno(), file.mode | 0o600)
+        self._index.add(Artifact(file.path, file.mode, digest.hexdigest(), has_secret, key))
+
+    def _put_back(self, artifacts: Mapping[Artifact, Path], check_stop: CheckStop) -> list[str]:
+        """Returns the warnings."""
+        tree = Tree(self._context.files.root, self._own_paths, check_stop)
+        for artifact, source in artifacts.items():
+            if tree.leads_outside(os.path.dirname(artifact.path)) or tree.is_reserved(
+                artifact.path
+            ):
+                raise UsageError(f"the artifact {artifact.path} would land outside the workspace")
+            check_unchanged(source, artifact.sha256)
+        replaced = []
+        for artifact, source in artifacts.items():
+            target = Path(tree.absolute(artifact.path))
+            if artifact.masked:
+                if not self._is_unmasked_original(tree, artifact):
+                    self.not_put_back.append(f"{artifact.path} was stored with a secret masked")
+                continue
+            is_right = target.is_file() and sha256_of(target) == artifact.sha256
+            if target.is_file() and not is_right:
+                replaced.append(artifact.path)
+            if not is_right or target.stat().st_mode & 0o777 != artifact.mode:
+                _write(tree, source, target, artifact.mode)
+        warnings = []
+        if replaced:
+            warnings.append(
+                f"the shards' artifacts have replaced other content in {listing(replaced)}"
+            )
+        if self.not_put_back:
+            warnings.append(f"not put back: {listing(self.not_put_back)}")
+        return warnings
+
+    def _is_unmasked_original(self, tree: Tree, artifact: Artifact) -> bool:
+        digest, secrets = hashlib.sha256(), self._context.secrets
+        with suppress(_LeftOutError):
+            add_env_file(tree.absolute(artifact.path), secrets)
+            _add_shapes(_read(tree, artifact.path), secrets)
+            if not secrets.occur_in(_read(tree, artifact.path)):  # it may be the masked copy
+                return False
+            for chunk in _masked(_read(tree, artifact.path), secrets):
+                digest.update(chunk)
+        return digest.hexdigest() == artifact.sha256
+
+
+def _write(tree: Tree, source: Path, target: Path, mode: int) -> None:
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(target) as file, source.open("rb") as stored:
+            file.writelines(tree.chunks(stored))
+            os.fchmod(file.fileno(), mode)
+    except OSError as error:
+        raise UsageError(f"cannot write the artifact {target}: {reason(error)}") from None
+
+
+def _read(tree: Tree, path: str) -> Iterator[bytes]:
+    """So that only an error in writing is an OSError."""
+    try:
+        yield from tree.read(path)
+    except OSError as error:
+        raise _LeftOutError(f"it cannot be read: {reason(error)}") from None
+
+
+def _add_shapes(chunks: Iterable[bytes], secrets: Secrets) -> None:
+    """Only from text: programs hold the sample keys of their libraries."""
+    watcher = ShapeWatcher(secrets)
+    for chunk in chunks:
+        if b"\0" in chunk:
+            return
+        watcher.feed(chunk)
+    watcher.feed(b"", final=True)
+
+
+def _masked(chunks: Iterable[bytes], secrets: Secrets) -> Iterator[bytes]:
+    return redacted(map(_checked_as_text, chunks), secrets)
+
+
+def _checked_as_text(chunk: bytes) -> bytes:
+    if b"\0" in chunk:
+        raise _LeftOutError("it is binary and holds a secret")
+    return chunk

@@ -1,0 +1,1 @@
+"""`cache`: a job whose inputs have not changed is restored instead of run."""

@@ -1,0 +1,355 @@
+"""Wraps a runner, so that a job whose key is in the cache is restored instead of run."""
+
+import asyncio
+import os
+import re
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from msgspec import Struct
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.events import Event, Notice, StepEnded
+from ci_parallel.core.results import UNCACHED, AttemptOutput, Status
+from ci_parallel.core.values import listing
+from ci_parallel.features.cache.declared import Claims, Declared
+from ci_parallel.features.cache.files import (
+    Digests,
+    Output,
+    Snapshot,
+    as_output,
+    check_paths,
+    take_snapshot,
+)
+from ci_parallel.features.cache.keys import (
+    Keys,
+    Named,
+    in_tool_caches,
+    known_by_products,
+    marks_of,
+    new_by_products,
+)
+from ci_parallel.features.cache.outputs import ExistingOutputs, NotStorableError, Transfer
+from ci_parallel.features.cache.storage import (
+    CacheDirectory,
+    DamagedError,
+    Entry,
+    KeyParts,
+    Notes,
+    digest_of,
+    key_for_later_jobs,
+    read_entry,
+)
+from ci_parallel.plan.jobs import Job, PreparedJob, Runner
+from ci_parallel.run.request import RunRequest
+from ci_parallel.runners.services import Services
+from ci_parallel.system.files import reason
+from ci_parallel.system.tasks import CheckStop, in_stoppable_thread, in_thread
+from ci_parallel.system.tree import Found, Tree
+
+_LOCK_POLL_SECONDS = 0.05
+_MOST_WARNINGS = 10
+
+# File times move in steps of up to 10 ms. After this wait, an edit is sure to get a later one.
+_FILE_CLOCK_SECONDS = 0.02
+_IN_THE_WAY = re.compile(r"(?:file|already) exists|not empty", re.IGNORECASE)
+_CLEANING_HINT = "`cache` does not delete `outputs` before the job, so have the script remove them"
+
+
+# What the cached jobs of one run share.
+
+
+class Draft(Struct, frozen=True):
+    path: Path
+    key: str
+    job_id: str
+
+
+class Cache:
+    def __init__(self, request: RunRequest, services: Services) -> None:
+        self.services = services
+        self.is_on = request.uses_cache
+        self.directory = CacheDirectory(request.cache_path, request.cache_bytes)
+        self.own_paths = [os.path.realpath(path) for path in request.own_paths()]
+        path = request.source.path
+        self.plan_name = os.path.relpath(path, request.workspace) if path else request.source.name
+        self.digests = Digests()
+        self.keys = Keys(services, self.digests)
+        self.claims = Claims()
+        # By the job's key. An assertion or a rule may still fail a job whose command has passed.
+        self.drafts: dict[str, Draft] = {}
+        self._warnings_left = _MOST_WARNINGS
+        self._is_used = False
+
+    @asynccontextmanager
+    async def holding_outputs(self, declared: Declared, job: PreparedJob) -> AsyncIterator[None]:
+        """Keeps another run in the same workspace from changing them meanwhile."""
+        self._is_used = True
+        self.claims.add(declared)
+        descriptor = None
+        is_shared = declared.outputs.globs and not declared.job.scope.in_worktree
+        name = digest_of([str(declared.root), sorted(declared.outputs.patterns)])
+        while is_shared and descriptor is None and (self.is_on or self.directory.path.exists()):
+            try:
+                descriptor = self.directory.try_lock(name)
+            except BlockingIOError:
+                job.waiting_for = "waiting for another job or run that has the same `outputs`"
+                await asyncio.sleep(_LOCK_POLL_SECONDS)
+            except OSError:  # a read-only cache, or a file system without locks
+                break
+        job.waiting_for = None
+        try:
+            yield
+        finally:
+            if descriptor is not None:
+                os.close(descriptor)
+
+    def on_event(self, event: Event) -> None:
+        if type(event) is not StepEnded:
+            return
+        if event.result.status is Status.COMPLETED and (draft := self.drafts.get(event.result.key)):
+            try:
+                self.directory.commit(draft.path, draft.key, draft.job_id)
+            except OSError as error:
+                self.warn(event.result.key, self.write_error(error))
+        self.discard(event.result.key)
+
+    def discard(self, key: str) -> None:
+        if draft := self.drafts.pop(key, None):
+            with suppress(OSError):
+                draft.path.unlink()
+
+    def write_error(self, error: OSError) -> str:
+        return f"{error.filename or self.directory.path}: {reason(error)}"
+
+    def warn(self, key: str, why: str) -> None:
+        if self._warnings_left:
+            self._warnings_left -= 1
+            more = "" if self._warnings_left else "; later ones get no warning"
+            self.services.emit(Notice(f"{key} is not stored in the cache: {why}{more}", True))
+
+    async def close(self) -> None:
+        for key in list(self.drafts):
+            self.discard(key)
+        if self.is_on and self._is_used:
+            with suppress(OSError):
+                await in_thread(self.directory.prune)
+
+
+# Wraps a runner, so that a job whose key is in the cache is restored instead of run.
+
+
+class CachingRunner:
+    def __init__(self, runner: Runner, cache: Cache) -> None:
+        self._runner = runner
+        self._cache = cache
+
+    def prepare(self, job: Job) -> PreparedJob:
+        prepared = self._runner.prepare(job)
+        return _CachedJob(job, prepared, self._cache) if job.spec.cache else prepared
+
+
+class _CachedJob(PreparedJob):
+    """Only its first attempt looks in the cache. A later one means that something was wrong."""
+
+    # As they were when the attempt began.
+    _named: Named
+    _inputs: Snapshot
+    _by_products: set[str]
+    _existing: ExistingOutputs
+    _notes: Notes
+    _parts: KeyParts
+    _is_first = True
+    _miss: str | None = None
+
+    def __init__(self, job: Job, command: PreparedJob, cache: Cache) -> None:
+        super().__init__(command.request, command.limits)
+        self.runner_name = command.runner_name
+        self._key = job.key
+        self._command = command
+        self._cache = cache
+        self._declared = Declared(job, command.request, cache.plan_name)
+        uncached = [name for name, part in job.scope.upstream.items() if part.key == UNCACHED]
+        self._uses_cache = cache.is_on and not uncached
+        if cache.is_on and uncached:
+            self._miss = f"it waits for {listing(uncached, most=3)}, which is not cached"
+
+    async def run(self, attempt: AttemptOutput) -> None:
+        attempt.cache_key = UNCACHED
+        self._cache.discard(self._key)
+        try:
+            async with self._cache.holding_outputs(self._declared, self):
+                if hit := await in_stoppable_thread(self._look_up):
+                    self._replay(hit, attempt)
+                else:
+                    await self._run_and_store(attempt)
+        except OSError as error:
+            message = f"cannot use {error.filename or 'the files of `cache`'}: {reason(error)}"
+            raise StepError(Code.CACHE_ERROR, message) from None
+
+    def _replay(self, hit: AttemptOutput, attempt: AttemptOutput) -> None:
+        attempt.take_from(hit)
+        attempt.is_cached = True
+        attempt.check(self._declared.job.step.schema)
+        self._miss = "its stored result fails an assertion"
+
+    async def _run_and_store(self, attempt: AttemptOutput) -> None:
+        attempt.cache_miss = self._miss
+        last_change_ns = max(self._inputs.last_change_ns, self._existing.last_change_ns)
+        if abs(time.time() - last_change_ns / 1e9) < _FILE_CLOCK_SECONDS:
+            await asyncio.sleep(_FILE_CLOCK_SECONDS)
+        began = time.monotonic()
+        try:
+            await self._command.run(attempt)
+        except StepError as error:
+            if self._existing.found and _IN_THE_WAY.search(message := error.failure.message):
+                error.failure = error.failure._replace(message=f"{message}; {_CLEANING_HINT}")
+            # Its by-products must not pass for inputs in the next run.
+            with suppress(StepError, OSError):
+                await in_stoppable_thread(lambda check_stop: self._survey(self._tree(check_stop)))
+            raise
+        attempt.duration_ms = round((time.monotonic() - began) * 1000)
+        lingers = self._key in self._cache.services.background.still_running()
+        try:
+            await in_stoppable_thread(partial(self._check_and_store, attempt, lingers))
+        except NotStorableError as error:
+            self._cache.discard(self._key)
+            self._cache.warn(self._key, str(error))
+
+    # These block, and run in a thread.
+
+    def _look_up(self, check_stop: CheckStop) -> AttemptOutput | None:
+        cache, declared, tree = self._cache, self._declared, self._tree(check_stop)
+        self._named = cache.keys.named_by(declared, tree)
+        self._inputs = self._look_at_inputs(tree, self._named)
+        declared.check_inputs(self._inputs)
+        self._existing = ExistingOutputs(tree, declared.outputs, self._look_at_outputs(tree))
+        self._notes = cache.directory.notes(declared.notes_name)
+        self._by_products = known_by_products(self._inputs, self._notes)
+        self._by_products |= self._in_tool_caches(tree, self._inputs)
+        if not self._uses_cache:
+            return None
+        files = self._inputs.without(self._by_products)
+        self._parts = cache.keys.parts(declared, tree, files, self._named)
+        is_first, self._is_first = self._is_first, False
+        return self._restore(tree) if is_first else None
+
+    def _restore(self, tree: Tree) -> AttemptOutput | None:
+        cache, key, job_id = self._cache, self._parts.key, self._declared.job_id
+        if not cache.directory.entry(key).is_file():
+            if latest := cache.directory.latest(job_id):
+                self._miss = self._parts.changes_since(latest.parts)
+            return None
+        try:
+            with read_entry(cache.directory.entry(key)) as entry:
+                self._miss = self._why_unusable(tree, entry)
+                if not self._miss:
+                    transfer = Transfer(self._declared, tree, cache.services)
+                    hit = transfer.load(entry, self._existing.found, cache.digests)
+                    cache.directory.mark_used(key, job_id)
+                    return hit
+        except DamagedError:
+            self._miss = "its entry is damaged"
+        except OSError as error:
+            self._miss = f"its entry cannot be restored: {reason(error)}"
+        return None
+
+    def _why_unusable(self, tree: Tree, entry: Entry) -> str | None:
+        description = entry.description
+        if description.parts != self._parts:
+            raise DamagedError
+        if description.root not in (None, tree.root):
+            return "it handed on the path of another workspace"
+        check_paths(tree, description.files, self._declared.outputs)
+        return self._existing.why_not_replaceable(
+            tree,
+            description.files,
+            recorded=self._recorded_outputs,
+            is_incremental=self._notes.is_incremental,
+            digests=self._cache.digests,
+            environ=self._cache.services.environ,
+        )
+
+    def _recorded_outputs(self) -> Sequence[Output]:
+        latest = self._cache.directory.latest(self._declared.job_id)
+        return latest.files if latest else ()
+
+    def _survey(self, tree: Tree) -> tuple[list[Found], list[str]]:
+        """After a real run: its outputs, and the inputs that were touched. Updates the notes."""
+        cache, declared = self._cache, self._declared
+        found = self._look_at_outputs(tree)
+        inputs = self._look_at_inputs(tree, cache.keys.named_by(declared, tree))
+        created = new_by_products(tree, self._inputs, inputs, declared, cache.services.environ)
+        by_products = self._by_products | created | self._in_tool_caches(tree, inputs)
+        notes = Notes(marks_of(by_products, inputs), bool(self._existing.unwritten(found)))
+        has_directory = cache.is_on or cache.directory.path.exists()
+        if notes != self._notes and has_directory and not declared.job.scope.in_worktree:
+            with suppress(OSError):
+                cache.directory.keep_notes(declared.notes_name, notes)
+        return found, inputs.touched_since(self._inputs, ignoring=by_products)
+
+    def _check_and_store(
+        self, attempt: AttemptOutput, lingers: bool, check_stop: CheckStop
+    ) -> None:
+        """Also sets the key for later jobs. Raises NotStorableError, which fails no job."""
+        cache, tree = self._cache, self._tree(check_stop)
+        found, touched = self._survey(tree)
+        self._declared.check_made(found)
+        if not self._uses_cache:
+            return
+        if touched:
+            raise NotStorableError(
+                f"{listing(touched, most=3)} changed while it ran; "
+                f'if the job does not read it, add "!{touched[0]}" to `inputs`'
+            )
+        if lingers:
+            raise NotStorableError("it left a process running")
+        try:
+            if partial_build := self._why_partial(tree, found):
+                # Later jobs can still be cached, since this key has the outputs as they are.
+                files = [as_output(file, partial(cache.digests.of, tree, file)) for file in found]
+                attempt.cache_key = key_for_later_jobs(self._parts, files)
+                raise NotStorableError(partial_build)
+            if _size_of(found) > cache.directory.most_bytes:
+                raise NotStorableError("its outputs are larger than the whole cache may be")
+            draft = Draft(cache.directory.new_draft(), self._parts.key, self._declared.job_id)
+            cache.drafts[self._key] = draft
+            transfer = Transfer(self._declared, tree, cache.services)
+            description = transfer.save(draft.path, self._parts, found, attempt)
+        except OSError as error:
+            raise NotStorableError(cache.write_error(error)) from None
+        attempt.cache_key = description.key_for_later_jobs
+
+    def _why_partial(self, tree: Tree, found: Sequence[Found]) -> str | None:
+        if build_info := self._existing.updated_build_info(tree, self._declared.outputs):
+            return f"it was an incremental build, from {build_info[0]}"
+        if unwritten := self._existing.unwritten(found):
+            return (
+                f"it did not write {listing(unwritten, most=3)}; "
+                "have the script remove old outputs, and exclude your own files with `!`"
+            )
+        return None
+
+    def _in_tool_caches(self, tree: Tree, inputs: Snapshot) -> set[str]:
+        """A file that the script names counts wherever it is, such as a program in `target`."""
+        return in_tool_caches(tree, inputs, self._declared.inputs) - self._named.files
+
+    def _tree(self, check_stop: CheckStop) -> Tree:
+        return Tree(self._declared.root, self._cache.own_paths, check_stop)
+
+    def _look_at_inputs(self, tree: Tree, named: Named) -> Snapshot:
+        inputs = take_snapshot(tree, self._declared.inputs, self._cache.digests, named.files)
+        self._declared.check_apart(inputs)
+        return inputs
+
+    def _look_at_outputs(self, tree: Tree) -> list[Found]:
+        found = self._declared.find_outputs(tree)
+        self._cache.claims.check(self._declared, found)
+        return found
+
+
+def _size_of(found: Sequence[Found]) -> int:
+    return sum(file.status.st_size for file in found if file.is_file)

@@ -1,0 +1,277 @@
+"""The task cache on disk: keys, entries, and the directory that holds them."""
+
+import fcntl
+import hashlib
+import json
+import os
+import struct
+import time
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from ci_parallel.core.results import Export
+from ci_parallel.core.values import Json, listing
+from ci_parallel.features.cache.files import Output
+from ci_parallel.store.directory import CACHE_FORMAT
+from ci_parallel.system.files import atomic_write, hide_from_git
+
+_DESCRIPTION = "entry.json"
+# What reading a damaged file can raise, beside OSError.
+_DAMAGE = (
+    zipfile.BadZipFile,
+    struct.error,
+    EOFError,
+    RuntimeError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ValueError,
+    OverflowError,
+)
+
+# A draft that nobody has written to for this long is left from a run that was killed.
+_ABANDONED_SECONDS = 3600
+
+
+# All that decides what a cached job does, kept in parts so that a miss can say why.
+
+
+def digest_of(value: Json) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+class KeyParts(NamedTuple):
+    """Each maps a name that a person would know to a digest."""
+
+    files: Mapping[str, str]
+    upstream: Mapping[str, str]
+    variables: Mapping[str, str]
+    settings: Mapping[str, str]
+
+    @property
+    def key(self) -> str:
+        return digest_of(self)
+
+    def changes_since(self, earlier: "KeyParts") -> str:
+        return listing(list(self._changes_since(earlier)), most=3)
+
+    def _changes_since(self, earlier: "KeyParts") -> Iterator[str]:
+        forms = ("{}", "{} (which it waits for)", "the variable {}", "{}")
+        for form, now, before in zip(forms, self, earlier, strict=True):
+            for name in sorted(now.keys() | before.keys()):
+                if name not in now or name not in before:
+                    yield f"{form.format(name)} is {'new' if name in now else 'gone'}"
+                elif now[name] != before[name]:
+                    yield f"{form.format(name)} changed"
+
+
+# One entry of the cache: a ZIP file, whose checksums show any damage as it is read.
+#
+# `entry.json` describes it. `stdout`, `stderr` and `log` are the job's, and each output file is
+# stored under its position in the list of outputs, so that no path is taken from the archive.
+
+
+class DamagedError(Exception):
+    pass
+
+
+class Description(NamedTuple):
+    parts: KeyParts
+    files: Sequence[Output]
+    duration_ms: int
+    outputs: Mapping[str, str]
+    export: Export | None
+    # The workspace, if the job handed on its path. The entry is then of no use elsewhere.
+    root: str | None
+
+    @property
+    def key_for_later_jobs(self) -> str:
+        return key_for_later_jobs(self.parts, self.files)
+
+    def as_json(self) -> bytes:
+        return json.dumps(self._asdict()).encode()
+
+
+def key_for_later_jobs(parts: KeyParts, files: Sequence[Output]) -> str:
+    """With the outputs, since a job that is run again may not make the same ones."""
+    return digest_of([parts.key, files])
+
+
+class EntryWriter:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+
+    def add(self, name: str, chunks: Iterable[bytes]) -> str:
+        """Returns the SHA-256."""
+        digest = hashlib.sha256()
+        with self._archive.open(name, "w", force_zip64=True) as member:
+            for chunk in chunks:
+                member.write(chunk)
+                digest.update(chunk)
+        return digest.hexdigest()
+
+    def describe(self, description: Description) -> None:
+        self.add(_DESCRIPTION, [description.as_json()])
+
+
+@contextmanager
+def write_entry(path: Path) -> Iterator[EntryWriter]:
+    """Not compressed, since actions/cache does that. Raises OSError."""
+    with zipfile.ZipFile(path, "x") as archive:
+        yield EntryWriter(archive)
+
+
+class Entry:
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        if any(one.compress_type != zipfile.ZIP_STORED for one in archive.infolist()):
+            raise ValueError("it is compressed")
+        self._archive = archive
+        given = json.loads(archive.read(_DESCRIPTION))
+        export = given["export"]
+        self.description = Description(
+            parts=KeyParts(*map(_texts, given["parts"])),
+            files=[Output(*one) for one in given["files"]],
+            duration_ms=int(given["duration_ms"]),
+            outputs=_texts(given["outputs"]),
+            export=export and Export(_texts(export[0]), tuple(map(str, export[1])), str(export[2])),
+            root=given["root"],
+        )
+
+    def open(self, name: str) -> IO[bytes]:
+        return self._archive.open(name)
+
+
+def _texts(mapping: Mapping[str, object]) -> dict[str, str]:
+    return {name: str(value) for name, value in mapping.items()}
+
+
+@contextmanager
+def read_entry(path: Path) -> Iterator[Entry]:
+    """Raises OSError or DamagedError, also for what is read within the block."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield Entry(archive)
+    except _DAMAGE as error:
+        raise DamagedError from error
+
+
+# What a job's last real run left in one workspace, apart from its outputs.
+
+
+class Notes(Struct, frozen=True):
+    # The files among its inputs that the job wrote itself, each with a digest of path and content.
+    by_products: frozenset[str] = frozenset()
+    # It left some outputs as they were, so its tool may remember what it has built.
+    is_incremental: bool = False
+
+
+def read_notes(path: Path) -> Notes:
+    with suppress(OSError, ValueError, msgspec.DecodeError):
+        return msgspec.json.decode(path.read_bytes(), type=Notes)
+    return Notes()
+
+
+def write_notes(path: Path, notes: Notes) -> None:
+    """Raises OSError."""
+    with atomic_write(path) as file:
+        file.write(msgspec.json.encode(notes))
+
+
+# The cache's directory. Runs may share it: an entry appears whole, by a rename, or not at all.
+#
+# Within `v1/`, `entries/` has a file for each key, whose time is that of its last use. `latest/`
+# has the key that each job used last, `notes/` what jobs have left in their workspaces, `drafts/`
+# the entries that are being written, and `locks/` empty files.
+
+
+class CacheDirectory:
+    """Nothing is made before something is to be stored or locked. Its methods raise OSError."""
+
+    def __init__(self, path: Path, most_bytes: int) -> None:
+        self.path = path
+        self.most_bytes = most_bytes
+        self._own = path / CACHE_FORMAT
+
+    def entry(self, key: str) -> Path:
+        return self._own / "entries" / f"{key}.zip"
+
+    def mark_used(self, key: str, job: str) -> None:
+        with suppress(OSError):  # a read-only cache still gives hits
+            os.utime(self.entry(key))
+            if self._latest_key(job) != key:
+                self._set_latest(job, key)
+
+    def latest(self, job: str) -> Description | None:
+        """Of the entry that the job last stored or restored."""
+        if key := self._latest_key(job):
+            with suppress(OSError, DamagedError), read_entry(self.entry(key)) as entry:
+                return entry.description
+        return None
+
+    def new_draft(self) -> Path:
+        return self._made("drafts") / os.urandom(8).hex()
+
+    def commit(self, draft: Path, key: str, job: str) -> None:
+        self._made("entries")
+        draft.replace(self.entry(key))
+        self._set_latest(job, key)
+
+    def _latest_key(self, job: str) -> str | None:
+        with suppress(OSError, ValueError):
+            return Path((self._own / "latest" / job).read_text()).name
+        return None
+
+    def _set_latest(self, job: str, key: str) -> None:
+        draft = self.new_draft()
+        draft.write_text(key)
+        draft.replace(self._made("latest") / job)
+
+    def notes(self, name: str) -> Notes:
+        return read_notes(self._own / "notes" / name)
+
+    def keep_notes(self, name: str, notes: Notes) -> None:
+        write_notes(self._made("notes") / name, notes)
+
+    def try_lock(self, name: str) -> int:
+        """Held until the descriptor is closed. Raises BlockingIOError if another run has it."""
+        flags = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW
+        descriptor = os.open(self._made("locks") / name, flags, 0o666)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(descriptor)
+            raise
+        return descriptor
+
+    def prune(self) -> None:
+        """Removes the least recently used entries, until the rest fit."""
+        for path, status in self._files_in("drafts"):
+            if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                path.unlink(missing_ok=True)
+        room = self.most_bytes
+        for path, status in sorted(self._files_in("entries"), key=lambda one: -one[1].st_mtime_ns):
+            room -= status.st_size
+            if room < 0:
+                path.unlink(missing_ok=True)
+
+    def _files_in(self, name: str) -> list[tuple[Path, os.stat_result]]:
+        """None behind a link, since what is found may be removed."""
+        directory, files = self._own / name, []
+        is_ours = directory.is_dir() and not (directory.is_symlink() or self._own.is_symlink())
+        for path in directory.iterdir() if is_ours else ():
+            with suppress(FileNotFoundError):  # another run has removed it
+                files.append((path, path.lstat()))
+        return files
+
+    def _made(self, name: str) -> Path:
+        directory = self._own / name
+        if not directory.is_dir():
+            directory.mkdir(parents=True, exist_ok=True)
+            hide_from_git(self._own)
+        return directory

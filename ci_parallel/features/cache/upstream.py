@@ -1,0 +1,127 @@
+"""What a step or an item passes on to the cached jobs that wait for it."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from ci_parallel.core.errors import StepError
+from ci_parallel.core.globs import paths_from
+from ci_parallel.core.results import UNCACHED, Result
+from ci_parallel.core.structs import replace
+from ci_parallel.engine.node import Node
+from ci_parallel.plan.jobs import Scope, Upstream
+from ci_parallel.plan.steps import Data, JobSpec, Loop, Step, SubPlan
+from ci_parallel.templates.template import render
+
+_Names = dict[str, Any]
+
+
+def passed_on_by_step(node: Node) -> Upstream | None:
+    """One value for all the jobs with `cache` within it. None if it has none."""
+    assert node.result
+    attempts = (result.last_attempt for result in node.result.walk() if result.last_attempt)
+    keys = [Upstream(attempt.cache_key) for attempt in attempts if attempt.cache_key]
+    return combined([*keys, *_skipped_within(node)])
+
+
+def includes_upstream(node: Node) -> bool:
+    """Whether a job in the step has worked out its key in this run and in this workspace.
+
+    That key has the keys of all the steps that the step waited for.
+    """
+    assert node.result
+    if not node.attempts or any(step.worktree for step in node.step.walk()):
+        return False
+    attempts = (result.last_attempt for result in node.result.walk() if result.last_attempt)
+    return any(attempt.cache_key and not attempt.reused_from for attempt in attempts)
+
+
+def passed_on_by_item(node: Node, waited_for: Iterable[Upstream]) -> Upstream | None:
+    """For `after`, which says that the item's work is needed: so a job without `cache` counts.
+
+    An item that ran nothing also passes on what it waited for, since no key of its own has that.
+    """
+    assert node.result
+    jobs = (result for result in node.result.walk() if result.is_job)
+    keys = [Upstream(job.last_attempt.cache_key or UNCACHED) for job in jobs if job.last_attempt]
+    return combined([*(keys or waited_for), *_skipped_within(node)])
+
+
+def combined(parts: list[Upstream]) -> Upstream | None:
+    if not parts:
+        return None
+    keys = sorted({part.key for part in parts})
+    if UNCACHED in keys:
+        return Upstream(UNCACHED)
+    inputs = frozenset().union(*(part.skipped_inputs for part in parts))
+    return Upstream(hashlib.sha256(" ".join(keys).encode()).hexdigest(), inputs)
+
+
+def following(scope: Scope, upstream: Mapping[str, Upstream]) -> Scope:
+    """A name that the scope has already keeps its key too, since ids repeat in nested lists."""
+    merged = {**scope.upstream, **upstream}
+    for name in scope.upstream.keys() & upstream.keys():
+        merged[name] = combined([scope.upstream[name], upstream[name]]) or upstream[name]
+    return replace(scope, upstream=merged)
+
+
+def _skipped_within(node: Node) -> Iterator[Upstream]:
+    step = node.step
+    if node.attempts and not step.has_rounds:
+        # It has started, so its own `env` and inputs are among its names already.
+        step = replace(step, env={}, body=step.members or step.body)
+    return _skipped(step, node.result, node.scope.names)
+
+
+def _skipped(step: Step, result: Result | None, names: _Names) -> Iterator[Upstream]:
+    """The inputs of the jobs with `cache` that did not run. A later job may still read them.
+
+    Most of those jobs never had a scope, so their names are made again here. Where that is not
+    enough to tell the inputs, as with the items of a loop that was skipped, no key can be trusted.
+    """
+    body = step.body
+    has_key = result and result.is_job and result.last_attempt and result.last_attempt.cache_key
+    if has_key or not any(isinstance(job.body, JobSpec) and job.body.cache for job in step.walk()):
+        return
+    names = _with_values(names, "env", step.env)
+    if isinstance(body, JobSpec) and body.cache:
+        yield _inputs_of(body.cache.inputs, names)
+    elif isinstance(body, Loop):
+        for member in result.members if result else ():
+            if member.item:
+                loop = {"index": member.item.position}
+                item_names = {**names, body.variable: member.item.value, "loop": loop}
+                yield from _skipped(body.each, member, item_names)
+        if not result or not result.attempts or result.unstarted:
+            unknown = {name: names[name] for name in names.keys() - {body.variable, "loop"}}
+            yield from _skipped(body.each, None, unknown)
+    elif step.members:
+        if isinstance(body, SubPlan):
+            given = _with_values(names, "inputs", body.inputs)["inputs"]
+            inputs = {name: given[name] for name in given.keys() & body.inputs.keys()}
+            defaults = body.plan.input_defaults
+            inputs |= {name: defaults[name] for name in defaults.keys() - body.inputs.keys()}
+            names = _with_values({**names, "inputs": inputs}, "env", body.plan.env)
+        results = {member.step_id: member for member in result.members} if result else {}
+        for inner in step.members.steps:
+            yield from _skipped(inner, results.get(inner.id), names)
+
+
+def _with_values(names: _Names, group: str, data: Mapping[str, Data]) -> _Names:
+    """A value whose template cannot be filled in is left undefined."""
+    if not data:
+        return names
+    values = {name: value for name, value in names[group].items() if name not in data}
+    for name in data:
+        with suppress(StepError):
+            values[name] = render(data[name], names)
+    return {**names, group: values}
+
+
+def _inputs_of(inputs: Data, names: _Names) -> Upstream:
+
+    try:
+        return Upstream("", frozenset([tuple(paths_from(inputs, names, "inputs"))]))
+    except StepError:
+        return Upstream(UNCACHED)

@@ -1,0 +1,1 @@
+"""Where the items of a `for_each` come from. They are read when the loop starts."""

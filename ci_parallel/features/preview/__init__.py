@@ -1,0 +1,1 @@
+"""`--mock` and `--dry-run`: trying a plan without sending a prompt."""

@@ -1,0 +1,1 @@
+"""`--resume` and `reuse`: answers that an earlier run stored are not paid for again."""

@@ -1,0 +1,184 @@
+"""Which code is checked out when a job starts. That is a part of a reusable job's fingerprint."""
+
+import hashlib
+import math
+import os
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from ci_parallel.core.bounds import MIB
+from ci_parallel.core.keys import outermost_loop_of, without_indexes
+from ci_parallel.core.structs import replace
+from ci_parallel.system.files import sha256_of
+from ci_parallel.system.git.status import (
+    CheckoutState,
+    GitError,
+    git,
+    has_repository,
+    inspect_checkout,
+    own_streams,
+    repository_of,
+)
+from ci_parallel.system.workspace import Workspace
+
+# Opening a file takes about as long as hashing so many bytes.
+_BYTES_PER_FILE = 4096
+
+# A plan with no `reuse` may get one later, but that is not worth reading large files for.
+_MOST_UNTRACKED_WITHOUT_REUSE = 4 * MIB
+
+
+# A digest of the files that `git diff` says nothing about, though they are not ignored.
+#
+# Those are the untracked ones, those that git was told to overlook, and those with a filter, which
+# may be on disk as a pointer or as ciphertext.
+
+
+def untracked_digest(
+    root: Path, environ: Mapping[str, str], is_ignored: Callable[[str], bool], most_bytes: float
+) -> str | None:
+    """Blocks. None if git cannot list the files, or if they are larger than `most_bytes` in all.
+
+    `root` is the top of a repository. `is_ignored` takes an absolute path.
+    """
+    digest, streams = hashlib.sha256(), own_streams()
+    try:
+        for path in _untracked_in(root, environ, is_ignored):
+            with suppress(FileNotFoundError):
+                status = path.lstat()
+                if (status.st_dev, status.st_ino) in streams:
+                    continue
+                most_bytes -= status.st_size + _BYTES_PER_FILE
+                if most_bytes < 0:
+                    return None
+                content = _content_of(path, status.st_mode, environ)
+                digest.update(os.fsencode(f"{path.relative_to(root)}\0{content}\0"))
+        digest.update(b"\0".join(_overlooked_in(root, environ, is_ignored)))
+    except (GitError, OSError):
+        return None
+    return digest.hexdigest()
+
+
+def _untracked_in(
+    root: Path, environ: Mapping[str, str], is_ignored: Callable[[str], bool]
+) -> Iterator[Path]:
+    """Also those in submodules. A clone within the repository is listed, and then its own."""
+    listed = git(root, environ, "ls-files", "-z", "--others", "--exclude-standard")
+    names = os.fsdecode(listed).split("\0")[:-1]
+    for name in names:
+        if not is_ignored(str(root / name)):
+            yield root / name
+            if name.endswith("/"):
+                yield from _untracked_in(root / name, environ, is_ignored)
+    if (root / ".gitmodules").exists():
+        for entry in os.fsdecode(git(root, environ, "ls-files", "-z", "--stage")).split("\0"):
+            submodule = root / entry.partition("\t")[2]
+            if entry.startswith("160000") and has_repository(submodule):
+                yield from _untracked_in(submodule, environ, is_ignored)
+
+
+def _overlooked_in(
+    root: Path, environ: Mapping[str, str], is_ignored: Callable[[str], bool]
+) -> Iterator[bytes]:
+    """A file with a filter may be huge, and its size is enough to tell which form it is in."""
+    for entry in git(root, environ, "ls-files", "-z", "-v").split(b"\0")[:-1]:
+        if not entry.startswith(b"H") and not is_ignored(
+            str(path := root / os.fsdecode(entry[2:]))
+        ):
+            yield entry + str(sha256_of(path)).encode()
+    for name in git(root, environ, "ls-files", "-z", ":(exclude,attr:!filter)").split(b"\0")[:-1]:
+        with suppress(FileNotFoundError):
+            yield b"%b %d" % (name, (root / os.fsdecode(name)).lstat().st_size)
+
+
+def _content_of(path: Path, mode: int, environ: Mapping[str, str]) -> str:
+    if stat.S_ISLNK(mode):
+        return f"link {os.readlink(path)}"
+    if stat.S_ISDIR(mode):
+        return f"repository {inspect_checkout(path, environ).state}"
+    return f"file {bool(mode & stat.S_IXUSR)} {sha256_of(path)}"
+
+
+# Which code is checked out when a job starts. That is a part of a reusable job's fingerprint.
+
+
+class CheckoutWatch:
+    """Asks git again only when something may have changed a file, since that takes a while.
+
+    The items of a loop end in no fixed order. If each saw what the earlier ones left, reuse would
+    be a matter of chance. So a loop does not see its own `save_to` files and reusable jobs.
+    """
+
+    def __init__(
+        self,
+        files: Workspace,
+        environ: Mapping[str, str],
+        *,
+        is_own_file: Callable[[str], bool],
+        is_left_over: Callable[[str], bool] | None,
+        has_reuse: bool,
+    ) -> None:
+        """The functions take an absolute path, and say that the file does not count.
+
+        `is_own_file` is asked about untracked files. `is_left_over` tells what an earlier run's
+        `save_to` wrote, which was not there when that run started.
+        """
+        self._files = files
+        self._environ = environ
+        self._is_own_file = is_own_file
+        self._is_left_over = is_left_over
+        self._most_untracked = math.inf if has_reuse else _MOST_UNTRACKED_WITHOUT_REUSE
+        self.at_start = self.latest = self._inspect(files.saves)
+        # How many saves `latest` has seen in full. None if it is out of date.
+        self._latest_saves: int | None = 0
+        self._has_job_ended = False
+        # By a step's key without indexes: whether it started before anything could change a file.
+        self._came_first: dict[str, bool] = {}
+        # By the key of a loop: how many saves came before it, and the state that its jobs share.
+        self._saves_before: dict[str, int] = {}
+        self._states: dict[str, CheckoutState] = {}
+
+    def state_for(self, key: str) -> CheckoutState:
+        """Blocks."""
+        loop, files = outermost_loop_of(key), self._files
+        if loop not in self._states:
+            saves = self._saves_before.setdefault(loop, files.saves)
+            if saves != files.saves:
+                self.latest, self._latest_saves = self._inspect(saves), None
+            elif saves != self._latest_saves:
+                self.latest, self._latest_saves = self._inspect(saves), saves
+            self._states[loop] = self.latest
+        return self._states[loop]
+
+    def sees_start(self, key: str) -> bool:
+        """Whether `at_start` is what the job starts from, which takes no git to tell."""
+        is_untouched = not (self._has_job_ended or self._files.saves)
+        return self._came_first.setdefault(without_indexes(key), is_untouched)
+
+    def job_ended(self, *, is_reusable: bool) -> None:
+        """For a job that really ran, and may have changed files."""
+        self._latest_saves, self._has_job_ended = None, True
+        if not is_reusable:
+            self._states.clear()
+
+    def _inspect(self, saves: int) -> CheckoutState:
+        """Sees only the first so many of this run's saves."""
+        files, is_left_over = self._files, self._is_left_over
+
+        def is_unseen(path: str) -> bool:
+            return files.is_as_saved(path, after=saves) or bool(is_left_over and is_left_over(path))
+
+        has_unseen = is_left_over or saves != files.saves
+        state = inspect_checkout(files.root, self._environ, is_unseen if has_unseen else None)
+        root = repository_of(files.root, self._environ)
+        if root is None or state.problem:
+            return state
+        digest = untracked_digest(
+            root,
+            self._environ,
+            lambda path: self._is_own_file(path) or is_unseen(path),
+            self._most_untracked,
+        )
+        return replace(state, untracked=digest or os.urandom(16).hex())

@@ -1,0 +1,295 @@
+"""Wraps a runner, so that a job whose answer an earlier run stored is not run again."""
+
+import hashlib
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+
+from ci_parallel.core.errors import Code
+from ci_parallel.core.events import Event, Notice, StepEnded
+from ci_parallel.core.results import AttemptOutput, Kind
+from ci_parallel.core.structs import replace
+from ci_parallel.core.text import whole
+from ci_parallel.core.values import Json, dumps, dumps_for_fingerprint, listing, plural, to_text
+from ci_parallel.features.resume.answers import AnswerPool, StoredAnswer
+from ci_parallel.features.resume.checkouts import CheckoutWatch
+from ci_parallel.plan.jobs import Job, PreparedJob, Runner
+from ci_parallel.runners.services import Services
+from ci_parallel.system.environment import significant_variables
+
+# What the providers call `max_tokens`, as a runner's `params` may have it.
+CAP_NAMES = ("max_completion_tokens", "max_tokens", "max_output_tokens")
+_NON_SPACES = re.compile(r"\S+")
+# Durations, times, process ids and addresses have a digit, and temporary paths a slash.
+_MAY_VARY = re.compile(r"[\d/]")
+_CHARACTERS_PER_TOKEN = 4
+
+_REPLACEMENT_CHARACTER = "\ufffd".encode()
+_WORD = re.compile(r"\w+")
+_REMOTE_RUNNERS = ("a2a", "kubernetes")
+
+
+# When a model's stored reply also answers a request that is not quite the same.
+#
+# Two things change between a run and its resume without changing the question: a `max_tokens` that
+# was raised because some replies were cut off, and the times and temporary paths in the output that
+# a round gives the next one as feedback.
+
+
+def similar_identity(identity: Sequence[Json], feedback: Sequence[str]) -> bytes:
+    """A prompt's identity without its cap on tokens, and without what varies in the feedback."""
+    runner, request, *rest = identity
+    request = {name: value for name, value in request.items() if name != "max_tokens"}
+    encoded = dumps_for_fingerprint([_without_cap(runner), request, *rest])
+    for text in feedback:
+        steady = _NON_SPACES.sub(lambda word: "#" if _MAY_VARY.search(word[0]) else word[0], text)
+        encoded = encoded.replace(dumps(text)[1:-1], dumps(steady)[1:-1])
+    return encoded
+
+
+def fits(answer: AttemptOutput, cap: int | None) -> bool:
+    """Whether the model could have given the whole of this reply under the cap."""
+    if cap is None:
+        return True
+    reported = answer.usage and answer.usage.output_tokens
+    return (reported or len(whole(answer.response or "")) // _CHARACTERS_PER_TOKEN) <= cap
+
+
+@lru_cache(maxsize=64)
+def _without_cap(runner_identity: str) -> str:
+    runner_type, settings = json.loads(runner_identity)
+    params = settings.get("params", {})
+    if not params.keys() & set(CAP_NAMES):
+        return runner_identity
+    settings["params"] = {name: value for name, value in params.items() if name not in CAP_NAMES}
+    if not settings["params"]:
+        del settings["params"]
+    return to_text([runner_type, settings])
+
+
+# Wraps a runner, so that a job whose answer an earlier run stored is not run again.
+
+
+class ReusingRunner:
+    """Also gives each job its fingerprint, by which a later run will find its answer."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        pool: "AnswerPool | None",
+        checkout: CheckoutWatch,
+        services: Services,
+        inputs: Mapping[str, Json],
+    ) -> None:
+        self._runner = runner
+        self._checkout = checkout
+        self._services = services
+        self._inputs = inputs
+        # The running jobs that may change files, by key, and whether each is reusable.
+        self._may_edit: dict[str, bool] = {}
+        self._pool = pool
+        # The fingerprints of stored answers that a job matched but may not reuse, with its `reuse`.
+        self._declined: dict[str, bool | None] = {}
+        # The `similar_fingerprint` of each job that found no answer.
+        self._missed: set[str | None] = set()
+        # The keys of jobs that ran again only because they lack `reuse: true`.
+        self._repeated: dict[str, None] = {}
+        self._has_reused_command = False
+        # How many reused replies have failed an assertion.
+        self._rejected_again = 0
+        # By the variables that a script names: a digest of all those that count for it.
+        self._variable_digests: dict[frozenset[str], str] = {}
+
+    def prepare(self, job: Job) -> PreparedJob:
+        prepared = self._runner.prepare(job)
+        if job.scope.in_worktree and not prepared.pure:
+            # Its answer is no use without its edits, so it is reused only with the whole step.
+            return self._runner.prepare(replace(job, spec=replace(job.spec, reuse=False)))
+        schema = job.step.schema
+        identity = [
+            prepared.runner_identity,
+            prepared.request,
+            prepared.unlogged,
+            schema and schema.document,
+        ]
+        find = self._find_reply if prepared.pure else self._find_result
+        answer = find(job, prepared, identity)
+        return _Reused(prepared, answer) if answer else self._from_fallback(job) or prepared
+
+    def on_event(self, event: Event) -> None:
+        if type(event) is not StepEnded:
+            return
+        result = event.result
+        is_reusable = self._may_edit.pop(result.key, None)
+        if (is_reusable is not None and not result.is_reused) or result.kind is Kind.APPLY:
+            self._checkout.job_ended(is_reusable=bool(is_reusable))
+        if result.is_reused and result.error and not result.round_results:
+            self._rejected_again += result.error.code is Code.ASSERTION_FAILED
+        if result.last_attempt and result.last_attempt.changed_files:
+            self._repeated.pop(result.key, None)
+
+    def notices(self, directory: str) -> Iterator[Notice]:
+        """How many answers were reused, and why the rest were not."""
+        pool = self._pool
+        if pool is None or not pool.size:
+            return
+        matched = pool.size - len(pool.unused)
+        if not pool.resumes:
+            if matched:
+                found = plural(matched, "stored answer")
+                yield Notice(f"`--resume {directory}` would have reused {found}")
+            return
+        reasons = Counter(map(self._why_unused, pool.unused.values()))
+        lines = [f"reused {matched:,} of {plural(pool.size, 'stored answer')}"]
+        lines += [f"{count:,} not reused: {reason}" for reason, count in reasons.most_common()]
+        if self._rejected_again:
+            failed = f"{self._rejected_again:,} of those failed an assertion"
+            lines.insert(1, f"{failed}; to ask again, set `retries` on the step")
+        if self._has_reused_command and self._checkout.at_start.untracked is None:
+            lines.append("outside a git repository, `reuse: true` cannot tell that files changed")
+        yield Notice("\n".join(lines))
+        if keys := list(self._repeated):
+            yield Notice(
+                f"`reuse: true` would have saved {plural(len(keys), 'job')}: {listing(keys)}. "
+                "Set it only where later steps need the output, and no files that the job writes"
+            )
+
+    def _find_reply(
+        self, job: Job, prepared: PreparedJob, identity: list[Json]
+    ) -> "StoredAnswer | None":
+        """For a prompt to a model, whose reply holds on any code."""
+        pool, encoded = self._pool, dumps_for_fingerprint(identity)
+        prepared.fingerprint = fingerprint = similar = _digest(encoded)
+        if prepared.cap is not None or job.scope.feedback:
+            similar = _digest(similar_identity(identity, job.scope.feedback))
+            prepared.similar_fingerprint = similar
+        if pool is None:
+            return None
+        fingerprint = _as_stored(fingerprint, encoded, identity, pool)
+        if job.spec.reuse is False:
+            self._declined[fingerprint] = False
+            return None
+        if answer := pool.take(fingerprint, job.key, job.scope):
+            return answer
+        for answer in pool.similar_to(similar, job.key, job.scope):
+            if fits(answer.load(), prepared.cap):
+                return pool.take(answer.fingerprint, job.key, job.scope)
+        return None
+
+    def _find_result(
+        self, job: Job, prepared: PreparedJob, identity: list[Json]
+    ) -> "StoredAnswer | None":
+        """For a command, a request or an agent, whose result depends on its surroundings."""
+        pool, watch, scope, reuse = self._pool, self._checkout, job.scope, job.spec.reuse
+        if job.spec.kind is not Kind.HTTP:
+            self._may_edit[job.key] = bool(reuse)
+        checkout = watch.state_for(job.key) if reuse else watch.at_start
+        identity = [*identity, checkout.state, dict(scope.env), scope.path, scope.directory]
+        encoded = dumps_for_fingerprint(identity)
+        prepared.fingerprint = fingerprint = similar = _digest(encoded)
+        if _is_local(job):
+            # Without `reuse`, git is not asked what earlier jobs did, so the state may be wrong.
+            is_certain = bool(reuse) or watch.sees_start(job.key)
+            surroundings = f"{checkout.untracked} {self._variables_of(prepared)} {is_certain}"
+            if job.spec.kind is Kind.RUN and not watch.sees_start(job.key):
+                # An earlier job may have built files from them that git ignores.
+                surroundings += _digest(dumps_for_fingerprint(self._inputs))
+            prepared.fingerprint = fingerprint = _digest(encoded + surroundings.encode())
+            prepared.similar_fingerprint = similar
+        if pool is None:
+            return None
+        if not reuse:
+            if pool.has(fingerprint):
+                self._declined[fingerprint] = reuse
+                if reuse is None:
+                    self._repeated[job.key] = None
+            return None
+        answer = pool.take(fingerprint, job.key, scope)
+        if answer is None and job.spec.kind is Kind.PROMPT:
+            # Version 1 stored an agent's reply without its surroundings, and it is paid for.
+            answer = pool.take(_as_stored(similar, encoded, identity, pool), job.key, scope)
+        if answer is None:
+            self._missed.add(similar)
+        self._has_reused_command |= answer is not None and job.spec.kind is Kind.RUN
+        return answer
+
+    def _variables_of(self, prepared: PreparedJob) -> str:
+        services = self._services
+        script = f"{prepared.runner_identity} {prepared.request.get('run', '')}"
+        named = frozenset(word for word in _WORD.findall(script) if word in services.environ)
+        if named not in self._variable_digests:
+            inherited = {
+                os.fsdecode(name): os.fsdecode(value).replace(str(services.workspace), ".")
+                for name, value in services.job_environ.items()
+            }
+            variables = significant_variables(inherited, " ".join(named), services.secrets)
+            self._variable_digests[named] = _digest(dumps_for_fingerprint(variables))
+        return self._variable_digests[named]
+
+    def _from_fallback(self, job: Job) -> PreparedJob | None:
+        """An answer that a later runner of the list gave is paid for too."""
+        if not (job.spec.fallbacks and self._pool):
+            return None
+        other = self.prepare(replace(job, spec=job.spec.with_next_runner()))
+        return other if other.is_reused else None
+
+    def _why_unused(self, answer: "StoredAnswer") -> str:
+        if answer.fingerprint in self._declined:
+            is_unset = self._declined[answer.fingerprint] is None
+            return "the step does not set `reuse`" if is_unset else "the step has `reuse: false`"
+        if answer.load_step:
+            return "no worktree step had the same definition, item and starting files"
+        if (answer.similar_fingerprint or answer.fingerprint) in self._missed:
+            return (
+                "made with other inputs, environment variables or untracked files "
+                "(have git ignore the files that jobs write)"
+            )
+        if answer.checkout:
+            (commit, state), now = answer.checkout, self._checkout.at_start
+            if now.problem:
+                return f"git cannot tell which code is checked out ({now.problem})"
+            if commit and commit != now.commit:
+                return f"made on another commit ({commit[:12]})"
+            if state and state != now.state:
+                return "made with other changes to tracked files, or in another directory"
+            if self._checkout.latest.state != now.state:
+                return "no job made the same request on the same code, which a step had changed"
+        return "no job of this run made the same request"
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+def _is_local(job: Job) -> bool:
+    """Whether it is a process here, which inherits our variables and can read any file."""
+    runner = job.spec.runner
+    return job.spec.kind is not Kind.HTTP and not (runner and runner.type in _REMOTE_RUNNERS)
+
+
+def _as_stored(fingerprint: str, encoded: bytes, identity: list[Json], pool: "AnswerPool") -> str:
+    """The first release wrote `?` for each byte of a file's name that is not UTF-8."""
+    if _REPLACEMENT_CHARACTER not in encoded or pool.has(fingerprint):
+        return fingerprint
+    text = json.dumps(identity, ensure_ascii=False, separators=(",", ":"))
+    return _digest(text.encode(errors="replace"))
+
+
+class _Reused(PreparedJob):
+    """Under no runner's limit and no budget, since nothing is sent."""
+
+    is_reused = True
+
+    def __init__(self, prepared: PreparedJob, answer: "StoredAnswer") -> None:
+        super().__init__(prepared.request)
+        self.fingerprint, self.runner_name = prepared.fingerprint, prepared.runner_name
+        self.similar_fingerprint = prepared.similar_fingerprint
+        self._prepared = prepared
+        self._answer = answer
+
+    async def run(self, attempt: AttemptOutput) -> None:
+        attempt.take_from(self._answer.load())
+        self._prepared.restore(attempt)

@@ -1,0 +1,203 @@
+"""Keeps a reused answer from undoing a person's correction of a `save_to` file."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import AnyStr, NamedTuple
+
+from ci_parallel.core.bounds import PLACEHOLDER
+from ci_parallel.core.errors import NotKnownError
+from ci_parallel.core.files import Provenance
+from ci_parallel.core.values import describe
+from ci_parallel.store.directory import REPLACED, SAVED
+from ci_parallel.system.files import atomic_write, sha256_of
+from ci_parallel.system.scratch import Scratch
+from ci_parallel.system.workspace import Workspace
+
+_VERSION = 1
+_MOST_KEPT = 100_000
+
+# A placeholder that a command has passed on: the mock reply, or a string of a mock output.
+_PLACEHOLDER = re.compile(
+    rf'A {PLACEHOLDER} answer\.|"{PLACEHOLDER}"|^{PLACEHOLDER}$'.encode(), re.I | re.M
+)
+
+
+# `saved.jsonl`: what `save_to` has written, so that a later run can tell a person's correction.
+#
+# It holds only digests, of the paths too, since a name or a file may contain a secret.
+
+
+class _Save(NamedTuple):
+    path: str
+    wrote: str
+    # None if there was no file.
+    replaced: str | None
+
+
+class SavedFiles:
+    """Paths are relative to the workspace, and contents are given as their SHA-256."""
+
+    def __init__(self, directory: Path, earlier: Iterable[Path]) -> None:
+        """`directory` is this run's, and `earlier` are those of the runs that it resumes."""
+        self.directory = directory
+        self._file = directory / SAVED
+        self._saves: dict[_Save, None] = {}
+        self._written: set[tuple[str, str]] = set()
+        self._replaced: set[tuple[str, str | None]] = set()
+        self._paths: set[str] = set()
+        for run in (*earlier, directory):
+            self._read(run / SAVED)
+
+    def __bool__(self) -> bool:
+        return bool(self._saves)
+
+    def has_path(self, path: str) -> bool:
+        return _digest(path) in self._paths
+
+    def has_written(self, path: str, content: str | None) -> bool:
+        return (_digest(path), content) in self._written
+
+    def has_replaced(self, path: str, content: str) -> bool:
+        return (_digest(path), content) in self._replaced
+
+    def add(self, path: str, wrote: str, replaced: str | None) -> None:
+        """Raises OSError."""
+        save = _Save(_digest(path), wrote, None if replaced == wrote else replaced)
+        if save not in self._saves:
+            self._remember(save)
+            with self._file.open("ab") as file:
+                file.write(_line_of(save))
+
+    def write(self) -> None:
+        """Starts this run's file with what the earlier runs saved. Raises OSError."""
+        if self._saves:
+            with atomic_write(self._file) as file:
+                file.writelines(map(_line_of, list(self._saves)[-_MOST_KEPT:]))
+
+    def _read(self, file: Path) -> None:
+        with suppress(OSError), file.open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError, TypeError, KeyError):  # a kill may have torn the last
+                    if (fields := json.loads(line))["version"] == _VERSION:
+                        self._remember(_Save(*(fields[name] for name in _Save._fields)))
+
+    def _remember(self, save: _Save) -> None:
+        self._saves[save] = None
+        self._paths.add(save.path)
+        self._written.add((save.path, save.wrote))
+        self._replaced.add((save.path, save.replaced))
+
+
+def _line_of(save: _Save) -> bytes:
+    return json.dumps({"version": _VERSION, **save._asdict()}).encode() + b"\n"
+
+
+def _digest(path: str) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+
+
+# When `save_to` leaves an existing file of the run's workspace as it is.
+
+
+class RunWorkspace(Workspace):
+    """A reused answer must not undo what a person has corrected since it was saved."""
+
+    def __init__(
+        self, root: Path, scratch: Scratch, history: SavedFiles, *, boundary: Path | None = None
+    ) -> None:
+        super().__init__(root, scratch, boundary=boundary)
+        self.history = history
+        # The edited files that a new answer has replaced.
+        self.replaced: list[str] = []
+
+    def save(
+        self, path: str, chunks: Iterable[bytes], provenance: Provenance | None = None
+    ) -> None:
+        target = Path(self.target(path))
+        name, digest = os.path.relpath(target, self.root), hashlib.sha256()
+        existing = sha256_of(target) if target.is_file() else None
+        if provenance and provenance.is_reused and existing:
+            chunks = list(chunks)
+            if self._is_corrected(name, existing, hashlib.sha256(b"".join(chunks)).hexdigest()):
+                self.spared[path] = None
+                return
+
+        if existing and self.history.has_path(name) and not self._is_known(name, existing):
+            self._keep_copy(name, target)
+
+        def hashed(chunk: bytes) -> bytes:
+            digest.update(chunk)
+            return chunk
+
+        super().save(path, map(hashed, chunks))
+        self.spared.pop(path, None)
+        # If the output directory cannot be written, the turn log reports that.
+        with suppress(OSError):
+            self.history.add(name, digest.hexdigest(), existing)
+
+    def is_left_from_earlier_run(self, path: str) -> bool:
+        """Whether an earlier run's `save_to` left the file like this, and no save has since."""
+        name = os.path.relpath(path, self.root)
+        if path in self.saved or not self.history.has_path(name):
+            return False
+        return self.history.has_written(name, sha256_of(Path(path)))
+
+    def _is_corrected(self, name: str, existing: str, new: str) -> bool:
+        return self.history.has_written(name, new) and not self._is_known(name, existing)
+
+    def _is_known(self, name: str, content: str) -> bool:
+        """Content that a save has replaced before is no correction: a new checkout has it too."""
+        return self.history.has_written(name, content) or self.history.has_replaced(name, content)
+
+    def _keep_copy(self, name: str, file: Path) -> None:
+        """Of a correction that a new answer replaces. The copy is never uploaded."""
+        copy = self.history.directory / REPLACED / name
+        if str(file) not in self.saved and not name.startswith("../"):
+            with suppress(OSError):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
+                self.replaced.append(name)
+
+
+class MockWorkspace(RunWorkspace):
+    """A placeholder must not replace what a real run, or a person, has written."""
+
+    def __init__(
+        self, root: Path, scratch: Scratch, history: SavedFiles, *, boundary: Path | None = None
+    ) -> None:
+        super().__init__(root, scratch, history, boundary=boundary)
+        # The new files that hold a placeholder, by their absolute paths.
+        self.placeholders: dict[str, str] = {}
+
+    def save(
+        self, path: str, chunks: Iterable[bytes], provenance: Provenance | None = None
+    ) -> None:
+        target, content = self.target(path), b"".join(chunks)
+        if (provenance and provenance.is_reply) or _PLACEHOLDER.search(content):
+            if target not in self.placeholders and Path(target).exists():
+                self.spared[path] = None
+                return
+            self.placeholders[target] = path
+        else:
+            self.placeholders.pop(target, None)
+        super().save(path, [content])
+
+
+class DryWorkspace(RunWorkspace):
+    """Writes nothing. A file that is missing may be one that an earlier step would write."""
+
+    def save(
+        self, path: str, chunks: Iterable[bytes], provenance: Provenance | None = None
+    ) -> None:
+        pass
+
+    def _read(self, path: str, read: Callable[[Path], AnyStr]) -> AnyStr:
+        if not self._inside(path, "read").exists():
+            raise NotKnownError(f"there is no file {describe(path)} yet")
+        return super()._read(path, read)

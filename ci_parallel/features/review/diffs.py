@@ -1,0 +1,438 @@
+"""The changed files between two commits, each as items or as left out."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise, starmap
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import IO, NamedTuple
+
+from msgspec import Struct
+
+from ci_parallel.core.bounds import MAX_DIFF_LINES, MAX_TEXT_BYTES, MIB
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.globs import selecting
+from ci_parallel.core.results import LeftOut
+from ci_parallel.core.structs import replace
+from ci_parallel.core.values import Json, describe, listing, to_text
+from ci_parallel.plan.steps import ItemsOfDiff
+from ci_parallel.system.git.commands import ANY_CODE, SUBMODULE_MODE, Git
+from ci_parallel.system.git.status import NO_FETCH, repository_of
+from ci_parallel.system.git.store import with_nuls
+from ci_parallel.system.tasks import in_thread
+
+# Each is tried until the merge base is sure. Most branches are short, and a whole history is large.
+_DEEPER = ("--deepen=50", "--deepen=500", "--unshallow")
+_TOKEN_ADVICE = "Add `GITHUB_TOKEN: ${{ github.token }}` to the workflow step's `env:`"
+_ADVICE = f"{_TOKEN_ADVICE}, or give actions/checkout `fetch-depth: 0`"
+
+_HEADER = re.compile(r"@@ -\d+(?:,\d+)? \+(\d+)")
+
+# An unchanged line only shows where a change is, so a very long one can be cut.
+_LONGEST_CONTEXT = 500
+_CONTINUED = "@@ (continued)\n"
+
+_STATUSES = {"A": "added", "D": "deleted", "R": "renamed"}
+_OPTIONS = ("-r", "-z", "--raw", "--patch", "--unified=3", "--find-renames", "-l10000")
+# Enough for the lines of a file's diff that come before its first hunk.
+_HEADER_BYTES = 128 * 1024
+
+
+# The two commits to compare, fetched if a shallow checkout lacks them or their history.
+
+
+class Range(Struct, frozen=True):
+    # None for a first commit, which is compared with nothing.
+    base: str | None
+    head: str
+    # To compare with if `base` is gone, as when a later push was forced.
+    other_base: str | None = None
+    # What a forced push replaced. Where the head has no commit that `base` lacks, the two are
+    # compared directly, since their merge base would hide what the push took back.
+    replaced: str | None = None
+
+
+def range_of_event(github: Json) -> Range:
+    """Raises StepError. A pull request ends at its own head, not at GitHub's merge commit."""
+    event = github["event"] if isinstance(github["event"], dict) else {}
+    try:
+        if request := event.get("pull_request"):
+            return Range(request["base"]["sha"], request["head"]["sha"])
+        if group := event.get("merge_group"):
+            return Range(group["base_sha"], group["head_sha"])
+        if "before" in event:
+            return _range_of_push(event)
+    except (LookupError, TypeError):
+        pass
+    if github.get("actions") != "true":
+        return Range("origin/HEAD", "HEAD")
+    raise StepError(
+        Code.ITEMS_ERROR,
+        f"`diff: true` needs a push or a pull request, and this is {github.get('event_name')}; "
+        "name a base, as in `diff: origin/main`",
+    )
+
+
+def _range_of_push(event: Json) -> Range:
+    before, after = event["before"], event["after"]
+    if not after.strip("0"):  # it deletes a branch
+        return Range("HEAD", "HEAD")
+    default = event.get("repository", {}).get("default_branch")
+    trunk = f"origin/{default}" if default and event["ref"] != f"refs/heads/{default}" else None
+    if not before.strip("0"):  # it creates a branch
+        return Range(trunk, after)
+    if event.get("forced"):
+        return Range(trunk or after, after, replaced=before)
+    return Range(before, after, trunk)
+
+
+class Ancestry:
+    def __init__(self, git: Git, root: Path, *, may_fetch: bool) -> None:
+        self._may_fetch = may_fetch
+        self._git = git
+        self._root = root
+        # What git said when a fetch last failed.
+        self._complaint = ""
+
+    async def compared(self, wanted: Range) -> tuple[str, str]:
+        """The ids of a commit or the empty tree, and of the head. Raises StepError."""
+        head = await self._commit(wanted.head)
+        if head and wanted.base is None:
+            return (
+                await self._git.run(self._root, "hash-object", "-ttree", "/dev/null")
+            ).line, head
+        if head and wanted.base:
+            base = await self._commit(wanted.base)
+            base = base or (wanted.other_base and await self._commit(wanted.other_base))
+            if base:
+                start = await self._merge_base(wanted.base, base, head)
+                if start == head and wanted.replaced:
+                    start = await self._replaced(wanted.replaced)
+                return start, head
+        missing = describe(wanted.base if head else wanted.head)
+        raise self._error(f"there is no commit {missing}")
+
+    async def _replaced(self, commit: str) -> str:
+        if found := await self._commit(commit):
+            return found
+        raise StepError(
+            Code.ITEMS_ERROR,
+            f"diff: the push was forced, and the commit that it replaced, {commit}, cannot be "
+            f"fetched{self._complaint}. {_TOKEN_ADVICE}, or name a base",
+        )
+
+    async def _commit(self, name: str) -> str | None:
+        if found := await self._resolve(name):
+            return found
+        start = re.split(r"[~^]", name)[0]
+        if not await self._resolve(start):
+            branch = start.removeprefix("origin/")
+            ref = f"+refs/heads/{branch}:refs/remotes/{start}" if branch != start else start
+            depth = ["--depth=1"] if await self._boundary() else []
+            if not await self._fetch(*depth, "origin", "HEAD" if branch == "HEAD" else ref):
+                return None
+            name = (await self._resolve("FETCH_HEAD") or "") + name.removeprefix(start)
+        for option in _DEEPER:  # for a name such as HEAD~3
+            if await self._resolve(name) or not await self._deepen(
+                option, re.split(r"[~^]", name)[0]
+            ):
+                break
+        return await self._resolve(name)
+
+    async def _merge_base(self, name: str, base: str, head: str) -> str:
+        for option in (*_DEEPER, None):
+            found = (await self._git.run(self._root, "merge-base", base, head, accepts=(0, 1))).line
+            if found and not await self._may_hide_a_later_one(found, base, head):
+                return found
+            if option is None or not await self._deepen(option, base, head):
+                break
+        if await self._boundary():
+            raise self._error(
+                f"this checkout is too shallow to find where {describe(name)} branched"
+            )
+        raise StepError(Code.ITEMS_ERROR, f"diff: {describe(name)} shares no history with the head")
+
+    async def _may_hide_a_later_one(self, merge_base: str, base: str, head: str) -> bool:
+        """A history that is cut off above the merge base may lead to another, later one."""
+        if merge_base in (base, head) or not (boundary := await self._boundary()):
+            return False
+        above = await self._git.run(self._root, "rev-list", base, head, f"^{merge_base}")
+        return not boundary.isdisjoint(above.line.split())
+
+    async def _deepen(self, option: str, *names: str) -> bool:
+        """Without the names if the server does not know them, as with a local commit."""
+        if not await self._boundary():
+            return False
+        tips = [tip for name in names if (tip := await self._resolve(name))]
+        return await self._fetch(option, "origin", *tips) or await self._fetch(option, "origin")
+
+    async def _resolve(self, name: str) -> str | None:
+        options = ("--quiet", "--verify", "--end-of-options", f"{name}^{{commit}}")
+        # Left to itself, a partial clone would fetch a missing commit with all of its history.
+        found = await self._git.run(
+            self._root, "rev-parse", *options, env=NO_FETCH, accepts=ANY_CODE
+        )
+        return None if found.code else found.line
+
+    async def _boundary(self) -> set[str]:
+        """The commits whose parents a shallow checkout lacks."""
+        path = (await self._git.run(self._root, "rev-parse", "--git-path", "shallow")).line
+        file = self._root / path
+        return set(file.read_text().split()) if file.exists() else set()
+
+    async def _fetch(self, *arguments: str) -> bool:
+        if not self._may_fetch:
+            raise StepError(Code.ITEMS_ERROR, "the diff needs commits that have not been fetched")
+        at = arguments.index("origin")
+        options = (
+            "--quiet",
+            "--no-tags",
+            "--no-recurse-submodules",
+            "--no-auto-gc",
+            *arguments[:at],
+        )
+        try:
+            await self._git.run(self._root, "fetch", *options, "--", *arguments[at:])
+        except StepError as error:
+            self._complaint = f" ({error})"
+            return False
+        return True
+
+    def _error(self, problem: str) -> StepError:
+        return StepError(Code.ITEMS_ERROR, f"diff: {problem}{self._complaint}. {_ADVICE}")
+
+
+# Reads the hunks of one file's unified diff.
+
+
+class Line(Struct, frozen=True):
+    # `+`, `-` or a space.
+    sign: str
+    text: str
+    # In the new file. None for a line that was removed.
+    number: int | None
+
+
+class Hunk(Struct, frozen=True):
+    header: str
+    lines: list[Line]
+
+
+def parse_hunks(diff: str) -> list[Hunk]:
+    hunks: list[Hunk] = []
+    number = 0
+    # Not `splitlines`: git counts no other character as a line break.
+    for row in diff.removesuffix("\n").split("\n"):
+        if header := _HEADER.match(row):
+            hunks.append(Hunk(row, []))
+            number = int(header[1])
+        elif hunks and row.startswith("-"):
+            hunks[-1].lines.append(Line("-", row[1:], None))
+        elif hunks and not row.startswith("\\"):
+            hunks[-1].lines.append(Line(row[:1] or " ", row[1:], number))
+            number += 1
+    return hunks
+
+
+# One file's diff as text in which each line has its number in the new file.
+
+
+class Patches(NamedTuple):
+    texts: list[str]
+    # A changed line did not fit into an item, even alone, so only its start is there.
+    has_cut_line: bool
+
+
+def patches_of(title: str, hunks: list[Hunk], most: int) -> Patches:
+    """Each has up to `most` characters. A hunk is split only if it does not fit into one."""
+    title = title[-most // 2 :]
+    room = most - len(title) - 1
+    patches: list[str] = []
+    for piece in (piece for hunk in hunks for piece in _pieces_of(hunk, room)):
+        if patches and len(patches[-1]) + len(piece) <= most:
+            patches[-1] += piece
+        else:
+            patches.append(f"{title}\n{piece}")
+    changed = (line for hunk in hunks for line in hunk.lines if line.sign != " ")
+    return Patches(patches, not all(_fits(_row_of(line), room) for line in changed))
+
+
+def _pieces_of(hunk: Hunk, room: int) -> Iterator[str]:
+    rows = [f"{hunk.header[:200]}\n"]
+    size, has_change = len(rows[0]), False
+    longest = min(_LONGEST_CONTEXT, room // 2)
+    for line in hunk.lines:
+        row = _row_of(line)
+        if len(line.text) > longest and (line.sign == " " or not _fits(row, room)):
+            row = _row_of(replace(line, text=f"{line.text[:longest]}…"))
+        if size + len(row) > room:
+            if has_change:
+                yield "".join(rows)
+            rows, size, has_change = [_CONTINUED], len(_CONTINUED), False
+        rows.append(row)
+        size, has_change = size + len(row), has_change or line.sign != " "
+    if has_change:
+        yield "".join(rows)
+
+
+def _fits(row: str, room: int) -> bool:
+    return len(_CONTINUED) + len(row) <= room
+
+
+def _row_of(line: Line) -> str:
+    return f"{line.number or '':>5} {line.sign}{line.text}\n"
+
+
+# The changed files between two commits, each as items or as left out.
+
+
+class _File(Struct, frozen=True):
+    path: str
+    old_path: str | None
+    status: str
+    is_submodule: bool
+    is_binary: bool
+    # Where its diff is in git's output.
+    span: range
+
+
+async def diff_items(git: Git, workspace: Path, settings: Json) -> ItemsOfDiff:
+    """`settings` are the source's, with the template names `github` and `env`. Raises StepError."""
+    root = repository_of(workspace, settings["env"])
+    if root is None:
+        raise StepError(
+            Code.ITEMS_ERROR, f"diff needs a git repository, and {workspace} is in none"
+        )
+    name = to_text(settings["base"]).strip()
+    if not name:
+        raise StepError(Code.ITEMS_ERROR, "diff: the base is empty; name a branch or a commit")
+    wanted = range_of_event(settings["github"]) if name == "true" else Range(name, "HEAD")
+    commits = await Ancestry(git, root, may_fetch=settings.get("may_fetch", True)).compared(wanted)
+
+    prefix = "" if workspace == root else f"{workspace.relative_to(root).as_posix()}/"
+    # Without a work tree and an index, no `-diff` in .gitattributes can pass text off as binary.
+    inside = Path((await git.run(root, "rev-parse", "--absolute-git-dir")).line)
+    bare = {"GIT_DIR": inside, "GIT_WORK_TREE": inside, "GIT_INDEX_FILE": inside / "no-such-index"}
+    # It goes to a file, since most of a large diff is often excluded, deleted or generated.
+    with NamedTemporaryFile(prefix="ci-parallel-") as output:
+        options = (*_OPTIONS, f"--relative={prefix}", f"--output={output.name}")
+        await git.run(inside, "diff-tree", *options, *commits, env=bare)
+        files = await in_thread(
+            lambda: [file for file in _files_in(output) if _is_wanted(file.path, settings)]
+        )
+        generated = await _generated(git, root, [prefix + file.path for file in files])
+        own = {path.removeprefix(prefix) for path in generated}
+        return await in_thread(partial(_items_of, output, files, own, settings["max_chars"]))
+
+
+def _offsets_of(marker: bytes, output: IO[bytes]) -> Iterator[int]:
+    start = 0
+    while chunk := _read(output, range(start, start + MIB + len(marker) - 1)):
+        yield from (start + found.start() for found in re.finditer(re.escape(marker), chunk))
+        start += MIB
+
+
+def _read(output: IO[bytes], span: range) -> bytes:
+    output.seek(span.start)
+    return output.read(len(span))
+
+
+def _files_in(output: IO[bytes]) -> Iterator[_File]:
+    changes = _read(output, range(next(_offsets_of(b"\0\0", output), 0)))
+    first = len(changes) + 2
+    later = (at + 1 for at in _offsets_of(b"\ndiff --git ", output) if at > first)
+    bounds = [first, *later, output.seek(0, os.SEEK_END)]
+    fields, sections = iter(os.fsdecode(changes).split("\0")), starmap(range, pairwise(bounds))
+    for line in filter(None, fields):
+        old_mode, mode, _, _, change = line[1:].split()
+        letter = change[0]
+        old_path = next(fields) if letter == "R" else None
+        span = next(sections)
+        if letter == "T":  # shown as a deletion, and then as a new file
+            span = next(sections)
+        is_submodule = mode == SUBMODULE_MODE or (letter == "D" and old_mode == SUBMODULE_MODE)
+        is_binary = b"\nBinary files " in _read(output, span[:_HEADER_BYTES])
+        status = _STATUSES.get(letter, "modified")
+        yield _File(next(fields), old_path, status, is_submodule, is_binary, span)
+
+
+def _is_wanted(path: str, settings: Json) -> bool:
+    def is_in(globs: Sequence[Json]) -> bool:
+        flat = (one for glob in globs for one in (glob if isinstance(glob, list) else [glob]))
+        # As in .gitignore, a slash in front stands for the top.
+        return bool(selecting([re.sub(r"^(!?)/+", r"\1", to_text(glob)) for glob in flat], path))
+
+    is_included = not settings["include"] or is_in(settings["include"])
+    return is_included and not is_in(settings["exclude"])
+
+
+async def _generated(git: Git, root: Path, paths: list[str]) -> set[str]:
+    if not paths:
+        return set()
+    asked = ("check-attr", "-z", "--stdin", "linguist-generated")
+    fields = (await git.run(root, *asked, stdin=with_nuls(paths))).names
+    values = zip(fields[::3], fields[2::3], strict=True)
+    return {path for path, value in values if value in ("set", "true")}
+
+
+def _check_size(output: IO[bytes], files: Sequence[_File]) -> None:
+    """Raises StepError."""
+    if sum(len(file.span) for file in files) > MAX_TEXT_BYTES:
+        limit = f"{MAX_TEXT_BYTES // MIB} MiB"
+    elif sum(_read(output, file.span).count(b"\n") for file in files) > MAX_DIFF_LINES:
+        limit = f"{MAX_DIFF_LINES:,} lines"
+    else:
+        return
+    largest = [file.path for file in sorted(files, key=lambda file: -len(file.span))]
+    raise StepError(
+        Code.TOO_LARGE,
+        f"diff: the changes are past the limit of {limit}; use `exclude` for the largest files: "
+        f"{listing(largest[:3])}",
+    )
+
+
+def _items_of(
+    output: IO[bytes], files: Sequence[_File], generated: set[str], most: int
+) -> ItemsOfDiff:
+    _check_size(output, [file for file in files if not _why_left_out(file, generated)])
+    items, left_out = [], []
+    for file in files:
+        reason = _why_left_out(file, generated)
+        patches, has_cut_line = ([], False) if reason else _patches_of(output, file, most)
+        if has_cut_line:
+            left_out.append(LeftOut(file.path, "the end of a line that is longer than max_chars"))
+        elif not patches:
+            left_out.append(LeftOut(file.path, reason or "no line has changed"))
+        described = {"path": file.path, "old_path": file.old_path, "status": file.status}
+        items += [{**described, "patch": patch} for patch in patches]
+    return ItemsOfDiff(items, left_out)
+
+
+def _why_left_out(file: _File, generated: set[str]) -> str | None:
+    reasons = {
+        "submodule": file.is_submodule,
+        "deleted": file.status == "deleted",
+        "binary": file.is_binary,
+        "generated": file.path in generated,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def _patches_of(output: IO[bytes], file: _File, most: int) -> Patches:
+    diff = _read(output, file.span)
+    try:
+        text = diff.decode()
+    except UnicodeDecodeError:
+        text = "\n".join(map(_decoded, diff.split(b"\n")))
+    how = f"renamed from {file.old_path}" if file.old_path else file.status
+    return patches_of(f"{file.path} ({how})", parse_hunks(text), most)
+
+
+def _decoded(line: bytes) -> str:
+    """One change may well convert a file, so each line has its own encoding."""
+    try:
+        return line.decode()
+    except UnicodeDecodeError:
+        return line.decode("latin-1")

@@ -1,0 +1,1 @@
+"""`--shard`, `--timings` and `merge`: one run on several machines."""

@@ -1,0 +1,443 @@
+"""The results of all the shards of a run, put together for `merge`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import cast
+
+from msgspec import Struct, field
+
+from ci_parallel.core.errors import Code, Failure, UsageError
+from ci_parallel.core.events import Notice, StepEnded
+from ci_parallel.core.keys import item_key
+from ci_parallel.core.merging import is_altered
+from ci_parallel.core.results import (
+    Export,
+    Item,
+    Kind,
+    Result,
+    Status,
+    Stop,
+    StopReason,
+)
+from ci_parallel.core.text import chunks_of
+from ci_parallel.core.units import parse_moment
+from ci_parallel.core.values import Json, listing, to_text
+from ci_parallel.features.artifacts.keeping import Artifacts
+from ci_parallel.features.shards.recorded import ShardResults
+from ci_parallel.plan.steps import Members, Plan, Step
+from ci_parallel.store.artifact_index import (
+    ARTIFACT_INDEX,
+    ARTIFACTS,
+    artifacts_of,
+    check_unchanged,
+    read_left_out,
+    read_warnings,
+)
+from ci_parallel.store.directory import TURN_LOG
+from ci_parallel.store.log_records import FinishedRecord, PlannedRecord, RunStartedRecord
+from ci_parallel.store.reading import (
+    END_EVENTS,
+    Record,
+    RecordedEnd,
+    assemble,
+    line_break_in_log,
+    read_turn_log,
+    stored_patch,
+    whole_response,
+)
+from ci_parallel.store.record import EndRecord, from_end_record
+from ci_parallel.system.logs import PATCHES, log_name
+from ci_parallel.system.scratch import Scratch
+
+_MOST_NAMED = 50
+
+_OF_THE_WHOLE_SHARD = (Code.CANCELLED, Code.TIMEOUT, Code.OUTPUT_ERROR)
+
+# Nobody can tell which files and variables these use.
+_OPAQUE = (Kind.RUN, Kind.PROMPT, Kind.APPLY)
+
+
+# The output directories of shards: what each holds, and whether they belong together.
+
+
+class RecordedShard(Struct):
+    directory: Path
+    start: RunStartedRecord
+    # By the key of the group.
+    planned: dict[str, PlannedRecord] = field(default_factory=dict)
+    # By key, in the order in which they ended.
+    ends: dict[str, RecordedEnd] = field(default_factory=dict)
+    # None if the shard was killed.
+    finish: FinishedRecord | None = None
+    is_superseded: bool = False
+
+    def keys_planned_in(self, group: str) -> Sequence[str]:
+        return self.planned[group]["keys"] if group in self.planned else ()
+
+    def about(self, group: str, key: str) -> str | None:
+        """What a planned member's label adds to its key."""
+        texts = self.planned[group].get("about") if group in self.planned else None
+        return texts[self.planned[group]["keys"].index(key)] if texts else None
+
+    @property
+    def number(self) -> int:
+        return int(self.start["shard"]["number"])
+
+    def __str__(self) -> str:
+        return f"shard {self.number} ({self.directory})"
+
+
+def read_shard_directories(
+    directories: Sequence[Path], identity: Record, output: Path, scratch: Scratch
+) -> tuple[list[RecordedShard], list[Notice]]:
+    """One of each shard, in order. `identity` is that of the run that merges. Raises UsageError."""
+    found = [shard for directory in directories for shard in _shards_in(directory, output, scratch)]
+    notices: list[Notice] = []
+    shards = _one_of_each(found, notices)
+    for shard in shards:
+        _check_origin(shard, shards[0], identity)
+    first = shards[0].start
+    others = [shard for shard in shards if shard.start.get("checkout") != first.get("checkout")]
+    if others and first.get("commit"):
+        # Only a warning, since a set-up step may well stamp a tracked file with the machine.
+        message = f"{shards[0]} and {others[0]} ran with different uncommitted changes"
+        notices.append(Notice(message, is_warning=True))
+    return shards, notices
+
+
+def _shards_in(directory: Path, output: Path, scratch: Scratch) -> Iterator[RecordedShard]:
+    """A shard's own directory, or one that holds several, as download-artifact makes."""
+    count = 0
+    for path in _directories_in(directory):
+        if shard := _read(path, scratch):
+            if path.resolve() == output.resolve():
+                raise UsageError(f"merging would replace {shard}; choose another --output-dir")
+            count += 1
+            yield shard
+            if path == directory:
+                return
+    if not count:
+        raise UsageError(
+            f"{directory} holds no shard's output: there is no {TURN_LOG} of a run with --shard"
+        )
+
+
+def _directories_in(directory: Path) -> Iterator[Path]:
+    """Those that hold a run, starting with the directory itself."""
+    if (directory / TURN_LOG).is_file():
+        yield directory
+    yield from sorted({log.parent for log in directory.rglob(TURN_LOG)} - {directory})
+
+
+def _read(directory: Path, scratch: Scratch) -> RecordedShard | None:
+    """None if the run was no shard."""
+    records = read_turn_log(directory)
+    start = next((record for record in records if record["event"] == "run_started"), {})
+    if "shard" not in start:
+        return None
+    shard = RecordedShard(directory, cast(RunStartedRecord, start))
+    for record in records:
+        if record["event"] == "steps_planned":
+            planned = shard.planned.setdefault(record["parent"], cast(PlannedRecord, record))
+            if planned is not cast(PlannedRecord, record):  # a loop over stdin has several
+                planned["keys"] += record["keys"]
+        elif record["event"] in END_EVENTS:
+            shard.ends[record["key"]] = _end_from(cast(EndRecord, record), directory, scratch)
+        elif record["event"] == "run_finished":
+            shard.finish = cast(FinishedRecord, record)
+        elif record["event"] == "run_superseded":
+            shard.is_superseded = True
+    return shard
+
+
+def _end_from(record: EndRecord, directory: Path, scratch: Scratch) -> RecordedEnd:
+    exact = whole_response(record, directory) if "response_sha256" in record else None
+    response = exact or record.get("response")
+    if record["kind"] == Kind.RUN and "line_break" not in record and response:
+        record["line_break"] = line_break_in_log(record, b"".join(chunks_of(response)), directory)
+    event = from_end_record(record, response, stored_patch(record, directory))
+    if event.result.last_attempt:
+        scratch.keep_attempt(event.result.last_attempt)
+    return RecordedEnd(
+        event=event,
+        member_keys=record.get("members"),
+        tolerated_keys=frozenset(record.get("tolerated_members", ())),
+    )
+
+
+def _one_of_each(found: list[RecordedShard], notices: list[Notice]) -> list[RecordedShard]:
+    total = found[0].start["shard"]["total"]
+    latest: dict[int, RecordedShard] = {}
+    for shard in sorted(found, key=lambda shard: shard.start["shard"]["attempt"]):
+        if shard.start["shard"]["total"] != total:
+            raise UsageError(
+                f"{shard} is one of {shard.start['shard']['total']}, "
+                f"but {found[0]} is one of {total}"
+            )
+        if earlier := latest.get(shard.number):
+            if earlier.start["shard"]["attempt"] == shard.start["shard"]["attempt"]:
+                raise UsageError(
+                    f"shard {shard.number} is there twice: "
+                    f"in {earlier.directory} and in {shard.directory}"
+                )
+            notices.append(Notice(f"{shard} replaces the earlier attempt in {earlier.directory}"))
+        latest[shard.number] = shard
+    if missing := [f"{number}/{total}" for number in range(1, total + 1) if number not in latest]:
+        raise UsageError(f"shard {listing(missing, most=50)} is missing; merge needs all {total}")
+    return [latest[number] for number in sorted(latest)]
+
+
+def _check_origin(shard: RecordedShard, first: RecordedShard, identity: Record) -> None:
+    if shard.is_superseded:
+        raise UsageError(
+            f"{shard} is left from an earlier run: the latest one there never started; "
+            "run that shard again"
+        )
+    if shard.start.get("mock", False) != identity.get("mock", False):
+        what = "was a mock run, and this is not" if "mock" in shard.start else "was a real run"
+        raise UsageError(f"{shard} {what}; give --mock to all the shards and `merge`, or to none")
+    digests = shard.start.keys() & {"data_digest"} | {"plan_digest"}
+    if any(shard.start.get(name) != identity[name] for name in digests):
+        raise UsageError(
+            f"{shard} ran another plan; give merge the same plan, inputs and --set as the shards"
+        )
+    commit, here = shard.start["commit"], identity["commit"]
+    if commit != first.start["commit"]:
+        raise UsageError(
+            f"{shard} ran on the commit {commit}, but {first} is on {first.start['commit']}"
+        )
+    if commit and here and commit != here:
+        raise UsageError(f"{shard} ran on the commit {commit}, but this checkout is on {here}")
+
+
+# The proof that the shards of a run had each item exactly once.
+
+
+def owners_of(loop: str, total: int, shards: Sequence[RecordedShard]) -> list[int]:
+    """For each item, the number of the shard that had it. Raises UsageError.
+
+    An item that none had is put down to a shard that never reached the loop, if there is one.
+    """
+    having: dict[str, list[RecordedShard]] = {item_key(loop, at): [] for at in range(total)}
+    for shard in shards:
+        for key in shard.keys_planned_in(loop):
+            having[key].append(shard)
+    absent = [shard.number for shard in shards if loop not in shard.planned]
+    missing = [] if absent else [key for key, owners in having.items() if not owners]
+    repeated = [_described(key, owners) for key, owners in having.items() if len(owners) > 1]
+    if missing or repeated:
+        problems = [f"no shard had {listing(missing, _MOST_NAMED)}"] * bool(missing)
+        problems += [f"several had {listing(repeated, _MOST_NAMED)}"] * bool(repeated)
+        raise UsageError(
+            f"the shards divided '{loop}' differently: {'; '.join(problems)}. "
+            "Re-run all the shards, with the same --timings, at a path that none of them writes to"
+        )
+
+    def likely_owner(position: int) -> int:
+        in_turn = position % len(shards) + 1
+        return in_turn if in_turn in absent else absent[0]
+
+    return [
+        owners[0].number if owners else likely_owner(position)
+        for position, owners in enumerate(having.values())
+    ]
+
+
+def _described(key: str, owners: Sequence[RecordedShard]) -> str:
+    items = (shard.ends[key].event.result.item for shard in owners if key in shard.ends)
+    names = [f"{(item.key or to_text(item.value))[:60]}, " for item in items if item]
+    return f"{key} ({''.join(names[:1])}shards {' and '.join(str(one.number) for one in owners)})"
+
+
+# The results of all the shards of a run, put together for `merge`.
+
+
+class Shards:
+    def __init__(self, shards: list[RecordedShard], notices: list[Notice]) -> None:
+        self.notices = notices
+        failures = list(filter(None, map(_failure_of, shards)))
+        self.failure = next(iter(failures), None)
+        # Those that were killed or stopped, which a failed job elsewhere does not explain.
+        self.unfinished = [one for one in failures if one.code is Code.CANCELLED]
+        self.ends: dict[str, StepEnded] = {}
+        self.loops: dict[str, list[Json]] = {}
+        # By name in the merged directory.
+        self.logs: dict[str, Path] = {}
+        # By name: the job that set a variable which is stored masked, and so is not handed on.
+        self.masked_variables: dict[str, str] = {}
+        results = [self._take(shard) for shard in shards]
+        # For each shard: its results of the jobs that all shards ran, where another's was kept.
+        self.repeated = [
+            {
+                key: one
+                for key, one in own.items()
+                if one.is_job and one is not self.ends[key].result
+            }
+            for own in results
+        ]
+        for key, total in _sharded_loops(shards).items():
+            owners = enumerate(owners_of(key, total, shards))
+            self.loops[key] = [
+                self._item(key, at, shards[number - 1], len(shards)) for at, number in owners
+            ]
+        # Only now, since an item that two shards had is the better explanation of a conflict.
+        self.artifacts = artifacts_of({str(shard): shard.directory for shard in shards})
+        # What became of each artifact that a shard could not store.
+        self.left_out: list[str] = []
+        for shard in shards:
+            _check_artifact_index(shard)
+            left_out = read_left_out(shard.directory).items()
+            self.left_out += (f"{path} was left out, since {why}" for path, why in left_out)
+            notices += (Notice(f"{shard}: {one}", True) for one in read_warnings(shard.directory))
+
+        if names := list(self.masked_variables):
+            message = f"the shards stored {listing(names)} masked, so this run does not set it"
+            notices.append(Notice(message, is_warning=True))
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """What the merged directory gets a copy of, by its name there."""
+        return self.logs | {f"{ARTIFACTS}/{one.path}": file for one, file in self.artifacts.items()}
+
+    @property
+    def results(self) -> ShardResults:
+        return ShardResults(self.ends, self.loops, self.failure, self.repeated)
+
+    def _take(self, shard: RecordedShard) -> dict[str, Result]:
+        results: dict[str, Result] = {}
+        for key, event in assemble(shard.ends, shard.keys_planned_in).items():
+            results[key] = result = event.result
+            rival = self.ends.get(key)
+            if rival is None or _badness(result) > _badness(rival.result):
+                self.ends[key] = event
+                if result.changes and result.changes.path:
+                    path = Path(result.changes.path)
+                    self.logs[f"{PATCHES}/{path.name}"] = path
+                if (shard.directory / log_name(key)).is_file() and result.is_job:
+                    self.logs[log_name(key)] = shard.directory / log_name(key)
+            if (attempt := result.last_attempt) and attempt.export and "exports" in attempt.altered:
+                attempt.export = self._without_masks(attempt.export, key)
+        return results
+
+    def _without_masks(self, export: Export, key: str) -> Export:
+        env = {name: value for name, value in export.env.items() if not is_altered(value)}
+        path = tuple(entry for entry in export.path if not is_altered(entry))
+        masked = [*sorted(export.env.keys() - env.keys()), *["PATH"] * (path != export.path)]
+        self.masked_variables |= dict.fromkeys(masked, key)
+        return Export(env, path, export.summary)
+
+    def _item(self, loop: str, position: int, owner: RecordedShard, shards: int) -> Json:
+        key = item_key(loop, position)
+        if key not in self.ends:
+            firsts = (self.ends.get(item_key(loop, at)) for at in range(shards))
+            like = next(filter(None, firsts), None)
+            result = Result(
+                key=key,
+                step_id=loop.rpartition("/")[2],
+                kind=like.result.kind if like else Kind.RUN,
+                status=Status.CANCELLED,
+                completed_at=like.at if like else parse_moment(owner.start["at"]) or 0.0,
+                name=owner.about(loop, key),
+                item=Item(position, None),
+                error=Failure(Code.CANCELLED, f"shard {owner.number} never finished it"),
+                stop=Stop(StopReason.SIGNAL, f"shard {owner.number}"),
+            )
+            self.ends[key] = StepEnded(result.completed_at, result, loop, None, in_loop=True)
+        item = self.ends[key].result.item
+        return item and item.value
+
+
+def _badness(result: Result) -> tuple[bool, bool, int, bool]:
+    """Where shards disagree about a step that each of them ran, the worst result is kept."""
+    return (
+        result.status is Status.FAILED and not result.tolerated,
+        result.status is Status.CANCELLED,
+        sum(1 for _ in result.failures()),
+        result.status is Status.COMPLETED,
+    )
+
+
+def _check_artifact_index(shard: RecordedShard) -> None:
+    """One that has lost lines would seem to have fewer artifacts.
+
+    A shard that did not complete fails the merge anyway, and its own error says more.
+    """
+    finish = shard.finish
+    if finish and not finish["error"] and "artifact_index_sha256" in finish:
+        check_unchanged(shard.directory / ARTIFACT_INDEX, finish["artifact_index_sha256"])
+
+
+def _failure_of(shard: RecordedShard) -> Failure | None:
+    if not shard.finish:
+        return Failure(
+            Code.CANCELLED, f"{shard} never finished: it was killed, or is still running"
+        )
+    if not (error := shard.finish["error"]):
+        return None
+    code = Code(error["code"])
+    # The first release also failed a shard for what a later join would tolerate.
+    if "data_digest" not in shard.start and code not in _OF_THE_WHOLE_SHARD:
+        return None
+    return Failure(code, f"{shard} did not complete: {error['message']}")
+
+
+def read_shards(
+    directories: Sequence[Path], identity: Record, output: Path, scratch: Scratch
+) -> Shards:
+    """`identity` is that of the run that merges. Raises UsageError, saying which shard is wrong."""
+    try:
+        return Shards(*read_shard_directories(directories, identity, output, scratch))
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise UsageError("a shard's turn log is damaged; run that shard again") from None
+
+
+def _sharded_loops(shards: list[RecordedShard]) -> dict[str, int]:
+    seen: dict[str, tuple[RecordedShard, PlannedRecord]] = {}
+    for shard in shards:
+        for key, planned in shard.planned.items():
+            if "items_digest" in planned:
+                other, theirs = seen.setdefault(key, (shard, planned))
+                if planned["items_digest"] != theirs["items_digest"]:
+                    raise UsageError(
+                        f"{shard} had another list of items for '{key}' than {other}: "
+                        f"{planned['total_items']:,} items against "
+                        f"{theirs['total_items']:,}, or in another order"
+                    )
+    return {key: planned["total_items"] for key, (_, planned) in seen.items()}
+
+
+# Whether the steps that `merge` runs would get all that the shards' jobs made.
+
+
+def what_merge_lacks(
+    plan: Plan, shards: Shards, artifacts: Artifacts | None, environ: Mapping[str, str]
+) -> Failure | None:
+    """Ask once the artifacts have been put back."""
+    files = [*shards.left_out, *(artifacts.not_put_back if artifacts else ())]
+    steps, variables = list(_after_shards(plan.members)), shards.masked_variables
+    if files and (user := next((step for step in steps if step.kind in _OPAQUE), None)):
+        return Failure(
+            Code.MASKED,
+            f"'{user.id}' would run without an artifact: {listing(files, most=5)}. Keep the secret "
+            "out of that file, or leave the file out of `artifacts` if no later step needs it",
+        )
+    unset = [name for name in variables if name not in environ or name == "PATH"]
+    if unset and steps:
+        return Failure(
+            Code.MASKED,
+            f"'{steps[0].id}' would run without {listing(unset)}, which {variables[unset[0]]} set "
+            "and the shards stored masked. Set it in the environment of `merge`: empty, if no "
+            "later step needs it",
+        )
+    return None
+
+
+def _after_shards(members: Members) -> Iterator[Step]:
+    sharded = 0
+    for position, step in enumerate(members.steps):
+        if members.order.upstream[position] & sharded:
+            yield from step.walk()
+        elif step.members:
+            yield from _after_shards(step.members)
+        if step.has_sharded_loop:
+            sharded |= 1 << position

@@ -1,0 +1,1 @@
+"""`worktree` and `apply`: jobs edit private checkouts, and their patches are merged."""

@@ -1,0 +1,150 @@
+"""Merges patches onto a snapshot. No file changes."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.results import Changes
+from ci_parallel.core.structs import replace
+from ci_parallel.core.text import chunks_of
+from ci_parallel.core.values import listing
+from ci_parallel.features.worktrees.checkout import GitWorktree
+from ci_parallel.features.worktrees.contract import Conflict, MergedTree
+from ci_parallel.features.worktrees.origin import Origin, reporting_os_errors
+from ci_parallel.plan.steps import WorktreeSpec
+from ci_parallel.system.git.commands import Git
+from ci_parallel.system.git.merging import Change, TreeMerger
+from ci_parallel.system.git.snapshots import Conversions
+from ci_parallel.system.git.writing import TreeWriter
+
+# It imports nothing that a file in the workspace could stand in for.
+_PRINT_PATH = "import sys; print(*sys.path, sep='\\n')"
+
+
+# Where Python imports the repository's own code from, as after `pip install -e .`.
+#
+# Those paths are absolute, so tests in a worktree would pass on the workspace's unchanged code.
+
+
+async def import_paths(git: Git, root: Path) -> list[str]:
+    """For the Python on PATH, relative to the top of the repository."""
+    try:
+        _, printed, _ = await git.execute(["python3", "-c", _PRINT_PATH])
+    except StepError:  # there is no Python
+        return []
+    listed = [Path(line).resolve() for line in os.fsdecode(printed).splitlines() if line]
+    own = [path for path in listed if path.is_relative_to(root) and not _holds_packages(path)]
+    # For a flat layout, setuptools installs an import hook and no path.
+    hooked = [
+        project
+        for project in _editable_projects(listed)
+        if project.is_relative_to(root) and not any(path.is_relative_to(project) for path in own)
+    ]
+    return [os.path.relpath(path, root) for path in dict.fromkeys([*own, *hooked])]
+
+
+def _holds_packages(path: Path) -> bool:
+    """A virtual environment is often inside the repository."""
+    return path.name in ("site-packages", "dist-packages")
+
+
+def _editable_projects(directories: Sequence[Path]) -> Iterator[Path]:
+    for directory in directories:
+        for file in directory.glob("*.dist-info/direct_url.json"):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                origin = json.loads(file.read_bytes())
+                if origin["dir_info"]["editable"]:
+                    yield Path(unquote(urlsplit(origin["url"]).path)).resolve()
+
+
+# Merges patches onto a snapshot. No file changes.
+
+
+class PatchMerger:
+    """One call at a time. Patches are given by the keys of their steps."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._merger = TreeMerger(origin.snapshot, origin.directories)
+        self._writer = TreeWriter(origin.snapshot, origin.directories)
+        self._changes: dict[str, Change | None] = {}
+        self._import_paths: list[str] | None = None
+
+    async def merge(self, patches: Mapping[str, Changes]) -> MergedTree:
+        origin = self._origin
+        tree, conflicts = origin.snapshot.tree, {}
+        steps: dict[str, str] = {}
+        for key, patch in patches.items():
+            if origin.is_applied(patch):
+                steps[key] = tree
+            elif missing := [earlier for earlier in patch.after if earlier not in steps]:
+                conflicts[key] = Conflict((), tuple(missing), lacks_others=True)
+            elif ignored := await self._writer.ignored_at(map(origin.from_top, patch.files)):
+                paths = tuple(map(origin.from_workspace, ignored))
+                conflicts[key] = Conflict(paths, (), are_ignored=True)
+            elif change := await self._read(key, patches):
+                merged, clashing = await self._merger.merge(tree, change)
+                if clashing:
+                    earlier = {other: patches[other] for other in steps if other not in patch.after}
+                    conflicts[key] = self._conflict(clashing, patch, earlier)
+                else:
+                    tree = steps[key] = merged
+            else:
+                conflicts[key] = Conflict((), ())
+        return MergedTree(tree, steps, conflicts)
+
+    async def check_out(self, tree: str, spec: WorktreeSpec) -> GitWorktree:
+        snapshot = self._origin.snapshot
+        if self._import_paths is None:
+            self._import_paths = await import_paths(snapshot.store.git, self._origin.root)
+        if tree != snapshot.tree:
+            view = tree
+            if snapshot.view != snapshot.tree:
+                conversions = Conversions(snapshot.store, self._origin.directories)
+                with reporting_os_errors("write a temporary file"):
+                    view = await conversions.view_after(snapshot.view, snapshot.tree, tree)
+            commit = await snapshot.store.commit(view, snapshot.commit, message="Merged patches")
+            snapshot = replace(snapshot, tree=tree, view=view, commit=commit)
+        origin = replace(self._origin, snapshot=snapshot, import_paths=self._import_paths)
+        return await GitWorktree.create(origin, spec)
+
+    async def _read(self, key: str, patches: Mapping[str, Changes]) -> Change | None:
+        changes = patches[key]
+        if key not in self._changes:
+            if changes.patch is None:
+                raise StepError(Code.GIT_ERROR, _why_missing(changes))
+            if changes.after:
+                # This makes the files that the patch started from, which git needs to merge it.
+                await self.merge({earlier: patches[earlier] for earlier in changes.after})
+            with reporting_os_errors("write a temporary file"):
+                path = self._origin.services.scratch.write(b"".join(chunks_of(changes.patch)))
+            self._changes[key] = await self._merger.read(
+                Path(path), changes.base, is_converted=changes.is_converted
+            )
+        return self._changes[key]
+
+    def _conflict(
+        self, paths: Sequence[str], patch: Changes, earlier: Mapping[str, Changes]
+    ) -> Conflict:
+        named = set(map(self._origin.from_workspace, paths))
+        # Where a file meets a directory or a rename, git names a path that neither patch has.
+        files = [name for name in patch.files if name in named] or list(patch.files)
+
+        def overlaps(other: str) -> bool:
+            return any(
+                f"{file}/".startswith(f"{other}/") or other.startswith(f"{file}/") for file in files
+            )
+
+        others = [key for key, changes in earlier.items() if any(map(overlaps, changes.files))]
+        return Conflict(tuple(files), tuple(others))
+
+
+def _why_missing(changes: Changes) -> str:
+    if changes.patch_file:
+        return f"the patch {changes.patch_file} is missing or has been altered; run its shard again"
+    files = listing(list(changes.files))
+    return f"the patch of {files} shows a secret or what a git filter hides, so no shard stored it"

@@ -1,1 +1,0 @@
-"""Posts findings as a review of a pull request."""

@@ -1,0 +1,481 @@
+"""A checked plan, with every default and setting resolved.
+
+"Data" below is JSON with templates in it, as `templates.render` takes it.
+"""
+
+import asyncio
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from enum import StrEnum
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Protocol, TypeAlias
+
+from msgspec import Struct
+
+from ci_parallel.core.errors import Code, StepError, with_hint
+from ci_parallel.core.results import Display, Kind, LeftOut
+from ci_parallel.core.schemas.output import OutputSchema
+from ci_parallel.core.structs import replace
+from ci_parallel.core.values import Json, to_text
+from ci_parallel.templates.expressions import DottedName, Expression
+from ci_parallel.templates.lookup import Names
+from ci_parallel.templates.template import Template
+
+Data: TypeAlias = Any
+NOTHING: Mapping[str, Any] = MappingProxyType({})
+
+# The action's own outputs, whose names a plan's outputs may not take.
+BUILT_IN_OUTPUTS = (
+    "status",
+    "error-code",
+    "results",
+    "outputs",
+    "failed",
+    "counts",
+    "usage",
+    "results-file",
+    "turn-log",
+    "artifact-name",
+)
+STATUS_FUNCTIONS = frozenset({"success", "failure", "always"})
+CALLS_CANCELLED = re.compile(r"(?<![\w.])cancelled\s*\(")
+
+
+# Who waits for whom in one list of steps. Sets of members are bit masks over positions.
+
+
+class Link(Struct, frozen=True):
+    """What the order needs to know about one member."""
+
+    depends_on: tuple[int, ...] = ()
+    is_async: bool = False
+    is_join: bool = False
+
+
+class Order(Struct, frozen=True):
+    sequential: bool
+    links: tuple[Link, ...]
+    waits: tuple[tuple[int, ...], ...]
+    dependents: tuple[tuple[int, ...], ...]
+    # All that a member waits for, directly or through others.
+    upstream: tuple[int, ...]
+    # The nearest earlier step that is not async.
+    anchors: tuple[int | None, ...]
+    # For an async step, the first join that names it.
+    joins: dict[int, int]
+
+
+def order_of(links: Sequence[Link], *, sequential: bool) -> Order:
+    """Each link may name only earlier positions."""
+    waits: list[tuple[int, ...]] = []
+    dependents: list[list[int]] = [[] for _ in links]
+    upstream: list[int] = []
+    anchors: list[int | None] = []
+    joins: dict[int, int] = {}
+    anchor = None
+    for position, link in enumerate(links):
+        direct = {*link.depends_on} if anchor is None else {anchor, *link.depends_on}
+        mask = 0
+        for earlier in direct:
+            dependents[earlier].append(position)
+            mask |= upstream[earlier] | 1 << earlier
+        waits.append(tuple(sorted(direct)))
+        upstream.append(mask)
+        anchors.append(anchor)
+        if link.is_join:
+            for earlier in link.depends_on:
+                if links[earlier].is_async:
+                    joins.setdefault(earlier, position)
+        if sequential and not link.is_async:
+            anchor = position
+    return Order(
+        sequential,
+        tuple(links),
+        tuple(waits),
+        tuple(map(tuple, dependents)),
+        tuple(upstream),
+        tuple(anchors),
+        joins,
+    )
+
+
+def positions(mask: int) -> Iterator[int]:
+    while mask:
+        lowest = mask & -mask
+        yield lowest.bit_length() - 1
+        mask ^= lowest
+
+
+# A checked plan, with every default and setting resolved.
+#
+# "Data" below is JSON with templates in it, as `templates.render` takes it.
+
+
+class FailureMode(StrEnum):
+    FAIL_FAST = "fail_fast"
+    CONTINUE_ON_ERROR = "continue_on_error"
+    DRAIN = "drain"
+
+
+class Tolerance(Struct, frozen=True):
+    failures: int = 0
+    # A percentage is kept in millionths, so that 29% of 100 is exactly 29.
+    share: int = 0
+
+    def allowance(self, members: int) -> int:
+        return self.failures + members * self.share // 1_000_000
+
+
+class Condition(Struct, frozen=True):
+    expression: Expression
+
+    @property
+    def checks_status(self) -> bool:
+        """Whether it decides for itself what an earlier failure means."""
+        return self.expression.reads(*STATUS_FUNCTIONS) or self.calls_cancelled
+
+    @property
+    def calls_cancelled(self) -> bool:
+        """Without the parentheses, `cancelled` may be the name of a loop's item."""
+        expression = self.expression
+        return expression.reads("cancelled") and bool(CALLS_CANCELLED.search(expression.source))
+
+
+class Pattern(Protocol):
+    def search(self, text: str) -> bool:
+        """Whether it occurs in the text. Raises StepError if finding out takes too long."""
+
+
+class Rule(Struct, frozen=True):
+    """One entry of `on_result`. With no test set it always matches."""
+
+    aborts: bool
+    message: Template | None = None
+    pattern: Pattern | None = None
+    field: DottedName | None = None
+    equals: Json = None
+    condition: Expression | None = None
+
+
+class Assertion(Struct, frozen=True):
+    expression: Expression
+    message: Template | None = None
+
+
+class Rounds(Struct, frozen=True):
+    most: int | Template
+    until: Expression | None = None
+
+
+class WorktreeSpec(Struct, frozen=True):
+    copy: tuple[str, ...] = ()
+    link: tuple[str, ...] = ()
+    # Globs. None allows everything.
+    allow: Data = None
+    deny: Data = ()
+    require_changes: bool = False
+    reuse: bool = True
+    # For the fingerprint: a digest of the step as it is written, and the names that it reads.
+    definition: str = ""
+    reads: tuple[DottedName, ...] = ()
+
+
+class Budget(Struct, frozen=True):
+    tokens: int | None = None
+    usd: float | None = None
+
+
+class RunnerSpec(Struct, frozen=True):
+    name: str
+    type: str
+    settings: Mapping[str, Data]
+    # The JSON Schemas of settings that could not be checked before their templates have values.
+    late_checks: Mapping[str, tuple[str, Json]] = NOTHING
+
+
+class LateValue(Struct, frozen=True):
+    """A setting of a job that is written as a template, and is checked once that has a value."""
+
+    template: Template
+    # Gives the fields of `JobSpec.details` to replace. Raises StepError.
+    convert: Callable[[Json, Names], Mapping[str, Any]]
+
+
+class RunnerChoice(Struct, frozen=True):
+    """A job's runner is named by a template, on the job itself or on a group around it."""
+
+    # How many of `Scope.chosen_runners` may name it.
+    depth: int
+    # By name: the runner, why it cannot take this job, or None if it is for another kind of job.
+    options: Mapping[str, RunnerSpec | str | None]
+
+
+class CacheSpec(Struct, frozen=True):
+    # Globs. A template among them may give a list.
+    inputs: Data
+    outputs: Data
+    env: tuple[str, ...] = ()
+
+
+class JobSpec(Struct, frozen=True):
+    """The body of a job. Only the runners look inside `details`."""
+
+    kind: Kind
+    details: Any
+    runner: RunnerSpec | None = None
+    retries: int | None = None
+    reuse: bool | None = None
+    # Whether later steps of the list may continue the conversation that this job leaves.
+    shares_conversation: bool = False
+    # The step sets `retries` itself, so they also cover a false `assert`.
+    retries_assertions: bool = False
+    late_values: tuple[LateValue, ...] = ()
+    # If it chooses none, `runner` applies.
+    runner_choice: RunnerChoice | None = None
+    # The rest of a list of runners; and once one of those is `runner`, the name of the first.
+    fallbacks: tuple[RunnerSpec, ...] = ()
+    in_place_of: str | None = None
+    lock: Template | None = None
+    # None leaves it to `--progress`.
+    display: Display | None = None
+    # For a process on this machine.
+    idle_timeout: float | None = None
+    stop_grace: float | None = None
+    cache: CacheSpec | None = None
+
+    def with_next_runner(self) -> "JobSpec":
+        assert self.runner
+        first = self.in_place_of or self.runner.name
+        return replace(
+            self, runner=self.fallbacks[0], fallbacks=self.fallbacks[1:], in_place_of=first
+        )
+
+
+class Members(Struct, frozen=True):
+    """The body of `steps` and of `parallel`."""
+
+    steps: "tuple[Step, ...]"
+    order: Order
+
+
+class Join(Struct, frozen=True):
+    """The body of a join. Its members are the steps that its `depends_on` names."""
+
+
+class Gate(Struct, frozen=True):
+    """The body of a step that has only `assert`."""
+
+
+class Apply(Struct, frozen=True):
+    # A step's id, or a template that gives results.
+    source: str | Template
+    check: "Step | None" = None
+    commit: Template | None = None
+    # What the worktrees of `check` get: the `copy` and `link` of the source's.
+    worktree: WorktreeSpec = WorktreeSpec()
+    # For `commit`: the id and the `as` of each loop that the patches may come from.
+    variables: tuple[tuple[str, str], ...] = ()
+
+
+class SubPlan(Struct, frozen=True):
+    plan: "Plan"
+    inputs: Mapping[str, Data]
+    # For a plan from a file: raises StepError if the file has changed since it was read.
+    check_unchanged: Callable[[], None] | None = None
+
+
+class SourceKind(StrEnum):
+    LIST = "list"
+    GLOB = "glob"
+    FILE = "file"
+    RANGE = "range"
+    MATRIX = "matrix"
+    DIFF = "diff"
+    STDIN = "stdin"
+
+
+# Marks an axis of a matrix that is itself a source. The value of a template is never taken for one,
+# since no JSON has such a key.
+AXIS_SOURCE = ("source",)
+# Beside AXIS_SOURCE: whether it is an error if that source is empty.
+NEEDS_ITEMS = ("needs items",)
+
+
+class Source(Struct, frozen=True):
+    kind: SourceKind
+    argument: Data
+
+    @property
+    def has_diff(self) -> bool:
+        return bool(self.arguments_of(SourceKind.DIFF))
+
+    def arguments_of(self, kind: SourceKind) -> list[Data]:
+        """Its own argument if it is of that kind, or else those of such axes."""
+        axes = self.argument.values() if self.kind is SourceKind.MATRIX else ()
+        inner = [
+            Source(*axis[AXIS_SOURCE])
+            for axis in axes
+            if isinstance(axis, dict) and AXIS_SOURCE in axis
+        ]
+        return [source.argument for source in (self, *inner) if source.kind is kind]
+
+
+def no_items_error(kind: SourceKind, argument: Json) -> StepError:
+    """For a glob or an item file. A glob is a list of parts, in which each value is a mapping."""
+    if kind is SourceKind.GLOB:
+        parts = (part if isinstance(part, str) else to_text(part["value"]) for part in argument)
+        problem = f"the glob '{''.join(parts)}' matches nothing"
+    else:
+        problem = f"{to_text(argument)} has no items"
+    hint = "if the loop may be empty, set `min_items: 0`"
+    return StepError(Code.ITEMS_ERROR, with_hint(problem, hint))
+
+
+class ItemsWithNotice(list[Json]):
+    """A source's items, and something that the user should be told about how they were read."""
+
+    def __init__(self, items: list[Json], notice: str) -> None:
+        super().__init__(items)
+        self.notice = notice
+
+
+class ItemsOfDiff(list[Json]):
+    def __init__(self, items: Iterable[Json], left_out: Iterable[LeftOut]) -> None:
+        super().__init__(items)
+        self.left_out = tuple(left_out)
+
+
+class ItemsSoFar(list[Json]):
+    """A part of a source's items. The last part is a plain list."""
+
+    def __init__(self, items: list[Json], read_more: Callable[[], asyncio.Future[Any]]) -> None:
+        super().__init__(items)
+        self.read_more = read_more
+
+
+class Loop(Struct, frozen=True):
+    source: Source
+    variable: str
+    each: "Step"
+    batch: int | None = None
+    sharded: bool = False
+    min_items: int | None = None
+    key: Template | None = None
+    # The keys that an item waits for. A template among them may give a list.
+    after: Data = None
+
+
+_KINDS: dict[type, Kind] = {
+    Join: Kind.JOIN,
+    SubPlan: Kind.PLAN,
+    Loop: Kind.FOR_EACH,
+    Gate: Kind.ASSERT,
+    Apply: Kind.APPLY,
+}
+
+
+class Step(Struct, frozen=True):
+    """One entry of a list of steps, as the plan has it. Its `body` says what kind it is.
+
+    It is immutable and holds templates, not their values. So one Step serves every item of a loop,
+    and all that belongs to a single run is in the engine's nodes. A step with `for_each` is a Step
+    whose body is a `Loop`, around a second Step for each item.
+    """
+
+    id: str
+    body: JobSpec | Members | Join | SubPlan | Loop | Gate | Apply
+    name: Template | None = None
+    condition: Condition | None = None
+    env: Mapping[str, Data] = NOTHING
+    working_directory: Template | None = None
+    timeout: float | None = None
+    schema: OutputSchema | None = None
+    rules: tuple[Rule, ...] = ()
+    save_to: Template | None = None
+    tolerance: Tolerance = Tolerance()
+    max_parallel: int | None = None
+    failure_mode: FailureMode = FailureMode.FAIL_FAST
+    assertions: tuple[Assertion, ...] = ()
+    rounds: Rounds | None = None
+    worktree: WorktreeSpec | None = None
+    first: int | None = None
+    # Where `timeout` and `runner` are templates.
+    late_timeout: Template | None = None
+    late_runner: Template | None = None
+    # Globs. A template among them may give a list.
+    artifacts: Data = ()
+    # If it has no id of its own: the start of its script, URL or prompt, as written.
+    first_line: str | None = None
+    # One for each prompt file and schema file. It is given the root of the step's workspace, and
+    # raises StepError if the file has changed since the plan was read.
+    file_checks: tuple[Callable[[Path], None], ...] = ()
+
+    @property
+    def has_sharded_loop(self) -> bool:
+        return any(isinstance(inner.body, Loop) and inner.body.sharded for inner in self.walk())
+
+    @property
+    def has_rounds(self) -> bool:
+        """A step with a `worktree` and no `rounds` runs as one round."""
+        return self.rounds is not None or self.worktree is not None
+
+    @property
+    def kind(self) -> Kind:
+        body = self.body
+        if isinstance(body, JobSpec):
+            return body.kind
+        if isinstance(body, Members):
+            return Kind.STEPS if body.order.sequential else Kind.PARALLEL
+        return _KINDS[type(body)]
+
+    @property
+    def members(self) -> Members | None:
+        if isinstance(self.body, SubPlan):
+            return self.body.plan.members
+        return self.body if isinstance(self.body, Members) else None
+
+    def walk(self) -> "Iterator[Step]":
+        """This step and all within it."""
+        yield self
+        if isinstance(self.body, Loop):
+            yield from self.body.each.walk()
+        elif self.members:
+            for step in self.members.steps:
+                yield from step.walk()
+
+
+class Plan(Struct, frozen=True):
+    """A whole plan or a sub-plan, after the loader has checked it and applied every default.
+
+    Its ids are unique within each list, its steps wait only for earlier ones, and each job has its
+    runner. The engine relies on that and checks none of it again.
+    """
+
+    members: Members
+    name: str | None = None
+    input_defaults: Mapping[str, Json] = NOTHING
+    env: Mapping[str, Data] = NOTHING
+    working_directory: Template | None = None
+    secrets: tuple[str, ...] = ()
+    runners: tuple[RunnerSpec, ...] = ()
+    outputs: Mapping[str, Data] = NOTHING
+    budget: Budget | None = None
+    timeout: float | None = None
+    # Jobs in flight within this plan. The outermost plan always has one.
+    max_jobs: int | None = None
+    failure_mode: FailureMode = FailureMode.FAIL_FAST
+
+    def walk(self) -> Iterator[Step]:
+        for step in self.members.steps:
+            yield from step.walk()
+
+    def jobs(self) -> Iterator[JobSpec]:
+        return (step.body for step in self.walk() if isinstance(step.body, JobSpec))
+
+    @property
+    def has_cache(self) -> bool:
+        return any(job.cache for job in self.jobs())
+
+    def with_sub_plans(self) -> "list[Plan]":
+        return [self, *(step.body.plan for step in self.walk() if isinstance(step.body, SubPlan))]

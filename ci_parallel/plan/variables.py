@@ -1,0 +1,103 @@
+"""The environment variables that a plan's templates read."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from ci_parallel.core.errors import StepError
+from ci_parallel.core.results import INPUTS_FROM_VARIABLES
+from ci_parallel.core.structs import replace
+from ci_parallel.core.values import to_text
+from ci_parallel.plan.jobs import Scope
+from ci_parallel.plan.steps import Data, RunnerSpec
+from ci_parallel.templates.expressions import Expression
+from ci_parallel.templates.lookup import Names
+from ci_parallel.templates.scripts import Placeholder, Script
+from ci_parallel.templates.template import Template, render
+
+T = TypeVar("T")
+
+
+# The variables that a runner needs, which an earlier step may be the first to set.
+
+
+def names_for_runner(runner: RunnerSpec, scope: Scope) -> Names:
+    """Those of the plan that declares it, and the job's values for the variables that it lacks.
+
+    A variable that has a value there keeps it, so that no job can send the key elsewhere.
+    """
+    names = scope.runner_names[runner.name]
+    if not scope.env:
+        return names
+    late = {name: scope.env[name] for name in unset_variables(runner, names) if name in scope.env}
+    return {**names, "env": {**names["env"], **late}} if late else names
+
+
+def unset_variables(runner: RunnerSpec, names: Names) -> set[str]:
+    """Those that its settings read, and the one that holds its key. An empty one counts."""
+    needed = set(variables_in(dict(runner.settings)))
+    with suppress(StepError):
+        needed.add(to_text(render(runner.settings.get("api_key_env", ""), names)))
+    return {name for name in needed if name and not to_text(names["env"].get(name, "")).strip()}
+
+
+def variables_in(data: Data) -> Iterator[str]:
+    if isinstance(data, Template):
+        paths = (path for expression in data.expressions for path in expression.paths)
+        yield from (str(path[1]) for path in paths if path[0] == "env" and len(path) > 1)
+    elif isinstance(data, dict | list):
+        for inner in data.values() if isinstance(data, dict) else data:
+            yield from variables_in(inner)
+
+
+# Templates that name the variables which they read, in place of their values.
+
+
+def naming_variables(data: T, names: Names) -> T:
+    """The data with each expression that reads a variable as plain text. Itself if it has none."""
+    named: T = _named(data, names.get(INPUTS_FROM_VARIABLES, ()))
+    return named
+
+
+def inputs_from_variables(inputs: Mapping[str, Any], names: Names) -> frozenset[str]:
+    """`inputs` are a sub-plan's `with`, and `names` those of the plan around it."""
+    return frozenset(
+        name for name, data in inputs.items() if naming_variables(data, names) is not data
+    )
+
+
+def _named(data: Any, inputs: Collection[str]) -> Any:
+    if isinstance(data, Template | Script):
+        parts = tuple(_named_part(part, inputs) for part in data.parts)
+        return data if _are_same(parts, data.parts) else _with(data, {"parts": parts})
+    if isinstance(data, Struct) and not isinstance(data, Expression):
+        fields = {name: getattr(data, name) for name in data.__struct_fields__}
+        named = _named(fields, inputs)
+        return data if named is fields else _with(data, named)
+    if isinstance(data, dict):
+        values = [_named(value, inputs) for value in data.values()]
+        return data if _are_same(values, data.values()) else dict(zip(data, values, strict=True))
+    if isinstance(data, list | tuple):
+        values = [_named(value, inputs) for value in data]
+        return data if _are_same(values, data) else type(data)(values)
+    return data
+
+
+def _with(struct: Any, fields: dict[str, Any]) -> Any:
+    return replace(struct, **fields)
+
+
+def _named_part(part: str | Expression | Placeholder, inputs: Collection[str]) -> Any:
+    if isinstance(part, str):
+        return part
+    expression = part.expression if isinstance(part, Placeholder) else part
+    for root, *rest in expression.paths:
+        if root == "env" or (root == "inputs" and inputs and (not rest or rest[0] in inputs)):
+            return f"{{{{ {expression.source} }}}}"
+    return part
+
+
+def _are_same(new: Collection[Any], old: Collection[Any]) -> bool:
+    return all(left is right for left, right in zip(new, old, strict=True))

@@ -1,0 +1,1 @@
+"""Prompts to agent CLIs that run on this machine."""

@@ -1,1 +1,0 @@
-"""`for_each: {diff: …}`: which commits to compare, and their changes as items."""

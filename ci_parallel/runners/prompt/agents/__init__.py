@@ -1,1 +1,0 @@
-"""The agent CLIs whose flags, sessions, errors and usage we know."""

@@ -1,1 +1,0 @@
-"""`worktree` and `apply`, behind `core.worktrees.Worktrees`."""

@@ -1,1 +1,0 @@
-"""Snapshots, private checkouts and merges, made without writing to the user's repository."""

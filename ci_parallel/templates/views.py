@@ -1,0 +1,316 @@
+"""Results as templates see them."""
+
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from itertools import chain
+from typing import Any
+
+from ci_parallel.core.errors import MaskedError, NotKnownError
+from ci_parallel.core.files import FILES, Files
+from ci_parallel.core.merging import as_stored, exact_bytes_of, is_altered, output_of, response_of
+from ci_parallel.core.results import (
+    GROUP_KINDS,
+    LIST_KINDS,
+    AttemptOutput,
+    Changes,
+    Kind,
+    Result,
+    Status,
+)
+from ci_parallel.core.text import Text, whole
+from ci_parallel.core.units import format_moment
+from ci_parallel.core.values import Json, check_line_count
+from ci_parallel.templates.lookup import (
+    Missing,
+    MissingKey,
+    Names,
+    View,
+    member,
+    missing_key,
+    plain,
+)
+
+_NO_ATTEMPT = AttemptOutput()
+
+
+# Stored values that lack a part. A template may read what is left whole, and nothing else.
+
+
+def usable_output(result: Result) -> Any:
+    try:
+        return output_of(result)
+    except MaskedError:
+        return guarded(output_of(result, as_stored), result.key, "output")
+
+
+def usable_item(result: Result) -> Any:
+    item = result.item
+    return (
+        guarded(item.value, result.key, "item") if item and item.is_altered else item and item.value
+    )
+
+
+def usable(value: Json, result: Result, field: str) -> Any:
+    """`value` is from that field of the job's record."""
+    is_listed = result.last_attempt and field in result.last_attempt.altered
+    return guarded(value, result.key, field.removeprefix("kept_")) if is_listed else value
+
+
+def guarded(value: Json, key: str, field: str) -> Any:
+    """`value` is, or is within, that field of that step's result. Raises StepError."""
+    if not is_altered(value):
+        return value
+    if isinstance(value, dict | list):
+        return _Altered(value, key, field)
+    raise MaskedError(key, field)
+
+
+class _Altered(View):
+    def __init__(self, value: Json, key: str, field: str) -> None:
+        self._value = value
+        self._where = key, field
+
+    def _field(self, name: str | int) -> Any:
+        return guarded(member(self._value, name), *self._where)
+
+    def _plain(self, *ignored: object) -> Json:
+        raise MaskedError(*self._where)
+
+    __bool__ = __contains__ = __eq__ = __iter__ = __len__ = __str__ = _plain
+    __hash__ = object.__hash__
+
+
+# Results as templates see them.
+
+
+class ResultView(View):
+    """A name means a field of the result, or else a member, or else a key of its output."""
+
+    __slots__ = ("_cache", "_files", "_result")
+
+    def __init__(self, result: Result, files: Files) -> None:
+        self._result = result
+        self._files = files
+        # Each item of a later loop may read the same merged value.
+        self._cache: dict[str | int, Any] = {}
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str | int | float):
+            raise ValueError(f"{self._result.key} is a whole result; compare .response or .status")
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def _field(self, name: str | int) -> Any:
+        if self._result.is_unknown:
+            raise NotKnownError
+        if name not in self._cache:
+            self._cache[name] = self._look_up(name)
+        return self._cache[name]
+
+    def _look_up(self, name: str | int) -> Any:
+        if name in self._own_fields():
+            return _GETTERS[str(name)](self)
+        return self._short_form(name)
+
+    def _own_fields(self) -> frozenset[str]:
+        result = self._result
+        fields = fields_of(result.kind, in_loop=bool(result.item))
+        added = {
+            "rounds": result.rounds is not None,
+            "changes": result.changes is not None,
+            "completed": result.winners is not None,
+            "runner": result.runner is not None,
+            "left_out": result.left_out is not None,
+        }
+        return fields.union(name for name in added if added[name])
+
+    def _of(self, result: Result) -> "ResultView":
+        return ResultView(result, self._files)
+
+    def _short_form(self, name: str | int) -> Any:
+        result = self._result
+        members = {} if result.kind in LIST_KINDS else self._steps()
+        if str(name) in members:
+            return members[str(name)]
+        output = self._field("output")
+        try:
+            return member(output, name)
+        except Missing:
+            if result.status is not Status.COMPLETED:
+                message = f"{result.key} has no '{name}': it is {result.status}"
+                raise MissingKey(str(name), (), self, message) from None
+            keys = output if isinstance(output, dict) else ()
+            known = chain(fields_of(result.kind), members, keys)
+            raise MissingKey(str(name), known, self) from None
+
+    def _plain(self) -> Json:
+        fields = self._own_fields()
+        record = {}
+        for name in [name for name in _GETTERS if name in fields - _TEMPLATES_ONLY]:
+            try:
+                value = self._field(name)
+            except Missing:
+                value = None
+            is_steps = name == "steps"
+            record[name] = (
+                {key: plain(view) for key, view in value.items()} if is_steps else plain(value)
+            )
+        return record
+
+    @property
+    def _attempt(self) -> AttemptOutput:
+        return self._result.last_attempt or _NO_ATTEMPT
+
+    def _response(self) -> Text:
+        response = response_of(self._result)
+        if response is None:
+            result = self._result
+            why = (
+                "its last step gave none"
+                if result.status is Status.COMPLETED
+                else f"it is {result.status}"
+            )
+            raise Missing(f"{result.key} has no response: {why}. `| default(…)` gives a fallback")
+        return response
+
+    def _steps(self) -> "Steps":
+        return Steps({one.step_id: self._of(one) for one in self._result.members})
+
+    def _having(self, status: Status) -> list["ResultView"]:
+        members = self._result.members
+        return [self._of(one) for one in members if one.status is status]
+
+    def _completed(self) -> list["ResultView"]:
+        if self._result.winners is None:
+            return self._having(Status.COMPLETED)
+        members = {one.key: one for one in self._result.members}
+        return [self._of(members[key]) for key in self._result.winners]
+
+    def _file(self) -> str:
+        self._response()  # raises if there is none
+        return self._files.holding(exact_bytes_of(self._result))
+
+
+class Steps(dict[str, ResultView], View):
+    """Results by id: `step` in a template, and a group's `steps`."""
+
+    def _field(self, name: str | int) -> Any:
+        if str(name) not in self:
+            raise missing_key(name, self)
+        return self[str(name)]
+
+    def _plain(self) -> Json:
+        return {step_id: view._plain() for step_id, view in self.items()}
+
+
+class _ChangesView(View):
+    def __init__(self, changes: Changes) -> None:
+        self._changes = changes
+
+    def _field(self, name: str | int) -> Any:
+        if name == "patch":
+            return whole(self._changes.patch or "")
+        return member(self._plain(), name)
+
+    def _plain(self) -> Json:
+        return {"files": list(self._changes.files), "patch_file": self._changes.path}
+
+
+def results_in(steps: Mapping[str, ResultView]) -> dict[str, Result]:
+    return {step_id: view._result for step_id, view in steps.items()}
+
+
+def with_result(names: Names, result: Result) -> Names:
+    """The names for a step's own `assert`, `until` or rules."""
+    view = ResultView(result, names[FILES])
+    return {**names, "result": view, "step": Steps({**names["step"], result.step_id: view})}
+
+
+def is_mistyped_field(name: str) -> bool:
+
+    return name not in _GETTERS and bool(get_close_matches(name, _GETTERS, cutoff=0.75))
+
+
+def _lines(text: str) -> list[str]:
+    check_line_count(text, "\0" if text.endswith("\0") else "\n")
+    if text.endswith("\0"):  # as from `git -z` or `find -print0`, where a name may hold anything
+        return [name for name in text.split("\0") if name]
+    return [line.removesuffix("\r") for line in text.split("\n") if line.strip()]
+
+
+def _parse_headers(lines: str) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    for line in filter(None, lines.split("\n")):
+        name, _, value = line.partition(":")
+        name = name.lower()
+        headers[name] = f"{headers[name]}, {value}" if name in headers else value
+    return headers
+
+
+def _as_dict(record: Any) -> Json:
+    return record and record._asdict()
+
+
+_GETTERS: dict[str, Callable[[ResultView], Any]] = {
+    "key": lambda view: view._result.key,
+    "index": lambda view: view._result.item and view._result.item.position,
+    "item": lambda view: usable_item(view._result),
+    # The enum, so that a comparison can tell it from other strings.
+    "status": lambda view: view._result.status,
+    "attempts": lambda view: view._result.attempts,
+    "launched_at": lambda view: format_moment(view._result.launched_at),
+    "completed_at": lambda view: format_moment(view._result.completed_at),
+    "response": lambda view: whole(view._response()),
+    "output": lambda view: usable_output(view._result),
+    "error": lambda view: _as_dict(view._result.error),
+    "usage": lambda view: view._result.usage and view._result.usage.figures,
+    "lines": lambda view: _lines(view._field("response")),
+    "file": lambda view: view._file(),
+    "exit_code": lambda view: view._attempt.exit_code,
+    "stderr": lambda view: usable(whole(view._attempt.stderr or ""), view._result, "stderr"),
+    "outputs": lambda view: usable(dict(view._attempt.outputs or {}), view._result, "outputs"),
+    "status_code": lambda view: view._attempt.status_code,
+    "headers": lambda view: usable(
+        _parse_headers(view._attempt.headers or ""), view._result, "kept_headers"
+    ),
+    "results": lambda view: [view._of(one) for one in view._result.all_members()],
+    "completed": lambda view: view._completed(),
+    "started": lambda view: [view._of(one) for one in view._result.members if one.has_started],
+    "flaky": lambda view: view._result.is_flaky,
+    "cached": lambda view: view._result.is_cached,
+    "failed": lambda view: view._having(Status.FAILED),
+    "steps": lambda view: view._steps(),
+    "duration_ms": lambda view: view._result.duration_ms,
+    "runner": lambda view: view._result.runner,
+    "left_out": lambda view: list(map(_as_dict, view._result.left_out or ())),
+    "not_reviewed": lambda view: list(map(_as_dict, view._attempt.not_reviewed or ())),
+    "rounds": lambda view: view._result.rounds,
+    "changes": lambda view: view._result.changes and _ChangesView(view._result.changes),
+}
+_TEMPLATES_ONLY = frozenset(
+    {"lines", "file", "completed", "failed", "started", "headers", "flaky", "cached"}
+)
+_BY_KIND = {
+    Kind.RUN: frozenset({"exit_code", "stderr", "outputs"}),
+    Kind.HTTP: frozenset({"status_code", "headers"}),
+    Kind.FINDINGS: frozenset({"not_reviewed"}),
+    Kind.APPLY: frozenset({"results", "completed", "failed"}),
+    Kind.FOR_EACH: frozenset({"results", "completed", "failed", "started"}),
+    **dict.fromkeys((Kind.STEPS, Kind.PARALLEL, Kind.PLAN, Kind.JOIN), frozenset({"steps"})),
+}
+# These say how a step went, as opposed to what it printed or answered.
+STATUS_FIELDS = frozenset(
+    {"status", "error", "exit_code", "status_code", "attempts", "usage", "flaky", "cached"}
+    | {"key", "index", "item", "launched_at", "completed_at", "duration_ms", "rounds", "runner"}
+)
+_OF_ITEMS = frozenset({"index", "item"})
+_OF_JOBS = frozenset({"flaky", "cached"})
+_OF_SOME_STEPS = frozenset({"rounds", "changes", "runner", "left_out"})
+_COMMON = frozenset(_GETTERS).difference(_OF_ITEMS, _OF_JOBS, _OF_SOME_STEPS, *_BY_KIND.values())
+
+
+def fields_of(kind: Kind, *, in_loop: bool = False) -> frozenset[str]:
+    """The names that mean a field of this kind of result, and so hide a key of its output."""
+    of_jobs = () if kind in GROUP_KINDS else _OF_JOBS
+    return _COMMON.union(_BY_KIND.get(kind, ()), of_jobs, _OF_ITEMS if in_loop else ())
