@@ -1,10 +1,9 @@
-"""Sets up each runner once, and hands each job to its runner."""
+"""The table of runner types, and the dispatcher that hands each job to its runner."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from importlib import import_module
-from typing import Protocol, cast
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -16,27 +15,43 @@ from ci_parallel.core.values import Json, describe, parse_json, to_text
 from ci_parallel.plan.jobs import Job, Limit, PreparedJob, Runner
 from ci_parallel.plan.steps import RunnerSpec
 from ci_parallel.plan.variables import names_for_runner
+from ci_parallel.runners import http, kubernetes
+from ci_parallel.runners.agents import claude_code, codex, command, gemini_cli
+from ci_parallel.runners.prompt import a2a, anthropic, openai, openai_responses
 from ci_parallel.runners.services import Config, Services
+from ci_parallel.runners.shell import local
 from ci_parallel.runners.shown_requests import with_shown_form
 from ci_parallel.templates.expressions import UNSET_IS_UNKNOWN
 from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.template import render
 
-# By name, so that a run imports only the ones that it uses.
-_MODULES = {
-    "openai": "ci_parallel.runners.prompt.openai",
-    "openai-responses": "ci_parallel.runners.prompt.openai_responses",
-    "anthropic": "ci_parallel.runners.prompt.anthropic",
-    "a2a": "ci_parallel.runners.prompt.a2a",
-    "claude-code": "ci_parallel.runners.agents.claude_code",
-    "codex": "ci_parallel.runners.agents.codex",
-    "gemini-cli": "ci_parallel.runners.agents.gemini_cli",
-    "command": "ci_parallel.runners.agents.command",
-    "http": "ci_parallel.runners.http",
-    "kubernetes": "ci_parallel.runners.kubernetes",
+
+class RunnerModule(Protocol):
+    """What a module must define to be a runner type."""
+
+    RUNNER_TYPE: RunnerType
+
+    @property
+    def create(self) -> Callable[[Config, Services], Runner]:
+        """Makes the runner without any request. Raises StepError if the settings cannot work."""
+
+
+# The runner types, by the `type` that a plan gives.
+_MODULES: dict[str, RunnerModule] = {
+    "openai": openai,
+    "openai-responses": openai_responses,
+    "anthropic": anthropic,
+    "a2a": a2a,
+    "claude-code": claude_code,
+    "codex": codex,
+    "gemini-cli": gemini_cli,
+    "command": command,
+    "http": http,
+    "kubernetes": kubernetes,
 }
-# For a job that names no runner.
-_BUILT_IN = {Kind.RUN: "ci_parallel.runners.shell.local", Kind.HTTP: "ci_parallel.runners.http"}
+RUNNER_TYPES = {name: module.RUNNER_TYPE for name, module in _MODULES.items()}
+# These run the jobs that name no runner.
+_BUILT_IN: dict[Kind, RunnerModule] = {Kind.RUN: local, Kind.HTTP: http}
 
 # Changing one of these changes no answer, so it does not stop an answer from being reused.
 INCIDENTAL_SETTINGS = frozenset(
@@ -50,69 +65,39 @@ INCIDENTAL_SETTINGS = frozenset(
         "finish_reasons",
     }
 )
-# For the required settings of a runner that is never called.
+# Placeholders for the required settings of an offline runner, which is never called.
 _STAND_INS: dict[str, Json] = {"url": "http://unset.invalid", "command": ["unset"]}
 
 
-# The runner types. To add one, list here a module that has `RUNNER_TYPE` and `create`.
-
-
-class RunnerModule(Protocol):
-    RUNNER_TYPE: RunnerType
-
-    def create(self, config: Config, services: Services) -> Runner:
-        """Raises StepError if the settings cannot work. Does not touch the network."""
-
-
-def module_for(type_name: str) -> RunnerModule:
-    return cast(RunnerModule, import_module(_MODULES[type_name]))
-
-
-def built_in_for(job_kind: Kind) -> RunnerModule:
-    return cast(RunnerModule, import_module(_BUILT_IN[job_kind]))
-
-
-class _RunnerTypes(Mapping[str, RunnerType]):
-    def __getitem__(self, type_name: str) -> RunnerType:
-        return module_for(type_name).RUNNER_TYPE
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(_MODULES)
-
-    def __len__(self) -> int:
-        return len(_MODULES)
-
-
-RUNNER_TYPES: Mapping[str, RunnerType] = _RunnerTypes()
-
-
-# Sets up each runner once, and hands each job to its runner.
-
-
 class _Instance(Struct, frozen=True):
+    """A runner that has been set up with one set of rendered settings and one key."""
+
     runner: Runner
+    # The type and the settings that can change an answer. It is part of a job's fingerprint.
     identity: str
 
 
 class Dispatcher:
+    """Sets up each runner once, and prepares each job with the runner that it names."""
+
     def __init__(
         self, services: Services, others: Mapping[Kind, Runner], *, sends_prompts: bool = True
     ) -> None:
-        """`others` take the kinds of job that no module here does.
+        """`others` are the runners for the kinds of job that no module here handles.
 
-        Unless it `sends_prompts`, a prompt runner needs neither its key nor its variables.
+        If `sends_prompts` is false, a prompt runner needs neither its key nor its variables.
         """
         self._services = services
         self.sends_prompts = sends_prompts
         self._instances: dict[str, _Instance] = {
             kind: _Instance(runner, kind.value) for kind, runner in others.items()
         }
-        # By a runner's name, type and settings. Steps may bring different keys for one of these.
+        # One limit for each runner name, type and settings, since steps may bring different keys.
         self._limits: dict[str, Limit] = {}
-        # What a real run would need, but is not set.
+        # Messages about the variables that a real run would need, but that are not set.
         self.unset: dict[str, None] = {}
-        # By runner: the names that it was last set up with, which nearly always are the next job's.
-        # The plan holds every spec for the whole run, so their ids are stable.
+        # The names that each runner was last set up with, which the next job nearly always shares.
+        # The key is the spec's id, which is stable because the plan holds every spec all run long.
         self._latest: dict[int, tuple[Names, _Instance]] = {}
 
     def prepare(self, job: Job) -> PreparedJob:
@@ -128,7 +113,10 @@ class Dispatcher:
         return prepared
 
     def set_up(self, spec: RunnerSpec, names: Names) -> _Instance:
-        """Raises StepError. Equal settings share their limits, whatever the key."""
+        """Returns the runner for these settings, and creates it if it is new. Raises StepError.
+
+        Runners with equal settings share their limits, even if their keys differ.
+        """
         latest = self._latest.get(id(spec))
         if latest and latest[0] is names:
             return latest[1]
@@ -144,9 +132,11 @@ class Dispatcher:
         return self._instances[with_key]
 
     def is_offline(self, spec: RunnerSpec) -> bool:
+        """Whether this is a prompt runner in a run that sends no prompts."""
         return not self.sends_prompts and RUNNER_TYPES[spec.type].serves is Kind.PROMPT
 
     def _without_unset(self, spec: RunnerSpec, names: Names) -> RunnerSpec:
+        """Drops an offline runner's settings that read unset variables, and notes those."""
         if not self.is_offline(spec):
             return spec
         settings = dict(spec.settings)
@@ -161,6 +151,7 @@ class Dispatcher:
         return replace(spec, settings=stand_ins | settings, late_checks=checks)
 
     def _key_of(self, spec: RunnerSpec, settings: dict[str, Json], names: Names) -> str | None:
+        """Looks up the key that `api_key_env` names, and registers it as a secret."""
         key = None
         if variable := settings.get("api_key_env"):
             key = to_text(names["env"].get(variable, "")).strip()
@@ -179,16 +170,14 @@ class Dispatcher:
         name = f"{spec.name}#{len(self._instances)}"
         limit = Limit(name, settings.get("max_parallel"), settings.get("requests_per_minute"))
         limit = self._limits.setdefault(label, limit)
-        runner = module_for(spec.type).create(
-            Config(spec.name, settings, key, limit), self._services
-        )
+        runner = _MODULES[spec.type].create(Config(spec.name, settings, key, limit), self._services)
         essential = {
             name: settings[name] for name in sorted(settings) if name not in INCIDENTAL_SETTINGS
         }
         return _Instance(runner, to_text([spec.type, essential]))
 
     def _built_in(self, kind: Kind) -> _Instance:
-        runner = built_in_for(kind).create(Config("", {}, None, Limit(kind)), self._services)
+        runner = _BUILT_IN[kind].create(Config("", {}, None, Limit(kind)), self._services)
         self._instances[kind] = _Instance(runner, kind.value)
         return self._instances[kind]
 
@@ -201,6 +190,7 @@ def missing_key(variable: str) -> str:
 
 
 def _settings_of(spec: RunnerSpec, names: Names) -> dict[str, Json]:
+    """Renders the settings, and validates those that the loader could not. Raises StepError."""
     settings: dict[str, Json] = render(dict(spec.settings), names)
     for name, (expected, schema) in spec.late_checks.items():
         from jsonschema import Draft202012Validator

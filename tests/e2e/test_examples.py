@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 import yaml
@@ -225,7 +226,9 @@ def test_a_runner_takes_one_module_and_its_registration(project, monkeypatch):
     project.write("parrot.py", python_block("architecture.md"))
     monkeypatch.syspath_prepend(project.path)
     monkeypatch.chdir(project.path)
-    monkeypatch.setitem(dispatch._MODULES, "parrot", "parrot")
+    parrot = import_module("parrot")
+    monkeypatch.setitem(dispatch._MODULES, "parrot", parrot)
+    monkeypatch.setitem(RUNNER_TYPES, "parrot", parrot.RUNNER_TYPE)
     plan = project.write(
         "plan.yml", "{runners: {p: {type: parrot, greeting: Hello}}, steps: [{id: a, prompt: you}]}"
     )

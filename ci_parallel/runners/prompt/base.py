@@ -26,17 +26,12 @@ from ci_parallel.runners.prompt.errors import (
     without_thinking,
 )
 from ci_parallel.runners.prompt.structured import find_output
-from ci_parallel.runners.prompt.usage import priced
+from ci_parallel.runners.prompt.usage import estimate_tokens, priced
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.process import Execution
 from ci_parallel.system.git.status import FileTimes
 from ci_parallel.templates.template import render_list
 
-# Each match is one token: most words, a part of a long one, a digit or two, a few signs.
-_TOKEN = re.compile(
-    r" ?[A-Z]?[a-z]{1,9}| ?[A-Z]{1,4}|[0-9]{1,2}| ?[!-/:-@\[-`{-~]{1,2}|\s{1,16}|[^\x00-\x7f]|.",
-    re.DOTALL,
-)
 # What a chat template adds around the conversation, and around each message.
 _PER_PROMPT = 10
 _PER_MESSAGE = 5
@@ -59,15 +54,6 @@ _SIGNATURES = {
 _BASE64 = re.compile(r"(?<=base64,)[A-Za-z0-9+/=\\]+|[A-Za-z0-9+/]{200,}=*")
 
 Message = dict[str, Json]
-
-
-# About how many tokens a prompt has. Each model has its own tokenizer, so this uses none.
-#
-# It cuts the text where byte-pair tokenizers do, and guesses how many tokens each piece becomes.
-
-
-def estimate_tokens(text: str) -> int:
-    return _TOKEN.subn("", text)[1]
 
 
 def estimate_input(prompt: "PreparedPrompt") -> int:

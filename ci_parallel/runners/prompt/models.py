@@ -1,6 +1,5 @@
 """What the model APIs share: one POST, answered whole or streamed, priced by the token."""
 
-import re
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Protocol
@@ -21,7 +20,6 @@ from ci_parallel.core.shapes import (
 from ci_parallel.core.text import whole
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, dumps, to_text
-from ci_parallel.features.resume.runner import CAP_NAMES
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner, without_base64
 from ci_parallel.runners.prompt.errors import (
     Ending,
@@ -33,15 +31,12 @@ from ci_parallel.runners.prompt.errors import (
     status_of,
 )
 from ci_parallel.runners.prompt.provider_schemas import Subset, adapt
-from ci_parallel.runners.prompt.usage import count, parse_reply, priced
+from ci_parallel.runners.prompt.usage import count, fewest_tokens, parse_reply, priced
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.system.http.client import EventParser, HttpRequest, HttpResponse, origin_of
 
-# Each match is at least one token: a word, a few digits, or a few Chinese, Japanese or Korean
-# characters. Punctuation and space count for nothing, since long runs of them can be one token.
-_TOKEN = re.compile(
-    r"[A-Za-z\u00c0-\u1fff]{1,16}|[0-9]{1,4}|[\u3040-\u9fff\uac00-\ud7af]{1,3}",
-)
+# The names that providers give to `max_tokens`. A runner's `params` may use any of them.
+CAP_NAMES = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 # A lower count is no context's size. It is a placeholder, from a gateway that does not count.
 _SMALLEST_CONTEXT = 128
 # With one of these in `params`, the user has asked the server to shorten the prompt.
@@ -82,7 +77,7 @@ def check_whole_prompt_was_read(prompt: PreparedPrompt, read: int, reply: str) -
     texts = [prompt.system or "", *(message["content"] for message in prompt.messages)]
     if not _SMALLEST_CONTEXT <= read < sum(map(len, texts)):
         return
-    fewest = sum(_TOKEN.subn("", text)[1] for text in texts)
+    fewest = sum(map(fewest_tokens, texts))
     if read < (fewest if is_context_size(read) else fewest / 2):
         message = (
             f"the server read only {read:,} tokens of a prompt that has at least {fewest:,}; "

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 from ci_parallel.core.structs import replace
 from ci_parallel.core.usage import Usage
@@ -17,6 +18,17 @@ _NUMBERS = (int, float)
 _SURCHARGE = 0.25
 ONE_HOUR_SURCHARGE = 1.0
 TWELVE_HOUR_SURCHARGE = 1.5
+
+# Each match is one token: most words, a part of a long one, a digit or two, a few signs.
+_LIKELY_TOKEN = re.compile(
+    r" ?[A-Z]?[a-z]{1,9}| ?[A-Z]{1,4}|[0-9]{1,2}| ?[!-/:-@\[-`{-~]{1,2}|\s{1,16}|[^\x00-\x7f]|.",
+    re.DOTALL,
+)
+# Each match is at least one token: a word, a few digits, or a few Chinese, Japanese or Korean
+# characters. Punctuation and space count for nothing, since long runs of them can be one token.
+_CERTAIN_TOKEN = re.compile(
+    r"[A-Za-z\u00c0-\u1fff]{1,16}|[0-9]{1,4}|[\u3040-\u9fff\uac00-\ud7af]{1,3}",
+)
 
 
 def count(usage: Json, name: str) -> int | None:
@@ -55,6 +67,19 @@ def priced(usage: Usage, price: Json) -> Usage:
     cached = read * price.get("cached_input", 0)
     usd = (uncached * price["input"] + cached + usage.output_tokens * price["output"]) / 1e6
     return replace(usage, cost_usd=round(usd, 10))
+
+
+def estimate_tokens(text: str) -> int:
+    """Estimates the tokens in a text by cutting it roughly where byte-pair tokenizers do.
+
+    It uses no real tokenizer, because each model has its own.
+    """
+    return _LIKELY_TOKEN.subn("", text)[1]
+
+
+def fewest_tokens(text: str) -> int:
+    """A lower bound on what any tokenizer makes of a text, for checks that must not guess high."""
+    return _CERTAIN_TOKEN.subn("", text)[1]
 
 
 def parse_reply(text: str) -> Json:
