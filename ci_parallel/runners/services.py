@@ -6,7 +6,7 @@ import os
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from msgspec import Struct
 
@@ -24,7 +24,7 @@ from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import Grace
 
-_MOST_SHOWN = 10
+_MOST_JOBS_SHOWN = 10
 _LINES_SHOWN = 20
 
 T = TypeVar("T")
@@ -33,67 +33,11 @@ T = TypeVar("T")
 _SUBMISSION_SECONDS = 2.5
 
 
-# `$CI_PARALLEL_SLOT`: a small number that no two running commands share.
-
-
-class SlotNumbers:
-    def __init__(self) -> None:
-        self._free: list[int] = []
-        self._made = 0
-
-    def take(self) -> int:
-        """The lowest that is free, so none reaches the run's limit."""
-        if self._free:
-            return heapq.heappop(self._free)
-        self._made += 1
-        return self._made - 1
-
-    def give_back(self, number: int) -> None:
-        heapq.heappush(self._free, number)
-
-
-# Output that a job's background processes print, or might still print, after it has ended.
-
-
-class BackgroundOutput:
-    def __init__(self) -> None:
-        self._jobs: dict[str, tuple[Child, Capture]] = {}
-
-    def watch(self, key: str, child: Child, capture: Capture) -> None:
-        """The job has ended, but something that it started still holds its stdout or stderr."""
-        self._jobs[key] = (child, capture)
-
-    def forget(self, key: str) -> None:
-        self._jobs.pop(key, None)
-
-    def still_running(self) -> list[str]:
-        return [key for key, (child, _) in self._jobs.items() if not child.is_drained]
-
-    def notices(self, stopped: list[str], *, run_failed: bool) -> Iterator[Notice]:
-        """`stopped` is what `still_running` gave just before the run ended those processes."""
-        late = {key: one.late_output for key, (_, one) in self._jobs.items() if one.late_output}
-        if late:
-            yield Notice(
-                f"background processes of {listing(list(late))} printed after the job had ended; "
-                "that output is not in the result, only in a job's log. To wait for them, end "
-                "the script with `wait`"
-            )
-        if silent := [key for key in stopped if key not in late]:
-            yield Notice(
-                f"background processes of {listing(silent)} were still running at the end, and "
-                "were stopped. To wait for them, end the script with `wait`"
-            )
-        for key in list(late)[:_MOST_SHOWN] if run_failed else ():
-            lines = late[key].decode(errors="replace").rstrip().split("\n")[-_LINES_SHOWN:]
-            yield Notice("\n".join([f"{key} printed this after it had ended:", *lines]), True)
-
-
-# What every runner is given: its own settings, and what the run's jobs share.
-
-
 class Config(Struct, frozen=True):
+    """One runner's name, settings, key and limit."""
+
     name: str
-    # With templates filled in.
+    # The templates in these are already rendered.
     settings: Mapping[str, Json]
     key: str | None
     limit: Limit
@@ -101,9 +45,12 @@ class Config(Struct, frozen=True):
     def text(self, setting: str, default: str = "") -> str:
         return to_text(self.settings.get(setting, default))
 
-    def headers(self, usual: Mapping[str, str]) -> dict[str, str]:
-        given = self.settings.get("headers", {})
-        return checked_headers(usual, {name: to_text(value) for name, value in given.items()})
+    def headers(self, defaults: Mapping[str, str]) -> dict[str, str]:
+        """The default headers, overridden by the runner's `headers`. Raises StepError."""
+        configured = self.settings.get("headers", {})
+        return checked_headers(
+            defaults, {name: to_text(value) for name, value in configured.items()}
+        )
 
     @property
     def bearer(self) -> dict[str, str]:
@@ -128,36 +75,35 @@ class Services(Struct, frozen=True):
     logs: Logs
     grace: Grace
     emit: Listener
-    # What a runner holds beyond its jobs goes here, to be ended with the run.
+    # A runner registers here whatever outlives its jobs, so that it is closed with the run.
     closing: AsyncExitStack
-    background: BackgroundOutput
-    # Tells a file that we wrote, such as a `save_to`, from one that a job did.
+    background: "BackgroundOutput"
+    # Whether ci-parallel wrote the file, as with `save_to`, and not a job.
     is_own_file: Callable[[str], bool]
-    slots: SlotNumbers
+    slots: "SlotNumbers"
     is_shard: bool = False
-    # For a job that does not say.
+    # The default for a job that sets no `display`.
     display: Display = Display.AT_END
     # False if jobs inherit `$GITHUB_OUTPUT` and its siblings, as under xargs.
     has_command_files: bool = True
 
-    def new_git(self, variables: Mapping[str, str] = {}) -> "Git":
-
+    def new_git(self, variables: Mapping[str, str] = {}) -> Git:
         added = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}
         return Git(
             self.processes, self.scratch, self.logs, self.job_environ | added, self.workspace
         )
 
-    async def cancel_remote(self, key: str, cancel: Coroutine[Any, Any, None]) -> None:
-        """Tell remote work to end, within a bounded time, and warn if that did not work."""
+    async def cancel_remote(self, key: str, cancel: Coroutine[object, object, None]) -> None:
+        """Cancels remote work within a bounded time, and warns if that did not work."""
         if not await self.grace.finish(cancel):
             self.emit(
                 Notice(f"{key}: its remote work could not be cancelled, and may still run", True)
             )
 
     async def submit(
-        self, key: str, send: Coroutine[Any, Any, T], undo: Callable[[T], Awaitable[None]]
+        self, key: str, send: Coroutine[object, object, T], undo: Callable[[T], Awaitable[None]]
     ) -> T:
-        """Start remote work. If stopped meanwhile, wait to learn its id, and undo it."""
+        """Starts remote work. If cancelled meanwhile, waits for the work's id and undoes it."""
         task = asyncio.ensure_future(send)
 
         async def undo_once_known() -> None:
@@ -170,3 +116,60 @@ class Services(Struct, frozen=True):
         except asyncio.CancelledError:
             await self.cancel_remote(key, undo_once_known())
             raise
+
+
+class SlotNumbers:
+    """Hands out `$CI_PARALLEL_SLOT`, a small number that no two running commands share."""
+
+    def __init__(self) -> None:
+        self._free: list[int] = []
+        self._made = 0
+
+    def take(self) -> int:
+        """Returns the lowest free number, so every number stays below the run's limit."""
+        if self._free:
+            return heapq.heappop(self._free)
+        self._made += 1
+        return self._made - 1
+
+    def give_back(self, number: int) -> None:
+        heapq.heappush(self._free, number)
+
+
+class BackgroundOutput:
+    """Tracks what a job's background processes print after the job has ended."""
+
+    def __init__(self) -> None:
+        self._jobs: dict[str, tuple[Child, Capture]] = {}
+
+    def watch(self, key: str, child: Child, capture: Capture) -> None:
+        """Records a job that has ended while a process of its own holds its stdout or stderr."""
+        self._jobs[key] = (child, capture)
+
+    def forget(self, key: str) -> None:
+        self._jobs.pop(key, None)
+
+    def still_running(self) -> list[str]:
+        return [key for key, (child, _) in self._jobs.items() if not child.is_drained]
+
+    def notices(self, stopped: list[str], *, run_failed: bool) -> Iterator[Notice]:
+        """`stopped` is what `still_running` gave just before the run ended those processes."""
+        late = {
+            key: capture.late_output
+            for key, (_, capture) in self._jobs.items()
+            if capture.late_output
+        }
+        if late:
+            yield Notice(
+                f"background processes of {listing(list(late))} printed after the job had ended; "
+                "that output is not in the result, only in a job's log. To wait for them, end "
+                "the script with `wait`"
+            )
+        if silent := [key for key in stopped if key not in late]:
+            yield Notice(
+                f"background processes of {listing(silent)} were still running at the end, and "
+                "were stopped. To wait for them, end the script with `wait`"
+            )
+        for key in list(late)[:_MOST_JOBS_SHOWN] if run_failed else ():
+            lines = late[key].decode(errors="replace").rstrip().split("\n")[-_LINES_SHOWN:]
+            yield Notice("\n".join([f"{key} printed this after it had ended:", *lines]), True)

@@ -148,8 +148,6 @@ class AgentRunner(LocalAgent):
         # By handle. A handle names one turn, since a session that is not forked moves on.
         self._sessions: dict[str, _Session] = {}
         self._turns = itertools.count()
-        for name in self.cli.key_variables:
-            services.job_environ.pop(os.fsencode(name), None)
 
     @abstractmethod
     def arguments(self, turn: Turn) -> list[str]:
