@@ -153,8 +153,8 @@ class Dispatcher:
     def _key_of(self, spec: RunnerSpec, settings: dict[str, Json], names: Names) -> str | None:
         """Looks up the key that `api_key_env` names, and registers it as a secret."""
         key = None
-        for variable in RUNNER_TYPES[spec.type].key_variables:
-            self._services.job_environ.pop(os.fsencode(variable), None)
+        for default_variable in RUNNER_TYPES[spec.type].key_variables:
+            self._services.job_environ.pop(os.fsencode(default_variable), None)
         if variable := settings.get("api_key_env"):
             key = to_text(names["env"].get(variable, "")).strip()
             if key:
