@@ -1,4 +1,4 @@
-"""OpenAI's Codex CLI."""
+"""OpenAI's Codex CLI: how to run it, and how to read its output."""
 
 import os
 import re
@@ -12,23 +12,23 @@ from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError, with_hint
 from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.structs import replace
-from ci_parallel.core.usage import Usage
+from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import Json, parse_json, to_text
 from ci_parallel.runners.agents.reports import (
     UNREADABLE,
+    AgentReport,
     EventReader,
-    Report,
+    FinishedRun,
+    OutputFormat,
     as_line,
-    codex_report,
-    codex_status,
-    codex_usage,
+    json_values,
     tool_call,
 )
 from ci_parallel.runners.agents.runner import (
     AGENT_TYPE,
     AgentRunner,
+    AgentTurn,
     Cli,
-    Turn,
     as_toml,
     home_of,
     path_in,
@@ -36,6 +36,7 @@ from ci_parallel.runners.agents.runner import (
     session_id,
 )
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt
+from ci_parallel.runners.prompt.usage import count, surcharge_tokens
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.invocation import LONGEST_ARGUMENT
 from ci_parallel.system.files import read_text_file
@@ -55,6 +56,7 @@ RUNNER_TYPE = replace(AGENT_TYPE, key_variables=CLI.key_variables)
 
 _MOUNT_POINTS = (".agents", ".aws", ".codex", ".git")
 _TOOL_ITEMS = ("command_execution", "file_change", "mcp_tool_call", "web_search")
+_STATUS = re.compile(r"unexpected status (\d{3})\b")
 _INCOMPLETE = re.compile(r"Incomplete response returned, reason: (\w+)")
 _SANDBOX_DENIAL = re.compile(
     r"exited with code [1-9].*(?:Read-only file system|Operation not permitted)|\Apatch rejected",
@@ -81,8 +83,8 @@ class Codex(AgentRunner):
         with self._mount_points.removed_after(where):
             return await super().work(prepared, where, attempt)
 
-    def arguments(self, turn: Turn) -> list[str]:
-        # As settings, which a flag in `args` overrides. A repeated flag would be an error.
+    def arguments(self, turn: AgentTurn) -> list[str]:
+        # These are settings, so that a flag in `args` overrides them. A repeated flag is an error.
         settings: dict[str, str | bool | None] = {
             "sandbox_mode": "workspace-write" if self.edits else "read-only",
             "approval_policy": "never",
@@ -105,7 +107,7 @@ class Codex(AgentRunner):
             "-",
         ]
 
-    def variables(self, turn: Turn, keys: dict[str, str], command: Command) -> dict[str, str]:
+    def variables(self, turn: AgentTurn, keys: dict[str, str], command: Command) -> dict[str, str]:
         """`codex exec` reads the first variable, and a configured provider often the second."""
         key = next((keys[name] for name in CLI.key_variables if name in keys), None)
         return {**dict.fromkeys(CLI.key_variables, key), **keys} if key else keys
@@ -115,11 +117,11 @@ class Codex(AgentRunner):
 
     def reader(self, command: Command) -> EventReader:
         home = path_in(command, "CODEX_HOME") or home_of(command) / ".codex"
-        return _Reader(self.services.secrets, home, Path(command.directory))
+        return _CodexReader(self.services.secrets, home, Path(command.directory))
 
 
 class _MountPoints:
-    """The empty directories that the sandbox makes for each command, and leaves if stopped."""
+    """Removes the empty directories that the sandbox makes, and leaves behind if it is stopped."""
 
     def __init__(self) -> None:
         self._users: Counter[str] = Counter()
@@ -135,44 +137,83 @@ class _MountPoints:
             yield
         finally:
             self._users[directory] -= 1
-            # Not while another job's sandbox may rely on them.
+            # Only the last job in a directory removes them, since another's sandbox may need them.
             for path in () if self._users[directory] else self._absent.pop(directory):
                 with suppress(OSError):
                     path.rmdir()
 
 
-class _Reader(EventReader):
+class _TurnOutcome:
+    """Builds the report from the events of `--json`, whether they come live or after the exit."""
+
+    def __init__(self) -> None:
+        # The events that decide the report.
+        self._events: list[Json] = []
+
+    def take(self, event: Json) -> None:
+        kind = event.get("type")
+        is_answer = kind == "item.completed" and event["item"].get("type") == "agent_message"
+        if is_answer or kind in ("turn.completed", "turn.failed", "error"):
+            self._events.append(event)
+
+    def forget_answer(self) -> None:
+        """What the model says before a tool call is no answer, even if it says nothing after."""
+        self._events = [event for event in self._events if event["type"] != "item.completed"]
+
+    def report(self) -> AgentReport:
+        answer, usage, error, is_finished = "", Usage(), None, False
+        with suppress(*UNREADABLE):
+            for event in self._events:
+                if event["type"] == "item.completed":
+                    answer = to_text(event["item"]["text"])
+                elif event["type"] == "turn.completed":
+                    usage = total_usage([usage, _usage_of(event.get("usage"))]) or usage
+                    error, is_finished = None, True
+                else:
+                    error = to_text((event.get("error") or event).get("message", event["type"]))
+            return AgentReport(
+                answer if is_finished else None, usage, error, _status_in(error or "")
+            )
+        return AgentReport(None)
+
+
+def _read_finished(run: FinishedRun) -> AgentReport:
+    outcome = _TurnOutcome()
+    with suppress(*UNREADABLE):
+        for event in json_values(run.stdout):
+            outcome.take(event)
+        return outcome.report()
+    return AgentReport(None)
+
+
+class _CodexReader(EventReader):
     def __init__(self, secrets: Secrets, home: Path, directory: Path) -> None:
         super().__init__(secrets)
         self._directory = directory
         self._home = home
         self._session: str | None = None
-        # Those that decide the report.
-        self._events: list[Json] = []
+        self._outcome = _TurnOutcome()
         self._sandbox_failure = ""
         self._has_run_a_command = False
 
     def read_event(self, event: Json) -> str:
         kind = event["type"]
+        self._outcome.take(event)
         if kind == "thread.started":
             self._session = session_id(event["thread_id"])
         elif kind == "item.started" and event["item"]["type"] in _TOOL_ITEMS:
-            self._forget_messages()
+            self._outcome.forget_answer()
         elif kind == "item.completed":
-            return self._read_item(event, event["item"])
-        elif kind in ("turn.completed", "turn.failed", "error"):
-            self._events.append(event)
+            return self._read_item(event["item"])
         if kind != "error":
             return ""
         message = event["message"]
         if message.startswith("Reconnecting"):
-            self.retrying(codex_status(message), message, is_first=" 1/" in message)
+            self.retrying(_status_in(message), message, is_first=" 1/" in message)
         return as_line(message)
 
-    def report(self, exit_code: int | None) -> Report:
-        report = Report(None)
-        with suppress(*UNREADABLE):
-            report = codex_report(self._events)
+    def report(self, exit_code: int | None) -> AgentReport:
+        report = self._outcome.report()
         saved_usage = self._read_session_file()
         incomplete = _INCOMPLETE.search(report.error or "")
         has_no_key = (report.error or "").startswith("Missing environment variable")
@@ -191,26 +232,24 @@ class _Reader(EventReader):
             message = f"Codex could run no command, because its sandbox cannot start: {said}"
             raise StepError(Code.AGENT_FAILED, with_hint(message, _SANDBOX_HINT), outage=True)
 
-    def own_usage(self, report: Report, earlier: Report | None) -> Usage:
+    def own_usage(self, report: AgentReport, earlier: AgentReport | None) -> Usage:
         """Codex counts from the start of the session."""
         now, before = report.usage, earlier.usage if earlier else Usage()
         return Usage(
-            _since(before.input_tokens, now.input_tokens),
-            _since(before.output_tokens, now.output_tokens),
-            cache_read_tokens=_since(before.cache_read_tokens, now.cache_read_tokens),
-            surcharge_tokens=_since(before.surcharge_tokens, now.surcharge_tokens),
+            _increase(before.input_tokens, now.input_tokens),
+            _increase(before.output_tokens, now.output_tokens),
+            cache_read_tokens=_increase(before.cache_read_tokens, now.cache_read_tokens),
+            surcharge_tokens=_increase(before.surcharge_tokens, now.surcharge_tokens),
         )
 
-    def _read_item(self, event: Json, item: Json) -> str:
-        if item["type"] == "agent_message":
-            self._events.append(event)
-        elif item["type"] == "command_execution":
+    def _read_item(self, item: Json) -> str:
+        if item["type"] == "command_execution":
             self._has_run_a_command |= item.get("exit_code") == 0
             self._note_sandbox_failure(to_text(item.get("aggregated_output")))
             call = self.from_model(tool_call("shell", item["command"]))
             return call + self.from_tool(as_line(item.get("aggregated_output")))
-        elif item["type"] == "file_change":
-            self._forget_messages()
+        if item["type"] == "file_change":
+            self._outcome.forget_answer()
             self._read_written(item["changes"])
             return tool_call("edit", item["changes"])
         return self.from_model(as_line(item.get("text") or item.get("message")))
@@ -221,27 +260,23 @@ class _Reader(EventReader):
             self._sandbox_failure = failure[0]
         return bool(failure)
 
-    def _forget_messages(self) -> None:
-        """What it says before a tool call is no answer, even if it says nothing after it."""
-        self._events = [event for event in self._events if event["type"] != "item.completed"]
-
     def _read_written(self, changes: Json) -> None:
-        """The event has only the paths of the files, and not what the model wrote."""
+        """Reads the changed files, since the event has their paths but not what the model wrote."""
         for change in changes:
             with suppress(OSError, *UNREADABLE):
                 self.from_model(read_text_file(self._directory / change["path"], MIB))
 
     def _read_session_file(self) -> Usage:
-        """The events leave out what the sandbox denied, and the usage of an unfinished turn."""
+        """Reads the sandbox's denials and an unfinished turn's usage, which the events omit."""
         usage = Usage()
-        # By the id of each tool call.
+        # The parameters of each tool call, by its id.
         parameters: dict[str, Json] = {}
         pattern = f"sessions/*/*/*/rollout-*-{self._session}.jsonl"
         for line in records_in(self._home, pattern, "token_usage", "call_output", "function_call"):
             with suppress(*UNREADABLE):
                 record = line["payload"]
                 if counts := record.get("thread_token_usage") or _total_usage_in(record):
-                    usage = codex_usage(counts)
+                    usage = _usage_of(counts)
                 elif record["type"] == "function_call":
                     parameters[record["call_id"]] = parse_json(record["arguments"])
                 elif record["type"].endswith("call_output"):
@@ -259,8 +294,25 @@ def _total_usage_in(record: Json) -> Json:
     return (record.get("info") or {}).get("total_token_usage")
 
 
-def _since(before: _Count | None, now: _Count | None) -> _Count | None:
+def _increase(before: _Count | None, now: _Count | None) -> _Count | None:
+    """How much a session's count has grown, or all of it if the count started again."""
     return now - before if before and now and now >= before else now
 
 
+def _usage_of(counts: Json) -> Usage:
+    read, written = count(counts, "input_tokens"), count(counts, "output_tokens")
+    return Usage(
+        read,
+        written,
+        cache_read_tokens=count(counts, "cached_input_tokens"),
+        surcharge_tokens=surcharge_tokens(count(counts, "cache_write_input_tokens")),
+    )
+
+
+def _status_in(error: str) -> int | None:
+    status = _STATUS.search(error)
+    return int(status[1]) if status else None
+
+
 create = Codex
+FORMAT = OutputFormat(_read_finished, "--json")

@@ -1,4 +1,4 @@
-"""Google's Gemini CLI."""
+"""Google's Gemini CLI: how to run it, and how to read its output."""
 
 import json
 import os
@@ -13,22 +13,25 @@ from pathlib import Path
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError, with_hint
 from ci_parallel.core.structs import replace
-from ci_parallel.core.text import to_bytes, to_utf8
+from ci_parallel.core.text import to_bytes, to_utf8, whole
 from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.agents.reports import (
-    GEMINI_AUTH_EXIT,
     UNREADABLE,
+    AgentReport,
     EventReader,
-    Report,
+    FinishedRun,
+    OutputFormat,
     as_line,
+    json_values,
+    per_model,
     tool_call,
 )
 from ci_parallel.runners.agents.runner import (
     AGENT_TYPE,
     AgentRunner,
+    AgentTurn,
     Cli,
-    Turn,
     as_toml,
     home_of,
     path_in,
@@ -41,12 +44,14 @@ from ci_parallel.system.process.manager import Command
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 
-_FILE = b"GEMINI_TELEMETRY_OUTFILE"
-_OUR_SUFFIX = ".ci-parallel-telemetry"
+_AUTH_EXIT_CODE = 41
+
+_TELEMETRY_FILE = b"GEMINI_TELEMETRY_OUTFILE"
+_TELEMETRY_SUFFIX = ".ci-parallel-telemetry"
 
 _SIGNS_OF_A_WORKFLOW = (b"GITHUB_SHA", b"SURFACE")
 
-COMMAND_PREFIX = "ci-parallel-prompt-"
+_COMMAND_PREFIX = "ci-parallel-prompt-"
 # A custom command has placeholders of its own: `@{file}`, `!{script}` and `{{args}}`.
 _INSIDE_PLACEHOLDER = re.compile(r"(?<=[@!])(?=\{)|(?<=\{)(?=\{args\}\})")
 # An empty script runs nothing and expands to nothing, so it can split a placeholder in two.
@@ -67,7 +72,7 @@ CLI = Cli(
 )
 RUNNER_TYPE = replace(AGENT_TYPE, key_variables=CLI.key_variables)
 
-# It cuts a longer prompt short, with only a warning.
+# The CLI cuts a longer prompt short, with only a warning.
 _LONGEST_PROMPT = 8 * MIB
 # Settings could allow these tools, and leaving plan mode would allow all of them.
 _READ_ONLY_POLICY = b"""\
@@ -79,7 +84,7 @@ priority = 999
 # A tool that is denied outright is not registered at all.
 _DENIALS = ("policy_violation", "tool_not_registered")
 _DOTENV_NAME = re.compile(r"(?m)(?:^|(?<=[\r\u2028\u2029]))\W*?(?:export\s+)?([\w.-]+)\s*[=:]")
-# Of a project's own `.env`: what could redirect the CLI's requests, or start a program.
+# The names in a project's `.env` that could redirect the CLI's requests, or start a program.
 _STEERS_CLI = re.compile(
     r"(?i)^(GEMINI|GOOGLE|CODE_ASSIST|SANDBOX|OTEL|OTLP|GIT|LD|DYLD|BASH|RIPGREP)(_|$)|_PROXY$"
     r"|^(ENV|NODE_OPTIONS|NODE_EXTRA_CA_CERTS|NODE_TLS_REJECT_UNAUTHORIZED)$"
@@ -89,126 +94,13 @@ _HARMLESS = {*CLI.key_variables, "GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_LOCATION"
 # A throttle has the same words as a spent quota, but names a wait: "Retrying after".
 _RETRY = re.compile(r"Attempt (\d+) failed with status (\d{3})\. Retrying with backoff[^{]*(.*)")
 _API_ERROR = re.compile(r'Error when talking to Gemini API.*?"code\\*": ?(\d{3})\b')
-_ONLY_COMMAND = re.compile(rf"/{COMMAND_PREFIX}\w+")
-
-
-# Why Gemini CLI's model stopped. Only its telemetry says, so that is sent to a file of ours.
-
-
-def telemetry_variables(env: Mapping[bytes, bytes], scratch: Scratch) -> dict[str, str]:
-    """None if the user has turned the telemetry on for a collector of their own."""
-    if env.get(b"GEMINI_TELEMETRY_ENABLED") in (b"true", b"1"):
-        return {}
-    return {
-        "GEMINI_TELEMETRY_ENABLED": "true",
-        "GEMINI_TELEMETRY_TARGET": "local",
-        "GEMINI_TELEMETRY_LOG_PROMPTS": "false",
-        _FILE.decode(): scratch.write(b"", _OUR_SUFFIX),
-    }
-
-
-def take_finish_reason(env: Mapping[bytes, bytes], session: str | None) -> str:
-    """That of the agent's last reply, or nothing. Removes the file."""
-    path, reason = os.fsdecode(env.get(_FILE, b"")), ""
-    if not path.endswith(_OUR_SUFFIX):
-        return reason
-    with suppress(OSError):
-        for reply in _replies_in(path):
-            # Subagents, and the calls that route a prompt or check for loops, have other roles.
-            if reply.get("role", "main") == "main" and session in (None, reply.get("session.id")):
-                reason = to_text((reply.get("finish_reasons") or [""])[-1])
-        os.unlink(path)
-    return reason
-
-
-def _replies_in(path: str) -> Iterator[dict[str, Json]]:
-    """The file has one indented JSON object after another."""
-    lines: list[bytes] = []
-    with open(path, "rb") as file:
-        for line in file:
-            lines.append(line)
-            if line.rstrip() == b"}":
-                text, lines = b"".join(lines), []
-                with suppress(*UNREADABLE):
-                    if b'"gemini_cli.api_response"' in text:
-                        yield dict(json.loads(text)["attributes"])
-
-
-# The environment of the commands that Gemini CLI runs.
-#
-# When it sees that it is in a GitHub workflow, it gives them only a short list of variables, and no
-# setting extends that list. So it is not shown the signs, and each command's Bash restores them.
-
-
-def shell_variables(
-    env: dict[bytes, bytes], keys: Iterable[str], scratch: Scratch
-) -> dict[str, str]:
-    """Takes the signs out of `env`. Commands get only those of the keys that `env` has."""
-    hidden = {name: env.pop(name) for name in (*_SIGNS_OF_A_WORKFLOW, b"BASH_ENV") if name in env}
-    lines = [
-        # The CLI sets this for its commands. A script that starts the CLI reads this file too.
-        '[ -n "${GEMINI_CLI-}" ] || return 0',
-        "unset BASH_ENV",
-        *(f"unset {shlex.quote(name)}" for name in keys if name.encode() not in env),
-        *(
-            f"export {name.decode()}={shlex.quote(os.fsdecode(value))}"
-            for name, value in hidden.items()
-        ),
-        '[ ! -f "${BASH_ENV-}" ] || . "$BASH_ENV"',
-    ]
-    return {"BASH_ENV": scratch.write(to_bytes("\n".join(lines)), ".sh")}
-
-
-# Gets text past Gemini CLI to its model unchanged.
-#
-# On stdin, a leading `/` runs a command, and `@word` attaches any file with that word in its name.
-# No setting turns this off. The text of a custom command is the only prompt that it does not scan.
-
-
-def is_scanned(prompt: str) -> bool:
-    return "@" in prompt or prompt.startswith("/")
-
-
-def is_rewritten_as_system(text: str) -> bool:
-    return bool(_REWRITTEN_IN_SYSTEM.search(text.strip()))
-
-
-def is_dropped_on_resume(prompt: str) -> bool:
-    return prompt.lstrip().startswith(_DROPPED_FROM_HISTORY)
-
-
-@contextmanager
-def custom_command(prompt: str, home: Path) -> Iterator[str]:
-    """Yields what to type for the prompt. The command exists only within the block."""
-    directory = home / "commands"
-    text = f"prompt = {as_toml(_INSIDE_PLACEHOLDER.sub(_EMPTY_SCRIPT, prompt))}\n"
-    with ExitStack() as cleanup:
-        try:
-            directory.mkdir(parents=True, exist_ok=True)
-            descriptor, name = tempfile.mkstemp(prefix=COMMAND_PREFIX, dir=directory)
-            draft, path = Path(name), Path(f"{name}.toml")
-            cleanup.callback(draft.unlink, missing_ok=True)
-            cleanup.callback(path.unlink, missing_ok=True)
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(text.encode())
-            # Other jobs load every command, and must not find half of one.
-            draft.rename(path)
-        except OSError as error:
-            raise StepError(
-                Code.START_FAILED,
-                f"cannot write the prompt for Gemini CLI to {directory}: {error.strerror}. "
-                "Set GEMINI_CLI_HOME to a directory that can be written",
-            ) from None
-        yield f"/{path.stem}"
-
-
-# Google's Gemini CLI.
+_ONLY_COMMAND = re.compile(rf"/{_COMMAND_PREFIX}\w+")
 
 
 class GeminiCli(AgentRunner):
     cli = CLI
 
-    def arguments(self, turn: Turn) -> list[str]:
+    def arguments(self, turn: AgentTurn) -> list[str]:
         if len(to_bytes(turn.prompt)) > _LONGEST_PROMPT:
             message = f"Gemini CLI reads only {_LONGEST_PROMPT // MIB} MiB of a prompt"
             raise StepError(Code.TOO_LARGE, f"{message}; name a file for it to read instead")
@@ -224,33 +116,39 @@ class GeminiCli(AgentRunner):
             arguments.append(f"--resume={turn.session}")
         return arguments + self.args
 
-    def variables(self, turn: Turn, keys: dict[str, str], command: Command) -> dict[str, str]:
+    def variables(self, turn: AgentTurn, keys: dict[str, str], command: Command) -> dict[str, str]:
         scratch = self.services.scratch
-        variables = {**_shadowed(command), **keys, **telemetry_variables(command.env, scratch)}
-        variables |= shell_variables(command.env, keys, scratch)
+        variables = {
+            **_dotenv_overrides(command),
+            **keys,
+            **_telemetry_variables(command.env, scratch),
+        }
+        variables |= _shell_variables(command.env, keys, scratch)
         if turn.system:
             variables["GEMINI_SYSTEM_MD"] = scratch.write(to_utf8(turn.system), ".md")
         return variables
 
     def sending(self, prompt: str, command: Command) -> AbstractContextManager[str]:
-        return custom_command(prompt, _home(command)) if is_scanned(prompt) else nullcontext(prompt)
+        return (
+            _custom_command(prompt, _home(command)) if _is_scanned(prompt) else nullcontext(prompt)
+        )
 
     def takes_system(self, system: str) -> bool:
-        return not is_rewritten_as_system(system)
+        return not _is_rewritten_as_system(system)
 
     def remembers(self, prompt: str) -> bool:
-        return not is_dropped_on_resume(prompt)
+        return not _is_dropped_on_resume(prompt)
 
     def reader(self, command: Command) -> EventReader:
-        return _Reader(self.services.secrets, command)
+        return _GeminiReader(self.services.secrets, command)
 
 
 def _home(command: Command) -> Path:
     return (path_in(command, "GEMINI_CLI_HOME") or home_of(command)) / ".gemini"
 
 
-def _shadowed(command: Command) -> dict[str, str]:
-    """An empty value for each setting in the checkout's `.env` files, which then cannot set it.
+def _dotenv_overrides(command: Command) -> dict[str, str]:
+    """An empty value for each setting in the checkout's `.env` files, so that they cannot set it.
 
     With `--skip-trust` the CLI loads no other settings of the checkout, but it does load these.
     """
@@ -270,19 +168,21 @@ def _names_in(path: Path) -> list[str]:
     return []
 
 
-class _Reader(EventReader):
+class _GeminiReader(EventReader):
+    """Reads the events of `--output-format stream-json`."""
+
     def __init__(self, secrets: Secrets, command: Command) -> None:
         super().__init__(secrets)
         self._home = _home(command)
         self._env = command.env
         self._started_at = ""
-        self._report = Report(None)
+        self._report = AgentReport(None)
         # What the model has said since its last tool call.
         self._pieces: list[str] = []
         self._tools: dict[str, tuple[str, Json]] = {}
         self._last_error = ""
         self._last_stderr = ""
-        self._uses_command = is_scanned(to_text(command.stdin))
+        self._uses_command = _is_scanned(to_text(command.stdin))
         self._has_lost_prompt = False
 
     def read_event(self, event: Json) -> str:
@@ -320,14 +220,11 @@ class _Reader(EventReader):
         elif failure := _API_ERROR.match(line):
             self._report = replace(self._report, status=int(failure[1]))
 
-    def report(self, exit_code: int | None) -> Report:
-        reason = take_finish_reason(self._env, self._report.session)
-        self._report = replace(self._report, finish_reason=reason)
-        if exit_code == GEMINI_AUTH_EXIT:
-            return replace(self._report, error=self._report.error or self._last_stderr, status=401)
-        if self._report.usage.input_tokens is None:
-            return replace(self._report, usage=self._saved_usage())
-        return self._report
+    def report(self, exit_code: int | None) -> AgentReport:
+        report = _with_ending(self._report, self._env, exit_code, self._last_stderr)
+        if report.usage.input_tokens is None and exit_code != _AUTH_EXIT_CODE:
+            return replace(report, usage=self._saved_usage())
+        return report
 
     def check(self) -> None:
         if self._has_lost_prompt or (self._uses_command and self._has_sent_command_as_text()):
@@ -341,8 +238,8 @@ class _Reader(EventReader):
             )
 
     def _has_sent_command_as_text(self) -> bool:
-        """That is what it does with a command that it has not loaded."""
-        for record in self._saved_records(COMMAND_PREFIX):
+        """The CLI sends the name of a command that it has not loaded as an ordinary prompt."""
+        for record in self._saved_records(_COMMAND_PREFIX):
             with suppress(*UNREADABLE):
                 if record["type"] == "user" and _ONLY_COMMAND.fullmatch(
                     record["content"][0]["text"]
@@ -355,8 +252,8 @@ class _Reader(EventReader):
         return records_in(self._home, pattern, word)
 
     def _saved_usage(self) -> Usage:
-        """Stopped during a tool call, it prints no result. Its session's file has each reply."""
-        # By id, since a reply is saved again as its tool calls go on.
+        """Sums the replies in the session file. A CLI stopped in a tool call prints no result."""
+        # The usage is kept by id, since a reply is saved again as its tool calls go on.
         replies = {}
         for reply in self._saved_records('"tokens"'):
             with suppress(*UNREADABLE):
@@ -369,7 +266,10 @@ class _Reader(EventReader):
         return total_usage(replies.values()) or Usage()
 
     def _read_result(self, result: Json) -> str:
-        text, report = self._take_text(), replace(self._report, usage=_usage(result.get("stats")))
+        text, report = (
+            self._take_text(),
+            replace(self._report, usage=_usage_of(result.get("stats"))),
+        )
         if result.get("status") == "success" and not self._last_error.startswith("Loop detected"):
             self._report = replace(report, text=text)
         else:
@@ -382,7 +282,7 @@ class _Reader(EventReader):
         return text
 
 
-def _usage(stats: Json) -> Usage:
+def _usage_of(stats: Json) -> Usage:
     """Thinking is paid for as output, but only the total includes it."""
     read, written = count(stats, "input_tokens"), count(stats, "output_tokens")
     if read is None or written is None:
@@ -391,4 +291,166 @@ def _usage(stats: Json) -> Usage:
     return Usage(read, written, cache_read_tokens=count(stats, "cached"))
 
 
+def _with_ending(
+    report: AgentReport, env: Mapping[bytes, bytes], exit_code: int | None, last_stderr: str = ""
+) -> AgentReport:
+    """Adds what neither JSON format tells: the finish reason, and a failure to authenticate."""
+    report = replace(report, finish_reason=_take_finish_reason(env, report.session))
+    if exit_code == _AUTH_EXIT_CODE:
+        return replace(report, error=report.error or last_stderr, status=401)
+    return report
+
+
+def _read_finished(run: FinishedRun) -> AgentReport:
+    """Reads `--output-format json`: one object, laid out differently from `stream-json`."""
+    report = AgentReport(None)
+    with suppress(*UNREADABLE):
+        report = _report_of(json_values(run.stdout)[-1])
+    failure = _failure_in(whole(run.stderr)) if run.exit_code and report.error is None else None
+    if failure:
+        report = replace(failure, usage=report.usage)
+    report = _with_ending(report, run.env, run.exit_code)
+    # The finish reason belongs to an earlier reply, and not to the call that failed.
+    return replace(report, finish_reason="") if failure else report
+
+
+def _failure_in(stderr: str) -> AgentReport | None:
+    """Gemini CLI reports a failed API call on stderr, as the last JSON among its stack traces."""
+    start = f"\n{stderr}".rfind("\n{")
+    with suppress(*UNREADABLE):
+        result = json.JSONDecoder().raw_decode(stderr, max(start, 0))[0]
+        if result["error"]:
+            return _report_of(result)
+    return None
+
+
+def _report_of(result: Json) -> AgentReport:
+    stats = result.get("stats")
+    models = per_model(stats.get("models") if isinstance(stats, dict) else None)
+    usages = [
+        Usage(count(tokens, "prompt"), count_all(tokens, "candidates", "thoughts"))
+        for tokens in (model.get("tokens") for model in models)
+    ]
+    error, response = result.get("error"), result.get("response")
+    return AgentReport(
+        None if response is None else to_text(response),
+        total_usage(usages) or Usage(),
+        to_text(error.get("message", error)) if error else None,
+        count(error, "code"),
+    )
+
+
+# Only the CLI's telemetry says why the model stopped, so it is written to a file and read back.
+
+
+def _telemetry_variables(env: Mapping[bytes, bytes], scratch: Scratch) -> dict[str, str]:
+    """Sends the telemetry to a scratch file, unless the user has turned it on for themselves."""
+    if env.get(b"GEMINI_TELEMETRY_ENABLED") in (b"true", b"1"):
+        return {}
+    return {
+        "GEMINI_TELEMETRY_ENABLED": "true",
+        "GEMINI_TELEMETRY_TARGET": "local",
+        "GEMINI_TELEMETRY_LOG_PROMPTS": "false",
+        _TELEMETRY_FILE.decode(): scratch.write(b"", _TELEMETRY_SUFFIX),
+    }
+
+
+def _take_finish_reason(env: Mapping[bytes, bytes], session: str | None) -> str:
+    """Returns the finish reason of the agent's last reply, if any, and removes the file."""
+    path, reason = os.fsdecode(env.get(_TELEMETRY_FILE, b"")), ""
+    if not path.endswith(_TELEMETRY_SUFFIX):
+        return reason
+    with suppress(OSError):
+        for reply in _replies_in(path):
+            # Subagents, and the calls that route a prompt or check for loops, have other roles.
+            if reply.get("role", "main") == "main" and session in (None, reply.get("session.id")):
+                reason = to_text((reply.get("finish_reasons") or [""])[-1])
+        os.unlink(path)
+    return reason
+
+
+def _replies_in(path: str) -> Iterator[dict[str, Json]]:
+    """The file has one indented JSON object after another."""
+    lines: list[bytes] = []
+    with open(path, "rb") as file:
+        for line in file:
+            lines.append(line)
+            if line.rstrip() == b"}":
+                text, lines = b"".join(lines), []
+                with suppress(*UNREADABLE):
+                    if b'"gemini_cli.api_response"' in text:
+                        yield dict(json.loads(text)["attributes"])
+
+
+# When the CLI sees that it is in a GitHub workflow, it gives the commands that it runs only a short
+# list of variables, and no setting extends that list. So the variables that show a workflow are
+# hidden from the CLI, and each command's Bash restores them.
+
+
+def _shell_variables(
+    env: dict[bytes, bytes], keys: Iterable[str], scratch: Scratch
+) -> dict[str, str]:
+    """Moves the signs of a workflow out of `env` and into a `BASH_ENV` script.
+
+    The script also unsets each of `keys` that `env` lacks, so that commands do not get it.
+    """
+    hidden = {name: env.pop(name) for name in (*_SIGNS_OF_A_WORKFLOW, b"BASH_ENV") if name in env}
+    lines = [
+        # The CLI sets this for its commands. A script that starts the CLI reads this file too.
+        '[ -n "${GEMINI_CLI-}" ] || return 0',
+        "unset BASH_ENV",
+        *(f"unset {shlex.quote(name)}" for name in keys if name.encode() not in env),
+        *(
+            f"export {name.decode()}={shlex.quote(os.fsdecode(value))}"
+            for name, value in hidden.items()
+        ),
+        '[ ! -f "${BASH_ENV-}" ] || . "$BASH_ENV"',
+    ]
+    return {"BASH_ENV": scratch.write(to_bytes("\n".join(lines)), ".sh")}
+
+
+# The functions below get text past the CLI to its model unchanged. On stdin, a leading `/` runs a
+# command, and `@word` attaches any file with that word in its name. No setting turns this off. The
+# text of a custom command is the only prompt that the CLI does not scan.
+
+
+def _is_scanned(prompt: str) -> bool:
+    """Whether the CLI would find a command or a file reference in this prompt on stdin."""
+    return "@" in prompt or prompt.startswith("/")
+
+
+def _is_rewritten_as_system(text: str) -> bool:
+    return bool(_REWRITTEN_IN_SYSTEM.search(text.strip()))
+
+
+def _is_dropped_on_resume(prompt: str) -> bool:
+    return prompt.lstrip().startswith(_DROPPED_FROM_HISTORY)
+
+
+@contextmanager
+def _custom_command(prompt: str, home: Path) -> Iterator[str]:
+    """Yields what to type for the prompt. The command exists only within the block."""
+    directory = home / "commands"
+    text = f"prompt = {as_toml(_INSIDE_PLACEHOLDER.sub(_EMPTY_SCRIPT, prompt))}\n"
+    with ExitStack() as cleanup:
+        try:
+            directory.mkdir(parents=True, exist_ok=True)
+            descriptor, name = tempfile.mkstemp(prefix=_COMMAND_PREFIX, dir=directory)
+            draft, path = Path(name), Path(f"{name}.toml")
+            cleanup.callback(draft.unlink, missing_ok=True)
+            cleanup.callback(path.unlink, missing_ok=True)
+            with os.fdopen(descriptor, "wb") as file:
+                file.write(text.encode())
+            # Other jobs load every command, and must not find half of one.
+            draft.rename(path)
+        except OSError as error:
+            raise StepError(
+                Code.START_FAILED,
+                f"cannot write the prompt for Gemini CLI to {directory}: {error.strerror}. "
+                "Set GEMINI_CLI_HOME to a directory that can be written",
+            ) from None
+        yield f"/{path.stem}"
+
+
 create = GeminiCli
+FORMAT = OutputFormat(_read_finished, "--output-format json", _telemetry_variables)
