@@ -1,1 +1,1 @@
-"""Each kind of job, behind `core.jobs.Runner`."""
+"""The runners, which carry out jobs. Each implements `plan.jobs.Runner`."""

@@ -42,12 +42,14 @@ _CREDENTIAL = re.compile(r"auth|cookie|key|token|secret|password")
 
 
 class HttpRunner:
+    """Prepares `http` jobs, with the runner's base URL, headers and limits for each host."""
+
     def __init__(self, config: Config, services: Services) -> None:
         services.http.warm_up()
         self.config = config
         self.services = services
         self.base = config.text("url").strip().rstrip("/")
-        self._home = origin_of(self.base) if "url" in config.settings else None
+        self._own_origin = origin_of(self.base) if "url" in config.settings else None
         self._headers = config.headers(config.bearer)
         self.limits_for = lru_cache(maxsize=None)(self._limits_for)
 
@@ -56,8 +58,8 @@ class HttpRunner:
         return (_PreparedRemoteJob if spec.poll or spec.cancel else _PreparedRequest)(job, self)
 
     def headers_for(self, origin: str) -> Mapping[str, str]:
-        """A runner with a `url` keeps its credentials for that origin."""
-        return self._headers if self._home in (None, origin) else {}
+        """The runner's headers. A runner with a `url` sends them only to that origin."""
+        return self._headers if self._own_origin in (None, origin) else {}
 
     def _limits_for(self, origin: str) -> tuple[Limit, ...]:
         limit, per_host = self.config.limit, self.config.settings.get("per_host", {})
@@ -92,12 +94,12 @@ class _PreparedRequest(PreparedJob):
         elif "body" in request:
             headers = {"content-type": "text/plain; charset=utf-8", **headers}
             body = to_bytes(request["body"])
-        own = {}
+        step_headers = {}
         if spec.headers:
-            own = _headers_of(spec, names)
-            _add_credentials(own, runner.services.secrets)
-            headers = {**headers, **own}
-            request["headers"] = _without_credentials(own)
+            step_headers = _headers_of(spec, names)
+            _add_credentials(step_headers, runner.services.secrets)
+            headers = {**headers, **step_headers}
+            request["headers"] = _without_credentials(step_headers)
         if named:
             request = NamedRequest(request, named)
 
@@ -105,7 +107,7 @@ class _PreparedRequest(PreparedJob):
         self._request = HttpRequest(method, url, headers, body, spec.follow_redirects)
         self.default_retries = 3 if method in _SAFE_METHODS and not spec.poll else 0
         polled = spec.poll and [part and part.source for part in (spec.poll.url, spec.poll.until)]
-        self.unlogged = [own, _as_bit_mask(spec.expected), spec.follow_redirects, polled]
+        self.unlogged = [step_headers, _as_bit_mask(spec.expected), spec.follow_redirects, polled]
 
     async def run(self, attempt: AttemptOutput) -> None:
         response = await self._fetch(self._request, attempt)
@@ -117,7 +119,7 @@ class _PreparedRequest(PreparedJob):
         services, self._latest = self._runner.services, request
         response = await services.http.transport.fetch(request)
         attempt.status_code = response.status
-        attempt.headers = _shared("\n".join(map(":".join, response.headers.items())))
+        attempt.headers = _interned("\n".join(map(":".join, response.headers.items())))
         attempt.logs_headers = bool(self._job.spec.reuse) or services.is_shard
         if attempt.logs_headers:
             _add_credentials(response.headers, services.secrets)
@@ -151,10 +153,10 @@ class _PreparedRemoteJob(_PreparedRequest):
 
     async def run(self, attempt: AttemptOutput) -> None:
         spec, services, key = self._spec, self._runner.services, self._job.key
-        self._seen: dict[str, ResultView] = {}
+        self._replies: dict[str, ResultView] = {}
         only_polls = spec.poll and not spec.poll.url and self._request.method in _SAFE_METHODS
         needs_reply = spec.cancel and any(
-            one.reads("submitted", "reply") for one in spec.cancel.url.expressions
+            expression.reads("submitted", "reply") for expression in spec.cancel.url.expressions
         )
         if needs_reply and not only_polls:
             await services.submit(key, self._submit(attempt), lambda _: self._cancel())
@@ -164,7 +166,7 @@ class _PreparedRemoteJob(_PreparedRequest):
             if spec.poll:
                 await self._poll(spec.poll, attempt)
         except (asyncio.CancelledError, StepError) as error:
-            was_started = self._seen or (
+            was_started = self._replies or (
                 isinstance(error, asyncio.CancelledError) and not needs_reply
             )
             if spec.cancel and was_started:
@@ -177,12 +179,12 @@ class _PreparedRemoteJob(_PreparedRequest):
         is_accepted = self._spec.poll and 200 <= response.status < 300
         if response.status not in self._spec.expected and not is_accepted:
             raise self._unexpected(response)
-        self._note(attempt)
+        self._remember_reply(attempt)
 
     async def _poll(self, poll: Poll, attempt: AttemptOutput) -> None:
         is_repeated = self._request.method == "GET" and not poll.url
         while True:
-            follows_up = self._seen and not is_repeated
+            follows_up = self._replies and not is_repeated
             request = self._follow_up("GET", poll.url) if follows_up else self._request
             pause = poll.every
             try:
@@ -202,7 +204,7 @@ class _PreparedRemoteJob(_PreparedRequest):
         is_expected = response.status in self._spec.expected
         if not is_expected and status_error(response, "").transient:
             return False
-        self._note(attempt)
+        self._remember_reply(attempt)
         if not poll.until:
             return is_expected
         try:
@@ -229,27 +231,29 @@ class _PreparedRemoteJob(_PreparedRequest):
         if response.status >= 400 and response.status not in (404, 409, 410):
             raise status_error(response, "the cancel was rejected")
 
-    def _note(self, attempt: AttemptOutput) -> None:
+    def _remember_reply(self, attempt: AttemptOutput) -> None:
+        """Makes the reply available to templates as `reply`, and the first one as `submitted`."""
         copy = AttemptOutput(
             attempt.response, status_code=attempt.status_code, headers=attempt.headers
         )
         result = Result(
             self._job.key, self._job.step.id, Kind.HTTP, Status.COMPLETED, 0, last_attempt=copy
         )
-        self._seen["reply"] = ResultView(result, self._job.scope.files)
-        self._seen.setdefault("submitted", self._seen["reply"])
+        self._replies["reply"] = ResultView(result, self._job.scope.files)
+        self._replies.setdefault("submitted", self._replies["reply"])
 
     @property
     def _names(self) -> Names:
-        return {**self._job.scope.names, **self._seen}
+        return {**self._job.scope.names, **self._replies}
 
     def _follow_up(self, method: str, template: Template | None) -> HttpRequest:
+        """A request to poll or cancel. Only the first request's origin gets its headers."""
         first = self._request
         url = first.url
         if template:
-            # One that the server gave, as in a Location header, is relative to the request.
+            # A URL that the server gave, as in a Location header, is relative to the request.
             base = self._runner.base if isinstance(template.parts[0], str) else ""
-            url = urljoin(first.url, _under(base, render_url(template, self._names)))
+            url = urljoin(first.url, _join_url(base, render_url(template, self._names)))
         headers = dict(first.headers) if origin_of(url) == self._origin else {}
         headers.pop("content-type", None)
         return HttpRequest(method, url, headers, None, first.follow_redirects)
@@ -258,9 +262,9 @@ class _PreparedRemoteJob(_PreparedRequest):
 def _request_of(
     spec: HttpSpec, base: str, names: Names, kept_in_query: str = ""
 ) -> dict[str, Json]:
-    """All but the headers. Its form is a part of stored fingerprints."""
+    """Renders the request without its headers. Its form is part of stored fingerprints."""
     request: dict[str, Json] = {"method": _method(spec.method, names)}
-    request["url"] = _under(base, render_url(spec.url, names))
+    request["url"] = _join_url(base, render_url(spec.url, names))
     if spec.query:
         request["url"] = _with_query(request["url"], render(dict(spec.query), names), kept_in_query)
     if spec.json:
@@ -271,7 +275,7 @@ def _request_of(
 
 
 def _named_request(job: Job, base: str) -> dict[str, Json] | None:
-    """With the names of variables for their values. None if the job reads none."""
+    """The request with variables' names in place of their values, or None if it reads none."""
     spec: HttpSpec = job.spec.details
     names, runner, named_base = job.scope.names, job.spec.runner, base
     if runner and (url := runner.settings.get("url")):
@@ -297,7 +301,10 @@ def _headers_of(spec: HttpSpec, names: Names) -> dict[str, str]:
 
 
 def _add_credentials(headers: Mapping[str, str], secrets: Secrets) -> None:
-    """An earlier step may have printed one, with nothing to tell that it is a secret."""
+    """Registers the values of credential headers as secrets.
+
+    An earlier step may have printed such a value, with nothing to tell that it is a secret.
+    """
     for name, value in headers.items():
         if has_secret_name(name) and "cookie" not in name.lower():
             secrets.add_from({name: value.rpartition(" ")[2]})
@@ -308,8 +315,8 @@ def _without_credentials(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 @lru_cache(maxsize=64)
-def _shared(text: str) -> str:
-    """Replies often have the same headers, and then need only one copy of them."""
+def _interned(text: str) -> str:
+    """Returns one shared copy of equal strings, since replies often have the same headers."""
     return text
 
 
@@ -320,7 +327,7 @@ def _method(template: Template, names: Names) -> str:
     return method
 
 
-def _under(base: str, url: str) -> str:
+def _join_url(base: str, url: str) -> str:
     if not base or url.lower().startswith(_SCHEMES):
         return url
     return base + url if url[:1] in ("", "/", "?") else f"{base}/{url}"
@@ -339,5 +346,5 @@ def _with_query(url: str, query: dict[str, Json], kept: str) -> str:
 
 @lru_cache
 def _as_bit_mask(statuses: frozenset[int]) -> str:
-    """It is part of stored fingerprints, so its form must not change."""
+    """Encodes the expected statuses for stored fingerprints, so the form must not change."""
     return f"{sum(1 << status - 100 for status in statuses):x}"

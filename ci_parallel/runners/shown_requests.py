@@ -1,4 +1,4 @@
-"""Gives the request of a command or a prompt the form in which it is stored and shown."""
+"""Makes the form of a request that is stored and shown, with variables' names for their values."""
 
 from typing import TypeVar
 
@@ -14,12 +14,12 @@ from ci_parallel.templates.lookup import Names
 
 T = TypeVar("T")
 _MOST_REMEMBERED = 256
-# By the id of a spec, which the entry keeps alive: the spec, and its named form.
+# Each spec and its named form, by the spec's id. The entry keeps the spec alive, and so its id.
 _remembered: dict[tuple[int, object], tuple[object, object]] = {}
 
 
 def named_spec(spec: T, names: Names) -> T:
-    """As `naming_variables`, but worked out once for all the items of a loop."""
+    """Calls `naming_variables`, and caches the result for all the items of a loop."""
     key = id(spec), names.get(INPUTS_FROM_VARIABLES)
     if (entry := _remembered.get(key)) is None:
         if len(_remembered) >= _MOST_REMEMBERED:
@@ -29,7 +29,7 @@ def named_spec(spec: T, names: Names) -> T:
 
 
 def with_shown_form(request: dict[str, Json], job: Job) -> dict[str, Json]:
-    """Raises StepError."""
+    """Adds the shown form to a command's or a prompt's request, if it differs. Raises StepError."""
     spec, changed = job.spec.details, {}
     if isinstance(spec, RunSpec) and (named := named_spec(spec, job.scope.names)) is not spec:
         changed = bind(replace(job, spec=replace(job.spec, details=named))).request
@@ -39,6 +39,7 @@ def with_shown_form(request: dict[str, Json], job: Job) -> dict[str, Json]:
 
 
 def _named_prompt(request: dict[str, Json], spec: PromptSpec, job: Job) -> dict[str, Json]:
+    """The fields of a prompt's request that are shown differently from how they are sent."""
     names = job.scope.names
     changed: dict[str, Json] = {}
     if "history" in request:
@@ -50,7 +51,7 @@ def _named_prompt(request: dict[str, Json], spec: PromptSpec, job: Job) -> dict[
                 "cannot go on here; pass an input in place of the variable, or ask in the shards",
             )
         if messages := earlier.shown_messages:
-            changed["history"] = [one for one in messages if one["role"] != "system"]
+            changed["history"] = [message for message in messages if message["role"] != "system"]
             if messages[0]["role"] == "system" and not spec.system:
                 changed["system"] = messages[0]["content"]
     named = named_spec(spec, names)

@@ -1,1 +1,1 @@
-"""Prompts to agent CLIs that run on this machine."""
+"""The runners that send prompts to agent CLIs on this machine."""

@@ -1,1 +1,1 @@
-"""`prompt` jobs: what all share, and the model APIs and A2A."""
+"""The runners for `prompt` jobs that go over HTTP, and what all prompt runners share."""

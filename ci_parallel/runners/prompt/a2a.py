@@ -8,6 +8,7 @@ import asyncio
 import base64
 import uuid
 from itertools import groupby
+from typing import TypedDict
 from urllib.parse import urljoin
 
 from msgspec import Struct
@@ -35,87 +36,13 @@ _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.05, 2.0
 _AT_WORK = ("submitted", "working", "unspecified", "unknown")
 _WAITING_FOR_US = ("input-required", "auth-required")
 _NOT_CANCELABLE = -32002
-# With these a server says that it has not taken the request on.
+# With these statuses, a server says that it has not started on the request.
 _NOT_TAKEN = (408, 429, 503)
 
 
-# The parts of an A2A answer, as one string.
-
-
-class _File(Struct, frozen=True):
-    name: str | None
-    media_type: str
-    # Set if the part holds only a link to the file.
-    url: str | None
-
-
-def answer_text(answer: Json) -> str:
-    """Raises ValueError, KeyError, TypeError or AttributeError if a part cannot be read."""
-    holders = answer.get("artifacts") or [answer.get("status", {}).get("message") or answer]
-    text = "\n".join(map(parts_text, holders))
-    parts = [part for holder in holders for part in holder.get("parts", ())]
-    if not text.strip() and not all(
-        "text" in part or "data" in part or _file_of(part) for part in parts
-    ):
-        raise ValueError("the answer is in a kind of part that we do not know")
-    return text
-
-
-def parts_text(holder: Json) -> str:
-    """A streamed artifact keeps its chunks as parts, so neighbours of one kind are joined."""
-    return "\n".join(
-        _file_text(file, list(parts)) if file else join_chunks([_inline(part) for part in parts])
-        for file, parts in groupby(holder.get("parts", ()), _file_of)
-    )
-
-
-def _file_of(part: Json) -> _File | None:
-    """0.3 keeps a file's fields under `file`, and has other names for them."""
-    nested = part.get("file") or {}
-    url = part.get("url") or nested.get("uri")
-    if not url and "raw" not in part and "bytes" not in nested:
-        return None
-    media_type = part.get("mediaType") or nested.get("mimeType") or "application/octet-stream"
-    return _File(part.get("filename") or nested.get("name"), media_type, url)
-
-
-def _file_text(file: _File, parts: list[Json]) -> str:
-    if file.url:
-        return file.url
-    encoded = (part["raw"] if "raw" in part else part["file"]["bytes"] for part in parts)
-    # Protocol buffers allow either base64 alphabet, with or without padding.
-    data = b"".join(base64.urlsafe_b64decode(chunk + "==") for chunk in encoded)
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return f"data:{file.media_type};base64,{base64.b64encode(data).decode()}"
-
-
-def _inline(part: Json) -> str:
-    return to_text(_whole_numbers(part["data"]) if "data" in part else part.get("text") or "")
-
-
-def _whole_numbers(value: Json) -> Json:
-    """Protocol buffers turn 3 into 3.0."""
-    if isinstance(value, dict):
-        return {name: _whole_numbers(inner) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [_whole_numbers(inner) for inner in value]
-    return (
-        int(value)
-        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-        else value
-    )
-
-
-# Agent2Agent 1.0 and 0.3 over JSON-RPC.
-#
-# A task is sent without waiting and then polled: dropping a connection does not stop a task, and
-# only with its id in hand can we cancel it. Nothing is sent twice, since an agent would do it
-# twice.
-
-
 class _Dialect(Struct, frozen=True):
+    """The method names and the fixed fields in which the protocol's versions differ."""
+
     send: str
     get: str
     cancel: str
@@ -176,7 +103,7 @@ class A2ARunner(PromptRunner):
             async with self._reading_card:
                 self._endpoint = self._endpoint or await self._read_card()
             answer = await self._run_to_end(self._endpoint, prepared)
-            text = answer_text(answer)
+            text = _answer_text(answer)
         except (KeyError, TypeError, AttributeError, ValueError):
             raise StepError(
                 Code.BAD_REPLY, f"{self._origin} does not answer as an A2A agent does"
@@ -188,7 +115,7 @@ class A2ARunner(PromptRunner):
         return Answer(text, handle)
 
     async def _run_to_end(self, endpoint: _Endpoint, prepared: PreparedPrompt) -> Json:
-        """The finished task, or the agent's direct reply."""
+        """Sends the prompt, and returns the finished task or the agent's direct reply."""
 
         async def cancel(task: Json) -> None:
             if "status" in task:
@@ -202,7 +129,7 @@ class A2ARunner(PromptRunner):
                 prepared.waiting_for = f"with the task still {_state_of(task)}"
                 await asyncio.sleep(pause)
                 pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
-                task = await self._look_at(endpoint, task)
+                task = await self._poll(endpoint, task)
             if _state_of(task) in _WAITING_FOR_US:
                 raise self._failure(task)
         except (asyncio.CancelledError, Exception):
@@ -234,7 +161,8 @@ class A2ARunner(PromptRunner):
             raise
         return (result.get("task") or result["message"]) if dialect is _V1 else result
 
-    async def _look_at(self, endpoint: _Endpoint, task: Json) -> Json:
+    async def _poll(self, endpoint: _Endpoint, task: Json) -> Json:
+        """Fetches the task's state. After a transient error, returns the task as it was."""
         try:
             return await self._rpc(
                 endpoint, endpoint.dialect.get, {"id": task["id"], "historyLength": 0}
@@ -310,7 +238,7 @@ class A2ARunner(PromptRunner):
         raise StepError(Code.HTTP_STATUS, f"there is no agent card at {urls[0]}")
 
     def _failure(self, task: Json) -> StepError:
-        said = self.services.secrets.excerpt(parts_text(task["status"].get("message") or {}))
+        said = self.services.secrets.excerpt(_parts_text(task["status"].get("message") or {}))
         state = _state_of(task)
         code = Code.REFUSED if state == "rejected" else Code.AGENT_FAILED
         return StepError(code, f"the agent's task ended as {state}" + (f": {said}" if said else ""))
@@ -338,3 +266,93 @@ def _state_of(task: Json) -> str:
         return "completed" if task["parts"] is not None else "unknown"
     state: str = task["status"].get("state", "unknown")
     return state.removeprefix("TASK_STATE_").lower().replace("_", "-")
+
+
+class _NestedFile(TypedDict, total=False):
+    name: str | None
+    mimeType: str | None
+    uri: str | None
+    bytes: str
+
+
+class _Part(TypedDict, total=False):
+    """A part of a message or of an artifact: text, data or a file."""
+
+    text: str | None
+    data: Json
+    # A file in version 1.0.
+    filename: str | None
+    mediaType: str | None
+    url: str | None
+    raw: str
+    # A file in version 0.3.
+    file: _NestedFile
+
+
+class _PartFile(Struct, frozen=True):
+    name: str | None
+    media_type: str
+    # Set if the part holds only a link to the file.
+    url: str | None
+
+
+def _answer_text(answer: Json) -> str:
+    """Joins the parts of a finished task or of a direct reply into one string.
+
+    Raises ValueError, KeyError, TypeError or AttributeError if a part cannot be read.
+    """
+    holders = answer.get("artifacts") or [answer.get("status", {}).get("message") or answer]
+    text = "\n".join(map(_parts_text, holders))
+    parts = [part for holder in holders for part in holder.get("parts", ())]
+    if not text.strip() and not all(
+        "text" in part or "data" in part or _file_of(part) for part in parts
+    ):
+        raise ValueError("the answer is in a kind of part that we do not know")
+    return text
+
+
+def _parts_text(holder: Json) -> str:
+    """A streamed artifact keeps its chunks as parts, so neighbours of one kind are joined."""
+    return "\n".join(
+        _file_text(file, list(parts)) if file else join_chunks([_inline(part) for part in parts])
+        for file, parts in groupby(holder.get("parts", ()), _file_of)
+    )
+
+
+def _file_of(part: _Part) -> _PartFile | None:
+    """The file that the part holds or links to, if any."""
+    nested = part.get("file") or {}
+    url = part.get("url") or nested.get("uri")
+    if not url and "raw" not in part and "bytes" not in nested:
+        return None
+    media_type = part.get("mediaType") or nested.get("mimeType") or "application/octet-stream"
+    return _PartFile(part.get("filename") or nested.get("name"), media_type, url)
+
+
+def _file_text(file: _PartFile, parts: list[_Part]) -> str:
+    if file.url:
+        return file.url
+    encoded = (part["raw"] if "raw" in part else part["file"]["bytes"] for part in parts)
+    # Protocol buffers allow either base64 alphabet, with or without padding.
+    data = b"".join(base64.urlsafe_b64decode(chunk + "==") for chunk in encoded)
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return f"data:{file.media_type};base64,{base64.b64encode(data).decode()}"
+
+
+def _inline(part: _Part) -> str:
+    return to_text(_whole_numbers(part["data"]) if "data" in part else part.get("text") or "")
+
+
+def _whole_numbers(value: Json) -> Json:
+    """Turns 3.0 back into 3, since protocol buffers make every number a float."""
+    if isinstance(value, dict):
+        return {name: _whole_numbers(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_whole_numbers(inner) for inner in value]
+    return (
+        int(value)
+        if isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+        else value
+    )

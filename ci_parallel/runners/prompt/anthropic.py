@@ -12,9 +12,9 @@ from ci_parallel.system.http.client import join_chunks
 
 RUNNER_TYPE = MODEL_TYPE
 
-# The version that gateways know, and the last that takes `temperature`. `headers` can replace it.
+# Gateways know this version, and it is the last that takes `temperature`. `headers` can replace it.
 _VERSION = "2023-06-01"
-# The API has no default of its own.
+# The API requires `max_tokens`, and has no default of its own.
 _MAX_TOKENS = 8192
 _INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 
@@ -67,8 +67,8 @@ class AnthropicRunner(ModelRunner):
         self._marks.are_rejected |= is_marked
         return is_marked
 
-    def assembly(self) -> "_Message":
-        return _Message()
+    def assembly(self) -> "_MessageAssembly":
+        return _MessageAssembly()
 
     def _rejects_cache(self, complaint: str) -> bool:
         is_ours = "system" not in self.config.settings.get("params", {})
@@ -84,7 +84,7 @@ create = AnthropicRunner
 
 
 def usage_of(counts: Json) -> Usage:
-    """Cached input is counted apart from the rest, and is input all the same."""
+    """Reads a `usage` object. The API counts cached input apart, so it is added to the input."""
     lifetimes = counts.get("cache_creation") if isinstance(counts, dict) else None
     return Usage(
         input_tokens=count_all(counts, *_INPUT_COUNTS),
@@ -107,7 +107,7 @@ def _file_part(file: Attachment) -> Json:
     return {"type": "image" if file.is_image else "document", "source": source}
 
 
-class _Message:
+class _MessageAssembly:
     def __init__(self) -> None:
         self._pieces: list[str] = []
         self.usage_report: dict[str, Json] = {}
@@ -122,25 +122,25 @@ class _Message:
         return join_chunks(self._pieces) if self._pieces else None
 
     def take_whole(self, body: Json) -> None:
-        self._take_counts(body)
+        self._take_usage(body)
         self._pieces += [block["text"] for block in body["content"] if block["type"] == "text"]
         self.finish_reason = to_text(body.get("stop_reason") or NO_REASON)
 
     def take_event(self, event: Json) -> None:
         kind = event.get("type")
         if kind == "message_start":
-            self._take_counts(event["message"])
+            self._take_usage(event["message"])
         elif kind == "content_block_start" and event["content_block"]["type"] == "text":
             self._pieces.append(event["content_block"].get("text", ""))
         elif kind == "content_block_delta" and event["delta"]["type"] == "text_delta":
             self._pieces.append(event["delta"]["text"])
         elif kind == "message_delta":
-            self._take_counts(event)
+            self._take_usage(event)
             if reason := event["delta"].get("stop_reason"):
                 self.finish_reason = to_text(reason)
 
-    def _take_counts(self, holder: Json) -> None:
-        """Each report is cumulative, and leaves out what has not changed."""
+    def _take_usage(self, holder: Json) -> None:
+        """Merges in a usage report. Each is cumulative, and leaves out what has not changed."""
         if isinstance(counts := holder.get("usage"), dict):
             self.usage_report |= {
                 name: value for name, value in counts.items() if value is not None

@@ -1,4 +1,4 @@
-"""What every prompt runner shares: conversations, structured replies, and the second ask."""
+"""What every prompt runner shares: conversations, structured replies, forecasts, attachments."""
 
 import base64
 import hashlib
@@ -6,6 +6,7 @@ import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import TypedDict
 
 from msgspec import Struct
 
@@ -26,23 +27,23 @@ from ci_parallel.runners.prompt.errors import (
     without_thinking,
 )
 from ci_parallel.runners.prompt.structured import find_output
-from ci_parallel.runners.prompt.usage import estimate_tokens, priced
+from ci_parallel.runners.prompt.usage import Price, estimate_tokens, priced
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.process import Execution
 from ci_parallel.system.git.status import FileTimes
 from ci_parallel.templates.template import render_list
 
 # What a chat template adds around the conversation, and around each message.
-_PER_PROMPT = 10
-_PER_MESSAGE = 5
+_TOKENS_PER_PROMPT = 10
+_TOKENS_PER_MESSAGE = 5
 
 # The estimate of the input can be too low, most of all for code.
 _INPUT_MARGIN = 1.5
-# Guesses, which give way to what the step's calls turn out to use.
+# These are guesses. A budget replaces them with what the step's calls turn out to use.
 _ADDED_BY_SERVER_TOKENS = 1000
 _ATTACHMENT_TOKENS = 8192
 _UNCAPPED_REPLY_TOKENS = 8192
-_AGENT = Usage(200_000, 10_000, 1.0)
+_AGENT_USAGE = Usage(200_000, 10_000, 1.0)
 
 _SIGNATURES = {
     "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
@@ -56,108 +57,9 @@ _BASE64 = re.compile(r"(?<=base64,)[A-Za-z0-9+/=\\]+|[A-Za-z0-9+/]{200,}=*")
 Message = dict[str, Json]
 
 
-def estimate_input(prompt: "PreparedPrompt") -> int:
-    texts = [prompt.system or "", *(message["content"] for message in prompt.messages)]
-    if prompt.schema:
-        texts.append(to_text(prompt.schema.document))
-    return _PER_PROMPT + sum(_PER_MESSAGE + estimate_tokens(text) for text in texts)
-
-
-# What a prompt counts for in a budget, before it is sent and if its runner reports no usage.
-
-
-def forecast_of_call(input_tokens: int, cap: int | None, attachments: int, price: Json) -> Forecast:
-    known = Usage(round(input_tokens * _INPUT_MARGIN), cap or 0)
-    unknown_input = _ADDED_BY_SERVER_TOKENS + attachments * _ATTACHMENT_TOKENS
-    guessed = Usage(unknown_input, 0 if cap else _UNCAPPED_REPLY_TOKENS)
-    return Forecast(priced(known, price), priced(guessed, price))
-
-
-def with_estimates(reported: Usage, estimate: Usage, price: Json) -> Usage:
-    """A gateway that does not count reports 0, which no real call can use."""
-    input_tokens = reported.input_tokens or estimate.input_tokens
-    output_tokens = reported.output_tokens or estimate.output_tokens
-    usage = replace(reported, input_tokens=input_tokens, output_tokens=output_tokens)
-    has_only_cost = reported.cost_usd and not reported.tokens
-    return usage if has_only_cost else priced(usage, price)
-
-
-def forecast_of_agent(input_tokens: int, price: Json) -> Forecast:
-    """An agent takes as many turns as it likes, and sends the whole conversation in each."""
-    return Forecast(priced(Usage(input_tokens, 0), price), priced(_AGENT, price))
-
-
-# `attach`: images and PDFs. A message holds only their paths and digests, until it is sent.
-
-
-class Attachment(Struct, frozen=True):
-    name: str
-    media_type: str
-    base64: str
-
-    @property
-    def is_image(self) -> bool:
-        return self.media_type.startswith("image/")
-
-    @property
-    def data_url(self) -> str:
-        return f"data:{self.media_type};base64,{self.base64}"
-
-
-def describe_files(paths: Sequence[Json], files: Files) -> list[Json]:
-    """For the request, and so for the log and the fingerprint. Raises StepError."""
-    described = []
-    for path in map(to_text, paths):
-        data = files.read_bytes(path)
-        media_type = next((name for name, start in _SIGNATURES.items() if start.match(data)), None)
-        if media_type is None:
-            raise TemplateError(
-                f"attach: {describe(path)} is no PNG, JPEG, GIF, WebP or PDF; "
-                "put a text file into the prompt with `| read`"
-            )
-        described.append({"path": path, "media_type": media_type, "sha256": _digest(data)})
-    return described
-
-
-def with_attachments(
-    messages: Sequence[dict[str, Json]],
-    files: Files,
-    text_part: Callable[[str], Json],
-    file_part: Callable[[Attachment], Json],
-) -> list[dict[str, Json]]:
-    """The messages as an API takes them, given how it writes each part. Raises StepError."""
-    written = list(messages)
-    for at, message in enumerate(messages):
-        if "attachments" in message:
-            attached = [file_part(_load(one, files)) for one in message["attachments"]]
-            # Models answer better with the files before the question.
-            content = [*attached, text_part(message["content"])]
-            written[at] = {"role": message["role"], "content": content}
-    return written
-
-
-def without_base64(text: str) -> str:
-    """A server's error may quote the request."""
-    return _BASE64.sub("…", text)
-
-
-def _load(described: Json, files: Files) -> Attachment:
-    path = described["path"]
-    data = files.read_bytes(path)
-    if _digest(data) != described["sha256"]:
-        raise TemplateError(f"attach: {describe(path)} has changed since it was first attached")
-    name = posixpath.basename(path)
-    return Attachment(name, described["media_type"], base64.b64encode(data).decode())
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-# What every prompt runner shares: conversations, structured replies, and the second ask.
-
-
 class Answer(Struct, frozen=True):
+    """What a runner got back for one prompt."""
+
     text: str
     # The agent's own name for the conversation so far.
     handle: str | None = None
@@ -166,6 +68,8 @@ class Answer(Struct, frozen=True):
 
 
 class PromptRunner(ABC):
+    """The base class of the runners for `prompt` jobs. A subclass implements `ask`."""
+
     # True where a prompt is only a question, so that asking twice does no harm.
     pure = False
     reports_usage = True
@@ -192,10 +96,15 @@ class PromptRunner(ABC):
 
     @abstractmethod
     async def ask(self, prepared: "PreparedPrompt", attempt: AttemptOutput) -> Answer:
-        """Raises StepError. Sets `attempt.usage` as soon as it can: a failure costs too."""
+        """Sends the prompt, and returns the reply. Raises StepError.
+
+        It must set `attempt.usage` as soon as it can, since a failed call costs money too.
+        """
 
 
 class PreparedPrompt(PreparedJob):
+    """A prompt job with its templates rendered, and the state that its attempts share."""
+
     paid = True
     default_timeout = 600.0
     handle: str | None = None
@@ -227,12 +136,12 @@ class PreparedPrompt(PreparedJob):
 
         request: dict[str, Json] = {"runner": name, "prompt": self.messages[0]["content"]}
         if spec.attach and (paths := render_list(spec.attach, names)):
-            attachments = describe_files(paths, job.scope.files)
+            attachments = _describe_files(paths, job.scope.files)
             self.messages[0]["attachments"] = request["attachments"] = attachments
         if job.spec.in_place_of:
             request["in_place_of"] = job.spec.in_place_of
         if spec.recalls and (earlier := job.scope.conversations.get(job.spec.in_place_of or name)):
-            history = [one for one in earlier.messages if one["role"] != "system"]
+            history = [message for message in earlier.messages if message["role"] != "system"]
             self.messages[:0] = request["history"] = history
             if self.system is None and earlier.messages[0]["role"] == "system":
                 self.system = earlier.messages[0]["content"]
@@ -270,7 +179,7 @@ class PreparedPrompt(PreparedJob):
         self.keep_conversation(attempt, handle)
 
     def restore(self, attempt: AttemptOutput) -> None:
-        """Holds an answer that an earlier release stored to the same rules as a new reply."""
+        """Checks a stored answer like a new reply, since an earlier release may have stored it."""
         stored = whole(attempt.response or "")
         text = without_thinking(stored)
         try:
@@ -279,7 +188,7 @@ class PreparedPrompt(PreparedJob):
             self.runner.check_stored(self, attempt)
         except StepError as error:
             raise StepError(*error.failure, free_retry=True) from None
-        # With the text as it was stored, so that the stored answers of later turns still match.
+        # The conversation keeps the text as stored, so that later turns' stored answers match.
         self.keep_conversation(attempt)
         if text != stored:
             attempt.response = self.runner.services.scratch.text_of(to_utf8(text))
@@ -288,16 +197,16 @@ class PreparedPrompt(PreparedJob):
     def forecast(self) -> Forecast:
         runner, price = self.runner, self.runner.config.settings.get("price")
         if runner.reports_usage and not runner.pure:
-            return forecast_of_agent(estimate_input(self), price)
+            return _forecast_of_agent(estimate_input(self), price)
         attachments = sum(len(message.get("attachments", ())) for message in self.messages)
-        return forecast_of_call(estimate_input(self), self.cap, attachments, price)
+        return _forecast_of_call(estimate_input(self), self.cap, attachments, price)
 
     def usage_with_estimates(self, attempt: AttemptOutput) -> Usage:
         config, reported = self.runner.config, attempt.usage or Usage()
         if reported.input_tokens and reported.output_tokens:
             return reported
         estimate = Usage(estimate_input(self), estimate_tokens(whole(attempt.response or "")))
-        return with_estimates(reported, estimate, config.settings.get("price"))
+        return _with_estimates(reported, estimate, config.settings.get("price"))
 
     def keep_conversation(self, attempt: AttemptOutput, handle: str | None = None) -> None:
         if self.job.spec.shares_conversation:
@@ -310,7 +219,10 @@ class PreparedPrompt(PreparedJob):
         if self.schema is None or self._asked_again:
             return self.messages
         *earlier, last = self.messages
-        return [*earlier, {**last, "content": f"{last['content']}\n\n{_demand(self.schema)}"}]
+        return [
+            *earlier,
+            {**last, "content": f"{last['content']}\n\n{_schema_instruction(self.schema)}"},
+        ]
 
     @property
     def may_go_on(self) -> bool:
@@ -318,21 +230,24 @@ class PreparedPrompt(PreparedJob):
         return bool(self.job.spec.shares_conversation or self.schema)
 
     def as_one_text(self, *, remembers: bool, with_system: bool = True) -> str:
-        """For an agent that takes a single text. Unless it remembers, with the history."""
+        """The prompt for an agent that takes one text, with the history unless it `remembers`."""
         *earlier, last = self.with_schema_in_prompt()
         is_system_due = with_system and (self.spec.system or not remembers)
         parts = [self.system] if self.system and is_system_due else []
         if earlier and not remembers:
-            turns = [f"<{one['role']}>\n{one['content']}\n</{one['role']}>" for one in earlier]
+            turns = [f"<{turn['role']}>\n{turn['content']}\n</{turn['role']}>" for turn in earlier]
             parts += ["The conversation so far:", *turns, "The next message, to which you reply:"]
         return "\n\n".join([*parts, last["content"]])
 
     def _ask_again(self, text: str, handle: str | None, mismatch: StepError) -> StepError:
+        """On the first schema mismatch, appends a correction and allows one free retry."""
         if not self._asked_again and self.schema and mismatch.failure.code is Code.SCHEMA_MISMATCH:
             self._asked_again = mismatch.free_retry = True
             self.handle, self.may_extend = handle, True
             problem, _ = split_hint(str(mismatch))
-            correction = f"That reply cannot be used: {problem}.\n\n{_demand(self.schema)}"
+            correction = (
+                f"That reply cannot be used: {problem}.\n\n{_schema_instruction(self.schema)}"
+            )
             self.messages = [
                 *self.messages,
                 {"role": "assistant", "content": text if text.strip() else "(nothing)"},
@@ -341,5 +256,115 @@ class PreparedPrompt(PreparedJob):
         return mismatch
 
 
-def _demand(schema: OutputSchema) -> str:
+def _schema_instruction(schema: OutputSchema) -> str:
     return f"Reply with only JSON that matches this JSON Schema:\n{to_text(schema.document)}"
+
+
+def estimate_input(prompt: PreparedPrompt) -> int:
+    """Estimates the input tokens of the system prompt, the messages and the schema."""
+    texts = [prompt.system or "", *(message["content"] for message in prompt.messages)]
+    if prompt.schema:
+        texts.append(to_text(prompt.schema.document))
+    return _TOKENS_PER_PROMPT + sum(_TOKENS_PER_MESSAGE + estimate_tokens(text) for text in texts)
+
+
+def _forecast_of_call(
+    input_tokens: int, cap: int | None, attachments: int, price: Price | None
+) -> Forecast:
+    """What one call to a model counts for in a budget, before it is sent."""
+    known = Usage(round(input_tokens * _INPUT_MARGIN), cap or 0)
+    unknown_input = _ADDED_BY_SERVER_TOKENS + attachments * _ATTACHMENT_TOKENS
+    guessed = Usage(unknown_input, 0 if cap else _UNCAPPED_REPLY_TOKENS)
+    return Forecast(priced(known, price), priced(guessed, price))
+
+
+def _forecast_of_agent(input_tokens: int, price: Price | None) -> Forecast:
+    """What an agent's job counts for in a budget, before it starts.
+
+    Most of it is a guess: an agent takes as many turns as it likes, and sends the whole
+    conversation in each.
+    """
+    return Forecast(priced(Usage(input_tokens, 0), price), priced(_AGENT_USAGE, price))
+
+
+def _with_estimates(reported: Usage, estimate: Usage, price: Price | None) -> Usage:
+    """Fills in the counts that are missing or 0, as from a gateway that does not count."""
+    input_tokens = reported.input_tokens or estimate.input_tokens
+    output_tokens = reported.output_tokens or estimate.output_tokens
+    usage = replace(reported, input_tokens=input_tokens, output_tokens=output_tokens)
+    has_only_cost = reported.cost_usd and not reported.tokens
+    return usage if has_only_cost else priced(usage, price)
+
+
+class _AttachedFile(TypedDict):
+    """An image or a PDF of `attach`, as a message holds it until it is sent."""
+
+    path: str
+    media_type: str
+    sha256: str
+
+
+class Attachment(Struct, frozen=True):
+    """An attached file with its content, ready to be sent."""
+
+    name: str
+    media_type: str
+    base64: str
+
+    @property
+    def is_image(self) -> bool:
+        return self.media_type.startswith("image/")
+
+    @property
+    def data_url(self) -> str:
+        return f"data:{self.media_type};base64,{self.base64}"
+
+
+def _describe_files(paths: Sequence[Json], files: Files) -> list[_AttachedFile]:
+    """Describes the files for the request, and so for the log and fingerprint. Raises StepError."""
+    described: list[_AttachedFile] = []
+    for path in map(to_text, paths):
+        data = files.read_bytes(path)
+        media_type = next((name for name, start in _SIGNATURES.items() if start.match(data)), None)
+        if media_type is None:
+            raise TemplateError(
+                f"attach: {describe(path)} is no PNG, JPEG, GIF, WebP or PDF; "
+                "put a text file into the prompt with `| read`"
+            )
+        described.append({"path": path, "media_type": media_type, "sha256": _digest(data)})
+    return described
+
+
+def with_attachments(
+    messages: Sequence[Message],
+    files: Files,
+    text_part: Callable[[str], Json],
+    file_part: Callable[[Attachment], Json],
+) -> list[Message]:
+    """Loads each message's files into its content, in an API's own format. Raises StepError."""
+    written = list(messages)
+    for index, message in enumerate(messages):
+        if "attachments" in message:
+            attached = [file_part(_load(file, files)) for file in message["attachments"]]
+            # Models answer better with the files before the question.
+            content = [*attached, text_part(message["content"])]
+            written[index] = {"role": message["role"], "content": content}
+    return written
+
+
+def without_base64(text: str) -> str:
+    """Removes attachments from a server's error, which may quote the request."""
+    return _BASE64.sub("…", text)
+
+
+def _load(described: _AttachedFile, files: Files) -> Attachment:
+    path = described["path"]
+    data = files.read_bytes(path)
+    if _digest(data) != described["sha256"]:
+        raise TemplateError(f"attach: {describe(path)} has changed since it was first attached")
+    name = posixpath.basename(path)
+    return Attachment(name, described["media_type"], base64.b64encode(data).decode())
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()

@@ -46,10 +46,8 @@ _DAILY_QUOTA = re.compile(r'"quotaId"\s*:\s*"[^"]*(PerDay|Daily)')
 _RETRY_DELAY = re.compile(r'"retryDelay"\s*:\s*"([0-9]{1,12}(?:\.[0-9]+)?)s"')
 
 
-# What a provider's error means. Each has its own statuses and words for the same few causes.
-
-
 def classify(response: HttpResponse, message: str, config: Config) -> StepError:
+    """Turns a provider's error response into a StepError that names its cause."""
     status, text = response.status, response.text
     wait = retry_after(response.headers)
     if status == 402 and wait is not None:
@@ -57,14 +55,14 @@ def classify(response: HttpResponse, message: str, config: Config) -> StepError:
         return StepError(
             Code.HTTP_STATUS, message, transient=True, throttled=True, retry_after=wait
         )
-    # Checked before the others, because a refusal may quote the prompt.
+    # Refusals are checked first, because one may quote a prompt that has the words below.
     if status in (400, 403) and _has_any(text, _REFUSAL_WORDS):
         return StepError(Code.REFUSED, message)
     if status < 500 and is_quota_spent(status, text):
         return quota_error(config, message)
     if is_key_rejected(status, text):
-        lacking = "was rejected" if config.key else "is missing (set `api_key_env`)"
-        return StepError(Code.AUTH, f"the key of '{config.name}' {lacking}: {message}")
+        problem = "was rejected" if config.key else "is missing (set `api_key_env`)"
+        return StepError(Code.AUTH, f"the key of '{config.name}' {problem}: {message}")
     error = status_error(response, message, transient=_should_retry(response))
     if error.transient and wait is None and (delay := _RETRY_DELAY.search(text)):
         error.retry_after = float(delay[1])
@@ -85,7 +83,7 @@ def quota_error(config: Config, message: str) -> StepError:
 
 
 def status_of(error: Json) -> int:
-    """For an error that came after the status line had already said 200."""
+    """The HTTP status that fits an error in the body of a response whose status was 200."""
     code = error.get("code") if isinstance(error, dict) else None
     if isinstance(code, int) and 400 <= code < 600:
         return code
@@ -94,6 +92,7 @@ def status_of(error: Json) -> int:
 
 
 def message_in(text: str) -> str:
+    """The message in a provider's JSON error, or the whole text if it has none."""
     try:
         body = parse_json(text)
         error = (body[0] if isinstance(body, list) else body)["error"]
@@ -103,7 +102,7 @@ def message_in(text: str) -> str:
 
 
 def _should_retry(response: HttpResponse) -> bool | None:
-    """None leaves it to the status. The providers' own SDKs also retry a 409."""
+    """Whether to retry, or None if the status decides. The providers' own SDKs retry a 409."""
     advice = {"true": True, "false": False}.get(response.headers.get("x-should-retry", ""))
     return True if advice is None and response.status == 409 else advice
 
@@ -113,10 +112,9 @@ def _has_any(text: str, words: tuple[str, ...]) -> bool:
     return any(word in lower for word in words)
 
 
-# What a model's finish reason means. Providers add their own, so this goes by the words in it.
-
-
 class Ending(Enum):
+    """What a finish reason means. Providers add their own reasons, so the words in it decide."""
+
     NORMAL = auto()
     FILTER = auto()
     LENGTH = auto()
@@ -133,7 +131,7 @@ _PATTERNS = {
     Ending.ERROR: r"error|abort|fail|cancel|malformed|timeout|incomplete|insufficient",
     Ending.TOOL: r"tool|function_call|pause_turn",
 }
-# Stands for the reason of a whole reply that gives none.
+# The finish reason of a complete reply that gives none.
 NO_REASON = "none"
 _THINKING = re.compile(r"\A(?:\s*<think>.*?(?:</think>|\Z))+(?:[ \t]*\r?\n)*", re.DOTALL)
 _MATCHERS = {ending: re.compile(pattern, re.IGNORECASE) for ending, pattern in _PATTERNS.items()}
@@ -149,7 +147,9 @@ class PartialReplyError(StepError):
 
 @lru_cache(maxsize=256)
 def ending_of(reason: str) -> Ending:
-    return next((one for one in _MATCHERS if _MATCHERS[one].search(reason)), Ending.UNKNOWN)
+    return next(
+        (ending for ending in _MATCHERS if _MATCHERS[ending].search(reason)), Ending.UNKNOWN
+    )
 
 
 def is_failure(reason: str) -> bool:
@@ -157,7 +157,7 @@ def is_failure(reason: str) -> bool:
 
 
 def finished_text(text: str | None, reason: str | None, accepted: Collection[str] = ()) -> str:
-    """Raises StepError unless the reply has a normal ending, or one that the user `accepted`."""
+    """Returns the text if its ending is normal or `accepted` by the user. Raises StepError."""
     if reason is None:
         raise StepError(Code.CONNECTION, "the stream ended before the reply did", transient=True)
     ending = ending_of(reason)
@@ -184,12 +184,12 @@ def finished_text(text: str | None, reason: str | None, accepted: Collection[str
 
 
 def without_thinking(text: str) -> str:
-    """Some servers put a model's reasoning before its reply. If it has no end, nothing is left."""
+    """Removes the `<think>` blocks that some servers put first. An unclosed one leaves nothing."""
     return _THINKING.sub("", text)
 
 
 def check_thinking_ends(text: str) -> None:
-    """Raises StepError. The same request would most likely end in the same way."""
+    """Raises StepError if a `<think>` block is unclosed. A retry would most likely end alike."""
     thinking = _THINKING.match(text)
     if thinking and not thinking[0].rstrip().endswith("</think>"):
         message = (

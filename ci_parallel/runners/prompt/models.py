@@ -1,4 +1,4 @@
-"""What the model APIs share: one POST, answered whole or streamed, priced by the token."""
+"""The base class of the model APIs: one POST, answered whole or streamed, priced by the token."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
@@ -37,10 +37,10 @@ from ci_parallel.system.http.client import EventParser, HttpRequest, HttpRespons
 
 # The names that providers give to `max_tokens`. A runner's `params` may use any of them.
 CAP_NAMES = ("max_completion_tokens", "max_tokens", "max_output_tokens")
-# A lower count is no context's size. It is a placeholder, from a gateway that does not count.
+# No context window is smaller. A lower count is a placeholder from a gateway that does not count.
 _SMALLEST_CONTEXT = 128
 # With one of these in `params`, the user has asked the server to shorten the prompt.
-SHORTENING_PARAMS = frozenset({"truncation", "truncate_prompt_tokens", "transforms"})
+_SHORTENING_PARAMS = frozenset({"truncation", "truncate_prompt_tokens", "transforms"})
 
 MODEL_TYPE = RunnerType(
     Kind.PROMPT,
@@ -61,50 +61,9 @@ _STREAM_ABOVE_TOKENS = 16_384
 _SCHEMA_WORDS = ("response_format", "json_schema", "output_config", "text.format", "schema")
 _SCHEMA_FAILED = "schema_enforcement_failed"
 
-# In characters. No model caches less than 512 tokens.
+# This is in characters. No model caches fewer than 512 tokens.
 _SHORTEST_CACHED = 2000
 _SAME_FOR_ALL_ITEMS = ("inputs", "github", "run")
-
-
-# Notices that a server has dropped part of a prompt, as Ollama does if its context is too small.
-#
-# The only sign is the reported count of input tokens, so this compares it with the fewest tokens
-# that any tokenizer could make of the prompt.
-
-
-def check_whole_prompt_was_read(prompt: PreparedPrompt, read: int, reply: str) -> None:
-    """Raises PartialReplyError."""
-    texts = [prompt.system or "", *(message["content"] for message in prompt.messages)]
-    if not _SMALLEST_CONTEXT <= read < sum(map(len, texts)):
-        return
-    fewest = sum(map(fewest_tokens, texts))
-    if read < (fewest if is_context_size(read) else fewest / 2):
-        message = (
-            f"the server read only {read:,} tokens of a prompt that has at least {fewest:,}; "
-            "shorten the prompt, or raise the server's context length "
-            "(for Ollama, OLLAMA_CONTEXT_LENGTH)"
-        )
-        raise PartialReplyError(Code.TRUNCATED, message, reply)
-
-
-def is_context_size(tokens: int) -> bool:
-    """A prompt that was cut to fit has a power of two, or one less, which is seldom by chance."""
-    return tokens.bit_count() == 1 or (tokens + 1).bit_count() == 1
-
-
-def with_cached(input_tokens: int, report: Json) -> int:
-    """Some gateways leave cached tokens out of the input, and report them under various names."""
-    cached = sum(_cached_counts(report))
-    return input_tokens + cached if cached > input_tokens else input_tokens
-
-
-def _cached_counts(report: Json) -> Iterator[int]:
-    for holder in (report, *report.values()) if isinstance(report, dict) else ():
-        names = holder if isinstance(holder, dict) else ()
-        yield from (count(holder, name) or 0 for name in names if "cache" in name.lower())
-
-
-# What the model APIs share: one POST, answered whole or streamed, priced by the token.
 
 
 class Assembly(Protocol):
@@ -115,7 +74,7 @@ class Assembly(Protocol):
 
     @property
     def usage_report(self) -> Json:
-        """As the provider sent it."""
+        """The usage as the provider sent it."""
 
     @property
     def text(self) -> str | None:
@@ -131,6 +90,8 @@ class Assembly(Protocol):
 
 
 class ModelRunner(PromptRunner):
+    """Sends a prompt to a model's API. A subclass writes the request and assembles the reply."""
+
     pure = True
     subset: Subset
 
@@ -147,10 +108,10 @@ class ModelRunner(PromptRunner):
         )
         self._headers = config.headers({"content-type": "application/json", **headers})
         params = config.settings.get("params", {})
-        self._cap_in_params = next(filter(None, (count(params, one) for one in CAP_NAMES)), None)
+        self._cap_in_params = next(filter(None, (count(params, name) for name in CAP_NAMES)), None)
         self._may_stream = params.get("stream") is not False
         self._may_shorten = any(
-            params.get(name) not in (None, "disabled", []) for name in SHORTENING_PARAMS
+            params.get(name) not in (None, "disabled", []) for name in _SHORTENING_PARAMS
         )
         self._finish_reasons = list(map(to_text, config.settings.get("finish_reasons", ())))
         self._adapted: dict[OutputSchema, Json] = {}
@@ -163,16 +124,18 @@ class ModelRunner(PromptRunner):
     def assembly(self) -> Assembly: ...
 
     def can_correct(self, body: dict[str, Json], complaint: str) -> bool:
-        """Learn from a 400. Says whether the next request will differ from this one."""
+        """Adapts to a rejected request. Returns whether the next request will differ from it."""
         return False
 
     def error_in(self, body: Json) -> Json:
+        """The error that a successful response's body or event holds, if any."""
         return body.get("error")
 
     def takes_natively(self, schema: OutputSchema) -> bool:
         return schema not in self._rejected
 
     def adapted(self, schema: OutputSchema) -> Json:
+        """The schema in the provider's subset, or None if it does not fit."""
         if schema not in self._adapted:
             self._adapted[schema] = adapt(schema.document, self.subset)
         return self._adapted[schema]
@@ -195,8 +158,8 @@ class ModelRunner(PromptRunner):
             elif response:
                 assembly.take_whole(self._parse(response.text))
             if assembly.usage and assembly.usage.input_tokens and not self._may_shorten:
-                read = with_cached(assembly.usage.input_tokens, assembly.usage_report)
-                check_whole_prompt_was_read(prepared, read, assembly.text or "")
+                read = _with_cached(assembly.usage.input_tokens, assembly.usage_report)
+                _check_whole_prompt_was_read(prepared, read, assembly.text or "")
             return Answer(self._finished_text(assembly, prepared))
         except (KeyError, IndexError, TypeError, AttributeError):
             raise self._unreadable("its JSON is not in the shape of this API") from None
@@ -210,10 +173,14 @@ class ModelRunner(PromptRunner):
         return prepared.spec.max_tokens or self._cap_in_params
 
     def check_stored(self, prepared: PreparedPrompt, attempt: AttemptOutput) -> None:
-        """The cached tokens are not stored, so only a count that is a context's size is a sign."""
+        """Rejects a stored reply to a prompt that the server had cut short.
+
+        Cached tokens are not stored, so only a count that is the size of a context window counts as
+        evidence.
+        """
         read = attempt.usage and attempt.usage.input_tokens
-        if read and is_context_size(read) and not self._may_shorten:
-            check_whole_prompt_was_read(prepared, read, whole(attempt.response or ""))
+        if read and _is_context_size(read) and not self._may_shorten:
+            _check_whole_prompt_was_read(prepared, read, whole(attempt.response or ""))
 
     def _streams(self, prepared: PreparedPrompt) -> bool:
         by_default = self._may_stream and (self.cap_of(prepared) or 0) > _STREAM_ABOVE_TOKENS
@@ -230,13 +197,13 @@ class ModelRunner(PromptRunner):
         return finished_text(text, reason, self._finish_reasons)
 
     def _stop_sending_schema(self, prepared: PreparedPrompt) -> bool:
-        """From now on it goes into the prompt. Says whether the next request will differ."""
+        """Puts the schema into later prompts. Returns whether the next request will differ."""
         if prepared.schema and prepared.schema_was_sent:
             self._rejected.add(prepared.schema)
         return prepared.schema_was_sent
 
     async def _stream(self, request: HttpRequest, assembly: Assembly) -> HttpResponse | None:
-        """Returns the response if it turns out to be no stream."""
+        """Feeds the stream to `assembly`, or returns the response if it is not a stream."""
         async with self.services.http.transport.stream(request) as stream:
             if stream.status >= 300 or "event-stream" not in stream.headers.get("content-type", ""):
                 return await stream.read()
@@ -248,7 +215,7 @@ class ModelRunner(PromptRunner):
         return None
 
     def _take_events(self, events: list[str], assembly: Assembly) -> bool:
-        """Says whether the stream has announced its end."""
+        """Feeds the events to `assembly`. Returns whether the stream has announced its end."""
         for data in events:
             if data.strip() == "[DONE]":
                 return True
@@ -292,12 +259,11 @@ class ModelRunner(PromptRunner):
         return classify(response, f"{self.origin} {what}: {said}".removesuffix(": "), self.config)
 
 
-# Chooses the system prompts that are marked for a provider's prompt cache.
-
-
 class CacheMarks:
+    """Chooses the system prompts to mark for a provider's prompt cache."""
+
     def __init__(self) -> None:
-        # A gateway may know nothing of caching.
+        # Set once a server has rejected a mark. A gateway may know nothing of caching.
         self.are_rejected = False
         # The hashes of the long system prompts that items have sent.
         self._systems: set[int] = set()
@@ -316,3 +282,40 @@ class CacheMarks:
         was_sent = hash(system) in self._systems
         self._systems.add(hash(system))
         return is_fixed or was_sent
+
+
+def _check_whole_prompt_was_read(prompt: PreparedPrompt, read: int, reply: str) -> None:
+    """Raises PartialReplyError if the server dropped part of the prompt.
+
+    Ollama does that if its context window is too small. The only sign is the reported count of
+    input tokens, so this compares it with the fewest tokens that any tokenizer could make of the
+    prompt.
+    """
+    texts = [prompt.system or "", *(message["content"] for message in prompt.messages)]
+    if not _SMALLEST_CONTEXT <= read < sum(map(len, texts)):
+        return
+    fewest = sum(map(fewest_tokens, texts))
+    if read < (fewest if _is_context_size(read) else fewest / 2):
+        message = (
+            f"the server read only {read:,} tokens of a prompt that has at least {fewest:,}; "
+            "shorten the prompt, or raise the server's context length "
+            "(for Ollama, OLLAMA_CONTEXT_LENGTH)"
+        )
+        raise PartialReplyError(Code.TRUNCATED, message, reply)
+
+
+def _is_context_size(tokens: int) -> bool:
+    """Whether the count is a power of two or one less, as that of a prompt cut to fit is."""
+    return tokens.bit_count() == 1 or (tokens + 1).bit_count() == 1
+
+
+def _with_cached(input_tokens: int, report: Json) -> int:
+    """Adds the cached tokens, which some gateways report apart and under various names."""
+    cached = sum(_cached_counts(report))
+    return input_tokens + cached if cached > input_tokens else input_tokens
+
+
+def _cached_counts(report: Json) -> Iterator[int]:
+    for holder in (report, *report.values()) if isinstance(report, dict) else ():
+        names = holder if isinstance(holder, dict) else ()
+        yield from (count(holder, name) or 0 for name in names if "cache" in name.lower())

@@ -2,6 +2,7 @@
 
 import re
 from hashlib import sha256
+from typing import TypedDict
 
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_bytes
@@ -36,8 +37,8 @@ class OpenAIBase(ModelRunner):
 
     def marked_system(
         self, prepared: PreparedPrompt, body: dict[str, Json], part_type: str
-    ) -> Json:
-        """The system prompt's parts if it is to be cached, in which case `body` gets options."""
+    ) -> list[dict[str, Json]] | None:
+        """The system prompt with a cache breakpoint, if it is to be cached. Adds to `body`."""
         system = prepared.system
         if not (
             system
@@ -63,7 +64,7 @@ class OpenAIBase(ModelRunner):
         return is_rejected
 
     def with_schema(self, prepared: PreparedPrompt) -> tuple[list[Message], Json]:
-        """The messages, and the schema to hand over natively unless those hold it."""
+        """Returns the messages and the schema to send, which is None if it is in the prompt."""
         prepared.schema_was_sent = bool(prepared.schema and self.takes_natively(prepared.schema))
         prepared.schema_was_adapted = False
         if not (prepared.schema and prepared.schema_was_sent):
@@ -109,15 +110,15 @@ class OpenAIRunner(OpenAIBase):
             self._cap = _NEW_CAP
         return (is_ours and is_rejected) or super().can_correct(body, complaint)
 
-    def assembly(self) -> "_Completion":
-        return _Completion()
+    def assembly(self) -> "_CompletionAssembly":
+        return _CompletionAssembly()
 
 
 create = OpenAIRunner
 
 
 def with_cache_counts(usage: Usage, details: Json) -> Usage:
-    """Both APIs break the input down in the same way."""
+    """Adds the cached and cache-written tokens, which both APIs report in the same way."""
     if not isinstance(details, dict):
         return usage
     long_lived = count(details.get("cache_write_tokens_details"), "ttl_12h_tokens")
@@ -139,7 +140,23 @@ def _file_part(file: Attachment) -> Json:
     return {"type": "file", "file": {"filename": file.name, "file_data": file.data_url}}
 
 
-class _Completion:
+class _ChatMessage(TypedDict, total=False):
+    """A whole message, or a stream's piece of one."""
+
+    # Some servers send a list of typed parts.
+    content: str | list[dict[str, str]] | None
+    refusal: str | None
+
+
+class _Choice(TypedDict, total=False):
+    index: int | None
+    message: _ChatMessage | None
+    delta: _ChatMessage | None
+    finish_reason: str | None
+    native_finish_reason: str | None
+
+
+class _CompletionAssembly:
     usage: Usage | None = None
     usage_report: Json = None
     finish_reason: str | None = None
@@ -155,17 +172,18 @@ class _Completion:
 
     def take_whole(self, body: Json) -> None:
         self._take_usage(body)
-        choice = body["choices"][0]
+        choice: _Choice = body["choices"][0]
         self._take(choice, choice.get("message") or {})
         self.finish_reason = self.finish_reason or NO_REASON
 
     def take_event(self, event: Json) -> None:
         self._take_usage(event)
-        for choice in event.get("choices") or ():
+        choices: list[_Choice] = event.get("choices") or []
+        for choice in choices:
             if not choice.get("index"):
                 self._take(choice, choice.get("delta") or {})
 
-    def _take(self, choice: Json, message: Json) -> None:
+    def _take(self, choice: _Choice, message: _ChatMessage) -> None:
         content = message.get("content")
         if isinstance(content, list):
             self._pieces += [part["text"] for part in content if part.get("type") == "text"]
@@ -180,7 +198,7 @@ class _Completion:
         if is_failure(native) or native.upper() in _OTHER_GEMINI_FAILURES:
             self._take_reason(native)
 
-    def _take_reason(self, reason: Json) -> None:
+    def _take_reason(self, reason: str | None) -> None:
         """A later "stop" does not undo a failure, or an unknown reason."""
         if not reason:
             return

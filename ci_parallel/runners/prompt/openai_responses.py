@@ -36,8 +36,8 @@ class ResponsesRunner(OpenAIBase):
         }
         return body | {name: value for name, value in options.items() if value is not None}
 
-    def assembly(self) -> "_Response":
-        return _Response()
+    def assembly(self) -> "_ResponseAssembly":
+        return _ResponseAssembly()
 
     def error_in(self, body: Json) -> Json:
         """In a stream, an error is an event of its own, or lies within the last event."""
@@ -59,7 +59,7 @@ def _file_part(file: Attachment) -> Json:
     return {"type": "input_file", "filename": file.name, "file_data": file.data_url}
 
 
-class _Response:
+class _ResponseAssembly:
     """A stream's last event holds the whole response, so the deltas are not needed."""
 
     usage: Usage | None = None
@@ -88,7 +88,7 @@ class _Response:
 
 
 def _reason_of(body: Json) -> str:
-    """Any status but `completed` must read as a failure, whatever reason comes with it."""
+    """The finish reason. Any status but `completed` is a failure, whatever reason comes with it."""
     status = body.get("status") or NO_REASON
     # Ollama calls a reply completed even if the cap has cut it off.
     cap = count(body, "max_output_tokens")

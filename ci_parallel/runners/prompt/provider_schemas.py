@@ -11,17 +11,19 @@ from ci_parallel.core.values import Json, to_text
 _WRAPPER = "value"
 _DEFINITIONS = ("$defs", "definitions")
 _STRUCTURE = frozenset({"type", "description", "title", "enum", "const", "required", "pattern"})
-_SILENT = frozenset({"$schema", "$id", "$comment", "examples", "additionalProperties"})
+_DROPPED = frozenset({"$schema", "$id", "$comment", "examples", "additionalProperties"})
 _FORMATS = frozenset(
     {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 )
 # Leaving one of these out would change what shape an answer may have, not just loosen a bound.
-_BEYOND = frozenset({"allOf", "if", "patternProperties", "prefixItems", "dependentSchemas"})
+_UNSUPPORTED = frozenset({"allOf", "if", "patternProperties", "prefixItems", "dependentSchemas"})
 # Adapting moves and renames the parts of a schema, but never these targets of a `$ref`.
 _STABLE_REFERENCE = re.compile(r"#(/(\$defs|definitions)/[^/]+)?")
 
 
 class Subset(Struct, frozen=True):
+    """The part of JSON Schema that a provider enforces."""
+
     bounds: frozenset[str]
     # Every property must be listed as required, so an optional one may be null instead.
     requires_all: bool
@@ -47,11 +49,14 @@ ANTHROPIC = Subset(frozenset(), requires_all=False, allows_recursion=False)
 
 
 class _UnfitError(Exception):
-    pass
+    """The provider cannot enforce the schema."""
 
 
 def adapt(schema: Json, subset: Subset) -> Json:
-    """None if the provider could not enforce it. Bounds that it lacks move into the description."""
+    """Rewrites the schema for the provider, or returns None if it could not enforce it.
+
+    Bounds that the provider lacks move into the description.
+    """
     try:
         if not subset.allows_recursion:
             _reject_recursion(schema, schema, ())
@@ -69,6 +74,7 @@ def adapt(schema: Json, subset: Subset) -> Json:
 
 
 def undo_adaptation(value: Json, schema: Json) -> Json:
+    """Turns an answer to the adapted schema into an answer to the original one."""
     if _needs_wrapper(schema) and isinstance(value, dict) and list(value) == [_WRAPPER]:
         value = value[_WRAPPER]
     return _without_stand_in_nulls(value, schema, schema)
@@ -79,7 +85,7 @@ def _needs_wrapper(schema: Json) -> bool:
 
 
 def _adapt(schema: Json, subset: Subset) -> Json:
-    if not isinstance(schema, dict) or _BEYOND & schema.keys():
+    if not isinstance(schema, dict) or _UNSUPPORTED & schema.keys():
         raise _UnfitError
     adapted: dict[str, Json] = {
         key: {name: _adapt(inner, subset) for name, inner in schema[key].items()}
@@ -101,7 +107,7 @@ def _adapt(schema: Json, subset: Subset) -> Json:
             adapted["anyOf"] = [_adapt(inner, subset) for inner in value]
         elif key == "items":
             adapted[key] = _adapt(value, subset)
-        elif key not in adapted and key not in _SILENT:
+        elif key not in adapted and key not in _DROPPED:
             hints.append(f"{key}: {to_text(value)}")
     if hints:
         adapted["description"] = f"{schema.get('description', '')} ({', '.join(hints)})".strip()
@@ -119,6 +125,7 @@ def _adapt(schema: Json, subset: Subset) -> Json:
 
 
 def _close_object(adapted: Json, schema: Json, subset: Subset) -> None:
+    """Forbids further properties, as providers demand, and lists the required ones."""
     properties, required = adapted.get("properties"), schema.get("required", [])
     if not properties or schema.get("additionalProperties") or set(required) - properties.keys():
         raise _UnfitError
@@ -154,7 +161,9 @@ def _define_targets(adapted: Json, schema: Json, subset: Subset) -> None:
 
 
 def _subschemas(adapted: Json) -> list[Json]:
-    named = [one for key in ("properties", *_DEFINITIONS) for one in adapted.get(key, {}).values()]
+    named = [
+        inner for key in ("properties", *_DEFINITIONS) for inner in adapted.get(key, {}).values()
+    ]
     return [*named, *adapted.get("anyOf", ()), *([adapted["items"]] if "items" in adapted else ())]
 
 
@@ -179,6 +188,7 @@ def _reject_recursion(node: Json, root: Json, following: tuple[str, ...]) -> Non
 
 
 def _without_stand_in_nulls(value: Json, schema: Json, root: Json) -> Json:
+    """Drops the nulls that stand for optional properties which the model left out."""
     if not isinstance(schema, dict) or not isinstance(value, dict | list):
         return value
     if "$ref" in schema:

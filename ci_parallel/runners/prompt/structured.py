@@ -31,67 +31,38 @@ _OPENER = re.compile(r"[{\[]")
 _MOST_FALSE_STARTS = 200
 
 
-# Tells JSON that a reply gives as its answer from JSON that its prose only mentions.
-#
-# In doubt it is a mention, since that costs no more than asking again.
+class _Candidate(NamedTuple):
+    """A JSON value in the reply that may be the answer."""
 
-
-class Candidate(NamedTuple):
     value: Json
     # The text next to it, or next to its code fence.
     before: str = ""
     after: str = ""
 
 
-def candidate_at(text: str, start: int, end: int, value: Json) -> Candidate:
-    before = text[max(0, start - _CONTEXT_CHARACTERS) : start]
-    return Candidate(value, before, text[end : end + _CONTEXT_CHARACTERS])
-
-
-def is_mention(candidate: Candidate, reply: str) -> bool:
-    before, after = candidate.before.rstrip(_MARKUP), candidate.after.lstrip(_MARKUP)
-    if _EXAMPLE_FOLLOWS.search(before.rstrip()) or not _SENTENCE_ENDS.match(after):
-        return True
-    if _is_empty(candidate.value):
-        # An empty answer reads as "nothing is wrong", which a model that gave up has not said.
-        return not _SET_APART.search(before) or bool(_GIVES_UP.search(reply))
-    # An object may end a sentence, as in "The answer is {…}". A list there is likely a footnote.
-    ends_sentence = isinstance(candidate.value, dict) and before[-1:].isalpha()
-    return not (ends_sentence or _SET_APART.search(before))
-
-
-def _is_empty(value: Json) -> bool:
-    if isinstance(value, dict):
-        return all(inner in ([], {}, "", None) for inner in value.values())
-    return bool(value == [])
-
-
-# Finds the JSON in a model's reply, and checks it against the user's own schema.
-
-
 def find_output(reply: str, schema: OutputSchema, was_adapted: bool) -> tuple[Json, bool]:
-    """The output, and whether it stands in the text as it is. Raises StepError."""
+    """Returns the output, and whether the reply has it verbatim. Raises StepError."""
     candidates, asides = _candidates(reply)
-    found, passed, mismatch = [], [], None
+    outputs, passed, mismatch = [], [], None
     for candidate in candidates:
         try:
-            found.append(_checked(candidate.value, schema, was_adapted))
+            outputs.append(_checked(candidate.value, schema, was_adapted))
             passed.append(candidate)
         except StepError as error:
             if error.failure.code is not Code.SCHEMA_MISMATCH:
                 raise
             mismatch = mismatch or error
-    if not found:
+    if not outputs:
         if mismatch:
             raise mismatch
         return parse_output(reply, schema), True
-    is_answered = not all(is_mention(candidate, reply) for candidate in passed)
+    is_answered = not all(_is_mention(candidate, reply) for candidate in passed)
     for aside in asides:
         with suppress(StepError):
-            found.append(_checked(aside.value, schema, was_adapted))
+            outputs.append(_checked(aside.value, schema, was_adapted))
             passed.append(aside)
     # Neither length nor position tells an example from the verdict. As JSON, true is not 1.
-    if len(found) > 1 and len({json.dumps(output, sort_keys=True) for output, _ in found}) > 1:
+    if len(outputs) > 1 and len({json.dumps(output, sort_keys=True) for output, _ in outputs}) > 1:
         message = "the reply has several different JSON values that match output_schema"
         raise StepError(Code.SCHEMA_MISMATCH, message)
     values = [candidate.value for candidate in passed]
@@ -101,11 +72,14 @@ def find_output(reply: str, schema: OutputSchema, was_adapted: bool) -> tuple[Js
     if not is_answered:
         message = "the reply mentions JSON in its prose, but does not give it as the answer"
         raise StepError(Code.SCHEMA_MISMATCH, message)
-    return found[0]
+    return outputs[0]
 
 
 def _key_used_elsewhere(passed: list[Json], reply: str) -> str | None:
-    """A value that passes may be the model's example, next to a real answer that does not."""
+    """A key of the valid value that also appears in other JSON in the reply.
+
+    The valid value may then be the model's example, next to a real answer that is not valid.
+    """
     if not isinstance(passed[0], dict):
         return None
     own = json.dumps(passed, ensure_ascii=False)
@@ -130,14 +104,14 @@ def _checked(candidate: Json, schema: OutputSchema, was_adapted: bool) -> tuple[
     return candidate, True
 
 
-def _candidates(text: str) -> tuple[list[Candidate], Iterable[Candidate]]:
-    """What may be the answer, likeliest first, and what else could contradict it."""
+def _candidates(text: str) -> tuple[list[_Candidate], Iterable[_Candidate]]:
+    """Returns the possible answers, likeliest first, and other values that may contradict them."""
     with suppress(ValueError):
-        return [Candidate(parse_json(text))], ()
+        return [_Candidate(parse_json(text))], ()
     fenced = []
     for fence in _FENCED.finditer(text):
         with suppress(ValueError):
-            candidate = candidate_at(text, *fence.span(), parse_json(fence[1]))
+            candidate = _candidate_at(text, *fence.span(), parse_json(fence[1]))
             fenced.append(candidate._replace(after=""))
     # A model that corrects itself does so at the end; in prose, `[1]` is more likely a footnote.
     if fenced:
@@ -145,13 +119,15 @@ def _candidates(text: str) -> tuple[list[Candidate], Iterable[Candidate]]:
     return sorted(_in_prose(text), key=lambda candidate: -len(str(candidate.value))), ()
 
 
-def _in_prose(text: str) -> Iterator[Candidate]:
-    """Outermost values only: a part of a broken or wrong answer must not pass for the answer."""
-    decoder, at, false_starts = json.JSONDecoder(), 0, 0
-    while (opener := _OPENER.search(text, at)) and false_starts < _MOST_FALSE_STARTS:
+def _in_prose(text: str) -> Iterator[_Candidate]:
+    """Yields only outermost values, so that a part of a bad answer cannot pass for the answer."""
+    decoder, position, false_starts = json.JSONDecoder(), 0, 0
+    while (opener := _OPENER.search(text, position)) and false_starts < _MOST_FALSE_STARTS:
         try:
-            at = decoder.raw_decode(text, opener.start())[1]
-            yield candidate_at(text, opener.start(), at, parse_json(text[opener.start() : at]))
+            position = decoder.raw_decode(text, opener.start())[1]
+            yield _candidate_at(
+                text, opener.start(), position, parse_json(text[opener.start() : position])
+            )
         except json.JSONDecodeError as error:
             if error.pos > opener.end() and text[opener.end() : error.pos].lstrip()[:1] in (
                 '"',
@@ -159,6 +135,33 @@ def _in_prose(text: str) -> Iterator[Candidate]:
                 "[",
             ):
                 return
-            at, false_starts = opener.end(), false_starts + 1
+            position, false_starts = opener.end(), false_starts + 1
         except (ValueError, RecursionError):
             return
+
+
+def _candidate_at(text: str, start: int, end: int, value: Json) -> _Candidate:
+    before = text[max(0, start - _CONTEXT_CHARACTERS) : start]
+    return _Candidate(value, before, text[end : end + _CONTEXT_CHARACTERS])
+
+
+def _is_mention(candidate: _Candidate, reply: str) -> bool:
+    """Whether the reply's prose only mentions the value, and does not give it as the answer.
+
+    In doubt it is a mention, since that costs no more than asking again.
+    """
+    before, after = candidate.before.rstrip(_MARKUP), candidate.after.lstrip(_MARKUP)
+    if _EXAMPLE_FOLLOWS.search(before.rstrip()) or not _SENTENCE_ENDS.match(after):
+        return True
+    if _is_empty(candidate.value):
+        # An empty answer reads as "nothing is wrong", which a model that gave up has not said.
+        return not _SET_APART.search(before) or bool(_GIVES_UP.search(reply))
+    # An object may end a sentence, as in "The answer is {…}". A list there is likely a footnote.
+    ends_sentence = isinstance(candidate.value, dict) and before[-1:].isalpha()
+    return not (ends_sentence or _SET_APART.search(before))
+
+
+def _is_empty(value: Json) -> bool:
+    if isinstance(value, dict):
+        return all(inner in ([], {}, "", None) for inner in value.values())
+    return bool(value == [])

@@ -1,14 +1,19 @@
-"""Reads the usage that a provider reports. A figure that cannot be true counts as unknown."""
+"""Counts and prices tokens: those that a provider reports, and estimates where it does not.
+
+A reported figure that cannot be true counts as unknown. Each figure is checked by itself, so that
+one bad figure does not cost the others, or the reply.
+"""
 
 import json
 import math
 import re
+from typing import NotRequired, TypedDict
 
 from ci_parallel.core.structs import replace
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, parse_json
 
-# Far above what one reply can use, and low enough that no sum or price of them overflows.
+# These are far above what one reply can use, and low enough that no sum or price overflows.
 _MOST_TOKENS = 10**10
 _MOST_USD = 10**6
 _MOST_DIGITS = 300
@@ -31,19 +36,29 @@ _CERTAIN_TOKEN = re.compile(
 )
 
 
+class Price(TypedDict):
+    """A runner's `price`, in US dollars for a million tokens."""
+
+    input: float
+    output: float
+    cached_input: NotRequired[float]
+
+
 def count(usage: Json, name: str) -> int | None:
+    """The token count under `name`, or None if it is missing or cannot be true."""
     value: Json = usage.get(name) if isinstance(usage, dict) else None
     return int(value) if type(value) in _NUMBERS and 0 <= value <= _MOST_TOKENS else None
 
 
 def count_all(usage: Json, *names: str) -> int | None:
-    """The sum of the counts that are given. Unknown if none is, or if one cannot be true."""
-    given = [name for name in names if isinstance(usage, dict) and usage.get(name) is not None]
-    counts = [count(usage, name) for name in given]
+    """The sum of the counts that are present. None if there is none, or one cannot be true."""
+    present = [name for name in names if isinstance(usage, dict) and usage.get(name) is not None]
+    counts = [count(usage, name) for name in present]
     return sum(filter(None, counts)) if counts and None not in counts else None
 
 
 def cost(usage: Json, name: str) -> float | None:
+    """The cost under `name`, or None if it is missing or cannot be true."""
     value: Json = usage.get(name) if isinstance(usage, dict) else None
     return value if type(value) in _NUMBERS and 0 <= value <= _MOST_USD else None
 
@@ -51,15 +66,18 @@ def cost(usage: Json, name: str) -> float | None:
 def surcharge_tokens(
     written: int | None, long_lived: int | None = None, long_surcharge: float = 0
 ) -> float | None:
-    """`long_lived` is the part of the written tokens that the cache keeps for longer."""
+    """The extra charge for writing to the prompt cache, as a number of input tokens.
+
+    `long_lived` is the part of the written tokens that the cache keeps for longer.
+    """
     if not written:
         return None
     long_lived = min(long_lived or 0, written)
     return (written - long_lived) * _SURCHARGE + long_lived * long_surcharge
 
 
-def priced(usage: Usage, price: Json) -> Usage:
-    """With the cost that a runner's `price` gives, if it has one."""
+def priced(usage: Usage, price: Price | None) -> Usage:
+    """Returns the usage with its cost, if the runner has a `price` and both counts are known."""
     if not price or usage.input_tokens is None or usage.output_tokens is None:
         return usage
     read = min(usage.cache_read_tokens or 0, usage.input_tokens) if "cached_input" in price else 0
@@ -83,7 +101,7 @@ def fewest_tokens(text: str) -> int:
 
 
 def parse_reply(text: str) -> Json:
-    """As `parse_json`, but a number such as NaN becomes a string. Raises ValueError.
+    """Parses JSON, and turns a number such as NaN into a string. Raises ValueError.
 
     A paid answer must not be thrown away because of a figure beside it.
     """
