@@ -3,28 +3,37 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any
 
 from msgspec import Struct
 
 from ci_parallel.core.errors import NotKnownError, StepError, TemplateError, with_hint
 from ci_parallel.core.values import Json
-from ci_parallel.templates.lookup import Missing, Names, View, member, missing_key, plain
+from ci_parallel.templates.lookup import (
+    Comparison,
+    Missing,
+    Names,
+    View,
+    member,
+    missing_key,
+    parse_segment,
+    plain,
+)
+from ci_parallel.templates.lookup import DottedName as DottedName
+from ci_parallel.templates.lookup import split_path as split_path
 from ci_parallel.templates.strictness import condition
 
-_OUTCOME = (
+_STATUS_HINT = (
     "write {step}.status, as in `{step}.status == 'completed'`; "
     "it may also be 'failed', 'cancelled' or 'skipped'"
 )
-_RESULT_FIELDS = {
-    **dict.fromkeys(("outcome", "conclusion", "result"), _OUTCOME),
+_HINTS_BY_FIELD = {
+    **dict.fromkeys(("outcome", "conclusion", "result"), _STATUS_HINT),
     "stdout": "write {step}.response",
 }
 
-DottedName: TypeAlias = tuple[str | int, ...]
-Comparison: TypeAlias = tuple[DottedName, str]
-
-# Among the names where a variable that is not set here may well be set in the real run.
+# A dry run puts this key among the names where a variable that is not set may well be set in the
+# real run. Reading such a variable is then no error.
 UNSET_IS_UNKNOWN = "<unset is unknown>"
 
 STRING_LITERAL = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
@@ -40,37 +49,6 @@ _TOKEN = re.compile(
 )
 
 
-# Hints for names that a GitHub workflow would understand, or would read as an empty string.
-
-
-def hint_for_result_field(step: str, name: object) -> str | None:
-    """`step` is the dotted name of a result that has no `name`."""
-    hint = _RESULT_FIELDS.get(str(name))
-    return hint and hint.format(step=step)
-
-
-def hint_for_optional(path: Sequence[str | int], missing_at: int) -> str | None:
-    """For a path that is right, but whose value may be absent."""
-    parent = tuple(path[:missing_at])
-    is_output = len(parent) > 2 and parent[0] == "step" and parent[-1] == "outputs"
-    if is_output or parent == ("env",) or parent[:2] == ("github", "event"):
-        # Without the parentheses, a method after it would be read as part of the filter.
-        start = "set it, or " if parent == ("env",) else ""
-        return f"{start}if it may be absent, write `({spelled(path)} | default(''))`"
-    return None
-
-
-def spelled(path: Sequence[str | int]) -> str:
-    """A path as an expression."""
-    root, *names = path
-    return str(root) + "".join(
-        f".{name}" if re.fullmatch(r"\w+(-+\w+)*", str(name)) else f"[{name!r}]" for name in names
-    )
-
-
-# Expressions: what stands between `{{` and `}}`, and in `if`.
-
-
 class EvaluationError(TemplateError):
     def __init__(self, expression: "Expression", reason: str, cause: Exception) -> None:
         super().__init__(f"{{{{ {expression.source} }}}}: {reason}")
@@ -83,7 +61,6 @@ class Expression(Struct, frozen=True):
     # The dotted names it reads, as far as they are fixed. Functions count as names.
     paths: tuple[DottedName, ...]
     function: Callable[[Names], Json]
-    # Each dotted name that it compares with a fixed string, and that string.
     comparisons: tuple[Comparison, ...] = ()
 
     def evaluate(self, names: Names) -> Json:
@@ -103,7 +80,7 @@ class Expression(Struct, frozen=True):
             raise EvaluationError(self, reason, error) from None
 
     def holds(self, names: Names) -> bool:
-        """Its truth as a condition. Raises StepError."""
+        """Evaluate the expression as a condition. Raises StepError."""
         value = self.evaluate(names)
         try:
             return bool(condition(value))
@@ -111,21 +88,22 @@ class Expression(Struct, frozen=True):
             raise EvaluationError(self, str(error), error) from None
 
     def _check_variables(self, names: Names) -> None:
+        """Raise NotKnownError if the expression reads a variable that is not set."""
         for path in self.paths:
-            at, parent, missing = _first_missing(names, path)
+            depth, parent, missing = _first_missing(names, path)
             if missing and path[0] in ("env", "github") and isinstance(parent, dict):
-                raise NotKnownError(f"{spelled(path[: at + 1])} is not set")
+                raise NotKnownError(f"{spelled(path[: depth + 1])} is not set")
 
     def _explained(self, reason: str, names: Names) -> str:
         """The reason for a failure, with a hint if it is a path that a workflow would accept."""
         for path in self.paths:
-            at, parent, missing = _first_missing(names, path)
+            depth, parent, missing = _first_missing(names, path)
             if missing is None or str(missing) != reason:
                 continue
             if isinstance(parent, View) and not isinstance(parent, dict):
-                if hint := hint_for_result_field(spelled(path[:at]), path[at]):
-                    return f"'{path[at]}' is not defined; {hint}"
-            elif hint := hint_for_optional(path, at):
+                if hint := hint_for_result_field(spelled(path[:depth]), path[depth]):
+                    return f"'{path[depth]}' is not defined; {hint}"
+            elif hint := hint_for_optional(path, depth):
                 return f"{reason} Or, {hint}" if reason.endswith("?") else f"{reason}; {hint}"
         return reason
 
@@ -147,32 +125,23 @@ def parse_expression(source: str) -> Expression:
 
 
 def normalize(source: str) -> str:
-    """`steps.`, as workflows write it, becomes `step.`."""
+    """Replace `steps.`, as workflows write it, by `step.`."""
     return _STEPS.sub(lambda token: "step" if token["steps"] else token[0], source)
-
-
-def split_path(dotted: str) -> DottedName:
-    return tuple(_segment(part) for part in dotted.split("."))
-
-
-def _segment(text: str) -> str | int:
-    is_index = text.isdecimal() and len(text) < 10 and str(int(text)) == text
-    return int(text) if is_index else text
 
 
 def _as_subscript(token: re.Match[str]) -> str:
     """`.unit-tests` becomes `['unit-tests']`, so that it is neither a method nor a subtraction."""
-    return f"[{_segment(token['name'])!r}]" if token["name"] else token[0]
+    return f"[{parse_segment(token['name'])!r}]" if token["name"] else token[0]
 
 
 def _first_missing(names: Names, path: DottedName) -> tuple[int, Any, Missing | None]:
     """How many of the names can be followed, the value that they lead to, and what stops it."""
     value: Any = dict(names)
-    for at, name in enumerate(path):
+    for depth, name in enumerate(path):
         try:
             value = member(value, name)
         except Missing as missing:
-            return at, value, missing
+            return depth, value, missing
         except StepError:  # a stored text that cannot be read, which needs no hint
             break
     return len(path), value, None
@@ -186,3 +155,31 @@ def _follow(names: Names, path: DottedName) -> Json:
     for name in path[1:]:
         value = member(value, name)
     return plain(value)
+
+
+# Hints for names that a GitHub workflow would understand, or would read as an empty string.
+
+
+def hint_for_result_field(step: str, name: object) -> str | None:
+    """The hint for reading `name`, which is not a field, from the result that `step` spells."""
+    hint = _HINTS_BY_FIELD.get(str(name))
+    return hint and hint.format(step=step)
+
+
+def hint_for_optional(path: Sequence[str | int], missing_at: int) -> str | None:
+    """The hint for a path that is spelled correctly, but whose value may be absent."""
+    parent = tuple(path[:missing_at])
+    is_output = len(parent) > 2 and parent[0] == "step" and parent[-1] == "outputs"
+    if is_output or parent == ("env",) or parent[:2] == ("github", "event"):
+        # Without the parentheses, a method after it would be read as part of the filter.
+        start = "set it, or " if parent == ("env",) else ""
+        return f"{start}if it may be absent, write `({spelled(path)} | default(''))`"
+    return None
+
+
+def spelled(path: Sequence[str | int]) -> str:
+    """The path as it is written in an expression."""
+    root, *names = path
+    return str(root) + "".join(
+        f".{name}" if re.fullmatch(r"\w+(-+\w+)*", str(name)) else f"[{name!r}]" for name in names
+    )

@@ -1,4 +1,4 @@
-"""What a dotted name means: always data, never a Python attribute."""
+"""Dotted names, and looking them up. A name always means data, never a Python attribute."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,11 @@ from typing import Any, TypeAlias
 
 from ci_parallel.core.values import Json, describe, did_you_mean
 
+# The values that an expression can read, by name: data, views and functions.
 Names: TypeAlias = Mapping[str, Any]
+DottedName: TypeAlias = tuple[str | int, ...]
+# A dotted name, and a fixed string that an expression compares it with.
+Comparison: TypeAlias = tuple[DottedName, str]
 
 
 class Missing(Exception):  # noqa: N818 - a state that `default` covers, not always an error
@@ -16,7 +20,10 @@ class Missing(Exception):  # noqa: N818 - a state that `default` covers, not alw
 
 
 class MissingKey(Missing):
-    """Finding a similar key is slow and `default` discards the message, so it is made on demand."""
+    """A mapping or a result has no such key.
+
+    The message is made on demand, since finding a similar key is slow and `default` discards it.
+    """
 
     def __init__(
         self, name: str, known: Iterable[object], owner: object, message: str = ""
@@ -48,14 +55,25 @@ class View(ABC):
 
     @abstractmethod
     def _field(self, name: str | int) -> Any:
-        """Raises Missing. The underscore hides it from the expression sandbox."""
+        """Return one field, or raise Missing. The underscore hides a method from the sandbox."""
 
     @abstractmethod
-    def _plain(self) -> Json: ...
+    def _plain(self) -> Json:
+        """Return the whole value as JSON data."""
+
+
+def split_path(dotted: str) -> DottedName:
+    return tuple(map(parse_segment, dotted.split(".")))
+
+
+def parse_segment(text: str) -> str | int:
+    """One part of a dotted name, as a number if it can be an index."""
+    is_index = text.isdecimal() and len(text) < 10 and str(int(text)) == text
+    return int(text) if is_index else text
 
 
 def member(value: Any, name: Any) -> Any:
-    """`value.name` or `value[name]`. Raises Missing."""
+    """Look up what a template writes as `value.name` or `value[name]`. Raises Missing."""
     if isinstance(value, View):
         return value._field(name)
     if isinstance(value, dict):

@@ -213,6 +213,10 @@ def test_default_covers_the_response_of_a_skipped_step():
     assert ran.response("b") == "none"
 
 
+def test_an_item_may_be_named_value():
+    assert parse_template("{{ value | upper }}").value({"value": "a"}) == "A"
+
+
 def test_an_item_may_be_named_range():
     run = simulate("[{id: a, for_each: [x, y], as: range, if: range == 'x', run: '0'}]")
     assert (run.statuses["a[0]"], run.statuses["a[1]"]) == ("completed", "skipped")
