@@ -1,4 +1,7 @@
-"""A plan's regular expressions, searched under a time limit. Import it only to compile one."""
+"""A plan's regular expressions, searched under a time limit.
+
+The `regex` library is slow to import, so a plan without a pattern or a schema must not import this.
+"""
 
 import re
 
@@ -27,10 +30,10 @@ _TOKEN = re.compile(
 
 
 class RegularExpression:
-    """Python's syntax, and what JSON Schema takes from JavaScript's, such as `\\p{L}`."""
+    """Accepts Python's syntax, and what JSON Schema takes from JavaScript's, such as `\\p{L}`."""
 
     def __init__(self, source: str) -> None:
-        """Raises ValueError."""
+        """Raises ValueError if the source is not a usable pattern."""
         self._source = source
         self._limit = TimeLimit()
         if _written_out_size(source) > _MOST_ELEMENTS:
@@ -44,7 +47,7 @@ class RegularExpression:
         """Raises StepError when time runs out."""
         seconds = self._limit.seconds + len(text) / _CHARACTERS_PER_SECOND
         try:
-            # The timeout counts every thread's processor time, so the others must not run.
+            # The timeout counts every thread's processor time, so other threads must wait.
             return self._compiled.search(text, concurrent=False, timeout=seconds) is not None
         except (TimeoutError, MemoryError):
             self._limit.lower()
@@ -57,6 +60,7 @@ class RegularExpression:
 
 
 def _translate(token: re.Match[str]) -> str:
+    """Rewrite one token of a pattern in the syntax of the `regex` library."""
     if token["group"]:
         return f"(?P={token['group']})"
     if token["code_point"]:

@@ -86,7 +86,7 @@ def test_contains_is_plain_text(said, status):
     assert simulate(f"[{{run: '1 say {said}', on_result: [{rule}]}}]").status == status
 
 
-def test_a_plan_without_a_pattern_does_not_import_the_regex_package(project):
-    plan = "[{run: echo 1, output_schema: {type: integer}, on_result: [{contains: a, action: continue}]}]"
+def test_a_plan_without_a_pattern_or_a_schema_does_not_import_the_regex_package(project):
+    plan = "[{run: echo 1, on_result: [{contains: a, action: continue}]}]"
     ran = project.run(plan, env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert re.findall(r"\| +(jsonschema|regex)$", ran.stderr, re.MULTILINE) == ["jsonschema"]
+    assert re.findall(r"\| +(msgspec|regex)$", ran.stderr, re.MULTILINE) == ["msgspec"]

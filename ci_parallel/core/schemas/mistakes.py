@@ -1,14 +1,14 @@
-"""What JSON Schema would silently ignore, so that a wrong output passes."""
+"""Finds the parts of a schema that JSON Schema silently ignores, so that a wrong output passes."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 from typing import NamedTuple, TypeAlias
-from urllib.parse import unquote
 
-from jsonschema import Draft7Validator, Draft202012Validator, validators
+from jsonschema import Draft7Validator, Draft202012Validator
 
 from ci_parallel.core.schemas.output import typed_keywords
-from ci_parallel.core.schemas.validation import FORMATS
+from ci_parallel.core.schemas.validation import FORMATS, dialect_of, resolve
 from ci_parallel.core.values import Json, did_you_mean
 
 Location: TypeAlias = tuple[str | int, ...]
@@ -57,18 +57,12 @@ class Mistake(NamedTuple):
 
 
 def find_mistakes(document: Json) -> list[Mistake]:
-    """The document must be a valid schema."""
-    dialect = validators.validator_for(document, default=Draft202012Validator)
-    checked = {*dialect.VALIDATORS}
+    """List the mistakes in a document, which must be a valid schema."""
+    checked = {*dialect_of(document).VALIDATORS}
     checked |= {name for name, other in _READ_WITH.items() if other in checked}
-    schemas = dict(_all_schemas(document))
+    schemas, targets = _all_schemas(document)
     # A key such as OpenAPI's `components` is no mistake if a `$ref` leads into it.
-    parents = {
-        target[:length]
-        for schema in schemas.values()
-        for target, _ in _referenced(schema.get("$ref"), document)
-        for length in range(len(target) + 1)
-    }
+    parents = {target[:length] for target in targets for length in range(len(target) + 1)}
     mistakes = []
     for location, schema in schemas.items():
         for key in schema:
@@ -79,7 +73,9 @@ def find_mistakes(document: Json) -> list[Mistake]:
         if meant := _meant_format(schema.get("format")):
             message = f"the format '{schema['format']}' is unknown, so it checks nothing"
             mistakes.append(Mistake((*location, "format"), message, f"write '{meant}'"))
-    if not mistakes and not any(_checks(key, value, checked) for key, value in document.items()):
+    if not mistakes and not any(
+        _constrains(key, value, checked) for key, value in document.items()
+    ):
         hint = (
             f"describe the fields as in {_EXAMPLE}; for any JSON, write "
             '{type: [object, array, string, number, boolean, "null"]}'
@@ -88,7 +84,7 @@ def find_mistakes(document: Json) -> list[Mistake]:
     return mistakes
 
 
-def _checks(key: str, value: Json, checked: Collection[str]) -> bool:
+def _constrains(key: str, value: Json, checked: Collection[str]) -> bool:
     return value in FORMATS if key == "format" else key in checked and value not in ({}, [])
 
 
@@ -122,22 +118,34 @@ def _unknown_keyword(location: Location, checked: Collection[str]) -> Mistake:
 
 
 def _meant_format(name: Json) -> str | None:
-    """Other formats, such as OpenAPI's `int32` and pydantic's `uuid4`, only describe a value."""
+    """The format of which the name is a misspelling, if any.
+
+    Other unknown formats, such as OpenAPI's `int32` and pydantic's `uuid4`, only describe a value.
+    """
     if not isinstance(name, str) or name in FORMATS or name.rstrip("12345678") == "uuid":
         return None
     guesses = get_close_matches(name.lower(), FORMATS, n=1, cutoff=0.8)
     return guesses[0] if guesses else _OTHER_SPELLINGS.get(name.lower())
 
 
-def _all_schemas(document: Json) -> Iterator[tuple[Location, Json]]:
+def _all_schemas(document: Json) -> tuple[dict[Location, Json], list[Location]]:
+    """Return every schema in the document by its location, and the locations that `$ref`s name."""
+    # `resolve` gives a value but not its place, and a YAML alias puts one value in several places.
+    places = defaultdict(list)
+    for location, value in _values_in_mappings((), document):
+        places[id(value)].append(location)
+    schemas: dict[Location, Json] = {}
+    targets: list[Location] = []
     pending: list[tuple[Location, Json]] = [((), document)]
-    seen = set()
     for location, schema in pending:
-        if isinstance(schema, dict) and location not in seen:
-            seen.add(location)
-            yield location, schema
+        if isinstance(schema, dict) and location not in schemas:
+            schemas[location] = schema
             pending += _subschemas(location, schema)
-            pending += _referenced(schema.get("$ref"), document)
+            if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#/"):
+                target = resolve(document, reference)
+                targets += places[id(target)]
+                pending += [(place, target) for place in places[id(target)]]
+    return schemas, targets
 
 
 def _subschemas(location: Location, schema: Json) -> Iterator[tuple[Location, Json]]:
@@ -145,18 +153,14 @@ def _subschemas(location: Location, schema: Json) -> Iterator[tuple[Location, Js
         if key in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
             yield from (((*location, key, name), inner) for name, inner in value.items())
         elif key in _HOLD_SCHEMAS and isinstance(value, list):
-            yield from (((*location, key, at), inner) for at, inner in enumerate(value))
+            yield from (((*location, key, index), inner) for index, inner in enumerate(value))
         elif key in _HOLD_SCHEMAS:
             yield (*location, key), value
 
 
-def _referenced(reference: Json, document: Json) -> Iterator[tuple[Location, Json]]:
+def _values_in_mappings(location: Location, value: Json) -> Iterator[tuple[Location, Json]]:
     """Only a pointer through mappings can lead to a schema that `_subschemas` does not find."""
-    if not (isinstance(reference, str) and reference.startswith("#/")):
-        return
-    tokens = unquote(reference).split("/")[1:]
-    location = tuple(token.replace("~1", "/").replace("~0", "~") for token in tokens)
-    target = document
-    for name in location:
-        target = target.get(name) if isinstance(target, dict) else None
-    yield location, target
+    yield location, value
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _values_in_mappings((*location, key), inner)

@@ -2,9 +2,9 @@
 
 from collections.abc import Container
 
-from ci_parallel.core.errors import Code, StepError, with_hint
+from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.text import Text, whole
-from ci_parallel.core.values import Json, describe, parse_json
+from ci_parallel.core.values import Json, parse_json
 
 _KEYWORDS_BY_TYPE = {
     "object": (
@@ -26,10 +26,12 @@ _DECIDE_THE_TYPE = frozenset({"type", "enum", "const", "$ref", "$dynamicRef", "$
 class OutputSchema:
     def __init__(self, document: Json) -> None:
         """Raises ValueError if the document is not a usable JSON Schema."""
-        from ci_parallel.core.schemas.validation import Validator
+        # It imports jsonschema, which only a plan with a schema should wait for.
+        from ci_parallel.core.schemas.validation import Validator, check_document
 
+        check_document(document)
         self.document = document
-        self._validator = Validator(document)
+        self._validator = Validator(with_implied_types(document))
 
     @property
     def properties(self) -> dict[str, Json]:
@@ -37,23 +39,8 @@ class OutputSchema:
 
     def check(self, value: Json, *, ignoring: Container[str] = ()) -> None:
         """Raises StepError. Errors beneath the keys in `ignoring` do not count."""
-        from referencing.exceptions import Unresolvable
-
-        try:
-            error = self._validator.best_error(value, ignoring)
-        except (RecursionError, Unresolvable):
-            raise _mismatch("one of its $refs loops or leads nowhere") from None
-        if error:
-            # The whole value may be huge, and cutting it could leave half of a secret.
-            message = error.message.replace(repr(error.instance), describe(error.instance), 1)
-            if error.validator == "format":
-                from ci_parallel.core.schemas.validation import FORMATS
-
-                message += f", such as '{FORMATS[str(error.validator_value)].example}'"
-                message = with_hint(
-                    message, "to accept any string, remove `format` from the schema"
-                )
-            raise _mismatch(f"at {error.json_path}, {message}")
+        if reason := self._validator.find_mismatch(value, ignoring):
+            raise _mismatch(reason)
 
 
 def declared_types(schema: Json) -> set[str]:
@@ -77,6 +64,7 @@ def parse_output(response: Text, schema: OutputSchema | None) -> Json:
 
 
 def looks_structured(text: Text) -> bool:
+    """Whether the text may be a JSON object or list, judging by its ends alone."""
     if isinstance(text, str):
         return text.lstrip("\ufeff \t\r\n")[:1] in ("{", "[")
     head, tail = text.slice(0, 1024), text.slice(max(0, text.size - 1024), text.size)
@@ -92,9 +80,9 @@ def _mismatch(reason: str) -> StepError:
 
 
 def typed_keywords(schema: Json) -> dict[str, str]:
-    """The type that each of its keywords applies to, as far as there is one."""
+    """Map each keyword of the schema that applies to only one type to that type."""
     types = {key: _TYPE_OF_KEYWORD[key] for key in schema if key in _TYPE_OF_KEYWORD}
-    if isinstance(schema.get("required"), bool):  # in draft 3, a property says so of itself
+    if isinstance(schema.get("required"), bool):  # draft 3 writes it in the property's own schema
         del types["required"]
     return types
 

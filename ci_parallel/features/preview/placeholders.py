@@ -3,17 +3,14 @@
 import math
 import re
 import string
-from collections.abc import Iterator
 from contextlib import suppress
-from importlib import import_module
 from itertools import islice
-from typing import Any
-from urllib.parse import unquote
 
 from ci_parallel.core.bounds import PLACEHOLDER
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.patterns import RegularExpression
 from ci_parallel.core.schemas.output import OutputSchema, declared_types, typed_keywords
-from ci_parallel.core.schemas.validation import FORMATS
+from ci_parallel.core.schemas.validation import FORMATS, resolve
 from ci_parallel.core.values import Json
 
 _MOST_TRIES = 50
@@ -22,9 +19,22 @@ _DEEPEST_OPTIONAL = 4
 _DEEPEST = 30
 _LONGEST = 10_000
 
+_PATTERN_TOKEN = re.compile(
+    r"""
+      (?P<look_around> \(\?<?[=!] )
+    | (?P<open> \( (?: \?P?<\w+> | \?[a-zA-Z-]*[:>]? )? )
+    | (?P<repeat> [*+?] | \{(?=[0-9,])(?P<minimum>[0-9]*)(?:,[0-9]*)?\} ) [?+]?
+    | (?P<anchor> [$^] | \\[AbBZz] )
+    | (?P<set> \[\^?\]?(?:\\.|[^]\\])*\] | \. | \\(?:[NpPu]\{[^}]*\}|u\w{4}|x\w{2}|.) )
+    | .
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+_CODE_POINT = re.compile(r"\\[ux]\{?([0-9A-Fa-f]{2,5})")
+
 
 def placeholder_for(schema: OutputSchema) -> Json:
-    """Raises StepError if none is found."""
+    """Build candidates until one passes the schema. Raises StepError if none does."""
     for choice in range(_MOST_TRIES):
         with suppress(StepError, RecursionError):
             value = _Builder(schema.document, choice).build(schema.document, 0)
@@ -35,21 +45,24 @@ def placeholder_for(schema: OutputSchema) -> Json:
 
 
 class _Builder:
-    """`choice` picks among a schema's alternatives. An odd one leaves out all that is optional."""
+    """Builds one candidate.
+
+    `choice` picks among a schema's alternatives, and an odd number leaves out all that is optional.
+    """
 
     def __init__(self, root: Json, choice: int) -> None:
         self._root = root
         self._choice, self._is_minimal = choice // 2, bool(choice % 2)
 
     def build(self, schema: Json, depth: int, position: int = 0) -> Json:
-        """`position` is that in a list, whose elements may have to differ."""
+        """`position` is the value's index in its list, whose elements may have to differ."""
         if depth > _DEEPEST:
             raise RecursionError
         schema = self._flattened(schema)
         if "const" in schema:
             return schema["const"]
-        if given := schema.get("examples") or schema.get("enum"):
-            return given[(self._choice + position) % len(given)]
+        if listed := schema.get("examples") or schema.get("enum"):
+            return listed[(self._choice + position) % len(listed)]
         types = sorted(declared_types(schema) - {"null"}) or _implied_types(schema)
         kind = types[self._choice % len(types)]
         if kind == "object":
@@ -61,9 +74,9 @@ class _Builder:
         return {"boolean": not position % 2, "null": None}.get(kind, _string(schema, position))
 
     def _flattened(self, schema: Json) -> dict[str, Json]:
-        """With its `$ref`, its `allOf` and one of its alternatives merged into it."""
+        """Merge the schema's `$ref`, its `allOf` and one of its alternatives into it."""
         merged = dict(schema) if isinstance(schema, dict) else {}
-        parts = [self._resolved(merged.pop("$ref"))] if "$ref" in merged else []
+        parts = [resolve(self._root, merged.pop("$ref"))] if "$ref" in merged else []
         parts += merged.pop("allOf", ())
         for options in filter(None, (merged.pop("anyOf", None), merged.pop("oneOf", None))):
             parts.append(options[self._choice % len(options)])
@@ -74,14 +87,6 @@ class _Builder:
             if properties or required:
                 merged |= {"properties": properties, "required": required}
         return merged
-
-    def _resolved(self, reference: str) -> Json:
-        target = self._root
-        with suppress(LookupError, TypeError, ValueError):
-            for token in unquote(reference).split("/")[1:]:
-                name = token.replace("~1", "/").replace("~0", "~")
-                target = target[int(name) if isinstance(target, list) else name]
-        return target
 
     def _object(self, schema: Json, depth: int) -> Json:
         properties = schema.get("properties", {})
@@ -99,7 +104,7 @@ class _Builder:
         size = max(schema.get("minItems", 0), len(first), wanted)
         schemas = [*first, *[schema.get("contains", items)] * min(size, _LONGEST)]
         size = min(size, schema.get("maxItems", size))
-        return [self.build(one, depth + 1, at) for at, one in enumerate(schemas[:size])]
+        return [self.build(inner, depth + 1, index) for index, inner in enumerate(schemas[:size])]
 
 
 def _implied_types(schema: Json) -> list[str]:
@@ -107,40 +112,56 @@ def _implied_types(schema: Json) -> list[str]:
 
 
 def _number(schema: Json, position: int, *, is_whole: bool) -> float:
-    """The one nearest to 0, which is also a valid index."""
+    """Pick the allowed number nearest to 0, so that a plan can also use it as an index."""
     step: float = schema.get("multipleOf", 1)
     low = max(schema.get("minimum", -math.inf), schema.get("exclusiveMinimum", -math.inf))
     high = min(schema.get("maximum", math.inf), schema.get("exclusiveMaximum", math.inf))
     start = math.floor(min(max(0, low), high) / step)
     excluded = (schema.get("exclusiveMinimum"), schema.get("exclusiveMaximum"))
     near = ((start + offset) * step for offset in (*range(position + 3), -1))
-    fitting = (one for one in near if low <= one <= high and one not in excluded)
+    fitting = (number for number in near if low <= number <= high and number not in excluded)
     return next(islice(fitting, position, None), 0 if is_whole else (low + high) / 2)
 
 
 def _string(schema: Json, position: int) -> str:
     if known := FORMATS.get(str(schema.get("format"))):
         return known.example
-    text = PLACEHOLDER + str(position or "")
-    with suppress(KeyError, re.error):
-        # The standard library has no public parser for patterns.
-        text = "".join(_matching(import_module("re._parser").parse(schema["pattern"])))
+    pattern = schema.get("pattern")
+    text = PLACEHOLDER + str(position or "") if pattern is None else _short_match(pattern)
     least = min(schema.get("minLength", 0), _LONGEST)
     return text.ljust(least, text[-1:] or "x")[: schema.get("maxLength")]
 
 
-def _matching(pattern: Any) -> Iterator[str]:
-    """The shortest text that matches a parsed pattern, leaving aside any look-around."""
-    for operation, argument in pattern:
-        name = str(operation)
-        if name == "LITERAL":
-            yield chr(argument)
-        elif name in ("ANY", "NOT_LITERAL", "IN"):
-            compiled = import_module("re._compiler").compile(
-                type(pattern)(pattern.state, [(operation, argument)])
-            )
-            yield next((one for one in string.printable if compiled.match(one)), "")
-        elif name.endswith("_REPEAT"):
-            yield "".join(_matching(argument[2])) * min(argument[0], _LONGEST)
-        elif name in ("SUBPATTERN", "BRANCH"):
-            yield from _matching(argument[-1] if name == "SUBPATTERN" else argument[1][0])
+def _short_match(pattern: str) -> str:
+    """Guess a string that matches, from each first alternative and each repeat's minimum count.
+
+    Look-arounds and back-references are ignored, so the caller must check the guess.
+    """
+    # For each open group: whether it adds to the string, and the pieces of each alternative.
+    groups: list[tuple[bool, list[list[str]]]] = [(True, [[]])]
+    for token in _PATTERN_TOKEN.finditer(pattern):
+        alternatives = groups[-1][1]
+        pieces = alternatives[-1]
+        if token["open"] or token["look_around"]:
+            groups.append((not token["look_around"], [[]]))
+        elif token[0] == ")" and len(groups) > 1:
+            is_kept, _ = groups.pop()
+            groups[-1][1][-1].append("".join(alternatives[0]) if is_kept else "")
+        elif token[0] == "|":
+            alternatives.append([])
+        elif token["repeat"] and pieces:
+            count = 1 if token["repeat"] == "+" else int(token["minimum"] or 0)
+            pieces[-1] *= min(count, _LONGEST)
+        elif not token["anchor"]:
+            pieces.append(_character_in(token[0]) if token["set"] else token[0])
+    return "".join(groups[0][1][0])
+
+
+def _character_in(character_set: str) -> str:
+    """Find a character that matches a class such as `[a-z]`, or an escape such as `\\d`."""
+    try:
+        expression = RegularExpression(character_set)
+    except ValueError:  # a back-reference means nothing by itself
+        return ""
+    escaped = "".join(chr(int(digits, 16)) for digits in _CODE_POINT.findall(character_set))
+    return next(filter(expression.search, string.printable + character_set + escaped), "")

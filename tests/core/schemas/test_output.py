@@ -79,6 +79,28 @@ def passes(schema, value):
             {"a": 1},
             {"b": 1},
         ),
+        (
+            {
+                "$id": "urn:derived",
+                "$ref": "urn:base",
+                "$defs": {
+                    "more": {"$dynamicAnchor": "more", "properties": {"a": {}}},
+                    "base": {
+                        "$id": "urn:base",
+                        "$dynamicRef": "#more",
+                        "unevaluatedProperties": False,
+                        "$defs": {"none": {"$dynamicAnchor": "more"}},
+                    },
+                },
+            },
+            {"a": 1},
+            {"b": 1},
+        ),
+        (
+            {"items": {"$id": "urn:old", "$schema": DRAFT_7, "dependencies": {"a": ["b"]}}},
+            [{"a": 1, "b": 1}],
+            [{"a": 1}],
+        ),
         ({"uniqueItems": True}, [1, True, "1", [1], [True], {}, []], [{"a": [1]}, {"a": [1.0]}]),
     ],
 )

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from jsonschema import Draft202012Validator
 
@@ -33,6 +35,26 @@ TREE["properties"] = {"name": {"type": "string"}, "kids": {"type": "array", "ite
 )
 def test_a_placeholder_fits_its_schema(schema):
     Draft202012Validator(schema).validate(placeholder_for(OutputSchema(schema)))
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"^v\d+\.\d+(\.\d+)?(?:-rc\d{1,2})*$",
+        r"^(?P<key>[A-Z]{2,}-[1-9]\d*)\b|^none$",
+        r"^(?!-)[^\s\]/]+?/.{3}\Z",
+        r"(?i)^(a(b|c){2}){2}{id}$",
+        r"^é[а-я][\u4e00-\u9fff]\x41$",
+        r"^(a?)\1[]x]$",
+    ],
+)
+def test_a_placeholder_matches_its_pattern(pattern):
+    assert re.search(pattern, placeholder_for(OutputSchema({"pattern": pattern})))
+
+
+def test_a_pattern_that_is_too_hard_asks_for_examples():
+    with pytest.raises(StepError, match="add `examples`"):
+        placeholder_for(OutputSchema({"pattern": r"^(?=.*[A-Z])\w{8}$"}))
 
 
 def test_a_list_has_an_element_so_that_a_later_loop_runs():
