@@ -18,21 +18,22 @@ SCRIPT_OPTION = re.compile(r"-[a-z]*c[a-z]*")
 
 
 class Placeholder(Struct, frozen=True):
+    """One template in a script, with all that is needed to pass its value safely."""
+
     expression: Expression
-    # What stands in the script instead, around the variable's expansion.
+    # The `%` format that wraps the variable's expansion in the script.
     form: str
-    # The same for each piece of code that the shell parses later, innermost first.
+    # The format for each piece of code that the shell parses later, innermost first.
     later_forms: tuple[str, ...]
-    shown_form: str
     splits_lists: bool
-    checks: "tuple[Check, ...]"
-    list_checks: "tuple[Check, ...]"
+    checks: tuple[Check, ...]
+    list_checks: tuple[Check, ...]
 
     def words(self, names: Names) -> list[str]:
-        """Raises TemplateError for a value that the shell could run as code."""
+        """Evaluate the template. Raises TemplateError if the shell could run the value."""
         value = self.expression.evaluate(names)
         if self.splits_lists and isinstance(value, list):
-            words, checks = [argument(one) for one in value], self.checks + self.list_checks
+            words, checks = [argument(element) for element in value], self.checks + self.list_checks
         else:
             words, checks = [argument(value)], self.checks
         for check in checks:
@@ -51,9 +52,11 @@ class Placeholder(Struct, frozen=True):
 
 
 class BoundScript(Struct, frozen=True):
+    """A script that is ready to run, and the variables that carry its values."""
+
     text: str
     variables: dict[str, str]
-    # As a person would have typed it. For the log and for matching on resume; never run.
+    # The script as a person would have typed it. It is logged and matched on resume, but never run.
     shown: str
 
 
@@ -70,12 +73,12 @@ class Script(Struct, frozen=True):
                 continue
             words = part.words(names)
             text += " ".join([part.reference(word, variables) for word in words])
-            shown += " ".join([_show(word, part.shown_form) for word in words])
+            shown += " ".join([_show(word, part.form) for word in words])
         return BoundScript(text, variables, shown)
 
 
 def argument(value: Json) -> str:
-    """A value as text that a process can be given."""
+    """Convert a value to a string that a process can be given. Raises TemplateError."""
     text = to_text(value)
     if "\0" in text:
         raise TemplateError("a value holds a NUL character, which no command can be given")
@@ -129,13 +132,12 @@ def parse_script(template: Template) -> Script:
     return Script(tuple(parts))
 
 
-def _placeholder(expression: Expression, site: "Site") -> Placeholder:
+def _placeholder(expression: Expression, site: Site) -> Placeholder:
     return Placeholder(
         expression,
         site.quoting.form,
         tuple(quoting.form for quoting in reversed(site.later_quotings)),
-        site.shown_as.form,
-        site.splits_lists,
+        site.quoting is Quoting.WORD,
         tuple(dict.fromkeys(site.checks)),
         tuple(site.list_checks),
     )

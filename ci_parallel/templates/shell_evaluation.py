@@ -15,7 +15,8 @@ from msgspec import Struct, field
 
 from ci_parallel.core.structs import replace
 
-MARKER = "\0"  # no script can hold one
+# This stands for each template while a script is read. No script can contain it.
+MARKER = "\0"
 
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
 _ASSIGNMENT = re.compile(r"(?P<target>[^=\[]*?(?:\[.*?\])?)\+?=", re.DOTALL)
@@ -24,17 +25,16 @@ _COMPARISONS = frozenset({"-eq", "-ne", "-lt", "-le", "-gt", "-ge"})
 _OPTIONS = {"read": "adinNptu", "mapfile": "dnOsuCc", "wait": "p", "compgen": "oAGWFCXPSV"}
 
 
-# The words of a script, and what is known about each template in them.
-
-
 class Quoting(Enum):
+    """How a template is quoted in a script."""
+
     WORD = auto()  # unquoted, and a whole word
     BARE = auto()  # unquoted, but a part of a word or the target of a redirection
     DOUBLE = auto()  # also here-documents and arithmetic, which expand in the same way
     SINGLE = auto()
     ANSI = auto()  # $'…'
     COMMENT = auto()
-    # The rest cannot carry a value.
+    # A template cannot stand in the remaining places, whose values complete the error message.
     QUOTED_HEREDOC = "in a quoted here-document, where no variable is expanded"
     DELIMITER = "as a here-document's delimiter"
     ESCAPED = "straight after a backslash or a '$'"
@@ -46,7 +46,7 @@ class Quoting(Enum):
 
     @property
     def form(self) -> str:
-        """What must stand around a variable's expansion here, for it to give exactly one word."""
+        """A `%` format that wraps a variable's expansion so that it gives exactly one word."""
         return _FORMS.get(self, '"%s"')
 
 
@@ -91,23 +91,19 @@ class Check(Enum):
 
 
 class Site(Struct):
-    """One template in a script."""
+    """The place of one template in a script, and the checks that its value must pass."""
 
     quoting: Quoting
-    # The quoting with which its value is written in the log and in the resume fingerprint.
-    shown_as: Quoting
     checks: list[Check] = field(default_factory=list)
-    # For the elements of a list, whose extra words may land in places of another kind.
+    # These apply only to a list's elements, whose extra words may land in places of another kind.
     list_checks: list[Check] = field(default_factory=list)
     # Its quoting in each piece of code that the shell parses later, such as a trap's action.
     later_quotings: list[Quoting] = field(default_factory=list)
 
-    @property
-    def splits_lists(self) -> bool:
-        return self.quoting is Quoting.WORD and self.shown_as is Quoting.WORD
-
 
 class Use(Struct, frozen=True):
+    """A template's value, or something made from it, at an offset within a word."""
+
     offset: int
     site: Site
     # False where the word gets only something made from the value, such as a command's output.
@@ -130,7 +126,7 @@ class Word(Struct):
         self.text += MARKER
 
     def add_expansion(self, sites: list[Site], name: str = "_") -> None:
-        self.uses += [Use(len(self.text), one, is_direct=False) for one in sites]
+        self.uses += [Use(len(self.text), site, is_direct=False) for site in sites]
         self.text += f"${name}"
 
     def extend(self, other: "Word") -> None:
@@ -138,19 +134,16 @@ class Word(Struct):
         self.text += other.text
 
     def require(self, check: Check) -> None:
-        """A value that only feeds a command may be any ordinary text, such as a file's name."""
+        """Add the check to each value in the word.
+
+        A value that only feeds a command may be any ordinary text, such as a file's name.
+        """
         for use in self.uses:
             use.site.checks.append(check if use.is_direct else Check.NO_SUBSTITUTION)
 
     def require_of_lists(self, check: Check) -> None:
         for use in self.uses:
             use.site.list_checks.append(check)
-
-
-# Finds the places where bash evaluates a value again, however well that value is quoted.
-#
-# Nearly all of them come down to one rule: a subscript is expanded when it is evaluated, so
-# `a[$(command)]` runs the command wherever bash wants a number or the name of a variable.
 
 
 class _Assignment(NamedTuple):
@@ -161,7 +154,7 @@ class _Assignment(NamedTuple):
 
 
 class Evaluations:
-    """Is told what a script does, and adds checks to the templates that need them.
+    """The scanner reports here what a script does, and this adds checks to its templates.
 
     What is known about a variable holds for the whole script, since a function or a loop can run
     an earlier line after a later one. So the checks that depend on it wait for `finish`.
@@ -187,7 +180,7 @@ class Evaluations:
         self._evaluated.add(name)
 
     def subscript(self, name: str, word: Word, as_key: Check = Check.NO_SUBSTITUTION) -> None:
-        """`as_key` applies if the array turns out to be associative."""
+        """Note a subscript. The check `as_key` applies if the array turns out to be associative."""
         self._attributes[name].add("a")
         self._subscripts.append((name, word, as_key))
 
@@ -200,7 +193,7 @@ class Evaluations:
             self.assign(name, element)
 
     def variable(self, word: Word) -> str:
-        """A word that names a variable or one of its elements. Returns the name."""
+        """Check a word that names a variable or one of its elements, and return the name."""
         name = word.text.partition("[")[0]
         word[: len(name)].require(Check.NAME)
         if name != word.text:
@@ -208,7 +201,7 @@ class Evaluations:
         return name
 
     def conditional(self, words: list[Word]) -> None:
-        """What stands between `[[` and `]]`."""
+        """Check the words between `[[` and `]]`."""
         for left, right in pairwise(words):
             if right.text in _COMPARISONS:
                 self.arithmetic(left)
@@ -218,7 +211,7 @@ class Evaluations:
                 self.variable(right)
 
     def command(self, words: list[Word], here_strings: list[Word]) -> None:
-        """A simple command, without its assignments and redirections."""
+        """Check a simple command, given without its assignments and redirections."""
         while words and words[0].text in ("command", "builtin", "coproc"):
             _, words = _parse_options(words[1:])
         if not words:
@@ -315,7 +308,7 @@ class Evaluations:
             name = self.variable(word)
             if builtin == "mapfile" or "a" in options:
                 self._attributes[name].add("a")
-            self._assignments += [_Assignment(name, one, is_partial=True) for one in here_strings]
+            self._assignments += [_Assignment(name, text, is_partial=True) for text in here_strings]
         if "C" in options:
             self.code.append(options["C"])
 
@@ -323,7 +316,7 @@ class Evaluations:
         options, operands = _parse_options(arguments, "v")
         if "v" in options:
             name = self.variable(options["v"])
-            self._assignments += [_Assignment(name, one, is_partial=True) for one in operands]
+            self._assignments += [_Assignment(name, word, is_partial=True) for word in operands]
         if operands and "-" not in options:
             text = operands[0].text
             operands[0][: len(text) - len(text.lstrip(MARKER))].require(Check.NO_OPTION)
@@ -348,17 +341,17 @@ class Evaluations:
 def _parse_options(
     words: list[Word], with_argument: str = ""
 ) -> tuple[dict[str, Word], list[Word]]:
-    """A builtin's options by letter, with their arguments, and its operands. `--` is "-"."""
+    """Split a builtin's words into options, by letter, and operands. `--` has the key "-"."""
     options: dict[str, Word] = {}
     rest = list(words)
     while rest and len(rest[0].text) > 1 and rest[0].text[0] in "-+" and "-" not in options:
         word = rest.pop(0)
         if word.text[0] == "+" and with_argument:
             return options, [word, *rest]
-        for at, letter in enumerate(word.text[1:], 1):
-            word[at : at + 1].require(Check.NAME)
+        for index, letter in enumerate(word.text[1:], 1):
+            word[index : index + 1].require(Check.NAME)
             if letter in with_argument:
-                argument = word[at + 1 :] if word.text[at + 1 :] or not rest else rest.pop(0)
+                argument = word[index + 1 :] if word.text[index + 1 :] or not rest else rest.pop(0)
                 argument.require_of_lists(Check.NO_SUBSTITUTION)
                 options[letter] = argument
                 break

@@ -1,7 +1,7 @@
 """Reads a script as the shell would, to learn how each template in it is quoted and used.
 
 Values always travel in variables, so a misread quote can split a word but never run one. The places
-where the shell evaluates a variable's content are the concern of `evaluation`.
+where the shell evaluates a variable's content are found by `shell_evaluation`.
 """
 
 import re
@@ -41,11 +41,11 @@ class _Command(Struct):
 
 
 def find_sites(pieces: Sequence[str]) -> list[Site]:
-    """What stands between each piece of a script and the next."""
+    """Describe the site of each template in a script, given the pieces of text around them."""
     evaluations = Evaluations()
-    found = _scan(MARKER.join(pieces), evaluations)
+    sites = _scan(MARKER.join(pieces), evaluations)
     _scan_later_code(evaluations)
-    return found
+    return sites
 
 
 def has_pipeline(script: str) -> bool:
@@ -60,7 +60,7 @@ def has_pipeline(script: str) -> bool:
 def _scan(text: str, evaluations: Evaluations) -> list[Site]:
     scanner = _Scanner(text, evaluations)
     scanner.commands()
-    return scanner.found
+    return scanner.sites
 
 
 def _scan_later_code(evaluations: Evaluations) -> None:
@@ -83,13 +83,13 @@ def _scan_later_code(evaluations: Evaluations) -> None:
 
 
 class _Scanner:
-    """Each method reads one construct. Those that are given a word add to it what they read."""
+    """Each method reads one construct. A method that is given a word appends what it reads."""
 
     def __init__(self, text: str, evaluations: Evaluations) -> None:
         self.text = text
-        self.at = 0
+        self.position = 0
         self.evaluations = evaluations
-        self.found: list[Site] = []
+        self.sites: list[Site] = []
         self.heredocs: list[_Heredoc] = []
 
     def commands(self, *, in_parentheses: bool = False) -> None:
@@ -122,10 +122,10 @@ class _Scanner:
             elif self.take("\n"):
                 self.heredoc_bodies()
             else:
-                self.at += 1
+                self.position += 1
 
     def command(self) -> list[Word]:
-        """Up to the operator that ends a simple command."""
+        """Read a simple command, up to the operator that ends it."""
         command = _Command()
         while char := self.peek():
             if self.match(_BLANKS):
@@ -186,30 +186,30 @@ class _Scanner:
     def conditional(self) -> None:
         words = []
         while self.skip_space():
-            start = self.at
+            start = self.position
             words.append(self.word_or_operator())
-            if self.text[start : self.at] == "]]":
+            if self.text[start : self.position] == "]]":
                 break
         self.evaluations.conditional(words)
 
     def skip_space(self) -> bool:
-        """Pass blanks, line breaks and comments. Returns whether any text is left."""
+        """Skip blanks, line breaks and comments. Returns whether any text is left."""
         while True:
             if self.take("\n"):
                 self.heredoc_bodies()
-            elif self.peek() == "#" and self.text[self.at - 1] in " \t\n":
+            elif self.peek() == "#" and self.text[self.position - 1] in " \t\n":
                 self.comment()
             elif not self.match(_BLANKS):
                 return bool(self.peek())
 
     def comment(self) -> None:
         self.literal(Word(), until="\n", quoting=Quoting.COMMENT)
-        self.at -= 1
+        self.position -= 1
 
     def word_or_operator(self) -> Word:
-        start = self.at
+        start = self.position
         word = self.word()
-        self.at = max(self.at, start + 1)
+        self.position = max(self.position, start + 1)
         return word
 
     def word(self) -> Word:
@@ -218,7 +218,7 @@ class _Scanner:
             if self.take("<(") or self.take(">(") or self.take_pattern_group(word):
                 self.substitution(word)
             elif char == "(" and (array := _ARRAY_START.fullmatch(word.text)):
-                self.at += 1
+                self.position += 1
                 self.array(array[1])
             elif char in _WORD_ENDS:
                 break
@@ -229,7 +229,7 @@ class _Scanner:
         return word
 
     def take_pattern_group(self, word: Word) -> bool:
-        """The parenthesis of an extended glob such as `@(a|b)`, which does not end the word."""
+        """Take the parenthesis of an extended glob such as `@(a|b)`, which continues the word."""
         return word.text.endswith(("@", "*", "+", "?")) and self.take("(")
 
     def unquoted(self, word: Word) -> None:
@@ -250,15 +250,15 @@ class _Scanner:
                 self.expansion(word, Quoting.DOUBLE)
 
     def expansion(self, word: Word, quoting: Quoting) -> None:
-        """One character, or all of the substitution that it opens."""
+        """Read one character, or the whole substitution that it opens."""
         char = self.peek()
         if char == MARKER:
             word.add_value(self.site(quoting))
         elif char not in "\\$`":
             word.text += char
-            self.at += 1
-        elif self.text.startswith(("\\" + MARKER, "$" + MARKER), self.at):
-            self.at += 1
+            self.position += 1
+        elif self.text.startswith(("\\" + MARKER, "$" + MARKER), self.position):
+            self.position += 1
             word.add_value(self.site(Quoting.ESCAPED))
         elif self.take("\\"):
             self.escaped(word, quoting)
@@ -269,7 +269,7 @@ class _Scanner:
 
     def escaped(self, word: Word, quoting: Quoting) -> None:
         char = self.peek()
-        self.at += 1
+        self.position += 1
         if quoting is Quoting.DOUBLE and char not in '$`"\\\n':
             word.text += "\\"
         if char != "\n":
@@ -290,26 +290,21 @@ class _Scanner:
             word.text += "0"
         else:
             word.text += "$"
-            self.at += 1
+            self.position += 1
 
     def substitution(self, word: Word) -> None:
-        before = len(self.found)
+        before = len(self.sites)
         self.commands(in_parentheses=True)
-        word.add_expansion(self.found[before:])
+        word.add_expansion(self.sites[before:])
 
     def backticks(self, word: Word, escapable: str) -> None:
         """The shell finds the closing backtick, removes one level of backslashes, then parses."""
         backticks = self.match(_BACKTICKS)
         assert backticks, "the scanner is at a backtick"
-        written = backticks[1]
-        code = re.sub(rf"\\([{re.escape(escapable)}])", r"\1", written)
-        found = _scan(code, self.evaluations)
-        if code != written:
-            # Stored fingerprints show these values as if the backslashes were still there.
-            for one, as_written in zip(found, _scan(written, Evaluations()), strict=True):
-                one.shown_as = as_written.quoting
-        self.found += found
-        word.add_expansion(found)
+        code = re.sub(rf"\\([{re.escape(escapable)}])", r"\1", backticks[1])
+        sites = _scan(code, self.evaluations)
+        self.sites += sites
+        word.add_expansion(sites)
 
     def parameter(self, word: Word, outer: Quoting) -> None:
         parameter = self.match(_PARAMETER)
@@ -317,10 +312,10 @@ class _Scanner:
         prefix, name = parameter.groups()
         if self.peek() == MARKER:
             word.add_value(self.site(Quoting.PARAMETER))
-        before = len(self.found)
+        before = len(self.sites)
         if self.take("["):
             self.evaluations.subscript(name, self.subscript())
-        elif prefix == "!" or self.text.startswith("@P", self.at):
+        elif prefix == "!" or self.text.startswith("@P", self.position):
             self.evaluations.evaluates(name)
         if operator := self.match(_DEFAULT_OPERATOR):
             default = self.parameter_argument(has_single_quotes=outer is not Quoting.DOUBLE)
@@ -333,7 +328,7 @@ class _Scanner:
             self.arithmetic("{", "}")
         else:
             self.parameter_argument(has_single_quotes=True)
-        word.add_expansion(self.found[before:], "_" if prefix == "#" else name or "_")
+        word.add_expansion(self.sites[before:], "_" if prefix == "#" else name or "_")
 
     def parameter_argument(self, *, has_single_quotes: bool) -> Word:
         word = Word()
@@ -347,7 +342,7 @@ class _Scanner:
         while char := self.peek():
             depth += (char == "[") - (char == "]")
             if not depth:
-                self.at += 1
+                self.position += 1
                 break
             self.unquoted(word)
         return word
@@ -365,13 +360,14 @@ class _Scanner:
     def literal(self, word: Word, until: str, quoting: Quoting) -> None:
         while (char := self.peek()) and char != until:
             escapes = char == "\\" and quoting is Quoting.ANSI
-            self.at += escapes
+            if escapes:
+                self.position += 1
             if self.peek() == MARKER:
                 word.add_value(self.site(Quoting.ESCAPED if escapes else quoting))
             else:
                 word.text += self.peek()
-                self.at += 1
-        self.at += 1
+                self.position += 1
+        self.position += 1
 
     def heredoc_operator(self, operator: re.Match[str]) -> None:
         word = operator[2]
@@ -384,49 +380,51 @@ class _Scanner:
         for delimiter, quoted, strips_tabs in heredocs:
             indent = r"\t*" if strips_tabs else ""
             closing = re.compile(rf"^{indent}{re.escape(delimiter)}$|\Z", re.MULTILINE)
-            end = closing.search(self.text, min(self.at, len(self.text)))
+            end = closing.search(self.text, min(self.position, len(self.text)))
             assert end, "the pattern matches the end of any text"
-            body = self.text[self.at : end.start()]
+            body = self.text[self.position : end.start()]
             if quoted:
                 self.unusable_sites(body, Quoting.QUOTED_HEREDOC)
             else:
                 scanner = _Scanner(body, self.evaluations)
                 while scanner.peek():
                     scanner.expansion(Word(), Quoting.DOUBLE)
-                self.found += scanner.found
+                self.sites += scanner.sites
             self.unusable_sites(end[0], Quoting.DELIMITER)
-            self.at = end.end() + 1
+            self.position = end.end() + 1
 
     def stands_alone(self) -> bool:
-        before, after = self.text[: self.at], self.text[self.at + 1 : self.at + 2]
+        """Whether the template at this position is a whole word, and no redirection's target."""
+        before, after = self.text[: self.position], self.text[self.position + 1 : self.position + 2]
         redirected = before.rstrip(" \t").endswith(("<", ">", ">&", ">|"))
         ends = _WORD_ENDS + "`"
         return before[-1:] in ends and after in ends and not redirected
 
     def site(self, quoting: Quoting) -> Site:
-        self.found.append(Site(quoting, shown_as=quoting))
-        self.at += 1
-        return self.found[-1]
+        self.sites.append(Site(quoting))
+        self.position += 1
+        return self.sites[-1]
 
     def unusable_sites(self, text: str, quoting: Quoting) -> None:
-        self.found += [Site(quoting, shown_as=quoting) for _ in range(text.count(MARKER))]
+        self.sites += [Site(quoting) for _ in range(text.count(MARKER))]
 
     def peek(self) -> str:
-        return self.text[self.at : self.at + 1]
+        return self.text[self.position : self.position + 1]
 
     def take(self, token: str) -> bool:
-        found = self.text.startswith(token, self.at)
-        self.at += len(token) * found
-        return found
+        if not self.text.startswith(token, self.position):
+            return False
+        self.position += len(token)
+        return True
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        found = pattern.match(self.text, self.at)
-        self.at = found.end() if found else self.at
-        return found
+        if match := pattern.match(self.text, self.position):
+            self.position = match.end()
+        return match
 
 
 def _opens_body(words: list[Word], word: Word) -> bool:
-    """As in `function f {`, `coproc NAME {` and `for x do`, where no `;` comes first."""
+    """Whether the word opens a body with no `;` before it, as in `function f {` or `for x do`."""
     if word.text == "{":
         return words[0].text in ("function", "coproc")
     return word.text == "do" and words[0].text in ("for", "select")

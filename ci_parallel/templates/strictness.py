@@ -1,6 +1,7 @@
 """Errors for the places where a string would silently be taken for a boolean or a number.
 
 Outputs, variables and the cells of a table are always strings, so this mistake is easily made.
+Comparing a result's `status` or `error.code` with a string that it never is, is an error too.
 """
 
 import operator
@@ -17,6 +18,7 @@ from ci_parallel.core.values import as_typed, describe, one_of, to_text
 # The strings that the current expression puts in place of a missing value, as `default('')` does.
 FALLBACKS: ContextVar[frozenset[str]] = ContextVar("fallbacks", default=frozenset())
 
+# The fields of a result that have only a few possible values.
 FIELD_VALUES: dict[tuple[str | int, ...], type[StrEnum]] = {
     ("status",): Status,
     ("error", "code"): Code,
@@ -35,11 +37,45 @@ _ORDERS = {"lt": operator.lt, "lteq": operator.le, "gt": operator.gt, "gteq": op
 _TO_NUMBER = "convert the string with `| int` or `| float`"
 
 
-# A result's `status` and `error.code` have few values. Comparing with another is a mistake.
+def condition(value: _Value) -> _Value:
+    """Pass on a value whose truth is about to be tested, unless it is a string such as "false"."""
+    if isinstance(value, str) and _SPELLS_FALSE.fullmatch(value):
+        raise TemplateError(
+            f"the string {describe(value)} would count as true; compare it with a string, "
+            "as in `… == 'true'` or `… != ''`, or parse it with `| fromjson`"
+        )
+    return value
+
+
+def compare(left: Any, name: str, right: Any) -> bool:
+    """Apply the operator that Jinja2 calls `name`. Raises TemplateError."""
+    if name in _ORDERS:
+        return _in_order(left, _ORDERS[name], right)
+    if name in ("in", "notin"):
+        return _is_in(left, right) == (name == "in")
+    check_comparable(left, right)
+    return bool(left == right if name == "eq" else left != right)
+
+
+def check_comparable(left: object, right: object) -> None:
+    """Raises TemplateError for two values that look alike, but can never be equal."""
+    _check_possible(left, right)
+    _check_possible(right, left)
+    text, other = (left, right) if isinstance(left, str) else (right, left)
+    if not _is_lookalike(text, other):
+        return
+    if isinstance(other, bool):
+        kind, fix = "boolean", "write true or false in quotes only beside a string"
+    else:
+        kind, fix = "number", f"{_TO_NUMBER}, or the number with `| string`"
+    raise TemplateError(
+        f"the {kind} {to_text(other)} is compared with the string {describe(text)}, "
+        f"and a string never equals a {kind}; {fix}"
+    )
 
 
 def why_never(values: type[StrEnum], text: str) -> tuple[str, str] | None:
-    """The message and the hint, if the text is none of the values."""
+    """Return a message and a hint if the text is none of the enum's values."""
     known = [str(value) for value in values]
     if text in known:
         return None
@@ -54,7 +90,7 @@ def why_never(values: type[StrEnum], text: str) -> tuple[str, str] | None:
     )
 
 
-def check_possible(value: Any, text: Any) -> None:
+def _check_possible(value: object, text: object) -> None:
     """Raises TemplateError if the value is a status or a code, and the text cannot be one."""
     if not (isinstance(value, Status | Code) and isinstance(text, str)) or text in FALLBACKS.get():
         return
@@ -62,49 +98,8 @@ def check_possible(value: Any, text: Any) -> None:
         raise TemplateError("; ".join(mistake))
 
 
-# Errors for the places where a string would silently be taken for a boolean or a number.
-#
-# Outputs, variables and the cells of a table are always strings, so this mistake is easily made.
-
-
-def condition(value: _Value) -> _Value:
-    """Returns a value whose truth is about to be tested. Raises TemplateError."""
-    if isinstance(value, str) and _SPELLS_FALSE.fullmatch(value):
-        raise TemplateError(
-            f"the string {describe(value)} would count as true; compare it with a string, "
-            "as in `… == 'true'` or `… != ''`, or parse it with `| fromjson`"
-        )
-    return value
-
-
-def compare(left: Any, name: str, right: Any) -> bool:
-    """`name` is Jinja2's for the operator. Raises TemplateError."""
-    if name in _ORDERS:
-        return _in_order(left, _ORDERS[name], right)
-    if name in ("in", "notin"):
-        return _is_in(left, right) == (name == "in")
-    check_comparable(left, right)
-    return bool(left == right if name == "eq" else left != right)
-
-
-def check_comparable(left: Any, right: Any) -> None:
-    """Raises TemplateError for two values that look alike, but can never be equal."""
-    check_possible(left, right)
-    check_possible(right, left)
-    text, other = (left, right) if isinstance(left, str) else (right, left)
-    if not _is_lookalike(text, other):
-        return
-    if isinstance(other, bool):
-        kind, fix = "boolean", "write true or false in quotes only beside a string"
-    else:
-        kind, fix = "number", f"{_TO_NUMBER}, or the number with `| string`"
-    raise TemplateError(
-        f"the {kind} {to_text(other)} is compared with the string {describe(text)}, "
-        f"and a string never equals a {kind}; {fix}"
-    )
-
-
-def _is_lookalike(text: Any, other: Any) -> bool:
+def _is_lookalike(text: object, other: object) -> bool:
+    """Whether `text` is a string that spells a value of the type of `other`."""
     if not isinstance(text, str) or not isinstance(other, int | float):
         return False
     if isinstance(other, bool):
@@ -138,9 +133,9 @@ def _is_in(value: Any, container: Any) -> bool:
     if isinstance(container, list | tuple | dict):
         if isinstance(value, StrEnum):
             for element in container:
-                check_possible(value, element)
+                _check_possible(value, element)
         elif container and all(isinstance(element, StrEnum) for element in container):
-            check_possible(next(iter(container)), value)
+            _check_possible(next(iter(container)), value)
     if value in container:
         return True
     if isinstance(container, list | tuple | dict) and isinstance(value, str | int | float):
@@ -150,8 +145,11 @@ def _is_in(value: Any, container: Any) -> bool:
     return False
 
 
-def _check_elements(value: str | float, elements: Iterable[Any]) -> None:
-    """A list that has both spellings, such as `[true, 'true']`, is meant for either type."""
+def _check_elements(value: str | float, elements: Iterable[object]) -> None:
+    """Raises TemplateError if the value missed the list only because of its type.
+
+    A list that has both spellings, such as `[true, 'true']`, is meant for either type.
+    """
     if isinstance(value, str):
         if not _SPELLS_NUMBER.fullmatch(value) and not _SPELLS_BOOLEAN.fullmatch(value):
             return

@@ -1,4 +1,4 @@
-"""Text with `{{ expressions }}` in it. Parsed once; a value is never expanded again."""
+"""Strings with `{{ expressions }}` in them. Each is parsed once, so a value is never expanded."""
 
 import re
 from collections.abc import Iterator
@@ -77,11 +77,13 @@ def parse_template(source: str) -> Template:
 
 def _find_expressions(source: str) -> Iterator[tuple[int, int]]:
     end = 0
-    speaks_go = "{{" in source and _GO_TEMPLATE.search(source)
+    has_go_template = "{{" in source and _GO_TEMPLATE.search(source)
     while (start := source.find("{{", end)) >= 0:
         while source.startswith("{{{", start):
             start += 1
-        if speaks_go and (_GO_TEMPLATE.match(source, start) or _GO_KEYWORD.match(source, start)):
+        if has_go_template and (
+            _GO_TEMPLATE.match(source, start) or _GO_KEYWORD.match(source, start)
+        ):
             end = start + 2
         else:
             end = _closing_braces(source, start) + 2
@@ -100,7 +102,7 @@ def _closing_braces(source: str, start: int) -> int:
     raise TemplateSyntaxError("this '{{' is never closed", source[start:].splitlines()[0])
 
 
-def render(data: Any, names: Names) -> Json:
+def render(data: object, names: Names) -> Json:
     """JSON data with each template in it replaced by its value."""
     if isinstance(data, Template):
         return data.value(names)
@@ -112,15 +114,13 @@ def render(data: Any, names: Names) -> Json:
 
 
 def render_list(data: Any, names: Names) -> list[Json]:
-    """For a list in which a template may give a list of its own."""
+    """Render a list, and splice in the elements of each template that gives a list of its own."""
     values = render(list(data), names)
-    return [one for value in values for one in (value if isinstance(value, list) else [value])]
-
-
-# URL templates, in which a value cannot change the URL's structure.
+    return [leaf for value in values for leaf in (value if isinstance(value, list) else [value])]
 
 
 def render_url(template: Template, names: Names) -> str:
+    """Fill in a URL, encoding each value so that it cannot change the URL's structure."""
     url = ""
     path_values: list[tuple[int, int]] = []
     for position, part in enumerate(template.parts):
@@ -150,8 +150,9 @@ def _is_in_host(text: str, before: str) -> bool:
 
 
 def _check_segments(url: str, start: int, end: int) -> None:
-    """Looks at whole segments, since a value can complete one: `{{ name }}.{{ extension }}`.
+    """Reject a value, at `url[start:end]`, that makes a segment of the path `.` or `..`.
 
+    Whole segments are checked, since a value can complete one: `{{ name }}.{{ extension }}`.
     Encoding the dots is no help, because servers read %2E as '.' too.
     """
     boundary = _SEGMENT_END.search(url, end)

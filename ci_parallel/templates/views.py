@@ -1,4 +1,4 @@
-"""Results as templates see them."""
+"""Results as templates see them: which fields each kind has, and how each field is read."""
 
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
@@ -33,56 +33,6 @@ from ci_parallel.templates.lookup import (
 _NO_ATTEMPT = AttemptOutput()
 
 
-# Stored values that lack a part. A template may read what is left whole, and nothing else.
-
-
-def usable_output(result: Result) -> Any:
-    try:
-        return output_of(result)
-    except MaskedError:
-        return guarded(output_of(result, as_stored), result.key, "output")
-
-
-def usable_item(result: Result) -> Any:
-    item = result.item
-    return (
-        guarded(item.value, result.key, "item") if item and item.is_altered else item and item.value
-    )
-
-
-def usable(value: Json, result: Result, field: str) -> Any:
-    """`value` is from that field of the job's record."""
-    is_listed = result.last_attempt and field in result.last_attempt.altered
-    return guarded(value, result.key, field.removeprefix("kept_")) if is_listed else value
-
-
-def guarded(value: Json, key: str, field: str) -> Any:
-    """`value` is, or is within, that field of that step's result. Raises StepError."""
-    if not is_altered(value):
-        return value
-    if isinstance(value, dict | list):
-        return _Altered(value, key, field)
-    raise MaskedError(key, field)
-
-
-class _Altered(View):
-    def __init__(self, value: Json, key: str, field: str) -> None:
-        self._value = value
-        self._where = key, field
-
-    def _field(self, name: str | int) -> Any:
-        return guarded(member(self._value, name), *self._where)
-
-    def _plain(self, *ignored: object) -> Json:
-        raise MaskedError(*self._where)
-
-    __bool__ = __contains__ = __eq__ = __iter__ = __len__ = __str__ = _plain
-    __hash__ = object.__hash__
-
-
-# Results as templates see them.
-
-
 class ResultView(View):
     """A name means a field of the result, or else a member, or else a key of its output."""
 
@@ -111,24 +61,25 @@ class ResultView(View):
     def _look_up(self, name: str | int) -> Any:
         if name in self._own_fields():
             return _GETTERS[str(name)](self)
-        return self._short_form(name)
+        return self._member_or_output_key(name)
 
     def _own_fields(self) -> frozenset[str]:
         result = self._result
         fields = fields_of(result.kind, in_loop=bool(result.item))
-        added = {
+        # These fields exist only on a step that uses the matching feature.
+        optional = {
             "rounds": result.rounds is not None,
             "changes": result.changes is not None,
             "completed": result.winners is not None,
             "runner": result.runner is not None,
             "left_out": result.left_out is not None,
         }
-        return fields.union(name for name in added if added[name])
+        return fields.union(name for name, is_present in optional.items() if is_present)
 
-    def _of(self, result: Result) -> "ResultView":
+    def _view_of(self, result: Result) -> "ResultView":
         return ResultView(result, self._files)
 
-    def _short_form(self, name: str | int) -> Any:
+    def _member_or_output_key(self, name: str | int) -> Any:
         result = self._result
         members = {} if result.kind in LIST_KINDS else self._steps()
         if str(name) in members:
@@ -175,17 +126,17 @@ class ResultView(View):
         return response
 
     def _steps(self) -> "Steps":
-        return Steps({one.step_id: self._of(one) for one in self._result.members})
+        return Steps({inner.step_id: self._view_of(inner) for inner in self._result.members})
 
-    def _having(self, status: Status) -> list["ResultView"]:
+    def _members_with(self, status: Status) -> list["ResultView"]:
         members = self._result.members
-        return [self._of(one) for one in members if one.status is status]
+        return [self._view_of(inner) for inner in members if inner.status is status]
 
     def _completed(self) -> list["ResultView"]:
         if self._result.winners is None:
-            return self._having(Status.COMPLETED)
-        members = {one.key: one for one in self._result.members}
-        return [self._of(members[key]) for key in self._result.winners]
+            return self._members_with(Status.COMPLETED)
+        members = {inner.key: inner for inner in self._result.members}
+        return [self._view_of(members[key]) for key in self._result.winners]
 
     def _file(self) -> str:
         self._response()  # raises if there is none
@@ -217,18 +168,69 @@ class _ChangesView(View):
         return {"files": list(self._changes.files), "patch_file": self._changes.path}
 
 
+# A stored value may have had a secret masked or a part cut out. A template may read the parts of it
+# that are intact, and gets a MaskedError for anything else.
+
+
+def _readable_output(result: Result) -> Any:
+    try:
+        return output_of(result)
+    except MaskedError:
+        return _guarded(output_of(result, as_stored), result.key, "output")
+
+
+def _readable_item(result: Result) -> Any:
+    if not (item := result.item):
+        return None
+    return _guarded(item.value, result.key, "item") if item.is_altered else item.value
+
+
+def _readable(value: Json, result: Result, field: str) -> Any:
+    """Guard a value from `field` of the job's record, if that field was altered when stored."""
+    is_listed = result.last_attempt and field in result.last_attempt.altered
+    return _guarded(value, result.key, field.removeprefix("kept_")) if is_listed else value
+
+
+def _guarded(value: Json, key: str, field: str) -> Any:
+    """Return an intact value, wrap an altered list or mapping, and raise for any other value.
+
+    `key` and `field` name the result and its field for the error.
+    """
+    if not is_altered(value):
+        return value
+    if isinstance(value, dict | list):
+        return _Altered(value, key, field)
+    raise MaskedError(key, field)
+
+
+class _Altered(View):
+    """A list or a mapping whose intact elements can be read, but not the whole."""
+
+    def __init__(self, value: Json, key: str, field: str) -> None:
+        self._value = value
+        self._where = key, field
+
+    def _field(self, name: str | int) -> Any:
+        return _guarded(member(self._value, name), *self._where)
+
+    def _plain(self, *ignored: object) -> Json:
+        raise MaskedError(*self._where)
+
+    __bool__ = __contains__ = __eq__ = __iter__ = __len__ = __str__ = _plain
+    __hash__ = object.__hash__
+
+
 def results_in(steps: Mapping[str, ResultView]) -> dict[str, Result]:
     return {step_id: view._result for step_id, view in steps.items()}
 
 
 def with_result(names: Names, result: Result) -> Names:
-    """The names for a step's own `assert`, `until` or rules."""
+    """Add a step's own result to the names, for its `assert`, `until` or rules."""
     view = ResultView(result, names[FILES])
     return {**names, "result": view, "step": Steps({**names["step"], result.step_id: view})}
 
 
 def is_mistyped_field(name: str) -> bool:
-
     return name not in _GETTERS and bool(get_close_matches(name, _GETTERS, cutoff=0.75))
 
 
@@ -255,31 +257,33 @@ def _as_dict(record: Any) -> Json:
 _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "key": lambda view: view._result.key,
     "index": lambda view: view._result.item and view._result.item.position,
-    "item": lambda view: usable_item(view._result),
-    # The enum, so that a comparison can tell it from other strings.
+    "item": lambda view: _readable_item(view._result),
+    # It stays an enum, so that a comparison can tell it from other strings.
     "status": lambda view: view._result.status,
     "attempts": lambda view: view._result.attempts,
     "launched_at": lambda view: format_moment(view._result.launched_at),
     "completed_at": lambda view: format_moment(view._result.completed_at),
     "response": lambda view: whole(view._response()),
-    "output": lambda view: usable_output(view._result),
+    "output": lambda view: _readable_output(view._result),
     "error": lambda view: _as_dict(view._result.error),
     "usage": lambda view: view._result.usage and view._result.usage.figures,
     "lines": lambda view: _lines(view._field("response")),
     "file": lambda view: view._file(),
     "exit_code": lambda view: view._attempt.exit_code,
-    "stderr": lambda view: usable(whole(view._attempt.stderr or ""), view._result, "stderr"),
-    "outputs": lambda view: usable(dict(view._attempt.outputs or {}), view._result, "outputs"),
+    "stderr": lambda view: _readable(whole(view._attempt.stderr or ""), view._result, "stderr"),
+    "outputs": lambda view: _readable(dict(view._attempt.outputs or {}), view._result, "outputs"),
     "status_code": lambda view: view._attempt.status_code,
-    "headers": lambda view: usable(
+    "headers": lambda view: _readable(
         _parse_headers(view._attempt.headers or ""), view._result, "kept_headers"
     ),
-    "results": lambda view: [view._of(one) for one in view._result.all_members()],
+    "results": lambda view: [view._view_of(inner) for inner in view._result.all_members()],
     "completed": lambda view: view._completed(),
-    "started": lambda view: [view._of(one) for one in view._result.members if one.has_started],
+    "started": lambda view: [
+        view._view_of(inner) for inner in view._result.members if inner.has_started
+    ],
     "flaky": lambda view: view._result.is_flaky,
     "cached": lambda view: view._result.is_cached,
-    "failed": lambda view: view._having(Status.FAILED),
+    "failed": lambda view: view._members_with(Status.FAILED),
     "steps": lambda view: view._steps(),
     "duration_ms": lambda view: view._result.duration_ms,
     "runner": lambda view: view._result.runner,
@@ -288,6 +292,7 @@ _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "rounds": lambda view: view._result.rounds,
     "changes": lambda view: view._result.changes and _ChangesView(view._result.changes),
 }
+# A template can read these by name, but they are left out when a whole result becomes JSON.
 _TEMPLATES_ONLY = frozenset(
     {"lines", "file", "completed", "failed", "started", "headers", "flaky", "cached"}
 )

@@ -153,9 +153,16 @@ def test_in_any_script_a_value_never_becomes_script_text(source):
         ("echo {{ item }} \"{{ item }}\" '{{ item }}'", "a $b", "echo 'a $b' \"a \\$b\" 'a $b'"),
         ("echo {{ item }} # {{ item }}", ["a", "b c"], "echo a 'b c' # "),
         ("trap 'rm \"{{ item }}\"' EXIT", "a b", "trap 'rm \"a b\"' EXIT"),
-        ('echo "`echo \\"{{ item }}\\"`"', "a:b", 'echo "`echo \\"\'a:b\'\\"`"'),
+        ('echo "`echo \\"{{ item }}\\"`"', "a:b", 'echo "`echo \\"a:b\\"`"'),
         ("declare -A m=([{{ item }}]=1)", "a b", "declare -A m=(['a b']=1)"),
     ],
 )
 def test_the_text_that_resume_matches_on_is_stable(source, item, shown):
     assert bind(source, item).shown == shown
+
+
+def test_a_list_is_split_within_nested_backticks():
+    assert list(bind(r"echo `echo \`echo {{ item }}\``", ["a", "b"]).variables.values()) == [
+        "a",
+        "b",
+    ]
