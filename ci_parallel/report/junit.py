@@ -16,22 +16,23 @@ from ci_parallel.core.keys import (
 from ci_parallel.core.results import GROUP_KINDS
 from ci_parallel.core.text import printable
 from ci_parallel.core.values import to_text
-from ci_parallel.report.timeline.model import is_counted, read_timeline
-from ci_parallel.report.timeline.steps import UNFINISHED, UNSTARTED
-from ci_parallel.store.reading import Record
+from ci_parallel.report.timeline.model import Timeline, is_counted, read_timeline
+from ci_parallel.report.timeline.steps import UNFINISHED, UNSTARTED, Row
+from ci_parallel.store.log_records import LogRecord, is_end
 
 _LONGEST_OUTPUT = 16 * 1024
 _LONGEST_NAME = 200
 _NOT_IN_XML = re.compile("[\ud800-\udfff\ufffe\uffff]")
+_TOLERATED = " (tolerated)"
 _TOTALS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def junit_of(directory: Path) -> str:
-    """A suite for each of the plan's own steps. Raises UsageError."""
+    """Returns the XML, with a suite for each of the plan's own steps. Raises UsageError."""
     timeline = read_timeline(directory, _shortened)
     steps = {step["key"]: step for step in (*timeline["jobs"], *timeline["groups"]) if step["key"]}
     root = Element("testsuites", name=_clean(timeline.get("name") or "ci-parallel"))
-    suites: dict[str, list[Record]] = {}
+    suites: dict[str, list[Row]] = {}
     for step in _cases_among(steps):
         suites.setdefault(_outermost(step["key"]), []).append(step)
     for name, cases in suites.items():
@@ -43,25 +44,29 @@ def junit_of(directory: Path) -> str:
     for element in (*root, root):
         _add_totals(element)
     indent(root)
-    # As references, which mean the same in XML and are no workflow commands in a log.
+    # Character references mean the same in XML, but cannot form a workflow command in a log.
     text = tostring(root, "unicode").replace("##[", "##&#91;")
     return '<?xml version="1.0" encoding="UTF-8"?>\n' + re.sub(r"(?m)^(\s*):", r"\1&#58;", text)
 
 
-def _shortened(record: Record) -> Record:
-    record.pop("request", None)
-    for name in ("response", "stderr"):
-        if len(text := record.get(name) or "") > _LONGEST_OUTPUT:
-            record[name] = "…" + text[-_LONGEST_OUTPUT:]
+def _shortened(record: LogRecord) -> LogRecord:
+    if is_end(record):
+        record.pop("request", None)
+        record["response"] = _end_of(record.get("response"))
+        record["stderr"] = _end_of(record.get("stderr"))
     return record
+
+
+def _end_of(text: str | None) -> str | None:
+    return "…" + text[-_LONGEST_OUTPUT:] if text and len(text) > _LONGEST_OUTPUT else text
 
 
 def _outermost(key: str) -> str:
     return (*groups_around(key), key)[0]
 
 
-def _cases_among(steps: dict[str, Record]) -> Iterator[Record]:
-    """The jobs, and each gate or group that failed with an error of its own."""
+def _cases_among(steps: dict[str, Row]) -> Iterator[Row]:
+    """Yields the jobs, and each gate or group that failed with an error of its own."""
     for key, step in steps.items():
         has_own_error = step["status"] == "failed" and step.get("own_fault")
         is_case = step["kind"] not in GROUP_KINDS or has_own_error
@@ -69,14 +74,14 @@ def _cases_among(steps: dict[str, Record]) -> Iterator[Record]:
             yield step
 
 
-def _case(step: Record, steps: dict[str, Record]) -> Element:
+def _case(step: Row, steps: dict[str, Row]) -> Element:
     path = without_rounds(without_indexes(step["key"])).replace("[]", "")
     case = Element("testcase", classname=path.replace("/", "."), name=_name(step, path, steps))
     ran_for = 0 if step["start"] is None else step["end"] - step["start"]
     case.set("time", f"{step.get('duration_ms', ran_for * 1000) / 1000:.3f}")
     status, error = step["status"], step.get("error")
     if status == "failed" and error:
-        message = error["message"] + " (tolerated)" * bool(step.get("tolerated"))
+        message = error["message"] + (_TOLERATED if step.get("tolerated") else "")
         _add_problem(case, "failure", message, error["code"])
     elif status == UNFINISHED:
         _add_problem(case, "error", "it never finished: the run was killed", "CANCELLED")
@@ -89,32 +94,32 @@ def _case(step: Record, steps: dict[str, Record]) -> Element:
         for retry in step["retries"]:
             earlier = SubElement(case, tag, message=_clean(retry["error"]), type="retried")
             SubElement(earlier, "stackTrace").text = _clean(retry["error"])
-    for tag, field in (("system-out", "response"), ("system-err", "stderr")):
-        if step.get(field):
-            SubElement(case, tag).text = _clean(step[field])
+    for tag, text in (("system-out", step.get("response")), ("system-err", step.get("stderr"))):
+        if text:
+            SubElement(case, tag).text = _clean(text)
     return case
 
 
-def _name(step: Record, path: str, steps: dict[str, Record]) -> str:
-    """By its items and not their positions, so that a test keeps its name when others are added."""
-    items = [steps.get(key, {"key": key}) for key in item_keys_in(step["key"])]
-    names = [
-        to_text(item.get("item_key", item.get("item", item.get("about") or item["key"])))[
-            :_LONGEST_NAME
-        ]
-        for item in items
-    ]
-    if step not in items:
+def _name(step: Row, path: str, steps: dict[str, Row]) -> str:
+    """Names a case by its items and not their positions, so that adding items renames no test."""
+    item_keys = list(item_keys_in(step["key"]))
+    names = [_item_name(steps.get(key, {"key": key})) for key in item_keys]
+    if step["key"] not in item_keys:
         names.append(step.get("name") or path.rpartition("/")[2])
     return _clean(" / ".join(names))
 
 
+def _item_name(item: Row) -> str:
+    name = item.get("item_key", item.get("item", item.get("about") or item["key"]))
+    return to_text(name)[:_LONGEST_NAME]
+
+
 def _shows_failure(root: Element) -> bool:
     problems = (*root.iter("failure"), *root.iter("error"))
-    return any(not one.get("message", "").endswith(" (tolerated)") for one in problems)
+    return any(not problem.get("message", "").endswith(_TOLERATED) for problem in problems)
 
 
-def _suite_for_the_run(timeline: Record) -> Element:
+def _suite_for_the_run(timeline: Timeline) -> Element:
     """A run that was stopped or killed must not look green."""
     error = timeline["error"] or {"code": "CANCELLED", "message": "the run never finished"}
     suite = Element("testsuite", name="ci-parallel")

@@ -1,1 +1,1 @@
-"""What a run writes and later runs read: records, the turn log, results, resume and shards."""
+"""What a run writes and later runs read: its output directory, turn log and results."""

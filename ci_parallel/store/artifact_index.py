@@ -1,4 +1,7 @@
-"""`artifacts.jsonl`: which files under `artifacts/` are ours, with what an upload would lose."""
+"""`artifacts.jsonl` lists the files that a run put under `artifacts/`.
+
+It also keeps what an upload would lose, such as their modes.
+"""
 
 import hashlib
 import json
@@ -27,18 +30,18 @@ class Artifact(NamedTuple):
     mode: int
     sha256: str
     masked: bool = False
-    # That of the step, for a file from a worktree, which is gone when a resumed run reuses it.
+    # The step's key, if the file is from a worktree, which is gone when a resumed run reuses it.
     key: str | None = None
 
 
 class IndexWriter:
-    """Any thread may write. Its methods raise OSError."""
+    """Appends to the index, from any thread. Its methods raise OSError."""
 
     def __init__(self, directory: Path) -> None:
         self._path = directory / ARTIFACT_INDEX
         self._lock = threading.Lock()
         self._written = hashlib.sha256()
-        # Of all that it has written, for the turn log. None while that is nothing.
+        # The digest of the index, for the turn log. It is None until a line is written.
         self.sha256: str | None = None
 
     def add(self, artifact: Artifact) -> None:
@@ -59,7 +62,7 @@ class IndexWriter:
             self._append(line | {name: redact(line[name]) for name in texts})
 
     def warn(self, message: str) -> None:
-        """About files that are not here, for `merge` to repeat."""
+        """Stores a warning about files that were not kept, which `merge` repeats."""
         self._append({"warning": message})
 
     def _append(self, fields: Mapping[str, object]) -> None:
@@ -71,7 +74,7 @@ class IndexWriter:
 
 
 def check_unchanged(file: Path, sha256: str) -> None:
-    """For a file of a shard. Raises UsageError."""
+    """Raises UsageError unless a shard's file still has this digest."""
     if sha256_of(file) != sha256:
         raise UsageError(
             f"{file} is missing or has changed; upload all of a shard's directory, hidden files too"
@@ -94,15 +97,15 @@ def read_index(directory: Path) -> dict[str, Artifact]:
 
 
 def read_left_out(directory: Path) -> dict[str, str]:
-    """By path: why a file that `artifacts` names is not here."""
+    """Maps the path of each file that `artifacts` names, but that was not kept, to the reason."""
     left_out: dict[str, str] = {}
     for line in _lines_of(directory):
         left_out.pop(str(line.get("path")), None)
         if "why" in line:
             left_out[str(line["removed"])] = str(line["why"])
         # Version 1 said so only in a warning.
-        elif found := _LEFT_OUT.search(str(line.get("warning"))):
-            left_out.setdefault(found[1], found[2])
+        elif match := _LEFT_OUT.search(str(line.get("warning"))):
+            left_out.setdefault(match[1], match[2])
     return left_out
 
 
@@ -122,7 +125,7 @@ def _lines_of(directory: Path) -> Iterator[dict[str, Json]]:
 
 
 def artifacts_of(shards: Mapping[str, Path]) -> dict[Artifact, Path]:
-    """From each shard's directory, by its name, to each artifact's file. Raises UsageError."""
+    """Finds each artifact's file in the shards' directories, given by name. Raises UsageError."""
     firsts: dict[str, tuple[str, Artifact]] = {}
     conflicts = []
     for shard, directory in shards.items():
@@ -135,4 +138,6 @@ def artifacts_of(shards: Mapping[str, Path]) -> dict[Artifact, Path]:
             f"the artifact {listing(conflicts, most=3)}; "
             "put the item or {{ run.shard.number }} into the file's name"
         )
-    return {one: shards[shard] / ARTIFACTS / path for path, (shard, one) in firsts.items()}
+    return {
+        artifact: shards[shard] / ARTIFACTS / path for path, (shard, artifact) in firsts.items()
+    }

@@ -17,7 +17,7 @@ from ci_parallel.system.logs import Logs
 from ci_parallel.system.redaction import CUT, LateSecrets, Secrets
 
 KEPT_AT_EACH_END = 128 * 1024
-# The fields that hold excerpts.
+# These fields hold excerpts, which may have been cut in the middle of a secret.
 _MAY_BE_CUT = frozenset({"about", "command", "label", "message"})
 
 
@@ -29,20 +29,20 @@ class RecordEncoder:
     def __init__(self, secrets: Secrets, logs: Logs) -> None:
         self.secrets = secrets
         self.logs = logs
-        # Set at the end of a run in which further secrets became known.
+        # The secrets that became known during the run. This is set only at its end.
         self.late: LateSecrets | None = None
-        # By what a message calls a secret: the keys of the answers that resume loses to its mask.
+        # Maps a secret's description to the keys of the answers that resume loses to its mask.
         self._masked_answers: dict[str, dict[str, None]] = {}
-        # By key: those that only a log holds whole.
+        # The answers that only a log holds whole, by key.
         self._long_answers: dict[str, StoredText] = {}
 
     def may_change(self, line: bytes) -> bool:
-        """A quick test, to spare most records the slow walk."""
+        """Whether masking or clipping could change the line. This spares most records `_clean`."""
         is_cut = self.late is not None and CUT in line
         return is_cut or len(line) > MAX_INLINE_BYTES or self.secrets.may_be_in(line)
 
     def encode(self, record: Mapping[str, object], record_type: type) -> bytes:
-        """Changes the record to match, so that the caller can see if it lost its fingerprint."""
+        """Masks and clips the record in place, so the caller can see if it lost its fingerprint."""
         line = dumps(record)
         if not self.may_change(line):
             return line
@@ -53,7 +53,7 @@ class RecordEncoder:
     def _clean(
         self, fields: dict[str, Json], record_type: type, record: dict[str, Json]
     ) -> list[str]:
-        """`fields` is the record itself, or one within it. Returns the names of those changed."""
+        """Masks and clips `fields`, which is `record` or within it. Returns the changed names."""
         treatments, changed = treatments_of(record_type), []
         for name, value in list(fields.items()):
             treatment = treatments.get(name, Treatment.ANSWER)
@@ -82,6 +82,7 @@ class RecordEncoder:
         return changed
 
     def masked_answers(self) -> dict[str, list[str]]:
+        """Lists, for each secret, the answers that cannot be reused because they hold it."""
         for key, text in self._long_answers.items():
             with suppress(StepError):
                 self._note_masked(key, self.secrets.sources_in(chunks_of(text)))
@@ -101,7 +102,7 @@ class RecordEncoder:
         return self.secrets.may_be_in(dumps(value)) and self.secrets.redact_data(value) != value
 
     def read(self, text: Text) -> str:
-        """All of it if it is short enough to store, else its two ends."""
+        """Returns the text whole if it is short enough to store, and otherwise its two ends."""
         if isinstance(text, str):
             return text
         try:
@@ -149,7 +150,10 @@ class RecordEncoder:
 
 
 def _is_wanted_by_resume(record: Mapping[str, Json]) -> bool:
-    """A plain command costs nothing to run again, but a step's rounds are reused only whole."""
+    """Whether masking the record costs an answer that the user should be warned about.
+
+    A plain command costs nothing to run again, but a step's rounds are reused only whole.
+    """
     if "fingerprint" in record:
         return record.get("kind") != Kind.RUN or "reuse" in record or "changes" in record
     return record.get("event") == "step_completed" and is_in_round(record["key"])

@@ -1,33 +1,25 @@
-"""Masks, in what a run has already written, the secrets that became known only afterwards."""
+"""Masks, in what a run has already written, the secrets that became known only afterwards.
+
+All of these functions block, and raise OSError.
+"""
 
 import hashlib
-import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from ci_parallel.core.text import to_bytes
-from ci_parallel.features.resume.carried import CarriedRecord, encoded_parts
-from ci_parallel.store import log_records
+from ci_parallel.features.resume.carried import masked_answer_line as masked_answer_line
 from ci_parallel.store.artifact_index import ARTIFACTS, IndexWriter, read_index
 from ci_parallel.store.encoder import RecordEncoder
-from ci_parallel.store.log_records import ItemsCancelledRecord
-from ci_parallel.store.record import EndRecord
+from ci_parallel.store.log_records import RECORD_TYPES
 from ci_parallel.store.turn_log import numbered
 from ci_parallel.system.files import atomic_write
 from ci_parallel.system.redaction import Secrets, redacted
 
 _CHUNK_BYTES = 1024 * 1024
-# By event. Any other line is the end of a step.
-_RECORD_TYPES: dict[str, type] = {
-    "run_started": log_records.RunStartedRecord,
-    "steps_planned": log_records.PlannedRecord,
-    "step_started": log_records.StartedRecord,
-    "step_retrying": log_records.RetryingRecord,
-    "items_cancelled": ItemsCancelledRecord,
-}
-
-# All of these block, and raise OSError.
 
 
 def holds_secret(path: Path, secrets: Secrets) -> bool:
@@ -44,19 +36,10 @@ def masked_log_line(line: bytes, encoder: RecordEncoder) -> bytes:
     """An answer that this changes loses its fingerprint, as if the secret had been known."""
     if not encoder.may_change(line):
         return line
-    record = json.loads(line)
-    seq, record_type = record.pop("seq"), _RECORD_TYPES.get(record["event"], EndRecord)
-    return numbered(seq, encoder.encode(record, record_type)) + b"\n"
-
-
-def masked_answer_line(line: bytes, encoder: RecordEncoder) -> bytes:
-    """Empty if the answer itself holds a secret."""
-    if not encoder.may_change(line) and b'_base64":' not in line:
-        return line
-    record = json.loads(line)
-    masked = encoder.encode(record, CarriedRecord)
-    has_secret = any(encoder.secrets.occur_in([part]) for part in encoded_parts(record))
-    return b"" if has_secret or "fingerprint" not in record else masked + b"\n"
+    # This run wrote the line, so it is neither upgraded nor validated: only its secrets change.
+    record = msgspec.json.decode(line)
+    seq = record.pop("seq")
+    return numbered(seq, encoder.encode(record, RECORD_TYPES[record["event"]])) + b"\n"
 
 
 def rewrite_lines(path: Path, change: Callable[[bytes], bytes]) -> None:
@@ -65,7 +48,7 @@ def rewrite_lines(path: Path, change: Callable[[bytes], bytes]) -> None:
 
 
 def mask_artifacts(directory: Path, index: IndexWriter, secrets: Secrets) -> list[str]:
-    """Returns why each file that cannot be masked was removed."""
+    """Masks the artifacts, removes those that cannot be masked, and returns the reasons."""
     removed = []
     for artifact in read_index(directory).values():
         path = directory / ARTIFACTS / artifact.path

@@ -1,7 +1,12 @@
-"""The lines of the turn log, other than a step's end: their fields, and how each is made."""
+"""The lines of the turn log: their fields, and how each is made from its event.
+
+The line for a step's end is in `record.py`, since it shares its fields with `results.json`.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, NotRequired, TypedDict, cast
+from typing import Annotated, Literal, NotRequired, TypedDict, TypeGuard, cast, get_args
+
+from msgspec import Meta
 
 from ci_parallel import __version__
 from ci_parallel.core.events import (
@@ -17,10 +22,11 @@ from ci_parallel.core.labels import Excerpt, about, work_of
 from ci_parallel.core.results import GROUP_KINDS, Kind, Outcome, Status, UnstartedItems, shown
 from ci_parallel.core.units import format_moment
 from ci_parallel.core.values import Json
-from ci_parallel.store.directory import FORMAT_VERSION
 from ci_parallel.store.encoder import RecordEncoder
-from ci_parallel.store.field_types import Context, Count, Keyword, Moment, Safe
+from ci_parallel.store.field_types import Context, Count, Moment, Safe
 from ci_parallel.store.record import (
+    EndEventName,
+    EndRecord,
     ErrorRecord,
     EventRecord,
     StepRecord,
@@ -29,18 +35,24 @@ from ci_parallel.store.record import (
     usage_record,
 )
 
+# The version of both the turn log and `results.json`.
+FORMAT_VERSION = 1
+END_EVENTS = get_args(EndEventName)
+
 _LONGEST_COMMAND = 300
-
-Version = Safe[Annotated[int, Keyword("const", FORMAT_VERSION)]]
-
+# `expand` replaces these in the template of an item's record.
 _ANY_INDEX = ANY_INDEX.encode()
 _ANY_ITEM = b'"index":-1,"item":null'
+
+Version = Safe[Annotated[int, Meta(extra_json_schema={"const": FORMAT_VERSION})]]
+_RUN_STATUSES = [status.value for status in Status if status is not Status.SKIPPED]
+RunStatus = Safe[Annotated[Status, Meta(extra_json_schema={"enum": _RUN_STATUSES})]]
 
 
 class ShardRecord(TypedDict):
     number: Count
     total: Count
-    # GitHub's run id and attempt, by which the later of two attempts is known.
+    # GitHub's run id and attempt, which tell the later of two attempts at one shard.
     attempt: Safe[list[int]]
 
 
@@ -56,6 +68,7 @@ class Identity(TypedDict, total=False):
 
 
 class RunStartedRecord(EventRecord, Identity):
+    event: Safe[Literal["run_started"]]
     version: Version
     run_id: Safe[str]
     name: NotRequired[Context[str] | None]
@@ -64,26 +77,29 @@ class RunStartedRecord(EventRecord, Identity):
 
 
 class PlannedRecord(EventRecord):
+    event: Safe[Literal["steps_planned"]]
     parent: Safe[str] | None
     keys: Safe[list[str]]
     jobs: Count
-    # Of the members. One kind stands for all, and `about` is what their labels add to their keys.
+    # The members' kinds (a single one stands for all), and what their labels add to their keys.
     kinds: NotRequired[Safe[list[Kind]]]
     about: NotRequired[Context[list[str]]]
-    # Of a sharded loop, over all the shards.
+    # These describe a sharded loop's items in all the shards.
     total_items: NotRequired[Count]
     items_digest: NotRequired[Safe[str]]
 
 
 class StartedRecord(EventRecord, StepRecord):
+    event: Safe[Literal["step_started"]]
     index: NotRequired[Count]
     item: NotRequired[Context[Json]]
-    # For the report of a job that never ends: what its label adds to its key, and what it runs.
+    # What the label adds to the key, and what the job runs. Reports need them if it never ends.
     about: NotRequired[Context[str]]
     command: NotRequired[Context[str]]
 
 
 class RetryingRecord(EventRecord, StepRecord):
+    event: Safe[Literal["step_retrying"]]
     attempt: Count
     error: ErrorRecord
     delay: Safe[float]
@@ -98,7 +114,9 @@ class CountsRecord(TypedDict):
 
 
 class Verdict(TypedDict):
-    status: Safe[Annotated[str, Keyword("enum", ("completed", "failed", "cancelled"))]]
+    """How a run ended, as both `results.json` and the turn log have it."""
+
+    status: RunStatus
     error: ErrorRecord | None
     counts: CountsRecord
     usage: UsageRecord
@@ -109,8 +127,60 @@ class Verdict(TypedDict):
 
 
 class FinishedRecord(EventRecord, Verdict):
+    event: Safe[Literal["run_finished"]]
     own_fault: NotRequired[Safe[bool]]
     artifact_index_sha256: NotRequired[Safe[str]]
+
+
+class RangeRecord(TypedDict):
+    """A loop's items that were cancelled before they started, if too many for a record each."""
+
+    parent: Safe[str]
+    first_index: Count
+    last_index: Count
+    stride: Count
+    count: Count
+    jobs: Count
+    status: Safe[Literal["cancelled"]]
+    error: ErrorRecord
+    cancelled_by: Safe[str]
+    reason: Context[str]
+
+
+class ItemsCancelledRecord(EventRecord, RangeRecord):
+    event: Safe[Literal["items_cancelled"]]
+
+
+class SupersededRecord(EventRecord):
+    """A later run has claimed the directory, so this run is not the latest."""
+
+    event: Safe[Literal["run_superseded"]]
+
+
+LogRecord = (
+    RunStartedRecord
+    | PlannedRecord
+    | StartedRecord
+    | RetryingRecord
+    | EndRecord
+    | ItemsCancelledRecord
+    | FinishedRecord
+    | SupersededRecord
+)
+RECORD_TYPES: dict[str, type[LogRecord]] = {
+    "run_started": RunStartedRecord,
+    "steps_planned": PlannedRecord,
+    "step_started": StartedRecord,
+    "step_retrying": RetryingRecord,
+    **dict.fromkeys(END_EVENTS, EndRecord),
+    "items_cancelled": ItemsCancelledRecord,
+    "run_finished": FinishedRecord,
+    "run_superseded": SupersededRecord,
+}
+
+
+def is_end(record: LogRecord) -> TypeGuard[EndRecord]:
+    return record["event"] in END_EVENTS
 
 
 def run_started_record(event: RunStarted) -> RunStartedRecord:
@@ -144,7 +214,6 @@ def planned_record(event: StepsPlanned, excerpt: Excerpt) -> PlannedRecord:
 
 
 def started_record(event: StepStarted, excerpt: Excerpt) -> StartedRecord:
-    # `OutputDirectory` finds our logs by a search for these fields in this order.
     record: StartedRecord = {
         "at": format_moment(event.at),
         "event": "step_started",
@@ -153,7 +222,7 @@ def started_record(event: StepStarted, excerpt: Excerpt) -> StartedRecord:
         "kind": event.kind,
     }
     if event.item and (event.kind in GROUP_KINDS or event.has_rounds):
-        # Resume needs it to tell whose answers are within, even if the group never ends.
+        # Resume matches the answers within a group by its item, even if the group never ends.
         record["index"], record["item"] = event.item.position, event.item.value
     if text := about(work_of(event), excerpt):
         record["about"] = text
@@ -163,9 +232,9 @@ def started_record(event: StepStarted, excerpt: Excerpt) -> StartedRecord:
 
 
 def command_of(request: Mapping[str, Json]) -> str | None:
-    """The script, URL or prompt."""
-    asked = request.get("run") or request.get("url") or request.get("prompt")
-    return " ".join(asked) if isinstance(asked, list) else asked
+    """Returns the request's script, URL or prompt."""
+    command = request.get("run") or request.get("url") or request.get("prompt")
+    return " ".join(command) if isinstance(command, list) else command
 
 
 def retrying_record(event: StepRetrying) -> RetryingRecord:
@@ -184,7 +253,7 @@ def retrying_record(event: StepRetrying) -> RetryingRecord:
 
 def verdict_of(outcome: Outcome) -> Verdict:
     verdict: Verdict = {
-        "status": outcome.status.value,
+        "status": outcome.status,
         "error": error_record(outcome.error) if outcome.error else None,
         "counts": cast(CountsRecord, outcome.counts),
         "usage": usage_record(outcome.total),
@@ -199,8 +268,8 @@ def verdict_of(outcome: Outcome) -> Verdict:
 
 
 def finished_record(event: RunFinished) -> FinishedRecord:
-    at, verdict = format_moment(event.at), verdict_of(event.outcome)
-    record = cast(FinishedRecord, {"at": at, "event": "run_finished", **verdict})
+    head = {"at": format_moment(event.at), "event": "run_finished"}
+    record = cast(FinishedRecord, {**head, **verdict_of(event.outcome)})
     if event.outcome.has_own_error:
         record["own_fault"] = True
     if event.artifact_index_sha256:
@@ -208,32 +277,10 @@ def finished_record(event: RunFinished) -> FinishedRecord:
     return record
 
 
-# The records of a loop's items that were cancelled together, before they started.
-
-
-class RangeRecord(TypedDict):
-    """Stands for all the items, where there are too many for a record each."""
-
-    parent: Safe[str]
-    first_index: Count
-    last_index: Count
-    stride: Count
-    count: Count
-    jobs: Count
-    status: Safe[Annotated[str, Keyword("const", "cancelled")]]
-    error: ErrorRecord
-    cancelled_by: Safe[str]
-    reason: Context[str]
-
-
-class ItemsCancelledRecord(EventRecord, RangeRecord):
-    pass
-
-
 def expand(
     templates: Sequence[bytes], items: UnstartedItems, encoder: RecordEncoder
 ) -> Iterator[bytes]:
-    """The encoded templates, once for each item. This is ten times as fast as encoding each."""
+    """Fills in the encoded templates for each item, which is ten times as fast as encoding each."""
     for position in items.positions:
         index = b"[%d]" % position
         item = b'"index":%d,"item":%b' % (position, encoder.encode_data(items.items[position]))
@@ -252,7 +299,7 @@ def range_record(items: UnstartedItems) -> RangeRecord:
         "stride": positions.step,
         "count": len(positions),
         "jobs": items.jobs,
-        "status": Status.CANCELLED,
+        "status": "cancelled",
         "error": error_record(template.error),
         "cancelled_by": template.stop.by,
         "reason": template.stop.reason.value,

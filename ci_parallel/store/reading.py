@@ -1,131 +1,126 @@
-"""Reads back what a run left, even one that was killed in the middle of a line."""
+"""Reads what a run stored into validated records, and rebuilds results from them.
 
-import hashlib
-import json
+A run may be killed in the middle of a line, so a line that is not a JSON object is skipped. A line
+that is one, but does not fit its record type, is malformed, and the caller decides what that costs.
+"""
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import count, takewhile
 from pathlib import Path
+from typing import TypeVar
 
+import msgspec
 from msgspec import Struct
 
-from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import item_keys_in, round_key
 from ci_parallel.core.results import Result
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json
-from ci_parallel.store.directory import FORMAT_VERSION, TURN_LOG
-from ci_parallel.store.record import EndRecord
-from ci_parallel.system.files import reason, sha256_of
-from ci_parallel.system.logs import PATCHES, log_name
-from ci_parallel.system.scratch import FileText
+from ci_parallel.store.log_records import FORMAT_VERSION, RECORD_TYPES, LogRecord
+from ci_parallel.store.record import EventRecord
+from ci_parallel.store.upgrade import upgrade
+from ci_parallel.system.files import reason
+
+T = TypeVar("T")
 
 # A line names its event within this many bytes.
 _HEAD_BYTES = 100
-# A line as it was parsed. Its `event` tells which of the record types it should be.
-Record = dict[str, Json]
-
-END_EVENTS = frozenset({"step_completed", "step_failed", "step_cancelled", "step_skipped"})
 
 
-def read_lines(path: Path, without: bytes | None = None) -> Iterator[Record]:
-    """Skips damaged lines, and without parsing those that hold `without`. Raises UsageError."""
+class MalformedRecordError(ValueError):
+    """What was read is not a record that any release writes."""
+
+
+def read_turn_log(
+    path: Path, *, only: Callable[[bytes], bool] | None = None, skip_malformed: bool = False
+) -> Iterator[LogRecord]:
+    """Reads the file a line at a time. Lines that `only` rejects are not even parsed.
+
+    Raises MalformedRecordError, and UsageError if the file is unreadable or in a newer format.
+    """
+    for fields in _parsed_lines(path, only):
+        try:
+            if record_type := RECORD_TYPES.get(str(fields["event"])):
+                yield _validated(fields, record_type, path.parent)
+            else:  # a later release may add events
+                _validated(fields, EventRecord, path.parent)
+        except MalformedRecordError:
+            if not skip_malformed:
+                raise
+
+
+def read_records(path: Path, record_type: type[T]) -> Iterator[T]:
+    """Reads a file whose lines all have one type, and skips the malformed. Raises UsageError."""
+    for fields in _parsed_lines(path):
+        with suppress(MalformedRecordError):
+            yield _validated(fields, record_type, path.parent)
+
+
+def read_results(path: Path, record_type: type[T]) -> T:
+    """Reads the fields of `results.json` that the type has. Raises OSError and ValueError."""
+    return _validated(_parsed(path.read_bytes()), record_type, path.parent)
+
+
+def is_line_of(event: str, line: bytes) -> bool:
+    """Whether the line records that event. This is much faster than parsing it."""
+    return b'"event":"%b"' % event.encode() in line[:_HEAD_BYTES]
+
+
+def count_steps(path: Path) -> tuple[int, int]:
+    """Counts the steps in a turn log that started, and those that failed."""
+    started = failed = 0
+    with suppress(OSError), path.open("rb") as lines:
+        for line in lines:
+            started += is_line_of("step_started", line)
+            failed += is_line_of("step_failed", line)
+    return started, failed
+
+
+def _parsed_lines(
+    path: Path, only: Callable[[bytes], bool] | None = None
+) -> Iterator[dict[str, Json]]:
     try:
         with path.open("rb") as lines:
-            for line in lines:
-                if without and without in line:
-                    continue
-                try:
-                    record = json.loads(line)
-                except (ValueError, RecursionError):
-                    continue
-                if isinstance(record, dict) and "event" in record:
-                    _check_version(record, path)
-                    yield record
+            for fields in map(_parsed, filter(only, lines)):
+                if "event" in fields:
+                    _check_version(fields, path)
+                    yield fields
     except OSError as error:
         raise UsageError(f"cannot read {path}: {reason(error)}") from None
 
 
-def read_turn_log(directory: Path) -> Iterator[Record]:
-    return read_lines(_turn_log_in(directory))
+def _parsed(data: bytes) -> dict[str, Json]:
+    """Returns no fields for what is not a JSON object."""
+    try:
+        return msgspec.json.decode(data, type=dict)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return {}
 
 
-def count_steps(directory: Path) -> tuple[int, int]:
-    """How many started, and how many failed. Much faster than reading the records.
-
-    Raises UsageError if there is no turn log.
-    """
-    started = failed = 0
-    with suppress(OSError), _turn_log_in(directory).open("rb") as lines:
-        for line in lines:
-            started += b'"event":"step_started"' in line[:_HEAD_BYTES]
-            failed += b'"event":"step_failed"' in line[:_HEAD_BYTES]
-    return started, failed
-
-
-def _turn_log_in(directory: Path) -> Path:
-    path = directory if directory.is_file() else directory / TURN_LOG
-    if not path.exists():
+def _check_version(fields: Mapping[str, Json], path: Path) -> None:
+    if fields["event"] == "run_started" and fields.get("version") != FORMAT_VERSION:
         raise UsageError(
-            f"there is no {TURN_LOG} in {directory}; name the output directory of a run"
-        )
-    return path
-
-
-def _check_version(record: Record, path: Path) -> None:
-    if record["event"] == "run_started" and record.get("version") != FORMAT_VERSION:
-        raise UsageError(
-            f"{path} is in format {record.get('version')}, and this ci-parallel reads "
+            f"{path} is in format {fields.get('version')}, and this ci-parallel reads "
             f"format {FORMAT_VERSION}; upgrade it"
         )
 
 
-def whole_response(record: EndRecord, directory: Path) -> FileText | None:
-    """The true bytes of a response that its record holds only in part, if its log is just that."""
-    path = directory / log_name(record["key"])
-    with suppress(OSError), path.open("rb") as file:
-        size = path.stat().st_size
-        file.seek(max(0, size - 2))
-        ending = file.read()
-        for length in {size, size - ending.endswith(b"\n"), size - 2 * (ending == b"\r\n")}:
-            digest = hashlib.sha256()
-            file.seek(0)
-            while chunk := file.read(min(1 << 20, length - file.tell())):
-                digest.update(chunk)
-            if digest.hexdigest() == record["response_sha256"]:
-                return FileText(str(path), length)
-    return None
-
-
-def line_break_in_log(record: EndRecord, response: bytes, directory: Path) -> str:
-    """What a command's stdout ended with. The first release kept that only in the log."""
-    with suppress(OSError), (directory / log_name(record["key"])).open("rb") as log:
-        data = log.read(MAX_TEXT_BYTES)
-        if response and (at := data.rfind(response)) >= 0:
-            rest = data[at + len(response) :]
-            return next((end for end in ("\r\n", "\n") if rest.startswith(end.encode())), "")
-    return ""
-
-
-def stored_patch(record: EndRecord, directory: Path) -> FileText | None:
-    """A step's patch, if its file still is what the record says."""
-    if "changes" in record and (name := record["changes"]["patch_file"]):
-        path = directory.resolve() / PATCHES / Path(name).name
-        with suppress(OSError):
-            if (digest := sha256_of(path)) and digest == record["patch_sha256"]:
-                return FileText(str(path), path.stat().st_size)
-    return None
-
-
-# Puts results back together from the flat records of a turn log.
+def _validated(fields: dict[str, Json], record_type: type[T], directory: Path) -> T:
+    try:
+        upgrade(fields, directory)
+        return msgspec.convert(fields, record_type)
+    except (msgspec.ValidationError, LookupError, TypeError, AttributeError, ValueError) as error:
+        raise MalformedRecordError from error
 
 
 class RecordedEnd(Struct, frozen=True):
-    # Its result has no members yet.
+    """A step's end as one record has it: the event's result has no members yet."""
+
     event: StepEnded
-    # None if they are those of its `steps_planned` line.
+    # None if the members are those of the step's `steps_planned` line.
     member_keys: Sequence[str] | None
     tolerated_keys: frozenset[str]
 
@@ -133,19 +128,26 @@ class RecordedEnd(Struct, frozen=True):
 def assemble(
     ends: Mapping[str, RecordedEnd], planned: Callable[[str], Sequence[str]] = lambda key: ()
 ) -> dict[str, StepEnded]:
-    """Members end before their group, so the order of `ends` builds each tree from its leaves."""
+    """Gives each result its members, rounds and items. `planned` lists a group's member keys.
+
+    Members end before their group, so the order of `ends` builds each tree from its leaves.
+    """
     results: dict[str, Result] = {}
     for key, end in ends.items():
-        keys = planned(key) if end.member_keys is None else end.member_keys
-        members = (results[one] for one in keys if one in results and not end.event.result.is_job)
+        member_keys = planned(key) if end.member_keys is None else end.member_keys
+        members = (
+            replace(results[member_key], tolerated=member_key in end.tolerated_keys)
+            for member_key in member_keys
+            if member_key in results and not end.event.result.is_job
+        )
         round_keys = takewhile(results.__contains__, (round_key(key, index) for index in count()))
+        items = (ends[outer].event.result.item for outer in item_keys_in(key) if outer in ends)
         result = replace(
             end.event.result,
-            members=tuple(replace(one, tolerated=one.key in end.tolerated_keys) for one in members),
-            round_results=tuple(results[one] for one in round_keys),
+            members=tuple(members),
+            round_results=tuple(map(results.__getitem__, round_keys)),
+            items=tuple(filter(None, items)),
         )
-        items = (ends[one].event.result.item for one in item_keys_in(key) if one in ends)
-        result = replace(result, items=tuple(filter(None, items)))
         if result.rounds and result.round_results and result.last_attempt:
             # Only the round has the log that holds a long response.
             result = replace(result, last_attempt=result.round_results[-1].last_attempt)

@@ -1,13 +1,16 @@
 """A result as it is stored: its fields, how they are filled in, and how they are read back."""
 
-from collections.abc import Callable, Mapping
-from typing import NotRequired, TypedDict, cast
+import hashlib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NotRequired, TypedDict, cast
 
 from ci_parallel.core.bounds import MAX_INLINE_BYTES
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import indexes_in, is_in_round
-from ci_parallel.core.merging import is_altered, is_note_on_output, reported_output
+from ci_parallel.core.merging import is_note_on_output, reported_output
 from ci_parallel.core.results import (
     GROUP_KINDS,
     AttemptOutput,
@@ -30,12 +33,15 @@ from ci_parallel.core.units import format_moment, parse_moment
 from ci_parallel.core.usage import Spending, Usage
 from ci_parallel.core.values import Json
 from ci_parallel.store.field_types import Context, Count, Moment, Safe
-from ci_parallel.system.logs import log_name
+from ci_parallel.system.files import sha256_of
+from ci_parallel.system.logs import PATCHES, log_name
 from ci_parallel.system.scratch import FileText
 
-# Gives a response or stderr whole if it is short enough to store, else its two ends.
+# Returns a response or stderr whole if it is short enough to store, and otherwise its two ends.
 ReadText = Callable[[Text], str]
-_DATA_FIELDS = ("response", "output", "stderr", "outputs", "exports", "kept_headers")
+EndEventName = Literal["step_completed", "step_failed", "step_cancelled", "step_skipped"]
+# The fields whose values later steps use.
+DATA_FIELDS = ("response", "output", "stderr", "outputs", "exports", "kept_headers")
 
 
 class ErrorRecord(TypedDict):
@@ -73,7 +79,7 @@ class StepRecord(TypedDict):
 
 
 class ResultRecord(StepRecord):
-    """What `results.json` and the turn log both have of a result, apart from its members."""
+    """The fields of a result that `results.json` and the turn log share."""
 
     status: Safe[Status]
     attempts: Count
@@ -111,30 +117,32 @@ class ResultRecord(StepRecord):
 
 
 class EventRecord(TypedDict):
-    """What every line of the turn log starts with, after its `seq`."""
+    """The fields that every line of the turn log has, beside its `seq` and `event`."""
 
     at: Moment
-    event: Safe[str]
 
 
 class EndRecord(EventRecord, ResultRecord):
     """A result in the turn log, with what resume and `merge` need to rebuild it."""
 
+    # The line's number, which `TurnLog` adds as it writes the line.
+    seq: NotRequired[Count]
+    event: Safe[EndEventName]
     ready_at: Moment | None
     concurrent_group: Safe[str] | None
     first_line: NotRequired[Context[str]]
-    # Of a group: `Result.has_own_error` and `Result.structured`.
+    # Only a group has the next four fields. `own_fault` is `Result.has_own_error`.
     own_fault: NotRequired[Safe[bool]]
     structured: NotRequired[Safe[bool]]
     tolerated_members: NotRequired[Safe[list[str]]]
     members: NotRequired[Safe[list[str]]]
-    # With `changes`: the tree that the patch was made against.
+    # The patch fields come with `changes`. This is the tree that the patch was made against.
     patch_base: NotRequired[Safe[str]]
     patch_sha256: NotRequired[Safe[str] | None]
-    # The patch is of the bytes on disk.
+    # The patch is of the bytes on disk, and not of the files as git converts them.
     patch_is_exact: NotRequired[Safe[bool]]
     patch_after: NotRequired[Safe[list[str]]]
-    # Of a job.
+    # Only a job has a request.
     request: NotRequired[Context[dict[str, Json] | None]]
     fingerprint: NotRequired[Safe[str]]
     similar_fingerprint: NotRequired[Safe[str]]
@@ -146,7 +154,7 @@ class EndRecord(EventRecord, ResultRecord):
     cache_key: NotRequired[Safe[str]]
     exports: NotRequired[ExportRecord]
     kept_headers: NotRequired[str]
-    # The run and the line that first gave a reused answer, as `run_id:seq`: its origin.
+    # The origin of a reused answer: the run and the line that first gave it, as `run_id:seq`.
     reused_from: NotRequired[Safe[str]]
     # The fields that lack a part of their true value, and so must not be used as data.
     altered: NotRequired[Safe[list[str]]]
@@ -168,7 +176,7 @@ def is_long(text: Text | None) -> bool:
 
 
 def to_record(result: Result, read: ReadText) -> ResultRecord:
-    """Not yet redacted: `RecordEncoder.encode` does that."""
+    """The record is not redacted yet; `RecordEncoder.encode` does that."""
     record: ResultRecord = {
         "key": result.key,
         "step_id": result.step_id,
@@ -251,14 +259,8 @@ def _text(record: ResultRecord, text: Text | None, read: ReadText) -> str | None
 
 def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
     result, attempt = event.result, event.result.last_attempt
-    record = cast(
-        EndRecord,
-        {
-            "at": format_moment(event.at),
-            "event": "step_" + result.status,
-            **to_record(result, read),
-        },
-    )
+    head = {"at": format_moment(event.at), "event": f"step_{result.status}"}
+    record = cast(EndRecord, {**head, **to_record(result, read)})
     record["ready_at"] = format_moment(result.ready_at)
     record["concurrent_group"] = event.concurrent_group
     if result.first_line and not result.item:
@@ -304,7 +306,7 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
 
 
 def _altered_fields(event: StepEnded) -> list[str]:
-    """`RecordEncoder` adds those that it masks or clips."""
+    """Lists the fields that are already incomplete. `RecordEncoder` adds what it masks or clips."""
     attempt, item = event.result.last_attempt, event.result.item
     fields = list(attempt.altered) if attempt else []
     if attempt and is_long(attempt.stderr):
@@ -313,7 +315,7 @@ def _altered_fields(event: StepEnded) -> list[str]:
         fields.append("item")
     if isinstance(event.request, NamedRequest):
         fields.append("request")
-    return fields and list(dict.fromkeys(fields))
+    return list(dict.fromkeys(fields))
 
 
 def _add_changes(record: EndRecord, changes: Changes) -> None:
@@ -328,7 +330,7 @@ def _add_changes(record: EndRecord, changes: Changes) -> None:
         record["reused_from"] = changes.reused_from
 
 
-# From a record to its result. A damaged one raises KeyError, TypeError or ValueError.
+# From a record to its result. Fields that do not agree raise KeyError or ValueError.
 
 
 def from_end_record(
@@ -382,7 +384,7 @@ def from_end_record(
 
 
 def attempt_from(record: EndRecord, response: Text | None) -> AttemptOutput:
-    """The part of a result that a reused job takes over."""
+    """Rebuilds the part of a result that a reused job takes over."""
     exports = record.get("exports")
     output: tuple[Json] | StoredText = (record.get("output"),)
     is_whole_json = not _has_own_output(record) and record.get("output") is not None
@@ -419,12 +421,9 @@ def _has_own_output(record: EndRecord) -> bool:
 
 
 def _altered_in(record: EndRecord, response: Text | None) -> tuple[str, ...]:
-    """Version 1 said only that a record was masked or cut somewhere, and not in which field."""
-    fields: Mapping[str, Json] = record
-    is_changed = record.get("redacted") or record.get("truncated")
-    guessed = [name for name in _DATA_FIELDS if is_changed and is_altered(fields.get(name))]
-    altered = [name for name in record.get("altered", guessed) if name in _DATA_FIELDS]
-    # A record may have only a part of the response, and its log then has all of it, or has not.
+    """Lists the data fields of the rebuilt attempt that lack a part of their true value."""
+    altered = [name for name in record.get("altered", ()) if name in DATA_FIELDS]
+    # A record may have only a part of the response, and the job's log may have supplied the rest.
     is_whole = response is not record.get("response")
     if is_whole or "response_sha256" in record:
         replaced = ["response"] if _has_own_output(record) else ["response", "output"]
@@ -451,24 +450,56 @@ def _changes_from(record: EndRecord, patch: FileText | None) -> Changes | None:
 
 
 def _left_out_from(records: list[LeftOutRecord] | None) -> tuple[LeftOut, ...] | None:
-    return (
-        None if records is None else tuple(LeftOut(one["path"], one["reason"]) for one in records)
-    )
+    if records is None:
+        return None
+    return tuple(LeftOut(record["path"], record["reason"]) for record in records)
 
 
 def _usage_from(record: ResultRecord) -> Usage | None:
     usage = record.get("usage")
     if not usage:
         return None
-    return Usage(usage.get("input_tokens"), usage.get("output_tokens"), usage.get("cost_usd"))
+    return Usage(usage["input_tokens"], usage["output_tokens"], usage["cost_usd"])
 
 
 def _conversation_from(record: EndRecord) -> Conversation | None:
-    """An item's conversation ends with it, so no later step could continue that."""
+    """Rebuilds a prompt's conversation, except for an item, which no later step can continue."""
     request, response = record.get("request"), record.get("response")
     is_answer = record["kind"] == Kind.PROMPT and record["status"] == Status.COMPLETED
     if is_answer and "index" not in record and request and response is not None:
         conversation = Conversation.after(request, response)
-        altered = record.get("altered", ["response"] if record.get("redacted") else [])
+        altered = record.get("altered", ())
         return replace(conversation, is_altered="request" in altered or "response" in altered)
+    return None
+
+
+def whole_response(directory: Path, key: str, sha256: str | None) -> FileText | None:
+    """Finds the exact bytes of a response that its record holds only in part.
+
+    They are the job's log, less any final line break, if that has the record's `response_sha256`.
+    """
+    if sha256 is None:
+        return None
+    path = directory / log_name(key)
+    with suppress(OSError), path.open("rb") as file:
+        size = path.stat().st_size
+        file.seek(max(0, size - 2))
+        ending = file.read()
+        for length in {size - len(end) for end in (b"", b"\n", b"\r\n") if ending.endswith(end)}:
+            digest = hashlib.sha256()
+            file.seek(0)
+            while chunk := file.read(min(1 << 20, length - file.tell())):
+                digest.update(chunk)
+            if digest.hexdigest() == sha256:
+                return FileText(str(path), length)
+    return None
+
+
+def stored_patch(record: EndRecord, directory: Path) -> FileText | None:
+    """Finds a step's patch, if its file still has the digest that the record gives."""
+    if "changes" in record and (name := record["changes"]["patch_file"]):
+        path = directory.resolve() / PATCHES / Path(name).name
+        with suppress(OSError):
+            if (digest := sha256_of(path)) and digest == record.get("patch_sha256"):
+                return FileText(str(path), path.stat().st_size)
     return None

@@ -1,4 +1,4 @@
-"""`results.json`, written a piece at a time, so that its size does not become ours."""
+"""Writes `results.json` a piece at a time, so that the file is never all in memory."""
 
 from collections.abc import Iterator
 from itertools import chain
@@ -21,10 +21,11 @@ from ci_parallel.core.results import LIST_KINDS, Kind, Outcome, Result, Unstarte
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json, dumps
-from ci_parallel.store.directory import FORMAT_VERSION, RESULTS
+from ci_parallel.store.directory import RESULTS
 from ci_parallel.store.encoder import KEPT_AT_EACH_END, RecordEncoder, elided
 from ci_parallel.store.field_types import Context, Safe
 from ci_parallel.store.log_records import (
+    FORMAT_VERSION,
     RangeRecord,
     Verdict,
     Version,
@@ -91,11 +92,11 @@ def write_results(directory: Path, run_id: str, outcome: Outcome, encoder: Recor
         file.write(encoder.encode(head, HeadRecord)[:-1])
         file.write(b',\n"outputs":' + encoder.encode_data(outcome.outputs))
         file.write(b',\n"steps":')
-        file.writelines(_members(outcome.steps, encoder, by_id=True))
+        file.writelines(_pieces_of_members(outcome.steps, encoder, by_id=True))
         file.write(b"}\n")
 
 
-def _members(
+def _pieces_of_members(
     members: tuple[Result, ...],
     encoder: RecordEncoder,
     *,
@@ -103,22 +104,22 @@ def _members(
     unstarted: UnstartedItems | None = None,
 ) -> Iterator[bytes]:
     yield b"{" if by_id else b"["
-    gap = b"\n"
+    separator = b"\n"
     for member in members:
-        label = gap + dumps(member.step_id) + b":" if by_id else gap
+        label = separator + dumps(member.step_id) + b":" if by_id else separator
         if member.is_job:
             yield label + encoder.encode(to_record(member, encoder.read), ResultRecord)
         else:
             yield label
-            yield from _group(member, encoder)
-        gap = b",\n"
+            yield from _pieces_of_group(member, encoder)
+        separator = b",\n"
     if unstarted:
-        template = b"".join(_members((unstarted.template,), encoder, by_id=False))[2:-1]
-        yield gap + b",\n".join(expand([template], unstarted, encoder))
+        template = b"".join(_pieces_of_members((unstarted.template,), encoder, by_id=False))[2:-1]
+        yield separator + b",\n".join(expand([template], unstarted, encoder))
     yield b"}" if by_id else b"]"
 
 
-def _group(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:
+def _pieces_of_group(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:
     record = cast(GroupRecord, to_record(result, encoder.read))
     record.pop("output", None)
     if result.unstarted and result.unstarted.is_stored_as_range:
@@ -127,10 +128,10 @@ def _group(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:
     yield encoder.encode({**record, **_response(result, encoder)}, GroupRecord)[:-1] + b',"output":'
     yield from pieces_of_output(result, encoder)
     is_loop = result.kind in LIST_KINDS
-    # What a tolerated failure consists of is tolerated too.
+    # The failures within a tolerated group are tolerated too.
     members = tuple(map(as_tolerated, result.members)) if result.tolerated else result.members
     yield b',"results":' if is_loop else b',"steps":'
-    yield from _members(members, encoder, by_id=not is_loop, unstarted=result.unstarted)
+    yield from _pieces_of_members(members, encoder, by_id=not is_loop, unstarted=result.unstarted)
     yield b"}"
 
 
@@ -138,7 +139,7 @@ def _as_stored(result: Result) -> Result:
     """Items that are stored as a range have no entry in their loop's output or response."""
     if result.kind is Kind.STEPS and result.members:
         last = result.last_step
-        members = (_as_stored(one) if one is last else one for one in result.members)
+        members = (_as_stored(step) if step is last else step for step in result.members)
         return replace(result, members=tuple(members))
     is_range = result.unstarted and result.unstarted.is_stored_as_range
     return replace(result, unstarted=None) if is_range else result
@@ -165,11 +166,14 @@ def pieces_of_values(
     unstarted: UnstartedItems | None = None,
     is_data: bool = False,
 ) -> Iterator[bytes]:
-    """With `is_data`, a value that would be masked is an error instead, as of a failed step."""
+    """Yields the JSON of the members' values, as an object `by_id` and otherwise as an array.
+
+    With `is_data`, a value that would be masked is replaced by an error, like a failed step's.
+    """
     yield b"{" if by_id else b"["
-    gap = b""
+    separator = b""
     for member in members:
-        label = gap + dumps(member.step_id) + b":" if by_id else gap
+        label = separator + dumps(member.step_id) + b":" if by_id else separator
         if member.members and not member.error and is_fan_out(_last_step_of(member)):
             yield label
             yield from pieces_of_output(member, encoder, is_data=is_data)
@@ -177,10 +181,10 @@ def pieces_of_values(
             value = value_of(member, encoder.read)
             is_masked = is_data and not member.error and _is_masked(member, value, encoder)
             yield label + encoder.encode_data(_MASKED_VALUE if is_masked else value)
-        gap = b","
+        separator = b","
     if unstarted:
         value = encoder.encode_data(value_of(unstarted.template))
-        yield gap + b",".join([value] * len(unstarted.positions))
+        yield separator + b",".join([value] * len(unstarted.positions))
     yield b"}" if by_id else b"]"
 
 
@@ -191,7 +195,7 @@ def _is_masked(result: Result, value: Json, encoder: RecordEncoder) -> bool:
 
 
 def _last_step_of(result: Result) -> Result:
-    """The result that a list of steps takes its output and response from."""
+    """Finds the result that a list of steps takes its output and response from."""
     while result.kind is Kind.STEPS and not result.last_attempt and is_merged(result):
         result = result.last_step
     return result
@@ -214,7 +218,7 @@ def _response(result: Result, encoder: RecordEncoder) -> _Response:
 
 
 def _clipped(key: str, pieces: Iterator[str], encoder: RecordEncoder) -> _Response:
-    """The pieces joined, or if that is too long its two ends, with all of it in a log."""
+    """Joins the pieces. A response that is too long goes to a log, and only its ends are kept."""
     chunks = map(to_utf8, pieces)
     start = bytearray()
     for chunk in chunks:

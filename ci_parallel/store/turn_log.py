@@ -2,9 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from ci_parallel.core.events import (
     Event,
@@ -19,21 +18,14 @@ from ci_parallel.core.events import (
 from ci_parallel.store import log_records
 from ci_parallel.store.directory import TURN_LOG
 from ci_parallel.store.encoder import RecordEncoder
-from ci_parallel.store.log_records import ItemsCancelledRecord, expand, items_cancelled_record
+from ci_parallel.store.log_records import RECORD_TYPES, LogRecord, expand, is_end
 from ci_parallel.store.record import EndRecord, to_end_record
 from ci_parallel.system.files import atomic_write, write_all
 
-# Is given every line as it is written, without its line break.
+# A function that receives every line as it is written, without its line break.
 LineReader = Callable[[bytes], None]
 
 _LARGEST_BATCH = 256 * 1024
-# By event: what makes its record, and the type of that.
-_RECORDS: dict[type, tuple[Callable[[Any], Mapping[str, object]], type]] = {
-    RunStarted: (log_records.run_started_record, log_records.RunStartedRecord),
-    StepRetrying: (log_records.retrying_record, log_records.RetryingRecord),
-    ItemsCancelled: (items_cancelled_record, ItemsCancelledRecord),
-    RunFinished: (log_records.finished_record, log_records.FinishedRecord),
-}
 
 
 def numbered(seq: int, record: bytes) -> bytes:
@@ -41,6 +33,8 @@ def numbered(seq: int, record: bytes) -> bytes:
 
 
 class TurnLog:
+    """An event listener that appends a line for each event, in batches."""
+
     def __init__(
         self, directory: Path, encoder: RecordEncoder, readers: Sequence[LineReader] = ()
     ) -> None:
@@ -57,11 +51,11 @@ class TurnLog:
 
     def __call__(self, event: Event) -> None:
         if type(event) is ItemsCancelled and not event.items.is_stored_as_range:
-            lines = [self._encode(one) for one in event.events]
-            for line in expand(lines, event.items, self._encoder):
+            records = filter(None, map(self._record_of, event.events))
+            for line in expand(list(map(self._encode, records)), event.items, self._encoder):
                 self._append(line)
-        elif type(event) in (StepEnded, StepStarted, StepsPlanned) or type(event) in _RECORDS:
-            self._append(self._encode(event))
+        elif record := self._record_of(event):
+            self._append(self._encode(record))
 
     @property
     def is_removed(self) -> bool:
@@ -90,23 +84,36 @@ class TurnLog:
         removed, self._descriptor = self._descriptor, os.open(self._path, os.O_RDWR | os.O_APPEND)
         os.close(removed)
 
-    def _encode(self, event: Event) -> bytes:
-        excerpt = self._encoder.secrets.excerpt
-        if type(event) is StepStarted:
-            started = log_records.started_record(event, excerpt)
-            return self._encoder.encode(started, log_records.StartedRecord)
-        if type(event) is StepsPlanned:
-            planned = log_records.planned_record(event, excerpt)
-            return self._encoder.encode(planned, log_records.PlannedRecord)
-        if type(event) is not StepEnded:
-            make_record, record_type = _RECORDS[type(event)]
-            return self._encoder.encode(make_record(event), record_type)
+    def _record_of(self, event: Event) -> LogRecord | None:
+        """Returns None for an event that is not logged."""
+        match event:
+            case StepEnded():
+                return self._end_record(event)
+            case StepStarted():
+                return log_records.started_record(event, self._encoder.secrets.excerpt)
+            case StepsPlanned():
+                return log_records.planned_record(event, self._encoder.secrets.excerpt)
+            case StepRetrying():
+                return log_records.retrying_record(event)
+            case ItemsCancelled():
+                return log_records.items_cancelled_record(event)
+            case RunStarted():
+                return log_records.run_started_record(event)
+            case RunFinished():
+                return log_records.finished_record(event)
+        return None
+
+    def _end_record(self, event: StepEnded) -> EndRecord:
         record = to_end_record(event, self._encoder.read)
         is_own_answer = event.result.is_job and not event.result.round_results
         if is_own_answer and (digest := self._encoder.keep_whole(event.result)):
             record["response_sha256"] = digest
-        line = self._encoder.encode(record, EndRecord)
-        if "reused_from" in record and "fingerprint" in record:
+        return record
+
+    def _encode(self, record: LogRecord) -> bytes:
+        line = self._encoder.encode(record, RECORD_TYPES[record["event"]])
+        # Encoding removes the fingerprint of an answer that it masks.
+        if is_end(record) and "reused_from" in record and "fingerprint" in record:
             self.logged_again.add(record["reused_from"])
         return line
 
@@ -114,8 +121,8 @@ class TurnLog:
         self._seq += 1
         line = numbered(self._seq, unnumbered)
         if not self._batch:
-            # Ahead of the tasks that this turn of the scheduler starts: no job runs before the
-            # end of the one that made room for it is on disk.
+            # The flush comes before the tasks that this turn of the scheduler starts, so no job
+            # runs before the end of the job that made room for it is on disk.
             self._loop.call_soon(self.flush)
         self._batch += line
         self._batch += b"\n"
@@ -130,7 +137,7 @@ class TurnLog:
             try:
                 write_all(self._descriptor, batch)
             except OSError as error:
-                # A line may be torn. That is readable only while it stays the last.
+                # The write may have left half a line, which would spoil any line appended to it.
                 self._is_broken = True
                 self._encoder.logs.on_error(TURN_LOG, error)
 

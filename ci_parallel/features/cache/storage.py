@@ -1,4 +1,13 @@
-"""The task cache on disk: keys, entries, and the directory that holds them."""
+"""The task cache on disk: keys, entries, and the directory that holds them.
+
+An entry is a ZIP file, whose checksums show any damage as it is read. `entry.json` describes it.
+`stdout`, `stderr` and `log` are the job's, and each output file is stored under its position in the
+list of outputs, so that no path is taken from the archive.
+
+Within `v1/`, `entries/` has a file for each key, whose time is that of its last use. `latest/` has
+the key that each job used last, `notes/` what jobs have left in their workspaces, `drafts/` the
+entries that are being written, and `locks/` empty files.
+"""
 
 import fcntl
 import hashlib
@@ -39,15 +48,15 @@ _DAMAGE = (
 _ABANDONED_SECONDS = 3600
 
 
-# All that decides what a cached job does, kept in parts so that a miss can say why.
-
-
 def digest_of(value: Json) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 class KeyParts(NamedTuple):
-    """Each maps a name that a person would know to a digest."""
+    """All that decides what a cached job does, kept in parts so that a miss can say why.
+
+    Each part maps names that the user would recognise to digests.
+    """
 
     files: Mapping[str, str]
     upstream: Mapping[str, str]
@@ -71,17 +80,13 @@ class KeyParts(NamedTuple):
                     yield f"{form.format(name)} changed"
 
 
-# One entry of the cache: a ZIP file, whose checksums show any damage as it is read.
-#
-# `entry.json` describes it. `stdout`, `stderr` and `log` are the job's, and each output file is
-# stored under its position in the list of outputs, so that no path is taken from the archive.
-
-
 class DamagedError(Exception):
-    pass
+    """An entry cannot be read as this release writes it."""
 
 
 class Description(NamedTuple):
+    """The content of `entry.json`."""
+
     parts: KeyParts
     files: Sequence[Output]
     duration_ms: int
@@ -99,7 +104,7 @@ class Description(NamedTuple):
 
 
 def key_for_later_jobs(parts: KeyParts, files: Sequence[Output]) -> str:
-    """With the outputs, since a job that is run again may not make the same ones."""
+    """Adds the outputs to a job's key, since a job that runs again may not make the same ones."""
     return digest_of([parts.key, files])
 
 
@@ -108,7 +113,7 @@ class EntryWriter:
         self._archive = archive
 
     def add(self, name: str, chunks: Iterable[bytes]) -> str:
-        """Returns the SHA-256."""
+        """Stores a member, and returns its SHA-256."""
         digest = hashlib.sha256()
         with self._archive.open(name, "w", force_zip64=True) as member:
             for chunk in chunks:
@@ -122,25 +127,25 @@ class EntryWriter:
 
 @contextmanager
 def write_entry(path: Path) -> Iterator[EntryWriter]:
-    """Not compressed, since actions/cache does that. Raises OSError."""
+    """The entry is not compressed, since actions/cache does that. Raises OSError."""
     with zipfile.ZipFile(path, "x") as archive:
         yield EntryWriter(archive)
 
 
 class Entry:
     def __init__(self, archive: zipfile.ZipFile) -> None:
-        if any(one.compress_type != zipfile.ZIP_STORED for one in archive.infolist()):
+        if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
             raise ValueError("it is compressed")
         self._archive = archive
-        given = json.loads(archive.read(_DESCRIPTION))
-        export = given["export"]
+        fields = json.loads(archive.read(_DESCRIPTION))
+        export = fields["export"]
         self.description = Description(
-            parts=KeyParts(*map(_texts, given["parts"])),
-            files=[Output(*one) for one in given["files"]],
-            duration_ms=int(given["duration_ms"]),
-            outputs=_texts(given["outputs"]),
+            parts=KeyParts(*map(_texts, fields["parts"])),
+            files=[Output(*file) for file in fields["files"]],
+            duration_ms=int(fields["duration_ms"]),
+            outputs=_texts(fields["outputs"]),
             export=export and Export(_texts(export[0]), tuple(map(str, export[1])), str(export[2])),
-            root=given["root"],
+            root=fields["root"],
         )
 
     def open(self, name: str) -> IO[bytes]:
@@ -161,37 +166,20 @@ def read_entry(path: Path) -> Iterator[Entry]:
         raise DamagedError from error
 
 
-# What a job's last real run left in one workspace, apart from its outputs.
-
-
 class Notes(Struct, frozen=True):
+    """What a job's last real run left in one workspace, apart from its outputs."""
+
     # The files among its inputs that the job wrote itself, each with a digest of path and content.
     by_products: frozenset[str] = frozenset()
-    # It left some outputs as they were, so its tool may remember what it has built.
+    # The job left some outputs as they were, so its tool may remember what it has built.
     is_incremental: bool = False
 
 
-def read_notes(path: Path) -> Notes:
-    with suppress(OSError, ValueError, msgspec.DecodeError):
-        return msgspec.json.decode(path.read_bytes(), type=Notes)
-    return Notes()
-
-
-def write_notes(path: Path, notes: Notes) -> None:
-    """Raises OSError."""
-    with atomic_write(path) as file:
-        file.write(msgspec.json.encode(notes))
-
-
-# The cache's directory. Runs may share it: an entry appears whole, by a rename, or not at all.
-#
-# Within `v1/`, `entries/` has a file for each key, whose time is that of its last use. `latest/`
-# has the key that each job used last, `notes/` what jobs have left in their workspaces, `drafts/`
-# the entries that are being written, and `locks/` empty files.
-
-
 class CacheDirectory:
-    """Nothing is made before something is to be stored or locked. Its methods raise OSError."""
+    """Runs may share the directory, since an entry appears whole, by a rename, or not at all.
+
+    Nothing is created until something is stored or locked. The methods raise OSError.
+    """
 
     def __init__(self, path: Path, most_bytes: int) -> None:
         self.path = path
@@ -208,17 +196,17 @@ class CacheDirectory:
                 self._set_latest(job, key)
 
     def latest(self, job: str) -> Description | None:
-        """Of the entry that the job last stored or restored."""
+        """Describes the entry that the job last stored or restored."""
         if key := self._latest_key(job):
             with suppress(OSError, DamagedError), read_entry(self.entry(key)) as entry:
                 return entry.description
         return None
 
     def new_draft(self) -> Path:
-        return self._made("drafts") / os.urandom(8).hex()
+        return self._subdirectory("drafts") / os.urandom(8).hex()
 
     def commit(self, draft: Path, key: str, job: str) -> None:
-        self._made("entries")
+        self._subdirectory("entries")
         draft.replace(self.entry(key))
         self._set_latest(job, key)
 
@@ -230,18 +218,21 @@ class CacheDirectory:
     def _set_latest(self, job: str, key: str) -> None:
         draft = self.new_draft()
         draft.write_text(key)
-        draft.replace(self._made("latest") / job)
+        draft.replace(self._subdirectory("latest") / job)
 
     def notes(self, name: str) -> Notes:
-        return read_notes(self._own / "notes" / name)
+        with suppress(OSError, ValueError, msgspec.DecodeError):
+            return msgspec.json.decode((self._own / "notes" / name).read_bytes(), type=Notes)
+        return Notes()
 
     def keep_notes(self, name: str, notes: Notes) -> None:
-        write_notes(self._made("notes") / name, notes)
+        with atomic_write(self._subdirectory("notes") / name) as file:
+            file.write(msgspec.json.encode(notes))
 
     def try_lock(self, name: str) -> int:
-        """Held until the descriptor is closed. Raises BlockingIOError if another run has it."""
+        """Locks until the returned descriptor is closed. Raises BlockingIOError if it is taken."""
         flags = os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW
-        descriptor = os.open(self._made("locks") / name, flags, 0o666)
+        descriptor = os.open(self._subdirectory("locks") / name, flags, 0o666)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
@@ -255,13 +246,14 @@ class CacheDirectory:
             if time.time() - status.st_mtime > _ABANDONED_SECONDS:
                 path.unlink(missing_ok=True)
         room = self.most_bytes
-        for path, status in sorted(self._files_in("entries"), key=lambda one: -one[1].st_mtime_ns):
+        entries = self._files_in("entries")
+        for path, status in sorted(entries, key=lambda entry: -entry[1].st_mtime_ns):
             room -= status.st_size
             if room < 0:
                 path.unlink(missing_ok=True)
 
     def _files_in(self, name: str) -> list[tuple[Path, os.stat_result]]:
-        """None behind a link, since what is found may be removed."""
+        """Lists nothing behind a link, since the caller may remove what is listed."""
         directory, files = self._own / name, []
         is_ours = directory.is_dir() and not (directory.is_symlink() or self._own.is_symlink())
         for path in directory.iterdir() if is_ours else ():
@@ -269,7 +261,7 @@ class CacheDirectory:
                 files.append((path, path.lstat()))
         return files
 
-    def _made(self, name: str) -> Path:
+    def _subdirectory(self, name: str) -> Path:
         directory = self._own / name
         if not directory.is_dir():
             directory.mkdir(parents=True, exist_ok=True)

@@ -1,8 +1,9 @@
-"""The results of all the shards of a run, put together for `merge`."""
+"""Reads the shards' output directories for `merge`, checks that they belong together and had
+each item exactly once, and combines their results.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import cast
 
 from msgspec import Struct, field
 
@@ -19,7 +20,6 @@ from ci_parallel.core.results import (
     Stop,
     StopReason,
 )
-from ci_parallel.core.text import chunks_of
 from ci_parallel.core.units import parse_moment
 from ci_parallel.core.values import Json, listing, to_text
 from ci_parallel.features.artifacts.keeping import Artifacts
@@ -34,38 +34,27 @@ from ci_parallel.store.artifact_index import (
     read_warnings,
 )
 from ci_parallel.store.directory import TURN_LOG
-from ci_parallel.store.log_records import FinishedRecord, PlannedRecord, RunStartedRecord
-from ci_parallel.store.reading import (
-    END_EVENTS,
-    Record,
-    RecordedEnd,
-    assemble,
-    line_break_in_log,
-    read_turn_log,
-    stored_patch,
-    whole_response,
-)
-from ci_parallel.store.record import EndRecord, from_end_record
+from ci_parallel.store.log_records import FinishedRecord, PlannedRecord, RunStartedRecord, is_end
+from ci_parallel.store.reading import RecordedEnd, assemble, read_turn_log
+from ci_parallel.store.record import EndRecord, from_end_record, stored_patch, whole_response
+from ci_parallel.store.upgrade import fails_the_merge
 from ci_parallel.system.logs import PATCHES, log_name
 from ci_parallel.system.scratch import Scratch
 
 _MOST_NAMED = 50
 
-_OF_THE_WHOLE_SHARD = (Code.CANCELLED, Code.TIMEOUT, Code.OUTPUT_ERROR)
-
-# Nobody can tell which files and variables these use.
-_OPAQUE = (Kind.RUN, Kind.PROMPT, Kind.APPLY)
-
-
-# The output directories of shards: what each holds, and whether they belong together.
+# Steps of these kinds may read any file, so any missing artifact could matter to them.
+_MAY_READ_ANY_FILE = (Kind.RUN, Kind.PROMPT, Kind.APPLY)
 
 
 class RecordedShard(Struct):
+    """What the turn log of one shard holds."""
+
     directory: Path
     start: RunStartedRecord
-    # By the key of the group.
+    # The members of each group, by the group's key. The plan's own steps are under "".
     planned: dict[str, PlannedRecord] = field(default_factory=dict)
-    # By key, in the order in which they ended.
+    # The steps by key, in the order in which they ended.
     ends: dict[str, RecordedEnd] = field(default_factory=dict)
     # None if the shard was killed.
     finish: FinishedRecord | None = None
@@ -75,41 +64,155 @@ class RecordedShard(Struct):
         return self.planned[group]["keys"] if group in self.planned else ()
 
     def about(self, group: str, key: str) -> str | None:
-        """What a planned member's label adds to its key."""
+        """Returns what a planned member's label adds to its key."""
         texts = self.planned[group].get("about") if group in self.planned else None
         return texts[self.planned[group]["keys"].index(key)] if texts else None
 
     @property
     def number(self) -> int:
-        return int(self.start["shard"]["number"])
+        return self.start["shard"]["number"]
 
     def __str__(self) -> str:
         return f"shard {self.number} ({self.directory})"
 
 
-def read_shard_directories(
-    directories: Sequence[Path], identity: Record, output: Path, scratch: Scratch
+class Shards:
+    """The combined results, logs and artifacts of all the shards of a run."""
+
+    def __init__(self, shards: list[RecordedShard], notices: list[Notice]) -> None:
+        self.notices = notices
+        failures = list(filter(None, map(_failure_of, shards)))
+        self.failure = next(iter(failures), None)
+        # The errors of shards that were killed or stopped, which no failed job elsewhere explains.
+        self.unfinished = [failure for failure in failures if failure.code is Code.CANCELLED]
+        self.ends: dict[str, StepEnded] = {}
+        self.loops: dict[str, list[Json]] = {}
+        # The shards' logs and patches, by their names in the merged directory.
+        self.logs: dict[str, Path] = {}
+        # Maps each variable that is stored masked, and so is not handed on, to the job that set it.
+        self.masked_variables: dict[str, str] = {}
+        results = [self._add_shard(shard) for shard in shards]
+        # Each shard's own results of the jobs that all shards ran, where another's was kept.
+        self.repeated = [
+            {
+                key: result
+                for key, result in own.items()
+                if result.is_job and result is not self.ends[key].result
+            }
+            for own in results
+        ]
+        for key, total in _sharded_loops(shards).items():
+            owners = enumerate(_owners_of(key, total, shards))
+            self.loops[key] = [
+                self._item(key, position, shards[number - 1], len(shards))
+                for position, number in owners
+            ]
+        # Artifacts come after loops, since an item that two shards had explains a conflict better.
+        self.artifacts = artifacts_of({str(shard): shard.directory for shard in shards})
+        # What became of each artifact that a shard could not store.
+        self.left_out: list[str] = []
+        for shard in shards:
+            _check_artifact_index(shard)
+            left_out = read_left_out(shard.directory).items()
+            self.left_out += (f"{path} was left out, since {why}" for path, why in left_out)
+            for warning in read_warnings(shard.directory):
+                notices.append(Notice(f"{shard}: {warning}", is_warning=True))
+
+        if names := list(self.masked_variables):
+            message = f"the shards stored {listing(names)} masked, so this run does not set it"
+            notices.append(Notice(message, is_warning=True))
+
+    @property
+    def files(self) -> dict[str, Path]:
+        """The files to copy into the merged directory, by their names there."""
+        return self.logs | {
+            f"{ARTIFACTS}/{artifact.path}": file for artifact, file in self.artifacts.items()
+        }
+
+    @property
+    def results(self) -> ShardResults:
+        return ShardResults(self.ends, self.loops, self.failure, self.repeated)
+
+    def _add_shard(self, shard: RecordedShard) -> dict[str, Result]:
+        results: dict[str, Result] = {}
+        for key, event in assemble(shard.ends, shard.keys_planned_in).items():
+            results[key] = result = event.result
+            rival = self.ends.get(key)
+            if rival is None or _badness(result) > _badness(rival.result):
+                self.ends[key] = event
+                if result.changes and result.changes.path:
+                    path = Path(result.changes.path)
+                    self.logs[f"{PATCHES}/{path.name}"] = path
+                if (shard.directory / log_name(key)).is_file() and result.is_job:
+                    self.logs[log_name(key)] = shard.directory / log_name(key)
+            if (attempt := result.last_attempt) and attempt.export and "exports" in attempt.altered:
+                attempt.export = self._without_masks(attempt.export, key)
+        return results
+
+    def _without_masks(self, export: Export, key: str) -> Export:
+        env = {name: value for name, value in export.env.items() if not is_altered(value)}
+        path = tuple(entry for entry in export.path if not is_altered(entry))
+        masked = sorted(export.env.keys() - env.keys())
+        if path != export.path:
+            masked.append("PATH")
+        self.masked_variables |= dict.fromkeys(masked, key)
+        return Export(env, path, export.summary)
+
+    def _item(self, loop: str, position: int, owner: RecordedShard, shards: int) -> Json:
+        """Returns an item's value, and records it as cancelled if its shard never ended it."""
+        key = item_key(loop, position)
+        if key not in self.ends:
+            firsts = (self.ends.get(item_key(loop, index)) for index in range(shards))
+            sibling = next(filter(None, firsts), None)
+            result = Result(
+                key=key,
+                step_id=loop.rpartition("/")[2],
+                kind=sibling.result.kind if sibling else Kind.RUN,
+                status=Status.CANCELLED,
+                completed_at=sibling.at if sibling else parse_moment(owner.start["at"]) or 0.0,
+                name=owner.about(loop, key),
+                item=Item(position, None),
+                error=Failure(Code.CANCELLED, f"shard {owner.number} never finished it"),
+                stop=Stop(StopReason.SIGNAL, f"shard {owner.number}"),
+            )
+            self.ends[key] = StepEnded(result.completed_at, result, loop, None, in_loop=True)
+        item = self.ends[key].result.item
+        return item and item.value
+
+
+def read_shards(
+    directories: Sequence[Path], identity: Mapping[str, Json], output: Path, scratch: Scratch
+) -> Shards:
+    """`identity` is that of the run that merges. Raises UsageError, saying which shard is wrong."""
+    try:
+        return Shards(*_read_directories(directories, identity, output, scratch))
+    except (LookupError, ValueError):  # a line is malformed, or contradicts another
+        raise UsageError("a shard's turn log is damaged; run that shard again") from None
+
+
+def _read_directories(
+    directories: Sequence[Path], identity: Mapping[str, Json], output: Path, scratch: Scratch
 ) -> tuple[list[RecordedShard], list[Notice]]:
-    """One of each shard, in order. `identity` is that of the run that merges. Raises UsageError."""
-    found = [shard for directory in directories for shard in _shards_in(directory, output, scratch)]
+    """Returns the latest attempt of each shard, in order. Raises UsageError."""
+    attempts = [shard for path in directories for shard in _shards_in(path, output, scratch)]
     notices: list[Notice] = []
-    shards = _one_of_each(found, notices)
+    shards = _latest_attempts(attempts, notices)
     for shard in shards:
         _check_origin(shard, shards[0], identity)
     first = shards[0].start
     others = [shard for shard in shards if shard.start.get("checkout") != first.get("checkout")]
     if others and first.get("commit"):
-        # Only a warning, since a set-up step may well stamp a tracked file with the machine.
+        # This is only a warning, since a set-up step may stamp a tracked file with the machine.
         message = f"{shards[0]} and {others[0]} ran with different uncommitted changes"
         notices.append(Notice(message, is_warning=True))
     return shards, notices
 
 
 def _shards_in(directory: Path, output: Path, scratch: Scratch) -> Iterator[RecordedShard]:
-    """A shard's own directory, or one that holds several, as download-artifact makes."""
+    """Reads a shard's own directory, or one that holds several, as download-artifact makes."""
     count = 0
     for path in _directories_in(directory):
-        if shard := _read(path, scratch):
+        if shard := _read_shard(path, scratch):
             if path.resolve() == output.resolve():
                 raise UsageError(f"merging would replace {shard}; choose another --output-dir")
             count += 1
@@ -123,38 +226,36 @@ def _shards_in(directory: Path, output: Path, scratch: Scratch) -> Iterator[Reco
 
 
 def _directories_in(directory: Path) -> Iterator[Path]:
-    """Those that hold a run, starting with the directory itself."""
+    """Yields each directory that holds a run, at any depth, starting with `directory` itself."""
     if (directory / TURN_LOG).is_file():
         yield directory
     yield from sorted({log.parent for log in directory.rglob(TURN_LOG)} - {directory})
 
 
-def _read(directory: Path, scratch: Scratch) -> RecordedShard | None:
-    """None if the run was no shard."""
-    records = read_turn_log(directory)
-    start = next((record for record in records if record["event"] == "run_started"), {})
-    if "shard" not in start:
+def _read_shard(directory: Path, scratch: Scratch) -> RecordedShard | None:
+    """Returns None if the run was not a shard."""
+    records = read_turn_log(directory / TURN_LOG)
+    start = next((record for record in records if record["event"] == "run_started"), None)
+    if start is None or "shard" not in start:
         return None
-    shard = RecordedShard(directory, cast(RunStartedRecord, start))
+    shard = RecordedShard(directory, start)
     for record in records:
         if record["event"] == "steps_planned":
-            planned = shard.planned.setdefault(record["parent"], cast(PlannedRecord, record))
-            if planned is not cast(PlannedRecord, record):  # a loop over stdin has several
+            planned = shard.planned.setdefault(record["parent"] or "", record)
+            if planned is not record:  # a loop over stdin is planned in several lines
                 planned["keys"] += record["keys"]
-        elif record["event"] in END_EVENTS:
-            shard.ends[record["key"]] = _end_from(cast(EndRecord, record), directory, scratch)
+        elif is_end(record):
+            shard.ends[record["key"]] = _end_from(record, directory, scratch)
         elif record["event"] == "run_finished":
-            shard.finish = cast(FinishedRecord, record)
+            shard.finish = record
         elif record["event"] == "run_superseded":
             shard.is_superseded = True
     return shard
 
 
 def _end_from(record: EndRecord, directory: Path, scratch: Scratch) -> RecordedEnd:
-    exact = whole_response(record, directory) if "response_sha256" in record else None
+    exact = whole_response(directory, record["key"], record.get("response_sha256"))
     response = exact or record.get("response")
-    if record["kind"] == Kind.RUN and "line_break" not in record and response:
-        record["line_break"] = line_break_in_log(record, b"".join(chunks_of(response)), directory)
     event = from_end_record(record, response, stored_patch(record, directory))
     if event.result.last_attempt:
         scratch.keep_attempt(event.result.last_attempt)
@@ -165,14 +266,14 @@ def _end_from(record: EndRecord, directory: Path, scratch: Scratch) -> RecordedE
     )
 
 
-def _one_of_each(found: list[RecordedShard], notices: list[Notice]) -> list[RecordedShard]:
-    total = found[0].start["shard"]["total"]
+def _latest_attempts(attempts: list[RecordedShard], notices: list[Notice]) -> list[RecordedShard]:
+    total = attempts[0].start["shard"]["total"]
     latest: dict[int, RecordedShard] = {}
-    for shard in sorted(found, key=lambda shard: shard.start["shard"]["attempt"]):
+    for shard in sorted(attempts, key=lambda shard: shard.start["shard"]["attempt"]):
         if shard.start["shard"]["total"] != total:
             raise UsageError(
                 f"{shard} is one of {shard.start['shard']['total']}, "
-                f"but {found[0]} is one of {total}"
+                f"but {attempts[0]} is one of {total}"
             )
         if earlier := latest.get(shard.number):
             if earlier.start["shard"]["attempt"] == shard.start["shard"]["attempt"]:
@@ -187,7 +288,7 @@ def _one_of_each(found: list[RecordedShard], notices: list[Notice]) -> list[Reco
     return [latest[number] for number in sorted(latest)]
 
 
-def _check_origin(shard: RecordedShard, first: RecordedShard, identity: Record) -> None:
+def _check_origin(shard: RecordedShard, first: RecordedShard, identity: Mapping[str, Json]) -> None:
     if shard.is_superseded:
         raise UsageError(
             f"{shard} is left from an earlier run: the latest one there never started; "
@@ -210,24 +311,24 @@ def _check_origin(shard: RecordedShard, first: RecordedShard, identity: Record) 
         raise UsageError(f"{shard} ran on the commit {commit}, but this checkout is on {here}")
 
 
-# The proof that the shards of a run had each item exactly once.
-
-
-def owners_of(loop: str, total: int, shards: Sequence[RecordedShard]) -> list[int]:
-    """For each item, the number of the shard that had it. Raises UsageError.
+def _owners_of(loop: str, total: int, shards: Sequence[RecordedShard]) -> list[int]:
+    """Returns, for each item, the number of the one shard that had it. Raises UsageError.
 
     An item that none had is put down to a shard that never reached the loop, if there is one.
     """
-    having: dict[str, list[RecordedShard]] = {item_key(loop, at): [] for at in range(total)}
+    owners_by_key: dict[str, list[RecordedShard]] = {
+        item_key(loop, index): [] for index in range(total)
+    }
     for shard in shards:
         for key in shard.keys_planned_in(loop):
-            having[key].append(shard)
+            owners_by_key[key].append(shard)
     absent = [shard.number for shard in shards if loop not in shard.planned]
-    missing = [] if absent else [key for key, owners in having.items() if not owners]
-    repeated = [_described(key, owners) for key, owners in having.items() if len(owners) > 1]
+    missing = [] if absent else [key for key, owners in owners_by_key.items() if not owners]
+    repeated = [_described(key, owners) for key, owners in owners_by_key.items() if len(owners) > 1]
     if missing or repeated:
-        problems = [f"no shard had {listing(missing, _MOST_NAMED)}"] * bool(missing)
-        problems += [f"several had {listing(repeated, _MOST_NAMED)}"] * bool(repeated)
+        problems = [f"no shard had {listing(missing, _MOST_NAMED)}"] if missing else []
+        if repeated:
+            problems.append(f"several had {listing(repeated, _MOST_NAMED)}")
         raise UsageError(
             f"the shards divided '{loop}' differently: {'; '.join(problems)}. "
             "Re-run all the shards, with the same --timings, at a path that none of them writes to"
@@ -239,112 +340,15 @@ def owners_of(loop: str, total: int, shards: Sequence[RecordedShard]) -> list[in
 
     return [
         owners[0].number if owners else likely_owner(position)
-        for position, owners in enumerate(having.values())
+        for position, owners in enumerate(owners_by_key.values())
     ]
 
 
 def _described(key: str, owners: Sequence[RecordedShard]) -> str:
     items = (shard.ends[key].event.result.item for shard in owners if key in shard.ends)
     names = [f"{(item.key or to_text(item.value))[:60]}, " for item in items if item]
-    return f"{key} ({''.join(names[:1])}shards {' and '.join(str(one.number) for one in owners)})"
-
-
-# The results of all the shards of a run, put together for `merge`.
-
-
-class Shards:
-    def __init__(self, shards: list[RecordedShard], notices: list[Notice]) -> None:
-        self.notices = notices
-        failures = list(filter(None, map(_failure_of, shards)))
-        self.failure = next(iter(failures), None)
-        # Those that were killed or stopped, which a failed job elsewhere does not explain.
-        self.unfinished = [one for one in failures if one.code is Code.CANCELLED]
-        self.ends: dict[str, StepEnded] = {}
-        self.loops: dict[str, list[Json]] = {}
-        # By name in the merged directory.
-        self.logs: dict[str, Path] = {}
-        # By name: the job that set a variable which is stored masked, and so is not handed on.
-        self.masked_variables: dict[str, str] = {}
-        results = [self._take(shard) for shard in shards]
-        # For each shard: its results of the jobs that all shards ran, where another's was kept.
-        self.repeated = [
-            {
-                key: one
-                for key, one in own.items()
-                if one.is_job and one is not self.ends[key].result
-            }
-            for own in results
-        ]
-        for key, total in _sharded_loops(shards).items():
-            owners = enumerate(owners_of(key, total, shards))
-            self.loops[key] = [
-                self._item(key, at, shards[number - 1], len(shards)) for at, number in owners
-            ]
-        # Only now, since an item that two shards had is the better explanation of a conflict.
-        self.artifacts = artifacts_of({str(shard): shard.directory for shard in shards})
-        # What became of each artifact that a shard could not store.
-        self.left_out: list[str] = []
-        for shard in shards:
-            _check_artifact_index(shard)
-            left_out = read_left_out(shard.directory).items()
-            self.left_out += (f"{path} was left out, since {why}" for path, why in left_out)
-            notices += (Notice(f"{shard}: {one}", True) for one in read_warnings(shard.directory))
-
-        if names := list(self.masked_variables):
-            message = f"the shards stored {listing(names)} masked, so this run does not set it"
-            notices.append(Notice(message, is_warning=True))
-
-    @property
-    def files(self) -> dict[str, Path]:
-        """What the merged directory gets a copy of, by its name there."""
-        return self.logs | {f"{ARTIFACTS}/{one.path}": file for one, file in self.artifacts.items()}
-
-    @property
-    def results(self) -> ShardResults:
-        return ShardResults(self.ends, self.loops, self.failure, self.repeated)
-
-    def _take(self, shard: RecordedShard) -> dict[str, Result]:
-        results: dict[str, Result] = {}
-        for key, event in assemble(shard.ends, shard.keys_planned_in).items():
-            results[key] = result = event.result
-            rival = self.ends.get(key)
-            if rival is None or _badness(result) > _badness(rival.result):
-                self.ends[key] = event
-                if result.changes and result.changes.path:
-                    path = Path(result.changes.path)
-                    self.logs[f"{PATCHES}/{path.name}"] = path
-                if (shard.directory / log_name(key)).is_file() and result.is_job:
-                    self.logs[log_name(key)] = shard.directory / log_name(key)
-            if (attempt := result.last_attempt) and attempt.export and "exports" in attempt.altered:
-                attempt.export = self._without_masks(attempt.export, key)
-        return results
-
-    def _without_masks(self, export: Export, key: str) -> Export:
-        env = {name: value for name, value in export.env.items() if not is_altered(value)}
-        path = tuple(entry for entry in export.path if not is_altered(entry))
-        masked = [*sorted(export.env.keys() - env.keys()), *["PATH"] * (path != export.path)]
-        self.masked_variables |= dict.fromkeys(masked, key)
-        return Export(env, path, export.summary)
-
-    def _item(self, loop: str, position: int, owner: RecordedShard, shards: int) -> Json:
-        key = item_key(loop, position)
-        if key not in self.ends:
-            firsts = (self.ends.get(item_key(loop, at)) for at in range(shards))
-            like = next(filter(None, firsts), None)
-            result = Result(
-                key=key,
-                step_id=loop.rpartition("/")[2],
-                kind=like.result.kind if like else Kind.RUN,
-                status=Status.CANCELLED,
-                completed_at=like.at if like else parse_moment(owner.start["at"]) or 0.0,
-                name=owner.about(loop, key),
-                item=Item(position, None),
-                error=Failure(Code.CANCELLED, f"shard {owner.number} never finished it"),
-                stop=Stop(StopReason.SIGNAL, f"shard {owner.number}"),
-            )
-            self.ends[key] = StepEnded(result.completed_at, result, loop, None, in_loop=True)
-        item = self.ends[key].result.item
-        return item and item.value
+    numbers = " and ".join(str(shard.number) for shard in owners)
+    return f"{key} ({names[0] if names else ''}shards {numbers})"
 
 
 def _badness(result: Result) -> tuple[bool, bool, int, bool]:
@@ -358,7 +362,7 @@ def _badness(result: Result) -> tuple[bool, bool, int, bool]:
 
 
 def _check_artifact_index(shard: RecordedShard) -> None:
-    """One that has lost lines would seem to have fewer artifacts.
+    """Rejects a changed index, since one that has lost lines would seem to have fewer artifacts.
 
     A shard that did not complete fails the merge anyway, and its own error says more.
     """
@@ -372,26 +376,14 @@ def _failure_of(shard: RecordedShard) -> Failure | None:
         return Failure(
             Code.CANCELLED, f"{shard} never finished: it was killed, or is still running"
         )
-    if not (error := shard.finish["error"]):
-        return None
-    code = Code(error["code"])
-    # The first release also failed a shard for what a later join would tolerate.
-    if "data_digest" not in shard.start and code not in _OF_THE_WHOLE_SHARD:
-        return None
-    return Failure(code, f"{shard} did not complete: {error['message']}")
-
-
-def read_shards(
-    directories: Sequence[Path], identity: Record, output: Path, scratch: Scratch
-) -> Shards:
-    """`identity` is that of the run that merges. Raises UsageError, saying which shard is wrong."""
-    try:
-        return Shards(*read_shard_directories(directories, identity, output, scratch))
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise UsageError("a shard's turn log is damaged; run that shard again") from None
+    error = shard.finish["error"]
+    if error and fails_the_merge(shard.start, error):
+        return Failure(Code(error["code"]), f"{shard} did not complete: {error['message']}")
+    return None
 
 
 def _sharded_loops(shards: list[RecordedShard]) -> dict[str, int]:
+    """Maps each sharded loop to its number of items. Raises UsageError if the shards disagree."""
     seen: dict[str, tuple[RecordedShard, PlannedRecord]] = {}
     for shard in shards:
         for key, planned in shard.planned.items():
@@ -406,16 +398,16 @@ def _sharded_loops(shards: list[RecordedShard]) -> dict[str, int]:
     return {key: planned["total_items"] for key, (_, planned) in seen.items()}
 
 
-# Whether the steps that `merge` runs would get all that the shards' jobs made.
-
-
 def what_merge_lacks(
     plan: Plan, shards: Shards, artifacts: Artifacts | None, environ: Mapping[str, str]
 ) -> Failure | None:
-    """Ask once the artifacts have been put back."""
+    """Fails if a step that `merge` runs would miss a file or a variable that the shards made.
+
+    Call this once the artifacts have been put back.
+    """
     files = [*shards.left_out, *(artifacts.not_put_back if artifacts else ())]
     steps, variables = list(_after_shards(plan.members)), shards.masked_variables
-    if files and (user := next((step for step in steps if step.kind in _OPAQUE), None)):
+    if files and (user := next((step for step in steps if step.kind in _MAY_READ_ANY_FILE), None)):
         return Failure(
             Code.MASKED,
             f"'{user.id}' would run without an artifact: {listing(files, most=5)}. Keep the secret "
@@ -433,7 +425,8 @@ def what_merge_lacks(
 
 
 def _after_shards(members: Members) -> Iterator[Step]:
-    sharded = 0
+    """Yields the steps that wait for a sharded loop, and so run only in `merge`."""
+    sharded = 0  # a bit for the position of each step that has a sharded loop
     for position, step in enumerate(members.steps):
         if members.order.upstream[position] & sharded:
             yield from step.walk()

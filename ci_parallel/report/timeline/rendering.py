@@ -1,16 +1,31 @@
 """The timeline as text for a terminal, and as one HTML page that needs no network."""
 
+import mmap
+from collections.abc import Iterator
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
+from typing import cast
 
 from ci_parallel.core.keys import item_keys_in
 from ci_parallel.core.text import printable, to_utf8
 from ci_parallel.core.units import format_duration
 from ci_parallel.core.values import Json, dumps, listing, plural, to_text
-from ci_parallel.report.timeline.model import directory_of, is_trouble, read_timeline, rows_of
-from ci_parallel.report.timeline.steps import UNFINISHED, attempts_in, both_ends, printed_by
+from ci_parallel.report.timeline.model import (
+    PatchRow,
+    Timeline,
+    directory_of,
+    is_trouble,
+    read_timeline,
+    rows_of,
+)
+from ci_parallel.report.timeline.steps import UNFINISHED, Row
 from ci_parallel.report.wording import clipped, describe_counts, visible_lines
-from ci_parallel.store.reading import Record, count_steps
+from ci_parallel.store.directory import turn_log_in
+from ci_parallel.store.encoder import elided
+from ci_parallel.store.log_records import LogRecord, is_end
+from ci_parallel.store.reading import count_steps
+from ci_parallel.system.logs import NEXT_ATTEMPT
 from ci_parallel.system.redaction import Secrets
 
 _WIDTH = 40
@@ -18,22 +33,22 @@ _LONGEST_LABEL = 56
 _MOST_FAILURES = 10
 _LINES_OF_A_FAILURE = 10
 
-# In characters. They are shared out, so that the page of a huge run still opens at once.
+# The page's budgets in characters. Its rows share them, so that a huge run still opens at once.
 _FOR_FAILURES = 8_000_000
 _FOR_THE_REST = 4_000_000
 _MOST_FOR_A_FAILURE = 400_000
 _MOST_FOR_ANOTHER = 100_000
 _LEAST = 200
-# Items are searched.
+# An item gets more, since the page's search looks in it.
 _LEAST_FOR_AN_ITEM = 1000
+# A text that is cut keeps more of its end, since that is where a failure is explained.
+_SHARE_OF_START = 0.25
+_LONG_FIELDS = ("name", "response", "stderr", "item_key", "cache_miss", "command", "first_line")
 _SCRIPTS = ("format.js", "ansi.js", "chart.js", "list.js", "details.js", "main.js")
 
 
-# The timeline, for a terminal.
-
-
 def timeline_text(path: Path, secrets: Secrets) -> str:
-    """Raises UsageError."""
+    """Draws the run in `path` for a terminal. Raises UsageError."""
     timeline = read_timeline(path, secrets=secrets)
     rows, seconds = rows_of(timeline), timeline["seconds"]
     critical = set(timeline["critical_path"])
@@ -43,7 +58,7 @@ def timeline_text(path: Path, secrets: Secrets) -> str:
         mark = "*" if row["key"] in critical else " "
         bar = _bar(row, seconds or 1)
         lines.append(
-            f"{mark} {_fitted(row['label'], width)} |{bar}| {_status_of(row):<10} {_about(row)}"
+            f"{mark} {_fitted(row['label'], width)} |{bar}| {_status_of(row):<10} {_details(row)}"
         )
     if timeline["unlisted"]:
         lines.append(f"  and {timeline['unlisted']:,} more that never started")
@@ -54,26 +69,24 @@ def timeline_text(path: Path, secrets: Secrets) -> str:
         lines += ["", *map(_describe_changes, timeline["changes"])]
     for row in list(filter(is_trouble, rows))[:_MOST_FAILURES]:
         lines += _last_lines(row, directory_of(path), secrets)
-    if timeline["error"]:
-        lines += ["", f"error: {timeline['error']['message']}"]
+    if error := timeline["error"]:
+        lines += ["", f"error: {error['message']}"]
     elif timeline["status"] == UNFINISHED:
         lines += ["", "The run was killed, or is still running."]
     return printable("\n".join(line.rstrip() for line in lines))
 
 
-def _heading(timeline: Record) -> str:
+def _heading(timeline: Timeline) -> str:
     name, status = timeline.get("name") or "run", timeline["status"]
-    count = sum(_status_of(job) == "tolerated" for job in timeline["jobs"])
-    counts = describe_counts(timeline["counts"]) + f" ({count:,} tolerated)" * bool(count)
-    return (
-        f"{name}: {status} after {format_duration(timeline['seconds'])}; "
-        f"{counts}; {plural(timeline['lanes'], 'lane')}"
-        + "; a mock run"
-        * bool(timeline.get("mock"))
-    )
+    counts = describe_counts(timeline["counts"])
+    if tolerated := sum(_status_of(job) == "tolerated" for job in timeline["jobs"]):
+        counts += f" ({tolerated:,} tolerated)"
+    seconds, lanes = format_duration(timeline["seconds"]), plural(timeline["lanes"], "lane")
+    heading = f"{name}: {status} after {seconds}; {counts}; {lanes}"
+    return f"{heading}; a mock run" if timeline.get("mock") else heading
 
 
-def _status_of(row: Record) -> str:
+def _status_of(row: Row) -> str:
     return next((word for word in ("superseded", "tolerated") if row.get(word)), row["status"])
 
 
@@ -81,8 +94,8 @@ def _fitted(label: str, width: int) -> str:
     return label.ljust(width) if len(label) <= width else f"{label[:24]}…{label[25 - width :]}"
 
 
-def _last_lines(row: Record, directory: Path, secrets: Secrets) -> list[str]:
-    log, printed = row.get("log_file"), printed_by(row, directory, 16_000, secrets)[-1:]
+def _last_lines(row: Row, directory: Path, secrets: Secrets) -> list[str]:
+    log, printed = row.get("log_file"), _printed_by(row, directory, 16_000, secrets)[-1:]
     text = "\n".join(printed or filter(None, (row.get("response"), row.get("stderr")))).rstrip()
     lines = visible_lines(to_utf8(text))[-_LINES_OF_A_FAILURE:] if text else []
     facts = [f"  runs {row['command']}"] if row["status"] == UNFINISHED and "command" in row else []
@@ -93,12 +106,12 @@ def _last_lines(row: Record, directory: Path, secrets: Secrets) -> list[str]:
     return ["", f"{row['status']} {row['label']}", *facts] if facts else []
 
 
-def _describe_changes(step: Record) -> str:
+def _describe_changes(step: PatchRow) -> str:
     files = listing(step["files"]) or "nothing"
     return f"{step['label']}: {plural(step['rounds'], 'round')}; changed {files}; {step['patch']}"
 
 
-def _bar(job: Record, seconds: float) -> str:
+def _bar(job: Row, seconds: float) -> str:
     def column(moment: float) -> int:
         return min(_WIDTH - 1, int(moment / seconds * _WIDTH))
 
@@ -113,8 +126,8 @@ def _bar(job: Record, seconds: float) -> str:
     return "".join(cells)
 
 
-def _about(job: Record) -> str:
-    least = "at least " * (job["status"] == UNFINISHED)
+def _details(job: Row) -> str:
+    least = "at least " if job["status"] == UNFINISHED else ""
     parts = [] if job["start"] is None else [least + format_duration(job["end"] - job["start"])]
     if (
         job["start"] is not None
@@ -127,23 +140,20 @@ def _about(job: Record) -> str:
     elif job["retries"]:
         parts.append(plural(len(job["retries"]) + 1, "attempt"))
     parts += [word for word in ("reused", "cached", "flaky") if job.get(word)]
-    if why := job["error"]["message"] if job.get("error") else job.get("reason"):
+    if why := error["message"] if (error := job.get("error")) else job.get("reason"):
         parts.append(why.partition("\n")[0][:120].removesuffix(":"))
     return ", ".join(parts)
 
 
-# The timeline as one HTML page that needs no network.
-
-
 def timeline_page(path: Path, secrets: Secrets, *, is_beside_logs: bool = False) -> str:
-    """Its links are relative if it `is_beside_logs`. Raises UsageError."""
-    texts = _Texts(path, secrets)
+    """Makes the HTML page, whose links are relative if it `is_beside_logs`. Raises UsageError."""
+    texts = _PageTexts(path, secrets)
     timeline = read_timeline(path, texts.shorten, secrets)
     rows = list(map(texts.with_output, rows_of(timeline)))
-    items = {one["key"]: one["item"] for one in timeline["groups"] if "item" in one}
+    items = {group["key"]: group["item"] for group in timeline["groups"] if "item" in group}
     for row in rows if items else ():
         if around := [items[key] for key in item_keys_in(row["key"]) if key in items]:
-            row["outer_item"] = both_ends("\n".join(around), _LEAST_FOR_AN_ITEM)
+            row["outer_item"] = _both_ends("\n".join(around), _LEAST_FOR_AN_ITEM)
     texts.add_patches(timeline["changes"])
     base = "" if is_beside_logs else f"{directory_of(path).resolve().as_uri()}/"
     shown = {name: value for name, value in timeline.items() if name not in ("jobs", "groups")}
@@ -157,60 +167,105 @@ def timeline_page(path: Path, secrets: Secrets, *, is_beside_logs: bool = False)
     return html.replace("/* script */", script).replace("/* data */", data)
 
 
-class _Texts:
+class _PageTexts:
     """Masks each text again, and cuts it to its share of the page."""
 
     def __init__(self, path: Path, secrets: Secrets) -> None:
         self._directory = directory_of(path)
         self._secrets = secrets
-        started, failed = count_steps(path)
+        started, failed = count_steps(turn_log_in(path))
         self._usual = min(_MOST_FOR_ANOTHER, max(_LEAST, _FOR_THE_REST // (2 * started or 1)))
         # Jobs that never ended count as failures. There are seldom more than 32.
         self._for_a_failure = min(_MOST_FOR_A_FAILURE, max(_LEAST, _FOR_FAILURES // (failed + 32)))
 
-    def shorten(self, record: Record) -> Record:
-        most = self._room_for(record)
-        for name in (
-            "name",
-            "response",
-            "stderr",
-            "item_key",
-            "cache_miss",
-            "command",
-            "first_line",
-        ):
-            if record.get(name) is not None:
-                record[name] = self._shown(record[name], most)
-        if "item" in record:
-            record["item"] = self._shown(record["item"], max(most, _LEAST_FOR_AN_ITEM))
-        if request := record.get("request"):
-            record["request"] = {name: self._shown(one, most) for name, one in request.items()}
-        if error := record.get("error"):
+    def shorten(self, record: LogRecord) -> LogRecord:
+        most = self._room_for(has_failed=record["event"] == "step_failed")
+        # Several types of line have each of these fields, and any of them may be long.
+        fields = cast(dict[str, Json], record)
+        for name in _LONG_FIELDS:
+            if fields.get(name) is not None:
+                fields[name] = self._shown(fields[name], most)
+        if "item" in fields:
+            fields["item"] = self._shown(fields["item"], max(most, _LEAST_FOR_AN_ITEM))
+        if error := fields.get("error"):
             error["message"] = self._shown(error["message"], self._for_a_failure)
-        if changes := record.get("changes"):
-            changes["files"] = list(map(self._secrets.redact, changes["files"]))
+        if is_end(record):
+            if request := record.get("request"):
+                record["request"] = {name: self._shown(request[name], most) for name in request}
+            if changes := record.get("changes"):
+                changes["files"] = list(map(self._secrets.redact, changes["files"]))
         return record
 
-    def with_output(self, row: Record) -> Record:
-        """Only the log has both streams in their order, and the earlier attempts."""
+    def with_output(self, row: Row) -> Row:
+        """Adds the job's log, which alone has both streams in order and the earlier attempts."""
         is_plain = row["status"] == "completed" and not (row["retries"] or row.get("stderr"))
         row["is_trouble"] = is_trouble(row)
         if row["kind"] != "http" and not is_plain:
-            row["printed"] = printed_by(row, self._directory, self._room_for(row), self._secrets)
+            most = self._room_for(has_failed=row["status"] == "failed" or row["is_trouble"])
+            row["printed"] = _printed_by(row, self._directory, most, self._secrets)
         if row.get("printed") and row["kind"] == "run":
             row["response"] = row["stderr"] = None
         return row
 
-    def add_patches(self, changes: list[Record]) -> None:
+    def add_patches(self, changes: list[PatchRow]) -> None:
         most = min(_MOST_FOR_A_FAILURE, max(_LEAST, _FOR_THE_REST // (len(changes) or 1)))
-        for one in filter(lambda one: one["patch_file"], changes):
-            one["diff"] = "".join(
-                attempts_in(self._directory, one["patch_file"], 1, most, self._secrets)
-            )
+        for step in changes:
+            if name := step["patch_file"]:
+                step["diff"] = "".join(_attempts_in(self._directory, name, 1, most, self._secrets))
 
-    def _room_for(self, step: Record) -> int:
-        has_failed = step.get("status") in ("failed", UNFINISHED) or step.get("is_trouble")
+    def _room_for(self, *, has_failed: bool) -> int:
         return max(self._usual, self._for_a_failure) if has_failed else self._usual
 
     def _shown(self, value: Json, most: int) -> str:
-        return both_ends(self._secrets.redact(to_text(value)), most)
+        return _both_ends(self._secrets.redact(to_text(value)), most)
+
+
+def _both_ends(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    start = int(most * _SHARE_OF_START)
+    return elided(text[:start], len(text) - most, text[start - most :], "characters")
+
+
+def _printed_by(row: Row, directory: Path, most: int, secrets: Secrets) -> list[str]:
+    """Reads what each attempt printed. Returns nothing if the record is the better source."""
+    if not row.get("log_file"):
+        return []
+    texts = _attempts_in(directory, row["log_file"], len(row["retries"]) + 1, most, secrets)
+    # Only the record masks a secret that colour codes break up.
+    return [] if row.get("redacted") and any("\x1b" in text for text in texts) else texts
+
+
+def _attempts_in(directory: Path, name: str, count: int, most: int, secrets: Secrets) -> list[str]:
+    """Reads a file as at most `count` attempts' texts. Returns nothing if the file is missing."""
+    path = directory / name
+    with suppress(OSError, ValueError):
+        # The name comes from the turn log, and a page must not publish some other file.
+        if path.resolve().is_relative_to(directory.resolve()) and path.is_file():
+            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+                spans = list(_byte_ranges(data, count))
+                return [_ends_of(data, *span, most // len(spans), secrets) for span in spans]
+    return []
+
+
+def _byte_ranges(data: mmap.mmap, count: int) -> Iterator[tuple[int, int]]:
+    start = 0
+    for _ in range(count - 1):
+        if (end := data.find(NEXT_ATTEMPT, start)) < 0:
+            break
+        yield start, end
+        start = end + len(NEXT_ATTEMPT)
+    yield start, len(data)
+
+
+def _ends_of(data: mmap.mmap, start: int, end: int, most: int, secrets: Secrets) -> str:
+    def part(first: int, last: int) -> str:
+        margin = min(first, secrets.longest)
+        around = data[first - margin : last + secrets.longest]
+        data_shown = secrets.redact_part(around, margin, margin + last - first)
+        return secrets.redact(data_shown.decode(errors="replace"))
+
+    if end - start <= most:
+        return part(start, end)
+    size = int(most * _SHARE_OF_START)
+    return elided(part(start, start + size), end - start - most, part(end - most + size, end))

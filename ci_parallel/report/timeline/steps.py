@@ -1,112 +1,168 @@
-"""The steps of a turn log, which may end after any line: one record for each key."""
+"""Collects the lines of a turn log, which may end after any of them, into one row for each step."""
 
-import mmap
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
+from typing import TypedDict
+
+import msgspec
 
 from ci_parallel.core.results import GROUP_KINDS, Kind
 from ci_parallel.core.units import parse_moment
-from ci_parallel.store.encoder import elided
-from ci_parallel.store.reading import END_EVENTS, Record
-from ci_parallel.system.logs import NEXT_ATTEMPT
-from ci_parallel.system.redaction import Secrets
+from ci_parallel.core.values import Json
+from ci_parallel.store.log_records import LogRecord, PlannedRecord, RetryingRecord, is_end
+from ci_parallel.store.record import ChangesRecord, EndRecord, ErrorRecord, UsageRecord
 
 # The statuses that only a run without an end has.
 UNFINISHED = "unfinished"
 UNSTARTED = "unstarted"
 
-_KEPT = (
-    *("key", "kind", "status", "name", "item", "item_key", "first_line", "about", "command"),
-    *("attempts", "error", "own_fault", "tolerated", "reason", "cancelled_by", "flaky"),
-    *("reused", "cached", "cache_miss", "duration_ms", "usage", "rounds", "changes"),
-    *("request", "response", "stderr", "log_file", "redacted"),
-)
-# Of the steps that never started, the rest are only counted.
+# Beyond this many, the steps that never started are only counted.
 _MOST_UNSTARTED = 10_000
 
-# The end gets the rest, since that is where a failure is told.
-_SHARE_OF_START = 0.25
+
+class Retry(TypedDict):
+    """A failed attempt that was followed by a delay."""
+
+    at: float
+    began: float | None
+    attempt: int
+    delay: float
+    error: str
 
 
-class Steps:
-    """Times are still seconds since the epoch."""
+class AttemptSpan(TypedDict, total=False):
+    """The time for which one attempt held a slot."""
 
+    start: float
+    end: float
+    lane: int
+
+
+class Row(TypedDict, total=False):
+    """A step in the timeline. `log --format json` prints these fields, and the page reads them."""
+
+    # These are copied from the step's lines in the turn log.
+    key: str
+    kind: Kind
+    status: str
+    name: str
+    item: Json
+    item_key: str
+    first_line: str
+    about: str | None
+    command: str
+    attempts: int
+    error: ErrorRecord | None
+    own_fault: bool
+    tolerated: bool
+    reason: str
+    cancelled_by: str
+    flaky: bool
+    reused: bool
+    cached: bool
+    cache_miss: str
+    duration_ms: int
+    usage: UsageRecord | None
+    rounds: int
+    changes: ChangesRecord
+    request: dict[str, Json] | None
+    response: str | None
+    stderr: str | None
+    log_file: str
+    redacted: bool
+    # Times are seconds since the epoch, until the timeline makes them relative to the run's start.
+    ready: float | None
+    start: float | None
+    # This is 0 until the step has ended.
+    end: float
+    retries: list[Retry]
+    label: str
+    # The step failed in a round that another round followed, or in an apply's `check`.
+    superseded: bool
+    spans: list[AttemptSpan]
+    lane: int
+    # Whether a group is shown in a row of its own.
+    row: bool
+    # Only the page has these.
+    is_trouble: bool
+    printed: list[str]
+    outer_item: str
+
+
+class RowCollector:
     def __init__(self) -> None:
-        self.by_key: dict[str, Record] = {}
-        # The jobs that have no record, by status.
+        self.by_key: dict[str, Row] = {}
+        # The number of jobs that have no row, by status.
         self.unlisted: Counter[str] = Counter()
-        self._planned: dict[str | None, list[Record]] = {}
+        self._planned: dict[str | None, list[PlannedRecord]] = {}
         self._unlisted_keys: set[str] = set()
         self._ranges: dict[str, range] = {}
         self._unstarted_left = _MOST_UNSTARTED
         self._has_failure = False
 
-    def add(self, record: Record, at: float) -> None:
-        event = record["event"]
-        if event == "steps_planned":
+    def add(self, record: LogRecord, moment: float) -> None:
+        if record["event"] == "steps_planned":
             self._planned.setdefault(record["parent"], []).append(record)
-        elif event == "step_started":
-            times = {"ready": at, "start": at, "end": None}
+        elif record["event"] == "step_started":
             self.by_key[record["key"]] = {
-                **_kept(record),
+                **msgspec.convert(record, Row),
                 "status": UNFINISHED,
                 "retries": [],
-                **times,
+                "ready": moment,
+                "start": moment,
+                "end": 0,
             }
-        elif event == "step_retrying" and record["key"] in self.by_key:
-            self.by_key[record["key"]]["retries"].append(_retry(record, at))
-        elif event == "items_cancelled":
+        elif record["event"] == "step_retrying" and record["key"] in self.by_key:
+            self.by_key[record["key"]]["retries"].append(_retry(record, moment))
+        elif record["event"] == "items_cancelled":
             self.unlisted["cancelled"] += record["jobs"]
             span = range(record["first_index"], record["last_index"] + 1, record["stride"])
             self._ranges[record["parent"]] = span
-        elif event in END_EVENTS:
-            self._add_end(record, at)
+        elif is_end(record):
+            self._add_end(record, moment)
 
     def add_unstarted(self) -> None:
-        """For a run without an end: all that was planned, and of which nothing more is said."""
+        """Adds the steps that a run without an end had planned, and never mentioned again."""
         for key, kind, about in self._planned_steps():
             if key in self.by_key or key in self._unlisted_keys:
                 continue
             if self._has_room_for_unstarted(UNSTARTED, kind):
-                step = {"key": key, "kind": kind, "status": UNSTARTED, "about": about}
                 self.by_key[key] = {
-                    **step,
+                    "key": key,
+                    "kind": kind,
+                    "status": UNSTARTED,
+                    "about": about,
                     "retries": [],
                     "ready": None,
                     "start": None,
-                    "end": None,
+                    "end": 0,
                 }
 
-    def _add_end(self, record: Record, at: float) -> None:
-        key, status = record["key"], record["status"]
+    def _add_end(self, record: EndRecord, moment: float) -> None:
+        key, status = record["key"], str(record["status"])
         is_unstarted = status == "cancelled" and record["launched_at"] is None
         if is_unstarted and not self._has_room_for_unstarted(status, record["kind"]):
             self._unlisted_keys.add(key)
             return
         step = self.by_key.setdefault(key, {"retries": []})
-        step.update(_kept(record))
-        for name, field in (
-            ("ready", "ready_at"),
-            ("start", "launched_at"),
-            ("end", "completed_at"),
-        ):
-            step[name] = parse_moment(record.get(field))
+        step.update(msgspec.convert({**record, "status": status}, Row))
+        step["ready"] = parse_moment(record["ready_at"])
+        step["start"] = parse_moment(record["launched_at"])
+        step["end"] = parse_moment(record["completed_at"]) or 0
         if record.get("reused"):  # its own times are those of the run that first made it
-            step["start"] = step["end"] = at
+            step["start"] = step["end"] = moment
         self._has_failure |= status == "failed"
         if self._has_failure and "tolerated_members" in record:
             self._settle_tolerance(record)
 
-    def _settle_tolerance(self, group: Record) -> None:
-        """A member's own line says only how things stood when it ended."""
+    def _settle_tolerance(self, group: EndRecord) -> None:
+        """Corrects the members, whose own lines say only how things stood when they ended."""
         tolerated = set(group["tolerated_members"])
-        if group["kind"] == Kind.JOIN:  # the list that it is in may still tolerate the others
-            group = {**group, "members": list(tolerated)}
-        planned = (key for one in self._planned.get(group["key"], ()) for key in one["keys"])
-        for key in group.get("members") or planned:
-            if self.by_key.get(key, {}).get("status") == "failed":
+        # What a join does not tolerate may still be tolerated by the list that the join is in.
+        members = tolerated if group["kind"] == Kind.JOIN else group.get("members")
+        planned = (key for record in self._planned.get(group["key"], ()) for key in record["keys"])
+        for key in members or planned:
+            if key in self.by_key and self.by_key[key]["status"] == "failed":
                 self.by_key[key]["tolerated"] = key in tolerated
 
     def _has_room_for_unstarted(self, status: str, kind: str) -> bool:
@@ -115,81 +171,24 @@ class Steps:
             self.unlisted[status] += 1
         return self._unstarted_left >= 0
 
-    def _planned_steps(self) -> Iterator[tuple[str, str, str | None]]:
+    def _planned_steps(self) -> Iterator[tuple[str, Kind, str | None]]:
+        """Yields each planned step's key, kind and `about`, except for cancelled ranges."""
         for parent, records in self._planned.items():
             cancelled = self._ranges.get(parent or "")
             for record in records:
-                # Not every record has kinds; those of the first release never do.
+                # `kinds` is optional, and without it `jobs` tells jobs from groups.
                 kinds = record.get("kinds") or [Kind.RUN if record["jobs"] else Kind.STEPS]
                 about = record.get("about", ())
-                for at, key in enumerate(record["keys"]):
+                for index, key in enumerate(record["keys"]):
                     if not (cancelled and int(key.rpartition("[")[2][:-1]) in cancelled):
-                        yield key, kinds[at % len(kinds)], about[at] if about else None
+                        yield key, kinds[index % len(kinds)], about[index] if about else None
 
 
-def _kept(record: Record) -> Record:
-    return {name: record[name] for name in _KEPT if name in record}
-
-
-def _retry(record: Record, at: float) -> Record:
+def _retry(record: RetryingRecord, moment: float) -> Retry:
     return {
-        "at": at,
+        "at": moment,
         "began": parse_moment(record.get("began_at")),
         "attempt": record["attempt"],
         "delay": record["delay"],
         "error": record["error"]["message"],
     }
-
-
-# What a job printed, cut to its two ends so that it fits a report.
-
-
-def both_ends(text: str, most: int) -> str:
-    if len(text) <= most:
-        return text
-    start = int(most * _SHARE_OF_START)
-    return elided(text[:start], len(text) - most, text[start - most :], "characters")
-
-
-def printed_by(row: Record, directory: Path, most: int, secrets: Secrets) -> list[str]:
-    """For each attempt. Empty if its record is the better source."""
-    if not row.get("log_file"):
-        return []
-    texts = attempts_in(directory, row["log_file"], len(row["retries"]) + 1, most, secrets)
-    # Only the record masks a secret that colour codes break up.
-    return [] if row.get("redacted") and any("\x1b" in text for text in texts) else texts
-
-
-def attempts_in(directory: Path, name: str, count: int, most: int, secrets: Secrets) -> list[str]:
-    """A file's text for each of at most `count` attempts. Empty if it is not there."""
-    path = directory / name
-    with suppress(OSError, ValueError):
-        # The name comes from the turn log, and a page must not publish some other file.
-        if path.resolve().is_relative_to(directory.resolve()) and path.is_file():
-            with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-                spans = list(_spans(data, count))
-                return [_ends_of(data, *span, most // len(spans), secrets) for span in spans]
-    return []
-
-
-def _spans(data: mmap.mmap, count: int) -> Iterator[tuple[int, int]]:
-    start = 0
-    for _ in range(count - 1):
-        if (end := data.find(NEXT_ATTEMPT, start)) < 0:
-            break
-        yield start, end
-        start = end + len(NEXT_ATTEMPT)
-    yield start, len(data)
-
-
-def _ends_of(data: mmap.mmap, start: int, end: int, most: int, secrets: Secrets) -> str:
-    def part(first: int, last: int) -> str:
-        margin = min(first, secrets.longest)
-        around = data[first - margin : last + secrets.longest]
-        data_shown = secrets.redact_part(around, margin, margin + last - first)
-        return secrets.redact(data_shown.decode(errors="replace"))
-
-    if end - start <= most:
-        return part(start, end)
-    size = int(most * _SHARE_OF_START)
-    return elided(part(start, start + size), end - start - most, part(end - most + size, end))
