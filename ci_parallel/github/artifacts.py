@@ -1,6 +1,7 @@
-"""Uploads the output directory as an artifact, in the one sequence that both GitHub and act accept.
+"""Uploads the output directory as an artifact, in the one way that both GitHub and act accept.
 
-That is: version 4 and no `mime_type`; blocks one at a time and in order; the signed URL untouched.
+The request has version 4 and no `mime_type`, the blocks go one at a time and in order, and the
+signed URL is sent exactly as it came.
 """
 
 import asyncio
@@ -40,10 +41,10 @@ _REQUEST_SECONDS = 120
 
 
 class UploadError(Exception):
-    """Says why, in words that fit after "not uploaded: "."""
+    """The upload failed. The message is worded to follow "not uploaded: "."""
 
 
-class _Service(Struct, frozen=True):
+class _ArtifactService(Struct, frozen=True):
     url: str
     token: str
     ids: dict[str, str]
@@ -65,7 +66,7 @@ async def upload(
     retention_days: int | None,
     environ: Mapping[str, str],
 ) -> None:
-    """Raises UploadError."""
+    """Zips the files, which are under `directory`, and uploads them. Raises UploadError."""
     service, client = _service_of(environ), HttpClient(environ)
     try:
         with tempfile.TemporaryFile() as archive:
@@ -90,32 +91,34 @@ async def upload(
         await client.close()
 
 
-def _service_of(environ: Mapping[str, str]) -> _Service:
+def _service_of(environ: Mapping[str, str]) -> _ArtifactService:
+    """Finds the artifact service, and reads the run's and the job's ids from its token."""
     host = urlsplit(environ.get("GITHUB_SERVER_URL") or "https://github.com").hostname or ""
     if host != "github.com" and not host.endswith((".ghe.com", ".localhost")):
         raise UploadError("GitHub Enterprise Server has no v4 artifacts")
     token, url = environ.get("ACTIONS_RUNTIME_TOKEN"), environ.get("ACTIONS_RESULTS_URL")
     if not token or not url:
-        hint = "; start act with --artifact-server-path" * ("ACT" in environ)
+        hint = "; start act with --artifact-server-path" if "ACT" in environ else ""
         raise UploadError(f"this step was given no artifact token{hint}")
     try:
         claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
-        scope = next(one for one in claims["scp"].split() if one.startswith("Actions.Results:"))
+        scope = next(name for name in claims["scp"].split() if name.startswith("Actions.Results:"))
         _, run_id, job_id = scope.split(":")
         service_url = origin_of(url) + _SERVICE
     except (ValueError, LookupError, StopIteration, TypeError, AttributeError, StepError):
         raise UploadError("the artifact token or its URL is not in the form that we know") from None
-    return _Service(
+    return _ArtifactService(
         service_url,
         token,
         {"workflow_run_backend_id": run_id, "workflow_job_run_backend_id": job_id},
     )
 
 
-def _expiry(days: int | None, environ: Mapping[str, str]) -> dict[str, Json]:
-    most = environ.get("GITHUB_RETENTION_DAYS", "")
-    if days and most.isdecimal() and int(most):
-        days = min(days, int(most))
+def _expiry(days: int | None, environ: Mapping[str, str]) -> dict[str, str]:
+    """The request's expiry field, within the repository's limit on retention."""
+    limit = environ.get("GITHUB_RETENTION_DAYS", "")
+    if days and limit.isdecimal() and int(limit):
+        days = min(days, int(limit))
     return {"expires_at": format_moment(time.time() + days * 86_400)} if days else {}
 
 
@@ -132,6 +135,7 @@ async def _pack(archive: IO[bytes], directory: Path, files: Iterable[Path]) -> N
 
 
 async def _put_blocks(client: HttpClient, url: str, archive: IO[bytes]) -> tuple[int, str]:
+    """Uploads the archive, and returns its size and its SHA-256 digest."""
     archive.seek(0)
     digest = hashlib.sha256()
     ids: list[str] = []
@@ -153,17 +157,19 @@ async def _put_blocks(client: HttpClient, url: str, archive: IO[bytes]) -> tuple
 
 
 async def _call(
-    client: HttpClient, service: _Service, method: str, fields: dict[str, Json]
-) -> Json:
+    client: HttpClient, service: _ArtifactService, method: str, fields: Mapping[str, str | int]
+) -> dict[str, Json]:
     headers = {"authorization": f"Bearer {service.token}", "content-type": "application/json"}
     request = HttpRequest("POST", service.url + method, headers, dumps({**service.ids, **fields}))
-    answer = _json_of(await _send(client, method, request))
-    if not answer.get("ok"):
+    reply = _json_of(await _send(client, method, request))
+    if not reply.get("ok"):
         raise UploadError(f"{method} was not accepted")
-    return answer
+    return reply
 
 
 async def _send(client: HttpClient, what: str, request: HttpRequest) -> HttpResponse:
+    """Sends a request with retries. `what` names it in an error."""
+
     async def send_once() -> HttpResponse:
         try:
             async with asyncio.timeout(_REQUEST_SECONDS):

@@ -31,20 +31,8 @@ _BANNED_IN_NAMES = re.compile(r'["\\/:<>|*?\r\n]')
 _FLAGS = {"true": True, "false": False}
 
 
-def _without_comments(lines: Iterable[str]) -> list[str]:
-    return [line for line in map(str.strip, lines) if line and not line.startswith("#")]
-
-
-def _reads_item(script: str) -> bool:
-    try:
-        return any(one.reads("item", "loop") for one in parse_template(script).expressions)
-    except TemplateSyntaxError as error:
-        # If it is about the item, the loader reports it. Other braces are the command's own.
-        return bool(re.search(r"(?<![\w.])(item|loop)\b", error.snippet))
-
-
 class ActionInputs:
-    """Each property raises UsageError if its input is wrong."""
+    """Parses the action's inputs on demand. A method raises UsageError if its input is invalid."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
@@ -80,6 +68,7 @@ class ActionInputs:
         return read_plan(text, workspace)
 
     def _step(self) -> Json:
+        """The step that the inputs `run` and `for-each` stand for."""
         commands = _without_comments(script_lines(self._raw["run"]))
         reads_item = _reads_item("\n".join(commands))
         # An empty `for-each` looks like none at all, so the script must tell.
@@ -88,7 +77,7 @@ class ActionInputs:
                 raise UsageError("in the input `run`, the item is written {{ item }}, not {}")
             step = {"id": "each", "for_each": as_data(self._items()), "run": self._raw["run"]}
             if not self.text("for-each"):
-                # A mistyped `${{ }}` is empty too. A list that is meant to be is written `[]`.
+                # A mistyped `${{ }}` is empty too. A deliberately empty list is written `[]`.
                 step |= {"name": "the input for-each is empty or missing", "min_items": 1}
             return step
         if not commands:
@@ -98,13 +87,13 @@ class ActionInputs:
         return all_step(commands)
 
     def _runs_in_a_shell(self) -> bool:
-        """Not if `set` names an interpreter such as python, whose lines bash cannot check."""
-        shells = [found[1] for line in self.lines("set") if (found := _SETS_SHELL.match(line))]
+        """False if `set` names an interpreter such as python, whose lines bash cannot check."""
+        shells = [match[1] for line in self.lines("set") if (match := _SETS_SHELL.match(line))]
         return all(_IS_POSIX_SHELL.match(shell) for shell in shells)
 
     def _items(self) -> list[Json]:
         text = self.text("for-each")
-        # A path such as `[id].tsx` is no list, but a list that was cut short is one.
+        # A path such as `[id].tsx` is not a list, but a truncated list must fail as one.
         if not (text.startswith(('["', "[{")) or (text.startswith("[") and text.endswith("]"))):
             return [line.strip() for line in text.split("\n") if line.strip()]
         try:
@@ -115,12 +104,14 @@ class ActionInputs:
                 'write ["a", "b"], or one item on each line'
             ) from None
 
-    def _defaults_for(self, step: Json) -> dict[str, Json]:
-        """The commands of `run` all run, and at once, as under `all`."""
-        usual: dict[str, Json] = {"failure-mode": "continue_on_error"}
+    def _defaults_for(self, step: Mapping[str, Json]) -> dict[str, Json]:
+        """By default all the commands of `run` run at once and to the end, as under `all`."""
+        defaults: dict[str, Json] = {"failure-mode": "continue_on_error"}
         if "parallel" in step:
-            usual["max-parallel"] = min(len(step["parallel"]), DEFAULT_CEILING)
-        return {name.replace("-", "_"): one for name, one in usual.items() if not self.text(name)}
+            defaults["max-parallel"] = min(len(step["parallel"]), DEFAULT_CEILING)
+        return {
+            name.replace("-", "_"): value for name, value in defaults.items() if not self.text(name)
+        }
 
     @property
     def options(self) -> Options:
@@ -140,7 +131,7 @@ class ActionInputs:
         )
 
     def choice(self, name: str, options: Sequence[str]) -> str:
-        """The first is the default."""
+        """An input that must be one of `options`. The first option is the default."""
         text = self.text(name) or options[0]
         if text not in options:
             raise UsageError(
@@ -170,7 +161,7 @@ class ActionInputs:
         return name or unique
 
     def unique_name(self, shard: int | None) -> str:
-        """A step cannot see its matrix leg, so a random part keeps the legs apart."""
+        """An artifact name with a random part, since a step cannot see its matrix leg."""
         job, step, attempt = (
             self._environ.get(f"GITHUB_{name}", "") for name in ("JOB", "ACTION", "RUN_ATTEMPT")
         )
@@ -184,19 +175,20 @@ class ActionInputs:
         return "-".join(re.sub(r"[^\w-]", "_", part, flags=re.ASCII)[:60] for part in parts if part)
 
     def merge_directories(self, workspace: Path) -> list[Path]:
+        """The directories that `merge` matches, without those that lie within another."""
         directories: set[Path] = set()
         for pattern in self.lines("merge"):
             try:
                 names = find_paths(workspace, [Part(pattern, is_value=True)])
             except StepError as error:
                 raise UsageError(f"the input `merge`: {error}") from None
-            found = [workspace / name for name in names]
-            if not any(path.is_dir() for path in found):
+            paths = [workspace / name for name in names]
+            if not any(path.is_dir() for path in paths):
                 raise UsageError(
                     f"the input `merge`: no directory matches '{pattern}'; "
                     "download the shards' artifacts first"
                 )
-            directories.update(path for path in found if path.is_dir())
+            directories.update(path for path in paths if path.is_dir())
         return sorted(
             directory
             for directory in directories
@@ -223,3 +215,17 @@ class ActionInputs:
             )
         diagnostics.raise_any()
         return dict(bare(retyped(value, span, "typed")))
+
+
+def _without_comments(lines: Iterable[str]) -> list[str]:
+    return [line for line in map(str.strip, lines) if line and not line.startswith("#")]
+
+
+def _reads_item(script: str) -> bool:
+    try:
+        return any(
+            expression.reads("item", "loop") for expression in parse_template(script).expressions
+        )
+    except TemplateSyntaxError as error:
+        # The loader reports an error about the item. Other braces belong to the command.
+        return bool(re.search(r"(?<![\w.])(item|loop)\b", error.snippet))

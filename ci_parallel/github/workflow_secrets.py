@@ -28,18 +28,236 @@ _SECRET = re.compile(r"(?<![\w.-])(secrets\b|github\s*(\.\s*token\b|\[\s*'token'
 _INPUT = re.compile(r"(?<![\w.-])inputs\.([\w-]+)")
 _ASSIGNMENT = re.compile(r"""\b(\w+)=((?:\$\{\{.*?\}\}|[^"'\n>])*)""")
 _SHELL_VARIABLE = re.compile(r"\$\{?(\w+)\}?")
-# A shorter one would mask a part of nearly every text, and no answer could be kept.
-_SHORTEST = 4
+# A shorter secret would mask a part of nearly every text, and no answer could be stored.
+_SHORTEST_SECRET = 4
 _DEEPEST_ACTION = 5
 
 
-# Works out what was pasted into a text, from the literal parts around each gap.
+class WorkflowValues(Struct):
+    secrets: list[str] = field(default_factory=list)
+    # The values of variables that are written out in a file.
+    literals: list[str] = field(default_factory=list)
+
+
+def values_in_workflow(environ: Mapping[str, str], inputs: Mapping[str, str]) -> WorkflowValues:
+    """Finds the secrets and the literals in the running job's variables and inputs.
+
+    `inputs` are the action's, and are empty under the CLI. A file that cannot be read adds nothing.
+    """
+    root = Path(environ.get("GITHUB_WORKSPACE") or ".")
+    reader = _WorkflowReader(root, environ, inputs)
+    job_id = environ.get("GITHUB_JOB", "")
+    for workflow in _workflows_with_job(root, environ, job_id):
+        reader.read_job(workflow, workflow["jobs"][job_id])
+    return reader.values
+
+
+def _workflows_with_job(root: Path, environ: Mapping[str, str], job_id: str) -> list[Json]:
+    def having_job(texts: Iterator[bytes]) -> list[Json]:
+        documents = (_parse(text) for text in dict.fromkeys(texts) if job_id.encode() in text)
+        return [document for document in documents if _mapping(_mapping(document, "jobs"), job_id)]
+
+    name = environ.get("GITHUB_WORKFLOW_REF", "").partition(f"/{_WORKFLOWS}/")[2].partition("@")[0]
+    named = having_job(_versions_of(root, f"{_WORKFLOWS}/{name}", environ)) if name else []
+    if any("steps" in workflow["jobs"][job_id] for workflow in named):
+        return named
+    # In a reusable workflow the variable names the caller, and act does not set it.
+    return having_job(map(_read, sorted(root.glob(f"{_WORKFLOWS}/*.y*ml"))))
+
+
+def _versions_of(root: Path, path: str, environ: Mapping[str, str]) -> Iterator[bytes]:
+    """Yields the file from the checkout and from the workflow's own commit, which may differ."""
+    yield _read(root / path)
+    if (commit := workflow_commit(environ)) and has_commit(root, commit, environ):
+        # A sparse checkout has to fetch this one file.
+        with suppress(GitError):
+            yield git(root, environ, "cat-file", "blob", f"{commit}:{path}")
+
+
+class _WorkflowReader:
+    """Walks a workflow's job, and compares what its file says with the values that arrived."""
+
+    def __init__(self, root: Path, environ: Mapping[str, str], inputs: Mapping[str, str]) -> None:
+        self.values = WorkflowValues()
+        self._root = root
+        self._environ = environ
+        self._inputs = inputs
+        # These describe the job that is being read: the steps that do not look like the running
+        # one, each with the secret inputs around it, and the variables of each step that does.
+        self._other_steps: list[tuple[Json, set[str]]] = []
+        self._own_variables: list[set[str]] = []
+
+    def read_job(self, workflow: Json, job: Json) -> None:
+        env: list[tuple[str, Json]] = []
+        for owner in (workflow, job, _mapping(job, "container")):
+            env += _mapping(owner, "env").items()
+        self._read_variables(env, set())
+        for service in _mapping(job, "services").values():
+            self.values.literals += filter(_is_literal, _mapping(service, "env").values())
+        self._other_steps, self._own_variables = [], []
+        self._read_steps(job.get("steps"), dict(env), set(), _DEEPEST_ACTION)
+        self._read_other_steps()
+
+    def _read_other_steps(self) -> None:
+        """Reads the secrets of the steps that do not look like the running one.
+
+        That judgement can be wrong, so a secret counts unless a matching step sets a variable of
+        the same name.
+        """
+        explained = set[str]().union(*self._own_variables)
+        for step, secret_inputs in self._other_steps:
+            for name, text in _mapping(step, "env").items():
+                if name in self._environ and name not in explained:
+                    self._read_value(text, self._environ[name], secret_inputs)
+            if not self._own_variables:
+                self._read_inputs(_mapping(step, "with"), secret_inputs)
+
+    def _read_inputs(self, step_inputs: dict[str, Json], secret_inputs: set[str]) -> None:
+        for name in step_inputs.keys() & self._inputs.keys():
+            self._read_value(step_inputs[name], self._inputs[name], secret_inputs)
+
+    def _read_steps(
+        self, steps: Json, outer_env: Mapping[str, Json], secret_inputs: set[str], depth: int
+    ) -> None:
+        """Reads a list of steps. `secret_inputs` are the enclosing composite action's."""
+        for step in steps if isinstance(steps, list) else ():
+            env, step_inputs = _mapping(step, "env"), _mapping(step, "with")
+            action = self._local_action(step) if depth else {}
+            is_own = self._may_be_this_step(step)
+            if is_own or action:
+                self._read_variables(list(env.items()), secret_inputs)
+            if is_own:
+                self._own_variables.append({*outer_env, *env})
+                self._read_inputs(step_inputs, secret_inputs)
+            else:
+                self._other_steps.append((step, secret_inputs))
+            script = step.get("run") if isinstance(step, dict) else None
+            if isinstance(script, str) and "GITHUB_ENV" in script:
+                self._read_exports(script, {**outer_env, **env}, secret_inputs)
+            if action:
+                declared = _mapping(action, "inputs")
+                values = {name: _mapping(declared, name).get("default") for name in declared}
+                inner_secrets = {
+                    name
+                    for name, text in (values | step_inputs).items()
+                    if any(
+                        _is_secret(expression, secret_inputs)
+                        for expression in _parts_of(text)[1::2]
+                    )
+                }
+                self._read_steps(
+                    action["runs"]["steps"], {**outer_env, **env}, inner_secrets, depth - 1
+                )
+
+    def _may_be_this_step(self, step: Json) -> bool:
+        """Whether the step may be the running one.
+
+        This matters because another step may give a secret the name of a variable that holds
+        ordinary text here.
+        """
+        if not self._inputs:
+            return isinstance(step, dict) and "run" in step
+        step_inputs = _mapping(step, "with")
+        return any(
+            gaps_in(self._inputs[name], _parts_of(step_inputs[name])[::2]) is not None
+            for name in ("plan", "run")
+            if name in step_inputs and self._inputs.get(name)
+        )
+
+    def _local_action(self, step: Json) -> Json:
+        """The composite action in this repository that the step uses, or an empty mapping."""
+        uses = step.get("uses") if isinstance(step, dict) else None
+        if isinstance(uses, str) and uses.startswith(("./", "$/")):
+            for name in ("action.yml", "action.yaml"):
+                action = _parse(_read(self._root / uses[2:] / name))
+                if "steps" in _mapping(action, "runs"):
+                    return action
+        return {}
+
+    def _read_variables(self, env: Sequence[tuple[str, Json]], secret_inputs: set[str]) -> None:
+        for name, text in env:
+            if _is_literal(text):
+                self.values.literals.append(text)
+            elif name in self._environ:
+                self._read_value(text, self._environ[name], secret_inputs)
+
+    def _read_exports(self, script: str, env: Mapping[str, Json], secret_inputs: set[str]) -> None:
+        """Reads the variables that a script sets, as in `echo "DSN=$OTHER" >> "$GITHUB_ENV"`."""
+
+        def as_expression(variable: re.Match[str]) -> str:
+            text = env.get(variable[1])
+            return text if isinstance(text, str) else "${{ unknown }}"
+
+        for name, text in _ASSIGNMENT.findall(script):
+            if name in self._environ:
+                expanded = _SHELL_VARIABLE.sub(as_expression, text)
+                self._read_value(expanded, self._environ[name], secret_inputs)
+
+    def _read_value(self, text: Json, value: str, secret_inputs: set[str]) -> None:
+        """Records the parts of `value` that the secret expressions in `text` produced."""
+        parts = _parts_of(text)
+        for expression, readings in zip(
+            parts[1::2], gaps_in(value, parts[::2]) or (), strict=False
+        ):
+            if _is_secret(expression, secret_inputs):
+                for reading in readings:
+                    # Among several readings, a plain word is most likely a neighbour's.
+                    if len(readings) == 1 or not is_plain_word(reading):
+                        self.values.secrets += _secrets_given_by(expression, reading)
+
+
+def _is_secret(expression: str, secret_inputs: set[str]) -> bool:
+    code = _STRINGS.sub(lambda string: string[0] if string[0] == "'token'" else "''", expression)
+    return bool(_SECRET.search(code)) or not secret_inputs.isdisjoint(_INPUT.findall(code))
+
+
+def _secrets_given_by(expression: str, value: str) -> list[str]:
+    """The secrets in an expression's value.
+
+    `secrets.X != ''` gives none, and neither does `secrets.X || 'none'` if its value is `none`.
+    """
+    written = [string[1:-1].replace("''", "'") for string in _STRINGS.findall(expression)]
+    if value in ("true", "false", *written):
+        return []
+    values = [value]
+    if "tojson" in expression.lower():
+        with suppress(ValueError):
+            data = json.loads(value)
+            values = list(map(str, data.values() if isinstance(data, dict) else [data]))
+    return [text for text in values if len(text) >= _SHORTEST_SECRET]
+
+
+def _parts_of(text: Json) -> list[str]:
+    """Splits a text so that even indexes hold literal text, and odd ones expressions."""
+    return _EXPRESSION.split(text.strip()) if isinstance(text, str) else [""]
+
+
+def _is_literal(text: Json) -> bool:
+    return isinstance(text, str) and "${{" not in text
+
+
+def _mapping(owner: Json, key: str) -> dict[str, Json]:
+    value = owner.get(key) if isinstance(owner, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def _read(path: Path) -> bytes:
+    with suppress(OSError):
+        return path.read_bytes() if path.is_file() else b""
+    return b""
+
+
+def _parse(text: bytes) -> Json:
+    """Parses YAML with every scalar left as a string. Returns None if it is not valid."""
+    with suppress(yaml.YAMLError, RecursionError):
+        return yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    return None
 
 
 def gaps_in(value: str, literals: Sequence[str]) -> list[list[str]] | None:
-    """For each gap between the literals: all that it may have held. None if they do not fit.
+    """Works out what was pasted into each gap between the literals, or None if they do not fit.
 
-    There is more than one reading where what was pasted holds the literal beside it.
+    A gap has several possible readings if what was pasted contains the literal beside it.
     """
     if len(literals) == 1:
         return [] if value.strip() == literals[0].strip() else None
@@ -61,15 +279,15 @@ def _gaps_in(value: str, literals: Sequence[str]) -> list[list[str]] | None:
         for literal, first, last in zip(literals, earliest, reversed(backwards), strict=True)
     ]
     gaps = []
-    for at, literal in enumerate(literals[:-1]):
-        starts = [place + len(literal) for place in places[at]]
-        readings = (value[start:end].strip() for start in starts for end in places[at + 1])
+    for index, literal in enumerate(literals[:-1]):
+        starts = [place + len(literal) for place in places[index]]
+        readings = (value[start:end].strip() for start in starts for end in places[index + 1])
         gaps.append(list(dict.fromkeys(filter(None, readings))))
     return gaps
 
 
 def _earliest_starts(value: str, literals: Sequence[str]) -> list[int] | None:
-    """The first literal starts the value, and the last one ends it."""
+    """The earliest position of each literal. The first starts the value, and the last ends it."""
     end, last = len(literals[0]), len(value) - len(literals[-1])
     if end > last or not (value.startswith(literals[0]) and value.endswith(literals[-1])):
         return None
@@ -83,207 +301,10 @@ def _earliest_starts(value: str, literals: Sequence[str]) -> list[int] | None:
 
 
 def _places(value: str, literal: str, first: int, last: int) -> Iterator[int]:
-    between = (at for at in range(first + 1, last) if literal and value.startswith(literal, at))
+    """The positions from `first` to `last` at which the literal may stand, up to a limit."""
+    between = (
+        position
+        for position in range(first + 1, last)
+        if literal and value.startswith(literal, position)
+    )
     yield from dict.fromkeys([first, *islice(between, _MOST_PLACES), last])
-
-
-# Reads from the workflow's files which values come from `secrets`, since GitHub does not say.
-#
-# A file has `Bearer ${{ secrets.X }}` where the step has `Bearer abc`. The secret is what is left
-# when the text around the expression is taken away.
-
-
-class WorkflowValues(Struct):
-    secrets: list[str] = field(default_factory=list)
-    # The values of variables that are written out in a file.
-    literals: list[str] = field(default_factory=list)
-
-
-def values_in_workflow(environ: Mapping[str, str], inputs: Mapping[str, str]) -> WorkflowValues:
-    """`inputs` are the action's, if that is what runs. A file that cannot be read adds nothing."""
-    root = Path(environ.get("GITHUB_WORKSPACE") or ".")
-    reader = _Reader(root, environ, inputs)
-    job_id = environ.get("GITHUB_JOB", "")
-    for workflow in _workflows_with_job(root, environ, job_id):
-        reader.read_job(workflow, workflow["jobs"][job_id])
-    return reader.found
-
-
-def _workflows_with_job(root: Path, environ: Mapping[str, str], job_id: str) -> list[Json]:
-    def having_job(texts: Iterator[bytes]) -> list[Json]:
-        documents = (_parse(text) for text in dict.fromkeys(texts) if job_id.encode() in text)
-        return [one for one in documents if _mapping(_mapping(one, "jobs"), job_id)]
-
-    name = environ.get("GITHUB_WORKFLOW_REF", "").partition(f"/{_WORKFLOWS}/")[2].partition("@")[0]
-    named = having_job(_versions_of(root, f"{_WORKFLOWS}/{name}", environ)) if name else []
-    if any("steps" in workflow["jobs"][job_id] for workflow in named):
-        return named
-    # In a reusable workflow the variable names the caller, and act does not set it.
-    return having_job(map(_read, sorted(root.glob(f"{_WORKFLOWS}/*.y*ml"))))
-
-
-def _versions_of(root: Path, path: str, environ: Mapping[str, str]) -> Iterator[bytes]:
-    """Another commit than the workflow's own may be checked out."""
-    yield _read(root / path)
-    if (commit := workflow_commit(environ)) and has_commit(root, commit, environ):
-        # A sparse checkout has to fetch this one file.
-        with suppress(GitError):
-            yield git(root, environ, "cat-file", "blob", f"{commit}:{path}")
-
-
-class _Reader:
-    def __init__(self, root: Path, environ: Mapping[str, str], inputs: Mapping[str, str]) -> None:
-        self.found = WorkflowValues()
-        self._root = root
-        self._environ = environ
-        self._inputs = inputs
-        # Of the job that is being read: the steps that do not look like the running one, each
-        # with the secret inputs around it, and the variables of each step that does.
-        self._other_steps: list[tuple[Json, set[str]]] = []
-        self._own_variables: list[set[str]] = []
-
-    def read_job(self, workflow: Json, job: Json) -> None:
-        env: list[tuple[str, Json]] = []
-        for owner in (workflow, job, _mapping(job, "container")):
-            env += _mapping(owner, "env").items()
-        self._read_variables(env, set())
-        for service in _mapping(job, "services").values():
-            self.found.literals += filter(_is_literal, _mapping(service, "env").values())
-        self._other_steps, self._own_variables = [], []
-        self._read_steps(job.get("steps"), dict(env), set(), _DEEPEST_ACTION)
-        self._read_other_steps()
-
-    def _read_other_steps(self) -> None:
-        """The match can be wrong, so their secrets count unless a matching step has the name."""
-        explained = set[str]().union(*self._own_variables)
-        for step, secret_inputs in self._other_steps:
-            for name, text in _mapping(step, "env").items():
-                if name in self._environ and name not in explained:
-                    self._read_value(text, self._environ[name], secret_inputs)
-            if not self._own_variables:
-                self._read_inputs(_mapping(step, "with"), secret_inputs)
-
-    def _read_inputs(self, given: dict[str, Json], secret_inputs: set[str]) -> None:
-        for name in given.keys() & self._inputs.keys():
-            self._read_value(given[name], self._inputs[name], secret_inputs)
-
-    def _read_steps(self, steps: Json, outer: Json, secret_inputs: set[str], depth: int) -> None:
-        """`secret_inputs` are those of the composite action that the steps are in."""
-        for step in steps if isinstance(steps, list) else ():
-            env, given = _mapping(step, "env"), _mapping(step, "with")
-            action = self._local_action(step) if depth else {}
-            is_own = self._may_be_this_step(step)
-            if is_own or action:
-                self._read_variables(list(env.items()), secret_inputs)
-            if is_own:
-                self._own_variables.append({*outer, *env})
-                self._read_inputs(given, secret_inputs)
-            else:
-                self._other_steps.append((step, secret_inputs))
-            script = step.get("run") if isinstance(step, dict) else None
-            if isinstance(script, str) and "GITHUB_ENV" in script:
-                self._read_exports(script, {**outer, **env}, secret_inputs)
-            if action:
-                declared = _mapping(action, "inputs")
-                values = {name: _mapping(declared, name).get("default") for name in declared}
-                inner = {
-                    name
-                    for name, text in (values | given).items()
-                    if any(_is_secret(one, secret_inputs) for one in _parts_of(text)[1::2])
-                }
-                self._read_steps(action["runs"]["steps"], {**outer, **env}, inner, depth - 1)
-
-    def _may_be_this_step(self, step: Json) -> bool:
-        """Another step may give the same name to a secret, where this one has ordinary text."""
-        if not self._inputs:
-            return isinstance(step, dict) and "run" in step
-        given = _mapping(step, "with")
-        return any(
-            gaps_in(self._inputs[name], _parts_of(given[name])[::2]) is not None
-            for name in ("plan", "run")
-            if name in given and self._inputs.get(name)
-        )
-
-    def _local_action(self, step: Json) -> Json:
-        uses = step.get("uses") if isinstance(step, dict) else None
-        if isinstance(uses, str) and uses.startswith(("./", "$/")):
-            for name in ("action.yml", "action.yaml"):
-                action = _parse(_read(self._root / uses[2:] / name))
-                if "steps" in _mapping(action, "runs"):
-                    return action
-        return {}
-
-    def _read_variables(self, env: Sequence[tuple[str, Json]], secret_inputs: set[str]) -> None:
-        for name, text in env:
-            if _is_literal(text):
-                self.found.literals.append(text)
-            elif name in self._environ:
-                self._read_value(text, self._environ[name], secret_inputs)
-
-    def _read_exports(self, script: str, env: Json, secret_inputs: set[str]) -> None:
-        """As in `echo "DSN=$OTHER" >> "$GITHUB_ENV"`."""
-
-        def as_expression(variable: re.Match[str]) -> str:
-            text = env.get(variable[1])
-            return text if isinstance(text, str) else "${{ unknown }}"
-
-        for name, text in _ASSIGNMENT.findall(script):
-            if name in self._environ:
-                expanded = _SHELL_VARIABLE.sub(as_expression, text)
-                self._read_value(expanded, self._environ[name], secret_inputs)
-
-    def _read_value(self, text: Json, value: str, secret_inputs: set[str]) -> None:
-        parts = _parts_of(text)
-        for expression, readings in zip(
-            parts[1::2], gaps_in(value, parts[::2]) or (), strict=False
-        ):
-            if _is_secret(expression, secret_inputs):
-                for reading in readings:
-                    # Among several readings, a plain word is most likely a neighbour's.
-                    if len(readings) == 1 or not is_plain_word(reading):
-                        self.found.secrets += _secrets_given_by(expression, reading)
-
-
-def _is_secret(expression: str, secret_inputs: set[str]) -> bool:
-    code = _STRINGS.sub(lambda string: string[0] if string[0] == "'token'" else "''", expression)
-    return bool(_SECRET.search(code)) or not secret_inputs.isdisjoint(_INPUT.findall(code))
-
-
-def _secrets_given_by(expression: str, value: str) -> list[str]:
-    """`secrets.X != ''` gives none, and `secrets.X || 'none'` may give none."""
-    written = [string[1:-1].replace("''", "'") for string in _STRINGS.findall(expression)]
-    if value in ("true", "false", *written):
-        return []
-    values = [value]
-    if "tojson" in expression.lower():
-        with suppress(ValueError):
-            data = json.loads(value)
-            values = list(map(str, data.values() if isinstance(data, dict) else [data]))
-    return [text for text in values if len(text) >= _SHORTEST]
-
-
-def _parts_of(text: Json) -> list[str]:
-    """Literal text and expressions in turn."""
-    return _EXPRESSION.split(text.strip()) if isinstance(text, str) else [""]
-
-
-def _is_literal(text: Json) -> bool:
-    return isinstance(text, str) and "${{" not in text
-
-
-def _mapping(owner: Json, key: str) -> dict[str, Json]:
-    value = owner.get(key) if isinstance(owner, dict) else None
-    return value if isinstance(value, dict) else {}
-
-
-def _read(path: Path) -> bytes:
-    with suppress(OSError):
-        return path.read_bytes() if path.is_file() else b""
-    return b""
-
-
-def _parse(text: bytes) -> Json:
-    """Every scalar stays a string."""
-    with suppress(yaml.YAMLError, RecursionError):
-        return yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-    return None

@@ -1,6 +1,5 @@
-"""In a terminal: the log, above a display of bars and running jobs that redraws itself."""
+"""The console for a terminal: the log scrolls above live progress bars and the running jobs."""
 
-import codecs
 import time
 
 from rich.console import Console as Terminal
@@ -22,7 +21,9 @@ from ci_parallel.core.units import format_duration
 from ci_parallel.report.console import Console
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.store.encoder import RecordEncoder
+from ci_parallel.system.lines import LineSplitter
 
+# The ANSI colour code of each status word.
 _COLOURS = {
     "completed": 32,
     "failed": 31,
@@ -55,8 +56,7 @@ class TerminalConsole(Console):
         self._bars: dict[str, TaskID] = {}
         self._totals: dict[str, int] = {}
         self._failures: dict[str, int] = {}
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._unfinished = ""
+        self._lines = LineSplitter()
         self._live = Live(
             console=self._terminal,
             get_renderable=self._display,
@@ -73,7 +73,8 @@ class TerminalConsole(Console):
         if isinstance(event, StepEnded):
             if (group := event.concurrent_group) in self._bars:
                 self._failures[group] += event.result.status is Status.FAILED
-                trouble = f"{self._failures[group]:,} failed" * bool(self._failures[group])
+                failures = self._failures[group]
+                trouble = f"{failures:,} failed" if failures else ""
                 self._progress.update(self._bars[group], advance=1, trouble=trouble)
             if (bar := self._bars.pop(event.result.key, None)) is not None:
                 self._progress.remove_task(bar)
@@ -101,11 +102,9 @@ class TerminalConsole(Console):
         self._live.stop()
 
     def _print(self, data: bytes) -> None:
-        lines, newline, self._unfinished = (
-            self._unfinished + self._decoder.decode(data)
-        ).rpartition("\n")
-        if newline:
-            self._terminal.print(Text.from_ansi(lines.replace("\r\n", "\n")), soft_wrap=True)
+        if lines := self._lines.feed_joined(data):
+            text = lines.decode(errors="replace").removesuffix("\n").replace("\r\n", "\n")
+            self._terminal.print(Text.from_ansi(text), soft_wrap=True)
 
     def _display(self) -> RenderableType:
         running = list(self.running.values())

@@ -13,9 +13,11 @@ _BATCH_BYTES = 64 * 1024
 
 
 class BackgroundWriter:
+    """Queues output, and passes it to `sink` in order and in batches."""
+
     def __init__(self, sink: Callable[[bytes], None]) -> None:
         self.sink = sink
-        # Why something that was to be written could not be read.
+        # The error from reading queued output, if some of it could not be read.
         self.lost: StepError | None = None
         self._queue: deque[bytes | Iterable[bytes] | Callable[[], None]] = deque()
         self._closing = threading.Event()
@@ -26,15 +28,15 @@ class BackgroundWriter:
         self._queue.append(to_utf8(text) + b"\n")
 
     def write(self, data: bytes | Iterable[bytes]) -> None:
-        """An iterable is read only when its turn comes, so it may stand for a huge file."""
+        """Queues data. An iterable is read only when its turn comes, so it may be a huge file."""
         self._queue.append(data)
 
     def then(self, action: Callable[[], None]) -> None:
-        """Calls it in the writer's thread, once all that came before is written."""
+        """Calls `action` in the writer's thread, once all earlier output is written."""
         self._queue.append(action)
 
     def close(self) -> None:
-        """Waits only for a moment, which is enough unless the reader is slow."""
+        """Tells the thread to finish, and waits a moment. `is_flushed` says whether it has."""
         self._closing.set()
         self._thread.join(_CLOSING_SECONDS)
 
