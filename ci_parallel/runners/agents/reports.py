@@ -1,4 +1,4 @@
-"""What reading the output of any agent CLI needs. Each CLI's module knows its own format."""
+"""What the readers of the agent CLIs' output share. Each CLI's own module knows its format."""
 
 import re
 from abc import ABC, abstractmethod
@@ -11,10 +11,7 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.text import Text, to_utf8
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.runners.prompt.errors import (
-    is_key_rejected,
-    is_quota_spent,
-)
+from ci_parallel.runners.prompt.errors import is_key_rejected, is_quota_spent
 from ci_parallel.runners.prompt.usage import parse_reply
 from ci_parallel.system.lines import LineSplitter
 from ci_parallel.system.redaction import Secrets
@@ -141,6 +138,7 @@ class EventReader(ABC):
         return to_utf8("".join(map(self._read_line, lines))), stderr
 
     def finish(self, exit_code: int | None) -> AgentReport:
+        """Reads the last unfinished lines, and returns the report."""
         self.feed(b"\n", b"\n")
         report = self.report(exit_code)
         if self.fatal and report.text is None:

@@ -1,7 +1,6 @@
 """Fits a JSON Schema to the subset that a provider will enforce, and fits the answer back."""
 
 import re
-from urllib.parse import unquote
 
 from msgspec import Struct
 
@@ -168,13 +167,10 @@ def _subschemas(adapted: Json) -> list[Json]:
 
 
 def _resolve(reference: str, root: Json) -> Json:
-    target = root
-    for token in unquote(reference).split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): inner for index, inner in enumerate(target)}
-        name = token.replace("~1", "/").replace("~0", "~")
-        target = target.get(name, {}) if isinstance(target, dict) else {}
-    return target
+    # This imports jsonschema, which only a plan with a schema should wait for.
+    from ci_parallel.core.schemas.validation import resolve
+
+    return resolve(root, reference) or {}
 
 
 def _reject_recursion(node: Json, root: Json, following: tuple[str, ...]) -> None:
