@@ -62,7 +62,9 @@ def to_json(value: Any) -> Json:
     if isinstance(value, dict):
         return {as_text(key): to_json(item) for key, item in value.items()}
     if isinstance(value, Iterable) and not isinstance(value, bytes):
-        return [to_json(item) for item in value]
+        elements = [to_json(element) for element in value]
+        ALLOWANCE.get().require(_repeated_length(elements))
+        return elements
     raise ValueError("the result is not data (a function needs its parentheses)")
 
 
@@ -72,11 +74,14 @@ def as_text(value: Any) -> str:
 
 def join(values: Iterable[Any], separator: Any = "") -> str:
     parts, between = [as_text(value) for value in values], str(as_text(separator))
-    # A string that is in the list many times takes its memory only once, until it is joined.
-    distinct = {id(part): len(part) for part in parts}
-    repeated = sum(map(len, parts)) - sum(distinct.values())
-    ALLOWANCE.get().spend(repeated + len(between) * (len(parts) - 1))
+    ALLOWANCE.get().spend(_repeated_length(parts) + len(between) * (len(parts) - 1))
     return between.join(parts)
+
+
+def _repeated_length(values: list[Json]) -> int:
+    """What writing the list out adds, since a string that is in it many times is stored once."""
+    strings = [value for value in values if isinstance(value, str)]
+    return sum(map(len, strings)) - sum({id(text): len(text) for text in strings}.values())
 
 
 def percent_format(template: str, values: Any) -> str:
@@ -195,7 +200,9 @@ def _fromjson(value: Any) -> Json:
         raise ValueError(f"fromjson was given text that is not JSON: {error}") from None
 
 
-def _to_number(name: str, value: Any, default: Any = _NO_DEFAULT, *args: Any, **kwargs: Any) -> Any:
+def _to_number(
+    name: str, value: Any, /, default: Any = _NO_DEFAULT, *args: Any, **kwargs: Any
+) -> Any:
     """The filter `int` or `float`. Jinja2's own give 0 for what is not a number."""
     number = _JINJA_FILTERS[name](value, default, *args, **kwargs)
     if isinstance(number, float) and not math.isfinite(number):

@@ -53,6 +53,8 @@ def evaluate(source):
         " ~ ".join(["big"] * 100),
         "[1] | slice(10**9)",
         "rows | map(attribute='x', default=big) | join",
+        "rows | map(attribute='x', default=big)",
+        "([0] * 10**4) | map('default', big, true)",
         "range(10**9)",
         "range(10**30)",
         "range(10**5) | map('center', 10**6)",

@@ -72,7 +72,7 @@ class Validator:
 
     def find_mismatch(self, value: Json, ignoring: Container[str]) -> str | None:
         """Say why the value fails the schema, if it does. Raises StepError when time runs out."""
-        token = _current.set(_Check(self, value))
+        token = _current.set(_RunningCheck(self, value))
         try:
             errors = self._validator.iter_errors(value)
             best = best_match(
@@ -183,7 +183,7 @@ def _dangling_reference(document: Json, specification: Specification[Json]) -> s
     return None
 
 
-class _Check:
+class _RunningCheck:
     """The state of checking one value against one schema, which is mainly its deadline."""
 
     def __init__(self, validator: Validator, value: Json) -> None:
@@ -215,7 +215,7 @@ class _Check:
 
 
 # jsonschema makes a new validator for each subschema, and has no place for state of ours.
-_current: ContextVar[_Check] = ContextVar("schema check")
+_current: ContextVar[_RunningCheck] = ContextVar("schema check")
 
 
 @cache

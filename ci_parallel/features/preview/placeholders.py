@@ -37,14 +37,14 @@ def placeholder_for(schema: OutputSchema) -> Json:
     """Build candidates until one passes the schema. Raises StepError if none does."""
     for choice in range(_MOST_TRIES):
         with suppress(StepError, RecursionError):
-            value = _Builder(schema.document, choice).build(schema.document, 0)
+            value = _CandidateBuilder(schema.document, choice).build(schema.document, 0)
             schema.check(value)
             return value
     message = "no placeholder was found that fits output_schema; add `examples` to the schema"
     raise StepError(Code.SCHEMA_MISMATCH, message)
 
 
-class _Builder:
+class _CandidateBuilder:
     """Builds one candidate.
 
     `choice` picks among a schema's alternatives, and an odd number leaves out all that is optional.
