@@ -95,7 +95,6 @@ def test_what_raises(project):
 def test_32_at_once_leave_no_task_socket_or_file_open(project, serve, monkeypatch, is_full_build):
     if not is_full_build:
         monkeypatch.delattr(os, "pidfd_open", raising=False)
-        monkeypatch.setattr("ci_parallel.system.process.child.select", object())  # no epoll
     jobs = [
         {"run": "echo {{ item }}; sleep 600 & echo $! >> pids"},
         {"http": serve(in_turn("ok")).url},

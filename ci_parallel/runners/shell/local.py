@@ -1,5 +1,6 @@
 """`run` jobs on this machine."""
 
+import os
 from itertools import chain
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from ci_parallel.runners.shell.invocation import (
 )
 from ci_parallel.runners.shell.process import Execution, directory, encoded, environment
 from ci_parallel.system.files import reason
-from ci_parallel.system.process.command_files import AccessWatch, CommandFiles
+from ci_parallel.system.process.command_files import CommandFiles
 from ci_parallel.system.process.manager import Command
 from ci_parallel.system.process.resources import find_program
 from ci_parallel.templates.scripts import BoundScript, quoted
@@ -33,42 +34,10 @@ _SUFFIXES = {"pwsh": ".ps1", "python": ".py", "python3": ".py"}
 
 class ShellRunner:
     def __init__(self, services: Services) -> None:
-        self.services = services
-        # Most jobs write to none of their files, and reusing a set is faster than making four more.
-        self._spare_files: list[CommandFiles] = []
-        self._accesses = AccessWatch()
-        # For whom it was last looked up, and where it was found.
-        self._bash: tuple[object, str | None] = None, None
-        services.closing.callback(self._accesses.close)
+        self._services = services
 
     def prepare(self, job: Job) -> PreparedJob:
-        return _PreparedCommand(job, self)
-
-    def find_bash(self, key: str, command: Command) -> str | None:
-        """The items of a loop share one search. Any other step sees a bash that is newer."""
-        if not key.endswith("]"):
-            return find_program("bash", command.env, command.directory)
-        asker = key.rpartition("[")[0], command.env.get(b"PATH"), command.directory
-        if self._bash[0] != asker:
-            self._bash = asker, find_program("bash", command.env, command.directory)
-        return self._bash[1]
-
-    def take_files(self) -> CommandFiles | None:
-        """Raises OSError."""
-        if not self.services.has_command_files:
-            return None
-        while self._spare_files:
-            files = self._spare_files.pop()
-            if files.recycle():
-                return files
-            files.remove()
-        return CommandFiles(self.services.scratch, self._accesses)
-
-    def give_back(self, files: CommandFiles) -> None:
-        if files.may_be_recycled:
-            self._spare_files.append(files)
-        else:
-            files.remove()
+        return _PreparedCommand(job, self._services)
 
 
 def create(config: Config, services: Services) -> ShellRunner:
@@ -76,18 +45,18 @@ def create(config: Config, services: Services) -> ShellRunner:
 
 
 class _PreparedCommand(PreparedJob):
-    def __init__(self, job: Job, runner: ShellRunner) -> None:
+    def __init__(self, job: Job, services: Services) -> None:
         self._invocation = bind(job)
         super().__init__(self._invocation.request)
         self._job = job
-        self._runner = runner
-        self._services = runner.services
-        self._execution = Execution(job, runner.services)
+        self._services = services
+        self._execution = Execution(job, services)
         self._scratch_files: list[str] = []
 
     async def run(self, attempt: AttemptOutput) -> None:
         try:
-            files = self._runner.take_files()
+            has_files = self._services.has_command_files
+            files = CommandFiles(self._services.scratch) if has_files else None
             command = self._command(files)
         except OSError as error:
             raise StepError(
@@ -96,7 +65,7 @@ class _PreparedCommand(PreparedJob):
         try:
             code = await self._execution.run(command, attempt)
         except StepError as error:
-            # As in a script, where a missing program is an exit code like any other.
+            # A missing program is retried, as it is in a script, where it is just an exit code.
             error.transient |= error.failure.code is Code.START_FAILED
             raise
         finally:
@@ -106,8 +75,9 @@ class _PreparedCommand(PreparedJob):
             read = files.collect if files else lambda: ({}, None)
             finish_command(self._invocation, code, read, attempt, self._job, self._services.secrets)
         finally:
+            # A background process of the job may still write to the files.
             if files and self._execution.child and not self._execution.child.lingers:
-                self._runner.give_back(files)
+                files.remove()
 
     def restore(self, attempt: AttemptOutput) -> None:
         """The earlier run's log may be gone, so one is made from what the job printed."""
@@ -123,7 +93,7 @@ class _PreparedCommand(PreparedJob):
         invocation, scope = self._invocation, self._job.scope
         env = environment(scope, self._services)
         if files:
-            env.update(files.env)
+            env.update({name.encode(): os.fsencode(path) for name, path in files.paths.items()})
         command = Command(invocation.argv, env, directory(scope), invocation.stdin)
         return self._in_shell(invocation.script, command) if invocation.script else command
 
@@ -132,12 +102,12 @@ class _PreparedCommand(PreparedJob):
         if fits_environment(script.variables):
             command.env.update(encoded(script.variables))
         else:
-            # On the script's first line, so that the line numbers in its errors stay right.
+            # The values are sourced on the first line, so that errors keep their line numbers.
             text = f". {quoted(self._write(assignments(script.variables)))}; {text}"
         if shell is None:
-            program = self._runner.find_bash(self._job.key, command)
+            program = find_program("bash", command.env, command.directory)
             if program and len(text) < LONGEST_ARGUMENT and not text.startswith(("-", "+")):
-                # Given only its name, bash would search PATH for itself. The last word is its `$0`.
+                # The last word is the script's `$0`.
                 return replace(command, argv=[program, *BASH_OPTIONS, "-c", text, "bash"])
             shell = ("bash", *BASH_OPTIONS, "{0}") if program else portable_shell(script.text)
         if shell[0] == "python" and not find_program("python", command.env, command.directory):
@@ -146,5 +116,6 @@ class _PreparedCommand(PreparedJob):
         return replace(command, argv=[word.replace("{0}", path) for word in shell], program=program)
 
     def _write(self, data: bytes, suffix: str = "") -> str:
+        """Writes a temporary file that is removed after the attempt, and returns its path."""
         self._scratch_files.append(self._services.scratch.write(data, suffix))
         return self._scratch_files[-1]

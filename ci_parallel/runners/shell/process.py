@@ -15,7 +15,7 @@ from ci_parallel.core.values import Json
 from ci_parallel.plan.jobs import Job, Scope
 from ci_parallel.runners.services import Services
 from ci_parallel.system.logs import NEXT_ATTEMPT, LogFile
-from ci_parallel.system.process.capture import Capture, LineBuffer, OutputFilter
+from ci_parallel.system.process.capture import Capture, OutputFilter
 from ci_parallel.system.process.child import Child
 from ci_parallel.system.process.manager import Command, describe_exit
 from ci_parallel.system.redaction import Secrets
@@ -130,16 +130,18 @@ def start_capture(
     if log.exists:
         log.write(NEXT_ATTEMPT)
         log.close()
-    lines = None
-    if (job.spec.display or services.display) is Display.LIVE:
-        lines = LineBuffer(lambda data: services.emit(LinesPrinted(job.key, data)))
+
+    def show(lines: bytes) -> None:
+        services.emit(LinesPrinted(job.key, lines))
+
+    is_live = (job.spec.display or services.display) is Display.LIVE
     return Capture(
         log,
         services.scratch,
         services.secrets,
         obeys_masks=obeys_masks,
         output_filter=output_filter,
-        lines=lines,
+        on_lines=show if is_live else None,
     )
 
 

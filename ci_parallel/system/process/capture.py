@@ -1,4 +1,4 @@
-"""Where a job's two output streams go: true into its result, and redacted into its log."""
+"""Where a job's two output streams go: unchanged into its result, and redacted into its log."""
 
 import re
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.text import Text
 from ci_parallel.system.files import reason
+from ci_parallel.system.lines import LineSplitter
 from ci_parallel.system.logs import LogFile
 from ci_parallel.system.redaction import Secrets, ShapeWatcher, StreamRedactor
 from ci_parallel.system.scratch import Scratch, Spool
@@ -20,37 +21,111 @@ _MARKER = b"::add-mask::"
 _MASK_LINE = re.compile(rb"^[ \t]*::add-mask::([^\n]*)$", re.MULTILINE)
 
 
-# Whole lines from a job's two streams, for showing them while it runs.
+class OutputFilter(Protocol):
+    def feed(self, stdout: bytes, stderr: bytes) -> tuple[bytes, bytes]:
+        """Reads output as it comes. Returns what to keep and log in its place."""
 
 
-class LineBuffer:
-    """Holds each stream's unfinished line apart, so that the two never mix."""
+class Capture:
+    """Takes the output of one attempt as it comes, keeps it, and writes it to the job's log."""
 
-    def __init__(self, on_lines: Callable[[bytes], None]) -> None:
+    def __init__(
+        self,
+        log: LogFile,
+        scratch: Scratch,
+        secrets: Secrets,
+        *,
+        obeys_masks: bool = True,
+        output_filter: OutputFilter | None = None,
+        on_lines: Callable[[bytes], None] | None = None,
+    ) -> None:
+        """`on_lines` is given whole, redacted lines of one stream at a time, to show them live."""
         self._on_lines = on_lines
-        self._unfinished = [b"", b""]
+        # How many bytes of the log are from earlier attempts.
+        self.log_start = log.size
+        self._log = log
+        self._out = _Stream(scratch, secrets)
+        self._err = _Stream(scratch, secrets)
+        self._obeys_masks = obeys_masks
+        self._filter = output_filter
+        self._is_collecting = True
+        self._error: OSError | None = None
+        self.ends_on_stdout = False
+        # What `texts` took off the end of stdout.
+        self.line_break = ""
+        # The end of what background processes printed after the job had ended, redacted.
+        self.late_output = b""
 
-    def feed(self, stdout: bytes, stderr: bytes, *, final: bool) -> None:
-        for stream, chunk in enumerate((stdout, stderr)):
-            lines, line_break, rest = (self._unfinished[stream] + chunk).rpartition(b"\n")
-            lines += line_break
-            if rest and (final or len(rest) > _LONGEST_LINE):
-                lines, rest = lines + rest + b"\n", b""
-            self._unfinished[stream] = rest
-            if lines:
-                self._on_lines(lines)
+    def feed(self, stdout: bytes, stderr: bytes = b"", *, stderr_is_first: bool = False) -> None:
+        if self._filter:
+            stdout, stderr = self._filter.feed(stdout, stderr)
+        if self._is_collecting and not self._error:
+            try:
+                self._out.spool.write(stdout)
+                self._err.spool.write(stderr)
+            except OSError as error:
+                self._error = error
+                self._log.report(error)
+        if self._is_collecting and (stdout.strip() or stderr.strip()):
+            self.ends_on_stdout = bool(stdout.strip()) if stderr_is_first else not stderr.strip()
+        self._write_log(stdout, stderr, final=False, stderr_is_first=stderr_is_first)
+
+    def texts(self) -> tuple[Text, Text]:
+        """Returns stdout and stderr so far. Any later output goes only to the log."""
+        self._is_collecting = False
+        texts = []
+        for stream in (self._out, self._err):
+            stream.watcher.finish_shapes()
+            try:
+                texts.append(stream.spool.finish())
+            except OSError as error:
+                self._error = error
+        if self._error:
+            raise StepError(
+                Code.OUTPUT_ERROR, f"cannot keep the job's output: {reason(self._error)}"
+            )
+        (stdout, self.line_break), (stderr, _) = texts
+        return stdout, stderr
+
+    def close(self) -> None:
+        self._write_log(b"", b"", final=True)
+        self._log.close()
+
+    def _write_log(
+        self, stdout: bytes, stderr: bytes, *, final: bool, stderr_is_first: bool = False
+    ) -> None:
+        out, err = self._out, self._err
+        if self._obeys_masks:
+            # Both are watched before either is written: a mask on one covers the other.
+            stdout = out.watcher.feed(stdout, final=final)
+            stderr = err.watcher.feed(stderr, final=final)
+        stdout = out.redactor.feed(stdout, final=final)
+        stderr = err.redactor.feed(stderr, final=final)
+        if self._on_lines:
+            for stream, chunk in ((out, stdout), (err, stderr)):
+                if lines := stream.lines.feed_joined(chunk, final=final):
+                    self._on_lines(lines)
+        data = stderr + stdout if stderr_is_first else stdout + stderr
+        self._log.write(data)
+        if not self._is_collecting and not final:
+            self.late_output = (self.late_output + data)[-_LATE_BYTES_KEPT:]
 
 
-# Where a job's two output streams go: true into its result, and redacted into its log.
+class _Stream:
+    """The state that is kept for stdout or for stderr."""
+
+    def __init__(self, scratch: Scratch, secrets: Secrets) -> None:
+        self.spool = Spool(scratch)
+        self.watcher = MaskWatcher(secrets)
+        self.redactor = StreamRedactor(secrets)
+        self.lines = LineSplitter(longest=_LONGEST_LINE)
 
 
 class MaskWatcher:
-    """Registers `::add-mask::` lines, and what has the shape of a secret.
+    """Registers `::add-mask::` lines, and whatever has the shape of a secret, in one stream.
 
     It holds back an unfinished line that may become an `::add-mask::` line.
     """
-
-    __slots__ = ("_at_line_start", "_held", "_secrets", "_shapes")
 
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = secrets
@@ -87,107 +162,3 @@ class MaskWatcher:
 
 def _unescape(text: str) -> str:
     return text.replace("%0D", "\r").replace("%0A", "\n").replace("%25", "%")
-
-
-class OutputFilter(Protocol):
-    def feed(self, stdout: bytes, stderr: bytes) -> tuple[bytes, bytes]:
-        """Reads output as it comes. Returns what to keep and log in its place."""
-
-
-class _Stream:
-    __slots__ = ("redactor", "spool", "watcher")
-
-    def __init__(self, scratch: Scratch, secrets: Secrets) -> None:
-        self.spool = Spool(scratch)
-        self.watcher = MaskWatcher(secrets)
-        self.redactor = StreamRedactor(secrets)
-
-
-class Capture:
-    def __init__(
-        self,
-        log: LogFile,
-        scratch: Scratch,
-        secrets: Secrets,
-        *,
-        obeys_masks: bool = True,
-        output_filter: OutputFilter | None = None,
-        lines: LineBuffer | None = None,
-    ) -> None:
-        self._lines = lines
-        # How many bytes of the log are from earlier attempts.
-        self.log_start = log.size
-        self._log = log
-        self._scratch = scratch
-        self._secrets = secrets
-        # Each is made by its first output, which for stderr mostly never comes.
-        self._out: _Stream | None = None
-        self._err: _Stream | None = None
-        self._obeys_masks = obeys_masks
-        self._filter = output_filter
-        self._is_collecting = True
-        self._error: OSError | None = None
-        self.ends_on_stdout = False
-        # What `texts` took off the end of stdout.
-        self.line_break = ""
-        # The end of what background processes printed after the job had ended, redacted.
-        self.late_output = b""
-
-    def feed(self, stdout: bytes, stderr: bytes = b"", *, stderr_is_first: bool = False) -> None:
-        if self._filter:
-            stdout, stderr = self._filter.feed(stdout, stderr)
-        if stdout and not self._out:
-            self._out = _Stream(self._scratch, self._secrets)
-        if stderr and not self._err:
-            self._err = _Stream(self._scratch, self._secrets)
-        if self._is_collecting and not self._error:
-            try:
-                if self._out:
-                    self._out.spool.write(stdout)
-                if self._err:
-                    self._err.spool.write(stderr)
-            except OSError as error:
-                self._error = error
-                self._log.report(error)
-        if self._is_collecting and (stdout.strip() or stderr.strip()):
-            self.ends_on_stdout = bool(stdout.strip()) if stderr_is_first else not stderr.strip()
-        self._write_log(stdout, stderr, final=False, stderr_is_first=stderr_is_first)
-
-    def texts(self) -> tuple[Text, Text]:
-        """Stdout and stderr so far. What a background process prints later goes only to the log."""
-        self._is_collecting = False
-        texts = []
-        for stream in (self._out, self._err):
-            if stream:
-                stream.watcher.finish_shapes()
-            try:
-                texts.append(stream.spool.finish() if stream else ("", ""))
-            except OSError as error:
-                self._error = error
-        if self._error:
-            raise StepError(
-                Code.OUTPUT_ERROR, f"cannot keep the job's output: {reason(self._error)}"
-            )
-        (stdout, self.line_break), (stderr, _) = texts
-        return stdout, stderr
-
-    def close(self) -> None:
-        self._write_log(b"", b"", final=True)
-        self._log.close()
-
-    def _write_log(
-        self, stdout: bytes, stderr: bytes, *, final: bool, stderr_is_first: bool = False
-    ) -> None:
-        out, err = self._out, self._err
-        if self._obeys_masks:
-            # Both are watched before either is written: a mask on one covers the other.
-            stdout = out.watcher.feed(stdout, final=final) if out else b""
-            stderr = err.watcher.feed(stderr, final=final) if err else b""
-        stdout = out.redactor.feed(stdout, final=final) if out else b""
-        stderr = err.redactor.feed(stderr, final=final) if err else b""
-        if self._lines:
-            self._lines.feed(stdout, stderr, final=final)
-        data = stderr + stdout if stderr_is_first else stdout + stderr
-        self._log.write(data)
-        if not self._is_collecting and not final:
-            self.late_output = (self.late_output + data)[-_LATE_BYTES_KEPT:]

@@ -1,9 +1,12 @@
 """All the processes of one run, and the promise that none outlives it."""
 
 import asyncio
+import errno
 import os
 import signal
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
@@ -13,7 +16,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import describe
 from ci_parallel.system.process.capture import Capture
-from ci_parallel.system.process.child import Child, Readers, Spawner, Start, spawn
+from ci_parallel.system.process.child import Child, spawn
 from ci_parallel.system.process.orphans import EscapedProcesses, Guardian
 from ci_parallel.system.process.resources import why_not_started
 from ci_parallel.system.scratch import Scratch
@@ -23,10 +26,14 @@ from ci_parallel.system.signals import GRACE_SECONDS, Grace
 _LAST_OUTPUT_SECONDS = 0.1
 _SWEEP_SECONDS = 0.1
 _KILL_SECONDS = 0.3
+# More threads would only compete with the event loop for the GIL.
+_STARTING_THREADS = 2
 _OF_THIS_THREAD = 0x2000_0000  # __WNOTHREAD
 
 
 class Command(Struct, frozen=True):
+    """A process to start."""
+
     argv: Sequence[str]
     env: dict[bytes, bytes]
     directory: str
@@ -37,76 +44,97 @@ class Command(Struct, frozen=True):
     stop_grace: float | None = None
 
 
+class _Start(Struct, frozen=True):
+    """A start that is queued or under way in the thread pool."""
+
+    # Cancelling this withdraws the start, unless a thread has begun it.
+    request: Future[int]
+    # The same future, for the event loop to wait on.
+    outcome: asyncio.Future[int]
+
+
 class Processes:
+    """Starts, waits for and ends the processes of one run.
+
+    Processes are started in a thread pool, because a start blocks until the new process has had a
+    CPU and has loaded its program. The threads last until `close`, since a program may ask Linux to
+    kill it when the thread that started it ends.
+    """
+
     def __init__(self, scratch: Scratch, grace: Grace, *, owns_process: bool) -> None:
         self._scratch = scratch
         self._grace = grace
         self._owns_process = owns_process
         self._marker = f"CI_PARALLEL_JOB_OF_{os.urandom(6).hex().upper()}"
-        self._encoded_marker = self._marker.encode()
-        self._children: dict[Child, tuple[Command, Start]] = {}
+        self._children: dict[Child, Command] = {}
+        self._starts: dict[Child, _Start] = {}
         self._guardian: Guardian | None = None
 
     def start(self, command: Command, capture: Capture) -> Child:
-        """Raises StepError, naming what is missing. If the start fails later, `wait` raises it."""
+        """Queues the start, and returns at once.
+
+        Raises StepError, naming what is missing. If the start fails later, `wait` raises the error.
+        """
         directory = command.directory
-        in_place = directory == _current_directory()
-        if not in_place and not os.path.isdir(directory):
+        if not os.path.isdir(directory):
             raise StepError(Code.START_FAILED, f"the working directory {directory} does not exist")
-        command.env[self._encoded_marker] = b"1"
-        child, streams = None, []
+        command.env[self._marker.encode()] = b"1"
+        child, streams = Child(capture, command.idle_timeout), []
         try:
             if self._guardian is None:
                 self._set_up()
-            child = Child(capture, self._readers, command.idle_timeout)
-            streams.append(self._nothing if command.stdin is None else self._holding(command.stdin))
+            stdin = command.stdin
+            streams.append(self._devnull if stdin is None else self._open_stdin(stdin))
             streams.append(child.open_pipe())
             streams.append(child.open_pipe())
-            where = None if in_place else directory
-            work = partial(self._spawn, command, where, streams)
-            start = Start(work, partial(self._started, child, streams))
-            self._spawner.submit(start)
         except OSError as error:
-            if child:
-                child.close_pipes()
-                self._close_streams(streams)
+            child.close_pipes()
+            self._close_streams(streams)
             raise _start_error(command, error) from None
-        self._children[child] = command, start
+        request = self._pool.submit(self._spawn, command, streams)
+        outcome = asyncio.wrap_future(request)
+        outcome.add_done_callback(partial(self._finish_start, child, streams))
+        self._children[child], self._starts[child] = command, _Start(request, outcome)
         return child
 
-    def _spawn(self, command: Command, where: str | None, streams: list[int]) -> int:
-        """In a thread. It tells the guardian itself, since the event loop may be busy for long."""
+    def _spawn(self, command: Command, streams: list[int]) -> int:
+        """Runs in the pool, and tells the guardian from there, since the event loop may be busy."""
         assert self._guardian
-        pid = spawn(command.program or command.argv[0], command.argv, command.env, where, streams)
+        program = command.program or command.argv[0]
+        pid = spawn(program, command.argv, command.env, command.directory, streams)
         self._guardian.watch(pid)
         return pid
 
-    def _started(self, child: Child, streams: list[int], start: Start) -> None:
+    def _finish_start(self, child: Child, streams: list[int], outcome: asyncio.Future[int]) -> None:
+        del self._starts[child]
         self._close_streams(streams)
-        command, _ = self._children[child]
-        if start.pid is None:
-            self._forget(child)
-            child.fail(_start_error(command, start.error or ValueError("it was cancelled")))
-            return
+        command = self._children[child]
         try:
-            child.watch(start.pid)
-        except RuntimeError as error:
+            if outcome.cancelled():
+                raise ValueError("it was cancelled")
+            child.watch(outcome.result())
+        except Exception as error:
+            if child.pid is None:
+                self._forget(child)
             child.fail(_start_error(command, error))
 
     def _close_streams(self, streams: list[int]) -> None:
         for descriptor in streams:
-            if descriptor != self._nothing:
+            if descriptor != self._devnull:
                 os.close(descriptor)
 
     async def wait(self, child: Child) -> int:
-        """The exit code, or minus the signal that killed it. If it raises, the group has ended."""
+        """Returns the exit code, or minus the signal that killed the process.
+
+        If this raises, it has ended the process's group first.
+        """
         try:
             code = await child.wait()
+            child.drain()
             if not child.is_drained:
-                child.drain()
-            if not child.is_drained:
-                # A process that is being started may hold a copy of the pipe.
-                await self._spawner.settle()
+                # Until it has loaded its program, a new process holds a copy of all our pipes.
+                if self._starts:
+                    await asyncio.wait([start.outcome for start in self._starts.values()])
                 child.drain()
                 await self._grace.until(lambda: child.is_drained, _LAST_OUTPUT_SECONDS)
                 child.drain()
@@ -120,12 +148,13 @@ class Processes:
         return code
 
     async def end(self, child: Child) -> None:
-        """TERM, a grace period, then KILL: for the group, even if its leader has gone."""
+        """Sends the group TERM, and KILL after a grace period, even if its leader has gone."""
         if child not in self._children:
             return
-        command, start = self._children[child]
-        start.is_withdrawn = True
-        await start.wait()
+        command = self._children[child]
+        if start := self._starts.get(child):
+            start.request.cancel()
+            await asyncio.wait([start.outcome])
         if child.pid is None:
             return
         try:
@@ -149,16 +178,18 @@ class Processes:
         """Ends what the jobs that were started in or under the directory have left running."""
         inside = [
             child
-            for child, (command, _) in self._children.items()
+            for child, command in self._children.items()
             if f"{command.directory}/".startswith(f"{directory}/")
         ]
         await asyncio.gather(*map(self.end, inside), return_exceptions=True)
 
     async def close(self) -> None:
+        """Ends every process that is left, including those that escaped from their group."""
         if self._guardian is None:
             return
         self._sweeper.cancel()
-        longest = max([GRACE_SECONDS, *(one.stop_grace or 0 for one, _ in self._children.values())])
+        graces = (command.stop_grace or 0 for command in self._children.values())
+        longest = max([GRACE_SECONDS, *graces])
         groups = [self.end(child) for child in self._children]
         await asyncio.gather(self._end_escaped(longest), *groups, return_exceptions=True)
         self._opened.close()
@@ -167,16 +198,16 @@ class Processes:
     def _set_up(self) -> None:
         self._escaped = EscapedProcesses(self._marker, owns_process=self._owns_process)
         with ExitStack() as opened:
-            self._readers = opened.enter_context(closing(Readers()))
-            self._spawner = opened.enter_context(closing(Spawner(self._readers)))
-            self._nothing = os.open(os.devnull, os.O_RDONLY)
-            opened.callback(os.close, self._nothing)
+            self._pool = opened.enter_context(ThreadPoolExecutor(_STARTING_THREADS))
+            _start_threads(self._pool)
+            self._devnull = os.open(os.devnull, os.O_RDONLY)
+            opened.callback(os.close, self._devnull)
             self._guardian = opened.enter_context(closing(Guardian(self._scratch, self._marker)))
             self._opened = opened.pop_all()
         self._sweep()
 
-    def _holding(self, text: str) -> int:
-        """A file, so that a child that never reads its stdin cannot block us."""
+    def _open_stdin(self, text: str) -> int:
+        """Opens a file that holds the text. A pipe would block us if the child never read it."""
         path = self._scratch.write(to_bytes(text))
         try:
             return os.open(path, os.O_RDONLY)
@@ -189,7 +220,7 @@ class Processes:
             self._guardian.forget(child.pid)
 
     def _sweep(self) -> None:
-        """Forget groups that have ended, before their ids can be given to another process."""
+        """Forgets groups that have ended, before their ids can be given to another process."""
         self._reap_orphans()
         for child in list(self._children):
             if child.lingers and child.is_drained and not child.is_alive:
@@ -197,7 +228,10 @@ class Processes:
         self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
 
     def _reap_orphans(self) -> None:
-        """Linux gives orphans to this thread. Jobs belong to others, so their codes are safe."""
+        """Reaps the children of this thread, to which Linux gives orphans.
+
+        Jobs are children of the pool's threads, so this cannot take a job's exit code.
+        """
         with suppress(ChildProcessError):
             while self._escaped.adopts and os.waitpid(-1, os.WNOHANG | _OF_THIS_THREAD)[0]:
                 pass
@@ -208,9 +242,10 @@ class Processes:
             return [pid for pid in self._escaped.find() if pid != spared and pid not in refused]
 
         def send(number: int, pids: list[int]) -> bool:
+            """Signals the processes, and returns whether there were none left."""
             for pid in pids:
                 try:
-                    # Its own group is about to be told, and one TERM is enough.
+                    # A process that is still in its job's group gets TERM from `end`.
                     if number != signal.SIGTERM or os.getpgid(pid) not in groups:
                         os.kill(pid, number)
                 except OSError:
@@ -227,11 +262,20 @@ class Processes:
             )
 
 
-def _current_directory() -> str | None:
+def _start_threads(pool: ThreadPoolExecutor) -> None:
+    """Makes the pool start all of its threads, so that no later `submit` can fail to start one.
+
+    A `submit` that fails leaves its work queued, which would start a process that nobody watches.
+    Raises OSError.
+    """
+    all_started = threading.Event()
     try:
-        return os.getcwd()
-    except OSError:  # a job has removed it
-        return None
+        for _ in range(_STARTING_THREADS):
+            pool.submit(all_started.wait)
+    except RuntimeError:  # the limit on processes counts threads too
+        raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN)) from None
+    finally:
+        all_started.set()
 
 
 def _start_error(command: Command, error: Exception) -> StepError:

@@ -5,9 +5,8 @@ import math
 import os
 import resource
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from pathlib import Path
 
 from ci_parallel.core.errors import UsageError
@@ -16,23 +15,20 @@ from ci_parallel.system.files import reason
 
 _NOT_FOUND_OR_DENIED = {errno.ENOENT, errno.ENOTDIR, errno.EACCES}
 
-# Two pipes, a process handle, a log, and a file for each long stream.
+# A job holds two pipes, a process handle, a log, and a file for each of two long streams.
 _PER_JOB = 6
 _FOR_OURSELVES = 32
-# Idle connections to many hosts add up too.
+# The limit is raised to at least this, because idle connections to many hosts add up too.
 _COMFORTABLE = 4096
 
 
-# Where a command's program is, and why the system would not start it.
-
-
 def find_program(name: str, env: Mapping[bytes, bytes], directory: str) -> str | None:
-    """Looks each time anew, since a step may install a newer one."""
+    """Searches the job's PATH. Nothing is cached, since a step may install a newer program."""
     return next(filter(_is_executable, _candidates(name, env.get(b"PATH"), directory)), None)
 
 
 def why_not_started(error: Exception, name: str, env: Mapping[bytes, bytes], directory: str) -> str:
-    """The system has one error code for several causes, so this looks at the file."""
+    """Explains a failed start. One error code has several causes, so this examines the file."""
     code = error.errno if isinstance(error, OSError) else None
     if code == errno.E2BIG:
         return "an argument or an env value is too large for the system; pass it through `stdin:`"
@@ -47,8 +43,7 @@ def why_not_started(error: Exception, name: str, env: Mapping[bytes, bytes], dir
     return reason(error) if "/" in name else "it is not on PATH"
 
 
-@lru_cache(maxsize=256)
-def _candidates(name: str, search_path: bytes | None, directory: str) -> Sequence[str]:
+def _candidates(name: str, search_path: bytes | None, directory: str) -> list[str]:
     if "/" in name:
         return [os.path.join(directory, name)]
     entries = (os.defpath if search_path is None else os.fsdecode(search_path)).split(":")
@@ -74,11 +69,8 @@ def _interpreter_problem(program: str) -> str | None:
     return None
 
 
-# Makes sure, before anything runs, that the limit on open files is high enough for the run.
-
-
-class _Runs:
-    """The limit belongs to the process, so only the last of several runs may put it back."""
+class _ActiveRuns:
+    """Counts the runs of this process. They share its limit, so the last to end restores it."""
 
     lock = threading.Lock()
     count = 0
@@ -87,20 +79,23 @@ class _Runs:
 
 @contextmanager
 def enough_open_files(jobs: int) -> Iterator[None]:
-    """Raises UsageError."""
-    with _Runs.lock:
-        if not _Runs.count:
-            _Runs.limit_before = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    """Raises the limit on open files for as long as a run with this many jobs at once lasts.
+
+    Raises UsageError if the hard limit is too low.
+    """
+    with _ActiveRuns.lock:
+        if not _ActiveRuns.count:
+            _ActiveRuns.limit_before = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         _raise_limit(jobs)
-        _Runs.count += 1
+        _ActiveRuns.count += 1
     try:
         yield
     finally:
-        with _Runs.lock, suppress(ValueError):  # the host has lowered the hard limit meanwhile
-            _Runs.count -= 1
-            if not _Runs.count:
+        with _ActiveRuns.lock, suppress(ValueError):  # the hard limit was lowered meanwhile
+            _ActiveRuns.count -= 1
+            if not _ActiveRuns.count:
                 hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-                resource.setrlimit(resource.RLIMIT_NOFILE, (_Runs.limit_before, hard))
+                resource.setrlimit(resource.RLIMIT_NOFILE, (_ActiveRuns.limit_before, hard))
 
 
 def _raise_limit(jobs: int) -> None:
@@ -119,17 +114,14 @@ def _raise_limit(jobs: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-# How many processors this process may use.
-
-
 def usable_cpus(root: Path = Path("/")) -> int:
-    """A container sees all of its host's, even if its quota is far smaller."""
+    """How many CPUs we may use. A container sees all of its host's, whatever its quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([count or 1, *map(math.ceil, _quotas(root))])
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """Those of our cgroup and of each one above it, under cgroup versions 2 and 1."""
+    """Yields the CPU quota of our cgroup and of each one above it, for cgroup v2 and v1."""
     lines = []
     with suppress(OSError, ValueError):
         lines = (root / "proc/self/cgroup").read_text().splitlines()

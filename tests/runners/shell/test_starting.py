@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-# On Linux, a job with its own directory or PATH is started in another way.
+# A job may have a directory or a PATH of its own.
 each_route = pytest.mark.parametrize("route", ["plain", "directory", "path"])
 
 

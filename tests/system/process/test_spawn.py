@@ -3,113 +3,63 @@
 import asyncio
 import errno
 import os
-import shutil
 import signal
 import sys
 import threading
 from contextlib import closing
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.system.logs import NoLog
 from ci_parallel.system.process import manager
 from ci_parallel.system.process.capture import Capture
-from ci_parallel.system.process.child import Readers, Spawner, Start, spawn
+from ci_parallel.system.process.child import spawn
 from ci_parallel.system.process.manager import Command, Processes
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.signals import Grace
 from tests.support.project import is_alive, wait_until
 
-# Our own directory takes one route on Linux, and any other directory another.
-both_routes = pytest.mark.parametrize("directory", [None, "/"])
 
-
-def run_to_end(argv, env, directory):
+def run_to_end(argv, env):
     ours, theirs = os.pipe()
     with open(ours, "rb") as output, open(os.devnull) as nothing:
         try:
-            pid = spawn(argv[0], argv, env, directory, (nothing.fileno(), theirs, theirs))
+            pid = spawn(argv[0], argv, env, "/", (nothing.fileno(), theirs, theirs))
         finally:
             os.close(theirs)
         return pid, output.read(), os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
-@both_routes
-def test_arguments_and_variables_arrive_exactly(directory):
+def test_arguments_and_variables_arrive_exactly():
     argv = ["/bin/sh", "-c", 'printf "%s|" "$0" "$1" "$A"', "", "é \udcff"]
-    assert run_to_end(argv, {b"A": b"=\xff\n"}, directory)[1] == b"|\xc3\xa9 \xff|=\xff\n|"
+    assert run_to_end(argv, {b"A": b"=\xff\n"})[1] == b"|\xc3\xa9 \xff|=\xff\n|"
 
 
-def variables_seen(env):
-    printed = run_to_end([shutil.which("env"), "-0"], env, None)[1]
-    return dict(entry.split(b"=", 1) for entry in printed.split(b"\0")[:-1])
-
-
-@given(
-    st.lists(
-        st.dictionaries(
-            st.sampled_from([b"A", b"B", b"C", b"D"]), st.sampled_from([b"", b"1", b"="])
-        ),
-        max_size=4,
-    )
-)
-def test_no_variable_is_left_over_from_an_earlier_start(envs):
-    assert [variables_seen(env) for env in envs] == envs
-
-
-def test_no_variable_is_left_over_from_a_start_that_was_rejected():
-    env = {b"A": b"1", b"B": b"2"}
-    variables_seen(env)
-    with pytest.raises(ValueError, match="null byte"):
-        variables_seen({b"A": b"other", b"B": b"\0"})
-    assert variables_seen(env) == env
-
-
-@both_routes
-def test_it_leads_a_group(directory):
+def test_it_leads_a_group():
     argv = [sys.executable, "-c", "import os; print(os.getpgid(0))"]
-    pid, printed, _ = run_to_end(argv, dict(os.environb), directory)
+    pid, printed, _ = run_to_end(argv, dict(os.environb))
     assert int(printed) == pid
 
 
-@both_routes
 @pytest.mark.parametrize("number", [signal.SIGPIPE, signal.SIGXFSZ])
-def test_it_does_not_ignore_what_python_ignores(directory, number):
+def test_it_does_not_ignore_what_python_ignores(number):
     script = f"ulimit -c 0; kill -{number:d} $$"
-    assert run_to_end(["/bin/sh", "-c", script], {}, directory)[2] == -number
+    assert run_to_end(["/bin/sh", "-c", script], {})[2] == -number
 
 
-@both_routes
 @pytest.mark.parametrize(
     ("argument", "env"), [("a\0b", {}), ("a", {b"A": b"a\0b"}), ("a", {b"A=B": b"c"})]
 )
-def test_what_c_would_cut_short_is_rejected(directory, argument, env):
+def test_what_c_would_cut_short_is_rejected(argument, env):
     with pytest.raises(ValueError, match=r"null byte|variable name"):
-        run_to_end(["/bin/sh", "-c", ":", argument], env, directory)
+        run_to_end(["/bin/sh", "-c", ":", argument], env)
 
 
-@both_routes
-def test_a_missing_program_is_an_error(directory):
+def test_a_missing_program_is_an_error():
     with pytest.raises(FileNotFoundError):
-        run_to_end(["/no/such/program"], {}, directory)
-
-
-def submitted(spawner, work):
-    start = Start(work, lambda _: None)
-    spawner.submit(start)
-    return start
-
-
-def with_spawner(scenario):
-    async def main():
-        with closing(Readers()) as readers, closing(Spawner(readers)) as spawner:
-            return await scenario(spawner)
-
-    return asyncio.run(main())
+        run_to_end(["/no/such/program"], {})
 
 
 def with_processes(scenario):
@@ -129,31 +79,23 @@ def with_processes(scenario):
         return asyncio.run(main(scratch))
 
 
-def test_settling_waits_for_the_starts_under_way():
-    released = threading.Event()
+@pytest.mark.parametrize("threads", [0, 1])
+def test_without_threads_the_start_fails_as_at_the_limit_on_processes(monkeypatch, threads):
+    allowed = [threading.Thread.start] * threads
 
-    async def scenario(spawner):
-        start = submitted(spawner, released.wait)
-        settled = asyncio.create_task(spawner.settle())
-        early, _ = await asyncio.wait([settled], timeout=0.05)
-        released.set()
-        await settled
-        return bool(early), start.is_over
+    def start_or_refuse(thread):
+        if not allowed:
+            raise RuntimeError("can't start new thread")
+        allowed.pop()(thread)
 
-    assert with_spawner(scenario) == (False, True)
-
-
-def test_without_a_thread_the_start_fails_as_at_the_limit_on_processes(monkeypatch):
-    def refuse(_):
-        raise RuntimeError("can't start new thread")
-
-    async def scenario(spawner):
+    async def scenario(processes, start):
         with monkeypatch.context() as patch:
-            patch.setattr(threading.Thread, "start", refuse)
-            submitted(spawner, lambda: 1)
+            patch.setattr(threading.Thread, "start", start_or_refuse)
+            with pytest.raises(StepError, match=f"(?i){os.strerror(errno.EAGAIN)}"):
+                start("true")
+        return await processes.wait(start("true"))
 
-    with pytest.raises(OSError, match=os.strerror(errno.EAGAIN)):
-        with_spawner(scenario)
+    assert with_processes(scenario) == 0
 
 
 @pytest.fixture
@@ -168,6 +110,23 @@ def slow_starts(monkeypatch):
 
     monkeypatch.setattr(manager, "spawn", slow_spawn)
     return pids, released
+
+
+def test_a_job_whose_pipe_is_still_open_waits_for_the_starts_under_way(slow_starts):
+    _, released = slow_starts
+
+    async def scenario(processes, start):
+        released.set()
+        child = start("sh", "-c", "sleep 600 &")
+        await child.wait()
+        released.clear()
+        start("true")
+        waiting = asyncio.create_task(processes.wait(child))
+        early, _ = await asyncio.wait([waiting], timeout=0.3)
+        released.set()
+        return bool(early), await waiting
+
+    assert with_processes(scenario) == (False, 0)
 
 
 def test_a_process_that_is_cancelled_as_it_starts_is_ended(slow_starts):
