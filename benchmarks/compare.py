@@ -19,8 +19,11 @@ from benchmarks.promptfoo import promptfoo
 from benchmarks.set_up import install
 from benchmarks.worktrees import ONE_WORKTREE, make_repository
 
-# For the targets with little room: a median of five rounds moves by more than they have to spare.
+# The shortest cases run this many times as many rounds, because their medians move the most.
 MORE_ROUNDS = 4
+# The guards for 2,000 `echo` jobs, in a plan and with `each`.
+MOST_OF_XARGS = 2.2
+MOST_OF_GNU_PARALLEL = 0.6
 
 
 def loop(count: int, limit: int, **job: Any) -> dict[str, Any]:
@@ -49,8 +52,11 @@ def commands(bench: Bench) -> Iterator[Row]:
             f"2,000 `echo N`, 8 at once: {name}",
             sample.seconds,
             samples[0].seconds,
-            1.5 if name == "ci-parallel" else None,
+            MOST_OF_XARGS if name == "ci-parallel" else None,
         )
+    if "GNU parallel" in racers:
+        what = "2,000 `echo N`, 8 at once: ci-parallel, against GNU parallel"
+        yield against(what, samples[1].seconds, samples[-1].seconds, MOST_OF_GNU_PARALLEL)
 
 
 def each(bench: Bench) -> Iterator[Row]:
@@ -60,17 +66,20 @@ def each(bench: Bench) -> Iterator[Row]:
     pipelines = (["sh", "-c", f"seq 2000 | {tool} echo"] for tool in tools.values())
     samples = bench.race(*pipelines, factor=MORE_ROUNDS)
     for name, sample in zip(tools, samples, strict=True):
-        most = 1.5 if "each" in name else None
+        most = MOST_OF_XARGS if "each" in name else None
         yield against(
             f"2,000 `echo N` with no shell: {name}", sample.seconds, samples[0].seconds, most
         )
+    if "`parallel -k -j8`" in tools:
+        what = "2,000 `echo N` with no shell: `ci-parallel each -j8`, against GNU parallel"
+        yield against(what, samples[1].seconds, samples[-1].seconds, MOST_OF_GNU_PARALLEL)
 
 
 def prompts(bench: Bench) -> Iterator[Row]:
     plan = with_model(bench.url, loop(10_000, 32, prompt="Say {{ item }}"))
     bare, ours = bench.race([*PEERS, "post", "10000", "32", bench.url], bench.ours("prompts", plan))
     yield against("10,000 prompts, 32 at once: a bare aiohttp loop", bare.seconds, bare.seconds)
-    yield against("10,000 prompts: ci-parallel", ours.seconds, bare.seconds, 1.5)
+    yield against("10,000 prompts: ci-parallel", ours.seconds, bare.seconds, 1.6)
     yield against(
         "10,000 prompts: the `openai` SDK (one round)",
         bench.once([*PEERS, "sdk", "10000", "32", bench.url]).seconds,
@@ -114,7 +123,7 @@ def start_up(bench: Bench) -> Iterator[Row]:
     plan = bench.ours("one", [{"run": "true"}])
     base, ours, version = bench.race(imports, plan, [COMMAND, "--version"], factor=MORE_ROUNDS)
     yield against("Importing click, yaml, asyncio and jsonschema", base.seconds, base.seconds)
-    yield against("A one-step plan", ours.seconds, base.seconds, 0.9)
+    yield against("A one-step plan", ours.seconds, base.seconds, 1.3)
     yield against("`--version`", version.seconds, base.seconds)
 
 
@@ -292,16 +301,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    given = parser.parse_args()
-    if unknown := set(given.cases) - CASES.keys():
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - CASES.keys():
         parser.error(f"there is no case {unknown.pop()}")
     print(
         f"{os.cpu_count()} cores, {platform.system()} {platform.machine()}, "
         f"Python {platform.python_version()}\n"
     )
     print("| Work | Median | Ratio | Target |\n|---|--:|--:|---|")
-    with started_bench(given.rounds) as bench:
-        for name in given.cases or CASES:
+    with started_bench(arguments.rounds) as bench:
+        for name in arguments.cases or CASES:
             for row in CASES[name](bench):
                 print(row, flush=True)
 

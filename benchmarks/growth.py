@@ -16,7 +16,7 @@ _MOST_MEGABYTES = 150
 _UNDER_CAP = ["sh", "-c", 'ulimit -v 1000000 && exec "$@"', "sh"]
 _TINY_BYTES = 60_000_000
 
-# Writes the files that it needs for that size, and returns the plan.
+# A case writes the files that it needs for a size, and returns the plan.
 Case = Callable[[Bench, int], Any]
 
 
@@ -79,7 +79,7 @@ _GROWING: dict[str, tuple[Case, int]] = {
 
 
 def _write_repeated(path: Path, unit: str, size: int, start: str = "", end: str = "") -> None:
-    """In pieces, since a child's peak memory starts at that of this process."""
+    """Writes the file in pieces, since a child's peak memory starts at that of this process."""
     piece = unit * (size // len(unit) // 1000)
     with path.open("w") as file:
         file.writelines([start, *[piece] * 1000, end])

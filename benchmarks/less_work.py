@@ -32,10 +32,15 @@ def _write(path: Path, content: Any) -> None:
 def _monorepo(bench: Bench, name: str, root: dict[str, Any], package: dict[str, Any]) -> Bench:
     """Each package has five small sources, and as many outputs."""
     directory = bench.directory / name
-    for one in _NAMES:
-        _write(directory / f"packages/{one}/package.json", {"name": one, **package})
+    for package_name in _NAMES:
+        _write(
+            directory / f"packages/{package_name}/package.json", {"name": package_name, **package}
+        )
         for number in range(5):
-            _write(directory / f"packages/{one}/src/{number}.js", f"// {one} {number}\n" * 100)
+            _write(
+                directory / f"packages/{package_name}/src/{number}.js",
+                f"// {package_name} {number}\n" * 100,
+            )
     _write(directory / "package.json", {"name": "root", "workspaces": ["packages/*"], **root})
     _write(directory / ".gitignore", "dist\nnode_modules\n.turbo\n.wireit\nprinted\n")
     subprocess.run(["git", "init", "-q"], cwd=directory, check=True)
@@ -47,9 +52,9 @@ def _monorepo(bench: Bench, name: str, root: dict[str, Any], package: dict[str, 
 
 def _contenders(bench: Bench) -> dict[str, tuple[Bench, list[str]]]:
     task = {"command": _BUILD, "files": ["src/**"], "output": ["dist/**"]}
-    everything = {"dependencies": [f"./packages/{one}:build" for one in _NAMES]}
+    everything = {"dependencies": [f"./packages/{name}:build" for name in _NAMES]}
     root, package = (
-        {"scripts": {"build": "wireit"}, "wireit": {"build": one}} for one in (everything, task)
+        {"scripts": {"build": "wireit"}, "wireit": {"build": build}} for build in (everything, task)
     )
     wireit = _monorepo(bench, "wireit", root, package)
     turbo = _monorepo(
@@ -85,7 +90,10 @@ def cache(bench: Bench) -> Iterator[Row]:
         return
     contenders = _contenders(bench)
     # The first round fills the caches.
-    rounds = [[_from_clean(*one) for one in contenders.values()] for _ in range(bench.rounds + 1)]
+    rounds = [
+        [_from_clean(*contender) for contender in contenders.values()]
+        for _ in range(bench.rounds + 1)
+    ]
     medians = list(map(statistics.median, zip(*rounds[1:], strict=True)))
     for name, seconds in zip(contenders, medians, strict=True):
         what = f"200 cached tasks, 1,000 files restored: {name} {_PEERS.get(name, '')}".strip()
@@ -136,8 +144,8 @@ def shards(bench: Bench) -> Iterator[Row]:
             results = json.loads(
                 (bench.directory / "ci-parallel-results/results.json").read_bytes()
             )
-            shares.append([one["index"] for one in results["steps"]["each"]["results"]])
+            shares.append([job["index"] for job in results["steps"]["each"]["results"]])
         what = f"100 long-tailed jobs, 4 shards, {how}: the slowest against the best possible"
         yield Row(what, "", _against_best(durations, shares), most)
-    worst = max(_against_best(one, pack(one, 4)) for one in map(_long_tailed, range(1000)))
+    worst = max(_against_best(suite, pack(suite, 4)) for suite in map(_long_tailed, range(1000)))
     yield Row("The same, computed: the worst of 1,000 such suites", "", worst, 1.05)

@@ -20,7 +20,7 @@ PEERS = [sys.executable, str(Path(__file__).with_name("peers.py"))]
 class Sample(NamedTuple):
     seconds: float
     megabytes: float
-    # With that of its children.
+    # The CPU time of the process and its children.
     cpu_seconds: float
 
 
@@ -34,7 +34,7 @@ class Bench(NamedTuple):
         return [COMMAND, command, f"{name}.json"]
 
     def as_action(self, name: str, plan: Any) -> list[str]:
-        """With the outputs, the summary and the timeline page, but no upload."""
+        """The command that runs a plan as the action, with all its files but no upload."""
         self.ours(name, plan)
         settings = {
             "INPUT_PLAN": f"{name}.json",
@@ -127,7 +127,7 @@ class Row(NamedTuple):
     what: str
     figure: str
     ratio: float | None = None
-    # For the ratio, or where there is none, for `amount`.
+    # The upper limit on `ratio`, or on `amount` if there is no ratio.
     most: float | None = None
     amount: float = 0
 

@@ -15,9 +15,9 @@ _KEPT = ("PIP_", "UV_", "SSL_", "REQUESTS_CA_BUNDLE", "HTTPS_PROXY", "https_prox
 
 
 def install(bench: Bench) -> Iterator[Row]:
-    """Also with a first run, which must compile whatever the installer has not."""
+    """Times each installer alone, and with a first run, which compiles what it has not."""
     settings = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(_KEPT)]
-    # Not this environment's Python, whose bin directory may hold a uv.
+    # This environment's Python is avoided, since its bin directory may hold a uv.
     settings.append(f"PATH={Path(sys.base_prefix, 'bin')}:{os.defpath}")
     run = " ".join(["-I -m ci_parallel", *bench.ours("first", [{"run": "true"}])[1:]])
     plain = (
@@ -36,7 +36,8 @@ def install(bench: Bench) -> Iterator[Row]:
     }
     for ending, what in (("", "Installing"), (f"; $python {run}", "Installing, and a first run")):
         commands = [
-            ["env", *settings, "bash", "-ec", f"{_COLD}; {one}{ending}"] for one in scripts.values()
+            ["env", *settings, "bash", "-ec", f"{_COLD}; {script}{ending}"]
+            for script in scripts.values()
         ]
         samples = bench._replace(rounds=min(3, bench.rounds)).race(*commands)
         for name, sample in zip(scripts, samples, strict=True):
