@@ -17,7 +17,7 @@ _REPLACED = """
     CI_PARALLEL_JOB_OF_* CI_PARALLEL_PYTHON CI_PARALLEL_SLOT _ OLDPWD PWD SHLVL
 """
 
-# These say which run, machine or terminal this is. With them in a key, it would never match.
+# These say which run, machine or terminal this is. A key that included them would never match.
 # GitHub's are listed in full, since users give names such as GITHUB_PAGES to their own settings.
 _VOLATILE_BY_SOURCE = {
     "GitHub's runner, and act": """
@@ -48,10 +48,10 @@ _VOLATILE_BY_SOURCE = {
     """,
 }
 
-# As deep as `apps/web/.env`. Every run pays for the search, so it is kept small.
+# The search for `.env` files goes as deep as `apps/web/.env`. It is small, since every run does it.
 _DEEPEST = 2
 _MOST_DIRECTORIES = 500
-_NAME = re.compile(r"(?!.*(example|sample|template|dist$))(\.envrc|\.env\..+|.*\.env)")
+_ENV_FILE_NAME = re.compile(r"(?!.*(example|sample|template|dist$))(\.envrc|\.env\..+|.*\.env)")
 _ASSIGNMENT = re.compile(
     r"^[ \t]*(?:export[ \t]+)?([\w.-]+)[ \t]*=[ \t]*"
     r"""(?:'([^']*)'|"((?:[^"\\]|\\[\s\S])*+)"|(.*))""",
@@ -59,9 +59,6 @@ _ASSIGNMENT = re.compile(
 )
 _COMMENT = re.compile(r"\s#.*")
 _ESCAPE = re.compile(r'\\([n"\\$`])')
-
-
-# Which inherited variables can decide what a command does, for `cache` and for `reuse`.
 
 
 def _any_of(names: str) -> re.Pattern[str]:
@@ -75,7 +72,9 @@ _IS_VOLATILE = _any_of(" ".join(_VOLATILE_BY_SOURCE.values())).fullmatch
 def significant_variables(
     environ: Mapping[str, str], script: str, secrets: Secrets
 ) -> dict[str, str]:
-    """The variables that a stored result depends on. A volatile one counts if `script` names it.
+    """Returns the inherited variables that a result stored by `cache` or `reuse` depends on.
+
+    A volatile variable counts only if `script` names it.
 
     Secrets in the values are masked. So a new token changes nothing, and a digest of the result
     cannot be used to test guesses at a password. Store only a digest all the same.
@@ -88,11 +87,8 @@ def significant_variables(
     }
 
 
-# Reads files such as `.env`, whose secrets a job can print though they are in no variable.
-
-
 def add_env_files(workspace: Path, secrets: Secrets) -> None:
-    """Blocks."""
+    """Adds the secrets in the workspace's `.env` files, which a job could print. Blocks."""
     directories = [(str(workspace), 0)]
     for directory, depth in islice(directories, _MOST_DIRECTORIES):
         with suppress(OSError), os.scandir(directory) as entries:
@@ -104,9 +100,12 @@ def add_env_files(workspace: Path, secrets: Secrets) -> None:
 
 
 def add_env_file(path: str, secrets: Secrets) -> None:
-    """Passes over any other file, and over a named pipe, which would wait for its writer."""
+    """Adds the secrets in a file, if its name is like `.env`.
+
+    A named pipe is skipped, since reading it would wait for its writer.
+    """
     name = path.rpartition("/")[2]
-    if ".env" in name and _NAME.fullmatch(name) and os.path.isfile(path):
+    if ".env" in name and _ENV_FILE_NAME.fullmatch(name) and os.path.isfile(path):
         with suppress(OSError, ValueError):
             text = read_bounded(Path(path), MIB).decode("utf-8-sig", errors="surrogateescape")
             secrets.add_from_file(name, _assignments_in(text))

@@ -43,7 +43,7 @@ class Logs:
         return LogFile(self, log_name(key))
 
     def write(self, key: str, chunks: Iterable[bytes], secrets: Secrets) -> str:
-        """A whole log at once. Returns its name."""
+        """Writes a whole log at once, and returns its name."""
         log = self.file_for(key)
         for chunk in redacted(chunks, secrets):
             log.write(chunk)
@@ -52,9 +52,7 @@ class Logs:
 
 
 class LogFile:
-    """Made on the first write, so that a silent job leaves no file."""
-
-    __slots__ = ("_descriptor", "_logs", "exists", "name", "size")
+    """One job's log. The file is made by the first write, so that a silent job leaves none."""
 
     def __init__(self, logs: Logs, name: str) -> None:
         self._logs = logs
@@ -87,14 +85,14 @@ class LogFile:
 
 
 class NoLog(LogFile):
-    """For a process whose output is itself a secret, or is not kept."""
+    """Stands in for the log of a process whose output is itself a secret, or is not kept."""
 
     def write(self, data: bytes) -> None:
         """Keeps nothing."""
 
 
 class NoLogs(Logs):
-    """For a run that keeps no directory."""
+    """Stands in for the logs of a run that keeps no directory."""
 
     def file_for(self, key: str) -> LogFile:
         return NoLog(self, log_name(key))

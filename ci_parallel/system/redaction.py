@@ -20,7 +20,7 @@ from ci_parallel.system.secret_detection import (
 )
 from ci_parallel.system.substrings import SubstringSet
 
-# The usual widths are 76, 64 and 60.
+# Base64 is usually wrapped at 76, 64 or 60 characters.
 SHORTEST_WRAPPED_LINE = 60
 _LINE = rb"[\w+/-]{%d}" % SHORTEST_WRAPPED_LINE
 # The break comes first in these patterns, so that the search skips from one to the next.
@@ -38,38 +38,6 @@ _UNNAMED = "a secret"
 _CONTEXT_BYTES = SHORTEST_WRAPPED_LINE + 1
 
 
-# Undoes the line breaks that `base64` and its kin put into their output.
-
-
-class Unwrapped:
-    """Data without the breaks after long base64 lines, and the way back to its positions."""
-
-    def __init__(self, original: bytes, before: bytes = b"") -> None:
-        """`before`: what came just before it in a stream."""
-        # The positions of the removed bytes: in the original, and in `data`.
-        self._removed: list[int] = []
-        if b"\n" in original:
-            for found in _BREAK.finditer(before + original, len(before)):
-                at = found.start() - len(before)
-                self._removed += [at - 1, at] if at and original[at - 1] == ord("\r") else [at]
-        self._gaps = [at - number for number, at in enumerate(self._removed)]
-        starts, ends = [0, *(at + 1 for at in self._removed)], [*self._removed, len(original)]
-        self.data = b"".join(original[start:end] for start, end in zip(starts, ends, strict=True))
-
-    @property
-    def has_breaks(self) -> bool:
-        return bool(self._removed)
-
-    def original_start(self, start: int) -> int:
-        return start + bisect_right(self._gaps, start)
-
-    def original_end(self, end: int) -> int:
-        return end + bisect_left(self._gaps, end)
-
-
-# Secrets, and how they are kept out of text, JSON and streams.
-
-
 class Secrets:
     """The values to mask. The set only grows."""
 
@@ -82,8 +50,9 @@ class Secrets:
         self.spellings = SubstringSet()
         # Says which of some texts are in the repository, and so are no secret.
         self.committed_among: Callable[[Collection[str]], set[str]] = lambda texts: set()
-        # In the order in which they became known: whether each one's encodings are masked too.
+        # The secrets in the order in which they became known, and whether to mask their encodings.
         self._known: dict[str, bool] = {}
+        # Strings that may look secret but are not, such as those that are committed.
         self._public: set[str] = set()
         # By spelling: what a message calls the secret.
         self._sources: dict[bytes, str] = {}
@@ -109,7 +78,7 @@ class Secrets:
             self.add(part, source, with_encodings=with_encodings)
 
     def add_mask(self, value: str) -> None:
-        """A secret that a job has registered."""
+        """Adds a secret that a job has registered with `::add-mask::`."""
         if self._on_mask and value.strip() not in self._known:
             self._on_mask(value)
         self.add(value, "a value from ::add-mask::")
@@ -121,14 +90,17 @@ class Secrets:
                 self.add(secret, f"the secret in {name}")
 
     def add_exported(self, variables: Mapping[str, Json]) -> None:
-        """A job's $GITHUB_ENV reaches later workflow steps, whose logs list their variables."""
+        """Adds the secrets in a job's $GITHUB_ENV, and passes the declared ones to `on_mask`.
+
+        These variables reach later workflow steps, whose logs list them.
+        """
         self.add_from(variables)
         for name in sorted(self.names.intersection(variables)):
             if self._on_mask and (value := to_text(variables[name]).strip()):
                 self._on_mask(value)
 
     def add_from_file(self, file_name: str, variables: Iterable[tuple[str, str]]) -> None:
-        """Like `add_from`, but a file may be committed, or copied from a committed sample."""
+        """Like `add_from`, but skips committed values, such as those copied from a sample file."""
         sources = {
             secret: f"the secret in {name} of {file_name}"
             for name, value in variables
@@ -147,7 +119,7 @@ class Secrets:
                 self.add(text, f"what looks like {shapes[secret]}", with_encodings=with_encodings)
 
     def _uncommitted(self, texts: Iterable[str]) -> list[str]:
-        """Leaves out those that are known already."""
+        """Returns the strings that are neither in the repository nor known secrets already."""
         new = [text for text in texts if text and not (text in self._known or text in self._public)]
         if new:
             # Git searches line by line, so a text of several lines cannot be looked up.
@@ -155,16 +127,16 @@ class Secrets:
         return [text for text in new if text not in self._public]
 
     def add_samples(self, text: str) -> None:
-        """No shape in this text will be taken for a secret. What is known to be one stays so."""
+        """Marks whatever looks secret in the text as public, unless it is a known secret."""
         self._public.update(shapes_in(to_bytes(text), is_variable=True))
 
     def add_literal(self, value: str) -> None:
-        """A variable with this value is a secret only if it is declared one."""
+        """Marks a value as public, so that a variable with it is secret only if declared so."""
         self._public.add(value.strip())
         self.add_samples(value)
 
     def is_secret_variable(self, name: str, value: str) -> bool:
-        """It is declared secret, it looks secret, or it is or holds a known secret."""
+        """Whether the variable is declared secret, looks secret, or contains a known secret."""
         value = value.strip()
         if name in self.names or value in self._known or self._secrets_in(name, value):
             return True
@@ -185,7 +157,10 @@ class Secrets:
         # A URL's password is also printed by itself.
         shapes = shapes_in(to_bytes(value), is_variable=True)
         return guesses + [
-            text for one in shapes if one not in self._public for text in (one, unquote(one))
+            text
+            for secret in shapes
+            if secret not in self._public
+            for text in (secret, unquote(secret))
         ]
 
     @property
@@ -193,7 +168,7 @@ class Secrets:
         return len(self._known)
 
     def added_after(self, count: int) -> "LateSecrets":
-        """All but the first `count`."""
+        """Returns the secrets that became known after the first `count`."""
         return LateSecrets(list(self._known.items())[count:])
 
     def find(self, data: bytes, before: bytes = b"") -> Iterator[tuple[int, int]]:
@@ -205,7 +180,7 @@ class Secrets:
                 yield unwrapped.original_start(start), unwrapped.original_end(end)
 
     def sources_in(self, chunks: Iterable[bytes]) -> set[str]:
-        """What to call each secret in them, without giving it away."""
+        """Returns a description of each secret in a stream, which does not give the secret away."""
         sources, ending = set[str](), b""
         for chunk in chunks if self.spellings else ():
             data = ending + chunk
@@ -215,7 +190,7 @@ class Secrets:
         return sources
 
     def occur_in(self, chunks: Iterable[bytes]) -> bool:
-        """Also in UTF-16 or UTF-32, where ASCII has up to three NULs after each character."""
+        """Whether a stream has a secret, even in UTF-16 or UTF-32, which pad ASCII with NULs."""
         ending = b""
         for chunk in chunks if self.spellings else ():
             data = ending + chunk
@@ -230,7 +205,7 @@ class Secrets:
         before = (before + data[max(0, skipped - _CONTEXT_BYTES) : skipped])[-_CONTEXT_BYTES:]
         ending = data[skipped:]
         # A last carriage return may be the first half of a break.
-        unwrapped = Unwrapped(ending + b"\n" * ending.endswith(b"\r"), before)
+        unwrapped = Unwrapped(ending + b"\n" if ending.endswith(b"\r") else ending, before)
         start = self.spellings.incomplete_from(ending)
         if unwrapped.has_breaks:
             across = unwrapped.original_start(self.spellings.incomplete_from(unwrapped.data))
@@ -238,7 +213,7 @@ class Secrets:
         return skipped + start
 
     def redact(self, text: str) -> str:
-        """A text in which colour codes break up a secret loses them, so that it can be masked."""
+        """Masks every secret. If colour codes break one up, the text loses its colour codes."""
         if not self.spellings:
             return text
         text = self._redact_exact(text)
@@ -253,7 +228,7 @@ class Secrets:
         )
 
     def redact_part(self, data: bytes, start: int, end: int) -> bytes:
-        """`data[start:end]`, in which a secret that the cut runs through is masked as well."""
+        """Redacts `data[start:end]`, including any secret that lies only partly within it."""
         return _masked(data, _merged(self.find(data)), start, end)
 
     def redact_data(self, value: Json) -> Json:
@@ -269,7 +244,7 @@ class Secrets:
         return value if text == str(value) else text
 
     def may_be_in(self, encoded_json: bytes) -> bool:
-        """A quick test, to spare most records the slow walk of `redact_data`."""
+        """Whether the JSON may hold a secret. This spares most records the slow `redact_data`."""
         if not self._known:
             return False
         if b"\\u001b" in encoded_json:  # colour codes may break one up
@@ -277,7 +252,7 @@ class Secrets:
         return self._in_json.occurs_in(encoded_json) or bool(BREAK_IN_JSON.search(encoded_json))
 
     def excerpt(self, text: str, length: int = 500, *, from_end: bool = False) -> str:
-        """A short piece of a string on one line. Redacted first, so that no cut halves a secret."""
+        """Shortens a string to one line. It is redacted first, so that no cut halves a secret."""
         if not self.spellings and len(text) <= length and text.isascii():
             return " ".join(text.split())
         reach = 4 * length + self.longest
@@ -291,7 +266,7 @@ class Secrets:
 
 
 class LateSecrets(Secrets):
-    """Those that became known only after labels and messages may have been cut through them."""
+    """Secrets that became known late, when a shortened label or message may hold part of one."""
 
     def __init__(self, values: Iterable[tuple[str, bool]]) -> None:
         super().__init__()
@@ -303,19 +278,17 @@ class LateSecrets(Secrets):
     def redact_cuts(self, text: str) -> str:
         """Masks the start of a secret before a `…`, and the end of one after it."""
         pieces = to_bytes(text).split(CUT)
-        for at, piece in enumerate(pieces):
-            start = len(piece) - self._backwards.incomplete_from(piece[::-1]) if at else 0
-            end = self.spellings.incomplete_from(piece) if at < len(pieces) - 1 else len(piece)
+        for index, piece in enumerate(pieces):
+            start = len(piece) - self._backwards.incomplete_from(piece[::-1]) if index else 0
+            end = self.spellings.incomplete_from(piece) if index < len(pieces) - 1 else len(piece)
             spans = [(0, start), (end, len(piece))]
             long = (span for span in spans if span[1] - span[0] >= _SHORTEST_LINE)
-            pieces[at] = _masked(piece, _merged(long), 0, len(piece))
+            pieces[index] = _masked(piece, _merged(long), 0, len(piece))
         return CUT.join(pieces).decode(errors="surrogateescape")
 
 
 class ShapeWatcher:
     """Adds what has the shape of a secret in a stream, wherever that is cut into chunks."""
-
-    __slots__ = ("_ending", "_secrets")
 
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = secrets
@@ -338,7 +311,7 @@ class StreamRedactor:
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = secrets
         self._held = b""
-        # The last bytes before those.
+        # The last bytes that came before the held ones.
         self._before = b""
         # How much of what is held belongs to a secret whose mask has been written already.
         self._covered = 0
@@ -357,10 +330,39 @@ class StreamRedactor:
         return _masked(data, spans, start, cut)
 
 
-def _merged(found: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+class Unwrapped:
+    """Data without the line breaks that `base64` adds, and a map back to the original."""
+
+    def __init__(self, original: bytes, before: bytes = b"") -> None:
+        """`before` is what came just before `original` in a stream."""
+        # The positions of the removed bytes: in the original, and in `data`.
+        self._removed: list[int] = []
+        if b"\n" in original:
+            for match in _BREAK.finditer(before + original, len(before)):
+                position = match.start() - len(before)
+                if position and original[position - 1] == ord("\r"):
+                    self._removed.append(position - 1)
+                self._removed.append(position)
+        self._gaps = [position - number for number, position in enumerate(self._removed)]
+        starts = [0, *(position + 1 for position in self._removed)]
+        ends = [*self._removed, len(original)]
+        self.data = b"".join(original[start:end] for start, end in zip(starts, ends, strict=True))
+
+    @property
+    def has_breaks(self) -> bool:
+        return bool(self._removed)
+
+    def original_start(self, start: int) -> int:
+        return start + bisect_right(self._gaps, start)
+
+    def original_end(self, end: int) -> int:
+        return end + bisect_left(self._gaps, end)
+
+
+def _merged(unordered: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     """The spans in order, with overlaps merged."""
     spans: list[tuple[int, int]] = []
-    for start, end in sorted(found):
+    for start, end in sorted(unordered):
         if spans and start < spans[-1][1]:
             spans[-1] = (spans[-1][0], max(end, spans[-1][1]))
         else:
@@ -379,17 +381,18 @@ def _masked(data: bytes, spans: list[tuple[int, int]], start: int, end: int) -> 
 
 
 def _spellings(value: str) -> Iterator[str]:
+    """Yields the forms in which a secret may be printed: whole, by line, escaped or encoded."""
     raw = to_bytes(value)
     yield value
     yield from (line.strip() for line in value.splitlines() if len(line.strip()) >= _SHORTEST_LINE)
     yield from (quote(raw), quote(raw, safe=""), quote_plus(raw))
     for escaped in (json.dumps(value)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1]):
         yield from (escaped, escaped.replace("/", "\\/"))
-    # As a test report or a page has it.
+    # XML and HTML, such as a test report, escape it like this.
     in_markup = value.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     in_attribute = in_markup.replace('"', "&quot;")
     yield from (in_markup, in_attribute, in_attribute.replace("'", "&#x27;"))
-    # As our own messages and shown commands quote it.
+    # Our own messages and shown commands quote it in these ways.
     yield from (
         repr(value)[1:-1],
         value.replace("'", "'\\''"),
@@ -402,7 +405,9 @@ def _base64_spellings(raw: bytes) -> Iterator[str]:
     for data in (raw, raw + b"\n"):
         text = base64.b64encode(data).decode()
         yield text
-        yield from (text[at : at + _BASE64_LINE] for at in range(0, len(text), _BASE64_LINE))
+        yield from (
+            text[start : start + _BASE64_LINE] for start in range(0, len(text), _BASE64_LINE)
+        )
     # Inside a longer encoded text, only the characters that its neighbours do not touch are fixed.
     for shift, skipped in enumerate((0, 2, 3)):
         fixed = base64.b64encode(bytes(shift) + raw).decode()[skipped : (shift + len(raw)) * 4 // 3]

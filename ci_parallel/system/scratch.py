@@ -25,6 +25,8 @@ _TINY = 256
 
 
 class Scratch:
+    """A temporary directory that is made when it is first needed, and removed by `close`."""
+
     def __init__(self) -> None:
         self._directory: str | None = None
         self._making = threading.Lock()
@@ -50,16 +52,17 @@ class Scratch:
         return path
 
     def text_of(self, data: bytes) -> Text:
-        """Bytes that are not UTF-8 stay in a file too, so that `save_to` writes them exactly."""
+        """Returns the bytes as a string, or as a file if they are long.
+
+        Bytes that are not UTF-8 go to a file too, so that `save_to` writes them exactly.
+        """
         if len(data) <= _KEPT_IN_MEMORY:
-            try:
+            with suppress(UnicodeDecodeError):
                 return data.decode()
-            except UnicodeDecodeError:
-                pass
         return FileText(self.write(data), len(data))
 
     def keep(self, text: Text) -> Text:
-        """The same text, for holding until the run ends: on disk if memory has enough of them."""
+        """Returns the text in a form to hold until the run ends: on disk, once memory has many."""
         if not isinstance(text, str) or len(text) <= _TINY:
             return text
         self.kept_bytes += len(text)
@@ -85,7 +88,7 @@ class Scratch:
             shutil.rmtree(self._directory, ignore_errors=True)
 
     def _append_to_pack(self, data: bytes) -> Text:
-        """One file for all, which has no name, so that no job can remove it."""
+        """Stores the bytes in one shared file, which has no name, so that no job can remove it."""
         if self._pack is None:
             self._pack = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - `close` closes it
         offset = self._pack.seek(0, os.SEEK_END)
@@ -141,9 +144,7 @@ class _PackedText(_DiskText):
 
 
 class Spool:
-    """Collects a stream of unknown length."""
-
-    __slots__ = ("_data", "_file", "_scratch")
+    """Collects a stream of unknown length, in memory at first and in a file once it is long."""
 
     def __init__(self, scratch: Scratch) -> None:
         self._scratch = scratch
@@ -160,7 +161,7 @@ class Spool:
         self._file.write(chunk)
 
     def finish(self) -> tuple[Text, str]:
-        """All that was written, less its final line break; and that line break."""
+        """Returns all that was written without its final line break, and that line break."""
         if self._file is None:
             if not self._data:
                 return "", ""

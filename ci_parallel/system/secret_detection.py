@@ -1,4 +1,8 @@
-"""Tells a secret by its name or its shape, and finds the parts that give one away."""
+"""Tells a secret by its name or its shape, and finds the parts that give one away.
+
+A wrong guess is not free: it turns ordinary text into `***`, and an answer that holds it is not
+kept for resume. So a name is never enough, and the value must look like a secret too.
+"""
 
 import json
 import os
@@ -71,18 +75,12 @@ _PATH_AND_QUERY = re.compile(r"://[^/?#\s]*+([^\s\"']+)")
 _NAMED_PIECE = re.compile(r"(?:([\w.-]+)=(?=[^=]))?(.*)")
 
 
-# Guesses from a variable's name and value whether it is a secret.
-#
-# A wrong guess is not free: it turns ordinary text into `***`, and an answer that holds it is not
-# kept for resume. So a name is never enough, and the value must look like a secret too.
-
-
 def is_plain_word(value: str) -> bool:
     return bool(_PLAIN_WORD.fullmatch(value))
 
 
 def looks_random(value: str) -> bool:
-    """True of a digest too, so it takes another reason to suspect the value."""
+    """Whether a value looks generated. A digest does too, so this alone proves no secret."""
     return bool(_GENERATED.search(value[:200]))
 
 
@@ -92,6 +90,7 @@ def has_secret_name(name: str) -> bool:
 
 
 def looks_secret(name: str, value: str) -> bool:
+    """Guesses from a variable's name and value whether it is a secret."""
     if len(value) < SHORTEST_GUESSED or is_plain_word(value):
         return False
     if has_secret_name(name):
@@ -107,11 +106,8 @@ def _words_of(name: str) -> str:
     return _WORD_BREAK.sub("_", name).upper()
 
 
-# Finds the secrets in a text that their shape gives away.
-
-
 def _after(*starts: bytes) -> bytes:
-    """Looks back, so that a pattern can begin with the one literal that they all end in."""
+    """Returns a look-behind for any of `starts`, so that a pattern can begin at their end."""
     return b"(?:%b)" % b"|".join(b"(?<=%b)" % start for start in starts)
 
 
@@ -146,7 +142,7 @@ _URL_PASSWORD = re.compile(
     rb"|(?!(?:\d*|port|PORT)/)(?=[^\s@]{0,200}[\dA-Z])[^\s@,\\\"'`<>{}]{8,200}+(?<!/))"
     rb"@(?!sha\d+:)[\w\[]"
 )
-# In a query it ends at `&`, and elsewhere at `;`.
+# A password in a query ends at `&`, and elsewhere at `;`.
 _PASSWORD = (
     rb"""((?:(?<=[?&]password=)|(?<=[?&]pwd=))[^\s&\\"'`<>{}]{4,200}+"""
     rb"""|[^\s;=\\"'`<>{}][^\s;\\"'`<>]{3,200}+"""
@@ -174,14 +170,14 @@ _SAMPLE_PASSWORD = re.compile(
 
 
 def shapes_in(data: bytes, *, is_variable: bool = False, is_whole: bool = True) -> dict[str, str]:
-    """Each secret, with what a message calls its shape.
+    """Finds the secrets that their shape gives away. Returns each with the name of its shape.
 
-    Unless the data `is_whole`, what reaches its end may go on, and so is left out.
-    A variable is no documentation, so a password in one need not look random.
+    Unless the data `is_whole`, a match that reaches its end may go on, and so is left out.
+    If the data `is_variable`, it is not documentation, so a password in it need not look random.
     """
-    # One pass that spares the search for each literal with a character that the data lacks.
+    # There is no need to search for a literal that has a character that the data lacks.
     absent = frozenset(_LITERAL_BYTES.translate(None, data))
-    found = {
+    by_shape = {
         "a token with a well-known prefix": _tokens(data, absent, is_whole),
         "a labelled token or signature": _labelled(data, absent, is_whole),
         "a URL's password": _url_passwords(data, is_variable),
@@ -190,7 +186,7 @@ def shapes_in(data: bytes, *, is_variable: bool = False, is_whole: bool = True) 
     }
     return {
         text: shape
-        for shape, texts in found.items()
+        for shape, texts in by_shape.items()
         for text in texts
         if not is_plain_word(text) and not _PLACEHOLDER.search(text)
     }
@@ -232,7 +228,7 @@ def _url_passwords(data: bytes, is_variable: bool) -> Iterator[str]:
 
 
 def _labelled_passwords(data: bytes, is_variable: bool, is_whole: bool) -> Iterator[str]:
-    """As in a connection string. Source code has the same label, before a name or a call."""
+    """Finds `password=…` as in a connection string, but not as in source code."""
     lowered = data.lower() if b"=" in data else b""
     for label, rest in _PASSWORD_LABELS.items():
         for match in _matches(label, rest, lowered, is_whole) if label in lowered else ():
@@ -253,11 +249,11 @@ def _lines_of_private_keys(data: bytes) -> Iterator[str]:
         yield from (line.decode() for line in lines if len(line) >= SHORTEST_GUESSED)
 
 
-# The parts of a known secret that give it away when they are printed alone.
-
-
 def parts_of(secret: str) -> Iterator[str]:
-    """A host, a user or a region is left out, since ordinary text has those too."""
+    """Yields the parts of a known secret that give it away when they are printed alone.
+
+    A host, a user or a region is left out, since ordinary text has those too.
+    """
     if secret.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             yield from _values_in(json.loads(secret), "")

@@ -6,15 +6,16 @@ from collections.abc import Iterator
 from itertools import compress, count
 from typing import Literal
 
-# Up to this many, one `bytes.find` for each beats the index.
+# For up to this many strings, one `bytes.find` for each beats the index.
 _FEW = 32
 _WORD_FORMATS: dict[int, Literal["B", "H", "I"]] = {1: "B", 2: "H", 4: "I"}
 _PREFIX_BYTES = 4
 
 
 class SubstringSet:
-    """The text is read as aligned words of 1, 2 or 4 bytes, which Python can look up at C speed.
+    """A set of byte strings to search for.
 
+    The text is read as aligned words of 1, 2 or 4 bytes, which Python can look up at C speed.
     Wherever a string of at least 2 * width - 1 bytes occurs, one of its first `width` offsets is
     aligned, so the word at that offset gives it away. The Aho-Corasick libraries would have to
     rebuild their automaton for each added string, which is quadratic.
@@ -55,18 +56,18 @@ class SubstringSet:
             yield from self._find_by_words(data)
             return
         for member in self._sorted:
-            at = -1
-            while (at := data.find(member, at + 1)) >= 0:
-                yield at, at + len(member)
+            start = -1
+            while (start := data.find(member, start + 1)) >= 0:
+                yield start, start + len(member)
 
     def incomplete_from(self, data: bytes) -> int:
         """Where the longest ending starts that more data could turn into an occurrence."""
-        for at in range(max(0, len(data) - self.longest + 1), len(data)):
-            if data[at : at + _PREFIX_BYTES] in self._prefixes:
-                ending = data[at:]
+        for start in range(max(0, len(data) - self.longest + 1), len(data)):
+            if data[start : start + _PREFIX_BYTES] in self._prefixes:
+                ending = data[start:]
                 after = bisect_right(self._sorted, ending)
                 if after < len(self._sorted) and self._sorted[after].startswith(ending):
-                    return at
+                    return start
         return len(data)
 
     def _find_by_words(self, data: bytes) -> Iterator[tuple[int, int]]:

@@ -11,7 +11,7 @@ from typing import TypeVar
 from ci_parallel.core.errors import StepError
 
 T = TypeVar("T")
-# Blocking work calls it often. It raises once the work is no longer wanted.
+# Blocking work calls such a function often. It raises once the work has been cancelled.
 CheckStop = Callable[[], None]
 
 # A thread that hangs on a disk must not keep the run from stopping.
@@ -22,18 +22,18 @@ class _StoppedError(Exception):
     pass
 
 
-class _Turn:
-    """Short work runs one at a time, and only long work overlaps.
+class _TimeSlice:
+    """A lock that a thread holds for its first moments, so that only long work runs concurrently.
 
-    Threads that make many small system calls at once spend most of their time passing Python's
-    lock to and fro: 200 cache hits took half as long again.
+    Threads that make many small system calls at once spend most of their time passing the GIL to
+    and fro: without this, 200 cache hits take 50% longer.
     """
 
     _lock = threading.Lock()
     _SECONDS = 0.01
 
     def __init__(self) -> None:
-        # With a timeout, since the holder may hang in one call.
+        # The wait has a timeout, since the holder may hang in one call.
         self._is_held = self._lock.acquire(timeout=10 * self._SECONDS)
         self._ends_at = time.monotonic() + self._SECONDS
 
@@ -48,7 +48,10 @@ class _Turn:
 
 
 def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Unlike `asyncio.to_thread`, nothing waits for the thread once the future is cancelled."""
+    """Runs blocking work in a new thread.
+
+    Unlike with `asyncio.to_thread`, nothing waits for the thread once the future is cancelled.
+    """
     future: Future[T] = Future()
 
     def run() -> None:
@@ -63,14 +66,14 @@ def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
 
 
 async def in_stoppable_thread(work: Callable[[CheckStop], T]) -> T:
-    """For work that changes files: a cancellation waits until it has stopped."""
+    """Runs work that changes files in a thread. A cancellation waits briefly for it to stop."""
     is_stopped = threading.Event()
 
     def run() -> T:
-        with closing(_Turn()) as turn:
+        with closing(_TimeSlice()) as time_slice:
 
             def check_stop() -> None:
-                turn.end_if_over()
+                time_slice.end_if_over()
                 if is_stopped.is_set():
                     raise _StoppedError
 

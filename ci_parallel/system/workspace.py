@@ -21,6 +21,7 @@ from ci_parallel.system.files import (
 from ci_parallel.system.scratch import Scratch
 
 _LONGEST_NAME = 255
+# A file's inode, size and ctime, which together show whether it has changed.
 _Stamp = tuple[int, int, int]
 
 
@@ -31,7 +32,7 @@ def _stamp_of(path: Path) -> _Stamp:
 
 class Workspace:
     def __init__(self, root: Path, scratch: Scratch, *, boundary: Path | None = None) -> None:
-        """`boundary` is the checkout, where `root` is only a directory within it."""
+        """No path may leave `boundary`, which is the checkout if `root` is a directory in one."""
         self.root = root.resolve()
         self._boundary = (boundary or root).resolve()
         self._scratch = scratch
@@ -59,6 +60,7 @@ class Workspace:
             raise TemplateError(f"cannot read {describe(path)}: {reason(error)}") from None
 
     def target(self, path: str) -> str:
+        """Returns the absolute path that `save` would write. Raises TemplateError."""
         target = self._inside(path, "save_to")
         if not path or path.endswith("/") or target.is_dir():
             raise TemplateError(f"save_to: {describe(path)} is a directory; name a file")
@@ -94,7 +96,7 @@ class Workspace:
         return False
 
     def holding(self, chunks: Iterable[bytes]) -> str:
-        """A copy, because the job that is given it may well change or move it."""
+        """Writes a new temporary file for a job, which may change or move it. Returns its path."""
         path = self._scratch.new_path()
         try:
             with open(path, "wb") as file:
@@ -108,7 +110,7 @@ class Workspace:
             if any(len(part.encode(errors="replace")) > _LONGEST_NAME for part in path.split("/")):
                 raise ValueError("a name in it is too long")
             resolved = (self.root / path).resolve()
-            resolved.exists()
+            resolved.exists()  # raises if the system rejects the path
         except (ValueError, OSError, RuntimeError) as error:
             raise TemplateError(
                 f"{purpose}: {describe(path)} is not a usable path: {reason(error)}"

@@ -1,4 +1,6 @@
-"""The few calls to the Kubernetes API that running a Job takes."""
+"""The few calls to the Kubernetes API that running a Job takes, and the credentials for them."""
+
+from __future__ import annotations
 
 import asyncio
 import base64
@@ -11,6 +13,7 @@ from pathlib import Path
 from urllib.parse import quote, urlencode
 
 import yaml
+from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.text import whole
@@ -35,7 +38,8 @@ from ci_parallel.system.tasks import retrying
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _PATH_KEYS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 _PLUGIN_SECONDS = 60
-# A token in a file is replaced while we run, and one about to expire is no use.
+# A token file is read again this often, since the kubelet replaces it. A plugin's token is renewed
+# this long before it expires.
 _MARGIN_SECONDS = 60
 
 _WAITS = (0.2, 0.5, 1.0, 2.0, 4.0)
@@ -43,10 +47,148 @@ _REQUEST_SECONDS = 30
 _CONFLICT_WAITS = (0.05, 0.1, 0.2, 0.5, 1.0, *[2.0] * 25)
 
 
-# Where the cluster is and who we are there: from a kubeconfig, or from inside a pod.
+class Cluster:
+    """One namespace of a cluster. Its methods raise StepError."""
+
+    def __init__(self, credentials: Credentials, namespace: str, services: Services) -> None:
+        self._credentials = credentials
+        self._services = services
+        self.namespace = namespace
+
+    async def create(self, resource: str, manifest: Json) -> Json:
+        """Creates an object. We choose its name, so a retry after a lost reply makes no duplicate.
+
+        Under a ResourceQuota, concurrent creates race to update the quota. The losers get a 409
+        with the reason `Conflict`, and nothing is created. Random waits keep them apart.
+        """
+
+        async def create_once() -> Json:
+            response = await self._call("POST", resource, manifest, expecting=409)
+            if response.status != 409:
+                return self._parse(response)
+            if _status_field(response, "reason") != "Conflict":
+                if resource != "jobs":
+                    return None  # it exists, and the Role does not let us read a Secret
+                if existing := await self.get(f"jobs/{manifest['metadata']['name']}"):
+                    return existing
+            raise _ConflictError(*self._rejection(response).failure, transient=True)
+
+        waits = (random.uniform(0, longest) for longest in _CONFLICT_WAITS)
+        return await retrying(create_once, waits, on=_ConflictError)
+
+    async def get(self, resource: str, **query: str) -> Json:
+        """Returns the object or list, or None if it does not exist."""
+        response = await self._call("GET", _with_query(resource, query), expecting=404)
+        return None if response.status == 404 else self._parse(response)
+
+    async def delete(self, resource: str) -> None:
+        # Without this policy a Job's pods go on running.
+        await self._call("DELETE", resource, {"propagationPolicy": "Background"}, expecting=404)
+
+    @asynccontextmanager
+    async def stream(self, resource: str, **query: str) -> AsyncIterator[AsyncIterator[bytes]]:
+        request = await self._request("GET", _with_query(resource, query), None)
+        async with self._services.http.transport.stream(request, most=float("inf")) as stream:
+            if stream.status >= 300:
+                raise self._rejection(await stream.read())
+            yield stream.chunks
+
+    async def _call(
+        self, method: str, resource: str, body: Json = None, *, expecting: int
+    ) -> HttpResponse:
+        renewed = False
+
+        async def call_once() -> HttpResponse:
+            nonlocal renewed
+            response = await self._fetch(method, resource, body)
+            if response.status == 401 and not renewed:
+                await self._credentials.headers(renew=True)
+                renewed = True
+                response = await self._fetch(method, resource, body)
+            if response.status < 300 or response.status == expecting:
+                return response
+            raise self._rejection(response)
+
+        return await retrying(call_once, _WAITS)
+
+    async def _fetch(self, method: str, resource: str, body: Json) -> HttpResponse:
+        request = await self._request(method, resource, body)
+        try:
+            async with asyncio.timeout(_REQUEST_SECONDS):
+                return await self._services.http.transport.fetch(request)
+        except TimeoutError:
+            message = f"{self._credentials.server} does not answer"
+            raise StepError(Code.CONNECTION, message, transient=True) from None
+
+    async def _request(self, method: str, resource: str, body: Json) -> HttpRequest:
+        from multidict import MultiDict
+
+        credentials = self._credentials
+        group = "apis/batch/v1" if resource.startswith("jobs") else "api/v1"
+        url = f"{credentials.server}/{group}/namespaces/{quote(self.namespace, safe='')}/{resource}"
+        # Groups to impersonate repeat a header, which a dict cannot do.
+        headers = MultiDict(credentials.impersonation)
+        headers.extend({"content-type": "application/json", **await credentials.headers()})
+        return HttpRequest(
+            method,
+            url,
+            headers,
+            None if body is None else dumps(body),
+            follow_redirects=False,
+            tls=credentials.tls,
+            proxy=credentials.proxy,
+            server_name=credentials.server_name,
+        )
+
+    def _parse(self, response: HttpResponse) -> Json:
+        try:
+            return dict(parse_json(response.text))
+        except (ValueError, TypeError):
+            raise StepError(
+                Code.BAD_REPLY, f"{self._credentials.server} is not a Kubernetes API server"
+            ) from None
+
+    def _rejection(self, response: HttpResponse) -> StepError:
+        detail = _status_field(response, "message") or response.text
+        detail, server = self._services.secrets.excerpt(detail), self._credentials.server
+        if response.status == 401:
+            return StepError(
+                Code.AUTH, f"the cluster at {server} rejected our credentials: {detail}"
+            )
+        if response.status == 403 and "cannot " in detail:
+            return StepError(Code.AUTH, f"{detail}; grant the Role that docs/scaling-out.md lists")
+        message = f"the cluster at {server} answered {response.status}: {detail}"
+        error = status_error(response, message)
+        return error if error.transient else StepError(Code.START_FAILED, message)
+
+
+class _ConflictError(StepError):
+    """Nothing was created, and trying again may work."""
+
+
+def _status_field(response: HttpResponse, name: str) -> str:
+    """A field of the Status object that the API server sends with an error."""
+    try:
+        return to_text(parse_json(response.text)[name])
+    except (ValueError, LookupError, TypeError):
+        return ""
+
+
+def _with_query(resource: str, query: dict[str, str]) -> str:
+    return f"{resource}?{urlencode(query)}" if query else resource
+
+
+class _KubeContext(Struct, frozen=True):
+    """The entries of a kubeconfig that its current context selects."""
+
+    cluster: Json
+    user: Json
+    namespace: str
 
 
 class Credentials:
+    """Where the cluster is and who we are there, from a kubeconfig or a pod's service account."""
+
     def __init__(self, kubeconfig: str, services: Services) -> None:
         """Raises StepError."""
         self._services = services
@@ -54,7 +196,9 @@ class Credentials:
         self._token: str | None = None
         self._good_until = 0.0
         try:
-            self._cluster, self._user, self.namespace = _find(kubeconfig, services)
+            context = _find_context(kubeconfig, services)
+            self._cluster, self._user = context.cluster, context.user
+            self.namespace = context.namespace
             self.server: str = self._cluster["server"].rstrip("/")
             origin_of(self.server)
             self.tls = self._tls(self._user)
@@ -141,8 +285,7 @@ class Credentials:
         return context
 
 
-def _find(kubeconfig: str, services: Services) -> tuple[Json, Json, str]:
-    """The cluster, the user and the namespace."""
+def _find_context(kubeconfig: str, services: Services) -> _KubeContext:
     environ = services.environ
     usual = Path(environ.get("HOME", "/"), ".kube/config")
     named = [
@@ -153,14 +296,13 @@ def _find(kubeconfig: str, services: Services) -> tuple[Json, Json, str]:
     if named or usual.exists():
         return _from_files([path for path in named if path.exists()] or named or [usual])
     if host := environ.get("KUBERNETES_SERVICE_HOST"):
-        address = (
-            f"{f'[{host}]' if ':' in host else host}:{environ.get('KUBERNETES_SERVICE_PORT', 443)}"
-        )
+        port = environ.get("KUBERNETES_SERVICE_PORT", 443)
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         cluster = {
             "server": f"https://{address}",
             "certificate-authority": str(SERVICE_ACCOUNT / "ca.crt"),
         }
-        return (
+        return _KubeContext(
             cluster,
             {"tokenFile": SERVICE_ACCOUNT / "token"},
             (SERVICE_ACCOUNT / "namespace").read_text().strip(),
@@ -171,8 +313,8 @@ def _find(kubeconfig: str, services: Services) -> tuple[Json, Json, str]:
     )
 
 
-def _from_files(paths: list[Path]) -> tuple[Json, Json, str]:
-    """Merged as kubectl does it: the first file to name a thing wins."""
+def _from_files(paths: list[Path]) -> _KubeContext:
+    """Merges kubeconfig files as kubectl does: the first file to name a thing wins."""
     current = None
     entries: dict[str, dict[str, Json]] = {"cluster": {}, "user": {}, "context": {}}
     for path in paths:
@@ -180,14 +322,15 @@ def _from_files(paths: list[Path]) -> tuple[Json, Json, str]:
         current = current or document.get("current-context")
         for kind, known in entries.items():
             for entry in document.get(f"{kind}s") or ():
-                known.setdefault(entry["name"], _anchored(entry[kind] or {}, path.parent))
+                known.setdefault(entry["name"], _with_full_paths(entry[kind] or {}, path.parent))
     context = entries["context"][current or "current-context"]
     user = entries["user"][context["user"]] if context.get("user") else {}
-    return entries["cluster"][context["cluster"]], user, context.get("namespace") or "default"
+    cluster = entries["cluster"][context["cluster"]]
+    return _KubeContext(cluster, user, context.get("namespace") or "default")
 
 
-def _anchored(entry: Json, directory: Path) -> Json:
-    """Paths in a kubeconfig are relative to it."""
+def _with_full_paths(entry: Json, directory: Path) -> Json:
+    """Resolves the paths in an entry, which are relative to its kubeconfig's directory."""
     if "/" in (entry.get("exec") or {}).get("command", ""):
         entry["exec"]["command"] = str(directory / entry["exec"]["command"])
     return {
@@ -212,133 +355,3 @@ def _impersonation(user: Json) -> list[tuple[str, str]]:
 
 def _unusable(why: str) -> StepError:
     return StepError(Code.AUTH, f"its kubeconfig cannot be used: {why}")
-
-
-# The few calls to the Kubernetes API that running a Job takes.
-
-
-class _ConflictError(StepError):
-    """Nothing was created, and trying again may work."""
-
-
-class Cluster:
-    def __init__(self, credentials: Credentials, namespace: str, services: Services) -> None:
-        self._credentials = credentials
-        self._services = services
-        self.namespace = namespace
-
-    async def create(self, resource: str, manifest: Json) -> Json:
-        """We choose the name, so repeating this after a lost reply makes no second one.
-
-        Under a ResourceQuota, concurrent creates race to update the quota. The losers get a 409
-        with the reason `Conflict`, and nothing is created. Random waits keep them apart.
-        """
-
-        async def create_once() -> Json:
-            response = await self._call("POST", resource, manifest, expecting=409)
-            if response.status != 409:
-                return self._parse(response)
-            if _status_field(response, "reason") != "Conflict":
-                if resource != "jobs":
-                    return None  # it exists, and the Role does not let us read a Secret
-                if existing := await self.get(f"jobs/{manifest['metadata']['name']}"):
-                    return existing
-            raise _ConflictError(*self._rejection(response).failure, transient=True)
-
-        waits = (random.uniform(0, longest) for longest in _CONFLICT_WAITS)
-        return await retrying(create_once, waits, on=_ConflictError)
-
-    async def get(self, resource: str, **query: str) -> Json:
-        """None if there is no such thing."""
-        response = await self._call("GET", _with(resource, query), expecting=404)
-        return None if response.status == 404 else self._parse(response)
-
-    async def delete(self, resource: str) -> None:
-        # Without this policy a Job's pods go on running.
-        await self._call("DELETE", resource, {"propagationPolicy": "Background"}, expecting=404)
-
-    @asynccontextmanager
-    async def stream(self, resource: str, **query: str) -> AsyncIterator[AsyncIterator[bytes]]:
-        request = await self._request("GET", _with(resource, query), None)
-        async with self._services.http.transport.stream(request, most=float("inf")) as stream:
-            if stream.status >= 300:
-                raise self._rejection(await stream.read())
-            yield stream.chunks
-
-    async def _call(
-        self, method: str, resource: str, body: Json = None, *, expecting: int
-    ) -> HttpResponse:
-        renewed = False
-
-        async def call_once() -> HttpResponse:
-            nonlocal renewed
-            response = await self._fetch(method, resource, body)
-            if response.status == 401 and not renewed:
-                await self._credentials.headers(renew=True)
-                renewed = True
-                response = await self._fetch(method, resource, body)
-            if response.status < 300 or response.status == expecting:
-                return response
-            raise self._rejection(response)
-
-        return await retrying(call_once, _WAITS)
-
-    async def _fetch(self, method: str, resource: str, body: Json) -> HttpResponse:
-        request = await self._request(method, resource, body)
-        try:
-            async with asyncio.timeout(_REQUEST_SECONDS):
-                return await self._services.http.transport.fetch(request)
-        except TimeoutError:
-            message = f"{self._credentials.server} does not answer"
-            raise StepError(Code.CONNECTION, message, transient=True) from None
-
-    async def _request(self, method: str, resource: str, body: Json) -> HttpRequest:
-        from multidict import MultiDict
-
-        credentials = self._credentials
-        group = "apis/batch/v1" if resource.startswith("jobs") else "api/v1"
-        url = f"{credentials.server}/{group}/namespaces/{quote(self.namespace, safe='')}/{resource}"
-        # Groups to impersonate repeat a header, which a dict cannot do.
-        headers = MultiDict(credentials.impersonation)
-        headers.extend({"content-type": "application/json", **await credentials.headers()})
-        return HttpRequest(
-            method,
-            url,
-            headers,
-            None if body is None else dumps(body),
-            follow_redirects=False,
-            tls=credentials.tls,
-            proxy=credentials.proxy,
-            server_name=credentials.server_name,
-        )
-
-    def _parse(self, response: HttpResponse) -> Json:
-        try:
-            return dict(parse_json(response.text))
-        except (ValueError, TypeError):
-            raise StepError(
-                Code.BAD_REPLY, f"{self._credentials.server} is not a Kubernetes API server"
-            ) from None
-
-    def _rejection(self, response: HttpResponse) -> StepError:
-        said = _status_field(response, "message") or response.text
-        said, server = self._services.secrets.excerpt(said), self._credentials.server
-        if response.status == 401:
-            return StepError(Code.AUTH, f"the cluster at {server} rejected our credentials: {said}")
-        if response.status == 403 and "cannot " in said:
-            return StepError(Code.AUTH, f"{said}; grant the Role that docs/scaling-out.md lists")
-        message = f"the cluster at {server} answered {response.status}: {said}"
-        error = status_error(response, message)
-        return error if error.transient else StepError(Code.START_FAILED, message)
-
-
-def _status_field(response: HttpResponse, name: str) -> str:
-    """A field of the Status object that the API server sends with an error."""
-    try:
-        return to_text(parse_json(response.text)[name])
-    except (ValueError, LookupError, TypeError):
-        return ""
-
-
-def _with(resource: str, query: dict[str, str]) -> str:
-    return f"{resource}?{urlencode(query)}" if query else resource

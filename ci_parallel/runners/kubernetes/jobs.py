@@ -12,7 +12,12 @@ from ci_parallel.core.units import parse_duration
 from ci_parallel.core.values import Json, listing
 from ci_parallel.plan.jobs import Job, PreparedJob
 from ci_parallel.runners.kubernetes.cluster import Cluster, Credentials
-from ci_parallel.runners.kubernetes.manifests import CONTAINER, Builder, LogDemuxer, Manifests
+from ci_parallel.runners.kubernetes.manifests import (
+    CONTAINER,
+    LogDemuxer,
+    ManifestBuilder,
+    Manifests,
+)
 from ci_parallel.runners.kubernetes.pods import (
     PodState,
     PodWatch,
@@ -46,7 +51,7 @@ class KubernetesRunner:
         self.pending_timeout = parse_duration(
             config.settings.get("pending_timeout", _PENDING_SECONDS)
         )
-        # Learned from the first pod that cannot start the wrapper.
+        # This is assumed until a pod fails to start the wrapper.
         self.image_has_shell = True
         services.closing.push_async_callback(self._close)
 
@@ -84,7 +89,7 @@ class _PreparedPodJob(PreparedJob):
         needs_shell = self._invocation.script is not None or self._invocation.stdin is not None
         wraps = needs_shell or runner.image_has_shell
         timeout = job.step.timeout or self.default_timeout
-        manifests = Builder(job, runner.config, self._services).build(
+        manifests = ManifestBuilder(job, runner.config, self._services).build(
             self._invocation, runner.id, timeout, wraps=wraps
         )
         await runner.watch.start()
@@ -139,14 +144,14 @@ class _PreparedPodJob(PreparedJob):
         try:
             return await self._runner.cluster.create("jobs", manifests.job)
         except StepError as error:
-            if error.transient:  # it may exist all the same
+            if error.transient:  # the Job may have been created all the same
                 await self._services.grace.finish(
                     self._runner.cluster.delete(f"jobs/{manifests.name}")
                 )
             raise
 
     async def _clean_up(self, manifests: Manifests, pod_state: PodState) -> None:
-        """A stop that comes now changes nothing: the result is in, and the Job must go anyway."""
+        """Removes the Job. A cancellation is ignored, since the Job must go in any case."""
         task = asyncio.ensure_future(
             self._services.cancel_remote(self._job.key, self._remove(manifests, pod_state))
         )
@@ -195,10 +200,10 @@ class _PreparedPodJob(PreparedJob):
         return pod_failure
 
     async def _events_about(self, name: str) -> list[Json]:
-        found = await self._runner.cluster.get(
+        events = await self._runner.cluster.get(
             "events", fieldSelector=f"involvedObject.name={name}"
         )
-        return (found or {}).get("items") or []
+        return (events or {}).get("items") or []
 
     async def _next_pod_state(self, name: str, pod_state: PodState) -> Json:
         runner = self._runner
@@ -220,19 +225,18 @@ class _PreparedPodJob(PreparedJob):
         if pod is None and await cluster.get(f"jobs/{name}") is None:
             raise StepError(Code.EVICTED, "the Job was deleted before it had a pod")
         events = await self._events_about(pod["metadata"]["name"] if pod else name)
-        others = (
-            one.pod
-            for one in self._runner.watch.pod_states.values()
-            if one.pod and one is not pod_state
+        others_run = any(
+            other.pod and other.pod["spec"].get("nodeName")
+            for other in self._runner.watch.pod_states.values()
+            if other is not pod_state
         )
-        others_run = any(other["spec"].get("nodeName") for other in others)
         error = pending_error(pod, events, others_run=others_run)
         if error and not pod_state.changed.is_set():
             raise error
 
 
 class _PodLog:
-    """Each read starts at the top, so what has been seen is skipped."""
+    """Reads a pod's log. Each request starts at the top, so the bytes already seen are skipped."""
 
     def __init__(self, cluster: Cluster, output: LogDemuxer) -> None:
         self._cluster = cluster

@@ -1,7 +1,6 @@
 """A `run` step with its templates filled in, wherever it is going to run."""
 
 from collections.abc import Callable
-from functools import lru_cache
 
 from msgspec import Struct
 
@@ -18,7 +17,7 @@ from ci_parallel.templates.shell_syntax import has_pipeline
 BASH_OPTIONS = ("-e", "-o", "pipefail")
 
 _SIGPIPE_EXIT_CODE = 141
-_WAY_BACK = "write `set +o pipefail` before it, or set `shell: bash -e {0}` in the plan"
+_HOW_TO_TURN_OFF = "write `set +o pipefail` before it, or set `shell: bash -e {0}` in the plan"
 _NO_PIPEFAIL = (
     "this script has a pipeline, but bash is not installed and sh has no pipefail; "
     "install bash, or set `shell: sh` to let only the last command count"
@@ -28,47 +27,9 @@ _NO_PIPEFAIL = (
 LONGEST_ARGUMENT = 24_000
 
 
-# The shell of a script that names none. It has pipefail, so that `false | tee log` fails.
-
-
-def portable_shell(script: str) -> tuple[str, ...]:
-    """A command that picks the shell where the script runs. `{0}` stands for the script's file."""
-    last_resort = 'exec sh -e "$0"'
-    if _has_pipeline(script):
-        last_resort = f"echo {quoted(_NO_PIPEFAIL)} >&2; exit 2"
-    choices = (
-        'command -v bash >/dev/null && exec bash -e -o pipefail "$0"',
-        '(set -o pipefail) 2>/dev/null && exec sh -e -o pipefail "$0"',
-        last_resort,
-    )
-    return "sh", "-c", "; ".join(choices), "{0}"
-
-
-def pipefail_hint(script: str, code: int, message: str) -> str | None:
-    """A hint for a failed script, unless it has no pipeline or sets pipefail for itself."""
-    if code < 0 or "pipefail" in script or "pipefail" in message or not _has_pipeline(script):
-        return None
-    if code == _SIGPIPE_EXIT_CODE:
-        return (
-            "141 is SIGPIPE: a command such as `head` or `grep -q` closed a pipeline early. "
-            f"To allow that, {_WAY_BACK}"
-        )
-    return f"a pipeline fails if any of its commands does. To count only the last, {_WAY_BACK}"
-
-
-@lru_cache(maxsize=64)
-def _has_pipeline(script: str) -> bool:
-    if "|" not in script:
-        return False
-
-    return has_pipeline(script)
-
-
-# A `run` step with its templates filled in, wherever it is going to run.
-
-
 class Invocation(Struct, frozen=True):
-    # One of the two.
+    """What a `run` job runs: a `script` in a shell, or else the program and arguments in `argv`."""
+
     script: BoundScript | None
     argv: list[str]
     shell: tuple[str, ...] | None
@@ -85,6 +46,7 @@ class Invocation(Struct, frozen=True):
 
 
 def bind(job: Job) -> Invocation:
+    """Fills in the templates of a `run` job. Raises TemplateError."""
     spec: RunSpec = job.spec.details
     names = job.scope.names
     stdin = spec.stdin.text(names) if spec.stdin else None
@@ -99,12 +61,42 @@ def bind(job: Job) -> Invocation:
     return Invocation(None, argv, None, stdin)
 
 
+def portable_shell(script: str) -> tuple[str, ...]:
+    """Returns a command that picks the default shell on the machine where the script runs.
+
+    That shell has pipefail, so that `false | tee log` fails. `{0}` stands for the script's file.
+    """
+    last_resort = 'exec sh -e "$0"'
+    if has_pipeline(script):
+        last_resort = f"echo {quoted(_NO_PIPEFAIL)} >&2; exit 2"
+    choices = (
+        'command -v bash >/dev/null && exec bash -e -o pipefail "$0"',
+        '(set -o pipefail) 2>/dev/null && exec sh -e -o pipefail "$0"',
+        last_resort,
+    )
+    return "sh", "-c", "; ".join(choices), "{0}"
+
+
+def pipefail_hint(script: str, code: int, message: str) -> str | None:
+    """A hint for a failed script, unless it has no pipeline or sets pipefail for itself."""
+    if code < 0 or "pipefail" in script or "pipefail" in message or not has_pipeline(script):
+        return None
+    if code == _SIGPIPE_EXIT_CODE:
+        return (
+            "141 is SIGPIPE: a command such as `head` or `grep -q` closed a pipeline early. "
+            f"To allow that, {_HOW_TO_TURN_OFF}"
+        )
+    return (
+        f"a pipeline fails if any of its commands does. To count only the last, {_HOW_TO_TURN_OFF}"
+    )
+
+
 def fits_environment(variables: dict[str, str]) -> bool:
     return sum(map(len, variables.values())) + 30 * len(variables) < LONGEST_ARGUMENT
 
 
 def assignments(variables: dict[str, str]) -> bytes:
-    """For the shell to source, when the values are too large for its environment."""
+    """Returns a script that sets the variables, for values too large for the environment."""
     lines = [f"{name}={quoted(value)}\n" for name, value in variables.items()]
     return "".join(lines).encode(errors="surrogateescape")
 
@@ -117,7 +109,10 @@ def finish_command(
     job: Job,
     secrets: Secrets,
 ) -> None:
-    """Complete the output of a command that has ended. `retries` covers any failure of one."""
+    """Completes the output of a command that has ended.
+
+    Raises StepError if it failed. Every such error is transient, so that `retries` applies.
+    """
     attempt.exit_code = code if code >= 0 else 128 - code
     try:
         attempt.outputs, attempt.export = read_command_files()
@@ -130,10 +125,10 @@ def finish_command(
             raise
     if code:
         printed = attempt.response if attempt.ends_on_stdout else attempt.stderr
-        raise _explained(exit_error(code, printed, secrets), invocation, code)
+        raise _with_pipefail_hint(exit_error(code, printed, secrets), invocation, code)
 
 
-def _explained(error: StepError, invocation: Invocation, code: int) -> StepError:
+def _with_pipefail_hint(error: StepError, invocation: Invocation, code: int) -> StepError:
     if invocation.shell or not invocation.script:
         return error
     hint = pipefail_hint(invocation.script.text, code, str(error))

@@ -21,52 +21,7 @@ from ci_parallel.system.process.manager import Command, describe_exit
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.templates.scripts import argument
 
-_SAYS_NOTHING = re.compile(r"[\s=_*-]*|\s*::(endgroup|add-mask)::.*")
-
-
-def env_as_text(env: Mapping[str, Json]) -> dict[str, str]:
-    texts = {}
-    for name, value in env.items():
-        try:
-            texts[name] = argument(value)
-        except TemplateError as error:
-            raise TemplateError(f"env {name}: {error}") from None
-    return texts
-
-
-def environment(
-    scope: Scope, services: Services, is_withheld: Callable[[str, str], bool] | None = None
-) -> dict[bytes, bytes]:
-    env = dict(services.job_environ)
-    if scope.env:
-        env.update(encoded(env_as_text(scope.env)))
-    if is_withheld:
-        # Only what the plan itself sets is passed on whatever it holds.
-        chosen = set(map(os.fsencode, scope.env.keys() - scope.exported))
-        env = {
-            name: value
-            for name, value in env.items()
-            if name in chosen or not is_withheld(os.fsdecode(name), os.fsdecode(value))
-        }
-    if scope.path:
-        env[b"PATH"] = b":".join([*map(os.fsencode, scope.path), env.get(b"PATH", b"")]).rstrip(
-            b":"
-        )
-    if scope.directory:
-        env[b"PWD"] = os.fsencode(directory(scope))
-    return env
-
-
-def encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
-    return {
-        name.encode(errors="replace"): value.encode(errors="surrogateescape")
-        for name, value in variables.items()
-    }
-
-
-def directory(scope: Scope) -> str:
-    root = scope.files.root
-    return os.path.normpath(root / scope.directory) if scope.directory else str(root)
+_FILLER_LINE = re.compile(r"[\s=_*-]*|\s*::(endgroup|add-mask)::.*")
 
 
 class Execution:
@@ -83,6 +38,7 @@ class Execution:
     async def run(
         self, command: Command, attempt: AttemptOutput, output_filter: OutputFilter | None = None
     ) -> int:
+        """Runs one attempt, puts what it printed into `attempt`, and returns its exit code."""
         services = self._services
         if self.child:
             # What the last attempt left running would be in this one's way.
@@ -96,8 +52,7 @@ class Execution:
             output_filter=output_filter,
         )
         spec, slot = self._job.spec, services.slots.take()
-        if spec.idle_timeout or spec.stop_grace:
-            command = replace(command, idle_timeout=spec.idle_timeout, stop_grace=spec.stop_grace)
+        command = replace(command, idle_timeout=spec.idle_timeout, stop_grace=spec.stop_grace)
         command.env[b"CI_PARALLEL_SLOT"] = b"%d" % slot
         child = None
         try:
@@ -127,6 +82,7 @@ def start_capture(
     obeys_masks: bool = True,
     output_filter: OutputFilter | None = None,
 ) -> Capture:
+    """Begins to capture an attempt, which is marked off in the log from any earlier one."""
     if log.exists:
         log.write(NEXT_ATTEMPT)
         log.close()
@@ -146,6 +102,7 @@ def start_capture(
 
 
 def collect(capture: Capture, log: LogFile, attempt: AttemptOutput) -> None:
+    """Puts the captured output into `attempt`. Raises StepError if it could not be kept."""
     attempt.response, attempt.stderr = capture.texts()
     attempt.line_break, attempt.log_start = capture.line_break, capture.log_start
     attempt.ends_on_stdout = capture.ends_on_stdout
@@ -154,12 +111,57 @@ def collect(capture: Capture, log: LogFile, attempt: AttemptOutput) -> None:
 
 
 def exit_error(code: int, printed: Text | None, secrets: Secrets) -> StepError:
-    """With the last line that says something."""
+    """Describes a failed exit, quoting the last line of `printed` that has any content."""
     if printed is not None and not isinstance(printed, str):
         ending = printed.slice(max(0, printed.size - 64 * 1024), printed.size)
         printed = ending.decode(errors="replace")
     # Redacted before it is split, because a secret may span lines.
     lines = map(as_left_by_terminal, reversed(secrets.redact(printed or "").split("\n")))
-    last = next((line for line in lines if not _SAYS_NOTHING.fullmatch(line)), None)
-    said = f": {secrets.excerpt(last.strip('= '), 200, from_end=True)}" if last else ""
-    return StepError(Code.EXIT_CODE, describe_exit(code) + said, transient=True)
+    last = next((line for line in lines if not _FILLER_LINE.fullmatch(line)), None)
+    quote = f": {secrets.excerpt(last.strip('= '), 200, from_end=True)}" if last else ""
+    return StepError(Code.EXIT_CODE, describe_exit(code) + quote, transient=True)
+
+
+def env_as_text(env: Mapping[str, Json]) -> dict[str, str]:
+    texts = {}
+    for name, value in env.items():
+        try:
+            texts[name] = argument(value)
+        except TemplateError as error:
+            raise TemplateError(f"env {name}: {error}") from None
+    return texts
+
+
+def environment(
+    scope: Scope, services: Services, is_withheld: Callable[[str, str], bool] | None = None
+) -> dict[bytes, bytes]:
+    """Returns a job's environment, less the variables for which `is_withheld(name, value)`."""
+    env = dict(services.job_environ)
+    if scope.env:
+        env.update(encoded(env_as_text(scope.env)))
+    if is_withheld:
+        # A variable that the plan itself sets is never withheld.
+        chosen = set(map(os.fsencode, scope.env.keys() - scope.exported))
+        env = {
+            name: value
+            for name, value in env.items()
+            if name in chosen or not is_withheld(os.fsdecode(name), os.fsdecode(value))
+        }
+    if scope.path:
+        entries = [*map(os.fsencode, scope.path), env.get(b"PATH", b"")]
+        env[b"PATH"] = b":".join(entries).rstrip(b":")
+    if scope.directory:
+        env[b"PWD"] = os.fsencode(directory(scope))
+    return env
+
+
+def encoded(variables: Mapping[str, str]) -> dict[bytes, bytes]:
+    return {
+        name.encode(errors="replace"): value.encode(errors="surrogateescape")
+        for name, value in variables.items()
+    }
+
+
+def directory(scope: Scope) -> str:
+    root = scope.files.root
+    return os.path.normpath(root / scope.directory) if scope.directory else str(root)

@@ -16,12 +16,12 @@ from ci_parallel.system.process.resources import usable_cpus
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 
-# Git's own, as opposed to one that tells of a signal, such as the kernel's when memory runs out.
+# Any exit code of git's own. Death by a signal, as when memory runs out, is still an error.
 ANY_CODE = range(129)
 SUBMODULE_MODE = "160000"
-# The first with `merge-tree --write-tree`.
+# This is the first version with `merge-tree --write-tree`.
 _OLDEST_VERSION = (2, 38)
-# More at once would only compete for the disk.
+# More git processes at once would only compete for the disk.
 _MOST_AT_ONCE = max(4, min(usable_cpus(), 16))
 # Git sets these for its hooks. They would send every command to the user's repository.
 _IGNORED_VARIABLE = re.compile(
@@ -38,7 +38,7 @@ _SETTINGS = (
 )
 
 
-class Output(NamedTuple):
+class GitOutput(NamedTuple):
     code: int
     stdout: bytes
     # The start of stderr, or else the exit code.
@@ -50,7 +50,7 @@ class Output(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        """For a command with `-z`."""
+        """The NUL-terminated fields that a command prints with `-z`."""
         return os.fsdecode(self.stdout).split("\0")[:-1]
 
 
@@ -70,7 +70,7 @@ class Git:
             name: environ[name] for name in environ if not _IGNORED_VARIABLE.fullmatch(name)
         }
         self._directory = str(workspace)
-        self._room = asyncio.Semaphore(_MOST_AT_ONCE)
+        self._slots = asyncio.Semaphore(_MOST_AT_ONCE)
 
     async def run(
         self,
@@ -79,8 +79,8 @@ class Git:
         env: Mapping[str, str | Path] = {},
         stdin: str | None = None,
         accepts: Container[int] = (0,),
-    ) -> Output:
-        """Raises StepError if its exit code is not among `accepts`."""
+    ) -> GitOutput:
+        """Runs git in a directory. Raises StepError if its exit code is not among `accepts`."""
         # In a container the checkout belongs to another user.
         settings = (*_SETTINGS, f"safe.directory={directory}")
         options = [word for setting in settings for word in ("-c", setting)]
@@ -89,26 +89,27 @@ class Git:
         complaint = " ".join(stderr.split("\n")[:3]) or f"exit code {code}"
         if code not in accepts:
             raise StepError(Code.GIT_ERROR, f"git {arguments[0]} failed: {complaint}")
-        return Output(code, stdout, complaint)
+        return GitOutput(code, stdout, complaint)
 
     async def execute(
         self, argv: list[str], env: Mapping[str, str | Path] = {}, stdin: str | None = None
     ) -> tuple[int, bytes, str]:
-        """Any program: its exit code, stdout and stderr."""
+        """Runs any program, and returns its exit code, stdout and stderr."""
         environ = self._environ | {os.fsencode(name): os.fsencode(env[name]) for name in env}
         capture = Capture(self._log, self._scratch, Secrets(), obeys_masks=False)
-        async with self._room:
+        async with self._slots:
             child = self.processes.start(Command(argv, environ, self._directory, stdin), capture)
             code = await self.processes.wait(child)
         stdout, stderr = capture.texts()
         return code, b"".join([*chunks_of(stdout), capture.line_break.encode()]), whole(stderr)
 
     async def check_version(self) -> None:
-        """Raises StepError."""
+        """Raises StepError if git is missing or too old."""
         needs = "`worktree` and `apply` need git {}.{} or later".format(*_OLDEST_VERSION)
         try:
-            said = (await self.execute(["git", "--version"]))[1].decode(errors="replace").strip()
+            _, stdout, _ = await self.execute(["git", "--version"])
         except StepError as error:
             raise StepError(Code.GIT_ERROR, f"{needs}: {error}") from None
-        if tuple(map(int, re.findall(r"\d+", said)[:2])) < _OLDEST_VERSION:
-            raise StepError(Code.GIT_ERROR, f"{needs}, and this is {said}; install a newer one")
+        version = stdout.decode(errors="replace").strip()
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_VERSION:
+            raise StepError(Code.GIT_ERROR, f"{needs}, and this is {version}; install a newer one")

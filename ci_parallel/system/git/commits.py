@@ -12,86 +12,31 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.system.git.commands import ANY_CODE, Output
+from ci_parallel.system.git.commands import ANY_CODE, GitOutput
 from ci_parallel.system.git.snapshots import Conversions, Directories, Snapshot
 from ci_parallel.system.git.store import OWN_IDENTITY, REMOVED, path_of, with_nuls
 
+# This file in the git directory lists the lock files that a commit under way may leave behind.
 _NOTE = "ci-parallel-locks"
 _POLL_SECONDS = 0.05
 # A lock that was made later than this after the note belongs to some other command.
 _LONGEST_COMMIT_SECONDS = 10
 
 
-# Runs take turns at changing a repository, and the next one clears the locks of one that died.
-
-
-class Turn:
-    """It ends with `close`, or with the process. Raises OSError."""
-
-    def __init__(self, git_directory: Path) -> None:
-        self._directory = git_directory
-        self._descriptor = os.open(git_directory, os.O_RDONLY | os.O_DIRECTORY)
-
-    def take(self) -> bool:
-        """Says whether it is ours now."""
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        except OSError:  # a file system without locks
-            pass
-        _remove_abandoned_locks(self._directory / _NOTE)
-        return True
-
-    async def wait(self) -> None:
-        while not self.take():
-            await asyncio.sleep(_POLL_SECONDS)
-
-    def close(self) -> None:
-        os.close(self._descriptor)
-
-
-@contextmanager
-def noting_locks(git_directory: Path, locks: Sequence[Path]) -> Iterator[None]:
-    """Around git commands that take these locks, which git cannot release if it is killed."""
-    note = git_directory / _NOTE
-    note.write_bytes(b"\0".join(os.fsencode(lock) for lock in locks if not lock.exists()))
-    try:
-        yield
-    finally:
-        note.unlink(missing_ok=True)
-
-
-def _remove_abandoned_locks(note: Path) -> None:
-    with suppress(FileNotFoundError):
-        latest = note.stat().st_mtime + _LONGEST_COMMIT_SECONDS
-        for lock in (Path(os.fsdecode(name)) for name in note.read_bytes().split(b"\0")):
-            with suppress(FileNotFoundError):
-                if lock.suffix == ".lock" and lock.stat().st_mtime <= latest:
-                    lock.unlink()
-        note.unlink()
-
-
-# Commits on the user's branch, each with only the files that one patch changed.
-#
-# They are made in the user's repository with the user's configuration, so they are what `git
-# commit` would make: filtered, with its line endings, and signed.
-
-
 class Commits:
-    """Its methods raise StepError or OSError."""
+    """Makes a series of commits, and then publishes them. Raises StepError or OSError."""
 
     def __init__(self, snapshot: Snapshot, directories: Directories) -> None:
         self._snapshot = snapshot
         self._store = snapshot.store
         self._conversions = Conversions(snapshot.store, directories)
         self._head = snapshot.head
-        # For the user's index: the changed paths as they are to be, and as they are.
+        # The changed paths' new entries for the user's index, and the old ones to roll back to.
         self._entries: list[str] = []
         self._old_entries: list[str] = []
 
     async def make(self, commits: Sequence[tuple[Sequence[str], str]]) -> None:
-        """Each is what a patch changed, with a message. No branch moves yet.
+        """Makes a commit of each pair of changed entries and message. No branch moves yet.
 
         A file's last version is taken from the workspace, where `check` may have corrected it.
         """
@@ -143,11 +88,11 @@ class Commits:
             except StepError:
                 await self._put(self._old_entries)
                 raise
-            # So that the files do not look changed.
+            # Without a refresh, the files would look changed.
             await self._run("update-index", "-q", "--refresh", may_fail=True)
 
     async def _read_index(self) -> tuple[dict[str, str], set[str]]:
-        """Its entries by path, and the paths whose changes the user has told git not to commit."""
+        """Returns the user's index entries by path, and the paths that git is told to overlook."""
         staged, held_back = {}, set()
         is_merging = self._store.user_files["MERGE_HEAD"].exists()
         for line in (await self._run("ls-files", "-z", "-v", "--stage")).names:
@@ -162,7 +107,7 @@ class Commits:
         return staged, held_back
 
     async def _as_added(self, entries: Mapping[str, str]) -> dict[str, str]:
-        """By path: what `git add` makes of these entries' files in the workspace."""
+        """Returns, by path, the entries that `git add` makes of these files in the workspace."""
         index = self._conversions.copy_of_index(writes_to_user=True)
         removed = {path: entry for path, entry in entries.items() if entry.startswith(REMOVED)}
         present = entries.keys() - removed.keys()
@@ -177,7 +122,7 @@ class Commits:
         options = ["-S"] if signs.line == "true" else []
         options += ["-p", self._head] if self._head else []
         has_identity = (await self._run("var", "GIT_COMMITTER_IDENT", may_fail=True)).code == 0
-        made = await self._store.git.run(
+        commit = await self._store.git.run(
             self._store.root,
             "commit-tree",
             *options,
@@ -185,7 +130,7 @@ class Commits:
             stdin=(await self._run("stripspace", stdin=message)).line + "\n",
             env={} if has_identity else OWN_IDENTITY,
         )
-        return made.line
+        return commit.line
 
     async def _locks(self) -> list[Path]:
         branch = (await self._run("symbolic-ref", "-q", "HEAD", may_fail=True)).line or "HEAD"
@@ -198,6 +143,57 @@ class Commits:
 
     async def _run(
         self, *arguments: str, stdin: str | None = None, may_fail: bool = False
-    ) -> Output:
+    ) -> GitOutput:
         accepts = ANY_CODE if may_fail else (0,)
         return await self._store.git.run(self._store.root, *arguments, stdin=stdin, accepts=accepts)
+
+
+class Turn:
+    """A lock by which runs take turns at changing a repository.
+
+    It is released by `close`, or when the process ends. Whoever takes it clears the lock files of a
+    run that died. The methods raise OSError.
+    """
+
+    def __init__(self, git_directory: Path) -> None:
+        self._directory = git_directory
+        self._descriptor = os.open(git_directory, os.O_RDONLY | os.O_DIRECTORY)
+
+    def take(self) -> bool:
+        """Tries to take the lock without waiting, and returns whether it is ours."""
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:  # a file system without locks
+            pass
+        _remove_abandoned_locks(self._directory / _NOTE)
+        return True
+
+    async def wait(self) -> None:
+        while not self.take():
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+@contextmanager
+def noting_locks(git_directory: Path, locks: Sequence[Path]) -> Iterator[None]:
+    """Records the lock files that git is about to take, since it leaves them if it is killed."""
+    note = git_directory / _NOTE
+    note.write_bytes(b"\0".join(os.fsencode(lock) for lock in locks if not lock.exists()))
+    try:
+        yield
+    finally:
+        note.unlink(missing_ok=True)
+
+
+def _remove_abandoned_locks(note: Path) -> None:
+    with suppress(FileNotFoundError):
+        latest = note.stat().st_mtime + _LONGEST_COMMIT_SECONDS
+        for lock in (Path(os.fsdecode(name)) for name in note.read_bytes().split(b"\0")):
+            with suppress(FileNotFoundError):
+                if lock.suffix == ".lock" and lock.stat().st_mtime <= latest:
+                    lock.unlink()
+        note.unlink()

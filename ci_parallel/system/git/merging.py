@@ -1,4 +1,4 @@
-"""Three-way merges of patches. They touch no file."""
+"""Three-way merges of patches, which touch no file, and a check for patches that lose work."""
 
 import os
 from contextlib import suppress
@@ -32,7 +32,11 @@ class TreeMerger:
         self._merges: dict[tuple[str, Change], tuple[str, list[str]]] = {}
 
     async def read(self, patch: Path, base: str, *, is_converted: bool) -> Change | None:
-        """None if it does not apply. `is_converted`: it is of files as the user's git has them."""
+        """Applies a patch to the tree `base`, and returns None if it does not apply.
+
+        `is_converted` says that the patch is of files as the user's git stores them, after its
+        filters, and not as they are on disk.
+        """
         if await self._has_all_of(base):
             await self._index.run("read-tree", base)
         else:
@@ -49,13 +53,13 @@ class TreeMerger:
         return Change(base, tree, base_commit, await self._store.commit(tree, base_commit))
 
     async def _as_on_disk(self, tree: str, other: str) -> str:
-        """Only the files in which it differs from the other."""
+        """Converts the files in which `tree` differs from `other` to their form on disk."""
         entries = await self._store.changed_entries(other, tree)
         paths = [path_of(entry) for entry in entries if not entry.startswith(REMOVED)]
         return await self._conversions.as_on_disk(tree, paths)
 
     async def _has_all_of(self, tree: str) -> bool:
-        """Of an earlier run's tree, git may have nothing, or only the directories."""
+        """Whether git has every object of a tree. That of an earlier run may be partly gone."""
         if tree not in self._is_whole:
             listed = await self._store.run(
                 "rev-list", "--objects", "--quiet", tree, accepts=ANY_CODE
@@ -64,9 +68,10 @@ class TreeMerger:
         return self._is_whole[tree]
 
     async def _stand_in_for_base(self, patch: Path) -> str:
-        """A tree with uncommitted changes exists only in the run that made it.
+        """Returns a tree to use in place of a base that git does not have.
 
-        Its place is taken by just the files that the patch names, or failing that by the snapshot.
+        A tree with uncommitted changes exists only in the run that made it. Its place is taken by
+        just the files that the patch names, or failing that by the snapshot.
         """
         option = f"--build-fake-ancestor={self._index.path}"
         built = await self._store.run("apply", option, str(patch), accepts=ANY_CODE)
@@ -84,7 +89,7 @@ class TreeMerger:
         if (tree, change) not in self._merges:
             ours = await self._store.commit(tree, change.base_commit)
             options = ("--write-tree", "-z", "--name-only", "--no-messages")
-            # In the workspace, whose attributes say how each file is merged.
+            # This runs in the workspace, whose attributes say how each file is merged.
             output = await self._snapshot.staged.run(
                 "merge-tree", *options, ours, change.commit, accepts=(0, 1)
             )
@@ -99,11 +104,11 @@ class TreeMerger:
         return self._index
 
 
-# Changes in a checkout that would destroy files once applied, which the job did not mean.
-
-
 async def why_work_is_lost(checkout: Checkout) -> str | None:
-    """The checkout's index must be up to date. Raises StepError."""
+    """Explains how a checkout's patch would destroy files by accident, or returns None.
+
+    The checkout's index must be up to date. Raises StepError.
+    """
     snapshot = checkout.snapshot
     tree = (await checkout.index.run("write-tree")).line
     changed = await snapshot.store.changed_entries(snapshot.tree, tree)
@@ -137,7 +142,10 @@ async def _dropped_with_head(checkout: Checkout, changed: list[str]) -> list[str
 
 
 async def _ignored_copy(checkout: Checkout, paths: dict[str, str]) -> tuple[str, str] | None:
-    """`paths` are deleted files by their blobs. Gives one, with an ignored file just like it."""
+    """Finds a deleted file that has an identical ignored file, and returns both paths.
+
+    `paths` maps the blob of each deleted file to its path.
+    """
     if not paths:
         return None
     index, blobs = checkout.index, "\n".join([*paths, ""])

@@ -1,4 +1,8 @@
-"""What git can tell: which code is checked out, and whether files have changed."""
+"""Blocking questions to git: what is checked out, what has changed, and what is committed.
+
+In a partial clone, such as a sparse checkout in a workflow, any command fetches what it lacks. So
+this module also has the variables that say whether git may fetch, and with which credentials.
+"""
 
 import hashlib
 import os
@@ -26,7 +30,8 @@ _HELPER = (
 
 _GIT_SECONDS = 60
 
-# For all the searches of a run, which hold it up. After that, no text counts as committed.
+# These limit all searches for committed text together, since they hold up the run. Past them, no
+# text counts as committed.
 _MOST_SECONDS = 5.0
 _MOST_TEXTS = 200
 _SEARCH = ("grep", "-ohIF", "--no-color", "--no-line-number", "--no-column", "-f", "-")
@@ -35,14 +40,60 @@ _SEARCH = ("grep", "-ohIF", "--no-color", "--no-line-number", "--no-column", "-f
 _PRIVILEGED_EVENTS = ("pull_request_target", "workflow_run", "issue_comment")
 
 
-# The variables that say whether git may fetch, and with which credentials.
-#
-# In a partial clone, such as a sparse checkout in a workflow, any command fetches what it lacks.
+class GitError(Exception):
+    """Git gave no answer. The message says why."""
+
+
+def git(
+    directory: Path,
+    environ: Mapping[str, str],
+    *arguments: str,
+    stdin: bytes = b"",
+    accepts: Container[int] = (0,),
+    seconds: float = _GIT_SECONDS,
+) -> bytes:
+    """Runs git, and returns its stdout. Blocks, and raises GitError."""
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", *arguments],
+            cwd=directory,
+            env={**_location(directory, environ), **environ, **fetch_variables(environ)},
+            input=stdin,
+            capture_output=True,
+            timeout=seconds,
+        )
+    except OSError as error:
+        raise GitError(f"cannot start git: {reason(error)}") from None
+    except subprocess.TimeoutExpired:
+        raise GitError(f"git gave no answer in {seconds:g}s") from None
+    if done.returncode not in accepts:
+        raise GitError(done.stderr.decode(errors="replace").strip().partition("\n")[0])
+    return done.stdout
+
+
+def _location(directory: Path, environ: Mapping[str, str]) -> dict[str, str]:
+    """Returns variables that point git at a checkout of another user, which it would not discover.
+
+    Git's reason is that a stranger could put a `.git`, whose settings run commands, above the
+    directory. So it must be the workflow's checkout, or have the directory's owner or ours.
+    """
+    root = repository_of(directory, environ)
+    if root is None or "GIT_DIR" in environ:
+        return {}
+    user, owner = os.geteuid(), (root / ".git").lstat().st_uid
+    if user == owner == root.stat().st_uid:
+        return {}
+    workspace = environ.get("GITHUB_WORKSPACE")
+    is_in_workspace = workspace and root.resolve().is_relative_to(os.path.realpath(workspace))
+    if is_in_workspace or owner in (user, directory.stat().st_uid):
+        return {"GIT_DIR": str(root.absolute() / ".git"), "GIT_WORK_TREE": str(root.absolute())}
+    return {}
 
 
 def fetch_variables(environ: Mapping[str, str], token: str | None = None) -> dict[str, str]:
-    """Git asks no person, and gives `GITHUB_TOKEN` only to the workflow's own repository.
+    """Returns the variables for a git command that may fetch.
 
+    With them git never prompts, and gives `GITHUB_TOKEN` only to the workflow's own repository.
     `environ` is the process's, so that no job's $GITHUB_ENV can name another server. `token` is a
     step's own, in place of the process's.
     """
@@ -65,9 +116,6 @@ def fetch_variables(environ: Mapping[str, str], token: str | None = None) -> dic
     return variables | {"GIT_CONFIG_COUNT": str(first + len(settings)), "GITHUB_TOKEN": token}
 
 
-# What git can tell: which code is checked out, and whether files have changed.
-
-
 class FileTimes(Struct, frozen=True):
     commit: bytes
     # The time of last change of each file. In a repository, only of those that are not committed.
@@ -79,7 +127,10 @@ class FileTimes(Struct, frozen=True):
 
 
 def read_file_times(directory: Path, environ: Mapping[str, str]) -> FileTimes:
-    """Blocks. In a repository it covers all of it, except for the files that git ignores."""
+    """Notes the state of a directory's files, to tell later whether any has changed. Blocks.
+
+    In a repository it covers the whole repository, except for the files that git ignores.
+    """
     if root := repository_of(directory, environ):
         with suppress(GitError):
             commit = git(root, environ, "rev-parse", "HEAD")
@@ -114,10 +165,6 @@ def _times_of(paths: Iterator[str]) -> Iterator[tuple[str, int | None]]:
                 yield path, status.st_ctime_ns
 
 
-class GitError(Exception):
-    """Git gave no answer. The message says why."""
-
-
 class CheckoutState(Struct, frozen=True):
     commit: str | None
     # The commit and every change to tracked files; outside git, the directory.
@@ -131,7 +178,10 @@ class CheckoutState(Struct, frozen=True):
 def inspect_checkout(
     directory: Path, environ: Mapping[str, str], is_ignored: Callable[[str], bool] | None = None
 ) -> CheckoutState:
-    """Blocks. `is_ignored` takes an absolute path, and says that changes to it do not count."""
+    """Identifies the code that is checked out. Blocks.
+
+    `is_ignored` takes an absolute path, and says that changes to it do not count.
+    """
     root = repository_of(directory, environ)
     if root is None:
         # A checkout that was made without git still has a commit.
@@ -159,58 +209,12 @@ def repository_of(directory: Path, environ: Mapping[str, str]) -> Path | None:
 
 
 def has_repository(directory: Path) -> bool:
-    """Like git, it passes over an empty `.git`, which Codex's sandbox can leave behind."""
+    """Whether it has a `.git`. Like git, this ignores the empty one that Codex can leave behind."""
     entry = directory / ".git"
     try:
         return bool(os.listdir(entry))
     except OSError:  # a linked worktree and a submodule have a file
         return os.path.exists(entry)
-
-
-def git(
-    directory: Path,
-    environ: Mapping[str, str],
-    *arguments: str,
-    stdin: bytes = b"",
-    accepts: Container[int] = (0,),
-    seconds: float = _GIT_SECONDS,
-) -> bytes:
-    """Its stdout. Raises GitError."""
-    try:
-        done = subprocess.run(
-            ["git", "--no-optional-locks", *arguments],
-            cwd=directory,
-            env={**_location(directory, environ), **environ, **fetch_variables(environ)},
-            input=stdin,
-            capture_output=True,
-            timeout=seconds,
-        )
-    except OSError as error:
-        raise GitError(f"cannot start git: {reason(error)}") from None
-    except subprocess.TimeoutExpired:
-        raise GitError(f"git gave no answer in {seconds:g}s") from None
-    if done.returncode not in accepts:
-        raise GitError(done.stderr.decode(errors="replace").strip().partition("\n")[0])
-    return done.stdout
-
-
-def _location(directory: Path, environ: Mapping[str, str]) -> dict[str, str]:
-    """Names a checkout of another user, as in a container, since git refuses to discover one.
-
-    Git's reason is that a stranger could put a `.git`, whose settings run commands, above the
-    directory. So it must be the workflow's checkout, or have the directory's owner or ours.
-    """
-    root = repository_of(directory, environ)
-    if root is None or "GIT_DIR" in environ:
-        return {}
-    user, owner = os.geteuid(), (root / ".git").lstat().st_uid
-    if user == owner == root.stat().st_uid:
-        return {}
-    workspace = environ.get("GITHUB_WORKSPACE")
-    is_in_workspace = workspace and root.resolve().is_relative_to(os.path.realpath(workspace))
-    if is_in_workspace or owner in (user, directory.stat().st_uid):
-        return {"GIT_DIR": str(root.absolute() / ".git"), "GIT_WORK_TREE": str(root.absolute())}
-    return {}
 
 
 def _searched(directory: Path, environ: Mapping[str, str]) -> Iterator[Path]:
@@ -228,10 +232,12 @@ def _digest(*parts: bytes) -> str:
     return hashlib.sha256(b"\0".join(parts)).hexdigest()
 
 
-# Asks git whether a text is committed. Whoever can read the artifact can read that too.
-
-
 class CommittedText:
+    """Asks git whether strings are committed, which makes them no secret.
+
+    Whoever can read a run's artifact can read its repository too.
+    """
+
     def __init__(self, directory: Path, environ: Mapping[str, str]) -> None:
         self._directory = directory
         self._environ = {**environ, **NO_FETCH}
@@ -239,25 +245,25 @@ class CommittedText:
         self._texts_left = _MOST_TEXTS
 
     def among(self, texts: Collection[str]) -> set[str]:
-        """Those that are in a file at HEAD. Blocks."""
+        """Returns the strings that occur in a file at HEAD. Blocks."""
         texts = sorted(texts)[: self._texts_left]
         self._texts_left -= len(texts)
         if not texts or self._seconds_left <= 0:
             return set()
         began = time.monotonic()
         try:
-            # Not as arguments, which other processes can see.
+            # The strings go through stdin, since other processes can see arguments.
             patterns = to_bytes("\n".join(texts))
-            found = self._git(*_SEARCH, "HEAD", "--", ":/", *self._exclusions, stdin=patterns)
+            matches = self._git(*_SEARCH, "HEAD", "--", ":/", *self._exclusions, stdin=patterns)
         except GitError:
             self._seconds_left = 0
             return set()
         self._seconds_left -= time.monotonic() - began
-        return set(found.decode(errors="surrogateescape").split("\n")) & set(texts)
+        return set(matches.decode(errors="surrogateescape").split("\n")) & set(texts)
 
     @cached_property
     def _exclusions(self) -> list[str]:
-        """What a sparse checkout leaves out, since git gives up at a file that it never fetched."""
+        """Pathspecs for what a sparse checkout omits. Git gives up at a file it never fetched."""
         if self._git("config", "--bool", "core.sparseCheckout") != b"true\n":
             return []
         listed = os.fsdecode(self._git("ls-files", "-z", "-t", "--full-name", ":/")).split("\0")
@@ -281,9 +287,6 @@ class CommittedText:
         )
 
 
-# Files as the running workflow's own commit has them, whatever is checked out.
-
-
 def privileged_event(environ: Mapping[str, str]) -> str | None:
     event = environ.get("GITHUB_EVENT_NAME")
     return event if event in _PRIVILEGED_EVENTS else None
@@ -295,7 +298,7 @@ def workflow_commit(environ: Mapping[str, str]) -> str | None:
 
 
 def has_commit(directory: Path, commit: str, environ: Mapping[str, str]) -> bool:
-    """Blocks. Left to itself, a partial clone would fetch the commit with all of its history."""
+    """Whether the commit is here. A partial clone is kept from fetching its history. Blocks."""
     try:
         git(directory, {**environ, **NO_FETCH}, "cat-file", "-e", f"{commit}^{{commit}}")
     except GitError:
@@ -304,7 +307,10 @@ def has_commit(directory: Path, commit: str, environ: Mapping[str, str]) -> bool
 
 
 def read_at_workflow_commit(directory: Path, name: str, environ: Mapping[str, str]) -> bytes | None:
-    """None if that commit has no such file. Blocks, fetches if it must, and raises GitError."""
+    """Reads a file as the running workflow's own commit has it, whatever is checked out.
+
+    Returns None if that commit has no such file. Blocks, fetches if it must, and raises GitError.
+    """
     commit = workflow_commit(environ)
     if commit is None:
         raise GitError("neither GITHUB_WORKFLOW_SHA nor GITHUB_SHA names a commit")
@@ -312,7 +318,8 @@ def read_at_workflow_commit(directory: Path, name: str, environ: Mapping[str, st
         raise GitError("the checkout is not a git repository")
     if not has_commit(directory, commit, environ):
         is_shallow = git(directory, environ, "rev-parse", "--is-shallow-repository") == b"true\n"
-        options = ("--quiet", "--no-tags", "--no-recurse-submodules", *["--depth=1"] * is_shallow)
+        depth = ["--depth=1"] if is_shallow else []
+        options = ("--quiet", "--no-tags", "--no-recurse-submodules", *depth)
         git(directory, environ, "fetch", *options, "origin", commit)
     entry = git(directory, environ, "ls-tree", commit, "--", name).split()
     if not entry:

@@ -32,12 +32,15 @@ class TreeWriter:
         if self._known is None:
             self._known = set((await self._snapshot.staged.run("ls-files", "-z")).names)
         known = self._known
-        found = (one for path in paths if path not in known for one in self._files_at(path))
-        return [path for path in found if path not in known]
+        files = (file for path in paths if path not in known for file in self._files_at(path))
+        return [path for path in files if path not in known]
 
     async def write(self, tree: str, entries: Sequence[str]) -> None:
-        """`entries` lead from the snapshot to the tree. Raises StepError or OSError."""
-        # Beside the workspace's own files, so that moving one there is atomic.
+        """Writes the `entries` in which `tree` differs from the snapshot.
+
+        Raises StepError or OSError.
+        """
+        # Files are staged on the workspace's file system, so that moving one there is atomic.
         staging = self._snapshot.store.git_directory / "ci-parallel-apply"
         try:
             await in_thread(partial(remove_tree, staging))
@@ -48,11 +51,12 @@ class TreeWriter:
             await in_thread(partial(remove_tree, staging))
 
     def _files_at(self, path: str) -> Iterator[str]:
-        """Those at the path or within it, or the one that stands where it needs a directory."""
+        """Yields the files at or under the path, or the file in place of one of its parents."""
         parts = path.split("/")
         for length in range(1, len(parts) + 1):
             if not _is_directory(above := self._root.joinpath(*parts[:length])):
-                yield from ["/".join(parts[:length])] * os.path.lexists(above)
+                if os.path.lexists(above):
+                    yield "/".join(parts[:length])
                 return
         for parent, directories, names in os.walk(self._root / path):
             for name in (*directories, *names):
@@ -78,7 +82,10 @@ def _is_directory(path: Path) -> bool:
 
 
 def _put_in_place(entries: Sequence[str], staging: Path, root: Path) -> None:
-    """Blocks. Deletions come first, since a file may give way to a directory, or the reverse."""
+    """Moves the staged files into the workspace, and undoes all of it on an error. Blocks.
+
+    Deletions come first, since a file may give way to a directory, or the reverse.
+    """
     with ExitStack() as undo:
         for number, entry in enumerate(entries):
             name = path_of(entry)
@@ -100,7 +107,7 @@ def _put_in_place(entries: Sequence[str], staging: Path, root: Path) -> None:
 
 
 def _keep_permissions(old: Path, new: Path) -> None:
-    """Git knows only whether a file is executable."""
+    """Gives the new file the old one's mode, except for what git tracks: the executable bit."""
     mode = stat.S_IMODE(old.stat().st_mode)
     if (mode ^ new.stat().st_mode) & stat.S_IXUSR:
         mode = mode & ~0o111 if mode & stat.S_IXUSR else mode | (mode & 0o444) >> 2
@@ -131,7 +138,7 @@ def _move(source: Path, target: Path) -> None:
 
 
 def _remove(file: Path, root: Path) -> None:
-    """With the directories that this leaves empty, as git does."""
+    """Removes a file and the directories that this leaves empty, as git does."""
     file.unlink(missing_ok=True)
     with suppress(OSError):
         for directory in file.relative_to(root).parents[:-1]:

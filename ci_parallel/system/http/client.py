@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from email.utils import mktime_tz, parsedate_tz
 from importlib import import_module
 from typing import TYPE_CHECKING
 from urllib import request
@@ -15,6 +15,7 @@ from urllib import request
 from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
+from ci_parallel.system.lines import LineSplitter
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -27,8 +28,6 @@ _ORIGIN = re.compile(r"(https?)://(?:[^/?#]*@)?([^/?#\s]+)", re.IGNORECASE)
 _CHARSET = re.compile(r"charset=\"?([\w-]+)", re.IGNORECASE)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _TRANSIENT_STATUSES = frozenset({408, 429, *range(500, 600)})
-
-_LINE_END = re.compile(rb"\r\n|\r|\n")
 
 
 class NotSentError(StepError):
@@ -58,7 +57,7 @@ class HttpResponse(Struct, frozen=True):
 
     @property
     def text(self) -> str:
-        """For the JSON of an API, which is UTF-8 whatever its label says, unless it has NULs."""
+        """The body of an API's reply. Its JSON is UTF-8 whatever the label, unless it has NULs."""
         return (self.as_utf8() if b"\0" in self.body[:4] else self.body).decode(errors="replace")
 
     def as_utf8(self) -> bytes:
@@ -113,21 +112,11 @@ class HttpClient:
 
 
 def origin_of(url: str) -> str:
-    """Scheme, host and port. Raises StepError if this is no HTTP URL."""
-    # The part before the path is the same for many URLs.
-    end = url.find("/", len("https://"))
-    origin = _origin_of(url[:end] if end > 0 else url)
-    if not origin:
-        shown = repr(url) if len(url) < 200 else "the URL"
-        raise TemplateError(f"{shown} does not start with http:// or https:// and a host")
-    return origin
-
-
-@lru_cache(maxsize=256)
-def _origin_of(url: str) -> str | None:
+    """Returns the scheme, host and port. Raises StepError if this is no HTTP URL."""
     match = _ORIGIN.match(url)
     if not match:
-        return None
+        shown = repr(url) if len(url) < 200 else "the URL"
+        raise TemplateError(f"{shown} does not start with http:// or https:// and a host")
     scheme = match[1].lower()
     return f"{scheme}://{match[2].lower().removesuffix(_DEFAULT_PORTS[scheme])}"
 
@@ -160,19 +149,17 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
         if re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", headers.get(name, "").strip()):
             return float(headers[name]) * unit
-    from email.utils import mktime_tz, parsedate_tz
-
     with suppress(ValueError, OverflowError):
         if date := parsedate_tz(headers.get("retry-after", "")):
             return max(0.0, mktime_tz(date) - time.time())
     return None
 
 
-# Which proxy a request goes through. aiohttp's own look-up would also send `.netrc` passwords.
-
-
 def proxy_for(scheme: str, host: str, port: int | None, environ: Mapping[str, str]) -> str | None:
-    """Raises StepError if the proxy that applies is of a kind that we cannot use."""
+    """Returns the proxy that the environment names for a host. Raises StepError if it is unusable.
+
+    aiohttp's own look-up is not used, because it would also send `.netrc` passwords.
+    """
     variable = _first_set(environ, f"{scheme}_proxy", "all_proxy")
     if not variable or _is_exempt(host, port, environ.get(_first_set(environ, "no_proxy"), "")):
         return None
@@ -207,37 +194,22 @@ def _is_exempt(host: str, port: int | None, no_proxy: str) -> bool:
     return bool(request.proxy_bypass_environment(f"{host}:{port}", exemptions))  # type: ignore[attr-defined]
 
 
-# Lines and server-sent events out of a stream that is cut into chunks anywhere.
-
-
-class LineSplitter:
-    def __init__(self) -> None:
-        self._unfinished: list[bytes] = []
-        self._after_cr = False
-
-    def feed(self, chunk: bytes) -> list[bytes]:
-        if not chunk:
-            return []
-        skipped = self._after_cr and chunk.startswith(b"\n")
-        self._after_cr = chunk.endswith(b"\r")
-        *lines, rest = _LINE_END.split(chunk[skipped:])
-        if lines:
-            lines[0] = b"".join([*self._unfinished, lines[0]])
-            self._unfinished = []
-        self._unfinished.append(rest)
-        return lines
-
-
 class EventParser:
-    """Yields each event's data. Our peers all repeat the event's name inside it."""
+    """Parses server-sent events. It returns only their data, in which our peers repeat the name."""
 
     def __init__(self) -> None:
         self._lines = LineSplitter()
+        self._is_after_cr = False
         self._data: list[bytes] = []
 
     def feed(self, chunk: bytes) -> list[str]:
+        if not chunk:
+            return []
+        # A line may end in CR, LF or CRLF, and a chunk may end between those two bytes.
+        rest = chunk.removeprefix(b"\n") if self._is_after_cr else chunk
+        self._is_after_cr = chunk.endswith(b"\r")
         events = []
-        for line in self._lines.feed(chunk):
+        for line in self._lines.feed(rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n")):
             field, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
             if field == b"data":
                 self._data.append(value.removeprefix(b" "))
@@ -247,12 +219,12 @@ class EventParser:
         return events
 
     def finish(self) -> list[str]:
-        """Some servers close without the last blank line."""
+        """Returns the last event, since some servers close without a blank line after it."""
         return self.feed(b"\r\n\r\n\r\n")
 
 
 def join_chunks(chunks: list[str]) -> str:
-    """A server that counts in UTF-16 may cut between the halves of a surrogate pair."""
+    """Joins streamed text, which a server may have cut in the middle of a surrogate pair."""
     text = "".join(chunks)
     if len(chunks) < 2 or text.isascii():
         return text

@@ -1,4 +1,4 @@
-"""aiohttp, without its default limits, timeouts and shared cookies."""
+"""Sends requests through aiohttp, without its default limits, timeouts and shared cookies."""
 
 import asyncio
 import errno
@@ -45,7 +45,7 @@ _MOST_REDIRECTS = 10
 _MOST_HEADERS = 1000
 _MOVED = frozenset({301, 302})
 _REDIRECTS = _MOVED | {303, 307, 308}
-# Any other header may be a credential, whatever its name.
+# Only these headers follow a redirect to another origin, since any other may be a credential.
 _SAFE_ELSEWHERE = frozenset({"accept", "accept-language", "content-type", "range", "user-agent"})
 _ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError)
 _URL_PARTS = re.compile(r"([^/?#]*//[^/?#]*)([^?#]*)([^#]*)")
@@ -55,78 +55,18 @@ _NOT_SENDABLE = re.compile(r"[^\w.~!$&'()*+,;=:@/?%-]+|%(?![0-9A-Fa-f]{2})", re.
 _UNKNOWN_ISSUER = frozenset({2, 18, 19, 20, 21})
 
 
-# Undoes a reply's Content-Encoding. aiohttp's own decoder accepts half of a gzip stream.
+class _CheckedResponse(aiohttp.ClientResponse):
+    """A response that can tell whether a connection reset cut it short.
 
-
-class _Member(Protocol):
-    """The decoder of one compressed stream. A body may be several of them in a row."""
-
-    @property
-    def eof(self) -> bool: ...
-
-    @property
-    def unused_data(self) -> bytes: ...
-
-    def decompress(self, data: bytes, /, max_length: int) -> bytes: ...
-
-
-class Decompressor:
-    def __init__(self, encoding: str, origin: str) -> None:
-        self._encoding = encoding
-        self._origin = origin
-        self._member: _Member | None = None
-
-    def feed(self, data: bytes, room: float) -> bytes:
-        """Raises StepError. Stops one byte past `room`, so a small body cannot fill the memory."""
-        output = bytearray()
-        while data and len(output) <= room:
-            member = self._member = self._member or self._start_member(data[0])
-            try:
-                output += member.decompress(data, int(min(room - len(output) + 1, sys.maxsize)))
-            except Exception:  # each library has an error class of its own
-                raise self._broken("is corrupt") from None
-            data = member.unused_data
-            if member.eof:
-                self._member = None
-        return bytes(output)
-
-    def finish(self) -> None:
-        """Raises StepError if the body ended in the middle of a stream."""
-        if self._member:
-            raise self._broken("ends before it is complete")
-
-    def _start_member(self, first_byte: int) -> _Member:
-        if self._encoding == "gzip":
-            return zlib.decompressobj(16 + zlib.MAX_WBITS)
-        if self._encoding == "deflate":
-            has_header = first_byte & 0xF == zlib.DEFLATED  # some servers leave it out
-            return zlib.decompressobj(zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS)
-        if self._encoding == "zstd" and sys.version_info >= (3, 14):
-            member: _Member = import_module("compression.zstd").ZstdDecompressor()
-            return member
-        raise StepError(
-            Code.BAD_REPLY,
-            f"{self._origin} answered with Content-Encoding: {self._encoding}, which is not "
-            "supported; try the request header `Accept-Encoding: identity`",
-        )
-
-    def _broken(self, how: str) -> StepError:
-        message = f"the {self._encoding} reply of {self._origin} {how}"
-        return StepError(Code.CONNECTION, message, transient=True)
-
-
-# aiohttp, without its default limits, timeouts and shared cookies.
-
-
-class _Response(aiohttp.ClientResponse):
-    """A reply with no length ends where its connection does, and aiohttp takes a reset for that."""
+    A reply with no length ends where its connection does, and aiohttp takes a reset for that end.
+    """
 
     async def start(self, connection: Connection) -> aiohttp.ClientResponse:
         self._connection_state = connection.protocol
         return await super().start(connection)
 
     def check_complete(self) -> None:
-        """Call it at the end of the body. Raises OSError."""
+        """Raises OSError if the body was cut short. Call it at the end of the body."""
         is_chunked = "chunked" in self.headers.get("transfer-encoding", "").lower()
         has_body = self.method != "HEAD" and self.status not in (204, 304)
         if has_body and not is_chunked and "content-length" not in self.headers:
@@ -148,14 +88,14 @@ class Transport:
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"User-Agent": f"ci-parallel/{__version__}", "Accept-Encoding": ACCEPTED},
             auto_decompress=False,
-            response_class=_Response,
+            response_class=_CheckedResponse,
             max_headers=_MOST_HEADERS,
             max_line_size=64 * 1024,
             max_field_size=64 * 1024,
         )
 
     async def fetch(self, request: HttpRequest) -> HttpResponse:
-        """Raises StepError. Any status is an answer."""
+        """Returns the whole reply, whatever its status. Raises StepError if there is none."""
         response = await self._send(request)
         try:
             is_plain = "content-encoding" not in response.headers
@@ -174,7 +114,7 @@ class Transport:
     async def stream(
         self, request: HttpRequest, most: float = MAX_TEXT_BYTES
     ) -> AsyncIterator[HttpStream]:
-        """Leaving early closes the connection, which tells the server to stop."""
+        """Yields the reply as it comes. Leaving early closes the connection, to stop the server."""
         response = await self._send(request)
         chunks = _chunks(response, request, most)
         try:
@@ -184,26 +124,26 @@ class Transport:
             await chunks.aclose()
 
     async def close(self) -> None:
-        """Also ends the connections that were dropped earlier, which aiohttp has forgotten.
+        """Closes every connection, including those that aiohttp has dropped and forgotten.
 
         Such a connection stays open until the server has read all that was sent, and has
         answered the end of TLS. A server that hangs does neither.
         """
-        for one in self._sockets:
+        for sock in self._sockets:
             with suppress(OSError):
-                one.shutdown(socket.SHUT_RDWR)
+                sock.shutdown(socket.SHUT_RDWR)
         await self._session.close()
         for _ in range(_TURNS_TO_CLOSE):
-            if any(one.fileno() >= 0 for one in self._sockets):
+            if any(sock.fileno() >= 0 for sock in self._sockets):
                 await asyncio.sleep(0)
 
     def _new_socket(self, address: aiohttp.AddrInfoType) -> socket.socket:
         family, kind, protocol, _, _ = address
-        made = socket.socket(family, kind, protocol)
-        self._sockets.add(made)
-        return made
+        sock = socket.socket(family, kind, protocol)
+        self._sockets.add(sock)
+        return sock
 
-    async def _send(self, request: HttpRequest) -> _Response:
+    async def _send(self, request: HttpRequest) -> _CheckedResponse:
         try:
             for _ in range(_MOST_REDIRECTS + 1):
                 url = URL(request.url, encoded=True) if request.verbatim else _sendable(request.url)
@@ -221,7 +161,7 @@ class Transport:
                     ssl=(request.tls or self._tls) if uses_tls else True,
                     server_hostname=request.server_name,
                 )
-                assert isinstance(response, _Response)
+                assert isinstance(response, _CheckedResponse)
                 follows = request.follow_redirects and response.status in _REDIRECTS
                 if not follows or "location" not in response.headers:
                     return response
@@ -240,7 +180,7 @@ class Transport:
     @cached_property
     def _tls(self) -> ssl.SSLContext:
         context = ssl.create_default_context()
-        # As curl verifies. Python 3.13's strict mode rejects a CA made by `openssl req -x509`.
+        # Verify as curl does. Python 3.13's strict mode rejects a CA made by `openssl req -x509`.
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         if path := self._environ.get("SSL_CERT_FILE"):
@@ -291,7 +231,7 @@ def _without_dot_segments(path: str) -> str:
 
 
 async def _chunks(
-    response: _Response, request: HttpRequest, most: float
+    response: _CheckedResponse, request: HttpRequest, most: float
 ) -> AsyncGenerator[bytes, None]:
     encoding = response.headers.get("content-encoding", "").lower()
     decoder = Decompressor(encoding, origin_of(request.url)) if encoding in COMPRESSIONS else None
@@ -313,7 +253,7 @@ async def _chunks(
 
 
 def _moved_error(request: HttpRequest, response: aiohttp.ClientResponse) -> StepError:
-    """A browser would go on with a GET, and the body would never arrive."""
+    """Explains a 301 or 302 after a POST. Following it with a GET would lose the body."""
     target = urljoin(str(response.url), response.headers["location"])
     is_same_host = URL(target).host == response.url.host
     where = "another URL" if is_same_host else URL(target).host
@@ -345,14 +285,14 @@ def _redirected(request: HttpRequest, response: aiohttp.ClientResponse) -> HttpR
 
 
 def _explain(error: Exception, request: HttpRequest) -> StepError:
-    """Each kind of error reads differently, because each has a different fix."""
+    """Turns an error of aiohttp into a message that points to its fix."""
     origin = origin_of(request.url)
     if isinstance(error, aiohttp.ClientSSLError):
         cause = error.__cause__
         why = getattr(cause, "verify_message", None) or getattr(cause, "reason", None) or cause
-        hint = "; to trust a private CA, set SSL_CERT_FILE"
-        is_trust = getattr(cause, "verify_code", None) in _UNKNOWN_ISSUER
-        return NotSentError(Code.CONNECTION, f"TLS with {origin} failed: {why}{hint * is_trust}")
+        is_untrusted = getattr(cause, "verify_code", None) in _UNKNOWN_ISSUER
+        hint = "; to trust a private CA, set SSL_CERT_FILE" if is_untrusted else ""
+        return NotSentError(Code.CONNECTION, f"TLS with {origin} failed: {why}{hint}")
     if isinstance(error, aiohttp.ConnectionTimeoutError):
         message = f"connecting to {origin} timed out after {_CONNECT_SECONDS}s"
         return NotSentError(Code.CONNECTION, message, transient=True)
@@ -384,3 +324,65 @@ def _why_not_connected(error: aiohttp.ClientConnectorError, origin: str) -> str:
     return (
         f"cannot connect to {origin}: {os.strerror(error.errno) if error.errno else error.os_error}"
     )
+
+
+class _Member(Protocol):
+    """The decoder of one compressed stream. A body may be several of them in a row."""
+
+    @property
+    def eof(self) -> bool: ...
+
+    @property
+    def unused_data(self) -> bytes: ...
+
+    def decompress(self, data: bytes, /, max_length: int) -> bytes: ...
+
+
+class Decompressor:
+    """Undoes a reply's Content-Encoding. aiohttp's own decoder accepts half of a gzip stream."""
+
+    def __init__(self, encoding: str, origin: str) -> None:
+        self._encoding = encoding
+        self._origin = origin
+        self._member: _Member | None = None
+
+    def feed(self, data: bytes, room: float) -> bytes:
+        """Decompresses a chunk. Raises StepError.
+
+        It stops one byte past `room`, so that a small body cannot fill the memory.
+        """
+        output = bytearray()
+        while data and len(output) <= room:
+            member = self._member = self._member or self._start_member(data[0])
+            try:
+                output += member.decompress(data, int(min(room - len(output) + 1, sys.maxsize)))
+            except Exception:  # each library has an error class of its own
+                raise self._broken("is corrupt") from None
+            data = member.unused_data
+            if member.eof:
+                self._member = None
+        return bytes(output)
+
+    def finish(self) -> None:
+        """Raises StepError if the body ended in the middle of a stream."""
+        if self._member:
+            raise self._broken("ends before it is complete")
+
+    def _start_member(self, first_byte: int) -> _Member:
+        if self._encoding == "gzip":
+            return zlib.decompressobj(16 + zlib.MAX_WBITS)
+        if self._encoding == "deflate":
+            has_header = first_byte & 0xF == zlib.DEFLATED  # some servers leave it out
+            return zlib.decompressobj(zlib.MAX_WBITS if has_header else -zlib.MAX_WBITS)
+        if self._encoding == "zstd" and sys.version_info >= (3, 14):
+            member: _Member = import_module("compression.zstd").ZstdDecompressor()
+            return member
+        raise StepError(
+            Code.BAD_REPLY,
+            f"{self._origin} answered with Content-Encoding: {self._encoding}, which is not "
+            "supported; try the request header `Accept-Encoding: identity`",
+        )
+
+    def _broken(self, how: str) -> StepError:
+        message = f"the {self._encoding} reply of {self._origin} {how}"
+        return StepError(Code.CONNECTION, message, transient=True)
