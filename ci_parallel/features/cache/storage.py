@@ -34,6 +34,7 @@ _DESCRIPTION = "entry.json"
 # What reading a damaged file can raise, beside OSError.
 _DAMAGE = (
     zipfile.BadZipFile,
+    msgspec.ValidationError,
     struct.error,
     EOFError,
     RuntimeError,
@@ -84,7 +85,7 @@ class DamagedError(Exception):
     """An entry cannot be read as this release writes it."""
 
 
-class Description(NamedTuple):
+class Description(Struct, frozen=True):
     """The content of `entry.json`."""
 
     parts: KeyParts
@@ -100,7 +101,7 @@ class Description(NamedTuple):
         return key_for_later_jobs(self.parts, self.files)
 
     def as_json(self) -> bytes:
-        return json.dumps(self._asdict()).encode()
+        return json.dumps(msgspec.structs.asdict(self)).encode()
 
 
 def key_for_later_jobs(parts: KeyParts, files: Sequence[Output]) -> str:
@@ -137,23 +138,11 @@ class Entry:
         if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
             raise ValueError("it is compressed")
         self._archive = archive
-        fields = json.loads(archive.read(_DESCRIPTION))
-        export = fields["export"]
-        self.description = Description(
-            parts=KeyParts(*map(_texts, fields["parts"])),
-            files=[Output(*file) for file in fields["files"]],
-            duration_ms=int(fields["duration_ms"]),
-            outputs=_texts(fields["outputs"]),
-            export=export and Export(_texts(export[0]), tuple(map(str, export[1])), str(export[2])),
-            root=fields["root"],
-        )
+        # Unlike msgspec, `json` keeps the escapes of file names that are not UTF-8.
+        self.description = msgspec.convert(json.loads(archive.read(_DESCRIPTION)), Description)
 
     def open(self, name: str) -> IO[bytes]:
         return self._archive.open(name)
-
-
-def _texts(mapping: Mapping[str, object]) -> dict[str, str]:
-    return {name: str(value) for name, value in mapping.items()}
 
 
 @contextmanager
