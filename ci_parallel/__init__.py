@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ci_parallel.api import ConcurrencyResult, UsageError, run_plan, run_with_concurrency
+    from ci_parallel.api import ConcurrencyResult, run_plan, run_with_concurrency
+    from ci_parallel.core.errors import UsageError
 
 __version__ = "2.0.0"
 __all__ = ["ConcurrencyResult", "UsageError", "run_plan", "run_with_concurrency"]

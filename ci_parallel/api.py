@@ -18,21 +18,13 @@ from ci_parallel.core.files import FILES
 from ci_parallel.core.results import AttemptOutput, Kind, Stop, StopReason
 from ci_parallel.core.values import to_text
 from ci_parallel.engine.context import EngineContext
+from ci_parallel.engine.extensions import Extensions
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.settings import Assignment, Options
+from ci_parallel.plan.items import Items, ItemSource
 from ci_parallel.plan.jobs import Job, PreparedJob
-from ci_parallel.plan.steps import (
-    JobSpec,
-    Link,
-    Loop,
-    Members,
-    Plan,
-    Source,
-    SourceKind,
-    Step,
-    order_of,
-)
+from ci_parallel.plan.steps import JobSpec, Link, Loop, Members, Plan, Step, order_of
 from ci_parallel.run.context import open_context
 from ci_parallel.run.execution import Run
 from ci_parallel.run.request import RunRequest
@@ -60,17 +52,15 @@ async def run_callables(
     """The values of those that finished, in input order, and the lowest index that failed."""
     runner = _Tasks(tasks, is_failed, cancel)
     each = Step("task", JobSpec(Kind.RUN, None))
-    loop = Step(
-        "tasks", Loop(Source(SourceKind.RANGE, None), "index", each), max_parallel=max_concurrency
-    )
+    loop = Step("tasks", Loop(ItemSource(), "index", each), max_parallel=max_concurrency)
     context = EngineContext(
         names={"inputs": {}, "env": {}, FILES: Workspace(Path(), Scratch())},
         runner=runner,
-        sources=lambda root, kind, argument: range(len(tasks)),
+        read_items=lambda source, query: Items(range(len(tasks))),
         emit=lambda event: None,
     )
     members = Members((loop,), order_of([Link()], sequential=True))
-    scheduler = Scheduler(Plan(members, max_jobs=max_concurrency), context)
+    scheduler = Scheduler(Plan(members, max_jobs=max_concurrency), context, Extensions())
 
     async def stop_when_asked() -> None:
         await (cancel or asyncio.Event()).wait()

@@ -20,7 +20,7 @@ from ci_parallel.core.errors import UsageError
 from ci_parallel.core.results import Display
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.units import parse_size
-from ci_parallel.features.shards.recorded import parse_shard
+from ci_parallel.features.shards.division import parse_shard
 from ci_parallel.github.artifacts import UploadError, as_upload_pattern, upload
 from ci_parallel.github.commands import ACTION_INPUTS, command, relative_to_workspace
 from ci_parallel.github.inputs import ActionInputs

@@ -200,11 +200,12 @@ def merge(plan: str, **given: Any) -> None:
 def validate(plans: tuple[str, ...], **given: Any) -> None:
     """Check plans without running them, and report every problem."""
     from ci_parallel.cli.running import request_from
+    from ci_parallel.run.features import load
 
     all_valid = True
     for plan in plans:
         try:
-            notices = request_from(plan, given).load().notices
+            notices = load(request_from(plan, given)).notices
         except UsageError as error:
             _reject(error)
             all_valid = False
@@ -224,10 +225,11 @@ def materialize(plan: str, **given: Any) -> None:
     """Print the effective plan: settings applied, sub-plans and prompt files written out."""
     from ci_parallel.cli.running import request_from
     from ci_parallel.loader.writing import as_yaml
+    from ci_parallel.run.features import load
     from ci_parallel.run.preflight import mask_secret_inputs
 
     request = request_from(plan, given, needs_inputs=False)
-    loaded = request.load()
+    loaded = load(request)
     if masked := mask_secret_inputs(loaded, request.options.inputs, request.environ):
         click.echo(
             f"note: masked as secret: {listing(masked)}; pass --input when you run it", err=True
@@ -243,10 +245,11 @@ def set_values(plan: str, edits: tuple[str, ...], **given: Any) -> None:
     """Edit PLAN in place, keeping its comments and layout. PATH is as for --set."""
     from ci_parallel.cli.running import request_from
     from ci_parallel.loader.writing import edit, save
+    from ci_parallel.run.features import load
 
     request = request_from(plan, given, needs_inputs=False)
     edited = edit(request.source, edits)
-    replace(request, source=edited).load()
+    load(replace(request, source=edited))
     if edited.path:
         save(edited.path, edited.text)
     else:

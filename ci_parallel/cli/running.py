@@ -1,12 +1,12 @@
 """`run` and `merge`, and the request that a command's options stand for."""
 
+import asyncio
 import os
 import sys
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from ci_parallel.cli.dry_run import preview
 from ci_parallel.cli.foreground import run_in_foreground
 from ci_parallel.cli.streams import print_data, print_or_exit
 from ci_parallel.core.bounds import (
@@ -19,12 +19,18 @@ from ci_parallel.core.bounds import (
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.results import Display
 from ci_parallel.core.units import duration_from, parse_size
-from ci_parallel.features.shards.recorded import parse_shard
-from ci_parallel.github.commands import command, escape_commands_in_json, is_in_workflow
+from ci_parallel.features.shards.division import parse_shard
+from ci_parallel.github.commands import (
+    command,
+    escape_commands,
+    escape_commands_in_json,
+    is_in_workflow,
+)
 from ci_parallel.github.workflow import report_rejection
 from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.settings import Assignment, Options, parse_inputs
 from ci_parallel.run.context import RunContext
+from ci_parallel.run.dry_run import dry_run
 from ci_parallel.run.request import RunRequest
 from ci_parallel.store.directory import RESULTS, supersede
 from ci_parallel.system.redaction import Secrets
@@ -94,8 +100,8 @@ def run_or_merge(plan: str, given: dict[str, Any]) -> None:
     request = request_from(plan, given)
     if given["dry_run"]:
         with closing(RunContext(request, Secrets(), is_dry_run=True)) as context:
-            text, error = preview(context)
-            print_or_exit(text)
+            text, error = asyncio.run(dry_run(context))
+            print_or_exit(escape_commands(text))
         if error:
             report_rejection(error, os.environ, sets_outputs=False)
             sys.exit(EXIT_USAGE)

@@ -1,39 +1,11 @@
-"""A finding, and the schema that asks for findings."""
+"""A finding, as results hold it and reports show it."""
 
 from typing import NamedTuple
 
 from ci_parallel.core.results import Result
-from ci_parallel.core.values import Json
 
 # From the least severe to the most.
 SEVERITIES = ("note", "warning", "error")
-
-_LINE = {"type": "integer", "minimum": 1}
-FINDINGS_SCHEMA: Json = {
-    "type": "object",
-    "required": ["findings"],
-    "properties": {
-        "findings": {
-            "type": "array",
-            "description": "Empty if there is nothing to report",
-            "items": {
-                "type": "object",
-                "required": ["line", "severity", "message"],
-                "properties": {
-                    "path": {"type": "string", "description": "Needed if several files were shown"},
-                    "line": {**_LINE, "description": "Its number in the new file"},
-                    "end_line": {**_LINE, "description": "The last line, if there are several"},
-                    "severity": {"type": "string", "enum": list(SEVERITIES)},
-                    "message": {"type": "string", "description": "What is wrong, and why"},
-                    "suggestion": {
-                        "type": "string",
-                        "description": "Only code: all that should replace those lines",
-                    },
-                },
-            },
-        }
-    },
-}
 
 
 class Finding(NamedTuple):

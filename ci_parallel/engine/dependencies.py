@@ -2,36 +2,27 @@
 
 import heapq
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from graphlib import CycleError, TopologicalSorter
+from typing import Generic, Protocol, TypeVar
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.values import one_of
 
-# Which members of a group have nothing left to wait for.
+T = TypeVar("T")
+
+# Enough for as many chains of `depends_on` as run side by side.
+_MOST_TOTALS_KEPT = 64
 
 
-class Dependencies:
-    """Which steps of a list still wait for others. They are known by position."""
+class Graph(Protocol):
+    """By position: the members that each member waits for, and those that wait for it."""
 
-    def __init__(self, waits: Sequence[Sequence[int]], dependents: Sequence[Sequence[int]]) -> None:
-        """For each member: those that it waits for, and those that wait for it."""
-        self._dependents = dependents
-        self._waits_left = [len(one) for one in waits]
-        self._ready = [position for position, one in enumerate(waits) if not one]
+    @property
+    def waits(self) -> Sequence[Sequence[int]]: ...
 
-    def mark_ended(self, position: int) -> None:
-        for dependent in self._dependents[position]:
-            self._waits_left[dependent] -= 1
-            if not self._waits_left[dependent]:
-                heapq.heappush(self._ready, dependent)
-
-    def pop_ready(self) -> int | None:
-        """The lowest position that is ready. Each is given out once."""
-        return heapq.heappop(self._ready) if self._ready else None
-
-
-# `key` and `after`: which items of a loop wait for which.
+    @property
+    def dependents(self) -> Sequence[Sequence[int]]: ...
 
 
 def positions_by_key(keys: Sequence[str]) -> dict[str, int]:
@@ -73,14 +64,14 @@ class ItemGraph:
         return paths
 
 
-# Which item of a loop starts next, if that is not simply the next in the list.
+class ReadySet:
+    """Tells which member of a group starts next, under `depends_on`, `after` or timings.
 
-
-class ItemOrder:
-    """Gives out each position exactly once: by `take`, `take_blocked` or `take_rest`."""
+    It gives out each position exactly once: by `take`, `take_blocked` or `take_rest`.
+    """
 
     def __init__(
-        self, positions: Iterable[int], weights: Sequence[int] | None, graph: ItemGraph | None
+        self, positions: Iterable[int], graph: Graph | None, weights: Sequence[int] | None = None
     ) -> None:
         """Of the items that are ready, the one with the greatest weight goes first."""
         self._weights = weights
@@ -105,7 +96,7 @@ class ItemOrder:
         rest, self._waiting, self._ready = list(self._waiting), {}, []
         return rest
 
-    def passed(self, position: int) -> list[int]:
+    def release(self, position: int) -> list[int]:
         """Returns the items that are ready because of it."""
         freed = []
         for later in self._dependents[position] if self._dependents else ():
@@ -126,3 +117,34 @@ class ItemOrder:
 
     def _entry(self, position: int) -> tuple[int, int]:
         return -self._weights[position] if self._weights else 0, position
+
+
+class UpstreamTotals(Generic[T]):
+    """Adds up what a set of steps passes on, in plan order. A set is a bit mask, as in `Order`.
+
+    The next step of a sequence adds one member to the latest total, so recent totals are kept.
+    Without that, a long list would take quadratic time.
+    """
+
+    def __init__(self, empty: T, plus: Callable[[T, int], T]) -> None:
+        """`plus` gives a total with the step at a position added to it."""
+        self._empty = empty
+        self._plus = plus
+        self._totals: dict[int, T] = {}
+
+    def of(self, members: int) -> T:
+        rest = []
+        while members and members not in self._totals:
+            rest.append(members.bit_length() - 1)
+            members ^= 1 << rest[-1]
+        total = self._totals.pop(members, self._empty)
+        self._totals[members] = total
+        for position in reversed(rest):
+            members |= 1 << position
+            self._totals[members] = total = self._plus(total, position)
+            if len(self._totals) > _MOST_TOTALS_KEPT:
+                del self._totals[next(iter(self._totals))]
+        return total
+
+    def clear(self) -> None:
+        self._totals.clear()

@@ -27,11 +27,12 @@ from ci_parallel.core.results import (
 from ci_parallel.core.schemas.output import parse_output
 from ci_parallel.core.structs import replace
 from ci_parallel.core.usage import total_usage
+from ci_parallel.engine.context import Mode
+from ci_parallel.engine.extensions import Extensions
 from ci_parallel.engine.failures import FailureCounter, Severity, naming_interrupted, with_causes
 from ci_parallel.engine.limits import BudgetMeter, Limiter
-from ci_parallel.engine.node import Node, Offer, timed_out
+from ci_parallel.engine.node import Node, Offer, Placement, timed_out
 from ci_parallel.engine.ready_queue import ReadyQueue
-from ci_parallel.features.worktrees.contract import StartingPoint
 from ci_parallel.plan.jobs import Scope
 
 CONDITION_IS_FALSE = "its `if` is false"
@@ -119,6 +120,13 @@ class CompositeNode(Node):
     race: Race | None = None
     left_out: tuple[LeftOut, ...] | None = None
 
+    def __init__(self, placement: Placement, extensions: Extensions) -> None:
+        super().__init__(placement)
+        self.extensions = extensions
+
+    def other_versions(self, result: Result) -> Iterable[Result]:
+        return self.extensions.division.other_versions(result)
+
     def merge(
         self,
         members: Sequence[Result],
@@ -128,7 +136,7 @@ class CompositeNode(Node):
         """`failed`: the members whose failures make this one fail."""
         stop = next((one.stop for one in members if one.status is Status.CANCELLED), None)
         stop = stop or (self.halt if self.is_cut_short else None)
-        race, excerpt = self.race, self.context.excerpt
+        race, excerpt = self.race, self.context.masking.excerpt
         if race and race.is_won:
             stop = None
         elif race and not (failed or stop or self.own_error):
@@ -192,7 +200,7 @@ class CompositeNode(Node):
 
     def verified(self, result: Result) -> Result:
         """Applies the schema and the assertions. Raises StepError."""
-        if self.context.is_dry_run and any(one.is_unknown for one in result.members):
+        if self.context.mode is Mode.DRY and any(one.is_unknown for one in result.members):
             return result
         result = self._checked(result)
         self.check_assertions(result, self.step.assertions)
@@ -232,8 +240,6 @@ class Group(CompositeNode, ABC):
     follows_shard = False
     # It is one round of a step with `rounds`.
     is_round = False
-    # For an item with a `worktree`: what all the items of its loop start from.
-    starting_point: StartingPoint | None = None
     _timer: asyncio.TimerHandle | None = None
 
     # How many members will end. None until a loop has read its items.
@@ -375,7 +381,7 @@ class Group(CompositeNode, ABC):
 
         for node in [*filter(is_hit, self.queue.active.values()), *self.queue.withdraw(is_hit)]:
             if node.is_cleanup:
-                self.context.cut_off.append(node.key)
+                self.state.cut_off.append(node.key)
             node.stop(stop)
 
     def drains(self, position: int) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from functools import partial
 from typing import Any
 
 from msgspec.structs import asdict
@@ -76,8 +77,9 @@ class JobNode(Node):
     _budgets: tuple[BudgetMeter, ...] = ()
     _reservation: Reservation | None = None
     _backoff: asyncio.TimerHandle | None = None
-    # That of the attempt in flight.
-    _time_limit: float | None = None
+    _timeout_timer: asyncio.TimerHandle | None = None
+    _in_flight: AttemptOutput
+    # The last attempt that has ended. An unusable stored answer does not count as one.
     _attempt: AttemptOutput | None = None
     _usage: Usage | None = None
     _retries = 0
@@ -153,12 +155,11 @@ class JobNode(Node):
             self.scope.on_new_work()
         self.attempts += 1
         self._attempt_began = self.scheduler.now()
-        self._attempt = AttemptOutput()
+        self._in_flight = AttemptOutput()
         self._interruption = None
-        self.task = self.scheduler.jobs.start(self, self.prepared.run(self._attempt))
-        self._time_limit = self.timeout or self.prepared.default_timeout
-        if self._time_limit:
-            self.scheduler.jobs.deadlines.add(self, self._time_limit)
+        self.task = self.scheduler.jobs.start(self, self.prepared.run(self._in_flight))
+        if seconds := self.timeout or self.prepared.default_timeout:
+            self._timeout_timer = self.scheduler.later(seconds, partial(self._time_out, seconds))
 
     def stop(self, stop: Stop) -> None:
         if self.result:
@@ -177,44 +178,19 @@ class JobNode(Node):
             self.scheduler.end_turn()
 
     def attempt_ended(self) -> None:
-        assert self.prepared
         assert self.task
-        assert self._attempt
-        task, self.task = self.task, None
-        if self._time_limit:
-            self.scheduler.jobs.deadlines.remove(self, self._time_limit)
+        task, self.task, attempt = self.task, None, self._in_flight
         error = self._error_of(task)
-        for limiter in self.limiters:
-            limiter.release(succeeded=error is None)
-        if self._reservation:
-            was_interrupted = task.cancelled()
-            self._reservation.settle(
-                self._attempt, self.context.emit, was_interrupted=was_interrupted
-            )
-            self._reservation = None
-        if self.prepared.is_reused and isinstance(error, StepError) and error.free_retry:
-            # The stored answer is unusable, so the job gets a real try.
-            self.attempts, self._attempt = 0, None
-            self._prepare_attempts(self._current)
-            self._retry_or_fail(error)
+        self._release(attempt, error, was_interrupted=task.cancelled())
+        self._note_end(attempt, error)
+        usage = total_usage([self._usage, attempt.usage])
+        if error is None:
+            error = self._assertion_error(attempt, usage)
+        if isinstance(error, StepError) and self._needs_real_attempt(attempt, error):
+            self._queue_real_attempt(error.failure)
             return
-        if usage := self._attempt.usage:
-            self._usage = total_usage([self._usage, usage]) if self._usage else usage
-            if not self.prepared.is_reused:
-                self.context.usages.append(usage)
-                if usage.cost_usd is None and (error is None or usage.tokens):
-                    self.context.has_unpriced = True
-        if self._health and not isinstance(error, Stop) and not (error and error.is_outage):
-            self._health.answered()
 
-        if not (self.prepared.is_reused or self._attempt.is_cached):
-            self._attempt.duration_ms = round((self.scheduler.now() - self._attempt_began) * 1000)
-        self._attempt.wants_reuse = bool(self._spec.reuse)
-        if error is None and not self._attempt.changed_files:
-            self._attempt.fingerprint = self.prepared.fingerprint
-            self._attempt.similar_fingerprint = self.prepared.similar_fingerprint
-        if error is None and self.step.assertions:
-            error = self._assertion_error()
+        self._attempt, self._usage = attempt, usage
         if error is None:
             self._finish(Status.COMPLETED, is_flaky=self._was_retried)
         elif isinstance(error, Stop):
@@ -222,27 +198,63 @@ class JobNode(Node):
         else:
             self._retry_or_fail(error)
 
-    def _assertion_error(self) -> StepError | None:
+    def _release(
+        self, attempt: AttemptOutput, error: Stop | StepError | None, *, was_interrupted: bool
+    ) -> None:
+        """Gives back the timer, the slots and the share of the budget that the attempt held."""
+        if self._timeout_timer:
+            self._timeout_timer.cancel()
+        for limiter in self.limiters:
+            limiter.release(succeeded=error is None)
+        if self._reservation:
+            self._reservation.settle(attempt, self.context.emit, was_interrupted=was_interrupted)
+            self._reservation = None
+
+    def _note_end(self, attempt: AttemptOutput, error: Stop | StepError | None) -> None:
+        """Books the attempt's usage, and adds to its output what only the engine knows."""
         assert self.prepared
-        assert self._attempt
-        result = self.make_result(Status.COMPLETED, last_attempt=self._attempt, usage=self._usage)
+        if attempt.usage and not self.prepared.is_reused:
+            self.state.usages.append(attempt.usage)
+            if attempt.usage.cost_usd is None and (error is None or attempt.usage.tokens):
+                self.state.has_unpriced = True
+        if self._health and not isinstance(error, Stop) and not (error and error.is_outage):
+            self._health.answered()
+        if not (self.prepared.is_reused or attempt.is_cached):
+            attempt.duration_ms = round((self.scheduler.now() - self._attempt_began) * 1000)
+        attempt.wants_reuse = bool(self._spec.reuse)
+        if error is None and not attempt.changed_files:
+            attempt.fingerprint = self.prepared.fingerprint
+            attempt.similar_fingerprint = self.prepared.similar_fingerprint
+
+    def _assertion_error(self, attempt: AttemptOutput, usage: Usage | None) -> StepError | None:
+        if not self.step.assertions:
+            return None
+        result = self.make_result(Status.COMPLETED, last_attempt=attempt, usage=usage)
         try:
             self.check_assertions(result, self.step.assertions)
         except StepError as error:
-            is_false = error.failure.code is Code.ASSERTION_FAILED
-            error.transient = is_false and self._spec.retries_assertions
             # A rejected reply is an answer too. If each resume asked again for only those, a noisy
             # model would in the end pass any assertion.
-            is_reply = self.kind is Kind.PROMPT
-            if not is_reply:
-                self._attempt.fingerprint = None
-            tries_again = is_false and (not is_reply or (error.transient and self._spec.retries))
-            if tries_again and (self.prepared.is_reused or self._attempt.is_cached):
-                self.attempts, self._usage, self._attempt, error.free_retry = 0, None, None, True
-                if self.prepared.is_reused:
-                    self._prepare_attempts(self._current)
-            return error
+            if self.kind is not Kind.PROMPT:
+                attempt.fingerprint = None
+            is_false = error.failure.code is Code.ASSERTION_FAILED
+            return StepError(*error.failure, transient=is_false and self._spec.retries_assertions)
         return None
+
+    def _needs_real_attempt(self, attempt: AttemptOutput, error: StepError) -> bool:
+        """Whether the attempt only gave a reused or cached result, which has proved unusable."""
+        assert self.prepared
+        if error.failure.code is not Code.ASSERTION_FAILED:
+            return self.prepared.is_reused and error.free_retry
+        may_ask_again = self.kind is not Kind.PROMPT or bool(error.transient and self._spec.retries)
+        return may_ask_again and (self.prepared.is_reused or attempt.is_cached)
+
+    def _queue_real_attempt(self, failure: Failure) -> None:
+        assert self.prepared
+        self.attempts -= 1
+        if self.prepared.is_reused:
+            self._prepare_attempts(self._current)
+        self._retry_or_fail(StepError(*failure, free_retry=True))
 
     def _error_of(self, task: asyncio.Task[None]) -> Stop | StepError | None:
         if task.cancelled():
@@ -342,7 +354,7 @@ class JobNode(Node):
         self._retries, self._was_retried = 0, False
         self._backoff = self.scheduler.jobs.retry_later(self, 0)
 
-    def time_out(self, seconds: float) -> None:
+    def _time_out(self, seconds: float) -> None:
         assert self.prepared
         code, message = timed_out(seconds)
         if self.prepared.waiting_for:

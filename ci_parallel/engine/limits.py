@@ -1,19 +1,16 @@
 """What can keep a ready job from starting: a limit that is reached, or a budget that is spent."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import Listener, Notice
-from ci_parallel.core.keys import is_within
-from ci_parallel.core.results import AttemptOutput, Kind
+from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.structs import replace
 from ci_parallel.core.usage import Forecast, Usage
-from ci_parallel.engine.context import EngineContext
-from ci_parallel.features.shards.recorded import ShardResults
 from ci_parallel.plan.jobs import Limit, PreparedJob
-from ci_parallel.plan.steps import Budget, Step
+from ci_parallel.plan.steps import Budget
 
 Later = Callable[[float, Callable[[], None]], asyncio.TimerHandle]
 
@@ -202,29 +199,6 @@ class RunnerHealth:
 
     def _allow_probe(self) -> None:
         self._is_probe_due = True
-
-
-# Sets up a plan's budget, and books a job's calls in the budgets around it.
-
-
-def meter_for(budget: Budget, key: str, step: Step, context: EngineContext) -> BudgetMeter:
-    """Shards divide a budget that is around a sharded loop, and `merge` gets what they left."""
-    shares = context.shard.total if context.shard and step.has_sharded_loop else 1
-    meter = BudgetMeter(budget, shares)
-    # A resumed run starts with the whole budget. Otherwise a merge could never get past this one.
-    if context.shard_results and not context.completed_before:
-        for usage in _spent_by_shards(context.shard_results, key):
-            meter.charge(usage)
-    return meter
-
-
-def _spent_by_shards(shards: ShardResults, key: str) -> Iterator[Usage]:
-    repeated = (result for results in shards.repeated for result in results.values())
-    for result in (*(ended.result for ended in shards.ends.values()), *repeated):
-        is_call = result.kind is Kind.PROMPT and not result.round_results
-        is_inside = not key or is_within(result.key, key)
-        if is_call and is_inside and result.usage and not result.is_reused:
-            yield result.usage
 
 
 class Reservation:

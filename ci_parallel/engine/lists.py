@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import cached_property, partial
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.keys import groups_around, member_key
@@ -20,111 +21,60 @@ from ci_parallel.core.results import (
     as_tolerated,
 )
 from ci_parallel.core.structs import replace
-from ci_parallel.engine.dependencies import Dependencies
+from ci_parallel.engine.dependencies import ReadySet, UpstreamTotals
+from ci_parallel.engine.extensions import Handover
 from ci_parallel.engine.failures import FailureCounter, Severity
 from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
 from ci_parallel.engine.joins import Branches, JoinAccounts, JoinNode
 from ci_parallel.engine.node import Node, planned_list, timed_out
 from ci_parallel.engine.ready_queue import ReadyQueue
-from ci_parallel.features.cache.upstream import following, includes_upstream, passed_on_by_step
-from ci_parallel.features.shards.division import ListSharding
-from ci_parallel.plan.jobs import Scope, Upstream
-from ci_parallel.plan.steps import NOTHING, Condition, JobSpec, positions
+from ci_parallel.plan.jobs import Scope
+from ci_parallel.plan.steps import NOTHING, Condition, JobSpec, Order, positions
 from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.views import ResultView, Steps
 
-# Enough for as many chains of `depends_on` as run side by side.
-_MOST_TOTALS_KEPT = 64
 
-
-# What the functions in a step's `if` give.
-
-
-class StatusFunctions(Struct, frozen=True):
-    success: Callable[[], bool]
-    failure: Callable[[], bool]
-    cancelled: Callable[[], bool]
-
-    def added_to(self, names: Names, condition: Condition) -> dict[str, object]:
-        added = {**names, "success": self.success, "failure": self.failure, "always": lambda: True}
-        # Otherwise that name may be a loop's item.
-        return added | {"cancelled": self.cancelled} if condition.calls_cancelled else added
-
-
-def is_cleanup(condition: Condition, names: Names, *, follows_failure: bool) -> bool:
-    """Whether the step is meant to run after a cancel. With `not cancelled()` it is not."""
-    if not condition.calls_cancelled or condition.expression.reads("always"):
-        return condition.expression.reads("always")
-    after_cancel = StatusFunctions(lambda: False, lambda: follows_failure, lambda: True)
-    with suppress(StepError):
-        return condition.expression.holds(after_cancel.added_to(names, condition))
-    return True
-
-
-# What the steps of a list pass on to those that wait for them: env, conversations, cache keys.
-
-
-class _Contribution(Struct, frozen=True):
-    """What one member passes on."""
-
-    step_id: str
-    exports: tuple[Export, ...]
-    # The attempt that holds a conversation which later steps may continue.
-    prompt: AttemptOutput | None
-    cache_key: Upstream | None
-    # The members whose cache keys are a part of that key, and need not be passed on as well.
-    included: int
-
-
-class _Total(Struct, frozen=True):
-    """What a set of members passes on together."""
+class _Inherited(Struct, frozen=True):
+    """What a set of steps passes on together."""
 
     env: Mapping[str, str] = NOTHING
     path: tuple[str, ...] = ()
     conversations: Mapping[str, Conversation] = NOTHING
-    # By the id of the step.
-    cache_keys: Mapping[str, Upstream] = NOTHING
 
 
 class Inheritance:
-    """Sets of members are bit masks over positions, as in `Order`."""
+    """Passes the variables and conversations of a list's steps to the steps that wait for them."""
 
-    def __init__(self, upstream: Sequence[int], owned: frozenset[str]) -> None:
-        """`owned`: the runners whose conversation an earlier round has left to this list."""
-        self._upstream = upstream
+    def __init__(self, order: Order, owned: frozenset[str]) -> None:
+        """`owned` are the runners whose conversation an earlier round has left to this list."""
+        self._order = order
         self._owned = owned
         # By runner: the latest conversation, whether or not its step completed.
         self.conversations: dict[str, Conversation] = {}
-        self._contributions: dict[int, _Contribution] = {}
+        self._exports: dict[int, tuple[Export, ...]] = {}
+        # The attempts that hold a conversation which later steps may continue.
+        self._prompts: dict[int, AttemptOutput] = {}
+        # A bit mask of the steps that pass anything on.
         self._contributors = 0
-        self._positions: dict[str, int] = {}
-        # By set of members. The next step of a sequence adds one member to the latest total.
-        self._totals: dict[int, _Total] = {}
+        self._totals = UpstreamTotals(_Inherited(), self._plus)
 
     def add(self, node: Node) -> None:
-        """Takes what a member that has ended passes on."""
         self.conversations.update(node.conversations)
         body, result, position = node.step.body, node.result, node.position
         assert result
         is_shared = isinstance(body, JobSpec) and body.shares_conversation
-        prompt = result.last_attempt if is_shared and result.status is Status.COMPLETED else None
-        key = passed_on_by_step(node) if node.context.has_cache else None
-        if node.exports or prompt or key:
-            included = self._upstream[position] if key and includes_upstream(node) else 0
-            contribution = _Contribution(node.step.id, node.exports, prompt, key, included)
-            self._contributions[position] = contribution
+        if is_shared and result.status is Status.COMPLETED and result.last_attempt:
+            self._prompts[position] = result.last_attempt
+        if node.exports or position in self._prompts:
+            self._exports[position] = node.exports
             self._contributors |= 1 << position
-            self._positions[node.step.id] = position
 
     def scope_for(self, scope: Scope, position: int) -> Scope:
-        """The list's scope, plus what the member's upstream steps have passed on, in plan order."""
-        total = self._total_of(self._upstream[position] & self._contributors)
+        total = self._totals.of(self._order.upstream[position] & self._contributors)
         if total.env:
             scope = scope.with_env(total.env, is_exported=True)
         if total.path:
             scope = replace(scope, path=total.path + scope.path)
-        if total.cache_keys:
-            scope = following(scope, total.cache_keys)
         if (own := total.conversations) or scope.own_conversations:
             conversations = {**scope.conversations, **own}
             scope = replace(
@@ -135,45 +85,41 @@ class Inheritance:
     def close(self) -> None:
         """Frees the conversations. A loop of lists would otherwise keep every prompt in memory."""
         self._totals.clear()
-        for contribution in self._contributions.values():
-            if contribution.prompt:
-                contribution.prompt.conversation = None
+        for prompt in self._prompts.values():
+            prompt.conversation = None
 
-    def _total_of(self, members: int) -> _Total:
-        """Starts from the longest beginning of the members whose total is known."""
-        rest = []
-        while members and members not in self._totals:
-            rest.append(members.bit_length() - 1)
-            members ^= 1 << rest[-1]
-        total = self._totals.pop(members, _Total())
-        self._totals[members] = total
-        for position in reversed(rest):
-            members |= 1 << position
-            self._totals[members] = total = self._plus(total, self._contributions[position])
-            if len(self._totals) > _MOST_TOTALS_KEPT:
-                del self._totals[next(iter(self._totals))]
-        return total
-
-    def _plus(self, total: _Total, added: _Contribution) -> _Total:
-        env, path, conversations, keys = (
-            total.env,
-            total.path,
-            total.conversations,
-            total.cache_keys,
-        )
-        if added.exports:
+    def _plus(self, total: _Inherited, position: int) -> _Inherited:
+        env, path, conversations = total.env, total.path, total.conversations
+        if exports := self._exports[position]:
             env = dict(env)
-            for export in added.exports:
+            for export in exports:
                 env.update(export.env)
                 path = export.path + path
-        if conversation := added.prompt and added.prompt.conversation:
-            conversations = {**conversations, conversation.runner: conversation}
-        if added.included:
-            others = (name for name in keys if not added.included >> self._positions[name] & 1)
-            keys = {name: keys[name] for name in others}
-        if added.cache_key:
-            keys = {**keys, added.step_id: added.cache_key}
-        return _Total(env, path, conversations, keys)
+        if (prompt := self._prompts.get(position)) and prompt.conversation:
+            conversations = {**conversations, prompt.conversation.runner: prompt.conversation}
+        return _Inherited(env, path, conversations)
+
+
+class StatusFunctions(Struct, frozen=True):
+    """What the functions in a step's `if` give."""
+
+    success: Callable[[], bool]
+    failure: Callable[[], bool]
+    cancelled: Callable[[], bool]
+
+    def added_to(self, names: Names) -> dict[str, object]:
+        return {**names, **asdict(self), "always": lambda: True}
+
+
+def is_cleanup(condition: Condition, names: Names, *, follows_failure: bool) -> bool:
+    """Whether the step is meant to run after a cancel. With `not cancelled()` it is not."""
+    expression = condition.expression
+    if expression.reads("always") or not expression.reads("cancelled"):
+        return expression.reads("always")
+    after_cancel = StatusFunctions(lambda: False, lambda: follows_failure, lambda: True)
+    with suppress(StepError):
+        return expression.holds(after_cancel.added_to(names))
+    return True
 
 
 # `steps` and `parallel`: members that wait for one another, and their conditions.
@@ -197,15 +143,17 @@ class ListGroup(Group):
         self.size = len(steps)
         self.queue = ReadyQueue(self.step.max_parallel)
         self.counter = FailureCounter(self.step, len(steps))
-        self._dependencies = Dependencies(order.waits, order.dependents)
+        self._ready = ReadySet(range(len(steps)), order)
         self._joins = JoinAccounts(self.step.members, self.counter, self.results)
-        self._sharding = ListSharding(steps, self.context, self.follows_shard)
+        self._division = self.extensions.division.of_list(steps, follows_shard=self.follows_shard)
         continues = self.is_round and order.sequential
         owned = self.scope.own_conversations if continues else frozenset()
-        self._inheritance = Inheritance(order.upstream, owned)
+        self._inheritance = Inheritance(order, owned)
+        added = (make(order) for make in self.extensions.step_handovers)
+        self._handovers: list[Handover] = [self._inheritance, *added]
         # Members of a race that wait for its earlier winners to be reused.
         self._held_back: list[int] = []
-        self.is_partial = self._sharding.is_partial
+        self.is_partial = self._division.is_partial
         self._views = Steps(self.scope.names["step"])
         self.scope = replace(self.scope, names={**self.scope.names, "step": self._views})
         planned = planned_list(
@@ -251,7 +199,7 @@ class ListGroup(Group):
     def _next_ready(self) -> int | None:
         if self._held_back and self.race and (self.race.is_open or self.halt):
             return self._held_back.pop(0)
-        return self._dependencies.pop_ready()
+        return self._ready.take()
 
     def member_ended(self, node: Node) -> None:
         assert node.result
@@ -261,8 +209,9 @@ class ListGroup(Group):
             self._cancelled |= 1 << position
         elif result.has_own_error and result.error and result.error.code is Code.TIMEOUT:
             self._timed_out |= 1 << position
-        self._inheritance.add(node)
-        self._dependencies.mark_ended(position)
+        for handover in self._handovers:
+            handover.add(node)
+        self._ready.release(position)
         super().member_ended(node)
         if (branches := self._joins.of_join(position)) and result.launched_at is None:
             self._join_never_ran(branches)
@@ -318,7 +267,7 @@ class ListGroup(Group):
     def _join_never_ran(self, branches: Branches) -> None:
         """Its branches' failures then count against the list, unless `merge` may still run it."""
         self.counter.remove(branches.join)
-        is_deferred = branches.join in self._sharding.left_to_merge
+        is_deferred = self._division.will_run_elsewhere(branches.join)
         if is_deferred and branches.may_pass(has_rules=bool(self._steps[branches.join].rules)):
             return
         self._joins.drop(branches)
@@ -344,21 +293,23 @@ class ListGroup(Group):
 
     def _decide(self, position: int) -> None:
         step, upstream = self._steps[position], self._order.upstream[position]
-        key, sharding = member_key(self.key, step.id), self._sharding
-        scope = self._inheritance.scope_for(self.scope, position)
+        key, division = member_key(self.key, step.id), self._division
+        scope = self.scope
+        for handover in self._handovers:
+            scope = handover.scope_for(scope, position)
         scope = self.race.scope_for(position, scope) if self.race else scope
         node = self.scheduler.make_node(self, position, key, step, scope, None)
         condition = step.condition
         if condition and (condition.expression.reads("always") or self._is_cancelled(upstream)):
             # A shard must run a clean-up that is due, since no `merge` may follow.
             self._mark_if_cleanup(node, upstream)
-        if sharding.was_opened_by_shards(node, upstream):
+        if division.has_started_elsewhere(node, upstream):
             self.queue.add(node)
             return
-        if sharding.replay_if_recorded(node, upstream) or sharding.leave_to_merge(node, upstream):
+        if division.end_if_elsewhere(node, upstream):
             return
         if isinstance(node, Group):
-            node.follows_shard = sharding.follows_shard(upstream)
+            node.follows_shard = division.follows_shard(upstream)
         self._mark_if_cleanup(node, upstream)
         try:
             self._admit_or_dismiss(node, upstream)
@@ -376,7 +327,7 @@ class ListGroup(Group):
         return [at for at in sorted(self._joins.untolerated()) if upstream >> at & 1]
 
     def _follows_failure(self, upstream: int) -> bool:
-        has_failed = self._failed_among(upstream) or self._sharding.shard_failure
+        has_failed = self._failed_among(upstream) or self._division.failure_elsewhere
         return bool(has_failed) or self.follows_failure
 
     def _is_cancelled(self, upstream: int) -> bool:
@@ -411,7 +362,7 @@ class ListGroup(Group):
                 failure=lambda: follows_failure,
                 cancelled=partial(self._is_cancelled, upstream),
             )
-            node.scope = replace(node.scope, names=functions.added_to(node.scope.names, condition))
+            node.scope = replace(node.scope, names=functions.added_to(node.scope.names))
             if not condition.expression.holds(node.scope.names):
                 node.skip(CONDITION_IS_FALSE)
                 return
@@ -433,8 +384,8 @@ class ListGroup(Group):
             return f"{self.results[failed[0]].key} failed"
         if cancelled := self._unsettled(self._cancelled & upstream):
             return f"{self.results[cancelled[0]].key} was cancelled"
-        shard_failure = self._sharding.shard_failure
-        return shard_failure.message if shard_failure else None
+        failure = self._division.failure_elsewhere
+        return failure.message if failure else None
 
     def _dismiss_if_halted(self, node: Node, *, handles_failure: bool) -> bool:
         """Returns whether it did. `handles_failure`: its `if` reacts to an earlier failure."""
@@ -443,7 +394,7 @@ class ListGroup(Group):
         if not stop or (node.is_cleanup and not self._is_forced):
             return False
         if node.is_cleanup:
-            self.context.cut_off.append(node.key)
+            self.state.cut_off.append(node.key)
         if self._halted_from_outside:
             node.stop(stop)
         elif handles_failure:

@@ -12,76 +12,22 @@ from ci_parallel.core.labels import Work
 from ci_parallel.core.results import Item, Kind, Result, Status, Stop, UnstartedItems
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, listing, plural
+from ci_parallel.engine.context import Mode
+from ci_parallel.engine.extensions import RecordedLoop
 from ci_parallel.engine.failures import FailureCounter
 from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
 from ci_parallel.engine.node import Node, unstarted_members
 from ci_parallel.engine.ready_queue import ReadyQueue
 from ci_parallel.engine.replay import replay
-from ci_parallel.features.shards.recorded import digest_of
-from ci_parallel.features.worktrees.contract import StartingPoint
+from ci_parallel.plan.items import ItemQuery, Items
 from ci_parallel.plan.jobs import LoopPosition
-from ci_parallel.plan.steps import (
-    AXIS_SOURCE,
-    NEEDS_ITEMS,
-    Data,
-    ItemsOfDiff,
-    ItemsSoFar,
-    ItemsWithNotice,
-    JobSpec,
-    Loop,
-    Source,
-    SourceKind,
-    no_items_error,
-)
-from ci_parallel.templates.template import render
+from ci_parallel.plan.steps import JobSpec, Loop
 
 # When a loop is halted with more items left than this, they are cancelled together.
 _MOST_CANCELLED_SINGLY = 100
 _ITEMS_READ_AHEAD = 1000
 # The turn log names the items of a loop before they start, if there are no more than this.
 _MOST_NAMED_AHEAD = 2000
-
-
-# A glob or an item file that gives no items is more often a mistake than a wish to do nothing.
-
-
-def needs_items(node: Node, source: Source) -> bool:
-    """Whether a source of this loop, or of an axis of its matrix, is an error if it is empty."""
-    assert isinstance(node.step.body, Loop)
-    if node.step.body.min_items == 0 or source.kind not in (SourceKind.GLOB, SourceKind.FILE):
-        return False
-    if node.context.is_dry_run and _follows_a_step(node):
-        return False  # that step may write the files
-    return source.kind is SourceKind.FILE or not _depends_on_outer_item(node, source.argument)
-
-
-def with_needed_axes(node: Node, written: Data, axes: Json) -> Json:
-    """The rendered axes of a matrix, with a mark on each that needs items."""
-    for name, axis in written.items():
-        if isinstance(axis, dict) and AXIS_SOURCE in axis:
-            axes[name][NEEDS_ITEMS] = needs_items(node, Source(*axis[AXIS_SOURCE]))
-    return axes
-
-
-def _depends_on_outer_item(node: Node, argument: Data) -> bool:
-    """The item may reach it through `env`, `with` or a step, so it is rendered without the item."""
-    loops = [outer for outer in _ancestors(node) if outer.kind is Kind.FOR_EACH]
-    try:
-        return bool(loops) and render(argument, loops[-1].scope.names) != render(
-            argument, node.scope.names
-        )
-    except StepError:
-        return True
-
-
-def _follows_a_step(node: Node) -> bool:
-    return any(inner.position and not inner.item for inner in (node, *_ancestors(node)))
-
-
-def _ancestors(node: Node) -> Iterator[Node]:
-    while isinstance(node.parent, Node):
-        node = node.parent
-        yield node
 
 
 # `for_each`: one member for each item, made only when its turn comes.
@@ -94,36 +40,31 @@ class LoopGroup(Group):
     A source may give its items in parts, and the next is read once few of the last are left.
     """
 
-    _replays = False
-    _reading: asyncio.Future[Sequence[Json]] | None = None
-    _read_more: Callable[[], asyncio.Future[Sequence[Json]]] | None = None
+    _recorded: RecordedLoop | None = None
+    _reading: asyncio.Future[Items] | None = None
+    _read_more: Callable[[], asyncio.Future[Items]] | None = None
     _items: Sequence[Json] = ()
     # What `key` calls each item.
     _keys: Sequence[str] = ()
     _remaining = range(0)
     # The earlier winners of a race, which have been made out of turn.
     _made_early: Collection[int] = ()
-    _items_start_from: "StartingPoint | None" = None
 
     def open(self) -> None:
         assert isinstance(self.step.body, Loop)
         self._loop = loop = self.step.body
         self.queue = ReadyQueue(self.step.max_parallel, refill=self._add_next_item)
         self.counter = FailureCounter(self.step, 0)
-        watch = self.context.watch_loop_artifacts
-        if watch and not self.in_loop and any(step.artifacts for step in loop.each.walk()):
-            self._keep_artifacts = watch(self.key, self.scope.files.root)
-        shard_results = self.context.shard_results if loop.sharded else None
-        if shard_results and (recorded := shard_results.loops.get(self.key)) is not None:
-            self._replays = True
-            if ended := shard_results.ends.get(self.key):
-                self.left_out = ended.result.left_out
-            self._plan(recorded)
+        artifacts = self.context.artifacts
+        if artifacts and not self.in_loop and any(step.artifacts for step in loop.each.walk()):
+            self._keep_artifacts = artifacts.watch_loop(self.key, self.scope.files.root)
+
+        self._recorded = self.extensions.division.recorded_loop(loop, self.key)
+        if self._recorded:
+            self.left_out = self._recorded.left_out
+            self._plan(self._recorded.items)
             return
-        self._argument = argument = render(loop.source.argument, self.scope.names)
-        if loop.source.kind is SourceKind.MATRIX:
-            argument = with_needed_axes(self, loop.source.argument, argument)
-        items = self.context.sources(self.scope.files.root, loop.source.kind, argument)
+        items = self.context.read_items(loop.source, self._query())
         if isinstance(items, asyncio.Future):
             self._wait_for(items)
         else:
@@ -137,7 +78,7 @@ class LoopGroup(Group):
         if self._reading or self._read_more:
             self._stop_reading()
             self.is_cut_short = True
-        if not self._replays and self.size is not None:
+        if not self._recorded and self.size is not None:
             self.cancel_remaining(stop)
 
     def cancel_remaining(self, stop: Stop) -> None:
@@ -160,7 +101,20 @@ class LoopGroup(Group):
             )
         super().close()
 
-    def _wait_for(self, reading: asyncio.Future[Sequence[Json]]) -> None:
+    def _query(self) -> ItemQuery:
+        lineage = [self, *_ancestors(self)]
+        outer_loops = [node for node in lineage[1:] if node.kind is Kind.FOR_EACH]
+        return ItemQuery(
+            root=self.scope.files.root,
+            names=self.scope.names,
+            names_outside_loops=outer_loops[-1].scope.names if outer_loops else None,
+            min_items=self._loop.min_items,
+            in_parts=self._loop.can_start_early,
+            is_dry_run=self.context.mode is Mode.DRY,
+            follows_a_step=any(node.position and not node.item for node in lineage),
+        )
+
+    def _wait_for(self, reading: asyncio.Future[Items]) -> None:
         self._reading, self._read_more = reading, None
         self.scheduler.when_done(reading, self._items_read)
 
@@ -176,7 +130,7 @@ class LoopGroup(Group):
         has_started = bool(self._items)
         try:
             items = reading.result()
-            if has_started or isinstance(items, ItemsSoFar):
+            if has_started or items.read_more:
                 self._plan_part(items)
             else:
                 self._plan(self._batched(items))
@@ -188,14 +142,14 @@ class LoopGroup(Group):
                 self.fail_to_start(error.failure)
         self.scheduler.mark_dirty(self)
 
-    def _plan_part(self, part: Sequence[Json]) -> None:
-        """The loader asks for parts only if nothing of the loop depends on its size."""
-        self._count(part)
+    def _plan_part(self, part: Items) -> None:
+        """Adds items to a loop that `can_start_early`."""
+        self._count(part.values)
         items = self._items = self._items if isinstance(self._items, list) else []
         known = len(items)
-        items += part
+        items += part.values
         self._remaining = range(known - len(self._remaining), len(items))
-        if isinstance(part, ItemsSoFar):
+        if part.read_more:
             self._read_more = part.read_more
         else:
             self.size = len(items)
@@ -204,21 +158,18 @@ class LoopGroup(Group):
             self.context.emit(StepsPlanned(now, self.key, self.kind, keys, len(keys), self.in_loop))
 
     def _count(self, items: Sequence[Json]) -> None:
-        if len(items) > self.context.items_left:
+        if len(items) > self.state.items_left:
             message = f"{len(items):,} more items would pass the limit of {MAX_ITEMS:,} in one run"
             raise StepError(Code.TOO_LARGE, message)
-        self.context.items_left -= len(items)
+        self.state.items_left -= len(items)
 
-    def _batched(self, items: Sequence[Json]) -> Sequence[Json]:
+    def _batched(self, read: Items) -> Sequence[Json]:
+        items, self.left_out = read.values, read.left_out
         self._count(items)
-        if isinstance(items, ItemsWithNotice):
-            self.context.emit(Notice(items.notice))
-        if isinstance(items, ItemsOfDiff):
-            self.left_out = items.left_out
-            if names := [f"{path} ({reason})" for path, reason in items.left_out]:
-                self.context.emit(Notice(f"{self.key} leaves out {listing(names, most=100)}"))
-        if not items and self._loop.min_items is None and needs_items(self, self._loop.source):
-            raise no_items_error(self._loop.source.kind, self._argument)
+        if read.notice:
+            self.context.emit(Notice(read.notice))
+        if names := [f"{path} ({reason})" for path, reason in read.left_out or ()]:
+            self.context.emit(Notice(f"{self.key} leaves out {listing(names, most=100)}"))
         if len(items) < (least := self._loop.min_items or 0):
             message = f"it has {plural(len(items), 'item')}, and `min_items` is {least:,}"
             if not items and self.key == self.step.id:
@@ -230,9 +181,7 @@ class LoopGroup(Group):
 
     def choose_items(self) -> Sequence[int]:
         """The positions of the items that this run has: all, or its shard's. Raises StepError."""
-        self._remaining = range(len(self._items))
-        if self._loop.sharded and (shard := self.context.shard):
-            self._remaining = self._remaining[shard.number - 1 :: shard.total]
+        self._remaining = self.extensions.division.share_of(self._loop, len(self._items))
         return self._remaining
 
     def next_position(self) -> int | None:
@@ -243,18 +192,14 @@ class LoopGroup(Group):
 
     def _plan(self, items: Sequence[Json]) -> None:
         self._items = items
-        mine, all_items = self.choose_items(), None
-        if self._loop.sharded and self.context.shard:
-            all_items = (len(items), digest_of(list(items)))
+        mine = self.choose_items()
+        all_items = self.extensions.division.identify_items(self._loop, items)
         self.counter = FailureCounter(self.step, len(items))
         # A dry run checks every item, also past one that has failed.
-        self.counter.fails_fast &= not self.context.is_dry_run
+        self.counter.fails_fast &= self.context.mode is not Mode.DRY
         keys = [item_key(self.key, position) for position in mine]
         if self.step.first:
             self.start_race(len(items), enumerate(keys))
-        if self._loop.each.worktree and self.context.worktrees:
-            files = self.scope.files
-            self._items_start_from = self.context.worktrees.starting_point(self.key, files)
         self.size = len(mine)
         jobs = len(keys) if isinstance(self._loop.each.body, JobSpec) else 0
         planned = StepsPlanned(
@@ -283,8 +228,8 @@ class LoopGroup(Group):
         """Returns whether it was queued. If not, it has ended."""
         node, condition = self.make_item(position), self._loop.each.condition
         try:
-            if self._replays and self.context.shard_results:
-                replay(node, self.context.shard_results.ends)
+            if self._recorded:
+                replay(node, self._recorded.ends)
             elif not condition or condition.expression.holds(node.scope.names):
                 self.queue.add(node)
                 return True
@@ -316,9 +261,7 @@ class LoopGroup(Group):
         key = item_key(self.key, position)
         node = self.scheduler.make_node(self, position, key, self._loop.each, scope, item)
         node.ready_at = self.ready_at if self.launched_at is None else self.launched_at
-        if isinstance(node, Group):
-            self.hand_down(node)
-            node.starting_point = self._items_start_from
+        self.hand_down(node)
         return node
 
     def _cancel_together(self, positions: range, stop: Stop) -> None:
@@ -342,7 +285,13 @@ class LoopGroup(Group):
         )
         self._template_events = [*events, StepEnded(now, template, self.key, None, in_loop=True)]
         records = len(positions) * len(list(template.walk()))
-        as_range = records > self.context.unstarted_records_left
-        self.context.unstarted_records_left -= 0 if as_range else records
+        as_range = records > self.state.unstarted_records_left
+        self.state.unstarted_records_left -= 0 if as_range else records
         self.unstarted = UnstartedItems(template, positions, self._items, as_range)
         self.is_cut_short = True
+
+
+def _ancestors(node: Node) -> Iterator[Node]:
+    while isinstance(node.parent, Node):
+        node = node.parent
+        yield node

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import Notice, StepEnded, StepsPlanned, StepStarted
@@ -31,7 +31,7 @@ from ci_parallel.core.results import (
 from ci_parallel.core.structs import replace
 from ci_parallel.core.units import duration_from, format_duration
 from ci_parallel.core.values import describe
-from ci_parallel.engine.context import EngineContext, KeepArtifacts
+from ci_parallel.engine.context import EngineContext, KeepArtifacts, Mode, RunState
 from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.rules import abort_of_failed, check_assertions, first_match
@@ -126,6 +126,7 @@ class Scheduling(Protocol):
     """The scheduler, as nodes see it. Every `action` runs in one of the scheduler's turns."""
 
     context: EngineContext
+    state: RunState
     jobs: RunningJobs
 
     def post(self, action: Callable[[], None]) -> None: ...
@@ -162,6 +163,18 @@ class Scheduling(Protocol):
         """Has the group's `offer_slot` called when its turn for a free slot comes."""
 
 
+class Placement(NamedTuple):
+    """Where in a run a node is."""
+
+    scheduler: Scheduling
+    parent: Parent | None
+    position: int
+    key: str
+    step: Step
+    scope: Scope
+    item: Item | None = None
+
+
 class Node:
     """One step of a plan, or one item of a loop, in one run.
 
@@ -170,7 +183,6 @@ class Node:
     result to the listeners and to its parent.
     """
 
-    # Defaults at class level, so that making a node sets as few attributes as possible.
     result: Result | None = None
     launched_at: float | None = None
     severity = Severity.ORDINARY
@@ -185,26 +197,14 @@ class Node:
     _save_to: str | None = None
     _keep_artifacts: KeepArtifacts | None = None
 
-    def __init__(
-        self,
-        scheduler: Scheduling,
-        parent: Parent | None,
-        position: int,
-        key: str,
-        step: Step,
-        scope: Scope,
-        item: Item | None = None,
-    ) -> None:
-        self.scheduler = scheduler
-        self.context = scheduler.context
-        self.parent = parent
-        self.position = position
-        self.key = key
-        self.step = step
-        self.kind = step.kind
-        self.scope = scope
-        self.item = item
-        self.ready_at = scheduler.now()
+    def __init__(self, placement: Placement) -> None:
+        self.scheduler, self.parent, self.position, self.key, self.step, self.scope, self.item = (
+            placement
+        )
+        self.context = self.scheduler.context
+        self.state = self.scheduler.state
+        self.kind = self.step.kind
+        self.ready_at = self.scheduler.now()
 
     @property
     def request(self) -> dict[str, Any] | None:
@@ -244,7 +244,7 @@ class Node:
             check_file(self.scope.files.root)
         if step.env:
             env = render(dict(step.env), self.scope.names)
-            self.context.on_variables(env)
+            self.context.masking.add_from(env)
             self.scope = self.scope.with_env(env)
         names = self.scope.names
         self.timeout = _timeout_of(step, names) if step.late_timeout else step.timeout
@@ -265,8 +265,8 @@ class Node:
             self.watch_artifacts(self.scope.files.root, globs)
 
     def watch_artifacts(self, root: Path, globs: list[str]) -> None:
-        if globs and self.context.watch_artifacts:
-            self._keep_artifacts = self.context.watch_artifacts(self.key, root, globs)
+        if globs and self.context.artifacts:
+            self._keep_artifacts = self.context.artifacts.watch(self.key, root, globs)
 
     def mark_started(self) -> None:
         if self.launched_at is None:
@@ -311,7 +311,7 @@ class Node:
         """Raises StepError."""
         if assertions:
             names = with_result(self.scope.names, result) if result else self.scope.names
-            check_assertions(assertions, names, self.context.redact)
+            check_assertions(assertions, names, self.context.masking.redact)
 
     def conclude(self, result: Result, *, acceptable: bool = False) -> None:
         """Save the response and apply the rules, then end.
@@ -319,7 +319,7 @@ class Node:
         `acceptable`: the result is a failure that a matching `continue` rule may accept.
         """
         try:
-            if self.context.is_dry_run and _is_unknown(result):
+            if self.context.mode is Mode.DRY and _is_unknown(result):
                 pass
             elif result.status is Status.COMPLETED or acceptable:
                 result = self._save_and_apply_rules(result)
@@ -334,7 +334,7 @@ class Node:
         self.end(result)
 
     def end(self, result: Result, request: dict[str, Any] | None = None) -> None:
-        if self.context.is_dry_run and _is_unknown(result):
+        if self.context.mode is Mode.DRY and _is_unknown(result):
             result = _as_unknown(result)
         self.result = result
         if self.parent is None:
@@ -396,7 +396,7 @@ class Node:
             self._save(result)
         if not self.step.rules:
             return result
-        self._abort_on_any_shard(result)
+        self._abort_on_other_versions(result)
         rule = first_match(self.step.rules, result, self.scope.names)
         if rule is None:
             return result
@@ -414,10 +414,13 @@ class Node:
         if is_ordinary and (rule := abort_of_failed(self.step.rules, result, self.scope.names)):
             raise self._abort(rule, result)
 
-    def _abort_on_any_shard(self, result: Result) -> None:
+    def other_versions(self, result: Result) -> Iterable[Result]:
+        """As `Division.other_versions`. Only a step with members can have any."""
+        return ()
+
+    def _abort_on_other_versions(self, result: Result) -> None:
         """`merge` keeps one result of a job that every shard ran. The others can still abort."""
-        shards = self.context.shard_results
-        for version in shards.versions_of(result) if shards else ():
+        for version in self.other_versions(result):
             rule = first_match(self.step.rules, version, self.scope.names)
             if rule and rule.aborts:
                 raise self._abort(rule, version)
@@ -433,7 +436,9 @@ class Node:
     def _save(self, result: Result) -> None:
         if self._save_to is not None and response_of(result) is not None:
             files, context = self.scope.files, self.context
-            context.saves.save(files, self._save_to, result, self.is_beside, context.excerpt)
+            self.state.saves.save(
+                files, self._save_to, result, self.is_beside, context.masking.excerpt
+            )
 
     def _dismiss(self, status: Status, **why: Any) -> None:
         self.end(self.make_result(status, members=self._dismiss_members(status, **why), **why))

@@ -7,17 +7,13 @@ from ci_parallel.core.bounds import MAX_REORDERED_ITEMS
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.events import Notice
 from ci_parallel.core.keys import item_key
-from ci_parallel.core.results import Changes, Status, Stop
-from ci_parallel.core.structs import replace
+from ci_parallel.core.results import Status, Stop
 from ci_parallel.core.values import describe, to_text
-from ci_parallel.engine.dependencies import ItemGraph, ItemOrder, positions_by_key
+from ci_parallel.engine.dependencies import ItemGraph, ReadySet, positions_by_key
+from ci_parallel.engine.extensions import Handover
 from ci_parallel.engine.failures import Severity
 from ci_parallel.engine.loops import LoopGroup
 from ci_parallel.engine.node import Node
-from ci_parallel.features.cache.upstream import following, passed_on_by_item
-from ci_parallel.features.shards.timings import pack
-from ci_parallel.features.worktrees.apply_step import leaves_patches, patches_in
-from ci_parallel.plan.jobs import Upstream
 from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.template import render_list
 
@@ -27,32 +23,30 @@ T = TypeVar("T")
 class OrderedLoopGroup(LoopGroup):
     """With no `after` and no timings for its items, they start in input order."""
 
-    _order: ItemOrder | None = None
+    _order: ReadySet | None = None
+    _handovers: Sequence[Handover] = ()
     _graph: ItemGraph | None = None
 
     def choose_items(self) -> Sequence[int]:
-        if self._replays:
+        if self._recorded:
             return super().choose_items()
-        loop, shard = self._loop, self.context.shard if self._loop.sharded else None
+        loop = self._loop
         if loop.key:
             self._keys = self._for_each_item("key", self._key_of)
             positions_by_key(self._keys)
         if loop.after is not None:
-            self._graph = self._build_graph()
+            self._graph = graph = self._build_graph()
+            self._handovers = [make(loop, graph) for make in self.extensions.item_handovers]
         durations = self._durations()
         if not (durations or self._graph):
             return super().choose_items()
+
         mine: Sequence[int] = range(len(self._items))
-        if shard and durations:
-            shares = pack(durations, shard.total)
-            mine = shares[shard.number - 1] if shard.number <= len(shares) else ()
+        if durations:
+            mine = self.extensions.division.balanced_share_of(loop, durations)
         weights = self._graph.longest_paths(durations) if self._graph and durations else durations
-        self._order = ItemOrder(mine, weights, self._graph)
+        self._order = ReadySet(mine, self._graph, weights)
         self._ready_at: dict[int, float] = {}
-        self._cache_keys: dict[int, Upstream] = {}
-        # By position: the patches of an item that has passed, and of all that it is after.
-        self._patches: dict[int, dict[str, Changes]] = {}
-        self._passes_patches = bool(self._graph) and leaves_patches(loop.each)
         return mine
 
     def release_members(self) -> None:
@@ -74,10 +68,8 @@ class OrderedLoopGroup(LoopGroup):
         node = super().make_item(position)
         if self._graph:
             node.ready_at = self._ready_at.pop(position, node.ready_at)
-            if patches := self._earlier_patches(position):
-                node.scope = replace(node.scope, earlier_patches=patches)
-            if keys := self._upstream_keys(position):
-                node.scope = following(node.scope, keys)
+        for handover in self._handovers:
+            node.scope = handover.scope_for(node.scope, position)
         return node
 
     def member_fails(self, position: int, key: str, severity: Severity) -> None:
@@ -92,28 +84,10 @@ class OrderedLoopGroup(LoopGroup):
         if self._order and result.status is Status.FAILED:
             self._order.failed(position)
         elif self._order and result.status is not Status.CANCELLED:
-            self._ready_at |= dict.fromkeys(self._order.passed(position), self.scheduler.now())
-            if self._passes_patches:
-                self._patches[position] = self._earlier_patches(position) | patches_in(result)
-            if self._graph and self.context.has_cache:
-                self._note_cache_key(node)
+            self._ready_at |= dict.fromkeys(self._order.release(position), self.scheduler.now())
+            for handover in self._handovers:
+                handover.add(node)
         super().member_ended(node)
-
-    def _earlier_patches(self, position: int) -> dict[str, Changes]:
-        assert self._graph
-        patches = dict(self.scope.earlier_patches)
-        for earlier in self._graph.waits[position]:
-            patches |= self._patches.get(earlier, {})
-        return patches
-
-    def _note_cache_key(self, node: Node) -> None:
-        if key := passed_on_by_item(node, self._upstream_keys(node.position).values()):
-            self._cache_keys[node.position] = key
-
-    def _upstream_keys(self, position: int) -> dict[str, Upstream]:
-        assert self._graph
-        known = filter(self._cache_keys.__contains__, self._graph.waits[position])
-        return {self._graph.keys[at]: self._cache_keys[at] for at in known}
 
     def _for_each_item(self, setting: str, evaluate: Callable[[Names], T]) -> list[T]:
         values = []
@@ -146,7 +120,7 @@ class OrderedLoopGroup(LoopGroup):
 
     def _durations(self) -> list[int] | None:
         """A race has none, since its order is the plan's order of preference."""
-        timings = self.context.timings
+        timings = self.extensions.durations
         if not timings or not timings.has_loop(self.key) or self.step.first:
             return None
         if len(self._items) > MAX_REORDERED_ITEMS:

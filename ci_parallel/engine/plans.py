@@ -9,10 +9,10 @@ from ci_parallel.core.merging import as_stored, output_of, value_of
 from ci_parallel.core.results import INPUTS_FROM_VARIABLES, AttemptOutput, Kind, Result, Status
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.engine.limits import Limiter, meter_for
+from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.lists import ListGroup
 from ci_parallel.plan.jobs import Limit
-from ci_parallel.plan.steps import Plan, SubPlan
+from ci_parallel.plan.steps import Budget, Plan, SubPlan
 from ci_parallel.plan.variables import inputs_from_variables
 from ci_parallel.templates.expressions import EvaluationError
 from ci_parallel.templates.lookup import Missing, MissingKey
@@ -75,7 +75,7 @@ class PlanGroup(ListGroup):
             self.step.body.check_unchanged()
         plan, outer = self.plan, self.scope.names
         inputs = {**plan.input_defaults, **render(dict(self.step.body.inputs), outer)}
-        self.context.on_variables(inputs)
+        self.context.masking.add_from(inputs)
         names = {
             **self.context.names,
             "env": outer["env"],
@@ -87,17 +87,27 @@ class PlanGroup(ListGroup):
         }
         scope = replace(self.scope, names=names, conversations={})
         env = render(dict(plan.env), names)
-        self.context.on_variables(env)
+        self.context.masking.add_from(env)
         scope = scope.with_env(env)
         if plan.working_directory:
             scope = replace(scope, directory=plan.working_directory.text(scope.names))
         declared = {runner.name: scope.names for runner in plan.runners}
         self.scope = replace(scope, runner_names={**scope.runner_names, **declared})
         if plan.budget:
-            self.budgets += (meter_for(plan.budget, self.key, self.step, self.context),)
+            self.budgets += (self._meter_for(plan.budget),)
         if plan.max_jobs and self.parent:
             self.limiters += (Limiter(Limit(self.key, plan.max_jobs), self.scheduler.later),)
         super().open()
+
+    def _meter_for(self, budget: Budget) -> BudgetMeter:
+        """Shards divide a budget that is around a sharded loop, and `merge` gets what they left."""
+        division = self.extensions.division
+        meter = BudgetMeter(budget, division.budget_shares(self.step))
+        # A resumed run starts with the whole budget, or a merge could never get past it.
+        if not self.context.completed_before:
+            for usage in division.spent_elsewhere(self.key):
+                meter.charge(usage)
+        return meter
 
     def merged_output(self, members: Sequence[Result]) -> AttemptOutput:
         outputs: dict[str, Json] = {}

@@ -4,15 +4,14 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
-from functools import partial
 from typing import Any, TypeVar
 
 from ci_parallel.core.bounds import MAX_NESTED_ROUNDS, MAX_ROUNDS
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError, split_hint
-from ci_parallel.core.events import Notice, StepsPlanned
-from ci_parallel.core.files import FILES, Files
+from ci_parallel.core.events import StepsPlanned
+from ci_parallel.core.files import Files
 from ci_parallel.core.keys import round_key
-from ci_parallel.core.results import Changes, Kind, Result, Status, Stop
+from ci_parallel.core.results import Kind, Result, Status, Stop
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import Text
 from ci_parallel.core.usage import total_usage
@@ -21,14 +20,10 @@ from ci_parallel.engine.failures import FailureCounter, Severity
 from ci_parallel.engine.group import Group
 from ci_parallel.engine.node import Node
 from ci_parallel.engine.ready_queue import ReadyQueue
-from ci_parallel.engine.replay import replay
-from ci_parallel.engine.rules import check_assertions, is_true, reads_changes, why_false
-from ci_parallel.features.resume.answers import StoredStep
-from ci_parallel.features.worktrees.contract import Worktree
+from ci_parallel.engine.rules import check_assertions, is_true, why_false
 from ci_parallel.plan.jobs import Scope
-from ci_parallel.plan.steps import Assertion, Data, JobSpec, Loop, Step, WorktreeSpec
+from ci_parallel.plan.steps import Assertion, JobSpec, Loop, Step
 from ci_parallel.templates.lookup import Missing, Names, View, missing_key
-from ci_parallel.templates.template import render_list
 from ci_parallel.templates.views import ResultView, with_result
 
 T = TypeVar("T")
@@ -156,16 +151,6 @@ class DrivenGroup(Group):
         self.finish()
 
 
-def scope_in(worktree: Worktree, scope: Scope) -> Scope:
-    """The scope, with the worktree as its workspace."""
-    github = {**scope.names["github"], "workspace": worktree.env["GITHUB_WORKSPACE"]}
-    names = {**scope.names, FILES: worktree.files, "github": github}
-    env = dict(worktree.env)
-    if "PYTHONPATH" in env and scope.env.get("PYTHONPATH") and not scope.in_worktree:
-        env["PYTHONPATH"] = f"{scope.env['PYTHONPATH']}:{env['PYTHONPATH']}"
-    return replace(scope, names=names, in_worktree=True, earlier_patches={}).with_env(env)
-
-
 # `round`, as templates see it.
 
 
@@ -226,17 +211,13 @@ def _end_of(text: Text) -> str:
 
 
 class RoundsGroup(DrivenGroup):
-    """Each round is a node of its own, which applies the step's settings, schema and rules.
+    """A step with `rounds`. Each round is a node that applies the step's settings and rules.
 
-    This node adds the worktree and `until`. Its result is its last round's, under its own key.
+    This node adds `until`. Its result is its last round's, under its own key.
     """
 
-    _worktree: Worktree | None = None
-    _stored: StoredStep | None = None
-    _fingerprint: str | None = None
-    _changes: Changes | None = None
     # The latest round, with this node's verdict on it.
-    _latest: Result | None = None
+    latest: Result | None = None
 
     def enter(self) -> None:
         self._most = _count_of_rounds(self)
@@ -260,44 +241,21 @@ class RoundsGroup(DrivenGroup):
             )
 
     async def drive(self) -> None:
-        spec = self.step.worktree
-        if spec is None:
-            await self._run_rounds(self.scope)
-            return
-        assert self.context.worktrees
-        start = self.starting_point or self.context.worktrees.starting_point(
-            self.key, self.scope.files
-        )
-        look_up = partial(start.look_up, self.key, self.step, self.scope)
-        self._fingerprint, self._stored = await self.unless_stopped(look_up)
-        if self._stored:
-            return
-        self._allow = None if spec.allow is None else _globs(spec.allow, self.scope.names)
-        self._deny = _globs(spec.deny, self.scope.names)
-        self._worktree = await self.unless_stopped(
-            partial(start.check_out, spec, self.scope.earlier_patches)
-        )
-        try:
-            await self._run_rounds(scope_in(self._worktree, self.scope))
-        finally:
-            await self._worktree.remove()
-        if self._latest and self._latest.status is Status.FAILED:
-            start.failed([*(self._allow or ()), *(self._changes.files if self._changes else ())])
+        await self.run_rounds(self.scope)
 
-    async def _run_rounds(self, scope: Scope) -> None:
-        # These cannot be checked before the round has ended, and its patch is made.
-        own = tuple(filter(reads_changes, self.step.assertions)) if self._worktree else ()
-        inner = tuple(one for one in self.step.assertions if one not in own)
+    async def run_rounds(self, scope: Scope, own: tuple[Assertion, ...] = ()) -> None:
+        """`own` are the assertions that `judge` checks, in place of the round itself."""
+        inner = tuple(assertion for assertion in self.step.assertions if assertion not in own)
         step = replace(self.step, rounds=None, worktree=None, assertions=inner)
         for index in range(self._most):
             scope = self._with_round(scope, index)
             node = await self.run_round(step, scope)
             assert node.result
             self.exports, self.severity = node.exports, node.severity
-            self._latest = result = replace(node.result, rounds=index + 1, tolerated=False)
+            self.latest = result = replace(node.result, rounds=index + 1, tolerated=False)
             if result.status is Status.CANCELLED:
                 return
-            self._latest = result = await self._judge(result, own, scope.names)
+            self.latest = result = await self.judge(result, own, scope.names)
             self.conversations = {**self.conversations, **node.conversations}
             if result.status is Status.COMPLETED or self.severity is not Severity.ORDINARY:
                 return
@@ -308,44 +266,26 @@ class RoundsGroup(DrivenGroup):
             )
 
     def _with_round(self, scope: Scope, index: int) -> Scope:
-        # A loop with `as: round` keeps its name.
-        is_taken = "round" in scope.names and not isinstance(scope.names["round"], RoundView)
-        if is_taken or self.step.rounds is None:
+        if self.step.rounds is None:
             return scope
-        view = RoundView(index, self._latest, scope.files, self.context.redact)
+        view = RoundView(index, self.latest, scope.files, self.context.masking.redact)
         feedback = (*scope.feedback, view.feedback) if index else scope.feedback
         return replace(scope, names={**scope.names, "round": view}, feedback=feedback)
 
-    async def _judge(
+    async def judge(
         self, result: Result, assertions: tuple[Assertion, ...], names: Names
     ) -> Result:
-        """The round with its changes. It has failed if those are refused, or `until` is false."""
-        failure = None
-        if self._worktree and self.step.worktree:
-            failure = await self._collect(self._worktree, self.step.worktree)
-            result = replace(result, changes=self._changes)
+        """The round's result, which has failed if an assertion or `until` is false."""
         if result.status is not Status.COMPLETED:
             return result
-        failure = failure or self._false_condition(result, assertions, names)
-        return _failed(result, failure) if failure else result
-
-    async def _collect(self, worktree: Worktree, spec: WorktreeSpec) -> Failure | None:
-        changes, refusal = await worktree.collect(self.key, self._allow, self._deny)
-        self._changes = self._after_earlier(changes)
-        if refusal:
-            return Failure(Code.PATCH_REFUSED, refusal)
-        if spec.require_changes and not self._changes.files and self.context.is_real:
-            return Failure(Code.NO_CHANGES, "no file has changed")
-        return None
-
-    def _after_earlier(self, changes: Changes) -> Changes:
-        return replace(changes, after=tuple(self.scope.earlier_patches))
+        failure = self._false_condition(result, assertions, names)
+        return as_failed(result, failure) if failure else result
 
     def _false_condition(
         self, result: Result, assertions: tuple[Assertion, ...], names: Names
     ) -> Failure | None:
         """Raises StepError if one cannot be evaluated, since another round would not help."""
-        names, redact = with_result(names, result), self.context.redact
+        names, redact = with_result(names, result), self.context.masking.redact
         try:
             check_assertions(assertions, names, redact)
         except StepError as error:
@@ -366,33 +306,22 @@ class RoundsGroup(DrivenGroup):
             self.parent.member_fails(self.position, self.key, node.severity)
 
     def finish(self) -> None:
-        if self._stored:
-            if self._stored.artifacts:
-                self.watch_artifacts(self._stored.artifacts, ["**"])
-            elif any(step.artifacts for step in self.step.walk()):
-                message = f"{self.key} is reused, and no artifacts were stored with it"
-                self.context.emit(Notice(message, is_warning=True))
-            ended = self._stored.ends[self.key]
-            assert ended.result.changes
-            changes = self._after_earlier(ended.result.changes)
-            result = replace(ended.result, item=self.item, name=self._name, changes=changes)
-            replay(self, {**self._stored.ends, self.key: replace(ended, result=result)})
-        elif self.was_stopped:
+        if self.was_stopped:
             assert self.halt
             members = self._dismiss_members(Status.CANCELLED, error=self.halt.error, stop=self.halt)
             cancelled = self.make_result(
                 Status.CANCELLED, members=members, error=self.halt.error, stop=self.halt
             )
-            self.end(self._with_totals(cancelled))
-        elif self._latest is None:
+            self.end(self.with_totals(cancelled))
+        elif self.latest is None:
             assert self.error
             self.fail_to_start(self.error.failure)
         else:
-            self._end_with(self._latest)
+            self._end_with(self.latest)
 
     def _end_with(self, result: Result) -> None:
         if self.error and self.severity is Severity.ORDINARY:
-            result = _failed(result, self.error.failure)
+            result = as_failed(result, self.error.failure)
         result = replace(
             result,
             key=self.key,
@@ -403,24 +332,21 @@ class RoundsGroup(DrivenGroup):
         )
         if result.status is Status.FAILED:
             result = self._apply_own_tolerance(result)
-        if result.status is Status.COMPLETED and self._changes and self.context.is_real:
-            self._changes = replace(self._changes, fingerprint=self._fingerprint)
         if not (isinstance(self.step.body, JobSpec) and self.step.body.shares_conversation):
             self.conversations = {}
-        self.end(self._with_totals(result))
+        self.end(self.with_totals(result))
 
-    def _with_totals(self, result: Result) -> Result:
+    def with_totals(self, result: Result) -> Result:
         rounds = self.round_results
         return replace(
             result,
             rounds=len(rounds),
             round_results=rounds,
             usage=total_usage([one.usage for one in rounds]),
-            changes=self._changes,
         )
 
 
-def _failed(result: Result, error: Failure) -> Result:
+def as_failed(result: Result, error: Failure) -> Result:
     return replace(result, status=Status.FAILED, error=error, has_own_error=not result.is_job)
 
 
@@ -443,7 +369,3 @@ def _most_rounds_within(step: Step) -> int:
         own = inner.rounds.most if inner.rounds and isinstance(inner.rounds.most, int) else 1
         most = max(most, own * _most_rounds_within(inner))
     return most
-
-
-def _globs(data: Data, names: Names) -> list[str]:
-    return list(map(to_text, render_list(data, names)))

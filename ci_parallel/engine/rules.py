@@ -175,7 +175,3 @@ def _shown(value: Json, redact: Redact) -> str:
     text = redact(to_text(value))
     text = text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}…"
     return repr(text) if isinstance(value, str) else text
-
-
-def reads_changes(assertion: Assertion) -> bool:
-    return any("changes" in path[1:3] for path in assertion.expression.paths)

@@ -2,61 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
-from functools import partial
 from typing import Any, Protocol
 
 from ci_parallel.core.errors import Failure, StepError
 from ci_parallel.engine.limits import Later, Limiter, RunnerHealth
 from ci_parallel.plan.jobs import Limit
-
-# The timeouts of the running attempts.
-#
-# Attempts with the same timeout run out in the order of their starts, so they can share one timer.
-# A timer for each would be among the largest costs of a quick request.
-
-
-class Timed(Protocol):
-    def time_out(self, seconds: float) -> None: ...
-
-
-class Deadlines:
-    def __init__(self, later: Later, clock: Callable[[], float]) -> None:
-        self._later = later
-        self._clock = clock
-        # By timeout: the jobs with their deadlines, the earliest first, and the one timer.
-        self._queues: dict[float, dict[Timed, float]] = {}
-        self._timers: dict[float, asyncio.TimerHandle] = {}
-
-    def add(self, job: Timed, seconds: float) -> None:
-        deadline = self._clock() + seconds
-        if seconds not in self._queues:
-            self._queues[seconds] = {}
-            self._set_timer(seconds, deadline)
-        self._queues[seconds][job] = deadline
-
-    def remove(self, job: Timed, seconds: float) -> None:
-        queue = self._queues.get(seconds)
-        if queue and queue.pop(job, None) is not None and not queue:
-            del self._queues[seconds]
-            self._timers.pop(seconds).cancel()
-
-    def _set_timer(self, seconds: float, deadline: float) -> None:
-        expire = partial(self._expire, seconds, deadline)
-        self._timers[seconds] = self._later(max(0, deadline - self._clock()), expire)
-
-    def _expire(self, seconds: float, due_at: float) -> None:
-        """The job that the timer was set for may have ended since."""
-        due_at = max(due_at, self._clock())
-        for job, deadline in list(self._queues.get(seconds, {}).items()):
-            if deadline > due_at:
-                self._timers[seconds].cancel()
-                self._set_timer(seconds, deadline)
-                return
-            self.remove(job, seconds)
-            job.time_out(seconds)
-
-
-# The jobs that have started and not yet ended, and the limiters that they share.
 
 
 class StartedJob(Protocol):
@@ -78,7 +28,6 @@ class RunningJobs:
         self, slots: int, post: Callable[[Callable[[], None]], None], later: Later
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self.deadlines = Deadlines(later, self._loop.time)
         self._slots = slots
         self._post = post
         self._later = later
@@ -88,7 +37,6 @@ class RunningJobs:
         # Tasks that hold no slot: those of groups that work in steps of their own.
         self._drivers: set[asyncio.Task[None]] = set()
         self._limiters: dict[Limit, Limiter] = {}
-        self._limiter_sets: dict[tuple[Limit, ...], tuple[Limiter, ...]] = {}
         self._health: dict[tuple[Limit, ...], RunnerHealth] = {}
 
     @property
@@ -130,13 +78,10 @@ class RunningJobs:
         return False
 
     def limiters_for(self, limits: tuple[Limit, ...]) -> tuple[Limiter, ...]:
-        if (known := self._limiter_sets.get(limits)) is not None:
-            return known
         for limit in limits:
             if limit not in self._limiters:
                 self._limiters[limit] = Limiter(limit, self._later)
-        known = self._limiter_sets[limits] = tuple([self._limiters[limit] for limit in limits])
-        return known
+        return tuple(self._limiters[limit] for limit in limits)
 
     def health_of(self, limits: tuple[Limit, ...]) -> "RunnerHealth":
 

@@ -21,30 +21,31 @@ from ci_parallel.core.results import (
 )
 from ci_parallel.core.usage import Spending, Usage, total_usage
 from ci_parallel.core.values import listing, plural
-from ci_parallel.engine.context import EngineContext
+from ci_parallel.engine.context import EngineContext, RunState
+from ci_parallel.engine.extensions import Extensions, NodeType
 from ci_parallel.engine.group import GateNode
 from ci_parallel.engine.job import JobNode
 from ci_parallel.engine.joins import JoinNode
 from ci_parallel.engine.lists import ListGroup
 from ci_parallel.engine.loops import LoopGroup
-from ci_parallel.engine.node import Node, Offer, Parent
+from ci_parallel.engine.node import Node, Offer, Parent, Placement
 from ci_parallel.engine.ordered_loops import OrderedLoopGroup
 from ci_parallel.engine.plans import PlanGroup
 from ci_parallel.engine.rounds import RoundsGroup
 from ci_parallel.engine.running import RunningJobs
-from ci_parallel.features.worktrees.apply_step import ApplyGroup
 from ci_parallel.plan.jobs import Scope
-from ci_parallel.plan.steps import Apply, Gate, JobSpec, Join, Loop, Members, Plan, Step, SubPlan
+from ci_parallel.plan.steps import Gate, JobSpec, Join, Loop, Members, Plan, Step, SubPlan
 
 # A million items that are skipped or rejected never wait for anything. This is how many seconds
 # they may keep the event loop from its signals and timers.
 _LONGEST_TURN = 0.02
 
-_NODE_TYPES: dict[type, type[Node]] = {
-    JobSpec: JobNode,
+_NODE_TYPES: dict[type, NodeType] = {
     Members: ListGroup,
     SubPlan: PlanGroup,
     Join: JoinNode,
+    Gate: GateNode,
+    Loop: LoopGroup,
 }
 
 
@@ -52,9 +53,13 @@ _NODE_TYPES: dict[type, type[Node]] = {
 
 
 def outcome_of(
-    root: Result, exports: tuple[Export, ...], stops: Sequence[Stop], context: EngineContext
+    root: Result,
+    exports: tuple[Export, ...],
+    stops: Sequence[Stop],
+    state: RunState,
+    excerpt: Excerpt,
 ) -> Outcome:
-    spent = Spending(total_usage(context.usages) or Usage(), context.has_unpriced)
+    spent = Spending(total_usage(state.usages) or Usage(), state.has_unpriced)
     results = list(root.walk())
     jobs = root.count_jobs()
     counts = {str(status): jobs[status] for status in Status}
@@ -64,10 +69,10 @@ def outcome_of(
     if signal:
         status, error = Status.CANCELLED, Failure(Code.CANCELLED, f"stopped by {signal.by}")
     elif root.error:
-        status, error = Status.FAILED, _why_it_failed(root, root.error, failures, context.excerpt)
+        status, error = Status.FAILED, _why_it_failed(root, root.error, failures, excerpt)
     else:
         status, error = Status.COMPLETED, None
-    error = _naming_cut_off(error, root, set(context.cut_off))
+    error = _naming_cut_off(error, root, set(state.cut_off))
     outputs = root.last_attempt.output if root.last_attempt else {}
     usage = root.usage or Usage()
     return Outcome(
@@ -141,24 +146,6 @@ def _why_it_failed(
 # The loop that drives a run.
 
 
-def _node_type(step: Step, *, has_timings: bool) -> type[Node]:
-    """The less common ones are imported only by a plan that has them."""
-    body = step.body
-    if step.has_rounds:
-        return RoundsGroup
-    if node_type := _NODE_TYPES.get(type(body)):
-        return node_type
-    if type(body) is Gate:
-        return GateNode
-    if type(body) is Apply:
-        return ApplyGroup
-    assert type(body) is Loop
-    if body.key or body.after is not None or has_timings:
-        return OrderedLoopGroup
-
-    return LoopGroup
-
-
 class Scheduler:
     """Runs one plan. All the state of the run changes inside `run`, one action at a time.
 
@@ -167,8 +154,10 @@ class Scheduler:
     no job starts after a failure that should have prevented it.
     """
 
-    def __init__(self, plan: Plan, context: EngineContext) -> None:
+    def __init__(self, plan: Plan, context: EngineContext, extensions: Extensions) -> None:
         self.context = context
+        self.state = RunState()
+        self._extensions = extensions
         self.jobs = RunningJobs(plan.max_jobs or 1, self.post, self.later)
         self._loop = asyncio.get_running_loop()
         self._inbox: deque[Callable[[], None]] = deque()
@@ -181,7 +170,9 @@ class Scheduler:
 
         body = SubPlan(plan, context.names["inputs"])
         step = Step("", body, timeout=plan.timeout, failure_mode=plan.failure_mode)
-        self._root = PlanGroup(self, None, 0, "", step, Scope(dict(context.names)))
+        self._root = PlanGroup(
+            Placement(self, None, 0, "", step, Scope(dict(context.names))), extensions
+        )
 
     async def run(self) -> Outcome:
         """To stop it, call `stop`. Cancelling this coroutine ends the jobs but gives no outcome."""
@@ -196,7 +187,11 @@ class Scheduler:
                 self._admit()
                 if self._root.result:
                     return outcome_of(
-                        self._root.result, self._root.exports, self._stops, self.context
+                        self._root.result,
+                        self._root.exports,
+                        self._stops,
+                        self.state,
+                        self.context.masking.excerpt,
                     )
                 if self.is_turn_over:
                     await asyncio.sleep(0)
@@ -245,8 +240,18 @@ class Scheduler:
     def make_node(
         self, parent: Parent, position: int, key: str, step: Step, scope: Scope, item: Item | None
     ) -> Node:
-        node_type = _node_type(step, has_timings=bool(self.context.timings))
-        return node_type(self, parent, position, key, step, scope, item)
+        placement = Placement(self, parent, position, key, step, scope, item)
+        extensions, body = self._extensions, step.body
+        for node_type_of in extensions.node_types:
+            if node_type := node_type_of(step):
+                return node_type(placement, extensions)
+        if step.rounds:
+            return RoundsGroup(placement, extensions)
+        if isinstance(body, JobSpec):
+            return JobNode(placement)
+        if isinstance(body, Loop) and (body.key or body.after is not None or extensions.durations):
+            return OrderedLoopGroup(placement, extensions)
+        return _NODE_TYPES[type(body)](placement, extensions)
 
     def mark_dirty(self, group: Parent) -> None:
         self._dirty[group] = None

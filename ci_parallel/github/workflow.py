@@ -71,18 +71,17 @@ def outputs_of(
             )
         return dumps(kept).decode()
 
-    overridable = _overridable(outcome.spent, outcome.reused_count, listed("flaky", outcome.flaky))
-    taken = {name.lower() for name in outcome.outputs}
     values = pieces_of_values(outcome.steps, encoder, by_id=True, is_data=True)
     outputs = {
-        # A plan may have outputs of these names, and then those win.
-        **{name: text for name, text in overridable.items() if name not in taken},
         **{name: text for name, text in _own_outputs(outcome, encoder).items() if _fits(text)},
         **_common(outcome.status, outcome.error, outcome.counts, outcome.total, places),
         "results": bounded("results", values),
         "outputs": bounded(
             "outputs", [encoder.encode_data(_without_secrets(outcome.outputs, encoder))]
         ),
+        "spent": dumps(outcome.spent.figures).decode(),
+        "reused-count": str(outcome.reused_count),
+        "flaky": listed("flaky", outcome.flaky),
         "failed": listed("failed", [failure.result.key for failure in outcome.failures]),
     }
     return outputs, warnings
@@ -93,7 +92,9 @@ def outputs_of_no_run(status: Status, code: Code) -> dict[str, str]:
     common = _common(status, Failure(code, ""), counts, Spending(), Places())
     return {
         **common,
-        **_overridable(Spending(), 0, "[]"),
+        "spent": dumps(Spending().figures).decode(),
+        "reused-count": "0",
+        "flaky": "[]",
         "results": "{}",
         "outputs": "{}",
         "failed": "[]",
@@ -134,14 +135,6 @@ def _without_secrets(outputs: Mapping[str, Json], encoder: RecordEncoder) -> dic
 
 def _fits(text: str) -> bool:
     return len(text.encode(errors="replace")) <= LARGEST_OUTPUT
-
-
-def _overridable(spent: Spending, reused_count: int, flaky: str) -> dict[str, str]:
-    return {
-        "spent": dumps(spent.figures).decode(),
-        "reused-count": str(reused_count),
-        "flaky": flaky,
-    }
 
 
 def _common(

@@ -6,15 +6,17 @@ from typing import Any
 
 from msgspec import Struct
 
+from ci_parallel.core.errors import StepError
 from ci_parallel.core.events import Notice
+from ci_parallel.core.globs import WITHIN_HINT, why_not_within
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json
 from ci_parallel.loader.checker import WORKFLOW_EXPRESSION
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.diagnostics import Span
-from ci_parallel.loader.document import Map, Seq, bare
+from ci_parallel.loader.document import Map, Seq, bare, is_template
 from ci_parallel.loader.format import ASSERTION, RULE
-from ci_parallel.plan.steps import Assertion, Join, Loop, Pattern, Rounds, Rule, Step
+from ci_parallel.plan.steps import Assertion, Data, Join, Loop, Pattern, Rounds, Rule, Step
 from ci_parallel.templates.expressions import DottedName, split_path
 from ci_parallel.templates.strictness import FIELD_VALUES, why_never
 from ci_parallel.templates.template import TemplateSyntaxError, parse_template
@@ -72,9 +74,7 @@ def build_assertions(
 def within_rounds(section: Map, context: BuildContext) -> BuildContext:
     """The context of what each round runs."""
     if section.was_given("rounds"):
-        visible = context.visible
-        has_rounds = visible.has_rounds or "round" not in visible.names
-        context = replace(context, visible=replace(visible.adding("round"), has_rounds=has_rounds))
+        context = replace(context, visible=context.visible.adding("round"))
         context = context.inheriting(in_rounds=True)
     return (
         context.inheriting(in_worktree=True)
@@ -267,3 +267,19 @@ def _strings(value: Any, span: Span) -> Iterator[tuple[str, Span]]:
             yield from _strings(inner, where)
     elif isinstance(value, str):
         yield value, span
+
+
+def build_paths_within(parent: Map, key: str, context: BuildContext) -> Data:
+    """A path with a template in it is checked once that has a value."""
+    if key not in parent:
+        return ()
+
+    for path, span in parent.entries(key):
+        try:
+            problem = None if is_template(path) else why_not_within(path)
+        except StepError as error:
+            context.diagnostics.add(span, str(error), "write fewer braces")
+            continue
+        if problem:
+            context.diagnostics.add(span, f"`{key}` cannot take '{path}': {problem}", WITHIN_HINT)
+    return context.templates().listed(parent, key)

@@ -1,26 +1,60 @@
 """What the parts of the loader share: one load's state, and what a step inherits."""
 
-from collections.abc import Callable, Mapping
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
 from ci_parallel.core.events import Notice
 from ci_parallel.core.results import Display
-from ci_parallel.core.shapes import RunnerType
+from ci_parallel.core.shapes import LIMIT, RunnerType
 from ci_parallel.core.structs import replace
+from ci_parallel.core.values import Json, one_of
 from ci_parallel.loader.checker import Checker
 from ci_parallel.loader.diagnostics import Diagnostics, Span
+from ci_parallel.loader.document import Map
+from ci_parallel.loader.format import canonical, runner_shape
 from ci_parallel.loader.references import TemplateChecker, VisibleNames
 from ci_parallel.loader.settings import Overrides
-from ci_parallel.plan.steps import FailureMode
+from ci_parallel.plan.items import ItemSource
+from ci_parallel.plan.steps import Body, FailureMode, JobSpec, RunnerSpec, Step, SubPlan
 from ci_parallel.templates.expressions import DottedName
 
-if TYPE_CHECKING:
-    from ci_parallel.loader.document import Map
-    from ci_parallel.loader.runners import RunnerDeclaration
-    from ci_parallel.plan.steps import SubPlan
+
+class Builders(Struct, frozen=True):
+    """How the keys of features are loaded. `run/features.py` fills this in.
+
+    Each function is given the checked mapping of a step, and reports mistakes as diagnostics.
+    """
+
+    # By the key that gives a step its kind, such as `apply`.
+    bodies: Mapping[str, Callable[[Map, BuildContext], Body | None]]
+    # Each adds its keys to a job that has been built.
+    job_keys: Sequence[Callable[[JobSpec, Map, BuildContext], JobSpec]]
+    # The same for a step of any kind. The first context is that within the step's rounds.
+    step_keys: Sequence[Callable[[Step, Map, BuildContext, BuildContext], Step]]
+    # Reads the `for_each` of a loop.
+    item_source: Callable[[Map, BuildContext], ItemSource]
+    # By name: the schemas that `output_schema` may name.
+    schemas: Mapping[str, Json]
+
+
+class StepReads(Struct, eq=False):
+    """What one step reads, gathered while it is being built."""
+
+    outer: StepReads | None = None
+    # The names in its templates and in those of the steps within it, in order.
+    names: list[DottedName] = field(default_factory=list)
+    # For each of its own prompt files and schema files, a check that the file has not changed.
+    file_checks: list[Callable[[Path], None]] = field(default_factory=list)
+
+    def add_names(self, names: Sequence[DottedName]) -> None:
+        self.names += names
+        if self.outer:
+            self.outer.add_names(names)
 
 
 class LoadState(Struct, eq=False):
@@ -28,23 +62,65 @@ class LoadState(Struct, eq=False):
     checker: Checker
     overrides: Overrides
     runner_types: Mapping[str, RunnerType]
+    builders: Builders
     workspace: Path
-    sub_plan: "Callable[[Map, BuildContext], SubPlan | None]"
+    sub_plan: Callable[[Map, BuildContext], SubPlan | None]
     notices: list[Notice] = field(default_factory=list)
-    # For the prompt files and schema files of the steps that are being built.
-    file_checks: list[Callable[[Path], None]] = field(default_factory=list)
-    # Every name that the templates so far have read, in order.
-    reads: list[DottedName] = field(default_factory=list)
     # The largest max_parallel that any step asks for.
     widest: int = 0
     # The plan itself came from stdin.
     is_stdin_used: bool = False
 
-    def take_file_checks(self, start: int) -> tuple[Callable[[Path], None], ...]:
-        """Those of one step, since its members have taken theirs."""
-        checks = tuple(self.file_checks[start:])
-        del self.file_checks[start:]
-        return checks
+
+class RunnerDeclaration:
+    """One runner. A profile's has its templates checked only if the plan uses it."""
+
+    def __init__(self, name: str, parent: Map, state: LoadState, visible: VisibleNames) -> None:
+        self.name = name
+        self.is_used = False
+        self.kind: RunnerType | None = None
+        self.section = Map(parent.spans[name])
+        self._templates = TemplateChecker(state.diagnostics, visible)
+        self._late: dict[str, tuple[str, object]] = {}
+        given = parent[name]
+        type_name = given.get("type") if isinstance(given, Map) else None
+        if not isinstance(type_name, str) or type_name not in state.runner_types:
+            span = given.spans["type"] if type_name else parent.key_spans[name]
+            message = (
+                f"unknown runner type '{type_name}'" if type_name else f"'{name}' needs a `type`"
+            )
+            state.diagnostics.add(
+                span, message, one_of(str(type_name), state.runner_types, "types")
+            )
+            return
+        self.kind = state.runner_types[type_name]
+        self._check(given, type_name, self.kind, state)
+
+    def _check(self, given: Map, type_name: str, kind: RunnerType, state: LoadState) -> None:
+        shape = runner_shape(type_name, kind)
+        fixed, templated = Map(given.span), []
+        for written, value in given.items():
+            setting = shape.fields.get(canonical(written))
+            is_late = isinstance(value, str) and value.startswith("{{")
+            if (
+                is_late
+                and setting
+                and setting is not LIMIT
+                and setting.scalars == "json"
+                and not setting.shape
+            ):
+                self._late[canonical(written)] = (setting.expected, setting.schema)
+                templated.append(written)
+            else:
+                fixed.take(given, written)
+        self.section = state.checker.check(fixed, given.span, shape)
+        for written in templated:
+            self.section.put(canonical(written), given[written], given.spans[written])
+
+    @cached_property
+    def spec(self) -> RunnerSpec:
+        settings = {key: self._templates.data(self.section, key) for key in self.section}
+        return RunnerSpec(self.name, settings.pop("type", ""), settings, self._late)
 
 
 class Inherited(Struct, frozen=True):
@@ -59,9 +135,9 @@ class Inherited(Struct, frozen=True):
     stop_grace: float | None = None
     # Named by `defaults` or by enclosing groups, innermost first. Each serves one kind of job.
     # Each is a runner with its fallbacks, or empty for one that a template names.
-    preferred: "tuple[tuple[RunnerDeclaration, ...], ...]" = ()
+    preferred: tuple[tuple[RunnerDeclaration, ...], ...] = ()
     # The runners of this plan, then of each plan around it, then of the profile.
-    runners: "tuple[Mapping[str, RunnerDeclaration], ...]" = ()
+    runners: tuple[Mapping[str, RunnerDeclaration], ...] = ()
     usd_budget: Span | None = None
     # Whether the step is within one that has `worktree`, `rounds` or `first`.
     in_worktree: bool = False
@@ -80,6 +156,7 @@ class BuildContext(Struct, frozen=True):
     files: tuple[Path, ...] = ()
     # The ids of the enclosing steps.
     path: tuple[str, ...] = ()
+    reads: StepReads = field(default_factory=StepReads)
 
     @property
     def diagnostics(self) -> Diagnostics:
@@ -89,7 +166,7 @@ class BuildContext(Struct, frozen=True):
         visible = self.visible.adding(*names) if names else self.visible
         if sees_itself:
             visible = replace(visible, sees_itself=True)
-        return TemplateChecker(self.diagnostics, visible, self.state.reads)
+        return TemplateChecker(self.diagnostics, visible, self.reads.add_names)
 
-    def inheriting(self, **changes: object) -> "BuildContext":
+    def inheriting(self, **changes: object) -> BuildContext:
         return replace(self, inherited=replace(self.inherited, **changes))  # type: ignore[arg-type]

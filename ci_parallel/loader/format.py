@@ -51,7 +51,7 @@ def _or_template(field: Field) -> Field:
 
 ID = Field("made of letters, digits, '_' and '-'", _ID, "text")
 STEPS = Field("a list of one or more steps", {"type": "array", "minItems": 1}, "kept")
-RUNNERS = Field("a mapping of names to runners", {"type": "object"}, "kept")
+_RUNNERS = Field("a mapping of names to runners", {"type": "object"}, "kept")
 ENV = Field(
     "a mapping of variable names to values",
     {"type": "object", "propertyNames": VARIABLE_NAME},
@@ -377,7 +377,7 @@ PLAN = Shape(
         "env": ENV,
         "secrets": _VARIABLE_NAMES,
         "defaults": mapping(DEFAULTS),
-        "runners": RUNNERS,
+        "runners": _RUNNERS,
         "budget": mapping(Shape("budget", {"tokens": whole_number(0), "usd": AMOUNT})),
         "timeout": DURATION,
         "steps": STEPS,
@@ -391,7 +391,7 @@ PLAN = Shape(
 )
 PROFILE = Shape(
     "a profile",
-    {"defaults": mapping(DEFAULTS), "runners": RUNNERS, "max_parallel_ceiling": CEILING},
+    {"defaults": mapping(DEFAULTS), "runners": _RUNNERS, "max_parallel_ceiling": CEILING},
 )
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ci_parallel.core.bounds import MAX_PLAN_BYTES
 from ci_parallel.core.errors import Code, StepError, with_hint
-from ci_parallel.core.findings import FINDINGS_SCHEMA
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.values import Json, describe
 from ci_parallel.loader.context import BuildContext
@@ -25,7 +24,7 @@ def read_included(name: str, key: str, context: BuildContext) -> SourceFile:
     workspace, beside_plan = context.state.workspace, context.directory / name
     path = beside_plan if os.path.exists(beside_plan) else workspace / name
     source_file = SourceFile(os.path.relpath(path, workspace), read_text_file(path, MAX_PLAN_BYTES))
-    context.state.file_checks.append(partial(_check_unchanged, path, source_file, key))
+    context.reads.file_checks.append(partial(_check_unchanged, path, source_file, key))
     return source_file
 
 
@@ -61,8 +60,8 @@ def build_schema(section: Map, context: BuildContext) -> OutputSchema | None:
     if "output_schema" not in section:
         return None
     given, span = section["output_schema"], section.key_spans["output_schema"]
-    if given == "findings":
-        return OutputSchema(FINDINGS_SCHEMA)
+    if isinstance(given, str):
+        return OutputSchema(context.state.builders.schemas[given])
     document = _read_file(given, context) if _names_a_file(given) else given
     schema = None if document is None else _compile(document, span, context)
     if document is None or schema is None:

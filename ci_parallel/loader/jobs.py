@@ -15,20 +15,13 @@ from ci_parallel.core.shapes import AMOUNT, Field
 from ci_parallel.core.structs import replace
 from ci_parallel.core.units import parse_duration
 from ci_parallel.core.values import Json, describe, parse_json, to_text
-from ci_parallel.features.cache.loading import build_cache, reuse_of
 from ci_parallel.loader.checker import is_surely_valid
-from ci_parallel.loader.context import BuildContext
+from ci_parallel.loader.context import BuildContext, RunnerDeclaration
 from ci_parallel.loader.diagnostics import SourceFile, Span
 from ci_parallel.loader.document import Map, Seq, is_template
 from ci_parallel.loader.format import EXPECTED_STATUS, MAX_TOKENS
 from ci_parallel.loader.included_files import read_included
-from ci_parallel.loader.runners import (
-    RunnerDeclaration,
-    choose,
-    count_runner_templates,
-    visible_runners,
-    wrong_kind,
-)
+from ci_parallel.loader.runners import choose, count_runner_templates, visible_runners, wrong_kind
 from ci_parallel.plan.specs import Cancel, HttpSpec, Poll, PromptSpec, RunSpec
 from ci_parallel.plan.steps import JobSpec, LateValue, RunnerChoice, RunnerSpec
 from ci_parallel.system.files import reason
@@ -110,7 +103,7 @@ def build_late_values(section: Map, context: BuildContext) -> tuple[LateValue, .
             given["file"] = _from_workspace(given["file"], context)
             add(given, "file", partial(_template_in_file, field))
             # The file may read any of them.
-            context.state.reads += [(name,) for name in sorted(context.visible.names - _VARYING)]
+            context.reads.add_names([(name,) for name in sorted(context.visible.names - _VARYING)])
     return tuple(found)
 
 
@@ -171,12 +164,12 @@ def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: b
     inherited = with_process_keys(section, context).inherited
     publishes = not section.get("async") or bool(section.get("resume"))
     is_continued = "rounds" in section and bool(section.get("resume"))
-    return JobSpec(
+    job = JobSpec(
         kind=kind,
         details=build(section, runner, context),
         runner=runner.spec if runner else None,
         retries=section.get("retries", context.inherited.retries),
-        reuse=reuse_of(section, context),
+        reuse=section.get("reuse", context.inherited.reuse),
         shares_conversation=kind is Kind.PROMPT and ((in_sequence and publishes) or is_continued),
         retries_assertions="retries" in section,
         late_values=late_values,
@@ -186,8 +179,20 @@ def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: b
         display=inherited.display,
         idle_timeout=inherited.idle_timeout,
         stop_grace=inherited.stop_grace,
-        cache=build_cache(section, context),
     )
+    for add_keys in context.state.builders.job_keys:
+        job = add_keys(job, section, context)
+    return job
+
+
+def never_reused(job: JobSpec, section: Map, key: str, context: BuildContext) -> JobSpec:
+    """For a command whose files `key` wants: reusing it would bring back only its answer."""
+    if job.kind is not Kind.RUN or section.get("worktree", False) is not False:
+        return job
+    if job.reuse and "reuse" in section:
+        message = f"`reuse` would skip the job without making the files of `{key}`"
+        context.diagnostics.add(section.key_spans["reuse"], message, "remove `reuse`")
+    return replace(job, reuse=False)
 
 
 def _runner_choice(section: Map, kind: Kind, context: BuildContext) -> RunnerChoice | None:

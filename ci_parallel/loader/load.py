@@ -19,24 +19,29 @@ from ci_parallel.core.units import parse_duration
 from ci_parallel.core.values import Json, one_of
 from ci_parallel.loader.checker import Checker
 from ci_parallel.loader.checks import check_default
-from ci_parallel.loader.context import BuildContext, Inherited, LoadState
+from ci_parallel.loader.context import (
+    BuildContext,
+    Builders,
+    Inherited,
+    LoadState,
+    RunnerDeclaration,
+)
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile, Span
 from ci_parallel.loader.document import Map, Parsed, Seq, UnreadableError, bare, parse_yaml
 from ci_parallel.loader.format import INPUT, PLAN
 from ci_parallel.loader.included_files import has_changed
 from ci_parallel.loader.jobs import shell_of, with_process_keys
 from ci_parallel.loader.references import VisibleNames
-from ci_parallel.loader.runners import RunnerDeclaration, declare, preferring
+from ci_parallel.loader.runners import declare, preferring
 from ci_parallel.loader.settings import (
     DEFAULTS_PATH,
-    RUNNERS,
     Options,
     Overrides,
     layer_defaults,
     load_profile,
     profile_name,
 )
-from ci_parallel.loader.steps import build_members, id_of
+from ci_parallel.loader.steps import build_members
 from ci_parallel.plan.steps import (
     BUILT_IN_OUTPUTS,
     Budget,
@@ -92,11 +97,7 @@ def build_plan(
     """`section` comes from `check_plan`. It is left as `materialize` writes it."""
     inputs, defaults = section.get("inputs", {}), section.get("defaults") or Map(section.span)
     context = replace(context, visible=VisibleNames(inputs))
-    # For --set, a step with the id `runners` comes first, as it did before runners could be set.
-    ids = {id_of(step, at) for at, step in enumerate(section.get("steps", ()))}
-    runners = declare(
-        section, context.state, context.visible, None if RUNNERS in ids else context.path
-    )
+    runners = declare(section, context.state, context.visible, context.path)
     context = _with_defaults(
         section, defaults, context.inheriting(runners=(runners, *context.inherited.runners))
     )
@@ -312,6 +313,7 @@ def load_plan(
     workspace: Path,
     environ: Mapping[str, str],
     runner_types: Mapping[str, RunnerType],
+    builders: Builders,
 ) -> Loaded:
     """Raises PlanError, with every problem."""
     diagnostics, sub_plans = Diagnostics(), SubPlans()
@@ -322,6 +324,7 @@ def load_plan(
         checker,
         Overrides(options.assignments, diagnostics),
         runner_types,
+        builders,
         workspace,
         sub_plans,
         is_stdin_used=source.is_stdin,

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -40,7 +40,6 @@ _NAMES = {
     "strategy": "within a for_each, write loop.index or loop.total",
     "job": "in an `if`, write success() or failure()",
     "needs": "read another step's result as step.ID",
-    "cancelled": "write cancelled(), in a step's `if`",
     "contains": "write `'text' in value`",
     "startsWith": "write value.startswith('text')",
     "endsWith": "write value.endswith('text')",
@@ -51,8 +50,6 @@ _NAMES = {
     "loop": "`loop` exists only within a for_each",
     **dict.fromkeys(STATUS_FUNCTIONS, "it can be called only in a step's `if`"),
 }
-# Unlike the other names that have a hint, these are no error under `| default(…)`.
-MAY_BE_GUARDED = frozenset({"runner", "strategy", "job", "round"})
 
 PLAN_NAMES = frozenset({"inputs", "env", "github", "run"})
 
@@ -60,7 +57,7 @@ _OF_A_ROUND = ("index", "previous", "feedback")
 _LISTS_OF_RESULTS = ("results", "completed", "failed", "started")
 _IS_GUARDED = re.compile(r"\|\s*(default|d)\b|\bis\s+(not\s+)?(un)?defined\b")
 _WORKFLOW_OPERATOR = re.compile(r"&&|\|\||!(?!=)")
-_UNCALLED = re.compile(r"(?<![\w.-])(success|failure|always)\b(?!\s*\()")
+_UNCALLED = re.compile(r"(?<![\w.-])(success|failure|always|cancelled)\b(?!\s*\()")
 
 
 # Hints for text that was written for a workflow or another tool. Each works when it is pasted.
@@ -152,8 +149,6 @@ class VisibleNames(Struct, frozen=True):
     frames: tuple[tuple[Siblings, int | None], ...] = ()
     # A rule may read the result of its own step.
     sees_itself: bool = False
-    # `round` is that of `rounds`, not the item of a loop.
-    has_rounds: bool = False
 
     def adding(self, *names: str) -> "VisibleNames":
         return replace(self, names=self.names.union(names))
@@ -173,10 +168,13 @@ class TemplateChecker:
     """Each method also writes the normalized template back into the tree, for `materialize`."""
 
     def __init__(
-        self, diagnostics: Diagnostics, visible: VisibleNames, reads: list[DottedName] | None = None
+        self,
+        diagnostics: Diagnostics,
+        visible: VisibleNames,
+        on_read: Callable[[Sequence[DottedName]], None] = lambda names: None,
     ) -> None:
-        """The names that the templates read are added to `reads`."""
-        self._reads = [] if reads is None else reads
+        """`on_read` is given the names that each template reads."""
+        self._on_read = on_read
         self._diagnostics = diagnostics
         self._visible = visible
 
@@ -252,13 +250,13 @@ class TemplateChecker:
 
     def check_step_id(self, step_id: str, span: Span) -> None:
         """For a key that names a step whose result it needs."""
-        self._reads.append(("step", step_id))
+        self._on_read([("step", step_id)])
         if found := self._error_in_step(step_id, ()):
             self._diagnostics.add(span, *found)
 
     def _check(self, expression: Expression, span: Span, within: str = "") -> None:
         """`within` is the string that holds the expression, if that is a template."""
-        self._reads += expression.paths
+        self._on_read(expression.paths)
         is_guarded = bool(_IS_GUARDED.search(expression.source))
         for path in expression.paths:
             if found := self._error_in(path, is_guarded=is_guarded):
@@ -298,7 +296,7 @@ class TemplateChecker:
         name = str(path[1]) if len(path) > 1 else None
         if root not in visible.names:
             name_hint = for_name(path)
-            if is_guarded and (not name_hint or root in MAY_BE_GUARDED):
+            if is_guarded and not name_hint:
                 return None
             guess = name_hint or did_you_mean(root, visible.names)
             known = f"a template here can read: {', '.join(sorted(visible.names))}"
@@ -306,7 +304,7 @@ class TemplateChecker:
         if root == "inputs" and name and name not in visible.inputs and not is_guarded:
             guess = did_you_mean(name, visible.inputs)
             return f"the plan has no input '{name}'", guess or "declare it under `inputs`"
-        if root == "round" and visible.has_rounds and name not in (None, *_OF_A_ROUND):
+        if root == "round" and name not in (None, *_OF_A_ROUND):
             return f"`round` has no '{name}'", f"it has: {', '.join(_OF_A_ROUND)}"
         if root == "loop" and name not in (None, "index", "total"):
             return f"`loop` has no '{name}'", "it has `index`, from 0, and `total`"
@@ -363,7 +361,7 @@ def _error_within(
         "rounds": step.has_rounds,
         "changes": step.worktree,
         "completed": step.first,
-        "left_out": isinstance(step.body, Loop) and step.body.source.has_diff,
+        "left_out": isinstance(step.body, Loop) and step.body.source.leaves_out_files,
     }
     if added.get(name):
         return None

@@ -1,88 +1,31 @@
 """`runners`: their settings, and which one a job gets."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from itertools import takewhile
 
 from ci_parallel.core.results import Kind
-from ci_parallel.core.shapes import LIMIT, RunnerType
 from ci_parallel.core.values import one_of
-from ci_parallel.loader.context import BuildContext, LoadState
+from ci_parallel.loader.context import BuildContext, LoadState, RunnerDeclaration
 from ci_parallel.loader.document import Map, is_template
-from ci_parallel.loader.format import canonical, runner_shape
-from ci_parallel.loader.references import TemplateChecker, VisibleNames
+from ci_parallel.loader.references import VisibleNames
 from ci_parallel.loader.settings import RUNNERS
-from ci_parallel.plan.steps import RunnerSpec
-
-
-class RunnerDeclaration:
-    """One runner. A profile's has its templates checked only if the plan uses it."""
-
-    def __init__(self, name: str, parent: Map, state: LoadState, visible: VisibleNames) -> None:
-        self.name = name
-        self.is_used = False
-        self.kind: RunnerType | None = None
-        self.section = Map(parent.spans[name])
-        self._templates = TemplateChecker(state.diagnostics, visible)
-        self._late: dict[str, tuple[str, object]] = {}
-        given = parent[name]
-        type_name = given.get("type") if isinstance(given, Map) else None
-        if not isinstance(type_name, str) or type_name not in state.runner_types:
-            span = given.spans["type"] if type_name else parent.key_spans[name]
-            message = (
-                f"unknown runner type '{type_name}'" if type_name else f"'{name}' needs a `type`"
-            )
-            state.diagnostics.add(
-                span, message, one_of(str(type_name), state.runner_types, "types")
-            )
-            return
-        self.kind = state.runner_types[type_name]
-        self._check(given, type_name, self.kind, state)
-
-    def _check(self, given: Map, type_name: str, kind: RunnerType, state: LoadState) -> None:
-        shape = runner_shape(type_name, kind)
-        fixed, templated = Map(given.span), []
-        for written, value in given.items():
-            field = shape.fields.get(canonical(written))
-            is_late = isinstance(value, str) and value.startswith("{{")
-            if (
-                is_late
-                and field
-                and field is not LIMIT
-                and field.scalars == "json"
-                and not field.shape
-            ):
-                self._late[canonical(written)] = (field.expected, field.schema)
-                templated.append(written)
-            else:
-                fixed.take(given, written)
-        self.section = state.checker.check(fixed, given.span, shape)
-        for written in templated:
-            self.section.put(canonical(written), given[written], given.spans[written])
-
-    @cached_property
-    def spec(self) -> RunnerSpec:
-        settings = {key: self._templates.data(self.section, key) for key in self.section}
-        return RunnerSpec(self.name, settings.pop("type", ""), settings, self._late)
-
 
 # A runner, and then those to fall back on.
 Chain = tuple[RunnerDeclaration, ...]
 
 
 def declare(
-    section: Map, state: LoadState, visible: VisibleNames, path: tuple[str, ...] | None
+    section: Map, state: LoadState, visible: VisibleNames, path: tuple[str, ...]
 ) -> dict[str, RunnerDeclaration]:
-    """`path` is the plan's for --set, or None if that may not reach these runners."""
+    """`path` is how --set names the plan that has these runners."""
     given = section.get("runners") or Map(section.span)
     # A copy, since a YAML alias may share the mapping with another plan.
     runners = Map(given.span)
     for name in (name for name in given if not name.startswith("x-")):
         runners.take(given, name)
-        if path is not None:
-            runners[name] = state.overrides.apply(
-                (*path, RUNNERS, name), given[name], given.spans[name]
-            )
+        runners[name] = state.overrides.apply(
+            (*path, RUNNERS, name), given[name], given.spans[name]
+        )
     return {name: RunnerDeclaration(name, runners, state, visible) for name in runners}
 
 

@@ -1,6 +1,7 @@
 """Lists of steps, and what every kind of step has in common."""
 
 import re
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,10 +11,6 @@ from ci_parallel.core.shapes import Shape
 from ci_parallel.core.structs import replace
 from ci_parallel.core.units import parse_duration
 from ci_parallel.core.values import did_you_mean
-from ci_parallel.features.cache.loading import build_paths_within
-from ci_parallel.features.items.loading import build_source, can_start_early, variable_of
-from ci_parallel.features.review.step import also_after_failure, build_findings
-from ci_parallel.features.worktrees.loading import build_apply, build_worktree
 from ci_parallel.loader.checks import (
     build_assertions,
     build_rounds,
@@ -21,19 +18,19 @@ from ci_parallel.loader.checks import (
     check_combinations,
     within_rounds,
 )
-from ci_parallel.loader.context import BuildContext
+from ci_parallel.loader.context import BuildContext, StepReads
 from ci_parallel.loader.diagnostics import Span
 from ci_parallel.loader.document import Map, is_template
 from ci_parallel.loader.format import KEYS_BY_KIND, canonical, kinds_among, step_shape
 from ci_parallel.loader.included_files import build_schema
 from ci_parallel.loader.jobs import build_job, with_process_keys
-from ci_parallel.loader.references import Siblings
+from ci_parallel.loader.references import PLAN_NAMES, Siblings
 from ci_parallel.loader.runners import has_runner_template, preferring
+from ci_parallel.loader.settings import RUNNERS
 from ci_parallel.loader.siblings import arrange, check_siblings
 from ci_parallel.plan.steps import (
-    CALLS_CANCELLED,
     STATUS_FUNCTIONS,
-    Apply,
+    Body,
     Condition,
     FailureMode,
     Gate,
@@ -41,15 +38,15 @@ from ci_parallel.plan.steps import (
     Join,
     Loop,
     Members,
-    SourceKind,
     Step,
     SubPlan,
     Tolerance,
 )
-from ci_parallel.templates.expressions import parse_expression
+from ci_parallel.templates.expressions import KEYWORDS, DottedName, parse_expression
 from ci_parallel.templates.template import parse_template
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s@]*@")
+_RESERVED = PLAN_NAMES | STATUS_FUNCTIONS | KEYWORDS | {"step", "steps", "loop", "round"}
 _JOB_KINDS = ("run", "http", "prompt")
 
 
@@ -103,6 +100,9 @@ def _check_step(given: Any, span: Span, position: int, context: BuildContext) ->
         is_loop = any(key in ("for_each", "foreach", "matrix", "strategy") for key in keys)
         section = context.state.checker.check(given, span, _shape(kinds, is_loop))
         _check_kind(section, kinds, keys, context)
+    if step_id == RUNNERS:
+        message = f"'{RUNNERS}' is how --set names the plan's runners, so no step can have that id"
+        context.diagnostics.add(section.spans.get("id", span), message, "choose another id")
     section.setdefault("id", step_id)
     section.spans.setdefault("id", span)
     return section
@@ -153,22 +153,17 @@ def _build_step(
         step = _build_single(section, kind, loose, in_sequence=in_sequence)
         return _with_policy(step, section) if step else None
 
-    variable = variable_of(section, context)
+    variable = _variable_of(section, context)
     within = replace(context, visible=context.visible.adding(variable, "loop"))
-    if variable == "round":
-        within = replace(within, visible=replace(within.visible, has_rounds=False))
-    reads_before = len(context.state.reads)
+    within = replace(within, reads=StepReads(context.reads))
     each = _build_single(section, kind, within, in_sequence=False)
-    source = build_source(section, context)
+    source = context.state.builders.item_source(section, context)
     if each is None:
         return None
-    if source.kind is SourceKind.DIFF and not each.name and "batch" not in section:
-        each = replace(each, name=parse_template(f"{{{{ {variable}.path }}}}"))
+    if (item_name := source.default_name(variable)) and not each.name and "batch" not in section:
+        each = replace(each, name=parse_template(item_name))
     whole, per_item = _split_condition(each.condition, variable)
     each = replace(each, condition=per_item)
-    if source.kind is SourceKind.STDIN:
-        reads = context.state.reads[reads_before:]
-        source.argument["in_parts"] = can_start_early(section, each, reads)
     loop = Loop(
         source,
         variable,
@@ -178,6 +173,7 @@ def _build_step(
         min_items=section.get("min_items"),
         after=within.templates().listed(section, "after") if "after" in section else None,
         key=within.templates().optional(section, "key"),
+        can_start_early=_can_start_early(section, each, within.reads.names),
     )
     name = each.name if each.name and not each.name.expressions else None
     limit, mode = context.inherited.group_limit, context.inherited.failure_mode
@@ -191,6 +187,27 @@ def _build_step(
         first_line=each.first_line,
     )
     return _with_policy(step, section)
+
+
+def _variable_of(section: Map, context: BuildContext) -> str:
+    name: str = section.get("as", "item")
+    if name in _RESERVED:
+        message = f"'{name}' already means something in templates"
+        context.diagnostics.add(section.spans["as"], message, "choose another name for the item")
+    return name
+
+
+def _can_start_early(section: Map, each: Step, reads: Sequence[DottedName]) -> bool:
+    """Whether items may run before the last has been read, since nothing needs them all."""
+    is_command = each.kind is Kind.RUN and not each.has_rounds
+    is_reusable = isinstance(each.body, JobSpec) and each.body.reuse
+    return (
+        is_command
+        and not is_reusable
+        and isinstance(section.get("tolerate", 0), int)
+        and section.keys().isdisjoint(("batch", "shard", "first", "min_items", "key", "after"))
+        and not any(path[0] == "loop" and path[1:] != ("index",) for path in reads)
+    )
 
 
 def _with_policy(step: Step, section: Map) -> Step:
@@ -207,15 +224,13 @@ def _with_policy(step: Step, section: Map) -> Step:
 def _build_single(
     section: Map, kind: str, context: BuildContext, *, in_sequence: bool
 ) -> Step | None:
-    outer, context = context, within_rounds(section, context)
+    condition = context.templates(*STATUS_FUNCTIONS).expression(section, "if")
+    name = within_rounds(section, context).templates().optional(section, "name")
+    # `if` and `name` do not change what the step does, so they are not among its own reads.
+    outer = replace(context, reads=StepReads(context.reads))
+    context = within_rounds(section, outer)
     templates, inherited = context.templates(), context.inherited
-    cancelled = ["cancelled"] if CALLS_CANCELLED.search(section.get("if", "")) else []
-    condition = outer.templates(*STATUS_FUNCTIONS, *cancelled).expression(section, "if")
-    name = templates.optional(section, "name")
-    reads_before, checks_before = len(context.state.reads), len(context.state.file_checks)
     body = _build_body(section, kind, context, in_sequence=in_sequence)
-    if kind == "findings" and isinstance(body, JobSpec):
-        condition = also_after_failure(condition, body)
     late_timeout = (
         templates.template(section, "timeout") if is_template(section.get("timeout")) else None
     )
@@ -245,12 +260,11 @@ def _build_single(
         rounds=build_rounds(section, outer, context),
         late_timeout=late_timeout,
         late_runner=templates.template(section, "runner") if has_runner_template(section) else None,
-        artifacts=build_paths_within(section, "artifacts", context),
         first_line=None if section.was_given("id") else _first_line(section[kind]),
-        worktree=build_worktree(section, outer, reads_before),
-        file_checks=context.state.take_file_checks(checks_before),
     )
-    return None if body is None else step
+    for add_keys in context.state.builders.step_keys:
+        step = add_keys(step, section, context, outer)
+    return None if body is None else replace(step, file_checks=tuple(context.reads.file_checks))
 
 
 def _first_line(body: Any) -> str | None:
@@ -265,11 +279,9 @@ def _first_line(body: Any) -> str | None:
 
 def _build_body(
     section: Map, kind: str, context: BuildContext, *, in_sequence: bool
-) -> JobSpec | Members | Join | SubPlan | Gate | Apply | None:
+) -> Body | None:
     if kind in _JOB_KINDS:
         return build_job(section, Kind(kind), context, in_sequence=in_sequence)
-    if kind == "findings":
-        return build_findings(section, context)
     # On a group, these are what the jobs within get unless they say otherwise.
     inherited_keys = {key: section[key] for key in ("retries", "reuse") if key in section}
     context = with_process_keys(section, context)
@@ -280,11 +292,11 @@ def _build_body(
         return Join()
     if kind == "assert":
         return Gate()
-    if kind == "apply":
-        return build_apply(section, context)
     if kind == "plan":
         return context.state.sub_plan(section, context)
-    return build_members(section, kind, context)[0]
+    if kind in ("steps", "parallel"):
+        return build_members(section, kind, context)[0]
+    return context.state.builders.bodies[kind](section, context)
 
 
 def _split_condition(
@@ -297,7 +309,8 @@ def _split_condition(
         return None, condition
     # The items decide what an earlier failure means, so the loop must get as far as them.
     limiter = "always()" if condition.expression.reads("always") else "success() or failure()"
-    limiter += " or cancelled()" * condition.calls_cancelled
+    if condition.expression.reads("cancelled"):
+        limiter += " or cancelled()"
     return Condition(parse_expression(limiter)), condition
 
 

@@ -3,9 +3,7 @@
 "Data" below is JSON with templates in it, as `templates.render` takes it.
 """
 
-import asyncio
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
 from types import MappingProxyType
@@ -13,11 +11,11 @@ from typing import Any, Protocol, TypeAlias
 
 from msgspec import Struct
 
-from ci_parallel.core.errors import Code, StepError, with_hint
-from ci_parallel.core.results import Display, Kind, LeftOut
+from ci_parallel.core.results import Display, Kind
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.structs import replace
-from ci_parallel.core.values import Json, to_text
+from ci_parallel.core.values import Json
+from ci_parallel.plan.items import ItemSource
 from ci_parallel.templates.expressions import DottedName, Expression
 from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.template import Template
@@ -34,12 +32,14 @@ BUILT_IN_OUTPUTS = (
     "failed",
     "counts",
     "usage",
+    "spent",
+    "reused-count",
+    "flaky",
     "results-file",
     "turn-log",
     "artifact-name",
 )
-STATUS_FUNCTIONS = frozenset({"success", "failure", "always"})
-CALLS_CANCELLED = re.compile(r"(?<![\w.])cancelled\s*\(")
+STATUS_FUNCTIONS = frozenset({"success", "failure", "always", "cancelled"})
 
 
 # Who waits for whom in one list of steps. Sets of members are bit masks over positions.
@@ -133,13 +133,7 @@ class Condition(Struct, frozen=True):
     @property
     def checks_status(self) -> bool:
         """Whether it decides for itself what an earlier failure means."""
-        return self.expression.reads(*STATUS_FUNCTIONS) or self.calls_cancelled
-
-    @property
-    def calls_cancelled(self) -> bool:
-        """Without the parentheses, `cancelled` may be the name of a loop's item."""
-        expression = self.expression
-        return expression.reads("cancelled") and bool(CALLS_CANCELLED.search(expression.source))
+        return self.expression.reads(*STATUS_FUNCTIONS)
 
 
 class Pattern(Protocol):
@@ -285,77 +279,8 @@ class SubPlan(Struct, frozen=True):
     check_unchanged: Callable[[], None] | None = None
 
 
-class SourceKind(StrEnum):
-    LIST = "list"
-    GLOB = "glob"
-    FILE = "file"
-    RANGE = "range"
-    MATRIX = "matrix"
-    DIFF = "diff"
-    STDIN = "stdin"
-
-
-# Marks an axis of a matrix that is itself a source. The value of a template is never taken for one,
-# since no JSON has such a key.
-AXIS_SOURCE = ("source",)
-# Beside AXIS_SOURCE: whether it is an error if that source is empty.
-NEEDS_ITEMS = ("needs items",)
-
-
-class Source(Struct, frozen=True):
-    kind: SourceKind
-    argument: Data
-
-    @property
-    def has_diff(self) -> bool:
-        return bool(self.arguments_of(SourceKind.DIFF))
-
-    def arguments_of(self, kind: SourceKind) -> list[Data]:
-        """Its own argument if it is of that kind, or else those of such axes."""
-        axes = self.argument.values() if self.kind is SourceKind.MATRIX else ()
-        inner = [
-            Source(*axis[AXIS_SOURCE])
-            for axis in axes
-            if isinstance(axis, dict) and AXIS_SOURCE in axis
-        ]
-        return [source.argument for source in (self, *inner) if source.kind is kind]
-
-
-def no_items_error(kind: SourceKind, argument: Json) -> StepError:
-    """For a glob or an item file. A glob is a list of parts, in which each value is a mapping."""
-    if kind is SourceKind.GLOB:
-        parts = (part if isinstance(part, str) else to_text(part["value"]) for part in argument)
-        problem = f"the glob '{''.join(parts)}' matches nothing"
-    else:
-        problem = f"{to_text(argument)} has no items"
-    hint = "if the loop may be empty, set `min_items: 0`"
-    return StepError(Code.ITEMS_ERROR, with_hint(problem, hint))
-
-
-class ItemsWithNotice(list[Json]):
-    """A source's items, and something that the user should be told about how they were read."""
-
-    def __init__(self, items: list[Json], notice: str) -> None:
-        super().__init__(items)
-        self.notice = notice
-
-
-class ItemsOfDiff(list[Json]):
-    def __init__(self, items: Iterable[Json], left_out: Iterable[LeftOut]) -> None:
-        super().__init__(items)
-        self.left_out = tuple(left_out)
-
-
-class ItemsSoFar(list[Json]):
-    """A part of a source's items. The last part is a plain list."""
-
-    def __init__(self, items: list[Json], read_more: Callable[[], asyncio.Future[Any]]) -> None:
-        super().__init__(items)
-        self.read_more = read_more
-
-
 class Loop(Struct, frozen=True):
-    source: Source
+    source: ItemSource
     variable: str
     each: "Step"
     batch: int | None = None
@@ -364,6 +289,8 @@ class Loop(Struct, frozen=True):
     key: Template | None = None
     # The keys that an item waits for. A template among them may give a list.
     after: Data = None
+    # Nothing in the loop depends on its size, so items may run before the last has been read.
+    can_start_early: bool = False
 
 
 _KINDS: dict[type, Kind] = {
@@ -375,6 +302,9 @@ _KINDS: dict[type, Kind] = {
 }
 
 
+Body: TypeAlias = JobSpec | Members | Join | SubPlan | Loop | Gate | Apply
+
+
 class Step(Struct, frozen=True):
     """One entry of a list of steps, as the plan has it. Its `body` says what kind it is.
 
@@ -384,7 +314,7 @@ class Step(Struct, frozen=True):
     """
 
     id: str
-    body: JobSpec | Members | Join | SubPlan | Loop | Gate | Apply
+    body: Body
     name: Template | None = None
     condition: Condition | None = None
     env: Mapping[str, Data] = NOTHING
@@ -472,10 +402,6 @@ class Plan(Struct, frozen=True):
 
     def jobs(self) -> Iterator[JobSpec]:
         return (step.body for step in self.walk() if isinstance(step.body, JobSpec))
-
-    @property
-    def has_cache(self) -> bool:
-        return any(job.cache for job in self.jobs())
 
     def with_sub_plans(self) -> "list[Plan]":
         return [self, *(step.body.plan for step in self.walk() if isinstance(step.body, SubPlan))]

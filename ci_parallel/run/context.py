@@ -8,13 +8,12 @@ from contextlib import closing, contextmanager, suppress
 from ci_parallel.core.errors import StepError, UsageError
 from ci_parallel.core.files import FILES
 from ci_parallel.core.values import Json
-from ci_parallel.features.resume.saved_files import (
-    DryWorkspace,
-    MockWorkspace,
-    RunWorkspace,
-    SavedFiles,
-)
+from ci_parallel.engine.context import Masking
+from ci_parallel.features.preview.dry_run import DryWorkspace
+from ci_parallel.features.preview.mock import MockWorkspace
+from ci_parallel.features.resume.saved_files import RunWorkspace, SavedFiles
 from ci_parallel.github.commands import github_context
+from ci_parallel.run.features import load
 from ci_parallel.run.output import NoOutput, RunOutput
 from ci_parallel.run.preflight import add_secrets, add_workflow_secrets, key_variables
 from ci_parallel.run.request import RunRequest
@@ -36,8 +35,8 @@ class RunContext:
         secrets.committed_among = CommittedText(request.workspace, request.environ).among
         environ = {**request.environ, **NO_FETCH} if is_dry_run else request.environ
         add_workflow_secrets(secrets, environ, request.action_inputs)
-        self.is_dry_run = is_dry_run
-        self.loaded = request.load()
+        self.masking = Masking(secrets.add_from, secrets.redact, secrets.excerpt)
+        self.loaded = load(request)
         self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
         self.scratch = Scratch()
         saved = SavedFiles(request.output_path, request.resumed_runs())

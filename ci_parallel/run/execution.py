@@ -19,32 +19,24 @@ from ci_parallel.core.events import (
 from ci_parallel.core.results import Outcome, Status, Stop, StopReason
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, listing, plural
-from ci_parallel.engine.context import EngineContext
+from ci_parallel.engine.context import EngineContext, Mode
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.features.artifacts.keeping import Artifacts
-from ci_parallel.features.items.sources import ItemReader
+from ci_parallel.features.preview.mock import MockingRunner
 from ci_parallel.features.resume.answers import AnswerPool
 from ci_parallel.features.resume.runner import ReusingRunner
-from ci_parallel.features.resume.saved_files import MockWorkspace, RunWorkspace
+from ci_parallel.features.shards.identity import shard_identity
 from ci_parallel.features.shards.merging import Shards, read_shards, what_merge_lacks
 from ci_parallel.features.shards.timings import Timings
-from ci_parallel.features.worktrees.service import GitWorktrees
 from ci_parallel.plan.jobs import Runner
 from ci_parallel.run.context import RunContext
-from ci_parallel.run.preflight import check_review_token, check_runners, shard_identity
-from ci_parallel.run.services import (
-    make_artifacts,
-    make_checkout_watch,
-    make_dispatcher,
-    make_mock,
-    make_services,
-    make_worktrees,
-    timings_for,
-    with_cache,
-)
+from ci_parallel.run.features import CHECKS, Features, item_reader, job_runners
+from ci_parallel.run.preflight import check_runners
+from ci_parallel.run.services import make_checkout_watch, make_services, timings_for
 from ci_parallel.runners.dispatch import Dispatcher
+from ci_parallel.runners.late_variables import LateVariables
 from ci_parallel.runners.services import Services
-from ci_parallel.store.directory import REPLACED, save_traceback
+from ci_parallel.store.directory import save_traceback
 from ci_parallel.store.turn_log import LineReader
 from ci_parallel.system.environment import add_env_files
 from ci_parallel.system.git.status import CheckoutState
@@ -66,26 +58,6 @@ def unset_notices(dispatcher: Dispatcher) -> Iterator[Notice]:
     """Only a mock run gets this far without a key or a variable."""
     if unset := list(dispatcher.unset):
         yield Notice(f"a real run needs more: {listing(unset)}")
-
-
-def saving_notices(files: RunWorkspace) -> Iterator[Notice]:
-    spared = list(files.spared)
-    if replaced := files.replaced:
-        yield Notice(
-            f"`save_to` replaced {plural(len(replaced), 'file')} that had been edited: "
-            f"{listing(replaced)}. The edits are kept in {files.history.directory / REPLACED}"
-        )
-    if isinstance(files, MockWorkspace):
-        if made := list(files.placeholders.values()):
-            message = f"this mock run has made files that hold placeholders: {listing(made)}"
-            yield Notice(message, is_warning=True)
-        if spared:
-            yield Notice(f"a placeholder overwrites no file: {listing(spared)}")
-    elif spared:
-        yield Notice(
-            f"`save_to` kept {plural(len(spared), 'file')} that changed after the reused answer "
-            f"was saved: {listing(spared)}. Delete one to get the stored answer back"
-        )
 
 
 def missing_tool_notices(outcome: Outcome) -> Iterator[Notice]:
@@ -124,7 +96,6 @@ class Run:
         self._last_check = last_check
         self._notices = list(context.loaded.notices)
         self._scheduler: Scheduler | None = None
-        self._worktrees: GitWorktrees | None = None
         self._artifacts: Artifacts | None = None
         self._steps_ended = 0
 
@@ -134,11 +105,12 @@ class Run:
         is_mock = self._request.is_mock
         logs, grace = self._output.encoder.logs, self._interruption.grace
         services = make_services(context, logs, grace, self._emit)
-        dispatcher = make_dispatcher(context, services, sends_prompts=not is_mock)
-        names = context.plan_names()
-        check_runners(loaded.plan, dispatcher, names, services.workspace)
-        if not is_mock:
-            check_review_token(loaded.plan, names, services.workspace)
+        runners = job_runners(self._request, services)
+        dispatcher = Dispatcher(services, runners, sends_prompts=not is_mock)
+        names, variables = context.plan_names(), LateVariables(loaded.plan, services.workspace)
+        check_runners(loaded.plan, dispatcher, names, variables)
+        for check in () if is_mock else CHECKS:
+            check(loaded.plan, names, variables)
         with enough_open_files(loaded.plan.max_jobs or 1):
             # Without a directory no answer is kept, so no job needs a fingerprint.
             keeps = self._request.keeps_output
@@ -147,37 +119,41 @@ class Run:
             shards = self._read_shards(identity)
             timings, runs = self._read_timings(), self._runs_to_resume()
             self._output.lock()
-            self._artifacts = make_artifacts(context, self._emit)
-            if shards and self._artifacts:
-                self._notices += await self._artifacts.put_back(shards.artifacts)
-            if shards and not shards.failure:
-                environ = self._request.environ
-                shards.failure = what_merge_lacks(loaded.plan, shards, self._artifacts, environ)
+            if any(step.artifacts for step in loaded.plan.walk()):
+                index, own_paths = self._output.artifact_index, self._request.own_paths()
+                self._artifacts = Artifacts(services, context.files, index, own_paths)
+            if shards:
+                await self._put_back(shards)
             pool = self._open_output(shards, runs)
             reusing = checkout and ReusingRunner(
                 dispatcher, pool, checkout, services, loaded.inputs
             )
-            runner = make_mock(dispatcher) if is_mock else reusing or dispatcher
-            own: list[Listener] = [self._on_event, *([reusing.on_event] if reusing else [])]
-            runner = with_cache(runner, context, services, own.append)
-            self._listeners = [*self._output.listeners, *self._listeners, *own]
-            self._worktrees = make_worktrees(
-                context, services, pool, self._output.applies, self._output.save_applies
+            mode = Mode.MOCK if is_mock else Mode.REAL
+            runner = MockingRunner(dispatcher) if is_mock else reusing or dispatcher
+            applies, save_applies = self._output.applies, self._output.save_applies
+            features = Features(
+                self._request, loaded.plan, services, mode, runner, pool, applies, save_applies
             )
-            scheduler = self._scheduler = self._make_scheduler(runner, services, shards, timings)
+            own: list[Listener] = [self._on_event, *([reusing.on_event] if reusing else [])]
+            self._listeners = [*self._output.listeners, *self._listeners, *own, *features.listeners]
+            scheduler = self._scheduler = Scheduler(
+                loaded.plan,
+                self._engine_context(features.runner, services, mode),
+                features.extensions(shards.results if shards else None, timings),
+            )
             self._interruption.connect(self._on_stop, self._writing_time)
 
             name = loaded.plan.name or self._request.source.name
             self._emit(RunStarted(scheduler.now(), context.id, name, loaded.settings, identity))
             for notice in self._notices:
                 self._emit(notice)
-            outcome = await self._schedule(scheduler, services, shards)
+            outcome = await self._schedule(scheduler, features, services, shards)
             add_env_files(self._request.workspace, context.secrets)  # a job may have written one
             for notice in (
                 *self._output.mask_late_secrets(),
                 *self._output.masked_answer_notices(),
                 *unset_notices(dispatcher),
-                *saving_notices(context.files),
+                *context.files.notices(),
                 *(reusing.notices(str(self._request.output_dir)) if reusing else ()),
                 *(missing_tool_notices(outcome) if self._request.is_container_action else ()),
             ):
@@ -244,41 +220,37 @@ class Run:
 
         return AnswerPool(answers, self._context.loaded.plan, resumes=bool(resume))
 
-    def _make_scheduler(
-        self, runner: Runner, services: Services, shards: "Shards | None", timings: "Timings | None"
-    ) -> Scheduler:
-        engine_context = EngineContext(
+    async def _put_back(self, shards: Shards) -> None:
+        """Gives the steps that `merge` runs the files that the shards' jobs made."""
+        not_put_back: Sequence[str] = ()
+        if self._artifacts:
+            self._notices += await self._artifacts.put_back(shards.artifacts)
+            not_put_back = self._artifacts.not_put_back
+        plan, environ = self._context.loaded.plan, self._request.environ
+        shards.failure = shards.failure or what_merge_lacks(plan, shards, not_put_back, environ)
+
+    def _engine_context(self, runner: Runner, services: Services, mode: Mode) -> EngineContext:
+        return EngineContext(
             names=self._context.names,
             runner=runner,
-            sources=ItemReader(services),
+            read_items=item_reader(services),
             emit=self._emit,
-            on_variables=self._context.secrets.add_from,
-            worktrees=self._worktrees,
-            redact=self._context.secrets.redact,
-            excerpt=self._context.secrets.excerpt,
+            mode=mode,
+            masking=self._context.masking,
+            artifacts=self._artifacts,
             completed_before=self._output.completed_before,
             epoch=time.time() - asyncio.get_running_loop().time(),
-            shard=self._request.shard,
-            shard_results=shards.results if shards else None,
-            timings=timings,
-            watch_artifacts=self._artifacts.watch if self._artifacts else None,
-            watch_loop_artifacts=self._artifacts.watch_loop if self._artifacts else None,
-            has_cache=self._context.loaded.plan.has_cache,
-            is_real=not self._request.is_mock,
         )
-        return Scheduler(self._context.loaded.plan, engine_context)
 
     async def _schedule(
-        self, scheduler: Scheduler, services: Services, shards: "Shards | None"
+        self, scheduler: Scheduler, features: Features, services: Services, shards: "Shards | None"
     ) -> Outcome:
         """Runs the jobs, and ends all that they started."""
         watching = asyncio.ensure_future(self._watch_output())
         try:
-            if self._worktrees:
-                await self._worktrees.recover()
+            await features.before_first_step()
             outcome = await scheduler.run()
-            if self._worktrees:
-                await self._worktrees.finish()
+            await features.after_last_step()
         finally:
             watching.cancel()
             self._output.flush()

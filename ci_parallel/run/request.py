@@ -7,11 +7,10 @@ from msgspec import Struct
 
 from ci_parallel.core.bounds import DEFAULT_CACHE_BYTES, DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR
 from ci_parallel.core.results import Display
-from ci_parallel.features.shards.recorded import Shard
-from ci_parallel.loader.load import Loaded, PlanText, load_plan
+from ci_parallel.features.shards.division import Shard
+from ci_parallel.loader.load import PlanText
 from ci_parallel.loader.settings import Options
 from ci_parallel.plan.steps import NOTHING
-from ci_parallel.runners.dispatch import RUNNER_TYPES
 from ci_parallel.store.directory import CACHE_FORMAT, OWN_NAMES, runs_in
 from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
 
@@ -68,12 +67,3 @@ class RunRequest(Struct, frozen=True):
                 yield directory
         holds_workspace = self.workspace.resolve().is_relative_to(self.cache_path.resolve())
         yield self.cache_path / CACHE_FORMAT if holds_workspace else self.cache_path
-
-    def load(self) -> Loaded:
-        return load_plan(
-            self.source,
-            self.options,
-            workspace=self.workspace,
-            environ=self.environ,
-            runner_types=RUNNER_TYPES,
-        )

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ci_parallel import UsageError
 from ci_parallel.core.results import Item
-from ci_parallel.features.shards.recorded import Shard
+from ci_parallel.features.shards.division import Shard
 from ci_parallel.features.shards.timings import Timings
 from tests.support.virtual import simulate
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ci_parallel.core.events import Notice
 from ci_parallel.core.usage import Usage
-from ci_parallel.features.shards.recorded import Shard
+from ci_parallel.features.shards.division import Shard
 from tests.support.virtual import simulate
 
 AI = {"type": "openai", "url": "http://x", "model": "m", "price": {"input": 1, "output": 1}}

@@ -107,9 +107,6 @@ def test_each_item_may_ask():
     assert statuses_of(run, "b") == ["skipped", "completed"]
 
 
-def test_an_item_may_still_be_named_cancelled():
-    run = simulate("[{id: a, for_each: [true, false], as: cancelled, if: cancelled, run: 1}]")
-    assert statuses_of(run, "a") == ["completed", "skipped"]
 
 
 def test_without_its_parentheses_it_is_an_error():

@@ -4,6 +4,7 @@ import asyncio
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import ItemsCancelled
+from ci_parallel.plan.items import Items
 from tests.support.virtual import simulate
 
 MILLION = """
@@ -17,9 +18,9 @@ def slow_source(seconds, items):
         await asyncio.sleep(seconds)
         if items is None:
             raise StepError(Code.ITEMS_ERROR, "unreadable")
-        return items
+        return Items(items)
 
-    return lambda root, kind, argument: asyncio.ensure_future(read())
+    return lambda source, query: asyncio.ensure_future(read())
 
 
 def test_a_signal_makes_no_result_for_each_unstarted_item():

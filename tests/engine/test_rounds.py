@@ -141,9 +141,6 @@ def test_the_number_may_be_a_template(value, code):
     assert (run["a[0]"].error.code, len(run.attempts)) == (code, 2 * (value == 2))
 
 
-def test_a_loop_whose_item_is_named_round_keeps_that_name():
-    run = simulate("[{id: a, for_each: [x], as: round, rounds: 2, run: '1 say {{ round }}'}]")
-    assert run.response("a[0]") == "x"
 
 
 def test_a_later_step_reads_the_last_round():

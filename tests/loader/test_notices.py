@@ -1,8 +1,7 @@
 import pytest
 
-from ci_parallel.features.items.sources import items_from
 from ci_parallel.loader.diagnostics import PlanError
-from tests.support.virtual import load
+from tests.support.virtual import load, read_items
 
 
 @pytest.mark.parametrize(
@@ -47,7 +46,7 @@ def test_a_value_that_is_taken_as_written_gets_a_notice(source, said):
 @pytest.mark.parametrize("written", ["", "~"])
 def test_an_item_file_keeps_a_null_like_value_as_a_string_and_says_so(tmp_path, written):
     (tmp_path / "i.yml").write_text(f"- note: null\n- note: {written}\n")
-    items = items_from(tmp_path, "file", "i.yml")
-    assert items == [{"note": None}, {"note": written}]
+    items = read_items(tmp_path, {"file": "i.yml"})
+    assert items.values == [{"note": None}, {"note": written}]
     assert items.notice.startswith("i.yml:2:")
     assert f'is the string "{written}", not null' in items.notice

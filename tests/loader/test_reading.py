@@ -36,7 +36,7 @@ def test_items_env_and_inputs_keep_what_was_typed():
     ]
     text = f"{{inputs: {{a: {{default: {typed}}}}}, env: {{A: {typed}}}, steps: [{{for_each: {typed}, run: x}}]}}"
     for loaded in (load(text), load(as_yaml(load(text).document))):
-        items = loaded.plan.members.steps[0].body.source.argument
+        items = loaded.plan.members.steps[0].body.source.values
         assert json.dumps([items, loaded.inputs["a"], loaded.plan.env["A"]]) == json.dumps(
             [values] * 3
         )
@@ -74,7 +74,7 @@ def test_anchors_and_merge_keys():
 
 def test_json_with_tabs_and_escaped_emoji():
     text = json.dumps([{"for_each": ["😀", "\\ud83d\\ude00"], "run": "x"}], indent="\t")
-    assert first_step(text).body.source.argument == ["😀", "\\ud83d\\ude00"]
+    assert first_step(text).body.source.values == ["😀", "\\ud83d\\ude00"]
 
 
 def test_an_undefined_name_may_have_a_default():

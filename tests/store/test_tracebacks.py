@@ -17,7 +17,7 @@ async def broken_job(*arguments):
 TOKEN = "not-for-the-file"
 IN_A_JOB = ("ci_parallel.system.process.manager", "Processes", "wait", "broken_job")
 IN_THE_ENGINE = ("ci_parallel.engine.lists", "ListGroup", "member_ended", "broken")
-IN_THE_LOADER = ("ci_parallel.run.request", "RunRequest", "load", "broken")
+IN_THE_LOADER = ("ci_parallel.loader.diagnostics", "Diagnostics", "raise_any", "broken")
 
 
 def run_with_bug(project, where):

@@ -6,6 +6,7 @@ A prompt that is only `ask` does what its runner's `model` says.
 """
 
 import asyncio
+import json
 import selectors
 import textwrap
 from dataclasses import dataclass, field
@@ -18,11 +19,15 @@ from ci_parallel.core.merging import output_of, response_of
 from ci_parallel.core.results import Stop, StopReason
 from ci_parallel.core.usage import Forecast, Usage
 from ci_parallel.engine.context import EngineContext
+from ci_parallel.engine.extensions import Division, Extensions
 from ci_parallel.engine.scheduler import Scheduler
-from ci_parallel.features.items.sources import items_from
+from ci_parallel.features.items.sources import SourceReader
+from ci_parallel.features.shards.division import ShardDivision
 from ci_parallel.loader.load import PlanText, load_plan
 from ci_parallel.loader.settings import Options
+from ci_parallel.plan.items import ItemQuery, Items
 from ci_parallel.plan.jobs import Limit, PreparedJob
+from ci_parallel.run.features import BUILDERS
 from ci_parallel.runners.dispatch import RUNNER_TYPES
 from ci_parallel.system.scratch import Scratch
 from ci_parallel.system.workspace import Workspace
@@ -65,6 +70,7 @@ def load(text, workspace=NOWHERE, environ=None, **options):
         workspace=workspace,
         environ=environ or {},
         runner_types=RUNNER_TYPES,
+        builders=BUILDERS,
     )
 
 
@@ -179,11 +185,39 @@ class Simulation:
         return max(sum(one.start <= at.start < one.end for one in spans) for at in spans)
 
 
-def simulate(text, *, signals=(), workspace=NOWHERE, sources=items_from, given=None, **options):
+def _at_once(read):
+    """In place of a thread, which the clock would jump past."""
+
+    async def call():
+        return read()
+
+    return asyncio.ensure_future(call())
+
+
+def read_items(workspace, source):
+    """`source` is what a plan has under `for_each`."""
+    (step,) = load(json.dumps([{"for_each": source, "run": "1"}]), workspace).plan.members.steps
+
+    async def main():
+        query = ItemQuery(workspace, {}, min_items=0)
+        reading = SourceReader({}, print, _at_once)(step.body.source, query)
+        return reading if isinstance(reading, Items) else await reading
+
+    return on_virtual_time(main())
+
+
+def items_from(workspace, kind, argument):
+    return read_items(workspace, {kind: argument}).values
+
+
+def simulate(text, *, signals=(), workspace=NOWHERE, sources=None, given=None, **options):
     """`signals` are the times at which one arrives; any after the first is forced.
 
-    `given` are further fields of the engine's context.
+    `given` are further fields of the engine's context, or a `shard` and `timings`.
     """
+    given = dict(given or {})
+    division = ShardDivision(given.pop("shard")) if "shard" in given else Division()
+    extensions = Extensions(division=division, durations=given.pop("timings", None))
     simulation = Simulation()
     simulation.loaded = loaded = load(text, workspace, **options)
 
@@ -192,12 +226,12 @@ def simulate(text, *, signals=(), workspace=NOWHERE, sources=items_from, given=N
         context = EngineContext(
             names={**names, FILES: Workspace(workspace, Scratch())},
             runner=simulation,
-            sources=sources,
+            read_items=sources or SourceReader({}, simulation.events.append, _at_once),
             emit=simulation.events.append,
             jitter=lambda: 0.0,
-            **(given or {}),
+            **given,
         )
-        scheduler = Scheduler(loaded.plan, context)
+        scheduler = Scheduler(loaded.plan, context, extensions)
         loop = asyncio.get_running_loop()
         for number, at in enumerate(signals):
             loop.call_at(at, scheduler.stop, Stop(StopReason.SIGNAL, "SIGINT", forced=number > 0))

@@ -10,8 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from ci_parallel.core.errors import Code, Failure, StepError, UsageError, with_hint
-from ci_parallel.core.events import Listener, Notice
+from ci_parallel.core.events import Notice
 from ci_parallel.core.keys import outermost_loop_of
+from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import listing
 from ci_parallel.engine.context import KeepArtifacts
@@ -22,13 +23,19 @@ from ci_parallel.features.artifacts.searches import (
     Writers,
     find_all,
 )
-from ci_parallel.run.context import RunContext
-from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, check_unchanged
+from ci_parallel.loader.checks import build_paths_within
+from ci_parallel.loader.context import BuildContext
+from ci_parallel.loader.document import Map
+from ci_parallel.loader.jobs import never_reused
+from ci_parallel.plan.steps import JobSpec, Step
+from ci_parallel.runners.services import Services
+from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, IndexWriter, check_unchanged
 from ci_parallel.system.environment import add_env_file
 from ci_parallel.system.files import atomic_write, reason, sha256_of
 from ci_parallel.system.redaction import Secrets, ShapeWatcher, redacted
 from ci_parallel.system.tasks import CheckStop, in_stoppable_thread
 from ci_parallel.system.tree import Found, Tree
+from ci_parallel.system.workspace import Workspace
 
 _MOST_WARNINGS = 20
 _CLASH_HINT = (
@@ -41,13 +48,27 @@ class _LeftOutError(Exception):
     """The message says why."""
 
 
+def add_artifacts(step: Step, section: Map, context: BuildContext, outer: BuildContext) -> Step:
+    """Loads the key."""
+    if "artifacts" not in section:
+        return step
+    if isinstance(step.body, JobSpec):
+        step = replace(step, body=never_reused(step.body, section, "artifacts", context))
+    return replace(step, artifacts=build_paths_within(section, "artifacts", context))
+
+
 class Artifacts:
-    def __init__(self, context: RunContext, emit: Listener) -> None:
-        self._context = context
-        self._emit = emit
-        self._directory = context.output.path
-        self._index = context.output.artifact_index
-        self._own_paths = [os.path.realpath(path) for path in context.request.own_paths()]
+    def __init__(
+        self, services: Services, files: Workspace, index: IndexWriter, own_paths: Iterable[Path]
+    ) -> None:
+        """`own_paths` are what the run itself writes, which is never an artifact."""
+        self._secrets = services.secrets
+        self._logs = services.logs
+        self._emit = services.emit
+        self._directory = services.logs.directory
+        self._files = files
+        self._index = index
+        self._own_paths = [os.path.realpath(path) for path in own_paths]
         # One at a time, so that an earlier state of a file never replaces a later one.
         self._lock = threading.Lock()
         self._copying: set[asyncio.Future[Failure | None]] = set()
@@ -62,7 +83,7 @@ class Artifacts:
 
     def watch(self, key: str, root: Path, globs: list[str]) -> KeepArtifacts:
         """Only a file of another item fails the step. Other problems are warnings."""
-        step = StartedStep.now(key, root, globs, in_worktree=root != self._context.files.root)
+        step = StartedStep.now(key, root, globs, in_worktree=root != self._files.root)
         loop = self._loops.get(outermost_loop_of(key)) if "[" in key else None
         if loop and loop.root == root:
             loop.started(key)
@@ -107,14 +128,14 @@ class Artifacts:
         except asyncio.CancelledError:
             problems.append("there was no time left to copy them all")
         except OSError as error:
-            self._context.output.encoder.logs.on_error(ARTIFACTS, error)
+            self._logs.on_error(ARTIFACTS, error)
         if problems and self._warnings_left:
             self._warnings_left -= 1
             more = "" if self._warnings_left else "; later steps get no such warning"
             message = f"artifacts of {key}: {listing(problems, most=5)}{more}"
             self._emit(Notice(message, is_warning=True))
             with suppress(OSError):
-                self._index.warn(self._context.secrets.redact(message))
+                self._index.warn(self._secrets.redact(message))
         if not clashes:
             return None
         return Failure(Code.OUTPUT_ERROR, with_hint(f"artifacts: {listing(clashes)}", _CLASH_HINT))
@@ -154,17 +175,17 @@ class Artifacts:
         # An earlier copy would pass for the file's last state.
         if self._copied.pop(path, None):
             (self._directory / ARTIFACTS / path).unlink(missing_ok=True)
-        self._index.leave_out(self._context.secrets.redact(path), why)
+        self._index.leave_out(self._secrets.redact(path), why)
 
     def _copy(self, tree: Tree, file: Found, key: str | None) -> None:
-        secrets = self._context.secrets
+        secrets = self._secrets
         if tree.leads_outside(file.path):
             raise _LeftOutError("it is outside the workspace")
         if secrets.occur_in([to_bytes(file.path)]):
             raise _LeftOutError("its name holds a secret")
         add_env_file(tree.absolute(file.path), secrets)
         # A response has been searched already, unless it is a model's, whose tokens are samples.
-        if tree.absolute(file.path) not in self._context.files.saved:
+        if tree.absolute(file.path) not in self._files.saved:
             _add_shapes(_read(tree, file.path), secrets)
         chunks = _read(tree, file.path)
         if has_secret := secrets.occur_in(_read(tree, file.path)):
@@ -180,7 +201,7 @@ class Artifacts:
 
     def _put_back(self, artifacts: Mapping[Artifact, Path], check_stop: CheckStop) -> list[str]:
         """Returns the warnings."""
-        tree = Tree(self._context.files.root, self._own_paths, check_stop)
+        tree = Tree(self._files.root, self._own_paths, check_stop)
         for artifact, source in artifacts.items():
             if tree.leads_outside(os.path.dirname(artifact.path)) or tree.is_reserved(
                 artifact.path
@@ -209,7 +230,7 @@ class Artifacts:
         return warnings
 
     def _is_unmasked_original(self, tree: Tree, artifact: Artifact) -> bool:
-        digest, secrets = hashlib.sha256(), self._context.secrets
+        digest, secrets = hashlib.sha256(), self._secrets
         with suppress(_LeftOutError):
             add_env_file(tree.absolute(artifact.path), secrets)
             _add_shapes(_read(tree, artifact.path), secrets)

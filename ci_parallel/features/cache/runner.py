@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -44,7 +44,6 @@ from ci_parallel.features.cache.storage import (
     read_entry,
 )
 from ci_parallel.plan.jobs import Job, PreparedJob, Runner
-from ci_parallel.run.request import RunRequest
 from ci_parallel.runners.services import Services
 from ci_parallel.system.files import reason
 from ci_parallel.system.tasks import CheckStop, in_stoppable_thread, in_thread
@@ -69,13 +68,21 @@ class Draft(Struct, frozen=True):
 
 
 class Cache:
-    def __init__(self, request: RunRequest, services: Services) -> None:
+    def __init__(
+        self,
+        directory: CacheDirectory,
+        services: Services,
+        *,
+        plan_name: str,
+        own_paths: Iterable[Path],
+        is_on: bool,
+    ) -> None:
+        """`own_paths` are what the run itself writes, which is never an input or an output."""
         self.services = services
-        self.is_on = request.uses_cache
-        self.directory = CacheDirectory(request.cache_path, request.cache_bytes)
-        self.own_paths = [os.path.realpath(path) for path in request.own_paths()]
-        path = request.source.path
-        self.plan_name = os.path.relpath(path, request.workspace) if path else request.source.name
+        self.is_on = is_on
+        self.directory = directory
+        self.own_paths = [os.path.realpath(path) for path in own_paths]
+        self.plan_name = plan_name
         self.digests = Digests()
         self.keys = Keys(services, self.digests)
         self.claims = Claims()

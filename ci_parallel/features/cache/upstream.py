@@ -9,23 +9,72 @@ from ci_parallel.core.errors import StepError
 from ci_parallel.core.globs import paths_from
 from ci_parallel.core.results import UNCACHED, Result
 from ci_parallel.core.structs import replace
+from ci_parallel.engine.dependencies import ItemGraph, UpstreamTotals
 from ci_parallel.engine.node import Node
 from ci_parallel.plan.jobs import Scope, Upstream
-from ci_parallel.plan.steps import Data, JobSpec, Loop, Step, SubPlan
+from ci_parallel.plan.steps import Data, JobSpec, Loop, Order, Step, SubPlan
 from ci_parallel.templates.template import render
 
 _Names = dict[str, Any]
 
 
-def passed_on_by_step(node: Node) -> Upstream | None:
+class StepKeys:
+    """Passes the cache keys of a list's steps to the steps that wait for them."""
+
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self._positions: dict[str, int] = {}
+        # By position: the step's id, its key, and a mask of the steps whose keys are part of that.
+        self._keys: dict[int, tuple[str, Upstream, int]] = {}
+        self._contributors = 0
+        self._totals = UpstreamTotals[Mapping[str, Upstream]]({}, self._plus)
+
+    def add(self, node: Node) -> None:
+        if key := _passed_on_by_step(node):
+            included = self._order.upstream[node.position] if _includes_upstream(node) else 0
+            self._keys[node.position] = (node.step.id, key, included)
+            self._positions[node.step.id] = node.position
+            self._contributors |= 1 << node.position
+
+    def scope_for(self, scope: Scope, position: int) -> Scope:
+        return _following(
+            scope, self._totals.of(self._order.upstream[position] & self._contributors)
+        )
+
+    def _plus(self, keys: Mapping[str, Upstream], position: int) -> Mapping[str, Upstream]:
+        step_id, key, included = self._keys[position]
+        others = {name: keys[name] for name in keys if not included >> self._positions[name] & 1}
+        return {**others, step_id: key}
+
+
+class ItemKeys:
+    """Under `after`, passes the cache keys of items to the items that wait for them."""
+
+    def __init__(self, loop: Loop, graph: ItemGraph) -> None:
+        self._graph = graph
+        self._keys: dict[int, Upstream] = {}
+
+    def add(self, node: Node) -> None:
+        if key := _passed_on_by_item(node, self._waited_for(node.position).values()):
+            self._keys[node.position] = key
+
+    def scope_for(self, scope: Scope, position: int) -> Scope:
+        return _following(scope, self._waited_for(position))
+
+    def _waited_for(self, position: int) -> dict[str, Upstream]:
+        known = (earlier for earlier in self._graph.waits[position] if earlier in self._keys)
+        return {self._graph.keys[earlier]: self._keys[earlier] for earlier in known}
+
+
+def _passed_on_by_step(node: Node) -> Upstream | None:
     """One value for all the jobs with `cache` within it. None if it has none."""
     assert node.result
     attempts = (result.last_attempt for result in node.result.walk() if result.last_attempt)
     keys = [Upstream(attempt.cache_key) for attempt in attempts if attempt.cache_key]
-    return combined([*keys, *_skipped_within(node)])
+    return _combined([*keys, *_skipped_within(node)])
 
 
-def includes_upstream(node: Node) -> bool:
+def _includes_upstream(node: Node) -> bool:
     """Whether a job in the step has worked out its key in this run and in this workspace.
 
     That key has the keys of all the steps that the step waited for.
@@ -37,7 +86,7 @@ def includes_upstream(node: Node) -> bool:
     return any(attempt.cache_key and not attempt.reused_from for attempt in attempts)
 
 
-def passed_on_by_item(node: Node, waited_for: Iterable[Upstream]) -> Upstream | None:
+def _passed_on_by_item(node: Node, waited_for: Iterable[Upstream]) -> Upstream | None:
     """For `after`, which says that the item's work is needed: so a job without `cache` counts.
 
     An item that ran nothing also passes on what it waited for, since no key of its own has that.
@@ -45,10 +94,10 @@ def passed_on_by_item(node: Node, waited_for: Iterable[Upstream]) -> Upstream | 
     assert node.result
     jobs = (result for result in node.result.walk() if result.is_job)
     keys = [Upstream(job.last_attempt.cache_key or UNCACHED) for job in jobs if job.last_attempt]
-    return combined([*(keys or waited_for), *_skipped_within(node)])
+    return _combined([*(keys or waited_for), *_skipped_within(node)])
 
 
-def combined(parts: list[Upstream]) -> Upstream | None:
+def _combined(parts: list[Upstream]) -> Upstream | None:
     if not parts:
         return None
     keys = sorted({part.key for part in parts})
@@ -58,11 +107,11 @@ def combined(parts: list[Upstream]) -> Upstream | None:
     return Upstream(hashlib.sha256(" ".join(keys).encode()).hexdigest(), inputs)
 
 
-def following(scope: Scope, upstream: Mapping[str, Upstream]) -> Scope:
+def _following(scope: Scope, upstream: Mapping[str, Upstream]) -> Scope:
     """A name that the scope has already keeps its key too, since ids repeat in nested lists."""
     merged = {**scope.upstream, **upstream}
     for name in scope.upstream.keys() & upstream.keys():
-        merged[name] = combined([scope.upstream[name], upstream[name]]) or upstream[name]
+        merged[name] = _combined([scope.upstream[name], upstream[name]]) or upstream[name]
     return replace(scope, upstream=merged)
 
 

@@ -29,7 +29,7 @@ from ci_parallel.features.items.tables import (
 from ci_parallel.loader.checks import spelling_notice
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile
 from ci_parallel.loader.document import UnreadableError, bare, parse_yaml, retyped
-from ci_parallel.plan.steps import ItemsWithNotice
+from ci_parallel.plan.items import Items
 from ci_parallel.system.files import decode_file, read_bounded
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
@@ -38,7 +38,7 @@ _FIND_PRINT0 = re.compile(rb"([^\0])\0\1/")
 _FILLED_LINE = re.compile(r"\S[^\r\n]*")
 
 
-def read_items(path: Path, name: str) -> list[Json]:
+def read_items(path: Path, name: str) -> Items:
     suffix = path.suffix.lower()
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
         raise ValueError("it is a spreadsheet; save it as CSV")
@@ -57,29 +57,29 @@ def read_items(path: Path, name: str) -> list[Json]:
     if suffix == ".json":
         value = _json(text, 1)
         check_not_pandas(value)
-        return _as_list(value)
+        return Items(_as_list(value))
     if suffix in (".jsonl", ".ndjson"):
         check_json_size(text)
         if any(islice(_FILLED_LINE.finditer(text), MAX_ITEMS, None)):
             raise too_many("the text", "items", MAX_ITEMS)
         lines = enumerate(_LINE_END.split(text), 1)
         values = [_json(line, number) for number, line in lines if line.strip()]
-        return _only_line(values) if len(values) == 1 else values
+        return _only_line(values) if len(values) == 1 else Items(values)
     if suffix in (".yml", ".yaml"):
         return _yaml(text, name)
     is_table = suffix in (".csv", ".tsv")
     check_layout(text, is_table=is_table)
     if is_table:
         separator = "\t" if suffix == ".tsv" else ","
-        return read_table(without_type_line(text), usual_separator=separator)
-    return [line.strip() for line in _LINE_END.split(text) if line.strip()]
+        return Items(read_table(without_type_line(text), usual_separator=separator))
+    return Items([line.strip() for line in _LINE_END.split(text) if line.strip()])
 
 
-def _only_line(values: list[Json]) -> list[Json]:
+def _only_line(values: list[Json]) -> Items:
     """A whole JSON document on one line is valid JSON Lines too."""
     check_not_pandas(values[0])
     notice = "its only line is a list, which is one item; for its elements, end the name in .json"
-    return ItemsWithNotice(values, notice) if isinstance(values[0], list) else values
+    return Items(values, notice if isinstance(values[0], list) else None)
 
 
 def _json(text: str, first_line: int) -> Json:
@@ -107,7 +107,7 @@ def _cause_of(error: json.JSONDecodeError) -> str:
     return next((cause for cause, holds in causes.items() if holds), error.msg)
 
 
-def _yaml(text: str, name: str) -> list[Json]:
+def _yaml(text: str, name: str) -> Items:
     if _has_too_many_nodes(text):
         raise StepError(
             Code.TOO_LARGE,
@@ -123,10 +123,10 @@ def _yaml(text: str, name: str) -> list[Json]:
         raise ValueError(f"line {found[0].span.line + 1}: {found[0].message}; {found[0].hint}")
     assert parsed
     if parsed.value is None:
-        return []
+        return Items([])
     tree = retyped(parsed.value, parsed.span, "typed")
     items, notice = _as_list(bare(tree)), spelling_notice(tree, parsed.span)
-    return ItemsWithNotice(items, notice) if notice else items
+    return Items(items, notice)
 
 
 def _has_too_many_nodes(text: str) -> bool:

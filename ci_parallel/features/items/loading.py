@@ -1,49 +1,41 @@
-"""`for_each`: where the items come from, and which keys belong to the loop."""
+"""Loads `for_each`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from ci_parallel.core.bounds import MAX_ITEMS
-from ci_parallel.core.results import Kind
-from ci_parallel.core.values import to_text
+from ci_parallel.features.items.sources import (
+    FileSource,
+    GlobSource,
+    ListSource,
+    MatrixSource,
+    RangeSource,
+    StdinSource,
+)
 from ci_parallel.loader.checks import check_items
 from ci_parallel.loader.context import BuildContext
-from ci_parallel.loader.document import Map, Seq, bare, resolve_scalar
+from ci_parallel.loader.document import Map, Seq, bare
 from ci_parallel.loader.format import SOURCE
-from ci_parallel.loader.references import PLAN_NAMES
-from ci_parallel.plan.steps import (
-    AXIS_SOURCE,
-    STATUS_FUNCTIONS,
-    Data,
-    JobSpec,
-    Source,
-    SourceKind,
-    Step,
-)
-from ci_parallel.templates.expressions import KEYWORDS, DottedName
-from ci_parallel.templates.template import Template, parse_template
+from ci_parallel.plan.items import ItemSource
 
-_RESERVED = PLAN_NAMES | STATUS_FUNCTIONS | KEYWORDS | {"step", "steps", "loop"}
-_MAX_CHARS = 40_000
-_NO_ITEMS = Source(SourceKind.LIST, [])
+_NO_ITEMS = ListSource([])
+
+# Takes a mapping that has the source's key, such as {glob: …}.
+SourceBuilder = Callable[[Map, BuildContext], ItemSource]
 
 
-def variable_of(section: Map, context: BuildContext) -> str:
-    name: str = section.get("as", "item")
-    if name in _RESERVED:
-        message = f"'{name}' already means something in templates"
-        context.diagnostics.add(section.spans["as"], message, "choose another name for the item")
-    return name
-
-
-def build_source(section: Map, context: BuildContext) -> Source:
+def build_source(
+    others: Mapping[str, SourceBuilder], section: Map, context: BuildContext
+) -> ItemSource:
+    """`others` are the kinds of source that other features add, by key."""
     if "for_each" not in section:
         return _NO_ITEMS
     given, span = section["for_each"], section.spans["for_each"]
     if isinstance(given, Map):
-        return _named_source(given, context)
+        return _named_source(others, given, context)
     if isinstance(given, Seq):
         check_items(given, span, context)
-        return Source(SourceKind.LIST, bare(given))
+        return ListSource(bare(given))
 
     section["for_each"] = given.strip()
     template = context.templates().template(section, "for_each")
@@ -56,89 +48,71 @@ def build_source(section: Map, context: BuildContext) -> Source:
             'write a list, one expression such as "{{ step.ID.lines }}", or {glob: …} or {file: …}'
         )
         context.diagnostics.add(span, "for_each needs a list, and this is a string", hint)
-    return Source(SourceKind.LIST, template)
+    return ListSource(template)
 
 
-def can_start_early(section: Map, each: Step, reads: Sequence[DottedName]) -> bool:
-    """Whether items may run before the last has been read, since nothing needs them all."""
-    is_command = each.kind is Kind.RUN and not each.has_rounds
-    is_reusable = isinstance(each.body, JobSpec) and each.body.reuse
-    return (
-        is_command
-        and not is_reusable
-        and isinstance(section.get("tolerate", 0), int)
-        and section.keys().isdisjoint(("batch", "shard", "first", "min_items", "key", "after"))
-        and not any(path[0] == "loop" and path[1:] != ("index",) for path in reads)
-    )
-
-
-def _named_source(given: Map, context: BuildContext) -> Source:
-    if len(given.key_spans) != 1 or not given:
-        if len(given.key_spans) > 1 or (not given.has_unknown_keys and not given.key_spans):
+def _named_source(
+    others: Mapping[str, SourceBuilder], source: Map, context: BuildContext
+) -> ItemSource:
+    if len(source.key_spans) != 1 or not source:
+        if len(source.key_spans) > 1 or (not source.has_unknown_keys and not source.key_spans):
             hint = f"give it one of: {', '.join(SOURCE.fields)}"
-            context.diagnostics.add(given.span, "for_each has exactly one source", hint)
+            context.diagnostics.add(source.span, "for_each has exactly one source", hint)
         return _NO_ITEMS
-    ((kind, value),) = given.items()
-    templates = context.templates()
-    if kind == "glob":
-        return Source(SourceKind.GLOB, _glob_parts(templates.template(given, kind)))
-    if kind == "diff":
-        return Source(SourceKind.DIFF, _diff_settings(given, context))
-    if kind == "stdin":
-        if context.state.is_stdin_used:
-            message = "stdin holds the plan, so it cannot hold the items too"
-            context.diagnostics.add(given.spans[kind], message, "put the plan in a file")
-        return Source(SourceKind.STDIN, {"separator": value, "in_parts": False})
-    if kind == "matrix":
-        for name, axis in value.items():
-            if isinstance(axis, Seq):
-                check_items(axis, value.spans[name], context)
-        axes = {name: _axis(value, name, context) for name in value}
-        return Source(SourceKind.MATRIX, axes)
-    if kind == "range" and not isinstance(value, str) and value > MAX_ITEMS:
-        message = f"{int(value):,} items are past the limit of {MAX_ITEMS:,} in one run"
-        context.diagnostics.add(
-            given.spans[kind], message, "let each job handle a part of the range"
-        )
-    return Source(SourceKind(kind), templates.data(given, kind))
-
-
-def _diff_settings(source: Map, context: BuildContext) -> Data:
-    templates = context.templates()
-    settings = source["diff"] if isinstance(source["diff"], Map) else Map(source.span)
-    parent, key = source.place_of("diff", "base")
-    if key in parent and isinstance(flag := resolve_scalar(parent.spans[key].written or ""), bool):
-        parent[key] = to_text(flag)  # YAML also spells it True and TRUE
-    if parent.get(key) == "false":
-        hint = "write true for the event's own range, or name a base"
-        context.diagnostics.add(parent.spans[key], f"'{key}' cannot be false", hint)
-    return {
-        "base": templates.data(parent, key) if key in parent else "true",
-        "include": templates.listed(settings, "include"),
-        "exclude": templates.listed(settings, "exclude"),
-        "max_chars": int(settings.get("max_chars", _MAX_CHARS)),
-        "github": parse_template("{{ github }}"),
-        "env": parse_template("{{ env }}"),
+    builders: Mapping[str, SourceBuilder] = {
+        "glob": _glob,
+        "file": _file,
+        "range": _range,
+        "stdin": _stdin,
+        "matrix": partial(_matrix, others),
+        **others,
     }
+    (key,) = source
+    return builders[key](source, context)
 
 
-def _axis(matrix: Map, name: str, context: BuildContext) -> Data:
-    """A source in place of a list becomes a mapping with the key AXIS_SOURCE."""
-    axis = matrix[name]
+def _glob(source: Map, context: BuildContext) -> GlobSource:
+    return GlobSource(context.templates().template(source, "glob"))
+
+
+def _file(source: Map, context: BuildContext) -> FileSource:
+    return FileSource(context.templates().data(source, "file"))
+
+
+def _range(source: Map, context: BuildContext) -> RangeSource:
+    if not isinstance(count := source["range"], str) and count > MAX_ITEMS:
+        message = f"{int(count):,} items are past the limit of {MAX_ITEMS:,} in one run"
+        hint = "let each job handle a part of the range"
+        context.diagnostics.add(source.spans["range"], message, hint)
+    return RangeSource(context.templates().data(source, "range"))
+
+
+def _stdin(source: Map, context: BuildContext) -> StdinSource:
+    if context.state.is_stdin_used:
+        message = "stdin holds the plan, so it cannot hold the items too"
+        context.diagnostics.add(source.spans["stdin"], message, "put the plan in a file")
+    return StdinSource(b"\0" if source["stdin"] == "nul" else b"\n")
+
+
+def _matrix(
+    others: Mapping[str, SourceBuilder], source: Map, context: BuildContext
+) -> MatrixSource:
+    matrix = source["matrix"]
+    return MatrixSource({name: _axis(others, matrix, name, context) for name in matrix})
+
+
+def _axis(
+    others: Mapping[str, SourceBuilder], matrix: Map, name: str, context: BuildContext
+) -> ItemSource:
+    axis, span = matrix[name], matrix.spans[name]
+    if isinstance(axis, Seq):
+        check_items(axis, span, context)
+        return ListSource(bare(axis))
     if not isinstance(axis, Map):
-        return bare(axis) if isinstance(axis, Seq) else context.templates().data(matrix, name)
-    matrix[name] = checked = context.state.checker.check(axis, matrix.spans[name], SOURCE)
-    source = _named_source(checked, context)
-    kind, argument = source.kind, source.argument
-    if kind is SourceKind.STDIN:
+        return ListSource(context.templates().data(matrix, name), axis=name)
+    matrix[name] = checked = context.state.checker.check(axis, span, SOURCE)
+    source = _named_source(others, checked, context)
+    if isinstance(source, StdinSource):
         hint = "read it with a `for_each` of its own, around the matrix"
-        context.diagnostics.add(matrix.spans[name], "stdin cannot be an axis of a matrix", hint)
-    return {AXIS_SOURCE: [kind, argument]}
-
-
-def _glob_parts(template: Template) -> Data:
-    """Values are kept apart from the text around them, since one may be a path such as `[id]`."""
-    return [
-        part if isinstance(part, str) else {"value": Template(template.source, (part,))}
-        for part in template.parts
-    ]
+        context.diagnostics.add(span, "stdin cannot be an axis of a matrix", hint)
+    return source

@@ -1,4 +1,4 @@
-"""The items of a `for_each`, from each kind of source."""
+"""The kinds of source that `for_each` has, and how each is read."""
 
 import asyncio
 import itertools
@@ -6,77 +6,225 @@ import math
 import os
 import re
 import select
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_TEXT_BYTES, MIB
-from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.events import Notice
-from ci_parallel.core.results import LeftOut
+from ci_parallel.core.errors import Code, NotKnownError, StepError, with_hint
+from ci_parallel.core.events import Listener, Notice
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, describe, to_text
-from ci_parallel.engine.context import Items
 from ci_parallel.features.items.files import read_items
 from ci_parallel.features.items.globs import Part, find_paths
-from ci_parallel.features.review.diffs import diff_items
-from ci_parallel.plan.steps import (
-    AXIS_SOURCE,
-    NEEDS_ITEMS,
-    ItemsOfDiff,
-    ItemsSoFar,
-    Source,
-    SourceKind,
-    no_items_error,
-)
-from ci_parallel.runners.services import Services
+from ci_parallel.plan.items import ItemQuery, Items, ItemSource, Reading
+from ci_parallel.plan.steps import Data
 from ci_parallel.system.files import reason
-from ci_parallel.system.git.status import NO_FETCH, fetch_variables
+from ci_parallel.system.lines import LineSplitter
 from ci_parallel.system.tasks import in_thread
+from ci_parallel.templates.lookup import Names
+from ci_parallel.templates.template import Template, render
 
-_SEPARATORS = {"lines": b"\n", "nul": b"\0"}
 _CHUNK = 64 * 1024
 
 
-def items_from(workspace: Path, kind: SourceKind, argument: Json) -> Sequence[Json]:
-    """Raises StepError."""
-    if kind == SourceKind.GLOB:
-        return find_paths(workspace, _glob_parts(argument))
-    if kind == SourceKind.FILE:
-        return _file_items(workspace, to_text(argument))
-    if kind == SourceKind.RANGE:
-        return _range(argument)
-    if kind == SourceKind.MATRIX:
-        return _matrix({name: _axis(workspace, axis) for name, axis in argument.items()})
-    if not isinstance(argument, list):
-        hint = "; `.lines` splits a response, and `| fromjson` parses JSON" * isinstance(
-            argument, str
-        )
-        raise StepError(
-            Code.TEMPLATE_ERROR, f"for_each needs a list, not {describe(argument)}{hint}"
-        )
-    return argument
+class ListSource(ItemSource, frozen=True):
+    values: Data
+    # Its name, if it is an axis of a matrix.
+    axis: str | None = None
 
 
-def _axis(workspace: Path, axis: Json) -> Json:
-    if not (isinstance(axis, dict) and AXIS_SOURCE in axis):
-        return axis
-    values = list(items_from(workspace, *axis[AXIS_SOURCE]))
-    if not values and axis.get(NEEDS_ITEMS):
-        raise no_items_error(*axis[AXIS_SOURCE])
-    return values
+class RangeSource(ItemSource, frozen=True):
+    count: Data
 
 
-def _glob_parts(argument: Json) -> list[Part]:
-    """A pattern with templates arrives as a list, in which each value is `{"value": …}`."""
+class GlobSource(ItemSource, frozen=True):
+    pattern: Template
+
+
+class FileSource(ItemSource, frozen=True):
+    path: Data
+
+
+class StdinSource(ItemSource, frozen=True):
+    separator: bytes
+
+    @property
+    def description(self) -> str:
+        return "the items on stdin"
+
+
+class MatrixSource(ItemSource, frozen=True):
+    # Also has `include` and `exclude`.
+    axes: Mapping[str, ItemSource]
+
+    @property
+    def leaves_out_files(self) -> bool:
+        return any(axis.leaves_out_files for axis in self.axes.values())
+
+    @property
+    def description(self) -> str | None:
+        return next(filter(None, (axis.description for axis in self.axes.values())), None)
+
+
+class SourceReader:
+    """The `ItemReader` of one run."""
+
+    def __init__(
+        self,
+        others: Mapping[type[ItemSource], Callable[[Any, ItemQuery], Reading]],
+        emit: Listener,
+        run_blocking: Callable[[Callable[[], Items]], asyncio.Future[Items]] = in_thread,
+    ) -> None:
+        """`others` read the kinds of source that other features add."""
+        self._emit = emit
+        self._run_blocking = run_blocking
+        self._has_read_stdin = False
+        self._readers: Mapping[type[ItemSource], Callable[[Any, ItemQuery], Reading]] = {
+            ListSource: self._list,
+            RangeSource: self._range,
+            GlobSource: self._glob,
+            FileSource: self._file,
+            StdinSource: self._stdin,
+            MatrixSource: lambda source, query: asyncio.ensure_future(self._matrix(source, query)),
+            **others,
+        }
+
+    def __call__(self, source: ItemSource, query: ItemQuery) -> Reading:
+        return self._readers[type(source)](source, query)
+
+    def _list(self, source: ListSource, query: ItemQuery) -> Items:
+        values = render(source.values, query.names)
+        if isinstance(values, list):
+            return Items(values)
+        if source.axis is not None:
+            message = f"the matrix's '{source.axis}' must be a list, not {describe(values)}"
+            raise StepError(Code.ITEMS_ERROR, message)
+        message = f"for_each needs a list, not {describe(values)}"
+        if isinstance(values, str):
+            message += "; `.lines` splits a response, and `| fromjson` parses JSON"
+        raise StepError(Code.TEMPLATE_ERROR, message)
+
+    def _range(self, source: RangeSource, query: ItemQuery) -> Items:
+        return Items(_range(render(source.count, query.names)))
+
+    def _glob(self, source: GlobSource, query: ItemQuery) -> Reading:
+        parts = _glob_parts(source.pattern, query.names)
+        needs_items = _needs_items(query) and not _depends_on_outer_item(source, parts, query)
+
+        def read() -> Items:
+            paths = find_paths(query.root, parts)
+            if needs_items and not paths:
+                raise _no_items(
+                    f"the glob '{''.join(part.text for part in parts)}' matches nothing"
+                )
+            return Items(paths)
+
+        return self._run_blocking(read)
+
+    def _file(self, source: FileSource, query: ItemQuery) -> Reading:
+        path = render(source.path, query.names)
+        name = to_text(path)
+
+        def read() -> Items:
+            if query.is_dry_run and not (query.root / name).exists():
+                raise NotKnownError(f"there is no file {describe(path)} yet")
+            items = _file_items(query.root, name)
+            if _needs_items(query) and not items.values:
+                raise _no_items(f"{name} has no items")
+            return items
+
+        return self._run_blocking(read)
+
+    def _stdin(self, source: StdinSource, query: ItemQuery) -> Reading:
+        if query.is_dry_run:
+            raise NotKnownError("a dry run does not read stdin")
+        if self._has_read_stdin:
+            raise StepError(Code.ITEMS_ERROR, "stdin has been read already; only one loop can")
+        self._has_read_stdin = True
+        if os.isatty(0):
+            self._emit(Notice("items are read from the terminal; Ctrl-D ends them", True))
+        stdin = _Stdin(source.separator)
+        return stdin.read_part() if query.in_parts else stdin.read_all()
+
+    async def _matrix(self, source: MatrixSource, query: ItemQuery) -> Items:
+        # `min_items` counts the combinations. Only its value 0 also allows an empty axis.
+        query = replace(query, min_items=0 if query.min_items == 0 else None)
+        axes = {}
+        for name, axis in source.axes.items():
+            reading = self(axis, query)
+            axes[name] = reading if isinstance(reading, Items) else await reading
+        known = [axis.left_out for axis in axes.values() if axis.left_out is not None]
+        left_out = tuple(itertools.chain(*known)) if known else None
+        values = {name: axis.values for name, axis in axes.items()}
+        return await self._run_blocking(lambda: Items(_combinations(values), left_out=left_out))
+
+
+def _needs_items(query: ItemQuery) -> bool:
+    """An empty glob or item file is more often a mistake than a wish to do nothing."""
+    return query.min_items is None and not (query.is_dry_run and query.follows_a_step)
+
+
+def _no_items(problem: str) -> StepError:
+    hint = "if the loop may be empty, set `min_items: 0`"
+    return StepError(Code.ITEMS_ERROR, with_hint(problem, hint))
+
+
+def _glob_parts(pattern: Template, names: Names) -> list[Part]:
+    """Values are kept apart from the text around them, since one may be a path such as `[id]`."""
     return [
-        Part(to_text(part["value"]), is_value=True) if isinstance(part, dict) else Part(part)
-        for part in (argument if isinstance(argument, list) else [argument])
+        Part(part) if isinstance(part, str) else Part(to_text(part.evaluate(names)), is_value=True)
+        for part in pattern.parts
     ]
 
 
-def _file_items(workspace: Path, name: str) -> Sequence[Json]:
+def _depends_on_outer_item(source: GlobSource, parts: list[Part], query: ItemQuery) -> bool:
+    """The item may reach the glob through `env`, `with` or a step, so it is tried without it."""
+    names = query.names_outside_loops
+    try:
+        return names is not None and _glob_parts(source.pattern, names) != parts
+    except StepError:
+        return True
 
+
+class _Stdin:
+    """Its items are the exact bytes, since a file's name may have any."""
+
+    def __init__(self, separator: bytes) -> None:
+        self._splitter = LineSplitter(separator)
+        self._has_ended = False
+
+    def read_all(self) -> asyncio.Future[Items]:
+        def read() -> Items:
+            values: list[str] = []
+            while not self._has_ended and len(values) <= MAX_ITEMS:
+                values += self._next_values()
+            return Items(values)
+
+        return in_thread(read)
+
+    def read_part(self) -> asyncio.Future[Items]:
+        def read() -> Items:
+            values = self._next_values()
+            return Items(values, read_more=None if self._has_ended else self.read_part)
+
+        return in_thread(read)
+
+    def _next_values(self) -> list[str]:
+        """Blocks until there is an item, or stdin ends. Raises StepError."""
+        while True:
+            chunk = _read_chunk()
+            self._has_ended = not chunk
+            if self._splitter.unfinished_size + len(chunk) > MAX_TEXT_BYTES:
+                message = f"an item on stdin is longer than {MAX_TEXT_BYTES // MIB} MiB"
+                raise StepError(Code.TOO_LARGE, message)
+            lines = self._splitter.feed(chunk, final=self._has_ended)
+            values = [line.decode(errors="surrogateescape") for line in lines if line]
+            if values or self._has_ended:
+                return values
+
+
+def _file_items(workspace: Path, name: str) -> Items:
     try:
         return read_items(workspace / name, name)
     except (OSError, ValueError) as error:
@@ -104,12 +252,8 @@ def _within_limit(count: int) -> int:
     return count
 
 
-def _matrix(given: dict[str, Json]) -> list[Json]:
+def _combinations(given: Mapping[str, Sequence[Json]]) -> list[Json]:
     for name, values in given.items():
-        if not isinstance(values, list):
-            raise StepError(
-                Code.ITEMS_ERROR, f"the matrix's '{name}' must be a list, not {describe(values)}"
-            )
         if name in ("include", "exclude") and not all(isinstance(one, dict) for one in values):
             raise StepError(
                 Code.ITEMS_ERROR, f"each entry of the matrix's '{name}' must be a mapping"
@@ -144,109 +288,9 @@ def _fits(part: Json, whole: Json) -> bool:
     return to_text(part) == to_text(whole)
 
 
-# `for_each: {stdin: …}`. The items are the exact bytes, as a file's name may be any.
-
-
-class StdinItems:
-    def __init__(self, separator: str) -> None:
-        self._separator = _SEPARATORS[separator]
-        self._unfinished = bytearray()
-        self._has_ended = False
-
-    def read_all(self) -> asyncio.Future[list[Json]]:
-        def read() -> list[Json]:
-            items: list[Json] = []
-            while not self._has_ended and len(items) <= MAX_ITEMS:
-                items += self._next_items()
-            return items
-
-        return in_thread(read)
-
-    def read_part(self) -> asyncio.Future[list[Json]]:
-        def read() -> list[Json]:
-            items = self._next_items()
-            return items if self._has_ended else ItemsSoFar(items, self.read_part)
-
-        return in_thread(read)
-
-    def _next_items(self) -> list[Json]:
-        """Blocks until there is one, or stdin ends. Raises StepError."""
-        while True:
-            chunk = _read_chunk()
-            self._has_ended = not chunk
-            self._unfinished += chunk or self._separator
-            if len(self._unfinished) > MAX_TEXT_BYTES:
-                message = f"an item on stdin is longer than {MAX_TEXT_BYTES // MIB} MiB"
-                raise StepError(Code.TOO_LARGE, message)
-            if self._separator in chunk or self._has_ended:
-                *whole, self._unfinished = self._unfinished.split(self._separator)
-                items = [one.decode(errors="surrogateescape") for one in whole if one]
-                if items or self._has_ended:
-                    return items
-
-
 def _read_chunk() -> bytes:
     try:
         select.select([0], [], [])  # another program may have made it non-blocking
         return os.read(0, _CHUNK)
     except OSError as error:
         raise StepError(Code.ITEMS_ERROR, f"cannot read stdin: {reason(error)}") from None
-
-
-# Reads a loop's items. Slow sources run apart, so that a signal can still stop the run.
-
-
-class ItemReader:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        self._has_read_stdin = False
-        # Two fetches at once would fail on git's lock.
-        self._lock = asyncio.Lock()
-
-    def __call__(
-        self, root: Path, kind: SourceKind, argument: Json
-    ) -> Items | asyncio.Future[Items]:
-        if kind is SourceKind.STDIN:
-            return self.read_stdin(argument)
-        if kind is SourceKind.DIFF:
-            return asyncio.ensure_future(self.read_diff(root, argument))
-        if Source(kind, argument).has_diff:
-            return asyncio.ensure_future(self._matrix(root, argument))
-        read = partial(self.read_files, root, kind, argument)
-        return read() if kind in (SourceKind.LIST, SourceKind.RANGE) else in_thread(read)
-
-    def read_stdin(self, settings: Json) -> asyncio.Future[Any]:
-
-        if self._has_read_stdin:
-            raise StepError(Code.ITEMS_ERROR, "stdin has been read already; only one loop can")
-        self._has_read_stdin = True
-        if os.isatty(0):
-            self._services.emit(Notice("items are read from the terminal; Ctrl-D ends them", True))
-        items = StdinItems(settings["separator"])
-        return items.read_part() if settings["in_parts"] else items.read_all()
-
-    def read_files(self, root: Path, kind: SourceKind, argument: Json) -> Items:
-        """Blocks."""
-
-        return items_from(root, kind, argument)
-
-    async def read_diff(self, root: Path, settings: Json) -> ItemsOfDiff:
-
-        token = to_text(settings["env"].get("GITHUB_TOKEN", ""))
-        access = fetch_variables(self._services.environ, token)
-        git = self._services.new_git(access if settings.get("may_fetch", True) else NO_FETCH)
-        async with self._lock:
-            items = await diff_items(git, root, settings)
-        # They are committed, though perhaps not in the commit that is checked out.
-        for item in items:
-            self._services.secrets.add_samples(item["patch"])
-        return items
-
-    async def _matrix(self, root: Path, axes: Json) -> Items:
-        left_out: list[LeftOut] = []
-        for name, axis in axes.items():
-            if isinstance(axis, dict) and axis.get(AXIS_SOURCE, [None])[0] is SourceKind.DIFF:
-                axes[name] = await self.read_diff(root, axis[AXIS_SOURCE][1])
-                left_out += axes[name].left_out
-        items = await in_thread(partial(self.read_files, root, SourceKind.MATRIX, axes))
-        return ItemsOfDiff(items, left_out)

@@ -3,17 +3,15 @@
 import hashlib
 import json
 import os
-import re
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import AnyStr, NamedTuple
+from typing import NamedTuple
 
-from ci_parallel.core.bounds import PLACEHOLDER
-from ci_parallel.core.errors import NotKnownError
+from ci_parallel.core.events import Notice
 from ci_parallel.core.files import Provenance
-from ci_parallel.core.values import describe
+from ci_parallel.core.values import listing, plural
 from ci_parallel.store.directory import REPLACED, SAVED
 from ci_parallel.system.files import atomic_write, sha256_of
 from ci_parallel.system.scratch import Scratch
@@ -21,11 +19,6 @@ from ci_parallel.system.workspace import Workspace
 
 _VERSION = 1
 _MOST_KEPT = 100_000
-
-# A placeholder that a command has passed on: the mock reply, or a string of a mock output.
-_PLACEHOLDER = re.compile(
-    rf'A {PLACEHOLDER} answer\.|"{PLACEHOLDER}"|^{PLACEHOLDER}$'.encode(), re.I | re.M
-)
 
 
 # `saved.jsonl`: what `save_to` has written, so that a later run can tell a person's correction.
@@ -148,6 +141,22 @@ class RunWorkspace(Workspace):
             return False
         return self.history.has_written(name, sha256_of(Path(path)))
 
+    def notices(self) -> Iterator[Notice]:
+        """What the user should be told about the saved files, once the run has ended."""
+        yield from self._replaced_notices()
+        if spared := list(self.spared):
+            yield Notice(
+                f"`save_to` kept {plural(len(spared), 'file')} that changed after the reused "
+                f"answer was saved: {listing(spared)}. Delete one to get the stored answer back"
+            )
+
+    def _replaced_notices(self) -> Iterator[Notice]:
+        if replaced := self.replaced:
+            yield Notice(
+                f"`save_to` replaced {plural(len(replaced), 'file')} that had been edited: "
+                f"{listing(replaced)}. The edits are kept in {self.history.directory / REPLACED}"
+            )
+
     def _is_corrected(self, name: str, existing: str, new: str) -> bool:
         return self.history.has_written(name, new) and not self._is_known(name, existing)
 
@@ -163,41 +172,3 @@ class RunWorkspace(Workspace):
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, copy)
                 self.replaced.append(name)
-
-
-class MockWorkspace(RunWorkspace):
-    """A placeholder must not replace what a real run, or a person, has written."""
-
-    def __init__(
-        self, root: Path, scratch: Scratch, history: SavedFiles, *, boundary: Path | None = None
-    ) -> None:
-        super().__init__(root, scratch, history, boundary=boundary)
-        # The new files that hold a placeholder, by their absolute paths.
-        self.placeholders: dict[str, str] = {}
-
-    def save(
-        self, path: str, chunks: Iterable[bytes], provenance: Provenance | None = None
-    ) -> None:
-        target, content = self.target(path), b"".join(chunks)
-        if (provenance and provenance.is_reply) or _PLACEHOLDER.search(content):
-            if target not in self.placeholders and Path(target).exists():
-                self.spared[path] = None
-                return
-            self.placeholders[target] = path
-        else:
-            self.placeholders.pop(target, None)
-        super().save(path, [content])
-
-
-class DryWorkspace(RunWorkspace):
-    """Writes nothing. A file that is missing may be one that an earlier step would write."""
-
-    def save(
-        self, path: str, chunks: Iterable[bytes], provenance: Provenance | None = None
-    ) -> None:
-        pass
-
-    def _read(self, path: str, read: Callable[[Path], AnyStr]) -> AnyStr:
-        if not self._inside(path, "read").exists():
-            raise NotKnownError(f"there is no file {describe(path)} yet")
-        return super()._read(path, read)

@@ -1,5 +1,6 @@
 """The changed files between two commits, each as items or as left out."""
 
+import asyncio
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -12,16 +13,19 @@ from typing import IO, NamedTuple
 from msgspec import Struct
 
 from ci_parallel.core.bounds import MAX_DIFF_LINES, MAX_TEXT_BYTES, MIB
-from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.errors import Code, NotKnownError, StepError
 from ci_parallel.core.globs import selecting
 from ci_parallel.core.results import LeftOut
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, describe, listing, to_text
-from ci_parallel.plan.steps import ItemsOfDiff
+from ci_parallel.plan.items import ItemQuery, Items, ItemSource, Reading
+from ci_parallel.plan.steps import Data
+from ci_parallel.runners.services import Services
 from ci_parallel.system.git.commands import ANY_CODE, SUBMODULE_MODE, Git
-from ci_parallel.system.git.status import NO_FETCH, repository_of
+from ci_parallel.system.git.status import NO_FETCH, fetch_variables, repository_of
 from ci_parallel.system.git.store import with_nuls
 from ci_parallel.system.tasks import in_thread
+from ci_parallel.templates.template import render
 
 # Each is tried until the merge base is sure. Most branches are short, and a whole history is large.
 _DEEPER = ("--deepen=50", "--deepen=500", "--unshallow")
@@ -298,18 +302,64 @@ class _File(Struct, frozen=True):
     span: range
 
 
-async def diff_items(git: Git, workspace: Path, settings: Json) -> ItemsOfDiff:
-    """`settings` are the source's, with the template names `github` and `env`. Raises StepError."""
-    root = repository_of(workspace, settings["env"])
+class DiffSource(ItemSource, frozen=True):
+    base: Data
+    include: Data
+    exclude: Data
+    max_chars: int
+
+    def default_name(self, variable: str) -> str:
+        return f"{{{{ {variable}.path }}}}"
+
+    @property
+    def leaves_out_files(self) -> bool:
+        return True
+
+    @property
+    def description(self) -> str:
+        return "the items of a diff"
+
+
+class DiffReader:
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        # Two fetches at once would fail on git's lock.
+        self._lock = asyncio.Lock()
+
+    def __call__(self, source: DiffSource, query: ItemQuery) -> Reading:
+        base, include, exclude = render([source.base, source.include, source.exclude], query.names)
+        filled = DiffSource(base, include, exclude, source.max_chars)
+        return asyncio.ensure_future(self._read(filled, query))
+
+    async def _read(self, source: DiffSource, query: ItemQuery) -> Items:
+        token = to_text(query.names["env"].get("GITHUB_TOKEN", ""))
+        access = NO_FETCH if query.is_dry_run else fetch_variables(self._services.environ, token)
+        try:
+            async with self._lock:
+                items = await _diff_items(self._services.new_git(access), source, query)
+        except StepError as error:
+            if query.is_dry_run:  # the real run may fetch what is missing
+                raise NotKnownError(str(error)) from None
+            raise
+        # They are committed, though perhaps not in the commit that is checked out.
+        for item in items.values:
+            self._services.secrets.add_samples(item["patch"])
+        return items
+
+
+async def _diff_items(git: Git, source: DiffSource, query: ItemQuery) -> Items:
+    """The templates of `source` have been filled in. Raises StepError."""
+    workspace = query.root
+    root = repository_of(workspace, query.names["env"])
     if root is None:
         raise StepError(
             Code.ITEMS_ERROR, f"diff needs a git repository, and {workspace} is in none"
         )
-    name = to_text(settings["base"]).strip()
+    name = to_text(source.base).strip()
     if not name:
         raise StepError(Code.ITEMS_ERROR, "diff: the base is empty; name a branch or a commit")
-    wanted = range_of_event(settings["github"]) if name == "true" else Range(name, "HEAD")
-    commits = await Ancestry(git, root, may_fetch=settings.get("may_fetch", True)).compared(wanted)
+    wanted = range_of_event(query.names["github"]) if name == "true" else Range(name, "HEAD")
+    commits = await Ancestry(git, root, may_fetch=not query.is_dry_run).compared(wanted)
 
     prefix = "" if workspace == root else f"{workspace.relative_to(root).as_posix()}/"
     # Without a work tree and an index, no `-diff` in .gitattributes can pass text off as binary.
@@ -320,11 +370,11 @@ async def diff_items(git: Git, workspace: Path, settings: Json) -> ItemsOfDiff:
         options = (*_OPTIONS, f"--relative={prefix}", f"--output={output.name}")
         await git.run(inside, "diff-tree", *options, *commits, env=bare)
         files = await in_thread(
-            lambda: [file for file in _files_in(output) if _is_wanted(file.path, settings)]
+            lambda: [file for file in _files_in(output) if _is_wanted(file.path, source)]
         )
         generated = await _generated(git, root, [prefix + file.path for file in files])
         own = {path.removeprefix(prefix) for path in generated}
-        return await in_thread(partial(_items_of, output, files, own, settings["max_chars"]))
+        return await in_thread(partial(_items_of, output, files, own, source.max_chars))
 
 
 def _offsets_of(marker: bytes, output: IO[bytes]) -> Iterator[int]:
@@ -358,14 +408,14 @@ def _files_in(output: IO[bytes]) -> Iterator[_File]:
         yield _File(next(fields), old_path, status, is_submodule, is_binary, span)
 
 
-def _is_wanted(path: str, settings: Json) -> bool:
+def _is_wanted(path: str, source: DiffSource) -> bool:
     def is_in(globs: Sequence[Json]) -> bool:
         flat = (one for glob in globs for one in (glob if isinstance(glob, list) else [glob]))
         # As in .gitignore, a slash in front stands for the top.
         return bool(selecting([re.sub(r"^(!?)/+", r"\1", to_text(glob)) for glob in flat], path))
 
-    is_included = not settings["include"] or is_in(settings["include"])
-    return is_included and not is_in(settings["exclude"])
+    is_included = not source.include or is_in(source.include)
+    return is_included and not is_in(source.exclude)
 
 
 async def _generated(git: Git, root: Path, paths: list[str]) -> set[str]:
@@ -393,9 +443,7 @@ def _check_size(output: IO[bytes], files: Sequence[_File]) -> None:
     )
 
 
-def _items_of(
-    output: IO[bytes], files: Sequence[_File], generated: set[str], most: int
-) -> ItemsOfDiff:
+def _items_of(output: IO[bytes], files: Sequence[_File], generated: set[str], most: int) -> Items:
     _check_size(output, [file for file in files if not _why_left_out(file, generated)])
     items, left_out = [], []
     for file in files:
@@ -407,7 +455,7 @@ def _items_of(
             left_out.append(LeftOut(file.path, reason or "no line has changed"))
         described = {"path": file.path, "old_path": file.old_path, "status": file.status}
         items += [{**described, "patch": patch} for patch in patches]
-    return ItemsOfDiff(items, left_out)
+    return Items(items, left_out=tuple(left_out))
 
 
 def _why_left_out(file: _File, generated: set[str]) -> str | None:

@@ -4,11 +4,40 @@ import posixpath
 from collections.abc import Callable, Iterator, Sequence
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.findings import FINDINGS_SCHEMA, Finding
+from ci_parallel.core.findings import SEVERITIES, Finding
 from ci_parallel.core.merging import as_stored, is_altered, output_of
 from ci_parallel.core.results import Kind, LeftOut, Result, Status
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.values import Json
+
+_LINE = {"type": "integer", "minimum": 1}
+
+
+FINDINGS_SCHEMA: Json = {
+    "type": "object",
+    "required": ["findings"],
+    "properties": {
+        "findings": {
+            "type": "array",
+            "description": "Empty if there is nothing to report",
+            "items": {
+                "type": "object",
+                "required": ["line", "severity", "message"],
+                "properties": {
+                    "path": {"type": "string", "description": "Needed if several files were shown"},
+                    "line": {**_LINE, "description": "Its number in the new file"},
+                    "end_line": {**_LINE, "description": "The last line, if there are several"},
+                    "severity": {"type": "string", "enum": list(SEVERITIES)},
+                    "message": {"type": "string", "description": "What is wrong, and why"},
+                    "suggestion": {
+                        "type": "string",
+                        "description": "Only code: all that should replace those lines",
+                    },
+                },
+            },
+        }
+    },
+}
 
 _SKIPPED = "skipped"
 

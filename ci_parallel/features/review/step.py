@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ci_parallel import __version__
-from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.errors import Code, StepError, UsageError
 from ci_parallel.core.events import Notice
 from ci_parallel.core.findings import SEVERITIES, Finding
 from ci_parallel.core.results import AttemptOutput, Kind, LeftOut, Result
@@ -18,15 +18,14 @@ from ci_parallel.core.values import Json, plural, to_text
 from ci_parallel.features.review.gathering import Review
 from ci_parallel.features.review.posting import ForbiddenError, PullRequestApi, Report, Reviewer
 from ci_parallel.github.commands import TOKEN_HINT, pull_request_in
-from ci_parallel.loader.context import BuildContext
-from ci_parallel.loader.document import Map
 from ci_parallel.plan.jobs import Job, PreparedJob
 from ci_parallel.plan.specs import FindingsSpec
-from ci_parallel.plan.steps import Condition, JobSpec
+from ci_parallel.plan.steps import JobSpec, Plan
 from ci_parallel.report.wording import count_findings
+from ci_parallel.runners.late_variables import LATE_VARIABLE_HINT, LateVariables
 from ci_parallel.runners.services import Services
 from ci_parallel.system.git.status import NO_FETCH, fetch_variables, repository_of
-from ci_parallel.templates.expressions import Expression, parse_expression
+from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.views import results_in
 
 _SCHEMA = (
@@ -205,30 +204,15 @@ def _judge(review: Review, fail_on: str) -> None:
         raise StepError(Code.FINDINGS, f"{count_findings(severe)}, and `fail_on` is {fail_on}")
 
 
-# The `findings` step.
+def check_review_token(plan: Plan, names: Names, variables: LateVariables) -> None:
+    """Before the review is paid for. Raises UsageError."""
+    if names["env"].get("GITHUB_TOKEN") or not pull_request_in(names["github"]):
+        return
 
+    def comments(job: JobSpec) -> bool:
+        return job.kind is Kind.FINDINGS and bool(job.details.comments)
 
-def build_findings(section: Map, context: BuildContext) -> JobSpec | None:
-    given = section["findings"]
-    settings = given if isinstance(given, Map) else Map(section.span)
-    parent, key = section.place_of("findings", "from")
-    if key not in parent:
-        return None
-    templates = context.templates()
-    templates.check_step_id(parent[key], parent.spans[key])
-    spec = FindingsSpec(
-        source=parent[key],
-        sarif=templates.optional(settings, "sarif"),
-        comments=settings.get("comment", False),
-        fail_on=settings.get("fail_on"),
-    )
-    return JobSpec(Kind.FINDINGS, spec, retries=0, reuse=False)
-
-
-def also_after_failure(own: Expression | None, job: JobSpec) -> Expression:
-    """The step's condition: it runs if its source ran, however that ended."""
-    if own and Condition(own).checks_status:
-        return own
-    has_run = f"step[{job.details.source!r}].status in ['completed', 'failed']"
-    parts = ["success() or failure()", has_run, *([own.source] if own else [])]
-    return parse_expression(" and ".join(f"({part})" for part in parts))
+    if any(map(comments, plan.jobs())) and any(
+        map(comments, variables.jobs_without("GITHUB_TOKEN"))
+    ):
+        raise UsageError(f"{TOKEN_HINT}. {LATE_VARIABLE_HINT}")

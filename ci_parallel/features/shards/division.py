@@ -1,70 +1,179 @@
-"""How a run is divided: what a shard leaves to `merge`, and what `merge` takes from the shards."""
+"""How a run is divided: what a shard runs, what it leaves to `merge`, and what that takes."""
 
-from collections.abc import Sequence
+import hashlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from ci_parallel.core.errors import Failure
-from ci_parallel.core.results import Status
-from ci_parallel.engine.context import EngineContext
+from msgspec import Struct
+
+from ci_parallel.core.errors import Failure, UsageError
+from ci_parallel.core.events import StepEnded
+from ci_parallel.core.keys import is_within
+from ci_parallel.core.results import Kind, Result, Status
+from ci_parallel.core.structs import replace
+from ci_parallel.core.usage import Usage
+from ci_parallel.core.values import Json, to_text
+from ci_parallel.engine.extensions import Division, ListDivision, RecordedLoop
 from ci_parallel.engine.node import Node
 from ci_parallel.engine.replay import replay
-from ci_parallel.plan.steps import Step
+from ci_parallel.features.shards.timings import pack
+from ci_parallel.plan.steps import Loop, Step
 
 
-class ListSharding:
-    """Decides where each step of one list runs. In a run that is not divided, all run here.
+class Shard(NamedTuple):
+    number: int
+    total: int
 
-    Sets of steps are bit masks over positions, as in `Order`.
-    """
 
-    def __init__(self, steps: Sequence[Step], context: EngineContext, follows_shard: bool) -> None:
-        """`follows_shard`: the list itself waits for a sharded loop, so no shard has run it."""
-        self._is_shard = context.shard is not None
-        self._results = None if follows_shard else context.shard_results
+class ShardResults(Struct, frozen=True):
+    """What the shards of a run have recorded, which `merge` takes instead of running it again."""
+
+    # By key: the items of the sharded loops, and each step beside or before such a loop.
+    ends: Mapping[str, StepEnded]
+    # The items of each sharded loop that a shard reached.
+    loops: Mapping[str, Sequence[Json]]
+    # Why a shard as a whole failed: it was killed, or it timed out, for example.
+    failure: Failure | None
+    # For each shard, by key: its own result of each job that several shards ran.
+    repeated: Sequence[Mapping[str, Result]]
+
+    def has_loop_within(self, key: str) -> bool:
+        return any(is_within(loop, key) for loop in self.loops)
+
+    def versions_of(self, result: Result) -> Iterator[Result]:
+        """A group's result for each shard, with that shard's own results of its jobs."""
+        for own in self.repeated:
+            if any(key in own for key in _keys_in(result)):
+                yield _with_jobs(result, own)
+
+
+def _keys_in(result: Result) -> Iterator[str]:
+    for member in result.members:
+        yield member.key
+        yield from _keys_in(member)
+
+
+def _with_jobs(result: Result, jobs: Mapping[str, Result]) -> Result:
+    if result.is_job:
+        return jobs.get(result.key, result)
+    return replace(result, members=tuple(_with_jobs(member, jobs) for member in result.members))
+
+
+def parse_shard(text: str) -> Shard:
+    match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text.replace(" ", ""))
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise UsageError(f"a shard is I/N with I from 1 to N, as in 2/4, not '{text}'")
+    return Shard(int(match[1]), int(match[2]))
+
+
+def digest_of(value: Json) -> str:
+    """For what all the shards of a run must agree on."""
+    return hashlib.sha256(to_text(value).encode(errors="replace")).hexdigest()
+
+
+class ShardDivision(Division):
+    """The part of a plan that one shard runs."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+
+    def of_list(self, steps: Sequence[Step], *, follows_shard: bool) -> ListDivision:
+        return _ListInShard(steps, follows_shard)
+
+    def share_of(self, loop: Loop, size: int) -> range:
+        number, total = self._shard if loop.sharded else (1, 1)
+        return range(number - 1, size, total)
+
+    def balanced_share_of(self, loop: Loop, durations: Sequence[int]) -> Sequence[int]:
+        number, total = self._shard if loop.sharded else (1, 1)
+        shares = pack(durations, total)
+        return shares[number - 1] if number <= len(shares) else ()
+
+    def identify_items(self, loop: Loop, items: Sequence[Json]) -> tuple[int, str] | None:
+        return (len(items), digest_of(list(items))) if loop.sharded else None
+
+    def budget_shares(self, step: Step) -> int:
+        return self._shard.total if step.has_sharded_loop else 1
+
+
+class MergeDivision(Division):
+    """The part of a plan that `merge` runs. It takes the rest from the shards' results."""
+
+    def __init__(self, shards: ShardResults) -> None:
+        self._shards = shards
+
+    def of_list(self, steps: Sequence[Step], *, follows_shard: bool) -> ListDivision:
+        return _ListInMerge(steps, follows_shard, self._shards)
+
+    def recorded_loop(self, loop: Loop, key: str) -> RecordedLoop | None:
+        ends = self._shards.ends
+        if not loop.sharded or key not in self._shards.loops:
+            return None
+        left_out = ends[key].result.left_out if key in ends else None
+        return RecordedLoop(self._shards.loops[key], left_out, ends)
+
+    def spent_elsewhere(self, key: str) -> Iterator[Usage]:
+        repeated = (result for results in self._shards.repeated for result in results.values())
+        for result in (*(ended.result for ended in self._shards.ends.values()), *repeated):
+            is_call = result.kind is Kind.PROMPT and not result.round_results
+            is_inside = not key or is_within(result.key, key)
+            if is_call and is_inside and result.usage and not result.is_reused:
+                yield result.usage
+
+    def other_versions(self, result: Result) -> Iterator[Result]:
+        return self._shards.versions_of(result)
+
+
+class _DividedList(ListDivision):
+    def __init__(self, steps: Sequence[Step], follows_shard: bool) -> None:
+        """With `follows_shard`, the list itself waits for a sharded loop."""
         self._follows_shard = follows_shard
-        # The steps that are a sharded loop, or have one within.
-        self._sharded = 0
-        if context.shard or context.shard_results:
-            self._sharded = sum(step.has_sharded_loop << at for at, step in enumerate(steps))
-        self.left_to_merge: set[int] = set()
-
-    @property
-    def is_partial(self) -> bool:
-        return self._is_shard and bool(self._sharded)
-
-    @property
-    def shard_failure(self) -> Failure | None:
-        """In `merge`: a shard failed, so this list must run nothing that needs success."""
-        return self._results.failure if self._results and self._sharded else None
+        # A bit mask of the steps that are a sharded loop, or have one within.
+        self._sharded = sum(
+            step.has_sharded_loop << position for position, step in enumerate(steps)
+        )
 
     def follows_shard(self, upstream: int) -> bool:
         return self._follows_shard or bool(upstream & self._sharded)
 
-    def leave_to_merge(self, node: Node, upstream: int) -> bool:
-        """In a shard, skips a step that waits for a sharded loop. Returns whether it did."""
-        if not (self._is_shard and upstream & self._sharded) or node.is_cleanup:
+
+class _ListInShard(_DividedList):
+    def __init__(self, steps: Sequence[Step], follows_shard: bool) -> None:
+        super().__init__(steps, follows_shard)
+        self.is_partial = bool(self._sharded)
+        self._left_to_merge: set[int] = set()
+
+    def end_if_elsewhere(self, node: Node, upstream: int) -> bool:
+        if node.is_cleanup or not upstream & self._sharded:
             return False
-        self.left_to_merge.add(node.position)
+        self._left_to_merge.add(node.position)
         node.skip("it waits for a sharded loop, so `merge` runs it")
         return True
 
-    def was_opened_by_shards(self, node: Node, upstream: int) -> bool:
-        """In `merge`, whether the shards ran a loop within the step. Its `if` is then not asked."""
-        if self._results is None or self.follows_shard(upstream):
-            return False
-        return self._is_sharded(node) and self._results.has_loop_within(node.key)
+    def will_run_elsewhere(self, position: int) -> bool:
+        return position in self._left_to_merge
 
-    def replay_if_recorded(self, node: Node, upstream: int) -> bool:
-        """In `merge`, ends a step with the result that the shards have. Returns whether it did."""
-        if self._results is None or self.follows_shard(upstream):
+
+class _ListInMerge(_DividedList):
+    def __init__(self, steps: Sequence[Step], follows_shard: bool, shards: ShardResults) -> None:
+        super().__init__(steps, follows_shard)
+        self._shards = shards
+        self.failure_elsewhere = shards.failure if self._sharded and not follows_shard else None
+
+    def has_started_elsewhere(self, node: Node, upstream: int) -> bool:
+        if self.follows_shard(upstream):
             return False
-        ended = self._results.ends.get(node.key)
-        if ended is None:
+        return self._is_sharded(node) and self._shards.has_loop_within(node.key)
+
+    def end_if_elsewhere(self, node: Node, upstream: int) -> bool:
+        ended = self._shards.ends.get(node.key)
+        if ended is None or self.follows_shard(upstream):
             return False
         # A sharded loop that the shards skipped is decided again, so that it cannot pass unrun.
         if self._is_sharded(node) and ended.result.status in (Status.SKIPPED, Status.COMPLETED):
             return False
-
-        replay(node, self._results.ends)
+        replay(node, self._shards.ends)
         return True
 
     def _is_sharded(self, node: Node) -> bool:

@@ -22,8 +22,7 @@ from ci_parallel.core.results import (
 )
 from ci_parallel.core.units import parse_moment
 from ci_parallel.core.values import Json, listing, to_text
-from ci_parallel.features.artifacts.keeping import Artifacts
-from ci_parallel.features.shards.recorded import ShardResults
+from ci_parallel.features.shards.division import ShardResults
 from ci_parallel.plan.steps import Members, Plan, Step
 from ci_parallel.store.artifact_index import (
     ARTIFACT_INDEX,
@@ -399,13 +398,13 @@ def _sharded_loops(shards: list[RecordedShard]) -> dict[str, int]:
 
 
 def what_merge_lacks(
-    plan: Plan, shards: Shards, artifacts: Artifacts | None, environ: Mapping[str, str]
+    plan: Plan, shards: Shards, not_put_back: Sequence[str], environ: Mapping[str, str]
 ) -> Failure | None:
     """Fails if a step that `merge` runs would miss a file or a variable that the shards made.
 
     Call this once the artifacts have been put back.
     """
-    files = [*shards.left_out, *(artifacts.not_put_back if artifacts else ())]
+    files = [*shards.left_out, *not_put_back]
     steps, variables = list(_after_shards(plan.members)), shards.masked_variables
     if files and (user := next((step for step in steps if step.kind in _MAY_READ_ANY_FILE), None)):
         return Failure(

@@ -7,16 +7,19 @@ from msgspec import Struct
 
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError, split_hint, with_hint
 from ci_parallel.core.events import Notice, StepEnded, StepsPlanned
+from ci_parallel.core.files import FILES
 from ci_parallel.core.keys import item_key
 from ci_parallel.core.results import AttemptOutput, Changes, Item, Kind, Result, Status
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, describe, listing, plural
+from ci_parallel.engine.context import Mode
+from ci_parallel.engine.extensions import Extensions
 from ci_parallel.engine.failures import FailureCounter, Severity
-from ci_parallel.engine.rounds import DrivenGroup, Stopped, scope_in
-from ci_parallel.engine.rules import reads_changes
-from ci_parallel.features.worktrees.contract import Conflict, Merge, MergedTree
+from ci_parallel.engine.node import Placement
+from ci_parallel.engine.rounds import DrivenGroup, Stopped
+from ci_parallel.features.worktrees.contract import Conflict, Merge, MergedTree, Worktree, Worktrees
 from ci_parallel.plan.jobs import Scope
-from ci_parallel.plan.steps import Apply, Step
+from ci_parallel.plan.steps import Apply, Assertion, Step
 from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.views import results_in
 
@@ -35,7 +38,7 @@ _ONLY_IN_WORKSPACE = (
 # Finds the patches that an `apply` is to merge.
 
 
-class Source(Struct, frozen=True):
+class PatchSource(Struct, frozen=True):
     """A worktree step, or a group with one in it that did not complete."""
 
     result: Result
@@ -56,20 +59,20 @@ class Source(Struct, frozen=True):
         return f"{self.result.key} ({self.item})" if is_short else self.result.key
 
 
-def find_sources(spec: Apply, names: Names) -> list[Source]:
+def find_sources(spec: Apply, names: Names) -> list[PatchSource]:
     """Each once, in input order, except that those it was made on come first. Raises StepError."""
     steps = results_in(names["step"])
     known = {
         source.result.key: source
         for step in steps.values()
-        for source in _walk(Source(step, {}, None), spec.variables)
+        for source in _walk(PatchSource(step, {}, None), spec.variables)
     }
     if isinstance(spec.source, str):
-        found = list(_sources_in(Source(steps[spec.source], {}, None), spec.variables))
+        found = list(_sources_in(PatchSource(steps[spec.source], {}, None), spec.variables))
     else:
         value = spec.source.value(names)
         found = [_picked(one, known) for one in (value if isinstance(value, list) else [value])]
-    ordered: dict[str, Source] = {}
+    ordered: dict[str, PatchSource] = {}
     for source in found:
         after = source.patch.after if source.patch else ()
         ordered |= {key: known[key] for key in after if key in known and key not in ordered}
@@ -85,11 +88,11 @@ def leaves_patches(step: Step) -> bool:
 
 def patches_in(result: Result) -> dict[str, Changes]:
     """By key: those that an `apply` of the step would merge."""
-    sources = _sources_in(Source(result, {}, None), ())
+    sources = _sources_in(PatchSource(result, {}, None), ())
     return {source.result.key: source.patch for source in sources if source.patch}
 
 
-def _sources_in(source: Source, variables: _Variables) -> Iterator[Source]:
+def _sources_in(source: PatchSource, variables: _Variables) -> Iterator[PatchSource]:
     result = source.result
     # A patch must not get past a later step of its own list that failed, such as a review.
     is_unfinished = result.status is not Status.COMPLETED
@@ -106,13 +109,13 @@ def _has_worktree(result: Result) -> bool:
     return result.changes is not None and result.rounds is not None
 
 
-def _walk(source: Source, variables: _Variables) -> Iterator[Source]:
+def _walk(source: PatchSource, variables: _Variables) -> Iterator[PatchSource]:
     yield source
     for member in _members_of(source, variables):
         yield from _walk(member, variables)
 
 
-def _members_of(source: Source, variables: _Variables) -> Iterator[Source]:
+def _members_of(source: PatchSource, variables: _Variables) -> Iterator[PatchSource]:
     group = source.result
     for member in group.members:
         if group.kind is Kind.FOR_EACH and member.item:
@@ -120,12 +123,12 @@ def _members_of(source: Source, variables: _Variables) -> Iterator[Source]:
             total = len(group.members) + len(group.unstarted.positions if group.unstarted else ())
             names = {name: item for loop, name in variables if loop == group.step_id}
             names["loop"] = {"index": position, "total": total}
-            yield Source(member, {**source.names, **names}, item)
+            yield PatchSource(member, {**source.names, **names}, item)
         else:
             yield replace(source, result=member)
 
 
-def _picked(value: Json, known: Mapping[str, Source]) -> Source:
+def _picked(value: Json, known: Mapping[str, PatchSource]) -> PatchSource:
     key = value.get("key") if isinstance(value, dict) else None
     if not isinstance(key, str) or key not in known:
         raise TemplateError(
@@ -150,6 +153,10 @@ class ApplyGroup(DrivenGroup):
     _changes: Changes | None = None
     _is_finishing = False
 
+    def __init__(self, worktrees: Worktrees, placement: Placement, extensions: Extensions) -> None:
+        super().__init__(placement, extensions)
+        self._worktrees = worktrees
+
     def open(self) -> None:
         assert isinstance(self.step.body, Apply)
         self._spec = self.step.body
@@ -162,7 +169,7 @@ class ApplyGroup(DrivenGroup):
         self._patches = {source.result.key: source.patch for source in sources if source.patch}
         commit = self._spec.commit
         self._messages = {
-            key: self.context.redact(commit.text({**self.scope.names, **source.names}))
+            key: self.context.masking.redact(commit.text({**self.scope.names, **source.names}))
             for key, source in self._sources.items()
             if commit
         }
@@ -174,8 +181,7 @@ class ApplyGroup(DrivenGroup):
         self.counter = FailureCounter(self.step, len(self._patches))
 
     async def drive(self) -> None:
-        assert self.context.worktrees
-        begin = self.context.worktrees.begin_merge
+        begin = self._worktrees.begin_merge
         merge = await self.unless_stopped(
             partial(begin, self.key, self.scope.files, self._patches.values())
         )
@@ -195,7 +201,7 @@ class ApplyGroup(DrivenGroup):
             raise StepError(Code.STEP_FAILED, f"no patch was applied: {why}")
         changes = await self.unless_stopped(partial(merge.changes, merged, self._patches))
         self._check_before_writing(changes)
-        if not self.context.is_real:
+        if self.context.mode is not Mode.REAL:
             self.context.emit(Notice(f"{self.key} changes no file, since this is a mock run"))
             return Changes((), changes.base)
         if merge.is_new(merged):
@@ -231,7 +237,7 @@ class ApplyGroup(DrivenGroup):
         members = tuple(self._members(is_applied=True))
         result = replace(self.make_result(Status.COMPLETED, members=members), changes=changes)
         # In a mock run no agent has changed anything.
-        is_real = self.context.is_real
+        is_real = self.context.mode is Mode.REAL
         self.check_assertions(
             result, [check for check in self.step.assertions if is_real or not reads_changes(check)]
         )
@@ -310,7 +316,7 @@ class ApplyGroup(DrivenGroup):
         others = others or "changes that were made to the workspace meanwhile"
         return Failure(Code.CONFLICT, f"it conflicts with {others} in {files}")
 
-    def _note_left_out(self, sources: list[Source]) -> None:
+    def _note_left_out(self, sources: list[PatchSource]) -> None:
         completed = [one for one in sources if one.result.status is Status.COMPLETED]
         idle = [one.result.key for one in completed if not one.patch]
         reasons = {"failed": self._failed_sources, "changed nothing": idle}
@@ -373,6 +379,20 @@ class ApplyGroup(DrivenGroup):
             )
         if not is_applied:
             return replace(member, status=Status.SKIPPED, skip_reason=f"{self.key} failed")
-        if not self.context.is_real:
+        if self.context.mode is not Mode.REAL:
             return replace(member, status=Status.SKIPPED, skip_reason="this is a mock run")
         return replace(member, last_attempt=AttemptOutput("\n".join(patch.files)))
+
+
+def scope_in(worktree: Worktree, scope: Scope) -> Scope:
+    """The scope, with the worktree as its workspace."""
+    github = {**scope.names["github"], "workspace": worktree.env["GITHUB_WORKSPACE"]}
+    names = {**scope.names, FILES: worktree.files, "github": github}
+    env = dict(worktree.env)
+    if "PYTHONPATH" in env and scope.env.get("PYTHONPATH") and not scope.in_worktree:
+        env["PYTHONPATH"] = f"{scope.env['PYTHONPATH']}:{env['PYTHONPATH']}"
+    return replace(scope, names=names, in_worktree=True, earlier_patches={}).with_env(env)
+
+
+def reads_changes(assertion: Assertion) -> bool:
+    return any("changes" in path[1:3] for path in assertion.expression.paths)

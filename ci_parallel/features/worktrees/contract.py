@@ -8,6 +8,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ci_parallel.core.errors import NotKnownError
 from ci_parallel.core.files import Files
 from ci_parallel.core.results import Changes
 from ci_parallel.features.resume.answers import StoredStep
@@ -100,3 +101,40 @@ class Worktrees(Protocol):
         """For a worktree step, or a loop of them."""
 
     async def begin_merge(self, key: str, files: Files, patches: Collection[Changes]) -> Merge: ...
+
+
+class WorktreesInPlace:
+    """In a dry run, steps that resume would not reuse read the workspace itself."""
+
+    def __init__(self, real: Worktrees | None) -> None:
+        self._real = real
+
+    def starting_point(self, key: str, files: Files) -> "_InPlace":
+        return _InPlace(files, self._real.starting_point(key, files) if self._real else None)
+
+    async def begin_merge(self, key: str, files: Files, patches: Collection[Changes]) -> Merge:
+        raise NotKnownError
+
+
+class _InPlace:
+    def __init__(self, files: Files, real: StartingPoint | None) -> None:
+        self.files = files
+        self.env = {"GITHUB_WORKSPACE": str(files.root)}
+        self._real = real
+
+    async def look_up(self, key: str, step: Step, scope: Scope) -> tuple[str, StoredStep | None]:
+        return await self._real.look_up(key, step, scope) if self._real else ("", None)
+
+    async def check_out(self, spec: WorktreeSpec, patches: Mapping[str, Changes]) -> "_InPlace":
+        return self
+
+    def failed(self, files: Iterable[str]) -> None:
+        pass
+
+    async def collect(
+        self, key: str, allow: Sequence[str] | None, deny: Sequence[str]
+    ) -> tuple[Changes, str | None]:
+        return Changes((), ""), None
+
+    async def remove(self) -> None:
+        pass

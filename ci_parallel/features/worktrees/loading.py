@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.globs import expand_braces, is_git_directory
 from ci_parallel.core.results import Kind
+from ci_parallel.core.structs import replace
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.document import Map, bare, is_template
 from ci_parallel.loader.jobs import build_job
@@ -21,18 +22,18 @@ _INCIDENTAL = frozenset(
 )
 
 
-def build_worktree(section: Map, context: BuildContext, reads_before: int) -> WorktreeSpec | None:
-    """Call it last. `reads_before` is how many names had been read before the step's templates."""
+def add_worktree(step: Step, section: Map, inner: BuildContext, context: BuildContext) -> Step:
+    """Must follow the step's other keys, since its fingerprint has all that they read."""
     given = section.get("worktree", False)
     if given is False:
-        return None
+        return step
     settings = given if isinstance(given, Map) else Map(section.spans["worktree"])
     allow, deny = (context.templates().listed(settings, key) for key in ("allow", "deny"))
     of_the_loop = {"tolerate", "failure_mode"} if "for_each" in section else set()
     own = {key: bare(section[key]) for key in section.keys() - _INCIDENTAL - of_the_loop}
     require_changes = settings.get("require_changes", context.inherited.in_race)
     definition = json.dumps([own, context.inherited.shell, require_changes], sort_keys=True)
-    return WorktreeSpec(
+    spec = WorktreeSpec(
         copy=_fixed_paths(settings, "copy", context),
         link=_fixed_paths(settings, "link", context),
         allow=allow if "allow" in settings else None,
@@ -40,8 +41,9 @@ def build_worktree(section: Map, context: BuildContext, reads_before: int) -> Wo
         require_changes=require_changes,
         reuse=section.get("reuse", context.inherited.reuse) is not False,
         definition=hashlib.sha256(definition.encode()).hexdigest(),
-        reads=tuple(dict.fromkeys(context.state.reads[reads_before:])),
+        reads=tuple(dict.fromkeys(context.reads.names)),
     )
+    return replace(step, worktree=spec)
 
 
 def _fixed_paths(settings: Map, key: str, context: BuildContext) -> tuple[str, ...]:

@@ -1,11 +1,11 @@
 import pytest
 
 from ci_parallel.core.errors import StepError
-from ci_parallel.core.findings import FINDINGS_SCHEMA
 from ci_parallel.core.schemas.mistakes import find_mistakes
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.schemas.validation import FORMATS
 from ci_parallel.features.preview.placeholders import placeholder_for
+from ci_parallel.features.review.gathering import FINDINGS_SCHEMA
 
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 TYPO = {"type": "string", "patern": "a"}

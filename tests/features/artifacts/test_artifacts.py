@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -67,7 +68,7 @@ def test_a_slow_copy_holds_up_later_steps_but_not_fail_fast():
         return lambda is_beside: asyncio.ensure_future(asyncio.sleep(5))
 
     plan = "[{parallel: [{run: 1 fail, artifacts: a}, {run: 9}]}, {if: always(), run: 1}]"
-    run = simulate(plan, given={"watch_artifacts": watch})
+    run = simulate(plan, given={"artifacts": SimpleNamespace(watch=watch)})
     assert [(one.start, one.end) for one in run.attempts] == [(0, 1), (0, 1), (6, 7)]
 
 

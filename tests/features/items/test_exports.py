@@ -12,7 +12,7 @@ BY_COLUMN = '{"name":{"0":"Caf\\u00e9","1":"b"},"n":{"0":1,"1":2}}'
 
 def read(tmp_path, name, text, encoding="utf-8"):
     (tmp_path / name).write_bytes(text.encode(encoding))
-    return read_items(tmp_path / name, name)
+    return read_items(tmp_path / name, name).values
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

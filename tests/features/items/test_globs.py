@@ -1,14 +1,13 @@
 import glob
 
 import pytest
-from ci_parallel.loader.sources import globs
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_parallel.core.errors import StepError
-from ci_parallel.features.items.sources import items_from
+from ci_parallel.features.items import globs
 from ci_parallel.github.inputs import ActionInputs
-from tests.support.virtual import simulate
+from tests.support.virtual import items_from, simulate
 
 
 def make(root, *entries):

@@ -1,8 +1,7 @@
 import pytest
 
 from ci_parallel.core.errors import StepError
-from ci_parallel.features.items.sources import items_from
-from tests.support.virtual import simulate
+from tests.support.virtual import read_items, items_from, simulate
 
 ROWS = [{"name": "Zoë", "price": "1,50"}, {"name": "b c", "price": "007"}]
 
@@ -118,19 +117,19 @@ def test_a_matrix_includes_and_excludes_as_githubs_does(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "argument", "said"),
     [
-        ("list", "abc", "needs a list"),
+        ("list", "{{ 'abc' }}", "needs a list"),
         ("file", "absent.txt", "no such file"),
-        ("range", -1, "whole number"),
-        ("range", "10000000000", "past the limit"),
+        ("range", "{{ -1 }}", "whole number"),
+        ("range", "{{ 10000000000 }}", "past the limit"),
         ("matrix", {name: list(range(100)) for name in "abcd"}, "past the limit"),
-        ("matrix", {"a": 1}, "must be a list"),
+        ("matrix", {"a": "{{ 1 }}"}, "must be a list"),
         ("matrix", {"include": [1]}, "must be a mapping"),
         ("matrix", {"a": [1], "exclude": [{"b": 1}]}, "not in it"),
     ],
 )
 def test_a_source_that_gives_no_items(tmp_path, kind, argument, said):
     with pytest.raises(StepError, match=said):
-        items_from(tmp_path, kind, argument)
+        read_items(tmp_path, argument if kind == "list" else {kind: argument})
 
 
 def test_sources_take_templates(tmp_path):

@@ -4,9 +4,9 @@ import pytest
 from jsonschema import Draft202012Validator
 
 from ci_parallel.core.errors import StepError
-from ci_parallel.core.findings import FINDINGS_SCHEMA
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.features.preview.placeholders import placeholder_for
+from ci_parallel.features.review.gathering import FINDINGS_SCHEMA
 
 TREE = {"type": "object", "required": ["name"]}
 TREE["properties"] = {"name": {"type": "string"}, "kids": {"type": "array", "items": {"$ref": "#"}}}

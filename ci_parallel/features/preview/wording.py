@@ -1,20 +1,20 @@
-"""`run --dry-run`: the order, the limits, the number of items, and what the prompts would cost."""
+"""What `--dry-run` prints: the order, the limits, the items, and what the prompts would cost."""
 
-import asyncio
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import AsyncIterator, Iterator, Sequence
+from pathlib import Path
 
-from ci_parallel.core.errors import StepError, UsageError
+from ci_parallel.core.errors import StepError
 from ci_parallel.core.keys import without_indexes
 from ci_parallel.core.results import FailureEntry, Kind
-from ci_parallel.core.text import printable
 from ci_parallel.core.units import format_duration
 from ci_parallel.core.values import Json, listing, plural
-from ci_parallel.features.items.sources import items_from
-from ci_parallel.github.commands import escape_commands
-from ci_parallel.plan.steps import Apply, Gate, JobSpec, Loop, Members, SourceKind, Step, SubPlan
-from ci_parallel.run.context import RunContext
-from ci_parallel.run.dry_run import Estimate, RunnerEstimate, estimate
-from ci_parallel.templates.template import render
+from ci_parallel.engine.extensions import Division
+from ci_parallel.features.preview.dry_run import Estimate, RunnerEstimate
+from ci_parallel.loader.load import Loaded
+from ci_parallel.plan.items import ItemQuery, ItemReader, Items
+from ci_parallel.plan.steps import Apply, Gate, JobSpec, Loop, Members, Step, SubPlan
+from ci_parallel.templates.lookup import Names
 
 _MOST_LISTED = 20
 _MOST_LINES = 40
@@ -23,9 +23,6 @@ _METHOD = (
     "attachments, retries, later rounds and cache discounts are not counted.\n"
     "Files are read as they are now, though an earlier step may change them."
 )
-
-
-# What a dry run has found, in words.
 
 
 def describe_estimate(found: Estimate) -> Iterator[str]:
@@ -78,61 +75,70 @@ def _usage_of(runner: RunnerEstimate) -> str:
     return f"{tokens}; {cost}, at most ${runner.cost(most):,.4f} in all"
 
 
-# `run --dry-run`: the order, the limits, the number of items, and what the prompts would cost.
+class Outline:
+    """The plan's settings, and a line for each step."""
 
+    def __init__(self, read_items: ItemReader, workspace: Path, division: Division | None) -> None:
+        """With a `division`, each sharded loop says how many of its items run here."""
+        self._read_items = read_items
+        self._workspace = workspace
+        self._division = division
 
-def preview(run: RunContext) -> tuple[str, UsageError | None]:
-    """The text, and the errors that would fail the run."""
-    plan, settings = run.loaded.plan, run.loaded.settings
-    try:
-        names = run.plan_names()
-    except UsageError:  # a dry run need not have the real run's environment
-        names = run.names
-    lines = [
-        (
-            f"{plan.name or run.request.source.name}: "
-            f"at most {plural(settings['run_limit'], 'job')} at once"
-        ),
-        *(
-            f"  {key} {settings[key]['value']} ({settings[key]['from']})"
-            for key in ("max_parallel", "failure_mode")
-        ),
-        *([f"  profile {settings['profile']}"] if settings.get("profile") else []),
-        *(f"  {notice.label}: {notice.message}" for notice in run.loaded.notices),
-        "",
-    ]
-    rows = list(_rows(plan.members, run, names, ""))
-    width = max(len(label) for label, _ in rows)
-    lines += [f"{label:<{width}}  {about}" for label, about in rows]
-    # What follows the shards depends on their results.
-    found = Estimate() if run.request.merge else asyncio.run(estimate(run))
-    lines += describe_estimate(found)
-    fatal = describe_errors([one for one in found.errors if not one.tolerated])
-    error = UsageError(run.secrets.redact("\n".join(fatal))) if fatal else None
-    return escape_commands(printable(run.secrets.redact("\n".join(lines)))), error
+    async def lines(self, loaded: Loaded, file_name: str, names: Names) -> list[str]:
+        plan, settings = loaded.plan, loaded.settings
+        rows = [row async for row in self._rows(plan.members, names, "")]
+        width = max(len(label) for label, _ in rows)
+        return [
+            f"{plan.name or file_name}: at most {plural(settings['run_limit'], 'job')} at once",
+            *(
+                f"  {key} {settings[key]['value']} ({settings[key]['from']})"
+                for key in ("max_parallel", "failure_mode")
+            ),
+            *([f"  profile {settings['profile']}"] if settings.get("profile") else []),
+            *(f"  {notice.label}: {notice.message}" for notice in loaded.notices),
+            "",
+            *(f"{label:<{width}}  {about}" for label, about in rows),
+        ]
 
+    async def _rows(
+        self, members: Members, names: Names, indent: str
+    ) -> AsyncIterator[tuple[str, str]]:
+        steps, order = members.steps, members.order
+        for step, waits, link in zip(steps, order.waits, order.links, strict=True):
+            inner = step.body.each if isinstance(step.body, Loop) else step
+            facts: list[str] = [inner.kind]
+            if inner.late_runner:
+                facts[0] += f" on {inner.late_runner.source}"
+            elif isinstance(inner.body, JobSpec) and inner.body.runner:
+                facts[0] += f" on {inner.body.runner.name}"
+            if isinstance(step.body, Loop):
+                facts[0] += (
+                    f" for {step.body.source.description or await self._count(step.body, names)}"
+                )
+            if link.is_async:
+                facts.append("async")
+            if waits:
+                facts.append(f"after {', '.join(steps[position].id for position in waits)}")
+            yield indent + step.id, "; ".join([*facts, *_settings(step, inner)])
+            if inner.members:
+                # A sub-plan's inputs are not known yet.
+                visible = {**names, "inputs": {}} if isinstance(inner.body, SubPlan) else names
+                async for row in self._rows(inner.members, visible, indent + "  "):
+                    yield row
 
-def _rows(
-    members: Members, run: RunContext, names: dict[str, Json], indent: str
-) -> Iterator[tuple[str, str]]:
-    steps, order = members.steps, members.order
-    for step, waits, link in zip(steps, order.waits, order.links, strict=True):
-        inner = step.body.each if isinstance(step.body, Loop) else step
-        facts: list[str] = [inner.kind]
-        if inner.late_runner:
-            facts[0] += f" on {inner.late_runner.source}"
-        elif isinstance(inner.body, JobSpec) and inner.body.runner:
-            facts[0] += f" on {inner.body.runner.name}"
-        if isinstance(step.body, Loop):
-            facts[0] += f" for {_items(step.body, run, names)}"
-        facts += ["async"] * link.is_async
-        if waits:
-            facts.append(f"after {', '.join(steps[position].id for position in waits)}")
-        yield indent + step.id, "; ".join([*facts, *_settings(step, inner)])
-        if inner.members:
-            # A sub-plan's inputs are not known yet.
-            visible = {**names, "inputs": {}} if isinstance(inner.body, SubPlan) else names
-            yield from _rows(inner.members, run, visible, indent + "  ")
+    async def _count(self, loop: Loop, names: Names) -> str:
+        try:
+            reading = self._read_items(loop.source, ItemQuery(self._workspace, names, min_items=0))
+            count = len((reading if isinstance(reading, Items) else await reading).values)
+        except StepError:
+            return "items known only at run time"
+        text = plural(count, "item")
+        if loop.batch:
+            count = math.ceil(count / loop.batch)
+            text += f" in {plural(count, 'batch')}"
+        if loop.sharded and self._division:
+            text += f" ({len(self._division.share_of(loop, count)):,} in this shard)"
+        return text
 
 
 def _settings(step: Step, inner: Step) -> Iterator[str]:
@@ -166,23 +172,3 @@ def _settings(step: Step, inner: Step) -> Iterator[str]:
         yield f"timeout {inner.late_timeout.source}"
     elif inner.timeout:
         yield f"timeout {format_duration(inner.timeout)}"
-
-
-def _items(loop: Loop, run: RunContext, names: dict[str, Json]) -> str:
-    if loop.source.has_diff:
-        return "the items of a diff"
-    if loop.source.kind is SourceKind.STDIN:
-        return "the items on stdin"
-    try:
-        count = len(
-            items_from(run.request.workspace, loop.source.kind, render(loop.source.argument, names))
-        )
-    except StepError:
-        return "items known only at run time"
-    text = plural(count, "item")
-    if loop.batch:
-        count = -(-count // loop.batch)
-        text += f" in {plural(count, 'batch')}"
-    if loop.sharded and (shard := run.request.shard) and not run.request.timings:
-        text += f" ({len(range(shard.number - 1, count, shard.total)):,} in this shard)"
-    return text

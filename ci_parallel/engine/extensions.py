@@ -1,0 +1,119 @@
+"""Where features take part in a run. `run/features.py` fills in `Extensions`."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from ci_parallel.core.errors import Failure
+from ci_parallel.core.events import StepEnded
+from ci_parallel.core.results import Item, LeftOut, Result
+from ci_parallel.core.usage import Usage
+from ci_parallel.core.values import Json
+from ci_parallel.engine.dependencies import ItemGraph
+from ci_parallel.engine.node import Node, Placement
+from ci_parallel.plan.jobs import Scope
+from ci_parallel.plan.steps import Loop, Order, Step
+
+
+class Handover(Protocol):
+    """Passes something from the members of one group to the members that wait for them."""
+
+    def add(self, node: Node) -> None:
+        """Takes note of a member that has ended."""
+
+    def scope_for(self, scope: Scope, position: int) -> Scope:
+        """Adds to a member's scope what it gets from the members that it waited for."""
+
+
+class Durations(Protocol):
+    """How long the items of loops took in an earlier run. A loop is known by its key."""
+
+    def has_loop(self, loop: str) -> bool: ...
+
+    def of(self, loop: str, items: Sequence[Item]) -> list[int] | None:
+        """The milliseconds of each item, or None if none of them is known."""
+
+
+class RecordedLoop(Struct, frozen=True):
+    """A loop whose items have run on other machines."""
+
+    items: Sequence[Json]
+    left_out: tuple[LeftOut, ...] | None
+    # By key: the end of each item, and of each step within one.
+    ends: Mapping[str, StepEnded]
+
+
+class ListDivision:
+    """Decides where each step of one list runs. This base class runs them all here.
+
+    `upstream` is a bit mask of the steps that a step waits for, as in `Order`.
+    """
+
+    # Some of the list runs elsewhere, so its schema, rules and `save_to` cannot be applied here.
+    is_partial = False
+    # Another machine has failed, so the list must run nothing that needs success.
+    failure_elsewhere: Failure | None = None
+
+    def follows_shard(self, upstream: int) -> bool:
+        """Whether the step waits for a loop that is divided among machines."""
+        return False
+
+    def has_started_elsewhere(self, node: Node, upstream: int) -> bool:
+        """Whether a loop within the step has run elsewhere. Its `if` is then not asked again."""
+        return False
+
+    def end_if_elsewhere(self, node: Node, upstream: int) -> bool:
+        """Ends a step that has run elsewhere, or that will. Returns whether it did."""
+        return False
+
+    def will_run_elsewhere(self, position: int) -> bool:
+        return False
+
+
+class Division:
+    """Decides which parts of a plan run on this machine. This base class runs them all here."""
+
+    def of_list(self, steps: Sequence[Step], *, follows_shard: bool) -> ListDivision:
+        return ListDivision()
+
+    def recorded_loop(self, loop: Loop, key: str) -> RecordedLoop | None:
+        return None
+
+    def share_of(self, loop: Loop, size: int) -> range:
+        """The positions of the items that run here."""
+        return range(size)
+
+    def balanced_share_of(self, loop: Loop, durations: Sequence[int]) -> Sequence[int]:
+        """The same, where the duration of each item is known."""
+        return range(len(durations))
+
+    def identify_items(self, loop: Loop, items: Sequence[Json]) -> tuple[int, str] | None:
+        """The number and the digest of the items, if other machines must have the same."""
+        return None
+
+    def budget_shares(self, step: Step) -> int:
+        """Into how many equal parts the budget of this plan is divided."""
+        return 1
+
+    def spent_elsewhere(self, key: str) -> Iterable[Usage]:
+        """The usage of the prompts within this plan that other machines have sent."""
+        return ()
+
+    def other_versions(self, result: Result) -> Iterable[Result]:
+        """A group's result as each machine had it, if several ran the same job."""
+        return ()
+
+
+NodeType = Callable[[Placement, "Extensions"], Node]
+
+
+class Extensions(Struct, frozen=True):
+    # Each gives the node type of the steps that it takes over, and None for all others.
+    node_types: Sequence[Callable[[Step], NodeType | None]] = ()
+    # Each is called for every list of steps.
+    step_handovers: Sequence[Callable[[Order], Handover]] = ()
+    # Each is called for every loop with `after`.
+    item_handovers: Sequence[Callable[[Loop, ItemGraph], Handover]] = ()
+    division: Division = Division()
+    durations: Durations | None = None

@@ -1,0 +1,131 @@
+"""A dry run: the real engine and the real runners, but no job is ever attempted.
+
+A job that resume has stored gives its true answer, so the prompts after it can be filled in too.
+Every other job ends at once as unknown, and so does each step that reads its result.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import AnyStr
+
+from msgspec import Struct, field
+
+from ci_parallel.core.errors import Code, NotKnownError, StepError
+from ci_parallel.core.events import Event, Notice, StepEnded
+from ci_parallel.core.files import Provenance
+from ci_parallel.core.results import AttemptOutput, FailureEntry, Kind, Outcome, shown
+from ci_parallel.core.usage import Usage
+from ci_parallel.core.values import Json, describe
+from ci_parallel.features.resume.saved_files import RunWorkspace
+from ci_parallel.plan.jobs import Job, PreparedJob, Runner
+from ci_parallel.plan.steps import Plan
+from ci_parallel.runners.prompt.base import PreparedPrompt, estimate_input
+from ci_parallel.runners.prompt.usage import priced
+
+_PLAN_ERRORS = (Code.TEMPLATE_ERROR, Code.ITEMS_ERROR, Code.TOO_LARGE)
+
+
+class RunnerEstimate(Struct):
+    """For the prompts that one runner would be sent."""
+
+    price: Json
+    # An agent adds its own prompts and turns, so its tokens cannot be told.
+    is_agent: bool
+    prompts: int = 0
+    input_tokens: int = 0
+    # None if a prompt sets no `max_tokens`.
+    most_output_tokens: int | None = 0
+
+    def cost(self, output_tokens: int) -> float | None:
+        return priced(Usage(self.input_tokens, output_tokens), self.price).cost_usd
+
+
+class Estimate(Struct):
+    runners: dict[str, RunnerEstimate] = field(default_factory=dict)
+    reused: int = 0
+    # The key and the request of the first prompt that would be sent.
+    first: tuple[str, Json] | None = None
+    # The keys of the steps with prompts that cannot be filled in yet.
+    not_known: list[str] = field(default_factory=list)
+    errors: Sequence[FailureEntry] = ()
+    notices: dict[Notice, None] = field(default_factory=dict)
+
+    def add_errors(self, outcome: Outcome) -> None:
+        """Keeps the failures that a real run would have too."""
+        self.errors = [
+            failure for failure in outcome.failures if failure.error.code in _PLAN_ERRORS
+        ]
+
+
+class EstimateListener:
+    def __init__(self, found: Estimate, plan: Plan) -> None:
+        self._found = found
+        steps = list(plan.walk())
+        self._with_prompts = {
+            step.id for step in steps if any(one.kind is Kind.PROMPT for one in step.walk())
+        }
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Notice):
+            self._found.notices[event] = None
+        if not isinstance(event, StepEnded):
+            return
+        result = event.result
+        self._found.reused += (
+            result.kind is Kind.PROMPT and result.is_reused and not result.round_results
+        )
+        if result.is_unknown and result.skip_reason is not None and not result.round_results:
+            if result.skip_reason:
+                self._found.notices[Notice(result.skip_reason)] = None
+            was_counted = event.request is not None or result.attempts > 0
+            if result.step_id in self._with_prompts and not was_counted:
+                self._found.not_known.append(result.key)
+
+
+class CountingRunner:
+    def __init__(self, runner: Runner, found: Estimate) -> None:
+        self._runner = runner
+        self._found = found
+
+    def prepare(self, job: Job) -> PreparedJob:
+        try:
+            prepared = self._runner.prepare(job)
+        except StepError as error:
+            if error.failure.code in _PLAN_ERRORS:
+                raise
+            raise NotKnownError(str(error)) from None
+        if prepared.is_reused:
+            return prepared
+        if isinstance(prepared, PreparedPrompt):
+            self._count(prepared)
+        return _NotAttempted(prepared.request)
+
+    def _count(self, prompt: PreparedPrompt) -> None:
+        found, config = self._found, prompt.runner.config
+        found.first = found.first or (prompt.job.key, shown(prompt.request))
+        total = found.runners.setdefault(
+            config.name, RunnerEstimate(config.settings.get("price"), is_agent=not prompt.pure)
+        )
+        total.prompts += 1
+        total.input_tokens += estimate_input(prompt)
+        cap, most = prompt.cap, total.most_output_tokens
+        total.most_output_tokens = None if cap is None or most is None else most + cap
+
+
+class _NotAttempted(PreparedJob):
+    async def run(self, attempt: AttemptOutput) -> None:
+        raise NotKnownError
+
+
+class DryWorkspace(RunWorkspace):
+    """Writes nothing. A file that is missing may be one that an earlier step would write."""
+
+    def save(
+        self, path: str, chunks: Iterable[bytes], provenance: Provenance | None = None
+    ) -> None:
+        pass
+
+    def _read(self, path: str, read: Callable[[Path], AnyStr]) -> AnyStr:
+        if not self._inside(path, "read").exists():
+            raise NotKnownError(f"there is no file {describe(path)} yet")
+        return super()._read(path, read)
