@@ -2,17 +2,12 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from itertools import accumulate, takewhile
-from typing import Any
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
-from ci_parallel.core.errors import Code, StepError, TemplateError
-from ci_parallel.core.values import Json, describe, to_text
-from ci_parallel.templates.expressions import Expression
-from ci_parallel.templates.lookup import Names
-from ci_parallel.templates.template import Template
+from ci_parallel.core.errors import Code, StepError
 
 WILDCARD = re.compile(r"[*?[]")
 _MOST_ALTERNATIVES = 100_000
@@ -21,12 +16,9 @@ _ALTERNATIVES = re.compile(r"\{([^{},]*+,[^{}]*+)\}")
 # HFS+ leaves these out when it compares names.
 _INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 
-WITHIN_HINT = "name files or directories, relative to the workspace"
-
 # In a value, these are part of a name. Each is kept as a NUL and a digit, since no path has a NUL.
 _LITERAL_IN_VALUES = "[?{},!"
 _HIDE = str.maketrans({one: f"\0{at}" for at, one in enumerate(_LITERAL_IN_VALUES)})
-_EMPTY = "\0-"
 _HIDDEN = re.compile(r"\0(\d)")
 _NOT_LITERAL = re.compile(r"[*?/]|\[[^/]*")
 
@@ -104,24 +96,8 @@ def is_git_directory(name: str) -> bool:
     return (name if name.isascii() else _INVISIBLE.sub("", name)).lower() == ".git"
 
 
-# The globs of `cache` and `artifacts`, apart from the disk.
-#
-# Unlike those of `for_each`, they must miss nothing: wildcards match dot names, and a directory
-# stands for all within it.
-
-
-def paths_from(data: Any, names: Names, key: str) -> list[str]:
-    """Normalised, with a `!` kept in front. Raises StepError."""
-    return [_normalised(text) for text in _filled_in(data, names, key)]
-
-
-def paths_within(data: Any, names: Names, key: str) -> list[str]:
-    """For files that are written, removed or published. Raises StepError."""
-    texts = list(_filled_in(data, names, key))
-    for text in texts:
-        if problem := why_not_within(text):
-            raise TemplateError(f"`{key}` cannot take '{shown(text)}': {problem}; {WITHIN_HINT}")
-    return list(map(_normalised, texts))
+def escape(text: str, *, keeps_stars: bool) -> str:
+    return text.translate(_HIDE)
 
 
 def shown(pattern: str, form: str = "{}") -> str:
@@ -129,51 +105,6 @@ def shown(pattern: str, form: str = "{}") -> str:
     if "\0" not in pattern:
         return pattern
     return _HIDDEN.sub(lambda found: form.format(_LITERAL_IN_VALUES[int(found[1])]), pattern)
-
-
-def _normalised(text: str) -> str:
-    return "!" * text.startswith("!") + posixpath.normpath(text.removeprefix("!"))
-
-
-def _filled_in(data: Any, names: Names, key: str) -> Iterator[str]:
-    def as_name(value: Json) -> str:
-        if value is None or isinstance(value, dict | list) or "\0" in to_text(value):
-            raise TemplateError(f"`{key}` cannot take {describe(value)}; it takes paths and globs")
-        return to_text(value).translate(_HIDE) or _EMPTY
-
-    def as_text(part: str | Expression) -> str:
-        return part if isinstance(part, str) else as_name(part.evaluate(names))
-
-    for given in data:
-        if not isinstance(given, Template):
-            texts = [to_text(given).replace("\0", "")]
-        elif len(given.parts) == 1 and isinstance(value := given.value(names), list):
-            texts = list(map(as_name, value))
-        else:
-            texts = ["".join(map(as_text, given.parts))]
-        yield from (_without_empty_values(text, key) for text in texts)
-
-
-def _without_empty_values(text: str, key: str) -> str:
-    """One that stands for a whole name would leave the directory above it."""
-    names = text.removeprefix("!").split("/")
-    if names == [""] or _EMPTY in names:
-        raise TemplateError(
-            f"`{key}` cannot take '{shown(text.replace(_EMPTY, ''))}': a name is empty"
-        )
-    return text.replace(_EMPTY, "")
-
-
-def why_not_within(pattern: str) -> str | None:
-    for one in () if pattern.startswith("!") else expand_braces(pattern):
-        names = names_of(one)
-        if "/" in names or ".." in names:
-            return "it is outside the workspace"
-        if any(map(is_git_directory, names)):
-            return "it is inside git's own directory"
-        if set(names) <= {"*", "**"}:
-            return "it is the whole workspace"
-    return None
 
 
 class Glob:

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, Protocol
 
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import Notice, StepEnded, StepsPlanned, StepStarted
-from ci_parallel.core.globs import paths_within
 from ci_parallel.core.keys import is_within, member_key
 from ci_parallel.core.labels import Work
 from ci_parallel.core.merging import response_of
@@ -37,6 +36,7 @@ from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.rules import abort_of_failed, check_assertions, first_match
 from ci_parallel.engine.running import RunningJobs
 from ci_parallel.plan.jobs import Scope
+from ci_parallel.plan.paths import paths_within
 from ci_parallel.plan.steps import NOTHING, Assertion, Gate, JobSpec, Rule, Step
 from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.template import render

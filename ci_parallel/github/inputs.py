@@ -8,7 +8,6 @@ from pathlib import Path
 from ci_parallel.core.bounds import DEFAULT_CEILING
 from ci_parallel.core.errors import StepError, UsageError
 from ci_parallel.core.values import Json, parse_json
-from ci_parallel.features.items.globs import Part, find_paths
 from ci_parallel.github.commands import ACTION_INPUTS
 from ci_parallel.loader.command_plans import (
     all_step,
@@ -21,6 +20,7 @@ from ci_parallel.loader.diagnostics import Diagnostics, SourceFile
 from ci_parallel.loader.document import Map, UnreadableError, bare, parse_yaml, retyped
 from ci_parallel.loader.load import PlanText, read_plan
 from ci_parallel.loader.settings import Assignment, Options, parse_inputs
+from ci_parallel.system.tree import GlobPart, find_paths
 from ci_parallel.templates.template import TemplateSyntaxError, parse_template
 
 _LOOKS_LIKE_YAML = re.compile(r"\n|^[\[{]|^- |: ")
@@ -179,7 +179,7 @@ class ActionInputs:
         directories: set[Path] = set()
         for pattern in self.lines("merge"):
             try:
-                names = find_paths(workspace, [Part(pattern, is_value=True)])
+                names = find_paths(workspace, [GlobPart(pattern, is_value=True)])
             except StepError as error:
                 raise UsageError(f"the input `merge`: {error}") from None
             paths = [workspace / name for name in names]

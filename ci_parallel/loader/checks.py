@@ -8,7 +8,6 @@ from msgspec import Struct
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.events import Notice
-from ci_parallel.core.globs import WITHIN_HINT, why_not_within
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json
 from ci_parallel.loader.checker import WORKFLOW_EXPRESSION
@@ -16,6 +15,7 @@ from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.diagnostics import Span
 from ci_parallel.loader.document import Map, Seq, bare, is_template
 from ci_parallel.loader.format import ASSERTION, RULE
+from ci_parallel.plan.paths import WITHIN_HINT, why_not_within
 from ci_parallel.plan.steps import Assertion, Data, Join, Loop, Pattern, Rounds, Rule, Step
 from ci_parallel.templates.expressions import DottedName, split_path
 from ci_parallel.templates.strictness import FIELD_VALUES, why_never

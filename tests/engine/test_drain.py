@@ -107,10 +107,8 @@ def test_each_item_may_ask():
     assert statuses_of(run, "b") == ["skipped", "completed"]
 
 
-
-
 def test_without_its_parentheses_it_is_an_error():
-    with pytest.raises(UsageError, match=r"write cancelled\(\)"):
+    with pytest.raises(UsageError, match=r"needs its parentheses: cancelled\(\)"):
         simulate("[{if: cancelled, run: 1}]")
 
 

@@ -141,8 +141,6 @@ def test_the_number_may_be_a_template(value, code):
     assert (run["a[0]"].error.code, len(run.attempts)) == (code, 2 * (value == 2))
 
 
-
-
 def test_a_later_step_reads_the_last_round():
     run = simulate(
         f"""

@@ -34,7 +34,7 @@ from ci_parallel.system.environment import add_env_file
 from ci_parallel.system.files import atomic_write, reason, sha256_of
 from ci_parallel.system.redaction import Secrets, ShapeWatcher, redacted
 from ci_parallel.system.tasks import CheckStop, in_stoppable_thread
-from ci_parallel.system.tree import Found, Tree
+from ci_parallel.system.tree import Tree, TreeEntry
 from ci_parallel.system.workspace import Workspace
 
 _MOST_WARNINGS = 20
@@ -177,7 +177,7 @@ class Artifacts:
             (self._directory / ARTIFACTS / path).unlink(missing_ok=True)
         self._index.leave_out(self._secrets.redact(path), why)
 
-    def _copy(self, tree: Tree, file: Found, key: str | None) -> None:
+    def _copy(self, tree: Tree, file: TreeEntry, key: str | None) -> None:
         secrets = self._secrets
         if tree.leads_outside(file.path):
             raise _LeftOutError("it is outside the workspace")

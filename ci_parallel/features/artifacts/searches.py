@@ -12,7 +12,7 @@ from msgspec import Struct, field
 
 from ci_parallel.core.globs import PathPatterns, shown
 from ci_parallel.core.keys import item_keys_in, without_indexes
-from ci_parallel.system.tree import Found, Tree
+from ci_parallel.system.tree import Tree, TreeEntry
 
 # A file's times come from a clock that lags by up to this much.
 _CLOCK_LAG_SECONDS = 0.01
@@ -36,10 +36,10 @@ class StartedStep(Struct, frozen=True):
         stamps: dict[str, tuple[int, ...] | None] = dict.fromkeys(map(shown, globs))
         for path in stamps:
             with suppress(OSError, ValueError):
-                stamps[path] = Found(path, os.stat(root / path)).stamp
+                stamps[path] = TreeEntry(path, os.stat(root / path)).stamp
         return cls(key, root, in_worktree, time.time(), stamps)
 
-    def may_have_written(self, file: Found) -> bool:
+    def may_have_written(self, file: TreeEntry) -> bool:
         if self.in_worktree:
             return True
         if file.path in self.stamps:
@@ -49,7 +49,7 @@ class StartedStep(Struct, frozen=True):
 
 class _Written(Struct, frozen=True):
     key: str
-    file: Found
+    file: TreeEntry
     sha256: bytes
 
 
@@ -59,7 +59,7 @@ class Writers:
     def __init__(self) -> None:
         self._latest: dict[str, _Written] = {}
 
-    def add(self, step: StartedStep, file: Found, content: Iterable[bytes]) -> None:
+    def add(self, step: StartedStep, file: TreeEntry, content: Iterable[bytes]) -> None:
         if step.may_have_written(file):
             digest = _digest_of_start(content, file.status.st_size)
             self._latest[file.path] = _Written(step.key, file, digest)
@@ -67,7 +67,7 @@ class Writers:
     def clash(
         self,
         step: StartedStep,
-        file: Found,
+        file: TreeEntry,
         content: Iterable[bytes],
         is_beside: Callable[[str], bool],
     ) -> str | None:
@@ -129,12 +129,12 @@ class LoopSearches:
     def started(self, key: str) -> None:
         self._starts.setdefault(item_keys_in(key)[-1], self._count)
 
-    def find(self, tree: Tree, search: Search) -> tuple[list[Found], list[str]]:
+    def find(self, tree: Tree, search: Search) -> tuple[list[TreeEntry], list[str]]:
         """As `find_all`. A pattern that has passed over something is not reported as unmatched."""
         self._count += 1
         patterns = PathPatterns(search.globs)
         exclusions = [glob for glob in search.globs if glob.startswith("!")]
-        files: dict[str, Found] = {}
+        files: dict[str, TreeEntry] = {}
         unmatched = []
         for pattern in patterns.included:
             part = Search(search.step, search.is_beside, [pattern, *exclusions])
@@ -169,7 +169,7 @@ class LoopSearches:
 
 def find_all(
     tree: Tree, globs: list[str], choose: Callable[[str, list[str]], list[str]] | None = None
-) -> tuple[list[Found], list[str]]:
+) -> tuple[list[TreeEntry], list[str]]:
     """The files, and the patterns that match none. Raises OSError and StepError."""
     patterns = PathPatterns(globs)
     found = tree.find(patterns, follows_links=True, choose=choose)

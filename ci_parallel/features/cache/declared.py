@@ -6,19 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.globs import (
-    PathPatterns,
-    is_git_directory,
-    parents_of,
-    paths_from,
-    paths_within,
-)
+from ci_parallel.core.globs import PathPatterns, is_git_directory, parents_of
 from ci_parallel.core.keys import without_indexes, without_rounds
 from ci_parallel.core.values import Json
-from ci_parallel.features.cache.files import Snapshot
+from ci_parallel.features.cache.files import InputSnapshot
 from ci_parallel.features.cache.storage import digest_of
 from ci_parallel.plan.jobs import Job
-from ci_parallel.system.tree import Found, Tree
+from ci_parallel.plan.paths import paths_from, paths_within
+from ci_parallel.system.tree import Tree, TreeEntry
 
 
 class Declared:
@@ -62,7 +57,7 @@ class Declared:
     def may_be_input(self, path: str) -> bool:
         return not (self.inputs.excludes(path) or self.outputs.covers(path))
 
-    def check_inputs(self, inputs: Snapshot) -> None:
+    def check_inputs(self, inputs: InputSnapshot) -> None:
         """Each pattern on its own, since one with a typo would give false hits."""
         if not self.inputs.included:
             raise StepError(
@@ -72,7 +67,7 @@ class Declared:
             message = f"the input '{pattern}' matches no file; paths are relative to the workspace"
             raise StepError(Code.CACHE_ERROR, message)
 
-    def check_apart(self, inputs: Snapshot) -> None:
+    def check_apart(self, inputs: InputSnapshot) -> None:
         """A hit replaces the outputs, and a source must never be replaced."""
         for path in filter(self.outputs.covers, inputs.files):
             raise StepError(
@@ -82,7 +77,7 @@ class Declared:
                 "if it edits it, take it out of `outputs`",
             )
 
-    def find_outputs(self, tree: Tree) -> list[Found]:
+    def find_outputs(self, tree: Tree) -> list[TreeEntry]:
         for glob in self.outputs.globs:
             for parent in parents_of(glob.base):
                 if os.path.islink(tree.absolute(parent)):
@@ -96,7 +91,7 @@ class Declared:
             raise StepError(Code.CACHE_ERROR, message)
         return found
 
-    def check_made(self, outputs: Sequence[Found]) -> None:
+    def check_made(self, outputs: Sequence[TreeEntry]) -> None:
         for pattern in self.outputs.unmatched([one.path for one in outputs]):
             message = f"the output '{pattern}' was not made; paths are relative to the workspace"
             raise StepError(Code.CACHE_ERROR, message)
@@ -121,7 +116,7 @@ class Claims:
             claims.setdefault(literal, {})[key] = declared.outputs
             self._lengths |= {len(literal)}
 
-    def check(self, declared: Declared, outputs: Sequence[Found]) -> None:
+    def check(self, declared: Declared, outputs: Sequence[TreeEntry]) -> None:
         """May run in any thread. Raises StepError."""
         own = without_rounds(declared.job.key)
         claims = self._claims.get(declared.root, {})

@@ -17,7 +17,7 @@ from msgspec import Struct
 from ci_parallel.core.globs import PathPatterns, parents_of
 from ci_parallel.system.files import new_file
 from ci_parallel.system.git.status import GitError, git, repository_of
-from ci_parallel.system.tree import Found, Tree
+from ci_parallel.system.tree import Tree, TreeEntry
 
 # A file that was written this lately can be written again without getting another time.
 _COARSEST_CLOCK_NS = 2_000_000_000
@@ -35,7 +35,7 @@ class Digests:
     def __init__(self) -> None:
         self._known: dict[tuple[int, ...], str] = {}
 
-    def of(self, tree: Tree, file: Found) -> str:
+    def of(self, tree: Tree, file: TreeEntry) -> str:
         if known := self._known.get(file.stamp):
             return known
         is_settled = time.time_ns() - file.status.st_ctime_ns > _COARSEST_CLOCK_NS
@@ -47,7 +47,7 @@ class Digests:
         return digest.hexdigest()
 
 
-class Snapshot(Struct, frozen=True):
+class InputSnapshot(Struct, frozen=True):
     # By path: all that is the same in any copy. A directory is here only if it is empty.
     contents: dict[str, str]
     stamps: dict[str, tuple[int, ...]]
@@ -58,7 +58,7 @@ class Snapshot(Struct, frozen=True):
     def without(self, paths: Set[str]) -> dict[str, str]:
         return {path: content for path, content in self.contents.items() if path not in paths}
 
-    def touched_since(self, earlier: "Snapshot", ignoring: Set[str]) -> list[str]:
+    def touched_since(self, earlier: "InputSnapshot", ignoring: Set[str]) -> list[str]:
         # Writing a file also changes the time of its directory.
         ignored = {other for path in ignoring for other in ("", *parents_of(path), path)}
         changed = _differences(self.contents, earlier.contents) - ignored
@@ -72,7 +72,7 @@ def _differences(first: Mapping[str, object], second: Mapping[str, object]) -> s
 
 def take_snapshot(
     tree: Tree, patterns: PathPatterns, digests: Digests, also: Iterable[str] = ()
-) -> Snapshot:
+) -> InputSnapshot:
     """`also` are the paths of further files, which need not exist."""
     found = tree.find(patterns, follows_links=True)
     files = [file.path for file in found if not file.is_directory]
@@ -96,13 +96,13 @@ def take_snapshot(
         if facts:
             contents[one.path] = " ".join(facts)
     last_change = max((one.status.st_ctime_ns for one in found), default=0)
-    return Snapshot(contents, stamps, files, last_change)
+    return InputSnapshot(contents, stamps, files, last_change)
 
 
 # Makes a set of files exactly what it was. No link is ever followed, so nothing else changes.
 
 
-class Output(NamedTuple):
+class OutputFile(NamedTuple):
     path: str
     kind: Literal["file", "directory", "link"]
     mode: int = 0
@@ -110,7 +110,7 @@ class Output(NamedTuple):
     content: str = ""
 
 
-def _remove(tree: Tree, found: Sequence[Found], *, keeping: Iterable[str] = ()) -> None:
+def _remove(tree: Tree, found: Sequence[TreeEntry], *, keeping: Iterable[str] = ()) -> None:
     """A directory stays if something in it does."""
     kept = set(keeping)
     for one in found:
@@ -127,7 +127,7 @@ def _remove(tree: Tree, found: Sequence[Found], *, keeping: Iterable[str] = ()) 
                 raise
 
 
-def check_paths(tree: Tree, outputs: Sequence[Output], patterns: PathPatterns) -> None:
+def check_paths(tree: Tree, outputs: Sequence[OutputFile], patterns: PathPatterns) -> None:
     """They come from a file that anybody may have changed. Raises ValueError."""
     kinds = {one.path: one.kind for one in outputs}
     if len(kinds) < len(outputs) or patterns.unmatched(list(kinds)):
@@ -146,8 +146,8 @@ def check_paths(tree: Tree, outputs: Sequence[Output], patterns: PathPatterns) -
 
 def restore(
     tree: Tree,
-    found: Sequence[Found],
-    outputs: Sequence[Output],
+    found: Sequence[TreeEntry],
+    outputs: Sequence[OutputFile],
     content_of: Callable[[int], Iterable[bytes]],
     digests: Digests,
 ) -> None:
@@ -175,7 +175,7 @@ def restore(
 
 def _write(
     tree: Tree,
-    outputs: Sequence[Output],
+    outputs: Sequence[OutputFile],
     right: Set[str],
     content_of: Callable[[int], Iterable[bytes]],
     on_created: Callable[[str], None],
@@ -204,13 +204,15 @@ def _write(
             _set_mode(tree.absolute(output.path), output.mode & 0o777)
 
 
-def as_output(file: Found, digest: Callable[[], str]) -> Output:
+def as_output(file: TreeEntry, digest: Callable[[], str]) -> OutputFile:
     if file.is_file:
-        return Output(file.path, "file", file.mode, digest())
-    return Output(file.path, "link" if file.target else "directory", file.mode, file.target or "")
+        return OutputFile(file.path, "file", file.mode, digest())
+    return OutputFile(
+        file.path, "link" if file.target else "directory", file.mode, file.target or ""
+    )
 
 
-def is_right(tree: Tree, found: Found, wanted: Output | None, digests: Digests) -> bool:
+def is_right(tree: Tree, found: TreeEntry, wanted: OutputFile | None, digests: Digests) -> bool:
     if wanted is None:
         return False
     if wanted.kind == "file":
@@ -242,7 +244,7 @@ def ignored_among(tree: Tree, paths: Sequence[str], environ: Mapping[str, str]) 
     return set() if "." in lines else {path for path in inside if f"./{path}" in lines}
 
 
-def committed_among(tree: Tree, files: Sequence[Found], environ: Mapping[str, str]) -> set[str]:
+def committed_among(tree: Tree, files: Sequence[TreeEntry], environ: Mapping[str, str]) -> set[str]:
     """Compares the bytes, since `git status` misses what a filter or skip-worktree hides."""
     arguments = ("--literal-pathspecs", "ls-tree", "-z", "HEAD", "--")
     lines = _ask(tree, environ, arguments, [file.path for file in files], separator="\0")
@@ -268,7 +270,7 @@ def _ask(
             yield from os.fsdecode(git(root, environ, *arguments, *batch)).split(separator)
 
 
-def _is_blob(tree: Tree, file: Found, blob: str | None) -> bool:
+def _is_blob(tree: Tree, file: TreeEntry, blob: str | None) -> bool:
     if blob is None or not (file.is_file or file.target):
         return False
     algorithm = "sha1" if len(blob) == _SHA1_DIGITS else "sha256"

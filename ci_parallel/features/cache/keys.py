@@ -18,14 +18,14 @@ from msgspec import Struct
 from ci_parallel.core.globs import PathPatterns, expand_braces, parents_of
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.features.cache.declared import Declared
-from ci_parallel.features.cache.files import Digests, Snapshot, ignored_among, take_snapshot
+from ci_parallel.features.cache.files import Digests, InputSnapshot, ignored_among, take_snapshot
 from ci_parallel.features.cache.storage import KeyParts, Notes, digest_of
 from ci_parallel.plan.jobs import Upstream
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.shell import process
 from ci_parallel.system.environment import significant_variables
 from ci_parallel.system.process.resources import find_program
-from ci_parallel.system.tree import Found, Tree
+from ci_parallel.system.tree import Tree, TreeEntry
 
 CACHE_TAG = "CACHEDIR.TAG"
 VIRTUAL_ENVIRONMENT = "pyvenv.cfg"
@@ -75,7 +75,7 @@ _SHELL_SCRIPT = re.compile(r"#![^\n]*sh\b")
 # Files that a job writes among its own inputs, such as a tool's cache. They are not in its key.
 
 
-def in_tool_caches(tree: Tree, inputs: Snapshot, patterns: PathPatterns) -> set[str]:
+def in_tool_caches(tree: Tree, inputs: InputSnapshot, patterns: PathPatterns) -> set[str]:
     """Bytecode, and what is in a directory that is tagged as a cache, unless `inputs` names it.
 
     Some tools tag a virtual environment too, but its packages decide what a job does.
@@ -90,7 +90,7 @@ def in_tool_caches(tree: Tree, inputs: Snapshot, patterns: PathPatterns) -> set[
     return {path for path in inputs.contents if is_bytecode(path) or path.startswith(caches)}
 
 
-def known_by_products(inputs: Snapshot, notes: Notes) -> set[str]:
+def known_by_products(inputs: InputSnapshot, notes: Notes) -> set[str]:
     """One that somebody else has changed since the job wrote it is an input again."""
     return {
         path
@@ -100,7 +100,11 @@ def known_by_products(inputs: Snapshot, notes: Notes) -> set[str]:
 
 
 def new_by_products(
-    tree: Tree, before: Snapshot, after: Snapshot, declared: Declared, env: Mapping[str, str]
+    tree: Tree,
+    before: InputSnapshot,
+    after: InputSnapshot,
+    declared: Declared,
+    env: Mapping[str, str],
 ) -> set[str]:
     """What the job has created, and either git ignores or `inputs` does not list."""
     created = after.contents.keys() - before.contents.keys()
@@ -108,7 +112,7 @@ def new_by_products(
     return certain | ignored_among(tree, sorted(created - certain), env)
 
 
-def marks_of(paths: Collection[str], inputs: Snapshot) -> frozenset[str]:
+def marks_of(paths: Collection[str], inputs: InputSnapshot) -> frozenset[str]:
     """For the notes, which hold no name, since a name may hold a secret."""
     present = (path for path in paths if path in inputs.contents and not is_bytecode(path))
     return frozenset(_mark(path, inputs.contents[path]) for path in present)
@@ -179,7 +183,7 @@ def _may_hold_sources(tree: Tree, path: str) -> bool:
 # The files and programs that a script names. They count as inputs without being listed.
 
 
-class Named(Struct, frozen=True):
+class NamedInputs(Struct, frozen=True):
     # Relative to the workspace.
     files: set[str]
     # The path of each program outside the workspace, by the word that names it.
@@ -188,10 +192,12 @@ class Named(Struct, frozen=True):
     texts: list[str]
 
 
-def find_named(tree: Tree, declared: Declared, directory: str, env: Mapping[str, str]) -> Named:
+def find_named(
+    tree: Tree, declared: Declared, directory: str, env: Mapping[str, str]
+) -> NamedInputs:
     """Follows the shell scripts among the files. Blocks, and raises OSError."""
     script, counts = declared.script, declared.may_be_input
-    named = Named(set(), {}, [script])
+    named = NamedInputs(set(), {}, [script])
     search_path = {b"PATH": os.fsencode(env.get("PATH", os.defpath))}
     pending = deque([script])
     containers: set[str] = set()
@@ -252,7 +258,7 @@ class Keys:
         self._digests = digests
         self._upstream_keys: dict[tuple[str, Upstream], str] = {}
 
-    def named_by(self, declared: Declared, tree: Tree) -> Named:
+    def named_by(self, declared: Declared, tree: Tree) -> NamedInputs:
         scope = declared.job.scope
         env = _decoded(process.environment(scope, self._services)) | {
             "PWD": process.directory(scope)
@@ -260,7 +266,7 @@ class Keys:
         return find_named(tree, declared, process.directory(scope), env)
 
     def parts(
-        self, declared: Declared, tree: Tree, files: Mapping[str, str], named: Named
+        self, declared: Declared, tree: Tree, files: Mapping[str, str], named: NamedInputs
     ) -> KeyParts:
         scope, schema = declared.job.scope, declared.job.step.schema
         programs = named.programs.items()
@@ -283,7 +289,7 @@ class Keys:
             {name: _portable_digest(to_text([settings[name]]), tree.root) for name in settings},
         )
 
-    def _variables(self, declared: Declared, named: Named) -> dict[str, str]:
+    def _variables(self, declared: Declared, named: NamedInputs) -> dict[str, str]:
         scope, text = declared.job.scope, "\n".join(named.texts)
         mentioned = self._environ.keys() & re.findall(r"\w+", text)
         in_script = {name: self._environ[name] for name in mentioned}
@@ -310,7 +316,7 @@ class Keys:
 
     def _program(self, tree: Tree, path: str) -> Json:
         """A program such as sudo may be executable without being readable."""
-        program = Found(path, os.stat(path))
+        program = TreeEntry(path, os.stat(path))
         is_readable = os.access(path, os.R_OK)
         return self._digests.of(tree, program) if is_readable else program.status.st_size
 

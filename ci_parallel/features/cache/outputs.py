@@ -15,7 +15,7 @@ from ci_parallel.core.values import listing
 from ci_parallel.features.cache.declared import Declared
 from ci_parallel.features.cache.files import (
     Digests,
-    Output,
+    OutputFile,
     as_output,
     committed_among,
     ignored_among,
@@ -26,7 +26,7 @@ from ci_parallel.features.cache.storage import Description, Entry, KeyParts, wri
 from ci_parallel.runners.services import Services
 from ci_parallel.system.logs import Logs
 from ci_parallel.system.scratch import Spool
-from ci_parallel.system.tree import Found, Tree
+from ci_parallel.system.tree import Tree, TreeEntry
 
 # From a job's outputs and result to an entry, and back. All of it blocks.
 
@@ -44,7 +44,7 @@ class Transfer:
         self._services = services
 
     def save(
-        self, path: Path, parts: KeyParts, found: Sequence[Found], attempt: AttemptOutput
+        self, path: Path, parts: KeyParts, found: Sequence[TreeEntry], attempt: AttemptOutput
     ) -> Description:
         """Raises NotStorableError."""
         self._refuse_secrets("its result", map(to_bytes, _handed_on(attempt)))
@@ -68,7 +68,7 @@ class Transfer:
             entry.describe(description)
         return description
 
-    def load(self, entry: Entry, found: Sequence[Found], digests: Digests) -> AttemptOutput:
+    def load(self, entry: Entry, found: Sequence[TreeEntry], digests: Digests) -> AttemptOutput:
         """`found` are the outputs as they are now. Call it within `read_entry`."""
         description, tree = entry.description, self._tree
         response, line_break = self._text(entry, "stdout")
@@ -90,7 +90,7 @@ class Transfer:
             cache_key=description.key_for_later_jobs,
         )
 
-    def _check(self, found: Found) -> None:
+    def _check(self, found: TreeEntry) -> None:
         self._refuse_secrets("the name of an output", [to_bytes(f"{found.path} {found.target}")])
         if found.is_file:
             self._refuse_secrets(found.path, self._tree.read(found.path))
@@ -154,7 +154,7 @@ def _raise(name: str, error: OSError) -> NoReturn:
 class ExistingOutputs:
     """Its methods block, and raise OSError."""
 
-    def __init__(self, tree: Tree, patterns: PathPatterns, found: Sequence[Found]) -> None:
+    def __init__(self, tree: Tree, patterns: PathPatterns, found: Sequence[TreeEntry]) -> None:
         self.found = found
         self.files = [file for file in found if not file.is_directory]
         self.last_change_ns = max((file.status.st_ctime_ns for file in self.files), default=0)
@@ -163,9 +163,9 @@ class ExistingOutputs:
     def why_not_replaceable(
         self,
         tree: Tree,
-        wanted: Sequence[Output],
+        wanted: Sequence[OutputFile],
         *,
-        recorded: Callable[[], Sequence[Output]],
+        recorded: Callable[[], Sequence[OutputFile]],
         is_incremental: bool,
         digests: Digests,
         environ: Mapping[str, str],
@@ -187,7 +187,7 @@ class ExistingOutputs:
         lost = [file.path for file in at_risk if file.path not in safe]
         return f"a hit would lose {listing(lost, most=3)}" if lost else None
 
-    def unwritten(self, found: Sequence[Found]) -> list[str]:
+    def unwritten(self, found: Sequence[TreeEntry]) -> list[str]:
         """Of the outputs after a run, those that it has not touched."""
         stamps = {file.path: file.stamp for file in self.files}
         return [file.path for file in found if stamps.get(file.path) == file.stamp]
@@ -200,12 +200,12 @@ class ExistingOutputs:
 
 
 def _differing(
-    tree: Tree, files: Sequence[Found], outputs: Mapping[str, Output], digests: Digests
-) -> list[Found]:
+    tree: Tree, files: Sequence[TreeEntry], outputs: Mapping[str, OutputFile], digests: Digests
+) -> list[TreeEntry]:
     return [file for file in files if not is_right(tree, file, outputs.get(file.path), digests)]
 
 
-def _find_build_info(tree: Tree, patterns: PathPatterns) -> list[Found]:
+def _find_build_info(tree: Tree, patterns: PathPatterns) -> list[TreeEntry]:
     """By default, tsc keeps its state beside the directory of its outputs."""
     bases = (parents_of(output.base) for output in patterns.globs)
     found = []
@@ -216,5 +216,5 @@ def _find_build_info(tree: Tree, patterns: PathPatterns) -> list[Found]:
             continue
         for name in [name for name in names if name.endswith(".tsbuildinfo")]:
             path = os.path.join(directory, name)
-            found.append(Found(path, os.lstat(tree.absolute(path))))
+            found.append(TreeEntry(path, os.lstat(tree.absolute(path))))
     return found

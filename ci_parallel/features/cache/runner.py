@@ -18,15 +18,15 @@ from ci_parallel.core.values import listing
 from ci_parallel.features.cache.declared import Claims, Declared
 from ci_parallel.features.cache.files import (
     Digests,
-    Output,
-    Snapshot,
+    InputSnapshot,
+    OutputFile,
     as_output,
     check_paths,
     take_snapshot,
 )
 from ci_parallel.features.cache.keys import (
     Keys,
-    Named,
+    NamedInputs,
     in_tool_caches,
     known_by_products,
     marks_of,
@@ -47,7 +47,7 @@ from ci_parallel.plan.jobs import Job, PreparedJob, Runner
 from ci_parallel.runners.services import Services
 from ci_parallel.system.files import reason
 from ci_parallel.system.tasks import CheckStop, in_stoppable_thread, in_thread
-from ci_parallel.system.tree import Found, Tree
+from ci_parallel.system.tree import Tree, TreeEntry
 
 _LOCK_POLL_SECONDS = 0.05
 _MOST_WARNINGS = 10
@@ -163,8 +163,8 @@ class _CachedJob(PreparedJob):
     """Only its first attempt looks in the cache. A later one means that something was wrong."""
 
     # As they were when the attempt began.
-    _named: Named
-    _inputs: Snapshot
+    _named: NamedInputs
+    _inputs: InputSnapshot
     _by_products: set[str]
     _existing: ExistingOutputs
     _notes: Notes
@@ -280,11 +280,11 @@ class _CachedJob(PreparedJob):
             environ=self._cache.services.environ,
         )
 
-    def _recorded_outputs(self) -> Sequence[Output]:
+    def _recorded_outputs(self) -> Sequence[OutputFile]:
         latest = self._cache.directory.latest(self._declared.job_id)
         return latest.files if latest else ()
 
-    def _survey(self, tree: Tree) -> tuple[list[Found], list[str]]:
+    def _survey(self, tree: Tree) -> tuple[list[TreeEntry], list[str]]:
         """After a real run: its outputs, and the inputs that were touched. Updates the notes."""
         cache, declared = self._cache, self._declared
         found = self._look_at_outputs(tree)
@@ -330,7 +330,7 @@ class _CachedJob(PreparedJob):
             raise NotStorableError(cache.write_error(error)) from None
         attempt.cache_key = description.key_for_later_jobs
 
-    def _why_partial(self, tree: Tree, found: Sequence[Found]) -> str | None:
+    def _why_partial(self, tree: Tree, found: Sequence[TreeEntry]) -> str | None:
         if build_info := self._existing.updated_build_info(tree, self._declared.outputs):
             return f"it was an incremental build, from {build_info[0]}"
         if unwritten := self._existing.unwritten(found):
@@ -340,23 +340,23 @@ class _CachedJob(PreparedJob):
             )
         return None
 
-    def _in_tool_caches(self, tree: Tree, inputs: Snapshot) -> set[str]:
+    def _in_tool_caches(self, tree: Tree, inputs: InputSnapshot) -> set[str]:
         """A file that the script names counts wherever it is, such as a program in `target`."""
         return in_tool_caches(tree, inputs, self._declared.inputs) - self._named.files
 
     def _tree(self, check_stop: CheckStop) -> Tree:
         return Tree(self._declared.root, self._cache.own_paths, check_stop)
 
-    def _look_at_inputs(self, tree: Tree, named: Named) -> Snapshot:
+    def _look_at_inputs(self, tree: Tree, named: NamedInputs) -> InputSnapshot:
         inputs = take_snapshot(tree, self._declared.inputs, self._cache.digests, named.files)
         self._declared.check_apart(inputs)
         return inputs
 
-    def _look_at_outputs(self, tree: Tree) -> list[Found]:
+    def _look_at_outputs(self, tree: Tree) -> list[TreeEntry]:
         found = self._declared.find_outputs(tree)
         self._cache.claims.check(self._declared, found)
         return found
 
 
-def _size_of(found: Sequence[Found]) -> int:
+def _size_of(found: Sequence[TreeEntry]) -> int:
     return sum(file.status.st_size for file in found if file.is_file)

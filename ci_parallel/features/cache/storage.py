@@ -26,7 +26,7 @@ from msgspec import Struct
 
 from ci_parallel.core.results import Export
 from ci_parallel.core.values import Json, listing
-from ci_parallel.features.cache.files import Output
+from ci_parallel.features.cache.files import OutputFile
 from ci_parallel.store.directory import CACHE_FORMAT
 from ci_parallel.system.files import atomic_write, hide_from_git
 
@@ -89,7 +89,7 @@ class Description(Struct, frozen=True):
     """The content of `entry.json`."""
 
     parts: KeyParts
-    files: Sequence[Output]
+    files: Sequence[OutputFile]
     duration_ms: int
     outputs: Mapping[str, str]
     export: Export | None
@@ -104,7 +104,7 @@ class Description(Struct, frozen=True):
         return json.dumps(msgspec.structs.asdict(self)).encode()
 
 
-def key_for_later_jobs(parts: KeyParts, files: Sequence[Output]) -> str:
+def key_for_later_jobs(parts: KeyParts, files: Sequence[OutputFile]) -> str:
     """Adds the outputs to a job's key, since a job that runs again may not make the same ones."""
     return digest_of([parts.key, files])
 

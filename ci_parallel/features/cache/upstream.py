@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 from ci_parallel.core.errors import StepError
-from ci_parallel.core.globs import paths_from
 from ci_parallel.core.results import UNCACHED, Result
 from ci_parallel.core.structs import replace
 from ci_parallel.engine.dependencies import ItemGraph, UpstreamTotals
 from ci_parallel.engine.node import Node
 from ci_parallel.plan.jobs import Scope, Upstream
+from ci_parallel.plan.paths import paths_from
 from ci_parallel.plan.steps import Data, JobSpec, Loop, Order, Step, SubPlan
 from ci_parallel.templates.template import render
 

@@ -16,12 +16,12 @@ from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.features.items.files import read_items
-from ci_parallel.features.items.globs import Part, find_paths
 from ci_parallel.plan.items import ItemQuery, Items, ItemSource, Reading
 from ci_parallel.plan.steps import Data
 from ci_parallel.system.files import reason
 from ci_parallel.system.lines import LineSplitter
 from ci_parallel.system.tasks import in_thread
+from ci_parallel.system.tree import GlobPart, find_paths
 from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.template import Template, render
 
@@ -170,15 +170,17 @@ def _no_items(problem: str) -> StepError:
     return StepError(Code.ITEMS_ERROR, with_hint(problem, hint))
 
 
-def _glob_parts(pattern: Template, names: Names) -> list[Part]:
+def _glob_parts(pattern: Template, names: Names) -> list[GlobPart]:
     """Values are kept apart from the text around them, since one may be a path such as `[id]`."""
     return [
-        Part(part) if isinstance(part, str) else Part(to_text(part.evaluate(names)), is_value=True)
+        GlobPart(part)
+        if isinstance(part, str)
+        else GlobPart(to_text(part.evaluate(names)), is_value=True)
         for part in pattern.parts
     ]
 
 
-def _depends_on_outer_item(source: GlobSource, parts: list[Part], query: ItemQuery) -> bool:
+def _depends_on_outer_item(source: GlobSource, parts: list[GlobPart], query: ItemQuery) -> bool:
     """The item may reach the glob through `env`, `with` or a step, so it is tried without it."""
     names = query.names_outside_loops
     try:

@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_parallel.core.errors import StepError
-from ci_parallel.features.items import globs
 from ci_parallel.github.inputs import ActionInputs
 from tests.support.virtual import items_from, simulate
 
@@ -107,7 +106,7 @@ def test_braces_may_nest(tmp_path):
 
 
 def test_single_stars_through_links_stop_at_the_limit_on_items(tmp_path, monkeypatch):
-    monkeypatch.setattr(globs, "MAX_ITEMS", 100)
+    monkeypatch.setattr("ci_parallel.system.tree.MAX_ITEMS", 100)
     with pytest.raises(StepError, match="make it narrower"):
         items_from(make(tmp_path, "a -> .", "b -> ."), "glob", "*/" * 30 + "x")
 

@@ -1,7 +1,7 @@
 import pytest
 
 from ci_parallel.core.errors import StepError
-from tests.support.virtual import read_items, items_from, simulate
+from tests.support.virtual import items_from, read_items, simulate
 
 ROWS = [{"name": "Zoë", "price": "1,50"}, {"name": "b c", "price": "007"}]
 

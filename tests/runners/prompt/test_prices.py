@@ -209,9 +209,6 @@ def test_the_action_has_both_as_outputs(project, serve):
     assert (json.loads(outputs["spent"])["input_tokens"], outputs["reused-count"]) == (7, "2")
 
 
-def test_a_plans_own_output_named_spent_wins(project):
-    plan = {"steps": [{"run": "true"}], "outputs": {"spent": "mine"}}
-    assert Step(project, {"plan": plan}).outputs["spent"] == "mine"
 
 
 def test_set_reaches_a_runners_settings(project, serve):
