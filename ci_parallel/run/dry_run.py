@@ -61,7 +61,9 @@ async def _fill_in(estimate: Estimate, context: RunContext, services: Services) 
     reusable, runs = Reusable(context.scratch, context.output.encoder), request.resumed_runs()
     answers = reusable.read(*runs)
     pool = AnswerPool(answers, plan, resumes=True) if answers else None
-    dispatcher = Dispatcher(services, job_runners(request, services), sends_prompts=False)
+    dispatcher = Dispatcher(
+        services, job_runners(request, services), context.key_names.add, sends_prompts=False
+    )
     checkout = make_checkout_watch(context)
     features = Features(
         request,

@@ -106,7 +106,7 @@ class Run:
         logs, grace = self._output.encoder.logs, self._interruption.grace
         services = make_services(context, logs, grace, self._emit)
         runners = job_runners(self._request, services)
-        dispatcher = Dispatcher(services, runners, sends_prompts=not is_mock)
+        dispatcher = Dispatcher(services, runners, context.key_names.add, sends_prompts=not is_mock)
         names, variables = context.plan_names(), LateVariables(loaded.plan, services.workspace)
         check_runners(loaded.plan, dispatcher, names, variables)
         for check in () if is_mock else CHECKS:

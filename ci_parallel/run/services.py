@@ -28,11 +28,12 @@ def make_services(context: RunContext, logs: Logs, grace: Grace, emit: Listener)
     return Services(
         workspace=context.files.root,
         environ=request.environ,
-        job_environ={
+        inheritable={
             os.fsencode(name): os.fsencode(value)
             for name, value in request.environ.items()
-            if name not in context.key_names and not is_withheld_from_jobs(name)
+            if not is_withheld_from_jobs(name)
         },
+        key_variables=context.key_names,
         processes=Processes(context.scratch, grace, owns_process=request.owns_process),
         http=HttpClient(request.environ),
         scratch=context.scratch,

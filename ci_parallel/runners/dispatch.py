@@ -1,6 +1,5 @@
 """The table of runner types, and the dispatcher that hands each job to its runner."""
 
-import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Protocol
@@ -81,13 +80,22 @@ class Dispatcher:
     """Sets up each runner once, and prepares each job with the runner that it names."""
 
     def __init__(
-        self, services: Services, others: Mapping[Kind, Runner], *, sends_prompts: bool = True
+        self,
+        services: Services,
+        others: Mapping[Kind, Runner],
+        on_key_variable: Callable[[str], None],
+        *,
+        sends_prompts: bool = True,
     ) -> None:
         """`others` are the runners for the kinds of job that no module here handles.
+
+        `on_key_variable` is told each variable that holds a runner's key, before that runner gets a
+        job. If `api_key_env` is a template, the name may not be known any earlier.
 
         If `sends_prompts` is false, a prompt runner needs neither its key nor its variables.
         """
         self._services = services
+        self._on_key_variable = on_key_variable
         self.sends_prompts = sends_prompts
         self._instances: dict[str, _Instance] = {
             kind: _Instance(runner, kind.value) for kind, runner in others.items()
@@ -154,7 +162,7 @@ class Dispatcher:
         """Looks up the key that `api_key_env` names, and registers it as a secret."""
         key = None
         for default_variable in RUNNER_TYPES[spec.type].key_variables:
-            self._services.job_environ.pop(os.fsencode(default_variable), None)
+            self._on_key_variable(default_variable)
         if variable := settings.get("api_key_env"):
             key = to_text(names["env"].get(variable, "")).strip()
             if key:
@@ -163,7 +171,7 @@ class Dispatcher:
                 self.unset[f"env.{variable} is not set"] = None
             else:
                 raise StepError(Code.AUTH, missing_key(variable))
-            self._services.job_environ.pop(os.fsencode(variable), None)
+            self._on_key_variable(variable)
         return key
 
     def _create(

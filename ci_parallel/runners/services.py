@@ -3,7 +3,7 @@
 import asyncio
 import heapq
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Set
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TypeVar
@@ -66,8 +66,10 @@ class Services(Struct, frozen=True):
 
     workspace: Path
     environ: Mapping[str, str]
-    # The environment without the variables that jobs must not inherit, such as API keys.
-    job_environ: dict[bytes, bytes]
+    # The part of `environ` that jobs may inherit, unless `key_variables` has the name.
+    inheritable: Mapping[bytes, bytes]
+    # The variables that hold runners' keys. The run adds a name as soon as it learns of one.
+    key_variables: Set[str]
     processes: Processes
     http: HttpClient
     scratch: Scratch
@@ -86,6 +88,12 @@ class Services(Struct, frozen=True):
     display: Display = Display.AT_END
     # False if jobs inherit `$GITHUB_OUTPUT` and its siblings, as under xargs.
     has_command_files: bool = True
+
+    @property
+    def job_environ(self) -> dict[bytes, bytes]:
+        """A new copy of the environment that a job inherits, which has no runner's key."""
+        withheld = set(map(os.fsencode, self.key_variables))
+        return {name: value for name, value in self.inheritable.items() if name not in withheld}
 
     def new_git(self, variables: Mapping[str, str] = {}) -> Git:
         added = {os.fsencode(name): os.fsencode(value) for name, value in variables.items()}

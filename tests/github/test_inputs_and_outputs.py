@@ -33,7 +33,7 @@ def test_both_actions_the_command_and_the_manual_agree(project):
     assert not any("${{" in step.get("run", "") for step in host["runs"]["steps"])
     assert (
         set(container["outputs"])
-        == {*BUILT_IN_OUTPUTS, "spent", "reused-count", "flaky"}
+        == set(BUILT_IN_OUTPUTS)
         == set(Step(project, {"plan": "[{run: 'true'}]"}).outputs)
     )
     documented = re.findall(

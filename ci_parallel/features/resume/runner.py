@@ -17,15 +17,14 @@ from ci_parallel.core.values import Json, dumps, dumps_for_fingerprint, listing,
 from ci_parallel.features.resume.answers import AnswerPool, StoredAnswer
 from ci_parallel.features.resume.checkouts import CheckoutWatch
 from ci_parallel.plan.jobs import Job, PreparedJob, Runner
+from ci_parallel.runners.prompt.models import CAP_NAMES
+from ci_parallel.runners.prompt.usage import estimate_tokens
 from ci_parallel.runners.services import Services
 from ci_parallel.system.environment import significant_variables
 
-# What the providers call `max_tokens`, as a runner's `params` may have it.
-CAP_NAMES = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _NON_SPACES = re.compile(r"\S+")
 # Durations, times, process ids and addresses have a digit, and temporary paths a slash.
 _MAY_VARY = re.compile(r"[\d/]")
-_CHARACTERS_PER_TOKEN = 4
 
 _REPLACEMENT_CHARACTER = "\ufffd".encode()
 _WORD = re.compile(r"\w+")
@@ -55,7 +54,7 @@ def fits(answer: AttemptOutput, cap: int | None) -> bool:
     if cap is None:
         return True
     reported = answer.usage and answer.usage.output_tokens
-    return (reported or len(whole(answer.response or "")) // _CHARACTERS_PER_TOKEN) <= cap
+    return (reported or estimate_tokens(whole(answer.response or ""))) <= cap
 
 
 @lru_cache(maxsize=64)

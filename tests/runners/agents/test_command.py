@@ -219,6 +219,21 @@ def test_forks_of_a_claude_session_do_not_pay_for_its_start_again(project):
     assert costs_of_turns(project, steps) == [0.005, 0.015]
 
 
+def test_a_key_whose_name_comes_late_is_withheld_once_its_runner_is_set_up(project):
+    ran = project.run(
+        """
+        runners:
+          ai: {type: command, command: [printenv, LATE], api_key_env: "{{ env.NAME }}"}
+        steps:
+          - {run: 'echo NAME=LATE >> "$GITHUB_ENV"'}
+          - {prompt: x}
+          - {run: 'echo "${LATE-unset}"'}
+        """,
+        env={"LATE": "12345"},
+    )
+    assert (ran["step_2"]["status"], ran["step_3"]["response"]) == ("completed", "unset")
+
+
 def test_a_tool_does_not_get_another_runners_key(project):
     ran = project.run(
         """
