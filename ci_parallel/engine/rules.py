@@ -10,14 +10,8 @@ from ci_parallel.core.results import Result, Status
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.plan.steps import Assertion, Rule
-from ci_parallel.templates.expressions import (
-    STRING_LITERAL,
-    DottedName,
-    Expression,
-    parse_expression,
-    spelled,
-)
-from ci_parallel.templates.lookup import Missing, Names, member, plain
+from ci_parallel.templates.expressions import STRING_LITERAL, Expression, parse_expression, spelled
+from ci_parallel.templates.lookup import DottedName, Missing, Names, member, plain
 from ci_parallel.templates.strictness import check_comparable
 from ci_parallel.templates.views import STATUS_FIELDS, ResultView, with_result
 

@@ -17,7 +17,7 @@ from ci_parallel.loader.document import Map, Seq, bare, is_template
 from ci_parallel.loader.format import ASSERTION, RULE
 from ci_parallel.plan.paths import WITHIN_HINT, why_not_within
 from ci_parallel.plan.steps import Assertion, Data, Join, Loop, Pattern, Rounds, Rule, Step
-from ci_parallel.templates.expressions import DottedName, split_path
+from ci_parallel.templates.lookup import DottedName, split_path
 from ci_parallel.templates.strictness import FIELD_VALUES, why_never
 from ci_parallel.templates.template import TemplateSyntaxError, parse_template
 

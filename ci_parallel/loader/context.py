@@ -21,7 +21,7 @@ from ci_parallel.loader.references import TemplateChecker, VisibleNames
 from ci_parallel.loader.settings import Overrides
 from ci_parallel.plan.items import ItemSource
 from ci_parallel.plan.steps import Body, FailureMode, JobSpec, RunnerSpec, Step, SubPlan
-from ci_parallel.templates.expressions import DottedName
+from ci_parallel.templates.lookup import DottedName
 
 
 class Builders(Struct, frozen=True):

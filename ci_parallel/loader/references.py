@@ -18,11 +18,11 @@ from ci_parallel.loader.document import Map, Seq, is_template
 from ci_parallel.plan.steps import STATUS_FUNCTIONS, Data, Join, Loop, Order, Step, SubPlan
 from ci_parallel.templates.expressions import (
     STRING_LITERAL,
-    DottedName,
     Expression,
     hint_for_result_field,
     parse_expression,
 )
+from ci_parallel.templates.lookup import DottedName
 from ci_parallel.templates.strictness import FIELD_VALUES, why_never
 from ci_parallel.templates.template import Template, TemplateSyntaxError, parse_template
 from ci_parallel.templates.views import fields_of

@@ -42,7 +42,8 @@ from ci_parallel.plan.steps import (
     SubPlan,
     Tolerance,
 )
-from ci_parallel.templates.expressions import KEYWORDS, DottedName, parse_expression
+from ci_parallel.templates.expressions import KEYWORDS, parse_expression
+from ci_parallel.templates.lookup import DottedName
 from ci_parallel.templates.template import parse_template
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s@]*@")

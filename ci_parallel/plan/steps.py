@@ -16,8 +16,8 @@ from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json
 from ci_parallel.plan.items import ItemSource
-from ci_parallel.templates.expressions import DottedName, Expression
-from ci_parallel.templates.lookup import Names
+from ci_parallel.templates.expressions import Expression
+from ci_parallel.templates.lookup import DottedName, Names
 from ci_parallel.templates.template import Template
 
 Data: TypeAlias = Any

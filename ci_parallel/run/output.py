@@ -13,7 +13,7 @@ from ci_parallel.core.results import Kind, Outcome, Result, Status
 from ci_parallel.core.text import whole
 from ci_parallel.core.values import dumps, listing
 from ci_parallel.features.resume.answers import StoredAnswer, StoredChange
-from ci_parallel.features.resume.carried import Reusable
+from ci_parallel.features.resume.carried import Reusable, masked_answer_line
 from ci_parallel.features.resume.saved_files import SavedFiles
 from ci_parallel.features.worktrees.history import read_applies, write_applies
 from ci_parallel.store import late_masking
@@ -29,7 +29,7 @@ from ci_parallel.store.directory import (
     write_heartbeat,
 )
 from ci_parallel.store.encoder import RecordEncoder
-from ci_parallel.store.late_masking import masked_answer_line, rewrite_lines
+from ci_parallel.store.late_masking import rewrite_lines
 from ci_parallel.store.results_file import write_results
 from ci_parallel.store.turn_log import LineReader, TurnLog
 from ci_parallel.system.files import reason

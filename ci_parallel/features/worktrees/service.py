@@ -39,8 +39,7 @@ from ci_parallel.system.git.commits import Turn
 from ci_parallel.system.git.snapshots import Directories, Snapshots
 from ci_parallel.system.git.status import fetch_variables, repository_of
 from ci_parallel.system.tasks import in_thread
-from ci_parallel.templates.expressions import DottedName
-from ci_parallel.templates.lookup import Missing, Names, View, member, plain
+from ci_parallel.templates.lookup import DottedName, Missing, Names, View, member, plain
 from ci_parallel.templates.template import render
 
 # The fields of a result that differ from run to run, though its answer is the same.

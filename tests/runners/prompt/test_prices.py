@@ -209,8 +209,6 @@ def test_the_action_has_both_as_outputs(project, serve):
     assert (json.loads(outputs["spent"])["input_tokens"], outputs["reused-count"]) == (7, "2")
 
 
-
-
 def test_set_reaches_a_runners_settings(project, serve):
     server = serve(echo)
     edits = ["runners.ai.model=small", "runners.ai.price={input: 1, output: 1}"]
