@@ -69,5 +69,6 @@ def test_a_row_that_is_only_named_total_is_an_item(tmp_path):
 
 
 def test_one_list_in_json_lines_gets_a_notice(tmp_path):
-    items = read(tmp_path, "t.jsonl", '[{"name":"a"},{"name":"b"}]')
-    assert (len(items), "end the name in .json" in items.notice) == (1, True)
+    (tmp_path / "t.jsonl").write_text('[{"name":"a"},{"name":"b"}]')
+    items = read_items(tmp_path / "t.jsonl", "t.jsonl")
+    assert (len(items.values), "end the name in .json" in items.notice) == (1, True)
