@@ -23,13 +23,8 @@ from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.units import format_moment
 from ci_parallel.core.values import Json, dumps
-from ci_parallel.system.http.client import (
-    HttpClient,
-    HttpRequest,
-    HttpResponse,
-    origin_of,
-    retry_after,
-)
+from ci_parallel.system.http.client import HttpClient
+from ci_parallel.system.http.messages import HttpRequest, HttpResponse, origin_of, retry_after
 from ci_parallel.system.tasks import retrying
 
 _SERVICE = "/twirp/github.actions.results.api.v1.ArtifactService/"

@@ -17,7 +17,7 @@ from ci_parallel.plan.jobs import Job, Limit, PreparedJob
 from ci_parallel.plan.specs import HttpSpec, Poll
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shown_requests import named_spec
-from ci_parallel.system.http.client import (
+from ci_parallel.system.http.messages import (
     HttpRequest,
     HttpResponse,
     checked_headers,

@@ -15,7 +15,8 @@ from ci_parallel.core.results import Display
 from ci_parallel.core.values import Json, listing, to_text
 from ci_parallel.plan.jobs import Limit
 from ci_parallel.system.git.commands import Git
-from ci_parallel.system.http.client import HttpClient, checked_headers
+from ci_parallel.system.http.client import HttpClient
+from ci_parallel.system.http.messages import checked_headers
 from ci_parallel.system.logs import Logs
 from ci_parallel.system.process.capture import Capture
 from ci_parallel.system.process.child import Child

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ci_parallel.core.errors import StepError, TemplateError
-from ci_parallel.system.http.client import proxy_for, retry_after
-from ci_parallel.system.http.transport import Decompressor
+from ci_parallel.system.http.messages import retry_after
+from ci_parallel.system.http.transport import Decompressor, proxy_for
 from ci_parallel.templates.template import parse_template, render_url
 from tests.support.server import hang_up, in_turn, never, status, tls_for
 

@@ -20,13 +20,8 @@ from ci_parallel.core.values import Json, dumps, parse_json, to_text
 from ci_parallel.features.review.diffs import parse_hunks
 from ci_parallel.github.summary import code_span, fenced, prose
 from ci_parallel.report.wording import count_findings
-from ci_parallel.system.http.client import (
-    HttpClient,
-    HttpRequest,
-    HttpResponse,
-    checked_headers,
-    retry_after,
-)
+from ci_parallel.system.http.client import HttpClient
+from ci_parallel.system.http.messages import HttpRequest, HttpResponse, checked_headers, retry_after
 from ci_parallel.system.tasks import retrying
 
 _PAGE = 100

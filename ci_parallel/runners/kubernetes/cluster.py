@@ -22,7 +22,7 @@ from ci_parallel.core.values import Json, dumps, parse_json, to_text
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.shell.process import encoded, exit_error
 from ci_parallel.system.files import reason
-from ci_parallel.system.http.client import (
+from ci_parallel.system.http.messages import (
     HttpRequest,
     HttpResponse,
     checked_headers,

@@ -20,7 +20,7 @@ from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, dumps, parse_json, to_text
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.system.http.client import (
+from ci_parallel.system.http.messages import (
     HttpRequest,
     HttpResponse,
     NotSentError,

@@ -8,7 +8,7 @@ from ci_parallel.runners.prompt.models import MODEL_TYPE, CacheMarks, ModelRunne
 from ci_parallel.runners.prompt.provider_schemas import ANTHROPIC
 from ci_parallel.runners.prompt.usage import ONE_HOUR_SURCHARGE, count, count_all, surcharge_tokens
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.system.http.client import join_chunks
+from ci_parallel.system.http.messages import join_chunks
 
 RUNNER_TYPE = MODEL_TYPE
 

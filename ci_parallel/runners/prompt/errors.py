@@ -8,7 +8,7 @@ from functools import lru_cache
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.values import Json, parse_json, to_text
 from ci_parallel.runners.services import Config
-from ci_parallel.system.http.client import HttpResponse, retry_after, status_error
+from ci_parallel.system.http.messages import HttpResponse, retry_after, status_error
 
 _QUOTA_WORDS = (
     "insufficient_quota",

@@ -33,7 +33,7 @@ from ci_parallel.runners.prompt.errors import (
 from ci_parallel.runners.prompt.provider_schemas import Subset, adapt
 from ci_parallel.runners.prompt.usage import count, fewest_tokens, parse_reply, priced
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.system.http.client import EventParser, HttpRequest, HttpResponse, origin_of
+from ci_parallel.system.http.messages import EventParser, HttpRequest, HttpResponse, origin_of
 
 # The names that providers give to `max_tokens`. A runner's `params` may use any of them.
 CAP_NAMES = ("max_completion_tokens", "max_tokens", "max_output_tokens")

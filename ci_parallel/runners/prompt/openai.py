@@ -14,7 +14,7 @@ from ci_parallel.runners.prompt.models import MODEL_TYPE, CacheMarks, ModelRunne
 from ci_parallel.runners.prompt.provider_schemas import OPENAI
 from ci_parallel.runners.prompt.usage import TWELVE_HOUR_SURCHARGE, cost, count, surcharge_tokens
 from ci_parallel.runners.services import Config, Services
-from ci_parallel.system.http.client import join_chunks
+from ci_parallel.system.http.messages import join_chunks
 
 RUNNER_TYPE = MODEL_TYPE
 

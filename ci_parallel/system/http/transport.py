@@ -2,11 +2,13 @@
 
 import asyncio
 import errno
+import ipaddress
 import os
 import re
 import socket
 import ssl
 import sys
+import urllib.request
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -25,13 +27,13 @@ from ci_parallel import __version__
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.structs import replace
-from ci_parallel.system.http.client import (
+from ci_parallel.system.http.messages import (
     HttpRequest,
     HttpResponse,
     HttpStream,
     NotSentError,
+    checked_proxy,
     origin_of,
-    proxy_for,
 )
 
 ACCEPTED = "gzip, deflate"
@@ -190,6 +192,31 @@ class Transport:
                 message = f"SSL_CERT_FILE ({path}) cannot be used: {error.strerror}"
                 raise NotSentError(Code.CONNECTION, message) from None
         return context
+
+
+def proxy_for(scheme: str, host: str, port: int | None, environ: Mapping[str, str]) -> str | None:
+    """Returns the proxy that the environment names for a host. Raises StepError if it is unusable.
+
+    aiohttp's own look-up is not used, because it would also send `.netrc` passwords.
+    """
+    variable = _first_set(environ, f"{scheme}_proxy", "all_proxy")
+    if not variable or _is_exempt(host, port, environ.get(_first_set(environ, "no_proxy"), "")):
+        return None
+    return checked_proxy(environ[variable], variable, f"add {host} to NO_PROXY")
+
+
+def _first_set(environ: Mapping[str, str], *names: str) -> str:
+    spellings = (spelling for name in names for spelling in (name, name.upper()))
+    return next(filter(environ.get, spellings), "")
+
+
+def _is_exempt(host: str, port: int | None, no_proxy: str) -> bool:
+    for entry in no_proxy.split(","):
+        with suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(entry.strip(), strict=False):
+                return True
+    exemptions = {"no": no_proxy.strip().replace("*.", ".")}
+    return bool(urllib.request.proxy_bypass_environment(f"{host}:{port}", exemptions))  # type: ignore[attr-defined]
 
 
 @lru_cache(maxsize=256)

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_parallel.system.http.client import EventParser
+from ci_parallel.system.http.messages import EventParser
 from tests.support.chunks import CUTS, cut
 
 
