@@ -11,7 +11,6 @@ from pathlib import Path
 import msgspec
 
 from ci_parallel.core.text import to_bytes
-from ci_parallel.features.resume.carried import masked_answer_line as masked_answer_line
 from ci_parallel.store.artifact_index import ARTIFACTS, IndexWriter, read_index
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.log_records import RECORD_TYPES
