@@ -31,7 +31,7 @@ from ci_parallel.engine.ready_queue import ReadyQueue
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.steps import NOTHING, Condition, JobSpec, Order, positions
 from ci_parallel.templates.lookup import Names
-from ci_parallel.templates.views import ResultView, Steps
+from ci_parallel.templates.views import ResultView, StepViews
 
 
 class _Inherited(Struct, frozen=True):
@@ -154,7 +154,7 @@ class ListGroup(Group):
         # Members of a race that wait for its earlier winners to be reused.
         self._held_back: list[int] = []
         self.is_partial = self._division.is_partial
-        self._views = Steps(self.scope.names["step"])
+        self._views = StepViews(self.scope.names["step"])
         self.scope = replace(self.scope, names={**self.scope.names, "step": self._views})
         planned = planned_list(
             self.scheduler.now(), self.key, self.step, self.scope.items, in_loop=self.in_loop

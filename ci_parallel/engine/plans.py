@@ -17,7 +17,7 @@ from ci_parallel.plan.variables import inputs_from_variables
 from ci_parallel.templates.expressions import EvaluationError
 from ci_parallel.templates.lookup import Missing, MissingKey
 from ci_parallel.templates.template import render
-from ci_parallel.templates.views import ResultView, Steps, is_mistyped_field, results_in
+from ci_parallel.templates.views import ResultView, StepViews, is_mistyped_field, results_in
 
 # Tells a mistake in one of a plan's `outputs` from a value that a failed step did not give.
 
@@ -82,7 +82,7 @@ class PlanGroup(ListGroup):
             "github": outer.get("github", {}),
             "inputs": inputs,
             INPUTS_FROM_VARIABLES: inputs_from_variables(self.step.body.inputs, outer),
-            "step": Steps(),
+            "step": StepViews(),
             FILES: self.scope.files,
         }
         scope = replace(self.scope, names=names, conversations={})

@@ -11,6 +11,7 @@ from ci_parallel.core.errors import NotKnownError, StepError, TemplateError, wit
 from ci_parallel.core.values import Json
 from ci_parallel.templates.lookup import (
     Comparison,
+    DottedName,
     Missing,
     Names,
     View,
@@ -18,9 +19,8 @@ from ci_parallel.templates.lookup import (
     missing_key,
     parse_segment,
     plain,
+    split_path,
 )
-from ci_parallel.templates.lookup import DottedName as DottedName
-from ci_parallel.templates.lookup import split_path as split_path
 from ci_parallel.templates.strictness import condition
 
 _STATUS_HINT = (

@@ -125,8 +125,8 @@ class ResultView(View):
             raise Missing(f"{result.key} has no response: {why}. `| default(…)` gives a fallback")
         return response
 
-    def _steps(self) -> "Steps":
-        return Steps({inner.step_id: self._view_of(inner) for inner in self._result.members})
+    def _steps(self) -> "StepViews":
+        return StepViews({inner.step_id: self._view_of(inner) for inner in self._result.members})
 
     def _members_with(self, status: Status) -> list["ResultView"]:
         members = self._result.members
@@ -143,7 +143,7 @@ class ResultView(View):
         return self._files.holding(exact_bytes_of(self._result))
 
 
-class Steps(dict[str, ResultView], View):
+class StepViews(dict[str, ResultView], View):
     """Results by id: `step` in a template, and a group's `steps`."""
 
     def _field(self, name: str | int) -> Any:
@@ -227,7 +227,7 @@ def results_in(steps: Mapping[str, ResultView]) -> dict[str, Result]:
 def with_result(names: Names, result: Result) -> Names:
     """Add a step's own result to the names, for its `assert`, `until` or rules."""
     view = ResultView(result, names[FILES])
-    return {**names, "result": view, "step": Steps({**names["step"], result.step_id: view})}
+    return {**names, "result": view, "step": StepViews({**names["step"], result.step_id: view})}
 
 
 def is_mistyped_field(name: str) -> bool:
