@@ -2,6 +2,7 @@
 
 Readers see a record only after `upgrade` has given it the fields that this release writes. Each
 release has written format version 1, so an older record is recognised by a field that it lacks.
+The digest by which older shards are compared is in `features/shards/identity.py`.
 """
 
 from contextlib import suppress

@@ -23,6 +23,7 @@ from ci_parallel.core.results import (
 from ci_parallel.core.units import parse_moment
 from ci_parallel.core.values import Json, listing, to_text
 from ci_parallel.features.shards.division import ShardResults
+from ci_parallel.features.shards.identity import ran_same_plan
 from ci_parallel.plan.steps import Members, Plan, Step
 from ci_parallel.store.artifact_index import (
     ARTIFACT_INDEX,
@@ -296,8 +297,7 @@ def _check_origin(shard: RecordedShard, first: RecordedShard, identity: Mapping[
     if shard.start.get("mock", False) != identity.get("mock", False):
         what = "was a mock run, and this is not" if "mock" in shard.start else "was a real run"
         raise UsageError(f"{shard} {what}; give --mock to all the shards and `merge`, or to none")
-    digests = shard.start.keys() & {"data_digest"} | {"plan_digest"}
-    if any(shard.start.get(name) != identity[name] for name in digests):
+    if not ran_same_plan(shard.start, identity):
         raise UsageError(
             f"{shard} ran another plan; give merge the same plan, inputs and --set as the shards"
         )
