@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from ci_parallel.core.bounds import MAX_DIFF_LINES, MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, NotKnownError, StepError
-from ci_parallel.core.globs import selecting
+from ci_parallel.core.globs import PathPatterns
 from ci_parallel.core.results import LeftOut
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, describe, listing, to_text
@@ -412,7 +412,8 @@ def _is_wanted(path: str, source: DiffSource) -> bool:
     def is_in(globs: Sequence[Json]) -> bool:
         flat = (one for glob in globs for one in (glob if isinstance(glob, list) else [glob]))
         # As in .gitignore, a slash in front stands for the top.
-        return bool(selecting([re.sub(r"^(!?)/+", r"\1", to_text(glob)) for glob in flat], path))
+        texts = [re.sub(r"^(!?)/+", r"\1", to_text(glob)) for glob in flat]
+        return PathPatterns.as_filter(texts).covers(path)
 
     is_included = not source.include or is_in(source.include)
     return is_included and not is_in(source.exclude)

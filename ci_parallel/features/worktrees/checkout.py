@@ -1,4 +1,4 @@
-"""One private checkout, from when it is made until it is removed."""
+"""A job's private checkout: making it, collecting the changes in it, and removing it."""
 
 import asyncio
 import glob
@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from ci_parallel.core.errors import StepError
-from ci_parallel.core.globs import PathPatterns, matches, selecting
+from ci_parallel.core.globs import PathPatterns
 from ci_parallel.core.results import Changes
 from ci_parallel.core.values import listing
 from ci_parallel.features.worktrees.origin import (
@@ -24,89 +24,11 @@ from ci_parallel.system.environment import add_env_file
 from ci_parallel.system.git.merging import why_work_is_lost
 from ci_parallel.system.git.snapshots import Checkout, remove_tree
 from ci_parallel.system.tasks import in_thread, wait_despite_cancel
+from ci_parallel.system.tree import Tree, TreeEntry
 from ci_parallel.system.workspace import Workspace
 
 # A change to a workflow could hand the repository's secrets to whoever wrote it.
 _PROTECTED = ".github"
-
-
-# The ignored files that `copy` and `link` bring into a worktree.
-
-
-def paths_matching(source: Path, globs: Sequence[str], reserved: Container[Path]) -> list[str]:
-    """Blocks. A directory stands for all within it, unless some of that may be excluded."""
-    patterns = PathPatterns(globs)
-    found: dict[str, None] = {}
-    pending = sorted({glob.base for glob in patterns.globs}, reverse=True)
-    while pending:
-        name = pending.pop()
-        path = source / name
-        if patterns.excludes(name) or path in reserved or not os.path.lexists(path):
-            continue
-        is_directory = _is_directory(path)
-        if (
-            name
-            and patterns.covers(name)
-            and not (is_directory and patterns.may_exclude_within(name))
-        ):
-            found[name] = None
-        elif is_directory and any(glob.may_match_within(name) for glob in patterns.globs):
-            entries = sorted(set(os.listdir(path)) - {".git"}, reverse=True)
-            pending += (os.path.join(name, entry) for entry in entries)
-    return list(found)
-
-
-def absent(name: str, source: Path, target: Path) -> Iterator[str]:
-    """What the worktree lacks at or under `name`. It has all the files that git does not ignore."""
-    if not os.path.lexists(target / name):
-        yield name
-    elif _is_directory(source / name) and _is_directory(target / name):
-        for entry in sorted((source / name).iterdir()):
-            # Git does not ignore an empty directory, so what a job puts there is a change.
-            if entry.name != ".git" and not (entry.is_dir() and not any(entry.iterdir())):
-                yield from absent(f"{name}/{entry.name}", source, target)
-
-
-def _is_directory(path: Path) -> bool:
-    return path.is_dir() and not path.is_symlink()
-
-
-# Which changes a patch may hold.
-
-
-def why_not_allowed(
-    paths: Sequence[str], allow: Sequence[str] | None, deny: Sequence[str], origin: Origin
-) -> str | None:
-    """`paths` are from the top of the repository, and the globs from the workspace."""
-
-    allowed = [_from_top(glob, origin) for glob in allow or () if glob]
-    denied = [_from_top(glob, origin) for glob in deny if glob]
-
-    def why(path: str) -> str | None:
-        allowing = selecting(allowed, path)
-        if selecting(denied, path):
-            return "`deny` forbids changes to"
-        if allow is not None and not allowing:
-            return "`allow` does not cover"
-        if matches(_PROTECTED, path.lower()) and not any(_PROTECTED in one for one in allowing):
-            return f"only an `allow` that names {_PROTECTED} permits changes to"
-        return None
-
-    refused: dict[str, list[str]] = {}
-    for path in paths:
-        if reason := why(path):
-            refused.setdefault(reason, []).append(origin.from_workspace(path))
-    return "; ".join(f"{reason} {listing(names)}" for reason, names in refused.items()) or None
-
-
-def _from_top(glob: str, origin: Origin) -> str:
-    """A file's own name, as an item gives it, is no exclusion even if it starts with `!`."""
-    if glob.startswith("!") and not os.path.lexists(origin.root / origin.from_top(glob)):
-        return "!" + origin.from_top(glob[1:].lstrip("/"))
-    return "./" + origin.from_top(glob.lstrip("/"))
-
-
-# One private checkout, from when it is made until it is removed.
 
 
 class GitWorktree:
@@ -114,7 +36,7 @@ class GitWorktree:
         self._origin = origin
         self._services = origin.services
         self._git = origin.snapshot.store.git
-        # Under the repository's own name, which some tools take for the project's.
+        # The checkout has the repository's name, since some tools name the project after it.
         self._parent = origin.directories.new_path()
         self._top = top = self._parent / (origin.root.name or "repository")
         self._checkout = Checkout(origin.snapshot, top, origin.directories)
@@ -138,6 +60,7 @@ class GitWorktree:
     async def collect(
         self, key: str, allow: Sequence[str] | None, deny: Sequence[str]
     ) -> tuple[Changes, str | None]:
+        """Stores the changes as a patch. Also returns why they may not be applied, if so."""
         origin, index, base = self._origin, self._checkout.index, self._origin.snapshot.tree
         refusal = await self._checkout.add_changes([*origin.own_paths, *self._brought])
         paths, patch = await diff(index, base, origin)
@@ -145,7 +68,7 @@ class GitWorktree:
         if patch.adds_secret(self._services.secrets):
             refusal = "the changes add a secret to the files, so no patch was stored"
             patch = Patch()
-        refusal = refusal or why_not_allowed(paths, allow, deny, origin)
+        refusal = refusal or _why_not_allowed(paths, allow, deny, origin)
         refusal = refusal or (await why_work_is_lost(self._checkout) if paths else None)
         return store_patch(changes, key, patch, self._services), refusal
 
@@ -154,7 +77,7 @@ class GitWorktree:
 
     async def _remove(self) -> None:
         await self._git.processes.end_within(str(self._top))
-        # A process, since a thread would compete with the event loop for the interpreter.
+        # `rm` does the work, since a thread would compete with the event loop for the GIL.
         with suppress(StepError):
             await self._git.execute(
                 ["rm", "-rf", str(self._parent), str(self._checkout.index.path)]
@@ -163,9 +86,10 @@ class GitWorktree:
             await in_thread(partial(remove_tree, self._parent))
 
     def _variables(self) -> dict[str, str]:
+        """Returns the variables that point a job at the worktree and away from the original."""
         environ, top = self._services.environ, self._top
         checkout = Path(environ.get("GITHUB_WORKSPACE") or self._services.workspace).resolve()
-        # It stays the top of the checkout, where the workspace is only a directory within that.
+        # If the workspace is a subdirectory of GITHUB_WORKSPACE, the variable still names the top.
         is_above = self._services.workspace != checkout and self._services.workspace.is_relative_to(
             checkout
         )
@@ -186,10 +110,11 @@ class GitWorktree:
         }
 
     async def _bring(self, spec: WorktreeSpec) -> None:
+        """Copies or links the git-ignored files that `copy` and `link` name into the worktree."""
         source = self._origin.root / self._origin.prefix
         for globs, bring in ((spec.copy, self._copy), (spec.link, self._link)):
             for match in await self._matches(source, globs):
-                for name in list(absent(match, source, self.files.root)):
+                for name in list(_missing_paths(match, source, self.files.root)):
                     target = self.files.root / name
                     target.parent.mkdir(parents=True, exist_ok=True)
                     self._brought.append(self._origin.from_top(name))
@@ -204,13 +129,92 @@ class GitWorktree:
         origin = self._origin
         if globs and globs not in origin.matches:
             own = {origin.root / path for path in origin.own_paths}
-            origin.matches[globs] = await in_thread(partial(paths_matching, source, globs, own))
+            origin.matches[globs] = await in_thread(partial(_paths_to_bring, source, globs, own))
         return origin.matches.get(globs, [])
 
     async def _link(self, source: Path, target: Path) -> None:
         target.symlink_to(source)
 
     async def _copy(self, source: Path, target: Path) -> None:
-        code, _, said = await self._git.execute(["cp", "-RpH", str(source), str(target)])
+        code, _, stderr = await self._git.execute(["cp", "-RpH", str(source), str(target)])
         if code:
-            raise OSError(said.partition("\n")[0])
+            raise OSError(stderr.partition("\n")[0])
+
+
+def _paths_to_bring(source: Path, globs: Sequence[str], reserved: Container[Path]) -> list[str]:
+    """Finds the matches of `copy` or `link`. Blocks, and raises OSError.
+
+    A directory is brought as a whole, unless something in it may be excluded.
+    """
+    patterns = PathPatterns(globs)
+
+    def is_brought_whole(entry: TreeEntry) -> bool:
+        is_partial = entry.is_directory and patterns.may_exclude_within(entry.path)
+        return entry.path != "" and patterns.covers(entry.path) and not is_partial
+
+    entries = Tree(source, own_paths=(), check_stop=lambda: None).find(
+        patterns,
+        follows_links=False,
+        may_enter=lambda entry: not (source / entry.path in reserved or is_brought_whole(entry)),
+        choose=lambda directory, names: [name for name in names if name != ".git"],
+    )
+    paths = (entry.path for entry in entries if is_brought_whole(entry))
+    return [path for path in paths if source / path not in reserved]
+
+
+def _missing_paths(name: str, source: Path, target: Path) -> Iterator[str]:
+    """Yields what the worktree lacks at or under `name`, which is what git ignores there."""
+    if not os.path.lexists(target / name):
+        yield name
+    elif _is_directory(source / name) and _is_directory(target / name):
+        for entry in sorted((source / name).iterdir()):
+            # An empty directory is missing without being ignored. It is not brought, so that
+            # what a job puts there counts as a change.
+            if entry.name != ".git" and not (entry.is_dir() and not any(entry.iterdir())):
+                yield from _missing_paths(f"{name}/{entry.name}", source, target)
+
+
+def _is_directory(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _why_not_allowed(
+    paths: Sequence[str], allow: Sequence[str] | None, deny: Sequence[str], origin: Origin
+) -> str | None:
+    """Says which of the changed paths `allow` and `deny` rule out. Raises StepError.
+
+    The paths are relative to the top of the repository, and the globs to the workspace.
+    """
+    if not paths:
+        return None
+    allow_globs = [_from_top(text, origin) for text in allow or () if text]
+    allowed = PathPatterns.as_filter(allow_globs)
+    denied = PathPatterns.as_filter([_from_top(text, origin) for text in deny if text])
+    allowed_by_name = PathPatterns.as_filter(
+        [text for text in allow_globs if _PROTECTED in text and not text.startswith("!")]
+    )
+
+    def reason_against(path: str) -> str | None:
+        if denied.covers(path):
+            return "`deny` forbids changes to"
+        if allow is not None and not allowed.covers(path):
+            return "`allow` does not cover"
+        if path.partition("/")[0].lower() == _PROTECTED and not allowed_by_name.covers(path):
+            return f"only an `allow` that names {_PROTECTED} permits changes to"
+        return None
+
+    rejected: dict[str, list[str]] = {}
+    for path in paths:
+        if reason := reason_against(path):
+            rejected.setdefault(reason, []).append(origin.from_workspace(path))
+    return "; ".join(f"{reason} {listing(names)}" for reason, names in rejected.items()) or None
+
+
+def _from_top(pattern: str, origin: Origin) -> str:
+    """Makes a pattern relative to the top of the repository.
+
+    A leading `!` does not exclude if a file has that very name, since a loop's item may be one.
+    """
+    if pattern.startswith("!") and not os.path.lexists(origin.root / origin.from_top(pattern)):
+        return "!" + origin.from_top(pattern[1:].lstrip("/"))
+    return "./" + origin.from_top(pattern.lstrip("/"))
