@@ -12,7 +12,7 @@ from msgspec import Struct, field
 
 from ci_parallel.core.globs import PathPatterns, shown
 from ci_parallel.core.keys import item_keys_in, without_indexes
-from ci_parallel.system.tree import Tree, TreeEntry
+from ci_parallel.system.tree import ChooseNames, Tree, TreeEntry
 
 # A file's times come from a clock that lags by up to this much.
 _CLOCK_LAG_SECONDS = 0.01
@@ -20,15 +20,14 @@ _CLOCK_LAG_SECONDS = 0.01
 _LARGE_DIRECTORY = 100
 
 
-# Which step wrote each artifact, so that another item cannot replace it unnoticed.
-
-
 class StartedStep(Struct, frozen=True):
+    """A step with `artifacts`, and the state at its start that shows which files it wrote."""
+
     key: str
     root: Path
     in_worktree: bool
-    at: float
-    # The globs that are plain paths, each with its file's stamp at the start, if it had a file.
+    started_at: float
+    # Each glob, read as a plain path, with the stamp of the file that was there at the start.
     stamps: dict[str, tuple[int, ...] | None]
 
     @classmethod
@@ -44,7 +43,7 @@ class StartedStep(Struct, frozen=True):
             return True
         if file.path in self.stamps:
             return file.stamp != self.stamps[file.path]
-        return file.status.st_ctime >= self.at - _CLOCK_LAG_SECONDS
+        return file.status.st_ctime >= self.started_at - _CLOCK_LAG_SECONDS
 
 
 class _Written(Struct, frozen=True):
@@ -54,7 +53,10 @@ class _Written(Struct, frozen=True):
 
 
 class Writers:
-    """Its methods block. `content` is the file's, and is read only if that is needed."""
+    """Records which step wrote each artifact, so that another item cannot replace it unnoticed.
+
+    The methods block. They read `content`, the file's chunks, only if they have to.
+    """
 
     def __init__(self) -> None:
         self._latest: dict[str, _Written] = {}
@@ -71,7 +73,7 @@ class Writers:
         content: Iterable[bytes],
         is_beside: Callable[[str], bool],
     ) -> str | None:
-        """Why the step may not keep the file. One that has only grown loses nothing."""
+        """Says why the step may not keep the file. A file that has only grown is no clash."""
         other = self._latest.get(file.path)
         if other is None or (other.file.stamp == file.stamp and file.path not in step.stamps):
             return None
@@ -93,14 +95,11 @@ def _digest_of_start(content: Iterable[bytes], length: int) -> bytes:
     return digest.digest()
 
 
-# Finds a step's artifacts, without every item of a loop looking at the files of all the others.
-#
-# In a large directory, an item passes over the entries that were found before it started. The loop
-# looks at all of them once more when it ends.
-
-
 class Search(Struct, frozen=True):
+    """One step's search for its artifacts."""
+
     step: StartedStep
+    # Takes another step's key, and tells whether that step is in another item or branch.
     is_beside: Callable[[str], bool]
     globs: list[str]
 
@@ -108,16 +107,21 @@ class Search(Struct, frozen=True):
 class _Seen(Struct):
     """What the items have found with one pattern of one step."""
 
-    # By directory.
+    # The names that have been found, by directory.
     names: dict[str, set[str]] = field(default_factory=dict)
     # Each directory and name in the order found, with the number of the search that found it.
     log: list[tuple[int, str, str]] = field(default_factory=list)
-    # The latest search that passed over something.
+    # The latest search that skipped a name.
     incomplete: Search | None = None
 
 
 class LoopSearches:
-    """For an outermost loop and all within it. Only `started` may run beside another method."""
+    """Finds the artifacts of the steps in one outermost loop, nested loops included.
+
+    If every item looked at the files of all the others, the time would be quadratic. So in a large
+    directory an item skips the names that were found before it started, and the loop repeats those
+    searches in full when it ends. Only `started` may run concurrently with another method.
+    """
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -130,7 +134,7 @@ class LoopSearches:
         self._starts.setdefault(item_keys_in(key)[-1], self._count)
 
     def find(self, tree: Tree, search: Search) -> tuple[list[TreeEntry], list[str]]:
-        """As `find_all`. A pattern that has passed over something is not reported as unmatched."""
+        """Like `find_all`, but a pattern whose search skipped a name never counts as unmatched."""
         self._count += 1
         patterns = PathPatterns(search.globs)
         exclusions = [glob for glob in search.globs if glob.startswith("!")]
@@ -140,9 +144,10 @@ class LoopSearches:
             part = Search(search.step, search.is_beside, [pattern, *exclusions])
             identity = (without_indexes(search.step.key), *part.globs)
             seen = self._seen.get(identity) or _Seen()
-            found, missing = find_all(tree, part.globs, partial(self._choose, seen, part))
-            files |= {file.path: file for file in found}
-            unmatched += [] if seen.incomplete is part else missing
+            matches, missing = find_all(tree, part.globs, partial(self._choose, seen, part))
+            files |= {file.path: file for file in matches}
+            if seen.incomplete is not part:
+                unmatched += missing
             if seen.names:
                 self._seen[identity] = seen
         return [files[path] for path in sorted(files)], unmatched
@@ -151,6 +156,7 @@ class LoopSearches:
         return [seen.incomplete for seen in self._seen.values() if seen.incomplete]
 
     def _choose(self, seen: _Seen, search: Search, directory: str, names: list[str]) -> list[str]:
+        """Returns the names that were first found after the search's item started."""
         if len(names) <= _LARGE_DIRECTORY:
             return names
         present, known = set(names), seen.names.setdefault(directory, set())
@@ -168,10 +174,10 @@ class LoopSearches:
 
 
 def find_all(
-    tree: Tree, globs: list[str], choose: Callable[[str, list[str]], list[str]] | None = None
+    tree: Tree, globs: list[str], choose: ChooseNames | None = None
 ) -> tuple[list[TreeEntry], list[str]]:
-    """The files, and the patterns that match none. Raises OSError and StepError."""
+    """Returns the files, and the patterns that match none. Raises OSError and StepError."""
     patterns = PathPatterns(globs)
-    found = tree.find(patterns, follows_links=True, choose=choose)
-    files = [file for file in found if file.is_file]
+    entries = tree.find(patterns, follows_links=True, choose=choose)
+    files = [entry for entry in entries if entry.is_file]
     return files, patterns.unmatched([file.path for file in files])

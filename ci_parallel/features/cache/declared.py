@@ -17,7 +17,7 @@ from ci_parallel.system.tree import Tree, TreeEntry
 
 
 class Declared:
-    """Its methods raise StepError."""
+    """One job's `cache` settings. The constructor and the checks raise StepError."""
 
     def __init__(self, job: Job, request: dict[str, Json], plan_name: str) -> None:
         assert job.spec.cache
@@ -32,12 +32,12 @@ class Declared:
 
     @property
     def job_id(self) -> str:
-        """Plans that share a cache may well have steps with the same id."""
+        """Identifies the job in a cache, which plans with the same step ids may share."""
         return digest_of([self._plan_name, self._id_in_plan])
 
     @property
     def _id_in_plan(self) -> str:
-        """The same in the next run, even if the job's position in its loop is not."""
+        """Identifies the job by its items, since its position in a loop may differ between runs."""
         names = [item.key or item.value for item in self.job.scope.items]
         return digest_of([without_indexes(self.job.key), names])
 
@@ -58,7 +58,7 @@ class Declared:
         return not (self.inputs.excludes(path) or self.outputs.covers(path))
 
     def check_inputs(self, inputs: InputSnapshot) -> None:
-        """Each pattern on its own, since one with a typo would give false hits."""
+        """Requires every pattern to match a file, since a typo would give false hits."""
         if not self.inputs.included:
             raise StepError(
                 Code.CACHE_ERROR, "`inputs` is empty; name the files that the job reads"
@@ -68,7 +68,7 @@ class Declared:
             raise StepError(Code.CACHE_ERROR, message)
 
     def check_apart(self, inputs: InputSnapshot) -> None:
-        """A hit replaces the outputs, and a source must never be replaced."""
+        """Rejects a file that is both an input and an output, since a hit would overwrite it."""
         for path in filter(self.outputs.covers, inputs.files):
             raise StepError(
                 Code.CACHE_ERROR,
@@ -85,26 +85,29 @@ class Declared:
                         f"the output {glob.base} is behind the link {parent}; name its real path"
                     )
                     raise StepError(Code.CACHE_ERROR, message)
-        found = tree.find(self.outputs, follows_links=False)
-        for path in (one.path for one in found if is_git_directory(os.path.basename(one.path))):
+        entries = tree.find(self.outputs, follows_links=False)
+        for path in (
+            entry.path for entry in entries if is_git_directory(os.path.basename(entry.path))
+        ):
             message = f'the outputs hold the repository {path}; to leave it alone, add "!{path}"'
             raise StepError(Code.CACHE_ERROR, message)
-        return found
+        return entries
 
     def check_made(self, outputs: Sequence[TreeEntry]) -> None:
-        for pattern in self.outputs.unmatched([one.path for one in outputs]):
+        for pattern in self.outputs.unmatched([entry.path for entry in outputs]):
             message = f"the output '{pattern}' was not made; paths are relative to the workspace"
             raise StepError(Code.CACHE_ERROR, message)
 
 
-# Which job each output belongs to. Two that shared one would store or undo each other's work.
-
-
 class Claims:
-    """Each glob is filed under its rarest literal part, so a path is compared with few of them."""
+    """Records which job each output belongs to.
+
+    Two jobs that shared an output would store or undo each other's work. Each glob is indexed by
+    its rarest literal part, so that a path is compared with few globs.
+    """
 
     def __init__(self) -> None:
-        # By workspace, by that part, and then by job.
+        # The jobs' outputs, by workspace, then by literal part, then by the job's key.
         self._claims: dict[Path, dict[str, dict[str, PathPatterns]]] = {}
         self._lengths: frozenset[int] = frozenset()
 
@@ -117,18 +120,18 @@ class Claims:
             self._lengths |= {len(literal)}
 
     def check(self, declared: Declared, outputs: Sequence[TreeEntry]) -> None:
-        """May run in any thread. Raises StepError."""
-        own = without_rounds(declared.job.key)
+        """Raises StepError if another job claims one of the outputs. May run in any thread."""
+        own_key = without_rounds(declared.job.key)
         claims = self._claims.get(declared.root, {})
         for path in (file.path for file in outputs if not file.is_directory):
-            parts = (
+            substrings = (
                 path[start : start + length]
                 for length in self._lengths
                 for start in range(len(path) - length + 1)
             )
-            for literal in filter(claims.__contains__, parts):
+            for literal in filter(claims.__contains__, substrings):
                 for key, patterns in list(claims[literal].items()):
-                    if key != own and patterns.covers(path):
+                    if key != own_key and patterns.covers(path):
                         message = (
                             f"{path} is also an output of {key}; give each job its own outputs"
                         )

@@ -1,4 +1,8 @@
-"""Hashes, removes and writes the files that a job's globs stand for."""
+"""The cache's work on the workspace: hashing inputs, restoring outputs, and asking git about files.
+
+Restoring never follows a symlink, so it changes nothing but the outputs. Functions that read the
+disk block, and raise OSError.
+"""
 
 import errno
 import hashlib
@@ -19,18 +23,15 @@ from ci_parallel.system.files import new_file
 from ci_parallel.system.git.status import GitError, git, repository_of
 from ci_parallel.system.tree import Tree, TreeEntry
 
-# A file that was written this lately can be written again without getting another time.
+# Within this long of a write, another write may leave the file's timestamps as they are.
 _COARSEST_CLOCK_NS = 2_000_000_000
 
 _PATHS_PER_CALL = 400
 _SHA1_DIGITS = 40
 
 
-# What a set of files holds now, and whether any of it is touched later.
-
-
 class Digests:
-    """Shared by a run's jobs, so that a lock file that they all name is read once."""
+    """Hashes files. A run's jobs share it, so that a lock file that all name is read once."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[int, ...], str] = {}
@@ -48,10 +49,13 @@ class Digests:
 
 
 class InputSnapshot(Struct, frozen=True):
-    # By path: all that is the same in any copy. A directory is here only if it is empty.
+    """What a job's inputs hold at one moment, and enough to tell if they are touched later."""
+
+    # By path, what any copy of the workspace would share: the mode, digest and link target.
+    # A directory is included only if it is empty or a symlink.
     contents: dict[str, str]
     stamps: dict[str, tuple[int, ...]]
-    # The paths that the patterns match, and that are no directories.
+    # The paths that the patterns match, and that are not directories.
     files: list[str]
     last_change_ns: int
 
@@ -73,36 +77,36 @@ def _differences(first: Mapping[str, object], second: Mapping[str, object]) -> s
 def take_snapshot(
     tree: Tree, patterns: PathPatterns, digests: Digests, also: Iterable[str] = ()
 ) -> InputSnapshot:
-    """`also` are the paths of further files, which need not exist."""
-    found = tree.find(patterns, follows_links=True)
-    files = [file.path for file in found if not file.is_directory]
+    """Records what the patterns cover, and the files in `also`, which need not exist."""
+    entries = tree.find(patterns, follows_links=True)
+    files = [file.path for file in entries if not file.is_directory]
     further = (tree.look_at(path, follows_links=True) for path in set(also).difference(files))
-    found += filter(None, further)
+    entries += filter(None, further)
     contents, stamps = {}, {}
-    for one in found:
-        absolute = tree.absolute(one.path)
-        facts = [] if one.target is None else [f"link to {one.target}"]
+    for entry in entries:
+        absolute = tree.absolute(entry.path)
+        facts = [] if entry.target is None else [f"link to {entry.target}"]
         try:
-            if one.is_file:
-                facts.append(f"{one.mode:o} {digests.of(tree, one)}")
-            elif not (one.is_directory and os.listdir(absolute)):
-                facts.append("directory" if one.is_directory else "other")
-            # A directory's time shows a file that came and went, but also any that is no input.
-            if not (one.is_directory and patterns.may_exclude_within(one.path)):
-                link_time = () if one.target is None else (os.lstat(absolute).st_ctime_ns,)
-                stamps[one.path] = (*one.stamp, *link_time)
+            if entry.is_file:
+                facts.append(f"{entry.mode:o} {digests.of(tree, entry)}")
+            elif not (entry.is_directory and os.listdir(absolute)):
+                facts.append("directory" if entry.is_directory else "other")
+            # A directory's timestamps reveal a file that came and went. They are of no use where
+            # the directory may hold excluded files, which change them too.
+            if not (entry.is_directory and patterns.may_exclude_within(entry.path)):
+                link_time = () if entry.target is None else (os.lstat(absolute).st_ctime_ns,)
+                stamps[entry.path] = (*entry.stamp, *link_time)
         except FileNotFoundError:
             continue
         if facts:
-            contents[one.path] = " ".join(facts)
-    last_change = max((one.status.st_ctime_ns for one in found), default=0)
+            contents[entry.path] = " ".join(facts)
+    last_change = max((entry.status.st_ctime_ns for entry in entries), default=0)
     return InputSnapshot(contents, stamps, files, last_change)
 
 
-# Makes a set of files exactly what it was. No link is ever followed, so nothing else changes.
-
-
 class OutputFile(NamedTuple):
+    """One of a job's outputs, as a cache entry records it."""
+
     path: str
     kind: Literal["file", "directory", "link"]
     mode: int = 0
@@ -110,62 +114,52 @@ class OutputFile(NamedTuple):
     content: str = ""
 
 
-def _remove(tree: Tree, found: Sequence[TreeEntry], *, keeping: Iterable[str] = ()) -> None:
-    """A directory stays if something in it does."""
-    kept = set(keeping)
-    for one in found:
-        if one.is_directory and one.mode & stat.S_IRWXU != stat.S_IRWXU:
-            os.chmod(tree.absolute(one.path), one.mode | stat.S_IRWXU)
-    for one in reversed(found):
-        tree.check_stop()
-        try:
-            if one.path not in kept:
-                (os.rmdir if one.is_directory else os.unlink)(tree.absolute(one.path))
-        except OSError as error:
-            # EBUSY: a directory that something is mounted on.
-            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EBUSY):
-                raise
-
-
 def check_paths(tree: Tree, outputs: Sequence[OutputFile], patterns: PathPatterns) -> None:
-    """They come from a file that anybody may have changed. Raises ValueError."""
-    kinds = {one.path: one.kind for one in outputs}
+    """Raises ValueError unless the stored paths fit `outputs`. Anybody may have edited them."""
+    kinds = {output.path: output.kind for output in outputs}
     if len(kinds) < len(outputs) or patterns.unmatched(list(kinds)):
         raise ValueError("an output is there twice, or is missing")
-    for one in outputs:
-        is_plain = one.path == posixpath.normpath(one.path) and not one.path.startswith("/")
+    for output in outputs:
+        is_plain = output.path == posixpath.normpath(output.path) and not output.path.startswith(
+            "/"
+        )
         if (
             not is_plain
-            or {".", ".."} & set(one.path.split("/"))
-            or not patterns.covers(one.path)
-            or tree.is_reserved(one.path)
-            or any(kinds.get(parent, "directory") != "directory" for parent in parents_of(one.path))
+            or {".", ".."} & set(output.path.split("/"))
+            or not patterns.covers(output.path)
+            or tree.is_reserved(output.path)
+            or any(
+                kinds.get(parent, "directory") != "directory" for parent in parents_of(output.path)
+            )
         ):
-            raise ValueError(f"{one.path} is outside `outputs`")
+            raise ValueError(f"{output.path} is outside `outputs`")
 
 
 def restore(
     tree: Tree,
-    found: Sequence[TreeEntry],
+    existing: Sequence[TreeEntry],
     outputs: Sequence[OutputFile],
     content_of: Callable[[int], Iterable[bytes]],
     digests: Digests,
 ) -> None:
-    """A file that is right already is left alone. Raises ValueError for a link that leads out.
+    """Turns the existing files into exactly the `outputs`, leaving alone those that already match.
 
-    If it fails, none of its files stay: a tool such as make would take them for up to date.
+    Raises ValueError for a symlink that leads out of the workspace. After any failure, the files
+    that it wrote are removed, since a tool such as make would take them for up to date.
     """
-    wanted = {one.path: one for one in outputs}
-    right = {one.path for one in found if is_right(tree, one, wanted.get(one.path), digests)}
-    if any(not file.is_directory and file.path not in right for file in found):
-        # Reading shows any damage to the entry, before a file is given up for it.
+    wanted = {output.path: output for output in outputs}
+    unchanged = {
+        entry.path for entry in existing if is_right(tree, entry, wanted.get(entry.path), digests)
+    }
+    if any(not file.is_directory and file.path not in unchanged for file in existing):
+        # Read the stored files first, so that a damaged one is noticed before anything is removed.
         for number, output in enumerate(outputs):
-            if output.kind == "file" and output.path not in right:
+            if output.kind == "file" and output.path not in unchanged:
                 deque(content_of(number), maxlen=0)
-    _remove(tree, found, keeping=right)
+    _remove(tree, existing, keeping=unchanged)
     created: list[str] = []
     try:
-        _write(tree, outputs, right, content_of, created.append)
+        _write(tree, outputs, unchanged, content_of, created.append)
     except BaseException:
         for path in created:
             with suppress(OSError):
@@ -173,16 +167,33 @@ def restore(
         raise
 
 
+def _remove(tree: Tree, existing: Sequence[TreeEntry], *, keeping: Iterable[str] = ()) -> None:
+    """Removes the entries, except those in `keeping` and any directory that is not left empty."""
+    kept = set(keeping)
+    for entry in existing:
+        if entry.is_directory and entry.mode & stat.S_IRWXU != stat.S_IRWXU:
+            os.chmod(tree.absolute(entry.path), entry.mode | stat.S_IRWXU)
+    for entry in reversed(existing):
+        tree.check_stop()
+        try:
+            if entry.path not in kept:
+                (os.rmdir if entry.is_directory else os.unlink)(tree.absolute(entry.path))
+        except OSError as error:
+            # EBUSY means that the directory is a mount point.
+            if error.errno not in (errno.ENOENT, errno.ENOTEMPTY, errno.EBUSY):
+                raise
+
+
 def _write(
     tree: Tree,
     outputs: Sequence[OutputFile],
-    right: Set[str],
+    unchanged: Set[str],
     content_of: Callable[[int], Iterable[bytes]],
     on_created: Callable[[str], None],
 ) -> None:
     directories: set[str] = set()
     for number, output in enumerate(outputs):
-        if output.path in right:
+        if output.path in unchanged:
             continue
         own = [output.path] if output.kind == "directory" else []
         for directory in (*parents_of(output.path), *own):
@@ -212,13 +223,14 @@ def as_output(file: TreeEntry, digest: Callable[[], str]) -> OutputFile:
     )
 
 
-def is_right(tree: Tree, found: TreeEntry, wanted: OutputFile | None, digests: Digests) -> bool:
+def is_right(tree: Tree, entry: TreeEntry, wanted: OutputFile | None, digests: Digests) -> bool:
+    """Whether the entry on disk already matches the stored output."""
     if wanted is None:
         return False
     if wanted.kind == "file":
-        is_alike = found.is_file and found.mode == wanted.mode and found.mode & stat.S_IRUSR
-        return bool(is_alike) and digests.of(tree, found) == wanted.content
-    return found.is_directory if wanted.kind == "directory" else found.target == wanted.content
+        is_alike = entry.is_file and entry.mode == wanted.mode and entry.mode & stat.S_IRUSR
+        return bool(is_alike) and digests.of(tree, entry) == wanted.content
+    return entry.is_directory if wanted.kind == "directory" else entry.target == wanted.content
 
 
 def _make_directory(path: str) -> None:
@@ -233,27 +245,28 @@ def _set_mode(directory: str, mode: int) -> None:
         os.chmod(directory, mode)
 
 
-# Which files git ignores, and which it could give back. Where git cannot tell, none is either.
-
-
 def ignored_among(tree: Tree, paths: Sequence[str], environ: Mapping[str, str]) -> set[str]:
+    """Returns the paths that git ignores, or none if git cannot tell."""
     inside = [path for path in paths if not path.startswith(("/", "../"))]
     arguments = ("-c", "core.quotePath=false", "check-ignore", "--", ".")
-    lines = set(_ask(tree, environ, arguments, inside, separator="\n"))
+    lines = set(_ask_git(tree, environ, arguments, inside, separator="\n"))
     # A repository that ignores the whole workspace says nothing about which files matter in it.
     return set() if "." in lines else {path for path in inside if f"./{path}" in lines}
 
 
 def committed_among(tree: Tree, files: Sequence[TreeEntry], environ: Mapping[str, str]) -> set[str]:
-    """Compares the bytes, since `git status` misses what a filter or skip-worktree hides."""
+    """Returns the paths of the files that are the same in HEAD, or none if git cannot tell.
+
+    It compares the bytes, since `git status` misses what a filter or skip-worktree hides.
+    """
     arguments = ("--literal-pathspecs", "ls-tree", "-z", "HEAD", "--")
-    lines = _ask(tree, environ, arguments, [file.path for file in files], separator="\0")
+    lines = _ask_git(tree, environ, arguments, [file.path for file in files], separator="\0")
     entries = (line.split("\t", 1) for line in lines if line)
     blobs = {path: facts.split()[-1] for facts, path in entries}
     return {file.path for file in files if _is_blob(tree, file, blobs.get(file.path))}
 
 
-def _ask(
+def _ask_git(
     tree: Tree,
     environ: Mapping[str, str],
     arguments: Sequence[str],

@@ -1,4 +1,4 @@
-"""A job's outputs: what is there before it runs, and their way into an entry and back."""
+"""Saves a job's outputs and result in a cache entry, and restores them if that loses nothing."""
 
 import os
 import re
@@ -28,15 +28,13 @@ from ci_parallel.system.logs import Logs
 from ci_parallel.system.scratch import Spool
 from ci_parallel.system.tree import Tree, TreeEntry
 
-# From a job's outputs and result to an entry, and back. All of it blocks.
-
 
 class NotStorableError(Exception):
-    """The message says why."""
+    """The job's outputs or result must not be cached. The message says why."""
 
 
 class Transfer:
-    """Its methods raise OSError."""
+    """Copies one job's outputs to or from an entry. The methods block, and raise OSError."""
 
     def __init__(self, declared: Declared, tree: Tree, services: Services) -> None:
         self._declared = declared
@@ -44,23 +42,23 @@ class Transfer:
         self._services = services
 
     def save(
-        self, path: Path, parts: KeyParts, found: Sequence[TreeEntry], attempt: AttemptOutput
+        self, path: Path, parts: KeyParts, on_disk: Sequence[TreeEntry], attempt: AttemptOutput
     ) -> Description:
-        """Raises NotStorableError."""
-        self._refuse_secrets("its result", map(to_bytes, _handed_on(attempt)))
-        self._refuse_secrets("its result", _stdout(attempt))
-        self._refuse_secrets("its result", _stderr(attempt))
+        """Writes the entry at `path`. Raises NotStorableError."""
+        self._reject_secrets("its result", map(to_bytes, _handed_on(attempt)))
+        self._reject_secrets("its result", _stdout(attempt))
+        self._reject_secrets("its result", _stderr(attempt))
         for name in (*parts.files, *parts.files.values(), *parts.upstream, *parts.settings):
-            self._refuse_secrets("the name of an input", [to_bytes(name)])
-        for one in found:
-            self._check(one)
+            self._reject_secrets("the name of an input", [to_bytes(name)])
+        for file in on_disk:
+            self._check_storable(file)
         with write_entry(path) as entry:
             entry.add("stdout", _stdout(attempt))
             entry.add("stderr", _stderr(attempt))
             entry.add("log", self._log(attempt))
             files = [
                 as_output(file, partial(entry.add, str(number), self._tree.read(file.path)))
-                for number, file in enumerate(found)
+                for number, file in enumerate(on_disk)
             ]
             root = self._tree.root if _hands_on_path(attempt, self._tree.root) else None
             duration, outputs = attempt.duration_ms or 0, attempt.outputs or {}
@@ -68,12 +66,18 @@ class Transfer:
             entry.describe(description)
         return description
 
-    def load(self, entry: Entry, found: Sequence[TreeEntry], digests: Digests) -> AttemptOutput:
-        """`found` are the outputs as they are now. Call it within `read_entry`."""
+    def load(self, entry: Entry, on_disk: Sequence[TreeEntry], digests: Digests) -> AttemptOutput:
+        """Replaces the outputs on disk by the entry's. Call it within `read_entry`."""
         description, tree = entry.description, self._tree
         response, line_break = self._text(entry, "stdout")
         stderr, _ = self._text(entry, "stderr")
-        restore(tree, found, description.files, lambda at: self._member(entry, str(at)), digests)
+        restore(
+            tree,
+            on_disk,
+            description.files,
+            lambda number: self._member(entry, str(number)),
+            digests,
+        )
         log_file = None
         if response or line_break or stderr:
             logs, chunks = Logs(self._services.logs.directory, _raise), self._member(entry, "log")
@@ -90,21 +94,21 @@ class Transfer:
             cache_key=description.key_for_later_jobs,
         )
 
-    def _check(self, found: TreeEntry) -> None:
-        self._refuse_secrets("the name of an output", [to_bytes(f"{found.path} {found.target}")])
-        if found.is_file:
-            self._refuse_secrets(found.path, self._tree.read(found.path))
-        elif found.target is None and not found.is_directory:
-            raise NotStorableError(f"{found.path} is no file, directory or link")
-        elif found.target and (found.target[0] == "/" or self._tree.leads_outside(found.path)):
-            raise NotStorableError(f"the link {found.path} is absolute or leaves the workspace")
+    def _check_storable(self, file: TreeEntry) -> None:
+        self._reject_secrets("the name of an output", [to_bytes(f"{file.path} {file.target}")])
+        if file.is_file:
+            self._reject_secrets(file.path, self._tree.read(file.path))
+        elif file.target is None and not file.is_directory:
+            raise NotStorableError(f"{file.path} is no file, directory or link")
+        elif file.target and (file.target[0] == "/" or self._tree.leads_outside(file.path)):
+            raise NotStorableError(f"the link {file.path} is absolute or leaves the workspace")
 
-    def _refuse_secrets(self, what: str, chunks: Iterable[bytes]) -> None:
+    def _reject_secrets(self, what: str, chunks: Iterable[bytes]) -> None:
         if self._services.secrets.occur_in(chunks):
             raise NotStorableError(f"{what} holds a secret")
 
     def _log(self, attempt: AttemptOutput) -> Iterator[bytes]:
-        """Of the last attempt."""
+        """Yields the part of the job's log that the last attempt wrote."""
         if attempt.log_file:
             with (self._services.logs.directory / attempt.log_file).open("rb") as log:
                 log.seek(attempt.log_start)
@@ -126,19 +130,23 @@ def _stdout(attempt: AttemptOutput) -> Iterator[bytes]:
 
 
 def _stderr(attempt: AttemptOutput) -> Iterator[bytes]:
-    """With a line break for `Spool` to take off again."""
+    """Yields stderr and an extra line break, since `Spool` removes one when it is loaded."""
     return chain(chunks_of(attempt.stderr or ""), [b"\r\n"])
 
 
 def _handed_on(attempt: AttemptOutput) -> list[str]:
-    """What the job wrote to `$GITHUB_OUTPUT` and its siblings."""
+    """Returns what the job wrote to `$GITHUB_OUTPUT` and its siblings."""
     env, path, summary = attempt.export or ({}, (), "")
     pairs = (*(attempt.outputs or {}).items(), *env.items())
     return [*(f"{name}={value}" for name, value in pairs), *path, summary]
 
 
 def _hands_on_path(attempt: AttemptOutput, root: str) -> bool:
-    """On stdout, only as a line or a JSON string. Within a sentence it is likely just a log."""
+    """Whether the result passes the workspace's absolute path on to later steps.
+
+    On stdout, the path counts only at the start of a line or a JSON string. Within a sentence it is
+    probably just a log message.
+    """
     as_value = re.compile(b'(?:^|")' + re.escape(to_bytes(root)), re.MULTILINE)
     is_printed = any(map(as_value.search, _stdout(attempt)))
     return is_printed or any(root in text for text in _handed_on(attempt))
@@ -148,15 +156,15 @@ def _raise(name: str, error: OSError) -> NoReturn:
     raise error
 
 
-# What is at a job's outputs before it runs: earlier builds, and perhaps the user's own files.
-
-
 class ExistingOutputs:
-    """Its methods block, and raise OSError."""
+    """What is at a job's outputs before it runs: earlier builds, and perhaps the user's own files.
 
-    def __init__(self, tree: Tree, patterns: PathPatterns, found: Sequence[TreeEntry]) -> None:
-        self.found = found
-        self.files = [file for file in found if not file.is_directory]
+    The methods block, and raise OSError.
+    """
+
+    def __init__(self, tree: Tree, patterns: PathPatterns, on_disk: Sequence[TreeEntry]) -> None:
+        self.found = on_disk
+        self.files = [file for file in on_disk if not file.is_directory]
         self.last_change_ns = max((file.status.st_ctime_ns for file in self.files), default=0)
         self._build_info = _find_build_info(tree, patterns)
 
@@ -170,7 +178,10 @@ class ExistingOutputs:
         digests: Digests,
         environ: Mapping[str, str],
     ) -> str | None:
-        """Why a hit must not turn these into the `wanted`. `recorded` are an earlier entry's."""
+        """Says why a hit must not replace the existing files by the `wanted` ones.
+
+        `recorded` returns the outputs of an earlier entry, which are safe to replace.
+        """
         by_path = {output.path: output for output in wanted}
         at_risk = _differing(tree, self.files, by_path, digests)
         if not at_risk:
@@ -187,13 +198,16 @@ class ExistingOutputs:
         lost = [file.path for file in at_risk if file.path not in safe]
         return f"a hit would lose {listing(lost, most=3)}" if lost else None
 
-    def unwritten(self, found: Sequence[TreeEntry]) -> list[str]:
-        """Of the outputs after a run, those that it has not touched."""
+    def unwritten(self, on_disk: Sequence[TreeEntry]) -> list[str]:
+        """Takes the outputs after the job has run, and returns those that it did not touch."""
         stamps = {file.path: file.stamp for file in self.files}
-        return [file.path for file in found if stamps.get(file.path) == file.stamp]
+        return [file.path for file in on_disk if stamps.get(file.path) == file.stamp]
 
     def updated_build_info(self, tree: Tree, patterns: PathPatterns) -> list[str]:
-        """With one, tsc writes only what has changed, even if its other outputs are gone."""
+        """Returns the `.tsbuildinfo` files that the job has updated.
+
+        With such a file, tsc writes only what has changed, even if its other outputs are gone.
+        """
         stamps = {file.path: file.stamp for file in self._build_info}
         current = _find_build_info(tree, patterns) if stamps else ()
         return [file.path for file in current if stamps.get(file.path, file.stamp) != file.stamp]
@@ -206,9 +220,9 @@ def _differing(
 
 
 def _find_build_info(tree: Tree, patterns: PathPatterns) -> list[TreeEntry]:
-    """By default, tsc keeps its state beside the directory of its outputs."""
+    """Finds tsc's `.tsbuildinfo` files, which by default lie beside its output directory."""
     bases = (parents_of(output.base) for output in patterns.globs)
-    found = []
+    files = []
     for directory in {parents[-1] if parents else "" for parents in bases}:
         try:
             names = os.listdir(tree.absolute(directory))
@@ -216,5 +230,5 @@ def _find_build_info(tree: Tree, patterns: PathPatterns) -> list[TreeEntry]:
             continue
         for name in [name for name in names if name.endswith(".tsbuildinfo")]:
             path = os.path.join(directory, name)
-            found.append(TreeEntry(path, os.lstat(tree.absolute(path))))
-    return found
+            files.append(TreeEntry(path, os.lstat(tree.absolute(path))))
+    return files

@@ -1,6 +1,6 @@
-"""`for_each: {file: …}`. Each reader raises ValueError, saying which line and what to do.
+"""Reads the items of `for_each: {file: …}`, in the format that the file's extension names.
 
-Past a limit on size, it raises StepError.
+A malformed file raises ValueError, with the line and a fix. Too many items raise StepError.
 """
 
 import json
@@ -33,7 +33,7 @@ from ci_parallel.plan.items import Items
 from ci_parallel.system.files import decode_file, read_bounded
 
 _LINE_END = re.compile(r"\r\n|\r|\n")
-# It starts like UTF-16, and would be decoded as that.
+# The output of `find . -print0` starts like UTF-16, and would be decoded as that.
 _FIND_PRINT0 = re.compile(rb"([^\0])\0\1/")
 _FILLED_LINE = re.compile(r"\S[^\r\n]*")
 
@@ -55,7 +55,7 @@ def read_items(path: Path, name: str) -> Items:
             "(in PowerShell, with Add-Content -Encoding UTF8)"
         )
     if suffix == ".json":
-        value = _json(text, 1)
+        value = _parse_json(text, 1)
         check_not_pandas(value)
         return Items(_as_list(value))
     if suffix in (".jsonl", ".ndjson"):
@@ -63,10 +63,10 @@ def read_items(path: Path, name: str) -> Items:
         if any(islice(_FILLED_LINE.finditer(text), MAX_ITEMS, None)):
             raise too_many("the text", "items", MAX_ITEMS)
         lines = enumerate(_LINE_END.split(text), 1)
-        values = [_json(line, number) for number, line in lines if line.strip()]
+        values = [_parse_json(line, number) for number, line in lines if line.strip()]
         return _only_line(values) if len(values) == 1 else Items(values)
     if suffix in (".yml", ".yaml"):
-        return _yaml(text, name)
+        return _yaml_items(text, name)
     is_table = suffix in (".csv", ".tsv")
     check_layout(text, is_table=is_table)
     if is_table:
@@ -76,13 +76,13 @@ def read_items(path: Path, name: str) -> Items:
 
 
 def _only_line(values: list[Json]) -> Items:
-    """A whole JSON document on one line is valid JSON Lines too."""
+    """Checks a JSON Lines file with one line, which may really be a whole JSON document."""
     check_not_pandas(values[0])
     notice = "its only line is a list, which is one item; for its elements, end the name in .json"
     return Items(values, notice if isinstance(values[0], list) else None)
 
 
-def _json(text: str, first_line: int) -> Json:
+def _parse_json(text: str, first_line: int) -> Json:
     try:
         return parse_json(text)
     except json.JSONDecodeError as error:
@@ -107,7 +107,7 @@ def _cause_of(error: json.JSONDecodeError) -> str:
     return next((cause for cause, holds in causes.items() if holds), error.msg)
 
 
-def _yaml(text: str, name: str) -> Items:
+def _yaml_items(text: str, name: str) -> Items:
     if _has_too_many_nodes(text):
         raise StepError(
             Code.TOO_LARGE,
@@ -119,8 +119,9 @@ def _yaml(text: str, name: str) -> Items:
         parsed = parse_yaml(SourceFile(name, text), diagnostics)
     except UnreadableError:
         parsed = None
-    if found := diagnostics.error().diagnostics:
-        raise ValueError(f"line {found[0].span.line + 1}: {found[0].message}; {found[0].hint}")
+    if problems := diagnostics.error().diagnostics:
+        first = problems[0]
+        raise ValueError(f"line {first.span.line + 1}: {first.message}; {first.hint}")
     assert parsed
     if parsed.value is None:
         return Items([])
@@ -130,7 +131,7 @@ def _yaml(text: str, name: str) -> Items:
 
 
 def _has_too_many_nodes(text: str) -> bool:
-    """Without building them, which would take many times as long."""
+    """Counts the parser's events, since building the nodes would take many times as long."""
     if len(text) <= MAX_PLAN_NODES:
         return False
     events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
@@ -144,8 +145,10 @@ def _has_too_many_nodes(text: str) -> bool:
 def _as_list(value: Json) -> list[Json]:
     if isinstance(value, list):
         return value
-    hint = (
-        "; for a list within it, write \"{{ ('FILE' | read | fromjson).KEY }}\". pandas writes a "
-        'list with orient="records", and PowerShell\'s ConvertTo-Json with -InputObject @(…)'
-    ) * isinstance(value, dict)
-    raise ValueError(f"it holds {describe(value)}, not a list{hint}")
+    problem = f"it holds {describe(value)}, not a list"
+    if isinstance(value, dict):
+        problem += (
+            "; for a list within it, write \"{{ ('FILE' | read | fromjson).KEY }}\". pandas writes "
+            'a list with orient="records", and PowerShell\'s ConvertTo-Json with -InputObject @(…)'
+        )
+    raise ValueError(problem)

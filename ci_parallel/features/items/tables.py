@@ -1,4 +1,8 @@
-"""CSV and TSV as spreadsheets and people save them. Where it would have to guess, it asks."""
+"""Reads CSV and TSV as spreadsheets and people save them.
+
+Where a file could be read in two ways, it raises ValueError with a fix, and does not guess. It also
+rejects the default formats of R, pandas and PowerShell that would give the wrong items.
+"""
 
 import csv
 import re
@@ -14,7 +18,7 @@ from msgspec import Struct
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_TEXT_BYTES
 from ci_parallel.core.values import Json, check_table_size, too_many
 
-# A number, a date, an address or a path.
+# Matches a cell that looks like data and not like a name: a number, date, address or path.
 _VALUE = re.compile(r"\A[-+$€£]?[0-9]|\S@\S|\A\S*[/.]\w\S*\Z")
 _COMMON_NAME = re.compile(
     r"(?i)(?:\w+[ _-])?(?:id|key|name|title|url|link|e-?mail|address|path|file|host|repo|cmd"
@@ -22,10 +26,10 @@ _COMMON_NAME = re.compile(
     r"|version|user|city|country|region|language|category)"
 )
 
-R_HINT = "if R's write.table wrote it, use write.csv"
+_R_HINT = "if R's write.table wrote it, use write.csv"
 
 _TYPE_LINE = re.compile(r"\A#TYPE [^\s,;]+(?=[\r\n])")
-# An empty line comes first, and dashes underline the names of the columns.
+# PowerShell's Format-Table starts with an empty line, and underlines the columns' names.
 _SCREEN_TABLE = re.compile(r"\r?\n(?:.*\n){0,5}.*\w.*\n *-++(?: +-++)* *\r?\n")
 _QUOTED_NAMES_WITH_SPACES = re.compile(r'"[^"\n]*"(?: "[^"\n]*")++\r?\n')
 _NUMBERED_ROW_WITH_SPACES = re.compile(r'"[^"\n]*"(?: "[^"\n]*")*+\r?\n"[0-9]+" [^\s,;|]')
@@ -40,69 +44,6 @@ _TOTALS = ("total", "totals", "grand total", "sum")
 _MOST_TITLES = 1000
 _SAMPLE_ROWS = 20
 _LIMIT_LOCK = threading.Lock()
-
-
-# The signs that a row of a table is its header, for when a title could be taken for it.
-
-
-def is_common_name(cell: str) -> bool:
-    return bool(_COMMON_NAME.fullmatch(cell))
-
-
-def header_signs(cells: list[str], below: Sequence[list[str]]) -> int:
-    """One for each common column name, and one for each word above a column of values."""
-    if _VALUE.search(next(filter(None, cells))):
-        return 0
-    signs = 0
-    for at, cell in enumerate(cells):
-        column = [row[at] for row in below if at < len(row) and row[at]]
-        if not cell or _VALUE.search(cell) or cell in column or (below and not column):
-            continue
-        signs += is_common_name(cell) + (bool(column) and all(map(_VALUE.search, column)))
-    return signs
-
-
-# What R, pandas and PowerShell write by default, where that would read as the wrong items.
-
-
-def without_type_line(text: str) -> str:
-    """Export-Csv starts with it in Windows PowerShell. Its line break stays, for line numbers."""
-    return _TYPE_LINE.sub("", text)
-
-
-def check_layout(text: str, *, is_table: bool) -> None:
-    """Raises ValueError for columns that are separated by spaces."""
-    if _SCREEN_TABLE.match(text):
-        raise ValueError(
-            "it is a table that PowerShell laid out for the screen; write it with Export-Csv, "
-            "or write one property with Select-Object -ExpandProperty"
-        )
-    if _NUMBERED_ROW_WITH_SPACES.match(text) or (
-        is_table and _QUOTED_NAMES_WITH_SPACES.match(text)
-    ):
-        raise ValueError(f"its cells are separated by spaces; {R_HINT}, and end its name in .csv")
-
-
-def check_not_pandas(value: Json) -> None:
-    """Raises ValueError for a table that `to_json` wrote as one mapping, as it does by default."""
-    if not (isinstance(value, dict) and value):
-        return
-    first = next(iter(value.values()))
-    is_by_column = _has_row_numbers(first) and all(
-        isinstance(column, dict) and column.keys() == first.keys() for column in value.values()
-    )
-    if is_by_column:
-        raise ValueError(
-            "it holds a table by column, as pandas writes by default; write a .json file with "
-            'to_json(orient="records"), or add lines=True to that for .jsonl'
-        )
-
-
-def _has_row_numbers(column: Json) -> bool:
-    return isinstance(column, dict) and bool(column) and all(map(str.isdecimal, column))
-
-
-# CSV and TSV as spreadsheets and people save them. Where it would have to guess, it asks.
 
 
 class _Row(Struct, frozen=True, gc=False):
@@ -125,21 +66,22 @@ class _Reading(Struct, frozen=True):
 
     @property
     def misfit(self) -> _Row | None:
-        width = max(at for at, name in enumerate(self.header.cells) if name) + 1
+        """The first row that has fewer cells than the header, or fills more."""
+        width = max(index for index, name in enumerate(self.header.cells) if name) + 1
         return next(
             (row for row in self.rows if len(row.cells) < width or any(row.cells[width:])), None
         )
 
 
 def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
-    """One mapping for each row, keyed by the header. Every cell stays a string."""
+    """Returns a mapping for each row, keyed by the header. Every cell stays a string."""
     if text.lstrip().startswith("```") and text.rstrip().endswith("```"):
         raise ValueError("it is inside a Markdown code fence; remove the first and the last line")
-    separators = [usual_separator, *(one for one in _SEPARATORS if one != usual_separator)]
+    separators = [usual_separator, *(other for other in _SEPARATORS if other != usual_separator)]
     if declared := _DECLARED_SEPARATOR.match(text):
         separators, text = [declared[1]], text[declared.end() :]
     with _long_cells_allowed():
-        reading = _choose(text, separators)
+        reading = _best_reading(text, separators)
     if reading is None:
         raise ValueError("it is empty; a table with no rows still has its header")
     _check_titles(reading)
@@ -152,7 +94,7 @@ def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
         ):
             raise ValueError(
                 f"line {misfit.line} has {len(misfit.cells)} cells, like every row, but the header "
-                f"on line {reading.header.line} has {len(names)}; name every column, or {R_HINT}"
+                f"on line {reading.header.line} has {len(names)}; name every column, or {_R_HINT}"
             )
         raise ValueError(
             f"line {misfit.line} has {len(misfit.cells)} cells, but the header on line "
@@ -161,7 +103,7 @@ def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
         )
     _check_totals(reading.rows)
     # The unnamed columns before the first name are an index.
-    first = next(at for at, name in enumerate(names) if name)
+    first = next(index for index, name in enumerate(names) if name)
     for row in reading.rows:
         if row.cells[: len(names)] == names:
             raise ValueError(f"line {row.line} repeats the header; remove it")
@@ -181,7 +123,7 @@ def read_table(text: str, usual_separator: str) -> list[dict[str, str]]:
 
 @contextmanager
 def _long_cells_allowed() -> Iterator[None]:
-    """The limit belongs to the process, which may be somebody else's program."""
+    """Raises csv's limit on cells for a while. It is global, and the process may not be ours."""
     with _LIMIT_LOCK:
         before = csv.field_size_limit(MAX_TEXT_BYTES)
         try:
@@ -190,7 +132,8 @@ def _long_cells_allowed() -> Iterator[None]:
             csv.field_size_limit(before)
 
 
-def _choose(text: str, separators: list[str]) -> _Reading | None:
+def _best_reading(text: str, separators: list[str]) -> _Reading | None:
+    """Tries each separator, and returns the reading that fits best, or None for an empty file."""
     readings, failures = [], []
     for separator in separators:
         try:
@@ -202,13 +145,16 @@ def _choose(text: str, separators: list[str]) -> _Reading | None:
         if start is not None:
             readings.append(_Reading(separator, rows[:start], rows[start], rows[start + 1 :]))
 
-    fitting = [one for one in readings if not one.misfit and (one.rows or not one.titles)]
+    fitting = [
+        reading
+        for reading in readings
+        if not reading.misfit and (reading.rows or not reading.titles)
+    ]
     if fitting:
-        best = [
-            one for one in fitting if one.header.line == min(one.header.line for one in fitting)
-        ]
+        first_line = min(reading.header.line for reading in fitting)
+        best = [reading for reading in fitting if reading.header.line == first_line]
         if len(best) > 1 and best[0].separator != "\t":
-            either = " or by ".join(_SEPARATORS[one.separator] for one in best)
+            either = " or by ".join(_SEPARATORS[reading.separator] for reading in best)
             raise ValueError(
                 f"its cells could be separated by {either}; add a first line such as sep=;"
             )
@@ -216,12 +162,12 @@ def _choose(text: str, separators: list[str]) -> _Reading | None:
     if failures and not readings:
         raise failures[0]
     plausible = [
-        one
-        for one in readings
-        if not one.titles or one.separator == separators[0] or _mostly_fits(one)
+        reading
+        for reading in readings
+        if not reading.titles or reading.separator == separators[0] or _mostly_fits(reading)
     ]
     if plausible:
-        return max(plausible, key=lambda one: (_mostly_fits(one), -one.header.line))
+        return max(plausible, key=lambda reading: (_mostly_fits(reading), -reading.header.line))
     return _single_column(_split(text, separators[0]), separators[0])
 
 
@@ -230,12 +176,14 @@ def _header_position(rows: list[_Row]) -> int | None:
 
     The exception is a single name beside a numbered index, as pandas and R write it.
     """
-    for at, row in enumerate(rows):
+    for index, row in enumerate(rows):
         if row.filled > 1:
-            return at
-        has_index = at + 1 < len(rows) and _may_head_an_index(row, rows[at + 1])
-        if has_index and all(_INDEX.match(below.cells[0]) for below in islice(rows, at + 1, None)):
-            return at
+            return index
+        has_index = index + 1 < len(rows) and _may_head_an_index(row, rows[index + 1])
+        if has_index and all(
+            _INDEX.match(below.cells[0]) for below in islice(rows, index + 1, None)
+        ):
+            return index
     return None
 
 
@@ -246,7 +194,7 @@ def _may_head_an_index(row: _Row, below: _Row) -> bool:
 
 
 def _check_titles(reading: _Reading) -> None:
-    """Many lines that run straight into a wider one are more likely the rows of a single column."""
+    """Rejects titles that could be something else: the header or the rows of a single column."""
     titles, header = reading.titles, reading.header
     if titles and _may_head_an_index(titles[-1], header):
         raise ValueError(
@@ -263,25 +211,25 @@ def _check_titles(reading: _Reading) -> None:
         raise ValueError(
             f"line {titles[-1].line} could be a title, or the header of one column whose rows have "
             "row names or decimal commas; put an empty line below a title, add a first line sep=; "
-            f"for decimal commas, and {R_HINT}"
+            f"for decimal commas, and {_R_HINT}"
         )
 
 
 def _check_title_is_no_header(reading: _Reading) -> None:
-    """A header with one name fills one cell, as a title does."""
+    """Rejects a title that could be a header with one name, which also fills just one cell."""
     titles, header = reading.titles, reading.header
     if not titles:
         return
     if header.empty_rows_above:
         has_address = any(map(_ADDRESS.search, header.cells))
-        if not has_address and (len(titles) == 1 or not is_common_name(titles[0].cells[0])):
+        if not has_address and (len(titles) == 1 or not _is_common_name(titles[0].cells[0])):
             return
         title_fix = "remove a title"
     else:
-        is_name = is_common_name(titles[0].cells[0])
+        is_name = _is_common_name(titles[0].cells[0])
         # Many titles end like a name, as "Build status" does, so two words need a second sign.
         needed = 1 + is_name + (is_name and " " not in titles[0].cells[0])
-        if header_signs(header.cells, _sample(reading.rows)) >= needed:
+        if _header_signs(header.cells, _sample(reading.rows)) >= needed:
             return
         title_fix = "remove a title" if titles[1:] else "put an empty line below a title"
     raise ValueError(
@@ -292,15 +240,17 @@ def _check_title_is_no_header(reading: _Reading) -> None:
 
 
 def _check_header_is_no_title(reading: _Reading) -> None:
-    """A title may fill several cells, and then an empty row is what sets it apart."""
+    """Rejects a header that could be a title of several cells, set apart by an empty row."""
     header, rows = reading.header, reading.rows
-    at = next((at for at, row in enumerate(rows[:_SAMPLE_ROWS]) if row.empty_rows_above), None)
-    if at is None or header.filled < 2:
+    index = next(
+        (index for index, row in enumerate(rows[:_SAMPLE_ROWS]) if row.empty_rows_above), None
+    )
+    if index is None or header.filled < 2:
         return
-    rival, below = rows[at], _sample(rows, at + 1)
-    signs = header_signs(header.cells, below or [rival.cells])
-    rival_signs = header_signs(rival.cells, below)
-    is_set_apart = at == 0 and below and rival.empty_rows_above > rows[1].empty_rows_above
+    rival, below = rows[index], _sample(rows, index + 1)
+    signs = _header_signs(header.cells, below or [rival.cells])
+    rival_signs = _header_signs(rival.cells, below)
+    is_set_apart = index == 0 and below and rival.empty_rows_above > rows[1].empty_rows_above
     if rival_signs > signs or (is_set_apart and rival_signs == signs):
         raise ValueError(
             f"line {header.line} could be the header, or a title above a header on line "
@@ -308,25 +258,44 @@ def _check_header_is_no_title(reading: _Reading) -> None:
         )
 
 
+def _is_common_name(cell: str) -> bool:
+    return bool(_COMMON_NAME.fullmatch(cell))
+
+
+def _header_signs(cells: list[str], below: Sequence[list[str]]) -> int:
+    """Counts the signs that a row is a header: common column names, and words above values."""
+    if _VALUE.search(next(filter(None, cells))):
+        return 0
+    signs = 0
+    for index, cell in enumerate(cells):
+        column = [row[index] for row in below if index < len(row) and row[index]]
+        if not cell or _VALUE.search(cell) or cell in column or (below and not column):
+            continue
+        signs += _is_common_name(cell) + (bool(column) and all(map(_VALUE.search, column)))
+    return signs
+
+
 def _sample(rows: list[_Row], start: int = 0) -> list[list[str]]:
     return [row.cells for row in rows[start : start + _SAMPLE_ROWS]]
 
 
 def _index_names(names: list[str], width: int, rows: list[_Row]) -> list[str]:
-    """A column that is empty or only counts the rows says nothing, so it stays without a name."""
+    """Names the index columns, except those that are empty or only count the rows."""
     candidates = (f"index_{number}" if number > 1 else "index" for number in count(1))
     free_names = (name for name in candidates if name not in names)
-    columns = ([row.cells[at] for row in rows] for at in range(width))
-    return [next(free_names) if any(cells) and not _counts(cells) else "" for cells in columns]
+    columns = ([row.cells[index] for row in rows] for index in range(width))
+    return [
+        next(free_names) if any(cells) and not _is_row_count(cells) else "" for cells in columns
+    ]
 
 
-def _counts(cells: list[str]) -> bool:
+def _is_row_count(cells: list[str]) -> bool:
     start = 0 if cells[0] == "0" else 1
     return all(cell == str(number) for number, cell in enumerate(cells, start))
 
 
 def _check_totals(rows: list[_Row]) -> None:
-    """A last row is a spreadsheet's totals if it says so, and holds the sum of a column."""
+    """Rejects a last row that is labelled as a total and holds the sum of a column."""
     if len(rows) < 3 or next(filter(None, rows[-1].cells)).lower().rstrip(":") not in _TOTALS:
         return
     for *cells, total in zip(*(row.cells for row in rows), strict=False):
@@ -356,7 +325,7 @@ def _single_column(rows: list[_Row], separator: str) -> _Reading | None:
 
 def _split(text: str, separator: str) -> list[_Row]:
     check_table_size(text, separator)
-    lines = (found[0] for found in _LINE.finditer(text))
+    lines = (match[0] for match in _LINE.finditer(text))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
     rows: list[_Row] = []
     line, empty_rows = 1, 0
@@ -378,8 +347,45 @@ def _split(text: str, separator: str) -> list[_Row]:
 
 
 def _column_names(header: _Row) -> list[str]:
-    names = header.cells[: max(at for at, name in enumerate(header.cells) if name) + 1]
+    names = header.cells[: max(index for index, name in enumerate(header.cells) if name) + 1]
     for name, times in Counter(filter(None, names)).items():
         if times > 1:
             raise ValueError(f"the header on line {header.line} has '{name}' twice; rename one")
     return names
+
+
+def without_type_line(text: str) -> str:
+    """Empties the `#TYPE` line of Windows PowerShell's Export-Csv, keeping the line numbers."""
+    return _TYPE_LINE.sub("", text)
+
+
+def check_layout(text: str, *, is_table: bool) -> None:
+    """Raises ValueError for columns that are separated by spaces."""
+    if _SCREEN_TABLE.match(text):
+        raise ValueError(
+            "it is a table that PowerShell laid out for the screen; write it with Export-Csv, "
+            "or write one property with Select-Object -ExpandProperty"
+        )
+    if _NUMBERED_ROW_WITH_SPACES.match(text) or (
+        is_table and _QUOTED_NAMES_WITH_SPACES.match(text)
+    ):
+        raise ValueError(f"its cells are separated by spaces; {_R_HINT}, and end its name in .csv")
+
+
+def check_not_pandas(value: Json) -> None:
+    """Raises ValueError for a table that `to_json` wrote as one mapping, as it does by default."""
+    if not (isinstance(value, dict) and value):
+        return
+    first = next(iter(value.values()))
+    is_by_column = _has_row_numbers(first) and all(
+        isinstance(column, dict) and column.keys() == first.keys() for column in value.values()
+    )
+    if is_by_column:
+        raise ValueError(
+            "it holds a table by column, as pandas writes by default; write a .json file with "
+            'to_json(orient="records"), or add lines=True to that for .jsonl'
+        )
+
+
+def _has_row_numbers(column: Json) -> bool:
+    return isinstance(column, dict) and bool(column) and all(map(str.isdecimal, column))
