@@ -470,18 +470,7 @@ def _why_left_out(file: _File, generated: set[str]) -> str | None:
 
 
 def _patches_of(output: IO[bytes], file: _File, most: int) -> Patches:
-    diff = _read(output, file.span)
-    try:
-        text = diff.decode()
-    except UnicodeDecodeError:
-        text = "\n".join(map(_decoded, diff.split(b"\n")))
+    # Git ends lines at the byte 0x0A, which replacing other bytes never adds or removes.
+    text = _read(output, file.span).decode(errors="replace")
     how = f"renamed from {file.old_path}" if file.old_path else file.status
     return patches_of(f"{file.path} ({how})", parse_hunks(text), most)
-
-
-def _decoded(line: bytes) -> str:
-    """One change may well convert a file, so each line has its own encoding."""
-    try:
-        return line.decode()
-    except UnicodeDecodeError:
-        return line.decode("latin-1")

@@ -137,7 +137,7 @@ def test_an_odd_name(project, name):
     ("content", "lines"),
     [
         (b"a\r\nb\r\n", ["a\r", "b\r"]),
-        ("é\n".encode("latin-1") + "é\n".encode(), ["é", "é"]),
+        ("é\n".encode("latin-1") + "é\n".encode(), ["\ufffd", "é"]),
         ("a\fb\u2028c\rd\ne".encode(), ["a\fb\u2028c\rd", "e"]),
         (b"diff --git a/x b/x\n@@ -1 +9 @@\nBinary files \n", None),
     ],
