@@ -27,7 +27,8 @@ from ci_parallel.system.git.store import with_nuls
 from ci_parallel.system.tasks import in_thread
 from ci_parallel.templates.template import render
 
-# Each is tried until the merge base is sure. Most branches are short, and a whole history is large.
+# These options of `git fetch` are tried in turn until the merge base is certain. Most branches are
+# short, and a whole history is large.
 _DEEPER = ("--deepen=50", "--deepen=500", "--unshallow")
 _TOKEN_ADVICE = "Add `GITHUB_TOKEN: ${{ github.token }}` to the workflow step's `env:`"
 _ADVICE = f"{_TOKEN_ADVICE}, or give actions/checkout `fetch-depth: 0`"
@@ -44,22 +45,24 @@ _OPTIONS = ("-r", "-z", "--raw", "--patch", "--unified=3", "--find-renames", "-l
 _HEADER_BYTES = 128 * 1024
 
 
-# The two commits to compare, fetched if a shallow checkout lacks them or their history.
-
-
 class Range(Struct, frozen=True):
-    # None for a first commit, which is compared with nothing.
+    """The names of the commits to compare."""
+
+    # This is None for a first commit, which is compared with the empty tree.
     base: str | None
     head: str
-    # To compare with if `base` is gone, as when a later push was forced.
+    # This takes the place of `base` if that is gone, as when a later push was forced.
     other_base: str | None = None
-    # What a forced push replaced. Where the head has no commit that `base` lacks, the two are
-    # compared directly, since their merge base would hide what the push took back.
+    # The commit that a forced push replaced. If the head has no commit that `base` lacks, it is
+    # compared directly with this one, since the merge base would hide what the push took back.
     replaced: str | None = None
 
 
 def range_of_event(github: Json) -> Range:
-    """Raises StepError. A pull request ends at its own head, not at GitHub's merge commit."""
+    """Returns the range that `diff: true` stands for. Raises StepError.
+
+    A pull request ends at its own head, not at GitHub's merge commit.
+    """
     event = github["event"] if isinstance(github["event"], dict) else {}
     try:
         if request := event.get("pull_request"):
@@ -93,15 +96,20 @@ def _range_of_push(event: Json) -> Range:
 
 
 class Ancestry:
+    """Finds the two commits to compare, and fetches what a shallow checkout lacks for that."""
+
     def __init__(self, git: Git, root: Path, *, may_fetch: bool) -> None:
         self._may_fetch = may_fetch
         self._git = git
         self._root = root
         # What git said when a fetch last failed.
-        self._complaint = ""
+        self._fetch_error = ""
 
     async def compared(self, wanted: Range) -> tuple[str, str]:
-        """The ids of a commit or the empty tree, and of the head. Raises StepError."""
+        """Returns the ids of the start, which may be the empty tree, and of the head.
+
+        Raises StepError.
+        """
         head = await self._commit(wanted.head)
         if head and wanted.base is None:
             return (
@@ -119,23 +127,24 @@ class Ancestry:
         raise self._error(f"there is no commit {missing}")
 
     async def _replaced(self, commit: str) -> str:
-        if found := await self._commit(commit):
-            return found
+        if resolved := await self._commit(commit):
+            return resolved
         raise StepError(
             Code.ITEMS_ERROR,
             f"diff: the push was forced, and the commit that it replaced, {commit}, cannot be "
-            f"fetched{self._complaint}. {_TOKEN_ADVICE}, or name a base",
+            f"fetched{self._fetch_error}. {_TOKEN_ADVICE}, or name a base",
         )
 
     async def _commit(self, name: str) -> str | None:
-        if found := await self._resolve(name):
-            return found
+        """Returns the id of the commit, which is fetched if it is missing."""
+        if commit := await self._resolve(name):
+            return commit
         start = re.split(r"[~^]", name)[0]
         if not await self._resolve(start):
             branch = start.removeprefix("origin/")
             ref = f"+refs/heads/{branch}:refs/remotes/{start}" if branch != start else start
             depth = ["--depth=1"] if await self._boundary() else []
-            if not await self._fetch(*depth, "origin", "HEAD" if branch == "HEAD" else ref):
+            if not await self._fetch(depth, "HEAD" if branch == "HEAD" else ref):
                 return None
             name = (await self._resolve("FETCH_HEAD") or "") + name.removeprefix(start)
         for option in _DEEPER:  # for a name such as HEAD~3
@@ -147,9 +156,11 @@ class Ancestry:
 
     async def _merge_base(self, name: str, base: str, head: str) -> str:
         for option in (*_DEEPER, None):
-            found = (await self._git.run(self._root, "merge-base", base, head, accepts=(0, 1))).line
-            if found and not await self._may_hide_a_later_one(found, base, head):
-                return found
+            commit = (
+                await self._git.run(self._root, "merge-base", base, head, accepts=(0, 1))
+            ).line
+            if commit and not await self._may_hide_a_later_one(commit, base, head):
+                return commit
             if option is None or not await self._deepen(option, base, head):
                 break
         if await self._boundary():
@@ -159,63 +170,56 @@ class Ancestry:
         raise StepError(Code.ITEMS_ERROR, f"diff: {describe(name)} shares no history with the head")
 
     async def _may_hide_a_later_one(self, merge_base: str, base: str, head: str) -> bool:
-        """A history that is cut off above the merge base may lead to another, later one."""
+        """Whether the history is cut off above the merge base, and so may hide a later one."""
         if merge_base in (base, head) or not (boundary := await self._boundary()):
             return False
         above = await self._git.run(self._root, "rev-list", base, head, f"^{merge_base}")
         return not boundary.isdisjoint(above.line.split())
 
     async def _deepen(self, option: str, *names: str) -> bool:
-        """Without the names if the server does not know them, as with a local commit."""
+        """Fetches more history, and returns whether that worked.
+
+        If the server does not know the names, as with a local commit, it tries without them.
+        """
         if not await self._boundary():
             return False
         tips = [tip for name in names if (tip := await self._resolve(name))]
-        return await self._fetch(option, "origin", *tips) or await self._fetch(option, "origin")
+        return await self._fetch([option], *tips) or await self._fetch([option])
 
     async def _resolve(self, name: str) -> str | None:
         options = ("--quiet", "--verify", "--end-of-options", f"{name}^{{commit}}")
         # Left to itself, a partial clone would fetch a missing commit with all of its history.
-        found = await self._git.run(
+        reply = await self._git.run(
             self._root, "rev-parse", *options, env=NO_FETCH, accepts=ANY_CODE
         )
-        return None if found.code else found.line
+        return None if reply.code else reply.line
 
     async def _boundary(self) -> set[str]:
-        """The commits whose parents a shallow checkout lacks."""
+        """Returns the commits whose parents a shallow checkout lacks."""
         path = (await self._git.run(self._root, "rev-parse", "--git-path", "shallow")).line
         file = self._root / path
         return set(file.read_text().split()) if file.exists() else set()
 
-    async def _fetch(self, *arguments: str) -> bool:
+    async def _fetch(self, depth: Sequence[str], *refs: str) -> bool:
         if not self._may_fetch:
             raise StepError(Code.ITEMS_ERROR, "the diff needs commits that have not been fetched")
-        at = arguments.index("origin")
-        options = (
-            "--quiet",
-            "--no-tags",
-            "--no-recurse-submodules",
-            "--no-auto-gc",
-            *arguments[:at],
-        )
+        options = ("--quiet", "--no-tags", "--no-recurse-submodules", "--no-auto-gc", *depth)
         try:
-            await self._git.run(self._root, "fetch", *options, "--", *arguments[at:])
+            await self._git.run(self._root, "fetch", *options, "--", "origin", *refs)
         except StepError as error:
-            self._complaint = f" ({error})"
+            self._fetch_error = f" ({error})"
             return False
         return True
 
     def _error(self, problem: str) -> StepError:
-        return StepError(Code.ITEMS_ERROR, f"diff: {problem}{self._complaint}. {_ADVICE}")
-
-
-# Reads the hunks of one file's unified diff.
+        return StepError(Code.ITEMS_ERROR, f"diff: {problem}{self._fetch_error}. {_ADVICE}")
 
 
 class Line(Struct, frozen=True):
     # `+`, `-` or a space.
     sign: str
     text: str
-    # In the new file. None for a line that was removed.
+    # The line's number in the new file, or None if the line was removed.
     number: int | None
 
 
@@ -225,9 +229,10 @@ class Hunk(Struct, frozen=True):
 
 
 def parse_hunks(diff: str) -> list[Hunk]:
+    """Reads the hunks of one file's unified diff."""
     hunks: list[Hunk] = []
     number = 0
-    # Not `splitlines`: git counts no other character as a line break.
+    # `splitlines` would also split at characters that git does not count as line breaks.
     for row in diff.removesuffix("\n").split("\n"):
         if header := _HEADER.match(row):
             hunks.append(Hunk(row, []))
@@ -240,17 +245,16 @@ def parse_hunks(diff: str) -> list[Hunk]:
     return hunks
 
 
-# One file's diff as text in which each line has its number in the new file.
-
-
 class Patches(NamedTuple):
+    """One file's diff as the texts of its items. Each line shows its number in the new file."""
+
     texts: list[str]
-    # A changed line did not fit into an item, even alone, so only its start is there.
+    # Whether a changed line was too long for an item of its own, so that only its start is shown.
     has_cut_line: bool
 
 
-def patches_of(title: str, hunks: list[Hunk], most: int) -> Patches:
-    """Each has up to `most` characters. A hunk is split only if it does not fit into one."""
+def _packed(title: str, hunks: list[Hunk], most: int) -> Patches:
+    """Packs the hunks into texts of up to `most` characters, splitting only those too long."""
     title = title[-most // 2 :]
     room = most - len(title) - 1
     patches: list[str] = []
@@ -378,9 +382,10 @@ async def _diff_items(git: Git, source: DiffSource, query: ItemQuery) -> Items:
 
 
 def _offsets_of(marker: bytes, output: IO[bytes]) -> Iterator[int]:
+    """Searches the file in chunks, which overlap so that a marker at an edge is found once."""
     start = 0
     while chunk := _read(output, range(start, start + MIB + len(marker) - 1)):
-        yield from (start + found.start() for found in re.finditer(re.escape(marker), chunk))
+        yield from (start + match.start() for match in re.finditer(re.escape(marker), chunk))
         start += MIB
 
 
@@ -390,9 +395,10 @@ def _read(output: IO[bytes], span: range) -> bytes:
 
 
 def _files_in(output: IO[bytes]) -> Iterator[_File]:
+    """Reads the output of `git diff-tree`: a list of the changed files, and then their diffs."""
     changes = _read(output, range(next(_offsets_of(b"\0\0", output), 0)))
     first = len(changes) + 2
-    later = (at + 1 for at in _offsets_of(b"\ndiff --git ", output) if at > first)
+    later = (offset + 1 for offset in _offsets_of(b"\ndiff --git ", output) if offset > first)
     bounds = [first, *later, output.seek(0, os.SEEK_END)]
     fields, sections = iter(os.fsdecode(changes).split("\0")), starmap(range, pairwise(bounds))
     for line in filter(None, fields):
@@ -400,7 +406,7 @@ def _files_in(output: IO[bytes]) -> Iterator[_File]:
         letter = change[0]
         old_path = next(fields) if letter == "R" else None
         span = next(sections)
-        if letter == "T":  # shown as a deletion, and then as a new file
+        if letter == "T":  # a change of type has two diffs: a deletion, and the new file
             span = next(sections)
         is_submodule = mode == SUBMODULE_MODE or (letter == "D" and old_mode == SUBMODULE_MODE)
         is_binary = b"\nBinary files " in _read(output, span[:_HEADER_BYTES])
@@ -429,7 +435,7 @@ async def _generated(git: Git, root: Path, paths: list[str]) -> set[str]:
 
 
 def _check_size(output: IO[bytes], files: Sequence[_File]) -> None:
-    """Raises StepError."""
+    """Raises StepError if the files' diffs have too many bytes or lines."""
     if sum(len(file.span) for file in files) > MAX_TEXT_BYTES:
         limit = f"{MAX_TEXT_BYTES // MIB} MiB"
     elif sum(_read(output, file.span).count(b"\n") for file in files) > MAX_DIFF_LINES:
@@ -473,4 +479,4 @@ def _patches_of(output: IO[bytes], file: _File, most: int) -> Patches:
     # Git ends lines at the byte 0x0A, which replacing other bytes never adds or removes.
     text = _read(output, file.span).decode(errors="replace")
     how = f"renamed from {file.old_path}" if file.old_path else file.status
-    return patches_of(f"{file.path} ({how})", parse_hunks(text), most)
+    return _packed(f"{file.path} ({how})", parse_hunks(text), most)
