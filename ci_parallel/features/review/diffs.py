@@ -1,4 +1,8 @@
-"""The changed files between two commits, each as items or as left out."""
+"""`for_each: {diff: …}`: turns the changes between two commits into a loop's items.
+
+It finds the commits, has git write their diff to a file, and packs each changed file's hunks into
+items that fit `max_chars`. A file with nothing to review is reported as left out.
+"""
 
 import asyncio
 import os
@@ -33,7 +37,7 @@ _DEEPER = ("--deepen=50", "--deepen=500", "--unshallow")
 _TOKEN_ADVICE = "Add `GITHUB_TOKEN: ${{ github.token }}` to the workflow step's `env:`"
 _ADVICE = f"{_TOKEN_ADVICE}, or give actions/checkout `fetch-depth: 0`"
 
-_HEADER = re.compile(r"@@ -\d+(?:,\d+)? \+(\d+)")
+_HUNK_HEADER = re.compile(r"@@ -\d+(?:,\d+)? \+(\d+)")
 
 # An unchanged line only shows where a change is, so a very long one can be cut.
 _LONGEST_CONTEXT = 500
@@ -41,8 +45,87 @@ _CONTINUED = "@@ (continued)\n"
 
 _STATUSES = {"A": "added", "D": "deleted", "R": "renamed"}
 _OPTIONS = ("-r", "-z", "--raw", "--patch", "--unified=3", "--find-renames", "-l10000")
-# Enough for the lines of a file's diff that come before its first hunk.
+# This is enough for the lines of a file's diff that come before its first hunk.
 _HEADER_BYTES = 128 * 1024
+
+
+class DiffSource(ItemSource, frozen=True):
+    base: Data
+    include: Data
+    exclude: Data
+    max_chars: int
+
+    def default_name(self, variable: str) -> str:
+        return f"{{{{ {variable}.path }}}}"
+
+    @property
+    def leaves_out_files(self) -> bool:
+        return True
+
+    @property
+    def description(self) -> str:
+        return "the items of a diff"
+
+
+class DiffReader:
+    """Reads the diffs of a run, one at a time."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+        # Two fetches at once would fail on git's lock.
+        self._lock = asyncio.Lock()
+
+    def __call__(self, source: DiffSource, query: ItemQuery) -> Reading:
+        base, include, exclude = render([source.base, source.include, source.exclude], query.names)
+        filled = DiffSource(base, include, exclude, source.max_chars)
+        return asyncio.ensure_future(self._read(filled, query))
+
+    async def _read(self, source: DiffSource, query: ItemQuery) -> Items:
+        token = to_text(query.names["env"].get("GITHUB_TOKEN", ""))
+        access = NO_FETCH if query.is_dry_run else fetch_variables(self._services.environ, token)
+        try:
+            async with self._lock:
+                items = await _diff_items(self._services.new_git(access), source, query)
+        except StepError as error:
+            if query.is_dry_run:  # the real run may fetch what is missing
+                raise NotKnownError(str(error)) from None
+            raise
+        # The patches are committed, and so public, even if they are not in the checked-out commit.
+        for item in items.values:
+            self._services.secrets.add_samples(item["patch"])
+        return items
+
+
+async def _diff_items(git: Git, source: DiffSource, query: ItemQuery) -> Items:
+    """Reads the items of a source whose templates have been filled in. Raises StepError."""
+    workspace = query.root
+    root = repository_of(workspace, query.names["env"])
+    if root is None:
+        raise StepError(
+            Code.ITEMS_ERROR, f"diff needs a git repository, and {workspace} is in none"
+        )
+    name = to_text(source.base).strip()
+    if not name:
+        raise StepError(Code.ITEMS_ERROR, "diff: the base is empty; name a branch or a commit")
+    wanted = range_of_event(query.names["github"]) if name == "true" else Range(name, "HEAD")
+    commits = await Ancestry(git, root, may_fetch=not query.is_dry_run).compared(wanted)
+
+    prefix = "" if workspace == root else f"{workspace.relative_to(root).as_posix()}/"
+    # Without a work tree and an index, no `-diff` in .gitattributes can pass text off as binary.
+    git_dir = Path((await git.run(root, "rev-parse", "--absolute-git-dir")).line)
+    bare = {
+        "GIT_DIR": git_dir,
+        "GIT_WORK_TREE": git_dir,
+        "GIT_INDEX_FILE": git_dir / "no-such-index",
+    }
+    # The diff goes to a file, since most of a large diff is often excluded, deleted or generated.
+    with NamedTemporaryFile(prefix="ci-parallel-") as output:
+        options = (*_OPTIONS, f"--relative={prefix}", f"--output={output.name}")
+        await git.run(git_dir, "diff-tree", *options, *commits, env=bare)
+        files = await in_thread(partial(_selected_files, output, source))
+        generated = await _generated(git, root, [prefix + file.path for file in files])
+        generated = {path.removeprefix(prefix) for path in generated}
+        return await in_thread(partial(_items_of, output, files, generated, source.max_chars))
 
 
 class Range(Struct, frozen=True):
@@ -234,7 +317,7 @@ def parse_hunks(diff: str) -> list[Hunk]:
     number = 0
     # `splitlines` would also split at characters that git does not count as line breaks.
     for row in diff.removesuffix("\n").split("\n"):
-        if header := _HEADER.match(row):
+        if header := _HUNK_HEADER.match(row):
             hunks.append(Hunk(row, []))
             number = int(header[1])
         elif hunks and row.startswith("-"):
@@ -293,92 +376,14 @@ def _row_of(line: Line) -> str:
     return f"{line.number or '':>5} {line.sign}{line.text}\n"
 
 
-# The changed files between two commits, each as items or as left out.
-
-
-class _File(Struct, frozen=True):
+class _ChangedFile(Struct, frozen=True):
     path: str
     old_path: str | None
     status: str
     is_submodule: bool
     is_binary: bool
-    # Where its diff is in git's output.
+    # The byte offsets of the file's diff in git's output.
     span: range
-
-
-class DiffSource(ItemSource, frozen=True):
-    base: Data
-    include: Data
-    exclude: Data
-    max_chars: int
-
-    def default_name(self, variable: str) -> str:
-        return f"{{{{ {variable}.path }}}}"
-
-    @property
-    def leaves_out_files(self) -> bool:
-        return True
-
-    @property
-    def description(self) -> str:
-        return "the items of a diff"
-
-
-class DiffReader:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-        # Two fetches at once would fail on git's lock.
-        self._lock = asyncio.Lock()
-
-    def __call__(self, source: DiffSource, query: ItemQuery) -> Reading:
-        base, include, exclude = render([source.base, source.include, source.exclude], query.names)
-        filled = DiffSource(base, include, exclude, source.max_chars)
-        return asyncio.ensure_future(self._read(filled, query))
-
-    async def _read(self, source: DiffSource, query: ItemQuery) -> Items:
-        token = to_text(query.names["env"].get("GITHUB_TOKEN", ""))
-        access = NO_FETCH if query.is_dry_run else fetch_variables(self._services.environ, token)
-        try:
-            async with self._lock:
-                items = await _diff_items(self._services.new_git(access), source, query)
-        except StepError as error:
-            if query.is_dry_run:  # the real run may fetch what is missing
-                raise NotKnownError(str(error)) from None
-            raise
-        # They are committed, though perhaps not in the commit that is checked out.
-        for item in items.values:
-            self._services.secrets.add_samples(item["patch"])
-        return items
-
-
-async def _diff_items(git: Git, source: DiffSource, query: ItemQuery) -> Items:
-    """The templates of `source` have been filled in. Raises StepError."""
-    workspace = query.root
-    root = repository_of(workspace, query.names["env"])
-    if root is None:
-        raise StepError(
-            Code.ITEMS_ERROR, f"diff needs a git repository, and {workspace} is in none"
-        )
-    name = to_text(source.base).strip()
-    if not name:
-        raise StepError(Code.ITEMS_ERROR, "diff: the base is empty; name a branch or a commit")
-    wanted = range_of_event(query.names["github"]) if name == "true" else Range(name, "HEAD")
-    commits = await Ancestry(git, root, may_fetch=not query.is_dry_run).compared(wanted)
-
-    prefix = "" if workspace == root else f"{workspace.relative_to(root).as_posix()}/"
-    # Without a work tree and an index, no `-diff` in .gitattributes can pass text off as binary.
-    inside = Path((await git.run(root, "rev-parse", "--absolute-git-dir")).line)
-    bare = {"GIT_DIR": inside, "GIT_WORK_TREE": inside, "GIT_INDEX_FILE": inside / "no-such-index"}
-    # It goes to a file, since most of a large diff is often excluded, deleted or generated.
-    with NamedTemporaryFile(prefix="ci-parallel-") as output:
-        options = (*_OPTIONS, f"--relative={prefix}", f"--output={output.name}")
-        await git.run(inside, "diff-tree", *options, *commits, env=bare)
-        files = await in_thread(
-            lambda: [file for file in _files_in(output) if _is_wanted(file.path, source)]
-        )
-        generated = await _generated(git, root, [prefix + file.path for file in files])
-        own = {path.removeprefix(prefix) for path in generated}
-        return await in_thread(partial(_items_of, output, files, own, source.max_chars))
 
 
 def _offsets_of(marker: bytes, output: IO[bytes]) -> Iterator[int]:
@@ -394,7 +399,7 @@ def _read(output: IO[bytes], span: range) -> bytes:
     return output.read(len(span))
 
 
-def _files_in(output: IO[bytes]) -> Iterator[_File]:
+def _files_in(output: IO[bytes]) -> Iterator[_ChangedFile]:
     """Reads the output of `git diff-tree`: a list of the changed files, and then their diffs."""
     changes = _read(output, range(next(_offsets_of(b"\0\0", output), 0)))
     first = len(changes) + 2
@@ -411,30 +416,31 @@ def _files_in(output: IO[bytes]) -> Iterator[_File]:
         is_submodule = mode == SUBMODULE_MODE or (letter == "D" and old_mode == SUBMODULE_MODE)
         is_binary = b"\nBinary files " in _read(output, span[:_HEADER_BYTES])
         status = _STATUSES.get(letter, "modified")
-        yield _File(next(fields), old_path, status, is_submodule, is_binary, span)
+        yield _ChangedFile(next(fields), old_path, status, is_submodule, is_binary, span)
 
 
-def _is_wanted(path: str, source: DiffSource) -> bool:
-    def is_in(globs: Sequence[Json]) -> bool:
-        flat = (one for glob in globs for one in (glob if isinstance(glob, list) else [glob]))
-        # As in .gitignore, a slash in front stands for the top.
-        texts = [re.sub(r"^(!?)/+", r"\1", to_text(glob)) for glob in flat]
-        return PathPatterns.as_filter(texts).covers(path)
+def _selected_files(output: IO[bytes], source: DiffSource) -> list[_ChangedFile]:
+    included, excluded = _as_filter(source.include or ["."]), _as_filter(source.exclude)
+    files = _files_in(output)
+    return [file for file in files if included.covers(file.path) and not excluded.covers(file.path)]
 
-    is_included = not source.include or is_in(source.include)
-    return is_included and not is_in(source.exclude)
+
+def _as_filter(entries: Sequence[Json]) -> PathPatterns:
+    """Each entry is a glob or a list of globs. As in .gitignore, a leading slash means the top."""
+    globs = (glob for entry in entries for glob in (entry if isinstance(entry, list) else [entry]))
+    return PathPatterns.as_filter([re.sub(r"^(!?)/+", r"\1", to_text(glob)) for glob in globs])
 
 
 async def _generated(git: Git, root: Path, paths: list[str]) -> set[str]:
     if not paths:
         return set()
-    asked = ("check-attr", "-z", "--stdin", "linguist-generated")
-    fields = (await git.run(root, *asked, stdin=with_nuls(paths))).names
+    arguments = ("check-attr", "-z", "--stdin", "linguist-generated")
+    fields = (await git.run(root, *arguments, stdin=with_nuls(paths))).names
     values = zip(fields[::3], fields[2::3], strict=True)
     return {path for path, value in values if value in ("set", "true")}
 
 
-def _check_size(output: IO[bytes], files: Sequence[_File]) -> None:
+def _check_size(output: IO[bytes], files: Sequence[_ChangedFile]) -> None:
     """Raises StepError if the files' diffs have too many bytes or lines."""
     if sum(len(file.span) for file in files) > MAX_TEXT_BYTES:
         limit = f"{MAX_TEXT_BYTES // MIB} MiB"
@@ -450,12 +456,14 @@ def _check_size(output: IO[bytes], files: Sequence[_File]) -> None:
     )
 
 
-def _items_of(output: IO[bytes], files: Sequence[_File], generated: set[str], most: int) -> Items:
+def _items_of(
+    output: IO[bytes], files: Sequence[_ChangedFile], generated: set[str], max_chars: int
+) -> Items:
     _check_size(output, [file for file in files if not _why_left_out(file, generated)])
     items, left_out = [], []
     for file in files:
         reason = _why_left_out(file, generated)
-        patches, has_cut_line = ([], False) if reason else _patches_of(output, file, most)
+        patches, has_cut_line = ([], False) if reason else _patches_of(output, file, max_chars)
         if has_cut_line:
             left_out.append(LeftOut(file.path, "the end of a line that is longer than max_chars"))
         elif not patches:
@@ -465,7 +473,7 @@ def _items_of(output: IO[bytes], files: Sequence[_File], generated: set[str], mo
     return Items(items, left_out=tuple(left_out))
 
 
-def _why_left_out(file: _File, generated: set[str]) -> str | None:
+def _why_left_out(file: _ChangedFile, generated: set[str]) -> str | None:
     reasons = {
         "submodule": file.is_submodule,
         "deleted": file.status == "deleted",
@@ -475,8 +483,8 @@ def _why_left_out(file: _File, generated: set[str]) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-def _patches_of(output: IO[bytes], file: _File, most: int) -> Patches:
+def _patches_of(output: IO[bytes], file: _ChangedFile, max_chars: int) -> Patches:
     # Git ends lines at the byte 0x0A, which replacing other bytes never adds or removes.
     text = _read(output, file.span).decode(errors="replace")
     how = f"renamed from {file.old_path}" if file.old_path else file.status
-    return _packed(f"{file.path} ({how})", parse_hunks(text), most)
+    return _packed(f"{file.path} ({how})", parse_hunks(text), max_chars)
