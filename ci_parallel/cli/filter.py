@@ -70,7 +70,7 @@ class InOrder:
 
     def _show(self, result: Result) -> None:
         self._stdout.write(exact_bytes_of(result))
-        if result.last_attempt and (stderr := result.last_attempt.stderr):
+        if result.last_attempt and (stderr := result.last_attempt.process.stderr):
             self._stdout.then(
                 lambda: _to_stderr(redacted(chain(chunks_of(stderr), [b"\n"]), self._secrets))
             )

@@ -6,8 +6,7 @@ from typing import TypeAlias
 from msgspec import Struct
 
 from ci_parallel.core.errors import Failure
-from ci_parallel.core.labels import Work
-from ci_parallel.core.results import Display, Item, Kind, Outcome, Result, UnstartedItems
+from ci_parallel.core.results import Display, Item, Kind, Outcome, Result, UnstartedItems, Work
 from ci_parallel.core.values import Json
 
 
@@ -41,14 +40,12 @@ class StepStarted(Struct, frozen=True):
     key: str
     step_id: str
     kind: Kind
-    name: str | None
+    work: Work
     item: Item | None
     in_loop: bool
     # It has `rounds` or `worktree`, so its work is done under the keys of its rounds.
     has_rounds: bool = False
     display: Display | None = None
-    items: tuple[Item, ...] = ()
-    first_line: str | None = None
     request: dict[str, Json] | None = None
 
 

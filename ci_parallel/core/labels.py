@@ -3,9 +3,7 @@
 import re
 from typing import Protocol
 
-from msgspec import Struct
-
-from ci_parallel.core.results import Item
+from ci_parallel.core.results import Item, Work
 from ci_parallel.core.text import printable
 from ci_parallel.core.values import to_text
 
@@ -20,27 +18,15 @@ class Excerpt(Protocol):
         """At most so much of the text, on one line, with secrets masked and `…` at a cut."""
 
 
-class Work(Struct, frozen=True):
-    name: str | None = None
-    # The items that it is within, from the outermost, and then its own.
-    items: tuple[Item, ...] = ()
-    # Of a step that has no id of its own: its script, URL or prompt as written.
-    first_line: str | None = None
-
-
 class Named(Protocol):
     """A result, or the start of a step."""
 
     @property
     def key(self) -> str: ...
     @property
-    def name(self) -> str | None: ...
-    @property
     def item(self) -> Item | None: ...
     @property
-    def items(self) -> tuple[Item, ...]: ...
-    @property
-    def first_line(self) -> str | None: ...
+    def work(self) -> Work: ...
 
 
 def label_of(step: Named, excerpt: Excerpt) -> str:
@@ -53,9 +39,8 @@ def label(key: str, about: str | None) -> str:
 
 def work_of(step: Named) -> Work:
     """All the items of a loop have the same first line, so it tells nothing of one."""
-    if step.item:
-        return Work(step.name, step.items or (step.item,))
-    return Work(step.name, step.items, step.first_line)
+    work = step.work
+    return Work(work.name, work.items or (step.item,)) if step.item else work
 
 
 def about(work: Work, excerpt: Excerpt) -> str:

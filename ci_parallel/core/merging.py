@@ -55,7 +55,7 @@ def output_of(result: Result, read: TextReader = whole) -> Json:
         return output_of(result.last_step, read)
     if result.kind in LIST_KINDS:
         values = [value_of(member, read) for member in result.members]
-        if unstarted := result.unstarted:
+        if unstarted := result.group.unstarted:
             values += [value_of(unstarted.template)] * len(unstarted.positions)
         return values
     return {member.step_id: value_of(member, read) for member in result.members}
@@ -87,7 +87,7 @@ def response_of(result: Result, read: TextReader = whole) -> Text | None:
         return None
     if result.kind is Kind.STEPS:
         return response_of(result.last_step, read)
-    if result.structured:
+    if result.group.structured:
         return to_text(output_of(result, read))
     return "".join(labelled_responses(result, read))
 
@@ -98,7 +98,7 @@ def exact_bytes_of(result: Result) -> Iterator[bytes]:
     while result.kind is Kind.STEPS and result.members and not result.last_attempt:
         result = result.last_step
     if result.last_attempt:
-        yield result.last_attempt.line_break.encode()
+        yield result.last_attempt.process.line_break.encode()
 
 
 def labelled_responses(result: Result, read: TextReader) -> Iterator[str]:
@@ -109,7 +109,7 @@ def labelled_responses(result: Result, read: TextReader) -> Iterator[str]:
             label = member.item.position if member.item else member.step_id
             yield f"{gap}[{label}]:\n{_response_or_error(member, read)}"
             gap = "\n\n"
-    if unstarted := result.unstarted:
+    if unstarted := result.group.unstarted:
         text = _response_or_error(unstarted.template, read)
         yield gap + "\n\n".join([f"[{position}]:\n{text}" for position in unstarted.positions])
 

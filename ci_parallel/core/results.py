@@ -178,6 +178,68 @@ class Timing(Struct, frozen=True):
     completed_at: float
     is_flaky: bool
 
+    def given_to(self, result: "Result") -> "Result":
+        return replace(
+            result,
+            attempts=self.attempts,
+            launched_at=self.launched_at,
+            completed_at=self.completed_at,
+            job=replace(result.job, is_flaky=self.is_flaky),
+        )
+
+
+class ProcessOutput(Struct, frozen=True, gc=False):
+    """What a command leaves besides its stdout."""
+
+    exit_code: int | None = None
+    stderr: Text | None = None
+    # What stdout ended with, which `response` leaves out.
+    line_break: str = ""
+    # The last thing that it printed came on stdout.
+    ends_on_stdout: bool = False
+    outputs: Mapping[str, str] | None = None
+    export: Export | None = None
+
+
+class LogPart(Struct, frozen=True, gc=False):
+    """Where an attempt's output is in the job's log."""
+
+    file: str | None = None
+    # The bytes before this are from earlier attempts.
+    start: int = 0
+
+
+class HttpOutput(Struct, frozen=True, gc=False):
+    status_code: int | None = None
+    # One header on each line, which takes a fifth of the memory of a mapping.
+    headers: str | None = None
+    # Headers may hold a session, so they are logged only where a later run will need them.
+    logs_headers: bool = False
+
+
+class Reuse(Struct, frozen=True, gc=False):
+    """How an answer relates to those of earlier and later runs."""
+
+    # Identifies what was asked. It is set only on an answer that a later run may reuse.
+    fingerprint: str | None = None
+    # The same, but equal for requests that differ only in ways that cannot change the answer.
+    similar_fingerprint: str | None = None
+    # The job has `reuse: true`.
+    is_wanted: bool = False
+    # An agent changed files. Reusing its reply would not change them again.
+    changed_files: bool = False
+    # For a reused answer: where it was first given, and the timing of the job that gave it.
+    origin: str | None = None
+    timing: Timing | None = None
+
+
+class CacheUse(Struct, frozen=True, gc=False):
+    # What later jobs take into their own keys. It is UNCACHED if the job has no entry.
+    key: str | None = None
+    is_hit: bool = False
+    # Why an earlier entry of the job did not match.
+    miss: str | None = None
+
 
 class AttemptOutput(Struct, gc=False):
     """The output of one attempt. Its runner fills it in; after that it is only read."""
@@ -186,45 +248,17 @@ class AttemptOutput(Struct, gc=False):
     # Where the output is not simply the response parsed: the value in a tuple, or JSON on disk.
     given_output: tuple[Json] | StoredText | None = None
     usage: Usage | None = None
-    # What a command's stdout ended with, which `response` leaves out.
-    line_break: str = ""
     duration_ms: int | None = None
-    exit_code: int | None = None
-    stderr: Text | None = None
-    outputs: Mapping[str, str] | None = None
-    export: Export | None = None
-    log_file: str | None = None
-    # How many bytes of the log are from earlier attempts.
-    log_start: int = 0
-    # What it printed last came on stdout.
-    ends_on_stdout: bool = False
-    status_code: int | None = None
-    # As lines, which takes a fifth of the memory of a mapping.
-    headers: str | None = None
-    # Headers may hold a session, so they are logged only where a later run will need them.
-    logs_headers: bool = False
-    conversation: Conversation | None = None
-    # For a `findings` step.
-    not_reviewed: tuple[LeftOut, ...] | None = None
-    # Identifies what was asked. Set only on an answer that a later run may reuse.
-    fingerprint: str | None = None
-    # The same for requests that differ only in ways that `runners.similar` allows.
-    similar_fingerprint: str | None = None
-    # The job has `reuse: true`.
-    wants_reuse: bool = False
-    # Where a reused answer was first given.
-    reused_from: str | None = None
-    # The timing of the job that first gave a reused answer.
-    original: Timing | None = None
-    # An agent changed files. Reusing its reply would not change them again.
-    changed_files: bool = False
-    # For a job with `cache`: what later jobs take into their keys. UNCACHED if it has no entry.
-    cache_key: str | None = None
-    is_cached: bool = False
-    # Why an earlier entry of the job did not match.
-    cache_miss: str | None = None
     # If it was read from a record: the fields in which a secret is masked or a part is cut out.
     altered: tuple[str, ...] = ()
+    # The rest apply only to some jobs, and are empty for the others.
+    log: LogPart = LogPart()
+    process: ProcessOutput = ProcessOutput()
+    http: HttpOutput = HttpOutput()
+    conversation: Conversation | None = None
+    not_reviewed: tuple[LeftOut, ...] | None = None
+    reuse: Reuse = Reuse()
+    cache: CacheUse = CacheUse()
 
     @property
     def output(self) -> Json:
@@ -283,6 +317,42 @@ class Item(Struct, frozen=True, gc=False):
     is_altered: bool = False
 
 
+class Work(Struct, frozen=True, gc=False):
+    """What a step does, for its label."""
+
+    name: str | None = None
+    # The items that it is within, from the outermost, and then its own. A result leaves
+    # this empty if that would be only its own `item`.
+    items: tuple[Item, ...] = ()
+    # Of a step that has no id of its own: its script, URL or prompt as written.
+    first_line: str | None = None
+
+
+class JobDetails(Struct, frozen=True, gc=False):
+    # The runner of the last attempt, where a list or a template leaves that open.
+    runner: str | None = None
+    # The job passed, but only on a retry.
+    is_flaky: bool = False
+
+
+class GroupDetails(Struct, frozen=True, gc=False):
+    # The group has an output_schema, so its response is JSON.
+    structured: bool = False
+    # The rest of a loop's members, if many were cancelled before they started.
+    unstarted: "UnstartedItems | None" = None
+    # With `first`: the keys of the winners, in the order in which they finished.
+    winners: tuple[str, ...] | None = None
+    # For a loop over a diff: the changed files that are in no item.
+    left_out: tuple[LeftOut, ...] | None = None
+
+
+class RoundResults(Struct, frozen=True, gc=False):
+    # How many rounds a step with `rounds` or `worktree` ran. The rest of its result is its last's.
+    count: int | None = None
+    # The results of those rounds, or of the runs of an apply's `check`. They count only in `usage`.
+    results: "tuple[Result, ...]" = ()
+
+
 class Result(Struct, frozen=True, gc=False):
     """How one step or item ended. Each has exactly one, even if it never started.
 
@@ -299,7 +369,7 @@ class Result(Struct, frozen=True, gc=False):
     launched_at: float | None = None
     ready_at: float | None = None
     attempts: int = 0
-    name: str | None = None
+    work: Work = Work()
     item: Item | None = None
     # A job's last attempt, or a plan's outputs.
     last_attempt: AttemptOutput | None = None
@@ -312,26 +382,11 @@ class Result(Struct, frozen=True, gc=False):
     tolerated: bool = False
     stop: Stop | None = None
     skip_reason: str | None = None
-    # The group has an output_schema, so its response is JSON.
-    structured: bool = False
-    # The rest of a loop's members, if many were cancelled before they started.
-    unstarted: "UnstartedItems | None" = None
-    # For a step with `rounds` or `worktree`: how many rounds it ran. The rest is its last round's.
-    rounds: int | None = None
-    # The results of those rounds, or of the runs of an apply's `check`. They count only in `usage`.
-    round_results: "tuple[Result, ...]" = ()
-    # For a group with `first`: the keys of its winners, in the order in which they finished.
-    winners: tuple[str, ...] | None = None
+    # The rest apply only to some steps, and are empty for the others.
+    job: JobDetails = JobDetails()
+    group: GroupDetails = GroupDetails()
+    rounds: RoundResults = RoundResults()
     changes: Changes | None = None
-    # The runner of a job's last attempt, where a list or a template leaves that open.
-    runner: str | None = None
-    # For a loop over a diff: the changed files that are in no item.
-    left_out: tuple[LeftOut, ...] | None = None
-    # A job that passed, but only on a retry.
-    is_flaky: bool = False
-    # For its label: `Scope.items`, unless that has only `item`, and `Step.first_line`.
-    items: tuple[Item, ...] = ()
-    first_line: str | None = None
     # In a dry run: what it would give cannot be known without running it.
     is_unknown: bool = False
 
@@ -356,17 +411,18 @@ class Result(Struct, frozen=True, gc=False):
 
     @property
     def is_reused(self) -> bool:
-        origin = self.changes or self.last_attempt
-        return origin is not None and origin.reused_from is not None
+        if self.changes:
+            return self.changes.reused_from is not None
+        return self.last_attempt is not None and self.last_attempt.reuse.origin is not None
 
     @property
     def is_cached(self) -> bool:
-        return self.last_attempt is not None and self.last_attempt.is_cached
+        return self.last_attempt is not None and self.last_attempt.cache.is_hit
 
     @property
     def has_started(self) -> bool:
         """Whether it, or a job within it, has had a slot."""
-        inner = (*self.members, *self.round_results)
+        inner = (*self.members, *self.rounds.results)
         return (self.is_job and self.attempts > 0) or any(one.has_started for one in inner)
 
     @property
@@ -377,13 +433,13 @@ class Result(Struct, frozen=True, gc=False):
     def all_members(self) -> "Iterator[Result]":
         """`members`, and then a result for each of the `unstarted` items."""
         yield from self.members
-        if self.unstarted:
-            yield from self.unstarted.results()
+        if self.group.unstarted:
+            yield from self.group.unstarted.results()
 
     def count_jobs(self) -> Counter[Status]:
         results = list(self.walk())
         counts = Counter([one.status for one in results if one.kind not in GROUP_KINDS])
-        for unstarted in [one.unstarted for one in results if one.unstarted]:
+        for unstarted in [one.group.unstarted for one in results if one.group.unstarted]:
             counts[Status.CANCELLED] += unstarted.jobs
         return counts
 

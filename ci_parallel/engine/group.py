@@ -14,6 +14,7 @@ from ci_parallel.core.merging import output_of, response_of
 from ci_parallel.core.results import (
     AttemptOutput,
     Export,
+    GroupDetails,
     Kind,
     LeftOut,
     Result,
@@ -147,10 +148,12 @@ class CompositeNode(Node):
             members=tuple(members),
             last_attempt=attempt,
             usage=total_usage([one.usage for one in members if one.kind is not Kind.JOIN]),
-            structured=self.step.schema is not None,
-            unstarted=self.unstarted,
-            winners=tuple(race.winners) if race else None,
-            left_out=self.left_out,
+            group=GroupDetails(
+                structured=self.step.schema is not None,
+                unstarted=self.unstarted,
+                winners=tuple(race.winners) if race else None,
+                left_out=self.left_out,
+            ),
         )
         self.severity = self.counter.severity
         acceptable = False

@@ -6,11 +6,9 @@ import asyncio
 from functools import partial
 from typing import Any
 
-from msgspec.structs import asdict
-
 from ci_parallel.core.errors import RUNNER_DOWN, Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import BugFound, Notice, StepRetrying
-from ci_parallel.core.results import UNCACHED, AttemptOutput, Kind, Status, Stop
+from ci_parallel.core.results import UNCACHED, AttemptOutput, JobDetails, Kind, Status, Stop
 from ci_parallel.core.structs import replace
 from ci_parallel.core.units import format_duration
 from ci_parallel.core.usage import Usage, total_usage
@@ -192,7 +190,7 @@ class JobNode(Node):
 
         self._attempt, self._usage = attempt, usage
         if error is None:
-            self._finish(Status.COMPLETED, is_flaky=self._was_retried)
+            self._finish(Status.COMPLETED)
         elif isinstance(error, Stop):
             self._cancel(error)
         else:
@@ -219,12 +217,15 @@ class JobNode(Node):
                 self.state.has_unpriced = True
         if self._health and not isinstance(error, Stop) and not (error and error.is_outage):
             self._health.answered()
-        if not (self.prepared.is_reused or attempt.is_cached):
+        if not (self.prepared.is_reused or attempt.cache.is_hit):
             attempt.duration_ms = round((self.scheduler.now() - self._attempt_began) * 1000)
-        attempt.wants_reuse = bool(self._spec.reuse)
-        if error is None and not attempt.changed_files:
-            attempt.fingerprint = self.prepared.fingerprint
-            attempt.similar_fingerprint = self.prepared.similar_fingerprint
+        attempt.reuse = replace(attempt.reuse, is_wanted=bool(self._spec.reuse))
+        if error is None and not attempt.reuse.changed_files:
+            attempt.reuse = replace(
+                attempt.reuse,
+                fingerprint=self.prepared.fingerprint,
+                similar_fingerprint=self.prepared.similar_fingerprint,
+            )
 
     def _assertion_error(self, attempt: AttemptOutput, usage: Usage | None) -> StepError | None:
         if not self.step.assertions:
@@ -236,7 +237,7 @@ class JobNode(Node):
             # A rejected reply is an answer too. If each resume asked again for only those, a noisy
             # model would in the end pass any assertion.
             if self.kind is not Kind.PROMPT:
-                attempt.fingerprint = None
+                attempt.reuse = replace(attempt.reuse, fingerprint=None)
             is_false = error.failure.code is Code.ASSERTION_FAILED
             return StepError(*error.failure, transient=is_false and self._spec.retries_assertions)
         return None
@@ -247,7 +248,7 @@ class JobNode(Node):
         if error.failure.code is not Code.ASSERTION_FAILED:
             return self.prepared.is_reused and error.free_retry
         may_ask_again = self.kind is not Kind.PROMPT or bool(error.transient and self._spec.retries)
-        return may_ask_again and (self.prepared.is_reused or attempt.is_cached)
+        return may_ask_again and (self.prepared.is_reused or attempt.cache.is_hit)
 
     def _queue_real_attempt(self, failure: Failure) -> None:
         assert self.prepared
@@ -373,19 +374,26 @@ class JobNode(Node):
     def _cancel(self, stop: Stop) -> None:
         self._finish(Status.CANCELLED, error=stop.error, stop=stop)
 
-    def _finish(self, status: Status, **why: Any) -> None:
+    def _finish(
+        self, status: Status, error: Failure | None = None, stop: Stop | None = None
+    ) -> None:
         if self._backoff:
             self._backoff.cancel()
             self.scheduler.jobs.cancel_retry(self)
-        if self._attempt and self._attempt.cache_key and status is not Status.COMPLETED:
-            self._attempt.cache_key = UNCACHED
-        if self._attempt and self._attempt.export:
-            self.exports = (self._attempt.export,)
-        if self._attempt and (conversation := self._attempt.conversation):
+        attempt, is_completed = self._attempt, status is Status.COMPLETED
+        if attempt and attempt.cache.key and not is_completed:
+            attempt.cache = replace(attempt.cache, key=UNCACHED)
+        if attempt and attempt.process.export:
+            self.exports = (attempt.process.export,)
+        if attempt and (conversation := attempt.conversation):
             self.conversations = {conversation.runner: conversation}
-        result = self.make_result(status, last_attempt=self._attempt, usage=self._usage, **why)
+        runner = None
         if self.prepared and (self._spec.fallbacks or self._spec.runner_choice):
-            result = replace(result, runner=self.prepared.runner_name)
-        if self._attempt and self._attempt.original:
-            result = replace(result, **asdict(self._attempt.original))
-        self.conclude(result)
+            runner = self.prepared.runner_name
+        job = JobDetails(runner, is_flaky=is_completed and self._was_retried)
+        result = self.make_result(
+            status, last_attempt=attempt, usage=self._usage, error=error, stop=stop, job=job
+        )
+        self.conclude(
+            attempt.reuse.timing.given_to(result) if attempt and attempt.reuse.timing else result
+        )

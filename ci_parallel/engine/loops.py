@@ -8,8 +8,7 @@ from ci_parallel.core.bounds import MAX_ITEMS, MAX_REORDERED_ITEMS
 from ci_parallel.core.errors import Code, StepError, with_hint
 from ci_parallel.core.events import ItemsCancelled, Notice, StepEnded, StepsPlanned
 from ci_parallel.core.keys import ANY_INDEX, item_key
-from ci_parallel.core.labels import Work
-from ci_parallel.core.results import Item, Kind, Result, Status, Stop, UnstartedItems
+from ci_parallel.core.results import Item, Kind, Result, Status, Stop, UnstartedItems, Work
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, listing, plural
 from ci_parallel.engine.context import Mode

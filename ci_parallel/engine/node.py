@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, Protocol
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import Notice, StepEnded, StepsPlanned, StepStarted
 from ci_parallel.core.keys import is_within, member_key
-from ci_parallel.core.labels import Work
 from ci_parallel.core.merging import response_of
 from ci_parallel.core.results import (
     Conversation,
@@ -25,6 +24,7 @@ from ci_parallel.core.results import (
     Status,
     Stop,
     StopReason,
+    Work,
     accepted,
 )
 from ci_parallel.core.structs import replace
@@ -64,6 +64,7 @@ def unstarted_members(
     now: float,
     emit: Callable[[StepsPlanned | StepEnded], None],
     in_loop: bool,
+    items: tuple[Item, ...] = (),
     **why: Any,
 ) -> tuple[Result, ...]:
     """Each gets its one result too."""
@@ -72,7 +73,7 @@ def unstarted_members(
     emit(planned := planned_list(now, key, step, (), in_loop=in_loop))
     results = []
     for member, inner_key in zip(step.members.steps, planned.keys, strict=True):
-        inner = unstarted_members(member, inner_key, status, now, emit, in_loop, **why)
+        inner = unstarted_members(member, inner_key, status, now, emit, in_loop, items, **why)
         result = Result(
             key=inner_key,
             step_id=member.id,
@@ -80,7 +81,7 @@ def unstarted_members(
             status=status,
             completed_at=now,
             members=inner,
-            first_line=member.first_line,
+            work=Work(None, items, member.first_line),
             **why,
         )
         emit(StepEnded(now, result, key if step.kind is Kind.PARALLEL else None, None, in_loop))
@@ -278,19 +279,22 @@ class Node:
                     self.key,
                     self.step.id,
                     self.kind,
-                    self._name,
+                    self._describe_work(),
                     self.item,
                     self.in_loop,
                     self.step.has_rounds,
                     body.display if isinstance(body, JobSpec) else None,
-                    self.scope.items,
-                    self.step.first_line,
                     self.request,
                 )
                 self.context.emit(event)
 
-    def make_result(self, status: Status, **fields: Any) -> Result:
+    def _describe_work(self) -> Work:
         items = self.scope.items
+        return Work(
+            self._name, () if self.item and len(items) == 1 else items, self.step.first_line
+        )
+
+    def make_result(self, status: Status, **fields: Any) -> Result:
         return Result(
             key=self.key,
             step_id=self.step.id,
@@ -300,10 +304,8 @@ class Node:
             launched_at=self.launched_at,
             ready_at=self.ready_at,
             attempts=self.attempts,
-            name=self._name,
+            work=self._describe_work(),
             item=self.item,
-            items=() if self.item and len(items) == 1 else items,
-            first_line=self.step.first_line,
             **fields,
         )
 

@@ -55,7 +55,7 @@ def _values_of(result: Result) -> Iterator[Json]:
     """Each value in which a template may look for what the step would have given."""
     yield value_of(result, as_stored)
     yield output_of(result, as_stored)
-    yield (result.last_attempt and result.last_attempt.outputs) or {}
+    yield (result.last_attempt and result.last_attempt.process.outputs) or {}
 
 
 # A plan as a step: a list with inputs, settings and outputs of its own.

@@ -23,7 +23,7 @@ def replay(node: Node, ends: Mapping[str, StepEnded]) -> None:
         # Whether its group tolerates it is decided again, over the failures of all the shards.
         result = replace(result, tolerated=node.tolerates_itself and result.tolerated)
     attempts = [one.last_attempt for one in result.walk() if one.last_attempt]
-    node.exports = tuple(attempt.export for attempt in attempts if attempt.export)
+    node.exports = tuple(attempt.process.export for attempt in attempts if attempt.process.export)
     node.end(result, ended.request)
 
 
@@ -34,12 +34,10 @@ def _announce_start(result: Result, ends: Mapping[str, StepEnded], context: Engi
             key=result.key,
             step_id=result.step_id,
             kind=result.kind,
-            name=result.name,
+            work=result.work,
             item=result.item,
             in_loop=ends[result.key].in_loop,
-            has_rounds=result.rounds is not None,
-            items=result.items,
-            first_line=result.first_line,
+            has_rounds=result.rounds.count is not None,
         )
         context.emit(event)
 
@@ -57,8 +55,8 @@ def _announce_members(
             _announce_members(member, ends, context)
             context.emit(replace(ends[member.key], result=member))
 
-    if rounds := result.round_results:
+    if rounds := result.rounds.results:
         announce(Kind.STEPS, rounds, sum(one.is_job for one in rounds) - result.is_job)
     # A step with rounds has the members of its last one, which are announced with that.
-    if (members := result.own_members) and not (rounds and result.rounds):
+    if (members := result.own_members) and not (rounds and result.rounds.count):
         announce(result.kind, members, sum(one.is_job for one in members))

@@ -11,7 +11,7 @@ from ci_parallel.core.errors import Code, Failure, StepError, TemplateError, spl
 from ci_parallel.core.events import StepsPlanned
 from ci_parallel.core.files import Files
 from ci_parallel.core.keys import round_key
-from ci_parallel.core.results import Kind, Result, Status, Stop
+from ci_parallel.core.results import Kind, Result, RoundResults, Status, Stop
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import Text
 from ci_parallel.core.usage import total_usage
@@ -189,7 +189,9 @@ class RoundView(View):
             # By id and not by key, so that the text stays the same if an item moves in its list.
             yield self._redact(f"{result.step_id}: {message}")
             attempt = result.last_attempt if result.is_job else None
-            if attempt and (streams := [one for one in (attempt.response, attempt.stderr) if one]):
+            if attempt and (
+                streams := [one for one in (attempt.response, attempt.process.stderr) if one]
+            ):
                 yield "Its output ended with:\n" + self._tail_of(streams)
 
     def _tail_of(self, streams: list[Text]) -> str:
@@ -252,7 +254,9 @@ class RoundsGroup(DrivenGroup):
             node = await self.run_round(step, scope)
             assert node.result
             self.exports, self.severity = node.exports, node.severity
-            self.latest = result = replace(node.result, rounds=index + 1, tolerated=False)
+            self.latest = result = replace(
+                node.result, rounds=RoundResults(index + 1), tolerated=False
+            )
             if result.status is Status.CANCELLED:
                 return
             self.latest = result = await self.judge(result, own, scope.names)
@@ -325,7 +329,7 @@ class RoundsGroup(DrivenGroup):
         result = replace(
             result,
             key=self.key,
-            name=result.name or self._name,
+            work=replace(result.work, name=result.work.name or self._name),
             launched_at=self.launched_at,
             ready_at=self.ready_at,
             completed_at=self.scheduler.now(),
@@ -340,8 +344,7 @@ class RoundsGroup(DrivenGroup):
         rounds = self.round_results
         return replace(
             result,
-            rounds=len(rounds),
-            round_results=rounds,
+            rounds=RoundResults(len(rounds), rounds),
             usage=total_usage([one.usage for one in rounds]),
         )
 

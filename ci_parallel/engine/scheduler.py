@@ -89,7 +89,7 @@ def outcome_of(
         reused_count=sum([one.is_reused and one.is_job for one in results]),
         has_own_error=root.has_own_error,
         cached_count=sum([one.is_cached for one in results]),
-        flaky=tuple([one.key for one in results if one.is_flaky]),
+        flaky=tuple([one.key for one in results if one.job.is_flaky]),
     )
 
 

@@ -40,7 +40,7 @@ class WorkflowLog(Console):
 
     def show_end(self, result: Result, text: str) -> None:
         attempt = result.last_attempt if result.is_job else None
-        if not attempt or not (attempt.log_file if result.kind is Kind.RUN else attempt.response):
+        if not attempt or not (attempt.log.file if result.kind is Kind.RUN else attempt.response):
             self.say(status_word(result), text)
             return
         self.writer.line(command("group", f"{status_word(result):<9} {self.clean(text)}"))
@@ -104,9 +104,9 @@ class WorkflowLog(Console):
     def _show_log(self, result: Result, *, only_commands: bool) -> None:
         """The errors of an attempt that was retried are shown, but are no annotations."""
         attempt = result.last_attempt
-        if attempt and attempt.log_file and attempt.log_start:
+        if attempt and attempt.log.file and attempt.log.start:
             chunks = chunks_of_log(
-                self._directory / attempt.log_file, self.secrets, 0, attempt.log_start
+                self._directory / attempt.log.file, self.secrets, 0, attempt.log.start
             )
             self.writer.write(
                 as_job_output(chunks, OTHER_JOB_COMMANDS, only_commands=only_commands)
@@ -118,12 +118,12 @@ class WorkflowLog(Console):
         self, result: Result, obeyed: Container[str], *, only_commands: bool
     ) -> None:
         attempt = result.last_attempt
-        if not (attempt and attempt.log_file):
+        if not (attempt and attempt.log.file):
             return
         if "error" in obeyed:
-            texts = (attempt.response, attempt.stderr)
+            texts = (attempt.response, attempt.process.stderr)
             self._errors_by_jobs += sum(one.count("::error") for one in texts if type(one) is str)
-        chunks = chunks_of_log(self._directory / attempt.log_file, self.secrets, attempt.log_start)
+        chunks = chunks_of_log(self._directory / attempt.log.file, self.secrets, attempt.log.start)
         self.writer.write(as_job_output(chunks, obeyed, only_commands=only_commands))
 
     @property
@@ -138,5 +138,5 @@ def _may_hold_commands(result: Result) -> bool:
     attempt = result.last_attempt
     if result.kind is not Kind.RUN or attempt is None:
         return False
-    texts = (attempt.response or "", attempt.stderr or "")
-    return bool(attempt.log_start) or any(type(one) is not str or "::" in one for one in texts)
+    texts = (attempt.response or "", attempt.process.stderr or "")
+    return bool(attempt.log.start) or any(type(one) is not str or "::" in one for one in texts)

@@ -183,7 +183,7 @@ def _findings(outcome: Outcome, encoder: RecordEncoder) -> Iterator[str]:
     """The findings of each `findings` step, and all that was not looked at."""
     left_out: dict[LeftOut, None] = {}
     for result in (result for step in outcome.steps for result in step.walk()):
-        left_out |= dict.fromkeys(result.left_out or ())
+        left_out |= dict.fromkeys(result.group.left_out or ())
         if result.last_attempt and result.last_attempt.not_reviewed is not None:
             left_out |= dict.fromkeys(result.last_attempt.not_reviewed)
             findings = findings_of(result)
@@ -211,8 +211,8 @@ def _rows(
 def _changes(outcome: Outcome, encoder: RecordEncoder) -> str:
     """A row for each worktree step: its rounds, its files, and what became of its patch."""
     results = [result for step in outcome.steps for result in step.walk()]
-    patches = {one.name: one for one in results if one.kind is Kind.PATCH}
-    edits = [one for one in results if one.changes and one.rounds]
+    patches = {one.work.name: one for one in results if one.kind is Kind.PATCH}
+    edits = [one for one in results if one.changes and one.rounds.count]
 
     rows = []
     for edit in edits:
@@ -223,7 +223,7 @@ def _changes(outcome: Outcome, encoder: RecordEncoder) -> str:
             fate = "not applied" if last is edit else f"{_ICONS[last.status]} applied"
         files = listing(list(edit.changes.files if edit.changes else ()))
         name = _cell(label_of(edit, encoder.secrets.excerpt), encoder)
-        rows.append((name, str(edit.rounds), files and _cell(files, encoder), fate))
+        rows.append((name, str(edit.rounds.count), files and _cell(files, encoder), fate))
     return _rows(("Worktree", "Rounds", "Files", "Patch"), rows)
 
 

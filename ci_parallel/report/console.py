@@ -181,10 +181,10 @@ class Console:
 
     def show_end(self, result: Result, text: str) -> None:
         self.say(wording.status_word(result), text)
-        if result.kind is Kind.RUN and result.last_attempt and result.last_attempt.log_file:
+        if result.kind is Kind.RUN and result.last_attempt and result.last_attempt.log.file:
             self.writer.write(
                 chunks_of_log(
-                    self.encoder.logs.directory / result.last_attempt.log_file, self.secrets
+                    self.encoder.logs.directory / result.last_attempt.log.file, self.secrets
                 )
             )
 
@@ -209,8 +209,8 @@ class Console:
         result = wording.with_output(result)
         for line in wording.last_lines(result, self.encoder):
             self.writer.line(f"          | {self.clean(line)}")
-        if result.last_attempt and result.last_attempt.log_file:
-            self.say("log", str(self.encoder.logs.directory / result.last_attempt.log_file))
+        if result.last_attempt and result.last_attempt.log.file:
+            self.say("log", str(self.encoder.logs.directory / result.last_attempt.log.file))
 
     def beat(self) -> None:
         now = self.started_at + self._clock.time() - self._clock_at_start
@@ -275,7 +275,7 @@ class Console:
         has_failed = result.status is Status.FAILED
         is_shown = self._shows_output(result)
         # The end of each of its rounds has been counted and shown.
-        if result.is_job and not result.round_results:
+        if result.is_job and not result.rounds.results:
             self.running.pop(result.key, None)
             self.jobs_ended += 1
             self.jobs_failed += has_failed
@@ -290,10 +290,10 @@ class Console:
             if self._items_left < 0:
                 self._failures_left -= has_failed
                 if not has_failed or self._failures_left < 0:
-                    (self.show_rounds_end if result.round_results else self.pass_over)(result)
+                    (self.show_rounds_end if result.rounds.results else self.pass_over)(result)
                     return
         text = self.label(result) + wording.describe_end(result)
-        if result.round_results:
+        if result.rounds.results:
             self.say(wording.status_word(result), text)
             self.show_rounds_end(result)
         elif result.kind is Kind.FINDINGS:

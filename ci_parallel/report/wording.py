@@ -43,8 +43,8 @@ def jobs_of(outcome: Outcome) -> Iterator[Result]:
 
     def within(results: Iterable[Result]) -> Iterator[Result]:
         for result in results:
-            if result.round_results:
-                yield from within(result.round_results)
+            if result.rounds.results:
+                yield from within(result.rounds.results)
             elif result.is_job:
                 yield result
             else:
@@ -105,12 +105,12 @@ def describe_end(result: Result) -> str:
     if result.is_cached and not result.error:
         return f", from the cache{changes}"
     text = f" in {format_duration(seconds_of(result))}"
-    if result.rounds and result.rounds > 1:
-        text += f" after {result.rounds} rounds"
+    if result.rounds.count and result.rounds.count > 1:
+        text += f" after {result.rounds.count} rounds"
     elif result.attempts > 1:
         text += f" on attempt {result.attempts}"
-    if result.runner:
-        text += f" by '{result.runner}'"
+    if result.job.runner:
+        text += f" by '{result.job.runner}'"
     if result.kind is Kind.FINDINGS and not result.error:
         text += f": {count_findings(findings_of(result))}"
         if missed := result.last_attempt and result.last_attempt.not_reviewed:
@@ -118,8 +118,8 @@ def describe_end(result: Result) -> str:
     if result.error:
         first_line = result.error.message.partition("\n")[0].removesuffix(":")
         text += f": {first_line}"
-    if result.last_attempt and result.last_attempt.cache_miss:
-        text += f"; cache miss: {result.last_attempt.cache_miss}"
+    if result.last_attempt and result.last_attempt.cache.miss:
+        text += f"; cache miss: {result.last_attempt.cache.miss}"
     return text + changes
 
 
@@ -139,14 +139,14 @@ def describe_changes(result: Result) -> str:
 def with_output(result: Result) -> Result:
     """The result whose output explains this one's failure: for an `apply`, its last `check`."""
     is_check = result.kind is Kind.APPLY and result.error and result.error.code is Code.CHECK_FAILED
-    return result.round_results[-1] if is_check and result.round_results else result
+    return result.rounds.results[-1] if is_check and result.rounds.results else result
 
 
 def last_lines(result: Result, encoder: RecordEncoder, count: int = 20) -> list[str]:
     """The end of what a job printed or answered, redacted and printable."""
     attempt, data = result.last_attempt, b""
-    if attempt and attempt.log_file:
-        data = _tail_of(encoder.logs.directory / attempt.log_file)
+    if attempt and attempt.log.file:
+        data = _tail_of(encoder.logs.directory / attempt.log.file)
     elif attempt and attempt.response:
         data = to_bytes(encoder.read(attempt.response))[-_TAIL_BYTES - encoder.secrets.longest :]
     data = encoder.secrets.redact_part(data, max(0, len(data) - _TAIL_BYTES), len(data))

@@ -57,8 +57,8 @@ class SecretWatch:
 
     def _read(self, result: Result) -> None:
         attempt = result.last_attempt
-        if attempt and attempt.outputs:
-            self._secrets.add_from(attempt.outputs)
+        if attempt and attempt.process.outputs:
+            self._secrets.add_from(attempt.process.outputs)
         # A secret that a model was given is known by now, so any other token is its own invention.
         try:
             if attempt and attempt.response and result.kind is Kind.PROMPT:

@@ -8,7 +8,7 @@ from urllib.parse import quote, urlencode, urljoin
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.merging import MASK
-from ci_parallel.core.results import AttemptOutput, Kind, NamedRequest, Result, Status
+from ci_parallel.core.results import AttemptOutput, HttpOutput, Kind, NamedRequest, Result, Status
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RATE_SETTINGS, RunnerType, Shape, mapping
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_bytes
@@ -118,10 +118,12 @@ class _PreparedRequest(PreparedJob):
     async def _fetch(self, request: HttpRequest, attempt: AttemptOutput) -> HttpResponse:
         services, self._latest = self._runner.services, request
         response = await services.http.transport.fetch(request)
-        attempt.status_code = response.status
-        attempt.headers = _interned("\n".join(map(":".join, response.headers.items())))
-        attempt.logs_headers = bool(self._job.spec.reuse) or services.is_shard
-        if attempt.logs_headers:
+        attempt.http = HttpOutput(
+            status_code=response.status,
+            headers=_interned("\n".join(map(":".join, response.headers.items()))),
+            logs_headers=bool(self._job.spec.reuse) or services.is_shard,
+        )
+        if attempt.http.logs_headers:
             _add_credentials(response.headers, services.secrets)
         body = response.as_utf8()
         services.secrets.add_shapes(body)
@@ -233,9 +235,7 @@ class _PreparedRemoteJob(_PreparedRequest):
 
     def _remember_reply(self, attempt: AttemptOutput) -> None:
         """Makes the reply available to templates as `reply`, and the first one as `submitted`."""
-        copy = AttemptOutput(
-            attempt.response, status_code=attempt.status_code, headers=attempt.headers
-        )
+        copy = AttemptOutput(attempt.response, http=attempt.http)
         result = Result(
             self._job.key, self._job.step.id, Kind.HTTP, Status.COMPLETED, 0, last_attempt=copy
         )

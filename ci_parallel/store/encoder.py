@@ -130,9 +130,9 @@ class RecordEncoder:
                 return None
             for chunk in chunks_of(text):
                 digest.update(chunk)
-            if result.kind is not Kind.RUN and result.last_attempt.fingerprint:
+            if result.kind is not Kind.RUN and result.last_attempt.reuse.fingerprint:
                 self._long_answers[result.key] = text
-            if not result.last_attempt.log_file:
+            if not result.last_attempt.log.file:
                 self.logs.write(result.key, chunks_of(text), self.secrets)
         except StepError:  # no log will match this, so the job will not be reused
             return "lost"

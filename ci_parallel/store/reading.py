@@ -145,11 +145,13 @@ def assemble(
         result = replace(
             end.event.result,
             members=tuple(members),
-            round_results=tuple(map(results.__getitem__, round_keys)),
-            items=tuple(filter(None, items)),
+            rounds=replace(
+                end.event.result.rounds, results=tuple(map(results.__getitem__, round_keys))
+            ),
+            work=replace(end.event.result.work, items=tuple(filter(None, items))),
         )
-        if result.rounds and result.round_results and result.last_attempt:
+        if result.rounds.count and result.rounds.results and result.last_attempt:
             # Only the round has the log that holds a long response.
-            result = replace(result, last_attempt=result.round_results[-1].last_attempt)
+            result = replace(result, last_attempt=result.rounds.results[-1].last_attempt)
         results[key] = result
     return {key: replace(ends[key].event, result=result) for key, result in results.items()}

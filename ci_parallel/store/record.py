@@ -14,17 +14,26 @@ from ci_parallel.core.merging import is_note_on_output, reported_output
 from ci_parallel.core.results import (
     GROUP_KINDS,
     AttemptOutput,
+    CacheUse,
     Changes,
     Conversation,
     Export,
+    GroupDetails,
+    HttpOutput,
     Item,
+    JobDetails,
     Kind,
     LeftOut,
+    LogPart,
     NamedRequest,
+    ProcessOutput,
     Result,
+    Reuse,
+    RoundResults,
     Status,
     Stop,
     StopReason,
+    Work,
     shown,
 )
 from ci_parallel.core.structs import replace
@@ -192,8 +201,8 @@ def to_record(result: Result, read: ReadText) -> ResultRecord:
         record["index"], record["item"] = item.position, item.value
         if item.key is not None:
             record["item_key"] = item.key
-    if result.name is not None:
-        record["name"] = result.name
+    if result.work.name is not None:
+        record["name"] = result.work.name
     if result.status is Status.FAILED:
         record["tolerated"] = result.tolerated
     elif result.stop:
@@ -204,16 +213,16 @@ def to_record(result: Result, read: ReadText) -> ResultRecord:
         record["duration_ms"] = duration
     if result.last_attempt or result.is_job:
         _add_attempt(record, result.last_attempt or _NO_ATTEMPT, read)
-    if result.rounds is not None:
-        record["rounds"] = result.rounds
-    if result.winners is not None:
-        record["winners"] = list(result.winners)
-    if result.is_flaky:
+    if result.rounds.count is not None:
+        record["rounds"] = result.rounds.count
+    if result.group.winners is not None:
+        record["winners"] = list(result.group.winners)
+    if result.job.is_flaky:
         record["flaky"] = True
-    if result.runner is not None:
-        record["runner"] = result.runner
-    if result.left_out is not None:
-        record["left_out"] = _left_out_records(result.left_out)
+    if result.job.runner is not None:
+        record["runner"] = result.job.runner
+    if result.group.left_out is not None:
+        record["left_out"] = _left_out_records(result.group.left_out)
     if changes := result.changes:
         record["changes"] = {"files": list(changes.files), "patch_file": changes.patch_file}
         if changes.reused_from:
@@ -232,21 +241,21 @@ def _add_attempt(record: ResultRecord, attempt: AttemptOutput, read: ReadText) -
     record["response"] = _text(record, attempt.response, read)
     record["output"] = reported_output(attempt)
     if record["kind"] is Kind.RUN:
-        record["exit_code"] = attempt.exit_code
-        record["stderr"] = _text(record, attempt.stderr, read)
-        record["outputs"] = dict(attempt.outputs or {})
+        record["exit_code"] = attempt.process.exit_code
+        record["stderr"] = _text(record, attempt.process.stderr, read)
+        record["outputs"] = dict(attempt.process.outputs or {})
     elif record["kind"] is Kind.HTTP:
-        record["status_code"] = attempt.status_code
+        record["status_code"] = attempt.http.status_code
     if attempt.not_reviewed is not None:
         record["not_reviewed"] = _left_out_records(attempt.not_reviewed)
-    if attempt.log_file:
-        record["log_file"] = attempt.log_file
-    if attempt.reused_from:
+    if attempt.log.file:
+        record["log_file"] = attempt.log.file
+    if attempt.reuse.origin:
         record["reused"] = True
-    if attempt.is_cached:
+    if attempt.cache.is_hit:
         record["cached"] = True
-    if attempt.cache_miss:
-        record["cache_miss"] = attempt.cache_miss
+    if attempt.cache.miss:
+        record["cache_miss"] = attempt.cache.miss
 
 
 def _text(record: ResultRecord, text: Text | None, read: ReadText) -> str | None:
@@ -263,45 +272,49 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
     record = cast(EndRecord, {**head, **to_record(result, read)})
     record["ready_at"] = format_moment(result.ready_at)
     record["concurrent_group"] = event.concurrent_group
-    if result.first_line and not result.item:
-        record["first_line"] = result.first_line
+    if result.work.first_line and not result.item:
+        record["first_line"] = result.work.first_line
     if altered := _altered_fields(event):
         record["altered"] = altered
     if result.changes:
         _add_changes(record, result.changes)
     if not result.is_job:
-        record["own_fault"], record["structured"] = result.has_own_error, result.structured
+        record["own_fault"], record["structured"] = result.has_own_error, result.group.structured
         # When a member ended, it was not yet sure whether its failure would be tolerated.
         record["tolerated_members"] = [member.key for member in result.members if member.tolerated]
         # Any other group's members are those of its `steps_planned` line.
-        if result.kind in (Kind.JOIN, Kind.APPLY) or result.rounds or is_in_round(result.key):
+        if result.kind in (Kind.JOIN, Kind.APPLY) or result.rounds.count or is_in_round(result.key):
             record["members"] = [member.key for member in result.members]
         return record
     record["request"] = event.request and shown(event.request)
     if attempt is None:
         return record
     # The answer of a job's last round is stored with that round.
-    is_own = result.rounds is None
-    if is_own and attempt.fingerprint and not (attempt.altered or is_long(attempt.stderr)):
-        record["fingerprint"] = attempt.fingerprint
-        if attempt.similar_fingerprint:
-            record["similar_fingerprint"] = attempt.similar_fingerprint
-    if attempt.wants_reuse:
+    is_own = result.rounds.count is None
+    if (
+        is_own
+        and attempt.reuse.fingerprint
+        and not (attempt.altered or is_long(attempt.process.stderr))
+    ):
+        record["fingerprint"] = attempt.reuse.fingerprint
+        if attempt.reuse.similar_fingerprint:
+            record["similar_fingerprint"] = attempt.reuse.similar_fingerprint
+    if attempt.reuse.is_wanted:
         record["reuse"] = True
     if result.kind is Kind.RUN:
-        record["line_break"] = attempt.line_break
-    if attempt.cache_key:
-        record["cache_key"] = attempt.cache_key
-    if attempt.export:
-        env, path, summary = attempt.export
+        record["line_break"] = attempt.process.line_break
+    if attempt.cache.key:
+        record["cache_key"] = attempt.cache.key
+    if attempt.process.export:
+        env, path, summary = attempt.process.export
         record["exports"] = {"env": dict(env), "path": list(path), "summary": summary}
-    if attempt.logs_headers:
-        lines = (attempt.headers or "").split("\n")
+    if attempt.http.logs_headers:
+        lines = (attempt.http.headers or "").split("\n")
         record["kept_headers"] = "\n".join(
             line for line in lines if not line.lower().startswith("set-cookie")
         )
-    if is_own and attempt.reused_from:
-        record["reused_from"] = attempt.reused_from
+    if is_own and attempt.reuse.origin:
+        record["reused_from"] = attempt.reuse.origin
     return record
 
 
@@ -309,7 +322,7 @@ def _altered_fields(event: StepEnded) -> list[str]:
     """Lists the fields that are already incomplete. `RecordEncoder` adds what it masks or clips."""
     attempt, item = event.result.last_attempt, event.result.item
     fields = list(attempt.altered) if attempt else []
-    if attempt and is_long(attempt.stderr):
+    if attempt and is_long(attempt.process.stderr):
         fields.append("stderr")
     if item and item.is_altered:
         fields.append("item")
@@ -341,7 +354,7 @@ def from_end_record(
     has_attempted = record["attempts"] and record["kind"] not in GROUP_KINDS
     attempt = attempt_from(record, response) if has_attempted or response is not None else None
     if attempt:
-        attempt.log_file = log_name(record["key"]) if "log_file" in record else None
+        attempt.log = LogPart(log_name(record["key"]) if "log_file" in record else None)
         attempt.conversation = _conversation_from(record)
     altered = record.get("altered", ())
     is_cancelled = status is Status.CANCELLED
@@ -354,7 +367,7 @@ def from_end_record(
         launched_at=parse_moment(record["launched_at"]),
         ready_at=parse_moment(record["ready_at"]),
         attempts=record["attempts"],
-        name=record.get("name"),
+        work=Work(record.get("name"), first_line=record.get("first_line")),
         item=Item(record["index"], record["item"], record.get("item_key"), "item" in altered)
         if "index" in record
         else None,
@@ -365,14 +378,14 @@ def from_end_record(
         tolerated=record.get("tolerated", False),
         stop=Stop(StopReason(record["reason"]), record["cancelled_by"]) if is_cancelled else None,
         skip_reason=record.get("reason") if status is Status.SKIPPED else None,
-        structured=record.get("structured", False),
-        rounds=record.get("rounds"),
-        winners=tuple(record["winners"]) if "winners" in record else None,
+        job=JobDetails(record.get("runner"), record.get("flaky", False)),
+        group=GroupDetails(
+            structured=record.get("structured", False),
+            winners=tuple(record["winners"]) if "winners" in record else None,
+            left_out=_left_out_from(record.get("left_out")),
+        ),
+        rounds=RoundResults(record.get("rounds")),
         changes=_changes_from(record, patch),
-        runner=record.get("runner"),
-        first_line=record.get("first_line"),
-        is_flaky=record.get("flaky", False),
-        left_out=_left_out_from(record.get("left_out")),
     )
     return StepEnded(
         at=parse_moment(record["at"]) or 0.0,
@@ -392,25 +405,26 @@ def attempt_from(record: EndRecord, response: Text | None) -> AttemptOutput:
         output = response  # the record may have only the ends of the strings in it
     return AttemptOutput(
         response=response,
-        line_break=record.get("line_break", ""),
         given_output=output,
         duration_ms=record.get("duration_ms"),
         usage=_usage_from(record),
-        exit_code=record.get("exit_code"),
-        stderr=record.get("stderr"),
-        outputs=record.get("outputs"),
-        export=Export(exports["env"], tuple(exports["path"]), exports["summary"])
-        if exports
-        else None,
-        status_code=record.get("status_code"),
-        headers=record.get("kept_headers"),
-        logs_headers="kept_headers" in record,
+        process=ProcessOutput(
+            exit_code=record.get("exit_code"),
+            stderr=record.get("stderr"),
+            line_break=record.get("line_break", ""),
+            outputs=record.get("outputs"),
+            export=Export(exports["env"], tuple(exports["path"]), exports["summary"])
+            if exports
+            else None,
+        ),
+        http=HttpOutput(
+            record.get("status_code"), record.get("kept_headers"), "kept_headers" in record
+        ),
         not_reviewed=_left_out_from(record.get("not_reviewed")),
-        fingerprint=record.get("fingerprint"),
-        reused_from=record.get("reused_from"),
-        cache_key=record.get("cache_key"),
-        is_cached=record.get("cached", False),
-        cache_miss=record.get("cache_miss"),
+        reuse=Reuse(record.get("fingerprint"), origin=record.get("reused_from")),
+        cache=CacheUse(
+            record.get("cache_key"), record.get("cached", False), record.get("cache_miss")
+        ),
         altered=_altered_in(record, response),
     )
 

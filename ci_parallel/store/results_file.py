@@ -122,8 +122,8 @@ def _pieces_of_members(
 def _pieces_of_group(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:
     record = cast(GroupRecord, to_record(result, encoder.read))
     record.pop("output", None)
-    if result.unstarted and result.unstarted.is_stored_as_range:
-        record["unstarted"] = range_record(result.unstarted)
+    if result.group.unstarted and result.group.unstarted.is_stored_as_range:
+        record["unstarted"] = range_record(result.group.unstarted)
     result = _as_stored(result)
     yield encoder.encode({**record, **_response(result, encoder)}, GroupRecord)[:-1] + b',"output":'
     yield from pieces_of_output(result, encoder)
@@ -131,7 +131,9 @@ def _pieces_of_group(result: Result, encoder: RecordEncoder) -> Iterator[bytes]:
     # The failures within a tolerated group are tolerated too.
     members = tuple(map(as_tolerated, result.members)) if result.tolerated else result.members
     yield b',"results":' if is_loop else b',"steps":'
-    yield from _pieces_of_members(members, encoder, by_id=not is_loop, unstarted=result.unstarted)
+    yield from _pieces_of_members(
+        members, encoder, by_id=not is_loop, unstarted=result.group.unstarted
+    )
     yield b"}"
 
 
@@ -141,8 +143,8 @@ def _as_stored(result: Result) -> Result:
         last = result.last_step
         members = (_as_stored(step) if step is last else step for step in result.members)
         return replace(result, members=tuple(members))
-    is_range = result.unstarted and result.unstarted.is_stored_as_range
-    return replace(result, unstarted=None) if is_range else result
+    is_range = result.group.unstarted and result.group.unstarted.is_stored_as_range
+    return replace(result, group=replace(result.group, unstarted=None)) if is_range else result
 
 
 def pieces_of_output(
@@ -152,7 +154,7 @@ def pieces_of_output(
     if is_fan_out(result):
         by_id = result.kind not in LIST_KINDS
         yield from pieces_of_values(
-            result.members, encoder, by_id=by_id, unstarted=result.unstarted, is_data=is_data
+            result.members, encoder, by_id=by_id, unstarted=result.group.unstarted, is_data=is_data
         )
     else:
         yield encoder.encode_data(output_of(result, encoder.read))
@@ -203,7 +205,7 @@ def _last_step_of(result: Result) -> Result:
 
 def _response(result: Result, encoder: RecordEncoder) -> _Response:
     result = _last_step_of(result)
-    if is_fan_out(result) and not result.structured:
+    if is_fan_out(result) and not result.group.structured:
         return _clipped(result.key, labelled_responses(result, encoder.read), encoder)
     text = response_of(result, encoder.read)
     if text is None:

@@ -105,7 +105,7 @@ class TurnLog:
 
     def _end_record(self, event: StepEnded) -> EndRecord:
         record = to_end_record(event, self._encoder.read)
-        is_own_answer = event.result.is_job and not event.result.round_results
+        is_own_answer = event.result.is_job and not event.result.rounds.results
         if is_own_answer and (digest := self._encoder.keep_whole(event.result)):
             record["response_sha256"] = digest
         return record

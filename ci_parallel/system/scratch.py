@@ -14,6 +14,7 @@ from typing import BinaryIO
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.results import AttemptOutput
+from ci_parallel.core.structs import replace
 from ci_parallel.core.text import Text, to_bytes
 from ci_parallel.system.files import write_all
 
@@ -73,8 +74,8 @@ class Scratch:
 
     def keep_attempt(self, attempt: AttemptOutput) -> None:
         """Applies `keep` to all that can be large in the reply of a job that has ended."""
-        if attempt.stderr:
-            attempt.stderr = self.keep(attempt.stderr)
+        if attempt.process.stderr:
+            attempt.process = replace(attempt.process, stderr=self.keep(attempt.process.stderr))
         if attempt.response:
             attempt.response = self.keep(attempt.response)
             if isinstance(attempt.given_output, tuple) and not isinstance(attempt.response, str):

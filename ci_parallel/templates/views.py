@@ -68,11 +68,11 @@ class ResultView(View):
         fields = fields_of(result.kind, in_loop=bool(result.item))
         # These fields exist only on a step that uses the matching feature.
         optional = {
-            "rounds": result.rounds is not None,
+            "rounds": result.rounds.count is not None,
             "changes": result.changes is not None,
-            "completed": result.winners is not None,
-            "runner": result.runner is not None,
-            "left_out": result.left_out is not None,
+            "completed": result.group.winners is not None,
+            "runner": result.job.runner is not None,
+            "left_out": result.group.left_out is not None,
         }
         return fields.union(name for name, is_present in optional.items() if is_present)
 
@@ -133,10 +133,10 @@ class ResultView(View):
         return [self._view_of(inner) for inner in members if inner.status is status]
 
     def _completed(self) -> list["ResultView"]:
-        if self._result.winners is None:
+        if self._result.group.winners is None:
             return self._members_with(Status.COMPLETED)
         members = {inner.key: inner for inner in self._result.members}
-        return [self._view_of(members[key]) for key in self._result.winners]
+        return [self._view_of(members[key]) for key in self._result.group.winners]
 
     def _file(self) -> str:
         self._response()  # raises if there is none
@@ -269,27 +269,31 @@ _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "usage": lambda view: view._result.usage and view._result.usage.figures,
     "lines": lambda view: _lines(view._field("response")),
     "file": lambda view: view._file(),
-    "exit_code": lambda view: view._attempt.exit_code,
-    "stderr": lambda view: _readable(whole(view._attempt.stderr or ""), view._result, "stderr"),
-    "outputs": lambda view: _readable(dict(view._attempt.outputs or {}), view._result, "outputs"),
-    "status_code": lambda view: view._attempt.status_code,
+    "exit_code": lambda view: view._attempt.process.exit_code,
+    "stderr": lambda view: _readable(
+        whole(view._attempt.process.stderr or ""), view._result, "stderr"
+    ),
+    "outputs": lambda view: _readable(
+        dict(view._attempt.process.outputs or {}), view._result, "outputs"
+    ),
+    "status_code": lambda view: view._attempt.http.status_code,
     "headers": lambda view: _readable(
-        _parse_headers(view._attempt.headers or ""), view._result, "kept_headers"
+        _parse_headers(view._attempt.http.headers or ""), view._result, "kept_headers"
     ),
     "results": lambda view: [view._view_of(inner) for inner in view._result.all_members()],
     "completed": lambda view: view._completed(),
     "started": lambda view: [
         view._view_of(inner) for inner in view._result.members if inner.has_started
     ],
-    "flaky": lambda view: view._result.is_flaky,
+    "flaky": lambda view: view._result.job.is_flaky,
     "cached": lambda view: view._result.is_cached,
     "failed": lambda view: view._members_with(Status.FAILED),
     "steps": lambda view: view._steps(),
     "duration_ms": lambda view: view._result.duration_ms,
-    "runner": lambda view: view._result.runner,
-    "left_out": lambda view: list(map(_as_dict, view._result.left_out or ())),
+    "runner": lambda view: view._result.job.runner,
+    "left_out": lambda view: list(map(_as_dict, view._result.group.left_out or ())),
     "not_reviewed": lambda view: list(map(_as_dict, view._attempt.not_reviewed or ())),
-    "rounds": lambda view: view._result.rounds,
+    "rounds": lambda view: view._result.rounds.count,
     "changes": lambda view: view._result.changes and _ChangesView(view._result.changes),
 }
 # A template can read these by name, but they are left out when a whole result becomes JSON.

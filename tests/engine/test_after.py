@@ -160,7 +160,7 @@ def test_a_race_keeps_its_order():
     run = simulate(
         "[{id: a, for_each: [x, y], first: 1, max_parallel: 1, run: 1}]", given=timed(x=1, y=9)
     )
-    assert run["a"].winners == ("a[0]",)
+    assert run["a"].group.winners == ("a[0]",)
 
 
 def test_too_many_items_use_no_timings_and_a_notice_says_so():

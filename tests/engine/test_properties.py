@@ -184,7 +184,7 @@ def every_result(results):
     """Those of earlier rounds too. A step with rounds shares its members with the last one."""
     for result in results:
         yield result
-        inner = result.round_results or result.own_members
+        inner = result.rounds.results or result.own_members
         yield from every_result(inner)
 
 
@@ -209,15 +209,15 @@ def test_rounds_races_and_assertions_keep_the_promises(plan, signals, timeout):
             continue
         assert all(one.expression.source != "false" for one in step.assertions)
         if step.first:
-            assert [run[key].status for key in result.winners] == ["completed"] * step.first
+            assert [run[key].status for key in result.group.winners] == ["completed"] * step.first
         elif step.tolerance == Tolerance() and result.kind in ("for_each", "parallel"):
             assert all(one.status != "cancelled" for one in result.members)
         if step.rounds:
-            assert result.rounds == len(result.round_results) <= step.rounds.most
-            assert not step.rounds.until or result.rounds == 2
+            assert result.rounds.count == len(result.rounds.results) <= step.rounds.most
+            assert not step.rounds.until or result.rounds.count == 2
     paid = sum(
         one.usage.tokens
         for one in every_result(run.outcome.steps)
-        if one.is_job and one.usage and not one.round_results
+        if one.is_job and one.usage and not one.rounds.results
     )
     assert run.outcome.usage.tokens == paid

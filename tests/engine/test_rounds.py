@@ -9,7 +9,7 @@ FAILS_TWICE = '\'1 {{ "ok" if round.index == 2 else "fail" }}\''
 def test_a_step_runs_again_until_a_round_completes():
     run = simulate(f"[{{id: a, rounds: 5, run: {FAILS_TWICE}}}]")
     assert run.starts == {"a@0": 0, "a@1": 1, "a@2": 2}
-    assert (run.status, run["a"].rounds, run.response("a")) == ("completed", 3, "a@2")
+    assert (run.status, run["a"].rounds.count, run.response("a")) == ("completed", 3, "a@2")
 
 
 def test_earlier_rounds_count_only_in_usage():
@@ -23,7 +23,7 @@ def test_earlier_rounds_count_only_in_usage():
 
 def test_after_the_last_round_it_fails_with_that_rounds_error():
     run = simulate(f"[{{id: a, rounds: 2, run: {FAILS_TWICE}}}]")
-    assert (run.failures, run["a"].rounds) == ([("a", "EXIT_CODE", False)], 2)
+    assert (run.failures, run["a"].rounds.count) == ([("a", "EXIT_CODE", False)], 2)
 
 
 @pytest.mark.parametrize(("most", "failures"), [(3, []), (2, [("a", "UNTIL_NOT_MET", False)])])
@@ -35,7 +35,7 @@ def test_until_must_hold_too(most, failures):
           run: '1 say {{"score": {{{{ round.index }}}} }}'
         """
     )
-    assert (run.failures, run["a"].rounds) == (failures, most)
+    assert (run.failures, run["a"].rounds.count) == (failures, most)
 
 
 def test_an_until_that_gives_no_boolean_ends_it_at_once():
@@ -47,7 +47,7 @@ def test_on_a_loop_each_item_has_its_own_rounds():
     run = simulate(
         '[{id: a, for_each: [0, 2, 1], rounds: 3, run: \'1 {{ "ok" if round.index == item else "fail" }}\'}]'
     )
-    assert [member.rounds for member in run["a"].members] == [1, 3, 2]
+    assert [member.rounds.count for member in run["a"].members] == [1, 3, 2]
 
 
 def test_a_round_sees_the_previous_one():
@@ -58,7 +58,7 @@ def test_a_round_sees_the_previous_one():
           run: 1 say {{ (round.previous.response | default('')) ~ 'x' }}
         """
     )
-    assert (run.status, run["a"].rounds) == ("completed", 3)
+    assert (run.status, run["a"].rounds.count) == ("completed", 3)
 
 
 def test_feedback_says_why_the_previous_round_failed():
@@ -119,7 +119,7 @@ def test_the_last_rounds_failure_stops_the_siblings_at_once():
 
 def test_a_signal_starts_no_further_round():
     run = simulate("[{id: a, rounds: 9, run: 2 fail}]", signals=[3])
-    assert (run["a"].status, run["a"].rounds, run.seconds) == ("cancelled", 2, 3)
+    assert (run["a"].status, run["a"].rounds.count, run.seconds) == ("cancelled", 2, 3)
 
 
 def test_the_timeout_and_the_retries_are_for_each_round():

@@ -14,13 +14,20 @@ from ci_parallel.core.results import (
     GROUP_KINDS,
     AttemptOutput,
     Export,
+    GroupDetails,
+    HttpOutput,
     Item,
+    JobDetails,
     Kind,
     LeftOut,
+    LogPart,
+    ProcessOutput,
     Result,
+    Reuse,
     Status,
     Stop,
     StopReason,
+    Work,
 )
 from ci_parallel.core.usage import Usage
 from ci_parallel.store.encoder import RecordEncoder
@@ -49,19 +56,17 @@ LINE = Draft202012Validator(TURN_LOG_SCHEMA)
 
 
 def attempts(kind, usage):
+    process = st.builds(
+        lambda **fields: ProcessOutput(**fields),
+        line_break=st.sampled_from(["", "\n", "\r\n"]),
+        exit_code=COUNTS,
+        stderr=st.none() | TEXT,
+        outputs=PAIRS,
+        export=st.none() | st.builds(Export, PAIRS, st.tuples(TEXT), TEXT),
+    )
     of_kind = {
-        Kind.RUN: {
-            "line_break": st.sampled_from(["", "\n", "\r\n"]),
-            "exit_code": COUNTS,
-            "stderr": st.none() | TEXT,
-            "outputs": PAIRS,
-            "export": st.none() | st.builds(Export, PAIRS, st.tuples(TEXT), TEXT),
-        },
-        Kind.HTTP: {
-            "status_code": COUNTS,
-            "headers": st.just("a:1\nb:2"),
-            "logs_headers": st.just(True),
-        },
+        Kind.RUN: {"process": process},
+        Kind.HTTP: {"http": COUNTS.map(lambda code: HttpOutput(code, "a:1\nb:2", True))},
     }
     return st.builds(
         lambda **fields: AttemptOutput(usage=usage, **fields),
@@ -69,9 +74,12 @@ def attempts(kind, usage):
         given_output=st.tuples(DATA),
         duration_ms=st.integers(0, 999),
         not_reviewed=LEFT_OUT,
-        log_file=st.sampled_from([None, "logs/a.log"]),
-        fingerprint=st.sampled_from([None, "f" * 32]),
-        reused_from=st.sampled_from([None, "run:3"]),
+        log=st.sampled_from([None, "logs/a.log"]).map(LogPart),
+        reuse=st.builds(
+            lambda **fields: Reuse(**fields),
+            fingerprint=st.sampled_from([None, "f" * 32]),
+            origin=st.sampled_from([None, "run:3"]),
+        ),
         **of_kind.get(kind, {}),
     )
 
@@ -89,16 +97,18 @@ def ends(draw):
         },
         Status.SKIPPED: {"skip_reason": st.text(min_size=1, max_size=8)},
     }
-    of_group = {"has_own_error": st.booleans(), "structured": st.booleans()}
+    of_group = {"has_own_error": st.booleans()}
+    structured = st.just(False) if is_job else st.booleans()
     fields = {
         "completed_at": MOMENTS,
         "launched_at": st.none() | MOMENTS,
         "ready_at": st.none() | MOMENTS,
         "attempts": st.integers(1, 9),
-        "name": st.none() | TEXT,
-        "runner": st.none() | TEXT,
-        "left_out": LEFT_OUT,
-        "is_flaky": st.booleans(),
+        "work": (st.none() | TEXT).map(Work),
+        "job": st.builds(JobDetails, st.none() | TEXT, st.booleans()),
+        "group": st.builds(
+            lambda **fields: GroupDetails(**fields), structured=structured, left_out=LEFT_OUT
+        ),
         "item": st.builds(Item, st.integers(0, 9), DATA),
         **of_status.get(status, {}),
         **({"last_attempt": attempts(kind, usage)} if is_job else of_group),

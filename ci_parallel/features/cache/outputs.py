@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from ci_parallel.core.globs import PathPatterns, parents_of
-from ci_parallel.core.results import AttemptOutput
+from ci_parallel.core.results import AttemptOutput, CacheUse, LogPart, ProcessOutput
 from ci_parallel.core.text import Text, chunks_of, to_bytes
 from ci_parallel.core.values import listing
 from ci_parallel.features.cache.declared import Declared
@@ -61,8 +61,8 @@ class Transfer:
                 for number, file in enumerate(on_disk)
             ]
             root = self._tree.root if _hands_on_path(attempt, self._tree.root) else None
-            duration, outputs = attempt.duration_ms or 0, attempt.outputs or {}
-            description = Description(parts, files, duration, outputs, attempt.export, root)
+            duration, outputs = attempt.duration_ms or 0, attempt.process.outputs or {}
+            description = Description(parts, files, duration, outputs, attempt.process.export, root)
             entry.describe(description)
         return description
 
@@ -84,14 +84,16 @@ class Transfer:
             log_file = logs.write(self._declared.job.key, chunks, self._services.secrets)
         return AttemptOutput(
             response=response,
-            line_break=line_break,
-            stderr=stderr,
-            log_file=log_file,
-            exit_code=0,
             duration_ms=description.duration_ms,
-            outputs=description.outputs,
-            export=description.export,
-            cache_key=description.key_for_later_jobs,
+            log=LogPart(log_file),
+            process=ProcessOutput(
+                exit_code=0,
+                stderr=stderr,
+                line_break=line_break,
+                outputs=description.outputs,
+                export=description.export,
+            ),
+            cache=CacheUse(description.key_for_later_jobs),
         )
 
     def _check_storable(self, file: TreeEntry) -> None:
@@ -109,9 +111,9 @@ class Transfer:
 
     def _log(self, attempt: AttemptOutput) -> Iterator[bytes]:
         """Yields the part of the job's log that the last attempt wrote."""
-        if attempt.log_file:
-            with (self._services.logs.directory / attempt.log_file).open("rb") as log:
-                log.seek(attempt.log_start)
+        if attempt.log.file:
+            with (self._services.logs.directory / attempt.log.file).open("rb") as log:
+                log.seek(attempt.log.start)
                 yield from self._tree.chunks(log)
 
     def _member(self, entry: Entry, name: str) -> Iterator[bytes]:
@@ -126,7 +128,7 @@ class Transfer:
 
 
 def _stdout(attempt: AttemptOutput) -> Iterator[bytes]:
-    return chain(chunks_of(attempt.response or ""), [attempt.line_break.encode()])
+    return chain(chunks_of(attempt.response or ""), [attempt.process.line_break.encode()])
 
 
 def _stderr(attempt: AttemptOutput) -> Iterator[bytes]:

@@ -13,7 +13,8 @@ from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Event, Notice, StepEnded
-from ci_parallel.core.results import UNCACHED, AttemptOutput, Status
+from ci_parallel.core.results import UNCACHED, AttemptOutput, CacheUse, Status
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import listing
 from ci_parallel.features.cache.declared import Claims, Declared
 from ci_parallel.features.cache.files import (
@@ -185,7 +186,7 @@ class _CachedJob(PreparedJob):
             self._miss = f"it waits for {listing(uncached, most=3)}, which is not cached"
 
     async def run(self, attempt: AttemptOutput) -> None:
-        attempt.cache_key = UNCACHED
+        attempt.cache = CacheUse(UNCACHED)
         self._cache.discard(self._key)
         try:
             async with self._cache.holding_outputs(self._declared, self):
@@ -199,12 +200,12 @@ class _CachedJob(PreparedJob):
 
     def _replay(self, hit: AttemptOutput, attempt: AttemptOutput) -> None:
         attempt.take_from(hit)
-        attempt.is_cached = True
+        attempt.cache = replace(attempt.cache, is_hit=True)
         attempt.check(self._declared.job.step.schema)
         self._miss = "its stored result fails an assertion"
 
     async def _run_and_store(self, attempt: AttemptOutput) -> None:
-        attempt.cache_miss = self._miss
+        attempt.cache = CacheUse(UNCACHED, miss=self._miss)
         last_change_ns = max(self._inputs.last_change_ns, self._existing.last_change_ns)
         if abs(time.time() - last_change_ns / 1e9) < _FILE_CLOCK_SECONDS:
             await asyncio.sleep(_FILE_CLOCK_SECONDS)
@@ -318,7 +319,7 @@ class _CachedJob(PreparedJob):
             if partial_build := self._why_partial(tree, found):
                 # Later jobs can still be cached, since this key has the outputs as they are.
                 files = [as_output(file, partial(cache.digests.of, tree, file)) for file in found]
-                attempt.cache_key = key_for_later_jobs(self._parts, files)
+                attempt.cache = replace(attempt.cache, key=key_for_later_jobs(self._parts, files))
                 raise NotStorableError(partial_build)
             if _size_of(found) > cache.directory.most_bytes:
                 raise NotStorableError("its outputs are larger than the whole cache may be")
@@ -328,7 +329,7 @@ class _CachedJob(PreparedJob):
             description = transfer.save(draft.path, self._parts, found, attempt)
         except OSError as error:
             raise NotStorableError(cache.write_error(error)) from None
-        attempt.cache_key = description.key_for_later_jobs
+        attempt.cache = replace(attempt.cache, key=description.key_for_later_jobs)
 
     def _why_partial(self, tree: Tree, found: Sequence[TreeEntry]) -> str | None:
         if build_info := self._existing.updated_build_info(tree, self._declared.outputs):

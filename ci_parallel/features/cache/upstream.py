@@ -70,7 +70,7 @@ def _passed_on_by_step(node: Node) -> Upstream | None:
     """One value for all the jobs with `cache` within it. None if it has none."""
     assert node.result
     attempts = (result.last_attempt for result in node.result.walk() if result.last_attempt)
-    keys = [Upstream(attempt.cache_key) for attempt in attempts if attempt.cache_key]
+    keys = [Upstream(attempt.cache.key) for attempt in attempts if attempt.cache.key]
     return _combined([*keys, *_skipped_within(node)])
 
 
@@ -83,7 +83,7 @@ def _includes_upstream(node: Node) -> bool:
     if not node.attempts or any(step.worktree for step in node.step.walk()):
         return False
     attempts = (result.last_attempt for result in node.result.walk() if result.last_attempt)
-    return any(attempt.cache_key and not attempt.reused_from for attempt in attempts)
+    return any(attempt.cache.key and not attempt.reuse.origin for attempt in attempts)
 
 
 def _passed_on_by_item(node: Node, waited_for: Iterable[Upstream]) -> Upstream | None:
@@ -93,7 +93,7 @@ def _passed_on_by_item(node: Node, waited_for: Iterable[Upstream]) -> Upstream |
     """
     assert node.result
     jobs = (result for result in node.result.walk() if result.is_job)
-    keys = [Upstream(job.last_attempt.cache_key or UNCACHED) for job in jobs if job.last_attempt]
+    keys = [Upstream(job.last_attempt.cache.key or UNCACHED) for job in jobs if job.last_attempt]
     return _combined([*(keys or waited_for), *_skipped_within(node)])
 
 
@@ -130,7 +130,7 @@ def _skipped(step: Step, result: Result | None, names: _Names) -> Iterator[Upstr
     enough to tell the inputs, as with the items of a loop that was skipped, no key can be trusted.
     """
     body = step.body
-    has_key = result and result.is_job and result.last_attempt and result.last_attempt.cache_key
+    has_key = result and result.is_job and result.last_attempt and result.last_attempt.cache.key
     if has_key or not any(isinstance(job.body, JobSpec) and job.body.cache for job in step.walk()):
         return
     names = _with_values(names, "env", step.env)
@@ -142,7 +142,7 @@ def _skipped(step: Step, result: Result | None, names: _Names) -> Iterator[Upstr
                 loop = {"index": member.item.position}
                 item_names = {**names, body.variable: member.item.value, "loop": loop}
                 yield from _skipped(body.each, member, item_names)
-        if not result or not result.attempts or result.unstarted:
+        if not result or not result.attempts or result.group.unstarted:
             unknown = {name: names[name] for name in names.keys() - {body.variable, "loop"}}
             yield from _skipped(body.each, None, unknown)
     elif step.members:

@@ -72,9 +72,9 @@ class EstimateListener:
             return
         result = event.result
         self._found.reused += (
-            result.kind is Kind.PROMPT and result.is_reused and not result.round_results
+            result.kind is Kind.PROMPT and result.is_reused and not result.rounds.results
         )
-        if result.is_unknown and result.skip_reason is not None and not result.round_results:
+        if result.is_unknown and result.skip_reason is not None and not result.rounds.results:
             if result.skip_reason:
                 self._found.notices[Notice(result.skip_reason)] = None
             was_counted = event.request is not None or result.attempts > 0

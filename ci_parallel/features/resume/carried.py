@@ -20,6 +20,7 @@ from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.keys import groups_around, item_keys_in, round_key
 from ci_parallel.core.results import AttemptOutput, Kind, Timing
+from ci_parallel.core.structs import replace
 from ci_parallel.core.text import Text, chunks_of, whole
 from ci_parallel.core.units import format_moment, parse_moment
 from ci_parallel.core.values import dumps
@@ -185,7 +186,7 @@ class Reusable:
     def _load(self, line: Text, timing: Timing) -> AttemptOutput:
         record = msgspec.json.decode(whole(line), type=CarriedRecord)
         attempt = attempt_from(record, self._response_of(record))
-        attempt.original = timing
+        attempt.reuse = replace(attempt.reuse, timing=timing)
         return attempt
 
     def _load_step(self, line: Text, key: str) -> StoredStep:

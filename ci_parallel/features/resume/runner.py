@@ -125,9 +125,9 @@ class ReusingRunner:
         is_reusable = self._may_edit.pop(result.key, None)
         if (is_reusable is not None and not result.is_reused) or result.kind is Kind.APPLY:
             self._checkout.job_ended(is_reusable=bool(is_reusable))
-        if result.is_reused and result.error and not result.round_results:
+        if result.is_reused and result.error and not result.rounds.results:
             self._rejected_again += result.error.code is Code.ASSERTION_FAILED
-        if result.last_attempt and result.last_attempt.changed_files:
+        if result.last_attempt and result.last_attempt.reuse.changed_files:
             self._repeated.pop(result.key, None)
 
     def notices(self, directory: str) -> Iterator[Notice]:

@@ -80,7 +80,7 @@ class Review:
         """`paths` are the files that the result is about. `label` stands in if there are none."""
         if result.item:
             paths, label = self._paths_in(result.item.value) or paths, result.key
-        self._left_out += result.left_out or ()
+        self._left_out += result.group.left_out or ()
         names = paths or [label]
         # A list's output is only that of its last step.
         is_list = result.kind is Kind.STEPS
@@ -114,7 +114,9 @@ class Review:
             else:
                 self._add(self._finding(entry, paths), result.key)
         # That is how a linter says that it has findings.
-        is_lint = bool(entries) and result.last_attempt and result.last_attempt.exit_code == 1
+        is_lint = (
+            bool(entries) and result.last_attempt and result.last_attempt.process.exit_code == 1
+        )
         if problem or (result.error and not is_lint):
             self._fail(result, names, problem)
         else:

@@ -110,13 +110,13 @@ class MergeDivision(Division):
         ends = self._shards.ends
         if not loop.sharded or key not in self._shards.loops:
             return None
-        left_out = ends[key].result.left_out if key in ends else None
+        left_out = ends[key].result.group.left_out if key in ends else None
         return RecordedLoop(self._shards.loops[key], left_out, ends)
 
     def spent_elsewhere(self, key: str) -> Iterator[Usage]:
         repeated = (result for results in self._shards.repeated for result in results.values())
         for result in (*(ended.result for ended in self._shards.ends.values()), *repeated):
-            is_call = result.kind is Kind.PROMPT and not result.round_results
+            is_call = result.kind is Kind.PROMPT and not result.rounds.results
             is_inside = not key or is_within(result.key, key)
             if is_call and is_inside and result.usage and not result.is_reused:
                 yield result.usage

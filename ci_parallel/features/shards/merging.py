@@ -19,7 +19,9 @@ from ci_parallel.core.results import (
     Status,
     Stop,
     StopReason,
+    Work,
 )
+from ci_parallel.core.structs import replace
 from ci_parallel.core.units import parse_moment
 from ci_parallel.core.values import Json, listing, to_text
 from ci_parallel.features.shards.division import ShardResults
@@ -145,8 +147,13 @@ class Shards:
                     self.logs[f"{PATCHES}/{path.name}"] = path
                 if (shard.directory / log_name(key)).is_file() and result.is_job:
                     self.logs[log_name(key)] = shard.directory / log_name(key)
-            if (attempt := result.last_attempt) and attempt.export and "exports" in attempt.altered:
-                attempt.export = self._without_masks(attempt.export, key)
+            if (
+                (attempt := result.last_attempt)
+                and attempt.process.export
+                and "exports" in attempt.altered
+            ):
+                export = self._without_masks(attempt.process.export, key)
+                attempt.process = replace(attempt.process, export=export)
         return results
 
     def _without_masks(self, export: Export, key: str) -> Export:
@@ -170,7 +177,7 @@ class Shards:
                 kind=sibling.result.kind if sibling else Kind.RUN,
                 status=Status.CANCELLED,
                 completed_at=sibling.at if sibling else parse_moment(owner.start["at"]) or 0.0,
-                name=owner.about(loop, key),
+                work=Work(owner.about(loop, key)),
                 item=Item(position, None),
                 error=Failure(Code.CANCELLED, f"shard {owner.number} never finished it"),
                 stop=Stop(StopReason.SIGNAL, f"shard {owner.number}"),

@@ -9,7 +9,16 @@ from ci_parallel.core.errors import Code, Failure, StepError, TemplateError, spl
 from ci_parallel.core.events import Notice, StepEnded, StepsPlanned
 from ci_parallel.core.files import FILES
 from ci_parallel.core.keys import item_key
-from ci_parallel.core.results import AttemptOutput, Changes, Item, Kind, Result, Status
+from ci_parallel.core.results import (
+    AttemptOutput,
+    Changes,
+    Item,
+    Kind,
+    Result,
+    RoundResults,
+    Status,
+    Work,
+)
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, describe, listing, plural
 from ci_parallel.engine.context import Mode
@@ -101,12 +110,12 @@ def _sources_in(source: PatchSource, variables: _Variables) -> Iterator[PatchSou
             yield source
         return
     for member in _members_of(source, variables):
-        if not result.winners or member.result.key in result.winners:
+        if not result.group.winners or member.result.key in result.group.winners:
             yield from _sources_in(member, variables)
 
 
 def _has_worktree(result: Result) -> bool:
-    return result.changes is not None and result.rounds is not None
+    return result.changes is not None and result.rounds.count is not None
 
 
 def _walk(source: PatchSource, variables: _Variables) -> Iterator[PatchSource]:
@@ -120,7 +129,9 @@ def _members_of(source: PatchSource, variables: _Variables) -> Iterator[PatchSou
     for member in group.members:
         if group.kind is Kind.FOR_EACH and member.item:
             position, item = member.item.position, member.item.value
-            total = len(group.members) + len(group.unstarted.positions if group.unstarted else ())
+            total = len(group.members) + len(
+                group.group.unstarted.positions if group.group.unstarted else ()
+            )
             names = {name: item for loop, name in variables if loop == group.step_id}
             names["loop"] = {"index": position, "total": total}
             yield PatchSource(member, {**source.names, **names}, item)
@@ -346,7 +357,7 @@ class ApplyGroup(DrivenGroup):
 
     def make_result(self, status: Status, **fields: object) -> Result:
         return super().make_result(
-            status, changes=self._changes, round_results=self.round_results, **fields
+            status, changes=self._changes, rounds=RoundResults(results=self.round_results), **fields
         )
 
     def verified(self, result: Result) -> Result:
@@ -366,7 +377,7 @@ class ApplyGroup(DrivenGroup):
             completed_at=now,
             launched_at=self.launched_at,
             ready_at=self.launched_at,
-            name=source.result.key,
+            work=Work(source.result.key),
             item=Item(at, source.item),
             changes=replace(patch, fingerprint=None, reused_from=None, after=()),
         )

@@ -129,7 +129,8 @@ class WorktreeGroup(RoundsGroup):
         ended = stored.ends[self.key]
         assert ended.result.changes
         changes = self._on_earlier_patches(ended.result.changes)
-        result = replace(ended.result, item=self.item, name=self._name, changes=changes)
+        work = replace(ended.result.work, name=self._name)
+        result = replace(ended.result, item=self.item, work=work, changes=changes)
         replay(self, {**stored.ends, self.key: replace(ended, result=result)})
 
     def _on_earlier_patches(self, changes: Changes) -> Changes:

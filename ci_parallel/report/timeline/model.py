@@ -9,8 +9,8 @@ from typing import NotRequired, TypedDict, TypeVar
 
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.keys import groups_around, item_keys_in, round_key, rounds_in, step_of_round
-from ci_parallel.core.labels import Excerpt, Work, about, label
-from ci_parallel.core.results import GROUP_KINDS, Item, Kind
+from ci_parallel.core.labels import Excerpt, about, label
+from ci_parallel.core.results import GROUP_KINDS, Item, Kind, Work
 from ci_parallel.core.units import parse_moment
 from ci_parallel.core.values import Json
 from ci_parallel.report.timeline.steps import UNFINISHED, AttemptSpan, Row, RowCollector

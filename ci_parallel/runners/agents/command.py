@@ -55,15 +55,17 @@ class CommandRunner(LocalAgent):
         try:
             code = await execution.run(command, printed)
         finally:
-            attempt.log_file, attempt.log_start = printed.log_file, printed.log_start
+            attempt.log = printed.log
         stdout = whole(printed.response or "")
-        report = self._format.read(FinishedRun(stdout, printed.stderr or "", code, command.env))
+        report = self._format.read(
+            FinishedRun(stdout, printed.process.stderr or "", code, command.env)
+        )
         attempt.usage = self._own_usage(report, forked)
 
         if report.error is not None:
             raise self.failure(report)
         if code:
-            raise exit_error(code, printed.stderr, self.services.secrets)
+            raise exit_error(code, printed.process.stderr, self.services.secrets)
         if report.text is None:
             message = f"the output is not a finished reply in the format '{self._format_name}'"
             raise StepError(Code.BAD_REPLY, f"{message}; does `command` have {self._format.flag}?")

@@ -17,7 +17,7 @@ from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError, with_hint
 from ci_parallel.core.events import Notice
-from ci_parallel.core.results import AttemptOutput, Kind
+from ci_parallel.core.results import AttemptOutput, Kind, Reuse
 from ci_parallel.core.shapes import ARGUMENTS, FLAG, PRICE, TEXT, VARIABLE, RunnerType
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
@@ -111,8 +111,8 @@ class LocalAgent(PromptRunner):
         before = prepared.files_before = prepared.files_before or await in_thread(times)
         answer = await self.work(prepared, where, attempt)
         has_edits = (await in_thread(times)).differs_from(before, self.services.is_own_file)
-        attempt.changed_files = has_edits and prepared.job.spec.reuse is not False
-        if attempt.changed_files and prepared.job.spec.reuse:
+        attempt.reuse = Reuse(changed_files=has_edits and prepared.job.spec.reuse is not False)
+        if attempt.reuse.changed_files and prepared.job.spec.reuse:
             self.warn_once(
                 f"files changed while '{self.config.name}' was at work, so such replies will "
                 "not be reused: that would not make the edits again"
@@ -195,13 +195,13 @@ class AgentRunner(LocalAgent):
             report = reader.finish(code)
             usage = reader.own_usage(report, earlier)
             attempt.usage = priced(usage, self.config.settings.get("price"))
-            attempt.log_file, attempt.log_start = printed.log_file, printed.log_start
+            attempt.log = printed.log
             self._warn_of_denials(prepared.job.key, reader.denied)
         reader.check()
         if report.error is not None:
             raise self._failure_with_hint(report, prepared.job.scope)
         if code:
-            raise exit_error(code, printed.stderr, self.services.secrets)
+            raise exit_error(code, printed.process.stderr, self.services.secrets)
         if failure := self.ending_failure(report) or self._blocked_error(reader):
             attempt.response = self.services.scratch.text_of(to_utf8(report.text or ""))
             raise failure

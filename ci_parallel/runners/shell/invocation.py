@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError, TemplateError, with_hint
 from ci_parallel.core.results import AttemptOutput, Export
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json
 from ci_parallel.plan.jobs import Job
 from ci_parallel.plan.specs import RunSpec
@@ -113,18 +114,19 @@ def finish_command(
 
     Raises StepError if it failed. Every such error is transient, so that `retries` applies.
     """
-    attempt.exit_code = code if code >= 0 else 128 - code
+    attempt.process = replace(attempt.process, exit_code=code if code >= 0 else 128 - code)
     try:
-        attempt.outputs, attempt.export = read_command_files()
-        if attempt.export:
-            secrets.add_exported(attempt.export.env)
+        outputs, export = read_command_files()
+        attempt.process = replace(attempt.process, outputs=outputs, export=export)
+        if attempt.process.export:
+            secrets.add_exported(attempt.process.export.env)
         attempt.check(None if code else job.step.schema)
     except StepError as error:
         error.transient = True
         if not code:
             raise
     if code:
-        printed = attempt.response if attempt.ends_on_stdout else attempt.stderr
+        printed = attempt.response if attempt.process.ends_on_stdout else attempt.process.stderr
         raise _with_pipefail_hint(exit_error(code, printed, secrets), invocation, code)
 
 

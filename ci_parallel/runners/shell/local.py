@@ -81,13 +81,12 @@ class _PreparedCommand(PreparedJob):
 
     def restore(self, attempt: AttemptOutput) -> None:
         """The earlier run's log may be gone, so one is made from what the job printed."""
-        chunks = [chunks_of(attempt.response or ""), [attempt.line_break.encode()]]
-        if attempt.stderr:
-            chunks += [chunks_of(attempt.stderr), [b"\n"]]
-        if attempt.response or attempt.stderr:
-            attempt.log_file = self._services.logs.write(
-                self._job.key, chain(*chunks), self._services.secrets
-            )
+        chunks = [chunks_of(attempt.response or ""), [attempt.process.line_break.encode()]]
+        if attempt.process.stderr:
+            chunks += [chunks_of(attempt.process.stderr), [b"\n"]]
+        if attempt.response or attempt.process.stderr:
+            name = self._services.logs.write(self._job.key, chain(*chunks), self._services.secrets)
+            attempt.log = replace(attempt.log, file=name)
 
     def _command(self, files: CommandFiles | None) -> Command:
         invocation, scope = self._invocation, self._job.scope

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.events import LinesPrinted
-from ci_parallel.core.results import AttemptOutput, Display
+from ci_parallel.core.results import AttemptOutput, Display, LogPart
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import Text, as_left_by_terminal
 from ci_parallel.core.values import Json
@@ -103,11 +103,15 @@ def start_capture(
 
 def collect(capture: Capture, log: LogFile, attempt: AttemptOutput) -> None:
     """Puts the captured output into `attempt`. Raises StepError if it could not be kept."""
-    attempt.response, attempt.stderr = capture.texts()
-    attempt.line_break, attempt.log_start = capture.line_break, capture.log_start
-    attempt.ends_on_stdout = capture.ends_on_stdout
-    if log.exists or attempt.response or attempt.stderr:
-        attempt.log_file = log.name
+    attempt.response, stderr = capture.texts()
+    attempt.process = replace(
+        attempt.process,
+        stderr=stderr,
+        line_break=capture.line_break,
+        ends_on_stdout=capture.ends_on_stdout,
+    )
+    has_log = log.exists or attempt.response or stderr
+    attempt.log = LogPart(log.name if has_log else None, capture.log_start)
 
 
 def exit_error(code: int, printed: Text | None, secrets: Secrets) -> StepError:
