@@ -22,7 +22,7 @@ from ci_parallel.features.cache.files import (
     is_right,
     restore,
 )
-from ci_parallel.features.cache.storage import Description, Entry, KeyParts, write_entry
+from ci_parallel.features.cache.storage import Description, EntryReader, KeyParts, write_entry
 from ci_parallel.runners.services import Services
 from ci_parallel.system.logs import Logs
 from ci_parallel.system.scratch import Spool
@@ -66,7 +66,9 @@ class Transfer:
             entry.describe(description)
         return description
 
-    def load(self, entry: Entry, on_disk: Sequence[TreeEntry], digests: Digests) -> AttemptOutput:
+    def load(
+        self, entry: EntryReader, on_disk: Sequence[TreeEntry], digests: Digests
+    ) -> AttemptOutput:
         """Replaces the outputs on disk by the entry's. Call it within `read_entry`."""
         description, tree = entry.description, self._tree
         response, line_break = self._text(entry, "stdout")
@@ -116,11 +118,11 @@ class Transfer:
                 log.seek(attempt.log.start)
                 yield from self._tree.chunks(log)
 
-    def _member(self, entry: Entry, name: str) -> Iterator[bytes]:
+    def _member(self, entry: EntryReader, name: str) -> Iterator[bytes]:
         with entry.open(name) as member:
             yield from self._tree.chunks(member)
 
-    def _text(self, entry: Entry, name: str) -> tuple[Text, str]:
+    def _text(self, entry: EntryReader, name: str) -> tuple[Text, str]:
         spool = Spool(self._services.scratch)
         for chunk in self._member(entry, name):
             spool.write(chunk)
@@ -133,13 +135,13 @@ def _stdout(attempt: AttemptOutput) -> Iterator[bytes]:
 
 def _stderr(attempt: AttemptOutput) -> Iterator[bytes]:
     """Yields stderr and an extra line break, since `Spool` removes one when it is loaded."""
-    return chain(chunks_of(attempt.stderr or ""), [b"\r\n"])
+    return chain(chunks_of(attempt.process.stderr or ""), [b"\r\n"])
 
 
 def _handed_on(attempt: AttemptOutput) -> list[str]:
     """Returns what the job wrote to `$GITHUB_OUTPUT` and its siblings."""
-    env, path, summary = attempt.export or ({}, (), "")
-    pairs = (*(attempt.outputs or {}).items(), *env.items())
+    env, path, summary = attempt.process.export or ({}, (), "")
+    pairs = (*(attempt.process.outputs or {}).items(), *env.items())
     return [*(f"{name}={value}" for name, value in pairs), *path, summary]
 
 

@@ -37,7 +37,7 @@ from ci_parallel.features.cache.outputs import ExistingOutputs, NotStorableError
 from ci_parallel.features.cache.storage import (
     CacheDirectory,
     DamagedError,
-    Entry,
+    EntryReader,
     KeyParts,
     Notes,
     digest_of,
@@ -265,7 +265,7 @@ class _CachedJob(PreparedJob):
             self._miss = f"its entry cannot be restored: {reason(error)}"
         return None
 
-    def _why_unusable(self, tree: Tree, entry: Entry) -> str | None:
+    def _why_unusable(self, tree: Tree, entry: EntryReader) -> str | None:
         description = entry.description
         if description.parts != self._parts:
             raise DamagedError

@@ -133,7 +133,7 @@ def write_entry(path: Path) -> Iterator[EntryWriter]:
         yield EntryWriter(archive)
 
 
-class Entry:
+class EntryReader:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
             raise ValueError("it is compressed")
@@ -146,11 +146,11 @@ class Entry:
 
 
 @contextmanager
-def read_entry(path: Path) -> Iterator[Entry]:
+def read_entry(path: Path) -> Iterator[EntryReader]:
     """Raises OSError or DamagedError, also for what is read within the block."""
     try:
         with zipfile.ZipFile(path) as archive:
-            yield Entry(archive)
+            yield EntryReader(archive)
     except _DAMAGE as error:
         raise DamagedError from error
 
