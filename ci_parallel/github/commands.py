@@ -9,6 +9,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from ci_parallel.core.values import Json
+from ci_parallel.system.lines import LineSplitter
 
 # The runner's string search passes over invisible characters, so they may stand anywhere in these.
 _UNSEEN = r"[^\x20-\x7e\r\n]*"
@@ -101,14 +102,9 @@ def as_job_output(
     chunks: Iterable[bytes], obeyed: Container[str], *, only_commands: bool = False
 ) -> Iterator[bytes]:
     """A `run` job's log. Nothing that it prints is obeyed, but for the commands in `obeyed`."""
-    held = b""
-    for chunk in chunks:
-        lines, newline, held = (held + chunk).rpartition(b"\n")
-        if len(held) > _LONGEST_LINE:
-            lines, held = lines + newline + held, b""
-        elif not newline:
-            continue
-        text = _MASK_LINE.sub("", lines.decode(errors="replace") + "\n")
+    splitter = LineSplitter(longest=_LONGEST_LINE)
+    for lines in filter(None, map(splitter.feed_joined, chunks)):
+        text = _MASK_LINE.sub("", lines.decode(errors="replace"))
         if only_commands or ":" in text or "#" in text:
             text = "".join(_filtered(line, obeyed, only_commands) for line in text.split("\n")[:-1])
         yield text.encode()

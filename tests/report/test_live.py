@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from ci_parallel.core.events import RunStarted, StepStarted
-from ci_parallel.core.results import Display
+from ci_parallel.core.results import Display, Work
 from ci_parallel.report.console import Console, LiveLines
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.store.encoder import RecordEncoder
@@ -135,7 +135,7 @@ def test_a_heartbeat_shows_the_last_line_even_if_it_is_unfinished(project, displ
         console(
             RunStarted(100, "1", "plan", {"max_parallel": setting, "failure_mode": setting}, {})
         )
-        console(StepStarted(100, "slow", "slow", "run", None, None, False, display=display))
+        console(StepStarted(100, "slow", "slow", "run", Work(), None, False, display=display))
         await asyncio.sleep(31)
 
     on_virtual_time(main())

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from ci_parallel.core.events import RunStarted, StepsPlanned, StepStarted
+from ci_parallel.core.results import Work
 from ci_parallel.report.console import Console
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.store.encoder import RecordEncoder
@@ -64,7 +65,7 @@ def test_the_heartbeat_names_what_still_runs():
             RunStarted(100, "1", "plan", {"max_parallel": setting, "failure_mode": setting}, {})
         )
         console(StepsPlanned(100, "", "plan", ["slow"], 1, False))
-        console(StepStarted(100, "slow", "slow", "run", None, None, False))
+        console(StepStarted(100, "slow", "slow", "run", Work(), None, False))
         await asyncio.sleep(61)
 
     on_virtual_time(main())

@@ -178,7 +178,12 @@ class Project:
         (self / "module").mkdir()
         self.git("update-index", "--add", "--cacheinfo", f"160000,{'1' * 40},module")
         self.commit()
-        return ["    1 +Latin-1: é", "    1 +accented = 1", "    1 +quoted = 1", "   21 +one more"]
+        return [
+            "    1 +Latin-1: \ufffd",
+            "    1 +accented = 1",
+            "    1 +quoted = 1",
+            "   21 +one more",
+        ]
 
     def close(self):
         for process in self.started:
