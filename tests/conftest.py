@@ -43,10 +43,7 @@ def _isolated_from_the_caller(tmp_path_factory):
 @pytest.fixture
 def project(tmp_path, request):
     (tmp_path / "work").mkdir()
-    needs_interpreter = request.path.parent.name == "real" or request.config.getoption(
-        "--cov", None
-    )
-    forks = not (needs_interpreter or os.environ.get("WITHOUT_FORKS"))
+    forks = not (request.path.parent.name == "real" or os.environ.get("WITHOUT_FORKS"))
     project = Project((tmp_path / "work").resolve(), forks=forks)
     yield project
     project.close()
