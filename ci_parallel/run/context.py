@@ -1,4 +1,4 @@
-"""A loaded plan with its names, secrets and files: all that exists before anything runs."""
+"""What a real run and a dry run both start from: the plan, its names, secrets and services."""
 
 import os
 import time
@@ -26,10 +26,14 @@ from ci_parallel.templates.template import render
 
 
 class RunContext:
-    """A dry run needs no more than this. Close it when done with the run's outcome."""
+    """A loaded plan with its names, secrets, workspace and output.
+
+    Close it only when the run's outcome is not needed any more, since that refers to temporary
+    files.
+    """
 
     def __init__(self, request: RunRequest, secrets: Secrets, *, is_dry_run: bool = False) -> None:
-        """Adds the plan's secrets to `secrets`. Writes nothing. Raises UsageError."""
+        """Loads the plan, and adds its secrets to `secrets`. Writes nothing. Raises UsageError."""
         self.request = request
         self.secrets = secrets
         secrets.committed_among = CommittedText(request.workspace, request.environ).among
@@ -40,10 +44,14 @@ class RunContext:
         self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
         self.scratch = Scratch()
         saved = SavedFiles(request.output_path, request.resumed_runs())
-        kind = DryWorkspace if is_dry_run else MockWorkspace if request.is_mock else RunWorkspace
-        self.files = kind(request.workspace, self.scratch, saved, boundary=request.boundary)
-        output_kind = RunOutput if request.keeps_output else NoOutput
-        self.output = output_kind(request.output_path, secrets, self.scratch, saved)
+        workspace_type = (
+            DryWorkspace if is_dry_run else MockWorkspace if request.is_mock else RunWorkspace
+        )
+        self.files = workspace_type(
+            request.workspace, self.scratch, saved, boundary=request.boundary
+        )
+        output_type = RunOutput if request.keeps_output else NoOutput
+        self.output = output_type(request.output_path, secrets, self.scratch, saved)
         self.names: dict[str, Json] = {
             "inputs": self.loaded.inputs,
             "env": dict(request.environ),
@@ -60,7 +68,7 @@ class RunContext:
         add_env_files(request.workspace, secrets)
 
     def plan_names(self) -> dict[str, Json]:
-        """The names as the plan's first step will see them. Raises UsageError."""
+        """Returns the template names as the plan's first step sees them. Raises UsageError."""
         try:
             env = self._plan_env()
         except StepError as error:
@@ -81,7 +89,7 @@ class RunContext:
 
 @contextmanager
 def open_context(request: RunRequest, secrets: Secrets) -> Iterator[RunContext]:
-    """Any exception within, other than UsageError, is a bug and leaves its traceback."""
+    """Opens and closes a context, and saves the traceback of any exception but UsageError."""
     try:
         with closing(RunContext(request, secrets)) as context:
             yield context

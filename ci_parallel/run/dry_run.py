@@ -1,4 +1,4 @@
-"""One dry run, put together from the same parts as a real one."""
+"""Carries out a dry run, with the same scheduler and features as a real one."""
 
 import asyncio
 from contextlib import closing
@@ -27,9 +27,9 @@ from ci_parallel.templates.expressions import UNSET_IS_UNKNOWN
 
 
 async def dry_run(context: RunContext) -> tuple[str, UsageError | None]:
-    """The text to print, and the errors that would fail the run.
+    """Returns the text to print, and an error that lists what would fail a real run.
 
-    Writes only to the run's temporary directory. Raises UsageError.
+    It writes only to the run's temporary directory. Raises UsageError.
     """
     request, secrets, estimate = context.request, context.secrets, Estimate()
     try:
@@ -41,13 +41,13 @@ async def dry_run(context: RunContext) -> tuple[str, UsageError | None]:
     with closing(Interruption()) as interruption:
         listener = EstimateListener(estimate, context.loaded.plan)
         services = make_services(context, logs, interruption.grace, listener)
-        # Timings divide the items in another way.
+        # With timings, a shard's items are not every Nth, so the outline shows no division.
         division = ShardDivision(request.shard) if request.shard and not request.timings else None
         outline = Outline(item_reader(services), request.workspace, division)
         try:
             lines = await outline.lines(context.loaded, request.source.name, names)
             if not request.merge:  # what follows the shards depends on their results
-                await _fill_in(estimate, context, services)
+                await _simulate(estimate, context, services)
         finally:
             await asyncio.gather(services.processes.close(), services.closing.aclose())
     lines += describe_estimate(estimate)
@@ -56,7 +56,8 @@ async def dry_run(context: RunContext) -> tuple[str, UsageError | None]:
     return printable(secrets.redact("\n".join(lines))), error
 
 
-async def _fill_in(estimate: Estimate, context: RunContext, services: Services) -> None:
+async def _simulate(estimate: Estimate, context: RunContext, services: Services) -> None:
+    """Schedules the plan with a runner that only counts the jobs, and fills in the estimate."""
     request, plan = context.request, context.loaded.plan
     reusable, runs = Reusable(context.scratch, context.output.encoder), request.resumed_runs()
     answers = reusable.read(*runs)

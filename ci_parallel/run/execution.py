@@ -1,10 +1,12 @@
-"""One run, put together from the parts: check, schedule, write down."""
+"""Runs a plan from start to end. `Run.execute` lists the stages, and is the place to start."""
 
 import asyncio
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+
+from msgspec import Struct
 
 from ci_parallel.core.errors import Failure, UsageError
 from ci_parallel.core.events import (
@@ -23,12 +25,12 @@ from ci_parallel.engine.context import EngineContext, Mode
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.features.artifacts.keeping import Artifacts
 from ci_parallel.features.preview.mock import MockingRunner
-from ci_parallel.features.resume.answers import AnswerPool
+from ci_parallel.features.resume.answers import AnswerPool, StoredAnswer
+from ci_parallel.features.resume.checkouts import CheckoutWatch
 from ci_parallel.features.resume.runner import ReusingRunner
 from ci_parallel.features.shards.identity import shard_identity
 from ci_parallel.features.shards.merging import Shards, read_shards, what_merge_lacks
 from ci_parallel.features.shards.timings import Timings
-from ci_parallel.plan.jobs import Runner
 from ci_parallel.run.context import RunContext
 from ci_parallel.run.features import CHECKS, Features, item_reader, job_runners
 from ci_parallel.run.preflight import check_runners
@@ -46,23 +48,25 @@ from ci_parallel.system.signals import Interruption
 _NOT_FOUND = re.compile(r"^exited with code 127\b|: command not found$|is not on PATH")
 
 _DIRECTORY_CHECK_SECONDS = 1.0
-# What writing the results costs on a slow machine: for each step, and for each byte of answers.
+# What writing the results costs on a slow machine, per step and per byte of answers.
 _SECONDS_PER_STEP = 30e-6
 _SECONDS_PER_BYTE = 10e-9
 
 
-# What is worth saying once a run has ended.
-
-
-def unset_notices(dispatcher: Dispatcher) -> Iterator[Notice]:
-    """Only a mock run gets this far without a key or a variable."""
+def _unset_notices(dispatcher: Dispatcher) -> Iterator[Notice]:
+    """Names the keys and variables that are not set. Only a mock run gets this far without them."""
     if unset := list(dispatcher.unset):
         yield Notice(f"a real run needs more: {listing(unset)}")
 
 
-def missing_tool_notices(outcome: Outcome) -> Iterator[Notice]:
-    """For the container action."""
-    if keys := [one.result.key for one in outcome.failures if _NOT_FOUND.search(one.error.message)]:
+def _missing_tool_notices(outcome: Outcome) -> Iterator[Notice]:
+    """Points users of the container action to the host action, if a command was not found."""
+    keys = [
+        failure.result.key
+        for failure in outcome.failures
+        if _NOT_FOUND.search(failure.error.message)
+    ]
+    if keys:
         message = (
             f"{listing(keys)} did not find a command. This action's container has only bash, git, "
             "curl, jq and Python; for the runner's own tools, use the host action, by adding /host "
@@ -71,7 +75,18 @@ def missing_tool_notices(outcome: Outcome) -> Iterator[Notice]:
         yield Notice(message, is_warning=True)
 
 
-# One run, put together from the parts: check, schedule, write down.
+class _StartingState(Struct, frozen=True):
+    """What a run reads from the workspace and from earlier runs before it writes anything."""
+
+    # None if the run keeps no output.
+    checkout: CheckoutWatch | None
+    # The fields of the turn log's first line that say which code and which shard this run has.
+    identity: dict[str, Json]
+    # The shards to merge, with `merge`.
+    shards: Shards | None
+    timings: Timings | None
+    # None without `resume`, and empty if its directory holds no run.
+    resumed_runs: Sequence[Path] | None
 
 
 class Run:
@@ -86,7 +101,7 @@ class Run:
         line_readers: Sequence[LineReader] = (),
         last_check: Callable[[Outcome], Failure | None] | None = None,
     ) -> None:
-        """`last_check` may fail a run whose jobs all passed, before anything says it completed."""
+        """`last_check` may fail a run whose jobs all passed, before it is reported as completed."""
         self._context = context
         self._request = context.request
         self._output = context.output
@@ -95,157 +110,130 @@ class Run:
         self._line_readers = line_readers
         self._last_check = last_check
         self._notices = list(context.loaded.notices)
+        self._mode = Mode.MOCK if context.request.is_mock else Mode.REAL
         self._scheduler: Scheduler | None = None
+        self._reusing: ReusingRunner | None = None
         self._artifacts: Artifacts | None = None
         self._steps_ended = 0
 
     async def execute(self) -> Outcome:
-        """Raises UsageError, but only before anything has run."""
-        context, loaded = self._context, self._context.loaded
-        is_mock = self._request.is_mock
+        """Runs the plan and stores its results. Raises UsageError, but only before any job runs."""
+        context = self._context
         logs, grace = self._output.encoder.logs, self._interruption.grace
         services = make_services(context, logs, grace, self._emit)
+        dispatcher = self._set_up_runners(services)
+        with enough_open_files(context.loaded.plan.max_jobs or 1):
+            start = self._read_starting_state()
+            pool = await self._open_output(services, start)
+            features = self._set_up_features(dispatcher, services, start, pool)
+            scheduler = self._set_up_scheduler(features, services, start)
+            self._announce_start(scheduler, start)
+            outcome = await self._run_jobs(scheduler, features, services, start.shards)
+            self._mask_late_secrets()
+            self._give_closing_notices(dispatcher, outcome)
+            return self._write_results(outcome, scheduler)
+
+    # The stages of `execute`, in order.
+
+    def _set_up_runners(self, services: Services) -> Dispatcher:
+        """Checks that the plan's runners have their keys and settings. Raises UsageError."""
+        context, plan, is_mock = self._context, self._context.loaded.plan, self._request.is_mock
         runners = job_runners(self._request, services)
         dispatcher = Dispatcher(services, runners, context.key_names.add, sends_prompts=not is_mock)
-        names, variables = context.plan_names(), LateVariables(loaded.plan, services.workspace)
-        check_runners(loaded.plan, dispatcher, names, variables)
-        for check in () if is_mock else CHECKS:
-            check(loaded.plan, names, variables)
-        with enough_open_files(loaded.plan.max_jobs or 1):
-            # Without a directory no answer is kept, so no job needs a fingerprint.
-            keeps = self._request.keeps_output
-            checkout = make_checkout_watch(context) if keeps else None
-            identity = self._identity(checkout.at_start) if checkout else {}
-            shards = self._read_shards(identity)
-            timings, runs = self._read_timings(), self._runs_to_resume()
-            self._output.lock()
-            if any(step.artifacts for step in loaded.plan.walk()):
-                index, own_paths = self._output.artifact_index, self._request.own_paths()
-                self._artifacts = Artifacts(services, context.files, index, own_paths)
-            if shards:
-                await self._put_back(shards)
-            pool = self._open_output(shards, runs)
-            reusing = checkout and ReusingRunner(
-                dispatcher, pool, checkout, services, loaded.inputs
-            )
-            mode = Mode.MOCK if is_mock else Mode.REAL
-            runner = MockingRunner(dispatcher) if is_mock else reusing or dispatcher
-            applies, save_applies = self._output.applies, self._output.save_applies
-            features = Features(
-                self._request, loaded.plan, services, mode, runner, pool, applies, save_applies
-            )
-            own: list[Listener] = [self._on_event, *([reusing.on_event] if reusing else [])]
-            self._listeners = [*self._output.listeners, *self._listeners, *own, *features.listeners]
-            scheduler = self._scheduler = Scheduler(
-                loaded.plan,
-                self._engine_context(features.runner, services, mode),
-                features.extensions(shards.results if shards else None, timings),
-            )
-            self._interruption.connect(self._on_stop, self._writing_time)
+        names, variables = context.plan_names(), LateVariables(plan, services.workspace)
+        check_runners(plan, dispatcher, names, variables)
+        if not is_mock:
+            for check in CHECKS:
+                check(plan, names, variables)
+        return dispatcher
 
-            name = loaded.plan.name or self._request.source.name
-            self._emit(RunStarted(scheduler.now(), context.id, name, loaded.settings, identity))
-            for notice in self._notices:
-                self._emit(notice)
-            outcome = await self._schedule(scheduler, features, services, shards)
-            add_env_files(self._request.workspace, context.secrets)  # a job may have written one
-            for notice in (
-                *self._output.mask_late_secrets(),
-                *self._output.masked_answer_notices(),
-                *unset_notices(dispatcher),
-                *context.files.notices(),
-                *(reusing.notices(str(self._request.output_dir)) if reusing else ()),
-                *(missing_tool_notices(outcome) if self._request.is_container_action else ()),
-            ):
-                self._emit(notice)
-            return self._write_down(replace(outcome, is_mock=is_mock), scheduler)
-
-    def _identity(self, checkout: CheckoutState) -> dict[str, Json]:
-        request = self._request
-        identity: dict[str, Json] = {"commit": checkout.commit, "checkout": checkout.state}
-        if request.is_mock:
-            identity["mock"] = True
-        if request.shard and request.merge:
-            raise UsageError(
-                "`shard` and `merge` belong to different steps; give this step one of them"
-            )
-        if request.shard or request.merge:
-            identity.update(shard_identity(self._context.loaded, request.shard, request.environ))
-        return identity
-
-    def _read_shards(self, identity: dict[str, Json]) -> "Shards | None":
-        if not self._request.merge:
-            return None
-
-        directories = [self._request.workspace / directory for directory in self._request.merge]
-        shards = read_shards(directories, identity, self._output.path, self._context.scratch)
-        self._notices += shards.notices
-        return shards
-
-    def _read_timings(self) -> "Timings | None":
-        """Before the output directory is cleared, since that may be where they are."""
+    def _read_starting_state(self) -> _StartingState:
+        """Reads the checkout and earlier runs' output. Writes nothing, and raises UsageError."""
+        # Without an output directory no answer is kept, so no job needs a fingerprint.
+        checkout = make_checkout_watch(self._context) if self._request.keeps_output else None
+        identity = self._identity(checkout.at_start) if checkout else {}
+        shards = self._read_shards(identity)
+        # The timings may be in the output directory, which the next stage clears.
         timings, notices = timings_for(self._request)
         self._notices += notices
-        return timings
+        return _StartingState(checkout, identity, shards, timings, self._runs_to_resume())
 
-    def _runs_to_resume(self) -> Sequence[Path] | None:
-        if not self._request.resume:
-            return None
-        earlier = self._request.workspace / self._request.resume
-        if earlier.is_file():
-            raise UsageError(f"--resume takes a directory, and {earlier} is a file")
-        return self._request.resumed_runs()
+    async def _open_output(self, services: Services, start: _StartingState) -> AnswerPool | None:
+        """Locks and clears the output directory, and returns the stored answers, if any.
 
-    def _open_output(
-        self, shards: "Shards | None", runs: Sequence[Path] | None
-    ) -> "AnswerPool | None":
-        resume, is_mock = self._request.resume, self._request.is_mock
+        For `merge`, it also brings in the shards' files. Raises UsageError.
+        """
+        context, shards = self._context, start.shards
+        self._output.lock()
+        if any(step.artifacts for step in context.loaded.plan.walk()):
+            index, own_paths = self._output.artifact_index, self._request.own_paths()
+            self._artifacts = Artifacts(services, context.files, index, own_paths)
+        if shards:
+            await self._restore_artifacts(shards)
         answers = self._output.open(
-            resume=runs,
+            resume=start.resumed_runs,
             files=shards.files if shards else {},
             artifacts=shards.artifacts if shards else (),
             line_readers=self._line_readers,
             on_failure=self._on_write_error,
         )
-        if is_mock:
-            self._notices.append(Notice("this is a mock run: no prompt is sent"))
-            return None
-        if runs:
-            found = plural(len(answers), "stored answer")
-            self._notices.append(Notice(f"resuming from {resume}: {found}"))
-        elif resume:
-            self._notices.append(Notice(f"there is no run to resume in {resume}; starting afresh"))
-        if not answers:
-            return None
+        return self._pool_of(answers, start.resumed_runs)
 
-        return AnswerPool(answers, self._context.loaded.plan, resumes=bool(resume))
+    def _set_up_features(
+        self,
+        dispatcher: Dispatcher,
+        services: Services,
+        start: _StartingState,
+        pool: AnswerPool | None,
+    ) -> Features:
+        """Wraps the dispatcher in the runners that reuse, mock or cache, and adds the listeners."""
+        request, loaded, output = self._request, self._context.loaded, self._output
+        # The output's listeners come first, so that secrets are known before anything is shown.
+        self._listeners = [*output.listeners, *self._listeners, self._on_event]
+        if start.checkout:
+            self._reusing = ReusingRunner(dispatcher, pool, start.checkout, services, loaded.inputs)
+            self._listeners.append(self._reusing.on_event)
+        runner = MockingRunner(dispatcher) if request.is_mock else self._reusing or dispatcher
+        applies, save_applies = output.applies, output.save_applies
+        features = Features(
+            request, loaded.plan, services, self._mode, runner, pool, applies, save_applies
+        )
+        self._listeners += features.listeners
+        return features
 
-    async def _put_back(self, shards: Shards) -> None:
-        """Gives the steps that `merge` runs the files that the shards' jobs made."""
-        not_put_back: Sequence[str] = ()
-        if self._artifacts:
-            self._notices += await self._artifacts.put_back(shards.artifacts)
-            not_put_back = self._artifacts.not_put_back
-        plan, environ = self._context.loaded.plan, self._request.environ
-        shards.failure = shards.failure or what_merge_lacks(plan, shards, not_put_back, environ)
-
-    def _engine_context(self, runner: Runner, services: Services, mode: Mode) -> EngineContext:
-        return EngineContext(
+    def _set_up_scheduler(
+        self, features: Features, services: Services, start: _StartingState
+    ) -> Scheduler:
+        """Makes the scheduler, and lets a signal stop it."""
+        engine_context = EngineContext(
             names=self._context.names,
-            runner=runner,
+            runner=features.runner,
             read_items=item_reader(services),
             emit=self._emit,
-            mode=mode,
+            mode=self._mode,
             masking=self._context.masking,
             artifacts=self._artifacts,
             completed_before=self._output.completed_before,
             epoch=time.time() - asyncio.get_running_loop().time(),
         )
+        shard_results = start.shards.results if start.shards else None
+        extensions = features.extensions(shard_results, start.timings)
+        self._scheduler = Scheduler(self._context.loaded.plan, engine_context, extensions)
+        self._interruption.connect(self._on_stop, self._writing_time)
+        return self._scheduler
 
-    async def _schedule(
-        self, scheduler: Scheduler, features: Features, services: Services, shards: "Shards | None"
+    def _announce_start(self, scheduler: Scheduler, start: _StartingState) -> None:
+        """Emits the first event, and then the notices that the earlier stages have collected."""
+        run_id, loaded = self._context.id, self._context.loaded
+        name = loaded.plan.name or self._request.source.name
+        self._emit(RunStarted(scheduler.now(), run_id, name, loaded.settings, start.identity))
+        for notice in self._notices:
+            self._emit(notice)
+
+    async def _run_jobs(
+        self, scheduler: Scheduler, features: Features, services: Services, shards: Shards | None
     ) -> Outcome:
-        """Runs the jobs, and ends all that they started."""
+        """Runs the jobs, and then ends the processes and connections that they left open."""
         watching = asyncio.ensure_future(self._watch_output())
         try:
             await features.before_first_step()
@@ -259,18 +247,30 @@ class Run:
             await services.http.close()
 
         self._check_output()
-        has_failed_job = any(one.result.is_job and not one.tolerated for one in outcome.failures)
-        if shards and not has_failed_job:
-            outcome = outcome.failed_by(shards.failure)
-        elif shards and shards.unfinished and (error := outcome.error):
-            message = "; ".join(one.message for one in (*shards.unfinished, error))
-            outcome = outcome.failed_by(error._replace(message=message))
+        if shards:
+            outcome = _with_shard_failures(outcome, shards)
         has_failed = outcome.status is not Status.COMPLETED
         for notice in services.background.notices(stopped, run_failed=has_failed):
             self._emit(notice)
-        return outcome
+        return replace(outcome, is_mock=self._request.is_mock)
 
-    def _write_down(self, outcome: Outcome, scheduler: Scheduler) -> Outcome:
+    def _mask_late_secrets(self) -> None:
+        """Masks secrets in what was written before they were known."""
+        add_env_files(self._request.workspace, self._context.secrets)  # a job may have written one
+        for notice in (*self._output.mask_late_secrets(), *self._output.masked_answer_notices()):
+            self._emit(notice)
+
+    def _give_closing_notices(self, dispatcher: Dispatcher, outcome: Outcome) -> None:
+        notices = [*_unset_notices(dispatcher), *self._context.files.notices()]
+        if self._reusing:
+            notices += self._reusing.notices(str(self._request.output_dir))
+        if self._request.is_container_action:
+            notices += _missing_tool_notices(outcome)
+        for notice in notices:
+            self._emit(notice)
+
+    def _write_results(self, outcome: Outcome, scheduler: Scheduler) -> Outcome:
+        """Writes `results.json` and emits the last event. A write error fails the run."""
         output = self._output
         if self._last_check and outcome.status is Status.COMPLETED:
             outcome = outcome.failed_by(self._last_check(outcome))
@@ -279,6 +279,66 @@ class Run:
         self._emit(RunFinished(scheduler.now(), outcome.failed_by(output.failure), index))
         output.finish(outcome)
         return outcome.failed_by(output.failure)
+
+    # Parts of those stages.
+
+    def _identity(self, checkout: CheckoutState) -> dict[str, Json]:
+        """Returns the fields by which `merge` tells that shards belong together."""
+        request = self._request
+        identity: dict[str, Json] = {"commit": checkout.commit, "checkout": checkout.state}
+        if request.is_mock:
+            identity["mock"] = True
+        if request.shard and request.merge:
+            raise UsageError(
+                "`shard` and `merge` belong to different steps; give this step one of them"
+            )
+        if request.shard or request.merge:
+            identity.update(shard_identity(self._context.loaded, request.shard, request.environ))
+        return identity
+
+    def _read_shards(self, identity: dict[str, Json]) -> Shards | None:
+        if not self._request.merge:
+            return None
+        directories = [self._request.workspace / directory for directory in self._request.merge]
+        shards = read_shards(directories, identity, self._output.path, self._context.scratch)
+        self._notices += shards.notices
+        return shards
+
+    def _runs_to_resume(self) -> Sequence[Path] | None:
+        if not self._request.resume:
+            return None
+        earlier = self._request.workspace / self._request.resume
+        if earlier.is_file():
+            raise UsageError(f"--resume takes a directory, and {earlier} is a file")
+        return self._request.resumed_runs()
+
+    def _pool_of(
+        self, answers: Sequence[StoredAnswer], runs: Sequence[Path] | None
+    ) -> AnswerPool | None:
+        """Returns the pool of answers, if there is one, and notes whether the run resumes."""
+        resume = self._request.resume
+        if self._request.is_mock:
+            self._notices.append(Notice("this is a mock run: no prompt is sent"))
+            return None
+        if runs:
+            count = plural(len(answers), "stored answer")
+            self._notices.append(Notice(f"resuming from {resume}: {count}"))
+        elif resume:
+            self._notices.append(Notice(f"there is no run to resume in {resume}; starting afresh"))
+        if not answers:
+            return None
+        return AnswerPool(answers, self._context.loaded.plan, resumes=bool(resume))
+
+    async def _restore_artifacts(self, shards: Shards) -> None:
+        """Puts the shards' artifacts into the workspace, and checks that `merge` lacks nothing."""
+        not_put_back: Sequence[str] = ()
+        if self._artifacts:
+            self._notices += await self._artifacts.put_back(shards.artifacts)
+            not_put_back = self._artifacts.not_put_back
+        plan, environ = self._context.loaded.plan, self._request.environ
+        shards.failure = shards.failure or what_merge_lacks(plan, shards, not_put_back, environ)
+
+    # Events, signals and the output directory, while the jobs run.
 
     def _emit(self, event: Event) -> None:
         for listener in self._listeners:
@@ -299,21 +359,35 @@ class Run:
             self._scheduler.stop(Stop(StopReason.SIGNAL, by, forced))
 
     def _on_write_error(self) -> None:
-        """Work whose result cannot be kept is wasted, so the run stops."""
+        """Stops the run, since work whose result cannot be stored is wasted."""
         if self._scheduler:
             self._scheduler.stop(Stop(StopReason.ABORT, "a write error"))
 
     def _writing_time(self) -> float:
-        """About how many seconds it takes to write all the results so far once."""
+        """Estimates how many seconds it takes to write all the results so far once."""
         kept_bytes = self._context.scratch.kept_bytes
         return self._steps_ended * _SECONDS_PER_STEP + kept_bytes * _SECONDS_PER_BYTE
 
     async def _watch_output(self) -> None:
+        """Checks every second that the output directory is still there, and writes the heartbeat."""
         while True:
             await asyncio.sleep(_DIRECTORY_CHECK_SECONDS)
             self._check_output()
-            self._output.beat()
+            self._output.write_heartbeat()
 
     def _check_output(self) -> None:
         if notice := self._output.check():
             self._emit(notice)
+
+
+def _with_shard_failures(outcome: Outcome, shards: Shards) -> Outcome:
+    """Fails a merge if a shard failed as a whole.
+
+    If a job has failed too, its error stays, and the shards that did not finish are named in front.
+    """
+    if not any(failure.result.is_job and not failure.tolerated for failure in outcome.failures):
+        return outcome.failed_by(shards.failure)
+    if shards.unfinished and (error := outcome.error):
+        message = "; ".join(failure.message for failure in (*shards.unfinished, error))
+        return outcome.failed_by(error._replace(message=message))
+    return outcome

@@ -37,11 +37,13 @@ from ci_parallel.system.logs import LOGS, PATCHES, Logs, NoLogs
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 
-# Learns secrets from what jobs are asked and what they give, before any of it is written.
-
 
 class SecretWatch:
-    """Commands and HTTP replies are watched where they are read, since errors quote them."""
+    """Learns secrets from the requests and results of jobs, before any of those is written.
+
+    The output of commands and HTTP replies is searched earlier, where it is read, since error
+    messages quote it.
+    """
 
     def __init__(self, secrets: Secrets) -> None:
         self._secrets = secrets
@@ -53,13 +55,14 @@ class SecretWatch:
         elif type(event) is StepEnded:
             if event.result.launched_at is None and event.result.item:
                 self._secrets.add_shapes(dumps(event.result.item.value))
-            self._read(event.result)
+            self._learn_from(event.result)
 
-    def _read(self, result: Result) -> None:
+    def _learn_from(self, result: Result) -> None:
         attempt = result.last_attempt
         if attempt and attempt.process.outputs:
             self._secrets.add_from(attempt.process.outputs)
-        # A secret that a model was given is known by now, so any other token is its own invention.
+        # Any secret that a model was given is already known, so other tokens in its reply are made
+        # up and need no masking.
         try:
             if attempt and attempt.response and result.kind is Kind.PROMPT:
                 self._secrets.add_samples(whole(attempt.response))
@@ -67,11 +70,12 @@ class SecretWatch:
             return
 
 
-# What a run keeps in its output directory, from carrying old answers over to `results.json`.
-
-
 class RunOutput:
-    """Writes nothing before `lock`. After `open`, a write error only fails the run."""
+    """The files of one run in its output directory.
+
+    Nothing is written before `lock`. After `open`, a write error raises nothing: it is kept in
+    `failure`, and fails the run.
+    """
 
     turn_log: TurnLog
     _directory: OutputDirectory
@@ -83,19 +87,19 @@ class RunOutput:
         self.artifact_index = IndexWriter(path)
         # The first write error.
         self.failure: Failure | None = None
-        # A write error kept us from masking what was written before a secret was known.
+        # Whether a write error kept us from masking what was written before a secret was known.
         self.may_hold_secrets = False
-        # Those of the earlier runs, and then its own.
+        # The changes to the workspace that earlier runs recorded, followed by this run's.
         self.applies: Sequence[StoredChange] = ()
         self._scratch = scratch
         self._reusable: Reusable | None = None
         self._on_failure: Callable[[], None] = lambda: None
         self._resources = ExitStack()
-        # How many were known when the first file was written.
+        # How many secrets were known when the first file was written.
         self._secrets_at_start = 0
 
     def lock(self) -> None:
-        """Raises UsageError."""
+        """Takes the directory for this run alone. Raises UsageError."""
         self._directory = OutputDirectory(self.path)
         self._resources.callback(self._directory.close)
 
@@ -107,11 +111,12 @@ class RunOutput:
         artifacts: Iterable[Artifact],
         line_readers: Sequence[LineReader],
         on_failure: Callable[[], None],
-    ) -> "list[StoredAnswer]":
-        """Replaces the earlier run, and returns the answers of the runs in `resume`.
+    ) -> list[StoredAnswer]:
+        """Clears the earlier run away, and returns the answers of the runs in `resume`.
 
-        With no `resume`, it returns those of the earlier run, which it carries on all the same.
-        `files` are copied in, by name, and `artifacts` are among them. Raises UsageError.
+        Without `resume`, it returns the answers of the directory's earlier run, which are kept for
+        a later resume. `files` maps names in the directory to the shards' files to copy there, and
+        `artifacts` are the index entries of those that are artifacts. Raises UsageError.
         """
         self._on_failure = on_failure
         # The shards did not know the secrets that only `merge` is given.
@@ -137,23 +142,28 @@ class RunOutput:
     def flush(self) -> None:
         self.turn_log.flush()
 
-    def save_applies(self, applies: "Sequence[StoredChange]") -> None:
-        """Raises OSError."""
+    def save_applies(self, applies: Sequence[StoredChange]) -> None:
+        """Replaces `patches/applied.json`. Raises OSError."""
         self.applies = applies
         write_applies(self.path, applies, self.encoder.secrets)
 
     @property
     def completed_before(self) -> Mapping[str, int]:
+        """The keys of the steps that the resumed runs completed, each with its rank in time."""
         return self._reusable.completed if self._reusable else {}
 
     def files(self) -> Iterator[Path]:
         return self._directory.files()
 
-    def beat(self) -> None:
+    def write_heartbeat(self) -> None:
         write_heartbeat(self.path)
 
     def check(self) -> Notice | None:
-        """A job may remove the directory, as `git clean -x` does, and make it again."""
+        """Notices that a job has removed the turn log, as `git clean -x` does.
+
+        If the directory exists again, the log is restored and a warning returned. If not, the run
+        fails.
+        """
         if not self.turn_log.is_removed:
             return None
         if not self.path.is_dir():
@@ -167,7 +177,10 @@ class RunOutput:
         return None
 
     def mask_late_secrets(self) -> list[Notice]:
-        """Once the jobs have ended: a job may have printed what a later one masked."""
+        """Masks, in the files already written, the secrets that became known during the run.
+
+        It is called once the jobs have ended, since one may have printed what a later one masked.
+        """
         secrets = self.encoder.secrets
         if secrets.count == self._secrets_at_start:
             return []
@@ -192,7 +205,10 @@ class RunOutput:
         return [Notice(message, is_warning=True) for message in removed]
 
     def masked_answer_notices(self) -> list[Notice]:
-        """After `mask_late_secrets`, which can cost further answers."""
+        """Warns of answers that masking has made unusable for resume.
+
+        It must be called after `mask_late_secrets`, which can add to them.
+        """
         return [
             Notice(
                 f"{listing(keys, most=5)}: the answer holds {source}, which is masked, so "
@@ -210,11 +226,11 @@ class RunOutput:
         except OSError as error:
             self._on_write_error(RESULTS, error)
         if self.failure is not failure_before:
-            with suppress(OSError):  # it would not tell of this error
+            with suppress(OSError):  # the file would not report this error
                 (self.path / RESULTS).unlink()
 
     def finish(self, outcome: Outcome) -> None:
-        """After the turn log's last line."""
+        """Tidies the directory after the turn log's last line has been emitted."""
         self.turn_log.flush()
         if self.turn_log.is_removed:
             self._restore()
@@ -222,7 +238,7 @@ class RunOutput:
             (self.path / HEARTBEAT).unlink()
         is_done = outcome.status is Status.COMPLETED and not outcome.is_mock and not self.failure
         if self._reusable and is_done:
-            with suppress(OSError):  # the file as it is has all the answers
+            with suppress(OSError):  # the unpruned file has all the answers too
                 self._reusable.prune(self.path, self.turn_log.logged_again)
         if self.encoder.late:
             self._mask_carried_answers()
@@ -230,7 +246,8 @@ class RunOutput:
     def close(self) -> None:
         self._resources.close()
 
-    def _carry_over(self, resume: Sequence[Path] | None) -> "list[StoredAnswer]":
+    def _carry_over(self, resume: Sequence[Path] | None) -> list[StoredAnswer]:
+        """Rescues what earlier runs stored before the directory is cleared. Returns the answers."""
         own = [] if self.path.resolve() in map(Path.resolve, resume or ()) else [self.path]
         self.save_applies(
             [change for run in (*own, *(resume or ())) for change in read_applies(run)]
@@ -244,14 +261,14 @@ class RunOutput:
             answers = self._reusable.read(self.path, only_wanted=True)
             self._reusable.completed.clear()
         else:
-            # Not reused, but not lost to a mistyped --resume either.
+            # The directory's own answers are not reused, but a mistyped --resume must not lose
+            # them.
             self._reusable.read(*own)
             answers = self._reusable.read(*resume)
         self._reusable.carry_into(self.path)
         return answers
 
     def _mask_carried_answers(self) -> None:
-
         try:
             rewrite_lines(self.path / CARRIED, partial(masked_answer_line, encoder=self.encoder))
         except OSError as error:
@@ -259,7 +276,7 @@ class RunOutput:
             self._on_write_error(CARRIED, error)
 
     def _restore(self) -> bool:
-        """Puts the answers back, so that resume finds them. Says whether that worked."""
+        """Rewrites what resume needs after a job has removed it. Returns whether that worked."""
         try:
             (self.path / LOGS).mkdir(parents=True, exist_ok=True)
             self.turn_log.restore()
@@ -289,7 +306,7 @@ class NoOutput(RunOutput):
     def lock(self) -> None:
         pass
 
-    def open(self, **options: object) -> "list[StoredAnswer]":
+    def open(self, **options: object) -> list[StoredAnswer]:
         return []
 
     @property
@@ -299,7 +316,7 @@ class NoOutput(RunOutput):
     def flush(self) -> None:
         pass
 
-    def beat(self) -> None:
+    def write_heartbeat(self) -> None:
         pass
 
     def check(self) -> None:

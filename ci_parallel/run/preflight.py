@@ -1,4 +1,4 @@
-"""What can be known of a loaded plan before anything runs, beyond what the loader can tell."""
+"""Finds a loaded plan's secrets and checks its runners, before any job runs."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -17,28 +17,26 @@ from ci_parallel.system.redaction import Secrets
 from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.template import render
 
-# What can be known of a loaded plan before anything runs, beyond what the loader can tell.
-
 
 def key_variables(plan: Plan, names: Names) -> set[str]:
-    """The variables that hold the runners' keys, as far as `names` can tell before the run."""
-    found: set[str] = set()
+    """Returns the variables that hold the runners' keys, as far as `names` tells before the run."""
+    variables: set[str] = set()
     for runner in plan.runners:
-        found.update(RUNNER_TYPES[runner.type].key_variables)
-        with suppress(StepError):  # it is named once its template has a value
-            found.add(to_text(render(runner.settings.get("api_key_env", ""), names)))
+        variables.update(RUNNER_TYPES[runner.type].key_variables)
+        with suppress(StepError):  # it is added later, when the runner is set up
+            variables.add(to_text(render(runner.settings.get("api_key_env", ""), names)))
     for step in plan.members.steps:
         for body in _sub_plans_in(step):
             inputs = dict(body.plan.input_defaults)
-            for name, given in body.inputs.items():
+            for name, template in body.inputs.items():
                 with suppress(StepError):
-                    inputs[name] = render(given, names)
-            found |= key_variables(body.plan, {**names, "inputs": inputs})
-    return found - {""}
+                    inputs[name] = render(template, names)
+            variables |= key_variables(body.plan, {**names, "inputs": inputs})
+    return variables - {""}
 
 
 def _sub_plans_in(step: Step) -> Iterator[SubPlan]:
-    """Only the outermost ones."""
+    """Yields the sub-plans in a step, but not those within other sub-plans."""
     body = step.body.each.body if isinstance(step.body, Loop) else step.body
     if isinstance(body, SubPlan):
         yield body
@@ -50,18 +48,23 @@ def _sub_plans_in(step: Step) -> Iterator[SubPlan]:
 def add_workflow_secrets(
     secrets: Secrets, environ: Mapping[str, str], action_inputs: Mapping[str, str]
 ) -> None:
-    """Before any guess is made, since the workflow's literals are not to be guessed."""
+    """Adds the values of the workflow's `secrets`, and marks its literal values as public.
+
+    It must be called before secrets are guessed from names or shapes, so that no literal is taken
+    for one.
+    """
     if is_in_workflow(environ):
-        found = values_in_workflow(environ, action_inputs)
-        for value in found.secrets:
+        values = values_in_workflow(environ, action_inputs)
+        for value in values.secrets:
             secrets.add(value, "one of the workflow's `secrets`")
-        for value in found.literals:
+        for value in values.literals:
             secrets.add_literal(value)
 
 
 def add_secrets(
     secrets: Secrets, loaded: Loaded, key_names: set[str], environ: Mapping[str, str]
 ) -> None:
+    """Adds the secrets among the environment variables and the plan's inputs."""
     secrets.names = key_names.union(*(plan.secrets for plan in loaded.plan.with_sub_plans()))
     secrets.add_from(environ)
     secrets.add_from(loaded.inputs)
@@ -70,7 +73,7 @@ def add_secrets(
 def mask_secret_inputs(
     loaded: Loaded, given: Mapping[str, Json], environ: Mapping[str, str]
 ) -> list[str]:
-    """Masks them in the document, which has the given inputs as defaults. Returns their names."""
+    """Masks secret inputs in the plan's document, where they are defaults. Returns their names."""
     key_names = key_variables(loaded.plan, {"inputs": loaded.inputs, "env": environ})
     secrets = Secrets()
     add_workflow_secrets(secrets, environ, {})
@@ -84,7 +87,10 @@ def mask_secret_inputs(
 def check_runners(
     plan: Plan, dispatcher: Dispatcher, names: Names, variables: LateVariables
 ) -> None:
-    """A missing key must not come to light only after an hour of other work. Raises UsageError."""
+    """Sets up or checks every runner that a job uses. Raises UsageError.
+
+    Otherwise a missing key might come to light only after an hour of other work.
+    """
     used = {id(runner): runner for job in plan.jobs() for runner in _runners_of(job)}
 
     def is_set_in_time(variable: str, spec: RunnerSpec) -> bool:
@@ -100,11 +106,12 @@ def check_runners(
             if is_own and not late:
                 dispatcher.set_up(spec, names)
             elif not dispatcher.is_offline(spec):
-                _check_in_part(spec, names, late, is_own=is_own)
+                _check_known_settings(spec, names, late, is_own=is_own)
         except StepError as error:
             is_due_to_variable = any(variable in str(error) for variable in unset - late)
             has_commands = any(job.kind is Kind.RUN for job in plan.jobs())
-            return str(error) + f". {LATE_VARIABLE_HINT}" * (is_due_to_variable and has_commands)
+            needs_hint = is_due_to_variable and has_commands
+            return f"{error}. {LATE_VARIABLE_HINT}" if needs_hint else str(error)
         return None
 
     if failures := [failure for spec in used.values() if (failure := error_of(spec))]:
@@ -115,8 +122,8 @@ def _runners_of(job: JobSpec) -> list[RunnerSpec]:
     return [runner for runner in (job.runner, *job.fallbacks) if runner]
 
 
-def _check_in_part(spec: RunnerSpec, names: Names, late: set[str], *, is_own: bool) -> None:
-    """The settings that do not wait for a `late` variable, or for inputs. Raises StepError."""
+def _check_known_settings(spec: RunnerSpec, names: Names, late: set[str], *, is_own: bool) -> None:
+    """Checks the settings that need no `late` variable or sub-plan input. Raises StepError."""
     known = {
         name: data
         for name, data in spec.settings.items()

@@ -16,11 +16,13 @@ from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
 
 
 class RunRequest(Struct, frozen=True):
+    """Everything that the CLI, the action or the API decides about one run."""
+
     source: PlanText
     options: Options
     workspace: Path
     environ: Mapping[str, str]
-    # As the workflow gave them, with whatever secrets it pasted in.
+    # The action's inputs as the workflow gave them, with any secrets that it pasted in.
     action_inputs: Mapping[str, str] = NOTHING
     output_dir: Path = Path(DEFAULT_OUTPUT_DIR)
     resume: Path | None = None
@@ -32,18 +34,18 @@ class RunRequest(Struct, frozen=True):
     cache_bytes: int = DEFAULT_CACHE_BYTES
     uses_cache: bool = True
     is_mock: bool = False
-    # For the jobs that do not say.
+    # How the output of a job is shown, unless the job sets that itself.
     display: Display = Display.AT_END
     # The seconds from a signal to our exit.
     stop_deadline: float = STOP_DEADLINE_SECONDS
-    # False for `each` and `all`, unless they are given a directory.
+    # Whether there is an output directory. `each` and `all` have none unless they are given one.
     keeps_output: bool = True
-    # False for `each` and `all`.
+    # Whether jobs get $GITHUB_OUTPUT and its kin. The jobs of `each` and `all` do not.
     has_command_files: bool = True
     is_container_action: bool = False
-    # The checkout, if the workspace is a directory within it.
+    # The top of the checkout, if the workspace is a directory within it.
     boundary: Path | None = None
-    # False inside somebody else's program.
+    # False if ci-parallel is used as a library, in another program's process.
     owns_process: bool = True
 
     @property
@@ -58,9 +60,9 @@ class RunRequest(Struct, frozen=True):
         return runs_in(self.workspace / self.resume) if self.resume else []
 
     def own_paths(self) -> Iterator[Path]:
-        """What ci-parallel writes in the workspace. None of it belongs in a worktree or a patch."""
-        given = (self.output_dir, Path(DEFAULT_OUTPUT_DIR), self.resume, *self.merge)
-        for directory in (self.workspace / one for one in given if one):
+        """Yields the paths that ci-parallel itself writes, which belong in no worktree or patch."""
+        directories = (self.output_dir, Path(DEFAULT_OUTPUT_DIR), self.resume, *self.merge)
+        for directory in (self.workspace / path for path in directories if path):
             if self.workspace.resolve().is_relative_to(directory.resolve()):
                 yield from (directory / name for name in OWN_NAMES)
             else:

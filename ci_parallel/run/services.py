@@ -53,7 +53,8 @@ def make_services(context: RunContext, logs: Logs, grace: Grace, emit: Listener)
 
 def make_checkout_watch(context: RunContext) -> CheckoutWatch:
     request, files = context.request, context.files
-    # A job is matched by its own request, so an edit elsewhere in the plan need not count.
+    # The plan's file does not count: a job is matched by its own request, so an edit elsewhere in
+    # the plan must not keep it from being reused.
     paths = (*request.own_paths(), *filter(None, [request.source.path]))
     own = tuple(f"{(request.workspace / path).resolve()}/" for path in paths)
     return CheckoutWatch(
@@ -65,9 +66,9 @@ def make_checkout_watch(context: RunContext) -> CheckoutWatch:
     )
 
 
-def timings_for(request: RunRequest) -> "tuple[Timings | None, list[Notice]]":
+def timings_for(request: RunRequest) -> tuple[Timings | None, list[Notice]]:
+    """Reads the timings that the request names, and returns them with a notice about them."""
     if request.timings is None:
         return None, []
-
     timings, notice = read_timings(request.workspace / request.timings, str(request.timings))
     return timings, [notice]

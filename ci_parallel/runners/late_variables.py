@@ -1,4 +1,4 @@
-"""Which jobs will lack a variable that is not set when the run starts."""
+"""Finds the jobs that will lack an environment variable which is not set when the run starts."""
 
 import re
 from collections.abc import Iterator
@@ -15,18 +15,18 @@ LATE_VARIABLE_HINT = (
     "a comment is enough"
 )
 
-
 _PATH = re.compile(r"[\w./-]+")
 
-
-# The usual way to write one variable, which shows that the line writes no other.
+# Matches `echo NAME=… >> $GITHUB_ENV`, which is known to write only that one variable.
 _ASSIGNMENT = re.compile(r"""\becho +["']?(\w+)=[^\n;&|>\\]*>> *"?\$\{?GITHUB_ENV""")
 
 
 class LateVariables:
-    """Any program could write to $GITHUB_ENV, and then no missing key would be reported early.
+    """Predicts which variables earlier steps will set through $GITHUB_ENV.
 
-    So a step counts only if its script, or a file that the script names, mentions GITHUB_ENV.
+    Any program could write to that file, but assuming so would leave no missing key to report
+    early. So a step counts only if its script, or a file that the script names, mentions
+    GITHUB_ENV.
     """
 
     def __init__(self, plan: Plan, workspace: Path) -> None:
@@ -38,30 +38,30 @@ class LateVariables:
         self._directories = {"", *(directory.source for directory in directories if directory)}
 
     def jobs_without(self, variable: str) -> list[JobSpec]:
-        """Those that no `env` around them, and no step that they wait for, can give it to."""
+        """Returns the jobs that get the variable neither from an `env` nor from an earlier step."""
         if variable not in self._lacking:
-            self._lacking[variable] = list(self._among(self._plan.members, variable))
+            self._lacking[variable] = list(self._lacking_among(self._plan.members, variable))
         return self._lacking[variable]
 
-    def _among(self, members: Members, variable: str) -> Iterator[JobSpec]:
+    def _lacking_among(self, members: Members, variable: str) -> Iterator[JobSpec]:
+        # A bit mask of the steps that may write the variable.
         writers = 0
         for position, step in enumerate(members.steps):
             if not members.order.upstream[position] & writers:
-                yield from self._within(step, variable)
-                writers |= (
-                    any(self._may_write(inner, variable) for inner in step.walk()) << position
-                )
+                yield from self._lacking_within(step, variable)
+                if any(self._may_write(inner, variable) for inner in step.walk()):
+                    writers |= 1 << position
 
-    def _within(self, step: Step, variable: str) -> Iterator[JobSpec]:
+    def _lacking_within(self, step: Step, variable: str) -> Iterator[JobSpec]:
         body = step.body
         if variable in step.env or (isinstance(body, SubPlan) and variable in body.plan.env):
             return
         if isinstance(body, JobSpec):
             yield body
         elif isinstance(body, Loop):
-            yield from self._within(body.each, variable)
+            yield from self._lacking_within(body.each, variable)
         elif step.members:
-            yield from self._among(step.members, variable)
+            yield from self._lacking_among(step.members, variable)
 
     def _may_write(self, step: Step, variable: str) -> bool:
         if not (isinstance(step.body, JobSpec) and isinstance(step.body.details, RunSpec)):
@@ -72,15 +72,16 @@ class LateVariables:
         else:
             script = "".join(part if isinstance(part, str) else "$value" for part in command.parts)
 
-        def unless_another(assignment: re.Match[str]) -> str:
+        def drop_if_other_variable(assignment: re.Match[str]) -> str:
             return assignment[0] if assignment[1] == variable else ""
 
         return any(
-            "GITHUB_ENV" in text and "GITHUB_ENV" in _ASSIGNMENT.sub(unless_another, text)
+            "GITHUB_ENV" in text and "GITHUB_ENV" in _ASSIGNMENT.sub(drop_if_other_variable, text)
             for text in self._with_named_files(script)
         )
 
     def _with_named_files(self, script: str) -> Iterator[str]:
+        """Yields the script, and the text of each file that it names in any working directory."""
         yield script
         for word in set(_PATH.findall(script)):
             for directory in self._directories:

@@ -1,4 +1,4 @@
-"""`artifacts`: from the workspace into the output directory, and from shards back again."""
+"""Copies `artifacts` into the output directory, and for `merge` back into the workspace."""
 
 import asyncio
 import hashlib
@@ -45,11 +45,11 @@ _CLASH_HINT = (
 
 
 class _LeftOutError(Exception):
-    """The message says why."""
+    """A file cannot be kept as an artifact. The message says why."""
 
 
 def add_artifacts(step: Step, section: Map, context: BuildContext, outer: BuildContext) -> Step:
-    """Loads the key."""
+    """Loads `artifacts`."""
     if "artifacts" not in section:
         return step
     if isinstance(step.body, JobSpec):
@@ -58,10 +58,12 @@ def add_artifacts(step: Step, section: Map, context: BuildContext, outer: BuildC
 
 
 class Artifacts:
+    """Keeps the artifacts of one run's steps."""
+
     def __init__(
         self, services: Services, files: Workspace, index: IndexWriter, own_paths: Iterable[Path]
     ) -> None:
-        """`own_paths` are what the run itself writes, which is never an artifact."""
+        """`own_paths` are the paths that the run itself writes, which are never artifacts."""
         self._secrets = services.secrets
         self._logs = services.logs
         self._emit = services.emit
@@ -69,20 +71,25 @@ class Artifacts:
         self._files = files
         self._index = index
         self._own_paths = [os.path.realpath(path) for path in own_paths]
-        # One at a time, so that an earlier state of a file never replaces a later one.
+        # One thread copies at a time, so that an earlier state of a file never replaces a later
+        # one.
         self._lock = threading.Lock()
         self._copying: set[asyncio.Future[Failure | None]] = set()
+        # The stamp that each file had when it was copied, by its path.
         self._copied: dict[str, tuple[int, ...]] = {}
         self._writers = Writers()
-        # By key: the outermost loops that are running, and have steps with artifacts.
+        # The running outermost loops that have steps with artifacts, by key.
         self._loops: dict[str, LoopSearches] = {}
         self._is_stopped = False
         self._warnings_left = _MOST_WARNINGS
-        # After `put_back`: why each artifact that the workspace lacks is not there.
+        # `put_back` lists here each artifact that it could not restore, with the reason.
         self.not_put_back: list[str] = []
 
     def watch(self, key: str, root: Path, globs: list[str]) -> KeepArtifacts:
-        """Only a file of another item fails the step. Other problems are warnings."""
+        """Notes that a step starts, and returns the function that copies its files when it ends.
+
+        The step fails only if another item has written the same file. Other problems are warnings.
+        """
         step = StartedStep.now(key, root, globs, in_worktree=root != self._files.root)
         loop = self._loops.get(outermost_loop_of(key)) if "[" in key else None
         if loop and loop.root == root:
@@ -92,18 +99,21 @@ class Artifacts:
         return lambda is_beside: self._start_copying(key, [Search(step, is_beside, globs)], loop)
 
     def watch_loop(self, key: str, root: Path) -> KeepArtifacts:
-        """When the loop ends, copies what its items have passed over."""
+        """Returns the function that copies, at the loop's end, what its items' searches skipped."""
         self._loops[key] = LoopSearches(root)
         return lambda _: self._start_copying(key, self._loops.pop(key).incomplete(), None)
 
     def stop(self) -> None:
-        """The time that a signal leaves is up."""
+        """Cancels all copying, when the grace period after a signal has run out."""
         self._is_stopped = True
         for copying in self._copying:
             copying.cancel()
 
     async def put_back(self, artifacts: Mapping[Artifact, Path]) -> list[Notice]:
-        """For `merge`: into the workspace, if every file is as recorded. Raises UsageError."""
+        """Writes the shards' artifacts into the workspace, for `merge`.
+
+        Raises UsageError before writing any if one is not as its shard recorded it.
+        """
         warnings = await in_stoppable_thread(partial(self._put_back, artifacts))
         return [Notice(message, is_warning=True) for message in warnings]
 
@@ -118,6 +128,7 @@ class Artifacts:
     async def _keep(
         self, key: str, searches: list[Search], loop: LoopSearches | None
     ) -> Failure | None:
+        """Copies what the searches find. Returns a failure if items wrote the same file."""
         problems: list[str] = []
         clashes: list[str] = []
         try:
@@ -140,7 +151,7 @@ class Artifacts:
             return None
         return Failure(Code.OUTPUT_ERROR, with_hint(f"artifacts: {listing(clashes)}", _CLASH_HINT))
 
-    # These block, and run in a thread.
+    # The methods below block, and run in a thread.
 
     def _copy_all(
         self,
@@ -172,7 +183,7 @@ class Artifacts:
                     self._leave_out(file.path, str(error))
 
     def _leave_out(self, path: str, why: str) -> None:
-        # An earlier copy would pass for the file's last state.
+        # An earlier copy is removed, since it would be taken for the file's last state.
         if self._copied.pop(path, None):
             (self._directory / ARTIFACTS / path).unlink(missing_ok=True)
         self._index.leave_out(self._secrets.redact(path), why)
@@ -184,7 +195,8 @@ class Artifacts:
         if secrets.occur_in([to_bytes(file.path)]):
             raise _LeftOutError("its name holds a secret")
         add_env_file(tree.absolute(file.path), secrets)
-        # A response has been searched already, unless it is a model's, whose tokens are samples.
+        # A `save_to` file is not searched for new secrets. Its response has been searched already,
+        # or comes from a model, whose tokens are made up.
         if tree.absolute(file.path) not in self._files.saved:
             _add_shapes(_read(tree, file.path), secrets)
         chunks = _read(tree, file.path)
@@ -200,7 +212,7 @@ class Artifacts:
         self._index.add(Artifact(file.path, file.mode, digest.hexdigest(), has_secret, key))
 
     def _put_back(self, artifacts: Mapping[Artifact, Path], check_stop: CheckStop) -> list[str]:
-        """Returns the warnings."""
+        """Checks every artifact and then writes them. Returns the warnings."""
         tree = Tree(self._files.root, self._own_paths, check_stop)
         for artifact, source in artifacts.items():
             if tree.leads_outside(os.path.dirname(artifact.path)) or tree.is_reserved(
@@ -230,6 +242,7 @@ class Artifacts:
         return warnings
 
     def _is_unmasked_original(self, tree: Tree, artifact: Artifact) -> bool:
+        """Whether the workspace already has the file of which the artifact is a masked copy."""
         digest, secrets = hashlib.sha256(), self._secrets
         with suppress(_LeftOutError):
             add_env_file(tree.absolute(artifact.path), secrets)
@@ -252,7 +265,7 @@ def _write(tree: Tree, source: Path, target: Path, mode: int) -> None:
 
 
 def _read(tree: Tree, path: str) -> Iterator[bytes]:
-    """So that only an error in writing is an OSError."""
+    """Reads a file. It raises _LeftOutError, so that an OSError always means a failed write."""
     try:
         yield from tree.read(path)
     except OSError as error:
@@ -260,7 +273,10 @@ def _read(tree: Tree, path: str) -> Iterator[bytes]:
 
 
 def _add_shapes(chunks: Iterable[bytes], secrets: Secrets) -> None:
-    """Only from text: programs hold the sample keys of their libraries."""
+    """Adds what has the shape of a secret in a text file.
+
+    Binary files are skipped, since programs hold the sample keys of their libraries.
+    """
     watcher = ShapeWatcher(secrets)
     for chunk in chunks:
         if b"\0" in chunk:

@@ -14,13 +14,13 @@ def add_cache(job: JobSpec, section: Map, context: BuildContext) -> JobSpec:
     if "rounds" in section:
         message = "a later round would get the first one's result from the cache"
         context.diagnostics.add(section.key_spans["rounds"], message, "remove `rounds` or `cache`")
-    given = section["cache"]
-    if given.get("inputs") == []:
+    settings = section["cache"]
+    if settings.get("inputs") == []:
         hint = "name the files that the job reads, such as its sources and the lock file"
-        context.diagnostics.add(given.spans["inputs"], "'inputs' is empty", hint)
+        context.diagnostics.add(settings.spans["inputs"], "'inputs' is empty", hint)
     spec = CacheSpec(
-        inputs=context.templates().listed(given, "inputs"),
-        outputs=build_paths_within(given, "outputs", context),
-        env=tuple(given.get("env", ())),
+        inputs=context.templates().listed(settings, "inputs"),
+        outputs=build_paths_within(settings, "outputs", context),
+        env=tuple(settings.get("env", ())),
     )
     return replace(never_reused(job, section, "cache", context), cache=spec)

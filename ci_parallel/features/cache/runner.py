@@ -53,22 +53,23 @@ from ci_parallel.system.tree import Tree, TreeEntry
 _LOCK_POLL_SECONDS = 0.05
 _MOST_WARNINGS = 10
 
-# File times move in steps of up to 10 ms. After this wait, an edit is sure to get a later one.
+# File times advance in steps of up to 10 ms. After this wait, any edit gets a later time.
 _FILE_CLOCK_SECONDS = 0.02
-_IN_THE_WAY = re.compile(r"(?:file|already) exists|not empty", re.IGNORECASE)
+_ALREADY_EXISTS = re.compile(r"(?:file|already) exists|not empty", re.IGNORECASE)
 _CLEANING_HINT = "`cache` does not delete `outputs` before the job, so have the script remove them"
 
 
-# What the cached jobs of one run share.
-
-
 class Draft(Struct, frozen=True):
+    """An entry that has been written, and enters the cache only if its step completes."""
+
     path: Path
     key: str
     job_id: str
 
 
 class Cache:
+    """The state that the cached jobs of one run share."""
+
     def __init__(
         self,
         directory: CacheDirectory,
@@ -78,7 +79,7 @@ class Cache:
         own_paths: Iterable[Path],
         is_on: bool,
     ) -> None:
-        """`own_paths` are what the run itself writes, which is never an input or an output."""
+        """`own_paths` are written by the run itself, and so are never inputs or outputs."""
         self.services = services
         self.is_on = is_on
         self.directory = directory
@@ -87,14 +88,15 @@ class Cache:
         self.digests = Digests()
         self.keys = Keys(services, self.digests)
         self.claims = Claims()
-        # By the job's key. An assertion or a rule may still fail a job whose command has passed.
+        # The drafts by the job's key. An assertion or a rule may still fail a job whose command
+        # passed.
         self.drafts: dict[str, Draft] = {}
         self._warnings_left = _MOST_WARNINGS
         self._is_used = False
 
     @asynccontextmanager
     async def holding_outputs(self, declared: Declared, job: PreparedJob) -> AsyncIterator[None]:
-        """Keeps another run in the same workspace from changing them meanwhile."""
+        """Locks a job's outputs against other jobs and runs that declare the same ones."""
         self._is_used = True
         self.claims.add(declared)
         descriptor = None
@@ -116,6 +118,7 @@ class Cache:
                 os.close(descriptor)
 
     def on_event(self, event: Event) -> None:
+        """Commits a job's draft if its step has completed, and discards it otherwise."""
         if type(event) is not StepEnded:
             return
         if event.result.status is Status.COMPLETED and (draft := self.drafts.get(event.result.key)):
@@ -140,6 +143,7 @@ class Cache:
             self.services.emit(Notice(f"{key} is not stored in the cache: {why}{more}", True))
 
     async def close(self) -> None:
+        """Discards the remaining drafts, and prunes the cache to its size limit."""
         for key in list(self.drafts):
             self.discard(key)
         if self.is_on and self._is_used:
@@ -147,10 +151,9 @@ class Cache:
                 await in_thread(self.directory.prune)
 
 
-# Wraps a runner, so that a job whose key is in the cache is restored instead of run.
-
-
 class CachingRunner:
+    """Adds the cache to the jobs that have `cache`, and passes all others through."""
+
     def __init__(self, runner: Runner, cache: Cache) -> None:
         self._runner = runner
         self._cache = cache
@@ -161,16 +164,20 @@ class CachingRunner:
 
 
 class _CachedJob(PreparedJob):
-    """Only its first attempt looks in the cache. A later one means that something was wrong."""
+    """A job that is restored from the cache, or else run and stored there.
 
-    # As they were when the attempt began.
+    Only the first attempt looks in the cache, since a retry means that the result was wrong.
+    """
+
+    # `_look_up` sets these six at the start of each attempt.
     _named: NamedInputs
     _inputs: InputSnapshot
     _by_products: set[str]
     _existing: ExistingOutputs
     _notes: Notes
     _parts: KeyParts
-    _is_first = True
+    _is_first_attempt = True
+    # Why the job was not restored, for the report.
     _miss: str | None = None
 
     def __init__(self, job: Job, command: PreparedJob, cache: Cache) -> None:
@@ -202,6 +209,7 @@ class _CachedJob(PreparedJob):
         attempt.take_from(hit)
         attempt.cache = replace(attempt.cache, is_hit=True)
         attempt.check(self._declared.job.step.schema)
+        # This is reported only if there is another attempt.
         self._miss = "its stored result fails an assertion"
 
     async def _run_and_store(self, attempt: AttemptOutput) -> None:
@@ -213,28 +221,31 @@ class _CachedJob(PreparedJob):
         try:
             await self._command.run(attempt)
         except StepError as error:
-            if self._existing.found and _IN_THE_WAY.search(message := error.failure.message):
+            if self._existing.found and _ALREADY_EXISTS.search(message := error.failure.message):
                 error.failure = error.failure._replace(message=f"{message}; {_CLEANING_HINT}")
-            # Its by-products must not pass for inputs in the next run.
+            # Note the failed job's by-products, so that the next run does not take them for inputs.
             with suppress(StepError, OSError):
-                await in_stoppable_thread(lambda check_stop: self._survey(self._tree(check_stop)))
+                await in_stoppable_thread(
+                    lambda check_stop: self._inspect_after_run(self._tree(check_stop))
+                )
             raise
         attempt.duration_ms = round((time.monotonic() - began) * 1000)
-        lingers = self._key in self._cache.services.background.still_running()
+        left_process = self._key in self._cache.services.background.still_running()
         try:
-            await in_stoppable_thread(partial(self._check_and_store, attempt, lingers))
+            await in_stoppable_thread(partial(self._check_and_store, attempt, left_process))
         except NotStorableError as error:
             self._cache.discard(self._key)
             self._cache.warn(self._key, str(error))
 
-    # These block, and run in a thread.
+    # The methods below block, and run in a thread.
 
     def _look_up(self, check_stop: CheckStop) -> AttemptOutput | None:
+        """Reads the inputs and computes the key. On a hit, restores and returns the result."""
         cache, declared, tree = self._cache, self._declared, self._tree(check_stop)
         self._named = cache.keys.named_by(declared, tree)
-        self._inputs = self._look_at_inputs(tree, self._named)
+        self._inputs = self._snapshot_inputs(tree, self._named)
         declared.check_inputs(self._inputs)
-        self._existing = ExistingOutputs(tree, declared.outputs, self._look_at_outputs(tree))
+        self._existing = ExistingOutputs(tree, declared.outputs, self._find_outputs(tree))
         self._notes = cache.directory.notes(declared.notes_name)
         self._by_products = known_by_products(self._inputs, self._notes)
         self._by_products |= self._in_tool_caches(tree, self._inputs)
@@ -242,10 +253,11 @@ class _CachedJob(PreparedJob):
             return None
         files = self._inputs.without(self._by_products)
         self._parts = cache.keys.parts(declared, tree, files, self._named)
-        is_first, self._is_first = self._is_first, False
+        is_first, self._is_first_attempt = self._is_first_attempt, False
         return self._restore(tree) if is_first else None
 
     def _restore(self, tree: Tree) -> AttemptOutput | None:
+        """Restores the entry and returns its result. On a miss, notes the reason in `_miss`."""
         cache, key, job_id = self._cache, self._parts.key, self._declared.job_id
         if not cache.directory.entry(key).is_file():
             if latest := cache.directory.latest(job_id):
@@ -285,27 +297,30 @@ class _CachedJob(PreparedJob):
         latest = self._cache.directory.latest(self._declared.job_id)
         return latest.files if latest else ()
 
-    def _survey(self, tree: Tree) -> tuple[list[TreeEntry], list[str]]:
-        """After a real run: its outputs, and the inputs that were touched. Updates the notes."""
+    def _inspect_after_run(self, tree: Tree) -> tuple[list[TreeEntry], list[str]]:
+        """Returns the job's outputs and the inputs touched while it ran, and updates its notes."""
         cache, declared = self._cache, self._declared
-        found = self._look_at_outputs(tree)
-        inputs = self._look_at_inputs(tree, cache.keys.named_by(declared, tree))
+        outputs = self._find_outputs(tree)
+        inputs = self._snapshot_inputs(tree, cache.keys.named_by(declared, tree))
         created = new_by_products(tree, self._inputs, inputs, declared, cache.services.environ)
         by_products = self._by_products | created | self._in_tool_caches(tree, inputs)
-        notes = Notes(marks_of(by_products, inputs), bool(self._existing.unwritten(found)))
+        notes = Notes(marks_of(by_products, inputs), bool(self._existing.unwritten(outputs)))
         has_directory = cache.is_on or cache.directory.path.exists()
         if notes != self._notes and has_directory and not declared.job.scope.in_worktree:
             with suppress(OSError):
                 cache.directory.keep_notes(declared.notes_name, notes)
-        return found, inputs.touched_since(self._inputs, ignoring=by_products)
+        return outputs, inputs.touched_since(self._inputs, ignoring=by_products)
 
     def _check_and_store(
-        self, attempt: AttemptOutput, lingers: bool, check_stop: CheckStop
+        self, attempt: AttemptOutput, left_process: bool, check_stop: CheckStop
     ) -> None:
-        """Also sets the key for later jobs. Raises NotStorableError, which fails no job."""
+        """Writes a draft entry of the outputs, and sets the key that later jobs build on.
+
+        Raises NotStorableError, which is only a warning and fails no job.
+        """
         cache, tree = self._cache, self._tree(check_stop)
-        found, touched = self._survey(tree)
-        self._declared.check_made(found)
+        outputs, touched = self._inspect_after_run(tree)
+        self._declared.check_made(outputs)
         if not self._uses_cache:
             return
         if touched:
@@ -313,28 +328,29 @@ class _CachedJob(PreparedJob):
                 f"{listing(touched, most=3)} changed while it ran; "
                 f'if the job does not read it, add "!{touched[0]}" to `inputs`'
             )
-        if lingers:
+        if left_process:
             raise NotStorableError("it left a process running")
         try:
-            if partial_build := self._why_partial(tree, found):
-                # Later jobs can still be cached, since this key has the outputs as they are.
-                files = [as_output(file, partial(cache.digests.of, tree, file)) for file in found]
+            if partial_build := self._why_incomplete(tree, outputs):
+                # Later jobs can still be cached, under a key that covers the outputs as they are.
+                files = [as_output(file, partial(cache.digests.of, tree, file)) for file in outputs]
                 attempt.cache = replace(attempt.cache, key=key_for_later_jobs(self._parts, files))
                 raise NotStorableError(partial_build)
-            if _size_of(found) > cache.directory.most_bytes:
+            if _size_of(outputs) > cache.directory.most_bytes:
                 raise NotStorableError("its outputs are larger than the whole cache may be")
             draft = Draft(cache.directory.new_draft(), self._parts.key, self._declared.job_id)
             cache.drafts[self._key] = draft
             transfer = Transfer(self._declared, tree, cache.services)
-            description = transfer.save(draft.path, self._parts, found, attempt)
+            description = transfer.save(draft.path, self._parts, outputs, attempt)
         except OSError as error:
             raise NotStorableError(cache.write_error(error)) from None
         attempt.cache = replace(attempt.cache, key=description.key_for_later_jobs)
 
-    def _why_partial(self, tree: Tree, found: Sequence[TreeEntry]) -> str | None:
+    def _why_incomplete(self, tree: Tree, outputs: Sequence[TreeEntry]) -> str | None:
+        """Says why the outputs may hold leftovers of an earlier build, or returns None."""
         if build_info := self._existing.updated_build_info(tree, self._declared.outputs):
             return f"it was an incremental build, from {build_info[0]}"
-        if unwritten := self._existing.unwritten(found):
+        if unwritten := self._existing.unwritten(outputs):
             return (
                 f"it did not write {listing(unwritten, most=3)}; "
                 "have the script remove old outputs, and exclude your own files with `!`"
@@ -342,22 +358,25 @@ class _CachedJob(PreparedJob):
         return None
 
     def _in_tool_caches(self, tree: Tree, inputs: InputSnapshot) -> set[str]:
-        """A file that the script names counts wherever it is, such as a program in `target`."""
+        """Returns the inputs that lie in tools' cache directories, and so do not count.
+
+        A file that the script names still counts, such as a program in `target`.
+        """
         return in_tool_caches(tree, inputs, self._declared.inputs) - self._named.files
 
     def _tree(self, check_stop: CheckStop) -> Tree:
         return Tree(self._declared.root, self._cache.own_paths, check_stop)
 
-    def _look_at_inputs(self, tree: Tree, named: NamedInputs) -> InputSnapshot:
+    def _snapshot_inputs(self, tree: Tree, named: NamedInputs) -> InputSnapshot:
         inputs = take_snapshot(tree, self._declared.inputs, self._cache.digests, named.files)
         self._declared.check_apart(inputs)
         return inputs
 
-    def _look_at_outputs(self, tree: Tree) -> list[TreeEntry]:
-        found = self._declared.find_outputs(tree)
-        self._cache.claims.check(self._declared, found)
-        return found
+    def _find_outputs(self, tree: Tree) -> list[TreeEntry]:
+        outputs = self._declared.find_outputs(tree)
+        self._cache.claims.check(self._declared, outputs)
+        return outputs
 
 
-def _size_of(found: Sequence[TreeEntry]) -> int:
-    return sum(file.status.st_size for file in found if file.is_file)
+def _size_of(outputs: Sequence[TreeEntry]) -> int:
+    return sum(file.status.st_size for file in outputs if file.is_file)

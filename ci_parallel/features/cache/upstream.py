@@ -1,9 +1,11 @@
-"""What a step or an item passes on to the cached jobs that wait for it."""
+"""Passes cache keys from steps and items to the cached jobs that wait for them.
+
+A job's key includes the keys of the jobs before it, so a change there makes it run again.
+"""
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.results import UNCACHED, Result
@@ -13,9 +15,8 @@ from ci_parallel.engine.node import Node
 from ci_parallel.plan.jobs import Scope, Upstream
 from ci_parallel.plan.paths import paths_from
 from ci_parallel.plan.steps import Data, JobSpec, Loop, Order, Step, SubPlan
+from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.template import render
-
-_Names = dict[str, Any]
 
 
 class StepKeys:
@@ -24,10 +25,12 @@ class StepKeys:
     def __init__(self, order: Order) -> None:
         self._order = order
         self._positions: dict[str, int] = {}
-        # By position: the step's id, its key, and a mask of the steps whose keys are part of that.
+        # For each position: the step's id, its key, and a bit mask of the steps that the key
+        # covers.
         self._keys: dict[int, tuple[str, Upstream, int]] = {}
+        # A bit mask of the steps that have a key to pass on.
         self._contributors = 0
-        self._totals = UpstreamTotals[Mapping[str, Upstream]]({}, self._plus)
+        self._totals = UpstreamTotals[Mapping[str, Upstream]]({}, self._add_key)
 
     def add(self, node: Node) -> None:
         if key := _passed_on_by_step(node):
@@ -37,11 +40,12 @@ class StepKeys:
             self._contributors |= 1 << node.position
 
     def scope_for(self, scope: Scope, position: int) -> Scope:
-        return _following(
+        return _with_upstream_keys(
             scope, self._totals.of(self._order.upstream[position] & self._contributors)
         )
 
-    def _plus(self, keys: Mapping[str, Upstream], position: int) -> Mapping[str, Upstream]:
+    def _add_key(self, keys: Mapping[str, Upstream], position: int) -> Mapping[str, Upstream]:
+        """Adds a step's key to `keys`, and drops the keys that it already covers."""
         step_id, key, included = self._keys[position]
         others = {name: keys[name] for name in keys if not included >> self._positions[name] & 1}
         return {**others, step_id: key}
@@ -59,7 +63,7 @@ class ItemKeys:
             self._keys[node.position] = key
 
     def scope_for(self, scope: Scope, position: int) -> Scope:
-        return _following(scope, self._waited_for(position))
+        return _with_upstream_keys(scope, self._waited_for(position))
 
     def _waited_for(self, position: int) -> dict[str, Upstream]:
         known = (earlier for earlier in self._graph.waits[position] if earlier in self._keys)
@@ -67,17 +71,17 @@ class ItemKeys:
 
 
 def _passed_on_by_step(node: Node) -> Upstream | None:
-    """One value for all the jobs with `cache` within it. None if it has none."""
+    """Returns one key for all the jobs with `cache` within a step, or None if it has none."""
     assert node.result
     attempts = (result.last_attempt for result in node.result.walk() if result.last_attempt)
     keys = [Upstream(attempt.cache.key) for attempt in attempts if attempt.cache.key]
-    return _combined([*keys, *_skipped_within(node)])
+    return _combined([*keys, *_skipped_inputs_within(node)])
 
 
 def _includes_upstream(node: Node) -> bool:
-    """Whether a job in the step has worked out its key in this run and in this workspace.
+    """Whether the step's key already covers the keys of all the steps that it waited for.
 
-    That key has the keys of all the steps that the step waited for.
+    It does if a job in the step has computed its key in this run, and not in a worktree.
     """
     assert node.result
     if not node.attempts or any(step.worktree for step in node.step.walk()):
@@ -87,17 +91,20 @@ def _includes_upstream(node: Node) -> bool:
 
 
 def _passed_on_by_item(node: Node, waited_for: Iterable[Upstream]) -> Upstream | None:
-    """For `after`, which says that the item's work is needed: so a job without `cache` counts.
+    """Returns the key that an item passes on to the items that are `after` it.
 
-    An item that ran nothing also passes on what it waited for, since no key of its own has that.
+    `after` says that the item's work is needed, so a job without `cache` makes the item uncached.
+    An item that ran no job passes on the keys that it waited for, since it has none of its own to
+    cover them.
     """
     assert node.result
     jobs = (result for result in node.result.walk() if result.is_job)
     keys = [Upstream(job.last_attempt.cache.key or UNCACHED) for job in jobs if job.last_attempt]
-    return _combined([*(keys or waited_for), *_skipped_within(node)])
+    return _combined([*(keys or waited_for), *_skipped_inputs_within(node)])
 
 
 def _combined(parts: list[Upstream]) -> Upstream | None:
+    """Combines keys into one, which is UNCACHED if any of them is."""
     if not parts:
         return None
     keys = sorted({part.key for part in parts})
@@ -107,27 +114,27 @@ def _combined(parts: list[Upstream]) -> Upstream | None:
     return Upstream(hashlib.sha256(" ".join(keys).encode()).hexdigest(), inputs)
 
 
-def _following(scope: Scope, upstream: Mapping[str, Upstream]) -> Scope:
-    """A name that the scope has already keeps its key too, since ids repeat in nested lists."""
+def _with_upstream_keys(scope: Scope, upstream: Mapping[str, Upstream]) -> Scope:
+    """Adds keys to a scope. Two under one name are combined, since ids repeat in nested lists."""
     merged = {**scope.upstream, **upstream}
     for name in scope.upstream.keys() & upstream.keys():
         merged[name] = _combined([scope.upstream[name], upstream[name]]) or upstream[name]
     return replace(scope, upstream=merged)
 
 
-def _skipped_within(node: Node) -> Iterator[Upstream]:
+def _skipped_inputs_within(node: Node) -> Iterator[Upstream]:
     step = node.step
     if node.attempts and not step.has_rounds:
-        # It has started, so its own `env` and inputs are among its names already.
+        # The step has started, so its own `env` and inputs are already among its names.
         step = replace(step, env={}, body=step.members or step.body)
-    return _skipped(step, node.result, node.scope.names)
+    return _skipped_inputs(step, node.result, node.scope.names)
 
 
-def _skipped(step: Step, result: Result | None, names: _Names) -> Iterator[Upstream]:
-    """The inputs of the jobs with `cache` that did not run. A later job may still read them.
+def _skipped_inputs(step: Step, result: Result | None, names: Names) -> Iterator[Upstream]:
+    """Yields the inputs of the jobs with `cache` that did not run, which a later job may read.
 
-    Most of those jobs never had a scope, so their names are made again here. Where that is not
-    enough to tell the inputs, as with the items of a loop that was skipped, no key can be trusted.
+    Most of those jobs never had a scope, so their template names are rebuilt here. Where that is
+    not enough to tell the inputs, as for the items of a skipped loop, it yields UNCACHED.
     """
     body = step.body
     has_key = result and result.is_job and result.last_attempt and result.last_attempt.cache.key
@@ -141,24 +148,24 @@ def _skipped(step: Step, result: Result | None, names: _Names) -> Iterator[Upstr
             if member.item:
                 loop = {"index": member.item.position}
                 item_names = {**names, body.variable: member.item.value, "loop": loop}
-                yield from _skipped(body.each, member, item_names)
+                yield from _skipped_inputs(body.each, member, item_names)
         if not result or not result.attempts or result.group.unstarted:
             unknown = {name: names[name] for name in names.keys() - {body.variable, "loop"}}
-            yield from _skipped(body.each, None, unknown)
+            yield from _skipped_inputs(body.each, None, unknown)
     elif step.members:
         if isinstance(body, SubPlan):
-            given = _with_values(names, "inputs", body.inputs)["inputs"]
-            inputs = {name: given[name] for name in given.keys() & body.inputs.keys()}
+            rendered = _with_values(names, "inputs", body.inputs)["inputs"]
+            inputs = {name: rendered[name] for name in rendered.keys() & body.inputs.keys()}
             defaults = body.plan.input_defaults
             inputs |= {name: defaults[name] for name in defaults.keys() - body.inputs.keys()}
             names = _with_values({**names, "inputs": inputs}, "env", body.plan.env)
         results = {member.step_id: member for member in result.members} if result else {}
         for inner in step.members.steps:
-            yield from _skipped(inner, results.get(inner.id), names)
+            yield from _skipped_inputs(inner, results.get(inner.id), names)
 
 
-def _with_values(names: _Names, group: str, data: Mapping[str, Data]) -> _Names:
-    """A value whose template cannot be filled in is left undefined."""
+def _with_values(names: Names, group: str, data: Mapping[str, Data]) -> Names:
+    """Renders `data` into `names[group]`. A value that cannot be rendered is left undefined."""
     if not data:
         return names
     values = {name: value for name, value in names[group].items() if name not in data}
@@ -168,8 +175,7 @@ def _with_values(names: _Names, group: str, data: Mapping[str, Data]) -> _Names:
     return {**names, group: values}
 
 
-def _inputs_of(inputs: Data, names: _Names) -> Upstream:
-
+def _inputs_of(inputs: Data, names: Names) -> Upstream:
     try:
         return Upstream("", frozenset([tuple(paths_from(inputs, names, "inputs"))]))
     except StepError:

@@ -1,4 +1,9 @@
-"""Answers that earlier runs stored, and which job gets each."""
+"""The answers that earlier runs stored, and which job gets each.
+
+Several jobs may send the same request: ten items may all ask "pick a topic". If one took its
+neighbour's answer, the later prompts of both would change, and be paid for again. So an answer is
+reserved for the job that first got it, its owner, as long as that job may still run.
+"""
 
 import hashlib
 import json
@@ -18,13 +23,12 @@ from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.specs import PromptSpec
 from ci_parallel.plan.steps import JobSpec, Loop, Members, Plan, Step
 
-# Answers that earlier runs stored, and which job each belongs to.
-
 
 class Owner(Struct, frozen=True):
     """Names a job in a way that survives a change in the order of a loop's items."""
 
-    # The job's key without its indexes, such as `review[]/diff`. If `items` is unknown, its key.
+    # The job's key without indexes, such as `review[]/diff`. If the items are unknown, the full
+    # key.
     path: str
     # A digest of the item of each loop around it, outermost first.
     items: tuple[str, ...] = ()
@@ -37,53 +41,60 @@ class Owner(Struct, frozen=True):
 class StoredStep(Struct, frozen=True):
     """A worktree step that an earlier run completed."""
 
-    # Its end, and that of each step within.
+    # The end event of the step and of each step within it, by key.
     ends: Mapping[str, StepEnded]
     # A directory with the artifacts of those steps, if they could be kept.
     artifacts: Path | None
 
 
 class StoredAnswer(Struct, frozen=True):
+    """What an earlier run stored for one job or worktree step. Its content is loaded on demand."""
+
     fingerprint: str
     key: str
     owner: Owner
     # The run and the line of its turn log in which the answer was first given.
     origin: str
-    # The commit that it was made on, and a digest of the changes. None for a model's answer,
-    # which holds for any code.
+    # The commit that the answer was made on, and a digest of the uncommitted changes. It is None
+    # for a model's answer, which holds for any code.
     checkout: tuple[str | None, str | None] | None
     load: Callable[[], AttemptOutput]
-    # For a whole worktree step. It takes the step's new key.
+    # Loads a whole worktree step, given the key that it has in this run. It is None for a job.
     load_step: Callable[[str], StoredStep] | None = None
+    # A looser fingerprint, which `AnswerPool.similar_to` searches by.
     similar_fingerprint: str | None = None
-    # Those of a worktree step's patch.
+    # The files that a worktree step's patch changes.
     files: Sequence[str] = ()
-    # As `Changes.is_converted`.
+    # Whether the first release stored this patch. See `Changes.is_converted`.
     is_converted: bool = False
 
 
 class StoredChange(NamedTuple):
-    """How a run changed the workspace: by an `apply`, or by other steps."""
+    """A record of `patches/applied.json`, which `features/worktrees/history.py` explains.
 
-    # That of the `apply`, or of the step that found the change. Empty for the end of the run.
+    Most records say how an `apply` or other steps changed the workspace from `base` to `tree`. Two
+    kinds have no `tree`: the open record of a run that has not ended, and a reduced tree.
+    """
+
+    # The key of the `apply`, or of the step that found the change. It is empty at the end of a run.
     key: str
-    # The ids of the git trees before and after. There is no `tree` while the run goes on.
+    # The ids of the git trees before and after the change.
     base: str
     tree: str
     # The fingerprints of the worktree steps whose patches it applied.
     steps: Sequence[str] = ()
-    # What it changed, as `git update-index --index-info` takes it.
+    # The changed index entries, in the format of `git update-index --index-info`.
     entries: Sequence[str] = ()
     # False from just before the first file is written until the `apply` has completed.
     is_written: bool = True
     # The commit that was checked out.
     head: str | None = None
-    # With no `tree`: a digest of the workspace's path, and when the run began and ceased to work
-    # on `base`.
+    # An open record has a digest of the workspace's path, the time at which the run saved the
+    # record, and the time by which the run was dead.
     workspace: str = ""
     opened_at: float = 0
     killed_at: float = 0
-    # Also with no `tree`: the id of `base` without the paths in `entries`, which need not count.
+    # A reduced tree has the id of `base` without the paths in `entries`, whose edits do not count.
     essence: str = ""
 
 
@@ -91,62 +102,62 @@ def item_digest(item: Json) -> str:
     return hashlib.sha256(to_utf8(json.dumps(item, ensure_ascii=False))).hexdigest()[:16]
 
 
-# Decides which stored answer a job gets, where several jobs send the same request.
-#
-# Ten items may all ask "pick a topic". If one took its neighbour's answer, the later prompts of
-# both would change, and be paid for again. So an answer is kept for its owner while that may still
-# run.
-
-
 class _Asker(Struct, frozen=True):
+    """The job that is looking for an answer."""
+
     key: str
     scope: Scope
 
 
 class AnswerPool:
-    """Each answer is given out once."""
+    """Matches jobs with stored answers, and gives each answer out at most once."""
 
     def __init__(self, answers: Iterable[StoredAnswer], plan: Plan, *, resumes: bool) -> None:
-        """Unless the run `resumes`, it gives out nothing, and only counts what it could have."""
+        """Unless the run `resumes`, the pool gives out nothing and only counts the matches."""
         self.resumes = resumes
         self.unused = {answer.origin: answer for answer in answers}
         self.size = len(self.unused)
+        # Whether the first release stored any of the worktree steps.
         self.has_converted_patch = any(answer.is_converted for answer in self.unused.values())
         self._prompts = dict(_prompts_in(plan.members, ""))
         self._owners = {answer.owner for answer in self.unused.values()}
-        # By fingerprint and owner, then by key: a loop may have the same item twice.
+        # The answers by fingerprint and owner, and then by key, since a loop may repeat an item.
         self._owned: dict[tuple[str, Owner], dict[str, StoredAnswer]] = {}
-        # By fingerprint: those that no job has yet considered taking from their owner.
+        # For each fingerprint, the answers that no job has yet considered taking from their owner.
         self._unexamined: dict[str, deque[StoredAnswer]] = {}
         self._similar: dict[tuple[str, Owner], list[StoredAnswer]] = {}
+        # The owners that have already asked for an answer in this run.
         self._arrived: set[Owner] = set()
-        self._digests: dict[int, tuple[Sequence[Json], frozenset[str]]] = {}
-        # By the key of the step with rounds that they were given in.
-        self._within: dict[str, list[StoredAnswer]] = {}
+        self._item_digests: dict[int, tuple[Sequence[Json], frozenset[str]]] = {}
+        # The answers that were given in a round, by the key of the step that has the rounds.
+        self._in_rounds: dict[str, list[StoredAnswer]] = {}
         for answer in self.unused.values():
             if is_in_round(answer.key):
-                self._within.setdefault(answer.key.partition("@")[0], []).append(answer)
+                self._in_rounds.setdefault(answer.key.partition("@")[0], []).append(answer)
             self._owned.setdefault((answer.fingerprint, answer.owner), {})[answer.key] = answer
             self._unexamined.setdefault(answer.fingerprint, deque()).append(answer)
             similar = answer.similar_fingerprint or answer.fingerprint
             self._similar.setdefault((similar, answer.owner), []).append(answer)
-        self._shared = {one for one, answers in self._unexamined.items() if len(answers) > 1}
+        self._shared_fingerprints = {
+            fingerprint for fingerprint, answers in self._unexamined.items() if len(answers) > 1
+        }
 
     def has(self, fingerprint: str) -> bool:
         return fingerprint in self._unexamined
 
     def similar_to(self, fingerprint: str, key: str, scope: Scope) -> list[StoredAnswer]:
-        """The unused answers that this very job got for a similar request, the latest first."""
+        """Returns the unused answers that this same job got for a similar request, latest first."""
         answers = self._similar.get((fingerprint, _owner_of(key, scope)), [])
         return [answer for answer in reversed(answers) if answer.origin in self.unused]
 
     def take(self, fingerprint: str, key: str, scope: Scope) -> StoredAnswer | None:
+        """Gives out the job's own answer with this fingerprint, or else one that no owner needs."""
         job, owner = _Asker(key, scope), _owner_of(key, scope)
         self._arrived.update((owner, Owner(job.key)))
         answer = (
-            self._own(fingerprint, owner, job)
-            or self._own(fingerprint, Owner(job.key), job)
-            or self._spare(fingerprint, owner, job)
+            self._owned_answer(fingerprint, owner, job)
+            or self._owned_answer(fingerprint, Owner(job.key), job)
+            or self._spare_answer(fingerprint, owner, job)
         )
         if answer is None:
             return None
@@ -154,16 +165,18 @@ class AnswerPool:
         del self._owned[fingerprint, answer.owner][answer.key]
         if answer.load_step:
             # A worktree step's answer also stands for the single answers of the prompts within it.
-            for inner in self._within.pop(answer.key, ()):
+            for inner in self._in_rounds.pop(answer.key, ()):
                 self.size -= self.unused.pop(inner.origin, None) is not None
         return answer if self.resumes else None
 
-    def _own(self, fingerprint: str, owner: Owner, job: _Asker) -> StoredAnswer | None:
+    def _owned_answer(self, fingerprint: str, owner: Owner, job: _Asker) -> StoredAnswer | None:
+        """Returns the owner's answer under the job's key, or else one whose item has moved."""
         answers = self._owned.get((fingerprint, owner), {})
         moved = (answer for answer in answers.values() if not _is_in_place(answer, job))
         return answers.get(job.key) or next(moved, None)
 
-    def _spare(self, fingerprint: str, owner: Owner, job: _Asker) -> StoredAnswer | None:
+    def _spare_answer(self, fingerprint: str, owner: Owner, job: _Asker) -> StoredAnswer | None:
+        """Returns another job's answer that is not reserved for it."""
         candidates = self._unexamined.get(fingerprint)
         while candidates:
             answer = candidates.popleft()
@@ -172,14 +185,15 @@ class AnswerPool:
         return None
 
     def _is_reserved(self, answer: StoredAnswer, owner: Owner, job: _Asker) -> bool:
-        """Whether its owner is still to come, and is likely to send this request again."""
+        """Whether the answer's owner has yet to run, and is likely to send this request again."""
         if answer.owner == owner:
-            return True  # an equal item, at the position that it had
+            return True  # it belongs to an equal item, which is still at its position
         if answer.owner in self._arrived:
             return False
-        is_shared = answer.fingerprint in self._shared
+        is_shared = answer.fingerprint in self._shared_fingerprints
         if not answer.owner.items and indexes_in(answer.key):
-            return is_shared  # the first release did not always record the item
+            # The first release stored some answers of loops without their items.
+            return is_shared
         if not is_shared and owner in self._owners:
             return False  # this job asked something else last time, so the request has moved
         if answer.owner.path != owner.path:
@@ -193,10 +207,10 @@ class AnswerPool:
         return False
 
     def _digests_of(self, items: Sequence[Json]) -> frozenset[str]:
-        if id(items) not in self._digests:
+        if id(items) not in self._item_digests:
             # Holding on to the list keeps its id from passing to another.
-            self._digests[id(items)] = (items, frozenset(map(item_digest, items)))
-        return self._digests[id(items)][1]
+            self._item_digests[id(items)] = (items, frozenset(map(item_digest, items)))
+        return self._item_digests[id(items)][1]
 
 
 def _owner_of(key: str, scope: Scope) -> Owner:
@@ -213,7 +227,7 @@ def _is_in_place(answer: StoredAnswer, job: _Asker) -> bool:
 
 
 def _prompts_in(members: Members, prefix: str) -> Iterator[tuple[str, str]]:
-    """The template of each prompt step, by its `Owner.path`."""
+    """Yields the `Owner.path` and the template of each prompt step."""
     for step in members.steps:
         inner: Step = step.body.each if isinstance(step.body, Loop) else step
         path = prefix + step.id + ("" if inner is step else "[]")

@@ -1,4 +1,4 @@
-"""Which code is checked out when a job starts. That is a part of a reusable job's fingerprint."""
+"""Tells which code is checked out when a job starts, for the fingerprints of reusable jobs."""
 
 import hashlib
 import math
@@ -23,25 +23,24 @@ from ci_parallel.system.git.status import (
 )
 from ci_parallel.system.workspace import Workspace
 
-# Opening a file takes about as long as hashing so many bytes.
+# Each file is charged this much extra, since opening one takes about as long as hashing that.
 _BYTES_PER_FILE = 4096
 
-# A plan with no `reuse` may get one later, but that is not worth reading large files for.
+# Untracked files are hashed even without `reuse`, which may be added before resuming, but that
+# chance is not worth reading large files for.
 _MOST_UNTRACKED_WITHOUT_REUSE = 4 * MIB
 
 
-# A digest of the files that `git diff` says nothing about, though they are not ignored.
-#
-# Those are the untracked ones, those that git was told to overlook, and those with a filter, which
-# may be on disk as a pointer or as ciphertext.
-
-
-def untracked_digest(
+def _untracked_digest(
     root: Path, environ: Mapping[str, str], is_ignored: Callable[[str], bool], most_bytes: float
 ) -> str | None:
-    """Blocks. None if git cannot list the files, or if they are larger than `most_bytes` in all.
+    """Returns a digest of the files that git does not ignore but `git diff` does not show. Blocks.
 
-    `root` is the top of a repository. `is_ignored` takes an absolute path.
+    Those are untracked files, files marked assume-unchanged or skip-worktree, and files with a
+    filter, which may be on disk as a pointer or as ciphertext. Returns None if git cannot list
+    them, or if they are larger than `most_bytes` in all.
+
+    `root` is the top of a repository, and `is_ignored` takes an absolute path.
     """
     digest, streams = hashlib.sha256(), own_streams()
     try:
@@ -64,7 +63,7 @@ def untracked_digest(
 def _untracked_in(
     root: Path, environ: Mapping[str, str], is_ignored: Callable[[str], bool]
 ) -> Iterator[Path]:
-    """Also those in submodules. A clone within the repository is listed, and then its own."""
+    """Yields the untracked paths, including those in submodules and in nested clones."""
     listed = git(root, environ, "ls-files", "-z", "--others", "--exclude-standard")
     names = os.fsdecode(listed).split("\0")[:-1]
     for name in names:
@@ -82,7 +81,11 @@ def _untracked_in(
 def _overlooked_in(
     root: Path, environ: Mapping[str, str], is_ignored: Callable[[str], bool]
 ) -> Iterator[bytes]:
-    """A file with a filter may be huge, and its size is enough to tell which form it is in."""
+    """Yields a description of each tracked file whose content `git diff` may not reflect.
+
+    A file with a filter is described by its size alone. It may be huge, and the size is enough to
+    tell which form it is in.
+    """
     for entry in git(root, environ, "ls-files", "-z", "-v").split(b"\0")[:-1]:
         if not entry.startswith(b"H") and not is_ignored(
             str(path := root / os.fsdecode(entry[2:]))
@@ -101,14 +104,12 @@ def _content_of(path: Path, mode: int, environ: Mapping[str, str]) -> str:
     return f"file {bool(mode & stat.S_IXUSR)} {sha256_of(path)}"
 
 
-# Which code is checked out when a job starts. That is a part of a reusable job's fingerprint.
-
-
 class CheckoutWatch:
-    """Asks git again only when something may have changed a file, since that takes a while.
+    """Tracks the checkout's state. Git is slow, so it is asked only if a file may have changed.
 
     The items of a loop end in no fixed order. If each saw what the earlier ones left, reuse would
-    be a matter of chance. So a loop does not see its own `save_to` files and reusable jobs.
+    be a matter of chance. So the state for a loop leaves out what its own `save_to` and its own
+    reusable jobs have written.
     """
 
     def __init__(
@@ -120,10 +121,10 @@ class CheckoutWatch:
         is_left_over: Callable[[str], bool] | None,
         has_reuse: bool,
     ) -> None:
-        """The functions take an absolute path, and say that the file does not count.
+        """Both predicates take an absolute path, and return true for a file that does not count.
 
-        `is_own_file` is asked about untracked files. `is_left_over` tells what an earlier run's
-        `save_to` wrote, which was not there when that run started.
+        `is_own_file` is asked about untracked files. `is_left_over` recognises what an earlier
+        run's `save_to` wrote, which was not there when that run started.
         """
         self._files = files
         self._environ = environ
@@ -131,17 +132,19 @@ class CheckoutWatch:
         self._is_left_over = is_left_over
         self._most_untracked = math.inf if has_reuse else _MOST_UNTRACKED_WITHOUT_REUSE
         self.at_start = self.latest = self._inspect(files.saves)
-        # How many saves `latest` has seen in full. None if it is out of date.
+        # How many `save_to` writes there had been when `latest` was read. None if it is out of
+        # date.
         self._latest_saves: int | None = 0
         self._has_job_ended = False
-        # By a step's key without indexes: whether it started before anything could change a file.
+        # Whether each step started before anything could change a file, by its key without indexes.
         self._came_first: dict[str, bool] = {}
-        # By the key of a loop: how many saves came before it, and the state that its jobs share.
+        # For each loop's key: how many saves came before the loop, and the state that its jobs
+        # share.
         self._saves_before: dict[str, int] = {}
         self._states: dict[str, CheckoutState] = {}
 
     def state_for(self, key: str) -> CheckoutState:
-        """Blocks."""
+        """Returns the state of the checkout that the job starts from. Blocks."""
         loop, files = outermost_loop_of(key), self._files
         if loop not in self._states:
             saves = self._saves_before.setdefault(loop, files.saves)
@@ -153,18 +156,21 @@ class CheckoutWatch:
         return self._states[loop]
 
     def sees_start(self, key: str) -> bool:
-        """Whether `at_start` is what the job starts from, which takes no git to tell."""
+        """Whether the job is known to start from `at_start`, without asking git."""
         is_untouched = not (self._has_job_ended or self._files.saves)
         return self._came_first.setdefault(without_indexes(key), is_untouched)
 
     def job_ended(self, *, is_reusable: bool) -> None:
-        """For a job that really ran, and may have changed files."""
+        """Notes the end of a job that really ran, and so may have changed files."""
         self._latest_saves, self._has_job_ended = None, True
         if not is_reusable:
             self._states.clear()
 
     def _inspect(self, saves: int) -> CheckoutState:
-        """Sees only the first so many of this run's saves."""
+        """Reads the checkout's state, counting only the first `saves` of this run's saves.
+
+        If the untracked files cannot be hashed, their digest is random, so that it matches nothing.
+        """
         files, is_left_over = self._files, self._is_left_over
 
         def is_unseen(path: str) -> bool:
@@ -175,7 +181,7 @@ class CheckoutWatch:
         root = repository_of(files.root, self._environ)
         if root is None or state.problem:
             return state
-        digest = untracked_digest(
+        digest = _untracked_digest(
             root,
             self._environ,
             lambda path: self._is_own_file(path) or is_unseen(path),

@@ -23,7 +23,8 @@ from ci_parallel.runners.services import Services
 from ci_parallel.system.environment import significant_variables
 
 _NON_SPACES = re.compile(r"\S+")
-# Durations, times, process ids and addresses have a digit, and temporary paths a slash.
+# Matches a word that may differ between runs. Durations, times, process ids and addresses have a
+# digit, and temporary paths have a slash.
 _MAY_VARY = re.compile(r"[\d/]")
 
 _REPLACEMENT_CHARACTER = "\ufffd".encode()
@@ -31,15 +32,13 @@ _WORD = re.compile(r"\w+")
 _REMOTE_RUNNERS = ("a2a", "kubernetes")
 
 
-# When a model's stored reply also answers a request that is not quite the same.
-#
-# Two things change between a run and its resume without changing the question: a `max_tokens` that
-# was raised because some replies were cut off, and the times and temporary paths in the output that
-# a round gives the next one as feedback.
+def _similar_identity(identity: Sequence[Json], feedback: Sequence[str]) -> bytes:
+    """Encodes a prompt's identity without its token cap and the varying words of its feedback.
 
-
-def similar_identity(identity: Sequence[Json], feedback: Sequence[str]) -> bytes:
-    """A prompt's identity without its cap on tokens, and without what varies in the feedback."""
+    Both can change between a run and its resume without changing the question. `max_tokens` is
+    raised when some replies were cut off, and the output that a round gives the next one as
+    feedback has times and temporary paths in it.
+    """
     runner, request, *rest = identity
     request = {name: value for name, value in request.items() if name != "max_tokens"}
     encoded = dumps_for_fingerprint([_without_cap(runner), request, *rest])
@@ -49,7 +48,7 @@ def similar_identity(identity: Sequence[Json], feedback: Sequence[str]) -> bytes
     return encoded
 
 
-def fits(answer: AttemptOutput, cap: int | None) -> bool:
+def _fits_under_cap(answer: AttemptOutput, cap: int | None) -> bool:
     """Whether the model could have given the whole of this reply under the cap."""
     if cap is None:
         return True
@@ -59,6 +58,7 @@ def fits(answer: AttemptOutput, cap: int | None) -> bool:
 
 @lru_cache(maxsize=64)
 def _without_cap(runner_identity: str) -> str:
+    """Removes the token cap from the `params` in a runner's identity."""
     runner_type, settings = json.loads(runner_identity)
     params = settings.get("params", {})
     if not params.keys() & set(CAP_NAMES):
@@ -69,16 +69,13 @@ def _without_cap(runner_identity: str) -> str:
     return to_text([runner_type, settings])
 
 
-# Wraps a runner, so that a job whose answer an earlier run stored is not run again.
-
-
 class ReusingRunner:
-    """Also gives each job its fingerprint, by which a later run will find its answer."""
+    """Reuses stored answers, and gives each job the fingerprint that later runs search by."""
 
     def __init__(
         self,
         runner: Runner,
-        pool: "AnswerPool | None",
+        pool: AnswerPool | None,
         checkout: CheckoutWatch,
         services: Services,
         inputs: Mapping[str, Json],
@@ -87,10 +84,10 @@ class ReusingRunner:
         self._checkout = checkout
         self._services = services
         self._inputs = inputs
-        # The running jobs that may change files, by key, and whether each is reusable.
+        # Whether each running job that may change files is reusable, by its key.
         self._may_edit: dict[str, bool] = {}
         self._pool = pool
-        # The fingerprints of stored answers that a job matched but may not reuse, with its `reuse`.
+        # The `reuse` setting that kept a job from taking a matching answer, by the fingerprint.
         self._declined: dict[str, bool | None] = {}
         # The `similar_fingerprint` of each job that found no answer.
         self._missed: set[str | None] = set()
@@ -98,14 +95,15 @@ class ReusingRunner:
         self._repeated: dict[str, None] = {}
         self._has_reused_command = False
         # How many reused replies have failed an assertion.
-        self._rejected_again = 0
-        # By the variables that a script names: a digest of all those that count for it.
+        self._failed_assertions = 0
+        # The results of `_variables_digest`, by the set of variables that a script names.
         self._variable_digests: dict[frozenset[str], str] = {}
 
     def prepare(self, job: Job) -> PreparedJob:
         prepared = self._runner.prepare(job)
         if job.scope.in_worktree and not prepared.pure:
-            # Its answer is no use without its edits, so it is reused only with the whole step.
+            # The job's answer is useless without its edits, so it is reused only with the whole
+            # step.
             return self._runner.prepare(replace(job, spec=replace(job.spec, reuse=False)))
         schema = job.step.schema
         identity = [
@@ -126,26 +124,26 @@ class ReusingRunner:
         if (is_reusable is not None and not result.is_reused) or result.kind is Kind.APPLY:
             self._checkout.job_ended(is_reusable=bool(is_reusable))
         if result.is_reused and result.error and not result.rounds.results:
-            self._rejected_again += result.error.code is Code.ASSERTION_FAILED
+            self._failed_assertions += result.error.code is Code.ASSERTION_FAILED
         if result.last_attempt and result.last_attempt.reuse.changed_files:
             self._repeated.pop(result.key, None)
 
     def notices(self, directory: str) -> Iterator[Notice]:
-        """How many answers were reused, and why the rest were not."""
+        """Reports how many answers were reused, and why the rest were not."""
         pool = self._pool
         if pool is None or not pool.size:
             return
         matched = pool.size - len(pool.unused)
         if not pool.resumes:
             if matched:
-                found = plural(matched, "stored answer")
-                yield Notice(f"`--resume {directory}` would have reused {found}")
+                answers = plural(matched, "stored answer")
+                yield Notice(f"`--resume {directory}` would have reused {answers}")
             return
         reasons = Counter(map(self._why_unused, pool.unused.values()))
         lines = [f"reused {matched:,} of {plural(pool.size, 'stored answer')}"]
         lines += [f"{count:,} not reused: {reason}" for reason, count in reasons.most_common()]
-        if self._rejected_again:
-            failed = f"{self._rejected_again:,} of those failed an assertion"
+        if self._failed_assertions:
+            failed = f"{self._failed_assertions:,} of those failed an assertion"
             lines.insert(1, f"{failed}; to ask again, set `retries` on the step")
         if self._has_reused_command and self._checkout.at_start.untracked is None:
             lines.append("outside a git repository, `reuse: true` cannot tell that files changed")
@@ -158,30 +156,35 @@ class ReusingRunner:
 
     def _find_reply(
         self, job: Job, prepared: PreparedJob, identity: list[Json]
-    ) -> "StoredAnswer | None":
-        """For a prompt to a model, whose reply holds on any code."""
+    ) -> StoredAnswer | None:
+        """Fingerprints a prompt to a model and finds its stored reply, which holds for any code."""
         pool, encoded = self._pool, dumps_for_fingerprint(identity)
         prepared.fingerprint = fingerprint = similar = _digest(encoded)
         if prepared.cap is not None or job.scope.feedback:
-            similar = _digest(similar_identity(identity, job.scope.feedback))
+            similar = _digest(_similar_identity(identity, job.scope.feedback))
             prepared.similar_fingerprint = similar
         if pool is None:
             return None
-        fingerprint = _as_stored(fingerprint, encoded, identity, pool)
+        fingerprint = _first_release_fingerprint(fingerprint, encoded, identity, pool)
         if job.spec.reuse is False:
             self._declined[fingerprint] = False
             return None
         if answer := pool.take(fingerprint, job.key, job.scope):
             return answer
         for answer in pool.similar_to(similar, job.key, job.scope):
-            if fits(answer.load(), prepared.cap):
+            if _fits_under_cap(answer.load(), prepared.cap):
                 return pool.take(answer.fingerprint, job.key, job.scope)
         return None
 
     def _find_result(
         self, job: Job, prepared: PreparedJob, identity: list[Json]
-    ) -> "StoredAnswer | None":
-        """For a command, a request or an agent, whose result depends on its surroundings."""
+    ) -> StoredAnswer | None:
+        """Fingerprints a command, a request or an agent's job, and finds its stored result.
+
+        Such a result also depends on the checked-out code and the environment. For a local job the
+        fingerprint covers untracked files and inherited variables too, and the similar one does
+        not.
+        """
         pool, watch, scope, reuse = self._pool, self._checkout, job.scope, job.spec.reuse
         if job.spec.kind is not Kind.HTTP:
             self._may_edit[job.key] = bool(reuse)
@@ -192,9 +195,9 @@ class ReusingRunner:
         if _is_local(job):
             # Without `reuse`, git is not asked what earlier jobs did, so the state may be wrong.
             is_certain = bool(reuse) or watch.sees_start(job.key)
-            surroundings = f"{checkout.untracked} {self._variables_of(prepared)} {is_certain}"
+            surroundings = f"{checkout.untracked} {self._variables_digest(prepared)} {is_certain}"
             if job.spec.kind is Kind.RUN and not watch.sees_start(job.key):
-                # An earlier job may have built files from them that git ignores.
+                # An earlier job may have built ignored files from the plan's inputs.
                 surroundings += _digest(dumps_for_fingerprint(self._inputs))
             prepared.fingerprint = fingerprint = _digest(encoded + surroundings.encode())
             prepared.similar_fingerprint = similar
@@ -208,14 +211,16 @@ class ReusingRunner:
             return None
         answer = pool.take(fingerprint, job.key, scope)
         if answer is None and job.spec.kind is Kind.PROMPT:
-            # Version 1 stored an agent's reply without its surroundings, and it is paid for.
-            answer = pool.take(_as_stored(similar, encoded, identity, pool), job.key, scope)
+            # An agent's reply that the first release stored: see `_first_release_fingerprint`.
+            stored = _first_release_fingerprint(similar, encoded, identity, pool)
+            answer = pool.take(stored, job.key, scope)
         if answer is None:
             self._missed.add(similar)
         self._has_reused_command |= answer is not None and job.spec.kind is Kind.RUN
         return answer
 
-    def _variables_of(self, prepared: PreparedJob) -> str:
+    def _variables_digest(self, prepared: PreparedJob) -> str:
+        """Returns a digest of the inherited environment variables that may affect the job."""
         services = self._services
         script = f"{prepared.runner_identity} {prepared.request.get('run', '')}"
         named = frozenset(word for word in _WORD.findall(script) if word in services.environ)
@@ -229,13 +234,13 @@ class ReusingRunner:
         return self._variable_digests[named]
 
     def _from_fallback(self, job: Job) -> PreparedJob | None:
-        """An answer that a later runner of the list gave is paid for too."""
+        """Looks for an answer that one of the job's fallback runners gave in an earlier run."""
         if not (job.spec.fallbacks and self._pool):
             return None
         other = self.prepare(replace(job, spec=job.spec.with_next_runner()))
         return other if other.is_reused else None
 
-    def _why_unused(self, answer: "StoredAnswer") -> str:
+    def _why_unused(self, answer: StoredAnswer) -> str:
         if answer.fingerprint in self._declined:
             is_unset = self._declined[answer.fingerprint] is None
             return "the step does not set `reuse`" if is_unset else "the step has `reuse: false`"
@@ -264,13 +269,21 @@ def _digest(data: bytes) -> str:
 
 
 def _is_local(job: Job) -> bool:
-    """Whether it is a process here, which inherits our variables and can read any file."""
+    """Whether the job is a local process, which inherits our variables and can read any file."""
     runner = job.spec.runner
     return job.spec.kind is not Kind.HTTP and not (runner and runner.type in _REMOTE_RUNNERS)
 
 
-def _as_stored(fingerprint: str, encoded: bytes, identity: list[Json], pool: "AnswerPool") -> str:
-    """The first release wrote `?` for each byte of a file's name that is not UTF-8."""
+def _first_release_fingerprint(
+    fingerprint: str, encoded: bytes, identity: list[Json], pool: AnswerPool
+) -> str:
+    """Returns the fingerprint under which the first release may have stored this answer.
+
+    Its answers were paid for, so they are still reused. Their fingerprints differ in two ways. It
+    encoded each byte of a file name that is not UTF-8 as `?`, where we have U+FFFD; this function
+    handles that. It also left untracked files and variables out of an agent's fingerprint, so for
+    an agent the caller passes the similar fingerprint, which lacks them too.
+    """
     if _REPLACEMENT_CHARACTER not in encoded or pool.has(fingerprint):
         return fingerprint
     text = json.dumps(identity, ensure_ascii=False, separators=(",", ":"))
@@ -278,11 +291,11 @@ def _as_stored(fingerprint: str, encoded: bytes, identity: list[Json], pool: "An
 
 
 class _Reused(PreparedJob):
-    """Under no runner's limit and no budget, since nothing is sent."""
+    """A job that loads a stored answer. It sends nothing, so no limit or budget applies to it."""
 
     is_reused = True
 
-    def __init__(self, prepared: PreparedJob, answer: "StoredAnswer") -> None:
+    def __init__(self, prepared: PreparedJob, answer: StoredAnswer) -> None:
         super().__init__(prepared.request)
         self.fingerprint, self.runner_name = prepared.fingerprint, prepared.runner_name
         self.similar_fingerprint = prepared.similar_fingerprint

@@ -21,20 +21,21 @@ _VERSION = 1
 _MOST_KEPT = 100_000
 
 
-# `saved.jsonl`: what `save_to` has written, so that a later run can tell a person's correction.
-#
-# It holds only digests, of the paths too, since a name or a file may contain a secret.
-
-
 class _Save(NamedTuple):
+    """One write by `save_to`, as digests of the path, the new content and the old content."""
+
     path: str
     wrote: str
-    # None if there was no file.
+    # It is None if there was no file, or if the content stayed the same.
     replaced: str | None
 
 
 class SavedFiles:
-    """Paths are relative to the workspace, and contents are given as their SHA-256."""
+    """`saved.jsonl`: what `save_to` has written, from which a later run can tell a person's edit.
+
+    It holds only digests, even of the paths, since a name or a file may contain a secret. Methods
+    take paths relative to the workspace, and contents as their SHA-256.
+    """
 
     def __init__(self, directory: Path, earlier: Iterable[Path]) -> None:
         """`directory` is this run's, and `earlier` are those of the runs that it resumes."""
@@ -60,7 +61,7 @@ class SavedFiles:
         return (_digest(path), content) in self._replaced
 
     def add(self, path: str, wrote: str, replaced: str | None) -> None:
-        """Raises OSError."""
+        """Records a write. Raises OSError."""
         save = _Save(_digest(path), wrote, None if replaced == wrote else replaced)
         if save not in self._saves:
             self._remember(save)
@@ -76,7 +77,7 @@ class SavedFiles:
     def _read(self, file: Path) -> None:
         with suppress(OSError), file.open("rb") as lines:
             for line in lines:
-                with suppress(ValueError, TypeError, KeyError):  # a kill may have torn the last
+                with suppress(ValueError, TypeError, KeyError):  # a kill may cut a line short
                     if (fields := json.loads(line))["version"] == _VERSION:
                         self._remember(_Save(*(fields[name] for name in _Save._fields)))
 
@@ -95,11 +96,11 @@ def _digest(path: str) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
 
 
-# When `save_to` leaves an existing file of the run's workspace as it is.
-
-
 class RunWorkspace(Workspace):
-    """A reused answer must not undo what a person has corrected since it was saved."""
+    """The run's workspace, in which `save_to` respects a person's edits to a saved file.
+
+    A reused answer leaves an edited file alone. A new answer replaces it, and a copy is kept.
+    """
 
     def __init__(
         self, root: Path, scratch: Scratch, history: SavedFiles, *, boundary: Path | None = None
@@ -142,7 +143,7 @@ class RunWorkspace(Workspace):
         return self.history.has_written(name, sha256_of(Path(path)))
 
     def notices(self) -> Iterator[Notice]:
-        """What the user should be told about the saved files, once the run has ended."""
+        """Reports the edited files that were replaced or left alone, once the run has ended."""
         yield from self._replaced_notices()
         if spared := list(self.spared):
             yield Notice(
@@ -158,14 +159,18 @@ class RunWorkspace(Workspace):
             )
 
     def _is_corrected(self, name: str, existing: str, new: str) -> bool:
+        """Whether `new` was saved here before, and a person has since changed it to `existing`."""
         return self.history.has_written(name, new) and not self._is_known(name, existing)
 
     def _is_known(self, name: str, content: str) -> bool:
-        """Content that a save has replaced before is no correction: a new checkout has it too."""
+        """Whether `save_to` has written or replaced this content before.
+
+        Replaced content is no correction, since a fresh checkout has it too.
+        """
         return self.history.has_written(name, content) or self.history.has_replaced(name, content)
 
     def _keep_copy(self, name: str, file: Path) -> None:
-        """Of a correction that a new answer replaces. The copy is never uploaded."""
+        """Copies an edited file that is about to be replaced. The copy is never uploaded."""
         copy = self.history.directory / REPLACED / name
         if str(file) not in self.saved and not name.startswith("../"):
             with suppress(OSError):

@@ -1,4 +1,8 @@
-"""How a run is divided: what a shard runs, what it leaves to `merge`, and what that takes."""
+"""Divides a plan between shards and their `merge`.
+
+A shard runs its share of each sharded loop, and skips the steps that wait for such a loop. `merge`
+replays what the shards recorded, and runs the steps that they skipped.
+"""
 
 import hashlib
 import re
@@ -22,6 +26,8 @@ from ci_parallel.plan.steps import Loop, Step
 
 
 class Shard(NamedTuple):
+    """The shard `number` of `total`, counted from 1."""
+
     number: int
     total: int
 
@@ -29,20 +35,20 @@ class Shard(NamedTuple):
 class ShardResults(Struct, frozen=True):
     """What the shards of a run have recorded, which `merge` takes instead of running it again."""
 
-    # By key: the items of the sharded loops, and each step beside or before such a loop.
+    # The end events of the sharded loops' items and of the steps beside or before them, by key.
     ends: Mapping[str, StepEnded]
     # The items of each sharded loop that a shard reached.
     loops: Mapping[str, Sequence[Json]]
     # Why a shard as a whole failed: it was killed, or it timed out, for example.
     failure: Failure | None
-    # For each shard, by key: its own result of each job that several shards ran.
+    # For each shard, its own results of the jobs that several shards ran, by key.
     repeated: Sequence[Mapping[str, Result]]
 
     def has_loop_within(self, key: str) -> bool:
         return any(is_within(loop, key) for loop in self.loops)
 
     def versions_of(self, result: Result) -> Iterator[Result]:
-        """A group's result for each shard, with that shard's own results of its jobs."""
+        """Yields a group's result as each shard had it, with that shard's results of the jobs."""
         for own in self.repeated:
             if any(key in own for key in _keys_in(result)):
                 yield _with_jobs(result, own)
@@ -61,14 +67,15 @@ def _with_jobs(result: Result, jobs: Mapping[str, Result]) -> Result:
 
 
 def parse_shard(text: str) -> Shard:
+    """Parses `I/N`. Raises UsageError."""
     match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text.replace(" ", ""))
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise UsageError(f"a shard is I/N with I from 1 to N, as in 2/4, not '{text}'")
     return Shard(int(match[1]), int(match[2]))
 
 
-def digest_of(value: Json) -> str:
-    """For what all the shards of a run must agree on."""
+def agreement_digest(value: Json) -> str:
+    """Returns the digest of a value that all the shards of a run must agree on."""
     return hashlib.sha256(to_text(value).encode(errors="replace")).hexdigest()
 
 
@@ -91,7 +98,7 @@ class ShardDivision(Division):
         return shares[number - 1] if number <= len(shares) else ()
 
     def identify_items(self, loop: Loop, items: Sequence[Json]) -> tuple[int, str] | None:
-        return (len(items), digest_of(list(items))) if loop.sharded else None
+        return (len(items), agreement_digest(list(items))) if loop.sharded else None
 
     def budget_shares(self, step: Step) -> int:
         return self._shard.total if step.has_sharded_loop else 1
@@ -170,7 +177,8 @@ class _ListInMerge(_DividedList):
         ended = self._shards.ends.get(node.key)
         if ended is None or self.follows_shard(upstream):
             return False
-        # A sharded loop that the shards skipped is decided again, so that it cannot pass unrun.
+        # If the shards skipped or completed a step with a sharded loop, and none reached the loop,
+        # the step is decided again here. Otherwise the loop could pass without having run.
         if self._is_sharded(node) and ended.result.status in (Status.SKIPPED, Status.COMPLETED):
             return False
         replay(node, self._shards.ends)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.values import Json
-from ci_parallel.features.shards.division import Shard, digest_of
+from ci_parallel.features.shards.division import Shard, agreement_digest
 from ci_parallel.loader.load import Loaded
 from ci_parallel.plan.steps import Loop
 from ci_parallel.store.log_records import Identity
@@ -21,8 +21,8 @@ def shard_identity(
     if not any(isinstance(step.body, Loop) and step.body.sharded for step in loaded.plan.walk()):
         raise UsageError("no loop of this plan has `shard: true`; add it to the loop to divide")
     identity: dict[str, Json] = {
-        "plan_digest": digest_of(_without_limits(loaded.document)),
-        "data_digest": digest_of(_without_own_limits(loaded.document)),
+        "plan_digest": agreement_digest(_without_limits(loaded.document)),
+        "data_digest": agreement_digest(_without_own_limits(loaded.document)),
     }
     if shard:
         parts = [environ.get(name, "") for name in ("GITHUB_RUN_ID", "GITHUB_RUN_ATTEMPT")]

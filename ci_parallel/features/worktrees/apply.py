@@ -24,6 +24,8 @@ from ci_parallel.system.git.store import path_of
 
 
 class GitApply(PatchMerger):
+    """Implements `Merge` with git. The protocol's docstrings describe the public methods."""
+
     _change: StoredChange
     _shows_hidden = False
 
@@ -35,14 +37,14 @@ class GitApply(PatchMerger):
         new_snapshot: Callable[[], Awaitable[Origin]],
         on_close: Callable[[], None],
     ) -> None:
-        """There is no `history` within a worktree, which no later run will find again."""
+        """`history` is None for an `apply` within a worktree, which no later run can find again."""
         super().__init__(origin)
         self._key = key
         self._history = history
         self._new_snapshot = new_snapshot
         self._on_close = on_close
-        # The stored patch of a change that has not been made.
-        self._unwritten: str | None = None
+        # The path of the stored patch, which `close` removes unless the change was applied.
+        self._patch_path: str | None = None
 
     def is_new(self, merged: MergedTree) -> bool:
         return merged.tree != self._origin.snapshot.tree
@@ -50,7 +52,7 @@ class GitApply(PatchMerger):
     async def changes(self, merged: MergedTree, patches: Mapping[str, Changes]) -> Changes:
         origin, base = self._origin, self._origin.snapshot.tree
         parts = [
-            await self._earlier_part(applied.change, paths)
+            await self._diff_applied_earlier(applied.change, paths)
             for applied in reversed(origin.applies)
             if (paths := origin.paths_applied_by(applied, patches.values()))
         ]
@@ -61,23 +63,24 @@ class GitApply(PatchMerger):
         patch = Patch.joined([part for _, part in parts])
         self._shows_hidden = patch.shows_hidden
         changes = store_patch(changes, self._key, patch, origin.services)
-        self._unwritten = changes.path
+        self._patch_path = changes.path
         return changes
 
     async def write(self, merged: MergedTree, patches: Mapping[str, Changes]) -> None:
         origin, snapshot = self._origin, self._origin.snapshot
-        new = (patches[key] for key in merged.steps if not origin.is_applied(patches[key]))
+        new_patches = (patches[key] for key in merged.steps if not origin.is_applied(patches[key]))
         self._change = change = StoredChange(
             key=self._key,
             base=snapshot.tree,
             tree=merged.tree,
-            steps=[patch.fingerprint for patch in new if patch.fingerprint],
+            steps=[patch.fingerprint for patch in new_patches if patch.fingerprint],
             entries=await snapshot.store.changed_entries(snapshot.tree, merged.tree),
             is_written=False,
             head=snapshot.head,
         )
-        # So that a later run can tell what is left of the change, and undo it. The plain text of
-        # an encrypted file must not outlast `git-crypt lock`, though.
+        # Git must keep both trees, so that a later run can tell what is left of the change, and
+        # undo it. If the patch shows an encrypted file, only the listings are kept and not the
+        # contents, since the plain text must not outlast `git-crypt lock`.
         if self._shows_hidden:
             await snapshot.store.keep_trees([snapshot.tree, merged.tree])
         else:
@@ -97,7 +100,9 @@ class GitApply(PatchMerger):
         origin, before, changes = self._origin, self._origin.snapshot.tree, []
         for key, tree in merged.steps.items() if messages else ():
             entries = await origin.snapshot.store.changed_entries(before, tree)
-            changes.append((entries or await self._uncommitted(patches[key]), messages[key]))
+            changes.append(
+                (entries or await self._uncommitted_entries(patches[key]), messages[key])
+            )
             before = tree
         commits = Commits(origin.snapshot, origin.directories)
         with reporting_os_errors("commit"):
@@ -116,35 +121,44 @@ class GitApply(PatchMerger):
             origin.services.emit(Notice(message, is_warning=True))
 
     def close(self, *, is_applied: bool) -> None:
-        if self._unwritten and not is_applied:
+        if self._patch_path and not is_applied:
             with suppress(OSError):
-                Path(self._unwritten).unlink()
+                Path(self._patch_path).unlink()
         self._on_close()
 
     def _forget(self, tree: str) -> None:
+        """Drops this `apply` from the history. `tree` is what the workspace has without it."""
         if self._history:
             with suppress(StepError):  # a later run finds that none of the change is in place
                 self._history.forget_apply(self._change, tree)
 
-    async def _uncommitted(self, patch: Changes) -> list[str]:
-        """The files of a patch that an earlier run applied, if nothing has been committed since."""
+    async def _uncommitted_entries(self, patch: Changes) -> list[str]:
+        """Returns the index entries of a patch that an earlier run applied and did not commit.
+
+        There are none if anything has been committed since.
+        """
         origin, snapshot = self._origin, self._origin.snapshot
         for applied in origin.applies:
             paths = origin.paths_applied_by(applied, [patch])
             if paths and applied.change.head == snapshot.head:
-                with suppress(StepError):  # git no longer has the tree from before
+                with suppress(StepError):  # git has pruned the earlier tree
                     entries = await snapshot.store.changed_entries(
                         applied.change.base, snapshot.tree
                     )
                     return [entry for entry in entries if path_of(entry) in paths]
         return []
 
-    async def _earlier_part(self, change: StoredChange, paths: set[str]) -> tuple[list[str], Patch]:
-        """What a resumed run's `apply` did counts as this one's, for the steps that read it."""
+    async def _diff_applied_earlier(
+        self, change: StoredChange, paths: set[str]
+    ) -> tuple[list[str], Patch]:
+        """Returns the paths and the patch of what an earlier run's `apply` did at these paths.
+
+        Later steps that read this step's `changes` must see that part too.
+        """
         try:
             entries = await entries_at(self._origin, change, paths)
             return await self._diff(change.base, await self._origin.tree_with(entries, change.base))
-        except StepError:  # git no longer has the files from before
+        except StepError:  # git has pruned the earlier files
             return [path for path in map(path_of, change.entries) if path in paths], Patch()
 
     async def _diff(self, base: str, tree: str) -> tuple[list[str], Patch]:

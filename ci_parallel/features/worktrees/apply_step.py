@@ -1,4 +1,4 @@
-"""`apply`: merges patches, finds those that break `check`, and changes the workspace."""
+"""The `apply` step: merges patches, leaves out those that break `check`, and applies the rest."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -33,7 +33,7 @@ from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.views import results_in
 
 _LISTS = (Kind.STEPS, Kind.PLAN)
-# The id of each loop, with the name of its item.
+# Pairs of a loop's id and the name of its item variable.
 _Variables = Sequence[tuple[str, str]]
 
 _ONLY_IN_WORKSPACE = (
@@ -44,20 +44,17 @@ _ONLY_IN_WORKSPACE = (
 )
 
 
-# Finds the patches that an `apply` is to merge.
-
-
 class PatchSource(Struct, frozen=True):
-    """A worktree step, or a group with one in it that did not complete."""
+    """A step that `apply` takes from: a worktree step, or an unfinished group around one."""
 
     result: Result
-    # The names of the loops around it, for a commit's message.
+    # The variables of the loops around the step, which the `commit` template may read.
     names: Mapping[str, Json]
     item: Json
 
     @property
     def patch(self) -> Changes | None:
-        """None unless it completed, and changed something."""
+        """The step's changes, or None if it did not complete or changed nothing."""
         changes = self.result.changes
         is_completed = self.result.status is Status.COMPLETED
         return changes if is_completed and changes and changes.files else None
@@ -69,7 +66,10 @@ class PatchSource(Struct, frozen=True):
 
 
 def find_sources(spec: Apply, names: Names) -> list[PatchSource]:
-    """Each once, in input order, except that those it was made on come first. Raises StepError."""
+    """Returns the steps that `from` names, without duplicates. Raises StepError.
+
+    They are in input order, except that a patch follows those that it was made on top of.
+    """
     steps = results_in(names["step"])
     known = {
         source.result.key: source
@@ -77,12 +77,15 @@ def find_sources(spec: Apply, names: Names) -> list[PatchSource]:
         for source in _walk(PatchSource(step, {}, None), spec.variables)
     }
     if isinstance(spec.source, str):
-        found = list(_sources_in(PatchSource(steps[spec.source], {}, None), spec.variables))
+        named = list(_sources_in(PatchSource(steps[spec.source], {}, None), spec.variables))
     else:
         value = spec.source.value(names)
-        found = [_picked(one, known) for one in (value if isinstance(value, list) else [value])]
+        named = [
+            _source_picked(picked, known)
+            for picked in (value if isinstance(value, list) else [value])
+        ]
     ordered: dict[str, PatchSource] = {}
-    for source in found:
+    for source in named:
         after = source.patch.after if source.patch else ()
         ordered |= {key: known[key] for key in after if key in known and key not in ordered}
         ordered[source.result.key] = source
@@ -90,18 +93,19 @@ def find_sources(spec: Apply, names: Names) -> list[PatchSource]:
 
 
 def leaves_patches(step: Step) -> bool:
-    """Whether it has a worktree whose patch it does not itself apply."""
+    """Whether the step makes patches that no `apply` within it takes."""
     has_apply = any(inner.kind is Kind.APPLY for inner in step.walk())
     return bool(step.worktree) or (any(inner.worktree for inner in step.walk()) and not has_apply)
 
 
 def patches_in(result: Result) -> dict[str, Changes]:
-    """By key: those that an `apply` of the step would merge."""
+    """Returns the patches that an `apply` of this result would merge, by the key of their step."""
     sources = _sources_in(PatchSource(result, {}, None), ())
     return {source.result.key: source.patch for source in sources if source.patch}
 
 
 def _sources_in(source: PatchSource, variables: _Variables) -> Iterator[PatchSource]:
+    """Yields the worktree steps and failed steps in a result. Of a race, only the winners count."""
     result = source.result
     # A patch must not get past a later step of its own list that failed, such as a review.
     is_unfinished = result.status is not Status.COMPLETED
@@ -139,7 +143,8 @@ def _members_of(source: PatchSource, variables: _Variables) -> Iterator[PatchSou
             yield replace(source, result=member)
 
 
-def _picked(value: Json, known: Mapping[str, PatchSource]) -> PatchSource:
+def _source_picked(value: Json, known: Mapping[str, PatchSource]) -> PatchSource:
+    """Returns the source for a result that a template in `from` gave. Raises TemplateError."""
     key = value.get("key") if isinstance(value, dict) else None
     if not isinstance(key, str) or key not in known:
         raise TemplateError(
@@ -154,14 +159,15 @@ def _picked(value: Json, known: Mapping[str, PatchSource]) -> PatchSource:
     return known[key]
 
 
-# `apply`: merges patches, finds those that break `check`, and changes the workspace.
-
-
 class ApplyGroup(DrivenGroup):
-    """Its members are the patches, which need no node. Each run of `check` is a round."""
+    """Runs an `apply`. Each run of `check` is a round.
 
-    # What it did to the workspace. Set only if it completes.
+    The patches are reported as its members, but they have no nodes, since nothing runs for them.
+    """
+
+    # What the step did to the workspace. It is set only if the step completes.
     _changes: Changes | None = None
+    # Whether only writing and committing are left, which a timeout must not interrupt.
     _is_finishing = False
 
     def __init__(self, worktrees: Worktrees, placement: Placement, extensions: Extensions) -> None:
@@ -175,7 +181,7 @@ class ApplyGroup(DrivenGroup):
         self._failed_sources = [
             source.result.key for source in sources if source.result.status is Status.FAILED
         ]
-        # These are by the key of the step that made the patch, in the order of merging.
+        # Both are indexed by the key of the step that made the patch, in the order of merging.
         self._sources = {source.result.key: source for source in sources if source.patch}
         self._patches = {source.result.key: source.patch for source in sources if source.patch}
         commit = self._spec.commit
@@ -185,9 +191,9 @@ class ApplyGroup(DrivenGroup):
             if commit
         }
         self._rejected: dict[str, Failure] = {}
-        # By tree: why `check` fails on it, or None if it passes.
-        self._verdicts: dict[str, str | None] = {}
-        self._note_left_out(sources)
+        # Why `check` fails on each tree that it has run on, or None if it passes there.
+        self._check_failures: dict[str, str | None] = {}
+        self._report_left_out(sources)
         super().open()
         self.counter = FailureCounter(self.step, len(self._patches))
 
@@ -202,8 +208,8 @@ class ApplyGroup(DrivenGroup):
             merge.close(is_applied=bool(self._changes and self._changes.files))
 
     async def _apply(self, merge: Merge) -> Changes | None:
-        """None if more patches are left out than is tolerated."""
-        merged = await self._sift(merge)
+        """Returns the workspace's changes, or None if too many patches are rejected."""
+        merged = await self._merge_passing(merge)
         if len(self._rejected) > self.counter.allowance:
             return None
         if not merged.steps and (self._rejected or self._failed_sources):
@@ -211,7 +217,7 @@ class ApplyGroup(DrivenGroup):
             why = f"{listing([*self._failed_sources, *left_out])} failed"
             raise StepError(Code.STEP_FAILED, f"no patch was applied: {why}")
         changes = await self.unless_stopped(partial(merge.changes, merged, self._patches))
-        self._check_before_writing(changes)
+        self._check_assertions_before_writing(changes)
         if self.context.mode is not Mode.REAL:
             self.context.emit(Notice(f"{self.key} changes no file, since this is a mock run"))
             return Changes((), changes.base)
@@ -223,10 +229,12 @@ class ApplyGroup(DrivenGroup):
         return changes
 
     async def _write(self, merge: Merge, merged: MergedTree) -> None:
+        """Writes the merged tree and runs `check` on it. A failure or a stop undoes the change."""
         self._is_finishing = self._spec.check is None
         await merge.write(merged, self._patches)
         try:
-            # Only here does a test that imports an installed copy of the workspace see the patches.
+            # `check` runs again here, since a test that imports an installed copy of the
+            # workspace's code does not see the patches in a private checkout.
             if why := await self._why_check_fails_in(self.scope):
                 message = f"the change is undone, since in the workspace {split_hint(why)[0]}"
                 raise StepError(Code.CHECK_FAILED, with_hint(message, _ONLY_IN_WORKSPACE))
@@ -237,12 +245,12 @@ class ApplyGroup(DrivenGroup):
             raise
 
     def _time_out(self) -> None:
-        """Writing cannot be stopped halfway, so once no `check` is left a timeout is too late."""
+        """Ignores a timeout once no `check` is left, since writing cannot be stopped halfway."""
         if not self._is_finishing:
             super()._time_out()
 
-    def _check_before_writing(self, changes: Changes) -> None:
-        """Raises StepError or Stopped."""
+    def _check_assertions_before_writing(self, changes: Changes) -> None:
+        """Checks `assert` on the result that the step would have. Raises StepError or Stopped."""
         if self.halt:
             raise Stopped
         members = tuple(self._members(is_applied=True))
@@ -253,31 +261,38 @@ class ApplyGroup(DrivenGroup):
             result, [check for check in self.step.assertions if is_real or not reads_changes(check)]
         )
 
-    async def _sift(self, merge: Merge) -> MergedTree:
-        """Leaves out patches until the rest pass, or more are left out than is tolerated."""
+    async def _merge_passing(self, merge: Merge) -> MergedTree:
+        """Rejects patches until the rest pass `check`, or until too many have been rejected."""
         broken: dict[str, Failure] = {}
         while True:
-            # From the start each time, since a patch may have conflicted only with a broken one.
+            # Each pass merges all patches again, since one may have conflicted only with a patch
+            # that has since been found broken.
             patches = {key: patch for key, patch in self._patches.items() if key not in broken}
             merged = await self.unless_stopped(partial(merge.merge, patches))
-            conflicts = {key: self._conflict(one) for key, one in merged.conflicts.items()}
+            conflicts = {
+                key: self._conflict_failure(conflict) for key, conflict in merged.conflicts.items()
+            }
             self._rejected = broken | conflicts
             allowance = self.counter.allowance
-            is_lost = len(broken) > allowance or (bool(conflicts) and not allowance)
-            if is_lost or not await self._why_check_fails(merge, merged.tree):
+            has_too_many = len(broken) > allowance or (bool(conflicts) and not allowance)
+            if has_too_many or not await self._why_check_fails(merge, merged.tree):
                 return merged
             key, why = await self._bisect(merge, merged)
             broken[key] = Failure(Code.CHECK_FAILED, f"with this patch, {why}")
 
     async def _bisect(self, merge: Merge, merged: MergedTree) -> tuple[str, str]:
-        """The first patch after which `check` fails, and why it does."""
+        """Returns the key of the first patch after which `check` fails, and why it fails."""
         untouched = await self.unless_stopped(partial(merge.merge, {}))
         if why := await self._why_check_fails(merge, untouched.tree):
             raise StepError(Code.CHECK_FAILED, f"even with no patch, {why}")
         keys, trees = list(merged.steps), list(merged.steps.values())
-        # The longest start of the list that is known to pass saves looking at it again.
+        # The search starts after the last tree that is already known to pass.
         low = max(
-            (at + 1 for at, tree in enumerate(trees) if self._verdicts.get(tree, "") is None),
+            (
+                position + 1
+                for position, tree in enumerate(trees)
+                if self._check_failures.get(tree, "") is None
+            ),
             default=0,
         )
         high = len(trees) - 1
@@ -287,22 +302,23 @@ class ApplyGroup(DrivenGroup):
                 high = middle
             else:
                 low = middle + 1
-        return keys[high], self._verdicts[trees[high]] or ""
+        return keys[high], self._check_failures[trees[high]] or ""
 
     async def _why_check_fails(self, merge: Merge, tree: str) -> str | None:
+        """Runs `check` in a private checkout, once for each tree. Returns None if it passes."""
         if self._spec.check is None:
             return None
-        if tree not in self._verdicts:
-            # A new checkout each time, so that no run passes on what an earlier one has built.
+        if tree not in self._check_failures:
+            # Each run gets a new checkout, so that it cannot pass on what an earlier one built.
             worktree = await self.unless_stopped(
                 partial(merge.check_out, tree, self._spec.worktree)
             )
             try:
                 scope = scope_in(worktree, self.scope)
-                self._verdicts[tree] = await self._why_check_fails_in(scope)
+                self._check_failures[tree] = await self._why_check_fails_in(scope)
             finally:
                 await worktree.remove()
-        return self._verdicts[tree]
+        return self._check_failures[tree]
 
     async def _why_check_fails_in(self, scope: Scope) -> str | None:
         if self._spec.check is None:
@@ -313,7 +329,7 @@ class ApplyGroup(DrivenGroup):
             raise Stopped
         return result.error and f"`check` fails ({result.key}): {result.error.message}"
 
-    def _conflict(self, conflict: Conflict) -> Failure:
+    def _conflict_failure(self, conflict: Conflict) -> Failure:
         labels = (
             self._sources[key].label if key in self._sources else key for key in conflict.others
         )
@@ -327,10 +343,11 @@ class ApplyGroup(DrivenGroup):
         others = others or "changes that were made to the workspace meanwhile"
         return Failure(Code.CONFLICT, f"it conflicts with {others} in {files}")
 
-    def _note_left_out(self, sources: list[PatchSource]) -> None:
-        completed = [one for one in sources if one.result.status is Status.COMPLETED]
-        idle = [one.result.key for one in completed if not one.patch]
-        reasons = {"failed": self._failed_sources, "changed nothing": idle}
+    def _report_left_out(self, sources: list[PatchSource]) -> None:
+        """Tells the user which steps gave no patch, and why."""
+        completed = [source for source in sources if source.result.status is Status.COMPLETED]
+        unchanged = [source.result.key for source in completed if not source.patch]
+        reasons = {"failed": self._failed_sources, "changed nothing": unchanged}
         left_out = [f"{listing(keys)} {reason}" for reason, keys in reasons.items() if keys]
         if left_out or not self._patches:
             count = plural(len(self._patches), "patch")
@@ -352,7 +369,9 @@ class ApplyGroup(DrivenGroup):
         for member in members:
             self.context.emit(StepEnded(now, member, None, None, self.in_loop))
         self.is_cut_short = self.was_stopped
-        failed = [one for one in members if one.status is Status.FAILED and not one.tolerated]
+        failed = [
+            member for member in members if member.status is Status.FAILED and not member.tolerated
+        ]
         self.merge(members, failed)
 
     def make_result(self, status: Status, **fields: object) -> Result:
@@ -361,16 +380,19 @@ class ApplyGroup(DrivenGroup):
         )
 
     def verified(self, result: Result) -> Result:
-        """Its assertions were checked before the workspace changed."""
+        """Checks nothing, since the assertions were checked before the workspace changed."""
         return result
 
     def _members(self, *, is_applied: bool) -> list[Result]:
-        return [self._member(at, key, is_applied) for at, key in enumerate(self._patches)]
+        return [
+            self._member(position, key, is_applied) for position, key in enumerate(self._patches)
+        ]
 
-    def _member(self, at: int, key: str, is_applied: bool) -> Result:
+    def _member(self, position: int, key: str, is_applied: bool) -> Result:
+        """Returns the result that stands for one patch in reports."""
         source, patch, now = self._sources[key], self._patches[key], self.scheduler.now()
         member = Result(
-            key=item_key(self.key, at),
+            key=item_key(self.key, position),
             step_id=self.step.id,
             kind=Kind.PATCH,
             status=Status.COMPLETED,
@@ -378,7 +400,7 @@ class ApplyGroup(DrivenGroup):
             launched_at=self.launched_at,
             ready_at=self.launched_at,
             work=Work(source.result.key),
-            item=Item(at, source.item),
+            item=Item(position, source.item),
             changes=replace(patch, fingerprint=None, reused_from=None, after=()),
         )
         if self.was_stopped and self.halt:
@@ -396,7 +418,7 @@ class ApplyGroup(DrivenGroup):
 
 
 def scope_in(worktree: Worktree, scope: Scope) -> Scope:
-    """The scope, with the worktree as its workspace."""
+    """Returns the scope with the worktree as its workspace."""
     github = {**scope.names["github"], "workspace": worktree.env["GITHUB_WORKSPACE"]}
     names = {**scope.names, FILES: worktree.files, "github": github}
     env = dict(worktree.env)
@@ -406,4 +428,5 @@ def scope_in(worktree: Worktree, scope: Scope) -> Scope:
 
 
 def reads_changes(assertion: Assertion) -> bool:
+    """Whether the assertion reads a result's `changes`, and so needs the patch to exist."""
     return any("changes" in path[1:3] for path in assertion.expression.paths)

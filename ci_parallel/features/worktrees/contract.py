@@ -1,6 +1,7 @@
-"""The contract between the engine and git, for `worktree` and `apply`.
+"""What the `worktree` and `apply` steps need from git, and a stand-in for dry runs.
 
-Every method that does work raises StepError if it cannot.
+`service.py` has the real implementation. Unless a method says otherwise, it raises StepError if it
+cannot do its work.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -29,29 +30,35 @@ class Worktree(Protocol):
     async def collect(
         self, key: str, allow: Sequence[str] | None, deny: Sequence[str]
     ) -> tuple[Changes, str | None]:
-        """Stores the patch of all that has changed. Also says why it is refused, if it is."""
+        """Stores all changes as a patch. Returns them, and why they are rejected if they are."""
 
     async def remove(self) -> None:
-        """Also ends the processes that were started in it. Raises nothing."""
+        """Ends the processes that were started in the checkout, and deletes it. Raises nothing."""
 
 
 class StartingPoint(Protocol):
-    """The workspace as it is when this is first used. The items of a loop share one."""
+    """A snapshot of the workspace, taken on first use. The items of a loop share one."""
 
     async def look_up(self, key: str, step: Step, scope: Scope) -> tuple[str, StoredStep | None]:
-        """The step's fingerprint, and its stored result if that can be reused."""
+        """Returns the step's fingerprint, and its stored result if that can be reused."""
 
     async def check_out(self, spec: WorktreeSpec, patches: Mapping[str, Changes]) -> Worktree:
-        """With these patches merged into it, in order."""
+        """Makes a worktree of the snapshot with these patches merged into it, in order."""
 
-    def failed(self, files: Iterable[str]) -> None:
-        """A step has. If a person then edits its files, the others can still be reused."""
+    def note_failure(self, files: Iterable[str]) -> None:
+        """Notes the files of a failed step.
+
+        If a person edits them before resuming, the other steps can still be reused.
+        """
 
 
 class Conflict(Struct, frozen=True):
-    # Empty if the patch does not fit this checkout at all.
+    """Why a patch could not be merged."""
+
+    # The files that conflict. There are none if the patch does not fit this checkout at all.
     files: tuple[str, ...]
-    # The keys of the merged patches that changed those files. If none did, the workspace has.
+    # The keys of the merged patches that changed those files. If there are none, the files were
+    # changed in the workspace.
     others: tuple[str, ...]
     # The files are ones that git ignores, and the patch would replace them.
     are_ignored: bool = False
@@ -60,28 +67,34 @@ class Conflict(Struct, frozen=True):
 
 
 class MergedTree(Struct, frozen=True):
+    """The git tree that results from merging patches, and the patches that were left out."""
+
     tree: str
-    # By key, in order: each patch that is in it, with the tree as it was after that patch.
+    # The tree after each merged patch, by the patch's key, in the order of merging.
     steps: Mapping[str, str]
     conflicts: Mapping[str, Conflict]
 
 
 class Merge(Protocol):
-    """One `apply` at work. No other can change the same workspace until it is closed.
+    """One running `apply`. No other can change the same workspace until this one is closed.
 
-    Patches are given by the keys of the steps that made them.
+    Patches are indexed by the keys of the steps that made them.
     """
 
     async def merge(self, patches: Mapping[str, Changes]) -> MergedTree:
-        """Three-way and in order, leaving out those that conflict. Changes no file."""
+        """Merges the patches three-way and in order, leaving out conflicts. Writes no file."""
 
-    async def check_out(self, tree: str, spec: WorktreeSpec) -> Worktree: ...
+    async def check_out(self, tree: str, spec: WorktreeSpec) -> Worktree:
+        """Makes a worktree of a merged tree, for `check` to run in."""
 
     def is_new(self, merged: MergedTree) -> bool:
-        """Whether it differs from the workspace."""
+        """Whether the merged tree differs from the workspace."""
 
     async def changes(self, merged: MergedTree, patches: Mapping[str, Changes]) -> Changes:
-        """What `write` would do, and what an earlier run did of these patches. Stores the patch."""
+        """Stores and returns what `write` would change.
+
+        The result includes what an earlier run has already applied of these patches.
+        """
 
     async def write(self, merged: MergedTree, patches: Mapping[str, Changes]) -> None:
         """Changes the workspace's files. Either `keep` or `undo` must follow."""
@@ -89,22 +102,30 @@ class Merge(Protocol):
     async def keep(
         self, merged: MergedTree, patches: Mapping[str, Changes], messages: Mapping[str, str]
     ) -> None:
-        """Makes a commit for each patch that has a message, and has none yet."""
+        """Makes the change final, and commits each uncommitted patch that has a message."""
 
-    async def undo(self) -> None: ...
+    async def undo(self) -> None:
+        """Reverts what `write` did, except in files that have been edited since."""
 
-    def close(self, *, is_applied: bool) -> None: ...
+    def close(self, *, is_applied: bool) -> None:
+        """Lets the next `apply` start. Unless `is_applied`, it deletes the stored patch."""
 
 
 class Worktrees(Protocol):
-    def starting_point(self, key: str, files: Files) -> StartingPoint:
-        """For a worktree step, or a loop of them."""
+    """The entry point to git for all the `worktree` and `apply` steps of a run."""
 
-    async def begin_merge(self, key: str, files: Files, patches: Collection[Changes]) -> Merge: ...
+    def starting_point(self, key: str, files: Files) -> StartingPoint:
+        """Returns the starting point for a worktree step, or for a loop of them."""
+
+    async def begin_merge(self, key: str, files: Files, patches: Collection[Changes]) -> Merge:
+        """Waits until no other `apply` is changing the workspace, and takes a snapshot of it."""
 
 
 class WorktreesInPlace:
-    """In a dry run, steps that resume would not reuse read the workspace itself."""
+    """Stands in for git in a dry run, where a worktree step reads the workspace itself.
+
+    `real` is used only to find the steps that resume would reuse.
+    """
 
     def __init__(self, real: Worktrees | None) -> None:
         self._real = real
@@ -117,6 +138,8 @@ class WorktreesInPlace:
 
 
 class _InPlace:
+    """A starting point that is also its own worktree, and never has changes."""
+
     def __init__(self, files: Files, real: StartingPoint | None) -> None:
         self.files = files
         self.env = {"GITHUB_WORKSPACE": str(files.root)}
@@ -128,7 +151,7 @@ class _InPlace:
     async def check_out(self, spec: WorktreeSpec, patches: Mapping[str, Changes]) -> "_InPlace":
         return self
 
-    def failed(self, files: Iterable[str]) -> None:
+    def note_failure(self, files: Iterable[str]) -> None:
         pass
 
     async def collect(

@@ -1,4 +1,4 @@
-"""`worktree` and `apply`."""
+"""Loads `worktree` and `apply`."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from ci_parallel.loader.jobs import build_job
 from ci_parallel.plan.steps import Apply, Loop, Step, WorktreeSpec
 from ci_parallel.templates.template import Template
 
-# These decide whether and when a step runs, but not what it does.
+# These keys decide whether and when a step runs but not what it does, so no fingerprint has them.
 _INCIDENTAL = frozenset(
     {"name", "if", "async", "depends_on", "for_each", "shard", "first", "max_parallel", "reuse"}
     | {"live", "quiet", "idle_timeout", "stop_grace", "lock", "min_items", "key", "after"}
@@ -23,16 +23,20 @@ _INCIDENTAL = frozenset(
 
 
 def add_worktree(step: Step, section: Map, inner: BuildContext, context: BuildContext) -> Step:
-    """Must follow the step's other keys, since its fingerprint has all that they read."""
-    given = section.get("worktree", False)
-    if given is False:
+    """Loads `worktree`.
+
+    It must be called after the step's other keys are loaded, since the step's fingerprint covers
+    every name that their templates read.
+    """
+    value = section.get("worktree", False)
+    if value is False:
         return step
-    settings = given if isinstance(given, Map) else Map(section.spans["worktree"])
+    settings = value if isinstance(value, Map) else Map(section.spans["worktree"])
     allow, deny = (context.templates().listed(settings, key) for key in ("allow", "deny"))
-    of_the_loop = {"tolerate", "failure_mode"} if "for_each" in section else set()
-    own = {key: bare(section[key]) for key in section.keys() - _INCIDENTAL - of_the_loop}
+    loop_keys = {"tolerate", "failure_mode"} if "for_each" in section else set()
+    significant = {key: bare(section[key]) for key in section.keys() - _INCIDENTAL - loop_keys}
     require_changes = settings.get("require_changes", context.inherited.in_race)
-    definition = json.dumps([own, context.inherited.shell, require_changes], sort_keys=True)
+    definition = json.dumps([significant, context.inherited.shell, require_changes], sort_keys=True)
     spec = WorktreeSpec(
         copy=_fixed_paths(settings, "copy", context),
         link=_fixed_paths(settings, "link", context),
@@ -47,10 +51,11 @@ def add_worktree(step: Step, section: Map, inner: BuildContext, context: BuildCo
 
 
 def _fixed_paths(settings: Map, key: str, context: BuildContext) -> tuple[str, ...]:
+    """Loads the globs of `copy` or `link`, which take no templates and stay in the workspace."""
     paths = []
     for path, span in settings.entries(key):
         name = posixpath.normpath(path.removeprefix("!"))
-        paths.append("!" * path.startswith("!") + name)
+        paths.append(f"!{name}" if path.startswith("!") else name)
         if is_template(path):
             context.diagnostics.add(span, f"`{key}` takes no template", "write a path or a glob")
         elif not _is_within_workspace(name):
@@ -69,8 +74,9 @@ def _is_within_workspace(pattern: str) -> bool:
 
 
 def build_apply(section: Map, context: BuildContext) -> Apply | None:
-    given = section["apply"]
-    settings = given if isinstance(given, Map) else Map(section.span)
+    """Loads `apply`. Its `check` gets the `copy` and `link` of every step that it may take from."""
+    value = section["apply"]
+    settings = value if isinstance(value, Map) else Map(section.span)
     parent, key = section.place_of("apply", "from")
     if key not in parent:
         return None
@@ -80,14 +86,14 @@ def build_apply(section: Map, context: BuildContext) -> Apply | None:
         steps = [step for siblings, _ in context.visible.frames for step in siblings.built.values()]
         named = {
             path[1]
-            for one in source.expressions
-            for path in one.paths
+            for expression in source.expressions
+            for path in expression.paths
             if path[0] == "step" and path[1:]
         }
         steps = [step for step in steps if step.id in named and _has_worktree(step)] or steps
     else:
         steps = list(_named_steps(parent, key, context))
-    inner = [one for step in steps for one in step.walk()]
+    inner = [descendant for step in steps for descendant in step.walk()]
     specs = [step.worktree for step in inner if step.worktree]
     variables = tuple(
         (step.id, step.body.variable)
@@ -108,12 +114,13 @@ def build_apply(section: Map, context: BuildContext) -> Apply | None:
 
 
 def _named_steps(parent: Map, key: str, context: BuildContext) -> Iterator[Step]:
+    """Yields the steps whose patches a step id in `from` may give. For a join, that is any step."""
     step_id, span = parent[key], parent.spans[key]
     context.templates().check_step_id(step_id, span)
     step = context.visible.step_named(step_id)
     if step and step.kind is Kind.JOIN:
         yield from (
-            one for siblings, _ in context.visible.frames for one in siblings.built.values()
+            visible for siblings, _ in context.visible.frames for visible in siblings.built.values()
         )
     elif step and _has_worktree(step):
         yield step
@@ -127,7 +134,10 @@ def _has_worktree(step: Step) -> bool:
 
 
 def _check_step(settings: Map, context: BuildContext) -> Step | None:
-    """It runs on this machine, whatever runner is preferred: only here is the merged tree."""
+    """Builds the step for `check`.
+
+    It runs on this machine whichever runner is preferred, since the merged tree exists only here.
+    """
     if "check" not in settings:
         return None
     section = Map(settings.span)

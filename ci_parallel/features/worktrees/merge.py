@@ -1,4 +1,4 @@
-"""Merges patches onto a snapshot. No file changes."""
+"""Merges patches onto a snapshot, and makes worktrees of the results."""
 
 import json
 import os
@@ -21,34 +21,37 @@ from ci_parallel.system.git.merging import Change, TreeMerger
 from ci_parallel.system.git.snapshots import Conversions
 from ci_parallel.system.git.writing import TreeWriter
 
-# It imports nothing that a file in the workspace could stand in for.
+# This script imports only `sys`, which no file in the workspace can shadow.
 _PRINT_PATH = "import sys; print(*sys.path, sep='\\n')"
 
 
-# Where Python imports the repository's own code from, as after `pip install -e .`.
-#
-# Those paths are absolute, so tests in a worktree would pass on the workspace's unchanged code.
+async def _find_import_paths(git: Git, root: Path) -> list[str]:
+    """Returns the directories that the Python on PATH imports from, relative to `root`.
 
-
-async def import_paths(git: Git, root: Path) -> list[str]:
-    """For the Python on PATH, relative to the top of the repository."""
+    Only those within the repository count. After `pip install -e .` Python has them as absolute
+    paths, so tests in a worktree would run on the workspace's unchanged code. A worktree therefore
+    puts its own copies of them first in PYTHONPATH.
+    """
     try:
         _, printed, _ = await git.execute(["python3", "-c", _PRINT_PATH])
     except StepError:  # there is no Python
         return []
-    listed = [Path(line).resolve() for line in os.fsdecode(printed).splitlines() if line]
-    own = [path for path in listed if path.is_relative_to(root) and not _holds_packages(path)]
+    search_path = [Path(line).resolve() for line in os.fsdecode(printed).splitlines() if line]
+    in_repository = [
+        path for path in search_path if path.is_relative_to(root) and not _holds_packages(path)
+    ]
     # For a flat layout, setuptools installs an import hook and no path.
     hooked = [
         project
-        for project in _editable_projects(listed)
-        if project.is_relative_to(root) and not any(path.is_relative_to(project) for path in own)
+        for project in _editable_projects(search_path)
+        if project.is_relative_to(root)
+        and not any(path.is_relative_to(project) for path in in_repository)
     ]
-    return [os.path.relpath(path, root) for path in dict.fromkeys([*own, *hooked])]
+    return [os.path.relpath(path, root) for path in dict.fromkeys([*in_repository, *hooked])]
 
 
 def _holds_packages(path: Path) -> bool:
-    """A virtual environment is often inside the repository."""
+    """Whether the path holds installed packages, as in a virtual environment in the repository."""
     return path.name in ("site-packages", "dist-packages")
 
 
@@ -56,16 +59,13 @@ def _editable_projects(directories: Sequence[Path]) -> Iterator[Path]:
     for directory in directories:
         for file in directory.glob("*.dist-info/direct_url.json"):
             with suppress(OSError, ValueError, KeyError, TypeError):
-                origin = json.loads(file.read_bytes())
-                if origin["dir_info"]["editable"]:
-                    yield Path(unquote(urlsplit(origin["url"]).path)).resolve()
-
-
-# Merges patches onto a snapshot. No file changes.
+                direct_url = json.loads(file.read_bytes())
+                if direct_url["dir_info"]["editable"]:
+                    yield Path(unquote(urlsplit(direct_url["url"]).path)).resolve()
 
 
 class PatchMerger:
-    """One call at a time. Patches are given by the keys of their steps."""
+    """Merges patches, which are indexed by the keys of their steps. Calls must not overlap."""
 
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
@@ -75,6 +75,7 @@ class PatchMerger:
         self._import_paths: list[str] | None = None
 
     async def merge(self, patches: Mapping[str, Changes]) -> MergedTree:
+        """Merges the patches in order. One that an earlier run has applied counts as merged."""
         origin = self._origin
         tree, conflicts = origin.snapshot.tree, {}
         steps: dict[str, str] = {}
@@ -100,7 +101,7 @@ class PatchMerger:
     async def check_out(self, tree: str, spec: WorktreeSpec) -> GitWorktree:
         snapshot = self._origin.snapshot
         if self._import_paths is None:
-            self._import_paths = await import_paths(snapshot.store.git, self._origin.root)
+            self._import_paths = await _find_import_paths(snapshot.store.git, self._origin.root)
         if tree != snapshot.tree:
             view = tree
             if snapshot.view != snapshot.tree:
@@ -113,15 +114,18 @@ class PatchMerger:
         return await GitWorktree.create(origin, spec)
 
     async def _read(self, key: str, patches: Mapping[str, Changes]) -> Change | None:
+        """Turns a patch into a change that git can merge, or None if it does not fit its base."""
         changes = patches[key]
         if key not in self._changes:
             if changes.patch is None:
                 raise StepError(Code.GIT_ERROR, _why_missing(changes))
             if changes.after:
-                # This makes the files that the patch started from, which git needs to merge it.
+                # Merging the earlier patches creates the tree that this one was made on, which git
+                # needs for a three-way merge.
                 await self.merge({earlier: patches[earlier] for earlier in changes.after})
             with reporting_os_errors("write a temporary file"):
                 path = self._origin.services.scratch.write(b"".join(chunks_of(changes.patch)))
+            # `is_converted` marks a patch that the first release stored.
             self._changes[key] = await self._merger.read(
                 Path(path), changes.base, is_converted=changes.is_converted
             )
@@ -130,6 +134,7 @@ class PatchMerger:
     def _conflict(
         self, paths: Sequence[str], patch: Changes, earlier: Mapping[str, Changes]
     ) -> Conflict:
+        """Names the patch's files that conflict, and the earlier patches that touched them."""
         named = set(map(self._origin.from_workspace, paths))
         # Where a file meets a directory or a rename, git names a path that neither patch has.
         files = [name for name in patch.files if name in named] or list(patch.files)
@@ -144,6 +149,7 @@ class PatchMerger:
 
 
 def _why_missing(changes: Changes) -> str:
+    """Explains why `merge` has a shard's record of a patch but not the patch itself."""
     if changes.patch_file:
         return f"the patch {changes.patch_file} is missing or has been altered; run its shard again"
     files = listing(list(changes.files))

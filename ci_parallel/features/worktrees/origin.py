@@ -1,4 +1,4 @@
-"""A workspace within its repository, and what the worktrees of a run share."""
+"""The snapshot that worktrees are made from, and the patches that are made against it."""
 
 import hashlib
 import os
@@ -6,6 +6,7 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 from msgspec import Struct, field
@@ -25,30 +26,34 @@ from ci_parallel.system.scratch import FileText
 
 
 class Applied(Struct, frozen=True):
-    """An `apply` of an earlier run, of which something is still in the workspace."""
+    """An `apply` of an earlier run whose change is still in the workspace, at least in part."""
 
     change: StoredChange
-    # If the workspace is not as that run left it: the paths that differ, and the trees from which
-    # the applied steps may have started.
+    # These two are set only if the workspace is not as that run left it. They hold the paths that
+    # differ, and the trees from which the applied steps may have started.
     edited: frozenset[str] = frozenset()
     earlier_trees: Sequence[str] = ()
 
 
 class Origin(Struct, frozen=True):
-    """A snapshot of the repository that a workspace is in."""
+    """A snapshot of the workspace's repository, with what is known about how it came to be.
+
+    Git's paths are relative to the top of the repository, and a plan's to the workspace. `from_top`
+    and `from_workspace` convert between the two.
+    """
 
     services: Services
     directories: Directories
     snapshot: Snapshot
-    # From the top of the repository to the workspace: "." if that is the top.
+    # The workspace's path within the repository, which is "." if it is the top.
     prefix: str
-    # Our own output, from the top of the repository.
+    # The paths that ci-parallel itself writes, relative to the top of the repository.
     own_paths: Sequence[str]
-    # Latest first.
+    # The applies of earlier runs that this run has not yet reached, latest first.
     applies: Sequence[Applied] = ()
-    # What the tree was at earlier points of the runs that led to these very files, latest first.
+    # The trees that earlier runs went through on their way to this one, latest first.
     earlier_trees: Sequence[str] = ()
-    # By the patterns of a `copy` or a `link`: what they match. All the items share one search.
+    # The paths that the globs of a `copy` or `link` match, so that a loop searches only once.
     matches: dict[tuple[str, ...], list[str]] = field(default_factory=dict)
     # The directories from which Python imports the repository's code.
     import_paths: Sequence[str] = ()
@@ -58,50 +63,54 @@ class Origin(Struct, frozen=True):
         return self.snapshot.store.root
 
     def holds(self, applied: Applied, fingerprint: str | None, files: Iterable[str]) -> bool:
-        """Whether that applied the step's patch, and nobody has edited its files since."""
+        """Whether `applied` has the patch with this fingerprint, and its files are unedited."""
         is_untouched = applied.edited.isdisjoint(map(self.from_top, files))
         return fingerprint in applied.change.steps and is_untouched
 
     def is_applied(self, patch: Changes) -> bool:
+        """Whether an earlier run applied the patch, and nobody has edited its files since."""
         return any(self.holds(applied, patch.fingerprint, patch.files) for applied in self.applies)
 
     def paths_applied_by(self, applied: Applied, patches: Iterable[Changes]) -> set[str]:
+        """Returns the paths of those patches that `applied` holds, relative to the top."""
         held = (patch for patch in patches if self.holds(applied, patch.fingerprint, patch.files))
         return {self.from_top(path) for patch in held for path in patch.files}
 
     async def tree_with(self, entries: Sequence[str], base: str | None = None) -> str:
-        """The snapshot's tree, or else `base`, with these entries in place of its own."""
+        """Returns the id of `base`, or of the snapshot's tree, with these index entries put in."""
         store, index_path = self.snapshot.store, self.directories.new_path()
         return await store.tree_with(base or self.snapshot.tree, entries, index_path)
 
     def from_top(self, path: str) -> str:
+        """Makes a workspace-relative path relative to the top of the repository."""
         return posixpath.normpath(posixpath.join(self.prefix, path))
 
     def from_workspace(self, path: str) -> str:
+        """Makes a path from the top of the repository relative to the workspace."""
         return posixpath.relpath(f"/{path}", f"/{self.prefix}")
 
 
 @contextmanager
 def reporting_os_errors(action: str, code: Code = Code.GIT_ERROR) -> Iterator[None]:
+    """Turns an OSError into a StepError that says which action failed."""
     try:
         yield
     except OSError as error:
         raise StepError(code, f"cannot {action}: {reason(error)}") from None
 
 
-# Patches: made from an index, searched for secrets, and stored in the output directory.
-
-
 class Patch(Struct, frozen=True):
+    """The bytes of a git patch, with what is needed to decide whether it may be stored."""
+
     data: bytes = b""
-    # The same with binary files written out, so that a secret in one can be found.
+    # The patch with binary files written out as text, so that a secret in one can be found.
     searchable: bytes = b""
-    # It shows content that a filter keeps out of the repository, such as an encrypted file's.
+    # Whether it shows content that a git filter keeps out of the repository, as git-crypt does.
     shows_hidden: bool = False
 
     @classmethod
     def joined(cls, parts: Sequence["Patch"]) -> "Patch":
-        """`git apply` takes them one after the other."""
+        """Concatenates patches, which `git apply` then applies in order."""
         return cls(
             b"".join(part.data for part in parts),
             b"".join(part.searchable for part in parts),
@@ -112,22 +121,24 @@ class Patch(Struct, frozen=True):
         return any(secrets.find(self.searchable))
 
     def adds_secret(self, secrets: Secrets) -> bool:
-        """A secret that was there before, and is only moved or removed, does not count."""
+        """Whether the patch adds a secret. One that it only moves or removes does not count."""
         if not self.holds_secret(secrets):
             return False
         lines = self.searchable.split(b"\n")
 
-        def found_in(sign: bytes, mode_line: bytes) -> Counter[bytes]:
+        def count_secrets(sign: bytes, mode_line: bytes) -> Counter[bytes]:
             content = (line[1:] for line in lines if line.startswith(sign))
-            names = (lines[at - 1] for at, line in enumerate(lines) if line.startswith(mode_line))
+            names = (header for header, line in pairwise(lines) if line.startswith(mode_line))
             text = b"\n".join([*content, *names])
             return Counter(text[start:end] for start, end in secrets.find(text))
 
-        return bool(found_in(b"+", b"new file mode") - found_in(b"-", b"deleted file mode"))
+        return bool(
+            count_secrets(b"+", b"new file mode") - count_secrets(b"-", b"deleted file mode")
+        )
 
 
 async def diff(index: Index, base: str, origin: Origin) -> tuple[list[str], Patch]:
-    """The changed paths, from the top of the repository, and the patch."""
+    """Returns the paths at which the index differs from `base`, from the top, and the patch."""
     paths, data = await index.diff(base)
     searchable, is_binary = data, b"\nGIT binary patch\n" in data
     if is_binary and origin.services.secrets.spellings:
@@ -140,7 +151,11 @@ async def diff(index: Index, base: str, origin: Origin) -> tuple[list[str], Patc
 
 
 def store_patch(changes: Changes, key: str, patch: Patch, services: Services) -> Changes:
-    """Replaces an earlier round's patch. Raises StepError."""
+    """Writes a step's patch to the output directory, and returns `changes` with its location.
+
+    It replaces the patch of an earlier round. A patch that shows a secret or hidden content is kept
+    only for this run. Raises StepError.
+    """
     path = services.logs.directory / patch_name(key)
     with reporting_os_errors(f"write {path}", Code.OUTPUT_ERROR):
         path.unlink(missing_ok=True)
@@ -148,7 +163,7 @@ def store_patch(changes: Changes, key: str, patch: Patch, services: Services) ->
             return changes
         changes = replace(
             changes,
-            # A copy, since a later job may clean the output directory away.
+            # The run reads its own copy, since a later job may delete the output directory.
             patch=FileText(services.scratch.write(patch.data), len(patch.data)),
             sha256=hashlib.sha256(patch.data).hexdigest(),
         )

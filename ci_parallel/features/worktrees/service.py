@@ -1,4 +1,8 @@
-"""The worktrees of one run: the snapshots that they start from, and its turns at `apply`."""
+"""The git side of a run's `worktree` and `apply` steps.
+
+It takes the snapshots that the steps start from, finds the worktree steps that resume may reuse,
+and lets one `apply` at a time change a workspace.
+"""
 
 import asyncio
 import hashlib
@@ -42,15 +46,12 @@ from ci_parallel.system.tasks import in_thread
 from ci_parallel.templates.lookup import DottedName, Missing, Names, View, member, plain
 from ci_parallel.templates.template import render
 
-# The fields of a result that differ from run to run, though its answer is the same.
+# The fields of a result that differ from run to run even if its answer is the same.
 _VOLATILE = frozenset({"launched_at", "completed_at", "duration_ms", "attempts", "changes"})
 
 
-# All that decides what a worktree step does, so that resume can tell when it may be reused.
-
-
-def inputs_of(step: Step, scope: Scope) -> Json:
-    """Everything but the workspace's files."""
+def _inputs_of(step: Step, scope: Scope) -> Json:
+    """Returns all that decides what a worktree step does, except for the workspace's files."""
     assert step.worktree
     return [
         step.worktree.definition,
@@ -63,30 +64,30 @@ def inputs_of(step: Step, scope: Scope) -> Json:
     ]
 
 
-def fingerprint_of(inputs: Json, files: Json) -> str:
+def _fingerprint_of(inputs: Json, files: Json) -> str:
     return hashlib.sha256(json.dumps([inputs, files]).encode()).hexdigest()[:32]
 
 
 def _value_at(path: DottedName, names: Names) -> Json:
-    """None for a name that exists only within the step."""
+    """Returns the value of a name that the step reads, or None if only the step defines it."""
     value: Any = dict(names)
     try:
         for name in path:
             if not isinstance(value, View | dict | list):
                 break  # the rest is a method or an index of this value
             value = member(value, name)
-        return None if callable(value) else _stable(plain(value))
+        return None if callable(value) else _without_volatile(plain(value))
     except (Missing, StepError):
-        return _stable(plain(value)) if isinstance(value, list) else None
+        return _without_volatile(plain(value)) if isinstance(value, list) else None
 
 
-def _stable(value: Json) -> Json:
+def _without_volatile(value: Json) -> Json:
     if isinstance(value, list):
-        return [_stable(inner) for inner in value]
+        return [_without_volatile(inner) for inner in value]
     if not isinstance(value, dict):
         return value
     left_out = _VOLATILE if {"key", "status", "launched_at"} <= value.keys() else ()
-    return {name: _stable(inner) for name, inner in value.items() if name not in left_out}
+    return {name: _without_volatile(inner) for name, inner in value.items() if name not in left_out}
 
 
 def _runners_in(step: Step) -> Iterator[RunnerSpec]:
@@ -94,12 +95,18 @@ def _runners_in(step: Step) -> Iterator[RunnerSpec]:
         if isinstance(job := inner.body, JobSpec):
             options = job.runner_choice.options.values() if job.runner_choice else ()
             yield from (
-                one for one in (job.runner, *job.fallbacks, *options) if isinstance(one, RunnerSpec)
+                runner
+                for runner in (job.runner, *job.fallbacks, *options)
+                if isinstance(runner, RunnerSpec)
             )
 
 
 def _settings_of(runner: RunnerSpec, step: Step, scope: Scope) -> Json:
-    """A runner that a sub-plan declares within the step is a part of its definition already."""
+    """Returns the settings of a runner that the step uses, as far as they can be rendered.
+
+    It returns None for a runner that a sub-plan within the step declares, since the step's
+    definition already includes that.
+    """
     settings = {
         name: runner.settings[name] for name in sorted(runner.settings.keys() - INCIDENTAL_SETTINGS)
     }
@@ -113,10 +120,9 @@ def _settings_of(runner: RunnerSpec, step: Step, scope: Scope) -> Json:
     return None
 
 
-# What a worktree step starts from, and whether an earlier run has completed it from there.
-
-
 class GitStartingPoint:
+    """Implements `StartingPoint` with git."""
+
     def __init__(
         self,
         start_snapshot: Callable[[], asyncio.Task[Origin]],
@@ -128,24 +134,28 @@ class GitStartingPoint:
         self._pool = pool
         self._services = services
         self._on_failure = on_failure
-        self._has_said = False
+        self._has_reported_edits = False
         self._snapshot: asyncio.Task[Origin] | None = None
         self._merger: PatchMerger | None = None
         self._merging = asyncio.Lock()
 
     async def look_up(self, key: str, step: Step, scope: Scope) -> tuple[str, StoredStep | None]:
+        """Returns the step's fingerprint, and its stored result if that can be reused.
+
+        The fingerprint includes the tree that the step starts from. An earlier run may have changed
+        the workspace after the step, so the trees that led to this one are tried too.
+        """
         origin, pool = await self._origin(), self._pool
-        inputs, snapshot = inputs_of(step, scope), origin.snapshot
+        inputs, snapshot = _inputs_of(step, scope), origin.snapshot
 
         def fingerprints_on(trees: Iterable[str]) -> list[str]:
             place = [origin.prefix, snapshot.submodule_trees]
-            return [fingerprint_of(inputs, [tree, *place]) for tree in trees]
+            return [_fingerprint_of(inputs, [tree, *place]) for tree in trees]
 
-        # The files may differ from those that it started from only by what the earlier run did.
         fingerprints = fingerprints_on([snapshot.tree, *origin.earlier_trees])
         if not (step.worktree and step.worktree.reuse):
             return fingerprints[0], None
-        # Whatever else has changed, a patch that is in the workspace must not be made again.
+        # A patch that is still in the workspace is not made again, whatever else was edited.
         in_place = [
             answer.fingerprint
             for applied in origin.applies
@@ -153,20 +163,25 @@ class GitStartingPoint:
             for answer in (pool.similar_to(fingerprint, key, scope) if pool else ())
             if origin.holds(applied, fingerprint, answer.files)
         ]
-        # A step that is applied but could not be stored runs again, and is not applied again.
-        unedited = {step for one in origin.applies if not one.edited for step in one.change.steps}
-        wanted = (
-            in_place[:1] or [one for one in fingerprints if one in unedited][:1] or fingerprints
-        )
+        # A step whose patch was applied but not stored has to run again. It keeps the fingerprint
+        # that it had, so that `apply` recognises the patch and does not apply it twice.
+        unedited = {
+            fingerprint
+            for applied in origin.applies
+            if not applied.edited
+            for fingerprint in applied.change.steps
+        }
+        applied_before = [fingerprint for fingerprint in fingerprints if fingerprint in unedited]
+        wanted = in_place[:1] or applied_before[:1] or fingerprints
         for fingerprint in wanted:
             answer = pool.take(fingerprint, key, scope) if pool else None
             if answer and (stored := self._restore(answer, key)):
                 if in_place:
-                    self._say_once_that_files_changed(key)
+                    self._report_edits_once(key)
                 return fingerprint, stored
         return wanted[0], None
 
-    def failed(self, files: Iterable[str]) -> None:
+    def note_failure(self, files: Iterable[str]) -> None:
         self._on_failure(files)
 
     async def check_out(self, spec: WorktreeSpec, patches: Mapping[str, Changes]) -> GitWorktree:
@@ -184,12 +199,12 @@ class GitStartingPoint:
 
     async def _origin(self) -> Origin:
         self._snapshot = self._snapshot or self._start_snapshot()
-        # Other items wait for the same snapshot.
+        # Other items wait for the same task, so cancelling this one must not cancel it.
         return await asyncio.shield(self._snapshot)
 
-    def _say_once_that_files_changed(self, key: str) -> None:
-        if not self._has_said:
-            self._has_said = True
+    def _report_edits_once(self, key: str) -> None:
+        if not self._has_reported_edits:
+            self._has_reported_edits = True
             message = (
                 f"the workspace has changed, but steps such as {key} are reused, since their "
                 "patches are still applied. To run one again, revert its files"
@@ -197,6 +212,10 @@ class GitStartingPoint:
             self._services.emit(Notice(message))
 
     def _restore(self, answer: StoredAnswer, key: str) -> StoredStep | None:
+        """Loads a stored step, and stores its patch for this run.
+
+        Returns None if the patch shows what this run knows to be a secret.
+        """
         assert answer.load_step
         stored = answer.load_step(key)
         ends = dict(stored.ends)
@@ -210,10 +229,9 @@ class GitStartingPoint:
         return replace(stored, ends=ends)
 
 
-# The worktrees of one run: the snapshots that they start from, and its turns at `apply`.
-
-
 class GitWorktrees:
+    """Implements `Worktrees` with git."""
+
     def __init__(
         self,
         services: Services,
@@ -223,7 +241,7 @@ class GitWorktrees:
         *,
         is_real: bool,
     ) -> None:
-        """A plan with no `apply` has no `recognition`. Only a real run may change the workspace."""
+        """`recognition` is None if the plan has no `apply`. Only a real run changes files."""
         self._services = services
         self._pool = pool
         self._own_paths = [
@@ -237,18 +255,21 @@ class GitWorktrees:
         self._locks: dict[Path, asyncio.Lock] = {}
 
     async def recover(self) -> None:
-        """Before the first step. Raises nothing: a step that needs git will report an error."""
+        """Cleans up after a killed run. It is called before the first step.
+
+        It raises nothing, since a step that needs git will report the error itself.
+        """
         recognition, workspace = self._recognition, self._services.workspace
         if recognition and (recognition.history.left_open or recognition.history.unfinished):
             with suppress(StepError, OSError), ExitStack() as stack:
-                # Another run that has the turn may be writing these very files.
-                may_write = self._is_real and (await self._new_turn(workspace, stack)).take()
+                # If another run holds the repository's lock, the unfinished `apply` may be its own.
+                may_write = self._is_real and (await self._open_turn(workspace, stack)).take()
                 await recognition.recover(await self._snapshot(workspace), may_write=may_write)
 
     def starting_point(self, key: str, files: Files) -> GitStartingPoint:
         async def between_merges() -> Origin:
             async with self._lock_for(files):
-                return await self._snapshot_for(key, files.root, passes=True)
+                return await self._snapshot_for(key, files.root, marks_reached=True)
 
         def start_snapshot() -> asyncio.Task[Origin]:
             self._tasks.add(task := asyncio.create_task(between_merges()))
@@ -266,17 +287,17 @@ class GitWorktrees:
             stack.callback(lock.release)
             if self._is_real:
                 with reporting_os_errors("lock the repository"):
-                    await self._wait_for(key, await self._new_turn(files.root, stack))
-            origin = await self._snapshot_for(key, files.root, passes=False)
+                    await self._wait_for(key, await self._open_turn(files.root, stack))
+            origin = await self._snapshot_for(key, files.root, marks_reached=False)
             if self._is_real and await _put_back_undone(origin, patches):
-                origin = await self._snapshot_for(key, files.root, passes=False)
+                origin = await self._snapshot_for(key, files.root, marks_reached=False)
             if history:
-                stack.callback(history.pass_over, key)
+                stack.callback(history.mark_reached, key)
             new_snapshot = partial(self._snapshot, files.root)
             return GitApply(key, origin, history, new_snapshot, stack.pop_all().close)
 
     async def finish(self) -> None:
-        """After the last step. Raises nothing."""
+        """Records the workspace's tree after the last step. Raises nothing."""
         if self._recognition and self._recognition.history.latest:
             try:
                 await self._recognition.finish(await self._snapshot(self._services.workspace))
@@ -292,27 +313,34 @@ class GitWorktrees:
             self._snapshots.directories.close()
 
     def _recognition_of(self, root: Path) -> Recognition | None:
-        """None for a worktree, which no later run will find again."""
+        """Returns None if `root` is a worktree, which no later run can find again."""
         return self._recognition if root == self._services.workspace else None
 
     def _lock_for(self, files: Files) -> asyncio.Lock:
         return self._locks.setdefault(files.root, asyncio.Lock())
 
-    async def _new_turn(self, workspace: Path, stack: ExitStack) -> Turn:
-        found = await self._git.run(self._root_of(workspace), "rev-parse", "--absolute-git-dir")
-        return stack.enter_context(closing(Turn(Path(found.line))))
+    async def _open_turn(self, workspace: Path, stack: ExitStack) -> Turn:
+        """Opens, but does not take, the lock by which a repository's runs take turns to apply."""
+        git_dir = await self._git.run(self._root_of(workspace), "rev-parse", "--absolute-git-dir")
+        return stack.enter_context(closing(Turn(Path(git_dir.line))))
 
     async def _wait_for(self, key: str, turn: Turn) -> None:
         if not turn.take():
             self._services.emit(Notice(f"{key} waits for another run's `apply` in this repository"))
             await turn.wait()
 
-    async def _snapshot_for(self, key: str, workspace: Path, *, passes: bool) -> Origin:
+    async def _snapshot_for(self, key: str, workspace: Path, *, marks_reached: bool) -> Origin:
+        """Takes the snapshot for a step, and adds what earlier runs did to the workspace."""
         origin, recognition = await self._snapshot(workspace), self._recognition_of(workspace)
         if self._pool and self._pool.has_converted_patch:
-            # Version 1 knew the workspace by this tree.
+            # The first release fingerprinted a worktree step with the tree as git converts it, and
+            # not as it is on disk. The steps that it stored are found only by that tree.
             origin = replace(origin, earlier_trees=[origin.snapshot.view])
-        return await recognition.recognised(key, origin, passes=passes) if recognition else origin
+        return (
+            await recognition.with_history(key, origin, marks_reached=marks_reached)
+            if recognition
+            else origin
+        )
 
     def _root_of(self, workspace: Path) -> Path:
         root = repository_of(workspace, self._services.environ)
@@ -348,7 +376,7 @@ class GitWorktrees:
 
 
 async def _put_back_undone(origin: Origin, patches: Collection[Changes]) -> bool:
-    """The files of applied patches that a later step reverted. Says whether there were any."""
+    """Restores files of applied patches that a later step reverted. Returns whether it did."""
     entries = []
     for earlier in reversed(origin.applies):
         paths = origin.paths_applied_by(earlier, patches)

@@ -32,7 +32,7 @@ from ci_parallel.templates.template import render_list
 
 
 class WorktreeNodes:
-    """Gives the node types of one run's `worktree` and `apply` steps."""
+    """Chooses the node types of a run's `worktree` and `apply` steps, for the scheduler."""
 
     def __init__(self, worktrees: Worktrees) -> None:
         self._worktrees = worktrees
@@ -44,7 +44,7 @@ class WorktreeNodes:
         return partial(ApplyGroup, self._worktrees) if step.kind is Kind.APPLY else None
 
     def _starting_point_of(self, node: Node) -> StartingPoint:
-        """All the items of a loop start from the same snapshot."""
+        """Returns a new starting point, or the one that all the items of the node's loop share."""
         loop = node.parent
         if not isinstance(loop, LoopGroup):
             return self._worktrees.starting_point(node.key, node.scope.files)
@@ -54,7 +54,7 @@ class WorktreeNodes:
 
 
 class WorktreeGroup(RoundsGroup):
-    """Without `rounds`, the step runs as one round."""
+    """Runs a step in a worktree, or replays its stored result. It has one round by default."""
 
     _worktree: Worktree
     # What an earlier run stored for the step, if that can be reused.
@@ -84,19 +84,21 @@ class WorktreeGroup(RoundsGroup):
         self._worktree = await self.unless_stopped(
             partial(start.check_out, spec, self.scope.earlier_patches)
         )
-        # These cannot be checked before the round has ended and its patch is made.
+        # Assertions that read `changes` must wait until the round has ended and its patch is made.
         about_changes = tuple(filter(reads_changes, self.step.assertions))
         try:
             await self.run_rounds(scope_in(self._worktree, self.scope), about_changes)
         finally:
             await self._worktree.remove()
         if self.latest and self.latest.status is Status.FAILED:
-            start.failed([*(self._allow or ()), *(self._changes.files if self._changes else ())])
+            start.note_failure(
+                [*(self._allow or ()), *(self._changes.files if self._changes else ())]
+            )
 
     async def judge(
         self, result: Result, assertions: tuple[Assertion, ...], names: Names
     ) -> Result:
-        """The round's result with its changes. It also fails if those are rejected."""
+        """Adds the worktree's changes to a round's result, and fails it if they are rejected."""
         changes, rejection = await self._worktree.collect(self.key, self._allow, self._deny)
         self._changes = self._on_earlier_patches(changes)
         result = replace(result, changes=self._changes)
@@ -115,6 +117,7 @@ class WorktreeGroup(RoundsGroup):
             super().finish()
 
     def with_totals(self, result: Result) -> Result:
+        """Adds the changes, with a fingerprint for resume only if the step really completed."""
         changes = self._changes
         if changes and result.status is Status.COMPLETED and self.context.mode is Mode.REAL:
             changes = replace(changes, fingerprint=self._fingerprint)
@@ -134,6 +137,7 @@ class WorktreeGroup(RoundsGroup):
         replay(self, {**stored.ends, self.key: replace(ended, result=result)})
 
     def _on_earlier_patches(self, changes: Changes) -> Changes:
+        """Records which items' patches these changes were made on top of."""
         return replace(changes, after=tuple(self.scope.earlier_patches))
 
 
@@ -143,7 +147,8 @@ class ItemPatches:
     def __init__(self, loop: Loop, graph: ItemGraph) -> None:
         self._graph = graph
         self._leaves_patches = leaves_patches(loop.each)
-        # By position: the patches of an item that has passed, and of all that it is after.
+        # For the position of each item that has passed: its patches, and those that it started
+        # from.
         self._patches: dict[int, dict[str, Changes]] = {}
 
     def add(self, node: Node) -> None:
