@@ -16,9 +16,8 @@ from ci_parallel.features.resume.carried import Reusable
 from ci_parallel.features.resume.runner import ReusingRunner
 from ci_parallel.features.shards.division import ShardDivision
 from ci_parallel.features.worktrees.history import read_applies
-from ci_parallel.run.context import RunContext
+from ci_parallel.run.context import RunContext, make_checkout_watch, make_services, timings_for
 from ci_parallel.run.features import Features, item_reader, job_runners
-from ci_parallel.run.services import make_checkout_watch, make_services, timings_for
 from ci_parallel.runners.dispatch import Dispatcher
 from ci_parallel.runners.services import Services
 from ci_parallel.system.logs import LOGS, Logs

@@ -31,10 +31,9 @@ from ci_parallel.features.resume.runner import ReusingRunner
 from ci_parallel.features.shards.identity import shard_identity
 from ci_parallel.features.shards.merging import Shards, read_shards, what_merge_lacks
 from ci_parallel.features.shards.timings import Timings
-from ci_parallel.run.context import RunContext
+from ci_parallel.run.context import RunContext, make_checkout_watch, make_services, timings_for
 from ci_parallel.run.features import CHECKS, Features, item_reader, job_runners
 from ci_parallel.run.preflight import check_runners
-from ci_parallel.run.services import make_checkout_watch, make_services, timings_for
 from ci_parallel.runners.dispatch import Dispatcher
 from ci_parallel.runners.late_variables import LateVariables
 from ci_parallel.runners.services import Services
@@ -51,28 +50,6 @@ _DIRECTORY_CHECK_SECONDS = 1.0
 # What writing the results costs on a slow machine, per step and per byte of answers.
 _SECONDS_PER_STEP = 30e-6
 _SECONDS_PER_BYTE = 10e-9
-
-
-def _unset_notices(dispatcher: Dispatcher) -> Iterator[Notice]:
-    """Names the keys and variables that are not set. Only a mock run gets this far without them."""
-    if unset := list(dispatcher.unset):
-        yield Notice(f"a real run needs more: {listing(unset)}")
-
-
-def _missing_tool_notices(outcome: Outcome) -> Iterator[Notice]:
-    """Points users of the container action to the host action, if a command was not found."""
-    keys = [
-        failure.result.key
-        for failure in outcome.failures
-        if _NOT_FOUND.search(failure.error.message)
-    ]
-    if keys:
-        message = (
-            f"{listing(keys)} did not find a command. This action's container has only bash, git, "
-            "curl, jq and Python; for the runner's own tools, use the host action, by adding /host "
-            "before the @ in `uses`"
-        )
-        yield Notice(message, is_warning=True)
 
 
 class _StartingState(Struct, frozen=True):
@@ -391,3 +368,25 @@ def _with_shard_failures(outcome: Outcome, shards: Shards) -> Outcome:
         message = "; ".join(failure.message for failure in (*shards.unfinished, error))
         return outcome.failed_by(error._replace(message=message))
     return outcome
+
+
+def _unset_notices(dispatcher: Dispatcher) -> Iterator[Notice]:
+    """Names the keys and variables that are not set. Only a mock run gets this far without them."""
+    if unset := list(dispatcher.unset):
+        yield Notice(f"a real run needs more: {listing(unset)}")
+
+
+def _missing_tool_notices(outcome: Outcome) -> Iterator[Notice]:
+    """Points users of the container action to the host action, if a command was not found."""
+    keys = [
+        failure.result.key
+        for failure in outcome.failures
+        if _NOT_FOUND.search(failure.error.message)
+    ]
+    if keys:
+        message = (
+            f"{listing(keys)} did not find a command. This action's container has only bash, git, "
+            "curl, jq and Python; for the runner's own tools, use the host action, by adding /host "
+            "before the @ in `uses`"
+        )
+        yield Notice(message, is_warning=True)

@@ -38,38 +38,6 @@ from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 
 
-class SecretWatch:
-    """Learns secrets from the requests and results of jobs, before any of those is written.
-
-    The output of commands and HTTP replies is searched earlier, where it is read, since error
-    messages quote it.
-    """
-
-    def __init__(self, secrets: Secrets) -> None:
-        self._secrets = secrets
-
-    def __call__(self, event: Event) -> None:
-        if type(event) is StepStarted:
-            if event.request or event.item:
-                self._secrets.add_shapes(dumps([event.request, event.item and event.item.value]))
-        elif type(event) is StepEnded:
-            if event.result.launched_at is None and event.result.item:
-                self._secrets.add_shapes(dumps(event.result.item.value))
-            self._learn_from(event.result)
-
-    def _learn_from(self, result: Result) -> None:
-        attempt = result.last_attempt
-        if attempt and attempt.process.outputs:
-            self._secrets.add_from(attempt.process.outputs)
-        # Any secret that a model was given is already known, so other tokens in its reply are made
-        # up and need no masking.
-        try:
-            if attempt and attempt.response and result.kind is Kind.PROMPT:
-                self._secrets.add_samples(whole(attempt.response))
-        except StepError:  # it is too long to read
-            return
-
-
 class RunOutput:
     """The files of one run in its output directory.
 
@@ -330,3 +298,35 @@ class NoOutput(RunOutput):
 
     def finish(self, outcome: Outcome) -> None:
         pass
+
+
+class SecretWatch:
+    """Learns secrets from the requests and results of jobs, before any of those is written.
+
+    The output of commands and HTTP replies is searched earlier, where it is read, since error
+    messages quote it.
+    """
+
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets = secrets
+
+    def __call__(self, event: Event) -> None:
+        if type(event) is StepStarted:
+            if event.request or event.item:
+                self._secrets.add_shapes(dumps([event.request, event.item and event.item.value]))
+        elif type(event) is StepEnded:
+            if event.result.launched_at is None and event.result.item:
+                self._secrets.add_shapes(dumps(event.result.item.value))
+            self._learn_from(event.result)
+
+    def _learn_from(self, result: Result) -> None:
+        attempt = result.last_attempt
+        if attempt and attempt.process.outputs:
+            self._secrets.add_from(attempt.process.outputs)
+        # Any secret that a model was given is already known, so other tokens in its reply are made
+        # up and need no masking.
+        try:
+            if attempt and attempt.response and result.kind is Kind.PROMPT:
+                self._secrets.add_samples(whole(attempt.response))
+        except StepError:  # it is too long to read
+            return

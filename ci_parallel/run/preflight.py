@@ -18,6 +18,59 @@ from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.template import render
 
 
+def check_runners(
+    plan: Plan, dispatcher: Dispatcher, names: Names, variables: LateVariables
+) -> None:
+    """Sets up or checks every runner that a job uses. Raises UsageError.
+
+    Otherwise a missing key might come to light only after an hour of other work.
+    """
+    used = {id(runner): runner for job in plan.jobs() for runner in _runners_of(job)}
+
+    def is_set_in_time(variable: str, spec: RunnerSpec) -> bool:
+        lacking = variables.jobs_without(variable)
+        return not any(runner is spec for job in lacking for runner in _runners_of(job))
+
+    def error_of(spec: RunnerSpec) -> str | None:
+        unset = unset_variables(spec, names)
+        late = {variable for variable in unset if is_set_in_time(variable, spec)}
+        # A sub-plan's runner can be set up only once that has its inputs.
+        is_own = any(spec is own for own in plan.runners)
+        try:
+            if is_own and not late:
+                dispatcher.set_up(spec, names)
+            elif not dispatcher.is_offline(spec):
+                _check_known_settings(spec, names, late, is_own=is_own)
+        except StepError as error:
+            is_due_to_variable = any(variable in str(error) for variable in unset - late)
+            has_commands = any(job.kind is Kind.RUN for job in plan.jobs())
+            needs_hint = is_due_to_variable and has_commands
+            return f"{error}. {LATE_VARIABLE_HINT}" if needs_hint else str(error)
+        return None
+
+    if failures := [failure for spec in used.values() if (failure := error_of(spec))]:
+        raise UsageError("\n".join(dict.fromkeys(failures)))
+
+
+def _runners_of(job: JobSpec) -> list[RunnerSpec]:
+    return [runner for runner in (job.runner, *job.fallbacks) if runner]
+
+
+def _check_known_settings(spec: RunnerSpec, names: Names, late: set[str], *, is_own: bool) -> None:
+    """Checks the settings that need no `late` variable or sub-plan input. Raises StepError."""
+    known = {
+        name: data
+        for name, data in spec.settings.items()
+        if isinstance(data, str) or (is_own and late.isdisjoint(variables_in(data)))
+    }
+    try:
+        key = to_text(render(known, names).get("api_key_env", ""))
+        if key in unset_variables(spec, names) - late:
+            raise StepError(Code.AUTH, missing_key(key))
+    except StepError as error:
+        raise StepError(error.failure.code, f"the runner '{spec.name}': {error}") from None
+
+
 def key_variables(plan: Plan, names: Names) -> set[str]:
     """Returns the variables that hold the runners' keys, as far as `names` tells before the run."""
     variables: set[str] = set()
@@ -82,56 +135,3 @@ def mask_secret_inputs(
     for name, value in masked.items():
         loaded.document["inputs"][name]["default"] = value
     return [name for name in given if masked[name] != given[name]]
-
-
-def check_runners(
-    plan: Plan, dispatcher: Dispatcher, names: Names, variables: LateVariables
-) -> None:
-    """Sets up or checks every runner that a job uses. Raises UsageError.
-
-    Otherwise a missing key might come to light only after an hour of other work.
-    """
-    used = {id(runner): runner for job in plan.jobs() for runner in _runners_of(job)}
-
-    def is_set_in_time(variable: str, spec: RunnerSpec) -> bool:
-        lacking = variables.jobs_without(variable)
-        return not any(runner is spec for job in lacking for runner in _runners_of(job))
-
-    def error_of(spec: RunnerSpec) -> str | None:
-        unset = unset_variables(spec, names)
-        late = {variable for variable in unset if is_set_in_time(variable, spec)}
-        # A sub-plan's runner can be set up only once that has its inputs.
-        is_own = any(spec is own for own in plan.runners)
-        try:
-            if is_own and not late:
-                dispatcher.set_up(spec, names)
-            elif not dispatcher.is_offline(spec):
-                _check_known_settings(spec, names, late, is_own=is_own)
-        except StepError as error:
-            is_due_to_variable = any(variable in str(error) for variable in unset - late)
-            has_commands = any(job.kind is Kind.RUN for job in plan.jobs())
-            needs_hint = is_due_to_variable and has_commands
-            return f"{error}. {LATE_VARIABLE_HINT}" if needs_hint else str(error)
-        return None
-
-    if failures := [failure for spec in used.values() if (failure := error_of(spec))]:
-        raise UsageError("\n".join(dict.fromkeys(failures)))
-
-
-def _runners_of(job: JobSpec) -> list[RunnerSpec]:
-    return [runner for runner in (job.runner, *job.fallbacks) if runner]
-
-
-def _check_known_settings(spec: RunnerSpec, names: Names, late: set[str], *, is_own: bool) -> None:
-    """Checks the settings that need no `late` variable or sub-plan input. Raises StepError."""
-    known = {
-        name: data
-        for name, data in spec.settings.items()
-        if isinstance(data, str) or (is_own and late.isdisjoint(variables_in(data)))
-    }
-    try:
-        key = to_text(render(known, names).get("api_key_env", ""))
-        if key in unset_variables(spec, names) - late:
-            raise StepError(Code.AUTH, missing_key(key))
-    except StepError as error:
-        raise StepError(error.failure.code, f"the runner '{spec.name}': {error}") from None

@@ -98,10 +98,6 @@ class StoredChange(NamedTuple):
     essence: str = ""
 
 
-def item_digest(item: Json) -> str:
-    return hashlib.sha256(to_utf8(json.dumps(item, ensure_ascii=False))).hexdigest()[:16]
-
-
 class _Asker(Struct, frozen=True):
     """The job that is looking for an answer."""
 
@@ -235,3 +231,7 @@ def _prompts_in(members: Members, prefix: str) -> Iterator[tuple[str, str]]:
             yield from _prompts_in(inner.members, f"{path}/")
         elif isinstance(inner.body, JobSpec) and isinstance(inner.body.details, PromptSpec):
             yield path, inner.body.details.text.source
+
+
+def item_digest(item: Json) -> str:
+    return hashlib.sha256(to_utf8(json.dumps(item, ensure_ascii=False))).hexdigest()[:16]

@@ -31,79 +31,6 @@ _BYTES_PER_FILE = 4096
 _MOST_UNTRACKED_WITHOUT_REUSE = 4 * MIB
 
 
-def _untracked_digest(
-    root: Path, environ: Mapping[str, str], is_ignored: Callable[[str], bool], most_bytes: float
-) -> str | None:
-    """Returns a digest of the files that git does not ignore but `git diff` does not show. Blocks.
-
-    Those are untracked files, files marked assume-unchanged or skip-worktree, and files with a
-    filter, which may be on disk as a pointer or as ciphertext. Returns None if git cannot list
-    them, or if they are larger than `most_bytes` in all.
-
-    `root` is the top of a repository, and `is_ignored` takes an absolute path.
-    """
-    digest, streams = hashlib.sha256(), own_streams()
-    try:
-        for path in _untracked_in(root, environ, is_ignored):
-            with suppress(FileNotFoundError):
-                status = path.lstat()
-                if (status.st_dev, status.st_ino) in streams:
-                    continue
-                most_bytes -= status.st_size + _BYTES_PER_FILE
-                if most_bytes < 0:
-                    return None
-                content = _content_of(path, status.st_mode, environ)
-                digest.update(os.fsencode(f"{path.relative_to(root)}\0{content}\0"))
-        digest.update(b"\0".join(_overlooked_in(root, environ, is_ignored)))
-    except (GitError, OSError):
-        return None
-    return digest.hexdigest()
-
-
-def _untracked_in(
-    root: Path, environ: Mapping[str, str], is_ignored: Callable[[str], bool]
-) -> Iterator[Path]:
-    """Yields the untracked paths, including those in submodules and in nested clones."""
-    listed = git(root, environ, "ls-files", "-z", "--others", "--exclude-standard")
-    names = os.fsdecode(listed).split("\0")[:-1]
-    for name in names:
-        if not is_ignored(str(root / name)):
-            yield root / name
-            if name.endswith("/"):
-                yield from _untracked_in(root / name, environ, is_ignored)
-    if (root / ".gitmodules").exists():
-        for entry in os.fsdecode(git(root, environ, "ls-files", "-z", "--stage")).split("\0"):
-            submodule = root / entry.partition("\t")[2]
-            if entry.startswith("160000") and has_repository(submodule):
-                yield from _untracked_in(submodule, environ, is_ignored)
-
-
-def _overlooked_in(
-    root: Path, environ: Mapping[str, str], is_ignored: Callable[[str], bool]
-) -> Iterator[bytes]:
-    """Yields a description of each tracked file whose content `git diff` may not reflect.
-
-    A file with a filter is described by its size alone. It may be huge, and the size is enough to
-    tell which form it is in.
-    """
-    for entry in git(root, environ, "ls-files", "-z", "-v").split(b"\0")[:-1]:
-        if not entry.startswith(b"H") and not is_ignored(
-            str(path := root / os.fsdecode(entry[2:]))
-        ):
-            yield entry + str(sha256_of(path)).encode()
-    for name in git(root, environ, "ls-files", "-z", ":(exclude,attr:!filter)").split(b"\0")[:-1]:
-        with suppress(FileNotFoundError):
-            yield b"%b %d" % (name, (root / os.fsdecode(name)).lstat().st_size)
-
-
-def _content_of(path: Path, mode: int, environ: Mapping[str, str]) -> str:
-    if stat.S_ISLNK(mode):
-        return f"link {os.readlink(path)}"
-    if stat.S_ISDIR(mode):
-        return f"repository {inspect_checkout(path, environ).state}"
-    return f"file {bool(mode & stat.S_IXUSR)} {sha256_of(path)}"
-
-
 class CheckoutWatch:
     """Tracks the checkout's state. Git is slow, so it is asked only if a file may have changed.
 
@@ -188,3 +115,76 @@ class CheckoutWatch:
             self._most_untracked,
         )
         return replace(state, untracked=digest or os.urandom(16).hex())
+
+
+def _untracked_digest(
+    root: Path, environ: Mapping[str, str], is_ignored: Callable[[str], bool], most_bytes: float
+) -> str | None:
+    """Returns a digest of the files that git does not ignore but `git diff` does not show. Blocks.
+
+    Those are untracked files, files marked assume-unchanged or skip-worktree, and files with a
+    filter, which may be on disk as a pointer or as ciphertext. Returns None if git cannot list
+    them, or if they are larger than `most_bytes` in all.
+
+    `root` is the top of a repository, and `is_ignored` takes an absolute path.
+    """
+    digest, streams = hashlib.sha256(), own_streams()
+    try:
+        for path in _untracked_in(root, environ, is_ignored):
+            with suppress(FileNotFoundError):
+                status = path.lstat()
+                if (status.st_dev, status.st_ino) in streams:
+                    continue
+                most_bytes -= status.st_size + _BYTES_PER_FILE
+                if most_bytes < 0:
+                    return None
+                content = _content_of(path, status.st_mode, environ)
+                digest.update(os.fsencode(f"{path.relative_to(root)}\0{content}\0"))
+        digest.update(b"\0".join(_overlooked_in(root, environ, is_ignored)))
+    except (GitError, OSError):
+        return None
+    return digest.hexdigest()
+
+
+def _untracked_in(
+    root: Path, environ: Mapping[str, str], is_ignored: Callable[[str], bool]
+) -> Iterator[Path]:
+    """Yields the untracked paths, including those in submodules and in nested clones."""
+    listed = git(root, environ, "ls-files", "-z", "--others", "--exclude-standard")
+    names = os.fsdecode(listed).split("\0")[:-1]
+    for name in names:
+        if not is_ignored(str(root / name)):
+            yield root / name
+            if name.endswith("/"):
+                yield from _untracked_in(root / name, environ, is_ignored)
+    if (root / ".gitmodules").exists():
+        for entry in os.fsdecode(git(root, environ, "ls-files", "-z", "--stage")).split("\0"):
+            submodule = root / entry.partition("\t")[2]
+            if entry.startswith("160000") and has_repository(submodule):
+                yield from _untracked_in(submodule, environ, is_ignored)
+
+
+def _overlooked_in(
+    root: Path, environ: Mapping[str, str], is_ignored: Callable[[str], bool]
+) -> Iterator[bytes]:
+    """Yields a description of each tracked file whose content `git diff` may not reflect.
+
+    A file with a filter is described by its size alone. It may be huge, and the size is enough to
+    tell which form it is in.
+    """
+    for entry in git(root, environ, "ls-files", "-z", "-v").split(b"\0")[:-1]:
+        if not entry.startswith(b"H") and not is_ignored(
+            str(path := root / os.fsdecode(entry[2:]))
+        ):
+            yield entry + str(sha256_of(path)).encode()
+    for name in git(root, environ, "ls-files", "-z", ":(exclude,attr:!filter)").split(b"\0")[:-1]:
+        with suppress(FileNotFoundError):
+            yield b"%b %d" % (name, (root / os.fsdecode(name)).lstat().st_size)
+
+
+def _content_of(path: Path, mode: int, environ: Mapping[str, str]) -> str:
+    if stat.S_ISLNK(mode):
+        return f"link {os.readlink(path)}"
+    if stat.S_ISDIR(mode):
+        return f"repository {inspect_checkout(path, environ).state}"
+    return f"file {bool(mode & stat.S_IXUSR)} {sha256_of(path)}"

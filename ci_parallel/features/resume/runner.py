@@ -32,43 +32,6 @@ _WORD = re.compile(r"\w+")
 _REMOTE_RUNNERS = ("a2a", "kubernetes")
 
 
-def _similar_identity(identity: Sequence[Json], feedback: Sequence[str]) -> bytes:
-    """Encodes a prompt's identity without its token cap and the varying words of its feedback.
-
-    Both can change between a run and its resume without changing the question. `max_tokens` is
-    raised when some replies were cut off, and the output that a round gives the next one as
-    feedback has times and temporary paths in it.
-    """
-    runner, request, *rest = identity
-    request = {name: value for name, value in request.items() if name != "max_tokens"}
-    encoded = dumps_for_fingerprint([_without_cap(runner), request, *rest])
-    for text in feedback:
-        steady = _NON_SPACES.sub(lambda word: "#" if _MAY_VARY.search(word[0]) else word[0], text)
-        encoded = encoded.replace(dumps(text)[1:-1], dumps(steady)[1:-1])
-    return encoded
-
-
-def _fits_under_cap(answer: AttemptOutput, cap: int | None) -> bool:
-    """Whether the model could have given the whole of this reply under the cap."""
-    if cap is None:
-        return True
-    reported = answer.usage and answer.usage.output_tokens
-    return (reported or estimate_tokens(whole(answer.response or ""))) <= cap
-
-
-@lru_cache(maxsize=64)
-def _without_cap(runner_identity: str) -> str:
-    """Removes the token cap from the `params` in a runner's identity."""
-    runner_type, settings = json.loads(runner_identity)
-    params = settings.get("params", {})
-    if not params.keys() & set(CAP_NAMES):
-        return runner_identity
-    settings["params"] = {name: value for name, value in params.items() if name not in CAP_NAMES}
-    if not settings["params"]:
-        del settings["params"]
-    return to_text([runner_type, settings])
-
-
 class ReusingRunner:
     """Reuses stored answers, and gives each job the fingerprint that later runs search by."""
 
@@ -264,6 +227,60 @@ class ReusingRunner:
         return "no job of this run made the same request"
 
 
+class _Reused(PreparedJob):
+    """A job that loads a stored answer. It sends nothing, so no limit or budget applies to it."""
+
+    is_reused = True
+
+    def __init__(self, prepared: PreparedJob, answer: StoredAnswer) -> None:
+        super().__init__(prepared.request)
+        self.fingerprint, self.runner_name = prepared.fingerprint, prepared.runner_name
+        self.similar_fingerprint = prepared.similar_fingerprint
+        self._prepared = prepared
+        self._answer = answer
+
+    async def run(self, attempt: AttemptOutput) -> None:
+        attempt.take_from(self._answer.load())
+        self._prepared.restore(attempt)
+
+
+def _similar_identity(identity: Sequence[Json], feedback: Sequence[str]) -> bytes:
+    """Encodes a prompt's identity without its token cap and the varying words of its feedback.
+
+    Both can change between a run and its resume without changing the question. `max_tokens` is
+    raised when some replies were cut off, and the output that a round gives the next one as
+    feedback has times and temporary paths in it.
+    """
+    runner, request, *rest = identity
+    request = {name: value for name, value in request.items() if name != "max_tokens"}
+    encoded = dumps_for_fingerprint([_without_cap(runner), request, *rest])
+    for text in feedback:
+        steady = _NON_SPACES.sub(lambda word: "#" if _MAY_VARY.search(word[0]) else word[0], text)
+        encoded = encoded.replace(dumps(text)[1:-1], dumps(steady)[1:-1])
+    return encoded
+
+
+def _fits_under_cap(answer: AttemptOutput, cap: int | None) -> bool:
+    """Whether the model could have given the whole of this reply under the cap."""
+    if cap is None:
+        return True
+    reported = answer.usage and answer.usage.output_tokens
+    return (reported or estimate_tokens(whole(answer.response or ""))) <= cap
+
+
+@lru_cache(maxsize=64)
+def _without_cap(runner_identity: str) -> str:
+    """Removes the token cap from the `params` in a runner's identity."""
+    runner_type, settings = json.loads(runner_identity)
+    params = settings.get("params", {})
+    if not params.keys() & set(CAP_NAMES):
+        return runner_identity
+    settings["params"] = {name: value for name, value in params.items() if name not in CAP_NAMES}
+    if not settings["params"]:
+        del settings["params"]
+    return to_text([runner_type, settings])
+
+
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:32]
 
@@ -288,20 +305,3 @@ def _first_release_fingerprint(
         return fingerprint
     text = json.dumps(identity, ensure_ascii=False, separators=(",", ":"))
     return _digest(text.encode(errors="replace"))
-
-
-class _Reused(PreparedJob):
-    """A job that loads a stored answer. It sends nothing, so no limit or budget applies to it."""
-
-    is_reused = True
-
-    def __init__(self, prepared: PreparedJob, answer: StoredAnswer) -> None:
-        super().__init__(prepared.request)
-        self.fingerprint, self.runner_name = prepared.fingerprint, prepared.runner_name
-        self.similar_fingerprint = prepared.similar_fingerprint
-        self._prepared = prepared
-        self._answer = answer
-
-    async def run(self, attempt: AttemptOutput) -> None:
-        attempt.take_from(self._answer.load())
-        self._prepared.restore(attempt)

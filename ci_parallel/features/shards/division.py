@@ -54,31 +54,6 @@ class ShardResults(Struct, frozen=True):
                 yield _with_jobs(result, own)
 
 
-def _keys_in(result: Result) -> Iterator[str]:
-    for member in result.members:
-        yield member.key
-        yield from _keys_in(member)
-
-
-def _with_jobs(result: Result, jobs: Mapping[str, Result]) -> Result:
-    if result.is_job:
-        return jobs.get(result.key, result)
-    return replace(result, members=tuple(_with_jobs(member, jobs) for member in result.members))
-
-
-def parse_shard(text: str) -> Shard:
-    """Parses `I/N`. Raises UsageError."""
-    match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text.replace(" ", ""))
-    if not match or not 1 <= int(match[1]) <= int(match[2]):
-        raise UsageError(f"a shard is I/N with I from 1 to N, as in 2/4, not '{text}'")
-    return Shard(int(match[1]), int(match[2]))
-
-
-def agreement_digest(value: Json) -> str:
-    """Returns the digest of a value that all the shards of a run must agree on."""
-    return hashlib.sha256(to_text(value).encode(errors="replace")).hexdigest()
-
-
 class ShardDivision(Division):
     """The part of a plan that one shard runs."""
 
@@ -186,3 +161,28 @@ class _ListInMerge(_DividedList):
 
     def _is_sharded(self, node: Node) -> bool:
         return bool(self._sharded >> node.position & 1)
+
+
+def parse_shard(text: str) -> Shard:
+    """Parses `I/N`. Raises UsageError."""
+    match = re.fullmatch(r"([0-9]{1,6})/([0-9]{1,6})", text.replace(" ", ""))
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise UsageError(f"a shard is I/N with I from 1 to N, as in 2/4, not '{text}'")
+    return Shard(int(match[1]), int(match[2]))
+
+
+def agreement_digest(value: Json) -> str:
+    """Returns the digest of a value that all the shards of a run must agree on."""
+    return hashlib.sha256(to_text(value).encode(errors="replace")).hexdigest()
+
+
+def _keys_in(result: Result) -> Iterator[str]:
+    for member in result.members:
+        yield member.key
+        yield from _keys_in(member)
+
+
+def _with_jobs(result: Result, jobs: Mapping[str, Result]) -> Result:
+    if result.is_job:
+        return jobs.get(result.key, result)
+    return replace(result, members=tuple(_with_jobs(member, jobs) for member in result.members))

@@ -65,100 +65,6 @@ class PatchSource(Struct, frozen=True):
         return f"{self.result.key} ({self.item})" if is_short else self.result.key
 
 
-def find_sources(spec: Apply, names: Names) -> list[PatchSource]:
-    """Returns the steps that `from` names, without duplicates. Raises StepError.
-
-    They are in input order, except that a patch follows those that it was made on top of.
-    """
-    steps = results_in(names["step"])
-    known = {
-        source.result.key: source
-        for step in steps.values()
-        for source in _walk(PatchSource(step, {}, None), spec.variables)
-    }
-    if isinstance(spec.source, str):
-        named = list(_sources_in(PatchSource(steps[spec.source], {}, None), spec.variables))
-    else:
-        value = spec.source.value(names)
-        named = [
-            _source_picked(picked, known)
-            for picked in (value if isinstance(value, list) else [value])
-        ]
-    ordered: dict[str, PatchSource] = {}
-    for source in named:
-        after = source.patch.after if source.patch else ()
-        ordered |= {key: known[key] for key in after if key in known and key not in ordered}
-        ordered[source.result.key] = source
-    return list(ordered.values())
-
-
-def leaves_patches(step: Step) -> bool:
-    """Whether the step makes patches that no `apply` within it takes."""
-    has_apply = any(inner.kind is Kind.APPLY for inner in step.walk())
-    return bool(step.worktree) or (any(inner.worktree for inner in step.walk()) and not has_apply)
-
-
-def patches_in(result: Result) -> dict[str, Changes]:
-    """Returns the patches that an `apply` of this result would merge, by the key of their step."""
-    sources = _sources_in(PatchSource(result, {}, None), ())
-    return {source.result.key: source.patch for source in sources if source.patch}
-
-
-def _sources_in(source: PatchSource, variables: _Variables) -> Iterator[PatchSource]:
-    """Yields the worktree steps and failed steps in a result. Of a race, only the winners count."""
-    result = source.result
-    # A patch must not get past a later step of its own list that failed, such as a review.
-    is_unfinished = result.status is not Status.COMPLETED
-    if _has_worktree(result) or not result.members or (is_unfinished and result.kind in _LISTS):
-        if _has_worktree(result) or result.status is Status.FAILED:
-            yield source
-        return
-    for member in _members_of(source, variables):
-        if not result.group.winners or member.result.key in result.group.winners:
-            yield from _sources_in(member, variables)
-
-
-def _has_worktree(result: Result) -> bool:
-    return result.changes is not None and result.rounds.count is not None
-
-
-def _walk(source: PatchSource, variables: _Variables) -> Iterator[PatchSource]:
-    yield source
-    for member in _members_of(source, variables):
-        yield from _walk(member, variables)
-
-
-def _members_of(source: PatchSource, variables: _Variables) -> Iterator[PatchSource]:
-    group = source.result
-    for member in group.members:
-        if group.kind is Kind.FOR_EACH and member.item:
-            position, item = member.item.position, member.item.value
-            total = len(group.members) + len(
-                group.group.unstarted.positions if group.group.unstarted else ()
-            )
-            names = {name: item for loop, name in variables if loop == group.step_id}
-            names["loop"] = {"index": position, "total": total}
-            yield PatchSource(member, {**source.names, **names}, item)
-        else:
-            yield replace(source, result=member)
-
-
-def _source_picked(value: Json, known: Mapping[str, PatchSource]) -> PatchSource:
-    """Returns the source for a result that a template in `from` gave. Raises TemplateError."""
-    key = value.get("key") if isinstance(value, dict) else None
-    if not isinstance(key, str) or key not in known:
-        raise TemplateError(
-            f"`from` must give results of worktree steps, not {describe(value)}; "
-            'write it as in "{{ step.ID.completed[0] }}"'
-        )
-    result = known[key].result
-    if result.status is not Status.COMPLETED:
-        raise TemplateError(f"`from` gives {key}, which is {result.status}")
-    if not _has_worktree(result):
-        raise TemplateError(f"`from` gives {key}, which has no `worktree`")
-    return known[key]
-
-
 class ApplyGroup(DrivenGroup):
     """Runs an `apply`. Each run of `check` is a round.
 
@@ -430,3 +336,97 @@ def scope_in(worktree: Worktree, scope: Scope) -> Scope:
 def reads_changes(assertion: Assertion) -> bool:
     """Whether the assertion reads a result's `changes`, and so needs the patch to exist."""
     return any("changes" in path[1:3] for path in assertion.expression.paths)
+
+
+def find_sources(spec: Apply, names: Names) -> list[PatchSource]:
+    """Returns the steps that `from` names, without duplicates. Raises StepError.
+
+    They are in input order, except that a patch follows those that it was made on top of.
+    """
+    steps = results_in(names["step"])
+    known = {
+        source.result.key: source
+        for step in steps.values()
+        for source in _walk(PatchSource(step, {}, None), spec.variables)
+    }
+    if isinstance(spec.source, str):
+        named = list(_sources_in(PatchSource(steps[spec.source], {}, None), spec.variables))
+    else:
+        value = spec.source.value(names)
+        named = [
+            _source_picked(picked, known)
+            for picked in (value if isinstance(value, list) else [value])
+        ]
+    ordered: dict[str, PatchSource] = {}
+    for source in named:
+        after = source.patch.after if source.patch else ()
+        ordered |= {key: known[key] for key in after if key in known and key not in ordered}
+        ordered[source.result.key] = source
+    return list(ordered.values())
+
+
+def leaves_patches(step: Step) -> bool:
+    """Whether the step makes patches that no `apply` within it takes."""
+    has_apply = any(inner.kind is Kind.APPLY for inner in step.walk())
+    return bool(step.worktree) or (any(inner.worktree for inner in step.walk()) and not has_apply)
+
+
+def patches_in(result: Result) -> dict[str, Changes]:
+    """Returns the patches that an `apply` of this result would merge, by the key of their step."""
+    sources = _sources_in(PatchSource(result, {}, None), ())
+    return {source.result.key: source.patch for source in sources if source.patch}
+
+
+def _sources_in(source: PatchSource, variables: _Variables) -> Iterator[PatchSource]:
+    """Yields the worktree steps and failed steps in a result. Of a race, only the winners count."""
+    result = source.result
+    # A patch must not get past a later step of its own list that failed, such as a review.
+    is_unfinished = result.status is not Status.COMPLETED
+    if _has_worktree(result) or not result.members or (is_unfinished and result.kind in _LISTS):
+        if _has_worktree(result) or result.status is Status.FAILED:
+            yield source
+        return
+    for member in _members_of(source, variables):
+        if not result.group.winners or member.result.key in result.group.winners:
+            yield from _sources_in(member, variables)
+
+
+def _has_worktree(result: Result) -> bool:
+    return result.changes is not None and result.rounds.count is not None
+
+
+def _walk(source: PatchSource, variables: _Variables) -> Iterator[PatchSource]:
+    yield source
+    for member in _members_of(source, variables):
+        yield from _walk(member, variables)
+
+
+def _members_of(source: PatchSource, variables: _Variables) -> Iterator[PatchSource]:
+    group = source.result
+    for member in group.members:
+        if group.kind is Kind.FOR_EACH and member.item:
+            position, item = member.item.position, member.item.value
+            total = len(group.members) + len(
+                group.group.unstarted.positions if group.group.unstarted else ()
+            )
+            names = {name: item for loop, name in variables if loop == group.step_id}
+            names["loop"] = {"index": position, "total": total}
+            yield PatchSource(member, {**source.names, **names}, item)
+        else:
+            yield replace(source, result=member)
+
+
+def _source_picked(value: Json, known: Mapping[str, PatchSource]) -> PatchSource:
+    """Returns the source for a result that a template in `from` gave. Raises TemplateError."""
+    key = value.get("key") if isinstance(value, dict) else None
+    if not isinstance(key, str) or key not in known:
+        raise TemplateError(
+            f"`from` must give results of worktree steps, not {describe(value)}; "
+            'write it as in "{{ step.ID.completed[0] }}"'
+        )
+    result = known[key].result
+    if result.status is not Status.COMPLETED:
+        raise TemplateError(f"`from` gives {key}, which is {result.status}")
+    if not _has_worktree(result):
+        raise TemplateError(f"`from` gives {key}, which has no `worktree`")
+    return known[key]

@@ -45,6 +45,10 @@ _MOST_KEPT = 1000
 _SECONDS_TO_NEXT_BEAT = 1.25
 
 
+# The functions below compare the workspace with a recorded `apply`, and undo or restore its files.
+# Unless they say otherwise, they raise StepError if git has pruned the change's trees.
+
+
 class History:
     """The changes that this run and earlier ones have made to the workspace's tree.
 
@@ -221,86 +225,6 @@ class History:
             self._save(changes)
 
 
-# The functions below compare the workspace with a recorded `apply`, and undo or restore its files.
-# Unless they say otherwise, they raise StepError if git has pruned the change's trees.
-
-
-async def _differing_paths(origin: Origin, first: str, second: str | None = None) -> set[str]:
-    """Returns the paths that differ between two trees. The second defaults to the workspace's."""
-    snapshot = origin.snapshot
-    return set(map(path_of, await snapshot.store.changed_entries(first, second or snapshot.tree)))
-
-
-async def _is_in_place(origin: Origin, change: StoredChange) -> bool:
-    """Whether the workspace still has any part of the change. Raises nothing."""
-    with suppress(StepError):
-        changed = await _differing_paths(origin, change.base, change.tree)
-        return bool(changed & await _differing_paths(origin, change.base))
-    return origin.snapshot.tree != change.base
-
-
-async def undone_paths(origin: Origin, change: StoredChange) -> set[str]:
-    """Returns the change's paths that have been reverted since. Raises nothing.
-
-    A reverted file is as it was before the change, or as `git checkout .` leaves it.
-    """
-    undone: set[str] = set()
-    with suppress(StepError):
-        changed = await _differing_paths(origin, change.base, change.tree)
-        changed_again = changed & await _differing_paths(origin, change.tree)
-        for earlier in filter(None, (change.base, change.head)):
-            undone |= changed_again - await _differing_paths(origin, earlier)
-    return undone
-
-
-async def edited_paths(origin: Origin, change: StoredChange) -> set[str]:
-    """Returns the change's paths whose files are neither as it wrote them nor as it found them."""
-    changed = await _differing_paths(origin, change.base, change.tree)
-    return (
-        changed
-        & await _differing_paths(origin, change.tree)
-        & await _differing_paths(origin, change.base)
-    )
-
-
-async def undo(origin: Origin, change: StoredChange, *, sparing: Container[str] = ()) -> str:
-    """Reverts the change in the workspace, except at `sparing`. Returns the new tree."""
-    before = await origin.snapshot.store.changed_entries(change.tree, change.base)
-    return await write_entries(origin, [entry for entry in before if path_of(entry) not in sparing])
-
-
-async def entries_at(origin: Origin, change: StoredChange, paths: Container[str]) -> list[str]:
-    """Returns the index entries that the change made at these paths.
-
-    They are read from git, since secrets are masked in the record's own entries.
-    """
-    entries = await origin.snapshot.store.changed_entries(change.base, change.tree)
-    return [entry for entry in entries if path_of(entry) in paths]
-
-
-async def write_entries(origin: Origin, entries: Sequence[str]) -> str:
-    """Writes the files of these index entries to the workspace, and returns its new tree."""
-    snapshot, tree = origin.snapshot, await origin.tree_with(entries)
-    if changed := await snapshot.store.changed_entries(snapshot.tree, tree):
-        with reporting_os_errors("change the workspace"):
-            await TreeWriter(snapshot, origin.directories).write(tree, changed)
-    return tree
-
-
-async def _has_changed_since(origin: Origin, moment: float) -> bool:
-    """Whether a file has been written since then, or a tracked one removed."""
-    present = (await origin.snapshot.staged.run("ls-files", "-z")).names
-    removed = (await origin.snapshot.store.git.run(origin.root, "ls-files", "-z", "-d")).names
-    paths = [origin.root / name for name in {*present, *removed} - {*origin.own_paths}]
-    return await in_thread(partial(_latest_change, paths)) > moment
-
-
-def _latest_change(paths: Iterable[Path]) -> float:
-    """Returns the latest ctime. For a removed file, that of its nearest existing parent counts."""
-    existing = (next(filter(os.path.lexists, (path, *path.parents))) for path in paths)
-    return max((path.lstat().st_ctime for path in existing), default=0)
-
-
 class Recognition:
     """Compares the workspace with the history, and adds to that what this run finds.
 
@@ -418,6 +342,82 @@ class Recognition:
         self.history.add_reduced_tree(
             origin.snapshot.tree, await _tree_without(origin, paths), paths
         )
+
+
+async def _differing_paths(origin: Origin, first: str, second: str | None = None) -> set[str]:
+    """Returns the paths that differ between two trees. The second defaults to the workspace's."""
+    snapshot = origin.snapshot
+    return set(map(path_of, await snapshot.store.changed_entries(first, second or snapshot.tree)))
+
+
+async def _is_in_place(origin: Origin, change: StoredChange) -> bool:
+    """Whether the workspace still has any part of the change. Raises nothing."""
+    with suppress(StepError):
+        changed = await _differing_paths(origin, change.base, change.tree)
+        return bool(changed & await _differing_paths(origin, change.base))
+    return origin.snapshot.tree != change.base
+
+
+async def undone_paths(origin: Origin, change: StoredChange) -> set[str]:
+    """Returns the change's paths that have been reverted since. Raises nothing.
+
+    A reverted file is as it was before the change, or as `git checkout .` leaves it.
+    """
+    undone: set[str] = set()
+    with suppress(StepError):
+        changed = await _differing_paths(origin, change.base, change.tree)
+        changed_again = changed & await _differing_paths(origin, change.tree)
+        for earlier in filter(None, (change.base, change.head)):
+            undone |= changed_again - await _differing_paths(origin, earlier)
+    return undone
+
+
+async def edited_paths(origin: Origin, change: StoredChange) -> set[str]:
+    """Returns the change's paths whose files are neither as it wrote them nor as it found them."""
+    changed = await _differing_paths(origin, change.base, change.tree)
+    return (
+        changed
+        & await _differing_paths(origin, change.tree)
+        & await _differing_paths(origin, change.base)
+    )
+
+
+async def undo(origin: Origin, change: StoredChange, *, sparing: Container[str] = ()) -> str:
+    """Reverts the change in the workspace, except at `sparing`. Returns the new tree."""
+    before = await origin.snapshot.store.changed_entries(change.tree, change.base)
+    return await write_entries(origin, [entry for entry in before if path_of(entry) not in sparing])
+
+
+async def entries_at(origin: Origin, change: StoredChange, paths: Container[str]) -> list[str]:
+    """Returns the index entries that the change made at these paths.
+
+    They are read from git, since secrets are masked in the record's own entries.
+    """
+    entries = await origin.snapshot.store.changed_entries(change.base, change.tree)
+    return [entry for entry in entries if path_of(entry) in paths]
+
+
+async def write_entries(origin: Origin, entries: Sequence[str]) -> str:
+    """Writes the files of these index entries to the workspace, and returns its new tree."""
+    snapshot, tree = origin.snapshot, await origin.tree_with(entries)
+    if changed := await snapshot.store.changed_entries(snapshot.tree, tree):
+        with reporting_os_errors("change the workspace"):
+            await TreeWriter(snapshot, origin.directories).write(tree, changed)
+    return tree
+
+
+async def _has_changed_since(origin: Origin, moment: float) -> bool:
+    """Whether a file has been written since then, or a tracked one removed."""
+    present = (await origin.snapshot.staged.run("ls-files", "-z")).names
+    removed = (await origin.snapshot.store.git.run(origin.root, "ls-files", "-z", "-d")).names
+    paths = [origin.root / name for name in {*present, *removed} - {*origin.own_paths}]
+    return await in_thread(partial(_latest_change, paths)) > moment
+
+
+def _latest_change(paths: Iterable[Path]) -> float:
+    """Returns the latest ctime. For a removed file, that of its nearest existing parent counts."""
+    existing = (next(filter(os.path.lexists, (path, *path.parents))) for path in paths)
+    return max((path.lstat().st_ctime for path in existing), default=0)
 
 
 async def _tree_without(origin: Origin, paths: Iterable[str]) -> str:

@@ -25,45 +25,6 @@ from ci_parallel.system.git.writing import TreeWriter
 _PRINT_PATH = "import sys; print(*sys.path, sep='\\n')"
 
 
-async def _find_import_paths(git: Git, root: Path) -> list[str]:
-    """Returns the directories that the Python on PATH imports from, relative to `root`.
-
-    Only those within the repository count. After `pip install -e .` Python has them as absolute
-    paths, so tests in a worktree would run on the workspace's unchanged code. A worktree therefore
-    puts its own copies of them first in PYTHONPATH.
-    """
-    try:
-        _, printed, _ = await git.execute(["python3", "-c", _PRINT_PATH])
-    except StepError:  # there is no Python
-        return []
-    search_path = [Path(line).resolve() for line in os.fsdecode(printed).splitlines() if line]
-    in_repository = [
-        path for path in search_path if path.is_relative_to(root) and not _holds_packages(path)
-    ]
-    # For a flat layout, setuptools installs an import hook and no path.
-    hooked = [
-        project
-        for project in _editable_projects(search_path)
-        if project.is_relative_to(root)
-        and not any(path.is_relative_to(project) for path in in_repository)
-    ]
-    return [os.path.relpath(path, root) for path in dict.fromkeys([*in_repository, *hooked])]
-
-
-def _holds_packages(path: Path) -> bool:
-    """Whether the path holds installed packages, as in a virtual environment in the repository."""
-    return path.name in ("site-packages", "dist-packages")
-
-
-def _editable_projects(directories: Sequence[Path]) -> Iterator[Path]:
-    for directory in directories:
-        for file in directory.glob("*.dist-info/direct_url.json"):
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                direct_url = json.loads(file.read_bytes())
-                if direct_url["dir_info"]["editable"]:
-                    yield Path(unquote(urlsplit(direct_url["url"]).path)).resolve()
-
-
 class PatchMerger:
     """Merges patches, which are indexed by the keys of their steps. Calls must not overlap."""
 
@@ -154,3 +115,42 @@ def _why_missing(changes: Changes) -> str:
         return f"the patch {changes.patch_file} is missing or has been altered; run its shard again"
     files = listing(list(changes.files))
     return f"the patch of {files} shows a secret or what a git filter hides, so no shard stored it"
+
+
+async def _find_import_paths(git: Git, root: Path) -> list[str]:
+    """Returns the directories that the Python on PATH imports from, relative to `root`.
+
+    Only those within the repository count. After `pip install -e .` Python has them as absolute
+    paths, so tests in a worktree would run on the workspace's unchanged code. A worktree therefore
+    puts its own copies of them first in PYTHONPATH.
+    """
+    try:
+        _, printed, _ = await git.execute(["python3", "-c", _PRINT_PATH])
+    except StepError:  # there is no Python
+        return []
+    search_path = [Path(line).resolve() for line in os.fsdecode(printed).splitlines() if line]
+    in_repository = [
+        path for path in search_path if path.is_relative_to(root) and not _holds_packages(path)
+    ]
+    # For a flat layout, setuptools installs an import hook and no path.
+    hooked = [
+        project
+        for project in _editable_projects(search_path)
+        if project.is_relative_to(root)
+        and not any(path.is_relative_to(project) for path in in_repository)
+    ]
+    return [os.path.relpath(path, root) for path in dict.fromkeys([*in_repository, *hooked])]
+
+
+def _holds_packages(path: Path) -> bool:
+    """Whether the path holds installed packages, as in a virtual environment in the repository."""
+    return path.name in ("site-packages", "dist-packages")
+
+
+def _editable_projects(directories: Sequence[Path]) -> Iterator[Path]:
+    for directory in directories:
+        for file in directory.glob("*.dist-info/direct_url.json"):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                direct_url = json.loads(file.read_bytes())
+                if direct_url["dir_info"]["editable"]:
+                    yield Path(unquote(urlsplit(direct_url["url"]).path)).resolve()

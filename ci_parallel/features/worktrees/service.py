@@ -50,185 +50,6 @@ from ci_parallel.templates.template import render
 _VOLATILE = frozenset({"launched_at", "completed_at", "duration_ms", "attempts", "changes"})
 
 
-def _inputs_of(step: Step, scope: Scope) -> Json:
-    """Returns all that decides what a worktree step does, except for the workspace's files."""
-    assert step.worktree
-    return [
-        step.worktree.definition,
-        [loop.item for loop in scope.loops],
-        [_value_at(path, scope.names) for path in step.worktree.reads],
-        [dict(scope.env), scope.path, scope.directory, scope.chosen_runners],
-        {name: conversation.messages for name, conversation in scope.conversations.items()},
-        [_settings_of(runner, step, scope) for runner in _runners_in(step)],
-        *(patch.sha256 for patch in scope.earlier_patches.values()),
-    ]
-
-
-def _fingerprint_of(inputs: Json, files: Json) -> str:
-    return hashlib.sha256(json.dumps([inputs, files]).encode()).hexdigest()[:32]
-
-
-def _value_at(path: DottedName, names: Names) -> Json:
-    """Returns the value of a name that the step reads, or None if only the step defines it."""
-    value: Any = dict(names)
-    try:
-        for name in path:
-            if not isinstance(value, View | dict | list):
-                break  # the rest is a method or an index of this value
-            value = member(value, name)
-        return None if callable(value) else _without_volatile(plain(value))
-    except (Missing, StepError):
-        return _without_volatile(plain(value)) if isinstance(value, list) else None
-
-
-def _without_volatile(value: Json) -> Json:
-    if isinstance(value, list):
-        return [_without_volatile(inner) for inner in value]
-    if not isinstance(value, dict):
-        return value
-    left_out = _VOLATILE if {"key", "status", "launched_at"} <= value.keys() else ()
-    return {name: _without_volatile(inner) for name, inner in value.items() if name not in left_out}
-
-
-def _runners_in(step: Step) -> Iterator[RunnerSpec]:
-    for inner in step.walk():
-        if isinstance(job := inner.body, JobSpec):
-            options = job.runner_choice.options.values() if job.runner_choice else ()
-            yield from (
-                runner
-                for runner in (job.runner, *job.fallbacks, *options)
-                if isinstance(runner, RunnerSpec)
-            )
-
-
-def _settings_of(runner: RunnerSpec, step: Step, scope: Scope) -> Json:
-    """Returns the settings of a runner that the step uses, as far as they can be rendered.
-
-    It returns None for a runner that a sub-plan within the step declares, since the step's
-    definition already includes that.
-    """
-    settings = {
-        name: runner.settings[name] for name in sorted(runner.settings.keys() - INCIDENTAL_SETTINGS)
-    }
-    with suppress(KeyError, StepError):
-        return [runner.type, render(settings, names_for_runner(runner, scope))]
-    jobs = (inner.body for inner in step.walk() if isinstance(inner.body, JobSpec))
-    in_use = (used for job in jobs for used in (job.runner, *job.fallbacks))
-    if runner.name in scope.runner_names and any(runner is used for used in in_use):
-        # A job within the step will set what is missing, and the other settings still count.
-        return [runner.type, json.loads(json.dumps(settings, default=attrgetter("source")))]
-    return None
-
-
-class GitStartingPoint:
-    """Implements `StartingPoint` with git."""
-
-    def __init__(
-        self,
-        start_snapshot: Callable[[], asyncio.Task[Origin]],
-        pool: AnswerPool | None,
-        services: Services,
-        on_failure: Callable[[Iterable[str]], None],
-    ) -> None:
-        self._start_snapshot = start_snapshot
-        self._pool = pool
-        self._services = services
-        self._on_failure = on_failure
-        self._has_reported_edits = False
-        self._snapshot: asyncio.Task[Origin] | None = None
-        self._merger: PatchMerger | None = None
-        self._merging = asyncio.Lock()
-
-    async def look_up(self, key: str, step: Step, scope: Scope) -> tuple[str, StoredStep | None]:
-        """Returns the step's fingerprint, and its stored result if that can be reused.
-
-        The fingerprint includes the tree that the step starts from. An earlier run may have changed
-        the workspace after the step, so the trees that led to this one are tried too.
-        """
-        origin, pool = await self._origin(), self._pool
-        inputs, snapshot = _inputs_of(step, scope), origin.snapshot
-
-        def fingerprints_on(trees: Iterable[str]) -> list[str]:
-            place = [origin.prefix, snapshot.submodule_trees]
-            return [_fingerprint_of(inputs, [tree, *place]) for tree in trees]
-
-        fingerprints = fingerprints_on([snapshot.tree, *origin.earlier_trees])
-        if not (step.worktree and step.worktree.reuse):
-            return fingerprints[0], None
-        # A patch that is still in the workspace is not made again, whatever else was edited.
-        in_place = [
-            answer.fingerprint
-            for applied in origin.applies
-            for fingerprint in fingerprints_on(applied.earlier_trees)
-            for answer in (pool.similar_to(fingerprint, key, scope) if pool else ())
-            if origin.holds(applied, fingerprint, answer.files)
-        ]
-        # A step whose patch was applied but not stored has to run again. It keeps the fingerprint
-        # that it had, so that `apply` recognises the patch and does not apply it twice.
-        unedited = {
-            fingerprint
-            for applied in origin.applies
-            if not applied.edited
-            for fingerprint in applied.change.steps
-        }
-        applied_before = [fingerprint for fingerprint in fingerprints if fingerprint in unedited]
-        wanted = in_place[:1] or applied_before[:1] or fingerprints
-        for fingerprint in wanted:
-            answer = pool.take(fingerprint, key, scope) if pool else None
-            if answer and (stored := self._restore(answer, key)):
-                if in_place:
-                    self._report_edits_once(key)
-                return fingerprint, stored
-        return wanted[0], None
-
-    def note_failure(self, files: Iterable[str]) -> None:
-        self._on_failure(files)
-
-    async def check_out(self, spec: WorktreeSpec, patches: Mapping[str, Changes]) -> GitWorktree:
-        origin = await self._origin()
-        async with self._merging:
-            self._merger = self._merger or PatchMerger(origin)
-            merged = await self._merger.merge(patches)
-        for key, conflict in merged.conflicts.items():
-            others = listing(list(conflict.others)) or "the workspace"
-            where = f" in {listing(list(conflict.files))}" if conflict.files else ""
-            message = f"it cannot start from the items that it is after: {key} conflicts with"
-            hint = "make one of those items come `after` the other"
-            raise StepError(Code.CONFLICT, with_hint(f"{message} {others}{where}", hint))
-        return await self._merger.check_out(merged.tree, spec)
-
-    async def _origin(self) -> Origin:
-        self._snapshot = self._snapshot or self._start_snapshot()
-        # Other items wait for the same task, so cancelling this one must not cancel it.
-        return await asyncio.shield(self._snapshot)
-
-    def _report_edits_once(self, key: str) -> None:
-        if not self._has_reported_edits:
-            self._has_reported_edits = True
-            message = (
-                f"the workspace has changed, but steps such as {key} are reused, since their "
-                "patches are still applied. To run one again, revert its files"
-            )
-            self._services.emit(Notice(message))
-
-    def _restore(self, answer: StoredAnswer, key: str) -> StoredStep | None:
-        """Loads a stored step, and stores its patch for this run.
-
-        Returns None if the patch shows what this run knows to be a secret.
-        """
-        assert answer.load_step
-        stored = answer.load_step(key)
-        ends = dict(stored.ends)
-        result = ends[key].result
-        assert result.changes
-        data = b"".join(chunks_of(result.changes.patch or ""))
-        if (patch := Patch(data, data)).holds_secret(self._services.secrets):
-            return None
-        changes = store_patch(result.changes, key, patch, self._services)
-        ends[key] = replace(ends[key], result=replace(result, changes=changes))
-        return replace(stored, ends=ends)
-
-
 class GitWorktrees:
     """Implements `Worktrees` with git."""
 
@@ -385,3 +206,182 @@ async def _put_back_undone(origin: Origin, patches: Collection[Changes]) -> bool
     if entries:
         await write_entries(origin, entries)
     return bool(entries)
+
+
+class GitStartingPoint:
+    """Implements `StartingPoint` with git."""
+
+    def __init__(
+        self,
+        start_snapshot: Callable[[], asyncio.Task[Origin]],
+        pool: AnswerPool | None,
+        services: Services,
+        on_failure: Callable[[Iterable[str]], None],
+    ) -> None:
+        self._start_snapshot = start_snapshot
+        self._pool = pool
+        self._services = services
+        self._on_failure = on_failure
+        self._has_reported_edits = False
+        self._snapshot: asyncio.Task[Origin] | None = None
+        self._merger: PatchMerger | None = None
+        self._merging = asyncio.Lock()
+
+    async def look_up(self, key: str, step: Step, scope: Scope) -> tuple[str, StoredStep | None]:
+        """Returns the step's fingerprint, and its stored result if that can be reused.
+
+        The fingerprint includes the tree that the step starts from. An earlier run may have changed
+        the workspace after the step, so the trees that led to this one are tried too.
+        """
+        origin, pool = await self._origin(), self._pool
+        inputs, snapshot = _inputs_of(step, scope), origin.snapshot
+
+        def fingerprints_on(trees: Iterable[str]) -> list[str]:
+            place = [origin.prefix, snapshot.submodule_trees]
+            return [_fingerprint_of(inputs, [tree, *place]) for tree in trees]
+
+        fingerprints = fingerprints_on([snapshot.tree, *origin.earlier_trees])
+        if not (step.worktree and step.worktree.reuse):
+            return fingerprints[0], None
+        # A patch that is still in the workspace is not made again, whatever else was edited.
+        in_place = [
+            answer.fingerprint
+            for applied in origin.applies
+            for fingerprint in fingerprints_on(applied.earlier_trees)
+            for answer in (pool.similar_to(fingerprint, key, scope) if pool else ())
+            if origin.holds(applied, fingerprint, answer.files)
+        ]
+        # A step whose patch was applied but not stored has to run again. It keeps the fingerprint
+        # that it had, so that `apply` recognises the patch and does not apply it twice.
+        unedited = {
+            fingerprint
+            for applied in origin.applies
+            if not applied.edited
+            for fingerprint in applied.change.steps
+        }
+        applied_before = [fingerprint for fingerprint in fingerprints if fingerprint in unedited]
+        wanted = in_place[:1] or applied_before[:1] or fingerprints
+        for fingerprint in wanted:
+            answer = pool.take(fingerprint, key, scope) if pool else None
+            if answer and (stored := self._restore(answer, key)):
+                if in_place:
+                    self._report_edits_once(key)
+                return fingerprint, stored
+        return wanted[0], None
+
+    def note_failure(self, files: Iterable[str]) -> None:
+        self._on_failure(files)
+
+    async def check_out(self, spec: WorktreeSpec, patches: Mapping[str, Changes]) -> GitWorktree:
+        origin = await self._origin()
+        async with self._merging:
+            self._merger = self._merger or PatchMerger(origin)
+            merged = await self._merger.merge(patches)
+        for key, conflict in merged.conflicts.items():
+            others = listing(list(conflict.others)) or "the workspace"
+            where = f" in {listing(list(conflict.files))}" if conflict.files else ""
+            message = f"it cannot start from the items that it is after: {key} conflicts with"
+            hint = "make one of those items come `after` the other"
+            raise StepError(Code.CONFLICT, with_hint(f"{message} {others}{where}", hint))
+        return await self._merger.check_out(merged.tree, spec)
+
+    async def _origin(self) -> Origin:
+        self._snapshot = self._snapshot or self._start_snapshot()
+        # Other items wait for the same task, so cancelling this one must not cancel it.
+        return await asyncio.shield(self._snapshot)
+
+    def _report_edits_once(self, key: str) -> None:
+        if not self._has_reported_edits:
+            self._has_reported_edits = True
+            message = (
+                f"the workspace has changed, but steps such as {key} are reused, since their "
+                "patches are still applied. To run one again, revert its files"
+            )
+            self._services.emit(Notice(message))
+
+    def _restore(self, answer: StoredAnswer, key: str) -> StoredStep | None:
+        """Loads a stored step, and stores its patch for this run.
+
+        Returns None if the patch shows what this run knows to be a secret.
+        """
+        assert answer.load_step
+        stored = answer.load_step(key)
+        ends = dict(stored.ends)
+        result = ends[key].result
+        assert result.changes
+        data = b"".join(chunks_of(result.changes.patch or ""))
+        if (patch := Patch(data, data)).holds_secret(self._services.secrets):
+            return None
+        changes = store_patch(result.changes, key, patch, self._services)
+        ends[key] = replace(ends[key], result=replace(result, changes=changes))
+        return replace(stored, ends=ends)
+
+
+def _inputs_of(step: Step, scope: Scope) -> Json:
+    """Returns all that decides what a worktree step does, except for the workspace's files."""
+    assert step.worktree
+    return [
+        step.worktree.definition,
+        [loop.item for loop in scope.loops],
+        [_value_at(path, scope.names) for path in step.worktree.reads],
+        [dict(scope.env), scope.path, scope.directory, scope.chosen_runners],
+        {name: conversation.messages for name, conversation in scope.conversations.items()},
+        [_settings_of(runner, step, scope) for runner in _runners_in(step)],
+        *(patch.sha256 for patch in scope.earlier_patches.values()),
+    ]
+
+
+def _fingerprint_of(inputs: Json, files: Json) -> str:
+    return hashlib.sha256(json.dumps([inputs, files]).encode()).hexdigest()[:32]
+
+
+def _value_at(path: DottedName, names: Names) -> Json:
+    """Returns the value of a name that the step reads, or None if only the step defines it."""
+    value: Any = dict(names)
+    try:
+        for name in path:
+            if not isinstance(value, View | dict | list):
+                break  # the rest is a method or an index of this value
+            value = member(value, name)
+        return None if callable(value) else _without_volatile(plain(value))
+    except (Missing, StepError):
+        return _without_volatile(plain(value)) if isinstance(value, list) else None
+
+
+def _without_volatile(value: Json) -> Json:
+    if isinstance(value, list):
+        return [_without_volatile(inner) for inner in value]
+    if not isinstance(value, dict):
+        return value
+    left_out = _VOLATILE if {"key", "status", "launched_at"} <= value.keys() else ()
+    return {name: _without_volatile(inner) for name, inner in value.items() if name not in left_out}
+
+
+def _runners_in(step: Step) -> Iterator[RunnerSpec]:
+    for inner in step.walk():
+        if isinstance(job := inner.body, JobSpec):
+            options = job.runner_choice.options.values() if job.runner_choice else ()
+            yield from (
+                runner
+                for runner in (job.runner, *job.fallbacks, *options)
+                if isinstance(runner, RunnerSpec)
+            )
+
+
+def _settings_of(runner: RunnerSpec, step: Step, scope: Scope) -> Json:
+    """Returns the settings of a runner that the step uses, as far as they can be rendered.
+
+    It returns None for a runner that a sub-plan within the step declares, since the step's
+    definition already includes that.
+    """
+    settings = {
+        name: runner.settings[name] for name in sorted(runner.settings.keys() - INCIDENTAL_SETTINGS)
+    }
+    with suppress(KeyError, StepError):
+        return [runner.type, render(settings, names_for_runner(runner, scope))]
+    jobs = (inner.body for inner in step.walk() if isinstance(inner.body, JobSpec))
+    in_use = (used for job in jobs for used in (job.runner, *job.fallbacks))
+    if runner.name in scope.runner_names and any(runner is used for used in in_use):
+        # A job within the step will set what is missing, and the other settings still count.
+        return [runner.type, json.loads(json.dumps(settings, default=attrgetter("source")))]
+    return None
