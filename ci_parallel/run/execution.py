@@ -371,7 +371,7 @@ def _with_shard_failures(outcome: Outcome, shards: Shards) -> Outcome:
 
 
 def _unset_notices(dispatcher: Dispatcher) -> Iterator[Notice]:
-    """Names the keys and variables that are not set. Only a mock run gets this far without them."""
+    """Names the keys and variables that are unset. Only a mock run gets this far without them."""
     if unset := list(dispatcher.unset):
         yield Notice(f"a real run needs more: {listing(unset)}")
 

@@ -87,7 +87,7 @@ class GitWorktrees:
                 may_write = self._is_real and (await self._open_turn(workspace, stack)).take()
                 await recognition.recover(await self._snapshot(workspace), may_write=may_write)
 
-    def starting_point(self, key: str, files: Files) -> GitStartingPoint:
+    def starting_point(self, key: str, files: Files) -> "GitStartingPoint":
         async def between_merges() -> Origin:
             async with self._lock_for(files):
                 return await self._snapshot_for(key, files.root, marks_reached=True)
