@@ -346,7 +346,7 @@ class Run:
         return self._steps_ended * _SECONDS_PER_STEP + kept_bytes * _SECONDS_PER_BYTE
 
     async def _watch_output(self) -> None:
-        """Checks every second that the output directory is still there, and writes the heartbeat."""
+        """Checks every second that the output directory is there, and writes the heartbeat."""
         while True:
             await asyncio.sleep(_DIRECTORY_CHECK_SECONDS)
             self._check_output()
