@@ -1,8 +1,5 @@
 """The stated limits and the defaults. `--help` shows them, so this imports nothing."""
 
-_FIRST_SECONDS = 1.0
-_LEAST_SECONDS = 0.002
-
 DEFAULT_OUTPUT_DIR = "ci-parallel-results"
 DEFAULT_CACHE_DIR = ".ci-parallel-cache"
 PROGRESS_STYLES = ("auto", "plain", "live", "json", "none")
@@ -11,24 +8,6 @@ EXIT_FAILED = 1
 EXIT_USAGE = 2
 # The string that a mock run gives where a model would write one.
 PLACEHOLDER = "mock"
-
-
-# The stated limits on size and time. Past one, a step or the plan fails with a clear error.
-
-
-class TimeLimit:
-    """The processor time that one use of a pattern or a schema may take.
-
-    It drops each time that it is exceeded. Otherwise a loop of 1,000 items with one slow pattern
-    would block the run for 1,000 seconds. Failing all later uses outright would be quicker still,
-    but would also fail the items whose text is no trouble.
-    """
-
-    def __init__(self) -> None:
-        self.seconds = _FIRST_SECONDS
-
-    def lower(self) -> None:
-        self.seconds = max(self.seconds / 10, _LEAST_SECONDS)
 
 
 MIB = 1024 * 1024
@@ -63,3 +42,22 @@ DEFAULT_CACHE_BYTES = 2048 * MIB
 
 
 # What the command line shows in its help, which must not wait for the rest to be imported.
+
+
+_FIRST_SECONDS = 1.0
+_LEAST_SECONDS = 0.002
+
+
+class TimeLimit:
+    """The processor time that one use of a pattern or a schema may take.
+
+    It drops each time that it is exceeded. Otherwise a loop of 1,000 items with one slow pattern
+    would block the run for 1,000 seconds. Failing all later uses outright would be quicker still,
+    but would also fail the items whose text is no trouble.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = _FIRST_SECONDS
+
+    def lower(self) -> None:
+        self.seconds = max(self.seconds / 10, _LEAST_SECONDS)

@@ -115,9 +115,6 @@ class UsageError(Exception):
     """The plan or the options are wrong. Nothing has run."""
 
 
-# A hint is the last line of an error's message, so that it can be shown once or left out.
-
-
 def with_hint(message: str, hint: str) -> str:
     return message + _MARKER + hint
 

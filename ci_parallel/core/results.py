@@ -24,9 +24,6 @@ _LONGEST_KEPT_PARSED = 128
 UNCACHED = "uncached"
 
 
-# A request in its two forms: as it is sent, and as it is stored and shown.
-
-
 class NamedRequest(dict[str, Json]):
     """The true request of a job whose templates read variables.
 
@@ -41,12 +38,6 @@ class NamedRequest(dict[str, Json]):
 
 def shown(request: dict[str, Json]) -> dict[str, Json]:
     return request.shown if isinstance(request, NamedRequest) else request
-
-
-# How a step ended.
-#
-# The structs that every job leaves behind have `gc=False`. They are in no cycle, and a long run
-# would otherwise spend memory and time on looking for one.
 
 
 class Kind(StrEnum):
@@ -515,9 +506,6 @@ class FailureEntry(NamedTuple):
     result: Result
     error: Failure
     tolerated: bool
-
-
-# How a whole run ended.
 
 
 class Outcome(Struct, frozen=True):

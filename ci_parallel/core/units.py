@@ -18,14 +18,18 @@ DURATION_PATTERN = rf"^(?=.*[1-9])(?:{_NUMBER}|(?:{_NUMBER}(?:ms|s|m|h) ?)+)$"
 _SIZE = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?) ?([KMGT])(?:i?B)?", re.IGNORECASE)
 
 
-# Durations as plans write them, and moments as results do.
-
-
 def parse_duration(value: float | str) -> float:
     """Seconds, from a number or a string that matches DURATION_PATTERN."""
     if isinstance(value, str) and (parts := _PART.findall(value)):
         return sum(float(number) * _UNITS[unit] for number, unit in parts)
     return float(value)
+
+
+def duration_from(value: object) -> float:
+    """For the value of a template. Raises ValueError."""
+    if isinstance(value, bool) or not re.match(DURATION_PATTERN, str(value).strip()):
+        raise ValueError("a duration above 0, such as 90s or 10m")
+    return parse_duration(str(value).strip())
 
 
 def format_duration(seconds: float) -> str:
@@ -61,16 +65,6 @@ def _format_second(second: int) -> str:
 def parse_moment(text: str | None) -> float | None:
 
     return None if text is None else datetime.fromisoformat(text).timestamp()
-
-
-def duration_from(value: object) -> float:
-    """For the value of a template. Raises ValueError."""
-    if isinstance(value, bool) or not re.match(DURATION_PATTERN, str(value).strip()):
-        raise ValueError("a duration above 0, such as 90s or 10m")
-    return parse_duration(str(value).strip())
-
-
-# Sizes as people write them.
 
 
 def parse_size(text: str, name: str) -> int:

@@ -24,47 +24,6 @@ _WORDS = {"true": True, "false": False, "null": None}
 _STRING_OR_EXPONENT = re.compile(rb'("(?:[^"\\]++|\\.)*+")|e(?=[0-9])')
 
 
-# Rejects a text that would make too many values, before the memory for them is spent.
-
-
-def check_json_size(text: str) -> None:
-    """Raises StepError."""
-    if _has_too_many(text, ",:[{", _JSON_STRING):
-        raise too_many("the JSON", "keys and values")
-
-
-def check_table_size(text: str, separator: str) -> None:
-    """Raises StepError."""
-    if _has_too_many(text, separator + ("\n" if "\n" in text else "\r"), _TABLE_STRING):
-        raise too_many("the table", "cells")
-
-
-def check_line_count(text: str, line_ends: str) -> None:
-    """`line_ends` are the characters that can end a line. Raises StepError."""
-    if max(map(text.count, line_ends)) > MAX_VALUES:
-        raise too_many("the text", "lines")
-
-
-def too_many(subject: str, units: str, most: int = MAX_VALUES) -> StepError:
-    return StepError(
-        Code.TOO_LARGE,
-        f"{subject} has more than {most:,} {units}, which is the limit; filter or split it with a "
-        "command first. A command can read a step's output from `step.ID.file`",
-    )
-
-
-def _has_too_many(text: str, marks: str, string: str) -> bool:
-    """Counts the marks that are outside strings. The pattern never backtracks, or keeps a match."""
-    if len(text) <= MAX_VALUES or sum(map(text.count, marks)) <= MAX_VALUES:
-        return False
-    marks = re.escape(marks)
-    up_to_mark = f'(?:[^"{marks}]++|{string})*+[{marks}]'
-    return re.match(f"(?:{up_to_mark}){{{MAX_VALUES + 1}}}+", text, re.DOTALL) is not None
-
-
-# JSON values, and how they turn into text and back.
-
-
 def to_text(value: Json) -> str:
     """A string as it is; anything else as JSON."""
     if isinstance(value, str):
@@ -121,6 +80,54 @@ def _is_too_deep(value: Json) -> bool:
     return bool(level)
 
 
+def dumps(value: Json) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except UnicodeEncodeError:
+        # A surrogate has no UTF-8 form, and strict readers reject its escape too.
+        return to_utf8(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+
+
+def dumps_for_fingerprint(value: Json) -> bytes:
+    """Stored fingerprints were made with a sign in each exponent: `1e+16`, and not `1e16`."""
+    return _STRING_OR_EXPONENT.sub(lambda match: match[1] or b"e+", dumps(value))
+
+
+def check_json_size(text: str) -> None:
+    """Raises StepError."""
+    if _has_too_many(text, ",:[{", _JSON_STRING):
+        raise too_many("the JSON", "keys and values")
+
+
+def check_table_size(text: str, separator: str) -> None:
+    """Raises StepError."""
+    if _has_too_many(text, separator + ("\n" if "\n" in text else "\r"), _TABLE_STRING):
+        raise too_many("the table", "cells")
+
+
+def check_line_count(text: str, line_ends: str) -> None:
+    """`line_ends` are the characters that can end a line. Raises StepError."""
+    if max(map(text.count, line_ends)) > MAX_VALUES:
+        raise too_many("the text", "lines")
+
+
+def too_many(subject: str, units: str, most: int = MAX_VALUES) -> StepError:
+    return StepError(
+        Code.TOO_LARGE,
+        f"{subject} has more than {most:,} {units}, which is the limit; filter or split it with a "
+        "command first. A command can read a step's output from `step.ID.file`",
+    )
+
+
+def _has_too_many(text: str, marks: str, string: str) -> bool:
+    """Counts the marks that are outside strings. The pattern never backtracks, or keeps a match."""
+    if len(text) <= MAX_VALUES or sum(map(text.count, marks)) <= MAX_VALUES:
+        return False
+    marks = re.escape(marks)
+    up_to_mark = f'(?:[^"{marks}]++|{string})*+[{marks}]'
+    return re.match(f"(?:{up_to_mark}){{{MAX_VALUES + 1}}}+", text, re.DOTALL) is not None
+
+
 def describe(value: Json) -> str:
     """A value in a few words, for an error message."""
     if isinstance(value, dict):
@@ -157,19 +164,3 @@ def listing(names: list[str], most: int = 10) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("ch") else "s")
-
-
-# JSON as bytes, always valid UTF-8, on one line.
-
-
-def dumps(value: Json) -> bytes:
-    try:
-        return msgspec.json.encode(value)
-    except UnicodeEncodeError:
-        # A surrogate has no UTF-8 form, and strict readers reject its escape too.
-        return to_utf8(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
-
-
-def dumps_for_fingerprint(value: Json) -> bytes:
-    """Stored fingerprints were made with a sign in each exponent: `1e+16`, and not `1e16`."""
-    return _STRING_OR_EXPONENT.sub(lambda match: match[1] or b"e+", dumps(value))

@@ -13,8 +13,9 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.units import format_duration
 from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import describe, one_of, to_text
+from ci_parallel.engine.failures import timed_out
 from ci_parallel.engine.limits import BudgetMeter, Limiter, Reservation, RunnerHealth
-from ci_parallel.engine.node import Node, timed_out
+from ci_parallel.engine.node import Node
 from ci_parallel.plan.jobs import Job, Limit, PreparedJob, Scope
 from ci_parallel.plan.steps import JobSpec, RunnerChoice, RunnerSpec
 
@@ -24,42 +25,6 @@ _LONGEST_BACKOFF = 30.0
 _SHORTEST_RETRY_AFTER = 0.05
 # A server that asks for a longer wait would hang the step, so the job fails instead.
 _LONGEST_RETRY_AFTER = 600.0
-
-
-# The settings of a job that are templates, but that its runner takes as fixed values.
-
-
-def resolved(spec: JobSpec, scope: Scope) -> JobSpec:
-    """Raises StepError."""
-    details = spec.details
-    for late in spec.late_values:
-        details = replace(details, **late.convert(late.template.value(scope.names), scope.names))
-    runner = (spec.runner_choice and _chosen(spec.runner_choice, scope)) or spec.runner
-    if runner is None and spec.kind is Kind.PROMPT:
-        raise TemplateError(f"the runner '{scope.chosen_runners[0]}' takes no prompts")
-    fallbacks = spec.fallbacks if runner is spec.runner else ()
-    return replace(spec, details=details, runner=runner, fallbacks=fallbacks)
-
-
-def _chosen(choice: RunnerChoice, scope: Scope) -> RunnerSpec | None:
-    for name in scope.chosen_runners[: choice.depth]:
-        if name not in choice.options:
-            hint = one_of(name, choice.options, "runners")
-            raise TemplateError(f"there is no runner {describe(name)}; {hint}")
-        option = choice.options[name]
-        if isinstance(option, str):
-            raise TemplateError(option)
-        if option:
-            return option
-    return None
-
-
-# A job: its attempts, their timeouts, and the waits between them.
-
-
-def backoff(retries_so_far: int, jitter: float) -> float:
-    ceiling = min(_FIRST_BACKOFF * 2.0 ** min(retries_so_far, 16), _LONGEST_BACKOFF)
-    return ceiling * (1 - jitter / 4)
 
 
 class JobNode(Node):
@@ -397,3 +362,33 @@ class JobNode(Node):
         self.conclude(
             attempt.reuse.timing.given_to(result) if attempt and attempt.reuse.timing else result
         )
+
+
+def backoff(retries_so_far: int, jitter: float) -> float:
+    ceiling = min(_FIRST_BACKOFF * 2.0 ** min(retries_so_far, 16), _LONGEST_BACKOFF)
+    return ceiling * (1 - jitter / 4)
+
+
+def resolved(spec: JobSpec, scope: Scope) -> JobSpec:
+    """Raises StepError."""
+    details = spec.details
+    for late in spec.late_values:
+        details = replace(details, **late.convert(late.template.value(scope.names), scope.names))
+    runner = (spec.runner_choice and _chosen(spec.runner_choice, scope)) or spec.runner
+    if runner is None and spec.kind is Kind.PROMPT:
+        raise TemplateError(f"the runner '{scope.chosen_runners[0]}' takes no prompts")
+    fallbacks = spec.fallbacks if runner is spec.runner else ()
+    return replace(spec, details=details, runner=runner, fallbacks=fallbacks)
+
+
+def _chosen(choice: RunnerChoice, scope: Scope) -> RunnerSpec | None:
+    for name in scope.chosen_runners[: choice.depth]:
+        if name not in choice.options:
+            hint = one_of(name, choice.options, "runners")
+            raise TemplateError(f"there is no runner {describe(name)}; {hint}")
+        option = choice.options[name]
+        if isinstance(option, str):
+            raise TemplateError(option)
+        if option:
+            return option
+    return None

@@ -23,106 +23,15 @@ from ci_parallel.core.results import (
 from ci_parallel.core.structs import replace
 from ci_parallel.engine.dependencies import ReadySet, UpstreamTotals
 from ci_parallel.engine.extensions import Handover
-from ci_parallel.engine.failures import FailureCounter, Severity
+from ci_parallel.engine.failures import FailureCounter, Severity, timed_out
 from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
 from ci_parallel.engine.joins import Branches, JoinAccounts, JoinNode
-from ci_parallel.engine.node import Node, planned_list, timed_out
+from ci_parallel.engine.node import Node, planned_list
 from ci_parallel.engine.ready_queue import ReadyQueue
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.steps import NOTHING, Condition, JobSpec, Order, positions
 from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.views import ResultView, StepViews
-
-
-class _Inherited(Struct, frozen=True):
-    """What a set of steps passes on together."""
-
-    env: Mapping[str, str] = NOTHING
-    path: tuple[str, ...] = ()
-    conversations: Mapping[str, Conversation] = NOTHING
-
-
-class Inheritance:
-    """Passes the variables and conversations of a list's steps to the steps that wait for them."""
-
-    def __init__(self, order: Order, owned: frozenset[str]) -> None:
-        """`owned` are the runners whose conversation an earlier round has left to this list."""
-        self._order = order
-        self._owned = owned
-        # By runner: the latest conversation, whether or not its step completed.
-        self.conversations: dict[str, Conversation] = {}
-        self._exports: dict[int, tuple[Export, ...]] = {}
-        # The attempts that hold a conversation which later steps may continue.
-        self._prompts: dict[int, AttemptOutput] = {}
-        # A bit mask of the steps that pass anything on.
-        self._contributors = 0
-        self._totals = UpstreamTotals(_Inherited(), self._plus)
-
-    def add(self, node: Node) -> None:
-        self.conversations.update(node.conversations)
-        body, result, position = node.step.body, node.result, node.position
-        assert result
-        is_shared = isinstance(body, JobSpec) and body.shares_conversation
-        if is_shared and result.status is Status.COMPLETED and result.last_attempt:
-            self._prompts[position] = result.last_attempt
-        if node.exports or position in self._prompts:
-            self._exports[position] = node.exports
-            self._contributors |= 1 << position
-
-    def scope_for(self, scope: Scope, position: int) -> Scope:
-        total = self._totals.of(self._order.upstream[position] & self._contributors)
-        if total.env:
-            scope = scope.with_env(total.env, is_exported=True)
-        if total.path:
-            scope = replace(scope, path=total.path + scope.path)
-        if (own := total.conversations) or scope.own_conversations:
-            conversations = {**scope.conversations, **own}
-            scope = replace(
-                scope, conversations=conversations, own_conversations=self._owned.union(own)
-            )
-        return scope
-
-    def close(self) -> None:
-        """Frees the conversations. A loop of lists would otherwise keep every prompt in memory."""
-        self._totals.clear()
-        for prompt in self._prompts.values():
-            prompt.conversation = None
-
-    def _plus(self, total: _Inherited, position: int) -> _Inherited:
-        env, path, conversations = total.env, total.path, total.conversations
-        if exports := self._exports[position]:
-            env = dict(env)
-            for export in exports:
-                env.update(export.env)
-                path = export.path + path
-        if (prompt := self._prompts.get(position)) and prompt.conversation:
-            conversations = {**conversations, prompt.conversation.runner: prompt.conversation}
-        return _Inherited(env, path, conversations)
-
-
-class StatusFunctions(Struct, frozen=True):
-    """What the functions in a step's `if` give."""
-
-    success: Callable[[], bool]
-    failure: Callable[[], bool]
-    cancelled: Callable[[], bool]
-
-    def added_to(self, names: Names) -> dict[str, object]:
-        return {**names, **asdict(self), "always": lambda: True}
-
-
-def is_cleanup(condition: Condition, names: Names, *, follows_failure: bool) -> bool:
-    """Whether the step is meant to run after a cancel. With `not cancelled()` it is not."""
-    expression = condition.expression
-    if expression.reads("always") or not expression.reads("cancelled"):
-        return expression.reads("always")
-    after_cancel = StatusFunctions(lambda: False, lambda: follows_failure, lambda: True)
-    with suppress(StepError):
-        return expression.holds(after_cancel.added_to(names))
-    return True
-
-
-# `steps` and `parallel`: members that wait for one another, and their conditions.
 
 
 class ListGroup(Group):
@@ -404,3 +313,91 @@ class ListGroup(Group):
         else:
             node.stop(stop)
         return True
+
+
+class StatusFunctions(Struct, frozen=True):
+    """What the functions in a step's `if` give."""
+
+    success: Callable[[], bool]
+    failure: Callable[[], bool]
+    cancelled: Callable[[], bool]
+
+    def added_to(self, names: Names) -> dict[str, object]:
+        return {**names, **asdict(self), "always": lambda: True}
+
+
+def is_cleanup(condition: Condition, names: Names, *, follows_failure: bool) -> bool:
+    """Whether the step is meant to run after a cancel. With `not cancelled()` it is not."""
+    expression = condition.expression
+    if expression.reads("always") or not expression.reads("cancelled"):
+        return expression.reads("always")
+    after_cancel = StatusFunctions(lambda: False, lambda: follows_failure, lambda: True)
+    with suppress(StepError):
+        return expression.holds(after_cancel.added_to(names))
+    return True
+
+
+class _Inherited(Struct, frozen=True):
+    """What a set of steps passes on together."""
+
+    env: Mapping[str, str] = NOTHING
+    path: tuple[str, ...] = ()
+    conversations: Mapping[str, Conversation] = NOTHING
+
+
+class Inheritance:
+    """Passes the variables and conversations of a list's steps to the steps that wait for them."""
+
+    def __init__(self, order: Order, owned: frozenset[str]) -> None:
+        """`owned` are the runners whose conversation an earlier round has left to this list."""
+        self._order = order
+        self._owned = owned
+        # By runner: the latest conversation, whether or not its step completed.
+        self.conversations: dict[str, Conversation] = {}
+        self._exports: dict[int, tuple[Export, ...]] = {}
+        # The attempts that hold a conversation which later steps may continue.
+        self._prompts: dict[int, AttemptOutput] = {}
+        # A bit mask of the steps that pass anything on.
+        self._contributors = 0
+        self._totals = UpstreamTotals(_Inherited(), self._plus)
+
+    def add(self, node: Node) -> None:
+        self.conversations.update(node.conversations)
+        body, result, position = node.step.body, node.result, node.position
+        assert result
+        is_shared = isinstance(body, JobSpec) and body.shares_conversation
+        if is_shared and result.status is Status.COMPLETED and result.last_attempt:
+            self._prompts[position] = result.last_attempt
+        if node.exports or position in self._prompts:
+            self._exports[position] = node.exports
+            self._contributors |= 1 << position
+
+    def scope_for(self, scope: Scope, position: int) -> Scope:
+        total = self._totals.of(self._order.upstream[position] & self._contributors)
+        if total.env:
+            scope = scope.with_env(total.env, is_exported=True)
+        if total.path:
+            scope = replace(scope, path=total.path + scope.path)
+        if (own := total.conversations) or scope.own_conversations:
+            conversations = {**scope.conversations, **own}
+            scope = replace(
+                scope, conversations=conversations, own_conversations=self._owned.union(own)
+            )
+        return scope
+
+    def close(self) -> None:
+        """Frees the conversations. A loop of lists would otherwise keep every prompt in memory."""
+        self._totals.clear()
+        for prompt in self._prompts.values():
+            prompt.conversation = None
+
+    def _plus(self, total: _Inherited, position: int) -> _Inherited:
+        env, path, conversations = total.env, total.path, total.conversations
+        if exports := self._exports[position]:
+            env = dict(env)
+            for export in exports:
+                env.update(export.env)
+                path = export.path + path
+        if (prompt := self._prompts.get(position)) and prompt.conversation:
+            conversations = {**conversations, prompt.conversation.runner: prompt.conversation}
+        return _Inherited(env, path, conversations)

@@ -29,9 +29,6 @@ _ITEMS_READ_AHEAD = 1000
 _MOST_NAMED_AHEAD = 2000
 
 
-# `for_each`: one member for each item, made only when its turn comes.
-
-
 class LoopGroup(Group):
     """A `for_each`. Its size is not known until its source has been read, which may take a while.
 

@@ -28,7 +28,7 @@ from ci_parallel.core.results import (
     accepted,
 )
 from ci_parallel.core.structs import replace
-from ci_parallel.core.units import duration_from, format_duration
+from ci_parallel.core.units import duration_from
 from ci_parallel.core.values import describe
 from ci_parallel.engine.context import EngineContext, KeepArtifacts, Mode, RunState
 from ci_parallel.engine.failures import Severity, severity_of
@@ -41,55 +41,6 @@ from ci_parallel.plan.steps import NOTHING, Assertion, Gate, JobSpec, Rule, Step
 from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.template import render
 from ci_parallel.templates.views import with_result
-
-# Steps that have not started: their announcement, and their results if they never do.
-
-
-def planned_list(
-    now: float, key: str, step: Step, items: tuple[Item, ...], *, in_loop: bool
-) -> StepsPlanned:
-    assert step.members
-    steps = step.members.steps
-    keys = [member_key(key, member.id) for member in steps]
-    kinds = [member.kind for member in steps]
-    work = [Work(None, items, one.name.source if one.name else one.first_line) for one in steps]
-    jobs = sum(isinstance(member.body, JobSpec) for member in steps)
-    return StepsPlanned(now, key, step.kind, keys, jobs, in_loop, kinds=kinds, work=work)
-
-
-def unstarted_members(
-    step: Step,
-    key: str,
-    status: Status,
-    now: float,
-    emit: Callable[[StepsPlanned | StepEnded], None],
-    in_loop: bool,
-    items: tuple[Item, ...] = (),
-    **why: Any,
-) -> tuple[Result, ...]:
-    """Each gets its one result too."""
-    if step.members is None:
-        return ()
-    emit(planned := planned_list(now, key, step, (), in_loop=in_loop))
-    results = []
-    for member, inner_key in zip(step.members.steps, planned.keys, strict=True):
-        inner = unstarted_members(member, inner_key, status, now, emit, in_loop, items, **why)
-        result = Result(
-            key=inner_key,
-            step_id=member.id,
-            kind=member.kind,
-            status=status,
-            completed_at=now,
-            members=inner,
-            work=Work(None, items, member.first_line),
-            **why,
-        )
-        emit(StepEnded(now, result, key if step.kind is Kind.PARALLEL else None, None, in_loop))
-        results.append(result)
-    return tuple(results)
-
-
-# What every step and item goes through in a run, and what it may ask of those around it.
 
 
 class Offer(Enum):
@@ -481,5 +432,45 @@ def _timeout_of(step: Step, names: Names) -> float:
         raise TemplateError(f"'timeout' must be {error}, not {describe(value)}") from None
 
 
-def timed_out(seconds: float) -> Failure:
-    return Failure(Code.TIMEOUT, f"timed out after {format_duration(seconds)}")
+def planned_list(
+    now: float, key: str, step: Step, items: tuple[Item, ...], *, in_loop: bool
+) -> StepsPlanned:
+    assert step.members
+    steps = step.members.steps
+    keys = [member_key(key, member.id) for member in steps]
+    kinds = [member.kind for member in steps]
+    work = [Work(None, items, one.name.source if one.name else one.first_line) for one in steps]
+    jobs = sum(isinstance(member.body, JobSpec) for member in steps)
+    return StepsPlanned(now, key, step.kind, keys, jobs, in_loop, kinds=kinds, work=work)
+
+
+def unstarted_members(
+    step: Step,
+    key: str,
+    status: Status,
+    now: float,
+    emit: Callable[[StepsPlanned | StepEnded], None],
+    in_loop: bool,
+    items: tuple[Item, ...] = (),
+    **why: Any,
+) -> tuple[Result, ...]:
+    """Each gets its one result too."""
+    if step.members is None:
+        return ()
+    emit(planned := planned_list(now, key, step, (), in_loop=in_loop))
+    results = []
+    for member, inner_key in zip(step.members.steps, planned.keys, strict=True):
+        inner = unstarted_members(member, inner_key, status, now, emit, in_loop, items, **why)
+        result = Result(
+            key=inner_key,
+            step_id=member.id,
+            kind=member.kind,
+            status=status,
+            completed_at=now,
+            members=inner,
+            work=Work(None, items, member.first_line),
+            **why,
+        )
+        emit(StepEnded(now, result, key if step.kind is Kind.PARALLEL else None, None, in_loop))
+        results.append(result)
+    return tuple(results)

@@ -42,9 +42,6 @@ BUILT_IN_OUTPUTS = (
 STATUS_FUNCTIONS = frozenset({"success", "failure", "always", "cancelled"})
 
 
-# Who waits for whom in one list of steps. Sets of members are bit masks over positions.
-
-
 class Link(Struct, frozen=True):
     """What the order needs to know about one member."""
 
@@ -105,11 +102,6 @@ def positions(mask: int) -> Iterator[int]:
         lowest = mask & -mask
         yield lowest.bit_length() - 1
         mask ^= lowest
-
-
-# A checked plan, with every default and setting resolved.
-#
-# "Data" below is JSON with templates in it, as `templates.render` takes it.
 
 
 class FailureMode(StrEnum):

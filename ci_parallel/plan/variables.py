@@ -20,9 +20,6 @@ from ci_parallel.templates.template import Template, render
 T = TypeVar("T")
 
 
-# The variables that a runner needs, which an earlier step may be the first to set.
-
-
 def names_for_runner(runner: RunnerSpec, scope: Scope) -> Names:
     """Those of the plan that declares it, and the job's values for the variables that it lacks.
 
@@ -50,9 +47,6 @@ def variables_in(data: Data) -> Iterator[str]:
     elif isinstance(data, dict | list):
         for inner in data.values() if isinstance(data, dict) else data:
             yield from variables_in(inner)
-
-
-# Templates that name the variables which they read, in place of their values.
 
 
 def naming_variables(data: T, names: Names) -> T:

@@ -56,66 +56,6 @@ _HEARTBEAT_SECONDS = 30.0
 _MOST_IN_HEARTBEAT = 8
 
 
-# The lines of jobs that are shown while they run.
-
-
-class LiveLines:
-    def __init__(self, writer: BackgroundWriter, clean: Callable[[str], str]) -> None:
-        """`clean` must mask secrets again: taking colour codes out may have joined one."""
-        self._writer = writer
-        self._clean = clean
-        # In bytes. Each is changed by one thread only.
-        self._queued = self._written = 0
-        self._is_dropping = False
-
-    def show(self, label: str, lines: bytes) -> None:
-        was_dropping = self._is_dropping
-        self._is_dropping = self._queued - self._written > _MOST_WAITING
-        if not self._is_dropping:
-            self._queued += len(lines)
-            self._writer.write(self._prefixed(label, lines))
-        elif not was_dropping:
-            self._writer.line("[… live lines are left out while the reader is behind; see logs/ …]")
-
-    def _prefixed(self, label: str, lines: bytes) -> Iterator[bytes]:
-        self._written += len(lines)
-        prefix = label.replace("\n", " ")
-        text = "".join(f"{prefix} | {line}\n" for line in visible_lines(lines))
-        yield to_utf8(self._clean(text))
-
-
-# A job's log file, as much of it as is shown.
-
-
-def chunks_of_log(
-    path: Path, secrets: Secrets, first: int = 0, last: int | None = None
-) -> Iterator[bytes]:
-    """A secret that the job wrote to $GITHUB_ENV became known only after its log was written."""
-    return filter(None, redacted(_chunks_between(path, first, last), secrets))
-
-
-def _chunks_between(path: Path, first: int, last: int | None) -> Iterator[bytes]:
-    """Always ends with a line break, so that our next line starts one."""
-    ending = b"\n"
-    with suppress(OSError), path.open("rb") as file:
-        last = path.stat().st_size if last is None else last
-        size = last - first
-        is_whole = size <= _LONGEST_SHOWN
-        spans = [(first, last)] if is_whole else [(first, first + MIB), (last - MIB, last)]
-        for start, end in spans:
-            if start > first:
-                yield f"\n[… {size - 2 * MIB:,} bytes left out; {path} has them all …]\n".encode()
-            file.seek(start)
-            while chunk := file.read(min(64 * 1024, end - file.tell())):
-                ending = chunk
-                yield chunk
-    if not ending.endswith(b"\n"):
-        yield b"\n"
-
-
-# The log that a person reads: a line for each change of state, and each job's output whole.
-
-
 class Console:
     shows_starts = True
     _empty_inner_loops_left = 10
@@ -371,3 +311,54 @@ class Console:
             self.say("flaky", wording.describe_flaky(outcome))
         self.say(outcome.status, "; ".join(filter(None, parts)))
         self.say("results", str(self.encoder.logs.directory))
+
+
+class LiveLines:
+    def __init__(self, writer: BackgroundWriter, clean: Callable[[str], str]) -> None:
+        """`clean` must mask secrets again: taking colour codes out may have joined one."""
+        self._writer = writer
+        self._clean = clean
+        # In bytes. Each is changed by one thread only.
+        self._queued = self._written = 0
+        self._is_dropping = False
+
+    def show(self, label: str, lines: bytes) -> None:
+        was_dropping = self._is_dropping
+        self._is_dropping = self._queued - self._written > _MOST_WAITING
+        if not self._is_dropping:
+            self._queued += len(lines)
+            self._writer.write(self._prefixed(label, lines))
+        elif not was_dropping:
+            self._writer.line("[… live lines are left out while the reader is behind; see logs/ …]")
+
+    def _prefixed(self, label: str, lines: bytes) -> Iterator[bytes]:
+        self._written += len(lines)
+        prefix = label.replace("\n", " ")
+        text = "".join(f"{prefix} | {line}\n" for line in visible_lines(lines))
+        yield to_utf8(self._clean(text))
+
+
+def chunks_of_log(
+    path: Path, secrets: Secrets, first: int = 0, last: int | None = None
+) -> Iterator[bytes]:
+    """A secret that the job wrote to $GITHUB_ENV became known only after its log was written."""
+    return filter(None, redacted(_chunks_between(path, first, last), secrets))
+
+
+def _chunks_between(path: Path, first: int, last: int | None) -> Iterator[bytes]:
+    """Always ends with a line break, so that our next line starts one."""
+    ending = b"\n"
+    with suppress(OSError), path.open("rb") as file:
+        last = path.stat().st_size if last is None else last
+        size = last - first
+        is_whole = size <= _LONGEST_SHOWN
+        spans = [(first, last)] if is_whole else [(first, first + MIB), (last - MIB, last)]
+        for start, end in spans:
+            if start > first:
+                yield f"\n[… {size - 2 * MIB:,} bytes left out; {path} has them all …]\n".encode()
+            file.seek(start)
+            while chunk := file.read(min(64 * 1024, end - file.tell())):
+                ending = chunk
+                yield chunk
+    if not ending.endswith(b"\n"):
+        yield b"\n"
