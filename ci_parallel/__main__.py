@@ -24,7 +24,8 @@ def main() -> None:
                 stream.flush()
             except OSError:
                 code = code or 1
-        # Every file is closed by now. Python would go on to free each module and each result.
+        # Every file is closed at this point, so skip the time that Python takes to free every
+        # object.
         os._exit(code)
 
 

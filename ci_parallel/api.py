@@ -69,12 +69,12 @@ async def run_plan(
         **{key: value for key, value in short_forms.items() if value is not None},
     }
     try:
-        given = json.loads(json.dumps(dict(inputs or {}), allow_nan=False))
+        json_inputs = json.loads(json.dumps(dict(inputs or {}), allow_nan=False))
         texts = {key: f"{key}={to_text(value)}" for key, value in settings.items()}
     except (TypeError, ValueError) as error:
         raise UsageError(f"inputs and overrides must be JSON values: {error}") from None
     options = Options(
-        inputs=given,
+        inputs=json_inputs,
         assignments=[Assignment(text, f"run_plan({text})") for text in texts.values()],
         ceiling=None
         if max_parallel_ceiling is None
@@ -107,11 +107,12 @@ async def run_plan(
 
 @dataclass(frozen=True)
 class ConcurrencyResult(Generic[T]):
-    # Of the tasks that finished, in input order. One that raised has its exception here.
+    # The values of the tasks that finished, in input order. A task that raised has its exception
+    # here.
     results: list[T | Exception]
     # The lowest position, among all the tasks given, of one that failed.
     first_failure_index: int | None
-    # `cancel` was set before the tasks were through.
+    # Whether `cancel` was set before all the tasks had finished.
     aborted: bool
 
 
@@ -134,11 +135,11 @@ async def run_with_concurrency(
     if cancel and cancel.is_set():
         return ConcurrencyResult([], None, aborted=True)
 
-    given = list(islice(tasks, MAX_ITEMS + 1))
-    if len(given) > MAX_ITEMS:
+    task_list = list(islice(tasks, MAX_ITEMS + 1))
+    if len(task_list) > MAX_ITEMS:
         raise ValueError(f"there are more than {MAX_ITEMS:,} tasks; run them in several calls")
-    results, first_failure = await run_callables(given, max_concurrency, is_failed, cancel)
-    aborted = bool(cancel and cancel.is_set()) and len(results) < len(given)
+    results, first_failure = await _run_as_loop(task_list, max_concurrency, is_failed, cancel)
+    aborted = bool(cancel and cancel.is_set()) and len(results) < len(task_list)
     return ConcurrencyResult(results, first_failure, aborted)
 
 
@@ -149,14 +150,17 @@ def _notify(on_event: Callable[[dict[str, Any]], object], line: bytes) -> None:
         logging.getLogger("ci_parallel").exception("on_event raised; the run goes on")
 
 
-async def run_callables(
+async def _run_as_loop(
     tasks: list[Callable[[], Awaitable[T]]],
     max_concurrency: int,
     is_failed: Callable[[T], bool] | None,
     cancel: asyncio.Event | None,
 ) -> tuple[list[T | Exception], int | None]:
-    """The values of those that finished, in input order, and the lowest index that failed."""
-    runner = _Tasks(tasks, is_failed, cancel)
+    """Runs the tasks as the items of a loop.
+
+    Returns the values of those that finished, in input order, and the lowest index that failed.
+    """
+    runner = _TaskRunner(tasks, is_failed, cancel)
     each = Step("task", JobSpec(Kind.RUN, None))
     loop = Step("tasks", Loop(ItemSource(), "index", each), max_parallel=max_concurrency)
     context = EngineContext(
@@ -182,7 +186,9 @@ async def run_callables(
     return values, min(runner.failed, default=None)
 
 
-class _Tasks(Generic[T]):
+class _TaskRunner(Generic[T]):
+    """The runner whose jobs are the caller's tasks."""
+
     def __init__(
         self,
         tasks: list[Callable[[], Awaitable[T]]],
@@ -199,7 +205,7 @@ class _Tasks(Generic[T]):
         return _PreparedTask(self.run, job.scope.names["index"])
 
     async def run(self, index: int) -> None:
-        # A task that was admitted before the failure or the cancel reached the scheduler.
+        # A task may have been admitted before the failure or the cancel reached the scheduler.
         if self.failed or (self._cancel and self._cancel.is_set()):
             raise StepError(Code.CANCELLED, "not started")
         try:

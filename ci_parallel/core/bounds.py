@@ -1,4 +1,8 @@
-"""The stated limits and the defaults. `--help` shows them, so this imports nothing."""
+"""The defaults, and the stated limits on size and time.
+
+Past a limit, a step or the plan fails with a clear error. `--help` shows these values, so this
+module imports nothing.
+"""
 
 DEFAULT_OUTPUT_DIR = "ci-parallel-results"
 DEFAULT_CACHE_DIR = ".ci-parallel-cache"

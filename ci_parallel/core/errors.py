@@ -78,13 +78,13 @@ class StepError(Exception):
         # The server asks the whole runner to slow down, not just this job.
         self.throttled = throttled
         self.retry_after = retry_after
-        # Try again at once, outside `retries`. Whoever raises this bounds how often.
+        # The job is tried again at once, outside `retries`. The raiser must limit how often.
         self.free_retry = free_retry
         self._outage = outage
 
     @property
     def is_outage(self) -> bool:
-        """The runner is at fault and not the request, so another runner may well answer."""
+        """Whether the runner is at fault and not the request, so that another runner may answer."""
         code = self.failure.code
         return self._outage or code in _OUTAGES or (code is Code.HTTP_STATUS and self.transient)
 
@@ -116,6 +116,7 @@ class UsageError(Exception):
 
 
 def with_hint(message: str, hint: str) -> str:
+    """Adds a hint as the message's last line, so that it can be shown once or left out."""
     return message + _MARKER + hint
 
 

@@ -26,11 +26,12 @@ class StepsPlanned(Struct, frozen=True):
     kind: Kind
     keys: Sequence[str]
     jobs: int
-    # The group is an item of a loop, or within one. The same in the events below.
+    # Whether the group is an item of a loop, or within one. Other events use `in_loop` likewise.
     in_loop: bool
     # For a sharded loop: the number and the digest of all its items.
     all_items: tuple[int, str] | None = None
-    # For the report of a run that is killed before they start. One kind stands for all.
+    # These describe the members in the report of a run that is killed before they start. A loop
+    # gives one kind for all its items.
     kinds: Sequence[Kind] = ()
     work: Sequence[Work] = ()
 
@@ -43,14 +44,14 @@ class StepStarted(Struct, frozen=True):
     work: Work
     item: Item | None
     in_loop: bool
-    # It has `rounds` or `worktree`, so its work is done under the keys of its rounds.
+    # Whether the step has `rounds` or `worktree`. Its work is then done under its rounds' keys.
     has_rounds: bool = False
     display: Display | None = None
     request: dict[str, Json] | None = None
 
 
 class LinesPrinted(Struct, frozen=True):
-    """By a job that is shown live: whole lines, with secrets masked. Not a part of the turn log."""
+    """Whole lines from a job that is shown live, with secrets masked. The turn log omits them."""
 
     key: str
     lines: bytes
@@ -98,7 +99,7 @@ class BugFound(Struct, frozen=True):
 
 
 class Notice(Struct, frozen=True):
-    """Something for the person who reads the log. Not a part of the turn log."""
+    """A message for the person who reads the log. The turn log omits it."""
 
     message: str
     is_warning: bool = False

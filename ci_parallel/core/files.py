@@ -11,9 +11,9 @@ FILES = "<files>"
 class Provenance(NamedTuple):
     """Where the content of a `save_to` comes from."""
 
-    # An earlier run computed it, or a part of it.
+    # Whether an earlier run computed the content, or a part of it.
     is_reused: bool
-    # It holds the reply to a prompt.
+    # Whether the content holds the reply to a prompt.
     is_reply: bool
 
 
@@ -37,4 +37,4 @@ class Files(Protocol):
     ) -> None: ...
 
     def holding(self, chunks: Iterable[bytes]) -> str:
-        """The path of a new file that holds these bytes."""
+        """Writes the bytes to a new file, and returns its path."""

@@ -32,6 +32,7 @@ class Finding(NamedTuple):
 
 
 def findings_of(step: Result) -> list[Finding]:
-    """Those of a `findings` step that has ended, most severe first."""
+    """Returns the findings of a `findings` step that has ended, most severe first."""
     output = step.last_attempt.output if step.last_attempt else None
-    return sorted((Finding(**one) for one in output or ()), key=lambda one: -one.rank)
+    findings = [Finding(**fields) for fields in output or ()]
+    return sorted(findings, key=lambda finding: -finding.rank)

@@ -28,7 +28,7 @@ def round_key(step: str, index: int) -> str:
 
 def rounds_in(key: str) -> list[tuple[str, int]]:
     """`a@1/b@0` is in round 1 of `a`, and in round 0 of `a@1/b`."""
-    return [(key[: found.start()], int(found[1])) for found in _ROUND.finditer(key)]
+    return [(key[: match.start()], int(match[1])) for match in _ROUND.finditer(key)]
 
 
 def is_in_round(key: str) -> bool:
@@ -47,7 +47,7 @@ def is_within(key: str, group: str) -> bool:
 
 
 def outermost_loop_of(key: str) -> str:
-    """The key itself, if it is in no loop."""
+    """Returns the key of the outermost loop around this key, or the key itself if there is none."""
     return key.partition("[")[0]
 
 
@@ -70,4 +70,4 @@ def without_rounds(key: str) -> str:
 
 def groups_around(key: str) -> list[str]:
     """`a[1]/b@0` is within `a`, `a[1]` and `a[1]/b`."""
-    return [key[: found.start()] for found in _SEPARATOR.finditer(key)]
+    return [key[: match.start()] for match in _SEPARATOR.finditer(key)]

@@ -18,23 +18,33 @@ LEFT_OUT = " left out …]"
 
 
 def as_stored(text: Text) -> str:
-    """A reader for those who check for themselves whether a value is altered."""
+    """Reads a text as `whole` does, but turns off the check for altered values.
+
+    It is for callers that make that check themselves.
+    """
     return whole(text)
 
 
 def is_altered(value: Json) -> bool:
-    """Ask only about a field that a record lists as altered, since any text may hold `***`."""
+    """Whether the value has a secret masked or a part cut out.
+
+    Ask only about a field that a record lists as altered, since any text may hold `***`.
+    """
     text = to_text(value)
     return MASK in text or LEFT_OUT in text
 
 
 def _check_whole(result: Result, field: str, read: TextReader) -> None:
-    """What a shard stored may be shown as it is, but only a whole value is data."""
+    """Raises MaskedError if a field that a shard stored in altered form is read as data.
+
+    Reports may show such a field as it is.
+    """
     if read is whole and result.last_attempt and field in result.last_attempt.altered:
         raise MaskedError(result.key, field)
 
 
 def value_of(result: Result, read: TextReader = whole) -> Json:
+    """Returns the step's entry in its group's output: its error, or else its output or response."""
     if result.error:
         return {"error": result.error.message, "error_type": str(result.error.code)}
     output = output_of(result, read)
@@ -62,7 +72,7 @@ def output_of(result: Result, read: TextReader = whole) -> Json:
 
 
 def reported_output(attempt: AttemptOutput) -> Json:
-    """For records and reports. In place of long JSON that nothing has parsed, it gives a note."""
+    """Returns the output for records and reports. Long JSON that is unparsed becomes a note."""
     response = attempt.response
     is_parsed = isinstance(attempt.given_output, tuple)
     try:
@@ -102,7 +112,7 @@ def exact_bytes_of(result: Result) -> Iterator[bytes]:
 
 
 def labelled_responses(result: Result, read: TextReader) -> Iterator[str]:
-    """A fan-out's response, a member at a time."""
+    """Yields a fan-out's response, one member at a time."""
     gap = ""
     for member in result.members:
         if member.status is not Status.SKIPPED:
@@ -120,6 +130,7 @@ def is_fan_out(result: Result) -> bool:
 
 
 def is_merged(result: Result) -> bool:
+    """Whether the result's output and response are made from those of its members."""
     started = result.launched_at is not None and result.status is not Status.SKIPPED
     has_members = bool(result.members) or result.kind in LIST_KINDS
     return started and has_members and result.kind is not Kind.PLAN

@@ -1,4 +1,8 @@
-"""How a step ended, and how a whole run did."""
+"""How a step ended, and how a whole run did.
+
+The structs that every job leaves behind have `gc=False`. They are in no cycle, and a long run would
+otherwise spend memory and time on looking for one.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,23 +20,24 @@ from ci_parallel.core.text import StoredText, Text
 from ci_parallel.core.usage import Spending, Usage
 from ci_parallel.core.values import Json, parse_json
 
-# Among a sub-plan's names: those of its inputs whose values come from variables.
+# The key, among a sub-plan's names, of the set of its inputs whose values come from variables.
 INPUTS_FROM_VARIABLES = "<inputs from variables>"
 
 _LONGEST_KEPT_PARSED = 128
-# In place of a cache key: no key stands for what the job did.
+# This takes the place of a cache key when no key can stand for what the job did.
 UNCACHED = "uncached"
 
 
 class NamedRequest(dict[str, Json]):
-    """The true request of a job whose templates read variables.
+    """The request of a job whose templates read variables, as it is sent.
 
-    It carries its other form with it, so that no runner that wraps another can lose that.
+    It carries the form that is stored and shown, so that a runner that wraps another cannot lose
+    it.
     """
 
     def __init__(self, request: Mapping[str, Json], changed: Mapping[str, Json]) -> None:
         super().__init__(request)
-        # It has `{{ env.NAME }}` where the request has that variable's value.
+        # This form has `{{ env.NAME }}` where the request has that variable's value.
         self.shown = {**request, **changed}
 
 
@@ -58,9 +63,9 @@ class Kind(StrEnum):
     FINDINGS = "findings"
 
 
-# All that are not jobs, and so take no slot and are not in `counts`.
+# The kinds that are not jobs. They take no slot and are not in `counts`.
 GROUP_KINDS = frozenset(Kind) - {Kind.RUN, Kind.HTTP, Kind.PROMPT, Kind.FINDINGS}
-# Their members are known by position, not by id.
+# The kinds whose members are known by position, not by id.
 LIST_KINDS = frozenset({Kind.FOR_EACH, Kind.APPLY})
 
 
@@ -76,7 +81,7 @@ class Display(StrEnum):
 
     AT_END = "at_end"
     LIVE = "live"
-    # Only if it fails.
+    # The output is shown only if the job fails.
     QUIET = "quiet"
 
 
@@ -93,7 +98,7 @@ class Stop(Struct, frozen=True):
     reason: StopReason
     # The key of the step that caused it, or the signal's name.
     by: str
-    # Also cancels clean-ups.
+    # A forced stop also cancels clean-ups.
     forced: bool = False
 
     @property
@@ -122,14 +127,14 @@ class Conversation(Struct, frozen=True):
     handle_of: str | None = None
     # The messages with the names of variables for their values, if they hold any.
     shown_messages: tuple[dict[str, Json], ...] = ()
-    # It was read from a record that lacks a part of it.
+    # Whether the conversation was read from a record that lacks a part of it.
     is_altered: bool = False
 
     @classmethod
     def after(
         cls, request: Mapping[str, Json], response: str, handle: str | None = None
     ) -> "Conversation":
-        """As it stands once a prompt's request has been answered."""
+        """Returns the conversation as it stands once a prompt's request has been answered."""
         return cls(
             request.get("in_place_of", request["runner"]),
             _messages_of(request, response),
@@ -157,13 +162,15 @@ class Export(NamedTuple):
 
 
 class LeftOut(NamedTuple):
-    """A file, or an item that is no file, which has not been looked at."""
+    """A file or an item that was not looked at, and the reason."""
 
     path: str
     reason: str
 
 
 class Timing(Struct, frozen=True):
+    """When and how the job ran that first gave an answer. A reused result keeps these values."""
+
     attempts: int
     launched_at: float | None
     completed_at: float
@@ -186,7 +193,7 @@ class ProcessOutput(Struct, frozen=True, gc=False):
     stderr: Text | None = None
     # What stdout ended with, which `response` leaves out.
     line_break: str = ""
-    # The last thing that it printed came on stdout.
+    # Whether the last thing that the command printed came on stdout.
     ends_on_stdout: bool = False
     outputs: Mapping[str, str] | None = None
     export: Export | None = None
@@ -213,7 +220,7 @@ class Reuse(Struct, frozen=True, gc=False):
 
     # Identifies what was asked. It is set only on an answer that a later run may reuse.
     fingerprint: str | None = None
-    # The same, but equal for requests that differ only in ways that cannot change the answer.
+    # A fingerprint that ignores the differences between requests that cannot change the answer.
     similar_fingerprint: str | None = None
     # The job has `reuse: true`.
     is_wanted: bool = False
@@ -262,8 +269,8 @@ class AttemptOutput(Struct, gc=False):
                 return parse_json(text)
             return None
         output = parse_output(self.response, None) if self.response else None
-        # A longer one is parsed anew each time: as objects, it takes several times the memory.
-        if type(self.response) is str and len(self.response) <= _LONGEST_KEPT_PARSED:
+        # A longer response is parsed anew each time: as objects, it takes several times the memory.
+        if isinstance(self.response, str) and len(self.response) <= _LONGEST_KEPT_PARSED:
             self.given_output = (output,)
         return output
 
@@ -304,7 +311,7 @@ class Item(Struct, frozen=True, gc=False):
     value: Json
     # What the loop's `key` calls it.
     key: str | None = None
-    # As `AttemptOutput.altered`.
+    # Whether the value was read from a record that has a secret masked or a part cut out.
     is_altered: bool = False
 
 
@@ -315,7 +322,7 @@ class Work(Struct, frozen=True, gc=False):
     # The items that it is within, from the outermost, and then its own. A result leaves
     # this empty if that would be only its own `item`.
     items: tuple[Item, ...] = ()
-    # Of a step that has no id of its own: its script, URL or prompt as written.
+    # For a step without an id of its own: its script, URL or prompt as written.
     first_line: str | None = None
 
 
@@ -338,7 +345,8 @@ class GroupDetails(Struct, frozen=True, gc=False):
 
 
 class RoundResults(Struct, frozen=True, gc=False):
-    # How many rounds a step with `rounds` or `worktree` ran. The rest of its result is its last's.
+    # How many rounds a step with `rounds` or `worktree` ran. The rest of the step's result is that
+    # of its last round.
     count: int | None = None
     # The results of those rounds, or of the runs of an apply's `check`. They count only in `usage`.
     results: "tuple[Result, ...]" = ()
@@ -369,7 +377,7 @@ class Result(Struct, frozen=True, gc=False):
     error: Failure | None = None
     # The error is the group's own, not a member's.
     has_own_error: bool = False
-    # It failed, and that does not fail its group.
+    # Whether the step failed without failing its group.
     tolerated: bool = False
     stop: Stop | None = None
     skip_reason: str | None = None
@@ -383,7 +391,7 @@ class Result(Struct, frozen=True, gc=False):
 
     @property
     def duration_ms(self) -> int | None:
-        """For a job, that of its last attempt."""
+        """How long the step took. For a job, that is the duration of its last attempt."""
         if self.last_attempt and self.last_attempt.duration_ms is not None:
             return self.last_attempt.duration_ms
         if self.launched_at is None:
@@ -393,7 +401,7 @@ class Result(Struct, frozen=True, gc=False):
     @property
     def last_step(self) -> "Result":
         """The member that a list takes its response and output from. A gate has neither."""
-        others = (one for one in reversed(self.members) if one.kind is not Kind.ASSERT)
+        others = (member for member in reversed(self.members) if member.kind is not Kind.ASSERT)
         return next(others, self.members[-1])
 
     @property
@@ -414,11 +422,11 @@ class Result(Struct, frozen=True, gc=False):
     def has_started(self) -> bool:
         """Whether it, or a job within it, has had a slot."""
         inner = (*self.members, *self.rounds.results)
-        return (self.is_job and self.attempts > 0) or any(one.has_started for one in inner)
+        return (self.is_job and self.attempts > 0) or any(result.has_started for result in inner)
 
     @property
     def own_members(self) -> "tuple[Result, ...]":
-        """None for a join, whose members belong to the list that it is in."""
+        """The members, except that a join has none: they belong to the list that it is in."""
         return () if self.kind is Kind.JOIN else self.members
 
     def all_members(self) -> "Iterator[Result]":
@@ -428,27 +436,26 @@ class Result(Struct, frozen=True, gc=False):
             yield from self.group.unstarted.results()
 
     def count_jobs(self) -> Counter[Status]:
-        results = list(self.walk())
-        counts = Counter([one.status for one in results if one.kind not in GROUP_KINDS])
-        for unstarted in [one.group.unstarted for one in results if one.group.unstarted]:
-            counts[Status.CANCELLED] += unstarted.jobs
+        counts: Counter[Status] = Counter()
+        for result in self.walk():
+            if result.is_job:
+                counts[result.status] += 1
+            if result.group.unstarted:
+                counts[Status.CANCELLED] += result.group.unstarted.jobs
         return counts
 
     def walk(self) -> "Iterator[Result]":
         """This result and all within it, except for `unstarted` items."""
         yield self
         for member in self.own_members:
-            if member.members:
-                yield from member.walk()
-            else:
-                yield member
+            yield from member.walk()
 
     def interrupted_jobs(self) -> "list[Result]":
-        """Those that a timeout or a signal found running, the earliest first."""
+        """The jobs that a timeout or a signal found running, the earliest first."""
         reasons = (StopReason.TIMEOUT, StopReason.SIGNAL)
-        jobs = [one for one in self.walk() if one.stop and one.stop.reason in reasons]
-        running = (one for one in jobs if one.is_job and one.has_started)
-        return sorted(running, key=lambda one: one.launched_at or 0)
+        jobs = [result for result in self.walk() if result.stop and result.stop.reason in reasons]
+        running = (job for job in jobs if job.is_job and job.has_started)
+        return sorted(running, key=lambda job: job.launched_at or 0)
 
     def failures(self, tolerated: bool = False) -> "Iterator[FailureEntry]":
         """Every failed job and every error of a group's own, in plan order."""
@@ -456,8 +463,7 @@ class Result(Struct, frozen=True, gc=False):
         if self.status is Status.FAILED and self.error and (self.is_job or self.has_own_error):
             yield FailureEntry(self, self.error, tolerated)
         for member in self.own_members:
-            if member.members or member.status is Status.FAILED:
-                yield from member.failures(tolerated)
+            yield from member.failures(tolerated)
 
 
 class UnstartedItems(Struct, frozen=True):
@@ -497,7 +503,7 @@ def as_tolerated(result: Result) -> Result:
 
 
 def accepted(group: Result) -> Result:
-    """A failed group as completed, with the failures of its members tolerated."""
+    """Turns a failed group into a completed one, with the failures of its members tolerated."""
     members = tuple(map(as_tolerated, group.members))
     return replace(group, status=Status.COMPLETED, error=None, members=members)
 
@@ -515,11 +521,12 @@ class Outcome(Struct, frozen=True):
     outputs: dict[str, Json]
     usage: Usage
     exports: tuple[Export, ...]
+    # The number of jobs that ended with each `Status`, by its value.
     counts: dict[str, int]
     failures: list[FailureEntry]
     # Some of `usage` has an unknown cost.
     has_unpriced: bool = False
-    # Of this run alone: without what was reused, or what the shards of a merge used.
+    # The usage of this run alone, without what was reused or what the shards of a merge used.
     spent: Spending = Spending()
     reused_count: int = 0
     is_mock: bool = False
@@ -533,7 +540,10 @@ class Outcome(Struct, frozen=True):
         return Spending(self.usage, self.has_unpriced)
 
     def failed_by(self, failure: Failure | None) -> "Outcome":
-        """With an error from outside the steps, if there is one. A cancelled run stays so."""
+        """Adds an error from outside the steps, if there is one.
+
+        A cancelled run stays cancelled.
+        """
         if failure is None:
             return self
         status = self.status if self.status is Status.CANCELLED else Status.FAILED

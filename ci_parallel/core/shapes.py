@@ -15,8 +15,9 @@ class Field(Struct, frozen=True):
     # Completes the sentence "KEY must be …".
     expected: str
     schema: Json
-    # "text": every scalar is the text that was written. "typed": so is any that JSON would alter.
-    # "kept": it holds steps or the like, which are checked in their own turn.
+    # How the YAML scalars in the value are read. With "text", each is the text that was written.
+    # With "typed", only those that JSON would alter are. With "kept", the value holds steps or the
+    # like, which are checked in their own turn.
     scalars: Literal["text", "typed", "json", "kept"] = "json"
     # The keys of the value, where that is a mapping.
     shape: "Shape | None" = None
@@ -40,7 +41,7 @@ class RunnerType(Struct, frozen=True):
     knows_cost: Callable[[Mapping[str, Json]], bool] = lambda settings: "price" in settings
     # A prompt need not name a model, though `options` lets it.
     has_default_model: bool = False
-    # Where it looks for its key if `api_key_env` is not set.
+    # The variables in which the runner looks for its key if `api_key_env` is not set.
     key_variables: tuple[str, ...] = ()
     # Each job is a process on this machine.
     is_local: bool = False

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    # It takes the same arguments, and mypy checks them only for this one.
+    # This function takes the same arguments as msgspec's, and mypy checks them only for this one.
     from dataclasses import replace
 else:
     from msgspec.structs import replace

@@ -17,7 +17,7 @@ class StoredText(Protocol):
     def size(self) -> int: ...
 
     def read(self) -> str:
-        """All of it, with bytes that are not UTF-8 as surrogate escapes, as in a file's name.
+        """Returns the whole text. Bytes that are not UTF-8 become surrogate escapes.
 
         Raises StepError past the stated limit.
         """
@@ -42,7 +42,7 @@ def to_bytes(text: str) -> bytes:
 
 
 def to_utf8(text: str) -> bytes:
-    """Valid UTF-8, for JSON and for people: bytes that are not become U+FFFD."""
+    """Encodes the text as valid UTF-8, for JSON and for people. Invalid bytes become U+FFFD."""
     try:
         return text.encode()
     except UnicodeEncodeError:
@@ -50,7 +50,7 @@ def to_utf8(text: str) -> bytes:
 
 
 def chunks_of(text: Text) -> Iterator[bytes]:
-    """Its exact bytes, never all in memory at once."""
+    """Yields the text's exact bytes, without holding a stored text in memory all at once."""
     if isinstance(text, str):
         yield to_bytes(text)
     else:
@@ -58,12 +58,10 @@ def chunks_of(text: Text) -> Iterator[bytes]:
 
 
 def printable(text: str) -> str:
-    """Without colour codes or anything else that a terminal would act on."""
-    if text.isprintable():
-        return text
+    """Removes colour codes, and anything else that a terminal would act on."""
     return _CONTROL.sub("", _COLOUR.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def as_left_by_terminal(line: str) -> str:
-    """A progress bar shows only its last state."""
+    """Returns what a terminal would show of the line, such as the last state of a progress bar."""
     return printable(line.rstrip("\r").rpartition("\r")[2])

@@ -9,7 +9,7 @@ from ci_parallel.core.values import Json
 
 
 class Usage(Struct, frozen=True, gc=False):
-    """Unknown is None, which is not the same as 0."""
+    """The tokens and the cost of one or more calls. An unknown figure is None, not 0."""
 
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -21,7 +21,7 @@ class Usage(Struct, frozen=True, gc=False):
 
     @property
     def figures(self) -> dict[str, Json]:
-        """As results and templates have it."""
+        """The usage as results and templates show it."""
         return {
             "input_tokens": self.input_tokens,
             "output_tokens": self.output_tokens,
@@ -47,9 +47,9 @@ def total_usage(usages: Iterable[Usage | None]) -> Usage | None:
 class Forecast(Struct, frozen=True):
     """The most that a call is expected to use."""
 
-    # What follows from its request.
+    # The usage that follows from the request.
     known: Usage = Usage()
-    # What nothing limits, such as a reply without `max_tokens`.
+    # A guess at the usage that nothing limits, such as a reply without `max_tokens`.
     guessed: Usage = Usage()
 
 
@@ -57,10 +57,16 @@ class Spending(Struct, frozen=True):
     """The usage of several attempts."""
 
     usage: Usage = Usage()
-    # One of them was paid for, at an unknown cost.
+    # Whether one of the attempts was paid for at an unknown cost.
     has_unpriced: bool = False
 
     @property
+    def cost_is_partial(self) -> bool:
+        return self.has_unpriced and self.usage.cost_usd is not None
+
+    @property
     def figures(self) -> dict[str, Json]:
-        is_partial = self.has_unpriced and self.usage.cost_usd is not None
-        return self.usage.figures | ({"cost_is_partial": True} if is_partial else {})
+        figures = self.usage.figures
+        if self.cost_is_partial:
+            figures["cost_is_partial"] = True
+        return figures

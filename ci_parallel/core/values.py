@@ -1,4 +1,4 @@
-"""JSON values, and how they turn into text and back."""
+"""JSON values: turning them into text and back, limiting their size, and describing them."""
 
 import json
 import math
@@ -25,10 +25,8 @@ _STRING_OR_EXPONENT = re.compile(rb'("(?:[^"\\]++|\\.)*+")|e(?=[0-9])')
 
 
 def to_text(value: Json) -> str:
-    """A string as it is; anything else as JSON."""
-    if isinstance(value, str):
-        return value
-    return str(value) if type(value) is int else json.dumps(value, ensure_ascii=False)
+    """Returns a string as it is, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def as_typed(text: str) -> Json:
@@ -81,6 +79,7 @@ def _is_too_deep(value: Json) -> bool:
 
 
 def dumps(value: Json) -> bytes:
+    """Returns the value as JSON on one line, always in valid UTF-8."""
     try:
         return msgspec.json.encode(value)
     except UnicodeEncodeError:
@@ -89,18 +88,18 @@ def dumps(value: Json) -> bytes:
 
 
 def dumps_for_fingerprint(value: Json) -> bytes:
-    """Stored fingerprints were made with a sign in each exponent: `1e+16`, and not `1e16`."""
+    """Like `dumps`, but writes `1e+16` for `1e16`, as the stored fingerprints have it."""
     return _STRING_OR_EXPONENT.sub(lambda match: match[1] or b"e+", dumps(value))
 
 
 def check_json_size(text: str) -> None:
-    """Raises StepError."""
+    """Raises StepError if parsing would make too many values, before their memory is spent."""
     if _has_too_many(text, ",:[{", _JSON_STRING):
         raise too_many("the JSON", "keys and values")
 
 
 def check_table_size(text: str, separator: str) -> None:
-    """Raises StepError."""
+    """Raises StepError if the table has too many cells."""
     if _has_too_many(text, separator + ("\n" if "\n" in text else "\r"), _TABLE_STRING):
         raise too_many("the table", "cells")
 
@@ -120,7 +119,10 @@ def too_many(subject: str, units: str, most: int = MAX_VALUES) -> StepError:
 
 
 def _has_too_many(text: str, marks: str, string: str) -> bool:
-    """Counts the marks that are outside strings. The pattern never backtracks, or keeps a match."""
+    """Whether more than MAX_VALUES of the characters in `marks` occur outside strings.
+
+    The pattern is possessive, so it neither backtracks nor uses memory for each match.
+    """
     if len(text) <= MAX_VALUES or sum(map(text.count, marks)) <= MAX_VALUES:
         return False
     marks = re.escape(marks)
@@ -140,7 +142,6 @@ def describe(value: Json) -> str:
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
-
     return next(iter(get_close_matches(word, list(known), n=1)), None)
 
 

@@ -23,13 +23,14 @@ from ci_parallel.plan.items import ItemReader
 from ci_parallel.plan.jobs import Runner
 from ci_parallel.templates.lookup import Names
 
-# Starts to copy a step's artifacts, given its node's `is_beside`. The step fails with the result.
+# Starts to copy a step's artifacts. It takes the node's `is_beside`, and its future gives the
+# failure of the copy, if there is one.
 KeepArtifacts = Callable[[Callable[[str], bool]], asyncio.Future[Failure | None]]
 
 
 class Mode(Enum):
     REAL = auto()
-    # In these two no prompt is sent, so no agent changes a file and no patch is applied.
+    # A mock run and a dry run send no prompt, so no agent changes a file and no patch is applied.
     MOCK = auto()
     DRY = auto()
 
@@ -37,7 +38,7 @@ class Mode(Enum):
 class Masking(Struct, frozen=True):
     """How the engine keeps secrets out of the text that it cuts, or sends to a model."""
 
-    # It is given each `env` and each sub-plan's inputs before they are used.
+    # This is called with each `env` and each sub-plan's inputs before they are used.
     add_from: Callable[[Mapping[str, Json]], None] = lambda variables: None
     redact: Callable[[str], str] = lambda text: text
     excerpt: Excerpt = lambda text, length, from_end=False: text[:length]
@@ -45,10 +46,10 @@ class Masking(Struct, frozen=True):
 
 class ArtifactWatch(Protocol):
     def watch(self, key: str, root: Path, globs: list[str]) -> KeepArtifacts:
-        """Is called as a step with `artifacts` starts in the workspace `root`."""
+        """The engine calls this when a step with `artifacts` starts in the workspace `root`."""
 
     def watch_loop(self, key: str, root: Path) -> KeepArtifacts:
-        """Is called as an outermost loop around such steps starts."""
+        """The engine calls this when an outermost loop around such steps starts."""
 
 
 class EngineContext(Struct, frozen=True, kw_only=True):
@@ -62,7 +63,7 @@ class EngineContext(Struct, frozen=True, kw_only=True):
     mode: Mode = Mode.REAL
     masking: Masking = Masking()
     artifacts: ArtifactWatch | None = None
-    # The keys of the steps that the resumed run completed, each with its rank in time.
+    # The keys of the steps that the resumed run completed, numbered in the order of their ends.
     completed_before: Mapping[str, int] = field(default_factory=dict)
     # The time of day at which the event loop's clock read zero. The engine reads no other clock.
     epoch: float = 0.0
@@ -71,7 +72,7 @@ class EngineContext(Struct, frozen=True, kw_only=True):
 
 
 class Saves:
-    """Writes `save_to` files, unless that would lose the response of a step beside this one."""
+    """Writes `save_to` files, unless that would overwrite the response of a concurrent step."""
 
     def __init__(self) -> None:
         # By absolute path: the result that the file was last written from.
@@ -85,7 +86,7 @@ class Saves:
         is_beside: Callable[[str], bool],
         excerpt: Excerpt,
     ) -> None:
-        """`is_beside` is the saving node's own method. Raises StepError."""
+        """Raises StepError. `is_beside` is `Node.is_beside` of the step that saves."""
         target = files.target(path)
         other = self._latest.get(target)
         if other and is_beside(other.key) and _digest_of(other) != _digest_of(result):

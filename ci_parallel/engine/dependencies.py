@@ -11,7 +11,7 @@ from ci_parallel.core.values import one_of
 
 T = TypeVar("T")
 
-# Enough for as many chains of `depends_on` as run side by side.
+# Each chain of `depends_on` that runs beside the others needs one total of its own.
 _MOST_TOTALS_KEPT = 64
 
 
@@ -26,7 +26,7 @@ class Graph(Protocol):
 
 
 def positions_by_key(keys: Sequence[str]) -> dict[str, int]:
-    """Raises StepError."""
+    """Raises StepError if two items have the same key."""
     positions: dict[str, int] = {}
     for position, key in enumerate(keys):
         if (first := positions.setdefault(key, position)) != position:
@@ -36,6 +36,8 @@ def positions_by_key(keys: Sequence[str]) -> dict[str, int]:
 
 
 class ItemGraph:
+    """The order that `after` puts on the items of a loop."""
+
     def __init__(self, keys: Sequence[str], after: Sequence[Sequence[str]]) -> None:
         """Raises StepError for a repeated key, an unknown one, or a cycle."""
         positions = positions_by_key(keys)
@@ -60,7 +62,7 @@ class ItemGraph:
         """For each item: the least time from its start to the end of all that waits for it."""
         paths = list(durations)
         for position in reversed(self._in_order):
-            paths[position] += max((paths[at] for at in self.dependents[position]), default=0)
+            paths[position] += max((paths[later] for later in self.dependents[position]), default=0)
         return paths
 
 
@@ -73,12 +75,16 @@ class ReadySet:
     def __init__(
         self, positions: Iterable[int], graph: Graph | None, weights: Sequence[int] | None = None
     ) -> None:
-        """Of the items that are ready, the one with the greatest weight goes first."""
+        """Of the members that are ready, the one with the greatest weight goes first."""
         self._weights = weights
         self._dependents = graph.dependents if graph else None
-        # Those not yet given out, each with the number of items that it still waits for.
-        self._waiting = {at: len(graph.waits[at]) if graph else 0 for at in positions}
-        self._ready = sorted(self._entry(at) for at, count in self._waiting.items() if not count)
+        # The members not yet given out, each with the number of members that it still waits for.
+        self._waiting = {
+            position: len(graph.waits[position]) if graph else 0 for position in positions
+        }
+        self._ready = sorted(
+            self._entry(position) for position, count in self._waiting.items() if not count
+        )
         self._blocked: deque[tuple[int, int]] = deque()
 
     def take(self) -> int | None:
@@ -89,7 +95,7 @@ class ReadySet:
         return position
 
     def take_blocked(self) -> tuple[int, int] | None:
-        """An item that will never run, and the failed item that it is behind."""
+        """Gives a member that will never run, and the failed member that blocks it."""
         return self._blocked.popleft() if self._blocked else None
 
     def take_rest(self) -> list[int]:
@@ -97,7 +103,7 @@ class ReadySet:
         return rest
 
     def release(self, position: int) -> list[int]:
-        """Returns the items that are ready because of it."""
+        """Stops waiting for this member. Returns the members that become ready."""
         freed = []
         for later in self._dependents[position] if self._dependents else ():
             if later in self._waiting:
@@ -108,6 +114,7 @@ class ReadySet:
         return freed
 
     def failed(self, position: int) -> None:
+        """Blocks every member that waits for this one, directly or through others."""
         pending = [position]
         while pending and self._dependents:
             for later in self._dependents[pending.pop()]:
@@ -133,6 +140,7 @@ class UpstreamTotals(Generic[T]):
         self._totals: dict[int, T] = {}
 
     def of(self, members: int) -> T:
+        """Returns the total of the set, starting from its longest prefix whose total is kept."""
         rest = []
         while members and members not in self._totals:
             rest.append(members.bit_length() - 1)

@@ -50,7 +50,7 @@ class ListDivision:
     `upstream` is a bit mask of the steps that a step waits for, as in `Order`.
     """
 
-    # Some of the list runs elsewhere, so its schema, rules and `save_to` cannot be applied here.
+    # Whether some of the list runs elsewhere. Its schema, rules and `save_to` are then not applied.
     is_partial = False
     # Another machine has failed, so the list must run nothing that needs success.
     failure_elsewhere: Failure | None = None
@@ -85,7 +85,7 @@ class Division:
         return range(size)
 
     def balanced_share_of(self, loop: Loop, durations: Sequence[int]) -> Sequence[int]:
-        """The same, where the duration of each item is known."""
+        """Like `share_of`, for a loop in which the duration of each item is known."""
         return range(len(durations))
 
     def identify_items(self, loop: Loop, items: Sequence[Json]) -> tuple[int, str] | None:
@@ -93,7 +93,7 @@ class Division:
         return None
 
     def budget_shares(self, step: Step) -> int:
-        """Into how many equal parts the budget of this plan is divided."""
+        """The number of equal parts into which the budget of this plan is divided."""
         return 1
 
     def spent_elsewhere(self, key: str) -> Iterable[Usage]:
@@ -109,11 +109,11 @@ NodeType = Callable[[Placement, "Extensions"], Node]
 
 
 class Extensions(Struct, frozen=True):
-    # Each gives the node type of the steps that it takes over, and None for all others.
+    # Each function gives the node type for a step that its feature takes over, or else None.
     node_types: Sequence[Callable[[Step], NodeType | None]] = ()
-    # Each is called for every list of steps.
+    # Each function makes a handover for one list of steps.
     step_handovers: Sequence[Callable[[Order], Handover]] = ()
-    # Each is called for every loop with `after`.
+    # Each function makes a handover for one loop with `after`.
     item_handovers: Sequence[Callable[[Loop, ItemGraph], Handover]] = ()
     division: Division = Division()
     durations: Durations | None = None

@@ -1,4 +1,4 @@
-"""A group's count of failures, and its error message about them."""
+"""How a group counts its members' failures and a race its winners, and the errors they give."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
@@ -17,9 +17,9 @@ _MOST_LISTED = 100
 
 class Severity(Enum):
     ORDINARY = auto()
-    # Never tolerated.
+    # The failure is never tolerated.
     FATAL = auto()
-    # Never tolerated, but cancels nothing: the calls in flight are paid for already.
+    # The failure is never tolerated, but cancels nothing: the calls in flight are already paid for.
     OVER_BUDGET = auto()
 
 
@@ -35,13 +35,17 @@ class FailureCounter:
     def __init__(self, step: Step, members: int) -> None:
         self.allowance = step.tolerance.allowance(members)
         self.fails_fast = step.failure_mode is not FailureMode.CONTINUE_ON_ERROR
-        # It fails fast too, but lets the members that have started finish.
+        # A group that drains fails fast too, but lets the members that have started finish.
         self.drains = step.failure_mode is FailureMode.DRAIN
         self.failed: dict[int, Severity] = {}
         self._counts = dict.fromkeys(Severity, 0)
 
     def add(self, position: int, severity: Severity) -> None:
-        """A group is counted as soon as it is sure to fail, and again when it has ended."""
+        """Counts a member as failed, or changes its severity.
+
+        A member that is a group is added as soon as it is sure to fail, and again when it has
+        ended.
+        """
         self.remove(position)
         self.failed[position] = severity
         self._counts[severity] += 1
@@ -51,6 +55,7 @@ class FailureCounter:
             self._counts[severity] -= 1
 
     def has_room_for(self, position: int, severity: Severity) -> bool:
+        """Whether this member's failure would be tolerated, given the failures so far."""
         others = len(self.failed) - (position in self.failed)
         return severity is Severity.ORDINARY and others < self.allowance and not self.exceeded
 
@@ -75,13 +80,13 @@ class FailureCounter:
         )
 
     def explain(self, failed: Sequence[Result], members: int, excerpt: Excerpt) -> str:
-        """Why the group fails. `failed` is in plan order."""
+        """Returns the group's error message. `failed` is in plan order."""
         if self.fails_fast:
-            over = f" ({len(failed):,} failed, {self.allowance:,} tolerated)"
-            return sentence(failed[0], excerpt) + over * bool(self.allowance)
-        causes = list({cause.key: cause for one in failed for cause in _causes(one)}.values())
+            counts = f" ({len(failed):,} failed, {self.allowance:,} tolerated)"
+            return _describe_failure(failed[0], excerpt) + (counts if self.allowance else "")
+        causes = list({cause.key: cause for member in failed for cause in _causes(member)}.values())
         noun = "item" if failed[0].item else "step"
-        allowed = f" ({self.allowance:,} tolerated)" * bool(self.allowance)
+        allowed = f" ({self.allowance:,} tolerated)" if self.allowance else ""
         verdict = f"{len(failed):,} of {plural(members, noun)} failed{allowed}"
         if members == 1 and causes[0] is not failed[0]:  # the causes may well be more than one
             verdict = f"{failed[0].key} failed"
@@ -89,16 +94,16 @@ class FailureCounter:
 
 
 class Race:
-    """Counts the winners.
+    """Counts the winners of a group with `first: N`, which completes as soon as N members have.
 
-    In a resumed run the earlier winners go first, and the others wait. They wait only while those
-    are being reused: once one of them starts a job for real, the race is open to all.
+    In a resumed run the earlier winners go first, and the other members wait. They wait only while
+    the winners are being reused: once a winner starts a job for real, the race is open to all.
     """
 
     def __init__(self, needed: int, on_open: Callable[[], None]) -> None:
         self.needed = needed
         self.winners: list[str] = []
-        # By position, in the order in which they finished then.
+        # The positions of the resumed run's winners, in the order in which they finished.
         self.earlier_winners: list[int] = []
         self.has_quota_failure = False
         self._awaited: set[int] = set()
@@ -113,12 +118,17 @@ class Race:
         return not self._awaited
 
     def recall(self, members: Iterable[tuple[int, str]], ranks: Mapping[str, int]) -> None:
-        """`members` are positions with their keys. `ranks` is `EngineContext.completed_before`."""
+        """Finds the winners of the run that is resumed.
+
+        `members` are positions with their keys. `ranks` is `EngineContext.completed_before`.
+        """
         completed = sorted((ranks[key], position) for position, key in members if key in ranks)
         self.earlier_winners = [position for _, position in completed[: self.needed]]
         self._awaited = set(self.earlier_winners)
 
     def scope_for(self, position: int, scope: Scope) -> Scope:
+        """Makes the race open when an earlier winner starts a job that is not reused."""
+
         def on_new_work() -> None:
             self._awaited.clear()
             self._on_open()
@@ -137,7 +147,7 @@ class Race:
 
     def severity_of(self, result: Result, severity: Severity) -> Severity:
         """One member's spent quota is no reason to stop those that use another runner."""
-        codes = {one.error.code for one in result.failures() if not one.tolerated}
+        codes = {failure.error.code for failure in result.failures() if not failure.tolerated}
         if codes & NEVER_TOLERATED == {Code.QUOTA}:
             self.has_quota_failure = True
             return Severity.ORDINARY
@@ -145,35 +155,45 @@ class Race:
 
     def explain(self, failed: Sequence[Result], excerpt: Excerpt) -> str:
         verdict = f"`first` needs {self.needed:,} to complete, and {len(self.winners):,} did"
-        return with_causes(verdict, [one for one in failed if one.error], excerpt)
+        return with_causes(verdict, [member for member in failed if member.error], excerpt)
 
 
 def with_causes(verdict: str, causes: Sequence[Result], excerpt: Excerpt) -> str:
-    described = [split_hint(sentence(cause, excerpt)) for cause in causes[:_MOST_LISTED]]
+    """Returns the verdict, followed by a list of the failed steps that led to it."""
+    described = [split_hint(_describe_failure(cause, excerpt)) for cause in causes[:_MOST_LISTED]]
     lines = [f"- {problem}" for problem, _ in described]
     if len(causes) > _MOST_LISTED:
         lines.append(f"- and {len(causes) - _MOST_LISTED:,} more, listed under `failures`")
-    message = "\n".join([verdict + ":" * bool(causes), *lines])
+    message = "\n".join([f"{verdict}:" if causes else verdict, *lines])
     # The items of a loop mostly fail alike, so the first hint stands for all.
     hint = next((hint for _, hint in described if hint), None)
     return with_hint(message, hint) if hint else message
 
 
-def sentence(result: Result, excerpt: Excerpt) -> str:
-    """A group whose member failed is known by its key, since the rest names the work."""
+def _describe_failure(result: Result, excerpt: Excerpt) -> str:
+    """Says who failed, and why.
+
+    A group that failed because of a member is named only by its key, since the rest of the message
+    names the member's work.
+    """
     who = label_of(result, excerpt) if result.is_job or result.has_own_error else result.key
     return f"{who} failed: {result.error.message if result.error else ''}"
 
 
 def naming_interrupted(error: Failure, group: Result, excerpt: Excerpt) -> Failure:
-    """A group's timeout is usually the fault of a job that was running then."""
+    """Adds to a group's timeout the jobs that were running, since one is usually at fault."""
     jobs = group.interrupted_jobs() if error.code is Code.TIMEOUT else []
     running = listing([label_of(job, excerpt) for job in jobs], most=5)
     return error._replace(message=f"{error.message}, while running {running}") if jobs else error
 
 
 def _causes(result: Result) -> Iterator[Result]:
-    failed = [one for one in result.members if one.status is Status.FAILED and not one.tolerated]
+    """Yields the innermost untolerated failures, and each group that has an error of its own."""
+    failed = [
+        member
+        for member in result.members
+        if member.status is Status.FAILED and not member.tolerated
+    ]
     if result.has_own_error or not failed:
         yield result
     for member in failed:

@@ -51,7 +51,8 @@ class CompositeNode(Node):
     own_error: Failure | None = None
     # Why members are being cancelled, once that has begun.
     halt: Stop | None = None
-    # In a shard, it holds a sharded loop. Its schema, rules and `save_to` are left to `merge`.
+    # Whether this is a shard's part of a group that holds a sharded loop. The group's schema, rules
+    # and `save_to` are then left to the `merge` command.
     is_partial = False
     # A halt cancelled members that have no result of their own.
     is_cut_short = False
@@ -72,8 +73,11 @@ class CompositeNode(Node):
         failed: Sequence[Result],
         attempt: AttemptOutput | None = None,
     ) -> None:
-        """`failed`: the members whose failures make this one fail."""
-        stop = next((one.stop for one in members if one.status is Status.CANCELLED), None)
+        """Ends the node with a result made of its members'.
+
+        `failed` are the members whose failures make this node fail.
+        """
+        stop = next((member.stop for member in members if member.status is Status.CANCELLED), None)
         stop = stop or (self.halt if self.is_cut_short else None)
         race, excerpt = self.race, self.context.masking.excerpt
         if race and race.is_won:
@@ -81,11 +85,11 @@ class CompositeNode(Node):
         elif race and not (failed or stop or self.own_error):
             self.own_error = Failure(Code.STEP_FAILED, race.explain((), excerpt))
         size = len(members) + (len(self.unstarted.positions) if self.unstarted else 0)
-        result = self.make_result(
-            Status.COMPLETED,
+        result = replace(
+            self.make_result(Status.COMPLETED),
             members=tuple(members),
             last_attempt=attempt,
-            usage=total_usage([one.usage for one in members if one.kind is not Kind.JOIN]),
+            usage=total_usage([member.usage for member in members if member.kind is not Kind.JOIN]),
             group=GroupDetails(
                 structured=self.step.schema is not None,
                 unstarted=self.unstarted,
@@ -136,18 +140,18 @@ class CompositeNode(Node):
         return bool(self.step.rules) and self.severity is Severity.ORDINARY
 
     def _unfinished(self, members: Sequence[Result]) -> Result | None:
-        """A member that was cancelled from elsewhere, as in a shard. That is never a pass."""
-        return next((one for one in members if one.status is Status.CANCELLED), None)
+        """Finds a member that was cancelled elsewhere, as in a shard. The group must then fail."""
+        return next((member for member in members if member.status is Status.CANCELLED), None)
 
     def verified(self, result: Result) -> Result:
         """Applies the schema and the assertions. Raises StepError."""
-        if self.context.mode is Mode.DRY and any(one.is_unknown for one in result.members):
+        if self.context.mode is Mode.DRY and any(member.is_unknown for member in result.members):
             return result
-        result = self._checked(result)
+        result = self._checked_against_schema(result)
         self.check_assertions(result, self.step.assertions)
         return result
 
-    def _checked(self, result: Result) -> Result:
+    def _checked_against_schema(self, result: Result) -> Result:
         schema = self.step.schema
         if schema is None:
             return result
@@ -158,7 +162,7 @@ class CompositeNode(Node):
                 result, last_attempt=AttemptOutput(response, (parse_output(response, schema),))
             )
         # A failed member's value is its error, which the plan has chosen to live with.
-        failed = {one.step_id for one in result.members if one.error}
+        failed = {member.step_id for member in result.members if member.error}
         schema.check(output, ignoring=failed if self.kind in (Kind.PARALLEL, Kind.JOIN) else ())
         return result
 
@@ -173,13 +177,13 @@ class Group(CompositeNode, ABC):
     queue: ReadyQueue
     limiters: tuple[Limiter, ...] = ()
     budgets: tuple[BudgetMeter, ...] = ()
-    # `failure()` holds for a step that this group, or one around it, waited for.
+    # Whether `failure()` holds because of a step that this group, or one around it, waited for.
     follows_failure = False
-    # The same for `cancelled()`.
+    # Whether `cancelled()` holds because of such a step.
     follows_cancel = False
-    # It waits for a sharded loop, so no shard has run it.
+    # Whether the group waits for a sharded loop, so that no shard has run it.
     follows_shard = False
-    # It is one round of a step with `rounds`.
+    # Whether the group is one round of a step with `rounds`.
     is_round = False
     _timer: asyncio.TimerHandle | None = None
 
@@ -191,10 +195,11 @@ class Group(CompositeNode, ABC):
         """Set up `queue` and `counter`, and `size` now or later. Raises StepError."""
 
     @abstractmethod
-    def concurrent_group(self, position: int) -> str | None: ...
+    def concurrent_group(self, position: int) -> str | None:
+        """Names the set of steps that this member runs alongside, for the turn log."""
 
     def is_beside_member(self, member: Node, key: str) -> bool:
-        """As `member.is_beside`, for a key that is not within the member."""
+        """Answers `member.is_beside` for a key that is not within the member."""
         if self.key and not is_within(key, self.key):
             return self.is_beside(key)
         return not self.waits_for(member.position, key)
@@ -204,7 +209,7 @@ class Group(CompositeNode, ABC):
         return False
 
     def hand_down(self, member: Node) -> None:
-        """For a member that waits for nothing but what this group has waited for."""
+        """Copies the `follows_` flags to a member that waits only for what this group did."""
         if isinstance(member, Group):
             member.follows_failure = self.follows_failure
             member.follows_cancel = self.follows_cancel
@@ -265,7 +270,10 @@ class Group(CompositeNode, ABC):
             self.halt_members(Stop(StopReason.ENOUGH, node.key), from_within=True)
 
     def start_race(self, size: int, members: Iterable[tuple[int, str]]) -> None:
-        """For a group with `first`. `members` may start at once. Raises StepError."""
+        """Sets up a group with `first`. Raises StepError.
+
+        `members` are the positions and keys of the members that may start at once.
+        """
         assert self.step.first
         if size < self.step.first:
             message = f"`first` needs {self.step.first:,} to complete, and there are only {size:,}"
@@ -302,12 +310,15 @@ class Group(CompositeNode, ABC):
             self.halt_members(stop, from_within=False)
 
     def halt_members(self, stop: Stop, *, from_within: bool) -> None:
+        """Begins to cancel the members. `from_within` says that a member caused the stop."""
         self.halt = self.halt or stop
         self.scheduler.mark_dirty(self)
         self.stop_members(stop, among=None)
 
     def stop_members(self, stop: Stop, among: Sequence[int] | None) -> None:
-        def is_hit(node: Node) -> bool:
+        """Cancels the members that the stop applies to. `among` limits it to some positions."""
+
+        def is_affected(node: Node) -> bool:
             if among is not None and node.position not in among:
                 return False
             has_started = node.launched_at is not None
@@ -316,11 +327,15 @@ class Group(CompositeNode, ABC):
                 return stop.forced
             if stop.reason is not StopReason.FAIL_FAST:
                 return True
-            # One that is failing is winding down already, and its `failure()` steps should run.
+            # A member that is failing is already winding down, and its `failure()` steps should
+            # run.
             position = node.position
             return not (self.is_failing(position) or (has_started and self.drains(position)))
 
-        for node in [*filter(is_hit, self.queue.active.values()), *self.queue.withdraw(is_hit)]:
+        for node in [
+            *filter(is_affected, self.queue.active.values()),
+            *self.queue.withdraw(is_affected),
+        ]:
             if node.is_cleanup:
                 self.state.cut_off.append(node.key)
             node.stop(stop)
@@ -367,7 +382,10 @@ class Group(CompositeNode, ABC):
 
 
 class GateNode(Group):
-    """It needs no slot, so it is queued as a group is. It starts and ends in the same moment."""
+    """A step that has only `assert`.
+
+    It needs no slot, so it is queued as a group is. It starts and ends in the same moment.
+    """
 
     def open(self) -> None:
         self.attempts = 1

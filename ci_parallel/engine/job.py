@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 from functools import partial
-from typing import Any
 
 from ci_parallel.core.errors import RUNNER_DOWN, Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import BugFound, Notice, StepRetrying
@@ -12,7 +11,7 @@ from ci_parallel.core.results import UNCACHED, AttemptOutput, JobDetails, Kind, 
 from ci_parallel.core.structs import replace
 from ci_parallel.core.units import format_duration
 from ci_parallel.core.usage import Usage, total_usage
-from ci_parallel.core.values import describe, one_of, to_text
+from ci_parallel.core.values import Json, describe, one_of, to_text
 from ci_parallel.engine.failures import timed_out
 from ci_parallel.engine.limits import BudgetMeter, Limiter, Reservation, RunnerHealth
 from ci_parallel.engine.node import Node
@@ -46,31 +45,31 @@ class JobNode(Node):
     _attempt: AttemptOutput | None = None
     _usage: Usage | None = None
     _retries = 0
-    # An attempt has failed for another reason than a rate limit, and was retried.
+    # Whether an attempt was retried for a reason other than a rate limit.
     _was_retried = False
     _attempt_began = 0.0
     # Why the task in flight was cancelled.
     _interruption: Stop | StepError | None = None
     _stop: Stop | None = None
-    # As the plan has it.
+    # The job as the plan has it.
     _spec: JobSpec
-    # With its templates' values, and the runner whose turn it is.
+    # The job with its late values filled in, and with the runner whose turn it is.
     _current: JobSpec
-    # That runner's, if there is another to fall back on.
+    # The health of that runner. It is tracked only if there is another to fall back on.
     _health: RunnerHealth | None = None
 
     @property
-    def request(self) -> dict[str, Any] | None:
+    def request(self) -> dict[str, Json] | None:
         return self.prepared.request if self.prepared else None
 
     def prepare(self) -> bool:
-        """Fill in the templates. If that fails, so has the job."""
+        """Fills in the templates. If that fails, it ends the job and returns False."""
         try:
             self.enter()
             assert isinstance(self.step.body, JobSpec)
             self._spec = spec = self.step.body
             is_late = spec.late_values or spec.runner_choice
-            self._prepare_attempts(resolved(spec, self.scope) if is_late else spec)
+            self._prepare_attempts(_resolved(spec, self.scope) if is_late else spec)
         except StepError as error:
             self.fail_to_start(error.failure)
             return False
@@ -134,7 +133,10 @@ class JobNode(Node):
             self._cancel(stop)
 
     def interrupt(self, why: Stop | StepError) -> None:
-        """Only the first cause counts. A task that has already finished keeps its own result."""
+        """Cancels the attempt in flight.
+
+        Only the first cause counts. A task that has already finished keeps its own result.
+        """
         if self.task and not self._interruption and not self.task.done():
             self._interruption = why
             self.task.cancel()
@@ -195,7 +197,7 @@ class JobNode(Node):
     def _assertion_error(self, attempt: AttemptOutput, usage: Usage | None) -> StepError | None:
         if not self.step.assertions:
             return None
-        result = self.make_result(Status.COMPLETED, last_attempt=attempt, usage=usage)
+        result = replace(self.make_result(Status.COMPLETED), last_attempt=attempt, usage=usage)
         try:
             self.check_assertions(result, self.step.assertions)
         except StepError as error:
@@ -258,16 +260,17 @@ class JobNode(Node):
         allowed = (
             self.prepared.default_retries if self._spec.retries is None else self._spec.retries
         )
-        is_in_vain = self._health and self._health.is_down and error.is_outage
-        if is_in_vain or not (error.free_retry or (error.transient and self._retries < allowed)):
+        is_futile = self._health and self._health.is_down and error.is_outage
+        if is_futile or not (error.free_retry or (error.transient and self._retries < allowed)):
             self._give_up(error, failure)
         elif self._stop:
             self._cancel(self._stop)
         else:
             if not error.throttled:  # a throttle is an outage only if it outlasts the retries
                 self._count_outage(error)
-            self._retries += not error.free_retry
-            self._was_retried |= not (error.free_retry or error.throttled)
+            if not error.free_retry:
+                self._retries += 1
+                self._was_retried |= not error.throttled
             self._announce_retry(failure, delay)
             self._backoff = self.scheduler.jobs.retry_later(self, delay)
 
@@ -287,15 +290,15 @@ class JobNode(Node):
         )
 
     def _give_up(self, error: StepError, failure: Failure) -> None:
-        """On this runner."""
+        """Stops trying this runner. The job falls back to the next one, or else fails."""
         if not (self._health and error.is_outage):
             self._finish(Status.FAILED, error=failure)
         elif self._stop:
             self._cancel(self._stop)
         else:
             self._count_outage(error)
-            turn = f"; falling back to '{self._current.fallbacks[0].name}'"
-            self._announce_retry(Failure(failure.code, failure.message + turn), 0)
+            note = f"; falling back to '{self._current.fallbacks[0].name}'"
+            self._announce_retry(Failure(failure.code, failure.message + note), 0)
             self._fall_back()
 
     def _count_outage(self, error: StepError) -> None:
@@ -305,13 +308,14 @@ class JobNode(Node):
             self.context.emit(Notice(message, is_warning=True))
 
     def _skips_runner(self) -> bool:
+        """Whether to go straight to the next runner, because this one is down or has no quota."""
         if self._health is None:
             return False
         rejection = self._rejection()
         return rejection.code is Code.QUOTA if rejection else self._health.is_skipped
 
     def _fall_back(self) -> None:
-        """It queues as a retry does, since the next runner has limits of its own."""
+        """Moves to the next runner. The job queues again, since that runner has its own limits."""
         try:
             self._prepare_attempts(self._current.with_next_runner())
         except StepError as error:
@@ -328,6 +332,7 @@ class JobNode(Node):
         self.interrupt(StepError(code, message, transient=True))
 
     def _rejection(self) -> Failure | None:
+        """The error that every attempt would get: the runner is disabled, or a budget is spent."""
         for limiter in self.limiters:
             if limiter.fatal_error:
                 return limiter.fatal_error
@@ -356,32 +361,39 @@ class JobNode(Node):
         if self.prepared and (self._spec.fallbacks or self._spec.runner_choice):
             runner = self.prepared.runner_name
         job = JobDetails(runner, is_flaky=is_completed and self._was_retried)
-        result = self.make_result(
-            status, last_attempt=attempt, usage=self._usage, error=error, stop=stop, job=job
+        result = replace(
+            self.make_result(status),
+            last_attempt=attempt,
+            usage=self._usage,
+            error=error,
+            stop=stop,
+            job=job,
         )
-        self.conclude(
-            attempt.reuse.timing.given_to(result) if attempt and attempt.reuse.timing else result
-        )
+        if attempt and attempt.reuse.timing:
+            result = attempt.reuse.timing.given_to(result)
+        self.conclude(result)
 
 
 def backoff(retries_so_far: int, jitter: float) -> float:
+    """Returns the seconds before a retry. They double each time, with up to 25% jitter."""
     ceiling = min(_FIRST_BACKOFF * 2.0 ** min(retries_so_far, 16), _LONGEST_BACKOFF)
     return ceiling * (1 - jitter / 4)
 
 
-def resolved(spec: JobSpec, scope: Scope) -> JobSpec:
-    """Raises StepError."""
+def _resolved(spec: JobSpec, scope: Scope) -> JobSpec:
+    """Fills in the runner and the settings that are templates. Raises StepError."""
     details = spec.details
     for late in spec.late_values:
         details = replace(details, **late.convert(late.template.value(scope.names), scope.names))
-    runner = (spec.runner_choice and _chosen(spec.runner_choice, scope)) or spec.runner
+    runner = (spec.runner_choice and _chosen_runner(spec.runner_choice, scope)) or spec.runner
     if runner is None and spec.kind is Kind.PROMPT:
         raise TemplateError(f"the runner '{scope.chosen_runners[0]}' takes no prompts")
     fallbacks = spec.fallbacks if runner is spec.runner else ()
     return replace(spec, details=details, runner=runner, fallbacks=fallbacks)
 
 
-def _chosen(choice: RunnerChoice, scope: Scope) -> RunnerSpec | None:
+def _chosen_runner(choice: RunnerChoice, scope: Scope) -> RunnerSpec | None:
+    """Finds the innermost runner named by a template that serves this kind of job."""
     for name in scope.chosen_runners[: choice.depth]:
         if name not in choice.options:
             hint = one_of(name, choice.options, "runners")

@@ -12,12 +12,12 @@ from ci_parallel.plan.steps import Members
 
 
 class Branches(Struct, eq=False):
-    """The async steps that fall under one join. They count from before the join is reached."""
+    """The async steps that fall under one join. Their failures count before the join is reached."""
 
     join: int
     positions: Sequence[int]
     counter: FailureCounter
-    # Why they are being cancelled, once that has begun.
+    # Why the branches are being cancelled, once that has begun.
     stop: Stop | None = None
     has_timer: bool = False
     # The join's timeout, once it has passed.
@@ -50,7 +50,9 @@ class JoinAccounts:
         self._branches = {
             position: Branches(
                 join=position,
-                positions=[one for one in link.depends_on if order.joins.get(one) == position],
+                positions=[
+                    member for member in link.depends_on if order.joins.get(member) == position
+                ],
                 counter=FailureCounter(steps[position], len(link.depends_on)),
             )
             for position, link in enumerate(order.links)
@@ -68,7 +70,7 @@ class JoinAccounts:
         return branches.counter if branches else self._counter
 
     def drop(self, branches: Branches) -> None:
-        """From now on, the failures of these steps count against the list."""
+        """Makes the failures of these branches count against the list."""
         del self._branches[branches.join]
 
     def is_untolerated(self, position: int) -> bool:
@@ -85,14 +87,23 @@ class JoinAccounts:
 
     def untolerated(self) -> set[int]:
         counters = [self._counter, *(branches.counter for branches in self._branches.values())]
-        return {at for counter in counters for at in counter.failed if self.is_untolerated(at)}
+        return {
+            position
+            for counter in counters
+            for position in counter.failed
+            if self.is_untolerated(position)
+        }
 
 
 class JoinNode(CompositeNode):
     """Merges the results of the steps that it names. It starts and ends in the same moment."""
 
     def join(self, members: dict[int, Result], branches: Branches, untolerated: set[int]) -> None:
-        """`untolerated`: positions whose failures count in the list, whatever the join says."""
+        """Ends the join with a result made of its members'.
+
+        `untolerated` has the positions whose failures count in the list, whatever the join
+        tolerates.
+        """
         try:
             self.enter()
         except StepError as error:
@@ -110,7 +121,8 @@ class JoinNode(CompositeNode):
             and (counter.exceeded if position in counter.failed else position in untolerated)
         }
         marked = [
-            one if position in failing else as_tolerated(one) for position, one in members.items()
+            result if position in failing else as_tolerated(result)
+            for position, result in members.items()
         ]
         self.merge(marked, [members[position] for position in sorted(failing)])
 

@@ -1,4 +1,4 @@
-"""What can keep a ready job from starting: a limit that is reached, or a budget that is spent."""
+"""What can keep a ready job from starting: a limit, a runner that is down, or a spent budget."""
 
 import asyncio
 from collections.abc import Callable, Hashable, Sequence
@@ -38,7 +38,7 @@ class Limiter:
     def take(self) -> None:
         self.in_use += 1
         if self.limit.requests_per_minute:
-            # Evenly spaced: providers enforce "60 a minute" as one a second.
+            # Requests are evenly spaced, because providers enforce "60 a minute" as one a second.
             self._pacing = True
             self._later(60 / self.limit.requests_per_minute, self._end_pacing)
 
@@ -62,7 +62,10 @@ class Limiter:
 
 
 class RunnerHealth:
-    """After several outages in a row the runner is down. One job at a time then probes it."""
+    """Tells whether a runner is worth trying, for jobs that have another to fall back on.
+
+    After several outages in a row the runner is down. One job at a time then probes it.
+    """
 
     def __init__(self, later: Later) -> None:
         self._later = later
@@ -85,7 +88,7 @@ class RunnerHealth:
         self._failures = 0
 
     def failed(self) -> bool:
-        """Returns whether the runner counts as down from now on."""
+        """Counts an outage. Returns whether it is the one that takes the runner down."""
         self._failures += 1
         if self._failures == _FAILURES_TO_SKIP:
             self._wait_for_probe()
@@ -136,7 +139,11 @@ class BudgetMeter:
         return not self._in_flight or not self._reached_by(self._spent.plus(self._reserved))
 
     def reserve(self, caller: Hashable, forecast: Forecast) -> Amount:
-        """The guess fades with each reply, but not at once: short replies tend to come first."""
+        """Sets aside the most that a call is expected to use, and returns that amount.
+
+        The forecast's guess counts for less with each reply, but never drops out at once, because
+        short replies tend to come first. At least twice the largest excess so far is reserved.
+        """
         replies, excess = self._history.get(caller, (0, Amount()))
         guess = Amount().plus(Amount.of(forecast.guessed), 1 / (1 + replies))
         amount = Amount.of(forecast.known).plus(guess.at_least(excess.plus(excess)))
@@ -152,6 +159,7 @@ class BudgetMeter:
         self._spent = self._spent.plus(Amount.of(usage))
 
     def learn(self, caller: Hashable, forecast: Forecast, usage: Usage) -> None:
+        """Notes how much a reply used beyond the known part of its forecast."""
         replies, most = self._history.get(caller, (0, Amount()))
         excess = Amount.of(usage).plus(Amount.of(forecast.known), -1)
         self._history[caller] = (replies + 1, most.at_least(excess))
@@ -163,7 +171,7 @@ class BudgetMeter:
         return None
 
     def is_first_estimate(self, reported: Usage, charged: Usage) -> bool:
-        """Only a figure that this budget limits is of interest."""
+        """Whether this is the first charge that estimates a figure which the budget limits."""
         is_estimate = (self._budget.tokens is not None and charged.tokens != reported.tokens) or (
             self._budget.usd is not None and charged.cost_usd != reported.cost_usd
         )
@@ -172,7 +180,7 @@ class BudgetMeter:
         return is_first
 
     def take_overrun(self) -> str | None:
-        """A message, once, when the last call has ended and the budget was passed."""
+        """Returns a warning, only once, if the budget was passed and no call is in flight."""
         if self._in_flight or self._has_told_overrun:
             return None
         tokens, usd, spent = self._budget.tokens, self._budget.usd, self._spent
@@ -208,7 +216,11 @@ class Reservation:
         self._held = [(meter, meter.reserve(self._caller, self._forecast)) for meter in meters]
 
     def settle(self, attempt: AttemptOutput, emit: Listener, *, was_interrupted: bool) -> None:
-        """A call that was refused costs nothing. One that was cut short has been started on."""
+        """Releases the reservation, and charges what the call used.
+
+        A call that was rejected costs nothing. An interrupted call is charged, since the provider
+        had begun to work on it.
+        """
         reported = attempt.usage or Usage()
         has_reply = attempt.response is not None
         is_paid = has_reply or was_interrupted

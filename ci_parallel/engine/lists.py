@@ -42,7 +42,7 @@ class ListGroup(Group):
 
     _halted_from_outside: Stop | None = None
     _is_forced = False
-    # Bit masks over positions. The second has the groups that ran out of time.
+    # Bit masks of the members that were cancelled, and of the groups that ran out of time.
     _cancelled = _timed_out = 0
 
     def open(self) -> None:
@@ -69,8 +69,9 @@ class ListGroup(Group):
             self.scheduler.now(), self.key, self.step, self.scope.items, in_loop=self.in_loop
         )
         if self.step.first:
-            first = [one for one in enumerate(planned.keys) if not order.waits[one[0]]]
-            self.start_race(len(steps), first)
+            keys = enumerate(planned.keys)
+            starters = [(position, key) for position, key in keys if not order.waits[position]]
+            self.start_race(len(steps), starters)
         self.context.emit(planned)
 
     def close(self) -> None:
@@ -90,12 +91,16 @@ class ListGroup(Group):
 
     def waits_for(self, position: int, key: str) -> bool:
         holders = (self._positions.get(holder) for holder in (*groups_around(key), key))
-        return any(at is not None and self._order.upstream[position] >> at & 1 for at in holders)
+        return any(
+            other is not None and self._order.upstream[position] >> other & 1 for other in holders
+        )
 
     @cached_property
     def _positions(self) -> dict[str, int]:
-        """By the key of each member."""
-        return {member_key(self.key, step.id): at for at, step in enumerate(self._steps)}
+        """The position of each member, by its key."""
+        return {
+            member_key(self.key, step.id): position for position, step in enumerate(self._steps)
+        }
 
     def release_members(self) -> None:
         race = self.race
@@ -166,6 +171,7 @@ class ListGroup(Group):
         return self.results[cancelled[0]] if cancelled else None
 
     def _unsettled(self, mask: int) -> list[int]:
+        """The members in the mask, except for those whose join has dealt with their end."""
         return [position for position in positions(mask) if not self._joins.is_settled(position)]
 
     def _fail_join(self, branches: Branches, stop: Stop, severity: Severity) -> None:
@@ -174,7 +180,7 @@ class ListGroup(Group):
         self.member_fails(branches.join, stop.by, severity)
 
     def _join_never_ran(self, branches: Branches) -> None:
-        """Its branches' failures then count against the list, unless `merge` may still run it."""
+        """Counts the branches' failures against the list, unless `merge` may still run the join."""
         self.counter.remove(branches.join)
         is_deferred = self._division.will_run_elsewhere(branches.join)
         if is_deferred and branches.may_pass(has_rules=bool(self._steps[branches.join].rules)):
@@ -192,7 +198,11 @@ class ListGroup(Group):
                 self.scheduler.later(timeout, partial(self._time_out_join, branches, timeout))
 
     def _time_out_join(self, branches: Branches, timeout: float) -> None:
-        if self.halt or branches.stop or all(at in self.results for at in branches.positions):
+        if (
+            self.halt
+            or branches.stop
+            or all(position in self.results for position in branches.positions)
+        ):
             return
         key = member_key(self.key, self._steps[branches.join].id)
         branches.own_error = timed_out(timeout)
@@ -201,6 +211,7 @@ class ListGroup(Group):
     # Deciding whether a member runs
 
     def _decide(self, position: int) -> None:
+        """Makes the node of a member that is ready, and either queues it or ends it."""
         step, upstream = self._steps[position], self._order.upstream[position]
         key, division = member_key(self.key, step.id), self._division
         scope = self.scope
@@ -233,7 +244,9 @@ class ListGroup(Group):
             )
 
     def _failed_among(self, upstream: int) -> list[int]:
-        return [at for at in sorted(self._joins.untolerated()) if upstream >> at & 1]
+        return [
+            position for position in sorted(self._joins.untolerated()) if upstream >> position & 1
+        ]
 
     def _follows_failure(self, upstream: int) -> bool:
         has_failed = self._failed_among(upstream) or self._division.failure_elsewhere
@@ -279,7 +292,11 @@ class ListGroup(Group):
         if isinstance(node, JoinNode) and branches:
             named = self._order.links[node.position].depends_on
             node.halt = self.halt
-            node.join({at: self.results[at] for at in named}, branches, self._joins.untolerated())
+            node.join(
+                {position: self.results[position] for position in named},
+                branches,
+                self._joins.untolerated(),
+            )
             return
         if isinstance(node, Group):
             node.follows_failure = follows_failure
@@ -297,7 +314,10 @@ class ListGroup(Group):
         return failure.message if failure else None
 
     def _dismiss_if_halted(self, node: Node, *, handles_failure: bool) -> bool:
-        """Returns whether it did. `handles_failure`: its `if` reacts to an earlier failure."""
+        """Skips or cancels a member because the list has been halted. Returns whether it did.
+
+        `handles_failure` says that the member's `if` reacts to an earlier failure.
+        """
         branches = self._joins.of_branch(node.position)
         stop = self._halted_from_outside or self.halt or (branches and branches.stop)
         if not stop or (node.is_cleanup and not self._is_forced):

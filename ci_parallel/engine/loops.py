@@ -15,7 +15,7 @@ from ci_parallel.engine.context import Mode
 from ci_parallel.engine.extensions import RecordedLoop
 from ci_parallel.engine.failures import FailureCounter
 from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
-from ci_parallel.engine.node import Node, unstarted_members
+from ci_parallel.engine.node import Dismissal, Node, unstarted_members
 from ci_parallel.engine.ready_queue import ReadyQueue
 from ci_parallel.engine.replay import replay
 from ci_parallel.plan.items import ItemQuery, Items
@@ -90,7 +90,8 @@ class LoopGroup(Group):
                     self.make_item(position).stop(stop)
 
     def close(self) -> None:
-        # Only now, so that writing their records does not delay stopping the running items.
+        # The event waits until the end, so that writing the records of unstarted items does not
+        # delay stopping the running ones.
         if self.unstarted:
             self.context.emit(
                 ItemsCancelled(self.scheduler.now(), self.unstarted, self._template_events)
@@ -154,12 +155,14 @@ class LoopGroup(Group):
             self.context.emit(StepsPlanned(now, self.key, self.kind, keys, len(keys), self.in_loop))
 
     def _count(self, items: Sequence[Json]) -> None:
+        """Counts the items against the run's limit. Raises StepError."""
         if len(items) > self.state.items_left:
             message = f"{len(items):,} more items would pass the limit of {MAX_ITEMS:,} in one run"
             raise StepError(Code.TOO_LARGE, message)
         self.state.items_left -= len(items)
 
     def _batched(self, read: Items) -> Sequence[Json]:
+        """Checks and reports what the source gave, and applies `batch`. Raises StepError."""
         items, self.left_out = read.values, read.left_out
         self._count(items)
         if read.notice:
@@ -187,26 +190,31 @@ class LoopGroup(Group):
         return position
 
     def _plan(self, items: Sequence[Json]) -> None:
+        """Chooses and announces the items of a loop that has read them all. Raises StepError."""
         self._items = items
-        mine = self.choose_items()
+        positions = self.choose_items()
         all_items = self.extensions.division.identify_items(self._loop, items)
         self.counter = FailureCounter(self.step, len(items))
         # A dry run checks every item, also past one that has failed.
         self.counter.fails_fast &= self.context.mode is not Mode.DRY
-        keys = [item_key(self.key, position) for position in mine]
+        keys = [item_key(self.key, position) for position in positions]
         if self.step.first:
             self.start_race(len(items), enumerate(keys))
-        self.size = len(mine)
+        self.size = len(positions)
         jobs = len(keys) if isinstance(self._loop.each.body, JobSpec) else 0
         planned = StepsPlanned(
             self.scheduler.now(), self.key, self.kind, keys, jobs, self.in_loop, all_items
         )
-        named = mine if len(mine) <= _MOST_NAMED_AHEAD else ()
+        named = positions if len(positions) <= _MOST_NAMED_AHEAD else ()
         work = [Work(items=(*self.scope.items, self.item_at(position))) for position in named]
         self.context.emit(replace(planned, kinds=[self._loop.each.kind], work=work))
 
     def _add_next_item(self) -> None:
-        """An item that ends at once marks the loop as changed, so this will be called again."""
+        """Queues the next item that has to run.
+
+        It may return without one when the scheduler's turn is over. The items that were skipped
+        have marked the loop as dirty, so it will be called again.
+        """
         if self._read_more and len(self._remaining) < _ITEMS_READ_AHEAD:
             self._wait_for(self._read_more())
         race = self.race
@@ -221,7 +229,7 @@ class LoopGroup(Group):
                 return
 
     def _add_item(self, position: int) -> bool:
-        """Returns whether it was queued. If not, it has ended."""
+        """Queues an item and returns True, or ends it at once and returns False."""
         node, condition = self.make_item(position), self._loop.each.condition
         try:
             if self._recorded:
@@ -239,10 +247,11 @@ class LoopGroup(Group):
         return Item(position, self._items[position], self._keys[position] if self._keys else None)
 
     def names_for(self, position: int) -> dict[str, Any]:
-        names = self.scope.names.copy()
-        names[self._loop.variable] = self._items[position]
-        names["loop"] = {"index": position, "total": len(self._items)}
-        return names
+        return {
+            **self.scope.names,
+            self._loop.variable: self._items[position],
+            "loop": {"index": position, "total": len(self._items)},
+        }
 
     def make_item(self, position: int) -> Node:
         item, outer = self.item_at(position), self.scope
@@ -261,12 +270,10 @@ class LoopGroup(Group):
         return node
 
     def _cancel_together(self, positions: range, stop: Stop) -> None:
+        """Cancels unstarted items with one result that stands for them all."""
         each, key, now = self._loop.each, self.key + ANY_INDEX, self.scheduler.now()
-        error = stop.error
         events: list[StepsPlanned | StepEnded] = []
-        members = unstarted_members(
-            each, key, Status.CANCELLED, now, events.append, in_loop=True, error=error, stop=stop
-        )
+        members = unstarted_members(each, key, Dismissal(stop), now, events.append, in_loop=True)
         template = Result(
             key=key,
             step_id=each.id,
@@ -276,13 +283,14 @@ class LoopGroup(Group):
             ready_at=self.launched_at,
             item=Item(-1, None),
             members=members,
-            error=error,
+            error=stop.error,
             stop=stop,
         )
         self._template_events = [*events, StepEnded(now, template, self.key, None, in_loop=True)]
         records = len(positions) * len(list(template.walk()))
         as_range = records > self.state.unstarted_records_left
-        self.state.unstarted_records_left -= 0 if as_range else records
+        if not as_range:
+            self.state.unstarted_records_left -= records
         self.unstarted = UnstartedItems(template, positions, self._items, as_range)
         self.is_cut_short = True
 

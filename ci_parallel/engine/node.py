@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from msgspec import Struct
+
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import Notice, StepEnded, StepsPlanned, StepStarted
 from ci_parallel.core.keys import is_within, member_key
@@ -29,7 +31,7 @@ from ci_parallel.core.results import (
 )
 from ci_parallel.core.structs import replace
 from ci_parallel.core.units import duration_from
-from ci_parallel.core.values import describe
+from ci_parallel.core.values import Json, describe
 from ci_parallel.engine.context import EngineContext, KeepArtifacts, Mode, RunState
 from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.limits import BudgetMeter, Limiter
@@ -47,7 +49,7 @@ class Offer(Enum):
     """What a group did with a free slot of the run."""
 
     TAKEN = auto()
-    # It has a job that is ready, but that job's runner has no room.
+    # The group has a job that is ready, but that job's runner has no room.
     HELD_BACK = auto()
     NO_JOB = auto()
 
@@ -96,7 +98,7 @@ class Scheduling(Protocol):
 
     @property
     def has_signal(self) -> bool:
-        """Whether the run has got one."""
+        """Whether the run has received a signal."""
 
     def end_turn(self) -> None:
         """Lets a task that was just cancelled stop its process before anything else is done."""
@@ -109,10 +111,10 @@ class Scheduling(Protocol):
     ) -> Node: ...
 
     def mark_dirty(self, group: Parent) -> None:
-        """Has the group's `advance` called before any more work is admitted."""
+        """Schedules a call of the group's `advance`, before any more work is admitted."""
 
     def enqueue(self, group: Parent) -> None:
-        """Has the group's `offer_slot` called when its turn for a free slot comes."""
+        """Schedules a call of the group's `offer_slot`, when its turn for a free slot comes."""
 
 
 class Placement(NamedTuple):
@@ -127,6 +129,21 @@ class Placement(NamedTuple):
     item: Item | None = None
 
 
+class Dismissal(Struct, frozen=True):
+    """Why a step does not run: a stop has cancelled it, or else it is skipped."""
+
+    stop: Stop | None = None
+    skip_reason: str | None = None
+
+    @property
+    def status(self) -> Status:
+        return Status.CANCELLED if self.stop else Status.SKIPPED
+
+    @property
+    def error(self) -> Failure | None:
+        return self.stop.error if self.stop else None
+
+
 class Node:
     """One step of a plan, or one item of a loop, in one run.
 
@@ -139,11 +156,11 @@ class Node:
     launched_at: float | None = None
     severity = Severity.ORDINARY
     exports: tuple[Export, ...] = ()
-    # The conversations that it leaves to a next round, by runner.
+    # The conversations that the node leaves to a next round, by runner.
     conversations: Mapping[str, Conversation] = NOTHING
     attempts = 0
     timeout: float | None = None
-    # Its `if` lets it run after a cancel, as `always()` does.
+    # Whether its `if` lets it run after a cancel, as `always()` does.
     is_cleanup = False
     _name: str | None = None
     _save_to: str | None = None
@@ -159,7 +176,7 @@ class Node:
         self.ready_at = self.scheduler.now()
 
     @property
-    def request(self) -> dict[str, Any] | None:
+    def request(self) -> dict[str, Json] | None:
         """What a job was asked to do, for the turn log."""
         return None
 
@@ -168,26 +185,23 @@ class Node:
         return bool(self.scope.loops)
 
     def is_beside(self, key: str) -> bool:
-        """Whether that step is in another item or branch, as opposed to before this one."""
+        """Whether this key's step is in another item or branch, and so may run concurrently."""
         if self.parent is None or is_within(key, self.key):
             return False
         return self.parent.is_beside_member(self, key)
 
     def stop(self, stop: Stop) -> None:
         """Cancel a node that has not started. Subclasses know how to cancel one that has."""
-        self._dismiss(Status.CANCELLED, error=stop.error, stop=stop)
+        self.end(self.dismissed_result(Dismissal(stop)))
 
     def skip(self, reason: str) -> None:
-        self._dismiss(Status.SKIPPED, skip_reason=reason)
+        self.end(self.dismissed_result(Dismissal(skip_reason=reason)))
 
     def fail_to_start(self, failure: Failure) -> None:
         self.mark_started()
-        members = self._dismiss_members(
-            Status.SKIPPED, skip_reason=f"{self.key or 'the plan'} failed"
-        )
-        self.conclude(
-            self.make_result(Status.FAILED, error=failure, has_own_error=True, members=members)
-        )
+        members = self._dismiss_members(Dismissal(skip_reason=f"{self.key or 'the plan'} failed"))
+        result = self.make_result(Status.FAILED)
+        self.conclude(replace(result, error=failure, has_own_error=True, members=members))
 
     def enter(self) -> None:
         """Add the step's own settings to its scope. Raises StepError."""
@@ -208,7 +222,7 @@ class Node:
         if step.name:
             self._name = step.name.text(names)
         if step.save_to:
-            # Checked now, so that a bad path is found before the work is paid for.
+            # The path is checked here, so that a bad one is found before the work is paid for.
             self._save_to = step.save_to.text(names)
             self.scope.files.target(self._save_to)
             self.scope = replace(self.scope, is_saved=True)
@@ -240,10 +254,8 @@ class Node:
                 self.context.emit(event)
 
     def _describe_work(self) -> Work:
-        items = self.scope.items
-        return Work(
-            self._name, () if self.item and len(items) == 1 else items, self.step.first_line
-        )
+        has_only_own_item = self.item and len(self.scope.items) == 1
+        return Work(self._name, () if has_only_own_item else self.scope.items, self.step.first_line)
 
     def make_result(self, status: Status, **fields: Any) -> Result:
         return Result(
@@ -267,9 +279,9 @@ class Node:
             check_assertions(assertions, names, self.context.masking.redact)
 
     def conclude(self, result: Result, *, acceptable: bool = False) -> None:
-        """Save the response and apply the rules, then end.
+        """Saves the response and applies the rules, then ends the node.
 
-        `acceptable`: the result is a failure that a matching `continue` rule may accept.
+        `acceptable` says that the result is a failure which a matching `continue` rule may accept.
         """
         try:
             if self.context.mode is Mode.DRY and _is_unknown(result):
@@ -286,7 +298,7 @@ class Node:
             result = self._apply_own_tolerance(result)
         self.end(result)
 
-    def end(self, result: Result, request: dict[str, Any] | None = None) -> None:
+    def end(self, result: Result, request: dict[str, Json] | None = None) -> None:
         if self.context.mode is Mode.DRY and _is_unknown(result):
             result = _as_unknown(result)
         self.result = result
@@ -306,7 +318,7 @@ class Node:
         self,
         copying: asyncio.Future[Failure | None],
         result: Result,
-        request: dict[str, Any] | None,
+        request: dict[str, Json] | None,
     ) -> None:
         error = None if copying.cancelled() else copying.result()
         if error and result.status is Status.COMPLETED:
@@ -314,15 +326,17 @@ class Node:
             self.result = result = self._apply_own_tolerance(result)
         self._report_end(result, request)
 
-    def _report_end(self, result: Result, request: dict[str, Any] | None) -> None:
+    def _report_end(self, result: Result, request: dict[str, Json] | None) -> None:
         assert self.parent
         if result.status is Status.FAILED and self.parent.would_tolerate(self):
             # This is provisional. If a later failure exceeds the allowance, none is tolerated.
             result = replace(result, tolerated=True)
         fan_out = self.parent.concurrent_group(self.position)
         # A reused result keeps the times of the run that first made it.
-        at = max(result.completed_at, self.launched_at or result.ready_at or 0)
-        self.context.emit(StepEnded(at, result, fan_out, request or self.request, self.in_loop))
+        ended_at = max(result.completed_at, self.launched_at or result.ready_at or 0)
+        self.context.emit(
+            StepEnded(ended_at, result, fan_out, request or self.request, self.in_loop)
+        )
         self._abort_if_asked(result)
         self.parent.member_ended(self)
 
@@ -368,11 +382,11 @@ class Node:
             raise self._abort(rule, result)
 
     def other_versions(self, result: Result) -> Iterable[Result]:
-        """As `Division.other_versions`. Only a step with members can have any."""
+        """Returns `Division.other_versions`. Only a step with members can have any."""
         return ()
 
     def _abort_on_other_versions(self, result: Result) -> None:
-        """`merge` keeps one result of a job that every shard ran. The others can still abort."""
+        """Applies the abort rules to each shard's version of a result, since `merge` keeps one."""
         for version in self.other_versions(result):
             rule = first_match(self.step.rules, version, self.scope.names)
             if rule and rule.aborts:
@@ -393,29 +407,34 @@ class Node:
                 files, self._save_to, result, self.is_beside, context.masking.excerpt
             )
 
-    def _dismiss(self, status: Status, **why: Any) -> None:
-        self.end(self.make_result(status, members=self._dismiss_members(status, **why), **why))
+    def dismissed_result(self, why: Dismissal) -> Result:
+        """Ends the steps within a node that does not run, and returns the node's own result."""
+        members = self._dismiss_members(why)
+        result = self.make_result(why.status)
+        return replace(
+            result, members=members, error=why.error, stop=why.stop, skip_reason=why.skip_reason
+        )
 
-    def _dismiss_members(self, status: Status, **why: Any) -> tuple[Result, ...]:
+    def _dismiss_members(self, why: Dismissal) -> tuple[Result, ...]:
         return unstarted_members(
             self.step,
             self.key,
-            status,
+            why,
             self.scheduler.now(),
             self.context.emit,
             self.in_loop,
-            items=self.scope.items,
-            **why,
+            self.scope.items,
         )
 
 
 def _is_unknown(result: Result) -> bool:
+    """Whether a dry run cannot know this result, or that of one of its members."""
     is_own = result.error is not None and result.error.code is Code.NOT_KNOWN
-    return is_own or result.is_unknown or any(one.is_unknown for one in result.members)
+    return is_own or result.is_unknown or any(member.is_unknown for member in result.members)
 
 
 def _as_unknown(result: Result) -> Result:
-    """It counts as completed, so that the dry run goes on to the later steps."""
+    """Marks the result as unknown. It counts as completed, so that the dry run goes on."""
     error = result.error
     if error and error.code is Code.NOT_KNOWN:
         result = replace(result, status=Status.COMPLETED, error=None, skip_reason=error.message)
@@ -435,11 +454,15 @@ def _timeout_of(step: Step, names: Names) -> float:
 def planned_list(
     now: float, key: str, step: Step, items: tuple[Item, ...], *, in_loop: bool
 ) -> StepsPlanned:
+    """Returns the event that announces the members of a list."""
     assert step.members
     steps = step.members.steps
     keys = [member_key(key, member.id) for member in steps]
     kinds = [member.kind for member in steps]
-    work = [Work(None, items, one.name.source if one.name else one.first_line) for one in steps]
+    work = [
+        Work(None, items, member.name.source if member.name else member.first_line)
+        for member in steps
+    ]
     jobs = sum(isinstance(member.body, JobSpec) for member in steps)
     return StepsPlanned(now, key, step.kind, keys, jobs, in_loop, kinds=kinds, work=work)
 
@@ -447,29 +470,30 @@ def planned_list(
 def unstarted_members(
     step: Step,
     key: str,
-    status: Status,
+    why: Dismissal,
     now: float,
     emit: Callable[[StepsPlanned | StepEnded], None],
     in_loop: bool,
     items: tuple[Item, ...] = (),
-    **why: Any,
 ) -> tuple[Result, ...]:
-    """Each gets its one result too."""
+    """Announces and ends every step within a list that never starts. Returns its members."""
     if step.members is None:
         return ()
     emit(planned := planned_list(now, key, step, (), in_loop=in_loop))
     results = []
     for member, inner_key in zip(step.members.steps, planned.keys, strict=True):
-        inner = unstarted_members(member, inner_key, status, now, emit, in_loop, items, **why)
+        inner = unstarted_members(member, inner_key, why, now, emit, in_loop, items)
         result = Result(
             key=inner_key,
             step_id=member.id,
             kind=member.kind,
-            status=status,
+            status=why.status,
             completed_at=now,
             members=inner,
             work=Work(None, items, member.first_line),
-            **why,
+            error=why.error,
+            stop=why.stop,
+            skip_reason=why.skip_reason,
         )
         emit(StepEnded(now, result, key if step.kind is Kind.PARALLEL else None, None, in_loop))
         results.append(result)

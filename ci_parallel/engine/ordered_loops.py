@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class OrderedLoopGroup(LoopGroup):
-    """With no `after` and no timings for its items, they start in input order."""
+    """A loop that may reorder its items. With no `after` and no timings, it keeps input order."""
 
     _order: ReadySet | None = None
     _handovers: Sequence[Handover] = ()
@@ -41,13 +41,13 @@ class OrderedLoopGroup(LoopGroup):
         if not (durations or self._graph):
             return super().choose_items()
 
-        mine: Sequence[int] = range(len(self._items))
+        positions: Sequence[int] = range(len(self._items))
         if durations:
-            mine = self.extensions.division.balanced_share_of(loop, durations)
+            positions = self.extensions.division.balanced_share_of(loop, durations)
         weights = self._graph.longest_paths(durations) if self._graph and durations else durations
-        self._order = ReadySet(mine, self._graph, weights)
+        self._order = ReadySet(positions, self._graph, weights)
         self._ready_at: dict[int, float] = {}
-        return mine
+        return positions
 
     def release_members(self) -> None:
         while self._order and (blocked := self._order.take_blocked()):
@@ -73,7 +73,7 @@ class OrderedLoopGroup(LoopGroup):
         return node
 
     def member_fails(self, position: int, key: str, severity: Severity) -> None:
-        """Before the halt, so that what is behind the failure is skipped and not cancelled."""
+        """Blocks the dependent items before the halt, so they are skipped and not cancelled."""
         if self._order:
             self._order.failed(position)
         super().member_fails(position, key, severity)
@@ -106,9 +106,12 @@ class OrderedLoopGroup(LoopGroup):
         return to_text(value)
 
     def _after_of(self, names: Names) -> list[str]:
-        values = [one for one in render_list(self._loop.after, names) if one not in (None, "")]
-        for value in filter(lambda one: isinstance(one, dict), values):
-            raise TemplateError(f"it must give keys, and not {describe(value)}")
+        values = [
+            value for value in render_list(self._loop.after, names) if value not in (None, "")
+        ]
+        for value in values:
+            if isinstance(value, dict):
+                raise TemplateError(f"it must give keys, and not {describe(value)}")
         return list(map(to_text, values))
 
     def _build_graph(self) -> ItemGraph:
@@ -119,7 +122,7 @@ class OrderedLoopGroup(LoopGroup):
         return ItemGraph(keys, self._for_each_item("after", self._after_of))
 
     def _durations(self) -> list[int] | None:
-        """A race has none, since its order is the plan's order of preference."""
+        """The items' earlier durations. A race uses none: its order is the plan's preference."""
         timings = self.extensions.durations
         if not timings or not timings.has_loop(self.key) or self.step.first:
             return None
@@ -129,4 +132,6 @@ class OrderedLoopGroup(LoopGroup):
             )
             self.context.emit(Notice(message))
             return None
-        return timings.of(self.key, [self.item_at(at) for at in range(len(self._items))])
+        return timings.of(
+            self.key, [self.item_at(position) for position in range(len(self._items))]
+        )

@@ -82,7 +82,7 @@ class PlanGroup(ListGroup):
         if self.is_partial or self.halt or self.counter.exceeded:
             return
         message = f"output '{name}': {error}"
-        if is_due_to_failure(error, {member.step_id: member for member in members}):
+        if _is_due_to_failure(error, {member.step_id: member for member in members}):
             self.context.emit(Notice(f"{message}; it is null", is_warning=True))
         else:
             if isinstance(error, EvaluationError) and isinstance(error.cause, Missing):
@@ -92,7 +92,8 @@ class PlanGroup(ListGroup):
             self.own_error = self.own_error or error.failure._replace(message=message)
 
 
-def is_due_to_failure(error: StepError, steps: Mapping[str, Result]) -> bool:
+def _is_due_to_failure(error: StepError, steps: Mapping[str, Result]) -> bool:
+    """Whether one of a plan's `outputs` lacks a value because a step failed, and not by mistake."""
     if not isinstance(error, EvaluationError):
         return False
     if not any(result.status is Status.FAILED for step in steps.values() for result in step.walk()):
@@ -115,14 +116,14 @@ def is_due_to_failure(error: StepError, steps: Mapping[str, Result]) -> bool:
 
 
 def _is_unfinished(result: Result) -> bool:
-    """A list has the output of its last step, even if that step's failure is tolerated."""
+    """Whether a step lacks its output. A list does if its last step failed, even if tolerated."""
     if result.status is not Status.COMPLETED:
         return True
     return result.kind is Kind.STEPS and bool(result.members) and _is_unfinished(result.last_step)
 
 
 def _values_of(result: Result) -> Iterator[Json]:
-    """Each value in which a template may look for what the step would have given."""
+    """Yields each value in which a template may look for what the step would have given."""
     yield value_of(result, as_stored)
     yield output_of(result, as_stored)
     yield (result.last_attempt and result.last_attempt.process.outputs) or {}

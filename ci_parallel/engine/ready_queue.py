@@ -46,12 +46,8 @@ class ReadyQueue:
             return Offer.TAKEN
         if self._may_pass_held() and isinstance(node := self._head(), JobNode):
             heapq.heappop(self._ready)
-            if not node.prepare():
-                pass
-            elif node.is_admissible():
-                self._launch(node)
-            else:
-                self._held.setdefault(node.limiters, deque()).append(node)
+            if node.prepare():
+                self._launch_or_hold(node)
             return Offer.TAKEN
         return Offer.HELD_BACK if self._held else Offer.NO_JOB
 
@@ -77,6 +73,12 @@ class ReadyQueue:
         self.active[job.position] = job
         job.launch()
 
+    def _launch_or_hold(self, job: JobNode) -> None:
+        if job.is_admissible():
+            self._launch(job)
+        else:
+            self._held.setdefault(job.limiters, deque()).append(job)
+
     def _release_held(self) -> JobNode | None:
         free = [jobs for jobs in self._held.values() if jobs[0].is_admissible()]
         if not free:
@@ -88,6 +90,11 @@ class ReadyQueue:
         return job
 
     def _may_pass_held(self) -> bool:
+        """Whether later members may start while some jobs are held back.
+
+        In a loop that helps only if items can fall under different limits, as with hosts. Otherwise
+        every item would become a node, only to be held back too.
+        """
         if not self._held or not self._refill:
             return True
         varies = any(

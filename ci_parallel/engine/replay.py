@@ -11,7 +11,7 @@ from ci_parallel.engine.node import Node
 
 
 def replay(node: Node, ends: Mapping[str, StepEnded]) -> None:
-    """`ends` has the node's own end, and that of each step within it."""
+    """Ends the node as recorded. `ends` has its own end, and that of each step within it."""
     ended = ends[node.key]
     result = ended.result
     if node.launched_at is None:
@@ -22,7 +22,7 @@ def replay(node: Node, ends: Mapping[str, StepEnded]) -> None:
         node.severity = Severity.FATAL if severities - {Severity.ORDINARY} else Severity.ORDINARY
         # Whether its group tolerates it is decided again, over the failures of all the shards.
         result = replace(result, tolerated=node.tolerates_itself and result.tolerated)
-    attempts = [one.last_attempt for one in result.walk() if one.last_attempt]
+    attempts = [inner.last_attempt for inner in result.walk() if inner.last_attempt]
     node.exports = tuple(attempt.process.export for attempt in attempts if attempt.process.export)
     node.end(result, ended.request)
 
@@ -48,7 +48,7 @@ def _announce_members(
     """Emits the events that led up to a result, so that the new turn log is complete."""
 
     def announce(kind: Kind, members: Sequence[Result], jobs: int) -> None:
-        at, keys = result.launched_at or result.completed_at, [one.key for one in members]
+        at, keys = result.launched_at or result.completed_at, [member.key for member in members]
         context.emit(StepsPlanned(at, result.key, kind, keys, jobs, ends[result.key].in_loop))
         for member in members:
             _announce_start(member, ends, context)
@@ -56,7 +56,7 @@ def _announce_members(
             context.emit(replace(ends[member.key], result=member))
 
     if rounds := result.rounds.results:
-        announce(Kind.STEPS, rounds, sum(one.is_job for one in rounds) - result.is_job)
+        announce(Kind.STEPS, rounds, sum(inner.is_job for inner in rounds) - result.is_job)
     # A step with rounds has the members of its last one, which are announced with that.
     if (members := result.own_members) and not (rounds and result.rounds.count):
-        announce(result.kind, members, sum(one.is_job for one in members))
+        announce(result.kind, members, sum(member.is_job for member in members))

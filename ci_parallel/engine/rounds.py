@@ -18,7 +18,7 @@ from ci_parallel.core.usage import total_usage
 from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.engine.failures import FailureCounter, Severity
 from ci_parallel.engine.group import Group
-from ci_parallel.engine.node import Node
+from ci_parallel.engine.node import Dismissal, Node
 from ci_parallel.engine.ready_queue import ReadyQueue
 from ci_parallel.engine.rules import check_assertions, is_true, why_false
 from ci_parallel.plan.jobs import Scope
@@ -39,11 +39,12 @@ class Stopped(Exception):  # noqa: N818 - it is no error
 
 
 class DrivenGroup(Group):
-    """Its logic is the coroutine `drive`, which runs one round at a time and holds no slot.
+    """A group that decides on each member in turn, and may wait for git between them.
 
-    A stop never cancels that coroutine, so its `finally` blocks always run to their end. The stop
-    reaches it as `Stopped`, from `run_round` and `unless_stopped`. The coroutine changes no other
-    node: it posts to the scheduler, like any task.
+    Its logic is the coroutine `drive`, which runs one round at a time and holds no slot. A stop
+    never cancels that coroutine, so its `finally` blocks always run to their end. The stop reaches
+    it as `Stopped`, from `run_round` and `unless_stopped`. The coroutine changes no other node: it
+    posts to the scheduler, like any task.
     """
 
     # What `drive` raised, if it did.
@@ -121,7 +122,7 @@ class DrivenGroup(Group):
         self._round_ended.set_result(node)
 
     def member_fails(self, position: int, key: str, severity: Severity) -> None:
-        """What a failed round means is for `drive` to decide."""
+        """Does nothing, because `drive` decides what a failed round means."""
 
     def drains(self, position: int) -> bool:
         """The round has the step's `failure_mode`, and applies it to its own members."""
@@ -158,18 +159,22 @@ class RoundsGroup(DrivenGroup):
     latest: Result | None = None
 
     def enter(self) -> None:
-        self._most = _count_of_rounds(self)
+        self._max_rounds = _count_of_rounds(self)
         self._check_nesting()
         if self.step.name:
             with suppress(StepError):  # it may read the step's env; the round reports any error
                 self._name = self.step.name.text(self.scope.names)
 
     def _check_nesting(self) -> None:
-        """The outermost step fails at once, since its rounds would only repeat an inner error."""
-        product = self._most * _most_rounds_within(self.step)
+        """Raises StepError if nested `rounds` multiply to more than the limit.
+
+        Inner steps count too, so that the outermost step fails at once. Its rounds would only
+        repeat an inner step's error.
+        """
+        product = self._max_rounds * _most_rounds_within(self.step)
         outer: object = self.parent
         while isinstance(outer, Node):
-            product *= outer._most if isinstance(outer, RoundsGroup) else 1
+            product *= outer._max_rounds if isinstance(outer, RoundsGroup) else 1
             outer = outer.parent
         if product > MAX_NESTED_ROUNDS:
             raise StepError(
@@ -182,10 +187,13 @@ class RoundsGroup(DrivenGroup):
         await self.run_rounds(self.scope)
 
     async def run_rounds(self, scope: Scope, own: tuple[Assertion, ...] = ()) -> None:
-        """`own` are the assertions that `judge` checks, in place of the round itself."""
+        """Runs rounds until one passes, or none is left.
+
+        `own` are the assertions that `judge` checks, in place of the round itself.
+        """
         inner = tuple(assertion for assertion in self.step.assertions if assertion not in own)
         step = replace(self.step, rounds=None, worktree=None, assertions=inner)
-        for index in range(self._most):
+        for index in range(self._max_rounds):
             scope = self._with_round(scope, index)
             node = await self.run_round(step, scope)
             assert node.result
@@ -224,7 +232,10 @@ class RoundsGroup(DrivenGroup):
     def _false_condition(
         self, result: Result, assertions: tuple[Assertion, ...], names: Names
     ) -> Failure | None:
-        """Raises StepError if one cannot be evaluated, since another round would not help."""
+        """Returns the failure for the first assertion or `until` that is false.
+
+        Raises StepError if one cannot be evaluated, since another round would not help.
+        """
         names, redact = with_result(names, result), self.context.masking.redact
         try:
             check_assertions(assertions, names, redact)
@@ -240,19 +251,15 @@ class RoundsGroup(DrivenGroup):
     def member_ended(self, node: Node) -> None:
         super().member_ended(node)
         has_failed = node.result and node.result.status is Status.FAILED
-        is_last = len(self.results) == self._most or node.severity is not Severity.ORDINARY
+        is_last = len(self.results) == self._max_rounds or node.severity is not Severity.ORDINARY
         if has_failed and is_last and self.parent and not node.tolerates_itself:
-            # Now, so that no job starts in the time that collecting the patch takes.
+            # The parent is told at once, so that no job starts while the patch is being collected.
             self.parent.member_fails(self.position, self.key, node.severity)
 
     def finish(self) -> None:
         if self.was_stopped:
             assert self.halt
-            members = self._dismiss_members(Status.CANCELLED, error=self.halt.error, stop=self.halt)
-            cancelled = self.make_result(
-                Status.CANCELLED, members=members, error=self.halt.error, stop=self.halt
-            )
-            self.end(self.with_totals(cancelled))
+            self.end(self.with_totals(self.dismissed_result(Dismissal(self.halt))))
         elif self.latest is None:
             assert self.error
             self.fail_to_start(self.error.failure)
@@ -281,7 +288,7 @@ class RoundsGroup(DrivenGroup):
         return replace(
             result,
             rounds=RoundResults(len(rounds), rounds),
-            usage=total_usage([one.usage for one in rounds]),
+            usage=total_usage([inner.usage for inner in rounds]),
         )
 
 
@@ -301,7 +308,10 @@ def _count_of_rounds(node: Node) -> int:
 
 
 def _most_rounds_within(step: Step) -> int:
-    """A count that is a template is checked when its own step starts."""
+    """The most times that inner `rounds` can run a step.
+
+    A count that is a template is left out, and is checked when its own step starts.
+    """
     members = step.members.steps if step.members else ()
     most = 1
     for inner in [step.body.each] if isinstance(step.body, Loop) else members:
@@ -311,6 +321,8 @@ def _most_rounds_within(step: Step) -> int:
 
 
 class RoundView(View):
+    """The `round` variable of templates."""
+
     def __init__(
         self, index: int, previous: Result | None, files: Files, redact: Callable[[str], str]
     ) -> None:
@@ -338,20 +350,23 @@ class RoundView(View):
         if self._previous is None:
             return
         yield "The previous round failed."
-        failures = [one for one in self._previous.failures() if not one.tolerated]
+        failures = [failure for failure in self._previous.failures() if not failure.tolerated]
         for result, error, _ in failures[:_MOST_JOBS]:
             # A hint is for the plan's author. An agent might follow it to silence the failure.
             message, _ = split_hint(error.message)
-            # By id and not by key, so that the text stays the same if an item moves in its list.
+            # The step is named by its id and not its key, so that the text stays the same if an
+            # item moves in its list.
             yield self._redact(f"{result.step_id}: {message}")
             attempt = result.last_attempt if result.is_job else None
-            if attempt and (
-                streams := [one for one in (attempt.response, attempt.process.stderr) if one]
-            ):
+            printed = (attempt.response, attempt.process.stderr) if attempt else ()
+            if streams := [stream for stream in printed if stream]:
                 yield "Its output ended with:\n" + self._tail_of(streams)
 
     def _tail_of(self, streams: list[Text]) -> str:
-        """If both streams are long, each gets half: either may hold the reason."""
+        """Joins the ends of the streams.
+
+        Two long ones get half each: either may hold the reason.
+        """
         tails = [self._redact(_end_of(stream)) for stream in streams]
         if len(tails) == 2:
             room = _CHARACTERS_OF_OUTPUT - 1

@@ -30,7 +30,7 @@ _CONSTANT = re.compile(rf"{STRING_LITERAL}|-?[\d.]+|true|false|null|none|\[\]|")
 
 
 def first_match(rules: Sequence[Rule], result: Result, names: Names) -> Rule | None:
-    """Raises StepError."""
+    """Returns the first `on_result` rule that matches. Raises StepError."""
     names = with_result(names, result)
     for rule in rules:
         if _matches(rule, names) or (
@@ -41,7 +41,7 @@ def first_match(rules: Sequence[Rule], result: Result, names: Names) -> Rule | N
 
 
 def abort_of_failed(rules: Sequence[Rule], result: Result, names: Names) -> Rule | None:
-    """For a failure that no rule can accept: a rule that aborts on what it printed still holds."""
+    """Finds a rule that aborts on the output of a step whose failure no rule can accept."""
     for rule in rules:
         with suppress(StepError):  # it may read a part that a failed step lacks
             if first_match([rule], result, names):
@@ -61,6 +61,7 @@ def _matches(rule: Rule, names: Names) -> bool:
 
 
 def _aborts_on_output(rule: Rule, result: Result) -> bool:
+    """Whether the rule aborts on what the step printed, and not merely on its status."""
     if not rule.aborts or not rule.condition:
         return rule.aborts and bool(rule.pattern or rule.field)
     paths = _paths_into(rule, result)
@@ -74,7 +75,10 @@ def _paths_into(rule: Rule, result: Result) -> Iterator[DottedName]:
 
 
 def _matches_failed_jobs(rule: Rule, result: Result, names: Names) -> bool:
-    """A group's response and output have a failed member's error, not what it printed."""
+    """Tries the rule on what a group's failed jobs printed.
+
+    The group's own response and output hold only the errors of those jobs.
+    """
     failed = list(_failed_jobs_in(result))
     if rule.pattern:
         return any(_matches(rule, with_result(names, job)) for job in failed)
@@ -98,7 +102,7 @@ def _without_errors(result: Result) -> Result:
 
 
 def _field(view: ResultView, path: Sequence[str | int]) -> Json:
-    """The output comes first: in a rule, `status` means the one that the job reported."""
+    """Looks in the output first, so that a rule's `status` means the one that the job reported."""
     try:
         return reduce(member, path, member(view, "output"))
     except Missing:
@@ -115,7 +119,7 @@ def _equal(left: Json, right: Json) -> bool:
 
 
 def check_assertions(assertions: Sequence[Assertion], names: Names, redact: Redact) -> None:
-    """Raises StepError for the first that is false."""
+    """Raises StepError for the first assertion that is false."""
     for assertion in assertions:
         expression, message = assertion.expression, assertion.message
         if not is_true(expression, names):
@@ -136,6 +140,7 @@ def is_true(expression: Expression, names: Names) -> bool:
 
 
 def why_false(expression: Expression, names: Names, redact: Redact) -> str:
+    """Says that the expression is false, and gives the values of its operands."""
     values = _values(_operands(expression.source), names)
     if not values:
         values = _values(map(spelled, expression.paths), names)
@@ -145,7 +150,7 @@ def why_false(expression: Expression, names: Names, redact: Redact) -> str:
 
 
 def _operands(source: str) -> Iterator[str]:
-    """What stands between the outermost comparisons and logical operators, if there are any."""
+    """Yields the text between the outermost comparisons and logical operators, if there are any."""
     depth = start = 0
     for token in _TOKEN.finditer(source):
         depth += bool(token["open"]) - bool(token["close"])

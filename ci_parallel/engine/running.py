@@ -22,7 +22,7 @@ class StartedJob(Protocol):
 
 
 class RunningJobs:
-    """A job here either has a task and holds a slot of the run, or waits to be retried."""
+    """Tracks each job that holds a slot of the run with its task, or that waits to be retried."""
 
     def __init__(
         self, slots: int, post: Callable[[Callable[[], None]], None], later: Later
@@ -34,7 +34,7 @@ class RunningJobs:
         self._tasks: dict[asyncio.Task[None], StartedJob] = {}
         # Each job that is between two attempts, and whether its backoff is over.
         self._retries: dict[StartedJob, bool] = {}
-        # Tasks that hold no slot: those of groups that work in steps of their own.
+        # The tasks of `DrivenGroup.drive`. They hold no slot.
         self._drivers: set[asyncio.Task[None]] = set()
         self._limiters: dict[Limit, Limiter] = {}
         self._health: dict[tuple[Limit, ...], RunnerHealth] = {}
@@ -69,7 +69,7 @@ class RunningJobs:
         self._retries.pop(job, None)
 
     def launch_a_retry(self) -> bool:
-        """Returns whether one was due and had room."""
+        """Starts one retry that is due and has room. Returns whether there was one."""
         for job, is_due in self._retries.items():
             if is_due and job.is_admissible():
                 del self._retries[job]
@@ -83,12 +83,11 @@ class RunningJobs:
                 self._limiters[limit] = Limiter(limit, self._later)
         return tuple(self._limiters[limit] for limit in limits)
 
-    def health_of(self, limits: tuple[Limit, ...]) -> "RunnerHealth":
-
+    def health_of(self, limits: tuple[Limit, ...]) -> RunnerHealth:
         return self._health.setdefault(limits, RunnerHealth(self._later))
 
     def disable(self, limiters: Sequence[Limiter], failure: Failure) -> None:
-        """A runner can take no more jobs, so its other jobs fail now, with the same error."""
+        """Fails a runner's other jobs with the same error, once it can take no more."""
         for limiter in limiters:
             if not limiter.fatal_error:
                 limiter.fatal_error = failure

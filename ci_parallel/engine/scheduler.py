@@ -1,4 +1,4 @@
-"""The loop that drives a run."""
+"""The loop that drives a run, and the outcome that it gives at the end."""
 
 import asyncio
 import math
@@ -66,7 +66,8 @@ class Scheduler:
         self._inbox: deque[Callable[[], None]] = deque()
         self._wake_up: asyncio.Future[None] | None = None
         self._turn_ends_at = math.inf
-        # Groups in which something has changed, and groups that wait for a slot. Both are sets.
+        # The groups in which something has changed, and those that wait for a slot, as ordered
+        # sets.
         self._dirty: dict[Parent, None] = {}
         self._rotation: OrderedDict[Parent, None] = OrderedDict()
         self._stops: list[Stop] = []
@@ -226,17 +227,17 @@ def outcome_of(
         failures=failures,
         has_unpriced=spent.has_unpriced or (usage.cost_usd is not None and _has_unpriced(root)),
         spent=spent,
-        reused_count=sum([one.is_reused and one.is_job for one in results]),
+        reused_count=sum(result.is_reused and result.is_job for result in results),
         has_own_error=root.has_own_error,
-        cached_count=sum([one.is_cached for one in results]),
-        flaky=tuple([one.key for one in results if one.job.is_flaky]),
+        cached_count=sum(result.is_cached for result in results),
+        flaky=tuple(result.key for result in results if result.job.is_flaky),
     )
 
 
 def _why_it_failed(
     root: Result, error: Failure, failures: list[FailureEntry], excerpt: Excerpt
 ) -> Failure:
-    """The most telling cause: one that nothing can tolerate, else the step that failed."""
+    """Picks the run's error: one that nothing can tolerate, or else that of the failed step."""
     fatal = next(
         (
             failure
@@ -267,10 +268,10 @@ def _why_it_failed(
 
 
 def _naming_cut_off(error: Failure | None, root: Result, stopped: set[str]) -> Failure | None:
-    """One that was stopped may have finished all the same."""
+    """Adds to the error the clean-ups that were stopped, except any that finished all the same."""
     if not (error and stopped):
         return error
-    finished = {one.key for one in root.walk() if one.status is Status.COMPLETED}
+    finished = {result.key for result in root.walk() if result.status is Status.COMPLETED}
     keys = sorted(stopped - finished)
     note = f"; {plural(len(keys), 'clean-up')} cut off: {listing(keys)}"
     return error._replace(message=error.message + note) if keys else error
@@ -278,6 +279,9 @@ def _naming_cut_off(error: Failure | None, root: Result, stopped: set[str]) -> F
 
 def _has_unpriced(root: Result) -> bool:
     return any(
-        one.is_job and one.usage and one.usage.cost_usd is None and one.status is Status.COMPLETED
-        for one in root.walk()
+        result.is_job
+        and result.usage
+        and result.usage.cost_usd is None
+        and result.status is Status.COMPLETED
+        for result in root.walk()
     )

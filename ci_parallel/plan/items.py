@@ -31,7 +31,7 @@ class ItemSource(Struct, frozen=True):
 
 class Items(Struct, frozen=True):
     values: Sequence[Json]
-    # Something that the user should be told about how they were read.
+    # A note for the user about how the items were read.
     notice: str | None = None
     # The files that the source looked at and made no item of.
     left_out: tuple[LeftOut, ...] | None = None
@@ -49,7 +49,7 @@ class ItemQuery(Struct, frozen=True):
     min_items: int | None = None
     in_parts: bool = False
     is_dry_run: bool = False
-    # In a dry run, an earlier step has not written the files that it would.
+    # Whether a step comes before the loop. In a dry run, that step has not written its files.
     follows_a_step: bool = False
 
 

@@ -21,7 +21,7 @@ class Limit(Struct, frozen=True):
     name: str
     max_parallel: int | None = None
     requests_per_minute: float | None = None
-    # Other items of the same loop may fall under another one, as with hosts.
+    # Whether other items of the same loop may fall under another limit, as with hosts.
     varies_by_item: bool = False
 
 
@@ -35,10 +35,10 @@ class LoopPosition(Struct, frozen=True):
 
 
 class Upstream(Struct, frozen=True):
-    """What stands for the jobs with `cache` in a step or an item. See `cache_keys`."""
+    """The cache keys of the jobs in a step or an item, combined for the steps that wait for it."""
 
     key: str
-    # The `inputs` patterns of each one that did not run.
+    # The `inputs` patterns of each of those jobs that did not run.
     skipped_inputs: frozenset[tuple[str, ...]] = frozenset()
 
 
@@ -46,7 +46,7 @@ class Scope(Struct, frozen=True):
     """What a step inherits from the steps around and before it."""
 
     names: dict[str, Any]
-    # Only what the plan and earlier jobs set, not what the process inherited.
+    # The variables that the plan and earlier jobs set, without those that the process inherited.
     env: Mapping[str, Json] = NOTHING
     # The names in `env` whose values a job wrote to `$GITHUB_ENV`.
     exported: frozenset[str] = frozenset()
@@ -64,15 +64,15 @@ class Scope(Struct, frozen=True):
     # The items that the step is within, from the outermost, and then its own.
     items: tuple[Item, ...] = ()
     in_worktree: bool = False
-    # The step, or one around it, has `save_to`.
+    # Whether the step, or one around it, has `save_to`.
     is_saved: bool = False
     # By key: the patches of the items that it is `after`, which a worktree starts from.
     earlier_patches: Mapping[str, Changes] = NOTHING
     # `round.feedback` of the rounds around the step, and of the rounds before those.
     feedback: tuple[str, ...] = ()
-    # To call when a job starts that is not reused. See `Race`.
+    # The engine calls this when a job starts that is not reused. See `Race`.
     on_new_work: Callable[[], None] | None = None
-    # By the name of each step or item that it waits for.
+    # The cache keys of the steps and items that this step waits for, by their names.
     upstream: Mapping[str, Upstream] = NOTHING
 
     @property
@@ -99,13 +99,13 @@ class PreparedJob(ABC):
 
     default_retries = 0
     default_timeout: float | None = None
-    # Counts against the budget, and does not start once that is spent.
+    # Whether the job counts against the budget. It then does not start once that is spent.
     paid = False
-    # Has no side effect and does not go stale, so a stored answer is as good as a new one.
+    # Whether a stored answer is as good as a new one: it has no side effect and never goes stale.
     pure = False
-    # It gives a stored answer, and sends nothing.
+    # Whether the job gives a stored answer, and sends nothing.
     is_reused = False
-    # What also decides the answer, but must stay out of the log.
+    # Data that also decides the answer, but must stay out of the turn log.
     unlogged: Json = None
     # The type and settings of its runner, as far as they decide the answer.
     runner_identity = ""
@@ -114,13 +114,13 @@ class PreparedJob(ABC):
     similar_fingerprint: str | None = None
     # The most tokens that a model's reply may have.
     cap: int | None = None
-    # What it is waiting for, which a timeout's message mentions.
+    # What the job is waiting for, which a timeout's message mentions.
     waiting_for: str | None = None
 
     def __init__(self, request: dict[str, Json], limits: tuple[Limit, ...] = ()) -> None:
-        # What is asked. It goes into the turn log, and identifies the job on resume.
+        # The request goes into the turn log, and identifies the job on resume.
         self.request = request
-        # From the widest to the narrowest. A 429 pauses the last.
+        # The limits are ordered from the widest to the narrowest. A 429 pauses the last.
         self.limits = limits
 
     @abstractmethod
@@ -137,14 +137,14 @@ class PreparedJob(ABC):
         """
 
     def forecast(self) -> Forecast:
-        """For a paid job under a budget, before each attempt."""
+        """Estimates the usage of the next attempt. Only a paid job under a budget is asked."""
         return Forecast()
 
     def usage_with_estimates(self, attempt: AttemptOutput) -> Usage:
-        """For a budget, in which a figure that was not reported counts as its estimate."""
+        """The usage to charge to a budget, with an estimate for each unreported figure."""
         return attempt.usage or Usage()
 
 
 class Runner(Protocol):
     def prepare(self, job: Job) -> PreparedJob:
-        """Raises StepError. Starts nothing."""
+        """Fills in the job's templates, and starts nothing. Raises StepError."""

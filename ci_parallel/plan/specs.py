@@ -33,7 +33,7 @@ class HttpSpec(Struct, frozen=True):
     method: Template
     headers: Mapping[str, Template] = NOTHING
     query: Mapping[str, Data] = NOTHING
-    # In a tuple, because null is a JSON body too.
+    # The body is wrapped in a tuple, because null is a JSON body too.
     json: tuple[Data] | None = None
     body: Template | None = None
     expected: frozenset[int] = frozenset(range(200, 300))
@@ -50,10 +50,11 @@ class PromptSpec(Struct, frozen=True):
     model: Template | None = None
     max_tokens: int | None = None
     temperature: float | None = None
-    # Whether it starts from the conversation so far, and whether it may add to the original.
+    # Whether the prompt starts from the conversation so far, and whether it may add to the
+    # original.
     recalls: bool = False
     continues: bool = False
-    # Paths. A template among them may give a list.
+    # The paths of the attachments. A template among them may give a list.
     attach: Data = ()
 
 

@@ -43,7 +43,7 @@ STATUS_FUNCTIONS = frozenset({"success", "failure", "always", "cancelled"})
 
 
 class Link(Struct, frozen=True):
-    """What the order needs to know about one member."""
+    """What `order_of` needs to know about one member of a list."""
 
     depends_on: tuple[int, ...] = ()
     is_async: bool = False
@@ -51,11 +51,16 @@ class Link(Struct, frozen=True):
 
 
 class Order(Struct, frozen=True):
+    """Who waits for whom in one list of steps. Each tuple has an entry for each member.
+
+    A set of members is a bit mask over their positions.
+    """
+
     sequential: bool
     links: tuple[Link, ...]
     waits: tuple[tuple[int, ...], ...]
     dependents: tuple[tuple[int, ...], ...]
-    # All that a member waits for, directly or through others.
+    # The set of all that a member waits for, directly or through others.
     upstream: tuple[int, ...]
     # The nearest earlier step that is not async.
     anchors: tuple[int | None, ...]
@@ -64,7 +69,7 @@ class Order(Struct, frozen=True):
 
 
 def order_of(links: Sequence[Link], *, sequential: bool) -> Order:
-    """Each link may name only earlier positions."""
+    """Works out a list's order. Each link may name only earlier positions."""
     waits: list[tuple[int, ...]] = []
     dependents: list[list[int]] = [[] for _ in links]
     upstream: list[int] = []
@@ -98,6 +103,7 @@ def order_of(links: Sequence[Link], *, sequential: bool) -> Order:
 
 
 def positions(mask: int) -> Iterator[int]:
+    """Yields the positions in a bit mask, in ascending order."""
     while mask:
         lowest = mask & -mask
         yield lowest.bit_length() - 1
@@ -124,7 +130,7 @@ class Condition(Struct, frozen=True):
 
     @property
     def checks_status(self) -> bool:
-        """Whether it decides for itself what an earlier failure means."""
+        """Whether the `if` calls a status function, and so handles earlier failures itself."""
         return self.expression.reads(*STATUS_FUNCTIONS)
 
 
@@ -205,7 +211,11 @@ class CacheSpec(Struct, frozen=True):
 
 
 class JobSpec(Struct, frozen=True):
-    """The body of a job. Only the runners look inside `details`."""
+    """The body of a job.
+
+    `details` is the record of plan/specs.py for its kind. The engine must not import those records,
+    even through this module, so the runner that reads `details` declares its type.
+    """
 
     kind: Kind
     details: Any
@@ -217,15 +227,16 @@ class JobSpec(Struct, frozen=True):
     # The step sets `retries` itself, so they also cover a false `assert`.
     retries_assertions: bool = False
     late_values: tuple[LateValue, ...] = ()
-    # If it chooses none, `runner` applies.
+    # If the choice names no runner for this kind of job, `runner` applies.
     runner_choice: RunnerChoice | None = None
-    # The rest of a list of runners; and once one of those is `runner`, the name of the first.
+    # The runners to try after `runner`.
     fallbacks: tuple[RunnerSpec, ...] = ()
+    # Once a fallback has become `runner`: the name of the first runner of the list.
     in_place_of: str | None = None
     lock: Template | None = None
-    # None leaves it to `--progress`.
+    # When the job's output is shown. None leaves that to `--progress`.
     display: Display | None = None
-    # For a process on this machine.
+    # These two apply only to a process on this machine.
     idle_timeout: float | None = None
     stop_grace: float | None = None
     cache: CacheSpec | None = None
@@ -322,15 +333,15 @@ class Step(Struct, frozen=True):
     rounds: Rounds | None = None
     worktree: WorktreeSpec | None = None
     first: int | None = None
-    # Where `timeout` and `runner` are templates.
+    # These are set if `timeout` or `runner` is a template.
     late_timeout: Template | None = None
     late_runner: Template | None = None
     # Globs. A template among them may give a list.
     artifacts: Data = ()
-    # If it has no id of its own: the start of its script, URL or prompt, as written.
+    # For a step without an id of its own: the start of its script, URL or prompt, as written.
     first_line: str | None = None
-    # One for each prompt file and schema file. It is given the root of the step's workspace, and
-    # raises StepError if the file has changed since the plan was read.
+    # There is a check for each prompt file and schema file. It takes the root of the step's
+    # workspace, and raises StepError if the file has changed since the plan was read.
     file_checks: tuple[Callable[[Path], None], ...] = ()
 
     @property
@@ -384,7 +395,7 @@ class Plan(Struct, frozen=True):
     outputs: Mapping[str, Data] = NOTHING
     budget: Budget | None = None
     timeout: float | None = None
-    # Jobs in flight within this plan. The outermost plan always has one.
+    # The most jobs in flight within this plan. The outermost plan always has a limit.
     max_jobs: int | None = None
     failure_mode: FailureMode = FailureMode.FAIL_FAST
 

@@ -21,9 +21,11 @@ T = TypeVar("T")
 
 
 def names_for_runner(runner: RunnerSpec, scope: Scope) -> Names:
-    """Those of the plan that declares it, and the job's values for the variables that it lacks.
+    """Returns the names for the templates in a runner's settings.
 
-    A variable that has a value there keeps it, so that no job can send the key elsewhere.
+    They are the names of the plan that declares the runner. A variable that is unset there takes
+    the job's value, since an earlier step may be the first to set it. A variable that has a value
+    keeps it, so that no job can send the key elsewhere.
     """
     names = scope.runner_names[runner.name]
     if not scope.env:
@@ -33,7 +35,7 @@ def names_for_runner(runner: RunnerSpec, scope: Scope) -> Names:
 
 
 def unset_variables(runner: RunnerSpec, names: Names) -> set[str]:
-    """Those that its settings read, and the one that holds its key. An empty one counts."""
+    """Returns the unset or empty variables that the runner needs for its settings or its key."""
     needed = set(variables_in(dict(runner.settings)))
     with suppress(StepError):
         needed.add(to_text(render(runner.settings.get("api_key_env", ""), names)))
@@ -50,13 +52,19 @@ def variables_in(data: Data) -> Iterator[str]:
 
 
 def naming_variables(data: T, names: Names) -> T:
-    """The data with each expression that reads a variable as plain text. Itself if it has none."""
+    """Turns each expression that reads a variable into plain text, such as `{{ env.NAME }}`.
+
+    Returns the same object if it has no such expression.
+    """
     named: T = _named(data, names.get(INPUTS_FROM_VARIABLES, ()))
     return named
 
 
-def inputs_from_variables(inputs: Mapping[str, Any], names: Names) -> frozenset[str]:
-    """`inputs` are a sub-plan's `with`, and `names` those of the plan around it."""
+def inputs_from_variables(inputs: Mapping[str, Data], names: Names) -> frozenset[str]:
+    """Returns the inputs of a sub-plan whose values come from variables.
+
+    `inputs` are the sub-plan's `with`, and `names` those of the plan around it.
+    """
     return frozenset(
         name for name, data in inputs.items() if naming_variables(data, names) is not data
     )
@@ -83,7 +91,9 @@ def _with(struct: Any, fields: dict[str, Any]) -> Any:
     return replace(struct, **fields)
 
 
-def _named_part(part: str | Expression | Placeholder, inputs: Collection[str]) -> Any:
+def _named_part(
+    part: str | Expression | Placeholder, inputs: Collection[str]
+) -> str | Expression | Placeholder:
     if isinstance(part, str):
         return part
     expression = part.expression if isinstance(part, Placeholder) else part
@@ -93,5 +103,5 @@ def _named_part(part: str | Expression | Placeholder, inputs: Collection[str]) -
     return part
 
 
-def _are_same(new: Collection[Any], old: Collection[Any]) -> bool:
+def _are_same(new: Collection[object], old: Collection[object]) -> bool:
     return all(left is right for left, right in zip(new, old, strict=True))

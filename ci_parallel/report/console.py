@@ -48,15 +48,18 @@ _LONGEST_SHOWN = 16 * MIB
 
 # Past this many, the items of loops get a line only if something is wrong with them.
 _ITEMS_IN_FULL = 300
-# Fewer still get one for their start, or for a request that has passed.
+# Only this many items get a line for their start, or for an HTTP request that succeeded.
 _ROUTINE_IN_FULL = 20
 _FAILURES_IN_FULL = 100
 _FAILURES_UNFOLDED = 20
 _HEARTBEAT_SECONDS = 30.0
 _MOST_IN_HEARTBEAT = 8
+_MOST_ERROR_LINES = 12
 
 
 class Console:
+    """Writes a run's events as plain lines. The terminal's display and GitHub's log extend it."""
+
     shows_starts = True
     _empty_inner_loops_left = 10
 
@@ -99,7 +102,10 @@ class Console:
     # Methods that the terminal's display and GitHub's log call or override
 
     def say(self, word: str, text: str) -> None:
-        """One line of ours, which may quote a job, a server or a model."""
+        """Writes a line of our own.
+
+        The text may quote a job, a server or a model, so it is cleaned.
+        """
         self.writer.line(f"{word:<9} {self.clean(text)}")
 
     def clean(self, text: str) -> str:
@@ -114,19 +120,20 @@ class Console:
 
     def planned(self, event: StepsPlanned) -> None:
         self.jobs_planned += event.jobs
-        if not event.keys and (not event.in_loop or self._empty_inner_loops_left):
-            self._empty_inner_loops_left -= event.in_loop
+        if event.keys:
+            return
+        if not event.in_loop:
+            self.notice(Notice(f"{event.group} has no items"))
+        elif self._empty_inner_loops_left:
+            self._empty_inner_loops_left -= 1
             more = "" if self._empty_inner_loops_left else "; later empty inner loops get no notice"
-            self.notice(Notice(f"{event.group} has no items{more * event.in_loop}"))
+            self.notice(Notice(f"{event.group} has no items{more}"))
 
     def show_end(self, result: Result, text: str) -> None:
         self.say(wording.status_word(result), text)
         if result.kind is Kind.RUN and result.last_attempt and result.last_attempt.log.file:
-            self.writer.write(
-                chunks_of_log(
-                    self.encoder.logs.directory / result.last_attempt.log.file, self.secrets
-                )
-            )
+            path = self.encoder.logs.directory / result.last_attempt.log.file
+            self.writer.write(chunks_of_log(path, self.secrets))
 
     def show_findings(self, result: Result) -> None:
         for finding in findings_of(result):
@@ -135,10 +142,10 @@ class Console:
             self.say("note", f"not reviewed: {path} ({reason})")
 
     def pass_over(self, result: Result) -> None:
-        """A step has ended whose output is not shown now."""
+        """Subclasses handle the end of a step whose output is not shown here."""
 
     def show_rounds_end(self, result: Result) -> None:
-        """A step has ended whose rounds have each been shown."""
+        """Subclasses handle the end of a step whose rounds have each been shown."""
 
     def show_failure(self, failure: FailureEntry) -> None:
         result = failure.result
@@ -153,12 +160,13 @@ class Console:
             self.say("log", str(self.encoder.logs.directory / result.last_attempt.log.file))
 
     def beat(self) -> None:
+        """Writes the periodic progress report, and schedules the next one."""
         now = self.started_at + self._clock.time() - self._clock_at_start
         jobs = [
             f"{self.label(job)} for {format_duration(now - job.at)}"
             for job in self.running.values()
         ]
-        failed = f", {self.jobs_failed:,} failed" * bool(self.jobs_failed)
+        failed = f", {self.jobs_failed:,} failed" if self.jobs_failed else ""
         state = f"running: {listing(jobs, _MOST_IN_HEARTBEAT)}" if jobs else "no job is running"
         self.say(
             "progress", f"{self.jobs_ended:,} of {self.jobs_planned:,} jobs ended{failed}; {state}"
@@ -195,43 +203,40 @@ class Console:
     def _started(self, event: StepStarted) -> None:
         if event.kind not in GROUP_KINDS and not event.has_rounds:
             self.running[event.key] = event
-        self._starts_left -= event.in_loop
+        if event.in_loop:
+            self._starts_left -= 1
         if self.shows_starts and (self._starts_left >= 0 or not event.in_loop):
             self.say("started", self.label(event))
 
     def _printed(self, event: LinesPrinted) -> None:
-        """A background process may print after its job has ended."""
+        """Shows live lines. Their job may have ended, since a background process can outlive it."""
         if job := self.running.get(event.key):
             self._printing.add(event.key)
         self._live_lines.show(self.label(job) if job else event.key, event.lines)
 
     def _retrying(self, event: StepRetrying) -> None:
         if self._items_left > 0 or self._failures_left > _FAILURES_IN_FULL / 2:
-            self._failures_left -= self._items_left <= 0
+            if self._items_left <= 0:
+                self._failures_left -= 1
             who = self.label(self.running[event.key]) if event.key in self.running else event.key
             self.say("retrying", f"{who} in {format_duration(event.delay)}: {event.error.message}")
 
     def _ended(self, result: Result, in_loop: bool) -> None:
-        has_failed = result.status is Status.FAILED
         is_shown = self._shows_output(result)
-        # The end of each of its rounds has been counted and shown.
+        # A step with rounds is not counted, because each of its rounds has been.
         if result.is_job and not result.rounds.results:
             self.running.pop(result.key, None)
             self.jobs_ended += 1
-            self.jobs_failed += has_failed
+            if result.status is Status.FAILED:
+                self.jobs_failed += 1
         if in_loop and self._is_one_request_too_many(result):
             return
-        if in_loop:
-            self._items_left -= 1
-            if self._items_left == -1:
-                self.say(
-                    "note", "from here on only failed items get a line; the turn log has them all"
-                )
-            if self._items_left < 0:
-                self._failures_left -= has_failed
-                if not has_failed or self._failures_left < 0:
-                    (self.show_rounds_end if result.rounds.results else self.pass_over)(result)
-                    return
+        if in_loop and self._is_one_item_too_many(result):
+            if result.rounds.results:
+                self.show_rounds_end(result)
+            else:
+                self.pass_over(result)
+            return
         text = self.label(result) + wording.describe_end(result)
         if result.rounds.results:
             self.say(wording.status_word(result), text)
@@ -244,6 +249,18 @@ class Console:
         else:
             self.say(wording.status_word(result), text)
             self.pass_over(result)
+
+    def _is_one_item_too_many(self, result: Result) -> bool:
+        """Counts the end of a step in a loop, and tells whether it gets no line."""
+        self._items_left -= 1
+        if self._items_left == -1:
+            self.say("note", "from here on only failed items get a line; the turn log has them all")
+        if self._items_left >= 0:
+            return False
+        if result.status is not Status.FAILED:
+            return True
+        self._failures_left -= 1
+        return self._failures_left < 0
 
     def _is_one_request_too_many(self, result: Result) -> bool:
         if result.kind is not Kind.HTTP or result.status is not Status.COMPLETED:
@@ -264,7 +281,8 @@ class Console:
     def _items_cancelled(self, items: UnstartedItems) -> None:
         template, positions = items.template, items.positions
         self.jobs_ended += items.jobs
-        self.jobs_planned += 0 if template.is_job else items.jobs
+        if not template.is_job:
+            self.jobs_planned += items.jobs
         span = f"{items.key_of(positions[0])} to {items.key_of(positions[-1])}"
         self.say(
             template.status, f"{span}, {len(positions):,} items{wording.describe_end(template)}"
@@ -290,22 +308,20 @@ class Console:
     def show_verdict(self, outcome: Outcome, seconds: float) -> None:
         if outcome.error:
             lines = outcome.error.message.split("\n")
-            self.say(
-                "error",
-                "\n".join(
-                    lines if len(lines) < 13 else [*lines[:11], "… and more, in results.json"]
-                ),
-            )
-        tolerated = [one.result for one in outcome.failures if one.tolerated]
-        patches = sum(one.kind is Kind.PATCH for one in tolerated)
+            if len(lines) > _MOST_ERROR_LINES:
+                lines = [*lines[: _MOST_ERROR_LINES - 1], "… and more, in results.json"]
+            self.say("error", "\n".join(lines))
+        tolerated = [failure.result for failure in outcome.failures if failure.tolerated]
+        patches = sum(result.kind is Kind.PATCH for result in tolerated)
         others = len(tolerated) - patches
         parts = [
             f"in {format_duration(seconds)}",
-            wording.describe_counts(outcome.counts) + f" ({others:,} tolerated)" * bool(others),
-            f"{outcome.cached_count:,} from the cache" * bool(outcome.cached_count),
-            f"{plural(patches, 'patch')} left out" * bool(patches),
+            wording.describe_counts(outcome.counts)
+            + (f" ({others:,} tolerated)" if others else ""),
+            f"{outcome.cached_count:,} from the cache" if outcome.cached_count else "",
+            f"{plural(patches, 'patch')} left out" if patches else "",
             wording.describe_spending(outcome),
-            "a mock run" * outcome.is_mock,
+            "a mock run" if outcome.is_mock else "",
         ]
         if outcome.flaky:
             self.say("flaky", wording.describe_flaky(outcome))
@@ -314,11 +330,13 @@ class Console:
 
 
 class LiveLines:
+    """Shows the lines of jobs while they run, and drops lines while the reader is far behind."""
+
     def __init__(self, writer: BackgroundWriter, clean: Callable[[str], str]) -> None:
         """`clean` must mask secrets again: taking colour codes out may have joined one."""
         self._writer = writer
         self._clean = clean
-        # In bytes. Each is changed by one thread only.
+        # These count bytes. Each is changed by one thread only, so they need no lock.
         self._queued = self._written = 0
         self._is_dropping = False
 
@@ -341,12 +359,15 @@ class LiveLines:
 def chunks_of_log(
     path: Path, secrets: Secrets, first: int = 0, last: int | None = None
 ) -> Iterator[bytes]:
-    """A secret that the job wrote to $GITHUB_ENV became known only after its log was written."""
+    """Yields as much of a job's log as is shown, with secrets masked again.
+
+    A secret that the job wrote to $GITHUB_ENV became known only after its log was written.
+    """
     return filter(None, redacted(_chunks_between(path, first, last), secrets))
 
 
 def _chunks_between(path: Path, first: int, last: int | None) -> Iterator[bytes]:
-    """Always ends with a line break, so that our next line starts one."""
+    """Yields the bytes, or the two ends of a long log. The last chunk ends with a line break."""
     ending = b"\n"
     with suppress(OSError), path.open("rb") as file:
         last = path.stat().st_size if last is None else last

@@ -25,7 +25,7 @@ def visible_lines(data: bytes) -> list[str]:
 
 
 def last_line_of(key: str, encoder: RecordEncoder) -> str:
-    """Of a running job, even if the line has no end yet, as a prompt for a password has not."""
+    """Returns the last line that a running job printed, even an unfinished one such as a prompt."""
     lines = visible_lines(_tail_of(encoder.logs.directory / log_name(key)))
     return next((encoder.secrets.excerpt(line, 200) for line in lines[::-1] if line.strip()), "")
 
@@ -39,7 +39,7 @@ def seconds_of(result: Result) -> float:
 
 
 def jobs_of(outcome: Outcome) -> Iterator[Result]:
-    """Those of every round, and each run of a `check`."""
+    """Yields every job that ran, including those of each round and of each run of a `check`."""
 
     def within(results: Iterable[Result]) -> Iterator[Result]:
         for result in results:
@@ -66,7 +66,7 @@ def clipped(line: str) -> str:
 
 def describe_counts(counts: dict[str, int]) -> str:
     parts = [f"{count:,} {status}" for status, count in counts.items() if count]
-    return f"{plural(sum(counts.values()), 'job')}" + (f": {', '.join(parts)}" if parts else "")
+    return plural(sum(counts.values()), "job") + (f": {', '.join(parts)}" if parts else "")
 
 
 def describe_flaky(outcome: Outcome) -> str:
@@ -85,8 +85,8 @@ def describe_usage(usage: Usage) -> str:
 
 def describe_spending(outcome: Outcome) -> str:
     def described(spending: Spending) -> str:
-        partial = ", plus what has no price" * ("cost_is_partial" in spending.figures)
-        return describe_usage(spending.usage) + partial
+        text = describe_usage(spending.usage)
+        return f"{text}, plus what has no price" if spending.cost_is_partial else text
 
     total, spent = described(outcome.total), described(outcome.spent)
     return total if total == spent else f"{total} (in this run: {spent or 'nothing'})"
