@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
 
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_REORDERED_ITEMS
 from ci_parallel.core.errors import Code, StepError, with_hint
@@ -21,6 +20,7 @@ from ci_parallel.engine.replay import replay
 from ci_parallel.plan.items import ItemQuery, Items
 from ci_parallel.plan.jobs import LoopPosition
 from ci_parallel.plan.steps import JobSpec, Loop
+from ci_parallel.templates.lookup import Names
 
 # When a loop is halted with more items left than this, they are cancelled together.
 _MOST_CANCELLED_SINGLY = 100
@@ -246,7 +246,7 @@ class LoopGroup(Group):
     def item_at(self, position: int) -> Item:
         return Item(position, self._items[position], self._keys[position] if self._keys else None)
 
-    def names_for(self, position: int) -> dict[str, Any]:
+    def names_for(self, position: int) -> Names:
         return {
             **self.scope.names,
             self._loop.variable: self._items[position],

@@ -74,9 +74,7 @@ class Scheduler:
 
         body = SubPlan(plan, context.names["inputs"])
         step = Step("", body, timeout=plan.timeout, failure_mode=plan.failure_mode)
-        self._root = PlanGroup(
-            Placement(self, None, 0, "", step, Scope(dict(context.names))), extensions
-        )
+        self._root = PlanGroup(Placement(self, None, 0, "", step, Scope(context.names)), extensions)
 
     async def run(self) -> Outcome:
         """To stop it, call `stop`. Cancelling this coroutine ends the jobs but gives no outcome."""

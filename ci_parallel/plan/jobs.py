@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -45,7 +45,7 @@ class Upstream(Struct, frozen=True):
 class Scope(Struct, frozen=True):
     """What a step inherits from the steps around and before it."""
 
-    names: dict[str, Any]
+    names: Names
     # The variables that the plan and earlier jobs set, without those that the process inherited.
     env: Mapping[str, Json] = NOTHING
     # The names in `env` whose values a job wrote to `$GITHUB_ENV`.
