@@ -48,31 +48,6 @@ _CLOCK_SLACK_SECONDS = 0.05
 _UPLOAD_SECONDS = 2.0
 
 
-# A container runs as root, and root's files would break the next checkout on that runner.
-
-
-def restore_ownership(workspace: Path, others: list[Path], since: float) -> None:
-    """Give the workspace's owner all that root has made or changed there since the step began."""
-    owner = workspace.stat()
-    if os.geteuid() != 0 or owner.st_uid == 0:
-        return
-    for root in [workspace, *(path for path in others if not path.is_relative_to(workspace))]:
-        for path in _all_within(root):
-            with suppress(OSError):
-                status = os.lstat(path)
-                if status.st_uid == 0 and status.st_ctime >= since:
-                    os.lchown(path, owner.st_uid, owner.st_gid)
-
-
-def _all_within(root: Path) -> Iterator[str]:
-    yield str(root)
-    for directory, directories, files in os.walk(root):
-        yield from (os.path.join(directory, name) for name in directories + files)
-
-
-# The entry point of both actions: from `INPUT_*` to a run, and then to its artifact.
-
-
 def run_action(*, on_host: bool) -> int:
     """Returns the exit code. Raises UsageError."""
     began = time.time() - _CLOCK_SLACK_SECONDS
@@ -191,3 +166,22 @@ async def _upload(run: FinishedRun, name: str, days: int | None) -> None:
         run.writer.line(command("warning", context.secrets.redact(message)))
     else:
         run.writer.line(f"{'artifact':<9} {name}")
+
+
+def restore_ownership(workspace: Path, others: list[Path], since: float) -> None:
+    """Give the workspace's owner all that root has made or changed there since the step began."""
+    owner = workspace.stat()
+    if os.geteuid() != 0 or owner.st_uid == 0:
+        return
+    for root in [workspace, *(path for path in others if not path.is_relative_to(workspace))]:
+        for path in _all_within(root):
+            with suppress(OSError):
+                status = os.lstat(path)
+                if status.st_uid == 0 and status.st_ctime >= since:
+                    os.lchown(path, owner.st_uid, owner.st_gid)
+
+
+def _all_within(root: Path) -> Iterator[str]:
+    yield str(root)
+    for directory, directories, files in os.walk(root):
+        yield from (os.path.join(directory, name) for name in directories + files)

@@ -41,73 +41,45 @@ from ci_parallel.system.tasks import in_thread
 _AS_MANY_AS_POSSIBLE = 256
 
 
-# For `each` and `all`: the jobs' stdout and stderr in input order, and what went wrong.
+def run_step(name: str, step: Json, usual_limit: int | str, given: dict[str, Any]) -> None:
+    defaults = {
+        "max_parallel": _limit(given["max_parallel"]) or usual_limit,
+        "failure_mode": "fail_fast" if given["fail_fast"] else "continue_on_error",
+        "retries": given["retries"],
+        "timeout": _timeout(given["timeout"]),
+    }
+    source = plan_of(name, step, {key: one for key, one in defaults.items() if one is not None})
+    if given["print_plan"]:
+        sys.exit(0 if print_data([to_utf8(source.text)]) else EXIT_FAILED)
+    if given["output_dir"]:
+        supersede(Path(given["output_dir"]))
+    request = RunRequest(
+        source=source,
+        # Whoever types the limit is not a plan that must be kept in bounds.
+        options=Options(ceiling=Assignment(str(HIGHEST_CEILING), name), reads_profile=False),
+        workspace=Path.cwd(),
+        environ=dict(os.environ),
+        output_dir=Path(given["output_dir"] or DEFAULT_OUTPUT_DIR),
+        stop_deadline=stop_deadline_from(given),
+        keeps_output=bool(given["output_dir"]),
+        has_command_files=False,
+    )
+    sys.exit(run_as_filter(request))
 
 
-class InOrder:
-    """Both streams go through one writer, so that a failure stands after its job's output."""
-
-    def __init__(self, stdout: BackgroundWriter, secrets: Secrets) -> None:
-        self._stdout = stdout
-        self._secrets = secrets
-        self._keys: list[str] = []
-        self._next = 0
-        self._ended: dict[str, Result] = {}
-        self._hints: set[str] = set()
-
-    def __call__(self, event: Event) -> None:
-        if type(event) is StepEnded and event.result.is_job:
-            self._ended[event.result.key] = event.result
-            while self._next < len(self._keys) and self._keys[self._next] in self._ended:
-                self._show(self._ended.pop(self._keys[self._next]))
-                self._next += 1
-        elif type(event) is StepsPlanned and event.group:
-            self._keys += event.keys
-        elif type(event) is Notice:
-            self._say(event.label, event.message)
-        elif type(event) is RunFinished:
-            self._show_verdict(event.outcome)
-
-    def _show(self, result: Result) -> None:
-        self._stdout.write(exact_bytes_of(result))
-        if result.last_attempt and (stderr := result.last_attempt.process.stderr):
-            self._stdout.then(
-                lambda: _to_stderr(redacted(chain(chunks_of(stderr), [b"\n"]), self._secrets))
-            )
-        if result.status is not Status.FAILED or not result.error:
-            return
-        label = label_of(result, self._secrets.excerpt)
-        self._say(result.status, label + wording.describe_end(result))
-        _, hint = split_hint(result.error.message)
-        if hint and hint not in self._hints:
-            self._hints.add(hint)
-            self._say("hint", hint)
-
-    def _show_verdict(self, outcome: Outcome) -> None:
-        if outcome.flaky:
-            self._say("flaky", wording.describe_flaky(outcome))
-        if outcome.status is Status.FAILED and outcome.error:
-            if not outcome.failures or not all(one.result.is_job for one in outcome.failures):
-                own = (one.error for one in outcome.failures if not one.result.is_job)
-                message, hint = split_hint(next(own, outcome.error).message)
-                self._say("error", message)
-                if "min_items" in hint:  # which `each` has no option for
-                    self._say("hint", "if there may be no items, give them on stdin")
-            if outcome.counts["failed"]:
-                self._say(outcome.status, wording.describe_counts(outcome.counts))
-
-    def _say(self, word: str, text: str) -> None:
-        line = f"{word:<9} {printable(self._secrets.redact(text))}\n"
-        self._stdout.then(lambda: _to_stderr([to_utf8(line)]))
+def _limit(text: str | None) -> int | str | None:
+    if text is None or text == "auto":
+        return text
+    if not (text.isdecimal() and len(text) < 5 and int(text) <= HIGHEST_CEILING):
+        raise UsageError(f"-j must be auto or a number from 0 to {HIGHEST_CEILING}, not '{text}'")
+    return int(text) or _AS_MANY_AS_POSSIBLE
 
 
-def _to_stderr(chunks: Iterable[bytes]) -> None:
-    with suppress(OSError, StepError):
-        for chunk in chunks:
-            write_all(sys.stderr.fileno(), chunk)
-
-
-# A run in a pipeline: its jobs' stdout is ours, and it ends when its reader does.
+def _timeout(text: str | None) -> float | None:
+    try:
+        return None if text is None else duration_from(text)
+    except ValueError as error:
+        raise UsageError(f"--timeout must be {error}, not '{text}'") from None
 
 
 def run_as_filter(request: RunRequest) -> int:
@@ -176,45 +148,64 @@ def _wait_until_unread() -> bool:
     return any(events & (select.POLLERR | select.POLLHUP) for _, events in watch.poll())
 
 
-# From the options of `each` and `all` to a run.
+class InOrder:
+    """Both streams go through one writer, so that a failure stands after its job's output."""
+
+    def __init__(self, stdout: BackgroundWriter, secrets: Secrets) -> None:
+        self._stdout = stdout
+        self._secrets = secrets
+        self._keys: list[str] = []
+        self._next = 0
+        self._ended: dict[str, Result] = {}
+        self._hints: set[str] = set()
+
+    def __call__(self, event: Event) -> None:
+        if type(event) is StepEnded and event.result.is_job:
+            self._ended[event.result.key] = event.result
+            while self._next < len(self._keys) and self._keys[self._next] in self._ended:
+                self._show(self._ended.pop(self._keys[self._next]))
+                self._next += 1
+        elif type(event) is StepsPlanned and event.group:
+            self._keys += event.keys
+        elif type(event) is Notice:
+            self._say(event.label, event.message)
+        elif type(event) is RunFinished:
+            self._show_verdict(event.outcome)
+
+    def _show(self, result: Result) -> None:
+        self._stdout.write(exact_bytes_of(result))
+        if result.last_attempt and (stderr := result.last_attempt.process.stderr):
+            self._stdout.then(
+                lambda: _to_stderr(redacted(chain(chunks_of(stderr), [b"\n"]), self._secrets))
+            )
+        if result.status is not Status.FAILED or not result.error:
+            return
+        label = label_of(result, self._secrets.excerpt)
+        self._say(result.status, label + wording.describe_end(result))
+        _, hint = split_hint(result.error.message)
+        if hint and hint not in self._hints:
+            self._hints.add(hint)
+            self._say("hint", hint)
+
+    def _show_verdict(self, outcome: Outcome) -> None:
+        if outcome.flaky:
+            self._say("flaky", wording.describe_flaky(outcome))
+        if outcome.status is Status.FAILED and outcome.error:
+            if not outcome.failures or not all(one.result.is_job for one in outcome.failures):
+                own = (one.error for one in outcome.failures if not one.result.is_job)
+                message, hint = split_hint(next(own, outcome.error).message)
+                self._say("error", message)
+                if "min_items" in hint:  # which `each` has no option for
+                    self._say("hint", "if there may be no items, give them on stdin")
+            if outcome.counts["failed"]:
+                self._say(outcome.status, wording.describe_counts(outcome.counts))
+
+    def _say(self, word: str, text: str) -> None:
+        line = f"{word:<9} {printable(self._secrets.redact(text))}\n"
+        self._stdout.then(lambda: _to_stderr([to_utf8(line)]))
 
 
-def run_step(name: str, step: Json, usual_limit: int | str, given: dict[str, Any]) -> None:
-    defaults = {
-        "max_parallel": _limit(given["max_parallel"]) or usual_limit,
-        "failure_mode": "fail_fast" if given["fail_fast"] else "continue_on_error",
-        "retries": given["retries"],
-        "timeout": _timeout(given["timeout"]),
-    }
-    source = plan_of(name, step, {key: one for key, one in defaults.items() if one is not None})
-    if given["print_plan"]:
-        sys.exit(0 if print_data([to_utf8(source.text)]) else EXIT_FAILED)
-    if given["output_dir"]:
-        supersede(Path(given["output_dir"]))
-    request = RunRequest(
-        source=source,
-        # Whoever types the limit is not a plan that must be kept in bounds.
-        options=Options(ceiling=Assignment(str(HIGHEST_CEILING), name), reads_profile=False),
-        workspace=Path.cwd(),
-        environ=dict(os.environ),
-        output_dir=Path(given["output_dir"] or DEFAULT_OUTPUT_DIR),
-        stop_deadline=stop_deadline_from(given),
-        keeps_output=bool(given["output_dir"]),
-        has_command_files=False,
-    )
-    sys.exit(run_as_filter(request))
-
-
-def _limit(text: str | None) -> int | str | None:
-    if text is None or text == "auto":
-        return text
-    if not (text.isdecimal() and len(text) < 5 and int(text) <= HIGHEST_CEILING):
-        raise UsageError(f"-j must be auto or a number from 0 to {HIGHEST_CEILING}, not '{text}'")
-    return int(text) or _AS_MANY_AS_POSSIBLE
-
-
-def _timeout(text: str | None) -> float | None:
-    try:
-        return None if text is None else duration_from(text)
-    except ValueError as error:
-        raise UsageError(f"--timeout must be {error}, not '{text}'") from None
+def _to_stderr(chunks: Iterable[bytes]) -> None:
+    with suppress(OSError, StepError):
+        for chunk in chunks:
+            write_all(sys.stderr.fileno(), chunk)

@@ -36,7 +36,27 @@ from ci_parallel.store.directory import RESULTS, supersede
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
 
-# From a command's options to what it asks for.
+
+def run_or_merge(plan: str, given: dict[str, Any]) -> None:
+    if not given["dry_run"]:
+        supersede(
+            Path(given["output_dir"] or DEFAULT_OUTPUT_DIR), spare_shards="directories" in given
+        )
+    request = request_from(plan, given)
+    if given["dry_run"]:
+        with closing(RunContext(request, Secrets(), is_dry_run=True)) as context:
+            text, error = asyncio.run(dry_run(context))
+            print_or_exit(escape_commands(text))
+        if error:
+            report_rejection(error, os.environ, sets_outputs=False)
+            sys.exit(EXIT_USAGE)
+        return
+    code = run_in_foreground(request, given["progress"])
+    if given["prints_json"]:
+        with suppress(FileNotFoundError), (request.output_dir / RESULTS).open("rb") as results:
+            if not print_data(map(escape_commands_in_json, results)):
+                code = code or EXIT_FAILED
+    sys.exit(code)
 
 
 def request_from(plan: str, given: dict[str, Any], *, needs_inputs: bool = True) -> RunRequest:
@@ -87,28 +107,3 @@ def stop_deadline_from(given: dict[str, Any]) -> float:
         print(command("warning", message), file=sys.stderr)
         return STOP_DEADLINE_SECONDS
     return seconds
-
-
-# `run` and `merge`.
-
-
-def run_or_merge(plan: str, given: dict[str, Any]) -> None:
-    if not given["dry_run"]:
-        supersede(
-            Path(given["output_dir"] or DEFAULT_OUTPUT_DIR), spare_shards="directories" in given
-        )
-    request = request_from(plan, given)
-    if given["dry_run"]:
-        with closing(RunContext(request, Secrets(), is_dry_run=True)) as context:
-            text, error = asyncio.run(dry_run(context))
-            print_or_exit(escape_commands(text))
-        if error:
-            report_rejection(error, os.environ, sets_outputs=False)
-            sys.exit(EXIT_USAGE)
-        return
-    code = run_in_foreground(request, given["progress"])
-    if given["prints_json"]:
-        with suppress(FileNotFoundError), (request.output_dir / RESULTS).open("rb") as results:
-            if not print_data(map(escape_commands_in_json, results)):
-                code = code or EXIT_FAILED
-    sys.exit(code)

@@ -32,42 +32,6 @@ _MOST_ROWS = 100
 _MOST_BARS = 40
 
 
-# Text from a plan, a job or a model, made safe to stand in GitHub's Markdown.
-
-
-def code_span(text: str) -> str:
-    text = printable(text).replace("\n", " ")
-    taken = {len(run) for run in re.findall("`+", text)}
-    quote = "`" * next(length for length in itertools.count(1) if length not in taken)
-    padding = " " * bool(taken)
-    return f"{quote}{padding}{text}{padding}{quote}"
-
-
-def code_block(text: str) -> str:
-    # Indented and not fenced, because no text can close an indented block.
-    return "\n".join(f"    {line}" for line in printable(text).split("\n"))
-
-
-def fenced(text: str, language: str = "") -> str:
-    """With the text exactly as it is."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return "\n".join([fence + language, text.removesuffix("\n"), fence])
-
-
-def prose(text: str) -> str:
-    """Markdown that mentions nobody, loads nothing, and cannot reach into what follows it."""
-    text = _ACTIVE.sub(lambda found: found[0] + _ZERO_WIDTH_SPACE, printable(text))
-    # A code fence that is left open ends with its quotation.
-    return "\n" + re.sub(r"(?m)^", "> ", text) if "```" in text or "~~~" in text else text
-
-
-# The job summary. GitHub drops one that is past 1 MiB.
-#
-# Text from a plan or a job is shown as code, and never escaped. GitHub masks the secrets that only
-# it knows by looking for their exact characters, so it would miss one in which `@` had become
-# `&#64;`.
-
-
 def summary_of(
     name: str, outcome: Outcome, seconds: float, encoder: RecordEncoder, room: int
 ) -> str:
@@ -259,3 +223,32 @@ def _gantt(jobs: list[Result], outcome: Outcome, encoder: RecordEncoder) -> str:
         # The dot is there because a label might start with a keyword, such as `title`.
         lines.append(f"· {title} :{tag}{begin}, {end}")
     return "\n".join([*lines, "```"])
+
+
+# Text from a plan, a job or a model, made safe to stand in GitHub's Markdown.
+
+
+def code_span(text: str) -> str:
+    text = printable(text).replace("\n", " ")
+    taken = {len(run) for run in re.findall("`+", text)}
+    quote = "`" * next(length for length in itertools.count(1) if length not in taken)
+    padding = " " * bool(taken)
+    return f"{quote}{padding}{text}{padding}{quote}"
+
+
+def code_block(text: str) -> str:
+    # Indented and not fenced, because no text can close an indented block.
+    return "\n".join(f"    {line}" for line in printable(text).split("\n"))
+
+
+def fenced(text: str, language: str = "") -> str:
+    """With the text exactly as it is."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return "\n".join([fence + language, text.removesuffix("\n"), fence])
+
+
+def prose(text: str) -> str:
+    """Markdown that mentions nobody, loads nothing, and cannot reach into what follows it."""
+    text = _ACTIVE.sub(lambda found: found[0] + _ZERO_WIDTH_SPACE, printable(text))
+    # A code fence that is left open ends with its quotation.
+    return "\n" + re.sub(r"(?m)^", "> ", text) if "```" in text or "~~~" in text else text

@@ -59,40 +59,6 @@ _REPLACED_KEYS = {"jobs": "steps", "on": "steps", "needs": "depends_on"}
 _UNQUOTE = "remove the quotes, which make it a string"
 
 
-# Accepts the valid values of a plan's keys without jsonschema, which is slow to import.
-#
-# It knows only the keywords that the plan format uses. jsonschema decides about whatever this does
-# not accept, and explains what is wrong with it.
-
-
-def is_surely_valid(value: Json, schema: Json) -> bool:
-    for keyword, argument in schema.items():
-        if keyword not in _KEYWORDS:
-            return False
-        applies_to, test = _KEYWORDS[keyword]
-        if (applies_to is None or _has_type(value, applies_to)) and not test(value, argument):
-            return False
-    return True
-
-
-def _all_valid(values: Json, schema: Json) -> bool:
-    return all(is_surely_valid(value, schema) for value in values)
-
-
-def _has_type(value: Json, names: str | list[str]) -> bool:
-    return any(
-        isinstance(value, _TYPES[name]) and isinstance(value, bool) == (name == "boolean")
-        for name in ([names] if isinstance(names, str) else names)
-    )
-
-
-def _is_same(left: Json, right: Json) -> bool:
-    return type(left) is type(right) and bool(left == right)
-
-
-# Checks one mapping against its shape, key by key, so that one mistake hides no other.
-
-
 class Checker:
     def __init__(self, diagnostics: Diagnostics) -> None:
         self.diagnostics = diagnostics
@@ -247,3 +213,34 @@ def _meant_key(written: str, shape: Shape) -> str | None:
 def _known_keys(shape: Shape) -> list[str]:
     aliases = (name for name, other in ALIASES.items() if other.key in shape.fields)
     return [*shape.fields, *aliases, *(["for_each"] if "id" in shape.fields else [])]
+
+
+# Accepts the valid values of a plan's keys without jsonschema, which is slow to import.
+#
+# It knows only the keywords that the plan format uses. jsonschema decides about whatever this does
+# not accept, and explains what is wrong with it.
+
+
+def is_surely_valid(value: Json, schema: Json) -> bool:
+    for keyword, argument in schema.items():
+        if keyword not in _KEYWORDS:
+            return False
+        applies_to, test = _KEYWORDS[keyword]
+        if (applies_to is None or _has_type(value, applies_to)) and not test(value, argument):
+            return False
+    return True
+
+
+def _all_valid(values: Json, schema: Json) -> bool:
+    return all(is_surely_valid(value, schema) for value in values)
+
+
+def _has_type(value: Json, names: str | list[str]) -> bool:
+    return any(
+        isinstance(value, _TYPES[name]) and isinstance(value, bool) == (name == "boolean")
+        for name in ([names] if isinstance(names, str) else names)
+    )
+
+
+def _is_same(left: Json, right: Json) -> bool:
+    return type(left) is type(right) and bool(left == right)

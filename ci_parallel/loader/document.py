@@ -34,9 +34,6 @@ _TOO_DEEP = f"the nesting is more than {MAX_DATA_NESTING} levels deep"
 _QUOTE_IT = 'put the whole value in quotes, as in "{{ item }}", or use a | block'
 
 
-# Mappings and lists that remember where each of their entries was written.
-
-
 class Map(dict[str, Any]):
     def __init__(self, span: Span) -> None:
         self.span = span
@@ -121,12 +118,6 @@ def bare(value: Any) -> Json:
     if isinstance(value, dict):
         return {key: bare(inner) for key, inner in value.items()}
     return [bare(inner) for inner in value] if isinstance(value, list) else value
-
-
-# YAML text to a tree with positions.
-#
-# Built from the parser's events, because PyYAML's own loaders drop duplicate keys, turn `NO` into
-# false, and recurse without a bound.
 
 
 class Parsed(Struct, frozen=True):

@@ -13,8 +13,6 @@ from ci_parallel.loader.diagnostics import SourceFile, Span
 from ci_parallel.loader.document import Map, UnreadableError, bare, parse_yaml
 from ci_parallel.system.files import read_text_file, reason
 
-# Files that a plan names and that are read with it: sub-plans, prompts and schemas.
-
 
 def read_included(name: str, key: str, context: BuildContext) -> SourceFile:
     """The file of a `key`, from beside the plan or else from the workspace.

@@ -46,113 +46,6 @@ _USE_ENV = "hand the value in through `env:` and read the variable"
 _POLL_SECONDS = 2.0
 
 
-# `live`, `quiet`, `idle_timeout` and `stop_grace`, which jobs inherit from around them.
-
-
-def with_process_keys(section: Map, context: BuildContext) -> BuildContext:
-    durations = {key: parse_duration(section[key]) for key in _DURATIONS if key in section}
-    if not (durations or "live" in section or "quiet" in section):
-        return context
-    return context.inheriting(display=_display(section, context), **durations)
-
-
-def _display(section: Map, context: BuildContext) -> Display | None:
-    live, quiet = section.get("live"), section.get("quiet")
-    if live and quiet:
-        message = "output cannot be both `live` and `quiet`"
-        context.diagnostics.add(section.key_spans["quiet"], message, "keep one of them")
-    if live or quiet:
-        return Display.LIVE if live else Display.QUIET
-    inherited = context.inherited.display
-    if inherited is Display.QUIET and quiet is None:
-        return inherited
-    return Display.AT_END if live is False else None if inherited is Display.QUIET else inherited
-
-
-def without_effect(section: Map, runner: RunnerDeclaration) -> Iterator[tuple[Span, str, str]]:
-    """Each key of the job that its runner cannot honour, as a place, a message and a hint."""
-    assert runner.kind
-    keys = (*_DURATIONS, "cache") if runner.kind.serves is Kind.RUN else ("live", *_DURATIONS)
-    for key in () if runner.kind.is_local else keys:
-        if section.get(key):
-            message = f"`{key}` is for a process on this machine, and '{runner.name}' starts none"
-            yield section.key_spans[key], message, "remove it"
-
-
-# The settings of a job that may be templates, and so are checked only when the job starts.
-
-
-def build_late_values(section: Map, context: BuildContext) -> tuple[LateValue, ...]:
-    found = []
-
-    def add(parent: Any, key: str, convert: Callable[[Json, Names], dict[str, Any]]) -> None:
-        if isinstance(parent, Map) and is_template(parent.get(key)):
-            found.append(LateValue(context.templates().template(parent, key), convert))
-
-    add(section, "max_tokens", partial(_number, "max_tokens", MAX_TOKENS))
-    add(section, "temperature", partial(_number, "temperature", AMOUNT))
-    request = section.get("http")
-    follows = request.get("follow_redirects") if isinstance(request, Map) else None
-    add(
-        request,
-        "expect_status",
-        lambda value, _: expecting(_checked("expect_status", EXPECTED_STATUS, value), follows),
-    )
-    for key, field in (("prompt", "text"), ("system", "system")):
-        if isinstance(given := section.get(key), Map) and is_template(given.get("file")):
-            given["file"] = _from_workspace(given["file"], context)
-            add(given, "file", partial(_template_in_file, field))
-            # The file may read any of them.
-            context.reads.add_names([(name,) for name in sorted(context.visible.names - _VARYING)])
-    return tuple(found)
-
-
-def expecting(given: Json, follow_redirects: bool | None) -> dict[str, Any]:
-    """The fields of `HttpSpec` that follow from an `expect_status`."""
-    statuses: set[int] = set()
-    for one in given if isinstance(given, list) else [given]:
-        if str(one).endswith("xx"):
-            statuses.update(range(int(str(one)[0]) * 100, int(str(one)[0]) * 100 + 100))
-        else:
-            statuses.add(int(one))
-    # Following the redirect would hide the very status that is expected.
-    follows = not statuses & _REDIRECTS if follow_redirects is None else follow_redirects
-    return {"expected": frozenset(statuses), "follow_redirects": follows, "has_expect_status": True}
-
-
-def _number(key: str, field: Field, value: Json, names: Names) -> dict[str, Any]:
-    return {key: _checked(key, field, value)}
-
-
-def _checked(key: str, field: Field, value: Json) -> Json:
-    if isinstance(value, str) and not is_surely_valid(value, field.schema):
-        with suppress(ValueError):  # a variable or a cell of a table is always a string
-            value = parse_json(value)
-    if not is_surely_valid(value, field.schema):
-        raise TemplateError(f"'{key}' must be {field.expected}, not {describe(value)}")
-    return value
-
-
-def _from_workspace(path: str, context: BuildContext) -> str:
-    """A path whose fixed directory is beside the plan is taken from there, as a fixed path is."""
-    directory = posixpath.dirname(path.partition("{{")[0])
-    plan_directory = os.path.relpath(context.directory, context.state.workspace)
-    is_beside_plan = directory and os.path.isdir(context.directory / directory)
-    return (
-        posixpath.join(plan_directory, path) if is_beside_plan and plan_directory != "." else path
-    )
-
-
-def _template_in_file(field: str, path: Json, names: Names) -> dict[str, Any]:
-    text = names[FILES].read(to_text(path)).replace("\r\n", "\n")
-    if not text.strip():
-        raise TemplateError(f"the prompt file {describe(path)} is empty")
-    return {field: parse_template(text)}
-
-
-# `run`, `http` and `prompt`: from a checked step to what its runner is asked to do.
-
-
 def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: bool) -> JobSpec:
     chain = choose(section, kind, context)
     runner = chain[0] if chain else None
@@ -377,3 +270,107 @@ def _inline_file(section: Map, key: str, context: BuildContext) -> bool:
     source_file = SourceFile(file.name, text)
     section.spans[key] = Span(source_file, end_line=text.count("\n"))
     return True
+
+
+# `live`, `quiet`, `idle_timeout` and `stop_grace`, which jobs inherit from around them.
+
+
+def with_process_keys(section: Map, context: BuildContext) -> BuildContext:
+    durations = {key: parse_duration(section[key]) for key in _DURATIONS if key in section}
+    if not (durations or "live" in section or "quiet" in section):
+        return context
+    return context.inheriting(display=_display(section, context), **durations)
+
+
+def _display(section: Map, context: BuildContext) -> Display | None:
+    live, quiet = section.get("live"), section.get("quiet")
+    if live and quiet:
+        message = "output cannot be both `live` and `quiet`"
+        context.diagnostics.add(section.key_spans["quiet"], message, "keep one of them")
+    if live or quiet:
+        return Display.LIVE if live else Display.QUIET
+    inherited = context.inherited.display
+    if inherited is Display.QUIET and quiet is None:
+        return inherited
+    return Display.AT_END if live is False else None if inherited is Display.QUIET else inherited
+
+
+def without_effect(section: Map, runner: RunnerDeclaration) -> Iterator[tuple[Span, str, str]]:
+    """Each key of the job that its runner cannot honour, as a place, a message and a hint."""
+    assert runner.kind
+    keys = (*_DURATIONS, "cache") if runner.kind.serves is Kind.RUN else ("live", *_DURATIONS)
+    for key in () if runner.kind.is_local else keys:
+        if section.get(key):
+            message = f"`{key}` is for a process on this machine, and '{runner.name}' starts none"
+            yield section.key_spans[key], message, "remove it"
+
+
+# The settings of a job that may be templates, and so are checked only when the job starts.
+
+
+def build_late_values(section: Map, context: BuildContext) -> tuple[LateValue, ...]:
+    found = []
+
+    def add(parent: Any, key: str, convert: Callable[[Json, Names], dict[str, Any]]) -> None:
+        if isinstance(parent, Map) and is_template(parent.get(key)):
+            found.append(LateValue(context.templates().template(parent, key), convert))
+
+    add(section, "max_tokens", partial(_number, "max_tokens", MAX_TOKENS))
+    add(section, "temperature", partial(_number, "temperature", AMOUNT))
+    request = section.get("http")
+    follows = request.get("follow_redirects") if isinstance(request, Map) else None
+    add(
+        request,
+        "expect_status",
+        lambda value, _: expecting(_checked("expect_status", EXPECTED_STATUS, value), follows),
+    )
+    for key, field in (("prompt", "text"), ("system", "system")):
+        if isinstance(given := section.get(key), Map) and is_template(given.get("file")):
+            given["file"] = _from_workspace(given["file"], context)
+            add(given, "file", partial(_template_in_file, field))
+            # The file may read any of them.
+            context.reads.add_names([(name,) for name in sorted(context.visible.names - _VARYING)])
+    return tuple(found)
+
+
+def expecting(given: Json, follow_redirects: bool | None) -> dict[str, Any]:
+    """The fields of `HttpSpec` that follow from an `expect_status`."""
+    statuses: set[int] = set()
+    for one in given if isinstance(given, list) else [given]:
+        if str(one).endswith("xx"):
+            statuses.update(range(int(str(one)[0]) * 100, int(str(one)[0]) * 100 + 100))
+        else:
+            statuses.add(int(one))
+    # Following the redirect would hide the very status that is expected.
+    follows = not statuses & _REDIRECTS if follow_redirects is None else follow_redirects
+    return {"expected": frozenset(statuses), "follow_redirects": follows, "has_expect_status": True}
+
+
+def _number(key: str, field: Field, value: Json, names: Names) -> dict[str, Any]:
+    return {key: _checked(key, field, value)}
+
+
+def _checked(key: str, field: Field, value: Json) -> Json:
+    if isinstance(value, str) and not is_surely_valid(value, field.schema):
+        with suppress(ValueError):  # a variable or a cell of a table is always a string
+            value = parse_json(value)
+    if not is_surely_valid(value, field.schema):
+        raise TemplateError(f"'{key}' must be {field.expected}, not {describe(value)}")
+    return value
+
+
+def _from_workspace(path: str, context: BuildContext) -> str:
+    """A path whose fixed directory is beside the plan is taken from there, as a fixed path is."""
+    directory = posixpath.dirname(path.partition("{{")[0])
+    plan_directory = os.path.relpath(context.directory, context.state.workspace)
+    is_beside_plan = directory and os.path.isdir(context.directory / directory)
+    return (
+        posixpath.join(plan_directory, path) if is_beside_plan and plan_directory != "." else path
+    )
+
+
+def _template_in_file(field: str, path: Json, names: Names) -> dict[str, Any]:
+    text = names[FILES].read(to_text(path)).replace("\r\n", "\n")
+    if not text.strip():
+        raise TemplateError(f"the prompt file {describe(path)} is empty")
+    return {field: parse_template(text)}

@@ -60,78 +60,6 @@ _WORKFLOW_OPERATOR = re.compile(r"&&|\|\||!(?!=)")
 _UNCALLED = re.compile(r"(?<![\w.-])(success|failure|always|cancelled)\b(?!\s*\()")
 
 
-# Hints for text that was written for a workflow or another tool. Each works when it is pasted.
-
-
-def for_name(path: DottedName) -> str | None:
-    """For a name that means something in a workflow, or in another place in a plan."""
-    root = str(path[0])
-    if root not in ("runner", "secrets", "vars"):
-        return _NAMES.get(root)
-    variable = _variable(root, str(path[1]) if len(path) > 1 else "NAME")
-    return f"write {variable}" if root == "runner" else f"{_HAND_IN}, and write {variable}"
-
-
-def for_workflow_template(text: str) -> str:
-    """For a string with `${{ … }}` in it."""
-    rewritten = _WORKFLOW_EXPRESSION.sub(lambda found: _braced(found[1]), text)
-    first = _WORKFLOW_EXPRESSION.search(text)
-    if first is None:
-        hint = "write {{ … }} without the '$'"
-    elif "\n" in text or len(text) > _LONGEST_REWRITE or not text.startswith("${{"):
-        quotes = ", and put the whole value in quotes unless it is a | block"
-        hint = f"write `{_braced(first[1])}`{quotes if text.startswith('${{') else ''}"
-    else:
-        hint = f"write the value as `{_quoted(rewritten)}`"
-    return hint + _note_on_secrets(text) + " (for a dollar sign before a value: {{ '$' }}{{ … }})"
-
-
-def for_workflow_condition(source: str) -> str:
-    """For an `if` or an `until` with `${{ … }}` in it."""
-    bare = _WORKFLOW_EXPRESSION.sub(lambda found: _translated(found[1]), source)
-    if "${{" in bare or len(bare) > _LONGEST_REWRITE:
-        return "write the expression bare, without `${{ }}`"
-    return f"write the value as `{_quoted(bare)}`{_note_on_secrets(source)}"
-
-
-def for_literal_braces(braced: str, span: Span) -> str:
-    """How to write `{{…}}` so that it reaches another tool, within the value's own YAML quotes."""
-    lines = span.source_file.lines
-    in_single_quotes = span.line < len(lines) and lines[span.line].startswith("'", span.column)
-    opening = '{{ "{{" }}' if in_single_quotes else "{{ '{{' }}"
-    return f"if the braces are for another tool, write `{opening}{braced[2:]}`"
-
-
-def _variable(context: str, name: str) -> str:
-    return f"env.RUNNER_{name.upper()}" if context == "runner" else f"env.{name}"
-
-
-def _translated(expression: str) -> str:
-    def translate(token: re.Match[str]) -> str:
-        if token["context"]:
-            return _variable(token["context"], token["name"])
-        return _OPERATORS.get(token["binary"] or token["unary"], token[0])
-
-    return _WORKFLOW_TOKEN.sub(translate, expression)
-
-
-def _braced(expression: str) -> str:
-    return f"{{{{ {_translated(expression)} }}}}"
-
-
-def _quoted(text: str) -> str:
-    """YAML would read a leading brace as a mapping, and a leading quote as the whole string."""
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _note_on_secrets(text: str) -> str:
-    reads_one = re.search(r"\$\{\{[^}]*(?<![\w.])(secrets|vars)\.", text)
-    return f", and {_HAND_IN}" if reads_one else ""
-
-
-# Templates and conditions: parsed, and checked against what they will be able to see.
-
-
 class Siblings(Struct, frozen=True):
     """One list of steps, while it is being built."""
 
@@ -398,3 +326,72 @@ def _operator_hint(source: str) -> str | None:
     if _WORKFLOW_OPERATOR.search(re.sub(STRING_LITERAL, "", source)):
         return "write `and`, `or` and `not` instead of `&&`, `||` and `!`"
     return None
+
+
+# Hints for text that was written for a workflow or another tool. Each works when it is pasted.
+
+
+def for_name(path: DottedName) -> str | None:
+    """For a name that means something in a workflow, or in another place in a plan."""
+    root = str(path[0])
+    if root not in ("runner", "secrets", "vars"):
+        return _NAMES.get(root)
+    variable = _variable(root, str(path[1]) if len(path) > 1 else "NAME")
+    return f"write {variable}" if root == "runner" else f"{_HAND_IN}, and write {variable}"
+
+
+def for_workflow_template(text: str) -> str:
+    """For a string with `${{ … }}` in it."""
+    rewritten = _WORKFLOW_EXPRESSION.sub(lambda found: _braced(found[1]), text)
+    first = _WORKFLOW_EXPRESSION.search(text)
+    if first is None:
+        hint = "write {{ … }} without the '$'"
+    elif "\n" in text or len(text) > _LONGEST_REWRITE or not text.startswith("${{"):
+        quotes = ", and put the whole value in quotes unless it is a | block"
+        hint = f"write `{_braced(first[1])}`{quotes if text.startswith('${{') else ''}"
+    else:
+        hint = f"write the value as `{_quoted(rewritten)}`"
+    return hint + _note_on_secrets(text) + " (for a dollar sign before a value: {{ '$' }}{{ … }})"
+
+
+def for_workflow_condition(source: str) -> str:
+    """For an `if` or an `until` with `${{ … }}` in it."""
+    bare = _WORKFLOW_EXPRESSION.sub(lambda found: _translated(found[1]), source)
+    if "${{" in bare or len(bare) > _LONGEST_REWRITE:
+        return "write the expression bare, without `${{ }}`"
+    return f"write the value as `{_quoted(bare)}`{_note_on_secrets(source)}"
+
+
+def for_literal_braces(braced: str, span: Span) -> str:
+    """How to write `{{…}}` so that it reaches another tool, within the value's own YAML quotes."""
+    lines = span.source_file.lines
+    in_single_quotes = span.line < len(lines) and lines[span.line].startswith("'", span.column)
+    opening = '{{ "{{" }}' if in_single_quotes else "{{ '{{' }}"
+    return f"if the braces are for another tool, write `{opening}{braced[2:]}`"
+
+
+def _variable(context: str, name: str) -> str:
+    return f"env.RUNNER_{name.upper()}" if context == "runner" else f"env.{name}"
+
+
+def _translated(expression: str) -> str:
+    def translate(token: re.Match[str]) -> str:
+        if token["context"]:
+            return _variable(token["context"], token["name"])
+        return _OPERATORS.get(token["binary"] or token["unary"], token[0])
+
+    return _WORKFLOW_TOKEN.sub(translate, expression)
+
+
+def _braced(expression: str) -> str:
+    return f"{{{{ {_translated(expression)} }}}}"
+
+
+def _quoted(text: str) -> str:
+    """YAML would read a leading brace as a mapping, and a leading quote as the whole string."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _note_on_secrets(text: str) -> str:
+    reads_one = re.search(r"\$\{\{[^}]*(?<![\w.])(secrets|vars)\.", text)
+    return f", and {_HAND_IN}" if reads_one else ""
