@@ -35,10 +35,10 @@ _TYPES = {
     "number": int | float,
 }
 
-# Each keyword, with the type of value that it applies to and its test.
+# The keywords that `is_surely_valid` knows, each with the type that it applies to and its test.
 _KEYWORDS: dict[str, tuple[str | None, Callable[[Json, Json], bool]]] = {
     "type": (None, lambda value, names: _has_type(value, names)),
-    "enum": (None, lambda value, options: any(_is_same(value, one) for one in options)),
+    "enum": (None, lambda value, options: any(_is_same(value, option) for option in options)),
     "const": (None, lambda value, wanted: _is_same(value, wanted)),
     "minimum": ("number", lambda value, least: value >= least),
     "exclusiveMinimum": ("number", lambda value, bound: value > bound),
@@ -54,25 +54,28 @@ _KEYWORDS: dict[str, tuple[str | None, Callable[[Json, Json], bool]]] = {
 }
 
 WORKFLOW_EXPRESSION = "only a workflow evaluates `${{ }}`"
-# Of the keys in KEY_HINTS, those that stand in for a required one.
+# The keys of KEY_HINTS that are written in place of one of ours, which is then not missed.
 _REPLACED_KEYS = {"jobs": "steps", "on": "steps", "needs": "depends_on"}
 _UNQUOTE = "remove the quotes, which make it a string"
 
 
 class Checker:
+    """Reports the keys and values that the plan format does not allow."""
+
     def __init__(self, diagnostics: Diagnostics) -> None:
         self.diagnostics = diagnostics
         self.ceiling = DEFAULT_CEILING
 
-    def check(self, value: Any, span: Span, shape: Shape) -> Map:
-        """The valid entries, with each alias replaced by its key."""
+    def check(self, value: object, span: Span, shape: Shape) -> Map:
+        """Returns the valid entries, with each alias replaced by its key, and reports the rest."""
         checked = Map(span)
         if not isinstance(value, Map):
             example = f"{(shape.required or tuple(shape.fields))[0]}: …"
             message = f"{shape.noun} must be a mapping, not {describe(value)}"
             self.diagnostics.add(span, message, f"write it as `{example}`")
             return checked
-        # What the unknown keys were probably meant to be. Their absence is no second mistake.
+        # The keys that the unknown ones were probably meant to be. They are not reported as
+        # missing.
         meant = set()
         for written in value:
             key, key_span = canonical(written), value.key_spans[written]
@@ -96,6 +99,7 @@ class Checker:
         return checked
 
     def accepts(self, name: str, value: Any, span: Span, field: Field) -> bool:
+        """Whether the value is valid for the field. Each reason why it is not is reported."""
         if field is LIMIT:
             return self._accepts_limit(name, value, span)
         if is_surely_valid(value, field.schema):
@@ -112,8 +116,8 @@ class Checker:
             self._reject(name, error.instance, where, field, within=error.instance is not value)
         return not errors
 
-    def _check_entry(self, given: Map, written: str, checked: Map, field: Field) -> None:
-        value, span = given[written], given.spans[written]
+    def _check_entry(self, mapping: Map, written: str, checked: Map, field: Field) -> None:
+        value, span = mapping[written], mapping.spans[written]
         if alias := ALIASES.get(written.replace("-", "_")):
             if alias.field and not self.accepts(written, value, span, alias.field):
                 return
@@ -138,7 +142,7 @@ class Checker:
         checked[canonical(written)] = value
         checked.spans[canonical(written)] = span
 
-    def _accepts_limit(self, name: str, value: Any, span: Span) -> bool:
+    def _accepts_limit(self, name: str, value: object, span: Span) -> bool:
         if type(value) is int and 1 <= value <= self.ceiling:
             return True
         hint = (
@@ -151,7 +155,7 @@ class Checker:
         self.diagnostics.add(span, message, hint)
         return False
 
-    def _reject(self, name: str, value: Any, span: Span, field: Field, *, within: bool) -> None:
+    def _reject(self, name: str, value: object, span: Span, field: Field, *, within: bool) -> None:
         if isinstance(value, str) and "${{" in value:
             self.diagnostics.add(
                 span, WORKFLOW_EXPRESSION, f"give '{name}' a fixed value, or use --set"
@@ -167,8 +171,10 @@ class Checker:
             hint = _UNQUOTE
         elif isinstance(value, Map) and field.scalars == "text":
             hint = "a string that holds ': ' or starts with '{' needs quotes"
-        found = f"cannot {'hold' if within else 'be'} {describe(value)}"
-        self.diagnostics.add(span, f"'{name}' {'is empty' if value in (None, '') else found}", hint)
+        problem = f"cannot {'hold' if within else 'be'} {describe(value)}"
+        self.diagnostics.add(
+            span, f"'{name}' {'is empty' if value in (None, '') else problem}", hint
+        )
 
 
 def _hint_for_unknown(written: str, shape: Shape) -> str:
@@ -215,13 +221,12 @@ def _known_keys(shape: Shape) -> list[str]:
     return [*shape.fields, *aliases, *(["for_each"] if "id" in shape.fields else [])]
 
 
-# Accepts the valid values of a plan's keys without jsonschema, which is slow to import.
-#
-# It knows only the keywords that the plan format uses. jsonschema decides about whatever this does
-# not accept, and explains what is wrong with it.
-
-
 def is_surely_valid(value: Json, schema: Json) -> bool:
+    """Accepts the valid values of a plan's keys without jsonschema, which is slow to import.
+
+    It knows only the keywords that the plan format uses. jsonschema decides about whatever this
+    does not accept, and explains what is wrong with it.
+    """
     for keyword, argument in schema.items():
         if keyword not in _KEYWORDS:
             return False

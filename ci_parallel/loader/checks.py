@@ -1,8 +1,7 @@
-"""`assert`, `on_result`, `rounds` and `first`, and checks of literal data."""
+"""Loads the keys that judge a step's result, and checks the data that a plan holds literally."""
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from msgspec import Struct
 
@@ -13,7 +12,7 @@ from ci_parallel.core.values import Json
 from ci_parallel.loader.checker import WORKFLOW_EXPRESSION
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.diagnostics import Span
-from ci_parallel.loader.document import Map, Seq, bare, is_template
+from ci_parallel.loader.document import Key, Map, Seq, bare, is_template
 from ci_parallel.loader.format import ASSERTION, RULE
 from ci_parallel.plan.paths import WITHIN_HINT, why_not_within
 from ci_parallel.plan.steps import Assertion, Data, Join, Loop, Pattern, Rounds, Rule, Step
@@ -37,20 +36,18 @@ _USUAL_MEANINGS = {
 }
 
 
-# `assert`, `rounds` and `first`.
-
-
 def build_assertions(
     section: Map, context: BuildContext, *, is_gate: bool
 ) -> tuple[Assertion, ...]:
+    """Loads `assert`. A gate has no result of its own, so its assertions cannot read one."""
     if "assert" not in section:
         return ()
     templates = context.templates() if is_gate else context.templates("result", sees_itself=True)
-    given = section["assert"]
-    places: list[tuple[Any, str | int]]
+    written = section["assert"]
+    places: list[tuple[Map | Seq, Key]]
     places = (
-        [(given, at) for at in range(len(given))]
-        if isinstance(given, Seq)
+        [(written, index) for index in range(len(written))]
+        if isinstance(written, Seq)
         else [(section, "assert")]
     )
     assertions = []
@@ -72,7 +69,7 @@ def build_assertions(
 
 
 def within_rounds(section: Map, context: BuildContext) -> BuildContext:
-    """The context of what each round runs."""
+    """Returns the context for the keys that are evaluated in each round, or in the worktree."""
     if section.was_given("rounds"):
         context = replace(context, visible=context.visible.adding("round"))
         context = context.inheriting(in_rounds=True)
@@ -84,6 +81,7 @@ def within_rounds(section: Map, context: BuildContext) -> BuildContext:
 
 
 def build_rounds(section: Map, outer: BuildContext, inner: BuildContext) -> Rounds | None:
+    """Loads `rounds`. Its `max` is evaluated before the first round, and `until` within each."""
     parent, key = section.place_of("rounds", "max")
     if key not in parent:
         return None
@@ -130,10 +128,12 @@ def check_combinations(section: Map, step: Step, context: BuildContext) -> None:
             reject("first", "a join cannot compete with the steps that it waits for", hint)
 
 
-# `on_result`.
+# The rules of `on_result`.
 
 
 class _Substring(Struct, frozen=True):
+    """The pattern of a `contains` rule."""
+
     wanted: str
 
     def search(self, text: str) -> bool:
@@ -143,9 +143,9 @@ class _Substring(Struct, frozen=True):
 def build_rules(section: Map, context: BuildContext) -> tuple[Rule, ...]:
     if "on_result" not in section:
         return ()
-    given = section["on_result"]
+    rules = section["on_result"]
     check = context.state.checker.check
-    section["on_result"] = [check(*entry, RULE) for entry in zip(given, given.spans, strict=True)]
+    section["on_result"] = [check(*entry, RULE) for entry in zip(rules, rules.spans, strict=True)]
     return tuple(
         _build_rule(rule, section.get("output_schema"), context)
         for rule in section["on_result"]
@@ -180,7 +180,12 @@ def _build_rule(rule: Map, schema: Json, context: BuildContext) -> Rule:
 
 
 def _field(rule: Map, schema: Json) -> DottedName:
-    """A rule about the schema's own `status` is no mistake when a failed job has no output."""
+    """Returns the path that a `field` rule reads.
+
+    A name such as `status` may be both a result's field and a property of the schema. If the
+    result's field can never have the wanted value, the rule is about the output's property. Naming
+    that explicitly keeps the rule from being an error when a failed job has no output.
+    """
     path, wanted = split_path(rule["field"]), rule.get("equals")
     properties = schema.get("properties") if isinstance(schema, dict) else None
     is_declared = isinstance(properties, dict) and path[0] in properties
@@ -208,7 +213,7 @@ def _pattern(rule: Map, context: BuildContext) -> Pattern | None:
 
 
 def check_items(items: Seq, span: Span, context: BuildContext) -> None:
-    """For a list of items, or of a matrix's values, that is written out in the plan."""
+    """Checks a list of items, or of a matrix's values, that is written out in the plan."""
     hint = (
         'make the whole list one expression, as in "{{ [inputs.a, inputs.b] }}"; '
         "if the braces are data, put the items in a file"
@@ -218,13 +223,13 @@ def check_items(items: Seq, span: Span, context: BuildContext) -> None:
         context.state.notices.append(Notice(notice))
 
 
-def check_default(value: Any, span: Span, context: BuildContext) -> None:
+def check_default(value: object, span: Span, context: BuildContext) -> None:
     hint = "write a fixed default, and the template where the input is used"
     _check_for_templates(value, span, context, "an input's default", hint)
 
 
 def _check_for_templates(
-    value: Any, span: Span, context: BuildContext, noun: str, hint: str
+    value: object, span: Span, context: BuildContext, noun: str, hint: str
 ) -> None:
     for text, where in _strings(value, span):
         if "${{" in text:
@@ -239,15 +244,18 @@ def _check_for_templates(
 
 
 def _reads_any(text: str, names: Iterable[str]) -> bool:
-    """Other braces, as in `{{.Id}}` or `Hello {{ name }}`, are data for some other program."""
+    """Whether the text is a template that reads one of the names.
+
+    Other braces, as in `{{.Id}}` or `Hello {{ name }}`, are data for some other program.
+    """
     try:
         return any(expression.reads(*names) for expression in parse_template(text).expressions)
     except TemplateSyntaxError:
         return False
 
 
-def spelling_notice(value: Any, span: Span) -> str | None:
-    """About the first unquoted value, such as `~`, that stays a string here but not elsewhere."""
+def spelling_notice(value: object, span: Span) -> str | None:
+    """Describes the first unquoted value, such as `~`, that is a string here but not elsewhere."""
     for text, where in _strings(value, span):
         if where.written in _USUAL_MEANINGS:
             meaning = _USUAL_MEANINGS[text]
@@ -258,7 +266,7 @@ def spelling_notice(value: Any, span: Span) -> str | None:
     return None
 
 
-def _strings(value: Any, span: Span) -> Iterator[tuple[str, Span]]:
+def _strings(value: object, span: Span) -> Iterator[tuple[str, Span]]:
     if isinstance(value, Map):
         for key, inner in value.items():
             yield from _strings(inner, value.spans[key])
@@ -270,7 +278,10 @@ def _strings(value: Any, span: Span) -> Iterator[tuple[str, Span]]:
 
 
 def build_paths_within(parent: Map, key: str, context: BuildContext) -> Data:
-    """A path with a template in it is checked once that has a value."""
+    """Loads a list of paths that must stay within the workspace.
+
+    A path with a template in it is checked later, once the template has a value.
+    """
     if key not in parent:
         return ()
 

@@ -1,4 +1,4 @@
-"""The plans that `each`, `all` and the actions' `run` stand for."""
+"""Writes the plans that `each`, `all` and the actions' `run` input stand for."""
 
 import json
 import os
@@ -24,8 +24,8 @@ _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
 _SUBSTITUTION = re.compile(r"\$\([^()]*\)")
 # A command whose only effect is on the commands after it in the same shell.
 _ONLY_PREPARES = re.compile(r"(cd|pushd|export|unset|set|shopt|source|\.) [^;&|\n]*|\w+=\S*")
-# What other tools would replace, and we would pass on as it is.
-_HABITS = {
+# Placeholders of other tools, which would reach the command unchanged, and a hint for each.
+_FOREIGN_PLACEHOLDERS = {
     re.compile(r"\A::::?\+?\Z"): "give the items on stdin, as in: printf '%s\\n' a b | …",
     re.compile(r"(?<![{$])\{(\.|//?|/\.|#|%)\}"): (
         """{} is the only placeholder; in a script, write as in: 'f={}; echo "${f%.*}"'"""
@@ -36,12 +36,12 @@ _HABITS = {
 _NUMBERED = re.compile(r"""(?<![{$@\])])(?<!\\.)\{1[/.]{0,2}\}|(?<![^\s'"/=])\{[2-9][/.]{0,2}\}""")
 
 
-def each_step(command: Sequence[str], source: Json) -> Json:
-    """`command` is a program and its arguments, or one script. `{}` stands for the item.
+def each_step(command: Sequence[str], source: Json) -> dict[str, Json]:
+    """Returns the loop that runs `command`, in which `{}` stands for the item.
 
-    Raises UsageError.
+    `command` is a program and its arguments, or one script. Raises UsageError.
     """
-    _check_habits(command)
+    _reject_foreign_syntax(command)
     words = [_as_template(word, takes_item=True) for word in command]
     appended = [] if any("{}" in word for word in command) else [_ITEM]
     is_script = len(command) == 1 and not _PLAIN_WORD.fullmatch(command[0])
@@ -52,10 +52,10 @@ def each_step(command: Sequence[str], source: Json) -> Json:
     return {"id": "each", "for_each": source, "run": run}
 
 
-def _check_habits(command: Sequence[str]) -> None:
-    for pattern, hint in _HABITS.items():
-        for found in filter(None, map(pattern.search, [*command, " ".join(command)])):
-            raise UsageError(f"`each` has no {found[0]}; {hint}")
+def _reject_foreign_syntax(command: Sequence[str]) -> None:
+    for pattern, hint in _FOREIGN_PLACEHOLDERS.items():
+        for match in filter(None, map(pattern.search, [*command, " ".join(command)])):
+            raise UsageError(f"`each` has no {match[0]}; {hint}")
     line = " ".join(command)
     # Beside `{0}` it belongs to a format string of the command's own.
     if "{0}" not in line and (numbered := _NUMBERED.search(line)):
@@ -70,8 +70,8 @@ def _check_habits(command: Sequence[str]) -> None:
             )
 
 
-def all_step(scripts: Sequence[str]) -> Json:
-    """Raises UsageError."""
+def all_step(scripts: Sequence[str]) -> dict[str, Json]:
+    """Returns the group that runs the scripts in parallel. Raises UsageError."""
     for script in map(str.strip, scripts[:-1]):
         if _ONLY_PREPARES.fullmatch(_SUBSTITUTION.sub("text", _QUOTED.sub("text", script))):
             raise UsageError(
@@ -80,13 +80,13 @@ def all_step(scripts: Sequence[str]) -> Json:
             )
     members = [
         {"id": str(number), "name": text.strip().partition("\n")[0], "run": text}
-        for number, text in enumerate((_as_template(one) for one in scripts), 1)
+        for number, text in enumerate((_as_template(script) for script in scripts), 1)
     ]
     return {"id": "all", "parallel": members}
 
 
 def script_lines(text: str) -> Iterator[str]:
-    """As in a shell, a backslash continues a line, but not a comment."""
+    """Splits a script into lines. As in a shell, a backslash continues any line but a comment."""
     start = ""
     for line in text.replace("\r\n", "\n").split("\n"):
         code = _QUOTED.sub("text", start + line)
@@ -99,9 +99,9 @@ def script_lines(text: str) -> Iterator[str]:
 
 
 def check_whole_commands(lines: Sequence[str], search_path: str | None) -> None:
-    """Each line runs alone, so the one between `if …; then` and `fi` would run unguarded.
+    """Raises UsageError for a line that is only a part of a command.
 
-    Raises UsageError.
+    Each line runs alone, so a line between `if …; then` and `fi` would run unconditionally.
     """
     shell = shutil.which("bash", path=search_path) or shutil.which("sh", path=search_path)
     for line in lines if shell and len(lines) > 1 else ():
@@ -118,7 +118,7 @@ def check_whole_commands(lines: Sequence[str], search_path: str | None) -> None:
 
 
 def as_data(items: list[Json]) -> Json:
-    """A `for_each` of these items, in which no braces are taken for a misplaced template."""
+    """Returns a `for_each` of these items, in which braces are not taken for a template."""
     text = json.dumps(items)
     if "{{" not in text:
         return items
@@ -126,16 +126,16 @@ def as_data(items: list[Json]) -> Json:
     return f"{{{{ {literal} | fromjson }}}}"
 
 
-def plan_of(name: str, step: Json, defaults: dict[str, Json]) -> PlanText:
+def plan_of(name: str, step: dict[str, Json], defaults: dict[str, Json]) -> PlanText:
     plan = {**({"defaults": defaults} if defaults else {}), "steps": [step]}
     return PlanText(name, as_yaml(plan))
 
 
 def _as_template(text: str, *, takes_item: bool = False) -> str:
-    """The text is for the shell or a program, so its own braces are kept as they are."""
+    """Escapes the braces in a command, which are meant for the shell or the program."""
 
-    def replacement(found: re.Match[str]) -> str:
-        return _ITEM if found[0] == "{}" else "{{ '{{' }}"
+    def replacement(match: re.Match[str]) -> str:
+        return _ITEM if match[0] == "{}" else "{{ '{{' }}"
 
     pattern = _PLACEHOLDER_OR_BRACES if takes_item else re.compile(r"\{\{")
     return pattern.sub(replacement, text).replace("${{", "{{ '$' }}{{")

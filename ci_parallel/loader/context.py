@@ -30,15 +30,16 @@ class Builders(Struct, frozen=True):
     Each function is given the checked mapping of a step, and reports mistakes as diagnostics.
     """
 
-    # By the key that gives a step its kind, such as `apply`.
+    # These build a step's body, by the key that gives the step its kind, such as `apply`.
     bodies: Mapping[str, Callable[[Map, BuildContext], Body | None]]
-    # Each adds its keys to a job that has been built.
+    # Each function adds a feature's keys to a job that has been built.
     job_keys: Sequence[Callable[[JobSpec, Map, BuildContext], JobSpec]]
-    # The same for a step of any kind. The first context is that within the step's rounds.
+    # Each function adds a feature's keys to a step of any kind. It is given two contexts: the one
+    # within the step's rounds, and the one around them.
     step_keys: Sequence[Callable[[Step, Map, BuildContext, BuildContext], Step]]
     # Reads the `for_each` of a loop.
     item_source: Callable[[Map, BuildContext], ItemSource]
-    # By name: the schemas that `output_schema` may name.
+    # The schemas that `output_schema` may name.
     schemas: Mapping[str, Json]
 
 
@@ -58,6 +59,8 @@ class StepReads(Struct, eq=False):
 
 
 class LoadState(Struct, eq=False):
+    """The state of one load, which the plan and all its sub-plans share."""
+
     diagnostics: Diagnostics
     checker: Checker
     overrides: Overrides
@@ -68,12 +71,16 @@ class LoadState(Struct, eq=False):
     notices: list[Notice] = field(default_factory=list)
     # The largest max_parallel that any step asks for.
     widest: int = 0
-    # The plan itself came from stdin.
+    # Whether the plan itself came from stdin.
     is_stdin_used: bool = False
 
 
 class RunnerDeclaration:
-    """One runner. A profile's has its templates checked only if the plan uses it."""
+    """One entry of `runners`.
+
+    Its templates are checked when `spec` is first read, so a runner of the profile is checked only
+    if the plan uses it.
+    """
 
     def __init__(self, name: str, parent: Map, state: LoadState, visible: VisibleNames) -> None:
         self.name = name
@@ -82,10 +89,10 @@ class RunnerDeclaration:
         self.section = Map(parent.spans[name])
         self._templates = TemplateChecker(state.diagnostics, visible)
         self._late: dict[str, tuple[str, object]] = {}
-        given = parent[name]
-        type_name = given.get("type") if isinstance(given, Map) else None
+        declared = parent[name]
+        type_name = declared.get("type") if isinstance(declared, Map) else None
         if not isinstance(type_name, str) or type_name not in state.runner_types:
-            span = given.spans["type"] if type_name else parent.key_spans[name]
+            span = declared.spans["type"] if type_name else parent.key_spans[name]
             message = (
                 f"unknown runner type '{type_name}'" if type_name else f"'{name}' needs a `type`"
             )
@@ -94,12 +101,13 @@ class RunnerDeclaration:
             )
             return
         self.kind = state.runner_types[type_name]
-        self._check(given, type_name, self.kind, state)
+        self._check(declared, type_name, self.kind, state)
 
-    def _check(self, given: Map, type_name: str, kind: RunnerType, state: LoadState) -> None:
+    def _check(self, declared: Map, type_name: str, kind: RunnerType, state: LoadState) -> None:
+        """Checks the fixed settings. Those that are templates are checked once they have values."""
         shape = runner_shape(type_name, kind)
-        fixed, templated = Map(given.span), []
-        for written, value in given.items():
+        fixed, templated = Map(declared.span), []
+        for written, value in declared.items():
             setting = shape.fields.get(canonical(written))
             is_late = isinstance(value, str) and value.startswith("{{")
             if (
@@ -112,10 +120,10 @@ class RunnerDeclaration:
                 self._late[canonical(written)] = (setting.expected, setting.schema)
                 templated.append(written)
             else:
-                fixed.take(given, written)
-        self.section = state.checker.check(fixed, given.span, shape)
+                fixed.take(declared, written)
+        self.section = state.checker.check(fixed, declared.span, shape)
         for written in templated:
-            self.section.put(canonical(written), given[written], given.spans[written])
+            self.section.put(canonical(written), declared[written], declared.spans[written])
 
     @cached_property
     def spec(self) -> RunnerSpec:
@@ -124,6 +132,8 @@ class RunnerDeclaration:
 
 
 class Inherited(Struct, frozen=True):
+    """The settings that a step gets from `defaults` and from the groups around it."""
+
     group_limit: int
     failure_mode: FailureMode
     timeout: float | None = None
@@ -133,11 +143,12 @@ class Inherited(Struct, frozen=True):
     display: Display | None = None
     idle_timeout: float | None = None
     stop_grace: float | None = None
-    # Named by `defaults` or by enclosing groups, innermost first. Each serves one kind of job.
-    # Each is a runner with its fallbacks, or empty for one that a template names.
+    # The runners that `defaults` or enclosing groups name, innermost first. Each entry serves one
+    # kind of job, and is a runner with its fallbacks. It is empty if a template names the runner.
     preferred: tuple[tuple[RunnerDeclaration, ...], ...] = ()
     # The runners of this plan, then of each plan around it, then of the profile.
     runners: tuple[Mapping[str, RunnerDeclaration], ...] = ()
+    # Where the budget in USD is written, if there is one.
     usd_budget: Span | None = None
     # Whether the step is within one that has `worktree`, `rounds` or `first`.
     in_worktree: bool = False
@@ -146,7 +157,7 @@ class Inherited(Struct, frozen=True):
 
 
 class BuildContext(Struct, frozen=True):
-    """What the step that is being built inherits from the plan and the groups around it."""
+    """Everything that is known about the place in the plan where a step is being built."""
 
     state: LoadState
     inherited: Inherited
@@ -163,6 +174,7 @@ class BuildContext(Struct, frozen=True):
         return self.state.diagnostics
 
     def templates(self, *names: str, sees_itself: bool = False) -> TemplateChecker:
+        """Returns a checker for templates here, which can also read `names`."""
         visible = self.visible.adding(*names) if names else self.visible
         if sees_itself:
             visible = replace(visible, sees_itself=True)

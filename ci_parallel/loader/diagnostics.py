@@ -15,7 +15,7 @@ LINE_BREAK = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
 
 
 class SourceFile:
-    """A file, or with no text an option such as `--set a.timeout=1m`."""
+    """A file, or an option such as `--set a.timeout=1m`, which has a name and no text."""
 
     def __init__(self, name: str, text: str = "") -> None:
         self.name = name
@@ -23,12 +23,12 @@ class SourceFile:
 
     @cached_property
     def lines(self) -> list[str]:
-        """Split where YAML splits, so that its line numbers hold."""
+        """The text is split where YAML splits it, so that YAML's line numbers apply."""
         return LINE_BREAK.split(self.text)
 
 
 class Span(Struct, frozen=True):
-    """Lines and columns count from 0."""
+    """A place in a source file. Lines and columns count from 0."""
 
     source_file: SourceFile
     line: int = 0
@@ -39,12 +39,12 @@ class Span(Struct, frozen=True):
     written: str | None = None
 
     def contains(self, other: "Span") -> bool:
-        """Whether the other starts within it."""
+        """Whether the other span starts within this one."""
         start, end = (self.line, self.column), (self.end_line, self.end_column)
         return start <= (other.line, other.column) < end
 
     def narrowed_to(self, snippet: str) -> "Span":
-        """The place of a snippet within this value, if it stands there as it is."""
+        """Returns the place of a snippet in this span, or the whole span if it is not found."""
         snippet = snippet.partition("\n")[0]
         lines = self.source_file.lines[self.line : self.end_line + 1] if snippet else []
         for number, text in enumerate(lines, self.line):
@@ -58,6 +58,7 @@ class Span(Struct, frozen=True):
         return f"{name}:{self.line + 1}:{self.column + 1}" if self.source_file.text else name
 
     def excerpt(self) -> list[str]:
+        """Returns the span's first line, and a line that underlines the span."""
         if not self.source_file.text or self.line >= len(self.source_file.lines):
             return []
         text = self.source_file.lines[self.line].replace("\t", "→")
@@ -93,22 +94,27 @@ class PlanError(UsageError):
 
 
 class Diagnostics:
+    """Collects the problems of a plan, so that all are reported at once."""
+
     def __init__(self) -> None:
-        # By place and message, since a file or an anchor that is used twice is checked twice.
-        self._found: dict[tuple[str, int, int, str], Diagnostic] = {}
+        # The key is the place and the message, since a file or an anchor that is used twice is
+        # checked twice.
+        self._problems: dict[tuple[str, int, int, str], Diagnostic] = {}
 
     def add(self, span: Span, message: str, hint: str) -> None:
         key = (span.source_file.name, span.line, span.column, message)
-        self._found.setdefault(key, Diagnostic(span, message, hint))
+        self._problems.setdefault(key, Diagnostic(span, message, hint))
 
     def fatal(self, span: Span, message: str, hint: str) -> PlanError:
-        """For an error after which the plan cannot be checked any further."""
+        """Adds a problem that prevents further checks, and returns the error to raise."""
         self.add(span, message, hint)
         return self.error()
 
     def raise_any(self) -> None:
-        if self._found:
+        if self._problems:
             raise self.error()
 
     def error(self) -> PlanError:
-        return PlanError([self._found[key] for key in sorted(self._found, key=lambda key: key[:3])])
+        return PlanError(
+            [self._problems[key] for key in sorted(self._problems, key=lambda key: key[:3])]
+        )

@@ -1,7 +1,7 @@
-"""YAML text to a tree with positions.
+"""Parses YAML into a tree that remembers the position of each key and value.
 
-Built from the parser's events, because PyYAML's own loaders drop duplicate keys, turn `NO` into
-false, and recurse without a bound.
+The tree is built from the parser's events, because PyYAML's own loaders drop duplicate keys, turn
+`NO` into false, and recurse without a bound.
 """
 
 import json
@@ -28,17 +28,19 @@ _FLOAT = re.compile(
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _SURROGATE_PAIR = re.compile(r"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w")
-# A long text counts as several nodes, or its aliases could fill memory unnoticed.
+# A long string counts as several nodes, or its aliases could fill memory unnoticed.
 _CHARACTERS_PER_NODE = 64
 _TOO_DEEP = f"the nesting is more than {MAX_DATA_NESTING} levels deep"
 _QUOTE_IT = 'put the whole value in quotes, as in "{{ item }}", or use a | block'
 
 
 class Map(dict[str, Any]):
+    """A mapping that remembers where each of its keys and values was written."""
+
     def __init__(self, span: Span) -> None:
         self.span = span
         self.spans: dict[str, Span] = {}
-        # Also holds the keys whose values were rejected.
+        # This also holds the keys whose values were rejected.
         self.key_spans: dict[str, Span] = {}
         # A key that seems to be missing may only have been misspelt, which has been reported.
         self.has_unknown_keys = False
@@ -49,25 +51,32 @@ class Map(dict[str, Any]):
         self.key_spans[key] = key_span or span
 
     def take(self, other: "Map", key: str) -> None:
+        """Copies one entry of another mapping, with its positions."""
         self.put(key, other[key], other.spans[key], other.key_spans[key])
 
     def was_given(self, key: str) -> bool:
+        """Whether the key was written, even if its value was rejected."""
         return key in self.key_spans
 
     def place_of(self, key: str, main_key: str) -> tuple["Map", str]:
-        """Where the main value is, for a key that takes either that value or a mapping."""
-        given = self.get(key)
-        return (given, main_key) if isinstance(given, Map) else (self, key)
+        """Returns the mapping and the key that hold the main value of `key`.
+
+        Some keys take either a value or a mapping, as in `rounds: 3` and `rounds: {max: 3}`.
+        """
+        value = self.get(key)
+        return (value, main_key) if isinstance(value, Map) else (self, key)
 
     def entries(self, key: str) -> list[tuple[Any, Span]]:
-        """For a key that takes one value, or a list of them."""
-        given = self.get(key)
-        if isinstance(given, Seq):
-            return list(zip(given, given.spans, strict=True))
-        return [] if given is None else [(given, self.spans[key])]
+        """Returns the values, with their spans, of a key that takes one value or a list."""
+        value = self.get(key)
+        if isinstance(value, Seq):
+            return list(zip(value, value.spans, strict=True))
+        return [] if value is None else [(value, self.spans[key])]
 
 
 class Seq(list[Any]):
+    """A list that remembers where each of its values was written."""
+
     def __init__(self, span: Span) -> None:
         self.span = span
         self.spans: list[Span] = []
@@ -77,7 +86,8 @@ class Seq(list[Any]):
         self.spans.append(span)
 
 
-Container: TypeAlias = Map | Seq
+# A `str` in a Map and an `int` in a Seq. A type checker cannot tie the key's type to the parent's.
+Key: TypeAlias = Any
 
 
 def is_template(value: Json) -> bool:
@@ -85,7 +95,7 @@ def is_template(value: Json) -> bool:
 
 
 def resolve_scalar(text: str) -> Json:
-    """An unquoted scalar, as YAML 1.2 reads it: `NO`, `on`, `0755` and `12:30` are strings."""
+    """Reads an unquoted scalar as YAML 1.2 does: `NO`, `on`, `0755` and `12:30` are strings."""
     if text in _WORDS:
         return _WORDS[text]
     if text[0] not in "+-.0123456789":
@@ -96,7 +106,7 @@ def resolve_scalar(text: str) -> Json:
 
 
 def retyped(value: Any, span: Span, scalars: str) -> Any:
-    """A copy in which scalars are as `Field.scalars` asks."""
+    """Returns a copy in which unquoted scalars have the types that `Field.scalars` asks for."""
     if isinstance(value, Map):
         mapping = Map(value.span)
         for key, inner in value.items():
@@ -114,13 +124,15 @@ def retyped(value: Any, span: Span, scalars: str) -> Any:
 
 
 def bare(value: Any) -> Json:
-    """Plain JSON, without the positions."""
+    """Returns the value as plain JSON, without the positions."""
     if isinstance(value, dict):
         return {key: bare(inner) for key, inner in value.items()}
     return [bare(inner) for inner in value] if isinstance(value, list) else value
 
 
 class Parsed(Struct, frozen=True):
+    """A YAML value, with its size and its depth once aliases are written out."""
+
     value: Any
     span: Span
     nodes: int = 1
@@ -128,11 +140,13 @@ class Parsed(Struct, frozen=True):
 
 
 class UnreadableError(Exception):
-    """The problem has been noted, and there is no tree to go on with."""
+    """The text gave no tree. The reason has been added to the diagnostics."""
 
 
-class _Open(Struct, eq=False):
-    container: Container
+class _OpenContainer(Struct, eq=False):
+    """A mapping or a list whose end the parser has not reached."""
+
+    container: Map | Seq
     anchor: str | None
     nodes_before: int
     height: int = 0
@@ -143,10 +157,10 @@ class _Open(Struct, eq=False):
 def parse_yaml(
     source_file: SourceFile, diagnostics: Diagnostics, most_nodes: int = MAX_PLAN_NODES
 ) -> Parsed:
-    """Raises UnreadableError."""
-    builder = _Builder(source_file, diagnostics, most_nodes)
+    """Parses one document, and reports its mistakes. Raises UnreadableError."""
+    builder = _TreeBuilder(source_file, diagnostics, most_nodes)
     try:
-        for event in yaml.parse(_as_yaml(source_file.text), Loader=_LOADER):
+        for event in yaml.parse(_with_surrogates_joined(source_file.text), Loader=_LOADER):
             builder.take(event)
     except yaml.YAMLError as error:
         span, message, hint = _explain(error, source_file)
@@ -156,8 +170,8 @@ def parse_yaml(
     return builder.root or Parsed(None, Span(source_file))
 
 
-def _as_yaml(text: str) -> str:
-    """JSON spells an emoji as two escapes, which YAML rejects."""
+def _with_surrogates_joined(text: str) -> str:
+    """JSON spells an emoji as two escapes, which YAML rejects, so each pair is decoded first."""
 
     def joined(pair: re.Match[str]) -> str:
         return pair[0] if len(pair[0]) == 2 else json.loads(f'"{pair[0]}"')
@@ -172,7 +186,7 @@ def _as_yaml(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-class _Builder:
+class _TreeBuilder:
     def __init__(self, source_file: SourceFile, diagnostics: Diagnostics, most_nodes: int) -> None:
         self.root: Parsed | None = None
         self.unquoted_template_line: int | None = None
@@ -180,7 +194,7 @@ class _Builder:
         self._diagnostics = diagnostics
         self._most_nodes = most_nodes
         self._nodes = 0
-        self._open: list[_Open] = []
+        self._open: list[_OpenContainer] = []
         self._anchors: dict[str, Parsed] = {}
 
     def take(self, event: Any) -> None:
@@ -196,7 +210,7 @@ class _Builder:
             self._alias(event.anchor or "", span)
         elif isinstance(event, yaml.CollectionStartEvent):
             container = Map(span) if isinstance(event, yaml.MappingStartEvent) else Seq(span)
-            self._open.append(_Open(container, event.anchor, self._nodes))
+            self._open.append(_OpenContainer(container, event.anchor, self._nodes))
             self._count(1, 0, span)
         elif isinstance(event, yaml.CollectionEndEvent):
             self._close(span)
@@ -268,7 +282,7 @@ class _Builder:
             key, top.key = top.key, None
             self._put(top, top.container, key, parsed)
 
-    def _put(self, top: _Open, mapping: Map, key: Parsed, parsed: Parsed) -> None:
+    def _put(self, top: _OpenContainer, mapping: Map, key: Parsed, parsed: Parsed) -> None:
         if isinstance(key.value, Map | Seq):
             start = mapping.span
             top.is_template = self._source_file.lines[start.line].startswith("{{", start.column)
@@ -298,12 +312,13 @@ class _Builder:
 
 
 def _explain(error: yaml.YAMLError, source_file: SourceFile) -> tuple[Span, str, str]:
+    """Returns the place, the message and the hint for a syntax error."""
     mark = getattr(error, "problem_mark", None)
     if mark is None:
-        found = re.search(
+        control = re.search(
             "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]", source_file.text
         )
-        before = source_file.text[: found.start()] if found else ""
+        before = source_file.text[: control.start()] if control else ""
         span = Span(source_file, before.count("\n"), len(before.rpartition("\n")[2]))
         return (
             span,

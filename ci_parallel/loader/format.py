@@ -51,7 +51,7 @@ def _or_template(field: Field) -> Field:
 
 ID = Field("made of letters, digits, '_' and '-'", _ID, "text")
 STEPS = Field("a list of one or more steps", {"type": "array", "minItems": 1}, "kept")
-_RUNNERS = Field("a mapping of names to runners", {"type": "object"}, "kept")
+_RUNNER_DECLARATIONS = Field("a mapping of names to runners", {"type": "object"}, "kept")
 ENV = Field(
     "a mapping of variable names to values",
     {"type": "object", "propertyNames": VARIABLE_NAME},
@@ -92,7 +92,7 @@ _PATHS = Field(
     "text",
 )
 _VARIABLE_NAMES = Field("a list of variable names", {"type": "array", "items": VARIABLE_NAME})
-_RUNNER = Field(
+_RUNNER_NAMES = Field(
     "a runner's name, or a list of names",
     {**_PATHS.schema, "minItems": 1},
     "text",
@@ -225,7 +225,7 @@ _ANY_STEP = {
     "working_directory": TEXT,
     "timeout": _or_template(DURATION),
     "retries": RETRIES,
-    "runner": _RUNNER,
+    "runner": _RUNNER_NAMES,
     "assert": _ASSERT,
     "output_schema": Field(
         "a JSON Schema, {file: path}, or `findings`",
@@ -236,7 +236,7 @@ _ANY_STEP = {
     "reuse": FLAG,
     "save_to": TEXT,
 }
-# On a group or in `defaults`, these hold for the jobs within that they can have an effect on.
+# On a group or in `defaults`, these apply to each job within on which they have an effect.
 PROCESS_KEYS = {"live": FLAG, "quiet": FLAG, "idle_timeout": DURATION, "stop_grace": DURATION}
 GROUP_KEYS = {"max_parallel": LIMIT, "failure_mode": FAILURE_MODE}
 LOOP_KEYS = {
@@ -318,21 +318,24 @@ KEYS_BY_KIND: Mapping[str, Mapping[str, Field]] = {
     # Any step may have `assert`. It is a kind only for a step that has no other.
     "assert": {"assert": _ASSERT},
 }
-_ABOUT_ANSWERS = ("runner", "output_schema", "reuse", "save_to")
-# A gate starts nothing. A rule would fail an `apply` only after it has changed the workspace.
+_ANSWER_KEYS = ("runner", "output_schema", "reuse", "save_to")
+# The common keys that a kind of step does not take. A gate starts nothing, and a rule would fail an
+# `apply` only after it has changed the workspace.
 WITHOUT_EFFECT = {
-    "assert": (*_ABOUT_ANSWERS, "timeout", "retries", "working_directory"),
+    "assert": (*_ANSWER_KEYS, "timeout", "retries", "working_directory"),
     "findings": ("runner", "output_schema", "reuse", "retries", "working_directory"),
-    "apply": (*_ABOUT_ANSWERS, "on_result"),
+    "apply": (*_ANSWER_KEYS, "on_result"),
 }
 
 
 def kinds_among(keys: Container[str]) -> tuple[str, ...]:
+    """Returns the kinds of step that these keys ask for. A valid step has exactly one."""
     kinds = tuple(kind for kind in KEYS_BY_KIND if kind in keys)
     return tuple(kind for kind in kinds if kind != "assert") or kinds
 
 
 def step_shape(kinds: list[str], *, is_loop: bool) -> Shape:
+    """Returns the keys that a step of any of these kinds may have."""
     fields = {**_ANY_STEP, **({**LOOP_KEYS, **GROUP_KEYS} if is_loop else {})}
     for kind in kinds:
         fields.update(KEYS_BY_KIND[kind])
@@ -361,7 +364,7 @@ DEFAULTS = Shape(
         "group_max_parallel": LIMIT,
         "timeout": DURATION,
         "retries": RETRIES,
-        "runner": _RUNNER,
+        "runner": _RUNNER_NAMES,
         "shell": TEXT,
         "working_directory": TEXT,
         **PROCESS_KEYS,
@@ -377,7 +380,7 @@ PLAN = Shape(
         "env": ENV,
         "secrets": _VARIABLE_NAMES,
         "defaults": mapping(DEFAULTS),
-        "runners": _RUNNERS,
+        "runners": _RUNNER_DECLARATIONS,
         "budget": mapping(Shape("budget", {"tokens": whole_number(0), "usd": AMOUNT})),
         "timeout": DURATION,
         "steps": STEPS,
@@ -391,12 +394,16 @@ PLAN = Shape(
 )
 PROFILE = Shape(
     "a profile",
-    {"defaults": mapping(DEFAULTS), "runners": _RUNNERS, "max_parallel_ceiling": CEILING},
+    {
+        "defaults": mapping(DEFAULTS),
+        "runners": _RUNNER_DECLARATIONS,
+        "max_parallel_ceiling": CEILING,
+    },
 )
 
 
 class Alias(Struct, frozen=True):
-    """Another way to write a key. With a `field`, its values differ too."""
+    """Another way to write a key. With a `field` it takes other values, which are converted."""
 
     key: str
     field: Field | None = None
@@ -439,5 +446,6 @@ KEY_HINTS = {
 
 
 def canonical(key: str) -> str:
+    """Returns our own spelling of a key, which may have hyphens or be an alias."""
     key = key.replace("-", "_")
     return ALIASES[key].key if key in ALIASES else key

@@ -1,4 +1,4 @@
-"""What a plan may keep in files of its own: prompts, schemas and sub-plans."""
+"""Reads the prompts and the schemas that a plan keeps in files, and notices when they change."""
 
 import os
 from functools import partial
@@ -15,7 +15,7 @@ from ci_parallel.system.files import read_text_file, reason
 
 
 def read_included(name: str, key: str, context: BuildContext) -> SourceFile:
-    """The file of a `key`, from beside the plan or else from the workspace.
+    """Reads the file that `key` names, from beside the plan or else from the workspace.
 
     Raises OSError or ValueError.
     """
@@ -27,7 +27,11 @@ def read_included(name: str, key: str, context: BuildContext) -> SourceFile:
 
 
 def has_changed(path: Path, source_file: SourceFile) -> bool:
-    """A file that is gone, as after a clean-up, has no newer version that was meant to be used."""
+    """Whether the file differs from what was read.
+
+    A file that is gone, as after a clean-up, counts as unchanged: it has no newer version that was
+    meant to be used.
+    """
     try:
         # A worktree may have the same file with other line endings.
         return path.is_file() and (
@@ -38,7 +42,7 @@ def has_changed(path: Path, source_file: SourceFile) -> bool:
 
 
 def _check_unchanged(path: Path, source_file: SourceFile, key: str, root: Path) -> None:
-    """In a worktree, an earlier step would have written to the copy beneath `root`."""
+    """Raises StepError if the file, or its copy in the worktree at `root`, has changed."""
     name = source_file.name
     copies = {path} if name.startswith("../") else {path, root / name}
     if not any(has_changed(copy, source_file) for copy in copies):
@@ -50,17 +54,17 @@ def _check_unchanged(path: Path, source_file: SourceFile, key: str, root: Path) 
     raise StepError(Code.START_FAILED, with_hint(message, hint))
 
 
-# `output_schema`: written in the plan, or in a file of its own.
-
-
 def build_schema(section: Map, context: BuildContext) -> OutputSchema | None:
-    """A schema from a file is written into `section`, for `materialize`. A bad one is removed."""
+    """Loads `output_schema`, which is a schema, a file or the name of a built-in schema.
+
+    A schema from a file is written into `section` for `materialize`, and a bad one is removed.
+    """
     if "output_schema" not in section:
         return None
-    given, span = section["output_schema"], section.key_spans["output_schema"]
-    if isinstance(given, str):
-        return OutputSchema(context.state.builders.schemas[given])
-    document = _read_file(given, context) if _names_a_file(given) else given
+    written, span = section["output_schema"], section.key_spans["output_schema"]
+    if isinstance(written, str):
+        return OutputSchema(context.state.builders.schemas[written])
+    document = _read_file(written, context) if _names_a_file(written) else written
     schema = None if document is None else _compile(document, span, context)
     if document is None or schema is None:
         del section["output_schema"]
@@ -79,12 +83,12 @@ def _compile(document: Map, span: Span, context: BuildContext) -> OutputSchema |
         return None
 
 
-def _names_a_file(given: Map) -> bool:
-    return given.keys() == {"file"} and isinstance(given["file"], str)
+def _names_a_file(written: Map) -> bool:
+    return written.keys() == {"file"} and isinstance(written["file"], str)
 
 
-def _read_file(given: Map, context: BuildContext) -> Map | None:
-    name, span = given["file"], given.spans["file"]
+def _read_file(reference: Map, context: BuildContext) -> Map | None:
+    name, span = reference["file"], reference.spans["file"]
     if "{{" in name:
         hint = "name one file, so that it can be checked before anything runs"
         context.diagnostics.add(span, "a schema's file is a fixed path", hint)

@@ -1,4 +1,4 @@
-"""`run`, `http` and `prompt`: from a checked step to what its runner is asked to do."""
+"""Turns a checked `run`, `http` or `prompt` step into what its runner is asked to do."""
 
 import os
 import posixpath
@@ -33,7 +33,7 @@ _DURATIONS = ("idle_timeout", "stop_grace")
 
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 # These differ between runs, so a step that counted as reading them would never be reused.
-_VARYING = frozenset({"run", "env", "github", "loop"})
+_VARYING_NAMES = frozenset({"run", "env", "github", "loop"})
 
 _NAMED_SHELLS = {
     "bash": "bash --noprofile --norc -eo pipefail {0}",
@@ -47,10 +47,11 @@ _POLL_SECONDS = 2.0
 
 
 def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: bool) -> JobSpec:
+    """`in_sequence` says that the job is in a `steps` list, whose prompts share a conversation."""
     chain = choose(section, kind, context)
     runner = chain[0] if chain else None
-    for one in chain:
-        for error in _inabilities(section, one, context):
+    for candidate in chain:
+        for error in _reasons_unfit(section, candidate, context):
             context.diagnostics.add(*error)
     build = {Kind.RUN: _run, Kind.HTTP: _http, Kind.PROMPT: _prompt}[kind]
     late_values = build_late_values(section, context)
@@ -67,7 +68,7 @@ def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: b
         retries_assertions="retries" in section,
         late_values=late_values,
         runner_choice=_runner_choice(section, kind, context),
-        fallbacks=tuple(one.spec for one in chain[1:]),
+        fallbacks=tuple(fallback.spec for fallback in chain[1:]),
         lock=context.templates().optional(section, "lock"),
         display=inherited.display,
         idle_timeout=inherited.idle_timeout,
@@ -79,7 +80,7 @@ def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: b
 
 
 def never_reused(job: JobSpec, section: Map, key: str, context: BuildContext) -> JobSpec:
-    """For a command whose files `key` wants: reusing it would bring back only its answer."""
+    """Turns off reuse for a command whose files `key` needs, since reuse restores no file."""
     if job.kind is not Kind.RUN or section.get("worktree", False) is not False:
         return job
     if job.reuse and "reuse" in section:
@@ -89,6 +90,7 @@ def never_reused(job: JobSpec, section: Map, key: str, context: BuildContext) ->
 
 
 def _runner_choice(section: Map, kind: Kind, context: BuildContext) -> RunnerChoice | None:
+    """Lists the runners that a template may name, each with its spec or the reason against it."""
     depth = count_runner_templates(section, kind, context)
     if not depth:
         return None
@@ -96,7 +98,7 @@ def _runner_choice(section: Map, kind: Kind, context: BuildContext) -> RunnerCho
     for name, runner in visible_runners(context).items():
         if runner.kind and runner.kind.serves == kind:
             runner.is_used = True
-            errors = _inabilities(section, runner, context)
+            errors = _reasons_unfit(section, runner, context)
             options[name] = next((f"{message}; {hint}" for _, message, hint in errors), runner.spec)
         else:
             options[name] = (
@@ -106,6 +108,7 @@ def _runner_choice(section: Map, kind: Kind, context: BuildContext) -> RunnerCho
 
 
 def shell_of(section: Map, context: BuildContext) -> tuple[str, ...] | None:
+    """Returns the command line of the step's shell, with `{0}` for the script."""
     if "shell" not in section:
         return context.inherited.shell
     try:
@@ -134,7 +137,7 @@ def _run(section: Map, runner: RunnerDeclaration | None, context: BuildContext) 
                 section.key_spans["shell"], message, "remove `shell`, or write a script"
             )
         return RunSpec(
-            tuple(templates.template(command, at) for at in range(len(command))), None, stdin
+            tuple(templates.template(command, index) for index in range(len(command))), None, stdin
         )
 
     shell, span = shell_of(section, context), section.spans["run"]
@@ -184,11 +187,14 @@ def _http(section: Map, runner: RunnerDeclaration | None, context: BuildContext)
         follow_redirects=request.get("follow_redirects", True),
     )
     if "expect_status" in request and not is_template(request["expect_status"]):
-        spec = replace(spec, **expecting(request["expect_status"], request.get("follow_redirects")))
+        spec = replace(
+            spec, **_status_fields(request["expect_status"], request.get("follow_redirects"))
+        )
     return _with_follow_ups(spec, request, context)
 
 
 def _with_follow_ups(spec: HttpSpec, request: Map, context: BuildContext) -> HttpSpec:
+    """Adds the `poll` and `cancel` requests."""
     templates = context.templates("submitted", "reply")
     if (poll := request.get("poll")) is not None:
         every = parse_duration(poll.get("every", _POLL_SECONDS))
@@ -219,12 +225,12 @@ def _prompt(section: Map, runner: RunnerDeclaration | None, context: BuildContex
     )
 
 
-def _inabilities(
+def _reasons_unfit(
     section: Map, runner: RunnerDeclaration, context: BuildContext
 ) -> Iterator[tuple[Span, str, str]]:
-    """Each reason why the runner cannot take this job, as a place, a message and a hint."""
+    """Yields each reason why the runner cannot take this job: a place, a message and a hint."""
     assert runner.kind
-    yield from without_effect(section, runner)
+    yield from _keys_without_effect(section, runner)
     if runner.kind.serves is not Kind.PROMPT:
         return
     for key in ("model", "max_tokens", "temperature"):
@@ -251,10 +257,11 @@ def _text_or_file(section: Map, key: str, context: BuildContext) -> Template | N
 
 
 def _inline_file(section: Map, key: str, context: BuildContext) -> bool:
-    given = section[key]
-    if "file" not in given or is_template(given["file"]):
+    """Replaces `{file: path}` by the file's text, and returns whether it did."""
+    reference = section[key]
+    if "file" not in reference or is_template(reference["file"]):
         return False
-    name, span = given["file"], given.spans["file"]
+    name, span = reference["file"], reference.spans["file"]
     try:
         file = read_included(name, key, context)
         text = file.text.replace("\r\n", "\n")
@@ -276,6 +283,7 @@ def _inline_file(section: Map, key: str, context: BuildContext) -> bool:
 
 
 def with_process_keys(section: Map, context: BuildContext) -> BuildContext:
+    """Returns the context with the section's values for these keys laid over the inherited ones."""
     durations = {key: parse_duration(section[key]) for key in _DURATIONS if key in section}
     if not (durations or "live" in section or "quiet" in section):
         return context
@@ -295,8 +303,10 @@ def _display(section: Map, context: BuildContext) -> Display | None:
     return Display.AT_END if live is False else None if inherited is Display.QUIET else inherited
 
 
-def without_effect(section: Map, runner: RunnerDeclaration) -> Iterator[tuple[Span, str, str]]:
-    """Each key of the job that its runner cannot honour, as a place, a message and a hint."""
+def _keys_without_effect(
+    section: Map, runner: RunnerDeclaration
+) -> Iterator[tuple[Span, str, str]]:
+    """Yields a place, a message and a hint for each key that the runner cannot honour."""
     assert runner.kind
     keys = (*_DURATIONS, "cache") if runner.kind.serves is Kind.RUN else ("live", *_DURATIONS)
     for key in () if runner.kind.is_local else keys:
@@ -309,11 +319,11 @@ def without_effect(section: Map, runner: RunnerDeclaration) -> Iterator[tuple[Sp
 
 
 def build_late_values(section: Map, context: BuildContext) -> tuple[LateValue, ...]:
-    found = []
+    late_values = []
 
-    def add(parent: Any, key: str, convert: Callable[[Json, Names], dict[str, Any]]) -> None:
+    def add(parent: object, key: str, convert: Callable[[Json, Names], dict[str, Any]]) -> None:
         if isinstance(parent, Map) and is_template(parent.get(key)):
-            found.append(LateValue(context.templates().template(parent, key), convert))
+            late_values.append(LateValue(context.templates().template(parent, key), convert))
 
     add(section, "max_tokens", partial(_number, "max_tokens", MAX_TOKENS))
     add(section, "temperature", partial(_number, "temperature", AMOUNT))
@@ -322,25 +332,27 @@ def build_late_values(section: Map, context: BuildContext) -> tuple[LateValue, .
     add(
         request,
         "expect_status",
-        lambda value, _: expecting(_checked("expect_status", EXPECTED_STATUS, value), follows),
+        lambda value, _: _status_fields(_checked("expect_status", EXPECTED_STATUS, value), follows),
     )
     for key, field in (("prompt", "text"), ("system", "system")):
-        if isinstance(given := section.get(key), Map) and is_template(given.get("file")):
-            given["file"] = _from_workspace(given["file"], context)
-            add(given, "file", partial(_template_in_file, field))
-            # The file may read any of them.
-            context.reads.add_names([(name,) for name in sorted(context.visible.names - _VARYING)])
-    return tuple(found)
+        if isinstance(reference := section.get(key), Map) and is_template(reference.get("file")):
+            reference["file"] = _relative_to_workspace(reference["file"], context)
+            add(reference, "file", partial(_template_in_file, field))
+            # The file is not known yet, and its templates may read any of these names.
+            context.reads.add_names(
+                [(name,) for name in sorted(context.visible.names - _VARYING_NAMES)]
+            )
+    return tuple(late_values)
 
 
-def expecting(given: Json, follow_redirects: bool | None) -> dict[str, Any]:
-    """The fields of `HttpSpec` that follow from an `expect_status`."""
+def _status_fields(expected: Json, follow_redirects: bool | None) -> dict[str, Any]:
+    """Returns the fields of `HttpSpec` that follow from an `expect_status`."""
     statuses: set[int] = set()
-    for one in given if isinstance(given, list) else [given]:
-        if str(one).endswith("xx"):
-            statuses.update(range(int(str(one)[0]) * 100, int(str(one)[0]) * 100 + 100))
+    for status in expected if isinstance(expected, list) else [expected]:
+        if str(status).endswith("xx"):
+            statuses.update(range(int(str(status)[0]) * 100, int(str(status)[0]) * 100 + 100))
         else:
-            statuses.add(int(one))
+            statuses.add(int(status))
     # Following the redirect would hide the very status that is expected.
     follows = not statuses & _REDIRECTS if follow_redirects is None else follow_redirects
     return {"expected": frozenset(statuses), "follow_redirects": follows, "has_expect_status": True}
@@ -359,8 +371,8 @@ def _checked(key: str, field: Field, value: Json) -> Json:
     return value
 
 
-def _from_workspace(path: str, context: BuildContext) -> str:
-    """A path whose fixed directory is beside the plan is taken from there, as a fixed path is."""
+def _relative_to_workspace(path: str, context: BuildContext) -> str:
+    """Resolves a templated path beside the plan, if its fixed directory is there."""
     directory = posixpath.dirname(path.partition("{{")[0])
     plan_directory = os.path.relpath(context.directory, context.state.workspace)
     is_beside_plan = directory and os.path.isdir(context.directory / directory)

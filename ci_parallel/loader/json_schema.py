@@ -1,4 +1,4 @@
-"""The plan format as one JSON Schema, for editors. Made from the loader's own tables."""
+"""Builds the JSON Schemas of a plan and of a profile, for editors, from the loader's own tables."""
 
 from collections.abc import Mapping
 
@@ -91,6 +91,7 @@ def _field(key: str, field: Field) -> Json:
 
 
 def _contents(key: str) -> Json:
+    """Describes the entries of a key whose contents the loader checks one by one."""
     if key == "inputs":
         return {"additionalProperties": {**_object(INPUT), "type": ["object", "null"]}}
     if key == "runners":

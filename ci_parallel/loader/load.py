@@ -57,14 +57,18 @@ _NAMES_OF_STDIN = ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
 
 
 class PlanText(Struct, frozen=True):
+    """The text of a plan, and where it came from."""
+
     name: str
     text: str
-    # None for stdin and for a plan written in a workflow.
+    # This is None for stdin and for a plan that is written in a workflow.
     path: Path | None = None
     is_stdin: bool = False
 
 
 class Loaded(Struct, frozen=True):
+    """A checked plan, with the inputs and the settings that it runs with."""
+
     plan: Plan
     inputs: dict[str, Json]
     # Each setting's value and origin.
@@ -75,7 +79,7 @@ class Loaded(Struct, frozen=True):
 
 
 def read_plan(name: str, workspace: Path) -> PlanText:
-    """Raises PlanError."""
+    """Reads a plan's file, or stdin for `-`. Raises PlanError."""
     try:
         if name == "-":
             # A signal that comes just before a blocking read would be handled only after it.
@@ -102,7 +106,7 @@ def load_plan(
     runner_types: Mapping[str, RunnerType],
     builders: Builders,
 ) -> Loaded:
-    """Raises PlanError, with every problem."""
+    """Checks and builds the plan. Raises a PlanError that lists every problem."""
     diagnostics, sub_plans = Diagnostics(), SubPlans()
     checker = Checker(diagnostics)
     profile, ceiling = load_profile(options, workspace, environ, checker)
@@ -172,14 +176,15 @@ def _parse(source: PlanText, diagnostics: Diagnostics) -> Parsed:
 
 
 def _with_set_defaults(parsed: Parsed, state: LoadState) -> Json:
-    given = as_mapping(parsed)
-    if isinstance(given, Map):
-        span = given.spans.get("defaults", parsed.span)
+    """Returns the plan's mapping, with each `--set defaults.KEY` laid over it."""
+    document = as_mapping(parsed)
+    if isinstance(document, Map):
+        span = document.spans.get("defaults", parsed.span)
         if (
-            defaults := state.overrides.apply(DEFAULTS_PATH, given.get("defaults"), span)
+            defaults := state.overrides.apply(DEFAULTS_PATH, document.get("defaults"), span)
         ) is not None:
-            given.put("defaults", defaults, span, given.key_spans.get("defaults"))
-    return given
+            document.put("defaults", defaults, span, document.key_spans.get("defaults"))
+    return document
 
 
 def _check_outputs(section: Map, diagnostics: Diagnostics) -> None:
@@ -208,11 +213,11 @@ def _check_inputs(section: Map, options: Options, diagnostics: Diagnostics) -> N
         diagnostics.add(inputs.key_spans[name], f"the input '{name}' is missing", hint)
 
 
-# One plan file: its inputs, defaults, runners, steps and outputs.
+# What follows loads one plan file, which may be a sub-plan.
 
 
 def as_mapping(parsed: Parsed) -> Any:
-    """A bare list is a plan's `steps`."""
+    """Returns the plan as a mapping. A bare list stands for a plan that has only `steps`."""
     if not isinstance(parsed.value, Seq):
         return parsed.value
     plan = Map(parsed.span)
@@ -220,33 +225,36 @@ def as_mapping(parsed: Parsed) -> Any:
     return plan
 
 
-def check_plan(given: Any, span: Span, context: BuildContext) -> Map:
+def check_plan(document: object, span: Span, context: BuildContext) -> Map:
+    """Checks the plan's top-level keys and its inputs, but not yet its steps."""
     checker = context.state.checker
-    section = checker.check(given, span, PLAN)
+    section = checker.check(document, span, PLAN)
     if "inputs" in section:
-        given_inputs = section["inputs"]
-        section["inputs"] = inputs = Map(given_inputs.span)
-        for name, value in given_inputs.items():
-            where = given_inputs.spans[name]
+        declared = section["inputs"]
+        section["inputs"] = inputs = Map(declared.span)
+        for name, value in declared.items():
+            where = declared.spans[name]
             checked = Map(where) if value is None else checker.check(value, where, INPUT)
             checked.has_unknown_keys |= not (value is None or isinstance(value, Map))
             if "default" in checked:
                 check_default(checked["default"], checked.spans["default"], context)
-            inputs.put(name, checked, where, given_inputs.key_spans[name])
+            inputs.put(name, checked, where, declared.key_spans[name])
     return section
 
 
 def required_inputs(section: Map) -> list[str]:
     inputs = section.get("inputs", {})
     return [
-        name for name, one in inputs.items() if "default" not in one and not one.has_unknown_keys
+        name
+        for name, declaration in inputs.items()
+        if "default" not in declaration and not declaration.has_unknown_keys
     ]
 
 
 def build_plan(
     section: Map, context: BuildContext, profile: Mapping[str, RunnerDeclaration] | None = None
 ) -> Plan:
-    """`section` comes from `check_plan`. It is left as `materialize` writes it."""
+    """Builds what `check_plan` returned, and leaves `section` as `materialize` should print it."""
     inputs, defaults = section.get("inputs", {}), section.get("defaults") or Map(section.span)
     context = replace(context, visible=VisibleNames(inputs))
     runners = declare(section, context.state, context.visible, context.path)
@@ -261,7 +269,10 @@ def build_plan(
         ended = replace(context, visible=context.visible.within(siblings, None))
         outputs = ended.templates().mapping(section, "outputs")
 
-    runners = {**{name: one for name, one in (profile or {}).items() if one.is_used}, **runners}
+    runners = {
+        **{name: runner for name, runner in (profile or {}).items() if runner.is_used},
+        **runners,
+    }
     specs = tuple(runner.spec for runner in runners.values())
     if runners:
         section["runners"] = {name: runner.section for name, runner in runners.items()}
@@ -270,7 +281,9 @@ def build_plan(
         members,
         name=section.get("name"),
         input_defaults={
-            name: bare(one["default"]) for name, one in inputs.items() if "default" in one
+            name: bare(declaration["default"])
+            for name, declaration in inputs.items()
+            if "default" in declaration
         },
         env=env,
         working_directory=templates.optional(defaults, "working_directory"),
@@ -300,7 +313,7 @@ def _with_defaults(section: Map, defaults: Map, context: BuildContext) -> BuildC
     )
 
 
-class _Built(Struct, frozen=True):
+class _BuiltSubPlan(Struct, frozen=True):
     plan: Plan
     section: Map
     nodes: int
@@ -310,22 +323,25 @@ class _Built(Struct, frozen=True):
 
 
 class SubPlans:
-    """Loads `plan:` steps. A file that many steps name is built once, but counts each time."""
+    """Loads `plan:` steps.
+
+    A file that many steps name is built once, but counts towards the limit on nodes each time.
+    """
 
     def __init__(self) -> None:
         self.nodes = 0
-        self._built: dict[Path, _Built] = {}
+        self._built: dict[Path, _BuiltSubPlan] = {}
 
     def __call__(self, step: Map, context: BuildContext) -> SubPlan | None:
-        given, span = step["plan"], step.spans["plan"]
+        target, span = step["plan"], step.spans["plan"]
         check_unchanged = None
-        if isinstance(given, Map):
-            section = check_plan(given, span, context)
+        if isinstance(target, Map):
+            section = check_plan(target, span, context)
             plan = build_plan(section, context)
-        elif built := self._load_file(given, span, context):
+        elif built := self._load_file(target, span, context):
             plan, section = built.plan, built.section
             check_unchanged = partial(
-                _check_unchanged, context.directory / given, built.source_file
+                _check_unchanged, context.directory / target, built.source_file
             )
         else:
             return None
@@ -333,7 +349,7 @@ class SubPlans:
         _check_arguments(step, section, context)
         return SubPlan(plan, context.templates().mapping(step, "with"), check_unchanged)
 
-    def _load_file(self, name: str, span: Span, context: BuildContext) -> _Built | None:
+    def _load_file(self, name: str, span: Span, context: BuildContext) -> _BuiltSubPlan | None:
         if "{{" in name or "\0" in name:
             hint = "name one file, and vary what it does through `with`"
             context.diagnostics.add(
@@ -352,15 +368,15 @@ class SubPlans:
 
         built = self._built.get(path)
         # In a worktree it is built anew, since the step there must learn which names it reads.
-        is_plain = not context.state.overrides.reaches_into(context.path)
-        is_plain &= not context.inherited.in_worktree
+        is_shareable = not context.state.overrides.reaches_into(context.path)
+        is_shareable &= not context.inherited.in_worktree
         if (
             built
-            and is_plain
+            and is_shareable
             and (built.inherited, built.depth) == (context.inherited, len(context.path))
         ):
             self.nodes += built.nodes
-        elif (built := self._build(path, span, context)) and is_plain:
+        elif (built := self._build(path, span, context)) and is_shareable:
             self._built[path] = built
         if self.nodes > MAX_PLAN_NODES:
             message = (
@@ -371,17 +387,17 @@ class SubPlans:
             )
         return built
 
-    def _build(self, path: Path, span: Span, context: BuildContext) -> _Built | None:
-        shown, before = os.path.relpath(path, context.state.workspace), self.nodes
+    def _build(self, path: Path, span: Span, context: BuildContext) -> _BuiltSubPlan | None:
+        name, before = os.path.relpath(path, context.state.workspace), self.nodes
         try:
-            source_file = SourceFile(shown, read_text_file(path, MAX_PLAN_BYTES))
+            source_file = SourceFile(name, read_text_file(path, MAX_PLAN_BYTES))
             parsed = parse_yaml(source_file, context.diagnostics)
         except UnreadableError:
             return None
         except (OSError, ValueError) as error:
             context.diagnostics.add(
                 span,
-                f"cannot read the plan '{shown}': {reason(error)}",
+                f"cannot read the plan '{name}': {reason(error)}",
                 "give a path relative to this file; sub-plans are read before any step runs",
             )
             return None
@@ -389,7 +405,7 @@ class SubPlans:
         inner = replace(context, directory=path.parent, files=(*context.files, path))
         section = check_plan(as_mapping(parsed), parsed.span, inner)
         plan = build_plan(section, inner)
-        return _Built(
+        return _BuiltSubPlan(
             plan, section, self.nodes - before, context.inherited, len(context.path), source_file
         )
 
@@ -404,15 +420,15 @@ def _check_unchanged(path: Path, source_file: SourceFile) -> None:
 
 
 def _check_arguments(step: Map, section: Map, context: BuildContext) -> None:
-    given, inputs = step.get("with", {}), section.get("inputs", {})
-    unknown = [name for name in given if name not in inputs]
+    arguments, inputs = step.get("with", {}), section.get("inputs", {})
+    unknown = [name for name in arguments if name not in inputs]
     for name in unknown:
         context.diagnostics.add(
-            given.key_spans[name],
+            arguments.key_spans[name],
             f"the sub-plan has no input '{name}'",
             one_of(name, inputs, "inputs"),
         )
     for name in required_inputs(section):
-        if name not in given and not unknown:
+        if name not in arguments and not unknown:
             message = f"the sub-plan's input '{name}' is missing"
             context.diagnostics.add(step.key_spans["plan"], message, f"add `with: {{{name}: …}}`")

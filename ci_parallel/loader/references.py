@@ -1,9 +1,8 @@
-"""Templates and conditions: parsed, and checked against what they will be able to see."""
+"""Parses templates and conditions, and checks them against the names that they can read."""
 
 import json
 import re
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 from msgspec import Struct
 
@@ -14,7 +13,7 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.values import did_you_mean, one_of
 from ci_parallel.loader.checker import WORKFLOW_EXPRESSION
 from ci_parallel.loader.diagnostics import Diagnostics, Span
-from ci_parallel.loader.document import Map, Seq, is_template
+from ci_parallel.loader.document import Key, Map, Seq, is_template
 from ci_parallel.plan.steps import STATUS_FUNCTIONS, Data, Join, Loop, Order, Step, SubPlan
 from ci_parallel.templates.expressions import (
     STRING_LITERAL,
@@ -35,7 +34,7 @@ _WORKFLOW_TOKEN = re.compile(
 )
 _WORKFLOW_EXPRESSION = re.compile(r"\$\{\{\s*(.*?)\s*\}\}")
 _HAND_IN = "hand it in through the workflow step's `env:`"
-_NAMES = {
+_NAME_HINTS = {
     "matrix": "the item of a for_each is `item`, unless `as` names it otherwise",
     "strategy": "within a for_each, write loop.index or loop.total",
     "job": "in an `if`, write success() or failure()",
@@ -53,7 +52,7 @@ _NAMES = {
 
 PLAN_NAMES = frozenset({"inputs", "env", "github", "run"})
 
-_OF_A_ROUND = ("index", "previous", "feedback")
+_ROUND_FIELDS = ("index", "previous", "feedback")
 _LISTS_OF_RESULTS = ("results", "completed", "failed", "started")
 _IS_GUARDED = re.compile(r"\|\s*(default|d)\b|\bis\s+(not\s+)?(un)?defined\b")
 _WORKFLOW_OPERATOR = re.compile(r"&&|\|\||!(?!=)")
@@ -73,7 +72,8 @@ class VisibleNames(Struct, frozen=True):
 
     inputs: Collection[str]
     names: frozenset[str] = PLAN_NAMES
-    # The lists around it, innermost first, and its position in each; None once the list has ended.
+    # The lists of steps around the template, innermost first, and its position in each. The
+    # position is None if the template is evaluated after the list has ended.
     frames: tuple[tuple[Siblings, int | None], ...] = ()
     # A rule may read the result of its own step.
     sees_itself: bool = False
@@ -93,7 +93,10 @@ class VisibleNames(Struct, frozen=True):
 
 
 class TemplateChecker:
-    """Each method also writes the normalized template back into the tree, for `materialize`."""
+    """Parses the templates at one place in the plan, and reports their mistakes.
+
+    Each method also writes the normalized template back into the tree, for `materialize`.
+    """
 
     def __init__(
         self,
@@ -109,16 +112,16 @@ class TemplateChecker:
     def optional(self, parent: Map, key: str) -> Template | None:
         return self.template(parent, key) if key in parent else None
 
-    def template(self, parent: Any, key: str | int) -> Template:
+    def template(self, parent: Map | Seq, key: Key) -> Template:
         text, span = parent[key], parent.spans[key]
         if "${{" in text:
-            hint = for_workflow_template(text)
+            hint = _hint_for_workflow_template(text)
             self._diagnostics.add(span.narrowed_to("${{"), WORKFLOW_EXPRESSION, hint)
             return Template(text, ())
         try:
             template = parse_template(text)
         except TemplateSyntaxError as error:
-            literal = for_literal_braces(error.snippet.partition("\n")[0], span)
+            literal = _hint_for_literal_braces(error.snippet.partition("\n")[0], span)
             hint = _operator_hint(error.snippet) or f"fix the expression; {literal}"
             self._diagnostics.add(span.narrowed_to(error.snippet), str(error), hint)
             return Template(text, ())
@@ -127,7 +130,8 @@ class TemplateChecker:
         parent[key] = template.source
         return template
 
-    def data(self, parent: Any, key: str | int) -> Data:
+    def data(self, parent: Map | Seq, key: Key) -> Data:
+        """Parses every template within a value of any shape."""
         value = parent[key]
         if isinstance(value, Map):
             return {name: self.data(value, name) for name in value}
@@ -136,20 +140,20 @@ class TemplateChecker:
         return self.template(parent, key) if is_template(value) else value
 
     def listed(self, parent: Map, key: str) -> list[Data]:
-        """For a key that takes one value, or a list of them."""
+        """Parses a key that takes one value or a list, and returns a list."""
         data = self.data(parent, key) if key in parent else []
         return data if isinstance(data, list) else [data]
 
     def mapping(self, parent: Map, key: str) -> dict[str, Data]:
         return dict(self.data(parent, key)) if key in parent else {}
 
-    def expression(self, parent: Any, key: str | int) -> Expression | None:
-        """An `if`, an `until` or an assertion: the braces are optional."""
+    def expression(self, parent: Map | Seq, key: Key) -> Expression | None:
+        """Parses an `if`, an `until` or an assertion, in which the braces are optional."""
         if isinstance(key, str) and key not in parent:
             return None
         source, span = parent[key].strip(), parent.spans[key]
         if "${{" in source:
-            self._diagnostics.add(span, WORKFLOW_EXPRESSION, for_workflow_condition(source))
+            self._diagnostics.add(span, WORKFLOW_EXPRESSION, _hint_for_workflow_condition(source))
             return None
         if source.startswith("{{") and source.endswith("}}") and source.count("{{") == 1:
             source = source[2:-2].strip()
@@ -177,23 +181,23 @@ class TemplateChecker:
         return expression
 
     def check_step_id(self, step_id: str, span: Span) -> None:
-        """For a key that names a step whose result it needs."""
+        """Checks a key that names a step whose result it needs."""
         self._on_read([("step", step_id)])
-        if found := self._error_in_step(step_id, ()):
-            self._diagnostics.add(span, *found)
+        if error := self._error_in_step(step_id, ()):
+            self._diagnostics.add(span, *error)
 
     def _check(self, expression: Expression, span: Span, within: str = "") -> None:
         """`within` is the string that holds the expression, if that is a template."""
         self._on_read(expression.paths)
         is_guarded = bool(_IS_GUARDED.search(expression.source))
         for path in expression.paths:
-            if found := self._error_in(path, is_guarded=is_guarded):
-                message, hint = found
-                if path[0] not in self._visible.names and not for_name(path):
+            if error := self._error_in(path, is_guarded=is_guarded):
+                message, hint = error
+                if path[0] not in self._visible.names and not _hint_for_name(path):
                     braced = re.search(rf"\{{\{{\s*{re.escape(expression.source)}\s*\}}\}}", within)
                     if braced:
                         joint = " Or" if hint.endswith("?") else "; or"
-                        hint += f"{joint}, {for_literal_braces(braced[0], span)}"
+                        hint += f"{joint}, {_hint_for_literal_braces(braced[0], span)}"
                 dotted = ".".join(map(str, path[:2]))
                 where = span.narrowed_to(expression.source).narrowed_to(dotted)
                 self._diagnostics.add(where, message, hint)
@@ -203,7 +207,7 @@ class TemplateChecker:
                 self._diagnostics.add(span.narrowed_to(expression.source), *mistake)
 
     def _within_result(self, path: DottedName) -> DottedName:
-        """The rest of the path, from the last result that it is known to lead through."""
+        """Returns the rest of the path, after the last result that it is known to lead through."""
         if path[0] == "result" and self._visible.sees_itself:
             return path[1:]
         if path[0] != "step" or len(path) < 2:
@@ -220,10 +224,11 @@ class TemplateChecker:
         return rest
 
     def _error_in(self, path: DottedName, *, is_guarded: bool) -> tuple[str, str] | None:
+        """Returns a message and a hint if the path cannot be read here."""
         root, visible = str(path[0]), self._visible
         name = str(path[1]) if len(path) > 1 else None
         if root not in visible.names:
-            name_hint = for_name(path)
+            name_hint = _hint_for_name(path)
             if is_guarded and not name_hint:
                 return None
             guess = name_hint or did_you_mean(root, visible.names)
@@ -232,8 +237,8 @@ class TemplateChecker:
         if root == "inputs" and name and name not in visible.inputs and not is_guarded:
             guess = did_you_mean(name, visible.inputs)
             return f"the plan has no input '{name}'", guess or "declare it under `inputs`"
-        if root == "round" and name not in (None, *_OF_A_ROUND):
-            return f"`round` has no '{name}'", f"it has: {', '.join(_OF_A_ROUND)}"
+        if root == "round" and name not in (None, *_ROUND_FIELDS):
+            return f"`round` has no '{name}'", f"it has: {', '.join(_ROUND_FIELDS)}"
         if root == "loop" and name not in (None, "index", "total"):
             return f"`loop` has no '{name}'", "it has `index`, from 0, and `total`"
         return self._error_in_step(name, path[2:]) if root == "step" and name else None
@@ -252,7 +257,7 @@ class TemplateChecker:
                 return f"'{name}' comes later, so it has no result yet", "move it above this step"
             if position is not None and not siblings.order.upstream[position] >> target & 1:
                 reader = next(
-                    (key for key, at in siblings.ids.items() if at == position), "this step"
+                    (key for key, index in siblings.ids.items() if index == position), "this step"
                 )
                 message = f"'{name}' may still be running: nothing makes this step wait for it"
                 return message, f"add `depends_on: [{name}]` to '{reader}'"
@@ -268,7 +273,7 @@ class TemplateChecker:
 def _error_within(
     siblings: Siblings, position: int, dotted: str, path: DottedName
 ) -> tuple[str, str] | None:
-    """Follow a path into a step's members, as far as the plan alone can tell what is there."""
+    """Follows a path into a step's members, as far as the plan alone can tell what is there."""
     step = siblings.built.get(position)
     if step is None or not path:
         return None
@@ -308,16 +313,20 @@ def _error_within(
 def _members_of(siblings: Siblings, position: int, step: Step) -> Siblings:
     if isinstance(step.body, Join):
         named = siblings.order.links[position].depends_on
-        return replace(siblings, ids={key: at for key, at in siblings.ids.items() if at in named})
+        return replace(
+            siblings, ids={key: index for key, index in siblings.ids.items() if index in named}
+        )
     steps: Sequence[Step] = step.members.steps if step.members else ()
     order = step.members.order if step.members else siblings.order
-    return Siblings({inner.id: at for at, inner in enumerate(steps)}, order, dict(enumerate(steps)))
+    return Siblings(
+        {inner.id: index for index, inner in enumerate(steps)}, order, dict(enumerate(steps))
+    )
 
 
 def schema_of(step: Step) -> OutputSchema | None:
-    """The schema that the step's `output` is known to match."""
+    """Returns the schema that the step's `output` is known to match."""
     if step.schema is None and step.kind is Kind.STEPS and step.members and step.members.steps:
-        steps = [one for one in step.members.steps if one.kind is not Kind.ASSERT]
+        steps = [member for member in step.members.steps if member.kind is not Kind.ASSERT]
         return schema_of(steps[-1]) if steps else None
     return step.schema
 
@@ -331,18 +340,18 @@ def _operator_hint(source: str) -> str | None:
 # Hints for text that was written for a workflow or another tool. Each works when it is pasted.
 
 
-def for_name(path: DottedName) -> str | None:
-    """For a name that means something in a workflow, or in another place in a plan."""
+def _hint_for_name(path: DottedName) -> str | None:
+    """Explains a name that means something in a workflow, or in another place in a plan."""
     root = str(path[0])
     if root not in ("runner", "secrets", "vars"):
-        return _NAMES.get(root)
+        return _NAME_HINTS.get(root)
     variable = _variable(root, str(path[1]) if len(path) > 1 else "NAME")
     return f"write {variable}" if root == "runner" else f"{_HAND_IN}, and write {variable}"
 
 
-def for_workflow_template(text: str) -> str:
-    """For a string with `${{ … }}` in it."""
-    rewritten = _WORKFLOW_EXPRESSION.sub(lambda found: _braced(found[1]), text)
+def _hint_for_workflow_template(text: str) -> str:
+    """Says how to rewrite a string that has `${{ … }}` in it."""
+    rewritten = _WORKFLOW_EXPRESSION.sub(lambda match: _braced(match[1]), text)
     first = _WORKFLOW_EXPRESSION.search(text)
     if first is None:
         hint = "write {{ … }} without the '$'"
@@ -354,16 +363,16 @@ def for_workflow_template(text: str) -> str:
     return hint + _note_on_secrets(text) + " (for a dollar sign before a value: {{ '$' }}{{ … }})"
 
 
-def for_workflow_condition(source: str) -> str:
-    """For an `if` or an `until` with `${{ … }}` in it."""
-    bare = _WORKFLOW_EXPRESSION.sub(lambda found: _translated(found[1]), source)
+def _hint_for_workflow_condition(source: str) -> str:
+    """Says how to rewrite an `if` or an `until` that has `${{ … }}` in it."""
+    bare = _WORKFLOW_EXPRESSION.sub(lambda match: _translated(match[1]), source)
     if "${{" in bare or len(bare) > _LONGEST_REWRITE:
         return "write the expression bare, without `${{ }}`"
     return f"write the value as `{_quoted(bare)}`{_note_on_secrets(source)}"
 
 
-def for_literal_braces(braced: str, span: Span) -> str:
-    """How to write `{{…}}` so that it reaches another tool, within the value's own YAML quotes."""
+def _hint_for_literal_braces(braced: str, span: Span) -> str:
+    """Says how to write `{{…}}` so that it reaches another tool, in the value's own YAML quotes."""
     lines = span.source_file.lines
     in_single_quotes = span.line < len(lines) and lines[span.line].startswith("'", span.column)
     opening = '{{ "{{" }}' if in_single_quotes else "{{ '{{' }}"
@@ -393,5 +402,5 @@ def _quoted(text: str) -> str:
 
 
 def _note_on_secrets(text: str) -> str:
-    reads_one = re.search(r"\$\{\{[^}]*(?<![\w.])(secrets|vars)\.", text)
-    return f", and {_HAND_IN}" if reads_one else ""
+    reads_secret = re.search(r"\$\{\{[^}]*(?<![\w.])(secrets|vars)\.", text)
+    return f", and {_HAND_IN}" if reads_secret else ""

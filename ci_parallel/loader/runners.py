@@ -1,4 +1,4 @@
-"""`runners`: their settings, and which one a job gets."""
+"""Loads `runners`, and decides which runner each job gets."""
 
 from collections.abc import Mapping
 from itertools import takewhile
@@ -8,7 +8,7 @@ from ci_parallel.core.values import one_of
 from ci_parallel.loader.context import BuildContext, LoadState, RunnerDeclaration
 from ci_parallel.loader.document import Map, is_template
 from ci_parallel.loader.references import VisibleNames
-from ci_parallel.loader.settings import RUNNERS
+from ci_parallel.loader.settings import RUNNERS_KEY
 
 # A runner, and then those to fall back on.
 Chain = tuple[RunnerDeclaration, ...]
@@ -17,26 +17,28 @@ Chain = tuple[RunnerDeclaration, ...]
 def declare(
     section: Map, state: LoadState, visible: VisibleNames, path: tuple[str, ...]
 ) -> dict[str, RunnerDeclaration]:
-    """`path` is how --set names the plan that has these runners."""
-    given = section.get("runners") or Map(section.span)
-    # A copy, since a YAML alias may share the mapping with another plan.
-    runners = Map(given.span)
-    for name in (name for name in given if not name.startswith("x-")):
-        runners.take(given, name)
+    """Loads the section's `runners`. `path` is how --set names the plan that has them."""
+    declared = section.get("runners") or Map(section.span)
+    # The mapping is copied, since a YAML alias may share it with another plan.
+    runners = Map(declared.span)
+    for name in (name for name in declared if not name.startswith("x-")):
+        runners.take(declared, name)
         runners[name] = state.overrides.apply(
-            (*path, RUNNERS, name), given[name], given.spans[name]
+            (*path, RUNNERS_KEY, name), declared[name], declared.spans[name]
         )
     return {name: RunnerDeclaration(name, runners, state, visible) for name in runners}
 
 
 def visible_runners(context: BuildContext) -> Mapping[str, RunnerDeclaration]:
     return {
-        name: one for layer in reversed(context.inherited.runners) for name, one in layer.items()
+        name: runner
+        for layer in reversed(context.inherited.runners)
+        for name, runner in layer.items()
     }
 
 
 def named_in(section: Map, context: BuildContext) -> Chain:
-    """Empty if a name is wrong."""
+    """Returns the runners that the section's `runner` names, or none if a name is wrong."""
     entries, visible = section.entries("runner"), visible_runners(context)
     chain = []
     for name, span in entries:
@@ -55,11 +57,12 @@ def named_in(section: Map, context: BuildContext) -> Chain:
 
 
 def has_runner_template(section: Map) -> bool:
+    """Whether a step's `runner` is a template. `defaults`, which has no id, cannot have one."""
     return is_template(section.get("runner")) and "id" in section
 
 
 def preferring(section: Map, context: BuildContext) -> BuildContext:
-    """The context, with the section's `runner` as the first choice of the jobs within."""
+    """Returns the context in which the section's `runner` is the first choice of the jobs."""
     is_late = has_runner_template(section)
     chain = named_in(section, context) if "runner" in section and not is_late else ()
     if not (chain or is_late):
@@ -68,7 +71,7 @@ def preferring(section: Map, context: BuildContext) -> BuildContext:
 
 
 def count_runner_templates(section: Map, kind: Kind, context: BuildContext) -> int:
-    """How many templates may name the job's runner before a fixed name does."""
+    """Counts the templates that may name the job's runner before a fixed name does."""
     if "runner" in section:
         return int(has_runner_template(section))
     before = takewhile(
@@ -78,7 +81,7 @@ def count_runner_templates(section: Map, kind: Kind, context: BuildContext) -> i
 
 
 def choose(section: Map, kind: Kind, context: BuildContext) -> Chain:
-    """The job's runners, unless a template names one."""
+    """Returns the job's runner and its fallbacks, or nothing if its `runner` is a template."""
     if has_runner_template(section):
         return ()
     is_late = count_runner_templates(section, kind, context) > 0
@@ -100,7 +103,7 @@ def choose(section: Map, kind: Kind, context: BuildContext) -> Chain:
 
 
 def _may_serve(runner: RunnerDeclaration, kind: Kind) -> bool:
-    """One of an unknown type has been reported, and may have been meant for anything."""
+    """A runner of an unknown type has been reported already, so it is taken to serve any job."""
     return runner.kind is None or runner.kind.serves == kind
 
 
@@ -112,7 +115,7 @@ def wrong_kind(runner: RunnerDeclaration, kind: Kind) -> str:
 def _preferred(kind: Kind, context: BuildContext) -> Chain:
     visible = visible_runners(context)
     for preferred in filter(None, context.inherited.preferred):
-        # By name, so that a sub-plan's own runner replaces its parent's.
+        # They are looked up by name, so that a sub-plan's own runner replaces its parent's.
         chain = tuple(visible[runner.name] for runner in preferred)
         if all(_may_serve(runner, kind) for runner in chain):
             return chain
@@ -120,14 +123,16 @@ def _preferred(kind: Kind, context: BuildContext) -> Chain:
 
 
 def _implied(section: Map, kind: Kind, context: BuildContext) -> Chain:
+    """A prompt that names no runner gets the nearest one that takes prompts, if it is alone."""
     if kind is not Kind.PROMPT:
         return ()
     for layer in context.inherited.runners:
-        able = [one for one in layer.values() if _may_serve(one, kind)]
-        if len(able) == 1:
-            return (able[0],)
-        if able:
-            hint = f"add `runner:` here or under `defaults`: {', '.join(one.name for one in able)}"
+        candidates = [runner for runner in layer.values() if _may_serve(runner, kind)]
+        if len(candidates) == 1:
+            return (candidates[0],)
+        if candidates:
+            names = ", ".join(runner.name for runner in candidates)
+            hint = f"add `runner:` here or under `defaults`: {names}"
             context.diagnostics.add(
                 section.key_spans[kind], "several runners could take this prompt", hint
             )

@@ -21,7 +21,7 @@ from ci_parallel.system.files import decode_file, read_text_file, reason
 from ci_parallel.system.git.status import GitError, privileged_event, read_at_workflow_commit
 
 DEFAULTS_PATH = ("defaults",)
-RUNNERS = "runners"
+RUNNERS_KEY = "runners"
 
 BUILT_IN = Span(SourceFile("built in"))
 _PROFILE_VARIABLE = "CI_PARALLEL_PROFILE"
@@ -29,13 +29,15 @@ _USUAL_PROFILE = ".github/ci-parallel.yml"
 
 
 class Assignment(NamedTuple):
+    """A setting as the user typed it."""
+
     text: str
     # Where it came from, as the user would name it.
     origin: str
 
 
 class Options(Struct, frozen=True):
-    """All that comes from outside the plan file."""
+    """Everything that comes from outside the plan file."""
 
     inputs: Mapping[str, Json] = NOTHING
     assignments: Sequence[Assignment] = ()
@@ -43,14 +45,14 @@ class Options(Struct, frozen=True):
     action_inputs: Mapping[str, str] = NOTHING
     ceiling: Assignment | None = None
     profile: str | None = None
-    # Off for commands that read a plan but do not run it.
+    # This is off for commands that read a plan but do not run it.
     needs_inputs: bool = True
-    # Off for `each` and `all`, which do the same in any directory.
+    # This is off for `each` and `all`, which do the same in any directory.
     reads_profile: bool = True
 
 
 def parse_inputs(pairs: Iterable[str]) -> dict[str, Json]:
-    """`K=V`. V stays as typed, unless it is JSON for a number, a flag, a list or an object."""
+    """Parses `K=V` pairs. V stays a string unless it is a JSON number, boolean, list or object."""
     inputs = {}
     for pair in pairs:
         name, equals, text = pair.partition("=")
@@ -66,20 +68,20 @@ def parse_inputs(pairs: Iterable[str]) -> dict[str, Json]:
 def load_profile(
     options: Options, workspace: Path, environ: Mapping[str, str], checker: Checker
 ) -> tuple[Map, Span]:
-    """The profile, and where the ceiling came from. Sets the checker's ceiling."""
-    given, span = _read_profile(options, workspace, environ, checker)
+    """Returns the profile and where the ceiling came from, and sets the checker's ceiling."""
+    document, span = _read_profile(options, workspace, environ, checker)
     ceiling = BUILT_IN
-    # Found first, since the profile's own limits are checked against it.
-    for key, value in given.items() if isinstance(given, Map) else ():
+    # The ceiling is read first, since the profile's own limits are checked against it.
+    for key, value in document.items() if isinstance(document, Map) else ():
         if canonical(key) == "max_parallel_ceiling" and checker.accepts(
-            key, value, given.spans[key], CEILING
+            key, value, document.spans[key], CEILING
         ):
-            checker.ceiling, ceiling = int(value), given.spans[key]
+            checker.ceiling, ceiling = int(value), document.spans[key]
     if options.ceiling:
         parsed = parse_value(*options.ceiling, checker.diagnostics)
         if checker.accepts("max-parallel-ceiling", parsed.value, parsed.span, CEILING):
             checker.ceiling, ceiling = int(parsed.value), parsed.span
-    return Map(span) if given is None else checker.check(given, span, PROFILE), ceiling
+    return Map(span) if document is None else checker.check(document, span, PROFILE), ceiling
 
 
 def profile_name(profile: Map) -> str | None:
@@ -118,13 +120,13 @@ def _checked_out_profile(
     path = workspace / name if name else next(filter(Path.exists, usual), None)
     if path is None:
         return None
-    shown = name or os.path.relpath(path, workspace)
+    label = name or os.path.relpath(path, workspace)
     try:
-        return SourceFile(shown, read_text_file(path, MAX_PLAN_BYTES))
+        return SourceFile(label, read_text_file(path, MAX_PLAN_BYTES))
     except (OSError, ValueError) as error:
         hint = f"check the path in --profile, the action's `profile` or ${_PROFILE_VARIABLE}"
         checker.diagnostics.add(
-            Span(SourceFile(shown)), f"cannot read the profile: {reason(error)}", hint
+            Span(SourceFile(label)), f"cannot read the profile: {reason(error)}", hint
         )
         return None
 
@@ -132,17 +134,20 @@ def _checked_out_profile(
 def _trusted_profile(
     workspace: Path, environ: Mapping[str, str], event: str, checker: Checker
 ) -> SourceFile | None:
-    """A stranger's change may be checked out, and a profile says where the keys are sent."""
+    """Reads the profile from the workflow's own commit.
+
+    A stranger's change may be checked out, and a profile says where the API keys are sent.
+    """
     for directory in _usual_directories(workspace, environ):
-        shown = os.path.relpath(directory / _USUAL_PROFILE, workspace)
+        label = os.path.relpath(directory / _USUAL_PROFILE, workspace)
         try:
             data = read_at_workflow_commit(directory, _USUAL_PROFILE, environ)
             if data is not None:
-                return SourceFile(f"{shown} at the workflow's commit", decode_file(data))
+                return SourceFile(f"{label} at the workflow's commit", decode_file(data))
         except (GitError, ValueError) as error:
             if (directory / _USUAL_PROFILE).exists():
                 checker.diagnostics.add(
-                    Span(SourceFile(shown)),
+                    Span(SourceFile(label)),
                     f"under {event} the profile comes from the workflow's own commit, "
                     f"and cannot be read there: {error}",
                     "check out that commit too, or name a file that you trust in `profile`",
@@ -151,7 +156,7 @@ def _trusted_profile(
     return None
 
 
-class Layered(Struct, frozen=True):
+class LayeredDefaults(Struct, frozen=True):
     defaults: Map
     # Which layer each default came from.
     layers: dict[str, str]
@@ -159,6 +164,7 @@ class Layered(Struct, frozen=True):
 
     @property
     def has_hard_limit(self) -> bool:
+        """Whether `max_parallel` was chosen for this plan, so that no step may exceed it."""
         return self.layers["max_parallel"] in ("set", "plan")
 
     def origin_of(self, key: str) -> dict[str, Json]:
@@ -166,8 +172,8 @@ class Layered(Struct, frozen=True):
         return {"value": self.defaults[key], "origin": layer, "from": str(span)}
 
 
-def layer_defaults(own: Map, profile: Map, options: Options, checker: Checker) -> Layered:
-    """`own` is the plan's `defaults`, with --set already laid over it."""
+def layer_defaults(own: Map, profile: Map, options: Options, checker: Checker) -> LayeredDefaults:
+    """Merges the layers. `own` is the plan's `defaults`, with --set already laid over it."""
     from_action, built_in = Map(BUILT_IN), Map(BUILT_IN)
     for name, text in options.action_inputs.items():
         parsed = parse_value(text, f"the action's input {name}", checker.diagnostics)
@@ -183,20 +189,20 @@ def layer_defaults(own: Map, profile: Map, options: Options, checker: Checker) -
         "profile": profile.get("defaults", {}),
         "built in": built_in,
     }
-    for layer, given in strongest_first.items():
-        for key in given:
+    for layer, values in strongest_first.items():
+        for key in values:
             if key not in merged:
-                merged.take(given, key)
+                merged.take(values, key)
                 layers[key] = (
-                    "set" if given is own and not own.spans[key].source_file.text else layer
+                    "set" if values is own and not own.spans[key].source_file.text else layer
                 )
-            elif given is from_action and given[key] != merged[key]:
+            elif values is from_action and values[key] != merged[key]:
                 notices.append(
-                    f"{given.spans[key]} ({given[key]}) is overridden by {merged.spans[key]} "
-                    f"({merged[key]}); the `set` input, as defaults.{key}={given[key]}, "
+                    f"{values.spans[key]} ({values[key]}) is overridden by {merged.spans[key]} "
+                    f"({merged[key]}); the `set` input, as defaults.{key}={values[key]}, "
                     "wins over a plan"
                 )
-    return Layered(merged, layers, notices)
+    return LayeredDefaults(merged, layers, notices)
 
 
 # `--set PATH=VALUE` lays values from outside over the plan before it is checked.
@@ -210,7 +216,7 @@ class Override(Struct, frozen=True):
 
 
 def parse_value(text: str, origin: str, diagnostics: Diagnostics) -> Parsed:
-    """One unquoted scalar, unless it starts like a list, a mapping or a quote."""
+    """Reads the text as one unquoted scalar, unless it starts like a list, a mapping or a quote."""
     span = Span(SourceFile(origin))
     if text[:1] in ("[", "{", "'", '"') and not text.startswith("{{"):
         try:
@@ -234,6 +240,10 @@ def parse_assignment(assignment: Assignment, diagnostics: Diagnostics) -> Overri
 
 
 class Overrides:
+    """The --set options of one load. Each is removed when it is applied, so that the rest are
+    errors.
+    """
+
     def __init__(self, assignments: Iterable[Assignment], diagnostics: Diagnostics) -> None:
         self._diagnostics = diagnostics
         self._by_path: dict[tuple[str, ...], list[Override]] = {}
@@ -243,19 +253,20 @@ class Overrides:
                 self._by_path.setdefault(override.path, []).append(override)
 
     def reaches_into(self, path: tuple[str, ...]) -> bool:
+        """Whether an override is left for the step at this path, or for a step within it."""
         return any(wanted[: len(path)] == path for wanted in self._by_path)
 
-    def apply(self, path: tuple[str, ...], given: Any, span: Span) -> Any:
-        """The mapping with its overrides in place of whichever spelling it had."""
+    def apply(self, path: tuple[str, ...], mapping: Any, span: Span) -> Any:
+        """Returns the mapping with its overrides, which replace a key however it was spelt."""
         self._seen.add(path)
-        if path not in self._by_path or not (given is None or isinstance(given, Map)):
-            return given
+        if path not in self._by_path or not (mapping is None or isinstance(mapping, Map)):
+            return mapping
         latest = {canonical(override.key): override for override in self._by_path.pop(path)}
         merged = Map(span)
-        given = given or Map(span)
-        for key in given:
+        mapping = mapping or Map(span)
+        for key in mapping:
             if canonical(key) not in latest:
-                merged.take(given, key)
+                merged.take(mapping, key)
         for override in latest.values():
             value, span = override.value.value, override.value.span
             merged.put(override.key, value, span, Span(SourceFile(span.source_file.name)))
@@ -267,15 +278,20 @@ class Overrides:
 
 
 def no_such_step(path: tuple[str, ...], known: Iterable[tuple[str, ...]]) -> tuple[str, str]:
-    is_runner = path[0] == RUNNERS
+    """Returns the message and the hint for a path that names no step and no runner."""
+    is_runner = path[0] == RUNNERS_KEY
     if is_runner and len(path) != 2:
         hint = "set a mapping as a whole, as in runners.ai.price={input: 1, output: 2}"
         return "this is not runners.NAME.KEY=VALUE", hint
-    paths = sorted(".".join(one) for one in known if (one[-2:-1] == (RUNNERS,)) == is_runner)
+    paths = sorted(
+        ".".join(candidate)
+        for candidate in known
+        if (candidate[-2:-1] == (RUNNERS_KEY,)) == is_runner
+    )
     dotted = ".".join(path)
     if is_runner:
         hint = one_of(dotted, paths, "runners") if paths else "declare it under `runners`"
         return f"there is no runner '{path[1]}'", hint
-    nested = [one for one in paths if one.endswith(f".{dotted}")]
+    nested = [candidate for candidate in paths if candidate.endswith(f".{dotted}")]
     hint = f"write {nested[0]}" if nested else one_of(dotted, paths, "steps")
     return f"there is no step '{dotted}'", hint

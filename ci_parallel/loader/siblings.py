@@ -1,4 +1,4 @@
-"""One list of steps as a whole: its ids, its `depends_on`, and what its joins expect."""
+"""Checks one list of steps as a whole: its ids, its `depends_on`, and what its joins expect."""
 
 from collections.abc import Iterator, Sequence
 from graphlib import CycleError, TopologicalSorter
@@ -14,6 +14,7 @@ from ci_parallel.plan.steps import JobSpec, Join, Link, Loop, Step, order_of
 def arrange(
     sections: Sequence[Map], visible: VisibleNames, diagnostics: Diagnostics, *, sequential: bool
 ) -> Siblings:
+    """Works out the order of the steps, before any is built, and reports what is wrong with it."""
     ids = _unique_ids(sections, diagnostics)
     named = [dict(section.entries("depends_on")) for section in sections]
     in_cycle = _report_cycle(sections, ids, named, diagnostics)
@@ -46,6 +47,7 @@ def arrange(
 
 
 def _may_hide_dependencies(section: Map) -> bool:
+    """Whether the step's `depends_on` was rejected, or may have been misspelt."""
     return "depends_on" not in section and (
         section.was_given("depends_on") or section.has_unknown_keys
     )
@@ -75,6 +77,7 @@ def _report_cycle(
     named: Sequence[dict[str, Span]],
     diagnostics: Diagnostics,
 ) -> list[int]:
+    """Reports one cycle, if there is any, and returns the positions of its steps."""
     graph = {
         position: [ids[name] for name in names if ids.get(name, position) != position]
         for position, names in enumerate(named)
@@ -116,12 +119,17 @@ def check_siblings(sections: Sequence[Map], siblings: Siblings, diagnostics: Dia
     for position, step in siblings.built.items():
         if isinstance(step.body, Join) and step.schema:
             named = siblings.order.links[position].depends_on
-            members = [siblings.built[at] for at in named if _is_sound(sections[at], at, siblings)]
+            members = [
+                siblings.built[index]
+                for index in named
+                if _is_sound(sections[index], index, siblings)
+            ]
             for message, hint in _join_errors(step.schema.document, members):
                 diagnostics.add(sections[position].key_spans["output_schema"], message, hint)
 
 
 def _is_sound(section: Map, position: int, siblings: Siblings) -> bool:
+    """Whether the step was built, and its schema, if it has one, was accepted."""
     has_bad_schema = section.was_given("output_schema") and "output_schema" not in section
     return position in siblings.built and not has_bad_schema
 
@@ -136,12 +144,15 @@ def _join_errors(schema: Json, members: Sequence[Step]) -> Iterator[tuple[str, s
             yield message, f"give '{member.id}' an output_schema, or remove the join's"
             continue
         expected = schema.get("properties", {}).get(member.id)
-        for path, theirs, ours in _contradictions(promised, expected, member.id):
-            message = f"the join expects {path} to be {ours}, but '{member.id}' declares {theirs}"
+        for path, declared, wanted in _contradictions(promised, expected, member.id):
+            message = (
+                f"the join expects {path} to be {wanted}, but '{member.id}' declares {declared}"
+            )
             yield message, "make the two schemas agree"
 
 
 def _promised_by(step: Step) -> Json:
+    """Returns the schema of the step's output, or None if it declares none."""
     if isinstance(step.body, Loop):
         each = _promised_by(step.body.each)
         return None if each is None else {"type": "array", "items": each}
@@ -150,11 +161,12 @@ def _promised_by(step: Step) -> Json:
 
 
 def _contradictions(promised: Json, expected: Json, path: str) -> Iterator[tuple[str, str, str]]:
+    """Yields each path at which two schemas share no type, with the types of each."""
     if not isinstance(promised, dict) or not isinstance(expected, dict):
         return
-    theirs, ours = declared_types(promised), declared_types(expected)
-    if _are_disjoint(theirs, ours):
-        yield path, " or ".join(sorted(theirs)), " or ".join(sorted(ours))
+    promised_types, expected_types = declared_types(promised), declared_types(expected)
+    if _are_disjoint(promised_types, expected_types):
+        yield path, " or ".join(sorted(promised_types)), " or ".join(sorted(expected_types))
     yield from _contradictions(promised.get("items"), expected.get("items"), f"{path}[]")
     for name, inner in promised.get("properties", {}).items():
         yield from _contradictions(
@@ -170,6 +182,7 @@ def _are_disjoint(left: set[str], right: set[str]) -> bool:
 def _check_conversations(
     sections: Sequence[Map], siblings: Siblings, diagnostics: Diagnostics
 ) -> None:
+    """Reports two async prompts that could continue one conversation at the same time."""
     latest: dict[str, int] = {}
     for position, step in siblings.built.items():
         section, spec = sections[position], step.body

@@ -1,9 +1,8 @@
-"""Lists of steps, and what every kind of step has in common."""
+"""Builds lists of steps, and the keys that every kind of step has."""
 
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 from ci_parallel.core.bounds import MAX_STEP_NESTING
 from ci_parallel.core.results import Kind
@@ -26,7 +25,7 @@ from ci_parallel.loader.included_files import build_schema
 from ci_parallel.loader.jobs import build_job, with_process_keys
 from ci_parallel.loader.references import PLAN_NAMES, Siblings
 from ci_parallel.loader.runners import has_runner_template, preferring
-from ci_parallel.loader.settings import RUNNERS
+from ci_parallel.loader.settings import RUNNERS_KEY
 from ci_parallel.loader.siblings import arrange, check_siblings
 from ci_parallel.plan.steps import (
     STATUS_FUNCTIONS,
@@ -47,19 +46,19 @@ from ci_parallel.templates.lookup import DottedName
 from ci_parallel.templates.template import parse_template
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s@]*@")
-_RESERVED = PLAN_NAMES | STATUS_FUNCTIONS | KEYWORDS | {"step", "steps", "loop", "round"}
+_RESERVED_NAMES = PLAN_NAMES | STATUS_FUNCTIONS | KEYWORDS | {"step", "steps", "loop", "round"}
 _JOB_KINDS = ("run", "http", "prompt")
 
 
 def build_members(parent: Map, key: str, context: BuildContext) -> tuple[Members, Siblings]:
-    """Steps that are wrong are left out. The load then fails, so nobody runs what remains."""
-    given, sequential = parent[key], key == "steps"
+    """Builds a list of steps. Invalid steps are left out, and the load then fails as a whole."""
+    steps, sequential = parent[key], key == "steps"
     if len(context.path) > MAX_STEP_NESTING:
         message = f"steps are nested more than {MAX_STEP_NESTING} deep"
         raise context.diagnostics.fatal(parent.key_spans[key], message, "flatten the plan")
     sections = parent[key] = [
         _check_step(value, span, position, context)
-        for position, (value, span) in enumerate(zip(given, given.spans, strict=True))
+        for position, (value, span) in enumerate(zip(steps, steps.spans, strict=True))
     ]
     siblings = arrange(sections, context.visible, context.diagnostics, sequential=sequential)
     for position, section in enumerate(sections):
@@ -77,9 +76,9 @@ def build_members(parent: Map, key: str, context: BuildContext) -> tuple[Members
     return Members(tuple(siblings.built.values()), siblings.order), siblings
 
 
-def id_of(given: Any, position: int) -> str:
-    if isinstance(given, Map) and given.get("id") is not None:
-        return str(given.spans["id"].written or given["id"])
+def id_of(step: object, position: int) -> str:
+    if isinstance(step, Map) and step.get("id") is not None:
+        return str(step.spans["id"].written or step["id"])
     return f"step_{position + 1}"
 
 
@@ -88,32 +87,35 @@ def _shape(kinds: tuple[str, ...], is_loop: bool) -> Shape:
     return step_shape(list(kinds or KEYS_BY_KIND), is_loop=is_loop and kinds != ("action",))
 
 
-def _check_step(given: Any, span: Span, position: int, context: BuildContext) -> Map:
-    step_id = id_of(given, position)
-    given = _as_run_step(given, span)
-    given = context.state.overrides.apply((*context.path, step_id), given, span)
-    if not isinstance(given, Map):
-        section = context.state.checker.check(given, span, Shape("a step", KEYS_BY_KIND["run"]))
+def _check_step(written: object, span: Span, position: int, context: BuildContext) -> Map:
+    step_id = id_of(written, position)
+    written = _as_run_step(written, span)
+    written = context.state.overrides.apply((*context.path, step_id), written, span)
+    if not isinstance(written, Map):
+        section = context.state.checker.check(written, span, Shape("a step", KEYS_BY_KIND["run"]))
     else:
-        # The kind is found first. Against all kinds, a typo would give only "nothing matched".
-        keys = [canonical(key) for key in given]
+        # The kind is found first. Checked against all kinds, a typo would give only "nothing
+        # matched".
+        keys = [canonical(key) for key in written]
         kinds = kinds_among(keys)
         is_loop = any(key in ("for_each", "foreach", "matrix", "strategy") for key in keys)
-        section = context.state.checker.check(given, span, _shape(kinds, is_loop))
+        section = context.state.checker.check(written, span, _shape(kinds, is_loop))
         _check_kind(section, kinds, keys, context)
-    if step_id == RUNNERS:
-        message = f"'{RUNNERS}' is how --set names the plan's runners, so no step can have that id"
+    if step_id == RUNNERS_KEY:
+        message = (
+            f"'{RUNNERS_KEY}' is how --set names the plan's runners, so no step can have that id"
+        )
         context.diagnostics.add(section.spans.get("id", span), message, "choose another id")
     section.setdefault("id", step_id)
     section.spans.setdefault("id", span)
     return section
 
 
-def _as_run_step(given: Any, span: Span) -> Any:
-    """A string is a script. With no id to be known by, it is named after its first line."""
-    if not isinstance(given, str | bool):
-        return given
-    step, script = Map(span), str(span.written or given)
+def _as_run_step(written: object, span: Span) -> object:
+    """Turns a bare string into a `run` step, which is named after its first line."""
+    if not isinstance(written, str | bool):
+        return written
+    step, script = Map(span), str(span.written or written)
     first_line = script.strip().partition("\n")[0]
     if first_line and "{{" not in first_line:
         step.put("name", first_line, span)
@@ -141,6 +143,7 @@ def _check_kind(
 def _build_step(
     section: Map, kind: str, context: BuildContext, *, in_sequence: bool
 ) -> Step | None:
+    """Builds a step, and the loop around it if it has `for_each`."""
     context.state.widest = max(context.state.widest, section.get("max_parallel", 0))
     if "first" in section:
         context = context.inheriting(in_race=True)
@@ -152,7 +155,7 @@ def _build_step(
             else context
         )
         step = _build_single(section, kind, loose, in_sequence=in_sequence)
-        return _with_policy(step, section) if step else None
+        return _with_group_keys(step, section) if step else None
 
     variable = _variable_of(section, context)
     within = replace(context, visible=context.visible.adding(variable, "loop"))
@@ -187,12 +190,12 @@ def _build_step(
         failure_mode=mode,
         first_line=each.first_line,
     )
-    return _with_policy(step, section)
+    return _with_group_keys(step, section)
 
 
 def _variable_of(section: Map, context: BuildContext) -> str:
     name: str = section.get("as", "item")
-    if name in _RESERVED:
+    if name in _RESERVED_NAMES:
         message = f"'{name}' already means something in templates"
         context.diagnostics.add(section.spans["as"], message, "choose another name for the item")
     return name
@@ -211,8 +214,8 @@ def _can_start_early(section: Map, each: Step, reads: Sequence[DottedName]) -> b
     )
 
 
-def _with_policy(step: Step, section: Map) -> Step:
-    """The keys that on a loop belong to the loop, not to each item."""
+def _with_group_keys(step: Step, section: Map) -> Step:
+    """Adds the keys that on a loop belong to the loop itself, and not to each item."""
     return replace(
         step,
         tolerance=_tolerance(section.get("tolerate", 0)),
@@ -225,6 +228,7 @@ def _with_policy(step: Step, section: Map) -> Step:
 def _build_single(
     section: Map, kind: str, context: BuildContext, *, in_sequence: bool
 ) -> Step | None:
+    """Builds a step without its `for_each`. In a loop, this is what each item runs."""
     condition = context.templates(*STATUS_FUNCTIONS).expression(section, "if")
     name = within_rounds(section, context).templates().optional(section, "name")
     # `if` and `name` do not change what the step does, so they are not among its own reads.
@@ -268,8 +272,8 @@ def _build_single(
     return None if body is None else replace(step, file_checks=tuple(context.reads.file_checks))
 
 
-def _first_line(body: Any) -> str | None:
-    """Of a script, a list of arguments, a URL, a prompt, or the path of a file."""
+def _first_line(body: object) -> str | None:
+    """Returns the first line of a script, a list of arguments, a URL, a prompt or a file's path."""
     if isinstance(body, Map):
         body = body.get("url") or body.get("file")
     elif isinstance(body, list) and all(isinstance(word, str) for word in body):
@@ -303,7 +307,7 @@ def _build_body(
 def _split_condition(
     condition: Condition | None, variable: str
 ) -> tuple[Condition | None, Condition | None]:
-    """The loop's condition and each item's."""
+    """Splits a loop's `if` into the condition of the whole loop and that of each item."""
     if condition is None or not condition.expression.reads(variable, "loop"):
         return condition, None
     if not condition.checks_status:
@@ -315,8 +319,8 @@ def _split_condition(
     return Condition(parse_expression(limiter)), condition
 
 
-def _tolerance(given: float | str) -> Tolerance:
-    text = "100%" if given == "all" else str(given)
+def _tolerance(tolerate: float | str) -> Tolerance:
+    text = "100%" if tolerate == "all" else str(tolerate)
     if text.endswith("%"):
         return Tolerance(share=round(float(text[:-1]) * 10_000))
-    return Tolerance(failures=int(given))
+    return Tolerance(failures=int(tolerate))

@@ -26,7 +26,7 @@ from ci_parallel.loader.format import ALIASES, PLAN, canonical
 from ci_parallel.loader.load import PlanText, as_mapping
 from ci_parallel.loader.settings import (
     DEFAULTS_PATH,
-    RUNNERS,
+    RUNNERS_KEY,
     Assignment,
     Override,
     no_such_step,
@@ -45,7 +45,10 @@ _OTHER_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 
 
 def edit(source: PlanText, assignments: Sequence[str]) -> PlanText:
-    """Raises PlanError. Whether the result is a valid plan is for the loader to say."""
+    """Returns the plan with the assignments made. Raises PlanError.
+
+    The result is not checked: the caller loads it to learn whether it is a valid plan.
+    """
     text = source.text
     for assignment in assignments:
         diagnostics = Diagnostics()
@@ -57,7 +60,7 @@ def edit(source: PlanText, assignments: Sequence[str]) -> PlanText:
 
 
 def save(path: Path, text: str) -> None:
-    """In the encoding that the file has."""
+    """Writes the text in the encoding that the file already has."""
     try:
         old = path.read_bytes()
         encoding = json.detect_encoding(old)
@@ -78,6 +81,7 @@ def _parse(source_file: SourceFile) -> Parsed:
 
 
 def _steps_in(parent: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Yields every step that is written within `parent`, with its path for --set."""
     for key in ("steps", "parallel") if isinstance(parent, Map) else ():
         for position, step in enumerate(parent[key] if isinstance(parent.get(key), Seq) else ()):
             inner = (*path, id_of(step, position))
@@ -91,18 +95,21 @@ def _target(plan: Any, path: tuple[str, ...]) -> Any:
     return plan.get("defaults") if path == DEFAULTS_PATH else _places_in(plan).get(path)
 
 
-def _places_in(plan: Any) -> dict[tuple[str, ...], Any]:
-    runners = plan.get(RUNNERS) if isinstance(plan, Map) else None
+def _places_in(plan: object) -> dict[tuple[str, ...], Any]:
+    """Returns the runners and the steps that `set` can edit, by path."""
+    runners = plan.get(RUNNERS_KEY) if isinstance(plan, Map) else None
     named = runners.items() if isinstance(runners, Map) else ()
-    return {(RUNNERS, name): runner for name, runner in named} | dict(_steps_in(plan))
+    return {(RUNNERS_KEY, name): runner for name, runner in named} | dict(_steps_in(plan))
 
 
 class _Editor:
+    """Makes one assignment in a plan's text."""
+
     def __init__(self, source_file: SourceFile, override: Override) -> None:
         self._source_file = source_file
         self._text = source_file.text
         self._override = override
-        self._starts = [
+        self._line_starts = [
             0,
             *(line_end.end() for line_end in LINE_BREAK.finditer(self._text)),
             len(self._text),
@@ -135,41 +142,46 @@ class _Editor:
         if written is None:
             return self._insert(target, own, key, self._value())
         key_span, span = target.key_spans[written], target.spans[written]
-        start, end = self._span(span)
+        start, end = self._offsets_of(span)
         if start == end or span.line > key_span.line:
-            start = self._text.index(":", self._span(key_span)[1]) + 1
+            start = self._text.index(":", self._offsets_of(key_span)[1]) + 1
             text = f"{self._text[:start]} {self._value()}{self._text[max(start, end) :]}"
         else:
             text = self._text[:start] + self._value() + self._text[end:]
         if not _takes_same_values(written, key) or self._override.text == "0":
-            start, end = self._span(key_span)
+            start, end = self._offsets_of(key_span)
             text = text[:start] + self._quoted(key) + text[end:]
         return text
 
     def _insert(self, target: Map, own: list[str], key: str, value: str) -> str:
+        """Adds an entry in the mapping's own style. `own` are its keys that no `<<` merged in."""
         entry = f"{self._quoted(key)}: {value}"
         opening = self._offset(target.span.line, target.span.column)
         if not own:
-            at = self._text.index("{", opening) + 1 if not target else self._span(target.span)[1]
+            offset = (
+                self._text.index("{", opening) + 1
+                if not target
+                else self._offsets_of(target.span)[1]
+            )
             entry = entry if not target else f"{self._newline}{' ' * target.span.column}{entry}"
-            return self._text[:at] + entry + self._text[at:]
+            return self._text[:offset] + entry + self._text[offset:]
         first = target.key_spans[own[0]]
-        at, indent = self._offset(first.line, first.column), self._newline + " " * first.column
-        if "{" in self._text[opening:at]:
+        offset, indent = self._offset(first.line, first.column), self._newline + " " * first.column
+        if "{" in self._text[opening:offset]:
             gap = " " if first.line == target.span.line else indent
-            return f"{self._text[:at]}{entry},{gap}{self._text[at:]}"
+            return f"{self._text[:offset]}{entry},{gap}{self._text[offset:]}"
         one_liners = [
             name for name in own if target.spans[name].end_line == target.key_spans[name].line
         ]
         if not one_liners:
-            return self._text[:at] + entry + indent + self._text[at:]
+            return self._text[:offset] + entry + indent + self._text[offset:]
         line = target.key_spans[one_liners[-1]].line
-        at = self._offset(line, len(self._source_file.lines[line]))
-        return self._text[:at] + indent + entry + self._text[at:]
+        offset = self._offset(line, len(self._source_file.lines[line]))
+        return self._text[:offset] + indent + entry + self._text[offset:]
 
     def _add_defaults(self, parsed: Parsed, plan: Map) -> str:
         entry, newline = f"{self._quoted(self._override.key)}: {self._value()}", self._newline
-        start, end = self._span(parsed.span)
+        start, end = self._offsets_of(parsed.span)
         before, after = self._text[:start], self._text[start:]
         if self._is_json and isinstance(parsed.value, Seq):
             steps, rest = self._text[start:end], self._text[end:]
@@ -177,18 +189,21 @@ class _Editor:
         if self._is_json:
             return self._insert(plan, list(plan), "defaults", f"{{{entry}}}")
         if isinstance(parsed.value, Seq):
-            at = self._starts[parsed.span.line]
-            lines = ["defaults:", f"  {entry}", "steps:", self._text[at:]]
-            return self._text[:at] + newline.join(lines)
+            offset = self._line_starts[parsed.span.line]
+            lines = ["defaults:", f"  {entry}", "steps:", self._text[offset:]]
+            return self._text[:offset] + newline.join(lines)
         if "defaults" in plan:
             line = plan.key_spans["defaults"].line
-            at = self._offset(line, len(self._source_file.lines[line]))
-            return f"{self._text[:at]}{newline}  {entry}{self._text[at:]}"
+            offset = self._offset(line, len(self._source_file.lines[line]))
+            return f"{self._text[:offset]}{newline}  {entry}{self._text[offset:]}"
         indent = newline + " " * parsed.span.column
         return f"{before}defaults:{indent}  {entry}{indent}{after}"
 
     def _check_nothing_else_changed(self, plan: Map, text: str) -> None:
-        """An anchor could carry the edit to other steps, and an unusual layout could mislead us."""
+        """Raises PlanError unless the new text differs in just the one value.
+
+        An anchor could carry the edit to other steps, and an unusual layout could mislead us.
+        """
         override = self._override
 
         def without_the_key(node: Any, target: Any) -> Any:
@@ -240,10 +255,13 @@ class _Editor:
         return json.dumps(key) if self._is_json else key
 
     def _offset(self, line: int, column: int) -> int:
-        return min(self._starts[line] + column, len(self._text))
+        return min(self._line_starts[line] + column, len(self._text))
 
-    def _span(self, span: Span) -> tuple[int, int]:
-        """A block value's own end is the start of whatever follows it, comments included."""
+    def _offsets_of(self, span: Span) -> tuple[int, int]:
+        """Returns where a value starts and ends in the text.
+
+        YAML ends a block value at the start of whatever follows, so comments are trimmed off.
+        """
         start, end = (
             self._offset(span.line, span.column),
             self._offset(span.end_line, span.end_column),
@@ -255,12 +273,12 @@ class _Editor:
         return start, start + len("".join(lines).rstrip())
 
 
-def _takes_same_values(written: str, given: str) -> bool:
-    aliases = [ALIASES.get(key.replace("-", "_")) for key in (written, given)]
-    return aliases[0] == aliases[1] or not any(one and one.field for one in aliases)
+def _takes_same_values(written: str, assigned: str) -> bool:
+    aliases = [ALIASES.get(key.replace("-", "_")) for key in (written, assigned)]
+    return aliases[0] == aliases[1] or not any(alias and alias.field for alias in aliases)
 
 
-# The effective plan as YAML that reads back as the same values.
+# `materialize` writes the effective plan as YAML that reads back as the same values.
 
 
 class _Dumper(yaml.SafeDumper):
@@ -294,7 +312,7 @@ def as_yaml(document: dict[str, Json]) -> str:
 
 
 def _tidied(plan: dict[str, Json]) -> dict[str, Json]:
-    """Top-level keys in the order of the reference, and each step's id first."""
+    """Puts the top-level keys in the order of the reference, and each step's id first."""
     return {
         key: _steps(plan[key]) if key == "steps" else plan[key]
         for key in PLAN.fields
