@@ -1,4 +1,4 @@
-"""The entry point of both actions: from `INPUT_*` to a run, and then to its artifact."""
+"""The entry point of both actions: runs what the `INPUT_*` variables ask for, and uploads it."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ci_parallel.cli.foreground import FinishedRun, run_in_foreground
+from ci_parallel.cli.foreground import RunAftermath, run_in_foreground
 from ci_parallel.core.bounds import (
     DEFAULT_CACHE_BYTES,
     DEFAULT_CACHE_DIR,
@@ -44,7 +44,7 @@ from ci_parallel.system.tasks import in_thread
 
 # File times are coarser than the clock.
 _CLOCK_SLACK_SECONDS = 0.05
-# After a signal, the page is given up if it would leave the upload less than this.
+# After a signal, the timeline page is given up if it would leave the upload less than this.
 _UPLOAD_SECONDS = 2.0
 
 
@@ -83,8 +83,8 @@ def run_action(*, on_host: bool) -> int:
         boundary=checkout if workspace.is_relative_to(checkout) else None,
     )
 
-    async def publish(run: FinishedRun) -> None:
-        await _write_page(run)
+    async def publish(run: RunAftermath) -> None:
+        await _write_timeline(run)
         if uploads and run.context.output.may_hold_secrets:
             message = "the artifact was not uploaded: a write error kept a secret from being masked"
             run.writer.line(command("warning", message))
@@ -112,7 +112,7 @@ def _enter(directory: Path) -> Path:
     return Path.cwd()
 
 
-async def _write_page(run: FinishedRun) -> None:
+async def _write_timeline(run: RunAftermath) -> None:
     context = run.context
     page = in_thread(
         partial(timeline_page, context.output.path, context.secrets, is_beside_logs=True)
@@ -132,8 +132,8 @@ async def _until_deadline(
     work.cancel()
 
 
-def _list_for_upload_step(run: FinishedRun) -> None:
-    """A `run:` step gets no artifact token, so the host action has a step of its own for that."""
+def _list_for_upload_step(run: RunAftermath) -> None:
+    """Lists the files for the host action's upload step. A `run:` step gets no artifact token."""
     context = run.context
     directory = relative_to_workspace(context.output.path, context.request.environ)
     names = [RESULTS, TURN_LOG, TIMELINE, TRACEBACK, CARRIED, SAVED, LOGS, PATCHES]
@@ -147,7 +147,7 @@ def _list_for_upload_step(run: FinishedRun) -> None:
         outputs.write(format_pairs({"ci-parallel-upload": "\n".join(paths)}))
 
 
-async def _upload(run: FinishedRun, name: str, days: int | None) -> None:
+async def _upload(run: RunAftermath, name: str, days: int | None) -> None:
     context = run.context
     task = asyncio.ensure_future(
         upload(name, context.output.path, context.output.files(), days, context.request.environ)
@@ -169,7 +169,10 @@ async def _upload(run: FinishedRun, name: str, days: int | None) -> None:
 
 
 def restore_ownership(workspace: Path, others: list[Path], since: float) -> None:
-    """Give the workspace's owner all that root has made or changed there since the step began."""
+    """Gives the workspace's owner all that root has made or changed there since the step began.
+
+    A container runs as root, and root's files would break the next checkout on that runner.
+    """
     owner = workspace.stat()
     if os.geteuid() != 0 or owner.st_uid == 0:
         return

@@ -1,4 +1,4 @@
-"""`ci-parallel` and its commands. Each imports what it needs, so that `--help` needs little."""
+"""`ci-parallel` and its commands. Each imports what it needs, so that `--help` stays fast."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import click
 
@@ -14,6 +14,8 @@ from ci_parallel import __version__
 from ci_parallel.cli.options import (
     PATH,
     STOP_DEADLINE_OPTION,
+    FilterOptions,
+    PlanOptions,
     ceiling_options,
     plan_options,
     run_options,
@@ -34,13 +36,16 @@ class _Stopped(SystemExit):
 
 
 def _stop(number: int, frame: object) -> None:
-    # Python drops an exception that is raised in some places, such as a finalizer.
+    # Python drops an exception that is raised in some places, such as a finalizer, so an alarm
+    # raises it again until it is handled.
     signal.signal(signal.SIGALRM, lambda *_: _stop(number, None))
     signal.alarm(1)
     raise _Stopped(128 + number)
 
 
 class _Commands(click.Group):
+    """Sets up the process for any command, and turns its errors into exit codes."""
+
     def main(self, *arguments: Any, **options: Any) -> Any:
         try:
             return super().main(*arguments, **options)
@@ -95,28 +100,28 @@ def main() -> None:
 @click.option(
     "--shard", metavar="I/N", help="Run the Ith of N shares of the loops with `shard: true`."
 )
-def run(plan: str, **given: Any) -> None:
+def run(plan: str, **options: Unpack[PlanOptions]) -> None:
     """Run PLAN, a YAML or JSON file, or - for stdin."""
     from ci_parallel.cli.running import run_or_merge
 
-    run_or_merge(plan, given)
+    run_or_merge(plan, options)
 
 
 @main.command()
 @click.argument("plan", type=PATH)
 @click.argument("directories", metavar="DIR...", type=PATH, nargs=-1, required=True)
 @run_options
-def merge(plan: str, **given: Any) -> None:
+def merge(plan: str, **options: Unpack[PlanOptions]) -> None:
     """Join the output directories of shards, then run the steps after the sharded loops."""
     from ci_parallel.cli.running import run_or_merge
 
-    run_or_merge(plan, given)
+    run_or_merge(plan, options)
 
 
 @main.command()
 @click.argument("plans", metavar="PLAN...", type=PATH, nargs=-1, required=True)
 @plan_options
-def validate(plans: tuple[str, ...], **given: Any) -> None:
+def validate(plans: tuple[str, ...], **options: Unpack[PlanOptions]) -> None:
     """Check plans without running them, and report every problem."""
     from ci_parallel.cli.running import request_from
     from ci_parallel.run.features import load
@@ -124,7 +129,7 @@ def validate(plans: tuple[str, ...], **given: Any) -> None:
     all_valid = True
     for plan in plans:
         try:
-            notices = load(request_from(plan, given)).notices
+            notices = load(request_from(plan, options)).notices
         except UsageError as error:
             _reject(error)
             all_valid = False
@@ -140,14 +145,14 @@ def validate(plans: tuple[str, ...], **given: Any) -> None:
 @main.command()
 @click.argument("plan", type=PATH)
 @plan_options
-def materialize(plan: str, **given: Any) -> None:
+def materialize(plan: str, **options: Unpack[PlanOptions]) -> None:
     """Print the effective plan: settings applied, sub-plans and prompt files written out."""
     from ci_parallel.cli.running import request_from
     from ci_parallel.loader.writing import as_yaml
     from ci_parallel.run.features import load
     from ci_parallel.run.preflight import mask_secret_inputs
 
-    request = request_from(plan, given, needs_inputs=False)
+    request = request_from(plan, options, needs_inputs=False)
     loaded = load(request)
     if masked := mask_secret_inputs(loaded, request.options.inputs, request.environ):
         click.echo(
@@ -160,13 +165,13 @@ def materialize(plan: str, **given: Any) -> None:
 @click.argument("plan", type=PATH)
 @click.argument("edits", metavar="PATH=VALUE...", nargs=-1, required=True)
 @ceiling_options
-def set_values(plan: str, edits: tuple[str, ...], **given: Any) -> None:
+def set_values(plan: str, edits: tuple[str, ...], **options: Unpack[PlanOptions]) -> None:
     """Edit PLAN in place, keeping its comments and layout. PATH is as for --set."""
     from ci_parallel.cli.running import request_from
     from ci_parallel.loader.writing import edit, save
     from ci_parallel.run.features import load
 
-    request = request_from(plan, given, needs_inputs=False)
+    request = request_from(plan, options, needs_inputs=False)
     edited = edit(request.source, edits)
     load(replace(request, source=edited))
     if edited.path:
@@ -235,10 +240,10 @@ def action(host: bool) -> None:
     sys.exit(run_action(on_host=host))
 
 
-# `each` and `all`: a plan from the command line, whose jobs' stdout becomes ours.
+# `each` and `all` make a plan from the command line, and print their jobs' stdout as ours.
 
 
-def _options(usual_limit: str) -> Callable[[Any], Any]:
+def _filter_options(usual_limit: str) -> Callable[[Any], Any]:
     return together(
         click.option(
             "-j",
@@ -263,7 +268,7 @@ def _options(usual_limit: str) -> Callable[[Any], Any]:
 
 
 @main.command(context_settings={"allow_interspersed_args": False})
-@_options("auto, the usable CPUs")
+@_filter_options("auto, the usable CPUs")
 @click.option(
     "-0", "--null", is_flag=True, help="Items on stdin end with NUL, as find -print0's do."
 )
@@ -272,7 +277,13 @@ def _options(usual_limit: str) -> Callable[[Any], Any]:
     "--file", metavar="FILE", type=PATH, help="Take the items of a file, instead of stdin."
 )
 @click.argument("command", nargs=-1, required=True)
-def each(command: tuple[str, ...], **given: Any) -> None:
+def each(
+    command: tuple[str, ...],
+    null: bool,
+    glob: str | None,
+    file: str | None,
+    **options: Unpack[FilterOptions],
+) -> None:
     """Run COMMAND for each line of stdin, and print the output in that order.
 
     {} is the item, which is appended if there is no {}. No shell is used, unless COMMAND is one
@@ -281,27 +292,29 @@ def each(command: tuple[str, ...], **given: Any) -> None:
     from ci_parallel.cli.filter import run_step
     from ci_parallel.loader.command_plans import each_step
 
-    sources = [{key: given[key]} for key in ("glob", "file") if given[key] is not None]
-    if len(sources) + given["null"] > 1:
+    sources = [{key: value} for key, value in (("glob", glob), ("file", file)) if value is not None]
+    if len(sources) + null > 1:
         raise UsageError("the items have one source; give only one of -0, --glob and --file")
-    source = sources[0] if sources else {"stdin": "nul" if given["null"] else "lines"}
-    run_step("<each>", each_step(_checked(command), source), "auto", given)
+    source = sources[0] if sources else {"stdin": "nul" if null else "lines"}
+    run_step("<each>", each_step(_checked_command(command), source), "auto", options)
 
 
 @main.command("all")
-@_options("all, up to 32")
+@_filter_options("all, up to 32")
 @click.argument("scripts", metavar="SCRIPT...", nargs=-1, required=True)
-def all_scripts(scripts: tuple[str, ...], **given: Any) -> None:
+def all_scripts(scripts: tuple[str, ...], **options: Unpack[FilterOptions]) -> None:
     """Run the SCRIPTs at once, and print their output in that order."""
     from ci_parallel.cli.filter import run_step
     from ci_parallel.loader.command_plans import all_step
 
     if not all(map(str.strip, scripts)):
         raise UsageError("one of the scripts is empty; is a variable in it not set?")
-    run_step("<all>", all_step(_checked(scripts)), min(len(scripts), DEFAULT_CEILING), given)
+    run_step(
+        "<all>", all_step(_checked_command(scripts)), min(len(scripts), DEFAULT_CEILING), options
+    )
 
 
-def _checked(words: tuple[str, ...]) -> tuple[str, ...]:
+def _checked_command(words: tuple[str, ...]) -> tuple[str, ...]:
     if not words[0].strip():
         raise UsageError("the command is empty")
     if any(to_utf8(word) != os.fsencode(word) for word in words):

@@ -1,4 +1,7 @@
-"""`each` and `all` as a stage of a pipeline: their jobs' stdout is ours."""
+"""Runs `each` and `all` as a stage of a pipeline.
+
+Their jobs' stdout becomes ours, in input order, and the run ends when its reader has gone.
+"""
 
 import asyncio
 import os
@@ -10,9 +13,9 @@ from contextlib import closing, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from ci_parallel.cli.foreground import exit_code_of, flush, run_reporting_bugs
+from ci_parallel.cli.options import FilterOptions
 from ci_parallel.cli.running import stop_deadline_from
 from ci_parallel.cli.streams import print_data
 from ci_parallel.core.bounds import DEFAULT_OUTPUT_DIR, EXIT_FAILED, HIGHEST_CEILING
@@ -37,34 +40,39 @@ from ci_parallel.system.redaction import Secrets, redacted
 from ci_parallel.system.signals import Interruption
 from ci_parallel.system.tasks import in_thread
 
-# For `-j 0`. It fits under the usual limits on open files.
+# The limit that `-j 0` stands for. It fits under the usual limits on open files.
 _AS_MANY_AS_POSSIBLE = 256
 
 
-def run_step(name: str, step: Json, usual_limit: int | str, given: dict[str, Any]) -> None:
+def run_step(
+    name: str, step: dict[str, Json], usual_limit: int | str, options: FilterOptions
+) -> None:
+    """Runs a plan of this one step, and exits. Raises UsageError."""
     defaults = {
-        "max_parallel": _limit(given["max_parallel"]) or usual_limit,
-        "failure_mode": "fail_fast" if given["fail_fast"] else "continue_on_error",
-        "retries": given["retries"],
-        "timeout": _timeout(given["timeout"]),
+        "max_parallel": _limit(options["max_parallel"]) or usual_limit,
+        "failure_mode": "fail_fast" if options["fail_fast"] else "continue_on_error",
+        "retries": options["retries"],
+        "timeout": _timeout(options["timeout"]),
     }
-    source = plan_of(name, step, {key: one for key, one in defaults.items() if one is not None})
-    if given["print_plan"]:
+    source = plan_of(
+        name, step, {key: value for key, value in defaults.items() if value is not None}
+    )
+    if options["print_plan"]:
         sys.exit(0 if print_data([to_utf8(source.text)]) else EXIT_FAILED)
-    if given["output_dir"]:
-        supersede(Path(given["output_dir"]))
+    if options["output_dir"]:
+        supersede(Path(options["output_dir"]))
     request = RunRequest(
         source=source,
-        # Whoever types the limit is not a plan that must be kept in bounds.
+        # The ceiling keeps plans in bounds, but here the user has typed the limit.
         options=Options(ceiling=Assignment(str(HIGHEST_CEILING), name), reads_profile=False),
         workspace=Path.cwd(),
         environ=dict(os.environ),
-        output_dir=Path(given["output_dir"] or DEFAULT_OUTPUT_DIR),
-        stop_deadline=stop_deadline_from(given),
-        keeps_output=bool(given["output_dir"]),
+        output_dir=Path(options["output_dir"] or DEFAULT_OUTPUT_DIR),
+        stop_deadline=stop_deadline_from(options["stop_deadline"]),
+        keeps_output=bool(options["output_dir"]),
         has_command_files=False,
     )
-    sys.exit(run_as_filter(request))
+    sys.exit(run_reporting_bugs(_run(request), request))
 
 
 def _limit(text: str | None) -> int | str | None:
@@ -80,11 +88,6 @@ def _timeout(text: str | None) -> float | None:
         return None if text is None else duration_from(text)
     except ValueError as error:
         raise UsageError(f"--timeout must be {error}, not '{text}'") from None
-
-
-def run_as_filter(request: RunRequest) -> int:
-    """Returns the exit code. Raises UsageError."""
-    return run_reporting_bugs(_run(request), request)
 
 
 async def _run(request: RunRequest) -> int:
@@ -104,7 +107,7 @@ async def _run(request: RunRequest) -> int:
         watching = asyncio.ensure_future(_when_unread(stop))
         try:
             outcome = await Run(
-                context, interruption, listeners=[InOrder(writer, secrets)]
+                context, interruption, listeners=[_OrderedOutput(writer, secrets)]
             ).execute()
         except UsageError as error:
             raise UsageError(secrets.redact(str(error))) from None
@@ -119,6 +122,8 @@ async def _run(request: RunRequest) -> int:
 
 
 class _Stdout:
+    """Writes to stdout, and calls `on_error` if that fails. A broken pipe sets no `error`."""
+
     error: OSError | None = None
 
     def __init__(self, on_error: Callable[[], object]) -> None:
@@ -140,7 +145,10 @@ async def _when_unread(action: Callable[[], None]) -> None:
 
 
 def _wait_until_unread() -> bool:
-    """True once stdout's reader has gone. Waiting for our next write to fail could take long."""
+    """Blocks until stdout's reader has gone, or returns False if stdout is not a pipe.
+
+    Waiting for our next write to fail could take long.
+    """
     if not stat.S_ISFIFO(os.fstat(sys.stdout.fileno()).st_mode):
         return False
     watch = select.poll()
@@ -148,8 +156,11 @@ def _wait_until_unread() -> bool:
     return any(events & (select.POLLERR | select.POLLHUP) for _, events in watch.poll())
 
 
-class InOrder:
-    """Both streams go through one writer, so that a failure stands after its job's output."""
+class _OrderedOutput:
+    """Prints the jobs' stdout and stderr in input order, and what went wrong.
+
+    Both streams go through one writer, so that a failure is printed after its job's output.
+    """
 
     def __init__(self, stdout: BackgroundWriter, secrets: Secrets) -> None:
         self._stdout = stdout
@@ -191,9 +202,13 @@ class InOrder:
         if outcome.flaky:
             self._say("flaky", wording.describe_flaky(outcome))
         if outcome.status is Status.FAILED and outcome.error:
-            if not outcome.failures or not all(one.result.is_job for one in outcome.failures):
-                own = (one.error for one in outcome.failures if not one.result.is_job)
-                message, hint = split_hint(next(own, outcome.error).message)
+            if not outcome.failures or not all(
+                failure.result.is_job for failure in outcome.failures
+            ):
+                group_errors = (
+                    failure.error for failure in outcome.failures if not failure.result.is_job
+                )
+                message, hint = split_hint(next(group_errors, outcome.error).message)
                 self._say("error", message)
                 if "min_items" in hint:  # which `each` has no option for
                     self._say("hint", "if there may be no items, give them on stdin")

@@ -1,4 +1,4 @@
-"""A run as a command: with progress, signals, what GitHub is told, and an exit code."""
+"""Runs a plan as a command: shows progress, handles signals, reports to GitHub, and exits."""
 
 import asyncio
 import gc
@@ -36,8 +36,8 @@ from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.signals import Interruption
 
 
-class FinishedRun(Struct, frozen=True):
-    """What is still open after a run, for work that must follow it."""
+class RunAftermath(Struct, frozen=True):
+    """The parts of a finished run that are still open, for work that must follow it."""
 
     context: RunContext
     interruption: Interruption
@@ -49,13 +49,14 @@ def run_in_foreground(
     progress: str = "auto",
     *,
     artifact_name: str = "",
-    afterwards: Callable[[FinishedRun], Awaitable[None]] | None = None,
+    afterwards: Callable[[RunAftermath], Awaitable[None]] | None = None,
 ) -> int:
     """Returns the exit code. Raises UsageError."""
     return run_reporting_bugs(_run(request, progress, artifact_name, afterwards), request)
 
 
 def run_reporting_bugs(run: Coroutine[Any, Any, int], request: RunRequest) -> int:
+    """Runs the coroutine, and reports any unexpected exception as a bug of ours."""
     gc.freeze()
     try:
         return asyncio.run(run)
@@ -70,7 +71,7 @@ async def _run(
     request: RunRequest,
     progress: str,
     artifact_name: str,
-    afterwards: Callable[[FinishedRun], Awaitable[None]] | None,
+    afterwards: Callable[[RunAftermath], Awaitable[None]] | None,
 ) -> int:
     environ = request.environ
     writer = BackgroundWriter(partial(write_all, sys.stderr.fileno()))
@@ -100,7 +101,7 @@ async def _run(
             outcome = await run.execute()
             is_reported = workflow.finish(outcome) if workflow else True
             if afterwards:
-                await afterwards(FinishedRun(context, interruption, writer))
+                await afterwards(RunAftermath(context, interruption, writer))
         except UsageError as error:
             raise UsageError(secrets.redact(str(error))) from None
         finally:
@@ -139,10 +140,9 @@ def _console(
 
 def _workflow(
     environ: Mapping[str, str], encoder: RecordEncoder, writer: BackgroundWriter, artifact_name: str
-) -> "Workflow | None":
+) -> Workflow | None:
     if not environ.keys() & {"GITHUB_OUTPUT", "GITHUB_STEP_SUMMARY", "GITHUB_ENV", "GITHUB_PATH"}:
         return None
-
     return Workflow(environ, encoder, writer, artifact_name)
 
 

@@ -1,18 +1,56 @@
-"""The options that several commands share."""
+"""The options that several commands share, and the types in which click hands them over."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import click
 
 from ci_parallel.core.bounds import DEFAULT_CACHE_DIR, DEFAULT_OUTPUT_DIR, PROGRESS_STYLES
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-# Makes the shell complete file names. Whoever opens the path reports what is wrong with it.
+# This type makes the shell complete file names. Whoever opens the path reports what is wrong.
 PATH = click.Path(readable=False)
 
 
+class PlanOptions(TypedDict, total=False):
+    """The options of the commands that read a plan. Each command has only some of them."""
+
+    max_parallel_ceiling: str | None
+    profile: str | None
+    inputs: tuple[str, ...]
+    assignments: tuple[str, ...]
+    max_parallel: str | None
+    failure_mode: str | None
+    stop_deadline: str | None
+    output_dir: str
+    resume: str | None
+    timings: str | None
+    cache_dir: str
+    cache_size: str | None
+    no_cache: bool
+    dry_run: bool
+    mock: bool
+    prints_json: bool
+    progress: str
+    shard: str | None
+    directories: tuple[str, ...]
+
+
+class FilterOptions(TypedDict):
+    """The options that `each` and `all` share."""
+
+    max_parallel: str | None
+    fail_fast: bool
+    retries: int | None
+    timeout: str | None
+    output_dir: str | None
+    stop_deadline: str | None
+    print_plan: bool
+
+
 def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    """Combines options into one decorator, which lists them in this order."""
+
     def decorate(command: Command) -> Command:
         for option in reversed(options):
             command = option(command)

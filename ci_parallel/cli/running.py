@@ -5,9 +5,9 @@ import os
 import sys
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any
 
 from ci_parallel.cli.foreground import run_in_foreground
+from ci_parallel.cli.options import PlanOptions
 from ci_parallel.cli.streams import print_data, print_or_exit
 from ci_parallel.core.bounds import (
     DEFAULT_CACHE_BYTES,
@@ -37,13 +37,13 @@ from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
 
 
-def run_or_merge(plan: str, given: dict[str, Any]) -> None:
-    if not given["dry_run"]:
+def run_or_merge(plan: str, options: PlanOptions) -> None:
+    if not options["dry_run"]:
         supersede(
-            Path(given["output_dir"] or DEFAULT_OUTPUT_DIR), spare_shards="directories" in given
+            Path(options["output_dir"] or DEFAULT_OUTPUT_DIR), spare_shards="directories" in options
         )
-    request = request_from(plan, given)
-    if given["dry_run"]:
+    request = request_from(plan, options)
+    if options["dry_run"]:
         with closing(RunContext(request, Secrets(), is_dry_run=True)) as context:
             text, error = asyncio.run(dry_run(context))
             print_or_exit(escape_commands(text))
@@ -51,51 +51,52 @@ def run_or_merge(plan: str, given: dict[str, Any]) -> None:
             report_rejection(error, os.environ, sets_outputs=False)
             sys.exit(EXIT_USAGE)
         return
-    code = run_in_foreground(request, given["progress"])
-    if given["prints_json"]:
+    code = run_in_foreground(request, options["progress"])
+    if options["prints_json"]:
         with suppress(FileNotFoundError), (request.output_dir / RESULTS).open("rb") as results:
             if not print_data(map(escape_commands_in_json, results)):
                 code = code or EXIT_FAILED
     sys.exit(code)
 
 
-def request_from(plan: str, given: dict[str, Any], *, needs_inputs: bool = True) -> RunRequest:
-    """Raises UsageError."""
-    assignments = [Assignment(text, f"--set {text}") for text in given.get("assignments", ())]
+def request_from(plan: str, options: PlanOptions, *, needs_inputs: bool = True) -> RunRequest:
+    """Reads the plan, and returns the run that the options ask for. Raises UsageError."""
+    assignments = [Assignment(text, f"--set {text}") for text in options.get("assignments", ())]
     for key in ("max_parallel", "failure_mode"):
-        if (value := given.get(key)) is not None:
+        if (value := options.get(key)) is not None:
             assignments.append(Assignment(f"defaults.{key}={value}", f"--{key.replace('_', '-')}"))
-    ceiling = given["max_parallel_ceiling"]
-    options = Options(
-        inputs=parse_inputs(given.get("inputs", ())),
+    ceiling = options["max_parallel_ceiling"]
+    load_options = Options(
+        inputs=parse_inputs(options.get("inputs", ())),
         assignments=assignments,
         ceiling=None if ceiling is None else Assignment(ceiling, "--max-parallel-ceiling"),
-        profile=given["profile"],
+        profile=options["profile"],
         needs_inputs=needs_inputs,
     )
-    workspace, size = Path.cwd(), given.get("cache_size")
+    workspace, size = Path.cwd(), options.get("cache_size")
+    resume, shard, timings = options.get("resume"), options.get("shard"), options.get("timings")
     return RunRequest(
         source=read_plan(plan, workspace),
-        options=options,
+        options=load_options,
         workspace=workspace,
         environ=dict(os.environ),
-        output_dir=Path(given.get("output_dir") or DEFAULT_OUTPUT_DIR),
-        resume=Path(given["resume"]) if given.get("resume") else None,
-        shard=None if given.get("shard") is None else parse_shard(given["shard"]),
-        timings=Path(given["timings"]) if given.get("timings") else None,
-        cache_dir=Path(given.get("cache_dir") or DEFAULT_CACHE_DIR),
+        output_dir=Path(options.get("output_dir") or DEFAULT_OUTPUT_DIR),
+        resume=Path(resume) if resume else None,
+        shard=None if shard is None else parse_shard(shard),
+        timings=Path(timings) if timings else None,
+        cache_dir=Path(options.get("cache_dir") or DEFAULT_CACHE_DIR),
         cache_bytes=parse_size(size, "--cache-size") if size else DEFAULT_CACHE_BYTES,
-        uses_cache=not given.get("no_cache"),
-        is_mock=given.get("mock", False),
-        display=Display.LIVE if given.get("progress") == "live" else Display.AT_END,
-        stop_deadline=stop_deadline_from(given),
-        merge=[Path(directory) for directory in given.get("directories", ())],
+        uses_cache=not options.get("no_cache"),
+        is_mock=options.get("mock", False),
+        display=Display.LIVE if options.get("progress") == "live" else Display.AT_END,
+        stop_deadline=stop_deadline_from(options.get("stop_deadline")),
+        merge=[Path(directory) for directory in options.get("directories", ())],
     )
 
 
-def stop_deadline_from(given: dict[str, Any]) -> float:
-    """Raises UsageError."""
-    if (text := given.get("stop_deadline")) is None:
+def stop_deadline_from(text: str | None) -> float:
+    """Returns the seconds that --stop-deadline allows. Raises UsageError."""
+    if text is None:
         return STOP_DEADLINE_SECONDS
     seconds = 0.0
     with suppress(ValueError):

@@ -10,7 +10,7 @@ from ci_parallel.system.files import reason, write_all
 
 
 def open_closed_streams() -> None:
-    """After `2>&-`, the next file that we opened would become stderr."""
+    """Opens /dev/null for each closed stream. After `2>&-`, our next file would become stderr."""
     for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             null = os.open(os.devnull, os.O_RDWR)
@@ -21,7 +21,7 @@ def open_closed_streams() -> None:
 
 
 def print_data(chunks: Iterable[bytes]) -> bool:
-    """Says whether it worked. A reader that has seen enough, as `head` has, is no failure."""
+    """Returns whether it worked. A reader that has seen enough, such as `head`, is no failure."""
     try:
         for chunk in chunks:
             write_all(sys.stdout.fileno(), chunk)
