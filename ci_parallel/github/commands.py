@@ -1,4 +1,4 @@
-"""What a step and the runner tell each other: variables, and workflow commands."""
+"""What a step and GitHub's runner tell each other: workflow commands and variables."""
 
 import json
 import re
@@ -12,9 +12,9 @@ from ci_parallel.core.values import Json
 from ci_parallel.system.lines import LineSplitter
 
 # The runner's string search passes over invisible characters, so they may stand anywhere in these.
-_UNSEEN = r"[^\x20-\x7e\r\n]*"
-_OLD_FORM = re.compile(rf"#{_UNSEEN}#{_UNSEEN}\[")
-_NEW_FORM = re.compile(rf"(?:\A|(?<=[\r\n]))([^\x21-\x7e\r\n]*):{_UNSEEN}:")
+_INVISIBLE = r"[^\x20-\x7e\r\n]*"
+_OLD_FORM = re.compile(rf"#{_INVISIBLE}#{_INVISIBLE}\[")
+_NEW_FORM = re.compile(rf"(?:\A|(?<=[\r\n]))([^\x21-\x7e\r\n]*):{_INVISIBLE}:")
 ERRORS = frozenset({"error"})
 OTHER_JOB_COMMANDS = frozenset({"warning", "notice", "debug", "add-matcher", "remove-matcher"})
 JOB_COMMANDS = ERRORS | OTHER_JOB_COMMANDS
@@ -59,14 +59,15 @@ _WITHHELD = frozenset(
     {"ACTIONS_RUNTIME_TOKEN"}
     | {f"INPUT_{name.upper().replace('-', hyphen)}" for name in ACTION_INPUTS for hyphen in "-_"}
 )
-# These are the step's own files, or a secret; the context of a workflow does not need them either.
+# These name the step's own files or a secret, and are left out of the `github` context.
 _NOT_IN_CONTEXT = frozenset({"token", "output", "env", "path", "state", "step_summary"})
 
 
-# Workflow commands: writing ours, and making sure that nobody else's text becomes one.
+# These write our workflow commands, and keep anybody else's text from becoming one.
 
 
 def command(name: str, message: str = "", **properties: str | int) -> str:
+    """Formats one workflow command, such as `::error file=a::message`."""
     listed = ",".join(
         f"{key}={_escape(str(value)).replace(':', '%3A').replace(',', '%2C')}"
         for key, value in properties.items()
@@ -77,7 +78,10 @@ def command(name: str, message: str = "", **properties: str | int) -> str:
 
 
 def mask_commands(secret: str, environ: Mapping[str, str]) -> bytes:
-    """One for each line, as act needs. It would print a value with `::` in it, not mask it."""
+    """Returns an `add-mask` command for each line of the secret, since act masks single lines.
+
+    Under act, a line with `::` in it is left out: act would print it instead of masking it.
+    """
     lines = [
         line
         for line in secret.splitlines()
@@ -87,12 +91,12 @@ def mask_commands(secret: str, environ: Mapping[str, str]) -> bytes:
 
 
 def escape_commands(text: str) -> str:
-    """The text, changed just enough that no part of it is read as a command."""
+    """Changes the text just enough that no part of it is read as a command."""
     return _NEW_FORM.sub(r"\1: :", _OLD_FORM.sub("## [", text))
 
 
 def escape_commands_in_json(line: bytes) -> bytes:
-    """The same JSON value. A `#` can stand only within a string, where it may be escaped."""
+    """Escapes commands in JSON without changing its value, since a `#` is always in a string."""
     if b"#" not in line:
         return line
     return re.sub(rb"#(?=[^\x20-\x7e]*#)", rb"\\u0023", line)
@@ -101,7 +105,7 @@ def escape_commands_in_json(line: bytes) -> bytes:
 def as_job_output(
     chunks: Iterable[bytes], obeyed: Container[str], *, only_commands: bool = False
 ) -> Iterator[bytes]:
-    """A `run` job's log. Nothing that it prints is obeyed, but for the commands in `obeyed`."""
+    """Filters a `run` job's log, so that GitHub obeys only the commands in `obeyed`."""
     splitter = LineSplitter(longest=_LONGEST_LINE)
     for lines in filter(None, map(splitter.feed_joined, chunks)):
         text = _MASK_LINE.sub("", lines.decode(errors="replace"))
@@ -111,10 +115,10 @@ def as_job_output(
 
 
 def _filtered(line: str, obeyed: Container[str], only_commands: bool) -> str:
-    if (found := _COMMAND_LINE.match(line)) and found[1].lower() in obeyed:
+    if (match := _COMMAND_LINE.match(line)) and match[1].lower() in obeyed:
         first, carriage_return, rest = line.partition("\r")
         return _OLD_FORM.sub("## [", first) + carriage_return + escape_commands(rest) + "\n"
-    if found and not only_commands and found[1].lower() in ("group", "endgroup"):
+    if match and not only_commands and match[1].lower() in ("group", "endgroup"):
         # Groups do not nest, and the job's output is in one of ours.
         title = _GROUP_LINE.sub("", line)
         return f"▸ {escape_commands(title)}\n" if title.strip() else ""
@@ -156,8 +160,8 @@ class PullRequest(Struct, frozen=True):
     head: str
 
 
-def pull_request_in(github: Json) -> PullRequest | None:
-    """`github` is what `github_context` gives."""
+def pull_request_in(github: Mapping[str, Json]) -> PullRequest | None:
+    """Returns the event's pull request, if it has one. `github` comes from `github_context`."""
     with suppress(LookupError, TypeError, ValueError):
         request = github["event"]["pull_request"]
         return PullRequest(github["repository"], int(request["number"]), request["head"]["sha"])
@@ -165,7 +169,7 @@ def pull_request_in(github: Json) -> PullRequest | None:
 
 
 def relative_to_workspace(path: Path, environ: Mapping[str, str]) -> str:
-    """A container's paths mean nothing to later steps, but relative ones hold on both sides."""
+    """Makes a path relative if it can, since a container's paths mean nothing to later steps."""
     root = Path(environ.get("GITHUB_WORKSPACE") or Path.cwd()).resolve()
     path = path.resolve()
     return str(path.relative_to(root) if path.is_relative_to(root) else path)

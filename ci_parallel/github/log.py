@@ -1,4 +1,4 @@
-"""The console, as a workflow's log wants it: log groups, annotations, and no forged commands."""
+"""Shows a run in a workflow's log, with log groups and annotations, and no forged commands."""
 
 import os
 from collections.abc import Container
@@ -49,8 +49,8 @@ class WorkflowLog(Console):
         else:
             most = _SHOWN_CHARACTERS[result.kind]
             response = self.secrets.redact(self.encoder.read(attempt.response or ""))
-            shown = printable(response[:most]) + "…" * (len(response) > most)
-            self.writer.line(escape_commands("| " + shown.replace("\n", "\n| ")))
+            excerpt = printable(response[:most]) + ("…" if len(response) > most else "")
+            self.writer.line(escape_commands("| " + excerpt.replace("\n", "\n| ")))
         self.writer.line(command("endgroup"))
 
     def show_findings(self, result: Result) -> None:
@@ -73,11 +73,12 @@ class WorkflowLog(Console):
         return command(level, self._plain(finding.message), **place)
 
     def pass_over(self, result: Result) -> None:
+        """Passes on the workflow commands of a job whose output is not shown."""
         if _may_hold_commands(result):
             self._show_log(result, only_commands=True)
 
     def show_rounds_end(self, result: Result) -> None:
-        """Only now is it known which round's errors stand."""
+        """Annotates the last round's errors. Until the rounds end, a later one could fix them."""
         if not is_in_round(result.key):
             for job in filter(_may_hold_commands, with_output(result).walk()):
                 self._show_last_attempt(job, ERRORS, only_commands=True)
@@ -88,21 +89,23 @@ class WorkflowLog(Console):
         if outcome.error and is_own:
             self.writer.line(command("error", self._plain(outcome.error.message)))
         room = max(1, MOST_ANNOTATIONS - self._errors_by_jobs - is_own)
-        shown = failures if len(failures) <= room else failures[: room - 1]
-        for result, error, _ in shown:
+        annotated = failures if len(failures) <= room else failures[: room - 1]
+        for result, error, _ in annotated:
             self.writer.line(
                 command(
                     "error", self._plain(error.message), title=escape_commands(self.label(result))
                 )
             )
-        if len(shown) < len(failures):
+        if len(annotated) < len(failures):
             self.writer.line(
-                command("error", f"{len(failures) - len(shown):,} more failures; see the summary")
+                command(
+                    "error", f"{len(failures) - len(annotated):,} more failures; see the summary"
+                )
             )
         super().show_verdict(outcome, seconds)
 
     def _show_log(self, result: Result, *, only_commands: bool) -> None:
-        """The errors of an attempt that was retried are shown, but are no annotations."""
+        """Shows a job's log. The errors of an attempt that was retried are not annotated."""
         attempt = result.last_attempt
         if attempt and attempt.log.file and attempt.log.start:
             chunks = chunks_of_log(
@@ -122,7 +125,9 @@ class WorkflowLog(Console):
             return
         if "error" in obeyed:
             texts = (attempt.response, attempt.process.stderr)
-            self._errors_by_jobs += sum(one.count("::error") for one in texts if type(one) is str)
+            self._errors_by_jobs += sum(
+                text.count("::error") for text in texts if type(text) is str
+            )
         chunks = chunks_of_log(self._directory / attempt.log.file, self.secrets, attempt.log.start)
         self.writer.write(as_job_output(chunks, obeyed, only_commands=only_commands))
 
@@ -139,4 +144,4 @@ def _may_hold_commands(result: Result) -> bool:
     if result.kind is not Kind.RUN or attempt is None:
         return False
     texts = (attempt.response or "", attempt.process.stderr or "")
-    return bool(attempt.log.start) or any(type(one) is not str or "::" in one for one in texts)
+    return bool(attempt.log.start) or any(type(text) is not str or "::" in text for text in texts)

@@ -1,4 +1,4 @@
-"""The job summary. GitHub drops one that is past 1 MiB.
+"""Writes the job summary, which GitHub drops if it is larger than 1 MiB.
 
 Text from a plan or a job is shown as code, and never escaped. GitHub masks the secrets that only it
 knows by looking for their exact characters, so it would miss one in which `@` had become `&#64;`.
@@ -35,13 +35,13 @@ _MOST_BARS = 40
 def summary_of(
     name: str, outcome: Outcome, seconds: float, encoder: RecordEncoder, room: int
 ) -> str:
-    """Ours, then the jobs' own in plan order, as far as they fit in `room` bytes."""
+    """Returns our summary and then the jobs' own in plan order, as far as they fit `room` bytes."""
     redact = encoder.secrets.redact
     jobs = list(wording.jobs_of(outcome))
     title = code_span(_shortened(redact(name), 200))
     sections = [
         f"### {_ICONS[outcome.status]} {title}: {outcome.status}"
-        + " (a mock run)" * outcome.is_mock,
+        + (" (a mock run)" if outcome.is_mock else ""),
         *_failures(outcome, encoder),
         _figures(outcome, jobs, seconds),
         *_findings(outcome, encoder),
@@ -57,11 +57,11 @@ def summary_of(
         if size <= room:
             kept.append(f"{section}\n\n")
             room -= size
-    return "".join(kept) + left_out * (len(kept) < sum(map(bool, sections)))
+    return "".join(kept) + (left_out if len(kept) < sum(map(bool, sections)) else "")
 
 
 def _shortened(text: str, most: int) -> str:
-    """Cut between words, since GitHub would not mask the first half of a secret."""
+    """Cuts between words, since GitHub would not mask the first half of a secret."""
     if len(text) <= most:
         return text
     words = re.match(r".*\s", text[: most + 1], re.DOTALL)
@@ -88,28 +88,32 @@ def _failure(failure: FailureEntry, encoder: RecordEncoder) -> str:
     text = code_block("\n\n".join(filter(None, paragraphs)))
     name = code_span(label_of(result, encoder.secrets.excerpt))
     title = f"{_TOLERATED if tolerated else _ICONS[result.status]} {name}: {error.code}"
+    if tolerated:
+        title += " (tolerated)"
     # The blank lines make it Markdown, where a label is code and needs no escapes.
     return (
-        f"<details{'' if tolerated else ' open'}><summary>\n\n{title}{' (tolerated)' * tolerated}"
+        f"<details{'' if tolerated else ' open'}><summary>\n\n{title}"
         f"\n\n</summary>\n\n{text}\n\n</details>"
     )
 
 
 def _figures(outcome: Outcome, jobs: list[Result], seconds: float) -> str:
-    tolerated = sum(one.tolerated and one.result.is_job for one in outcome.failures)
+    tolerated = sum(failure.tolerated and failure.result.is_job for failure in outcome.failures)
     lines = [
         f"- {wording.describe_counts(outcome.counts)}"
-        + f" ({tolerated:,} tolerated)" * bool(tolerated)
+        + (f" ({tolerated:,} tolerated)" if tolerated else "")
     ]
-    in_order = sum(wording.seconds_of(job) for job in jobs if not job.is_reused)
+    serial_seconds = sum(wording.seconds_of(job) for job in jobs if not job.is_reused)
     # The jobs of a merge ran before it.
     starts = [job.launched_at for job in jobs if job.launched_at and not job.is_reused]
     if starts:
         seconds = max(seconds, max(job.completed_at for job in jobs) - min(starts))
-    saved = f": {format_duration(in_order - seconds)} saved" if in_order > seconds else ""
+    saved = (
+        f": {format_duration(serial_seconds - seconds)} saved" if serial_seconds > seconds else ""
+    )
     lines.append(
         f"- {format_duration(seconds)}, "
-        f"against {format_duration(in_order)} one after another{saved}"
+        f"against {format_duration(serial_seconds)} one after another{saved}"
     )
     if usage := wording.describe_spending(outcome):
         lines.append(f"- {usage}")
@@ -144,7 +148,7 @@ def _cell(text: str, encoder: RecordEncoder, most: int = 300) -> str:
 
 
 def _findings(outcome: Outcome, encoder: RecordEncoder) -> Iterator[str]:
-    """The findings of each `findings` step, and all that was not looked at."""
+    """Yields a table for each `findings` step, and one of the files that were not reviewed."""
     left_out: dict[LeftOut, None] = {}
     for result in (result for step in outcome.steps for result in step.walk()):
         left_out |= dict.fromkeys(result.group.left_out or ())
@@ -153,8 +157,12 @@ def _findings(outcome: Outcome, encoder: RecordEncoder) -> Iterator[str]:
             findings = findings_of(result)
             yield f"#### {code_span(result.key)}: {wording.count_findings(findings)}"
             rows = [
-                (one.severity, _cell(one.place, encoder), _cell(one.message, encoder, 1000))
-                for one in findings
+                (
+                    finding.severity,
+                    _cell(finding.place, encoder),
+                    _cell(finding.message, encoder, 1000),
+                )
+                for finding in findings
             ]
             yield _rows(("Severity", "Where", "Finding"), rows)
     cells = [(_cell(path, encoder), _cell(reason, encoder)) for path, reason in left_out]
@@ -165,18 +173,18 @@ def _rows(
     heading: Sequence[str], rows: Sequence[Sequence[str]], figures: Sequence[str] = ()
 ) -> str:
     rule = ["--:" if name in figures else "---" for name in heading]
-    shown = [heading, rule, *rows[:_MOST_ROWS]]
-    lines = [f"| {' | '.join(row)} |" for row in shown]
+    table = [heading, rule, *rows[:_MOST_ROWS]]
+    lines = [f"| {' | '.join(row)} |" for row in table]
     if len(rows) > _MOST_ROWS:
         lines.append(f"\n{len(rows) - _MOST_ROWS:,} more are in `results.json`.")
     return "\n".join(lines) if rows else ""
 
 
 def _changes(outcome: Outcome, encoder: RecordEncoder) -> str:
-    """A row for each worktree step: its rounds, its files, and what became of its patch."""
+    """Returns a row for each worktree step: its rounds, its files, and what became of its patch."""
     results = [result for step in outcome.steps for result in step.walk()]
-    patches = {one.work.name: one for one in results if one.kind is Kind.PATCH}
-    edits = [one for one in results if one.changes and one.rounds.count]
+    patches = {result.work.name: result for result in results if result.kind is Kind.PATCH}
+    edits = [result for result in results if result.changes and result.rounds.count]
 
     rows = []
     for edit in edits:
@@ -192,12 +200,14 @@ def _changes(outcome: Outcome, encoder: RecordEncoder) -> str:
 
 
 def _gantt(jobs: list[Result], outcome: Outcome, encoder: RecordEncoder) -> str:
-    fatal = {without_rounds(one.result.key) for one in outcome.failures if not one.tolerated}
+    fatal = {
+        without_rounds(failure.result.key) for failure in outcome.failures if not failure.tolerated
+    }
     launched = [(job.launched_at, job) for job in jobs if job.launched_at is not None]
     if not launched:
         return ""
     zero = min(start for start, _ in launched)
-    telling = sorted(
+    by_interest = sorted(
         launched,
         key=lambda pair: (pair[1].status is not Status.FAILED, -wording.seconds_of(pair[1])),
     )
@@ -211,7 +221,7 @@ def _gantt(jobs: list[Result], outcome: Outcome, encoder: RecordEncoder) -> str:
     ]
     if len(launched) > _MOST_BARS:
         lines.append(f"title The failed and the longest {_MOST_BARS} of {len(launched):,} jobs")
-    for start, job in sorted(telling[:_MOST_BARS], key=lambda pair: pair[0]):
+    for start, job in sorted(by_interest[:_MOST_BARS], key=lambda pair: pair[0]):
         tag = {Status.FAILED: "crit, ", Status.CANCELLED: "done, "}.get(job.status, "")
         # A part that Mermaid would act on is left out, since a changed secret would not be masked.
         parts = filter(_FITS_GANTT.fullmatch, parts_of(work_of(job), encoder.secrets.excerpt))
@@ -225,14 +235,14 @@ def _gantt(jobs: list[Result], outcome: Outcome, encoder: RecordEncoder) -> str:
     return "\n".join([*lines, "```"])
 
 
-# Text from a plan, a job or a model, made safe to stand in GitHub's Markdown.
+# These make text from a plan, a job or a model safe to show in GitHub's Markdown.
 
 
 def code_span(text: str) -> str:
     text = printable(text).replace("\n", " ")
     taken = {len(run) for run in re.findall("`+", text)}
     quote = "`" * next(length for length in itertools.count(1) if length not in taken)
-    padding = " " * bool(taken)
+    padding = " " if taken else ""
     return f"{quote}{padding}{text}{padding}{quote}"
 
 
@@ -242,13 +252,13 @@ def code_block(text: str) -> str:
 
 
 def fenced(text: str, language: str = "") -> str:
-    """With the text exactly as it is."""
+    """Returns a fenced code block, which keeps the text exactly as it is."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return "\n".join([fence + language, text.removesuffix("\n"), fence])
 
 
 def prose(text: str) -> str:
-    """Markdown that mentions nobody, loads nothing, and cannot reach into what follows it."""
-    text = _ACTIVE.sub(lambda found: found[0] + _ZERO_WIDTH_SPACE, printable(text))
+    """Returns Markdown that mentions nobody, loads nothing, and cannot affect what follows it."""
+    text = _ACTIVE.sub(lambda match: match[0] + _ZERO_WIDTH_SPACE, printable(text))
     # A code fence that is left open ends with its quotation.
     return "\n" + re.sub(r"(?m)^", "> ", text) if "```" in text or "~~~" in text else text

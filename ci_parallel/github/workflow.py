@@ -1,4 +1,4 @@
-"""What the workflow is told through its command files, once a run has ended or been rejected."""
+"""Tells the workflow, through its command files, how a run has ended or why it was rejected."""
 
 import os
 import sys
@@ -35,6 +35,8 @@ LARGEST_OUTPUT = 100 * 1024
 
 
 class Workflow:
+    """Listens to a run, and then writes the step's outputs, summary, variables and path."""
+
     def __init__(
         self,
         environ: Mapping[str, str],
@@ -45,7 +47,7 @@ class Workflow:
         self._environ = environ
         self._encoder = encoder
         self._writer = writer
-        self._places = Places(
+        self._locations = ResultLocations(
             relative_to_workspace(encoder.logs.directory / RESULTS, environ),
             relative_to_workspace(encoder.logs.directory / TURN_LOG, environ),
             artifact_name,
@@ -64,12 +66,12 @@ class Workflow:
         return unusable_output(outcome, self._encoder) if has_outputs else None
 
     def finish(self, outcome: Outcome) -> bool:
-        """Says whether all could be written."""
+        """Writes the command files, and returns whether all could be written."""
         environ = self._environ
         texts: dict[str, Callable[[], str]] = {
             "GITHUB_ENV": lambda: "".join(format_pairs(export.env) for export in outcome.exports),
             "GITHUB_PATH": lambda: "".join(
-                f"{one}\n" for export in outcome.exports for one in export.path[::-1]
+                f"{directory}\n" for export in outcome.exports for directory in export.path[::-1]
             ),
             "GITHUB_OUTPUT": lambda: self._outputs(outcome),
             "GITHUB_STEP_SUMMARY": lambda: self._summary(outcome),
@@ -84,7 +86,7 @@ class Workflow:
         return True
 
     def _outputs(self, outcome: Outcome) -> str:
-        outputs, warnings = outputs_of(outcome, self._places, self._encoder)
+        outputs, warnings = outputs_of(outcome, self._locations, self._encoder)
         for warning in warnings:
             self._notify("warning", warning)
         return format_pairs(outputs)
@@ -103,7 +105,7 @@ class Workflow:
 
 
 def report_rejection(error: UsageError, environ: Mapping[str, str], *, sets_outputs: bool) -> None:
-    """Tell the user, and the workflow, that nothing has run."""
+    """Tells the user and the workflow that nothing has run, and why."""
     is_plan_error = isinstance(error, PlanError)
     text = str(error) if is_plan_error else f"error: {error}"
     if is_in_workflow(environ):
@@ -124,7 +126,7 @@ def report_bug(error: Exception, traceback: Path, environ: Mapping[str, str]) ->
 
 
 def report_early_stop(environ: Mapping[str, str]) -> None:
-    """A signal came while the plan was loading."""
+    """Sets the outputs of a run that a signal stopped while its plan was loading."""
     _set_outputs(outputs_of_no_run(Status.CANCELLED, Code.CANCELLED), environ)
 
 
@@ -164,19 +166,19 @@ def _append(path: str, text: str) -> None:
             file.write(to_utf8(text))
 
 
-# A step's outputs: each within GitHub's limits, and each JSON one valid and on one line.
+# The step's outputs. Each is within GitHub's limits, and one that is JSON is valid and on one line.
 
 
-class Places(Struct, frozen=True):
+class ResultLocations(Struct, frozen=True):
     results_file: str = ""
     turn_log: str = ""
     artifact_name: str = ""
 
 
 def outputs_of(
-    outcome: Outcome, places: Places, encoder: RecordEncoder
+    outcome: Outcome, locations: ResultLocations, encoder: RecordEncoder
 ) -> tuple[dict[str, str], list[str]]:
-    """The outputs, and a warning for each that had to be cut."""
+    """Returns the outputs, and a warning for each that had to be cut."""
     warnings = []
 
     def bounded(name: str, pieces: Iterable[bytes]) -> str:
@@ -185,9 +187,9 @@ def outputs_of(
             text += escape_commands_in_json(piece)  # a later step may well print it
             if len(text) > LARGEST_OUTPUT:
                 warnings.append(
-                    f"the output '{name}' is past 100 KiB; read {places.results_file} instead"
+                    f"the output '{name}' is past 100 KiB; read {locations.results_file} instead"
                 )
-                return dumps({"truncated": True, "file": places.results_file}).decode()
+                return dumps({"truncated": True, "file": locations.results_file}).decode()
         return text.decode()
 
     def listed(name: str, keys: Sequence[str]) -> str:
@@ -197,14 +199,14 @@ def outputs_of(
         if len(kept) < len(keys):
             warnings.append(
                 f"the output '{name}' has only the first {len(kept):,} keys; "
-                f"read {places.results_file}"
+                f"read {locations.results_file}"
             )
         return dumps(kept).decode()
 
     values = pieces_of_values(outcome.steps, encoder, by_id=True, is_data=True)
     outputs = {
-        **{name: text for name, text in _own_outputs(outcome, encoder).items() if _fits(text)},
-        **_common(outcome.status, outcome.error, outcome.counts, outcome.total, places),
+        **{name: text for name, text in _plan_outputs(outcome, encoder).items() if _fits(text)},
+        **_common_outputs(outcome.status, outcome.error, outcome.counts, outcome.total, locations),
         "results": bounded("results", values),
         "outputs": bounded(
             "outputs", [encoder.encode_data(_without_secrets(outcome.outputs, encoder))]
@@ -218,8 +220,8 @@ def outputs_of(
 
 
 def outputs_of_no_run(status: Status, code: Code) -> dict[str, str]:
-    counts = {str(one): 0 for one in Status}
-    common = _common(status, Failure(code, ""), counts, Spending(), Places())
+    counts = {str(name): 0 for name in Status}
+    common = _common_outputs(status, Failure(code, ""), counts, Spending(), ResultLocations())
     return {
         **common,
         "spent": dumps(Spending().figures).decode(),
@@ -232,7 +234,10 @@ def outputs_of_no_run(status: Status, code: Code) -> dict[str, str]:
 
 
 def unusable_output(outcome: Outcome, encoder: RecordEncoder) -> Failure | None:
-    """A job that took a cut or masked value for the true one would go wrong quietly."""
+    """Returns a failure if one of the plan's outputs would be cut or masked.
+
+    A later job that took such a value for the true one would go wrong without any sign.
+    """
     for name, value in outcome.outputs.items():
         if encoder.holds_secret(value):
             return Failure(
@@ -240,7 +245,7 @@ def unusable_output(outcome: Outcome, encoder: RecordEncoder) -> Failure | None:
                 f"the plan's output '{name}' holds a secret, which later steps would get as ***; "
                 "remove it, and have the job write the value to $GITHUB_ENV instead",
             )
-    for name, text in _own_outputs(outcome, encoder).items():
+    for name, text in _plan_outputs(outcome, encoder).items():
         if not _fits(text):
             return Failure(
                 Code.TOO_LARGE,
@@ -250,7 +255,7 @@ def unusable_output(outcome: Outcome, encoder: RecordEncoder) -> Failure | None:
     return None
 
 
-def _own_outputs(outcome: Outcome, encoder: RecordEncoder) -> dict[str, str]:
+def _plan_outputs(outcome: Outcome, encoder: RecordEncoder) -> dict[str, str]:
     return {
         name: value
         if isinstance(value, str)
@@ -267,15 +272,19 @@ def _fits(text: str) -> bool:
     return len(text.encode(errors="replace")) <= LARGEST_OUTPUT
 
 
-def _common(
-    status: Status, error: Failure | None, counts: dict[str, int], usage: Spending, places: Places
+def _common_outputs(
+    status: Status,
+    error: Failure | None,
+    counts: dict[str, int],
+    usage: Spending,
+    locations: ResultLocations,
 ) -> dict[str, str]:
     return {
         "status": status.value,
         "error-code": error.code.value if error else "",
         "counts": dumps(counts).decode(),
         "usage": dumps(usage.figures).decode(),
-        "results-file": places.results_file,
-        "turn-log": places.turn_log,
-        "artifact-name": places.artifact_name,
+        "results-file": locations.results_file,
+        "turn-log": locations.turn_log,
+        "artifact-name": locations.artifact_name,
     }

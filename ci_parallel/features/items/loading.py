@@ -20,7 +20,7 @@ from ci_parallel.plan.items import ItemSource
 
 _NO_ITEMS = ListSource([])
 
-# Takes a mapping that has the source's key, such as {glob: …}.
+# A builder is given the mapping that has its source's key, such as {glob: …}.
 SourceBuilder = Callable[[Map, BuildContext], ItemSource]
 
 
@@ -30,19 +30,19 @@ def build_source(
     """`others` are the kinds of source that other features add, by key."""
     if "for_each" not in section:
         return _NO_ITEMS
-    given, span = section["for_each"], section.spans["for_each"]
-    if isinstance(given, Map):
-        return _named_source(others, given, context)
-    if isinstance(given, Seq):
-        check_items(given, span, context)
-        return ListSource(bare(given))
+    written, span = section["for_each"], section.spans["for_each"]
+    if isinstance(written, Map):
+        return _named_source(others, written, context)
+    if isinstance(written, Seq):
+        check_items(written, span, context)
+        return ListSource(bare(written))
 
-    section["for_each"] = given.strip()
+    section["for_each"] = written.strip()
     template = context.templates().template(section, "for_each")
     if (
         any(isinstance(part, str) for part in template.parts)
         or len(template.parts) > 1
-        or not given.strip()
+        or not written.strip()
     ):
         hint = (
             'write a list, one expression such as "{{ step.ID.lines }}", or {glob: …} or {file: …}'
@@ -54,6 +54,7 @@ def build_source(
 def _named_source(
     others: Mapping[str, SourceBuilder], source: Map, context: BuildContext
 ) -> ItemSource:
+    """Builds a source that is written as a mapping with one key."""
     if len(source.key_spans) != 1 or not source:
         if len(source.key_spans) > 1 or (not source.has_unknown_keys and not source.key_spans):
             hint = f"give it one of: {', '.join(SOURCE.fields)}"

@@ -30,7 +30,7 @@ _CHUNK = 64 * 1024
 
 class ListSource(ItemSource, frozen=True):
     values: Data
-    # Its name, if it is an axis of a matrix.
+    # The name of the axis, if this list is one in a matrix.
     axis: str | None = None
 
 
@@ -55,7 +55,7 @@ class StdinSource(ItemSource, frozen=True):
 
 
 class MatrixSource(ItemSource, frozen=True):
-    # Also has `include` and `exclude`.
+    # `include` and `exclude` are among these, since they are read in the same way.
     axes: Mapping[str, ItemSource]
 
     @property
@@ -161,7 +161,10 @@ class SourceReader:
 
 
 def _needs_items(query: ItemQuery) -> bool:
-    """An empty glob or item file is more often a mistake than a wish to do nothing."""
+    """Whether an empty glob or item file is an error, as it is more often a mistake than not.
+
+    In a dry run it is none after another step, which might have written the files.
+    """
     return query.min_items is None and not (query.is_dry_run and query.follows_a_step)
 
 
@@ -171,7 +174,7 @@ def _no_items(problem: str) -> StepError:
 
 
 def _glob_parts(pattern: Template, names: Names) -> list[GlobPart]:
-    """Values are kept apart from the text around them, since one may be a path such as `[id]`."""
+    """Keeps values apart from the pattern around them, since one may be a path such as `[id]`."""
     return [
         GlobPart(part)
         if isinstance(part, str)
@@ -181,7 +184,11 @@ def _glob_parts(pattern: Template, names: Names) -> list[GlobPart]:
 
 
 def _depends_on_outer_item(source: GlobSource, parts: list[GlobPart], query: ItemQuery) -> bool:
-    """The item may reach the glob through `env`, `with` or a step, so it is tried without it."""
+    """Whether the glob differs between the items of an outer loop, so that some may match nothing.
+
+    The item may reach the glob through `env`, `with` or a step, so the glob is evaluated again with
+    the names from outside the loops.
+    """
     names = query.names_outside_loops
     try:
         return names is not None and _glob_parts(source.pattern, names) != parts
@@ -190,7 +197,7 @@ def _depends_on_outer_item(source: GlobSource, parts: list[GlobPart], query: Ite
 
 
 class _Stdin:
-    """Its items are the exact bytes, since a file's name may have any."""
+    """Reads items from stdin. They keep their exact bytes, since a file's name may have any."""
 
     def __init__(self, separator: bytes) -> None:
         self._splitter = LineSplitter(separator)
@@ -254,14 +261,15 @@ def _within_limit(count: int) -> int:
     return count
 
 
-def _combinations(given: Mapping[str, Sequence[Json]]) -> list[Json]:
-    for name, values in given.items():
-        if name in ("include", "exclude") and not all(isinstance(one, dict) for one in values):
+def _combinations(matrix: Mapping[str, Sequence[Json]]) -> list[Json]:
+    """Returns the product of the axes, with `exclude` and `include` applied as GitHub does."""
+    for name, values in matrix.items():
+        if name in ("include", "exclude") and not all(isinstance(row, dict) for row in values):
             raise StepError(
                 Code.ITEMS_ERROR, f"each entry of the matrix's '{name}' must be a mapping"
             )
-    axes = {name: values for name, values in given.items() if name not in ("include", "exclude")}
-    excluded = given.get("exclude", [])
+    axes = {name: values for name, values in matrix.items() if name not in ("include", "exclude")}
+    excluded = matrix.get("exclude", [])
     if unknown := [name for entry in excluded for name in entry if name not in axes]:
         raise StepError(
             Code.ITEMS_ERROR, f"the matrix's 'exclude' names '{unknown[0]}', which is not in it"
@@ -270,21 +278,24 @@ def _combinations(given: Mapping[str, Sequence[Json]]) -> list[Json]:
     _within_limit(math.prod(map(len, axes.values())))
     product = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
     combinations = [
-        one for one in product if axes and not any(_fits(entry, one) for entry in excluded)
+        combination
+        for combination in product
+        if axes and not any(_fits(entry, combination) for entry in excluded)
     ]
     added = []
-    for entry in given.get("include", []):
-        # As on GitHub: it extends each combination that it does not contradict, or stands alone.
+    for entry in matrix.get("include", []):
+        # An entry extends each combination that it does not contradict, or else stands alone.
         fixed = {name: value for name, value in entry.items() if name in axes}
-        extended = [one for one in combinations if _fits(fixed, one)]
-        for one in extended:
-            one.update({name: value for name, value in entry.items() if name not in axes})
+        extended = [combination for combination in combinations if _fits(fixed, combination)]
+        for combination in extended:
+            combination.update({name: value for name, value in entry.items() if name not in axes})
         if not extended:
             added.append(dict(entry))
     return combinations + added
 
 
 def _fits(part: Json, whole: Json) -> bool:
+    """Whether `whole` has everything that `part` has. Scalars are compared as strings."""
     if isinstance(part, dict) and isinstance(whole, dict):
         return all(name in whole and _fits(value, whole[name]) for name, value in part.items())
     return to_text(part) == to_text(whole)

@@ -1,4 +1,4 @@
-"""A dry run: the real engine and the real runners, but no job is ever attempted.
+"""Estimates a run with the real engine and the real runners, without attempting any job.
 
 A job that resume has stored gives its true answer, so the prompts after it can be filled in too.
 Every other job ends at once as unknown, and so does each step that reads its result.
@@ -26,7 +26,7 @@ _PLAN_ERRORS = (Code.TEMPLATE_ERROR, Code.ITEMS_ERROR, Code.TOO_LARGE)
 
 
 class RunnerEstimate(Struct):
-    """For the prompts that one runner would be sent."""
+    """The totals of the prompts that one runner would be sent."""
 
     price: Json
     # An agent adds its own prompts and turns, so its tokens cannot be told.
@@ -41,6 +41,8 @@ class RunnerEstimate(Struct):
 
 
 class Estimate(Struct):
+    """Everything that a dry run has learnt."""
+
     runners: dict[str, RunnerEstimate] = field(default_factory=dict)
     reused: int = 0
     # The key and the request of the first prompt that would be sent.
@@ -58,34 +60,38 @@ class Estimate(Struct):
 
 
 class EstimateListener:
-    def __init__(self, found: Estimate, plan: Plan) -> None:
-        self._found = found
+    """Adds the notices, the reused prompts and the unknown prompts to the estimate."""
+
+    def __init__(self, estimate: Estimate, plan: Plan) -> None:
+        self._estimate = estimate
         steps = list(plan.walk())
         self._with_prompts = {
-            step.id for step in steps if any(one.kind is Kind.PROMPT for one in step.walk())
+            step.id for step in steps if any(inner.kind is Kind.PROMPT for inner in step.walk())
         }
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, Notice):
-            self._found.notices[event] = None
+            self._estimate.notices[event] = None
         if not isinstance(event, StepEnded):
             return
         result = event.result
-        self._found.reused += (
+        self._estimate.reused += (
             result.kind is Kind.PROMPT and result.is_reused and not result.rounds.results
         )
         if result.is_unknown and result.skip_reason is not None and not result.rounds.results:
             if result.skip_reason:
-                self._found.notices[Notice(result.skip_reason)] = None
+                self._estimate.notices[Notice(result.skip_reason)] = None
             was_counted = event.request is not None or result.attempts > 0
             if result.step_id in self._with_prompts and not was_counted:
-                self._found.not_known.append(result.key)
+                self._estimate.not_known.append(result.key)
 
 
 class CountingRunner:
-    def __init__(self, runner: Runner, found: Estimate) -> None:
+    """Prepares each job as the real runner does, counts it if it is a prompt, and never runs it."""
+
+    def __init__(self, runner: Runner, estimate: Estimate) -> None:
         self._runner = runner
-        self._found = found
+        self._estimate = estimate
 
     def prepare(self, job: Job) -> PreparedJob:
         try:
@@ -101,9 +107,9 @@ class CountingRunner:
         return _NotAttempted(prepared.request)
 
     def _count(self, prompt: PreparedPrompt) -> None:
-        found, config = self._found, prompt.runner.config
-        found.first = found.first or (prompt.job.key, shown(prompt.request))
-        total = found.runners.setdefault(
+        estimate, config = self._estimate, prompt.runner.config
+        estimate.first = estimate.first or (prompt.job.key, shown(prompt.request))
+        total = estimate.runners.setdefault(
             config.name, RunnerEstimate(config.settings.get("price"), is_agent=not prompt.pure)
         )
         total.prompts += 1

@@ -21,7 +21,7 @@ _PLACEHOLDER = re.compile(
 
 
 class MockingRunner:
-    """No job gets a fingerprint from it, so no later run can reuse a result."""
+    """Answers prompts with placeholders. No job gets a fingerprint, so none is ever reused."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
@@ -32,7 +32,7 @@ class MockingRunner:
 
 
 class _Mocked(PreparedJob):
-    """Under no runner's limit and no budget, since nothing is sent."""
+    """A mocked prompt. It counts against no runner's limit and no budget, since nothing is sent."""
 
     def __init__(self, prompt: PreparedPrompt) -> None:
         super().__init__(prompt.request)
@@ -51,7 +51,7 @@ class _Mocked(PreparedJob):
 
 
 class MockWorkspace(RunWorkspace):
-    """A placeholder must not replace what a real run, or a person, has written."""
+    """Keeps a placeholder from replacing what a real run or a person has written."""
 
     def __init__(
         self, root: Path, scratch: Scratch, history: SavedFiles, *, boundary: Path | None = None

@@ -25,22 +25,22 @@ _METHOD = (
 )
 
 
-def describe_estimate(found: Estimate) -> Iterator[str]:
-    notes = [f"{notice.label}: {notice.message}" for notice in found.notices]
-    tolerated = describe_errors([one for one in found.errors if one.tolerated])
+def describe_estimate(estimate: Estimate) -> Iterator[str]:
+    notes = [f"{notice.label}: {notice.message}" for notice in estimate.notices]
+    tolerated = describe_errors([failure for failure in estimate.errors if failure.tolerated])
     if remarks := [*_first_of(notes), *(f"tolerated: {line}" for line in tolerated)]:
         yield from ["", *remarks]
-    if found.first:
-        yield from _first_prompt(*found.first)
-    if not (found.runners or found.reused or found.not_known):
+    if estimate.first:
+        yield from _first_prompt(*estimate.first)
+    if not (estimate.runners or estimate.reused or estimate.not_known):
         return
-    to_send = sum(runner.prompts for runner in found.runners.values())
-    yield from ["", f"{plural(to_send, 'prompt')} to send, {found.reused:,} reused"]
-    for name, runner in found.runners.items():
+    to_send = sum(runner.prompts for runner in estimate.runners.values())
+    yield from ["", f"{plural(to_send, 'prompt')} to send, {estimate.reused:,} reused"]
+    for name, runner in estimate.runners.items():
         yield f"  {name}: {plural(runner.prompts, 'prompt')}; {_usage_of(runner)}"
-    if steps := list(dict.fromkeys(map(without_indexes, found.not_known))):
+    if steps := list(dict.fromkeys(map(without_indexes, estimate.not_known))):
         yield f"  not counted, since they need what is not known yet: {listing(steps)}"
-    if not all(runner.is_agent for runner in found.runners.values()):
+    if not all(runner.is_agent for runner in estimate.runners.values()):
         yield _METHOD
 
 
@@ -49,12 +49,12 @@ def describe_errors(errors: Sequence[FailureEntry]) -> list[str]:
 
 
 def _first_of(lines: list[str], most: int = _MOST_LISTED) -> list[str]:
-    return lines[:most] + [f"… and {len(lines) - most:,} more"] * (len(lines) > most)
+    return [*lines[:most], f"… and {len(lines) - most:,} more"] if len(lines) > most else lines
 
 
 def _first_prompt(key: str, request: Json) -> Iterator[str]:
     yield from ["", f"The first prompt, {key}:"]
-    attached = (f"attach: {one['path']}" for one in request.get("attachments", ()))
+    attached = (f"attach: {attachment['path']}" for attachment in request.get("attachments", ()))
     system = [f"system: {request['system']}"] if "system" in request else []
     for text in (*system, *attached, request["prompt"]):
         yield from (f"  | {line}" for line in _first_of(text.split("\n"), _MOST_LINES))
@@ -76,7 +76,7 @@ def _usage_of(runner: RunnerEstimate) -> str:
 
 
 class Outline:
-    """The plan's settings, and a line for each step."""
+    """Describes the plan's settings, and each step in one line."""
 
     def __init__(self, read_items: ItemReader, workspace: Path, division: Division | None) -> None:
         """With a `division`, each sharded loop says how many of its items run here."""
@@ -142,6 +142,7 @@ class Outline:
 
 
 def _settings(step: Step, inner: Step) -> Iterator[str]:
+    """Describes a step's settings. `inner` is what each item runs, or else the step itself."""
     if condition := inner.condition or step.condition:
         yield f"if {condition.expression.source}"
     if step.kind is Kind.JOIN:
@@ -151,7 +152,10 @@ def _settings(step: Step, inner: Step) -> Iterator[str]:
     if isinstance(inner.body, Apply):
         source = inner.body.source
         yield f"from {source if isinstance(source, str) else source.source}"
-        yield from ["checked"] * bool(inner.body.check) + ["commits"] * bool(inner.body.commit)
+        if inner.body.check:
+            yield "checked"
+        if inner.body.commit:
+            yield "commits"
     if step.first:
         yield f"first {step.first}"
     if isinstance(step.body, Loop) and step.body.after is not None:

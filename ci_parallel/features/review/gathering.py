@@ -43,29 +43,33 @@ _SKIPPED = "skipped"
 
 
 class Review:
+    """The findings within one step's result, and the files that were or were not reviewed."""
+
     def __init__(self, source: Result, as_path: Callable[[str], str | None]) -> None:
         """`as_path` gives a file's path from the workspace, or None if the text names no file."""
         self.reviewed: set[str] = set()
-        # What should have been reviewed and was not.
+        # The files that should have been reviewed and were not.
         self.failed: list[LeftOut] = []
-        # Those of `failed` whose job completed, so that nothing else fails the run for them.
+        # The entries of `failed` whose job completed, so that nothing else fails the run for them.
         self.unreadable: list[LeftOut] = []
         self._left_out: list[LeftOut] = []
         self._as_path = as_path
         self._schema = OutputSchema(FINDINGS_SCHEMA["properties"]["findings"]["items"])
-        self._found: dict[tuple[str, int, int, str, str], Finding] = {}
+        self._findings: dict[tuple[str, int, int, str, str], Finding] = {}
         self._visit(source, (), source.key)
 
     @property
     def findings(self) -> list[Finding]:
-        """By file and line."""
-        return [self._found[key] for key in sorted(self._found)]
+        """The findings, in the order of their files and lines."""
+        return [self._findings[key] for key in sorted(self._findings)]
 
     @property
     def left_out(self) -> list[LeftOut]:
-        """On purpose. What one job skipped, another may have reviewed."""
+        """The files that were left out on purpose, without those that another job has reviewed."""
         return [
-            one for one in self._left_out if one.reason != _SKIPPED or one.path not in self.reviewed
+            entry
+            for entry in self._left_out
+            if entry.reason != _SKIPPED or entry.path not in self.reviewed
         ]
 
     @property
@@ -74,6 +78,7 @@ class Review:
 
     @property
     def is_void(self) -> bool:
+        """Whether something should have been reviewed, and nothing was."""
         return bool(self.failed) and not self.reviewed
 
     def _visit(self, result: Result, paths: Sequence[str], label: str) -> None:
@@ -101,9 +106,12 @@ class Review:
             self._fail(result, names, "it gave no findings; add `output_schema: findings`")
 
     def _take(self, result: Result, paths: Sequence[str], names: Sequence[str]) -> None:
+        """Adds the findings in the result's output. `names` are its files, or else its label."""
         entries, problem = output_of(result, as_stored)["findings"], ""
         # A message is only read, but a suggestion would put a shard's mask into the code.
-        has_masks = any(one.last_attempt and one.last_attempt.altered for one in result.walk())
+        has_masks = any(
+            inner.last_attempt and inner.last_attempt.altered for inner in result.walk()
+        )
         for entry in map(_without_nulls, entries):
             if has_masks and isinstance(entry, dict) and is_altered(entry.get("suggestion")):
                 del entry["suggestion"]
@@ -113,7 +121,7 @@ class Review:
                 problem = problem or f"a finding cannot be read: {error}"
             else:
                 self._add(self._finding(entry, paths), result.key)
-        # That is how a linter says that it has findings.
+        # A linter exits with 1 to say that it has findings.
         is_lint = (
             bool(entries) and result.last_attempt and result.last_attempt.process.exit_code == 1
         )
@@ -156,14 +164,20 @@ class Review:
         return (self._as_path(named) or posixpath.normpath(named)) if named else None
 
     def _add(self, finding: Finding, job: str) -> None:
+        """Adds a finding. Of two that say the same about the same lines, the more severe stays."""
         words = " ".join(finding.message.casefold().split()).rstrip(".")
-        # Without a path, those of two jobs may well be in two files.
-        key = (finding.path or "", finding.line, finding.last_line, words, job * (not finding.path))
-        if key not in self._found or finding.rank > self._found[key].rank:
-            self._found[key] = finding
+        # Findings without a path are kept apart by job, since they may be about different files.
+        origin = "" if finding.path else job
+        key = (finding.path or "", finding.line, finding.last_line, words, origin)
+        if key not in self._findings or finding.rank > self._findings[key].rank:
+            self._findings[key] = finding
 
     def _paths_in(self, item: Json) -> list[str]:
-        """The item is a file's name, or has a `path`, or is a batch or a matrix's of those."""
+        """Returns the files that an item is about.
+
+        The item may be a file's name, a mapping with a `path`, or a batch or a matrix's combination
+        of those.
+        """
         if isinstance(item, str):
             return list(filter(None, [self._as_path(item)]))
         if isinstance(item, dict):
@@ -187,9 +201,11 @@ def _has_findings(result: Result) -> bool:
 
 
 def _parts_with_findings(group: Result) -> Iterator[Result]:
-    """In a list, the steps that only prepare or follow a review do not count."""
+    """Yields a group's members, except the steps of a list that only prepare or follow up."""
     for member in group.all_members():
-        is_review = any(_has_findings(one) or one.kind is Kind.FOR_EACH for one in member.walk())
+        is_review = any(
+            _has_findings(inner) or inner.kind is Kind.FOR_EACH for inner in member.walk()
+        )
         is_skipped_end = member is group.last_step and member.status is Status.SKIPPED
         is_list = group.kind in (Kind.STEPS, Kind.PLAN)
         if not is_list or is_review or member.error or (is_skipped_end and not group.error):

@@ -31,8 +31,8 @@ def build_diff(source: Map, context: BuildContext) -> DiffSource:
 
 
 def build_findings(section: Map, context: BuildContext) -> JobSpec | None:
-    given = section["findings"]
-    settings = given if isinstance(given, Map) else Map(section.span)
+    written = section["findings"]
+    settings = written if isinstance(written, Map) else Map(section.span)
     parent, key = section.place_of("findings", "from")
     if key not in parent:
         return None

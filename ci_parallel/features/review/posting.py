@@ -49,12 +49,12 @@ _MOST_COMMENTS = 30
 _LOOK_AFTER_SECONDS = (1, 3)
 _TRIES = 3
 
-# By number: a file's lines at the head, as far as they can be had.
+# Reads a file's lines at the pull request's head, by line number, as far as they are available.
 ReadLines = Callable[[str], Awaitable[Mapping[int, str]]]
 
 
-class Report(Struct, frozen=True):
-    """With secrets masked, and paths from the top of the repository."""
+class PublicReview(Struct, frozen=True):
+    """A review as it may be posted, with secrets masked and paths from the repository's root."""
 
     findings: Sequence[Finding]
     failed: Sequence[LeftOut]
@@ -64,6 +64,8 @@ class Report(Struct, frozen=True):
 
 
 class Reviewer:
+    """Posts the findings that are new to the pull request, as comments where it can."""
+
     def __init__(self, api: PullRequestApi, head: str, author: str, read_lines: ReadLines) -> None:
         """`author` tells our findings from those that another step has posted."""
         self._author = author
@@ -75,68 +77,77 @@ class Reviewer:
         self._hunks: dict[str, dict[int, int]] = {}
         self._files_read: set[str] = set()
 
-    async def post(self, report: Report) -> int | None:
-        """How many findings were new. None if there was nothing new to say. Raises StepError."""
+    async def post(self, review: PublicReview) -> int | None:
+        """Returns how many findings were new, or None if nothing was posted. Raises StepError."""
         await self._read_diff()
-        said = await self._said_before()
-        findings = sorted(report.findings, key=lambda one: -one.rank)
+        earlier = await self._earlier_markers()
+        findings = sorted(review.findings, key=lambda finding: -finding.rank)
         markers = [await self._marker_of(finding) for finding in findings]
-        new = [(findings[at], markers[at]) for at in unsaid(markers, said)]
+        new = [(findings[index], markers[index]) for index in _positions_of_new(markers, earlier)]
         unreviewed = [
             # A failure is news on each push. That a binary is left out is news only once.
             *(
-                unreviewed_entry(one, digest(self._author, one.path, self._head))
-                for one in report.failed
+                _unreviewed_paragraph(file, _short_hash(self._author, file.path, self._head))
+                for file in review.failed
             ),
-            *(unreviewed_entry(one, digest(*one)) for one in report.left_out),
+            *(_unreviewed_paragraph(file, _short_hash(*file)) for file in review.left_out),
         ]
-        if not new and all(entry.marker in said for entry in unreviewed):
+        if not new and all(paragraph.marker in earlier for paragraph in unreviewed):
             return None
 
-        is_void = report.is_void and not findings
+        is_void = review.is_void and not findings
         heading = f"ci-parallel: {'nothing was reviewed' if is_void else count_findings(findings)}"
         if repeated := len(findings) - len(new):
             heading += f", of which {repeated:,} reported before"
         if unreviewed and not is_void:
             heading += f"; {len(unreviewed):,} not reviewed"
-        inline = [one for one in new if self._hunk_of(one[0], one[0].line) is not None]
+        inline = [
+            (finding, marker)
+            for finding, marker in new
+            if self._hunk_of(finding, finding.line) is not None
+        ]
         inline = inline[:_MOST_COMMENTS]
-        others = [finding_entry(*one) for one in new if one not in inline]
-        bodies = list(in_bodies([*unreviewed, *others]))
+        others = [_finding_paragraph(*pair) for pair in new if pair not in inline]
+        bodies = list(_split_into_bodies([*unreviewed, *others]))
         try:
-            await self._create(heading, bodies[0], [self._comment(*one) for one in inline])
+            await self._create(heading, bodies[0], [self._comment(*pair) for pair in inline])
         except RejectedError:
             if not inline:
                 raise
             # GitHub does not say which comment it rejects.
-            entries = [finding_entry(*one) for one in new]
-            bodies = list(in_bodies([*unreviewed, *entries]))
+            paragraphs = [_finding_paragraph(*pair) for pair in new]
+            bodies = list(_split_into_bodies([*unreviewed, *paragraphs]))
             await self._create(heading, bodies[0], [])
         for body in bodies[1:]:
             await self._create(f"{heading} (continued)", body, [])
         return len(new)
 
     async def _read_diff(self) -> None:
-        """GitHub's own, since a comment must be within a hunk as it sees them."""
+        """Reads GitHub's own diff, since a comment must be within a hunk as GitHub sees it."""
         for file in await self._api.listed("files"):
             lines = [
-                (at, line.number, line.text)
-                for at, hunk in enumerate(parse_hunks(file.get("patch") or ""))
+                (hunk_index, line.number, line.text)
+                for hunk_index, hunk in enumerate(parse_hunks(file.get("patch") or ""))
                 for line in hunk.lines
                 if line.number
             ]
-            self._hunks[file["filename"]] = {number: at for at, number, _ in lines}
+            self._hunks[file["filename"]] = {number: hunk_index for hunk_index, number, _ in lines}
             self._texts[file["filename"]] = {number: text for _, number, text in lines}
 
-    async def _said_before(self) -> list[str]:
-        """Only our own account counts, or anyone could silence a finding by copying its marker."""
+    async def _earlier_markers(self) -> list[str]:
+        """Returns the markers that our own account has posted.
+
+        If other accounts counted, anyone could silence a finding by copying its marker.
+        """
         login = await self._api.own_login()
 
         def is_ours(user: Json) -> bool:
             return bool(user) and (user["login"] == login if login else user["type"] == "Bot")
 
         posts = [*await self._api.listed("reviews"), *await self._api.listed("comments")]
-        return [word for one in posts if is_ours(one["user"]) for word in words_in(one["body"])]
+        return [
+            word for post in posts if is_ours(post["user"]) for word in _markers_in(post["body"])
+        ]
 
     async def _marker_of(self, finding: Finding) -> Marker:
         path, number = finding.path or "", finding.line
@@ -144,23 +155,26 @@ class Reviewer:
         if path and path not in self._files_read and not {number, number - 1 or 1} <= texts.keys():
             self._files_read.add(path)
             texts = self._texts[path] = {**await self._read_lines(path), **texts}
-        return marker_of(self._author, finding, texts.get(number), texts.get(number - 1))
+        return _finding_marker(self._author, finding, texts.get(number), texts.get(number - 1))
 
     def _hunk_of(self, finding: Finding, line: int) -> int | None:
         return self._hunks.get(finding.path or "", {}).get(line)
 
-    def _comment(self, finding: Finding, marker: Marker) -> Json:
+    def _comment(self, finding: Finding, marker: Marker) -> dict[str, Json]:
         is_whole = self._hunk_of(finding, finding.line) == self._hunk_of(finding, finding.last_line)
-        text = comment_text(finding, can_commit=is_whole)
+        text = _comment_text(finding, can_commit=is_whole)
         comment = {"path": finding.path, "line": finding.line, "side": "RIGHT"}
         if is_whole and finding.end_line:
             comment |= {"start_line": finding.line, "start_side": "RIGHT", "line": finding.end_line}
-        return {**comment, "body": marked([marker], text)}
+        return {**comment, "body": _with_markers([marker], text)}
 
-    async def _create(self, heading: str, entries: Sequence[Entry], comments: Json) -> None:
+    async def _create(
+        self, heading: str, paragraphs: Sequence[Paragraph], comments: list[dict[str, Json]]
+    ) -> None:
+        """Creates one review. Its nonce shows whether a failed request has created it anyway."""
         nonce = os.urandom(8).hex()
-        text = "\n\n".join([heading, *(entry.text for entry in entries)])
-        body = marked([nonce, *(entry.marker for entry in entries)], text)
+        text = "\n\n".join([heading, *(paragraph.text for paragraph in paragraphs)])
+        body = _with_markers([nonce, *(paragraph.marker for paragraph in paragraphs)], text)
         # Without `event` it would stay pending, where nobody sees it.
         review = {"commit_id": self._head, "event": "COMMENT", "body": body, "comments": comments}
         for tries_left in reversed(range(_TRIES)):
@@ -176,7 +190,9 @@ class Reviewer:
     async def _exists(self, nonce: str) -> bool:
         for wait in _LOOK_AFTER_SECONDS:
             await asyncio.sleep(wait)
-            if any(nonce in words_in(one["body"]) for one in await self._api.listed("reviews")):
+            if any(
+                nonce in _markers_in(review["body"]) for review in await self._api.listed("reviews")
+            ):
                 return True
         return False
 
@@ -189,7 +205,7 @@ class ForbiddenError(StepError):
 
 
 class RejectedError(StepError):
-    """422: for a review, usually a line that GitHub does not see in the diff."""
+    """GitHub answered 422. For a review, that usually means a line that is not in its diff."""
 
 
 class PullRequestApi:
@@ -210,7 +226,7 @@ class PullRequestApi:
         )
 
     async def own_login(self) -> str | None:
-        """None for an app's token, such as a workflow's, which may not ask."""
+        """Returns the token's account, or None for an app's token, which may not ask."""
         with suppress(ForbiddenError):
             return str((await self._get("/user"))["login"])
         return None
@@ -222,13 +238,13 @@ class PullRequestApi:
         """
         entries: list[Json] = []
         for page in itertools.count(1):
-            found = await self._get(f"{self._path}/{what}?per_page={_PAGE}&page={page}")
-            entries += found
-            if len(found) < _PAGE:
+            batch = await self._get(f"{self._path}/{what}?per_page={_PAGE}&page={page}")
+            entries += batch
+            if len(batch) < _PAGE:
                 break
         return entries
 
-    async def create_review(self, review: Json) -> None:
+    async def create_review(self, review: Mapping[str, Json]) -> None:
         """After a transient StepError, the review may or may not exist."""
         await self._send("POST", f"{self._path}/reviews", dumps(review))
 
@@ -266,7 +282,7 @@ class PullRequestApi:
 
 
 def _rate_limit_wait(response: HttpResponse) -> float | None:
-    """None unless it is a rate limit, which GitHub reports with 403 as well as with 429."""
+    """Returns the seconds to wait if this is a rate limit, which GitHub reports as 403 or 429."""
     if response.status not in (403, 429):
         return None
     headers = response.headers
@@ -303,30 +319,35 @@ class Marker(NamedTuple):
         return ".".join(map(str, self))
 
 
-def digest(*parts: str | None) -> str:
+def _short_hash(*parts: str | None) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:10]
 
 
-def marker_of(author: str, finding: Finding, line: str | None, line_before: str | None) -> Marker:
-    """The lines are None if they cannot be read."""
+def _finding_marker(
+    author: str, finding: Finding, line: str | None, line_before: str | None
+) -> Marker:
+    """`line` and `line_before` are the texts of those lines, or None if they cannot be read."""
     texts = [_INSIGNIFICANT.sub("", text or "") for text in (line, line_before)]
     place = f"line {finding.line}" if line is None else texts[0]
     return Marker(
-        digest(author, finding.path, place), digest(texts[1]), digest(finding.message), finding.rank
+        _short_hash(author, finding.path, place),
+        _short_hash(texts[1]),
+        _short_hash(finding.message),
+        finding.rank,
     )
 
 
-def marked(words: Iterable[object], text: str) -> str:
+def _with_markers(words: Iterable[object], text: str) -> str:
     return f"<!-- ci-parallel {' '.join(map(str, words))} -->\n{text}"
 
 
-def words_in(body: str | None) -> list[str]:
-    found = _FIRST_LINE.match(body or "")
-    return found[1].split() if found else []
+def _markers_in(body: str | None) -> list[str]:
+    match = _FIRST_LINE.match(body or "")
+    return match[1].split() if match else []
 
 
-def unsaid(markers: Sequence[Marker], words: Iterable[str]) -> list[int]:
-    """The positions of those that are new. Each earlier marker stands for only one finding."""
+def _positions_of_new(markers: Sequence[Marker], words: Iterable[str]) -> list[int]:
+    """Returns the positions of the new markers. Each earlier one accounts for only one finding."""
     earlier: dict[str, list[Marker]] = {}
     for parts in (word.split(".") for word in words):
         if len(parts) == len(Marker._fields) and parts[3].isdecimal():
@@ -353,44 +374,46 @@ def unsaid(markers: Sequence[Marker], words: Iterable[str]) -> list[int]:
 # The text of a review: its comments, and its body.
 
 
-class Entry(Struct, frozen=True):
-    """A paragraph of the body."""
+class Paragraph(Struct, frozen=True):
+    """A paragraph of a review's body."""
 
     marker: str
     text: str
 
 
-def comment_text(finding: Finding, *, can_commit: bool) -> str:
-    """`can_commit`: the comment covers just the lines that the suggestion replaces."""
-    return _with_suggestion(f"**{finding.severity}**:", finding, "suggestion" * can_commit)
+def _comment_text(finding: Finding, *, can_commit: bool) -> str:
+    """`can_commit` says that the comment covers exactly the lines that the suggestion replaces."""
+    return _with_suggestion(f"**{finding.severity}**:", finding, "suggestion" if can_commit else "")
 
 
-def finding_entry(finding: Finding, marker: object) -> Entry:
+def _finding_paragraph(finding: Finding, marker: Marker) -> Paragraph:
     start = f"**{finding.severity}** at {code_span(finding.place[-1000:])}:"
-    return Entry(str(marker), _with_suggestion(start, finding, ""))
+    return Paragraph(str(marker), _with_suggestion(start, finding, ""))
 
 
-def unreviewed_entry(left_out: LeftOut, marker: str) -> Entry:
+def _unreviewed_paragraph(left_out: LeftOut, marker: str) -> Paragraph:
     path, reason = (code_span(text[:1000]) for text in left_out)
-    return Entry(marker, f"**Not reviewed:** {path}, {reason}")
+    return Paragraph(marker, f"**Not reviewed:** {path}, {reason}")
 
 
-def in_bodies(entries: Sequence[Entry]) -> Iterator[list[Entry]]:
-    """As few as will hold them all, and at least one."""
-    body: list[Entry] = []
+def _split_into_bodies(paragraphs: Sequence[Paragraph]) -> Iterator[list[Paragraph]]:
+    """Yields as few bodies as will hold all the paragraphs, and at least one."""
+    body: list[Paragraph] = []
     size = 0
-    for entry in entries:
-        length = len(entry.marker) + len(entry.text) + 3
+    for paragraph in paragraphs:
+        length = len(paragraph.marker) + len(paragraph.text) + 3
         if size + length > _LONGEST_BODY:
             yield body
             body, size = [], 0
-        body.append(entry)
+        body.append(paragraph)
         size += length
     yield body
 
 
 def _with_suggestion(start: str, finding: Finding, language: str) -> str:
-    message = finding.message[:_LONGEST_MESSAGE] + "…" * (len(finding.message) > _LONGEST_MESSAGE)
+    message = finding.message
+    if len(message) > _LONGEST_MESSAGE:
+        message = message[:_LONGEST_MESSAGE] + "…"
     parts = [f"{start} {prose(message)}"]
     if finding.suggestion and len(finding.suggestion) <= _LONGEST_SUGGESTION:
         parts.append(fenced(finding.suggestion, language))

@@ -1,4 +1,4 @@
-"""The `findings` step: gathers them, writes SARIF, posts the review, and gives a verdict."""
+"""The `findings` step: gathers findings, writes SARIF, posts the review, and gives a verdict."""
 
 import json
 import os
@@ -16,7 +16,12 @@ from ci_parallel.core.results import AttemptOutput, Kind, LeftOut, Result
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json, plural, to_text
 from ci_parallel.features.review.gathering import Review
-from ci_parallel.features.review.posting import ForbiddenError, PullRequestApi, Report, Reviewer
+from ci_parallel.features.review.posting import (
+    ForbiddenError,
+    PublicReview,
+    PullRequestApi,
+    Reviewer,
+)
 from ci_parallel.github.commands import TOKEN_HINT, pull_request_in
 from ci_parallel.plan.jobs import Job, PreparedJob
 from ci_parallel.plan.specs import FindingsSpec
@@ -28,7 +33,7 @@ from ci_parallel.system.git.status import NO_FETCH, fetch_variables, repository_
 from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.views import results_in
 
-_SCHEMA = (
+_SARIF_SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 )
 
@@ -92,7 +97,8 @@ class _PreparedFindings(PreparedJob):
             return
         if not (token := to_text(names["env"].get("GITHUB_TOKEN", "")).strip()):
             raise StepError(Code.AUTH, TOKEN_HINT)
-        # From the process, so that no job's $GITHUB_ENV can send the token elsewhere.
+        # The URL comes from our own environment, so that no job's $GITHUB_ENV can redirect the
+        # token.
         url = self._services.environ.get("GITHUB_API_URL") or "https://api.github.com"
         api = PullRequestApi(self._services.http, url, token, request.repository, request.number)
         author = to_text([*map(names["github"].get, ("workflow", "job")), self._source.key])
@@ -100,7 +106,7 @@ class _PreparedFindings(PreparedJob):
             api, request.head, author, lambda path: self._lines_of(path, request.head, token)
         )
         try:
-            count = await reviewer.post(self._report_of(review))
+            count = await reviewer.post(self._public_review(review))
         except ForbiddenError as error:
             hint = "It needs `pull-requests: write`, which a fork's `pull_request` never gets"
             self._tell(f"no review was posted: {error}. {hint}", is_warning=True)
@@ -110,7 +116,7 @@ class _PreparedFindings(PreparedJob):
             posted = f"posted a review with {plural(count or 0, 'new finding')}"
             self._tell("nothing new to post" if count is None else posted)
 
-    def _report_of(self, review: Review) -> Report:
+    def _public_review(self, review: Review) -> PublicReview:
         redact = self._services.secrets.redact
 
         def public(finding: Finding) -> Finding:
@@ -118,17 +124,18 @@ class _PreparedFindings(PreparedJob):
             return finding._replace(
                 path=path and redact(posixpath.normpath(posixpath.join(self._prefix, path))),
                 message=redact(finding.message),
-                # A masked one would put `***` into the code.
+                # A masked suggestion would put `***` into the code.
                 suggestion=suggestion if suggestion and redact(suggestion) == suggestion else None,
             )
 
         failed, left_out = (
-            [LeftOut(*map(redact, one)) for one in dict.fromkeys(entries)]
+            [LeftOut(*map(redact, entry)) for entry in dict.fromkeys(entries)]
             for entries in (review.failed, review.left_out)
         )
-        return Report(list(map(public, review.findings)), failed, left_out, review.is_void)
+        return PublicReview(list(map(public, review.findings)), failed, left_out, review.is_void)
 
     async def _lines_of(self, path: str, head: str, token: str) -> Mapping[int, str]:
+        """Reads a file's lines at the commit `head`, or else from the workspace."""
         data = b""
         try:
             git = self._services.new_git(fetch_variables(self._services.environ, token))
@@ -151,12 +158,14 @@ def _judge(review: Review, fail_on: str) -> None:
     if review.unreadable:
         path, reason = review.unreadable[0]
         raise StepError(Code.FINDINGS, f"{path} was not reviewed: {reason}")
-    if severe := [one for one in review.findings if one.rank >= SEVERITIES.index(fail_on)]:
+    if severe := [
+        finding for finding in review.findings if finding.rank >= SEVERITIES.index(fail_on)
+    ]:
         raise StepError(Code.FINDINGS, f"{count_findings(severe)}, and `fail_on` is {fail_on}")
 
 
 def check_review_token(plan: Plan, names: Names, variables: LateVariables) -> None:
-    """Before the review is paid for. Raises UsageError."""
+    """Raises UsageError if a review will lack its token, before any prompt has been paid for."""
     if names["env"].get("GITHUB_TOKEN") or not pull_request_in(names["github"]):
         return
 
@@ -169,16 +178,17 @@ def check_review_token(plan: Plan, names: Names, variables: LateVariables) -> No
         raise UsageError(f"{TOKEN_HINT}. {LATE_VARIABLE_HINT}")
 
 
-# Findings as SARIF 2.1.0.
-
-
 def sarif_of(review: Review, source: str, prefix: str, *, is_mock: bool) -> Json:
-    """`source` is the id of the step that reviewed. `prefix` leads from the repository's top."""
+    """Returns the review as SARIF 2.1.0.
+
+    `source` is the id of the step that reviewed, and `prefix` is the workspace's path within the
+    repository.
+    """
     about = {"text": f"Findings of the step '{source}'"}
     rule = {"id": source, "shortDescription": about, "fullDescription": about, "help": about}
-    failed = [*review.failed, *[LeftOut(source, "this is a mock run")] * is_mock]
+    failed = [*review.failed, LeftOut(source, "this is a mock run")] if is_mock else review.failed
     notifications = [
-        {"level": level, "message": {"text": _literal(f"Not reviewed: {path} ({reason})")}}
+        {"level": level, "message": {"text": _escape_braces(f"Not reviewed: {path} ({reason})")}}
         for level, entries in (("error", failed), ("note", review.left_out))
         for path, reason in entries
     ]
@@ -187,12 +197,12 @@ def sarif_of(review: Review, source: str, prefix: str, *, is_mock: bool) -> Json
         "invocations": [
             {"executionSuccessful": not failed, "toolExecutionNotifications": notifications}
         ],
-        "results": [_result_of(finding, source, prefix) for finding in review.findings],
+        "results": [_sarif_result(finding, source, prefix) for finding in review.findings],
     }
-    return {"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}
+    return {"$schema": _SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}
 
 
-def _result_of(finding: Finding, rule: str, prefix: str) -> Json:
+def _sarif_result(finding: Finding, rule: str, prefix: str) -> Json:
     # GitHub rejects a whole file for one result without a location.
     path = posixpath.normpath(posixpath.join(prefix, (finding.path or "").lstrip("/")))
     artifact = {"uri": quote(os.fsencode(path))}
@@ -200,7 +210,7 @@ def _result_of(finding: Finding, rule: str, prefix: str) -> Json:
     result = {
         "ruleId": rule,
         "level": finding.severity,
-        "message": {"text": _literal(finding.message)},
+        "message": {"text": _escape_braces(finding.message)},
         "locations": [{"physicalLocation": {"artifactLocation": artifact, "region": region}}],
     }
     if finding.suggestion:
@@ -210,6 +220,6 @@ def _result_of(finding: Finding, rule: str, prefix: str) -> Json:
     return result
 
 
-def _literal(text: str) -> str:
-    """In a message, single braces are placeholders."""
+def _escape_braces(text: str) -> str:
+    """Doubles the braces, since single ones are placeholders in a SARIF message."""
     return text.replace("{", "{{").replace("}", "}}")
