@@ -1,7 +1,7 @@
 """What happens in a run, as it happens. Times are seconds since the epoch."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NotRequired, TypeAlias, TypedDict
 
 from msgspec import Struct
 
@@ -9,12 +9,24 @@ from ci_parallel.core.errors import Failure
 from ci_parallel.core.results import Display, Item, Kind, Outcome, Result, UnstartedItems, Work
 from ci_parallel.core.values import Json
 
+# A setting's value, its layer (`origin`), and where it was written (`from`, a Python keyword).
+Setting = TypedDict("Setting", {"value": int | str, "origin": NotRequired[str], "from": str})
+
+
+class RunSettings(TypedDict):
+    max_parallel: Setting
+    failure_mode: Setting
+    # The most jobs in flight at once. A step may have raised it above `max_parallel`.
+    run_limit: int
+    max_parallel_ceiling: Setting
+    profile: NotRequired[str]
+
 
 class RunStarted(Struct, frozen=True):
     at: float
     run_id: str
     name: str | None
-    settings: dict[str, Json]
+    settings: RunSettings
     # Which plan, commit and shard this is, so that `merge` can tell what belongs together.
     identity: dict[str, Json]
 

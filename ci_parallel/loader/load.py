@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from ci_parallel.core.bounds import MAX_PLAN_BYTES, MAX_PLAN_NODES
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.events import Notice
+from ci_parallel.core.events import Notice, RunSettings
 from ci_parallel.core.shapes import RunnerType
 from ci_parallel.core.structs import replace
 from ci_parallel.core.units import parse_duration
@@ -71,8 +71,7 @@ class Loaded(Struct, frozen=True):
 
     plan: Plan
     inputs: dict[str, Json]
-    # Each setting's value and origin.
-    settings: dict[str, Json]
+    settings: RunSettings
     notices: list[Notice]
     # The effective plan as plain data, with each alias replaced by its key.
     document: Map
@@ -142,15 +141,18 @@ def load_plan(
     state.overrides.report_unused()
     diagnostics.raise_any()
 
-    settings: dict[str, Json] = {
-        key: layered.origin_of(key) for key in ("max_parallel", "failure_mode")
-    }
+    # The setting is noted before a wider step raises it.
+    max_parallel = layered.origin_of("max_parallel")
     widest = max(state.widest, defaults.get("group_max_parallel", 0))
     if not layered.has_hard_limit and widest > defaults["max_parallel"]:
         defaults.setdefault("group_max_parallel", defaults["max_parallel"])
         defaults["max_parallel"] = widest
-    settings["run_limit"] = defaults["max_parallel"]
-    settings["max_parallel_ceiling"] = {"value": checker.ceiling, "from": str(ceiling)}
+    settings = RunSettings(
+        max_parallel=max_parallel,
+        failure_mode=layered.origin_of("failure_mode"),
+        run_limit=defaults["max_parallel"],
+        max_parallel_ceiling={"value": checker.ceiling, "from": str(ceiling)},
+    )
     if name := profile_name(profile):
         settings["profile"] = name
     return Loaded(

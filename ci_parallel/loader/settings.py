@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from ci_parallel.core.bounds import MAX_PLAN_BYTES
 from ci_parallel.core.errors import UsageError
+from ci_parallel.core.events import Setting
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, as_typed, one_of, parse_json
 from ci_parallel.loader.checker import Checker
@@ -167,7 +168,7 @@ class LayeredDefaults(Struct, frozen=True):
         """Whether `max_parallel` was chosen for this plan, so that no step may exceed it."""
         return self.layers["max_parallel"] in ("set", "plan")
 
-    def origin_of(self, key: str) -> dict[str, Json]:
+    def origin_of(self, key: str) -> Setting:
         layer, span = self.layers[key], self.defaults.spans[key]
         return {"value": self.defaults[key], "origin": layer, "from": str(span)}
 

@@ -190,7 +190,7 @@ def run_started_record(event: RunStarted) -> RunStartedRecord:
         "version": FORMAT_VERSION,
         "run_id": event.run_id,
         "name": event.name,
-        "settings": event.settings,
+        "settings": dict(event.settings),
         "tool_version": __version__,
         **cast(Identity, event.identity),
     }
