@@ -1,11 +1,19 @@
 """The tokens and the money that prompts take."""
 
 from collections.abc import Iterable
+from typing import NotRequired, TypedDict
 
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from ci_parallel.core.values import Json
+
+class UsageFigures(TypedDict):
+    """Usage as results and templates show it."""
+
+    input_tokens: int | None
+    output_tokens: int | None
+    cost_usd: float | None
+    cost_is_partial: NotRequired[bool]
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -20,8 +28,7 @@ class Usage(Struct, frozen=True, gc=False):
     surcharge_tokens: float | None = None
 
     @property
-    def figures(self) -> dict[str, Json]:
-        """The usage as results and templates show it."""
+    def figures(self) -> UsageFigures:
         return {
             "input_tokens": self.input_tokens,
             "output_tokens": self.output_tokens,
@@ -65,7 +72,7 @@ class Spending(Struct, frozen=True):
         return self.has_unpriced and self.usage.cost_usd is not None
 
     @property
-    def figures(self) -> dict[str, Json]:
+    def figures(self) -> UsageFigures:
         figures = self.usage.figures
         if self.cost_is_partial:
             figures["cost_is_partial"] = True

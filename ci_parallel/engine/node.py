@@ -257,7 +257,8 @@ class Node:
         has_only_own_item = self.item and len(self.scope.items) == 1
         return Work(self._name, () if has_only_own_item else self.scope.items, self.step.first_line)
 
-    def make_result(self, status: Status, **fields: Any) -> Result:
+    def make_result(self, status: Status) -> Result:
+        """Returns a result with the fields that every step has. Callers `replace` the rest."""
         return Result(
             key=self.key,
             step_id=self.step.id,
@@ -269,7 +270,6 @@ class Node:
             attempts=self.attempts,
             work=self._describe_work(),
             item=self.item,
-            **fields,
         )
 
     def check_assertions(self, result: Result | None, assertions: Sequence[Assertion]) -> None:

@@ -177,7 +177,7 @@ def error_record(error: Failure) -> ErrorRecord:
 
 
 def usage_record(usage: Usage | Spending) -> UsageRecord:
-    return cast(UsageRecord, usage.figures)
+    return usage.figures
 
 
 def is_long(text: Text | None) -> bool:

@@ -160,7 +160,7 @@ class ApplyGroup(DrivenGroup):
         if self.halt:
             raise Stopped
         members = tuple(self._members(is_applied=True))
-        result = replace(self.make_result(Status.COMPLETED, members=members), changes=changes)
+        result = replace(self.make_result(Status.COMPLETED), members=members, changes=changes)
         # In a mock run no agent has changed anything.
         is_real = self.context.mode is Mode.REAL
         self.check_assertions(
@@ -280,10 +280,9 @@ class ApplyGroup(DrivenGroup):
         ]
         self.merge(members, failed)
 
-    def make_result(self, status: Status, **fields: object) -> Result:
-        return super().make_result(
-            status, changes=self._changes, rounds=RoundResults(results=self.round_results), **fields
-        )
+    def make_result(self, status: Status) -> Result:
+        rounds = RoundResults(results=self.round_results)
+        return replace(super().make_result(status), changes=self._changes, rounds=rounds)
 
     def verified(self, result: Result) -> Result:
         """Checks nothing, since the assertions were checked before the workspace changed."""
