@@ -40,7 +40,7 @@ class RunRequest(Struct, frozen=True):
     stop_deadline: float = STOP_DEADLINE_SECONDS
     # Whether there is an output directory. `each` and `all` have none unless they are given one.
     keeps_output: bool = True
-    # Whether jobs get $GITHUB_OUTPUT and its kin. The jobs of `each` and `all` do not.
+    # Whether jobs get command files such as $GITHUB_OUTPUT. False for `each` and `all`.
     has_command_files: bool = True
     is_container_action: bool = False
     # The top of the checkout, if the workspace is a directory within it.

@@ -45,10 +45,6 @@ _MOST_KEPT = 1000
 _SECONDS_TO_NEXT_BEAT = 1.25
 
 
-# The functions below compare the workspace with a recorded `apply`, and undo or restore its files.
-# Unless they say otherwise, they raise StepError if git has pruned the change's trees.
-
-
 class History:
     """The changes that this run and earlier ones have made to the workspace's tree.
 
@@ -342,6 +338,10 @@ class Recognition:
         self.history.add_reduced_tree(
             origin.snapshot.tree, await _tree_without(origin, paths), paths
         )
+
+
+# The functions below compare the workspace with a recorded `apply`, and undo or restore its files.
+# Unless they say otherwise, they raise StepError if git has pruned the change's trees.
 
 
 async def _differing_paths(origin: Origin, first: str, second: str | None = None) -> set[str]:
