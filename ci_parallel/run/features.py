@@ -21,7 +21,7 @@ from ci_parallel.features.cache.storage import CacheDirectory
 from ci_parallel.features.cache.upstream import ItemKeys, StepKeys
 from ci_parallel.features.items.loading import build_source
 from ci_parallel.features.items.sources import SourceReader
-from ci_parallel.features.resume.answers import AnswerPool, StoredChange
+from ci_parallel.features.resume.answers import AnswerPool
 from ci_parallel.features.review.diffs import DiffReader, DiffSource
 from ci_parallel.features.review.gathering import FINDINGS_SCHEMA
 from ci_parallel.features.review.loading import build_diff, build_findings, run_after_failure
@@ -31,6 +31,7 @@ from ci_parallel.features.shards.timings import Timings
 from ci_parallel.features.worktrees.contract import WorktreesInPlace
 from ci_parallel.features.worktrees.history import History, Recognition
 from ci_parallel.features.worktrees.loading import add_worktree, build_apply
+from ci_parallel.features.worktrees.origin import StoredChange
 from ci_parallel.features.worktrees.service import GitWorktrees
 from ci_parallel.features.worktrees.worktree_step import ItemPatches, WorktreeNodes
 from ci_parallel.loader.context import Builders

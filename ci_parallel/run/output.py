@@ -12,10 +12,11 @@ from ci_parallel.core.events import Event, Listener, Notice, StepEnded, StepStar
 from ci_parallel.core.results import Kind, Outcome, Result, Status
 from ci_parallel.core.text import whole
 from ci_parallel.core.values import dumps, listing
-from ci_parallel.features.resume.answers import StoredAnswer, StoredChange
+from ci_parallel.features.resume.answers import StoredAnswer
 from ci_parallel.features.resume.carried import Reusable, masked_answer_line
 from ci_parallel.features.resume.saved_files import SavedFiles
 from ci_parallel.features.worktrees.history import read_applies, write_applies
+from ci_parallel.features.worktrees.origin import StoredChange
 from ci_parallel.store import late_masking
 from ci_parallel.store.artifact_index import Artifact, IndexWriter
 from ci_parallel.store.directory import (

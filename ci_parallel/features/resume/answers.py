@@ -10,7 +10,6 @@ import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -67,35 +66,6 @@ class StoredAnswer(Struct, frozen=True):
     files: Sequence[str] = ()
     # Whether the first release stored this patch. See `Changes.is_converted`.
     is_converted: bool = False
-
-
-class StoredChange(NamedTuple):
-    """A record of `patches/applied.json`, which `features/worktrees/history.py` explains.
-
-    Most records say how an `apply` or other steps changed the workspace from `base` to `tree`. Two
-    kinds have no `tree`: the open record of a run that has not ended, and a reduced tree.
-    """
-
-    # The key of the `apply`, or of the step that found the change. It is empty at the end of a run.
-    key: str
-    # The ids of the git trees before and after the change.
-    base: str
-    tree: str
-    # The fingerprints of the worktree steps whose patches it applied.
-    steps: Sequence[str] = ()
-    # The changed index entries, in the format of `git update-index --index-info`.
-    entries: Sequence[str] = ()
-    # False from just before the first file is written until the `apply` has completed.
-    is_written: bool = True
-    # The commit that was checked out.
-    head: str | None = None
-    # An open record has a digest of the workspace's path, the time at which the run saved the
-    # record, and the time by which the run was dead.
-    workspace: str = ""
-    opened_at: float = 0
-    killed_at: float = 0
-    # A reduced tree has the id of `base` without the paths in `entries`, whose edits do not count.
-    essence: str = ""
 
 
 class _Asker(Struct, frozen=True):

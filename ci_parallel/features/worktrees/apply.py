@@ -8,13 +8,13 @@ from ci_parallel.core.errors import StepError
 from ci_parallel.core.events import Notice
 from ci_parallel.core.results import Changes
 from ci_parallel.core.values import listing
-from ci_parallel.features.resume.answers import StoredChange
 from ci_parallel.features.worktrees.contract import MergedTree
 from ci_parallel.features.worktrees.history import History, edited_paths, entries_at, undo
 from ci_parallel.features.worktrees.merge import PatchMerger
 from ci_parallel.features.worktrees.origin import (
     Origin,
     Patch,
+    StoredChange,
     diff,
     reporting_os_errors,
     store_patch,

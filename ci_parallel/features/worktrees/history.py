@@ -24,8 +24,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Notice
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import listing
-from ci_parallel.features.resume.answers import StoredChange
-from ci_parallel.features.worktrees.origin import Applied, Origin, reporting_os_errors
+from ci_parallel.features.worktrees.origin import Applied, Origin, StoredChange, reporting_os_errors
 from ci_parallel.store.directory import APPLIED, read_heartbeat
 from ci_parallel.system.files import atomic_write
 from ci_parallel.system.git.store import path_of

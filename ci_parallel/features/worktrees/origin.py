@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
@@ -15,7 +16,6 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Notice
 from ci_parallel.core.results import Changes
 from ci_parallel.core.structs import replace
-from ci_parallel.features.resume.answers import StoredChange
 from ci_parallel.runners.services import Services
 from ci_parallel.system.files import atomic_write, reason
 from ci_parallel.system.git.snapshots import Conversions, Directories, Snapshot
@@ -23,6 +23,35 @@ from ci_parallel.system.git.store import Index
 from ci_parallel.system.logs import patch_name
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import FileText
+
+
+class StoredChange(NamedTuple):
+    """A record of `patches/applied.json`, which `history.py` explains.
+
+    Most records say how an `apply` or other steps changed the workspace from `base` to `tree`. Two
+    kinds have no `tree`: the open record of a run that has not ended, and a reduced tree.
+    """
+
+    # The key of the `apply`, or of the step that found the change. It is empty at the end of a run.
+    key: str
+    # The ids of the git trees before and after the change.
+    base: str
+    tree: str
+    # The fingerprints of the worktree steps whose patches it applied.
+    steps: Sequence[str] = ()
+    # The changed index entries, in the format of `git update-index --index-info`.
+    entries: Sequence[str] = ()
+    # False from just before the first file is written until the `apply` has completed.
+    is_written: bool = True
+    # The commit that was checked out.
+    head: str | None = None
+    # An open record has a digest of the workspace's path, the time at which the run saved the
+    # record, and the time by which the run was dead.
+    workspace: str = ""
+    opened_at: float = 0
+    killed_at: float = 0
+    # A reduced tree has the id of `base` without the paths in `entries`, whose edits do not count.
+    essence: str = ""
 
 
 class Applied(Struct, frozen=True):
