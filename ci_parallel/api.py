@@ -12,10 +12,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.bounds import DEFAULT_OUTPUT_DIR, MAX_ITEMS
 from ci_parallel.core.errors import Code, StepError, UsageError
 from ci_parallel.core.files import FILES
-from ci_parallel.core.results import AttemptOutput, Kind, Stop, StopReason
+from ci_parallel.core.results import Kind, Stop, StopReason
 from ci_parallel.core.values import to_text
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.extensions import Extensions

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 
+from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.bounds import MAX_STORED_OUTPUT_BYTES
 from ci_parallel.core.errors import MaskedError, StepError
-from ci_parallel.core.results import LIST_KINDS, AttemptOutput, Kind, Result, Status
+from ci_parallel.core.results import LIST_KINDS, Kind, Result, Status
 from ci_parallel.core.schemas.output import looks_structured
 from ci_parallel.core.text import Text, chunks_of, whole
 from ci_parallel.core.values import Json, to_text

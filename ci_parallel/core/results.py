@@ -5,44 +5,19 @@ otherwise spend memory and time on looking for one.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from ci_parallel.core.attempts import AttemptOutput, Export, LeftOut, Timing
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.keys import ANY_INDEX
-from ci_parallel.core.schemas.output import OutputSchema, parse_output
 from ci_parallel.core.structs import replace
-from ci_parallel.core.text import StoredText, Text
+from ci_parallel.core.text import StoredText
 from ci_parallel.core.usage import Spending, Usage
-from ci_parallel.core.values import Json, parse_json
-
-# The key, among a sub-plan's names, of the set of its inputs whose values come from variables.
-INPUTS_FROM_VARIABLES = "<inputs from variables>"
-
-_LONGEST_KEPT_PARSED = 128
-# This takes the place of a cache key when no key can stand for what the job did.
-UNCACHED = "uncached"
-
-
-class NamedRequest(dict[str, Json]):
-    """The request of a job whose templates read variables, as it is sent.
-
-    It carries the form that is stored and shown, so that a runner that wraps another cannot lose
-    it.
-    """
-
-    def __init__(self, request: Mapping[str, Json], changed: Mapping[str, Json]) -> None:
-        super().__init__(request)
-        # This form has `{{ env.NAME }}` where the request has that variable's value.
-        self.shown = {**request, **changed}
-
-
-def shown(request: dict[str, Json]) -> dict[str, Json]:
-    return request.shown if isinstance(request, NamedRequest) else request
+from ci_parallel.core.values import Json
 
 
 class Kind(StrEnum):
@@ -115,173 +90,6 @@ class Stop(Struct, frozen=True):
     def error(self) -> Failure:
         """The error of a step that this cancels."""
         return Failure(Code.CANCELLED, f"cancelled because {self.cause}")
-
-
-class Conversation(Struct, frozen=True):
-    # The runner that later steps find it under. Of a list of runners, that is the first.
-    runner: str
-    # Chat messages, each with `role` and `content`, and perhaps `attachments`.
-    messages: tuple[dict[str, Json], ...]
-    # What the agent itself calls this conversation, if it keeps one, and which runner that is.
-    handle: str | None = None
-    handle_of: str | None = None
-    # The messages with the names of variables for their values, if they hold any.
-    shown_messages: tuple[dict[str, Json], ...] = ()
-    # Whether the conversation was read from a record that lacks a part of it.
-    is_altered: bool = False
-
-    @classmethod
-    def after(
-        cls, request: Mapping[str, Json], response: str, handle: str | None = None
-    ) -> "Conversation":
-        """Returns the conversation as it stands once a prompt's request has been answered."""
-        return cls(
-            request.get("in_place_of", request["runner"]),
-            _messages_of(request, response),
-            handle,
-            request["runner"],
-            _messages_of(request.shown, response) if isinstance(request, NamedRequest) else (),
-        )
-
-
-def _messages_of(request: Mapping[str, Json], response: str) -> tuple[dict[str, Json], ...]:
-    system = [{"role": "system", "content": request["system"]}] if "system" in request else []
-    question = {"role": "user", "content": request["prompt"]}
-    if "attachments" in request:
-        question["attachments"] = request["attachments"]
-    answer = {"role": "assistant", "content": response}
-    return (*system, *request.get("history", ()), question, answer)
-
-
-class Export(NamedTuple):
-    """What a job hands on to the steps that wait for it, and to the workflow."""
-
-    env: Mapping[str, str]
-    path: tuple[str, ...]
-    summary: str
-
-
-class LeftOut(NamedTuple):
-    """A file or an item that was not looked at, and the reason."""
-
-    path: str
-    reason: str
-
-
-class Timing(Struct, frozen=True):
-    """When and how the job ran that first gave an answer. A reused result keeps these values."""
-
-    attempts: int
-    launched_at: float | None
-    completed_at: float
-    is_flaky: bool
-
-    def given_to(self, result: "Result") -> "Result":
-        return replace(
-            result,
-            attempts=self.attempts,
-            launched_at=self.launched_at,
-            completed_at=self.completed_at,
-            job=replace(result.job, is_flaky=self.is_flaky),
-        )
-
-
-class ProcessOutput(Struct, frozen=True, gc=False):
-    """What a command leaves besides its stdout."""
-
-    exit_code: int | None = None
-    stderr: Text | None = None
-    # What stdout ended with, which `response` leaves out.
-    line_break: str = ""
-    # Whether the last thing that the command printed came on stdout.
-    ends_on_stdout: bool = False
-    outputs: Mapping[str, str] | None = None
-    export: Export | None = None
-
-
-class LogPart(Struct, frozen=True, gc=False):
-    """Where an attempt's output is in the job's log."""
-
-    file: str | None = None
-    # The bytes before this are from earlier attempts.
-    start: int = 0
-
-
-class HttpOutput(Struct, frozen=True, gc=False):
-    status_code: int | None = None
-    # One header on each line, which takes a fifth of the memory of a mapping.
-    headers: str | None = None
-    # Headers may hold a session, so they are logged only where a later run will need them.
-    logs_headers: bool = False
-
-
-class Reuse(Struct, frozen=True, gc=False):
-    """How an answer relates to those of earlier and later runs."""
-
-    # Identifies what was asked. It is set only on an answer that a later run may reuse.
-    fingerprint: str | None = None
-    # A fingerprint that ignores the differences between requests that cannot change the answer.
-    similar_fingerprint: str | None = None
-    # The job has `reuse: true`.
-    is_wanted: bool = False
-    # An agent changed files. Reusing its reply would not change them again.
-    changed_files: bool = False
-    # For a reused answer: where it was first given, and the timing of the job that gave it.
-    origin: str | None = None
-    timing: Timing | None = None
-
-
-class CacheUse(Struct, frozen=True, gc=False):
-    # What later jobs take into their own keys. It is UNCACHED if the job has no entry.
-    key: str | None = None
-    is_hit: bool = False
-    # Why an earlier entry of the job did not match.
-    miss: str | None = None
-
-
-class AttemptOutput(Struct, gc=False):
-    """The output of one attempt. Its runner fills it in; after that it is only read."""
-
-    response: Text | None = None
-    # Where the output is not simply the response parsed: the value in a tuple, or JSON on disk.
-    given_output: tuple[Json] | StoredText | None = None
-    usage: Usage | None = None
-    duration_ms: int | None = None
-    # If it was read from a record: the fields in which a secret is masked or a part is cut out.
-    altered: tuple[str, ...] = ()
-    # The rest apply only to some jobs, and are empty for the others.
-    log: LogPart = LogPart()
-    process: ProcessOutput = ProcessOutput()
-    http: HttpOutput = HttpOutput()
-    conversation: Conversation | None = None
-    not_reviewed: tuple[LeftOut, ...] | None = None
-    reuse: Reuse = Reuse()
-    cache: CacheUse = CacheUse()
-
-    @property
-    def output(self) -> Json:
-        """Raises StepError if it is too large to parse."""
-        if isinstance(self.given_output, tuple):
-            return self.given_output[0]
-        if self.given_output is not None:
-            text = self.given_output.read()
-            with suppress(ValueError):  # a record does not say whether a long text is valid JSON
-                return parse_json(text)
-            return None
-        output = parse_output(self.response, None) if self.response else None
-        # A longer response is parsed anew each time: as objects, it takes several times the memory.
-        if isinstance(self.response, str) and len(self.response) <= _LONGEST_KEPT_PARSED:
-            self.given_output = (output,)
-        return output
-
-    def take_from(self, other: "AttemptOutput") -> None:
-        for name in self.__struct_fields__:
-            setattr(self, name, getattr(other, name))
-
-    def check(self, schema: OutputSchema | None) -> None:
-        """Raises StepError if the response fails the schema."""
-        if schema:
-            self.given_output = (parse_output(self.response or "", schema),)
 
 
 class Changes(Struct, frozen=True):
@@ -428,6 +236,15 @@ class Result(Struct, frozen=True, gc=False):
     def own_members(self) -> "tuple[Result, ...]":
         """The members, except that a join has none: they belong to the list that it is in."""
         return () if self.kind is Kind.JOIN else self.members
+
+    def with_timing(self, timing: Timing) -> "Result":
+        return replace(
+            self,
+            attempts=timing.attempts,
+            launched_at=timing.launched_at,
+            completed_at=timing.completed_at,
+            job=replace(self.job, is_flaky=timing.is_flaky),
+        )
 
     def all_members(self) -> "Iterator[Result]":
         """`members`, and then a result for each of the `unstarted` items."""

@@ -5,9 +5,10 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ci_parallel.core.attempts import LeftOut
 from ci_parallel.core.errors import Failure
 from ci_parallel.core.events import StepEnded
-from ci_parallel.core.results import Item, LeftOut, Result
+from ci_parallel.core.results import Item, Result
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json
 from ci_parallel.engine.dependencies import ItemGraph

@@ -7,15 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import partial
 
+from ci_parallel.core.attempts import AttemptOutput, Export, LeftOut
 from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.keys import is_within
 from ci_parallel.core.merging import output_of, response_of
 from ci_parallel.core.results import (
-    AttemptOutput,
-    Export,
     GroupDetails,
     Kind,
-    LeftOut,
     Result,
     Status,
     Stop,

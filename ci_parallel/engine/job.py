@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 from functools import partial
 
+from ci_parallel.core.attempts import UNCACHED, AttemptOutput
 from ci_parallel.core.errors import RUNNER_DOWN, Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import BugFound, Notice, StepRetrying
-from ci_parallel.core.results import UNCACHED, AttemptOutput, JobDetails, Kind, Status, Stop
+from ci_parallel.core.results import JobDetails, Kind, Status, Stop
 from ci_parallel.core.structs import replace
 from ci_parallel.core.units import format_duration
 from ci_parallel.core.usage import Usage, total_usage
@@ -370,7 +371,7 @@ class JobNode(Node):
             job=job,
         )
         if attempt and attempt.reuse.timing:
-            result = attempt.reuse.timing.given_to(result)
+            result = result.with_timing(attempt.reuse.timing)
         self.conclude(result)
 
 

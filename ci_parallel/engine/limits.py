@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import Listener, Notice
-from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.structs import replace
 from ci_parallel.core.usage import Forecast, Usage
 from ci_parallel.plan.jobs import Limit, PreparedJob

@@ -7,19 +7,10 @@ from functools import cached_property, partial
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from ci_parallel.core.attempts import AttemptOutput, Conversation, Export
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.keys import groups_around, member_key
-from ci_parallel.core.results import (
-    AttemptOutput,
-    Conversation,
-    Export,
-    Kind,
-    Result,
-    Status,
-    Stop,
-    StopReason,
-    as_tolerated,
-)
+from ci_parallel.core.results import Kind, Result, Status, Stop, StopReason, as_tolerated
 from ci_parallel.core.structs import replace
 from ci_parallel.engine.dependencies import ReadySet, UpstreamTotals
 from ci_parallel.engine.extensions import Handover

@@ -13,22 +13,12 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from ci_parallel.core.attempts import Conversation, Export
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import Notice, StepEnded, StepsPlanned, StepStarted
 from ci_parallel.core.keys import is_within, member_key
 from ci_parallel.core.merging import response_of
-from ci_parallel.core.results import (
-    Conversation,
-    Export,
-    Item,
-    Kind,
-    Result,
-    Status,
-    Stop,
-    StopReason,
-    Work,
-    accepted,
-)
+from ci_parallel.core.results import Item, Kind, Result, Status, Stop, StopReason, Work, accepted
 from ci_parallel.core.structs import replace
 from ci_parallel.core.units import duration_from
 from ci_parallel.core.values import Json, describe

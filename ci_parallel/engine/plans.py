@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.errors import StepError, split_hint, with_hint
 from ci_parallel.core.events import Notice
 from ci_parallel.core.files import FILES
 from ci_parallel.core.merging import as_stored, output_of, value_of
-from ci_parallel.core.results import INPUTS_FROM_VARIABLES, AttemptOutput, Kind, Result, Status
+from ci_parallel.core.results import Kind, Result, Status
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.engine.limits import BudgetMeter, Limiter
 from ci_parallel.engine.lists import ListGroup
 from ci_parallel.plan.jobs import Limit
 from ci_parallel.plan.steps import Budget, Plan, SubPlan
-from ci_parallel.plan.variables import inputs_from_variables
+from ci_parallel.plan.variables import INPUTS_FROM_VARIABLES, inputs_from_variables
 from ci_parallel.templates.expressions import EvaluationError
 from ci_parallel.templates.lookup import Missing, MissingKey
 from ci_parallel.templates.template import render

@@ -2,20 +2,18 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
 from ci_parallel.core.bounds import MAX_NESTED_ROUNDS, MAX_ROUNDS
-from ci_parallel.core.errors import Code, Failure, StepError, TemplateError, split_hint
+from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import StepsPlanned
-from ci_parallel.core.files import Files
 from ci_parallel.core.keys import round_key
 from ci_parallel.core.results import Kind, Result, RoundResults, Status, Stop
 from ci_parallel.core.structs import replace
-from ci_parallel.core.text import Text
 from ci_parallel.core.usage import total_usage
-from ci_parallel.core.values import Json, describe, to_text
+from ci_parallel.core.values import describe, to_text
 from ci_parallel.engine.failures import FailureCounter, Severity
 from ci_parallel.engine.group import Group
 from ci_parallel.engine.node import Dismissal, Node
@@ -23,15 +21,10 @@ from ci_parallel.engine.ready_queue import ReadyQueue
 from ci_parallel.engine.rules import check_assertions, is_true, why_false
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.steps import Assertion, JobSpec, Loop, Step
-from ci_parallel.templates.lookup import Missing, Names, View, missing_key
-from ci_parallel.templates.views import ResultView, with_result
+from ci_parallel.templates.lookup import Names
+from ci_parallel.templates.views import RoundView, with_result
 
 T = TypeVar("T")
-
-_CHARACTERS_OF_OUTPUT = 8_000
-# More is read than is kept, so that masking sees the whole of a secret that the cut runs through.
-_BYTES_READ = 256 * 1024
-_MOST_JOBS = 20
 
 
 class Stopped(Exception):  # noqa: N818 - it is no error
@@ -318,63 +311,3 @@ def _most_rounds_within(step: Step) -> int:
         own = inner.rounds.most if inner.rounds and isinstance(inner.rounds.most, int) else 1
         most = max(most, own * _most_rounds_within(inner))
     return most
-
-
-class RoundView(View):
-    """The `round` variable of templates."""
-
-    def __init__(
-        self, index: int, previous: Result | None, files: Files, redact: Callable[[str], str]
-    ) -> None:
-        self._index = index
-        self._previous = previous
-        self._files = files
-        self._redact = redact
-        self.feedback = "\n\n".join(self._feedback())
-
-    def _field(self, name: str | int) -> Any:
-        if name == "index":
-            return self._index
-        if name == "feedback":
-            return self.feedback
-        if name != "previous":
-            raise missing_key(name, ("index", "previous", "feedback"))
-        if self._previous is None:
-            raise Missing("the first round has no previous one. `| default(…)` gives a fallback")
-        return ResultView(self._previous, self._files)
-
-    def _plain(self) -> Json:
-        return {name: self._field(name) for name in ("index", "feedback")}
-
-    def _feedback(self) -> Iterator[str]:
-        if self._previous is None:
-            return
-        yield "The previous round failed."
-        failures = [failure for failure in self._previous.failures() if not failure.tolerated]
-        for result, error, _ in failures[:_MOST_JOBS]:
-            # A hint is for the plan's author. An agent might follow it to silence the failure.
-            message, _ = split_hint(error.message)
-            # The step is named by its id and not its key, so that the text stays the same if an
-            # item moves in its list.
-            yield self._redact(f"{result.step_id}: {message}")
-            attempt = result.last_attempt if result.is_job else None
-            printed = (attempt.response, attempt.process.stderr) if attempt else ()
-            if streams := [stream for stream in printed if stream]:
-                yield "Its output ended with:\n" + self._tail_of(streams)
-
-    def _tail_of(self, streams: list[Text]) -> str:
-        """Joins the ends of the streams.
-
-        Two long ones get half each: either may hold the reason.
-        """
-        tails = [self._redact(_end_of(stream)) for stream in streams]
-        if len(tails) == 2:
-            room = _CHARACTERS_OF_OUTPUT - 1
-            tails[1] = tails[1][-max(room // 2, room - len(tails[0])) :]
-        return "\n".join(tails)[-_CHARACTERS_OF_OUTPUT:]
-
-
-def _end_of(text: Text) -> str:
-    if isinstance(text, str):
-        return text
-    return text.slice(max(0, text.size - _BYTES_READ), text.size).decode(errors="replace")

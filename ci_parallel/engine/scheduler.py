@@ -7,18 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from ci_parallel.core.attempts import Export
 from ci_parallel.core.errors import NEVER_TOLERATED, Code, Failure
 from ci_parallel.core.labels import Excerpt, label_of
-from ci_parallel.core.results import (
-    Export,
-    FailureEntry,
-    Item,
-    Outcome,
-    Result,
-    Status,
-    Stop,
-    StopReason,
-)
+from ci_parallel.core.results import FailureEntry, Item, Outcome, Result, Status, Stop, StopReason
 from ci_parallel.core.usage import Spending, Usage, total_usage
 from ci_parallel.core.values import listing, plural
 from ci_parallel.engine.context import EngineContext, RunState

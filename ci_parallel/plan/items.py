@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ci_parallel.core.results import LeftOut
+from ci_parallel.core.attempts import LeftOut
 from ci_parallel.core.values import Json
 from ci_parallel.templates.lookup import Names
 

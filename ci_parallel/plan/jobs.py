@@ -6,8 +6,9 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ci_parallel.core.attempts import AttemptOutput, Conversation
 from ci_parallel.core.files import FILES, Files
-from ci_parallel.core.results import AttemptOutput, Changes, Conversation, Item
+from ci_parallel.core.results import Changes, Item
 from ci_parallel.core.structs import replace
 from ci_parallel.core.usage import Forecast, Usage
 from ci_parallel.core.values import Json

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from ci_parallel.core.errors import StepError
-from ci_parallel.core.results import INPUTS_FROM_VARIABLES
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import to_text
 from ci_parallel.plan.jobs import Scope
@@ -18,6 +17,9 @@ from ci_parallel.templates.scripts import Placeholder, Script
 from ci_parallel.templates.template import Template, render
 
 T = TypeVar("T")
+
+# The key, among a sub-plan's names, of the set of its inputs whose values come from variables.
+INPUTS_FROM_VARIABLES = "<inputs from variables>"
 
 
 def names_for_runner(runner: RunnerSpec, scope: Scope) -> Names:

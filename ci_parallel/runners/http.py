@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from functools import lru_cache
 from urllib.parse import quote, urlencode, urljoin
 
+from ci_parallel.core.attempts import AttemptOutput, HttpOutput, NamedRequest
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.merging import MASK
-from ci_parallel.core.results import AttemptOutput, HttpOutput, Kind, NamedRequest, Result, Status
+from ci_parallel.core.results import Kind, Result, Status
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RATE_SETTINGS, RunnerType, Shape, mapping
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_bytes

@@ -2,13 +2,13 @@
 
 from typing import TypeVar
 
+from ci_parallel.core.attempts import NamedRequest
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import INPUTS_FROM_VARIABLES, NamedRequest
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json
 from ci_parallel.plan.jobs import Job
 from ci_parallel.plan.specs import PromptSpec, RunSpec
-from ci_parallel.plan.variables import naming_variables
+from ci_parallel.plan.variables import INPUTS_FROM_VARIABLES, naming_variables
 from ci_parallel.runners.shell.invocation import bind
 from ci_parallel.templates.lookup import Names
 

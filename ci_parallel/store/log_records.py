@@ -9,6 +9,7 @@ from typing import Annotated, Literal, NotRequired, TypedDict, TypeGuard, cast, 
 from msgspec import Meta
 
 from ci_parallel import __version__
+from ci_parallel.core.attempts import shown_request
 from ci_parallel.core.events import (
     ItemsCancelled,
     RunFinished,
@@ -19,7 +20,7 @@ from ci_parallel.core.events import (
 )
 from ci_parallel.core.keys import ANY_INDEX
 from ci_parallel.core.labels import Excerpt, about, work_of
-from ci_parallel.core.results import GROUP_KINDS, Kind, Outcome, Status, UnstartedItems, shown
+from ci_parallel.core.results import GROUP_KINDS, Kind, Outcome, Status, UnstartedItems
 from ci_parallel.core.units import format_moment
 from ci_parallel.core.values import Json
 from ci_parallel.store.encoder import RecordEncoder
@@ -226,7 +227,7 @@ def started_record(event: StepStarted, excerpt: Excerpt) -> StartedRecord:
         record["index"], record["item"] = event.item.position, event.item.value
     if text := about(work_of(event), excerpt):
         record["about"] = text
-    if event.request and (command := command_of(shown(event.request))):
+    if event.request and (command := command_of(shown_request(event.request))):
         record["command"] = excerpt(command, _LONGEST_COMMAND)
     return record
 

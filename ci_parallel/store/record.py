@@ -6,6 +6,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict, cast
 
+from ci_parallel.core.attempts import (
+    AttemptOutput,
+    CacheUse,
+    Conversation,
+    Export,
+    HttpOutput,
+    LeftOut,
+    LogPart,
+    NamedRequest,
+    ProcessOutput,
+    Reuse,
+    shown_request,
+)
 from ci_parallel.core.bounds import MAX_INLINE_BYTES
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import StepEnded
@@ -13,28 +26,17 @@ from ci_parallel.core.keys import indexes_in, is_in_round
 from ci_parallel.core.merging import is_note_on_output, reported_output
 from ci_parallel.core.results import (
     GROUP_KINDS,
-    AttemptOutput,
-    CacheUse,
     Changes,
-    Conversation,
-    Export,
     GroupDetails,
-    HttpOutput,
     Item,
     JobDetails,
     Kind,
-    LeftOut,
-    LogPart,
-    NamedRequest,
-    ProcessOutput,
     Result,
-    Reuse,
     RoundResults,
     Status,
     Stop,
     StopReason,
     Work,
-    shown,
 )
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import StoredText, Text
@@ -286,7 +288,7 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
         if result.kind in (Kind.JOIN, Kind.APPLY) or result.rounds.count or is_in_round(result.key):
             record["members"] = [member.key for member in result.members]
         return record
-    record["request"] = event.request and shown(event.request)
+    record["request"] = event.request and shown_request(event.request)
     if attempt is None:
         return record
     # The answer of a job's last round is stored with that round.

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, StepError, TemplateError
-from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import Text, to_bytes
 from ci_parallel.system.files import write_all

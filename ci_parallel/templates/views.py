@@ -1,22 +1,15 @@
 """Results as templates see them: which fields each kind has, and how each field is read."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from difflib import get_close_matches
 from itertools import chain
 from typing import Any
 
-from ci_parallel.core.errors import MaskedError, NotKnownError
+from ci_parallel.core.attempts import AttemptOutput
+from ci_parallel.core.errors import MaskedError, NotKnownError, split_hint
 from ci_parallel.core.files import FILES, Files
 from ci_parallel.core.merging import as_stored, exact_bytes_of, is_altered, output_of, response_of
-from ci_parallel.core.results import (
-    GROUP_KINDS,
-    LIST_KINDS,
-    AttemptOutput,
-    Changes,
-    Kind,
-    Result,
-    Status,
-)
+from ci_parallel.core.results import GROUP_KINDS, LIST_KINDS, Changes, Kind, Result, Status
 from ci_parallel.core.text import Text, whole
 from ci_parallel.core.units import format_moment
 from ci_parallel.core.values import Json, check_line_count
@@ -31,6 +24,12 @@ from ci_parallel.templates.lookup import (
 )
 
 _NO_ATTEMPT = AttemptOutput()
+
+# The limits on `round.feedback`.
+_CHARACTERS_OF_OUTPUT = 8_000
+# More is read than is kept, so that masking sees the whole of a secret that the cut runs through.
+_BYTES_READ = 256 * 1024
+_MOST_JOBS = 20
 
 
 class ResultView(View):
@@ -153,6 +152,66 @@ class StepViews(dict[str, ResultView], View):
 
     def _plain(self) -> Json:
         return {step_id: view._plain() for step_id, view in self.items()}
+
+
+class RoundView(View):
+    """The `round` variable of templates."""
+
+    def __init__(
+        self, index: int, previous: Result | None, files: Files, redact: Callable[[str], str]
+    ) -> None:
+        self._index = index
+        self._previous = previous
+        self._files = files
+        self._redact = redact
+        self.feedback = "\n\n".join(self._feedback())
+
+    def _field(self, name: str | int) -> Any:
+        if name == "index":
+            return self._index
+        if name == "feedback":
+            return self.feedback
+        if name != "previous":
+            raise missing_key(name, ("index", "previous", "feedback"))
+        if self._previous is None:
+            raise Missing("the first round has no previous one. `| default(…)` gives a fallback")
+        return ResultView(self._previous, self._files)
+
+    def _plain(self) -> Json:
+        return {name: self._field(name) for name in ("index", "feedback")}
+
+    def _feedback(self) -> Iterator[str]:
+        if self._previous is None:
+            return
+        yield "The previous round failed."
+        failures = [failure for failure in self._previous.failures() if not failure.tolerated]
+        for result, error, _ in failures[:_MOST_JOBS]:
+            # A hint is for the plan's author. An agent might follow it to silence the failure.
+            message, _ = split_hint(error.message)
+            # The step is named by its id and not its key, so that the text stays the same if an
+            # item moves in its list.
+            yield self._redact(f"{result.step_id}: {message}")
+            attempt = result.last_attempt if result.is_job else None
+            printed = (attempt.response, attempt.process.stderr) if attempt else ()
+            if streams := [stream for stream in printed if stream]:
+                yield "Its output ended with:\n" + self._tail_of(streams)
+
+    def _tail_of(self, streams: list[Text]) -> str:
+        """Joins the ends of the streams.
+
+        Two long ones get half each: either may hold the reason.
+        """
+        tails = [self._redact(_end_of(stream)) for stream in streams]
+        if len(tails) == 2:
+            room = _CHARACTERS_OF_OUTPUT - 1
+            tails[1] = tails[1][-max(room // 2, room - len(tails[0])) :]
+        return "\n".join(tails)[-_CHARACTERS_OF_OUTPUT:]
+
+
+def _end_of(text: Text) -> str:
+    if isinstance(text, str):
+        return text
+    return text.slice(max(0, text.size - _BYTES_READ), text.size).decode(errors="replace")
 
 
 class _ChangesView(View):

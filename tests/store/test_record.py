@@ -8,22 +8,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
+from ci_parallel.core.attempts import (
+    AttemptOutput,
+    Export,
+    HttpOutput,
+    LeftOut,
+    LogPart,
+    ProcessOutput,
+    Reuse,
+)
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.results import (
     GROUP_KINDS,
-    AttemptOutput,
-    Export,
     GroupDetails,
-    HttpOutput,
     Item,
     JobDetails,
     Kind,
-    LeftOut,
-    LogPart,
-    ProcessOutput,
     Result,
-    Reuse,
     Status,
     Stop,
     StopReason,

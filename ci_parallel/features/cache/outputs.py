@@ -8,8 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import NoReturn
 
+from ci_parallel.core.attempts import AttemptOutput, CacheUse, LogPart, ProcessOutput
 from ci_parallel.core.globs import PathPatterns, parents_of
-from ci_parallel.core.results import AttemptOutput, CacheUse, LogPart, ProcessOutput
 from ci_parallel.core.text import Text, chunks_of, to_bytes
 from ci_parallel.core.values import listing
 from ci_parallel.features.cache.declared import Declared

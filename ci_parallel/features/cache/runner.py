@@ -11,9 +11,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ci_parallel.core.attempts import UNCACHED, AttemptOutput, CacheUse
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Event, Notice, StepEnded
-from ci_parallel.core.results import UNCACHED, AttemptOutput, CacheUse, Status
+from ci_parallel.core.results import Status
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import listing
 from ci_parallel.features.cache.declared import Claims, Declared

@@ -24,7 +24,7 @@ from typing import IO, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from ci_parallel.core.results import Export
+from ci_parallel.core.attempts import Export
 from ci_parallel.core.values import Json, listing
 from ci_parallel.features.cache.files import OutputFile
 from ci_parallel.store.directory import CACHE_FORMAT

@@ -7,8 +7,9 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
+from ci_parallel.core.attempts import UNCACHED
 from ci_parallel.core.errors import StepError
-from ci_parallel.core.results import UNCACHED, Result
+from ci_parallel.core.results import Result
 from ci_parallel.core.structs import replace
 from ci_parallel.engine.dependencies import ItemGraph, UpstreamTotals
 from ci_parallel.engine.node import Node

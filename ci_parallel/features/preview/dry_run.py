@@ -10,10 +10,11 @@ from typing import AnyStr
 
 from msgspec import Struct, field
 
+from ci_parallel.core.attempts import AttemptOutput, shown_request
 from ci_parallel.core.errors import Code, NotKnownError, StepError
 from ci_parallel.core.events import Event, Notice, StepEnded
 from ci_parallel.core.files import Provenance
-from ci_parallel.core.results import AttemptOutput, FailureEntry, Kind, Outcome, shown
+from ci_parallel.core.results import FailureEntry, Kind, Outcome
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, describe
 from ci_parallel.features.resume.saved_files import RunWorkspace
@@ -108,7 +109,7 @@ class CountingRunner:
 
     def _count(self, prompt: PreparedPrompt) -> None:
         estimate, config = self._estimate, prompt.runner.config
-        estimate.first = estimate.first or (prompt.job.key, shown(prompt.request))
+        estimate.first = estimate.first or (prompt.job.key, shown_request(prompt.request))
         total = estimate.runners.setdefault(
             config.name, RunnerEstimate(config.settings.get("price"), is_agent=not prompt.pure)
         )

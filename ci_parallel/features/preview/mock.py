@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.bounds import PLACEHOLDER
 from ci_parallel.core.events import Notice
 from ci_parallel.core.files import Provenance
-from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.values import listing, to_text
 from ci_parallel.features.resume.saved_files import RunWorkspace, SavedFiles
 from ci_parallel.plan.jobs import Job, PreparedJob, Runner

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import indexes_in, is_in_round, without_indexes
-from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json
 from ci_parallel.plan.jobs import Scope

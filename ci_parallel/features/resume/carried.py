@@ -16,10 +16,11 @@ from typing import NamedTuple, NotRequired, TypedDict
 import msgspec
 from msgspec import Struct
 
+from ci_parallel.core.attempts import AttemptOutput, Timing
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.keys import groups_around, item_keys_in, round_key
-from ci_parallel.core.results import AttemptOutput, Kind, Timing
+from ci_parallel.core.results import Kind
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import Text, chunks_of, whole
 from ci_parallel.core.units import format_moment, parse_moment

@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 
+from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.errors import Code
 from ci_parallel.core.events import Event, Notice, StepEnded
-from ci_parallel.core.results import AttemptOutput, Kind
+from ci_parallel.core.results import Kind
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import whole
 from ci_parallel.core.values import Json, dumps, dumps_for_fingerprint, listing, plural, to_text

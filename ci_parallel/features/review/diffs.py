@@ -16,10 +16,10 @@ from typing import IO, NamedTuple
 
 from msgspec import Struct
 
+from ci_parallel.core.attempts import LeftOut
 from ci_parallel.core.bounds import MAX_DIFF_LINES, MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, NotKnownError, StepError
 from ci_parallel.core.globs import PathPatterns
-from ci_parallel.core.results import LeftOut
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, describe, listing, to_text
 from ci_parallel.plan.items import ItemQuery, Items, ItemSource, Reading

@@ -7,20 +7,12 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
+from ci_parallel.core.attempts import Export
 from ci_parallel.core.errors import Code, Failure, UsageError
 from ci_parallel.core.events import Notice, StepEnded
 from ci_parallel.core.keys import item_key
 from ci_parallel.core.merging import is_altered
-from ci_parallel.core.results import (
-    Export,
-    Item,
-    Kind,
-    Result,
-    Status,
-    Stop,
-    StopReason,
-    Work,
-)
+from ci_parallel.core.results import Item, Kind, Result, Status, Stop, StopReason, Work
 from ci_parallel.core.structs import replace
 from ci_parallel.core.units import parse_moment
 from ci_parallel.core.values import Json, listing, to_text

@@ -5,20 +5,12 @@ from functools import partial
 
 from msgspec import Struct
 
+from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError, split_hint, with_hint
 from ci_parallel.core.events import Notice, StepEnded, StepsPlanned
 from ci_parallel.core.files import FILES
 from ci_parallel.core.keys import item_key
-from ci_parallel.core.results import (
-    AttemptOutput,
-    Changes,
-    Item,
-    Kind,
-    Result,
-    RoundResults,
-    Status,
-    Work,
-)
+from ci_parallel.core.results import Changes, Item, Kind, Result, RoundResults, Status, Work
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, describe, listing, plural
 from ci_parallel.engine.context import Mode

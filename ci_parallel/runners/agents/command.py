@@ -1,7 +1,8 @@
 """The `command` runner: any program that takes a prompt on stdin and replies on stdout."""
 
+from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import AttemptOutput, Kind
+from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import ARGV, VARIABLE, RunnerType, choice
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import whole

@@ -15,9 +15,10 @@ from typing import ClassVar
 
 from msgspec import Struct
 
+from ci_parallel.core.attempts import AttemptOutput, Reuse
 from ci_parallel.core.errors import Code, StepError, with_hint
 from ci_parallel.core.events import Notice
-from ci_parallel.core.results import AttemptOutput, Kind, Reuse
+from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import ARGUMENTS, FLAG, PRICE, TEXT, VARIABLE, RunnerType
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8

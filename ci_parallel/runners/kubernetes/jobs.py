@@ -5,9 +5,9 @@ import os
 from contextlib import suppress
 from functools import partial
 
+from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Notice
-from ci_parallel.core.results import AttemptOutput
 from ci_parallel.core.units import parse_duration
 from ci_parallel.core.values import Json, listing
 from ci_parallel.plan.jobs import Job, PreparedJob

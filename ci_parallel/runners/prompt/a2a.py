@@ -13,8 +13,9 @@ from urllib.parse import urljoin
 
 from msgspec import Struct
 
+from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import AttemptOutput, Kind
+from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RunnerType
 from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, dumps, parse_json, to_text

@@ -10,10 +10,10 @@ from typing import TypedDict
 
 from msgspec import Struct
 
+from ci_parallel.core.attempts import AttemptOutput, Conversation
 from ci_parallel.core.errors import Code, StepError, TemplateError, split_hint
 from ci_parallel.core.events import Notice
 from ci_parallel.core.files import Files
-from ci_parallel.core.results import AttemptOutput, Conversation
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8, whole

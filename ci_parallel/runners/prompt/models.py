@@ -4,8 +4,9 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
+from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import AttemptOutput, Kind
+from ci_parallel.core.results import Kind
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.shapes import (
     DATA,

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from ci_parallel.core.attempts import AttemptOutput, Export
 from ci_parallel.core.errors import Code, StepError, TemplateError, with_hint
-from ci_parallel.core.results import AttemptOutput, Export
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json
 from ci_parallel.plan.jobs import Job

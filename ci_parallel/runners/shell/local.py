@@ -4,8 +4,9 @@ import os
 from itertools import chain
 from pathlib import Path
 
+from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.results import AttemptOutput, Kind
+from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import RunnerType
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import chunks_of

@@ -6,9 +6,10 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
+from ci_parallel.core.attempts import AttemptOutput, LogPart
 from ci_parallel.core.errors import Code, StepError, TemplateError
 from ci_parallel.core.events import LinesPrinted
-from ci_parallel.core.results import AttemptOutput, Display, LogPart
+from ci_parallel.core.results import Display
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import Text, as_left_by_terminal
 from ci_parallel.core.values import Json
