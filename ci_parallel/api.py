@@ -23,9 +23,18 @@ from ci_parallel.engine.extensions import Extensions
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.loader.load import read_plan
 from ci_parallel.loader.settings import Assignment, Options
-from ci_parallel.plan.items import Items, ItemSource
 from ci_parallel.plan.jobs import Job, PreparedJob
-from ci_parallel.plan.steps import JobSpec, Link, Loop, Members, Plan, Step, order_of
+from ci_parallel.plan.steps import (
+    Items,
+    ItemSource,
+    JobSpec,
+    Link,
+    Loop,
+    Members,
+    Plan,
+    Step,
+    order_of,
+)
 from ci_parallel.run.context import open_context
 from ci_parallel.run.execution import Run
 from ci_parallel.run.request import RunRequest

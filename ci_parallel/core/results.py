@@ -11,13 +11,15 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ci_parallel.core.attempts import AttemptOutput, Export, LeftOut, Timing
+from ci_parallel.core.attempts import AttemptOutput, Export, LeftOut, Spending, Timing, Usage
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.keys import ANY_INDEX
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import StoredText
-from ci_parallel.core.usage import Spending, Usage
 from ci_parallel.core.values import Json
+
+# From the least severe to the most.
+SEVERITIES = ("note", "warning", "error")
 
 
 class Kind(StrEnum):
@@ -365,3 +367,36 @@ class Outcome(Struct, frozen=True):
             return self
         status = self.status if self.status is Status.CANCELLED else Status.FAILED
         return replace(self, status=status, error=failure, has_own_error=True)
+
+
+# A finding, as results hold it and reports show it.
+
+
+class Finding(NamedTuple):
+    # Relative to the workspace. None if neither the finding nor its item names a file.
+    path: str | None
+    line: int
+    end_line: int | None
+    severity: str
+    message: str
+    suggestion: str | None
+
+    @property
+    def rank(self) -> int:
+        return SEVERITIES.index(self.severity)
+
+    @property
+    def last_line(self) -> int:
+        return self.end_line or self.line
+
+    @property
+    def place(self) -> str:
+        lines = f"{self.line}-{self.end_line}" if self.end_line else self.line
+        return f"{self.path}:{lines}" if self.path else f"line {lines}"
+
+
+def findings_of(step: Result) -> list[Finding]:
+    """Returns the findings of a `findings` step that has ended, most severe first."""
+    output = step.last_attempt.output if step.last_attempt else None
+    findings = [Finding(**fields) for fields in output or ()]
+    return sorted(findings, key=lambda finding: -finding.rank)

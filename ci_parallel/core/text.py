@@ -1,5 +1,6 @@
-"""A job's text, which may be too long, or too binary, to keep in a string."""
+"""Text and bytes: a job's text, which may be too long to keep in a string, and its lines."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Protocol, TypeAlias
@@ -8,6 +9,9 @@ from ci_parallel.core.bounds import MIB
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
+
+
+# A job's text, which may be too long, or too binary, to keep in a string.
 
 
 class StoredText(Protocol):
@@ -65,3 +69,45 @@ def printable(text: str) -> str:
 def as_left_by_terminal(line: str) -> str:
     """Returns what a terminal would show of the line, such as the last state of a progress bar."""
     return printable(line.rstrip("\r").rpartition("\r")[2])
+
+
+# Splits a stream of bytes into lines, wherever its chunks happen to be cut.
+
+
+class LineSplitter:
+    """Holds back the unfinished last line of a stream until a later chunk completes it."""
+
+    def __init__(self, separator: bytes = b"\n", *, longest: float = math.inf) -> None:
+        """`separator` is one byte.
+
+        An unfinished line of more than `longest` bytes is passed on as if it had ended, so that
+        memory does not grow with it.
+        """
+        self._separator = separator
+        self._longest = longest
+        self._unfinished = bytearray()
+
+    @property
+    def unfinished_size(self) -> int:
+        """How many bytes are being held back."""
+        return len(self._unfinished)
+
+    def feed(self, chunk: bytes, *, final: bool = False) -> list[bytes]:
+        """Returns the lines that `chunk` completes, without their separators."""
+        return self.feed_joined(chunk, final=final).split(self._separator)[:-1]
+
+    def feed_joined(self, chunk: bytes, *, final: bool = False) -> bytes:
+        """Returns the lines that `chunk` completes in one piece, each with its separator.
+
+        `final` says that the stream ends with this chunk, which also completes its last line.
+        """
+        head, separator, tail = chunk.rpartition(self._separator)
+        lines = b""
+        if separator:
+            lines = b"".join([self._unfinished, head, separator])
+            self._unfinished.clear()
+        self._unfinished += tail
+        if self._unfinished and (final or len(self._unfinished) > self._longest):
+            lines = b"".join([lines, self._unfinished, self._separator])
+            self._unfinished.clear()
+        return lines

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from msgspec import Struct, field
 
+from ci_parallel.core.attempts import Usage
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_UNSTARTED_RECORDS
 from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.events import Listener
@@ -17,10 +18,9 @@ from ci_parallel.core.files import Files, Provenance
 from ci_parallel.core.labels import Excerpt
 from ci_parallel.core.merging import exact_bytes_of
 from ci_parallel.core.results import Kind, Result
-from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json
-from ci_parallel.plan.items import ItemReader
 from ci_parallel.plan.jobs import Runner
+from ci_parallel.plan.steps import ItemReader
 from ci_parallel.templates.lookup import Names
 
 # Starts to copy a step's artifacts. It takes the node's `is_beside`, and its future gives the

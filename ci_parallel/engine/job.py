@@ -5,13 +5,12 @@ from __future__ import annotations
 import asyncio
 from functools import partial
 
-from ci_parallel.core.attempts import UNCACHED, AttemptOutput
+from ci_parallel.core.attempts import UNCACHED, AttemptOutput, Usage, total_usage
 from ci_parallel.core.errors import RUNNER_DOWN, Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import BugFound, Notice, StepRetrying
 from ci_parallel.core.results import JobDetails, Kind, Status, Stop
 from ci_parallel.core.structs import replace
 from ci_parallel.core.units import format_duration
-from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import Json, describe, one_of, to_text
 from ci_parallel.engine.failures import timed_out
 from ci_parallel.engine.limits import BudgetMeter, Limiter, Reservation, RunnerHealth

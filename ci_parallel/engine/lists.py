@@ -15,10 +15,9 @@ from ci_parallel.core.structs import replace
 from ci_parallel.engine.dependencies import ReadySet, UpstreamTotals
 from ci_parallel.engine.extensions import Handover
 from ci_parallel.engine.failures import FailureCounter, Severity, timed_out
-from ci_parallel.engine.group import CONDITION_IS_FALSE, Group
+from ci_parallel.engine.group import CONDITION_IS_FALSE, Group, ReadyQueue
 from ci_parallel.engine.joins import Branches, JoinAccounts, JoinNode
 from ci_parallel.engine.node import Node, planned_list
-from ci_parallel.engine.ready_queue import ReadyQueue
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.steps import NOTHING, Condition, JobSpec, Order, positions
 from ci_parallel.templates.lookup import Names

@@ -24,9 +24,8 @@ from ci_parallel.core.units import duration_from
 from ci_parallel.core.values import Json, describe
 from ci_parallel.engine.context import EngineContext, KeepArtifacts, Mode, RunState
 from ci_parallel.engine.failures import Severity, severity_of
-from ci_parallel.engine.limits import BudgetMeter, Limiter
+from ci_parallel.engine.limits import BudgetMeter, Limiter, RunningJobs
 from ci_parallel.engine.rules import abort_of_failed, check_assertions, first_match
-from ci_parallel.engine.running import RunningJobs
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.paths import paths_within
 from ci_parallel.plan.steps import NOTHING, Assertion, Gate, JobSpec, Rule, Step

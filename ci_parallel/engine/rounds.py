@@ -6,18 +6,17 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from ci_parallel.core.attempts import total_usage
 from ci_parallel.core.bounds import MAX_NESTED_ROUNDS, MAX_ROUNDS
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import StepsPlanned
 from ci_parallel.core.keys import round_key
 from ci_parallel.core.results import Kind, Result, RoundResults, Status, Stop
 from ci_parallel.core.structs import replace
-from ci_parallel.core.usage import total_usage
 from ci_parallel.core.values import describe, to_text
 from ci_parallel.engine.failures import FailureCounter, Severity
-from ci_parallel.engine.group import Group
+from ci_parallel.engine.group import Group, ReadyQueue
 from ci_parallel.engine.node import Dismissal, Node
-from ci_parallel.engine.ready_queue import ReadyQueue
 from ci_parallel.engine.rules import check_assertions, is_true, why_false
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.steps import Assertion, JobSpec, Loop, Step

@@ -7,24 +7,23 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from ci_parallel.core.attempts import Export
+from ci_parallel.core.attempts import Export, Spending, Usage, total_usage
 from ci_parallel.core.errors import NEVER_TOLERATED, Code, Failure
 from ci_parallel.core.labels import Excerpt, label_of
 from ci_parallel.core.results import FailureEntry, Item, Outcome, Result, Status, Stop, StopReason
-from ci_parallel.core.usage import Spending, Usage, total_usage
 from ci_parallel.core.values import listing, plural
 from ci_parallel.engine.context import EngineContext, RunState
 from ci_parallel.engine.extensions import Extensions, NodeType
 from ci_parallel.engine.group import GateNode
 from ci_parallel.engine.job import JobNode
 from ci_parallel.engine.joins import JoinNode
+from ci_parallel.engine.limits import RunningJobs
 from ci_parallel.engine.lists import ListGroup
 from ci_parallel.engine.loops import LoopGroup
 from ci_parallel.engine.node import Node, Offer, Parent, Placement
 from ci_parallel.engine.ordered_loops import OrderedLoopGroup
 from ci_parallel.engine.plans import PlanGroup
 from ci_parallel.engine.rounds import RoundsGroup
-from ci_parallel.engine.running import RunningJobs
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.steps import Gate, JobSpec, Join, Loop, Members, Plan, Step, SubPlan
 

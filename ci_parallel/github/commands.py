@@ -8,8 +8,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ci_parallel.core.text import LineSplitter
 from ci_parallel.core.values import Json
-from ci_parallel.system.lines import LineSplitter
 
 # The runner's string search passes over invisible characters, so they may stand anywhere in these.
 _INVISIBLE = r"[^\x20-\x7e\r\n]*"

@@ -5,9 +5,8 @@ from collections.abc import Container
 from pathlib import Path
 
 from ci_parallel.core.events import Notice
-from ci_parallel.core.findings import SEVERITIES, Finding, findings_of
 from ci_parallel.core.keys import is_in_round
-from ci_parallel.core.results import Kind, Outcome, Result
+from ci_parallel.core.results import SEVERITIES, Finding, Kind, Outcome, Result, findings_of
 from ci_parallel.core.text import printable
 from ci_parallel.github.commands import (
     ERRORS,

@@ -9,10 +9,9 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ci_parallel.core.attempts import LeftOut
-from ci_parallel.core.findings import findings_of
 from ci_parallel.core.keys import without_rounds
 from ci_parallel.core.labels import label, label_of, parts_of, work_of
-from ci_parallel.core.results import FailureEntry, Kind, Outcome, Result, Status
+from ci_parallel.core.results import FailureEntry, Kind, Outcome, Result, Status, findings_of
 from ci_parallel.core.text import printable
 from ci_parallel.core.units import format_duration
 from ci_parallel.core.values import listing

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ci_parallel.core.attempts import Spending
 from ci_parallel.core.errors import Code, Failure, UsageError
 from ci_parallel.core.events import Event, RunFinished, RunStarted
 from ci_parallel.core.results import Outcome, Status
 from ci_parallel.core.text import to_utf8
-from ci_parallel.core.usage import Spending
 from ci_parallel.core.values import Json, dumps
 from ci_parallel.github.commands import (
     command,

@@ -19,8 +19,7 @@ from ci_parallel.loader.document import Map
 from ci_parallel.loader.format import canonical, runner_shape
 from ci_parallel.loader.references import TemplateChecker, VisibleNames
 from ci_parallel.loader.settings import Overrides
-from ci_parallel.plan.items import ItemSource
-from ci_parallel.plan.steps import Body, FailureMode, JobSpec, RunnerSpec, Step, SubPlan
+from ci_parallel.plan.steps import Body, FailureMode, ItemSource, JobSpec, RunnerSpec, Step, SubPlan
 from ci_parallel.templates.lookup import DottedName
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Mapping
 from msgspec import Struct
 
 from ci_parallel.core.bounds import HIGHEST_CEILING, MAX_ROUNDS
-from ci_parallel.core.findings import SEVERITIES
+from ci_parallel.core.results import SEVERITIES
 from ci_parallel.core.shapes import (
     AMOUNT,
     ANY_TEXT,

@@ -6,11 +6,10 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from ci_parallel.core.attempts import AttemptOutput, Conversation
+from ci_parallel.core.attempts import AttemptOutput, Conversation, Forecast, Usage
 from ci_parallel.core.files import FILES, Files
 from ci_parallel.core.results import Changes, Item
 from ci_parallel.core.structs import replace
-from ci_parallel.core.usage import Forecast, Usage
 from ci_parallel.core.values import Json
 from ci_parallel.plan.steps import NOTHING, JobSpec, Step
 from ci_parallel.templates.lookup import Names

@@ -19,7 +19,6 @@ from ci_parallel.core.events import (
     StepsPlanned,
     StepStarted,
 )
-from ci_parallel.core.findings import findings_of
 from ci_parallel.core.labels import label_of
 from ci_parallel.core.results import (
     GROUP_KINDS,
@@ -30,6 +29,7 @@ from ci_parallel.core.results import (
     Result,
     Status,
     UnstartedItems,
+    findings_of,
 )
 from ci_parallel.core.text import printable, to_utf8
 from ci_parallel.core.units import format_duration

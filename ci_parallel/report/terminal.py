@@ -17,11 +17,11 @@ from rich.text import Text
 
 from ci_parallel.core.events import Event, StepEnded, StepsPlanned
 from ci_parallel.core.results import Kind, Status
+from ci_parallel.core.text import LineSplitter
 from ci_parallel.core.units import format_duration
 from ci_parallel.report.console import Console
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.store.encoder import RecordEncoder
-from ci_parallel.system.lines import LineSplitter
 
 # The ANSI colour code of each status word.
 _COLOURS = {

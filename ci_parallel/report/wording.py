@@ -5,12 +5,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ci_parallel.core.attempts import Spending, Usage
 from ci_parallel.core.errors import Code
-from ci_parallel.core.findings import SEVERITIES, Finding, findings_of
-from ci_parallel.core.results import FailureEntry, Kind, Outcome, Result, Status
+from ci_parallel.core.results import (
+    SEVERITIES,
+    FailureEntry,
+    Finding,
+    Kind,
+    Outcome,
+    Result,
+    Status,
+    findings_of,
+)
 from ci_parallel.core.text import as_left_by_terminal, to_bytes
 from ci_parallel.core.units import format_duration
-from ci_parallel.core.usage import Spending, Usage
 from ci_parallel.core.values import listing, plural
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.system.logs import log_name

@@ -28,7 +28,7 @@ from ci_parallel.features.preview.mock import MockingRunner
 from ci_parallel.features.resume.answers import AnswerPool, StoredAnswer
 from ci_parallel.features.resume.checkouts import CheckoutWatch
 from ci_parallel.features.resume.runner import ReusingRunner
-from ci_parallel.features.shards.identity import shard_identity
+from ci_parallel.features.shards.division import shard_identity
 from ci_parallel.features.shards.merging import Shards, read_shards, what_merge_lacks
 from ci_parallel.features.shards.timings import Timings
 from ci_parallel.run.context import RunContext, make_checkout_watch, make_services, timings_for

@@ -36,9 +36,8 @@ from ci_parallel.features.worktrees.service import GitWorktrees
 from ci_parallel.features.worktrees.worktree_step import ItemPatches, WorktreeNodes
 from ci_parallel.loader.context import Builders
 from ci_parallel.loader.load import Loaded, load_plan
-from ci_parallel.plan.items import ItemReader
 from ci_parallel.plan.jobs import Runner
-from ci_parallel.plan.steps import Loop, Order, Plan, Step
+from ci_parallel.plan.steps import ItemReader, Loop, Order, Plan, Step
 from ci_parallel.run.request import RunRequest
 from ci_parallel.runners.dispatch import RUNNER_TYPES
 from ci_parallel.runners.late_variables import LateVariables

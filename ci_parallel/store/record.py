@@ -17,6 +17,8 @@ from ci_parallel.core.attempts import (
     NamedRequest,
     ProcessOutput,
     Reuse,
+    Spending,
+    Usage,
     shown_request,
 )
 from ci_parallel.core.bounds import MAX_INLINE_BYTES
@@ -41,7 +43,6 @@ from ci_parallel.core.results import (
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import StoredText, Text
 from ci_parallel.core.units import format_moment, parse_moment
-from ci_parallel.core.usage import Spending, Usage
 from ci_parallel.core.values import Json
 from ci_parallel.store.field_types import Context, Count, Moment, Safe
 from ci_parallel.system.files import sha256_of

@@ -21,16 +21,19 @@ from jinja2.visitor import NodeTransformer
 from ci_parallel.core.errors import MaskedError, NotKnownError, TemplateError
 from ci_parallel.core.values import Json, did_you_mean
 from ci_parallel.templates.filters import (
+    ALLOWANCE,
+    ELEMENT_BYTES,
     FILTERS,
     TESTS,
+    Allowance,
     Formatter,
     as_text,
     check_defined,
     join,
     percent_format,
+    require_bits,
     to_json,
 )
-from ci_parallel.templates.limits import ALLOWANCE, ELEMENT_BYTES, Allowance, require_bits
 from ci_parallel.templates.lookup import Comparison, DottedName, Missing, Names, member, split_path
 from ci_parallel.templates.strictness import FALLBACKS, compare, condition
 

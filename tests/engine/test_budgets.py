@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ci_parallel.core.attempts import Usage
 from ci_parallel.core.events import Notice
-from ci_parallel.core.usage import Usage
 from ci_parallel.features.shards.division import Shard
 from tests.support.virtual import simulate
 

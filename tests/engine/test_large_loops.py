@@ -4,7 +4,7 @@ import asyncio
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import ItemsCancelled
-from ci_parallel.plan.items import Items
+from ci_parallel.plan.steps import Items
 from tests.support.virtual import simulate
 
 MILLION = """

@@ -1,7 +1,7 @@
 import pytest
 
+from ci_parallel.core.attempts import Usage
 from ci_parallel.core.events import StepRetrying
-from ci_parallel.core.usage import Usage
 from ci_parallel.engine.job import backoff
 from tests.support.virtual import simulate
 

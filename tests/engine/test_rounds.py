@@ -1,6 +1,6 @@
 import pytest
 
-from ci_parallel.core.usage import Usage
+from ci_parallel.core.attempts import Usage
 from tests.support.virtual import simulate
 
 FAILS_TWICE = '\'1 {{ "ok" if round.index == 2 else "fail" }}\''

@@ -16,6 +16,7 @@ from ci_parallel.core.attempts import (
     LogPart,
     ProcessOutput,
     Reuse,
+    Usage,
 )
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.events import StepEnded
@@ -31,7 +32,6 @@ from ci_parallel.core.results import (
     StopReason,
     Work,
 )
-from ci_parallel.core.usage import Usage
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.field_types import Context, Safe
 from ci_parallel.store.json_schema import TURN_LOG_SCHEMA

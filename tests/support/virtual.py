@@ -12,12 +12,12 @@ import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ci_parallel.core.attempts import Forecast, Usage
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.files import FILES
 from ci_parallel.core.merging import output_of, response_of
 from ci_parallel.core.results import Stop, StopReason
-from ci_parallel.core.usage import Forecast, Usage
 from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.extensions import Division, Extensions
 from ci_parallel.engine.scheduler import Scheduler
@@ -25,8 +25,8 @@ from ci_parallel.features.items.sources import SourceReader
 from ci_parallel.features.shards.division import ShardDivision
 from ci_parallel.loader.load import PlanText, load_plan
 from ci_parallel.loader.settings import Options
-from ci_parallel.plan.items import ItemQuery, Items
 from ci_parallel.plan.jobs import Limit, PreparedJob
+from ci_parallel.plan.steps import ItemQuery, Items
 from ci_parallel.run.features import BUILDERS
 from ci_parallel.runners.dispatch import RUNNER_TYPES
 from ci_parallel.system.scratch import Scratch

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_parallel.system.lines import LineSplitter
+from ci_parallel.core.text import LineSplitter
 from tests.support.chunks import CUTS, cut
 
 

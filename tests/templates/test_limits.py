@@ -5,7 +5,7 @@ import time
 import pytest
 
 from ci_parallel.core.errors import TemplateError
-from ci_parallel.templates import limits
+from ci_parallel.templates import filters
 from ci_parallel.templates.expressions import parse_expression
 
 NAMES = {"big": "ab " * 400_000, "rows": [{"n": n} for n in range(100_000)]}
@@ -81,8 +81,8 @@ def test_a_huge_value_is_an_error(source, monkeypatch):
     ],
 )
 def test_slow_work_is_an_error(source, monkeypatch):
-    monkeypatch.setattr(limits, "SECONDS", 0.2)
-    monkeypatch.setattr(limits, "SECONDS_PER_ELEMENT", 0)
+    monkeypatch.setattr(filters, "SECONDS", 0.2)
+    monkeypatch.setattr(filters, "SECONDS_PER_ELEMENT", 0)
     with pytest.raises(TemplateError, match="takes too long"):
         evaluate(source)
 

@@ -29,7 +29,7 @@ from ci_parallel.features.items.tables import (
 from ci_parallel.loader.checks import spelling_notice
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile
 from ci_parallel.loader.document import UnreadableError, bare, parse_yaml, retyped
-from ci_parallel.plan.items import Items
+from ci_parallel.plan.steps import Items
 from ci_parallel.system.files import decode_file, read_bounded
 
 _LINE_END = re.compile(r"\r\n|\r|\n")

@@ -16,7 +16,7 @@ from ci_parallel.loader.checks import check_items
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.document import Map, Seq, bare
 from ci_parallel.loader.format import SOURCE
-from ci_parallel.plan.items import ItemSource
+from ci_parallel.plan.steps import ItemSource
 
 _NO_ITEMS = ListSource([])
 

@@ -14,12 +14,11 @@ from ci_parallel.core.bounds import MAX_ITEMS, MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, NotKnownError, StepError, with_hint
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.structs import replace
+from ci_parallel.core.text import LineSplitter
 from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.features.items.files import read_items
-from ci_parallel.plan.items import ItemQuery, Items, ItemSource, Reading
-from ci_parallel.plan.steps import Data
+from ci_parallel.plan.steps import Data, ItemQuery, Items, ItemSource, Reading
 from ci_parallel.system.files import reason
-from ci_parallel.system.lines import LineSplitter
 from ci_parallel.system.tasks import in_thread
 from ci_parallel.system.tree import GlobPart, find_paths
 from ci_parallel.templates.lookup import Names

@@ -10,12 +10,11 @@ from typing import AnyStr
 
 from msgspec import Struct, field
 
-from ci_parallel.core.attempts import AttemptOutput, shown_request
+from ci_parallel.core.attempts import AttemptOutput, Usage, shown_request
 from ci_parallel.core.errors import Code, NotKnownError, StepError
 from ci_parallel.core.events import Event, Notice, StepEnded
 from ci_parallel.core.files import Provenance
 from ci_parallel.core.results import FailureEntry, Kind, Outcome
-from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, describe
 from ci_parallel.features.resume.saved_files import RunWorkspace
 from ci_parallel.plan.jobs import Job, PreparedJob, Runner

@@ -12,8 +12,18 @@ from ci_parallel.core.values import Json, listing, plural
 from ci_parallel.engine.extensions import Division
 from ci_parallel.features.preview.dry_run import Estimate, RunnerEstimate
 from ci_parallel.loader.load import Loaded
-from ci_parallel.plan.items import ItemQuery, ItemReader, Items
-from ci_parallel.plan.steps import Apply, Gate, JobSpec, Loop, Members, Step, SubPlan
+from ci_parallel.plan.steps import (
+    Apply,
+    Gate,
+    ItemQuery,
+    ItemReader,
+    Items,
+    JobSpec,
+    Loop,
+    Members,
+    Step,
+    SubPlan,
+)
 from ci_parallel.templates.lookup import Names
 
 _MOST_LISTED = 20

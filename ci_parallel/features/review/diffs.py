@@ -22,8 +22,7 @@ from ci_parallel.core.errors import Code, NotKnownError, StepError
 from ci_parallel.core.globs import PathPatterns
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, describe, listing, to_text
-from ci_parallel.plan.items import ItemQuery, Items, ItemSource, Reading
-from ci_parallel.plan.steps import Data
+from ci_parallel.plan.steps import Data, ItemQuery, Items, ItemSource, Reading
 from ci_parallel.runners.services import Services
 from ci_parallel.system.git.commands import ANY_CODE, SUBMODULE_MODE, Git
 from ci_parallel.system.git.status import NO_FETCH, fetch_variables, repository_of

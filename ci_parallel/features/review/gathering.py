@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ci_parallel.core.attempts import LeftOut
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.findings import SEVERITIES, Finding
 from ci_parallel.core.merging import as_stored, is_altered, output_of
-from ci_parallel.core.results import Kind, Result, Status
+from ci_parallel.core.results import SEVERITIES, Finding, Kind, Result, Status
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.values import Json
 

@@ -17,7 +17,7 @@ from msgspec import Struct
 from ci_parallel import __version__
 from ci_parallel.core.attempts import LeftOut
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.findings import Finding
+from ci_parallel.core.results import Finding
 from ci_parallel.core.values import Json, dumps, parse_json, to_text
 from ci_parallel.features.review.diffs import parse_hunks
 from ci_parallel.github.summary import code_span, fenced, prose

@@ -12,8 +12,7 @@ from ci_parallel import __version__
 from ci_parallel.core.attempts import AttemptOutput, LeftOut
 from ci_parallel.core.errors import Code, StepError, UsageError
 from ci_parallel.core.events import Notice
-from ci_parallel.core.findings import SEVERITIES, Finding
-from ci_parallel.core.results import Kind, Result
+from ci_parallel.core.results import SEVERITIES, Finding, Kind, Result
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json, plural, to_text
 from ci_parallel.features.review.gathering import Review

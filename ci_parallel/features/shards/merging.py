@@ -16,8 +16,7 @@ from ci_parallel.core.results import Item, Kind, Result, Status, Stop, StopReaso
 from ci_parallel.core.structs import replace
 from ci_parallel.core.units import parse_moment
 from ci_parallel.core.values import Json, listing, to_text
-from ci_parallel.features.shards.division import ShardResults
-from ci_parallel.features.shards.identity import ran_same_plan
+from ci_parallel.features.shards.division import ShardResults, ran_same_plan
 from ci_parallel.plan.steps import Members, Plan, Step
 from ci_parallel.store.artifact_index import (
     ARTIFACT_INDEX,

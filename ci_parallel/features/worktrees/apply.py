@@ -1,16 +1,21 @@
 """The git side of one `apply`: writes merged patches to the workspace, and keeps or undoes them."""
 
-from collections.abc import Awaitable, Callable, Mapping
+import json
+import os
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
-from ci_parallel.core.errors import StepError
+from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.events import Notice
 from ci_parallel.core.results import Changes
+from ci_parallel.core.structs import replace
+from ci_parallel.core.text import chunks_of
 from ci_parallel.core.values import listing
-from ci_parallel.features.worktrees.contract import MergedTree
+from ci_parallel.features.worktrees.checkout import GitWorktree
+from ci_parallel.features.worktrees.contract import Conflict, MergedTree
 from ci_parallel.features.worktrees.history import History, edited_paths, entries_at, undo
-from ci_parallel.features.worktrees.merge import PatchMerger
 from ci_parallel.features.worktrees.origin import (
     Origin,
     Patch,
@@ -19,8 +24,153 @@ from ci_parallel.features.worktrees.origin import (
     reporting_os_errors,
     store_patch,
 )
+from ci_parallel.plan.steps import WorktreeSpec
+from ci_parallel.system.git.commands import Git
 from ci_parallel.system.git.commits import Commits
+from ci_parallel.system.git.merging import Change, TreeMerger
+from ci_parallel.system.git.snapshots import Conversions
 from ci_parallel.system.git.store import path_of
+from ci_parallel.system.git.writing import TreeWriter
+
+# This script imports only `sys`, which no file in the workspace can shadow.
+_PRINT_PATH = "import sys; print(*sys.path, sep='\\n')"
+
+
+# Merges patches onto a snapshot, and makes worktrees of the results.
+
+
+class PatchMerger:
+    """Merges patches, which are indexed by the keys of their steps. Calls must not overlap."""
+
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._merger = TreeMerger(origin.snapshot, origin.directories)
+        self._writer = TreeWriter(origin.snapshot, origin.directories)
+        self._changes: dict[str, Change | None] = {}
+        self._import_paths: list[str] | None = None
+
+    async def merge(self, patches: Mapping[str, Changes]) -> MergedTree:
+        """Merges the patches in order. One that an earlier run has applied counts as merged."""
+        origin = self._origin
+        tree, conflicts = origin.snapshot.tree, {}
+        steps: dict[str, str] = {}
+        for key, patch in patches.items():
+            if origin.is_applied(patch):
+                steps[key] = tree
+            elif missing := [earlier for earlier in patch.after if earlier not in steps]:
+                conflicts[key] = Conflict((), tuple(missing), lacks_others=True)
+            elif ignored := await self._writer.ignored_at(map(origin.from_top, patch.files)):
+                paths = tuple(map(origin.from_workspace, ignored))
+                conflicts[key] = Conflict(paths, (), are_ignored=True)
+            elif change := await self._read(key, patches):
+                merged, clashing = await self._merger.merge(tree, change)
+                if clashing:
+                    earlier = {other: patches[other] for other in steps if other not in patch.after}
+                    conflicts[key] = self._conflict(clashing, patch, earlier)
+                else:
+                    tree = steps[key] = merged
+            else:
+                conflicts[key] = Conflict((), ())
+        return MergedTree(tree, steps, conflicts)
+
+    async def check_out(self, tree: str, spec: WorktreeSpec) -> GitWorktree:
+        snapshot = self._origin.snapshot
+        if self._import_paths is None:
+            self._import_paths = await _find_import_paths(snapshot.store.git, self._origin.root)
+        if tree != snapshot.tree:
+            view = tree
+            if snapshot.view != snapshot.tree:
+                conversions = Conversions(snapshot.store, self._origin.directories)
+                with reporting_os_errors("write a temporary file"):
+                    view = await conversions.view_after(snapshot.view, snapshot.tree, tree)
+            commit = await snapshot.store.commit(view, snapshot.commit, message="Merged patches")
+            snapshot = replace(snapshot, tree=tree, view=view, commit=commit)
+        origin = replace(self._origin, snapshot=snapshot, import_paths=self._import_paths)
+        return await GitWorktree.create(origin, spec)
+
+    async def _read(self, key: str, patches: Mapping[str, Changes]) -> Change | None:
+        """Turns a patch into a change that git can merge, or None if it does not fit its base."""
+        changes = patches[key]
+        if key not in self._changes:
+            if changes.patch is None:
+                raise StepError(Code.GIT_ERROR, _why_missing(changes))
+            if changes.after:
+                # Merging the earlier patches creates the tree that this one was made on, which git
+                # needs for a three-way merge.
+                await self.merge({earlier: patches[earlier] for earlier in changes.after})
+            with reporting_os_errors("write a temporary file"):
+                path = self._origin.services.scratch.write(b"".join(chunks_of(changes.patch)))
+            # `is_converted` marks a patch that the first release stored.
+            self._changes[key] = await self._merger.read(
+                Path(path), changes.base, is_converted=changes.is_converted
+            )
+        return self._changes[key]
+
+    def _conflict(
+        self, paths: Sequence[str], patch: Changes, earlier: Mapping[str, Changes]
+    ) -> Conflict:
+        """Names the patch's files that conflict, and the earlier patches that touched them."""
+        named = set(map(self._origin.from_workspace, paths))
+        # Where a file meets a directory or a rename, git names a path that neither patch has.
+        files = [name for name in patch.files if name in named] or list(patch.files)
+
+        def overlaps(other: str) -> bool:
+            return any(
+                f"{file}/".startswith(f"{other}/") or other.startswith(f"{file}/") for file in files
+            )
+
+        others = [key for key, changes in earlier.items() if any(map(overlaps, changes.files))]
+        return Conflict(tuple(files), tuple(others))
+
+
+def _why_missing(changes: Changes) -> str:
+    """Explains why `merge` has a shard's record of a patch but not the patch itself."""
+    if changes.patch_file:
+        return f"the patch {changes.patch_file} is missing or has been altered; run its shard again"
+    files = listing(list(changes.files))
+    return f"the patch of {files} shows a secret or what a git filter hides, so no shard stored it"
+
+
+async def _find_import_paths(git: Git, root: Path) -> list[str]:
+    """Returns the directories that the Python on PATH imports from, relative to `root`.
+
+    Only those within the repository count. After `pip install -e .` Python has them as absolute
+    paths, so tests in a worktree would run on the workspace's unchanged code. A worktree therefore
+    puts its own copies of them first in PYTHONPATH.
+    """
+    try:
+        _, printed, _ = await git.execute(["python3", "-c", _PRINT_PATH])
+    except StepError:  # there is no Python
+        return []
+    search_path = [Path(line).resolve() for line in os.fsdecode(printed).splitlines() if line]
+    in_repository = [
+        path for path in search_path if path.is_relative_to(root) and not _holds_packages(path)
+    ]
+    # For a flat layout, setuptools installs an import hook and no path.
+    hooked = [
+        project
+        for project in _editable_projects(search_path)
+        if project.is_relative_to(root)
+        and not any(path.is_relative_to(project) for path in in_repository)
+    ]
+    return [os.path.relpath(path, root) for path in dict.fromkeys([*in_repository, *hooked])]
+
+
+def _holds_packages(path: Path) -> bool:
+    """Whether the path holds installed packages, as in a virtual environment in the repository."""
+    return path.name in ("site-packages", "dist-packages")
+
+
+def _editable_projects(directories: Sequence[Path]) -> Iterator[Path]:
+    for directory in directories:
+        for file in directory.glob("*.dist-info/direct_url.json"):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                direct_url = json.loads(file.read_bytes())
+                if direct_url["dir_info"]["editable"]:
+                    yield Path(unquote(urlsplit(direct_url["url"]).path)).resolve()
+
+
+# The git side of one `apply`: writes merged patches to the workspace, and keeps or undoes them.
 
 
 class GitApply(PatchMerger):

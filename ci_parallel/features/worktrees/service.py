@@ -24,7 +24,7 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.text import chunks_of
 from ci_parallel.core.values import Json, listing
 from ci_parallel.features.resume.answers import AnswerPool, StoredAnswer, StoredStep
-from ci_parallel.features.worktrees.apply import GitApply
+from ci_parallel.features.worktrees.apply import GitApply, PatchMerger
 from ci_parallel.features.worktrees.checkout import GitWorktree
 from ci_parallel.features.worktrees.history import (
     Recognition,
@@ -32,7 +32,6 @@ from ci_parallel.features.worktrees.history import (
     undone_paths,
     write_entries,
 )
-from ci_parallel.features.worktrees.merge import PatchMerger
 from ci_parallel.features.worktrees.origin import Origin, Patch, reporting_os_errors, store_patch
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.steps import JobSpec, RunnerSpec, Step, WorktreeSpec

@@ -3,9 +3,9 @@
 import json
 from contextlib import AbstractContextManager, nullcontext, suppress
 
+from ci_parallel.core.attempts import Usage, total_usage
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
-from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.agents.reports import (
     UNREADABLE,

@@ -8,11 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
-from ci_parallel.core.attempts import AttemptOutput
+from ci_parallel.core.attempts import AttemptOutput, Usage, total_usage
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError, with_hint
 from ci_parallel.core.structs import replace
-from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import Json, parse_json, to_text
 from ci_parallel.runners.agents.reports import (
     UNREADABLE,

@@ -1,12 +1,11 @@
 """The `command` runner: any program that takes a prompt on stdin and replies on stdout."""
 
-from ci_parallel.core.attempts import AttemptOutput
+from ci_parallel.core.attempts import AttemptOutput, Usage
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import ARGV, VARIABLE, RunnerType, choice
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import whole
-from ci_parallel.core.usage import Usage
 from ci_parallel.runners.agents import claude_code, codex, gemini_cli
 from ci_parallel.runners.agents.reports import AgentReport, FinishedRun, OutputFormat
 from ci_parallel.runners.agents.runner import LocalAgent

@@ -10,11 +10,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from itertools import takewhile
 from pathlib import Path
 
+from ci_parallel.core.attempts import Usage, total_usage
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError, with_hint
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_bytes, to_utf8, whole
-from ci_parallel.core.usage import Usage, total_usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.agents.reports import (
     UNREADABLE,

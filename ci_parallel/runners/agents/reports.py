@@ -7,13 +7,12 @@ from contextlib import suppress
 
 from msgspec import Struct
 
+from ci_parallel.core.attempts import Usage
 from ci_parallel.core.structs import replace
-from ci_parallel.core.text import Text, to_utf8
-from ci_parallel.core.usage import Usage
+from ci_parallel.core.text import LineSplitter, Text, to_utf8
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.errors import is_key_rejected, is_quota_spent
 from ci_parallel.runners.prompt.usage import parse_reply
-from ci_parallel.system.lines import LineSplitter
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
 

@@ -15,14 +15,13 @@ from typing import ClassVar
 
 from msgspec import Struct
 
-from ci_parallel.core.attempts import AttemptOutput, Reuse
+from ci_parallel.core.attempts import AttemptOutput, Reuse, Usage
 from ci_parallel.core.errors import Code, StepError, with_hint
 from ci_parallel.core.events import Notice
 from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import ARGUMENTS, FLAG, PRICE, TEXT, VARIABLE, RunnerType
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
-from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, describe, plural, to_text
 from ci_parallel.plan.jobs import Job, Scope
 from ci_parallel.runners.agents.reports import AgentReport, EventReader, is_out_of_quota

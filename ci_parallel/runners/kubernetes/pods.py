@@ -5,10 +5,10 @@ import re
 from contextlib import suppress
 
 from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.text import LineSplitter
 from ci_parallel.core.values import Json, parse_json
 from ci_parallel.runners.kubernetes.cluster import Cluster
 from ci_parallel.runners.kubernetes.manifests import CONTAINER, JOB_LABEL, RUNNER_LABEL
-from ci_parallel.system.lines import LineSplitter
 
 _CANNOT_PULL = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _CANNOT_CREATE = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")

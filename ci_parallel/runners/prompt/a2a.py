@@ -13,11 +13,10 @@ from urllib.parse import urljoin
 
 from msgspec import Struct
 
-from ci_parallel.core.attempts import AttemptOutput
+from ci_parallel.core.attempts import AttemptOutput, Usage
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import Kind
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RunnerType
-from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, dumps, parse_json, to_text
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner
 from ci_parallel.runners.services import Config, Services

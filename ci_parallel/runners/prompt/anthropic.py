@@ -1,6 +1,6 @@
 """Anthropic's Messages API."""
 
-from ci_parallel.core.usage import Usage
+from ci_parallel.core.attempts import Usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.base import Attachment, PreparedPrompt, with_attachments
 from ci_parallel.runners.prompt.errors import NO_REASON

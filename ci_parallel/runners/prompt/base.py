@@ -10,14 +10,13 @@ from typing import TypedDict
 
 from msgspec import Struct
 
-from ci_parallel.core.attempts import AttemptOutput, Conversation
+from ci_parallel.core.attempts import AttemptOutput, Conversation, Forecast, Usage
 from ci_parallel.core.errors import Code, StepError, TemplateError, split_hint
 from ci_parallel.core.events import Notice
 from ci_parallel.core.files import Files
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8, whole
-from ci_parallel.core.usage import Forecast, Usage
 from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.plan.jobs import Job, PreparedJob
 from ci_parallel.plan.specs import PromptSpec

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Protocol
 
-from ci_parallel.core.attempts import AttemptOutput
+from ci_parallel.core.attempts import AttemptOutput, Usage
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.results import Kind
 from ci_parallel.core.schemas.output import OutputSchema
@@ -19,7 +19,6 @@ from ci_parallel.core.shapes import (
     RunnerType,
 )
 from ci_parallel.core.text import whole
-from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, dumps, to_text
 from ci_parallel.runners.prompt.base import Answer, PreparedPrompt, PromptRunner, without_base64
 from ci_parallel.runners.prompt.errors import (

@@ -4,9 +4,9 @@ import re
 from hashlib import sha256
 from typing import TypedDict
 
+from ci_parallel.core.attempts import Usage
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_bytes
-from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.base import Attachment, Message, PreparedPrompt, with_attachments
 from ci_parallel.runners.prompt.errors import NO_REASON, Ending, ending_of, is_failure

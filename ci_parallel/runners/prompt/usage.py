@@ -9,8 +9,8 @@ import math
 import re
 from typing import NotRequired, TypedDict
 
+from ci_parallel.core.attempts import Usage
 from ci_parallel.core.structs import replace
-from ci_parallel.core.usage import Usage
 from ci_parallel.core.values import Json, parse_json
 
 # These are far above what one reply can use, and low enough that no sum or price overflows.

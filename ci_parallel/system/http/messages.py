@@ -12,7 +12,7 @@ from ssl import SSLContext
 from msgspec import Struct
 
 from ci_parallel.core.errors import Code, StepError, TemplateError
-from ci_parallel.system.lines import LineSplitter
+from ci_parallel.core.text import LineSplitter
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")

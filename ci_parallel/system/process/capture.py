@@ -6,9 +6,8 @@ from typing import Protocol
 
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code, StepError
-from ci_parallel.core.text import Text
+from ci_parallel.core.text import LineSplitter, Text
 from ci_parallel.system.files import reason
-from ci_parallel.system.lines import LineSplitter
 from ci_parallel.system.logs import LogFile
 from ci_parallel.system.redaction import Secrets, ShapeWatcher, StreamRedactor
 from ci_parallel.system.scratch import Scratch, Spool
