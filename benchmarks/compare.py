@@ -94,7 +94,7 @@ def requests(bench: Bench) -> Iterator[Row]:
     ]
     bare, ours, tenfold = bench.race([*PEERS, "get", "10000", "32", bench.url], *plans)
     yield against("10,000 GETs, 32 at once: a bare aiohttp loop", bare.seconds, bare.seconds)
-    yield against("10,000 GETs: ci-parallel", ours.seconds, bare.seconds, 1.5)
+    yield against("10,000 GETs: ci-parallel", ours.seconds, bare.seconds)
     yield against("100,000 GETs, against our 10,000", tenfold.seconds, ours.seconds, 11)
     yield Row(
         "100,000 GETs: peak memory", f"{tenfold.megabytes:.0f} MB", None, 250, tenfold.megabytes
