@@ -15,9 +15,11 @@ class Field(Struct, frozen=True):
     # Completes the sentence "KEY must be …".
     expected: str
     schema: Json
-    # How the YAML scalars in the value are read. With "text", each is the text that was written.
-    # With "typed", only those that JSON would alter are. With "kept", the value holds steps or the
-    # like, which are checked in their own turn.
+    # How the YAML scalars in the value are read:
+    # - "json": as numbers, booleans and null where they look like those, so 3.10 is 3.1.
+    # - "text": each stays the string that was written.
+    # - "typed": as for "json", unless that would print differently, so 3.10 stays a string.
+    # - "kept": not at all, since the value holds steps or the like, which are checked later.
     scalars: Literal["text", "typed", "json", "kept"] = "json"
     # The keys of the value, where that is a mapping.
     shape: "Shape | None" = None
@@ -39,7 +41,7 @@ class RunnerType(Struct, frozen=True):
     options: frozenset[str] = frozenset()
     # Whether, with these settings, it can tell what a prompt cost.
     knows_cost: Callable[[Mapping[str, Json]], bool] = lambda settings: "price" in settings
-    # A prompt need not name a model, though `options` lets it.
+    # The runner has a model of its own, so `model` is optional for its prompts.
     has_default_model: bool = False
     # The variables in which the runner looks for its key if `api_key_env` is not set.
     key_variables: tuple[str, ...] = ()

@@ -7,13 +7,10 @@ from msgspec import Struct
 
 from ci_parallel.core.attempts import LeftOut, Usage
 from ci_parallel.core.errors import Failure
-from ci_parallel.core.events import StepEnded, StepsPlanned, StepStarted
-from ci_parallel.core.results import Item, Kind, Result, Status
-from ci_parallel.core.structs import replace
+from ci_parallel.core.events import StepEnded
+from ci_parallel.core.results import Item, Result
 from ci_parallel.core.values import Json
-from ci_parallel.engine.context import EngineContext
 from ci_parallel.engine.dependencies import ItemGraph
-from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.node import Node, Placement
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.steps import Loop, Order, Step
@@ -29,7 +26,7 @@ class Handover(Protocol):
         """Adds to a member's scope what it gets from the members that it waited for."""
 
 
-class Durations(Protocol):
+class ItemTimings(Protocol):
     """How long the items of loops took in an earlier run. A loop is known by its key."""
 
     def has_loop(self, loop: str) -> bool: ...
@@ -78,6 +75,7 @@ class Division:
     """Decides which parts of a plan run on this machine. This base class runs them all here."""
 
     def of_list(self, steps: Sequence[Step], *, follows_shard: bool) -> ListDivision:
+        """`follows_shard` says that the list as a whole waits for a sharded loop."""
         return ListDivision()
 
     def recorded_loop(self, loop: Loop, key: str) -> RecordedLoop | None:
@@ -104,7 +102,10 @@ class Division:
         return ()
 
     def other_versions(self, result: Result) -> Iterable[Result]:
-        """A group's result as each machine had it, if several ran the same job."""
+        """Gives a group's result as each shard had it.
+
+        Every shard runs the jobs that come before a sharded loop, but `merge` keeps one result.
+        """
         return ()
 
 
@@ -119,59 +120,4 @@ class Extensions(Struct, frozen=True):
     # Each function makes a handover for one loop with `after`.
     item_handovers: Sequence[Callable[[Loop, ItemGraph], Handover]] = ()
     division: Division = Division()
-    durations: Durations | None = None
-
-
-# Ends a node with a result that was recorded before: by a shard, or by an earlier run.
-
-
-def replay(node: Node, ends: Mapping[str, StepEnded]) -> None:
-    """Ends the node as recorded. `ends` has its own end, and that of each step within it."""
-    ended = ends[node.key]
-    result = ended.result
-    if node.launched_at is None:
-        _announce_start(result, ends, node.context)
-    _announce_members(result, ends, node.context)
-    if result.status is Status.FAILED:
-        severities = {severity_of(failure.error.code) for failure in result.failures()}
-        node.severity = Severity.FATAL if severities - {Severity.ORDINARY} else Severity.ORDINARY
-        # Whether its group tolerates it is decided again, over the failures of all the shards.
-        result = replace(result, tolerated=node.tolerates_itself and result.tolerated)
-    attempts = [inner.last_attempt for inner in result.walk() if inner.last_attempt]
-    node.exports = tuple(attempt.process.export for attempt in attempts if attempt.process.export)
-    node.end(result, ended.request)
-
-
-def _announce_start(result: Result, ends: Mapping[str, StepEnded], context: EngineContext) -> None:
-    if result.launched_at is not None:
-        event = StepStarted(
-            at=max(result.launched_at, result.ready_at or 0),
-            key=result.key,
-            step_id=result.step_id,
-            kind=result.kind,
-            work=result.work,
-            item=result.item,
-            in_loop=ends[result.key].in_loop,
-            has_rounds=result.rounds.count is not None,
-        )
-        context.emit(event)
-
-
-def _announce_members(
-    result: Result, ends: Mapping[str, StepEnded], context: EngineContext
-) -> None:
-    """Emits the events that led up to a result, so that the new turn log is complete."""
-
-    def announce(kind: Kind, members: Sequence[Result], jobs: int) -> None:
-        at, keys = result.launched_at or result.completed_at, [member.key for member in members]
-        context.emit(StepsPlanned(at, result.key, kind, keys, jobs, ends[result.key].in_loop))
-        for member in members:
-            _announce_start(member, ends, context)
-            _announce_members(member, ends, context)
-            context.emit(replace(ends[member.key], result=member))
-
-    if rounds := result.rounds.results:
-        announce(Kind.STEPS, rounds, sum(inner.is_job for inner in rounds) - result.is_job)
-    # A step with rounds has the members of its last one, which are announced with that.
-    if (members := result.own_members) and not (rounds and result.rounds.count):
-        announce(result.kind, members, sum(member.is_job for member in members))
+    timings: ItemTimings | None = None

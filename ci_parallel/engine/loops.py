@@ -11,10 +11,11 @@ from ci_parallel.core.results import Item, Kind, Result, Status, Stop, Unstarted
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, listing, plural
 from ci_parallel.engine.context import Mode
-from ci_parallel.engine.extensions import RecordedLoop, replay
+from ci_parallel.engine.extensions import RecordedLoop
 from ci_parallel.engine.failures import FailureCounter
 from ci_parallel.engine.group import CONDITION_IS_FALSE, Group, ReadyQueue
 from ci_parallel.engine.node import Dismissal, Node, unstarted_members
+from ci_parallel.engine.replay import replay
 from ci_parallel.plan.jobs import LoopPosition
 from ci_parallel.plan.steps import ItemQuery, Items, JobSpec, Loop
 from ci_parallel.templates.lookup import Names

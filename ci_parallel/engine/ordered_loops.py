@@ -123,7 +123,7 @@ class OrderedLoopGroup(LoopGroup):
 
     def _durations(self) -> list[int] | None:
         """The items' earlier durations. A race uses none: its order is the plan's preference."""
-        timings = self.extensions.durations
+        timings = self.extensions.timings
         if not timings or not timings.has_loop(self.key) or self.step.first:
             return None
         if len(self._items) > MAX_REORDERED_ITEMS:

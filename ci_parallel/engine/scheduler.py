@@ -142,7 +142,7 @@ class Scheduler:
             return RoundsGroup(placement, extensions)
         if isinstance(body, JobSpec):
             return JobNode(placement)
-        if isinstance(body, Loop) and (body.key or body.after is not None or extensions.durations):
+        if isinstance(body, Loop) and (body.key or body.after is not None or extensions.timings):
             return OrderedLoopGroup(placement, extensions)
         return _NODE_TYPES[type(body)](placement, extensions)
 

@@ -82,6 +82,7 @@ class ItemQuery(Struct, frozen=True):
     # The names outside the outermost loop around this one, if there is such a loop.
     names_outside_loops: Names | None = None
     min_items: int | None = None
+    # The loop can start on the first items, so the source may give them in parts.
     in_parts: bool = False
     is_dry_run: bool = False
     # Whether a step comes before the loop. In a dry run, that step has not written its files.

@@ -1,7 +1,7 @@
 """Hands the features to the layers, which import none of them.
 
-A feature has an entry in each table that it needs. Resume and shards also decide what a run reads
-and writes, so `execution.py` and `output.py` call them too.
+A feature has an entry in each table that it needs. Those that decide what a run reads and writes,
+such as resume and shards, are also called by the other modules of `run/`.
 """
 
 import os

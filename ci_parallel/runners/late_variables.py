@@ -1,4 +1,4 @@
-"""Finds the jobs that will lack an environment variable which is not set when the run starts."""
+"""Tells, before a run, which jobs will lack a variable that is not set yet."""
 
 import re
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _ASSIGNMENT = re.compile(r"""\becho +["']?(\w+)=[^\n;&|>\\]*>> *"?\$\{?GITHUB_EN
 
 
 class LateVariables:
-    """Predicts which variables earlier steps will set through $GITHUB_ENV.
+    """Finds those jobs by predicting what the steps before them will write to $GITHUB_ENV.
 
     Any program could write to that file, but assuming so would leave no missing key to report
     early. So a step counts only if its script, or a file that the script names, mentions

@@ -1,6 +1,6 @@
 """Masks, in what a run has already written, the secrets that became known only afterwards.
 
-All of these functions block, and raise OSError.
+The functions that rewrite files block, and may raise OSError.
 """
 
 import hashlib
@@ -32,7 +32,10 @@ def mask_text_file(path: Path, secrets: Secrets) -> None:
 
 
 def masked_log_line(line: bytes, encoder: RecordEncoder) -> bytes:
-    """An answer that this changes loses its fingerprint, as if the secret had been known."""
+    """Encodes a line of the turn log again, with the secrets that are known now.
+
+    The encoder drops the fingerprint of an answer that it masks, so that answer is not reused.
+    """
     if not encoder.may_change(line):
         return line
     # This run wrote the line, so it is neither upgraded nor validated: only its secrets change.

@@ -23,7 +23,7 @@ class _StoppedError(Exception):
 
 
 class _TimeSlice:
-    """A lock that a thread holds for its first moments, so that only long work runs concurrently.
+    """Makes threads take turns for their first 10 ms, so that short work runs one piece at a time.
 
     Threads that make many small system calls at once spend most of their time passing the GIL to
     and fro: without this, 200 cache hits take 50% longer.
@@ -66,7 +66,7 @@ def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
 
 
 async def in_stoppable_thread(work: Callable[[CheckStop], T]) -> T:
-    """Runs work that changes files in a thread. A cancellation waits briefly for it to stop."""
+    """Runs blocking work in a thread. A cancellation tells it to stop, and waits briefly for that."""
     is_stopped = threading.Event()
 
     def run() -> T:

@@ -217,7 +217,7 @@ def simulate(text, *, signals=(), workspace=NOWHERE, sources=None, given=None, *
     """
     given = dict(given or {})
     division = ShardDivision(given.pop("shard")) if "shard" in given else Division()
-    extensions = Extensions(division=division, durations=given.pop("timings", None))
+    extensions = Extensions(division=division, timings=given.pop("timings", None))
     simulation = Simulation()
     simulation.loaded = loaded = load(text, workspace, **options)
 

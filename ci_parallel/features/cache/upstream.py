@@ -82,7 +82,8 @@ def _passed_on_by_step(node: Node) -> Upstream | None:
 def _includes_upstream(node: Node) -> bool:
     """Whether the step's key already covers the keys of all the steps that it waited for.
 
-    It does if a job in the step has computed its key in this run, and not in a worktree.
+    A job's key covers those keys, but only if this run computed it for this workspace. So a reused
+    job does not count, and neither does a step with a worktree anywhere within it.
     """
     assert node.result
     if not node.attempts or any(step.worktree for step in node.step.walk()):
@@ -178,6 +179,7 @@ def _with_values(names: Names, group: str, data: Mapping[str, Data]) -> Names:
 
 def _inputs_of(inputs: Data, names: Names) -> Upstream:
     try:
+        # A skipped job has no key. Later jobs hash the files that these patterns match.
         return Upstream("", frozenset([tuple(paths_from(inputs, names, "inputs"))]))
     except StepError:
         return Upstream(UNCACHED)

@@ -19,8 +19,9 @@ from ci_parallel.core.keys import is_within
 from ci_parallel.core.results import Kind, Result, Status
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.engine.extensions import Division, ListDivision, RecordedLoop, replay
+from ci_parallel.engine.extensions import Division, ListDivision, RecordedLoop
 from ci_parallel.engine.node import Node
+from ci_parallel.engine.replay import replay
 from ci_parallel.features.shards.timings import pack
 from ci_parallel.loader.load import Loaded
 from ci_parallel.plan.steps import Loop, Step

@@ -11,9 +11,10 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.values import to_text
 from ci_parallel.engine.context import Mode
 from ci_parallel.engine.dependencies import ItemGraph
-from ci_parallel.engine.extensions import Extensions, NodeType, replay
+from ci_parallel.engine.extensions import Extensions, NodeType
 from ci_parallel.engine.loops import LoopGroup
 from ci_parallel.engine.node import Node, Placement
+from ci_parallel.engine.replay import replay
 from ci_parallel.engine.rounds import RoundsGroup, as_failed
 from ci_parallel.features.resume.answers import StoredStep
 from ci_parallel.features.worktrees.apply_step import (
