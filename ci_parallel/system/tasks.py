@@ -66,7 +66,7 @@ def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
 
 
 async def in_stoppable_thread(work: Callable[[CheckStop], T]) -> T:
-    """Runs blocking work in a thread. A cancellation tells it to stop, and waits briefly for that."""
+    """Runs blocking work in a thread. A cancellation tells it to stop, and waits briefly."""
     is_stopped = threading.Event()
 
     def run() -> T:
