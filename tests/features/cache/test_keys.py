@@ -1,6 +1,7 @@
 """What makes a hit, what makes a miss, and what a hit gives back."""
 
 import os
+import random
 import shutil
 
 import pytest
@@ -198,7 +199,9 @@ def test_a_hit_gives_back_the_result_the_log_and_what_was_handed_on(project):
 
 
 def test_long_binary_output_comes_back_exactly(project):
-    plan = [job("head -c 2000000 /dev/urandom", outputs=[], save_to="saved")]
+    # Seeded, since about one in a hundred such files has the shape of a URL's password in it.
+    project.write("noise", random.Random(0).randbytes(2_000_000))
+    plan = [job("cat noise", outputs=[], save_to="saved")]
     project.run(plan)
     first = (project / "saved").read_bytes()
     assert (executed(project.run(plan)), (project / "saved").read_bytes() == first) == ([], True)
