@@ -26,7 +26,8 @@ class RunRequest(Struct, frozen=True):
     action_inputs: Mapping[str, str] = NOTHING
     output_dir: Path = Path(DEFAULT_OUTPUT_DIR)
     resume: Path | None = None
-    # Whether `resume` is this step's previous attempt in a workflow run. The items of a `shard` loop are then reused too.
+    # Whether `resume` is this step's previous attempt in a workflow run. The items of a `shard`
+    # loop are then reused too.
     is_rerun: bool = False
     shard: Shard | None = None
     # The directories of the shards to merge.
