@@ -33,23 +33,29 @@ inputs:
   retention-days:
     description: How long to keep the artifact. By default as the repository says.
   resume:
-    description: The output directory of an earlier run, whose finished work is reused.
+    description: true to reuse the answers of this step's last run, or the output directory of an earlier run.
   shard:
     description: I/N, to run one share of the items of the loops marked for sharding.
   merge:
-    description: The directories of shards to merge, one glob on each line.
+    description: true to merge this workflow run's shards, or their directories, one glob on each line.
   timings:
-    description: An earlier run's output directory or results.json, to order items and pack shards by.
+    description: An earlier run's output directory or results.json, in place of the timings that the action keeps.
   cache-dir:
-    description: Where jobs with cache are stored. By default .ci-parallel-cache.
+    description: Where jobs with cache are stored, in place of GitHub's cache.
   cache-size:
     description: The most that the cache may hold. By default 2G.
   no-cache:
     description: Whether to run every job, and store none.
+  keep-state:
+    description: Whether timings, the task cache and answers are kept in GitHub's cache.
+    default: "true"
   mock:
     description: Whether to send no prompt, and answer each with a placeholder.
   progress:
     description: auto, plain, json, none, or live to show each job's lines as they come.
+  matrix:
+    description: What tells this use of the step from others. By default the job's matrix values.
+    default: ${{ toJSON(matrix) }}
 
 outputs:
   status:
@@ -62,6 +68,8 @@ outputs:
     description: JSON of the plan's outputs.
   failed:
     description: JSON list of the keys that failed.
+  failed-items:
+    description: JSON list of the loop items that failed.
   counts:
     description: JSON of the number of jobs in each end state.
   usage:

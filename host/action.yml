@@ -33,118 +33,60 @@ inputs:
   retention-days:
     description: How long to keep the artifact. By default as the repository says.
   resume:
-    description: The output directory of an earlier run, whose finished work is reused.
+    description: true to reuse the answers of this step's last run, or the output directory of an earlier run.
   shard:
     description: I/N, to run one share of the items of the loops marked for sharding.
   merge:
-    description: The directories of shards to merge, one glob on each line.
+    description: true to merge this workflow run's shards, or their directories, one glob on each line.
   timings:
-    description: An earlier run's output directory or results.json, to order items and pack shards by.
+    description: An earlier run's output directory or results.json, in place of the timings that the action keeps.
   cache-dir:
-    description: Where jobs with cache are stored. By default .ci-parallel-cache.
+    description: Where jobs with cache are stored, in place of GitHub's cache.
   cache-size:
     description: The most that the cache may hold. By default 2G.
   no-cache:
     description: Whether to run every job, and store none.
+  keep-state:
+    description: Whether timings, the task cache and answers are kept in GitHub's cache.
+    default: "true"
   mock:
     description: Whether to send no prompt, and answer each with a placeholder.
   progress:
     description: auto, plain, json, none, or live to show each job's lines as they come.
+  matrix:
+    description: What tells this use of the step from others. By default the job's matrix values.
+    default: ${{ toJSON(matrix) }}
 
 outputs:
   status:
     description: completed, failed or cancelled.
-    value: ${{ steps.run.outputs.status }}
   error-code:
     description: Why the run failed; empty if it did not.
-    value: ${{ steps.run.outputs.error-code }}
   results:
     description: JSON of each step's value, by id.
-    value: ${{ steps.run.outputs.results }}
   outputs:
     description: JSON of the plan's outputs.
-    value: ${{ steps.run.outputs.outputs }}
   failed:
     description: JSON list of the keys that failed.
-    value: ${{ steps.run.outputs.failed }}
+  failed-items:
+    description: JSON list of the loop items that failed.
   counts:
     description: JSON of the number of jobs in each end state.
-    value: ${{ steps.run.outputs.counts }}
   usage:
     description: JSON of tokens and cost.
-    value: ${{ steps.run.outputs.usage }}
   spent:
     description: JSON of the tokens and cost of this run alone, without what was reused.
-    value: ${{ steps.run.outputs.spent }}
   reused-count:
     description: How many jobs were reused from an earlier run.
-    value: ${{ steps.run.outputs.reused-count }}
   flaky:
     description: JSON list of the keys that passed only on a retry.
-    value: ${{ steps.run.outputs.flaky }}
   results-file:
     description: The path of results.json, relative to the workspace.
-    value: ${{ steps.run.outputs.results-file }}
   turn-log:
     description: The path of turn-log.jsonl, relative to the workspace.
-    value: ${{ steps.run.outputs.turn-log }}
   artifact-name:
     description: The artifact's name.
-    value: ${{ steps.run.outputs.artifact-name }}
 
 runs:
-  using: composite
-  steps:
-    - id: install
-      shell: bash
-      run: bash "$GITHUB_ACTION_PATH/install.sh"
-
-    - id: run
-      shell: bash
-      # With exec, a cancel's signal reaches ci-parallel and not a shell that would ignore it.
-      # -I keeps the job's PYTHONPATH and working directory out of our imports.
-      run: exec "$CI_PARALLEL_PYTHON" -I -m ci_parallel action --host
-      env:
-        CI_PARALLEL_PYTHON: ${{ steps.install.outputs.python }}
-        INPUT_PLAN: ${{ inputs.plan }}
-        INPUT_RUN: ${{ inputs.run }}
-        INPUT_FOR_EACH: ${{ inputs.for-each }}
-        INPUT_INPUTS: ${{ inputs.inputs }}
-        INPUT_SET: ${{ inputs.set }}
-        INPUT_MAX_PARALLEL: ${{ inputs.max-parallel }}
-        INPUT_FAILURE_MODE: ${{ inputs.failure-mode }}
-        INPUT_MAX_PARALLEL_CEILING: ${{ inputs.max-parallel-ceiling }}
-        INPUT_PROFILE: ${{ inputs.profile }}
-        INPUT_WORKING_DIRECTORY: ${{ inputs.working-directory }}
-        INPUT_OUTPUT_DIR: ${{ inputs.output-dir }}
-        INPUT_UPLOAD_ARTIFACT: ${{ inputs.upload-artifact }}
-        INPUT_ARTIFACT_NAME: ${{ inputs.artifact-name }}
-        INPUT_RETENTION_DAYS: ${{ inputs.retention-days }}
-        INPUT_RESUME: ${{ inputs.resume }}
-        INPUT_SHARD: ${{ inputs.shard }}
-        INPUT_MERGE: ${{ inputs.merge }}
-        INPUT_TIMINGS: ${{ inputs.timings }}
-        INPUT_CACHE_DIR: ${{ inputs.cache-dir }}
-        INPUT_CACHE_SIZE: ${{ inputs.cache-size }}
-        INPUT_NO_CACHE: ${{ inputs.no-cache }}
-        INPUT_MOCK: ${{ inputs.mock }}
-        INPUT_PROGRESS: ${{ inputs.progress }}
-
-    - id: upload
-      if: always() && steps.run.outputs.ci-parallel-upload
-      # Pinned, because a policy that demands commit SHAs also covers the steps of a composite.
-      uses: actions/upload-artifact@043fb46d1a93c77aae656e7c1c64a875d1fc6a0a # v7.0.1
-      continue-on-error: true
-      with:
-        name: ${{ steps.run.outputs.artifact-name }}
-        path: ${{ steps.run.outputs.ci-parallel-upload }}
-        retention-days: ${{ inputs.retention-days }}
-        include-hidden-files: true
-
-    - if: always() && steps.upload.outcome == 'failure'
-      shell: bash
-      run: >-
-        echo "::warning::the artifact was not uploaded. The files are in ${RESULTS%/*};
-        upload that directory in a later step, and set upload-artifact to false"
-      env:
-        RESULTS: ${{ steps.run.outputs.results-file }}
+  using: node24
+  main: main.js

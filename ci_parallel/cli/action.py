@@ -21,24 +21,16 @@ from ci_parallel.core.results import Display
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.units import parse_size
 from ci_parallel.features.shards.division import parse_shard
-from ci_parallel.github.artifacts import UploadError, as_upload_pattern, upload
+from ci_parallel.github.artifacts import UploadError, upload
 from ci_parallel.github.commands import ACTION_INPUTS, command, relative_to_workspace
 from ci_parallel.github.inputs import ActionInputs
 from ci_parallel.report.timeline.rendering import timeline_page
 from ci_parallel.run.request import RunRequest
-from ci_parallel.store.artifact_index import ARTIFACT_INDEX, ARTIFACTS
 from ci_parallel.store.directory import (
-    CARRIED,
-    RESULTS,
-    SAVED,
     TIMELINE,
-    TRACEBACK,
-    TURN_LOG,
     supersede,
 )
 from ci_parallel.system.files import atomic_write, reason
-from ci_parallel.system.logs import LOGS, PATCHES
-from ci_parallel.system.process.command_files import format_pairs
 from ci_parallel.system.signals import Interruption
 from ci_parallel.system.tasks import in_thread
 
@@ -88,8 +80,6 @@ def run_action(*, on_host: bool) -> int:
         if uploads and run.context.output.may_hold_secrets:
             message = "the artifact was not uploaded: a write error kept a secret from being masked"
             run.writer.line(command("warning", message))
-        elif uploads and on_host:
-            _list_for_upload_step(run)
         elif uploads:
             await _upload(run, name, days)
 
@@ -130,21 +120,6 @@ async def _until_deadline(
     while not work.done() and (interruption.time_left is None or interruption.time_left > leaving):
         await asyncio.wait([work], timeout=0.05)
     work.cancel()
-
-
-def _list_for_upload_step(run: RunAftermath) -> None:
-    """Lists the files for the host action's upload step. A `run:` step gets no artifact token."""
-    context = run.context
-    directory = relative_to_workspace(context.output.path, context.request.environ)
-    names = [RESULTS, TURN_LOG, TIMELINE, TRACEBACK, CARRIED, SAVED, LOGS, PATCHES]
-    if (context.output.path / ARTIFACT_INDEX).exists():
-        names += [ARTIFACTS, ARTIFACT_INDEX]
-    paths = [as_upload_pattern(f"{directory}/{name}") for name in names]
-    with (
-        suppress(OSError, KeyError),
-        open(context.request.environ["GITHUB_OUTPUT"], "a") as outputs,
-    ):
-        outputs.write(format_pairs({"ci-parallel-upload": "\n".join(paths)}))
 
 
 async def _upload(run: RunAftermath, name: str, days: int | None) -> None:

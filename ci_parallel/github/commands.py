@@ -46,8 +46,10 @@ ACTION_INPUTS = (
     "cache-dir",
     "cache-size",
     "no-cache",
+    "keep-state",
     "mock",
     "progress",
+    "matrix",
 )
 
 TOKEN_HINT = (

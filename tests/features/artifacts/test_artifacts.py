@@ -12,7 +12,6 @@ import pytest
 from ci_parallel import UsageError
 from ci_parallel.store.directory import OutputDirectory
 from tests.support.caching import state_of
-from tests.support.github import Step
 from tests.support.project import wait_until
 from tests.support.virtual import load, simulate
 
@@ -110,12 +109,6 @@ def test_the_next_run_removes_them_and_nothing_else(project):
 def test_a_copy_that_cannot_be_written_fails_the_run(project):
     ran = project.run([{"run": "touch a ci-parallel-results/artifacts", "artifacts": "a"}])
     assert (ran.code, ran.results["error"]["code"]) == (1, "OUTPUT_ERROR")
-
-
-def test_the_host_action_uploads_them(project):
-    step = Step(project, {"plan": [{"run": "touch a", "artifacts": "a"}]}, "--host")
-    names = [line.rpartition("/")[2] for line in step.outputs["ci-parallel-upload"].split("\n")]
-    assert names[-2:] == ["artifacts", "artifacts.jsonl"]
 
 
 def test_merge_puts_them_back_with_their_modes_before_later_steps(project):
