@@ -29,6 +29,8 @@ class RunRequest(Struct, frozen=True):
     # Whether `resume` is this step's previous attempt in a workflow run. The items of a `shard`
     # loop are then reused too.
     is_rerun: bool = False
+    # A directory of later runs to resume from, beside `resume`. The action downloads them.
+    also_resumed: Path | None = None
     shard: Shard | None = None
     # The directories of the shards to merge.
     merge: Sequence[Path] = ()
@@ -60,7 +62,8 @@ class RunRequest(Struct, frozen=True):
         return self.workspace / self.cache_dir
 
     def resumed_runs(self) -> list[Path]:
-        return runs_in(self.workspace / self.resume) if self.resume else []
+        directories = filter(None, (self.resume, self.also_resumed))
+        return [run for path in directories for run in runs_in(self.workspace / path)]
 
     def own_paths(self) -> Iterator[Path]:
         """Yields the paths that ci-parallel itself writes, which belong in no worktree or patch."""
