@@ -1,48 +1,165 @@
-"""Uploads the output directory as an artifact, in the one way that both GitHub and act accept.
+"""A client of GitHub's artifact service: uploads, and lists and downloads this run's artifacts.
 
-The request has version 4 and no `mime_type`, the blocks go one at a time and in order, and the
-signed URL is sent exactly as it came.
+An upload goes in the one way that both GitHub and act accept: with version 4 and no `mime_type`.
 """
 
-import asyncio
 import base64
-import hashlib
 import json
 import re
 import tempfile
 import time
-import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO
-from urllib.parse import quote, urlsplit
 
 from msgspec import Struct
 
-from ci_parallel.core.bounds import MIB
-from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.units import format_moment
-from ci_parallel.core.values import Json, dumps
+from ci_parallel.core.values import Json
+from ci_parallel.github.service import (
+    Connection,
+    DroppedError,
+    Patience,
+    RejectedError,
+    ServiceError,
+    is_enterprise_server,
+)
+from ci_parallel.system.archives import ArchiveError, pack
+from ci_parallel.system.files import reason
 from ci_parallel.system.http.client import HttpClient
-from ci_parallel.system.http.messages import HttpRequest, HttpResponse, origin_of, retry_after
-from ci_parallel.system.tasks import retrying
 
-_SERVICE = "/twirp/github.actions.results.api.v1.ArtifactService/"
-_BLOCK_BYTES = 8 * MIB
-_TRANSIENT_STATUSES = (429, 500, 502, 503, 504)
-_WAITS = (1.0, 2.0, 4.0, 8.0)
-_LONGEST_WAIT = 60
-_REQUEST_SECONDS = 120
+# An artifact may be the only copy of a run's results, so it is worth a longer wait than the cache.
+PATIENCE = Patience(answer=30, block=120, waits=(1, 2, 4), total_wait=30)
+UploadError = ServiceError
 
 
-class UploadError(Exception):
-    """The upload failed. The message is worded to follow "not uploaded: "."""
+class Artifact(Struct, frozen=True):
+    """Names may repeat after a re-run, and a higher `database_id` is not always newer."""
+
+    name: str
+    # These two are the ids of the job that uploaded it.
+    workflow_run_backend_id: str = ""
+    workflow_job_run_backend_id: str = ""
+    database_id: int = 0
+    created_at: str = ""
+    # act gives none.
+    digest: str = ""
 
 
-class _ArtifactService(Struct, frozen=True):
-    url: str
-    token: str
-    ids: dict[str, str]
+class _Reply(Struct):
+    ok: bool = False
+    signed_upload_url: str = ""
+    signed_url: str = ""
+    artifacts: list[Artifact] = []
+
+
+class ArtifactService:
+    """Its methods raise ServiceError, and so does making one in a step that has no service."""
+
+    def __init__(self, environ: Mapping[str, str], client: HttpClient) -> None:
+        if is_enterprise_server(environ):
+            raise ServiceError("GitHub Enterprise Server has no v4 artifacts")
+        token, url = environ.get("ACTIONS_RUNTIME_TOKEN"), environ.get("ACTIONS_RESULTS_URL")
+        if not token or not url:
+            hint = "; start act with --artifact-server-path" if "ACT" in environ else ""
+            raise ServiceError(f"this step was given no artifact token{hint}")
+        self._environ = environ
+        self._url = url
+        self._ids = _ids_in(token)
+        self._connection = Connection(client, token, PATIENCE)
+
+    async def upload(
+        self,
+        name: str,
+        directory: Path,
+        files: Iterable[Path],
+        retention_days: int | None = None,
+        extra: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """Uploads a zip of the files, which are under `directory`, and the `extra` members."""
+        try:
+            with tempfile.TemporaryFile() as archive:
+                await pack(archive, directory, files, extra)
+                signed_url = await self._create(name, retention_days)
+                size, digest = await self._connection.put_blob(signed_url, archive)
+        except (OSError, ArchiveError) as error:
+            raise ServiceError(reason(error)) from None
+        fields = {"name": name, "size": str(size), "hash": f"sha256:{digest}"}
+        if not (await self._call("FinalizeArtifact", fields)).ok:
+            raise ServiceError("FinalizeArtifact was not accepted")
+
+    async def list_artifacts(self) -> list[Artifact]:
+        """Returns those of all this run's jobs, and those of earlier attempts that GitHub kept."""
+        # act drops the connection if the run has no artifact, and asking again would not help.
+        is_act = "ACT" in self._environ
+        try:
+            return (await self._call("ListArtifacts", {}, is_repeatable=not is_act)).artifacts
+        except DroppedError:
+            if is_act:
+                return []
+            raise
+
+    async def download(self, artifact: Artifact, file: IO[bytes], most_bytes: int) -> None:
+        """Replaces the file's content with the artifact's zip, and rewinds it."""
+        fields = {
+            "workflow_run_backend_id": artifact.workflow_run_backend_id,
+            "workflow_job_run_backend_id": artifact.workflow_job_run_backend_id,
+            "name": artifact.name,
+        }
+        reply = await self._call("GetSignedArtifactURL", fields, is_repeatable=True)
+        digest = await self._connection.get_blob(reply.signed_url, file, most_bytes)
+        if artifact.digest.startswith("sha256:") and artifact.digest.lower() != f"sha256:{digest}":
+            raise ServiceError("the download does not have the digest of what was uploaded")
+
+    async def _create(self, name: str, retention_days: int | None) -> str:
+        """Reserves the name, and returns the signed URL for the upload."""
+        expiry = _expiry(retention_days, self._environ)
+        try:
+            reply = await self._call("CreateArtifact", {"name": name, "version": 4, **expiry})
+        except RejectedError as error:
+            if error.status == 409:
+                raise ServiceError(
+                    "this run already has an artifact of that name; "
+                    "give each its own `artifact-name`, or none"
+                ) from None
+            if "insufficient usage" in error.explanation:
+                raise ServiceError("the storage quota for artifacts is full") from None
+            raise
+        if not reply.ok:
+            raise ServiceError("CreateArtifact was not accepted")
+        if not reply.signed_upload_url:
+            raise ServiceError("CreateArtifact gave no upload URL")
+        return reply.signed_upload_url
+
+    async def _call(
+        self, method: str, fields: Mapping[str, Json], *, is_repeatable: bool = False
+    ) -> _Reply:
+        return await self._connection.twirp(
+            self._url,
+            f"ArtifactService/{method}",
+            {**self._ids, **fields},
+            _Reply,
+            is_repeatable=is_repeatable,
+        )
+
+
+def _ids_in(token: str) -> dict[str, str]:
+    """Reads the ids of this run and this job from the token's claims."""
+    try:
+        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
+        scope = next(name for name in claims["scp"].split() if name.startswith("Actions.Results:"))
+        _, run_id, job_id = scope.split(":")
+    except (ValueError, LookupError, StopIteration, TypeError, AttributeError):
+        raise ServiceError("the artifact token is not in the form that we know") from None
+    return {"workflow_run_backend_id": run_id, "workflow_job_run_backend_id": job_id}
+
+
+def _expiry(days: int | None, environ: Mapping[str, str]) -> dict[str, str]:
+    """The request's expiry field, within the repository's limit on retention."""
+    limit = environ.get("GITHUB_RETENTION_DAYS", "")
+    if days and limit.isdecimal() and int(limit):
+        days = min(days, int(limit))
+    return {"expires_at": format_moment(time.time() + days * 86_400)} if days else {}
 
 
 def as_upload_pattern(path: str) -> str:
@@ -61,146 +178,8 @@ async def upload(
     retention_days: int | None,
     environ: Mapping[str, str],
 ) -> None:
-    """Zips the files, which are under `directory`, and uploads them. Raises UploadError."""
-    service, client = _service_of(environ), HttpClient(environ)
+    client = HttpClient(environ)
     try:
-        with tempfile.TemporaryFile() as archive:
-            await _pack(archive, directory, files)
-            expiry = _expiry(retention_days, environ)
-            created = await _call(
-                client, service, "CreateArtifact", {"name": name, "version": 4, **expiry}
-            )
-            url = created.get("signed_upload_url") or created.get("signedUploadUrl")
-            if not isinstance(url, str):
-                raise UploadError("CreateArtifact gave no upload URL")
-            size, digest = await _put_blocks(client, url, archive)
-        await _call(
-            client,
-            service,
-            "FinalizeArtifact",
-            {"name": name, "size": str(size), "hash": f"sha256:{digest}"},
-        )
-    except (OSError, StepError) as error:
-        raise UploadError(str(error)) from None
+        await ArtifactService(environ, client).upload(name, directory, files, retention_days)
     finally:
         await client.close()
-
-
-def _service_of(environ: Mapping[str, str]) -> _ArtifactService:
-    """Finds the artifact service, and reads the run's and the job's ids from its token."""
-    host = urlsplit(environ.get("GITHUB_SERVER_URL") or "https://github.com").hostname or ""
-    if host != "github.com" and not host.endswith((".ghe.com", ".localhost")):
-        raise UploadError("GitHub Enterprise Server has no v4 artifacts")
-    token, url = environ.get("ACTIONS_RUNTIME_TOKEN"), environ.get("ACTIONS_RESULTS_URL")
-    if not token or not url:
-        hint = "; start act with --artifact-server-path" if "ACT" in environ else ""
-        raise UploadError(f"this step was given no artifact token{hint}")
-    try:
-        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
-        scope = next(name for name in claims["scp"].split() if name.startswith("Actions.Results:"))
-        _, run_id, job_id = scope.split(":")
-        service_url = origin_of(url) + _SERVICE
-    except (ValueError, LookupError, StopIteration, TypeError, AttributeError, StepError):
-        raise UploadError("the artifact token or its URL is not in the form that we know") from None
-    return _ArtifactService(
-        service_url,
-        token,
-        {"workflow_run_backend_id": run_id, "workflow_job_run_backend_id": job_id},
-    )
-
-
-def _expiry(days: int | None, environ: Mapping[str, str]) -> dict[str, str]:
-    """The request's expiry field, within the repository's limit on retention."""
-    limit = environ.get("GITHUB_RETENTION_DAYS", "")
-    if days and limit.isdecimal() and int(limit):
-        days = min(days, int(limit))
-    return {"expires_at": format_moment(time.time() + days * 86_400)} if days else {}
-
-
-async def _pack(archive: IO[bytes], directory: Path, files: Iterable[Path]) -> None:
-    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as bundle:
-        for path in files:
-            with (
-                path.open("rb") as source,
-                bundle.open(str(path.relative_to(directory)), "w", force_zip64=True) as entry,
-            ):
-                while chunk := source.read(MIB):
-                    entry.write(chunk)
-                    await asyncio.sleep(0)  # so that a deadline can end it
-
-
-async def _put_blocks(client: HttpClient, url: str, archive: IO[bytes]) -> tuple[int, str]:
-    """Uploads the archive, and returns its size and its SHA-256 digest."""
-    archive.seek(0)
-    digest = hashlib.sha256()
-    ids: list[str] = []
-    while block := archive.read(_BLOCK_BYTES):
-        digest.update(block)
-        ids.append(base64.b64encode(b"block-%06d" % len(ids)).decode())
-        target = f"{url}&comp=block&blockid={quote(ids[-1], safe='')}"
-        headers = {"content-type": "application/octet-stream"}
-        await _send(client, "a block", HttpRequest("PUT", target, headers, block, verbatim=True))
-    listing = "".join(f"<Latest>{block_id}</Latest>" for block_id in ids)
-    body = f'<?xml version="1.0" encoding="utf-8"?><BlockList>{listing}</BlockList>'.encode()
-    headers = {"content-type": "application/xml", "x-ms-blob-content-type": "application/zip"}
-    await _send(
-        client,
-        "the block list",
-        HttpRequest("PUT", f"{url}&comp=blocklist", headers, body, verbatim=True),
-    )
-    return archive.tell(), digest.hexdigest()
-
-
-async def _call(
-    client: HttpClient, service: _ArtifactService, method: str, fields: Mapping[str, str | int]
-) -> dict[str, Json]:
-    headers = {"authorization": f"Bearer {service.token}", "content-type": "application/json"}
-    request = HttpRequest("POST", service.url + method, headers, dumps({**service.ids, **fields}))
-    reply = _json_of(await _send(client, method, request))
-    if not reply.get("ok"):
-        raise UploadError(f"{method} was not accepted")
-    return reply
-
-
-async def _send(client: HttpClient, what: str, request: HttpRequest) -> HttpResponse:
-    """Sends a request with retries. `what` names it in an error."""
-
-    async def send_once() -> HttpResponse:
-        try:
-            async with asyncio.timeout(_REQUEST_SECONDS):
-                response = await client.transport.fetch(request)
-        except TimeoutError:
-            raise UploadError(f"{what} got no answer in {_REQUEST_SECONDS}s") from None
-        except StepError as error:
-            # A block can be sent twice. A second CreateArtifact may find its own name taken.
-            error.transient &= request.method == "PUT"
-            raise
-        if response.status < 300:
-            return response
-        raise StepError(
-            Code.HTTP_STATUS,
-            _rejection(what, response),
-            transient=response.status in _TRANSIENT_STATUSES,
-            retry_after=min(retry_after(response.headers) or 0, _LONGEST_WAIT),
-        )
-
-    return await retrying(send_once, _WAITS)
-
-
-def _rejection(what: str, response: HttpResponse) -> str:
-    said = str(_json_of(response).get("msg", ""))
-    if response.status == 409:
-        return (
-            "this run already has an artifact of that name; "
-            "give each its own `artifact-name`, or none"
-        )
-    if "insufficient usage" in said:
-        return "the storage quota for artifacts is full"
-    return f"{what} was answered with {response.status} {said[:200]}".strip()
-
-
-def _json_of(response: HttpResponse) -> dict[str, Json]:
-    try:
-        return dict(json.loads(response.body))
-    except (ValueError, TypeError):
-        return {}

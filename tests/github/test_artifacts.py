@@ -7,6 +7,7 @@ import pytest
 
 from ci_parallel.core.units import parse_moment
 from ci_parallel.github.artifacts import UploadError, as_upload_pattern, upload
+from ci_parallel.github.service import Patience
 from tests.support.github import TOKEN, Artifacts, Step
 from tests.support.project import ROOT
 from tests.support.server import hang_up, in_turn, never, status
@@ -158,6 +159,6 @@ def test_the_host_action_lists_its_files_literally(project):
 
 
 def test_an_upload_that_gets_no_answer_ends(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr("ci_parallel.github.artifacts._REQUEST_SECONDS", 0.05)
+    monkeypatch.setattr("ci_parallel.github.artifacts.PATIENCE", Patience(0.05, 0.05, (), 0))
     with pytest.raises(UploadError, match="CreateArtifact got no answer"):
         asyncio.run(upload("name", tmp_path, [], None, given_to(serve(never))))
