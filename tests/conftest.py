@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from ci_parallel.system.process.resources import usable_cpus
+from tests.support.actions_services import ActionsServices
 from tests.support.project import Project
 from tests.support.server import Server
 
@@ -60,6 +61,13 @@ def serve():
     yield start
     for server in servers:
         server.close()
+
+
+@pytest.fixture
+def services(serve):
+    mock = ActionsServices(serve)
+    yield mock
+    assert mock.violations == []
 
 
 @pytest.fixture

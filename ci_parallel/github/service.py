@@ -173,7 +173,8 @@ class Connection:
             return digest.hexdigest()
 
         try:
-            return await self._retrying(download, is_repeatable=True)
+            # One entry that cannot be read is no outage, so the next can still be saved.
+            return await self._retrying(download, is_repeatable=True, notes_outage=False)
         except TimeoutError:
             raise self._note_outage(ServiceError(f"{what} stalled for {seconds:g}s")) from None
         except OSError as error:
@@ -207,7 +208,9 @@ class Connection:
                 raise DroppedError(str(error)) from None
             raise ServiceError(str(error)) from None
 
-    async def _retrying(self, attempt: Callable[[], Awaitable[T]], *, is_repeatable: bool) -> T:
+    async def _retrying(
+        self, attempt: Callable[[], Awaitable[T]], *, is_repeatable: bool, notes_outage: bool = True
+    ) -> T:
         if time.monotonic() < self._outage_ends_at:
             raise ServiceError(self._outage)
         waits, time_left = iter(self._patience.waits), self._patience.total_wait
@@ -219,7 +222,8 @@ class Connection:
                     raise
                 usual_wait = next(waits, None)
                 if usual_wait is None or (wait := error.retry_after or usual_wait) > time_left:
-                    self._note_outage(ServiceError(str(error)))
+                    if notes_outage:
+                        self._note_outage(ServiceError(str(error)))
                     raise
             time_left -= wait
             await asyncio.sleep(wait)
