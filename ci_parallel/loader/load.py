@@ -310,6 +310,7 @@ def _with_defaults(section: Map, defaults: Map, context: BuildContext) -> BuildC
         failure_mode=FailureMode(defaults.get("failure_mode", inherited.failure_mode)),
         timeout=parse_duration(defaults["timeout"]) if "timeout" in defaults else inherited.timeout,
         retries=defaults.get("retries", inherited.retries),
+        reuse=defaults.get("reuse", inherited.reuse),
         shell=shell_of(defaults, context),
         usd_budget=budget.key_spans["usd"] if "usd" in budget else inherited.usd_budget,
     )

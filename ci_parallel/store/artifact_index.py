@@ -34,6 +34,24 @@ class Artifact(NamedTuple):
     key: str | None = None
 
 
+class Claim(NamedTuple):
+    """A file that a step's `artifacts` matched, which a reused job has to bring back."""
+
+    # Its digest when the step ended. It is empty if the file was not stored as it was.
+    sha256: str
+    # Whether it changed while the step ran. Another step that ran then may have written it.
+    is_written: bool
+
+
+class KeptFile(NamedTuple):
+    """An artifact of a stored answer."""
+
+    path: str
+    sha256: str
+    # Whether the answer has the content. If not, the file must be in the workspace already.
+    is_stored: bool
+
+
 class IndexWriter:
     """Appends to the index, from any thread. Its methods raise OSError."""
 
@@ -52,12 +70,18 @@ class IndexWriter:
     def leave_out(self, path: str, why: str) -> None:
         self._append({"removed": path, "why": why})
 
+    def claim(self, key: str, claims: Mapping[str, Claim]) -> None:
+        """Records which files are a step's own. A later line for the step adds to this one."""
+        self._append({"step": key, "files": [[path, *claim] for path, claim in claims.items()]})
+
     def mask(self, redact: Callable[[str], str]) -> None:
         """Writes the index again, with the secrets in its paths and messages masked."""
         lines = list(_lines_of(self._path.parent))
         self._path.unlink(missing_ok=True)
         self._written = hashlib.sha256()
         for line in lines:
+            if "files" in line:
+                line["files"] = [[redact(path), *claim] for path, *claim in line["files"]]
             texts = line.keys() & {"path", "removed", "why", "warning"}
             self._append(line | {name: redact(line[name]) for name in texts})
 
@@ -94,6 +118,16 @@ def read_index(directory: Path) -> dict[str, Artifact]:
                 mode, masked = int(line["mode"]) & 0o777, bool(line.get("masked"))
                 artifacts[path] = Artifact(path, mode, line["sha256"], masked, line.get("key"))
     return artifacts
+
+
+def read_claims(directory: Path) -> dict[str, dict[str, Claim]]:
+    """Returns the files of each step that has `artifacts`, by the step's key and then by path."""
+    claims: dict[str, dict[str, Claim]] = {}
+    for line in _lines_of(directory):
+        with suppress(ValueError, TypeError, KeyError):
+            files = {str(path): Claim(*claim) for path, *claim in line["files"]}
+            claims.setdefault(str(line["step"]), {}).update(files)
+    return claims
 
 
 def read_left_out(directory: Path) -> dict[str, str]:

@@ -158,6 +158,8 @@ class EndRecord(EventRecord, ResultRecord):
     request: NotRequired[Context[dict[str, Json] | None]]
     fingerprint: NotRequired[Safe[str]]
     similar_fingerprint: NotRequired[Safe[str]]
+    # For an item of a sharded loop: what a re-run recognises the whole item by.
+    item_fingerprint: NotRequired[Safe[str]]
     # The job has `reuse: true`.
     reuse: NotRequired[Safe[bool]]
     # Set if `response` is not exact. The job's log then has the bytes with this digest.
