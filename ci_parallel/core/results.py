@@ -123,6 +123,8 @@ class Item(Struct, frozen=True, gc=False):
     key: str | None = None
     # Whether the value was read from a record that has a secret masked or a part cut out.
     is_altered: bool = False
+    # In a sharded loop: what a re-run recognises the whole item by.
+    fingerprint: str | None = None
 
 
 class Work(Struct, frozen=True, gc=False):

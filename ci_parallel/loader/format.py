@@ -364,6 +364,7 @@ DEFAULTS = Shape(
         "group_max_parallel": LIMIT,
         "timeout": DURATION,
         "retries": RETRIES,
+        "reuse": FLAG,
         "runner": _RUNNER_NAMES,
         "shell": TEXT,
         "working_directory": TEXT,

@@ -231,6 +231,14 @@ class WorktreeSpec(Struct, frozen=True):
     reads: tuple[DottedName, ...] = ()
 
 
+class RerunSpec(Struct, frozen=True):
+    """What a re-run needs to know about the items of a sharded loop, to reuse each as a whole."""
+
+    # The step as it is written, and the names that it reads.
+    definition: str
+    reads: tuple[DottedName, ...]
+
+
 class Budget(Struct, frozen=True):
     tokens: int | None = None
     usd: float | None = None
@@ -390,6 +398,7 @@ class Step(Struct, frozen=True):
     assertions: tuple[Assertion, ...] = ()
     rounds: Rounds | None = None
     worktree: WorktreeSpec | None = None
+    rerun: RerunSpec | None = None
     first: int | None = None
     # These are set if `timeout` or `runner` is a template.
     late_timeout: Template | None = None

@@ -55,7 +55,7 @@ _SIGNATURES = {
     TIMELINE: rb"""content="default-src 'none'; style-src 'unsafe-inline'; script-src""",
     TRACEBACK: rb"\Aci-parallel ",
     SAVED: rb'\A\{"version": \d+, "path"',
-    ARTIFACT_INDEX: rb'\A\{"version": \d+, "(path|removed|warning)"',
+    ARTIFACT_INDEX: rb'\A\{"version": \d+, "(path|removed|warning|step)"',
     HEARTBEAT: rb'\A\{"version": \d+, "at"',
     APPLIED: rb'\A\{"version": \d+, "applies"',
 }
