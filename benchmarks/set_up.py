@@ -24,7 +24,7 @@ def install(bench: Bench) -> Iterator[Row]:
         "python3 -m venv $RUNNER_TEMP/e; python=$RUNNER_TEMP/e/bin/python; "
         f"$python -m pip install -q -c {_ROOT}/constraints.txt {_ROOT}"
     )
-    ours = f"GITHUB_OUTPUT=$RUNNER_TEMP/out bash {_ROOT}/host/install.sh; . $RUNNER_TEMP/out"
+    ours = f"bash {_ROOT}/host/install.sh $RUNNER_TEMP/e; python=$RUNNER_TEMP/e/bin/python"
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "-q", "--target", bench.directory / "uv", "uv"],
         check=True,

@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
-# Installs this checkout into a private environment, and leaves the job's Python and PATH alone.
+# Usage: install.sh DIRECTORY
+# Installs this checkout into a private environment there, and leaves the job's Python and PATH alone.
 set -euo pipefail
+environment=$1
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 # All of PATH counts, since actions/setup-python puts the job's Python before the runner's own.
@@ -41,10 +43,7 @@ install() {
   return 1
 }
 
-# One for each copy of the action, so that a second use in the same job installs nothing.
-environment=${RUNNER_TEMP:-/tmp}/ci-parallel-$(printf %s "$root" | cksum | cut -d' ' -f1)
 if [[ ! -e $environment/installed ]]; then
   install
   touch "$environment/installed"
 fi
-echo "python=$environment/bin/python" >>"$GITHUB_OUTPUT"
