@@ -5,7 +5,6 @@ An upload goes in the one way that both GitHub and act accept: with version 4 an
 
 import base64
 import json
-import re
 import tempfile
 import time
 from collections.abc import Iterable, Mapping
@@ -81,7 +80,7 @@ class ArtifactService:
             with tempfile.TemporaryFile() as archive:
                 await pack(archive, directory, files, extra)
                 signed_url = await self._create(name, retention_days)
-                size, digest = await self._connection.put_blob(signed_url, archive)
+                size, digest = await self._connection.put_blocks(signed_url, archive)
         except (OSError, ArchiveError) as error:
             raise ServiceError(reason(error)) from None
         fields = {"name": name, "size": str(size), "hash": f"sha256:{digest}"}
@@ -107,7 +106,7 @@ class ArtifactService:
             "name": artifact.name,
         }
         reply = await self._call("GetSignedArtifactURL", fields, is_repeatable=True)
-        digest = await self._connection.get_blob(reply.signed_url, file, most_bytes)
+        digest = await self._connection.download(reply.signed_url, file, most_bytes)
         if artifact.digest.startswith("sha256:") and artifact.digest.lower() != f"sha256:{digest}":
             raise ServiceError("the download does not have the digest of what was uploaded")
 
@@ -160,15 +159,6 @@ def _expiry(days: int | None, environ: Mapping[str, str]) -> dict[str, str]:
     if days and limit.isdecimal() and int(limit):
         days = min(days, int(limit))
     return {"expires_at": format_moment(time.time() + days * 86_400)} if days else {}
-
-
-def as_upload_pattern(path: str) -> str:
-    """The line of actions/upload-artifact's `path` that matches exactly this path.
-
-    That action reads each line as a glob, trims it, and gives a leading `!`, `#` or `~` a meaning.
-    """
-    escaped = re.sub(r"[*?[]", r"[\g<0>]", path.replace("\\", "\\\\"))
-    return f"./{escaped}" if re.match(r"[!#~\s]", escaped) else escaped
 
 
 async def upload(

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from ci_parallel.core.values import Json, dumps
 from ci_parallel.github.service import (
+    BLOCK_BYTES,
     Connection,
     Patience,
     RejectedError,
@@ -87,7 +88,7 @@ class CacheService(ABC):
 
     async def download(self, found: Found, file: IO[bytes], most_bytes: int) -> None:
         """Replaces the file's content with the entry's, and rewinds it."""
-        await self._connection.get_blob(found.signed_url, file, most_bytes)
+        await self._connection.download(found.signed_url, file, most_bytes)
 
     async def save(self, key: str, file: IO[bytes]) -> Saving:
         """Uploads all of the file. An entry cannot be replaced, so the first to save a key wins."""
@@ -147,7 +148,10 @@ class _CacheV2(CacheService):
         if not created.ok and created.message.startswith(_WRITE_DENIED):
             return Saving.DENIED
         self._check_accepted("CreateCacheEntry", created)
-        size, _ = await self._connection.put_blob(created.signed_upload_url, file)
+        if (size := size_of(file)) > BLOCK_BYTES:
+            await self._connection.put_blocks(created.signed_upload_url, file)
+        else:
+            await self._connection.put_whole(created.signed_upload_url, b"".join(blocks_of(file)))
         method = "FinalizeCacheEntryUpload"
         self._check_accepted(
             method, await self._call(method, {"key": key, "size_bytes": str(size)})

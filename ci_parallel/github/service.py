@@ -126,7 +126,13 @@ class Connection:
             what, replace(request, headers=headers), is_repeatable=is_repeatable
         )
 
-    async def put_blob(self, url: str, file: IO[bytes]) -> tuple[int, str]:
+    async def put_whole(self, url: str, content: bytes) -> None:
+        """Uploads no more than a block to a signed URL, in one request."""
+        _check_signed(url)
+        headers = {"content-type": "application/octet-stream", "x-ms-blob-type": "BlockBlob"}
+        await self._put("the upload", url, headers, content)
+
+    async def put_blocks(self, url: str, file: IO[bytes]) -> tuple[int, str]:
         """Uploads a zip to a signed URL, and returns its size and its SHA-256 digest.
 
         The blocks go one at a time and in order, because act appends them as they come.
@@ -146,13 +152,13 @@ class Connection:
         await self._put("the block list", f"{url}&comp=blocklist", headers, body)
         return size, digest.hexdigest()
 
-    async def get_blob(self, url: str, file: IO[bytes], most_bytes: int) -> str:
+    async def download(self, url: str, file: IO[bytes], most_bytes: int) -> str:
         """Replaces the file's content with a signed URL's, and returns its SHA-256 digest."""
         _check_signed(url)
         what, seconds = "the download", self._patience.answer
         request = HttpRequest("GET", url, {"accept-encoding": "identity"}, verbatim=True)
 
-        async def download() -> str:
+        async def attempt() -> str:
             file.seek(0)
             file.truncate()
             digest, size = hashlib.sha256(), 0
@@ -174,7 +180,7 @@ class Connection:
 
         try:
             # One entry that cannot be read is no outage, so the next can still be saved.
-            return await self._retrying(download, is_repeatable=True, notes_outage=False)
+            return await self._retrying(attempt, is_repeatable=True, notes_outage=False)
         except TimeoutError:
             raise self._note_outage(ServiceError(f"{what} stalled for {seconds:g}s")) from None
         except OSError as error:

@@ -20,6 +20,9 @@ from ci_parallel.system.tasks import CheckStop, in_stoppable_thread
 _TIMES_HEADER = struct.pack("<HHIHH", 0x000A, 32, 0, 1, 24)
 _TIMES = struct.Struct("<3Q")
 _TICKS_BEFORE_1970 = 116_444_736_000_000_000
+_END_RECORD = struct.Struct("<4s6xH10x")
+# Python removes a tree by recursion, so it could not clean up a much deeper one.
+_MOST_DEPTH = 200
 # zipfile would expand the other methods in memory without a limit.
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 # zipfile raises RuntimeError for an encrypted member, or a feature that it lacks.
@@ -76,6 +79,7 @@ async def unpack(
 
     def work(check_stop: CheckStop) -> None:
         with zipfile.ZipFile(archive) as bundle:
+            _check_count(archive, len(bundle.infolist()))
             members = _checked_files(bundle, most_bytes)
             _check_room(target, members)
             with _staging_directory(target) as staging:
@@ -94,12 +98,23 @@ async def unpack(
         raise ArchiveError(f"cannot unpack the archive: {reason(error)}") from None
 
 
+def _check_count(archive: IO[bytes], count: int) -> None:
+    """zipfile overlooks the members that follow a damaged length in the table of contents."""
+    archive.seek(-_END_RECORD.size, os.SEEK_END)
+    signature, declared = _END_RECORD.unpack(archive.read(_END_RECORD.size))
+    # An archive with a comment ends otherwise, and one in zip64 has the count elsewhere.
+    if signature == b"PK\5\6" and declared not in (count, 0xFFFF):
+        raise zipfile.BadZipFile
+
+
 def _checked_files(bundle: zipfile.ZipFile, most_bytes: int) -> list[zipfile.ZipInfo]:
     members = bundle.infolist()
     for member in members:
         path = PurePosixPath(member.filename)
         if path.is_absolute() or ".." in path.parts or not path.parts:
             raise _refusal(member, "is outside its directory")
+        if len(path.parts) > _MOST_DEPTH:
+            raise _refusal(member, "is nested too deeply")
         if stat.S_IFMT(member.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
             raise _refusal(member, "is a link or a special file")
         if member.compress_type not in _METHODS:
@@ -116,15 +131,16 @@ def _refusal(member: zipfile.ZipInfo, fault: str) -> ArchiveError:
 
 def _check_room(target: Path, members: list[zipfile.ZipInfo]) -> None:
     """Makes sure that no path leads through a link, and that moving the files cannot collide."""
-    paths = [PurePosixPath(member.filename) for member in members]
-    for parent in sorted({parent for path in paths for parent in path.parents[:-1]}):
+    for member in members:
+        *parents, name = PurePosixPath(member.filename).parts
+        path = target
         with suppress(FileNotFoundError):
-            if not stat.S_ISDIR((target / parent).lstat().st_mode):
-                raise ArchiveError(f"a link or a file is in the way at {str(target / parent)!r}")
-    for path in paths:
-        with suppress(FileNotFoundError):
-            if stat.S_ISDIR((target / path).lstat().st_mode):
-                raise ArchiveError(f"a directory is in the way at {str(target / path)!r}")
+            for parent in parents:
+                path /= parent
+                if not stat.S_ISDIR(path.lstat().st_mode):
+                    raise ArchiveError(f"a link or a file is in the way at {str(path)!r}")
+            if stat.S_ISDIR((path / name).lstat().st_mode):
+                raise ArchiveError(f"a directory is in the way at {str(path / name)!r}")
 
 
 @contextmanager

@@ -1,35 +1,61 @@
 import asyncio
+import io
 import json
-import re
+import math
 import time
 
 import pytest
 
 from ci_parallel.core.units import parse_moment
-from ci_parallel.github.artifacts import UploadError, as_upload_pattern, upload
-from ci_parallel.github.service import Patience
-from tests.support.github import TOKEN, Artifacts, Step
-from tests.support.project import ROOT
-from tests.support.server import hang_up, in_turn, never, status
+from ci_parallel.github.artifacts import ArtifactService
+from ci_parallel.github.service import Patience, ServiceError
+from ci_parallel.system.http.client import HttpClient
+from tests.support.github import Step
+from tests.support.server import hang_up, in_turn, status
 
 
-def given_to(server):
-    return {"ACTIONS_RUNTIME_TOKEN": TOKEN, "ACTIONS_RESULTS_URL": f"{server.url}/dropped/"}
+@pytest.fixture
+def use(services, monkeypatch):
+    """Gives a client of the mock to a coroutine function, and runs that."""
+
+    def use(work, answer_seconds=30, **given):
+        patience = Patience(answer_seconds, 30, (0.001, 0.001), 5)
+        monkeypatch.setattr("ci_parallel.github.artifacts.PATIENCE", patience)
+        environ = {**services.environ(**given), **({"ACT": "true"} if services.is_act else {})}
+
+        async def main():
+            client = HttpClient({})
+            try:
+                return await work(ArtifactService(environ, client))
+            finally:
+                await client.close()
+
+        return asyncio.run(main())
+
+    return use
+
+
+async def download_all(artifacts):
+    downloads = []
+    for artifact in await artifacts.list_artifacts():
+        await artifacts.download(artifact, file := io.BytesIO(), 10**6)
+        downloads.append((artifact.name, file.read()))
+    return downloads
 
 
 @pytest.mark.slow
-def test_a_failed_runs_own_files_are_uploaded_in_blocks(project, serve):
-    artifacts = Artifacts()
-    server = serve(in_turn(status(503, retry_after="0.01"), artifacts))
+def test_a_failed_runs_own_files_are_uploaded_in_blocks(project, services):
+    services.server.handler = in_turn(status(503, retry_after="0.01"), services.handle)
     plan = "[{id: a, run: 'head -c 9000000 /dev/urandom; exit 1'}]"
     project.write("private.txt", "not ours")
     step = Step(
         project,
         {"plan": plan, "output-dir": ".", "retention-days": "30"},
-        env={**given_to(server), "GITHUB_RETENTION_DAYS": "2"},
+        env={**services.environ(), "GITHUB_RETENTION_DAYS": "2"},
     )
-    files = artifacts.files(name := step.outputs["artifact-name"])
-    assert (step.code, sorted(files), len(artifacts.blocks)) == (
+    artifact = services.uploaded[step.outputs["artifact-name"]]
+    files = artifact.files
+    assert (step.code, sorted(files), len(artifact.blocks)) == (
         1,
         ["logs/a.log", "results.json", "timeline.html", "turn-log.jsonl"],
         2,
@@ -38,19 +64,17 @@ def test_a_failed_runs_own_files_are_uploaded_in_blocks(project, serve):
         "failed",
         9_000_000,
     )
-    assert parse_moment(artifacts.created[name]["expires_at"]) == pytest.approx(
-        time.time() + 2 * 86400, abs=3600
-    )
+    assert parse_moment(artifact.expires_at) == pytest.approx(time.time() + 2 * 86400, abs=3600)
 
 
-def test_default_names_never_collide_and_a_chosen_one_may(project, serve):
-    env = given_to(serve(artifacts := Artifacts()))
+def test_default_names_never_collide_and_a_chosen_one_may(project, services):
+    env = services.environ()
     plan = "[{for_each: [1], shard: true, run: 'true'}]"
     steps = [
         Step(project, {"plan": plan, **more}, env=env)
         for more in [{"shard": "2/3"}] * 2 + [{"artifact-name": "mine"}] * 2
     ]
-    assert [name.endswith("-shard-2") for name in artifacts.stored] == [True, True, False]
+    assert [name.endswith("-shard-2") for name in services.uploaded] == [True, True, False]
     assert (
         steps[3].code,
         "already has an artifact of that name" in steps[3].commands("warning")[0][2],
@@ -70,10 +94,9 @@ def test_default_names_never_collide_and_a_chosen_one_may(project, serve):
         ({"ok": True}, {}, "no upload URL"),
     ],
 )
-def test_an_upload_that_is_impossible_is_a_warning(project, serve, answer, env, said):
-    step = Step(
-        project, {"plan": "[{run: 'true'}]"}, env={**given_to(serve(in_turn(answer))), **env}
-    )
+def test_an_upload_that_is_impossible_is_a_warning(project, services, answer, env, said):
+    services.server.handler = in_turn(answer)
+    step = Step(project, {"plan": "[{run: 'true'}]"}, env={**services.environ(), **env})
     ((_, _, warning),) = step.commands("warning")
     assert (
         step.code,
@@ -83,57 +106,23 @@ def test_an_upload_that_is_impossible_is_a_warning(project, serve, answer, env, 
     ) == (0, "completed", True, True)
 
 
-def test_after_a_signal_an_upload_cannot_hold_up_the_exit(project, serve):
-    step = Step(project, {"plan": "[{run: 'kill $PPID; sleep 600'}]"}, env=given_to(serve(never)))
+def test_after_a_signal_an_upload_cannot_hold_up_the_exit(project, services):
+    services.artifact_outage = "hangs"
+    step = Step(project, {"plan": "[{run: 'kill $PPID; sleep 600'}]"}, env=services.environ())
     assert (step.code, "time ran out" in step.commands("warning")[0][2]) == (143, True)
 
 
-def test_the_host_action_leaves_the_upload_to_its_next_step(project, serve):
-    server = serve(Artifacts())
-    step = Step(
-        project, {"plan": "[{run: 'true'}]", "output-dir": "out"}, "--host", env=given_to(server)
-    )
-    assert (server.seen, step.outputs["ci-parallel-upload"].split()[:2]) == (
-        [],
-        ["out/results.json", "out/turn-log.jsonl"],
-    )
-
-
-def test_a_block_is_sent_again_when_its_connection_breaks(project, serve):
-    artifacts = Artifacts()
+def test_a_block_is_sent_again_when_its_connection_breaks(project, services):
     # Twice, because aiohttp itself repeats a PUT once on a connection that it had kept open.
-    server = serve(in_turn(artifacts, hang_up, hang_up, artifacts))
-    step = Step(project, {"plan": "[{run: 'true'}]"}, env=given_to(server))
-    assert "results.json" in artifacts.files(step.outputs["artifact-name"])
+    services.server.handler = in_turn(services.handle, hang_up, hang_up, services.handle)
+    step = Step(project, {"plan": "[{run: 'true'}]"}, env=services.environ())
+    assert "results.json" in services.uploaded[step.outputs["artifact-name"]].files
 
 
-def test_an_artifact_is_not_created_twice_when_the_connection_breaks(project, serve):
-    server = serve(hang_up)
-    Step(project, {"plan": "[{run: 'true'}]"}, env=given_to(server))
-    assert len(server.seen) == 1
-
-
-@pytest.mark.parametrize(
-    ("path", "pattern"),
-    [
-        ("out/results.json", "out/results.json"),
-        ("app/[locale]/logs", "app/[[]locale]/logs"),
-        ("a*b?/c", "a[*]b[?]/c"),
-        ("a\\b/c", "a\\\\b/c"),
-        ("{a,b}/c", "{a,b}/c"),
-        ("!a/c", "./!a/c"),
-        ("#a/c", "./#a/c"),
-        ("~/c", "./~/c"),
-        (" a/c", "./ a/c"),
-    ],
-)
-def test_a_path_for_the_upload_step_is_literal(path, pattern):
-    assert as_upload_pattern(path) == pattern
-
-
-def test_the_host_action_pins_what_it_uses_to_a_commit():
-    used = re.findall(r"uses: (\S+)", (ROOT / "host/action.yml").read_text())
-    assert [bool(re.search(r"@[0-9a-f]{40}$", one)) for one in used] == [True]
+def test_an_artifact_is_not_created_twice_when_the_connection_breaks(project, services):
+    services.artifact_outage = "drops"
+    Step(project, {"plan": "[{run: 'true'}]"}, env=services.environ())
+    assert services.calls == ["CreateArtifact"]
 
 
 def test_the_artifact_name_is_empty_when_the_upload_is_off(project):
@@ -141,24 +130,66 @@ def test_the_artifact_name_is_empty_when_the_upload_is_off(project):
     assert step.outputs["artifact-name"] == ""
 
 
-def test_the_default_name_has_the_job_the_step_and_the_attempt(project):
-    step = Step(project, {"plan": "[{run: 'true'}]"}, "--host", env={"GITHUB_ACTION": "tests"})
-    assert re.fullmatch(
-        "ci-parallel-build-tests-attempt1-[0-9a-f]{8}", step.outputs["artifact-name"]
-    )
+def test_an_upload_that_gets_no_answer_ends(use, services, tmp_path):
+    services.artifact_outage = "hangs"
+    with pytest.raises(ServiceError, match="CreateArtifact got no answer"):
+        use(lambda artifacts: artifacts.upload("name", tmp_path, []), answer_seconds=0.05)
 
 
-def test_the_host_action_lists_its_files_literally(project):
-    project.write("app/[locale]/plan.yml", "[{run: 'true'}]")
-    step = Step(
-        project,
-        {"plan": "plan.yml", "working-directory": "app/[locale]", "output-dir": "out"},
-        "--host",
-    )
-    assert "app/[[]locale]/out/results.json" in step.outputs["ci-parallel-upload"].splitlines()
+def test_an_upload_that_is_not_finalized_is_an_error(use, services, tmp_path):
+    services.server.handler = in_turn(*[services.handle] * 3, {"ok": False})
+    with pytest.raises(ServiceError, match="FinalizeArtifact was not accepted"):
+        use(lambda artifacts: artifacts.upload("name", tmp_path, []))
 
 
-def test_an_upload_that_gets_no_answer_ends(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr("ci_parallel.github.artifacts.PATIENCE", Patience(0.05, 0.05, (), 0))
-    with pytest.raises(UploadError, match="CreateArtifact got no answer"):
-        asyncio.run(upload("name", tmp_path, [], None, given_to(serve(never))))
+def test_a_file_that_cannot_be_packed_does_not_take_the_name(use, services, tmp_path):
+    with pytest.raises(ServiceError, match="cannot pack 'gone': no such file"):
+        use(lambda artifacts: artifacts.upload("name", tmp_path, [tmp_path / "gone"]))
+    assert services.calls == []
+
+
+@pytest.mark.parametrize("is_act", [False, True])
+def test_another_job_downloads_what_was_uploaded(use, services, tmp_path, is_act):
+    services.is_act = is_act
+    (path := tmp_path / "file").write_text("text")
+    use(lambda artifacts: artifacts.upload("name", tmp_path, [path], extra={"note": b"bytes"}))
+    assert services.uploaded["name"].files == {"file": b"text", "note": b"bytes"}
+    assert use(download_all, job="job-2") == [("name", services.uploaded["name"].content)]
+
+
+def test_artifacts_of_one_name_are_told_apart_by_their_uploaders(use, services):
+    services.plant_artifact("name", b"first", job="attempt-1")
+    services.plant_artifact("name", b"second", job="attempt-2")
+    services.plant_artifact("name", b"of another run", run="run-2")
+    assert use(download_all) == [("name", b"first"), ("name", b"second")]
+
+
+@pytest.mark.parametrize("is_act", [False, True])
+def test_a_run_may_have_no_artifacts(use, services, is_act):
+    services.is_act = is_act
+    assert (use(download_all), services.calls) == ([], ["ListArtifacts"])
+
+
+@pytest.mark.parametrize(
+    ("outage", "said"), [("drops", "broke"), ("throttled", "429"), ("unavailable", "503")]
+)
+def test_an_outage_is_not_taken_for_an_empty_list(use, services, outage, said):
+    services.artifact_outage = outage
+    with pytest.raises(ServiceError, match=said):
+        use(download_all)
+
+
+def test_a_cut_download_is_repeated_a_few_times(use, services):
+    services.plant_artifact("name", b"content")
+    services.cut_downloads = 2
+    assert use(download_all) == [("name", b"content")]
+    services.cut_downloads = math.inf
+    with pytest.raises(ServiceError, match="broke"):
+        use(download_all)
+
+
+def test_a_download_with_another_digest_is_an_error(use, services):
+    services.plant_artifact("name", b"content")
+    services.uploaded["name"].content = b"changed"
+    with pytest.raises(ServiceError, match="digest"):
+        use(download_all)

@@ -268,7 +268,7 @@ def test_a_file_that_cannot_be_used_is_an_error(run, cache, services, tmp_path):
         ([{"ok": True, "signed_upload_url": f"ftp://blob?{SIGNATURE}"}], "no valid URL"),
         ([status(400, {"msg": f"bad {token_for()}"})], r"400 bad \*\*\*$"),
         ([None, status(403, {"message": f"at http://blob/?{SIGNATURE}"})], r"403 at \*\*\*$"),
-        ([None, None, None, {"ok": False}], "FinalizeCacheEntryUpload was not accepted"),
+        ([None, None, {"ok": False}], "FinalizeCacheEntryUpload was not accepted"),
     ],
 )
 def test_a_bad_reply_is_an_error_without_secrets(run, connect, services, answers, said):
