@@ -229,6 +229,45 @@ class CacheUse(Struct, frozen=True, gc=False):
     miss: str | None = None
 
 
+class CasePart(Struct, frozen=True, gc=False):
+    """An element within a JUnit test case, such as `failure`, `skipped` or `system-out`."""
+
+    tag: str
+    type: str = ""
+    message: str = ""
+    details: str = ""
+
+
+class Case(Struct, frozen=True, gc=False, omit_defaults=True):
+    """A test case of a job's JUnit report."""
+
+    classname: str
+    name: str
+    duration_ms: int = 0
+    # Relative to the workspace, if the file is in it.
+    file: str | None = None
+    line: int | None = None
+    # In a batch: the position of the item that the case belongs to, if that is known.
+    item: int | None = None
+    parts: tuple[CasePart, ...] = ()
+
+    @property
+    def failure(self) -> CasePart | None:
+        return next((part for part in self.parts if part.tag in ("failure", "error")), None)
+
+    @property
+    def title(self) -> str:
+        """Some tools repeat the class's name in the test's."""
+        is_repeated = self.name.startswith(self.classname)
+        return self.name if is_repeated else f"{self.classname}.{self.name}"
+
+
+class JunitReport(Struct, frozen=True, gc=False):
+    cases: tuple[Case, ...]
+    # In a batch: the time that the cases of each item took. It is 0 for an item without any.
+    item_ms: tuple[int, ...] = ()
+
+
 class AttemptOutput(Struct, gc=False):
     """The output of one attempt. Its runner fills it in; after that it is only read."""
 
@@ -245,6 +284,7 @@ class AttemptOutput(Struct, gc=False):
     http: HttpOutput = HttpOutput()
     conversation: Conversation | None = None
     not_reviewed: tuple[LeftOut, ...] | None = None
+    tests: JunitReport | None = None
     reuse: Reuse = Reuse()
     cache: CacheUse = CacheUse()
 

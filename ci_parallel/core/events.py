@@ -46,6 +46,8 @@ class StepsPlanned(Struct, frozen=True):
     # gives one kind for all its items.
     kinds: Sequence[Kind] = ()
     work: Sequence[Work] = ()
+    # For a sharded loop with `batch: auto`: the positions of each batch's items among all items.
+    batches: Sequence[Sequence[int]] | None = None
 
 
 class StepStarted(Struct, frozen=True):

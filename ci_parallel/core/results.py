@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ci_parallel.core.attempts import AttemptOutput, Export, LeftOut, Spending, Timing, Usage
+from ci_parallel.core.attempts import AttemptOutput, Case, Export, LeftOut, Spending, Timing, Usage
 from ci_parallel.core.errors import Code, Failure
 from ci_parallel.core.keys import ANY_INDEX
 from ci_parallel.core.structs import replace
@@ -125,6 +125,8 @@ class Item(Struct, frozen=True, gc=False):
     is_altered: bool = False
     # In a sharded loop: what a re-run recognises the whole item by.
     fingerprint: str | None = None
+    # Only a batch has these: how long each of its items was expected to take, in any one unit.
+    weights: Sequence[int] | None = None
 
 
 class Work(Struct, frozen=True, gc=False):
@@ -229,6 +231,11 @@ class Result(Struct, frozen=True, gc=False):
     @property
     def is_cached(self) -> bool:
         return self.last_attempt is not None and self.last_attempt.cache.is_hit
+
+    @property
+    def failed_tests(self) -> list[Case]:
+        tests = self.last_attempt and self.last_attempt.tests
+        return [case for case in tests.cases if case.failure] if tests else []
 
     @property
     def has_started(self) -> bool:

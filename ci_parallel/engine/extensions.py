@@ -38,7 +38,8 @@ class ItemTimings(Protocol):
 class RecordedLoop(Struct, frozen=True):
     """A loop whose items have run on other machines."""
 
-    items: Sequence[Json]
+    # By position. With `batch: auto` there are gaps, if some shards made more batches than others.
+    items: Mapping[int, Json]
     left_out: tuple[LeftOut, ...] | None
     # By key: the end of each item, and of each step within one.
     ends: Mapping[str, StepEnded]
@@ -83,11 +84,16 @@ class Division:
 
     def share_of(self, loop: Loop, size: int) -> range:
         """The positions of the items that run here."""
-        return range(size)
+        index, machines = self.place_of(loop)
+        return range(index, size, machines)
 
     def balanced_share_of(self, loop: Loop, durations: Sequence[int]) -> Sequence[int]:
         """Like `share_of`, for a loop in which the duration of each item is known."""
         return range(len(durations))
+
+    def place_of(self, loop: Loop) -> tuple[int, int]:
+        """This machine's index among those that divide the loop, and their number."""
+        return 0, 1
 
     def identify_items(self, loop: Loop, items: Sequence[Json]) -> tuple[int, str] | None:
         """The number and the digest of the items, if other machines must have the same."""

@@ -264,7 +264,7 @@ class RunningJobs:
         self, slots: int, post: Callable[[Callable[[], None]], None], later: Later
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._slots = slots
+        self.slots = slots
         self._post = post
         self._later = later
         self._tasks: dict[asyncio.Task[None], StartedJob] = {}
@@ -277,7 +277,7 @@ class RunningJobs:
 
     @property
     def has_free_slot(self) -> bool:
-        return len(self._tasks) < self._slots
+        return len(self._tasks) < self.slots
 
     def start(self, job: StartedJob, attempt: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = self._loop.create_task(attempt)

@@ -56,7 +56,8 @@ class LoopGroup(Group):
         self._recorded = self.extensions.division.recorded_loop(loop, self.key)
         if self._recorded:
             self.left_out = self._recorded.left_out
-            self._plan(self._recorded.items)
+            recorded = self._recorded.items
+            self._plan([recorded.get(index) for index in range(max(recorded, default=-1) + 1)])
             return
         items = self.context.read_items(loop.source, self._query())
         if isinstance(items, asyncio.Future):
@@ -172,14 +173,14 @@ class LoopGroup(Group):
             if not items and self.key == self.step.id:
                 message = with_hint(message, f"if it may be empty, set `{self.key}.min_items=0`")
             raise StepError(Code.ITEMS_ERROR, message)
-        if size := self._loop.batch:
+        if isinstance(size := self._loop.batch, int):
             return [list(items[start : start + size]) for start in range(0, len(items), size)]
         return items
 
     def choose_items(self) -> Sequence[int]:
         """The positions of the items that this run has: all, or its shard's. Raises StepError."""
         self._remaining = self.extensions.division.share_of(self._loop, len(self._items))
-        return self._remaining
+        return sorted(self._recorded.items) if self._recorded else self._remaining
 
     def next_position(self) -> int | None:
         if not self._remaining:
@@ -191,7 +192,6 @@ class LoopGroup(Group):
         """Chooses and announces the items of a loop that has read them all. Raises StepError."""
         self._items = items
         positions = self.choose_items()
-        all_items = self.extensions.division.identify_items(self._loop, items)
         self.counter = FailureCounter(self.step, len(items))
         # A dry run checks every item, also past one that has failed.
         self.counter.fails_fast &= self.context.mode is not Mode.DRY
@@ -200,18 +200,20 @@ class LoopGroup(Group):
             self.start_race(len(items), enumerate(keys))
         self.size = len(positions)
         jobs = len(keys) if isinstance(self._loop.each.body, JobSpec) else 0
-        planned = StepsPlanned(
-            self.scheduler.now(), self.key, self.kind, keys, jobs, self.in_loop, all_items
-        )
+        planned = StepsPlanned(self.scheduler.now(), self.key, self.kind, keys, jobs, self.in_loop)
         named = positions if len(positions) <= _MOST_NAMED_AHEAD else ()
         work = [Work(items=(*self.scope.items, self.item_at(position))) for position in named]
-        self.context.emit(replace(planned, kinds=[self._loop.each.kind], work=work))
+        self.announce(replace(planned, kinds=[self._loop.each.kind], work=work))
+
+    def announce(self, planned: StepsPlanned) -> None:
+        """Emits the event, with what `merge` needs to check that each item ran once."""
+        all_items = self.extensions.division.identify_items(self._loop, self._items)
+        self.context.emit(replace(planned, all_items=all_items))
 
     def _add_next_item(self) -> None:
         """Queues the next item that has to run.
 
-        It may return without one when the scheduler's turn is over. The items that were skipped
-        have marked the loop as dirty, so it will be called again.
+        It may return without one when the scheduler's turn is over, and is then called again.
         """
         if self._read_more and len(self._remaining) < _ITEMS_READ_AHEAD:
             self._wait_for(self._read_more())
@@ -224,10 +226,13 @@ class LoopGroup(Group):
             if position not in self._made_early and self._add_item(position):
                 return
             if self.scheduler.is_turn_over:
+                self.scheduler.mark_dirty(self)
                 return
 
     def _add_item(self, position: int) -> bool:
         """Queues an item and returns True, or ends it at once and returns False."""
+        if self._recorded and position not in self._recorded.items:
+            return False
         node, condition = self.make_item(position), self._loop.each.condition
         try:
             if self._recorded:
@@ -242,7 +247,9 @@ class LoopGroup(Group):
         return False
 
     def item_at(self, position: int) -> Item:
-        return Item(position, self._items[position], self._keys[position] if self._keys else None)
+        value, key = self._items[position], self._keys[position] if self._keys else None
+        weights = [1] * len(value) if self._loop.batch and not self._recorded else None
+        return Item(position, value, key, weights=weights)
 
     def names_for(self, position: int) -> Names:
         return {

@@ -26,6 +26,12 @@ _NOT_WITH_AFTER = {
     "first": "an item cannot compete with those that it waits for",
 }
 
+_NOT_WITH_AUTO_BATCHES = {
+    "first": "set `batch` to a number",
+    "key": "label the batches with `name`; timings know each item by its value",
+    "tolerate": "write `tolerate: all`, or set `batch` to a number",
+}
+
 _TESTS = ("contains", "matches", "field", "if", "always")
 
 # Other YAML readers take these for null, true and false.
@@ -104,6 +110,10 @@ def check_combinations(section: Map, step: Step, context: BuildContext) -> None:
     for key, why in _NOT_WITH_AFTER.items() if "after" in section else ():
         if section.get(key):
             reject(key, f"`after` cannot work with `{key}`: {why}", "remove one of them")
+    for key, hint in _NOT_WITH_AUTO_BATCHES.items() if section.get("batch") == "auto" else ():
+        if key in section and not (key == "tolerate" and section[key] in (0, "all", "100%")):
+            why = "each machine makes other batches"
+            reject(key, f"`batch: auto` cannot work with this `{key}`: {why}", hint)
     if isinstance(step.body, Loop) and step.body.sharded:
         if step.first or inherited.in_race:
             reject(

@@ -249,7 +249,10 @@ LOOP_KEYS = {
     "as": Field(
         "a name of letters, digits and '_'", {"type": "string", "pattern": r"^[A-Za-z_]\w*$"}
     ),
-    "batch": whole_number(1),
+    "batch": Field(
+        "a whole number, 1 or more, or 'auto'",
+        {"type": ["integer", "string"], "minimum": 1, "pattern": "^auto$"},
+    ),
     "min_items": whole_number(0),
     "shard": FLAG,
     "first": _FIRST,

@@ -181,6 +181,9 @@ def _build_step(
     )
     name = each.name if each.name and not each.name.expressions else None
     limit, mode = context.inherited.group_limit, context.inherited.failure_mode
+    if loop.batch == "auto" and mode is FailureMode.FAIL_FAST:
+        # Stopping the other batches would lose the results of all the items that they have done.
+        mode = FailureMode.DRAIN
     step = Step(
         each.id,
         loop,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 
@@ -306,6 +306,8 @@ class JobSpec(Struct, frozen=True):
     idle_timeout: float | None = None
     stop_grace: float | None = None
     cache: CacheSpec | None = None
+    # The globs of the reports that the job writes. A template among them may give a list.
+    junit: Data = ()
 
     def with_next_runner(self) -> "JobSpec":
         assert self.runner
@@ -352,7 +354,7 @@ class Loop(Struct, frozen=True):
     source: ItemSource
     variable: str
     each: "Step"
-    batch: int | None = None
+    batch: int | Literal["auto"] | None = None
     sharded: bool = False
     min_items: int | None = None
     key: Template | None = None

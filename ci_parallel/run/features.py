@@ -26,6 +26,7 @@ from ci_parallel.features.review.diffs import DiffReader, DiffSource
 from ci_parallel.features.review.gathering import FINDINGS_SCHEMA
 from ci_parallel.features.review.loading import build_diff, build_findings, run_after_failure
 from ci_parallel.features.review.step import FindingsRunner, check_review_token
+from ci_parallel.features.shards.batches import batching_node_type
 from ci_parallel.features.shards.division import MergeDivision, ShardDivision, ShardResults
 from ci_parallel.features.shards.timings import Timings
 from ci_parallel.features.worktrees.contract import WorktreesInPlace
@@ -97,7 +98,7 @@ class Features:
         self.listeners: list[Listener] = []
         self._request = request
         self._services = services
-        self._node_types: list[Callable[[Step], NodeType | None]] = []
+        self._node_types: list[Callable[[Step], NodeType | None]] = [batching_node_type]
         self._step_handovers: list[Callable[[Order], Handover]] = []
         self._item_handovers: list[Callable[[Loop, ItemGraph], Handover]] = []
         self._before: list[Callable[[], Awaitable[None]]] = []

@@ -88,6 +88,8 @@ class PlannedRecord(EventRecord):
     # These describe a sharded loop's items in all the shards.
     total_items: NotRequired[Count]
     items_digest: NotRequired[Safe[str]]
+    # With `batch: auto`: for each key, the positions of that batch's items among all the items.
+    batches: NotRequired[Safe[list[list[int]]]]
 
 
 class StartedRecord(EventRecord, StepRecord):
@@ -211,6 +213,8 @@ def planned_record(event: StepsPlanned, excerpt: Excerpt) -> PlannedRecord:
         record["about"] = texts
     if event.all_items:
         record["total_items"], record["items_digest"] = event.all_items
+    if event.batches is not None:
+        record["batches"] = [list(batch) for batch in event.batches]
     return record
 
 

@@ -143,12 +143,12 @@ class Outline:
         except StepError:
             return "items known only at run time"
         text = plural(count, "item")
-        if loop.batch:
+        if isinstance(loop.batch, int):
             count = math.ceil(count / loop.batch)
             text += f" in {plural(count, 'batch')}"
         if loop.sharded and self._division:
             text += f" ({len(self._division.share_of(loop, count)):,} in this shard)"
-        return text
+        return f"{text} in a batch for each slot" if loop.batch == "auto" else text
 
 
 def _settings(step: Step, inner: Step) -> Iterator[str]:

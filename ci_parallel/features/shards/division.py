@@ -43,8 +43,8 @@ class ShardResults(Struct, frozen=True):
 
     # The end events of the sharded loops' items and of the steps beside or before them, by key.
     ends: Mapping[str, StepEnded]
-    # The items of each sharded loop that a shard reached.
-    loops: Mapping[str, Sequence[Json]]
+    # The items of each sharded loop that a shard reached, by position.
+    loops: Mapping[str, Mapping[int, Json]]
     # Why a shard as a whole failed: it was killed, or it timed out, for example.
     failure: Failure | None
     # For each shard, its own results of the jobs that several shards ran, by key.
@@ -69,14 +69,13 @@ class ShardDivision(Division):
     def of_list(self, steps: Sequence[Step], *, follows_shard: bool) -> ListDivision:
         return _ListInShard(steps, follows_shard)
 
-    def share_of(self, loop: Loop, size: int) -> range:
-        number, total = self._shard if loop.sharded else (1, 1)
-        return range(number - 1, size, total)
+    def place_of(self, loop: Loop) -> tuple[int, int]:
+        return (self._shard.number - 1, self._shard.total) if loop.sharded else (0, 1)
 
     def balanced_share_of(self, loop: Loop, durations: Sequence[int]) -> Sequence[int]:
-        number, total = self._shard if loop.sharded else (1, 1)
-        shares = pack(durations, total)
-        return shares[number - 1] if number <= len(shares) else ()
+        index, machines = self.place_of(loop)
+        shares = pack(durations, machines)
+        return shares[index] if index < len(shares) else ()
 
     def identify_items(self, loop: Loop, items: Sequence[Json]) -> tuple[int, str] | None:
         return (len(items), agreement_digest(list(items))) if loop.sharded else None

@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from ci_parallel.core.attempts import Export
 from ci_parallel.core.errors import Code, Failure, UsageError
 from ci_parallel.core.events import Notice, StepEnded
-from ci_parallel.core.keys import item_key
+from ci_parallel.core.keys import indexes_in, item_key
 from ci_parallel.core.merging import is_altered
 from ci_parallel.core.results import Item, Kind, Result, Status, Stop, StopReason, Work
 from ci_parallel.core.structs import replace
@@ -79,7 +79,7 @@ class Shards:
         # The errors of shards that were killed or stopped, which no failed job elsewhere explains.
         self.unfinished = [failure for failure in failures if failure.code is Code.CANCELLED]
         self.ends: dict[str, StepEnded] = {}
-        self.loops: dict[str, list[Json]] = {}
+        self.loops: dict[str, dict[int, Json]] = {}
         # The shards' logs and patches, by their names in the merged directory.
         self.logs: dict[str, Path] = {}
         # Maps each variable that is stored masked, and so is not handed on, to the job that set it.
@@ -95,11 +95,12 @@ class Shards:
             for own in results
         ]
         for key, total in _sharded_loops(shards).items():
-            owners = enumerate(_owners_of(key, total, shards))
-            self.loops[key] = [
-                self._item(key, position, shards[number - 1], len(shards))
-                for position, number in owners
-            ]
+            has_batches = any("batches" in shard.planned.get(key, ()) for shard in shards)
+            owners = (_batch_owners if has_batches else _item_owners)(key, total, shards)
+            self.loops[key] = {
+                position: self._item(key, position, shards[number - 1], len(shards))
+                for position, number in owners.items()
+            }
         # Artifacts come after loops, since an item that two shards had explains a conflict better.
         self.artifacts = artifacts_of({str(shard): shard.directory for shard in shards})
         # What became of each artifact that a shard could not store.
@@ -308,8 +309,8 @@ def _check_origin(shard: RecordedShard, first: RecordedShard, identity: Mapping[
         raise UsageError(f"{shard} ran on the commit {commit}, but this checkout is on {here}")
 
 
-def _owners_of(loop: str, total: int, shards: Sequence[RecordedShard]) -> list[int]:
-    """Returns, for each item, the number of the one shard that had it. Raises UsageError.
+def _item_owners(loop: str, total: int, shards: Sequence[RecordedShard]) -> dict[int, int]:
+    """Maps each item's position to the number of the one shard that had it. Raises UsageError.
 
     An item that none had is put down to a shard that never reached the loop, if there is one.
     """
@@ -322,23 +323,55 @@ def _owners_of(loop: str, total: int, shards: Sequence[RecordedShard]) -> list[i
     absent = [shard.number for shard in shards if loop not in shard.planned]
     missing = [] if absent else [key for key, owners in owners_by_key.items() if not owners]
     repeated = [_described(key, owners) for key, owners in owners_by_key.items() if len(owners) > 1]
-    if missing or repeated:
-        problems = [f"no shard had {listing(missing, _MOST_NAMED)}"] if missing else []
-        if repeated:
-            problems.append(f"several had {listing(repeated, _MOST_NAMED)}")
-        raise UsageError(
-            f"the shards divided '{loop}' differently: {'; '.join(problems)}. "
-            "Re-run all the shards, with the same --timings, at a path that none of them writes to"
-        )
+    _check_division(loop, missing, repeated)
 
     def likely_owner(position: int) -> int:
         in_turn = position % len(shards) + 1
         return in_turn if in_turn in absent else absent[0]
 
-    return [
-        owners[0].number if owners else likely_owner(position)
+    return {
+        position: owners[0].number if owners else likely_owner(position)
         for position, owners in enumerate(owners_by_key.values())
+    }
+
+
+def _batch_owners(loop: str, total: int, shards: Sequence[RecordedShard]) -> dict[int, int]:
+    """Like `_item_owners`, for the batches of `batch: auto`. It checks the items within them.
+
+    If items are left over, each shard that never reached the loop is put down for one batch.
+    """
+    owners: dict[int, int] = {}
+    holders: dict[int, list[str]] = {position: [] for position in range(total)}
+    names: dict[int, str] = {}
+    for shard in (shard for shard in shards if loop in shard.planned):
+        planned = shard.planned[loop]
+        for key, batch in zip(planned["keys"], planned["batches"], strict=True):
+            owners[indexes_in(key)[-1]] = shard.number
+            for position in batch:
+                holders[position].append(str(shard.number))
+            if key in shard.ends and (item := shard.ends[key].event.result.item):
+                texts = (f"{to_text(value)[:60]}, " for value in item.value)
+                names.update(zip(batch, texts, strict=True))
+    missing = [f"item {position}" for position, numbers in holders.items() if not numbers]
+    repeated = [
+        f"item {position} ({names.get(position, '')}shards {' and '.join(numbers)})"
+        for position, numbers in holders.items()
+        if len(numbers) > 1
     ]
+    absent = {shard.number - 1: shard.number for shard in shards if loop not in shard.planned}
+    _check_division(loop, [] if absent else missing, repeated)
+    return owners | absent if missing else owners
+
+
+def _check_division(loop: str, missing: list[str], repeated: list[str]) -> None:
+    problems = [f"no shard had {listing(missing, _MOST_NAMED)}"] if missing else []
+    if repeated:
+        problems.append(f"several had {listing(repeated, _MOST_NAMED)}")
+    if problems:
+        raise UsageError(
+            f"the shards divided '{loop}' differently: {'; '.join(problems)}. "
+            "Re-run all the shards, with the same --timings, at a path that none of them writes to"
+        )
 
 
 def _described(key: str, owners: Sequence[RecordedShard]) -> str:

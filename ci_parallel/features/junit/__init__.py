@@ -1,0 +1,1 @@
+"""`junit`: the test cases in the report that a job writes."""
