@@ -28,7 +28,7 @@ from ci_parallel.system.files import reason
 from ci_parallel.system.http.client import HttpClient
 
 # An artifact may be the only copy of a run's results, so it is worth a longer wait than the cache.
-PATIENCE = Patience(answer=30, block=120, waits=(1, 2, 4), total_wait=30)
+PATIENCE = Patience(answer=30, block=120, waits=(1, 2, 4), total_wait=60)
 UploadError = ServiceError
 
 
@@ -76,6 +76,8 @@ class ArtifactService:
         extra: Mapping[str, bytes] | None = None,
     ) -> None:
         """Uploads a zip of the files, which are under `directory`, and the `extra` members."""
+        # An earlier outage is no reason to give up the run's results without asking.
+        self._connection.forget_outage()
         try:
             with tempfile.TemporaryFile() as archive:
                 await pack(archive, directory, files, extra)

@@ -190,6 +190,9 @@ class Connection:
                 raise ServiceError(f"{what} is over the limit of {most_bytes:,} bytes") from None
             raise ServiceError(str(error)) from None
 
+    def forget_outage(self) -> None:
+        self._outage_ends_at = 0.0
+
     async def _put(self, what: str, url: str, headers: Mapping[str, str], body: bytes) -> None:
         request = HttpRequest("PUT", url, headers, body, verbatim=True)
         await self._send(what, request, is_repeatable=True)

@@ -193,3 +193,16 @@ def test_a_download_with_another_digest_is_an_error(use, services):
     services.uploaded["name"].content = b"changed"
     with pytest.raises(ServiceError, match="digest"):
         use(download_all)
+
+
+def test_an_upload_is_tried_even_just_after_an_outage(use, services, tmp_path):
+    async def list_and_upload(artifacts):
+        services.artifact_outage = "throttled"
+        for _ in range(2):
+            with pytest.raises(ServiceError, match="429"):
+                await artifacts.list_artifacts()
+        services.artifact_outage = None
+        await artifacts.upload("name", tmp_path, [])
+
+    use(list_and_upload)
+    assert services.calls == ["ListArtifacts", "CreateArtifact", "FinalizeArtifact"]

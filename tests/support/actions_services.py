@@ -127,7 +127,7 @@ class ActionsServices:
         match self.cache_outage if is_cache else self.artifact_outage:
             case "throttled":
                 return status(
-                    429, {"code": "resource_exhausted", "msg": "slow down"}, retry_after=60
+                    429, {"code": "resource_exhausted", "msg": "slow down"}, retry_after=600
                 )
             case "unavailable":
                 return status(503, retry_after=0.01)
