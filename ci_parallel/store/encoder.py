@@ -18,7 +18,7 @@ from ci_parallel.system.redaction import CUT, LateSecrets, Secrets
 
 KEPT_AT_EACH_END = 128 * 1024
 # These fields hold excerpts, which may have been cut in the middle of a secret.
-_MAY_BE_CUT = frozenset({"about", "command", "label", "message"})
+_MAY_BE_CUT = frozenset({"about", "command", "details", "label", "message"})
 
 
 def elided(head: str, left_out: int, tail: str, unit: str = "bytes") -> str:

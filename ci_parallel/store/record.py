@@ -6,12 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NotRequired, TypedDict, cast
 
+import msgspec
+
 from ci_parallel.core.attempts import (
     AttemptOutput,
     CacheUse,
+    Case,
     Conversation,
     Export,
     HttpOutput,
+    JunitReport,
     LeftOut,
     LogPart,
     NamedRequest,
@@ -84,6 +88,23 @@ class LeftOutRecord(TypedDict):
     reason: Context[str]
 
 
+class CasePartRecord(TypedDict):
+    tag: Safe[str]
+    type: Context[str]
+    message: Context[str]
+    details: Context[str]
+
+
+class CaseRecord(TypedDict):
+    classname: Context[str]
+    name: Context[str]
+    duration_ms: NotRequired[Count]
+    file: NotRequired[Context[str]]
+    line: NotRequired[Count]
+    item: NotRequired[Count]
+    parts: NotRequired[list[CasePartRecord]]
+
+
 class StepRecord(TypedDict):
     key: Safe[str]
     step_id: Safe[str]
@@ -102,6 +123,9 @@ class ResultRecord(StepRecord):
     index: NotRequired[Count]
     item: NotRequired[Context[Json]]
     item_key: NotRequired[Context[str]]
+    # For each item of a batch: its expected share of the time, and its time by the `junit` report.
+    item_weights: NotRequired[Safe[list[int]]]
+    item_ms: NotRequired[Safe[list[int]]]
     name: NotRequired[Context[str]]
     tolerated: NotRequired[Safe[bool]]
     duration_ms: NotRequired[Count]
@@ -168,6 +192,8 @@ class EndRecord(EventRecord, ResultRecord):
     cache_key: NotRequired[Safe[str]]
     exports: NotRequired[ExportRecord]
     kept_headers: NotRequired[str]
+    # The cases of the job's `junit` report.
+    tests: NotRequired[list[CaseRecord]]
     # The origin of a reused answer: the run and the line that first gave it, as `run_id:seq`.
     reused_from: NotRequired[Safe[str]]
     # The fields that lack a part of their true value, and so must not be used as data.
@@ -206,6 +232,8 @@ def to_record(result: Result, read: ReadText) -> ResultRecord:
         record["index"], record["item"] = item.position, item.value
         if item.key is not None:
             record["item_key"] = item.key
+        if item.weights is not None:
+            record["item_weights"] = list(item.weights)
     if result.work.name is not None:
         record["name"] = result.work.name
     if result.status is Status.FAILED:
@@ -253,6 +281,8 @@ def _add_attempt(record: ResultRecord, attempt: AttemptOutput, read: ReadText) -
         record["status_code"] = attempt.http.status_code
     if attempt.not_reviewed is not None:
         record["not_reviewed"] = _left_out_records(attempt.not_reviewed)
+    if attempt.tests and attempt.tests.item_ms:
+        record["item_ms"] = list(attempt.tests.item_ms)
     if attempt.log.file:
         record["log_file"] = attempt.log.file
     if attempt.reuse.origin:
@@ -313,6 +343,10 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
     if attempt.process.export:
         env, path, summary = attempt.process.export
         record["exports"] = {"env": dict(env), "path": list(path), "summary": summary}
+    if attempt.tests:
+        record["tests"] = msgspec.convert(
+            msgspec.to_builtins(attempt.tests.cases), list[CaseRecord]
+        )
     if attempt.http.logs_headers:
         lines = (attempt.http.headers or "").split("\n")
         record["kept_headers"] = "\n".join(
@@ -361,7 +395,6 @@ def from_end_record(
     if attempt:
         attempt.log = LogPart(log_name(record["key"]) if "log_file" in record else None)
         attempt.conversation = _conversation_from(record)
-    altered = record.get("altered", ())
     is_cancelled = status is Status.CANCELLED
     result = Result(
         key=record["key"],
@@ -373,9 +406,7 @@ def from_end_record(
         ready_at=parse_moment(record["ready_at"]),
         attempts=record["attempts"],
         work=Work(record.get("name"), first_line=record.get("first_line")),
-        item=Item(record["index"], record["item"], record.get("item_key"), "item" in altered)
-        if "index" in record
-        else None,
+        item=_item_from(record),
         last_attempt=attempt,
         usage=_usage_from(record),
         error=Failure(Code(error["code"]), error["message"]) if error else None,
@@ -426,11 +457,28 @@ def attempt_from(record: EndRecord, response: Text | None) -> AttemptOutput:
             record.get("status_code"), record.get("kept_headers"), "kept_headers" in record
         ),
         not_reviewed=_left_out_from(record.get("not_reviewed")),
+        tests=report_from(record),
         reuse=Reuse(record.get("fingerprint"), origin=record.get("reused_from")),
         cache=CacheUse(
             record.get("cache_key"), record.get("cached", False), record.get("cache_miss")
         ),
         altered=_altered_in(record, response),
+    )
+
+
+def report_from(record: EndRecord) -> JunitReport | None:
+    if "tests" not in record:
+        return None
+    cases = msgspec.convert(record["tests"], tuple[Case, ...])
+    return JunitReport(cases, tuple(record.get("item_ms", ())))
+
+
+def _item_from(record: EndRecord) -> Item | None:
+    if "index" not in record:
+        return None
+    is_altered, weights = "item" in record.get("altered", ()), record.get("item_weights")
+    return Item(
+        record["index"], record["item"], record.get("item_key"), is_altered, weights=weights
     )
 
 
