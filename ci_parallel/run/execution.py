@@ -297,10 +297,10 @@ class Run:
         if self._request.is_mock:
             self._notices.append(Notice("this is a mock run: no prompt is sent"))
             return None
-        if runs:
+        if runs and resume not in self._request.restored:
             count = plural(len(answers), "stored answer")
             self._notices.append(Notice(f"resuming from {resume}: {count}"))
-        elif resume:
+        elif resume and not runs:
             self._notices.append(Notice(f"there is no run to resume in {resume}; starting afresh"))
         if not answers:
             return None

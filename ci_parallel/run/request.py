@@ -31,6 +31,8 @@ class RunRequest(Struct, frozen=True):
     is_rerun: bool = False
     # A directory of later runs to resume from, beside `resume`. The action downloads them.
     also_resumed: Path | None = None
+    # The paths in this request that the action has made itself, and has already reported.
+    restored: Sequence[Path] = ()
     shard: Shard | None = None
     # The directories of the shards to merge.
     merge: Sequence[Path] = ()

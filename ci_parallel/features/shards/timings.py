@@ -74,6 +74,10 @@ class Timings:
                 lacking = [entry for entry in times.items() if entry[0] not in table]
                 table.update(lacking[:MAX_REORDERED_ITEMS])
 
+    def of_loops(self, loops: Iterable[str]) -> "Timings":
+        """Keeps only these loops, whose keys have no indexes."""
+        return Timings({loop: self._loops[loop] for loop in loops if loop in self._loops})
+
     def has_loop(self, loop: str) -> bool:
         return without_indexes(loop) in self._loops
 
