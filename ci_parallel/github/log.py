@@ -4,6 +4,7 @@ import os
 from collections.abc import Container
 from pathlib import Path
 
+from ci_parallel.core.attempts import Case
 from ci_parallel.core.events import Notice
 from ci_parallel.core.keys import is_in_round
 from ci_parallel.core.results import SEVERITIES, Finding, Kind, Outcome, Result, findings_of
@@ -18,7 +19,7 @@ from ci_parallel.github.commands import (
     relative_to_workspace,
 )
 from ci_parallel.report.console import Console, chunks_of_log
-from ci_parallel.report.wording import status_word, with_output
+from ci_parallel.report.wording import status_word, why_failed, with_output
 
 # GitHub shows ten of each kind for a step.
 MOST_ANNOTATIONS = 10
@@ -88,20 +89,28 @@ class WorkflowLog(Console):
         if outcome.error and is_own:
             self.writer.line(command("error", self._plain(outcome.error.message)))
         room = max(1, MOST_ANNOTATIONS - self._errors_by_jobs - is_own)
-        annotated = failures if len(failures) <= room else failures[: room - 1]
-        for result, error, _ in annotated:
-            self.writer.line(
-                command(
-                    "error", self._plain(error.message), title=escape_commands(self.label(result))
-                )
-            )
-        if len(annotated) < len(failures):
-            self.writer.line(
-                command(
-                    "error", f"{len(failures) - len(annotated):,} more failures; see the summary"
-                )
-            )
+        # A job's failed tests take its place.
+        causes = [(job, case) for job in failures for case in job.result.failed_tests or (None,)]
+        annotated = causes if len(causes) <= room else causes[: room - 1]
+        for (result, error, _), case in annotated:
+            if case:
+                self.writer.line(self._test_annotation(case))
+            else:
+                title = escape_commands(self.label(result))
+                self.writer.line(command("error", self._plain(error.message), title=title))
+        if rest := len(causes) - len(annotated):
+            self.writer.line(command("error", f"{rest:,} more failures; see the summary"))
         super().show_verdict(outcome, seconds)
+
+    def _test_annotation(self, case: Case) -> str:
+        properties = {"title": escape_commands(self.secrets.excerpt(case.title, 200))}
+        if case.file:
+            file = relative_to_workspace(Path(case.file), os.environ)
+            properties["file"] = escape_commands(self._plain(file))
+            if case.line:
+                properties["line"] = str(case.line)
+        why = why_failed(case, self.secrets.excerpt) or "the test failed"
+        return command("error", self._plain(why), **properties)
 
     def _show_log(self, result: Result, *, only_commands: bool) -> None:
         """Shows a job's log. The errors of an attempt that was retried are not annotated."""

@@ -16,6 +16,7 @@ from ci_parallel.core.text import printable
 from ci_parallel.core.units import format_duration
 from ci_parallel.core.values import listing
 from ci_parallel.report import wording
+from ci_parallel.store.directory import JUNIT, RESULTS
 from ci_parallel.store.encoder import RecordEncoder
 
 # What starts a mention, an entity that could spell one, an HTML tag or comment, or an image.
@@ -42,6 +43,7 @@ def summary_of(
     sections = [
         f"### {_ICONS[outcome.status]} {title}: {outcome.status}"
         + (" (a mock run)" if outcome.is_mock else ""),
+        _failed_tests(outcome, encoder),
         *_failures(outcome, encoder),
         _figures(outcome, jobs, seconds),
         *_findings(outcome, encoder),
@@ -95,6 +97,21 @@ def _failure(failure: FailureEntry, encoder: RecordEncoder) -> str:
         f"<details{'' if tolerated else ' open'}><summary>\n\n{title}"
         f"\n\n</summary>\n\n{text}\n\n</details>"
     )
+
+
+def _failed_tests(outcome: Outcome, encoder: RecordEncoder) -> str:
+    rows = [
+        [
+            text and _cell(text, encoder, 1000)
+            for text in (
+                case.title,
+                wording.place_of(case),
+                wording.why_failed(case, encoder.secrets.excerpt),
+            )
+        ]
+        for case in wording.failed_tests(outcome)
+    ]
+    return _rows(("Failed test", "Where", "Why"), rows, rest_in=JUNIT)
 
 
 def _figures(outcome: Outcome, jobs: list[Result], seconds: float) -> str:
@@ -170,13 +187,16 @@ def _findings(outcome: Outcome, encoder: RecordEncoder) -> Iterator[str]:
 
 
 def _rows(
-    heading: Sequence[str], rows: Sequence[Sequence[str]], figures: Sequence[str] = ()
+    heading: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    figures: Sequence[str] = (),
+    rest_in: str = RESULTS,
 ) -> str:
     rule = ["--:" if name in figures else "---" for name in heading]
     table = [heading, rule, *rows[:_MOST_ROWS]]
     lines = [f"| {' | '.join(row)} |" for row in table]
     if len(rows) > _MOST_ROWS:
-        lines.append(f"\n{len(rows) - _MOST_ROWS:,} more are in `results.json`.")
+        lines.append(f"\n{len(rows) - _MOST_ROWS:,} more are in `{rest_in}`.")
     return "\n".join(lines) if rows else ""
 
 

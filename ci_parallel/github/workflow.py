@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -10,9 +10,12 @@ from msgspec import Struct
 from ci_parallel.core.attempts import Spending
 from ci_parallel.core.errors import Code, Failure, UsageError
 from ci_parallel.core.events import Event, RunFinished, RunStarted
-from ci_parallel.core.results import Outcome, Status
+from ci_parallel.core.keys import indexes_in
+from ci_parallel.core.merging import is_altered
+from ci_parallel.core.results import Item, Kind, Outcome, Result, Status
+from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
-from ci_parallel.core.values import Json, dumps
+from ci_parallel.core.values import Json, dumps, plural
 from ci_parallel.github.commands import (
     command,
     escape_commands,
@@ -192,17 +195,21 @@ def outputs_of(
                 return dumps({"truncated": True, "file": locations.results_file}).decode()
         return text.decode()
 
-    def listed(name: str, keys: Sequence[str]) -> str:
-        kept = list(keys)
-        while len(dumps(kept)) > LARGEST_OUTPUT:
+    def listed(name: str, entries: Sequence[Json], noun: str = "keys") -> str:
+        kept = list(entries)
+        while len(text := escape_commands_in_json(dumps(kept))) > LARGEST_OUTPUT:
             kept = kept[: len(kept) * 9 // 10]
-        if len(kept) < len(keys):
+        if len(kept) < len(entries):
             warnings.append(
-                f"the output '{name}' has only the first {len(kept):,} keys; "
+                f"the output '{name}' has only the first {len(kept):,} {noun}; "
                 f"read {locations.results_file}"
             )
-        return dumps(kept).decode()
+        return text.decode()
 
+    failed_items = {dumps(item.value): item for item in _failed_items(outcome.steps)}.values()
+    usable_items = [item.value for item in failed_items if not _is_masked(item, encoder)]
+    if masked := len(failed_items) - len(usable_items):
+        warnings.append(f"the output 'failed-items' lacks {plural(masked, 'item')} with a secret")
     values = pieces_of_values(outcome.steps, encoder, by_id=True, is_data=True)
     outputs = {
         **{name: text for name, text in _plan_outputs(outcome, encoder).items() if _fits(text)},
@@ -215,8 +222,38 @@ def outputs_of(
         "reused-count": str(outcome.reused_count),
         "flaky": listed("flaky", outcome.flaky),
         "failed": listed("failed", [failure.result.key for failure in outcome.failures]),
+        "failed-items": listed("failed-items", usable_items, "items"),
     }
     return outputs, warnings
+
+
+def _failed_items(results: Iterable[Result]) -> Iterator[Item]:
+    """Yields the failed items of the outermost loops, and for a batch the items within it."""
+    for result in results:
+        item = result.item if result.kind is not Kind.PATCH else None
+        if item is None:
+            yield from _failed_items(result.own_members)
+        elif result.status is Status.FAILED and item.weights is None:
+            yield item
+        elif result.status is Status.FAILED:
+            positions = _positions_to_blame(result) or range(len(item.value))
+            yield from (replace(item, value=item.value[position]) for position in positions)
+
+
+def _positions_to_blame(batch: Result) -> list[int]:
+    """The items of a batch that have failed tests, or none if those do not explain all failures."""
+    positions = set()
+    for failure in batch.failures():
+        cases = failure.result.failed_tests
+        is_within_inner_loop = indexes_in(failure.result.key) != indexes_in(batch.key)
+        if not cases or is_within_inner_loop or any(case.item is None for case in cases):
+            return []
+        positions |= {case.item for case in cases if case.item is not None}
+    return sorted(positions)
+
+
+def _is_masked(item: Item, encoder: RecordEncoder) -> bool:
+    return (item.is_altered and is_altered(item.value)) or encoder.holds_secret(item.value)
 
 
 def outputs_of_no_run(status: Status, code: Code) -> dict[str, str]:
@@ -230,6 +267,7 @@ def outputs_of_no_run(status: Status, code: Code) -> dict[str, str]:
         "results": "{}",
         "outputs": "{}",
         "failed": "[]",
+        "failed-items": "[]",
     }
 
 

@@ -274,6 +274,7 @@ KEYS_BY_KIND: Mapping[str, Mapping[str, Field]] = {
         "shell": TEXT,
         "stdin": ANY_TEXT,
         "cache": mapping(CACHE),
+        "junit": _PATHS,
         "lock": TEXT,
         **PROCESS_KEYS,
     },

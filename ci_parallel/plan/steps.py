@@ -31,6 +31,7 @@ BUILT_IN_OUTPUTS = (
     "results",
     "outputs",
     "failed",
+    "failed-items",
     "counts",
     "usage",
     "spent",

@@ -1,10 +1,11 @@
 """The log that a person reads: a line for each change of state, and each job's output whole."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ci_parallel.core.attempts import Case
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code
 from ci_parallel.core.events import (
@@ -19,7 +20,7 @@ from ci_parallel.core.events import (
     StepsPlanned,
     StepStarted,
 )
-from ci_parallel.core.labels import label_of
+from ci_parallel.core.labels import label, label_of
 from ci_parallel.core.results import (
     GROUP_KINDS,
     Display,
@@ -55,6 +56,7 @@ _FAILURES_UNFOLDED = 20
 _HEARTBEAT_SECONDS = 30.0
 _MOST_IN_HEARTBEAT = 8
 _MOST_ERROR_LINES = 12
+_MOST_TESTS = 50
 
 
 class Console:
@@ -156,8 +158,16 @@ class Console:
         result = wording.with_output(result)
         for line in wording.last_lines(result, self.encoder):
             self.writer.line(f"          | {self.clean(line)}")
+        self._show_failed_tests(failure.result.failed_tests)
         if result.last_attempt and result.last_attempt.log.file:
             self.say("log", str(self.encoder.logs.directory / result.last_attempt.log.file))
+
+    def _show_failed_tests(self, cases: Sequence[Case]) -> None:
+        for case in cases[:_MOST_TESTS]:
+            name = label(case.title, wording.place_of(case))
+            self.say("test", f"{name}: {wording.why_failed(case, self.secrets.excerpt)}")
+        if len(cases) > _MOST_TESTS:
+            self.say("note", f"{len(cases) - _MOST_TESTS:,} more failed tests are in junit.xml")
 
     def beat(self) -> None:
         """Writes the periodic progress report, and schedules the next one."""

@@ -1,10 +1,15 @@
-"""A run's jobs as JUnit XML, with retries in the form that Maven Surefire gives them."""
+"""A run as JUnit XML: its jobs, or the cases of their own reports.
+
+Retries are in the form that Maven Surefire gives them.
+"""
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from ci_parallel.core.attempts import Case, JunitReport
 from ci_parallel.core.keys import (
     groups_around,
     indexes_in,
@@ -18,7 +23,9 @@ from ci_parallel.core.text import printable
 from ci_parallel.core.values import to_text
 from ci_parallel.report.timeline.model import Timeline, is_counted, read_timeline
 from ci_parallel.report.timeline.steps import UNFINISHED, UNSTARTED, Row
-from ci_parallel.store.log_records import LogRecord, is_end
+from ci_parallel.store.directory import JUNIT_MARK
+from ci_parallel.store.log_records import LogRecord, Verdict, is_end
+from ci_parallel.store.record import report_from
 
 _LONGEST_OUTPUT = 16 * 1024
 _LONGEST_NAME = 200
@@ -27,9 +34,15 @@ _TOLERATED = " (tolerated)"
 _TOTALS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-def junit_of(directory: Path) -> str:
-    """Returns the XML, with a suite for each of the plan's own steps. Raises UsageError."""
-    timeline = read_timeline(directory, _shortened)
+def junit_of(directory: Path, verdict: Verdict | None = None) -> str:
+    """Returns the XML, with a suite for each of the plan's own steps. Raises UsageError.
+
+    `verdict` is that of a run whose turn log does not have its last line yet.
+    """
+    reports: dict[str, JunitReport] = {}
+    timeline = read_timeline(directory, partial(_take_report, reports))
+    if verdict:
+        timeline["status"], timeline["error"] = verdict["status"], verdict["error"]
     steps = {step["key"]: step for step in (*timeline["jobs"], *timeline["groups"]) if step["key"]}
     root = Element("testsuites", name=_clean(timeline.get("name") or "ci-parallel"))
     suites: dict[str, list[Row]] = {}
@@ -38,7 +51,8 @@ def junit_of(directory: Path) -> str:
     for name, cases in suites.items():
         suite = SubElement(root, "testsuite", name=name)
         cases.sort(key=lambda step: indexes_in(step["key"]))
-        suite.extend(_case(step, steps) for step in cases)
+        for step in cases:
+            suite.extend(_cases_of(step, steps, reports.get(step["key"])))
     if timeline["status"] != "completed" and not _shows_failure(root):
         root.append(_suite_for_the_run(timeline))
     for element in (*root, root):
@@ -46,11 +60,16 @@ def junit_of(directory: Path) -> str:
     indent(root)
     # Character references mean the same in XML, but cannot form a workflow command in a log.
     text = tostring(root, "unicode").replace("##[", "##&#91;")
-    return '<?xml version="1.0" encoding="UTF-8"?>\n' + re.sub(r"(?m)^(\s*):", r"\1&#58;", text)
+    text = re.sub(r"(?m)^([^\S\n]*):", r"\1&#58;", text)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{JUNIT_MARK}\n{text}'
 
 
-def _shortened(record: LogRecord) -> LogRecord:
+def _take_report(reports: dict[str, JunitReport], record: LogRecord) -> LogRecord:
+    """Moves a job's report into `reports`, and shortens the rest of its record."""
     if is_end(record):
+        if report := report_from(record):
+            reports[record["key"]] = report
+            del record["tests"]
         record.pop("request", None)
         record["response"] = _end_of(record.get("response"))
         record["stderr"] = _end_of(record.get("stderr"))
@@ -72,6 +91,33 @@ def _cases_among(steps: dict[str, Row]) -> Iterator[Row]:
         is_case = step["kind"] not in GROUP_KINDS or has_own_error
         if is_case and not step_of_round(key) and is_counted(key, steps):
             yield step
+
+
+def _cases_of(step: Row, steps: dict[str, Row], report: JunitReport | None) -> Iterator[Element]:
+    """The job stays a case itself if its report does not show how it ended, as after a crash."""
+    cases = report.cases if report else ()
+    yield from (_reported_case(case, step.get("tolerated", False)) for case in cases)
+    is_explained = step["status"] == "failed" and any(case.failure for case in cases)
+    if not (is_explained or (cases and step["status"] == "completed")):
+        yield _case(step, steps)
+
+
+def _reported_case(case: Case, is_tolerated: bool) -> Element:
+    element = Element("testcase", classname=_clean(case.classname), name=_clean(case.name))
+    element.set("time", f"{case.duration_ms / 1000:.3f}")
+    _set_given(element, file=case.file, line=str(case.line or ""))
+    for part in case.parts:
+        note = _TOLERATED if is_tolerated and part.tag in ("failure", "error") else ""
+        inner = SubElement(element, part.tag)
+        _set_given(inner, message=part.message + note, type=part.type)
+        if part.tag.startswith(("flaky", "rerun")):
+            inner = SubElement(inner, "stackTrace")
+        inner.text = _clean(part.details)
+    return element
+
+
+def _set_given(element: Element, **attributes: str | None) -> None:
+    element.attrib.update({name: _clean(text) for name, text in attributes.items() if text})
 
 
 def _case(step: Row, steps: dict[str, Row]) -> Element:

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ci_parallel.core.attempts import Spending, Usage
+from ci_parallel.core.attempts import Case, Spending, Usage
 from ci_parallel.core.errors import Code
+from ci_parallel.core.labels import Excerpt
 from ci_parallel.core.results import (
     SEVERITIES,
     FailureEntry,
@@ -137,6 +138,23 @@ def count_findings(findings: Sequence[Finding]) -> str:
         plural(counts[severity], severity) for severity in SEVERITIES[::-1] if counts[severity]
     ]
     return ", ".join(parts) or "no findings"
+
+
+def failed_tests(outcome: Outcome) -> list[Case]:
+    """The failed cases of all reports, with those of tolerated jobs last."""
+    failures = sorted(outcome.failures, key=lambda failure: failure.tolerated)
+    return [case for failure in failures for case in failure.result.failed_tests]
+
+
+def place_of(case: Case) -> str:
+    return f"{case.file}:{case.line}" if case.file and case.line else case.file or ""
+
+
+def why_failed(case: Case, excerpt: Excerpt) -> str:
+    """Says it in one line. Some tools give every failure the same message, or none."""
+    assert case.failure
+    message, details = case.failure.message, case.failure.details
+    return excerpt(details if details and message in ("", "Failed") else message, 300)
 
 
 def describe_changes(result: Result) -> str:

@@ -21,6 +21,8 @@ from ci_parallel.features.cache.storage import CacheDirectory
 from ci_parallel.features.cache.upstream import ItemKeys, StepKeys
 from ci_parallel.features.items.loading import build_source
 from ci_parallel.features.items.sources import SourceReader
+from ci_parallel.features.junit.loading import add_junit
+from ci_parallel.features.junit.runner import JunitRunner
 from ci_parallel.features.resume.answers import AnswerPool
 from ci_parallel.features.review.diffs import DiffReader, DiffSource
 from ci_parallel.features.review.gathering import FINDINGS_SCHEMA
@@ -47,7 +49,7 @@ from ci_parallel.templates.lookup import Names
 
 BUILDERS = Builders(
     bodies={"apply": build_apply, "findings": build_findings},
-    job_keys=[add_cache],
+    job_keys=[add_cache, add_junit],
     step_keys=[run_after_failure, add_artifacts, add_worktree],
     item_source=partial(build_source, {"diff": build_diff}),
     schemas={"findings": FINDINGS_SCHEMA},
@@ -105,6 +107,8 @@ class Features:
         self._after: list[Callable[[], Awaitable[None]]] = []
         if any(job.cache for job in plan.jobs()):
             self._add_cache()
+        if any(job.junit for job in plan.jobs()):
+            self.runner = JunitRunner(self.runner, services)
         if any(step.worktree or step.kind is Kind.APPLY for step in plan.walk()):
             history = History(
                 applies, save_applies, services.workspace, resumes=bool(request.resume)

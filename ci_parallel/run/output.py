@@ -10,30 +10,34 @@ from pathlib import Path
 from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.events import Event, Listener, Notice, StepEnded, StepStarted
 from ci_parallel.core.results import Kind, Outcome, Result, Status
-from ci_parallel.core.text import whole
+from ci_parallel.core.text import to_utf8, whole
 from ci_parallel.core.values import dumps, listing
 from ci_parallel.features.resume.answers import StoredAnswer
 from ci_parallel.features.resume.carried import Reusable, masked_answer_line
 from ci_parallel.features.resume.saved_files import SavedFiles
 from ci_parallel.features.worktrees.history import read_applies, write_applies
 from ci_parallel.features.worktrees.origin import StoredChange
+from ci_parallel.report.junit import junit_of
 from ci_parallel.store import late_masking
 from ci_parallel.store.artifact_index import Artifact, IndexWriter
 from ci_parallel.store.directory import (
     CARRIED,
     HEARTBEAT,
+    JUNIT,
     RESULTS,
     TRACEBACK,
     TURN_LOG,
     OutputDirectory,
+    has_own_junit,
     may_hold_answers,
     write_heartbeat,
 )
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.late_masking import rewrite_lines
+from ci_parallel.store.log_records import Verdict, verdict_of
 from ci_parallel.store.results_file import write_results
 from ci_parallel.store.turn_log import LineReader, TurnLog
-from ci_parallel.system.files import reason
+from ci_parallel.system.files import atomic_write, reason
 from ci_parallel.system.logs import LOGS, PATCHES, Logs, NoLogs
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.scratch import Scratch
@@ -188,6 +192,24 @@ class RunOutput:
             for source, keys in self.encoder.masked_answers().items()
         ]
 
+    def write_junit(self, outcome: Outcome) -> Notice | None:
+        """Makes `junit.xml` from the turn log, so it must come after `mask_late_secrets`."""
+        if (self.path / JUNIT).exists() and not has_own_junit(self.path):
+            message = (
+                f"{self.path / JUNIT} was not written by ci-parallel, so it is left as it is and "
+                "lacks this run's tests; move it, or choose another --output-dir"
+            )
+            return Notice(message, is_warning=True)
+        self.turn_log.flush()
+        try:
+            if not self.failure:
+                text = junit_of(self.path, self._verdict_of(outcome))
+                with atomic_write(self.path / JUNIT) as file:
+                    file.write(to_utf8(text))
+        except OSError as error:
+            self._on_write_error(JUNIT, error)
+        return None
+
     def write_results(self, run_id: str, outcome: Outcome) -> None:
         failure_before = self.failure
         try:
@@ -214,6 +236,11 @@ class RunOutput:
 
     def close(self) -> None:
         self._resources.close()
+
+    def _verdict_of(self, outcome: Outcome) -> Verdict:
+        verdict = verdict_of(outcome)
+        self.encoder.encode(verdict, Verdict)  # this masks it in place
+        return verdict
 
     def _carry_over(self, resume: Sequence[Path] | None) -> list[StoredAnswer]:
         """Rescues what earlier runs stored before the directory is cleared. Returns the answers."""
@@ -293,6 +320,9 @@ class NoOutput(RunOutput):
 
     def mask_late_secrets(self) -> list[Notice]:
         return []
+
+    def write_junit(self, outcome: Outcome) -> None:
+        pass
 
     def write_results(self, run_id: str, outcome: Outcome) -> None:
         pass

@@ -31,6 +31,9 @@ RESULTS = "results.json"
 PREVIOUS_RESULTS = "previous-results.json"
 TURN_LOG = "turn-log.jsonl"
 TIMELINE = "timeline.html"
+JUNIT = "junit.xml"
+# Test runners write files of that name too, so ours has this as its second line.
+JUNIT_MARK = "<!-- Written by ci-parallel. -->"
 HEARTBEAT = "heartbeat.json"
 CARRIED = "carried.jsonl"
 SAVED = "saved.jsonl"
@@ -39,7 +42,7 @@ TRACEBACK = "traceback.txt"
 APPLIED = f"{PATCHES}/applied.json"
 OWN_NAMES = (
     *(RESULTS, PREVIOUS_RESULTS, TURN_LOG, TIMELINE, CARRIED, TRACEBACK, LOGS, PATCHES),
-    *(ARTIFACTS, ARTIFACT_INDEX, HEARTBEAT, SAVED, REPLACED),
+    *(ARTIFACTS, ARTIFACT_INDEX, HEARTBEAT, SAVED, REPLACED, JUNIT),
 )
 
 _SEQ = re.compile(rb'^\{"seq":(\d+),', re.MULTILINE)
@@ -113,6 +116,7 @@ class OutputDirectory:
         if any(name.startswith(PATCHES) for name in present):
             ours |= present.intersection(map(patch_name, keys))
         ours |= {f"{ARTIFACTS}/{path}" for path in read_index(self.path)}
+        ours |= {JUNIT} if has_own_junit(self.path) else set()
         names = (RESULTS, TIMELINE, TRACEBACK, CARRIED, APPLIED, SAVED, *sorted(ours))
         for name in (*names, ARTIFACT_INDEX, HEARTBEAT, TURN_LOG):
             if (self.path / name).is_file():
@@ -149,6 +153,14 @@ def _is_foreign(directory: Path, name: str) -> bool:
             with (directory / name).open("rb") as file:
                 start = file.read(_SIGNATURE_BYTES).strip(b"\0 \n")
             return bool(start) and not re.search(_SIGNATURES[name], start)
+    return False
+
+
+def has_own_junit(directory: Path) -> bool:
+    with suppress(OSError):
+        if (directory / JUNIT).is_file():
+            with (directory / JUNIT).open("rb") as file:
+                return JUNIT_MARK.encode() in file.read(100)
     return False
 
 
@@ -202,6 +214,8 @@ def supersede(path: Path, *, spare_shards: bool = False) -> None:
             log.write(_superseded_line(log.read()))
         if not _is_foreign(path, TIMELINE):
             (path / TIMELINE).unlink(missing_ok=True)
+        if has_own_junit(path):
+            (path / JUNIT).unlink()
         if not (_is_foreign(path, RESULTS) or _is_foreign(path, PREVIOUS_RESULTS)):
             (path / RESULTS).replace(path / PREVIOUS_RESULTS)
 
