@@ -13,7 +13,7 @@ from datetime import datetime
 from typing import Any
 
 from benchmarks.growth import growth
-from benchmarks.less_work import cache, graph, shards
+from benchmarks.less_work import batches, cache, graph, shards
 from benchmarks.measure import COMMAND, PEERS, Bench, Row, against, started_bench
 from benchmarks.promptfoo import promptfoo
 from benchmarks.set_up import install
@@ -292,6 +292,7 @@ CASES = {
         cache,
         graph,
         shards,
+        batches,
         growth,
     )
 }

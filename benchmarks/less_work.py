@@ -5,6 +5,7 @@ import random
 import shutil
 import statistics
 import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -149,3 +150,29 @@ def shards(bench: Bench) -> Iterator[Row]:
         yield Row(what, "", _against_best(durations, shares), most)
     worst = max(_against_best(suite, pack(suite, 4)) for suite in map(_long_tailed, range(1000)))
     yield Row("The same, computed: the worst of 1,000 such suites", "", worst, 1.05)
+
+
+def batches(bench: Bench) -> Iterator[Row]:
+    """The tests do nothing, so no suite makes our own share of the CPU time larger."""
+    files, slots = [f"suite/test_{number:03}.py" for number in range(200)], 4
+    (bench.directory / "suite").mkdir()
+    for file in files:
+        tests = (f"def test_{number}():\n    assert {number} >= 0\n" for number in range(10))
+        (bench.directory / file).write_text("".join(tests))
+    pytest = f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -B -m pytest -q"
+    step = {
+        "for_each": {"glob": "suite/test_*.py"},
+        "batch": "auto",
+        "max_parallel": slots,
+        "run": pytest + " {{ item }} --junitxml=reports/{{ loop.index }}.xml",
+        "junit": "reports/{{ loop.index }}.xml",
+    }
+    commands = (
+        f"{pytest} {' '.join(files[index::slots])} --junitxml=plain/{index}.xml &\n"
+        for index in range(slots)
+    )
+    script = f"{''.join(commands)}for job in $(jobs -p); do wait $job || exit; done"
+    plain, ours = bench.race(["bash", "-c", script], bench.ours("batches", [step]))
+    what = f"CPU time of 200 test files with 2,000 tests, in {slots} processes"
+    yield against(f"{what}: plain pytest", plain.cpu_seconds, plain.cpu_seconds)
+    yield against(f"{what}: `batch: auto` and `junit`", ours.cpu_seconds, plain.cpu_seconds, 1.3)
