@@ -251,10 +251,13 @@ class Run:
         output = self._output
         if self._last_check and outcome.status is Status.COMPLETED:
             outcome = outcome.failed_by(self._last_check(outcome))
-        has_junit = any(job.junit for job in self._context.loaded.plan.jobs())
-        if has_junit and (notice := output.write_junit(outcome)):
-            self._emit(notice)
         output.write_results(self._context.id, outcome)
+        # The results come first, since after a signal there may not be time for both.
+        if not output.failure and any(job.junit for job in self._context.loaded.plan.jobs()):
+            if notice := output.write_junit(outcome):
+                self._emit(notice)
+            if output.failure:
+                output.write_results(self._context.id, outcome)
         index = output.artifact_index.sha256
         self._emit(RunFinished(scheduler.now(), outcome.failed_by(output.failure), index))
         output.finish(outcome)

@@ -201,11 +201,11 @@ class RunOutput:
             )
             return Notice(message, is_warning=True)
         self.turn_log.flush()
+        verdict = verdict_of(outcome)
+        self.encoder.encode(verdict, Verdict)  # this masks it in place
         try:
-            if not self.failure:
-                text = junit_of(self.path, self._verdict_of(outcome))
-                with atomic_write(self.path / JUNIT) as file:
-                    file.write(to_utf8(text))
+            with atomic_write(self.path / JUNIT) as file:
+                file.write(to_utf8(junit_of(self.path, verdict)))
         except OSError as error:
             self._on_write_error(JUNIT, error)
         return None
@@ -236,11 +236,6 @@ class RunOutput:
 
     def close(self) -> None:
         self._resources.close()
-
-    def _verdict_of(self, outcome: Outcome) -> Verdict:
-        verdict = verdict_of(outcome)
-        self.encoder.encode(verdict, Verdict)  # this masks it in place
-        return verdict
 
     def _carry_over(self, resume: Sequence[Path] | None) -> list[StoredAnswer]:
         """Rescues what earlier runs stored before the directory is cleared. Returns the answers."""

@@ -148,9 +148,19 @@ class _Collector:
         return self._cases
 
     def _add(self, case: Case, suite: str) -> None:
+        if self._cases and _is_teardown_of(case, last := self._cases[-1].case):
+            parts = (*last.parts, *case.parts)[: _MOST_PARTS + 1]
+            self._cases[-1] = ParsedCase(replace(last, parts=parts), suite)
+            return
         if len(self._cases) == MOST_CASES:
             raise ValueError(f"it has more than {MOST_CASES:,} test cases")
         self._cases.append(ParsedCase(case, suite))
+
+
+def _is_teardown_of(case: Case, last: Case) -> bool:
+    """pytest lists a failed test a second time if its teardown fails too."""
+    tags = [each.failure and each.failure.tag for each in (last, case)]
+    return tags == ["failure", "error"] and case.title == last.title
 
 
 def _has_failure(parts: list[CasePart]) -> bool:

@@ -44,7 +44,7 @@ class JunitRunner:
     def __init__(self, runner: Runner, services: Services) -> None:
         self._runner = runner
         self.services = services
-        # The key of the job that is writing each report now.
+        # The key of the job that is about to write each report, or is writing it.
         self.writers: dict[Limit, str] = {}
         # The key of the job that took each version of a file for its report.
         self.readers: dict[tuple[str, tuple[int, ...]], str] = {}
@@ -55,7 +55,10 @@ class JunitRunner:
         if not job.spec.junit:
             return prepared
         reporting = _ReportingJob(job, prepared, self)
-        if (other := self.writers.get(reporting.turn)) and not self._has_warned:
+        if reporting.is_reused:
+            return reporting
+        other = self.writers.setdefault(reporting.turn, job.key)
+        if other != job.key and not self._has_warned:
             self._has_warned = True
             message = (
                 f"{other} and {job.key} have the same `junit`, so they run one after another; "
@@ -90,11 +93,10 @@ class _ReportingJob(PreparedJob):
                 message = "its stored result was made without `junit`"
                 raise StepError(Code.BAD_REPORT, message, free_retry=True)
             return
-        self._runner.writers[self.turn] = self._job.key
         try:
             await self._run_and_check(attempt)
         finally:
-            del self._runner.writers[self.turn]
+            self._runner.writers.pop(self.turn, None)
 
     async def _run_and_check(self, attempt: AttemptOutput) -> None:
         earlier = await in_stoppable_thread(self._get_ready)

@@ -122,6 +122,7 @@ def test_jobs_with_one_path_take_turns(project):
     keys = {"for_each": ["fails", "passes"], "failure_mode": "continue_on_error"}
     ran = project.run(job("cp {{ item }} out/r.xml; sleep 0.2", **keys), "--max-parallel", 2)
     assert cases(ran) == [("bad", "failure"), ("good", None)]
+    assert "a[0] and a[1] have the same `junit`" in ran.stderr
 
 
 def test_two_jobs_cannot_count_one_file(project):

@@ -77,6 +77,12 @@ def test_what_counts_as_a_failure(text, has_failure):
     assert any(case.failure for case in cases(text)) is has_failure
 
 
+def test_a_failed_test_whose_teardown_fails_too_is_one_case():
+    twice = '<testcase name="a"><failure/></testcase><testcase name="a"><error/></testcase>'
+    (case,) = cases(f"<testsuite>{twice}</testsuite>")
+    assert [part.tag for part in case.parts] == ["failure", "error"]
+
+
 @pytest.mark.parametrize(
     "data",
     [
