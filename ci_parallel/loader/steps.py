@@ -168,11 +168,12 @@ def _build_step(
         each = replace(each, name=parse_template(item_name))
     whole, per_item = _split_condition(each.condition, variable)
     each = replace(each, condition=per_item)
+    batch = section.get("batch")
     loop = Loop(
         source,
         variable,
         each,
-        batch=section.get("batch"),
+        batch=int(batch) if isinstance(batch, float) else batch,
         sharded=section.get("shard", False),
         min_items=section.get("min_items"),
         after=within.templates().listed(section, "after") if "after" in section else None,

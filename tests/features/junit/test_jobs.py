@@ -212,6 +212,12 @@ def test_what_cannot_work_is_rejected(project, keys, message):
     assert (ran.code, message in ran.stderr) == (2, True)
 
 
+def test_a_template_cannot_choose_a_pod(project):
+    runners = {"pods": {"type": "kubernetes", "image": "i"}}
+    project.write("plan.yml", {"runners": runners, "steps": job("true", runner="{{ 'pods' }}")})
+    assert "`junit` is for a process on" in project.cli("run", "plan.yml", "--dry-run").stderr
+
+
 def test_a_dry_run_makes_no_directory(project):
     assert project.run(job("true"), "--dry-run").code == 0
     assert not (project / "out").exists()

@@ -47,6 +47,10 @@ def test_there_is_a_batch_for_each_usable_slot_and_none_is_empty(project, items,
     assert (ran.code, batches(ran)) == (0, dict(enumerate(map(list, expected))))
 
 
+def test_a_batch_size_may_be_written_with_a_point(project):
+    assert batches(project.run(loop([1, 2, 3], batch=2.0))) == {0: [1, 2], 1: [3]}
+
+
 def test_a_sub_plans_limit_counts(project):
     project.write("inner.yml", {"defaults": {"max_parallel": 2}, "steps": loop([1, 2, 3, 4])})
     ran = project.run([{"id": "p", "plan": "inner.yml"}], "--max-parallel", 4)
