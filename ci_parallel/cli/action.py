@@ -1,6 +1,7 @@
 """The entry point of both actions: runs what the `INPUT_*` variables ask for, and uploads it."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ci_parallel.cli.foreground import RunAftermath, run_in_foreground
+from ci_parallel.cli.foreground import OpenRun, run_in_foreground
 from ci_parallel.core.bounds import (
     DEFAULT_CACHE_BYTES,
     DEFAULT_CACHE_DIR,
@@ -18,19 +19,27 @@ from ci_parallel.core.bounds import (
 )
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.results import Display
-from ci_parallel.core.text import to_utf8
+from ci_parallel.core.text import printable, to_utf8
 from ci_parallel.core.units import parse_size
-from ci_parallel.features.shards.division import parse_shard
-from ci_parallel.github.artifacts import UploadError, upload
-from ci_parallel.github.commands import ACTION_INPUTS, command, relative_to_workspace
+from ci_parallel.features.shards.division import Shard, parse_shard
+from ci_parallel.github.artifacts import ArtifactService
+from ci_parallel.github.commands import (
+    ACTION_INPUTS,
+    command,
+    escape_commands,
+    relative_to_workspace,
+)
 from ci_parallel.github.inputs import ActionInputs
+from ci_parallel.github.service import ServiceError
 from ci_parallel.report.timeline.rendering import timeline_page
 from ci_parallel.run.request import RunRequest
+from ci_parallel.run.state import StateOptions, StepState
 from ci_parallel.store.directory import (
     TIMELINE,
     supersede,
 )
 from ci_parallel.system.files import atomic_write, reason
+from ci_parallel.system.http.client import HttpClient
 from ci_parallel.system.signals import Interruption
 from ci_parallel.system.tasks import in_thread
 
@@ -38,6 +47,9 @@ from ci_parallel.system.tasks import in_thread
 _CLOCK_SLACK_SECONDS = 0.05
 # After a signal, the timeline page is given up if it would leave the upload less than this.
 _UPLOAD_SECONDS = 2.0
+# Saving is given up in time for its threads to stop, and for its files to be removed.
+_TIDYING_SECONDS = 1.0
+_OUT_OF_TIME = "the step was cancelled, and time ran out"
 
 
 def run_action(*, on_host: bool) -> int:
@@ -47,11 +59,17 @@ def run_action(*, on_host: bool) -> int:
     checkout = Path(os.environ.get("GITHUB_WORKSPACE") or ".").resolve()
     workspace = _enter(checkout / inputs.text("working-directory"))
     if inputs.text("output-dir"):
-        supersede(workspace / inputs.text("output-dir"), spare_shards=bool(inputs.text("merge")))
+        supersede(workspace / inputs.text("output-dir"), spare_shards=bool(inputs.paths("merge")))
     shard = parse_shard(inputs.text("shard")) if inputs.text("shard") else None
-    unique = inputs.unique_name(shard and shard.number)
-    name, days = inputs.artifact_name(unique), inputs.retention_days
-    uploads = inputs.flag("upload-artifact", default=True)
+    options = StateOptions(
+        downloads_shards=inputs.is_true("merge"),
+        keeps_answers=inputs.is_true("resume"),
+        uses_cache_service=inputs.flag("keep-state", default=True),
+        keeps_task_cache=not inputs.text("cache-dir"),
+        uploads=inputs.flag("upload-artifact", default=True),
+        own_artifact_name=inputs.artifact_name,
+    )
+    surroundings = _Surroundings(options, inputs.retention_days)
     progress = inputs.choice("progress", PROGRESS_STYLES)
     size = inputs.text("cache-size")
     request = RunRequest(
@@ -60,12 +78,12 @@ def run_action(*, on_host: bool) -> int:
         workspace=workspace,
         environ={key: value for key, value in os.environ.items() if not key.startswith("INPUT_")},
         action_inputs={name: inputs.text(name) for name in ACTION_INPUTS},
-        output_dir=Path(inputs.text("output-dir") or f"{DEFAULT_OUTPUT_DIR}/{unique}"),
-        resume=Path(inputs.text("resume")) if inputs.text("resume") else None,
+        output_dir=Path(inputs.text("output-dir") or _new_output_dir(shard)),
+        resume=Path(inputs.paths("resume")) if inputs.paths("resume") else None,
         shard=shard,
         merge=inputs.merge_directories(workspace),
         timings=Path(inputs.text("timings")) if inputs.text("timings") else None,
-        # actions/cache takes `~` too.
+        # actions/cache, which may keep this directory, takes `~` too.
         cache_dir=Path(os.path.expanduser(inputs.text("cache-dir") or DEFAULT_CACHE_DIR)),
         cache_bytes=parse_size(size, "the input `cache-size`") if size else DEFAULT_CACHE_BYTES,
         uses_cache=not inputs.flag("no-cache", default=False),
@@ -75,21 +93,95 @@ def run_action(*, on_host: bool) -> int:
         boundary=checkout if workspace.is_relative_to(checkout) else None,
     )
 
-    async def publish(run: RunAftermath) -> None:
-        await _write_timeline(run)
-        if uploads and run.context.output.may_hold_secrets:
-            message = "the artifact was not uploaded: a write error kept a secret from being masked"
-            run.writer.line(command("warning", message))
-        elif uploads:
-            await _upload(run, name, days)
-
     try:
-        return run_in_foreground(
-            request, progress, artifact_name=name if uploads else "", afterwards=publish
-        )
+        return run_in_foreground(request, progress, surroundings)
     finally:
         if not on_host:
             restore_ownership(checkout, [request.output_path, request.cache_path], since=began)
+
+
+class _Surroundings:
+    """Restores the step's state before the run. Afterwards, uploads the results and saves it."""
+
+    artifact_name = ""
+    _state: StepState
+
+    def __init__(self, options: StateOptions, retention_days: int | None) -> None:
+        self._options = options
+        self._retention_days = retention_days
+        self._client = HttpClient(os.environ)
+
+    async def before(self, run: OpenRun) -> bool:
+        context = run.context
+        self._state = StepState(context, self._options, self._client, partial(_say, run))
+        self.artifact_name = self._state.artifact_name if self._options.uploads else ""
+        restoring = asyncio.ensure_future(self._state.restore())
+        await _until_deadline(restoring, run.interruption, leaving=math.inf)
+        if not restoring.cancelled():
+            context.amend(restoring.result())
+            return True
+        _say(run, "nothing more was restored: the step was cancelled")
+        # A merge without its shards would be a run of the whole plan.
+        return not self._options.downloads_shards
+
+    async def after(self, run: OpenRun) -> None:
+        await _write_timeline(run)
+        if run.context.output.may_hold_secrets:
+            message = "the artifact was not uploaded: a write error kept a secret from being masked"
+            if self._options.uploads:
+                run.writer.line(command("warning", message))
+            if self._state.has_anything_to_save:
+                _say(run, "nothing was saved: a write error kept a secret from being masked")
+            return
+        if self._options.uploads:
+            await self._upload(run)
+        if self._state.has_anything_to_save:
+            await self._save(run)
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def _upload(self, run: OpenRun) -> None:
+        context, name = run.context, self.artifact_name
+        environ, output = context.request.environ, context.output
+        try:
+            members = self._state.artifact_members()
+            uploading = asyncio.ensure_future(
+                ArtifactService(environ, self._client).upload(
+                    name, output.path, output.files(), self._retention_days, members
+                )
+            )
+            await _until_deadline(uploading, run.interruption)
+            uploading.result()
+        except (ServiceError, asyncio.CancelledError) as error:
+            message = (
+                f"the artifact was not uploaded: {str(error) or _OUT_OF_TIME}. The files are in "
+                f"{relative_to_workspace(output.path, environ)}; upload that directory in a later "
+                "step, and set `upload-artifact: false`"
+            )
+            run.writer.line(command("warning", context.secrets.redact(message)))
+        else:
+            run.writer.line(f"{'artifact':<9} {name}")
+
+    async def _save(self, run: OpenRun) -> None:
+        saving = asyncio.ensure_future(self._state.save())
+        await _until_deadline(saving, run.interruption, leaving=_TIDYING_SECONDS)
+        if saving.cancelled():
+            _say(run, f"nothing more was saved: {_OUT_OF_TIME}")
+        else:
+            saving.result()
+
+
+def _say(run: OpenRun, message: str) -> None:
+    """The message may quote a service or the name of an artifact."""
+    text = escape_commands(printable(run.context.secrets.redact(message)))
+    run.writer.line(f"{'state':<9} {text}")
+
+
+def _new_output_dir(shard: Shard | None) -> str:
+    """A job may use the action several times, and a self-hosted runner keeps its workspace."""
+    suffix = f"-shard-{shard.number}" if shard else ""
+    return f"{DEFAULT_OUTPUT_DIR}/ci-parallel-{os.urandom(4).hex()}{suffix}"
 
 
 def _enter(directory: Path) -> Path:
@@ -102,7 +194,7 @@ def _enter(directory: Path) -> Path:
     return Path.cwd()
 
 
-async def _write_timeline(run: RunAftermath) -> None:
+async def _write_timeline(run: OpenRun) -> None:
     context = run.context
     page = in_thread(
         partial(timeline_page, context.output.path, context.secrets, is_beside_logs=True)
@@ -120,27 +212,7 @@ async def _until_deadline(
     while not work.done() and (interruption.time_left is None or interruption.time_left > leaving):
         await asyncio.wait([work], timeout=0.05)
     work.cancel()
-
-
-async def _upload(run: RunAftermath, name: str, days: int | None) -> None:
-    context = run.context
-    task = asyncio.ensure_future(
-        upload(name, context.output.path, context.output.files(), days, context.request.environ)
-    )
-    await _until_deadline(task, run.interruption)
-    try:
-        await task
-    except (UploadError, asyncio.CancelledError) as error:
-        directory = relative_to_workspace(context.output.path, context.request.environ)
-        message = (
-            "the artifact was not uploaded: "
-            f"{str(error) or 'the step was cancelled, and time ran out'}. "
-            f"The files are in {directory}; upload that directory in a later step, "
-            "and set `upload-artifact: false`"
-        )
-        run.writer.line(command("warning", context.secrets.redact(message)))
-    else:
-        run.writer.line(f"{'artifact':<9} {name}")
+    await asyncio.wait([work])
 
 
 def restore_ownership(workspace: Path, others: list[Path], since: float) -> None:

@@ -5,10 +5,10 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Coroutine, Mapping
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -23,7 +23,7 @@ from ci_parallel.github.commands import (
     mask_commands,
 )
 from ci_parallel.github.log import WorkflowLog
-from ci_parallel.github.workflow import Workflow, report_bug
+from ci_parallel.github.workflow import Workflow, report_bug, report_early_stop
 from ci_parallel.report.console import Console
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.run.context import RunContext, open_context
@@ -36,23 +36,33 @@ from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.signals import Interruption
 
 
-class RunAftermath(Struct, frozen=True):
-    """The parts of a finished run that are still open, for work that must follow it."""
+class OpenRun(Struct, frozen=True):
+    """The parts of a run that are open before it starts and after it has ended."""
 
     context: RunContext
     interruption: Interruption
     writer: BackgroundWriter
 
 
+class Surroundings(Protocol):
+    """The work that the actions do around a run."""
+
+    # It is known once `before` has returned, and is empty if nothing is uploaded.
+    artifact_name: str
+
+    async def before(self, run: OpenRun) -> bool:
+        """Returns False if a signal has left the run unable to start. Raises UsageError."""
+
+    async def after(self, run: OpenRun) -> None: ...
+
+    async def close(self) -> None: ...
+
+
 def run_in_foreground(
-    request: RunRequest,
-    progress: str = "auto",
-    *,
-    artifact_name: str = "",
-    afterwards: Callable[[RunAftermath], Awaitable[None]] | None = None,
+    request: RunRequest, progress: str = "auto", surroundings: Surroundings | None = None
 ) -> int:
     """Returns the exit code. Raises UsageError."""
-    return run_reporting_bugs(_run(request, progress, artifact_name, afterwards), request)
+    return run_reporting_bugs(_run(request, progress, surroundings), request)
 
 
 def run_reporting_bugs(run: Coroutine[Any, Any, int], request: RunRequest) -> int:
@@ -67,12 +77,7 @@ def run_reporting_bugs(run: Coroutine[Any, Any, int], request: RunRequest) -> in
         return EXIT_FAILED
 
 
-async def _run(
-    request: RunRequest,
-    progress: str,
-    artifact_name: str,
-    afterwards: Callable[[RunAftermath], Awaitable[None]] | None,
-) -> int:
+async def _run(request: RunRequest, progress: str, surroundings: Surroundings | None) -> int:
     environ = request.environ
     writer = BackgroundWriter(partial(write_all, sys.stderr.fileno()))
 
@@ -88,23 +93,30 @@ async def _run(
         closing(Interruption(request.stop_deadline)) as interruption,
         interruption.on_signals(),
     ):
-        console = _console(environ, context.output.encoder, writer, progress)
-        workflow = _workflow(environ, context.output.encoder, writer, artifact_name)
-        run = Run(
-            context,
-            interruption,
-            listeners=[listener for listener in (console, workflow) if listener],
-            line_readers=[print_line] if progress == "json" else [],
-            last_check=workflow.check_outputs if workflow else None,
-        )
+        open_run, console = OpenRun(context, interruption, writer), None
         try:
+            if surroundings and not await surroundings.before(open_run):
+                report_early_stop(environ)
+                return _exit_code_after_signal(interruption)
+            artifact_name = surroundings.artifact_name if surroundings else ""
+            console = _console(environ, context.output.encoder, writer, progress)
+            workflow = _workflow(environ, context.output.encoder, writer, artifact_name)
+            run = Run(
+                context,
+                interruption,
+                listeners=[listener for listener in (console, workflow) if listener],
+                line_readers=[print_line] if progress == "json" else [],
+                last_check=workflow.check_outputs if workflow else None,
+            )
             outcome = await run.execute()
             is_reported = workflow.finish(outcome) if workflow else True
-            if afterwards:
-                await afterwards(RunAftermath(context, interruption, writer))
+            if surroundings:
+                await surroundings.after(open_run)
         except UsageError as error:
             raise UsageError(secrets.redact(str(error))) from None
         finally:
+            if surroundings:
+                await surroundings.close()
             await flush(writer, interruption)
             if console:
                 console.close()
@@ -120,8 +132,12 @@ def exit_code_of(
     outcome: Outcome, interruption: Interruption, *, is_cut_short: bool = False
 ) -> int:
     if outcome.status is Status.CANCELLED or is_cut_short:
-        return 128 + signal.Signals[interruption.cause or "SIGINT"]
+        return _exit_code_after_signal(interruption)
     return 0 if outcome.status is Status.COMPLETED else EXIT_FAILED
+
+
+def _exit_code_after_signal(interruption: Interruption) -> int:
+    return 128 + signal.Signals[interruption.cause or "SIGINT"]
 
 
 def _console(

@@ -36,7 +36,7 @@ class ActionInputs:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._environ = environ
-        # A shell cannot pass on a name with a hyphen, so the host action writes underscores.
+        # A shell cannot pass on a name with a hyphen, so underscores are taken too.
         self._raw = {
             name: environ.get(f"INPUT_{name.upper().replace('-', '_')}")
             or environ.get(f"INPUT_{name.upper()}", "")
@@ -154,30 +154,25 @@ class ActionInputs:
             )
         return int(text) or None
 
-    def artifact_name(self, unique: str) -> str:
+    @property
+    def artifact_name(self) -> str:
         name = self.text("artifact-name")
         if banned := _BANNED_IN_NAMES.search(name):
             raise UsageError(f"the input `artifact-name` may not hold {banned[0]!r}")
-        return name or unique
+        return name
 
-    def unique_name(self, shard: int | None) -> str:
-        """An artifact name with a random part, since a step cannot see its matrix leg."""
-        job, step, attempt = (
-            self._environ.get(f"GITHUB_{name}", "") for name in ("JOB", "ACTION", "RUN_ATTEMPT")
-        )
-        parts = [
-            "ci-parallel",
-            job,
-            "" if step.startswith("__") or step.isdigit() else step,
-            attempt and f"attempt{attempt}",
-        ]
-        parts += [os.urandom(4).hex(), f"shard-{shard}" if shard else ""]
-        return "-".join(re.sub(r"[^\w-]", "_", part, flags=re.ASCII)[:60] for part in parts if part)
+    def is_true(self, name: str) -> bool:
+        """For an input that is either a flag or a path."""
+        return _FLAGS.get(self.text(name).lower(), False)
+
+    def paths(self, name: str) -> str:
+        """The text of such an input, or nothing if it is a flag."""
+        return "" if self.text(name).lower() in _FLAGS else self.text(name)
 
     def merge_directories(self, workspace: Path) -> list[Path]:
         """The directories that `merge` matches, without those that lie within another."""
         directories: set[Path] = set()
-        for pattern in self.lines("merge"):
+        for pattern in self.lines("merge") if self.paths("merge") else ():
             try:
                 names = find_paths(workspace, [GlobPart(pattern, is_value=True)])
             except StepError as error:
@@ -186,7 +181,7 @@ class ActionInputs:
             if not any(path.is_dir() for path in paths):
                 raise UsageError(
                     f"the input `merge`: no directory matches '{pattern}'; "
-                    "download the shards' artifacts first"
+                    "write `merge: true` to have the shards' artifacts downloaded"
                 )
             directories.update(path for path in paths if path.is_dir())
         return sorted(

@@ -53,15 +53,8 @@ class RunContext:
         self.loaded = load(request)
         self.id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
         self.scratch = Scratch()
-        saved = SavedFiles(request.output_path, request.resumed_runs())
-        workspace_type = (
-            DryWorkspace if is_dry_run else MockWorkspace if request.is_mock else RunWorkspace
-        )
-        self.files = workspace_type(
-            request.workspace, self.scratch, saved, boundary=request.boundary
-        )
-        output_type = RunOutput if request.keeps_output else NoOutput
-        self.output = output_type(request.output_path, secrets, self.scratch, saved)
+        self._is_dry_run = is_dry_run
+        self._set_up_files()
         self.names: dict[str, Json] = {
             "inputs": self.loaded.inputs,
             "env": dict(request.environ),
@@ -77,6 +70,12 @@ class RunContext:
         add_secrets(secrets, self.loaded, self.key_names, request.environ)
         add_env_files(request.workspace, secrets)
 
+    def amend(self, request: RunRequest) -> None:
+        """Takes a request for the same plan with other earlier runs. Call it before the run."""
+        self.request = request
+        self._set_up_files()
+        self.names[FILES] = self.files
+
     def plan_names(self) -> dict[str, Json]:
         """Returns the template names as the plan's first step sees them. Raises UsageError."""
         try:
@@ -89,6 +88,18 @@ class RunContext:
     def close(self) -> None:
         with closing(self.scratch):
             self.output.close()
+
+    def _set_up_files(self) -> None:
+        request = self.request
+        saved = SavedFiles(request.output_path, request.resumed_runs())
+        workspace_type = (
+            DryWorkspace if self._is_dry_run else MockWorkspace if request.is_mock else RunWorkspace
+        )
+        self.files = workspace_type(
+            request.workspace, self.scratch, saved, boundary=request.boundary
+        )
+        output_type = RunOutput if request.keeps_output else NoOutput
+        self.output = output_type(request.output_path, self.secrets, self.scratch, saved)
 
     def _plan_env(self) -> Json:
         return render(dict(self.loaded.plan.env), self.names)
@@ -163,5 +174,7 @@ def timings_for(request: RunRequest) -> tuple[Timings | None, list[Notice]]:
     """Reads the timings that the request names, and returns them with a notice about them."""
     if request.timings is None:
         return None, []
-    timings, notice = read_timings(request.workspace / request.timings, str(request.timings))
-    return timings, [notice]
+    is_restored = request.timings in request.restored
+    shown_as = "GitHub's cache" if is_restored else str(request.timings)
+    timings, notice = read_timings(request.workspace / request.timings, shown_as)
+    return timings, [] if is_restored and timings else [notice]

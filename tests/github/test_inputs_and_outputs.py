@@ -62,7 +62,7 @@ def test_outputs_are_set_on_failure_and_cannot_be_forged(project):
     ) == (1, "[1]", "null", "")
     assert outputs["text"].startswith("x\nstatus=hacked\n")
     assert re.fullmatch(
-        r"ci-parallel-results/ci-parallel-build-attempt1-\w{8}/turn-log.jsonl", outputs["turn-log"]
+        r"ci-parallel-results/ci-parallel-\w{8}/turn-log.jsonl", outputs["turn-log"]
     )
 
 

@@ -13,6 +13,8 @@ import fcntl
 import hashlib
 import json
 import os
+import shutil
+import stat
 import struct
 import time
 import zipfile
@@ -47,6 +49,8 @@ _DAMAGE = (
 
 # A draft that nobody has written to for this long is left from a run that was killed.
 _ABANDONED_SECONDS = 3600
+# A time in 2001, before any entry was made.
+_LONG_AGO = 1_000_000_000
 
 
 def digest_of(value: Json) -> str:
@@ -128,7 +132,7 @@ class EntryWriter:
 
 @contextmanager
 def write_entry(path: Path) -> Iterator[EntryWriter]:
-    """The entry is not compressed, since actions/cache does that. Raises OSError."""
+    """The entry is not compressed, so that it can be searched for secrets. Raises OSError."""
     with zipfile.ZipFile(path, "x") as archive:
         yield EntryWriter(archive)
 
@@ -198,6 +202,31 @@ class CacheDirectory:
         self._subdirectory("entries")
         draft.replace(self.entry(key))
         self._set_latest(job, key)
+
+    def entries(self) -> dict[str, os.stat_result]:
+        files = self._files_in("entries")
+        return {path.stem: status for path, status in files if stat.S_ISREG(status.st_mode)}
+
+    def latest_keys(self) -> dict[str, str]:
+        """The key that each job used last."""
+        jobs = (path.name for path, _ in self._files_in("latest"))
+        return {job: key for job in jobs if (key := self._latest_key(job))}
+
+    def adopt(self, file: Path, key: str, age: int) -> None:
+        """Moves in an entry from elsewhere, unless there is one with its key.
+
+        Until it is used it is pruned before any of our own, and the higher its `age`, the sooner.
+        """
+        if not os.path.lexists(self.entry(key)):
+            draft = self.new_draft()
+            shutil.move(file, draft)
+            self._subdirectory("entries")
+            draft.replace(self.entry(key))
+            os.utime(self.entry(key), (_LONG_AGO - age, _LONG_AGO - age))
+
+    def adopt_latest(self, job: str, key: str) -> None:
+        if self._latest_key(job) is None:
+            self._set_latest(job, key)
 
     def _latest_key(self, job: str) -> str | None:
         with suppress(OSError, ValueError):

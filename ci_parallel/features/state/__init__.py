@@ -1,0 +1,1 @@
+"""What the actions keep between jobs, attempts and runs, in artifacts and in GitHub's cache."""

@@ -1,0 +1,138 @@
+"""Our entries in GitHub's cache, and the pin that gives all shards of a run the same timings."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from ci_parallel.core.bounds import MAX_TEXT_BYTES
+from ci_parallel.features.state.identity import WorkflowStep
+from ci_parallel.github.cache import CacheService, Found, Saving
+from ci_parallel.github.service import ServiceError
+from ci_parallel.system.archives import ArchiveError, pack, unpack
+from ci_parallel.system.files import read_bounded
+from ci_parallel.system.scratch import Scratch
+
+# What restoring or saving any state may raise.
+STATE_ERRORS = (ServiceError, ArchiveError, OSError)
+_TIMINGS = "timings.json"
+# The seconds between looks for a pin that another shard is still uploading.
+PIN_WAITS = (0.05, 0.1, 0.25, 0.5, 1, 2, 4)
+
+
+class Series(Struct, frozen=True):
+    """The entries that one step saves of one kind, of which a run takes the newest.
+
+    An entry cannot be replaced, so each has a key of its own. Those with the same inputs come
+    first, which keeps two calls of a reusable workflow apart. Inputs may also differ in every run,
+    so any other entry of the step is the next choice.
+    """
+
+    kind: str
+    family: str
+    exact: str
+
+    @property
+    def prefixes(self) -> list[str]:
+        family = f"ci-parallel-{self.kind}-v1-{self.family}-"
+        return [f"{family}{self.exact}-", family]
+
+    def new_key(self) -> str:
+        return self.prefixes[0] + os.urandom(8).hex()
+
+
+class Entries:
+    """Moves directories to and from the cache. The methods raise STATE_ERRORS."""
+
+    def __init__(self, service: CacheService, scratch: Scratch) -> None:
+        self.service = service
+        self._scratch = scratch
+
+    async def restore(self, series: Series, target: Path, most_bytes: int) -> bool:
+        """Unpacks the newest entry into a directory of ours. Returns False if there is none."""
+        if not self.service.may_read:
+            raise ServiceError("this run may not read GitHub's cache")
+        if found := await self.service.find(series.prefixes):
+            await self._unpack(found, target, most_bytes)
+        return found is not None
+
+    async def save(
+        self, series: Series, directory: Path, files: Iterable[Path], extra: Mapping[str, bytes]
+    ) -> None:
+        saving = await self._save(series.new_key(), directory, files, extra)
+        if saving is Saving.DENIED:
+            raise ServiceError("this run may not write to GitHub's cache")
+        if saving is Saving.TAKEN:
+            raise ServiceError("its key is taken")
+
+    async def newest_timings(self, series: Series) -> bytes:
+        """Returns the content of a file for `--timings`, which is empty if there are none."""
+        found = await self.service.find(series.prefixes)
+        return await self._timings_in(found) if found else b""
+
+    async def save_timings(self, series: Series, timings: bytes) -> None:
+        await self.save(series, Path(), (), {_TIMINGS: timings})
+
+    async def pinned_timings(
+        self, step: WorkflowStep, series: Series, used_before: bytes | None
+    ) -> bytes:
+        """Returns the timings that every shard of this run gets, whenever it starts.
+
+        The first shard copies the newest timings to the pin, since another run's merge may save
+        newer ones at any moment. `used_before` are those of the shard's previous attempt.
+        """
+        if not (self.service.may_read and self.service.may_write):
+            raise ServiceError("the shards cannot agree on any, as GitHub's cache is restricted")
+        key = f"ci-parallel-pin-v1-{step.plan}-{step.run_id}"
+        # act gives every run the same id, so the pin there is an older run's.
+        if step.attempt > 1 or not step.is_under_act:
+            with suppress(*STATE_ERRORS):
+                if (pinned := await self._pin(key)) is not None:
+                    return pinned
+        if used_before is not None:
+            return used_before
+
+        timings, failure = b"", None
+        try:
+            timings = await self.newest_timings(series)
+        except STATE_ERRORS as error:
+            failure = error
+        with suppress(*STATE_ERRORS):
+            saving = await self._save(key, Path(), (), {_TIMINGS: timings})
+            for wait in PIN_WAITS if saving is Saving.TAKEN else ():
+                await asyncio.sleep(wait)
+                if (pinned := await self._pin(key)) is not None:
+                    return pinned
+        if not self.service.may_write:
+            raise ServiceError("the shards cannot agree on any, as GitHub's cache is read-only")
+        if failure:
+            raise failure
+        # The shard that holds the pin has most likely fetched the same.
+        return timings
+
+    async def _pin(self, key: str) -> bytes | None:
+        found = await self.service.find([key])
+        return await self._timings_in(found) if found and found.is_exact else None
+
+    async def _timings_in(self, found: Found) -> bytes:
+        directory = Path(self._scratch.new_path())
+        await self._unpack(found, directory, MAX_TEXT_BYTES)
+        return read_bounded(directory / _TIMINGS, MAX_TEXT_BYTES)
+
+    async def _unpack(self, found: Found, target: Path, most_bytes: int) -> None:
+        with tempfile.TemporaryFile() as archive:
+            await self.service.download(found, archive, most_bytes)
+            await unpack(archive, target, most_bytes)
+
+    async def _save(
+        self, key: str, directory: Path, files: Iterable[Path], extra: Mapping[str, bytes]
+    ) -> Saving:
+        if not self.service.may_write:
+            return Saving.DENIED
+        with tempfile.TemporaryFile() as archive:
+            await pack(archive, directory, files, extra)
+            return await self.service.save(key, archive)

@@ -1,0 +1,346 @@
+"""Restores what a step of a workflow remembers before its run, and saves it afterwards.
+
+All of it only saves time, so a failure is a line in the log. The exception is `merge: true`, which
+cannot do without its shards.
+"""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
+from ci_parallel.core.errors import StepError, UsageError
+from ci_parallel.core.results import Kind
+from ci_parallel.core.structs import replace
+from ci_parallel.core.values import listing, plural
+from ci_parallel.features.cache.storage import CacheDirectory
+from ci_parallel.features.shards.division import shard_identity
+from ci_parallel.features.state.answers import check_resumable, extract_answers
+from ci_parallel.features.state.downloads import MOST_BYTES, AmbiguousError, Downloader
+from ci_parallel.features.state.entries import STATE_ERRORS, Entries, Series
+from ci_parallel.features.state.identity import RECORD, USED_TIMINGS, WorkflowStep
+from ci_parallel.features.state.task_cache import INDEX, TaskCache
+from ci_parallel.features.state.timings import renew_timings, timed_loops
+from ci_parallel.github.artifacts import ArtifactService
+from ci_parallel.github.cache import CacheService
+from ci_parallel.github.service import ServiceError
+from ci_parallel.run.context import RunContext
+from ci_parallel.run.request import RunRequest
+from ci_parallel.system.files import read_bounded, reason
+from ci_parallel.system.http.client import HttpClient
+from ci_parallel.system.tasks import in_stoppable_thread, in_thread
+
+
+class StateOptions(Struct, frozen=True):
+    """What the action's inputs ask for, beyond the run's request."""
+
+    # `merge: true`
+    downloads_shards: bool
+    # `resume: true`
+    keeps_answers: bool
+    # `keep-state`
+    uses_cache_service: bool
+    # Without `cache-dir`
+    keeps_task_cache: bool
+    # `upload-artifact`
+    uploads: bool
+    # `artifact-name`, or nothing
+    own_artifact_name: str
+
+
+class StepState:
+    """The state of one use of the action."""
+
+    def __init__(
+        self,
+        context: RunContext,
+        options: StateOptions,
+        client: HttpClient,
+        say: Callable[[str], None],
+    ) -> None:
+        """Raises UsageError."""
+        self._context = context
+        self._request = request = context.request
+        self._options = options
+        self._client = client
+        self._say = say
+        self._is_merge = options.downloads_shards or bool(request.merge)
+        self._step = step = self._identify()
+        self.artifact_name = options.own_artifact_name or step.default_artifact_name()
+
+        plan = context.loaded.plan
+        is_divided = self._is_merge or request.shard is not None
+        self._answers = Series("answers", step.place, step.identity)
+        self._tasks = Series("tasks", step.place, step.identity)
+        self._timings = (
+            Series("timings", step.plan_name, step.plan)
+            if is_divided
+            else Series("timings", step.place, step.identity)
+        )
+        self._keeps_answers = options.keeps_answers and not request.is_mock
+        self._keeps_timings = (
+            options.uses_cache_service and request.timings is None and bool(timed_loops(plan))
+        )
+        self._task_cache: TaskCache | None = None
+        has_cache = request.uses_cache and any(job.cache for job in plan.jobs())
+        if has_cache and options.uses_cache_service and options.keeps_task_cache:
+            directory = CacheDirectory(request.cache_path, request.cache_bytes)
+            self._task_cache = TaskCache(directory, context.secrets)
+        # An entry that was saved after a restore was cut short would hide the fuller one before it.
+        self._is_restored = False
+        self._had_answers = False
+        self._used_timings: bytes | None = None
+
+    async def restore(self) -> RunRequest:
+        """Returns the request with what was downloaded for it. Raises UsageError."""
+        request = self._request
+        if self._options.downloads_shards:
+            request = replace(request, merge=await self._download_shards())
+        if self._keeps_answers:
+            await self._restore_answers()
+        attempts = await self._download_attempts() if self._may_resume_attempt() else []
+        if self._had_answers or attempts:
+            request = replace(request, is_rerun=bool(attempts), restored=[self._runs])
+            if request.resume:
+                request = replace(request, also_resumed=self._runs)
+            else:
+                request = replace(request, resume=self._runs)
+        needs_timings = self._keeps_timings and not self._is_merge
+        if needs_timings and (timings := await self._restore_timings(attempts)):
+            request = replace(request, timings=timings, restored=[*request.restored, timings])
+        if self._task_cache:
+            await self._restore_task_cache(self._task_cache)
+        self._is_restored = True
+        return request
+
+    def artifact_members(self) -> dict[str, bytes]:
+        """What the artifact needs beside the run's files, so that later jobs can use it."""
+        members = {RECORD: msgspec.json.encode(self._step.record())}
+        if self._used_timings is not None:
+            members[USED_TIMINGS] = self._used_timings
+        return members
+
+    @property
+    def has_anything_to_save(self) -> bool:
+        saves_timings = self._keeps_timings and not self._request.shard
+        return self._is_restored and bool(self._keeps_answers or self._task_cache or saves_timings)
+
+    async def save(self) -> None:
+        """The answers come first, since they were paid for and a signal leaves little time."""
+        if self._keeps_answers:
+            with self._reporting("the answers were not saved"):
+                await self._save_answers()
+        if self._keeps_timings and not self._request.shard:
+            with self._reporting("the timings were not saved"):
+                await self._save_timings()
+        if self._task_cache:
+            with self._reporting("the task cache was not saved"):
+                await self._save_task_cache(self._task_cache)
+
+    # Shards and earlier attempts, which come from this workflow run's artifacts.
+
+    async def _download_shards(self) -> list[Path]:
+        directories = []
+        try:
+            shards = await self._downloader().shards(self._step)
+            root = self._new_path()
+            for number, shard in enumerate(shards, start=1):
+                directories.append(root / f"shard-{number}")
+                await shard.unpack_into(directories[-1])
+        except STATE_ERRORS as error:
+            raise UsageError(f"`merge: true` cannot download the shards: {reason(error)}") from None
+        reruns = [
+            f"shard {number} from attempt {shard.record.attempt}"
+            for number, shard in enumerate(shards, start=1)
+            if shard.record.attempt > 1
+        ]
+        self._say(
+            f"downloaded {plural(len(shards), 'shard')}"
+            + (f", {listing(reruns)}" if reruns else "")
+        )
+        if len({_used_timings(directory) or b"" for directory in directories}) > 1:
+            self._say(
+                "the shards had different timings, as their logs explain; "
+                "if they divided the items differently, re-run all jobs"
+            )
+        return directories
+
+    def _may_resume_attempt(self) -> bool:
+        plan = self._context.loaded.plan
+        has_reusable = (
+            bool(timed_loops(plan))
+            or any(job.reuse or job.kind is Kind.PROMPT for job in plan.jobs())
+            or any(step.worktree for step in plan.walk())
+        )
+        return self._step.attempt > 1 and self._options.uploads and has_reusable
+
+    async def _download_attempts(self) -> list[Path]:
+        """Returns the directories of the earlier attempts, oldest first.
+
+        The latest normally carries the answers of the others, but not if it could not fetch them.
+        """
+        directories = []
+        with self._reporting("no earlier attempt was restored"):
+            downloader = self._downloader()
+            own_name = self._options.own_artifact_name
+            downloads = await downloader.earlier_attempts(self._step, own_name)
+            for name, why in downloader.failures.items():
+                self._say(f"the artifact {name} was not restored: {why}")
+            if not downloads and not downloader.failures:
+                self._say("this step has no artifact from an earlier attempt")
+            for download in downloads:
+                attempt = download.record.attempt
+                with self._reporting(f"attempt {attempt} was not restored"):
+                    directory = self._runs / f"attempt-{attempt:04}"
+                    await download.unpack_into(directory)
+                    check_resumable(directory)
+                    directories.append(directory)
+                    self._say(f"restored attempt {attempt} of this step")
+        return directories
+
+    # Answers, timings and the task cache, which are kept in GitHub's cache.
+
+    async def _restore_answers(self) -> None:
+        with self._reporting("no answers were restored"):
+            # Runs are read in the order of their names, and the attempts are later than this one.
+            directory = self._runs / "answers"
+            if await self._entries.restore(self._answers, directory, MOST_BYTES):
+                check_resumable(directory)
+                self._had_answers = True
+                self._say("restored the answers of this step's last run")
+            else:
+                self._say("there are no answers to restore yet")
+
+    async def _save_answers(self) -> None:
+        entries, output, directory = self._entries, self._context.output, self._new_path()
+        count = await in_thread(partial(extract_answers, output.path, directory, output.encoder))
+        # An entry with no answer still matters if it replaces a pass that has since failed.
+        if count or self._had_answers:
+            files = sorted(filter(Path.is_file, directory.rglob("*")))
+            await entries.save(self._answers, directory, files, {})
+            self._say(f"saved {plural(count, 'answer')}")
+        else:
+            self._say("there are no answers to save")
+
+    async def _restore_timings(self, attempts: list[Path]) -> Path | None:
+        """A re-run divides and batches its items as before, or it would find no pass to reuse."""
+        known = [timings for timings in map(_used_timings, attempts) if timings is not None]
+        timings = used_before = known[-1] if known else None
+        path = None
+        with self._reporting("no timings were restored"):
+            try:
+                if self._request.shard:
+                    entries = self._entries
+                    timings = await entries.pinned_timings(self._step, self._timings, used_before)
+                elif used_before is None:
+                    timings = await self._entries.newest_timings(self._timings)
+            except STATE_ERRORS:
+                if not used_before:
+                    raise
+            path = Path(self._context.scratch.write(timings, ".json")) if timings else None
+            self._say("restored the timings" if path else "there are no timings to restore yet")
+        self._used_timings = timings if path else b""
+        return path
+
+    async def _save_timings(self) -> None:
+        context, entries, older = self._context, self._entries, b""
+        with suppress(*STATE_ERRORS):
+            older = await entries.newest_timings(self._timings)
+        file, plan = Path(context.scratch.write(older, ".json")), context.loaded.plan
+        timings = await in_thread(partial(renew_timings, file, plan, context.output.path))
+        if timings:
+            await entries.save_timings(self._timings, timings)
+        self._say("saved the timings" if timings else "there are no timings to save")
+
+    async def _restore_task_cache(self, cache: TaskCache) -> None:
+        with self._reporting("the task cache was not restored"):
+            unpacked = self._new_path()
+            # The limit leaves room for the index, and for a `cache-size` that has been lowered.
+            most_bytes = 2 * cache.directory.most_bytes + 64 * MIB
+            if await self._entries.restore(self._tasks, unpacked, most_bytes):
+                count = await in_stoppable_thread(partial(cache.take_in, unpacked))
+                await in_thread(partial(shutil.rmtree, unpacked))
+                self._say(f"restored the task cache: {_entries(count)}")
+            else:
+                self._say("there is no task cache to restore yet")
+        with suppress(OSError):
+            cache.note_start()
+
+    async def _save_task_cache(self, cache: TaskCache) -> None:
+        entries = self._entries
+        selection = await in_stoppable_thread(cache.select)
+        if selection is None:
+            self._say("the task cache has nothing new to save")
+            return
+        index = {INDEX: msgspec.json.encode(selection.index)}
+        await entries.save(self._tasks, cache.directory.path, selection.files, index)
+        withheld = f", without {selection.withheld} with a secret" if selection.withheld else ""
+        self._say(f"saved the task cache: {_entries(len(selection.files))}{withheld}")
+
+    # What those share.
+
+    def _identify(self) -> WorkflowStep:
+        context, request, plan_digest = self._context, self._request, None
+        if request.shard and self._is_merge:
+            raise UsageError(
+                "`shard` and `merge` belong to different steps; give this step one of them"
+            )
+        if request.shard or self._is_merge:
+            plan_digest = shard_identity(context.loaded, None, request.environ)["data_digest"]
+        return WorkflowStep(
+            request.environ,
+            request.action_inputs,
+            directory=os.path.relpath(request.workspace, request.boundary or request.workspace),
+            shard=request.shard,
+            plan_digest=plan_digest,
+            is_mock=request.is_mock,
+            redact=context.secrets.redact,
+        )
+
+    @cached_property
+    def _entries(self) -> Entries:
+        """Raises ServiceError."""
+        if not self._options.uses_cache_service:
+            raise ServiceError("`keep-state` is false")
+        service = CacheService.from_environ(self._request.environ, self._client)
+        if service is None:
+            raise ServiceError("this step was given no cache service")
+        return Entries(service, self._context.scratch)
+
+    @cached_property
+    def _runs(self) -> Path:
+        """The directory of the downloaded runs to resume from."""
+        return self._new_path()
+
+    def _downloader(self) -> Downloader:
+        """Raises ServiceError."""
+        service = ArtifactService(self._request.environ, self._client)
+        return Downloader(service, self._context.scratch)
+
+    def _new_path(self) -> Path:
+        """The run's private directory is outside the checkout, and is removed at the end."""
+        return Path(self._context.scratch.new_path())
+
+    @contextmanager
+    def _reporting(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except (*STATE_ERRORS, AmbiguousError, StepError, UsageError) as error:
+            self._say(f"{what}: {reason(error)}")
+
+
+def _used_timings(run: Path) -> bytes | None:
+    """None if the step kept no timings, or was stopped before it had any."""
+    with suppress(OSError, ValueError):
+        return read_bounded(run / USED_TIMINGS, MAX_TEXT_BYTES)
+    return None
+
+
+def _entries(count: int) -> str:
+    return f"{count:,} {'entry' if count == 1 else 'entries'}"
