@@ -1,14 +1,9 @@
-# Runs each test file as a job. With --shard, several machines share the files.
+# Starts pytest once for each slot, on a batch of files. With --shard, several machines share the files.
 name: Tests
-inputs:
-  files: {default: "tests/**/test_*.py"}
 steps:
   - id: tests
-    for_each: {glob: "{{ inputs.files }}"}
+    for_each: {glob: "tests/**/test_*.py"}
     shard: true
-    failure_mode: continue_on_error
-    run: pytest -q {{ item }}
-    timeout: 10m
-
-  - id: report
-    run: echo {{ step.tests.completed | length }} files passed
+    batch: auto
+    run: pytest {{ item }} --junitxml=reports/{{ loop.index }}.xml
+    junit: reports/{{ loop.index }}.xml

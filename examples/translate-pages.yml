@@ -23,3 +23,4 @@ steps:
     prompt: "{{ page | read }}"
     max_tokens: 16000
     save_to: translated/{{ page }}
+    artifacts: translated/{{ page }}

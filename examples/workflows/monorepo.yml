@@ -1,3 +1,4 @@
+# The action keeps the plan's cache between runs, so only what a push affects is built and tested.
 name: Monorepo
 on: push
 permissions: {contents: read}
@@ -6,18 +7,7 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v7
-      - uses: actions/cache/restore@v5
-        with:
-          path: .ci-parallel-cache
-          key: tasks-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: tasks-
       - run: npm ci
       - uses: OWNER/ci-parallel/host@v2
         with:
           plan: examples/monorepo.yml
-      # Also after a failure, so that the packages that passed need not run again.
-      - if: ${{ !cancelled() }}
-        uses: actions/cache/save@v5
-        with:
-          path: .ci-parallel-cache
-          key: tasks-${{ github.run_id }}-${{ github.run_attempt }}

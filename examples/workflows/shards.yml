@@ -1,3 +1,4 @@
+# The shards are balanced by the last run's times. "Re-run failed jobs" runs only the batches that failed.
 name: Sharded tests
 on: push
 permissions: {contents: read}
@@ -9,7 +10,7 @@ jobs:
       matrix: {number: [1, 2, 3]}
     steps:
       - uses: actions/checkout@v7
-      - run: pip install pytest
+      - run: pip install -e . pytest
       - uses: OWNER/ci-parallel/host@v2
         with:
           plan: examples/sharded-tests.yml
@@ -21,9 +22,7 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v7
-      - uses: actions/download-artifact@v8
-        with: {pattern: "ci-parallel-shard-*", path: shards}
-      - uses: OWNER/ci-parallel@v2
+      - uses: OWNER/ci-parallel/host@v2
         with:
           plan: examples/sharded-tests.yml
-          merge: shards
+          merge: true

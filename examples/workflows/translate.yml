@@ -1,4 +1,4 @@
-# Keeps the output directory in the cache, so that a re-run pays only for what failed or changed.
+# Each night pays only for the pages that are new, changed or failed. The translations are in the artifact.
 name: Translate
 on:
   schedule: [{cron: "0 2 * * *"}]
@@ -8,25 +8,11 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v7
-      - uses: actions/cache/restore@v5
-        with:
-          path: translation-run
-          key: translation-${{ github.run_id }}-${{ github.run_attempt }}
-          restore-keys: translation-
       - uses: OWNER/ci-parallel@v2
         with:
           plan: examples/translate-pages.yml
-          output-dir: translation-run
-          resume: translation-run
+          resume: true  # keeps the answers in GitHub's cache, which a fork's pull request can read
         env:
           MODEL_URL: ${{ vars.MODEL_URL }}
           MODEL: ${{ vars.MODEL }}
           MODEL_KEY: ${{ secrets.MODEL_KEY }}
-      # Plain actions/cache saves only after success, and a failed run is the one worth keeping.
-      - if: always()
-        uses: actions/cache/save@v5
-        with:
-          path: translation-run
-          key: translation-${{ github.run_id }}-${{ github.run_attempt }}
-      - uses: actions/upload-artifact@v7
-        with: {name: translated, path: translated}

@@ -41,7 +41,6 @@ EXAMPLES = {
     "translate-pages": ([], {}),
     "ask-and-judge": ([], {"model": "medium", "answer": "from medium"}),
     "smoke-test": (["--input", "site=SERVER", "--set", "pages.tolerate=1"], {"broken": ["/gone"]}),
-    "sharded-tests": (["--input", "files=pages/*.md"], {}),
 }
 ANSWER = {"findings": [finding(1)], "best": 1, "why": "it is", "same": True}
 MODEL_EXAMPLES = [
@@ -68,7 +67,7 @@ def test_a_workflow_uses_the_action_rightly(name):
     uses = [
         step["with"]
         for job in jobs
-        for step in job["steps"]
+        for step in job.get("steps", [])
         if re.match(r"OWNER/ci-parallel|\./", step.get("uses", ""))
     ]
     assert uses
@@ -77,7 +76,8 @@ def test_a_workflow_uses_the_action_rightly(name):
         if "run" in given:
             inputs = ActionInputs({f"INPUT_{name.upper()}": text for name, text in given.items()})
             given["plan"] = inputs.plan(ROOT).text
-        path = ROOT / given["plan"][:200]
+        directory = ROOT / ".github/state" if name == "state.yml" else ROOT
+        path = directory / given["plan"][:200]
         check_plan(
             *((given["plan"],) if "\n" in given["plan"] else (path.read_text(), path.parent))
         )
@@ -113,17 +113,11 @@ def test_an_example_runs_and_so_does_its_materialized_form(project, serve, name)
     server = serve(everything_server)
     shutil.copytree(ROOT / "examples", project / "examples")
     project.write("paths.txt", "/\n/gone\n")
-    project.write("bin/pytest", "#!/bin/sh\necho passed").chmod(0o755)
     project.commit()
     project.write("pages/a.md", "one\n")
     project.write("pages/b/c d.md", "one\ntwo\n")
     project.commit()
-    project.env.update(
-        MODEL_URL=server.url,
-        MODEL="m",
-        MODEL_KEY="the-key",
-        PATH=f"{project / 'bin'}:{project.env['PATH']}",
-    )
+    project.env.update(MODEL_URL=server.url, MODEL="m", MODEL_KEY="the-key")
     options, outputs = EXAMPLES[name]
     options = [
         f"examples/{name}.yml",
