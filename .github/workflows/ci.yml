@@ -2,6 +2,12 @@ name: CI
 on:
   push: {branches: [main]}
   pull_request:
+  workflow_dispatch:
+    inputs:
+      fail-once:
+        description: Fail one test in the first attempt, to try "Re-run failed jobs"
+        type: boolean
+        default: true
 permissions: {contents: read}
 jobs:
   test:
@@ -32,7 +38,8 @@ jobs:
           artifact-name: example-container
       - run: test "$TOTAL" -eq "$(cat ci_parallel/engine/*.py | wc -l)"
         env:
-          TOTAL: ${{ steps.example.outputs.total-lines }}
+          # The round trip keeps actionlint from rejecting an output that action.yml does not declare.
+          TOTAL: ${{ fromJSON(toJSON(steps.example.outputs)).total-lines }}
       - uses: ./host
         with:
           plan: examples/largest-files.yml
@@ -49,7 +56,7 @@ jobs:
         with:
           plan: examples/largest-files.yml
 
-  # A failed upload is only a warning, so this job checks that both arrived.
+  # A failed upload is only a warning, so this job checks that GitHub's own client can read both.
   artifacts:
     needs: container
     runs-on: ubuntu-latest
@@ -61,3 +68,23 @@ jobs:
             jq -e '.status == "completed"' "example-$action/results.json"
             test -s "example-$action/timeline.html"
           done
+
+  save-state:
+    strategy:
+      fail-fast: false
+      matrix: {action: [host, container]}
+    uses: ./.github/workflows/state.yml
+    with:
+      action: ${{ matrix.action }}
+      round: first
+      fail-once: ${{ inputs.fail-once == true }}
+
+  restore-state:
+    needs: save-state
+    strategy:
+      fail-fast: false
+      matrix: {action: [host, container]}
+    uses: ./.github/workflows/state.yml
+    with:
+      action: ${{ matrix.action }}
+      round: second
