@@ -79,16 +79,6 @@ def build_job(section: Map, kind: Kind, context: BuildContext, *, in_sequence: b
     return job
 
 
-def never_reused(job: JobSpec, section: Map, key: str, context: BuildContext) -> JobSpec:
-    """Turns off reuse for a command whose files `key` needs, since reuse restores no file."""
-    if job.kind is not Kind.RUN or section.get("worktree", False) is not False:
-        return job
-    if job.reuse and "reuse" in section:
-        message = f"`reuse` would skip the job without making the files of `{key}`"
-        context.diagnostics.add(section.key_spans["reuse"], message, "remove `reuse`")
-    return replace(job, reuse=False)
-
-
 def _runner_choice(section: Map, kind: Kind, context: BuildContext) -> RunnerChoice | None:
     """Lists the runners that a template may name, each with its spec or the reason against it."""
     depth = count_runner_templates(section, kind, context)

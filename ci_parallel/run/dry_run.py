@@ -70,7 +70,7 @@ async def _simulate(estimate: Estimate, context: RunContext, services: Services)
         plan,
         services,
         Mode.DRY,
-        ReusingRunner(dispatcher, pool, checkout, services, context.loaded.inputs),
+        ReusingRunner(dispatcher, pool, checkout, services, context.loaded),
         pool,
         [change for run in runs for change in read_applies(run)],
     )

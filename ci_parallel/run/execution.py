@@ -149,6 +149,7 @@ class Run:
             await self._restore_artifacts(shards)
         answers = self._output.open(
             resume=start.resumed_runs,
+            is_rerun=self._request.is_rerun,
             files=shards.files if shards else {},
             artifacts=shards.artifacts if shards else (),
             line_readers=self._line_readers,
@@ -168,7 +169,9 @@ class Run:
         # The output's listeners come first, so that secrets are known before anything is shown.
         self._listeners = [*output.listeners, *self._listeners, self._on_event]
         if start.checkout:
-            self._reusing = ReusingRunner(dispatcher, pool, start.checkout, services, loaded.inputs)
+            self._reusing = ReusingRunner(
+                dispatcher, pool, start.checkout, services, loaded, self._artifacts
+            )
             self._listeners.append(self._reusing.on_event)
         runner = MockingRunner(dispatcher) if request.is_mock else self._reusing or dispatcher
         applies, save_applies = output.applies, output.save_applies
@@ -176,6 +179,8 @@ class Run:
             request, loaded.plan, services, self._mode, runner, pool, applies, save_applies
         )
         self._listeners += features.listeners
+        if self._reusing and not request.is_mock:
+            features.node_types.append(self._reusing.items)
         return features
 
     def _set_up_scheduler(
@@ -304,7 +309,7 @@ class Run:
             self._notices.append(Notice("this is a mock run: no prompt is sent"))
             return None
         if runs and resume not in self._request.restored:
-            count = plural(len(answers), "stored answer")
+            count = plural(sum(not answer.load_item for answer in answers), "stored answer")
             self._notices.append(Notice(f"resuming from {resume}: {count}"))
         elif resume and not runs:
             self._notices.append(Notice(f"there is no run to resume in {resume}; starting afresh"))

@@ -24,6 +24,7 @@ from ci_parallel.features.items.sources import SourceReader
 from ci_parallel.features.junit.loading import add_junit
 from ci_parallel.features.junit.runner import JunitRunner
 from ci_parallel.features.resume.answers import AnswerPool
+from ci_parallel.features.resume.shard_items import add_rerun
 from ci_parallel.features.review.diffs import DiffReader, DiffSource
 from ci_parallel.features.review.gathering import FINDINGS_SCHEMA
 from ci_parallel.features.review.loading import build_diff, build_findings, run_after_failure
@@ -50,7 +51,7 @@ from ci_parallel.templates.lookup import Names
 BUILDERS = Builders(
     bodies={"apply": build_apply, "findings": build_findings},
     job_keys=[add_cache, add_junit],
-    step_keys=[run_after_failure, add_artifacts, add_worktree],
+    step_keys=[run_after_failure, add_artifacts, add_worktree, add_rerun],
     item_source=partial(build_source, {"diff": build_diff}),
     schemas={"findings": FINDINGS_SCHEMA},
 )
@@ -100,7 +101,7 @@ class Features:
         self.listeners: list[Listener] = []
         self._request = request
         self._services = services
-        self._node_types: list[Callable[[Step], NodeType | None]] = [batching_node_type]
+        self.node_types: list[Callable[[Step], NodeType | None]] = [batching_node_type]
         self._step_handovers: list[Callable[[Order], Handover]] = []
         self._item_handovers: list[Callable[[Loop, ItemGraph], Handover]] = []
         self._before: list[Callable[[], Awaitable[None]]] = []
@@ -120,7 +121,7 @@ class Features:
         if self._request.shard:
             division = ShardDivision(self._request.shard)
         return Extensions(
-            self._node_types, self._step_handovers, self._item_handovers, division, timings
+            self.node_types, self._step_handovers, self._item_handovers, division, timings
         )
 
     async def before_first_step(self) -> None:
@@ -171,6 +172,6 @@ class Features:
             self._before.append(worktrees.recover)
         self._after.append(worktrees.finish)
         if mode is Mode.DRY:  # it needs git only to find the steps that resume would reuse
-            self._node_types.append(WorktreeNodes(WorktreesInPlace(worktrees if pool else None)))
+            self.node_types.append(WorktreeNodes(WorktreesInPlace(worktrees if pool else None)))
         else:
-            self._node_types.append(WorktreeNodes(worktrees))
+            self.node_types.append(WorktreeNodes(worktrees))

@@ -80,6 +80,7 @@ class RunOutput:
         self,
         *,
         resume: Sequence[Path] | None,
+        is_rerun: bool,
         files: Mapping[str, Path],
         artifacts: Iterable[Artifact],
         line_readers: Sequence[LineReader],
@@ -95,7 +96,7 @@ class RunOutput:
         # The shards did not know the secrets that only `merge` is given.
         self._secrets_at_start = 0 if files else self.encoder.secrets.count
         try:
-            answers = self._carry_over(resume)
+            answers = self._carry_over(resume, is_rerun=is_rerun)
             self._directory.clear()
             for name, source in files.items():
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -237,7 +238,7 @@ class RunOutput:
     def close(self) -> None:
         self._resources.close()
 
-    def _carry_over(self, resume: Sequence[Path] | None) -> list[StoredAnswer]:
+    def _carry_over(self, resume: Sequence[Path] | None, *, is_rerun: bool) -> list[StoredAnswer]:
         """Rescues what earlier runs stored before the directory is cleared. Returns the answers."""
         own = [] if self.path.resolve() in map(Path.resolve, resume or ()) else [self.path]
         self.save_applies(
@@ -247,7 +248,7 @@ class RunOutput:
         if resume is None and not may_hold_answers(self.path):
             return []
 
-        self._reusable = Reusable(self._scratch, self.encoder)
+        self._reusable = Reusable(self._scratch, self.encoder, is_rerun=is_rerun)
         if resume is None:
             answers = self._reusable.read(self.path, only_wanted=True)
             self._reusable.completed.clear()

@@ -48,8 +48,9 @@ class KeptFile(NamedTuple):
 
     path: str
     sha256: str
-    # Whether the answer has the content. If not, the file must be in the workspace already.
-    is_stored: bool
+    mode: int
+    # None if the answer lacks the content. The file must then be in the workspace already.
+    source: Path | None
 
 
 class IndexWriter:
@@ -105,6 +106,13 @@ def check_unchanged(file: Path, sha256: str) -> None:
         )
 
 
+def is_artifact_path(path: str) -> bool:
+    """Whether a stored path stays within the workspace, and out of `.git`."""
+    names = set(path.split("/"))
+    is_within = path == posixpath.normpath(path) and not names & {"", ".", ".."}
+    return is_within and not any(map(is_git_directory, names))
+
+
 def read_index(directory: Path) -> dict[str, Artifact]:
     artifacts: dict[str, Artifact] = {}
     for line in _lines_of(directory):
@@ -112,9 +120,7 @@ def read_index(directory: Path) -> dict[str, Artifact]:
             if "removed" in line:
                 artifacts.pop(line["removed"], None)
                 continue
-            path, names = line["path"], set(line["path"].split("/"))
-            is_within = path == posixpath.normpath(path) and not names & {"", ".", ".."}
-            if is_within and not any(map(is_git_directory, names)):
+            if is_artifact_path(path := line["path"]):
                 mode, masked = int(line["mode"]) & 0o777, bool(line.get("masked"))
                 artifacts[path] = Artifact(path, mode, line["sha256"], masked, line.get("key"))
     return artifacts

@@ -311,6 +311,8 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
         record["first_line"] = result.work.first_line
     if altered := _altered_fields(event):
         record["altered"] = altered
+    if result.item and result.item.fingerprint and not is_in_round(result.key):
+        record["item_fingerprint"] = result.item.fingerprint
     if result.changes:
         _add_changes(record, result.changes)
     if not result.is_job:

@@ -1,13 +1,17 @@
-"""Copies `artifacts` into the output directory, and for `merge` back into the workspace."""
+"""Copies `artifacts` into the output directory, and back again for `merge` and for reuse."""
 
 import asyncio
 import hashlib
 import os
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
+
+from msgspec import Struct, field
 
 from ci_parallel.core.errors import Code, Failure, StepError, UsageError, with_hint
 from ci_parallel.core.events import Notice
@@ -26,10 +30,16 @@ from ci_parallel.features.artifacts.searches import (
 from ci_parallel.loader.checks import build_paths_within
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.document import Map
-from ci_parallel.loader.jobs import never_reused
-from ci_parallel.plan.steps import JobSpec, Step
+from ci_parallel.plan.steps import Step
 from ci_parallel.runners.services import Services
-from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, IndexWriter, check_unchanged
+from ci_parallel.store.artifact_index import (
+    ARTIFACTS,
+    Artifact,
+    Claim,
+    IndexWriter,
+    KeptFile,
+    check_unchanged,
+)
 from ci_parallel.system.environment import add_env_file
 from ci_parallel.system.files import atomic_write, reason, sha256_of
 from ci_parallel.system.redaction import Secrets, ShapeWatcher, redacted
@@ -48,12 +58,34 @@ class _LeftOutError(Exception):
     """A file cannot be kept as an artifact. The message says why."""
 
 
+class _Copy(NamedTuple):
+    """The state in which a file was last copied."""
+
+    stamp: tuple[int, ...]
+    # It is empty if the copy has a secret masked.
+    sha256: str
+    copied_at: float
+    # Whether a reused job brought the file back. No other step can then have written it.
+    is_restored: bool
+
+
+class _Findings(Struct):
+    """What the searches of one step have come across."""
+
+    problems: list[str] = field(default_factory=list)
+    clashes: list[str] = field(default_factory=list)
+    claims: dict[str, Claim] = field(default_factory=dict)
+
+    def give_up(self, problem: str) -> None:
+        """Claims a file that cannot exist, so that the step is not reused without the real ones."""
+        self.problems.append(problem)
+        self.claims[""] = Claim("", is_written=True)
+
+
 def add_artifacts(step: Step, section: Map, context: BuildContext, outer: BuildContext) -> Step:
     """Loads `artifacts`."""
     if "artifacts" not in section:
         return step
-    if isinstance(step.body, JobSpec):
-        step = replace(step, body=never_reused(step.body, section, "artifacts", context))
     return replace(step, artifacts=build_paths_within(section, "artifacts", context))
 
 
@@ -75,8 +107,7 @@ class Artifacts:
         # one.
         self._lock = threading.Lock()
         self._copying: set[asyncio.Future[Failure | None]] = set()
-        # The stamp that each file had when it was copied, by its path.
-        self._copied: dict[str, tuple[int, ...]] = {}
+        self._copied: dict[str, _Copy] = {}
         self._writers = Writers()
         # The running outermost loops that have steps with artifacts, by key.
         self._loops: dict[str, LoopSearches] = {}
@@ -117,6 +148,17 @@ class Artifacts:
         warnings = await in_stoppable_thread(partial(self._put_back, artifacts))
         return [Notice(message, is_warning=True) for message in warnings]
 
+    async def restore(self, key: str, files: Sequence[KeptFile]) -> None:
+        """Brings a reused step's artifacts into the workspace and the output directory.
+
+        It never replaces a file. Raises StepError.
+        """
+        try:
+            await in_stoppable_thread(partial(self._restore, key, files))
+        except (OSError, UsageError, _LeftOutError) as error:
+            message = f"cannot bring back its artifacts: {reason(error)}"
+            raise StepError(Code.OUTPUT_ERROR, message, free_retry=True) from None
+
     def _start_copying(
         self, key: str, searches: list[Search], loop: LoopSearches | None
     ) -> asyncio.Future[Failure | None]:
@@ -129,15 +171,15 @@ class Artifacts:
         self, key: str, searches: list[Search], loop: LoopSearches | None
     ) -> Failure | None:
         """Copies what the searches find. Returns a failure if items wrote the same file."""
-        problems: list[str] = []
-        clashes: list[str] = []
+        findings = _Findings()
+        problems, clashes = findings.problems, findings.clashes
         try:
             for search in searches:
                 if self._is_stopped:
                     raise asyncio.CancelledError
-                await in_stoppable_thread(partial(self._copy_all, search, loop, problems, clashes))
+                await in_stoppable_thread(partial(self._copy_all, search, loop, findings))
         except asyncio.CancelledError:
-            problems.append("there was no time left to copy them all")
+            findings.give_up("there was no time left to copy them all")
         except OSError as error:
             self._logs.on_error(ARTIFACTS, error)
         if problems and self._warnings_left:
@@ -147,19 +189,26 @@ class Artifacts:
             self._emit(Notice(message, is_warning=True))
             with suppress(OSError):
                 self._index.warn(self._secrets.redact(message))
+        if searches and not searches[0].step.in_worktree:
+            self._claim(key, findings.claims, is_loop=searches[0].is_repeat)
         if not clashes:
             return None
         return Failure(Code.OUTPUT_ERROR, with_hint(f"artifacts: {listing(clashes)}", _CLASH_HINT))
 
+    def _claim(self, key: str, claims: Mapping[str, Claim], *, is_loop: bool) -> None:
+        """Records a step's files. A loop has only those that no item was seen to write."""
+        if claims or not is_loop:
+            try:
+                self._index.claim(
+                    key, {self._secrets.redact(path): claims[path] for path in claims}
+                )
+            except OSError as error:
+                self._logs.on_error(ARTIFACTS, error)
+
     # The methods below block, and run in a thread.
 
     def _copy_all(
-        self,
-        search: Search,
-        loop: LoopSearches | None,
-        problems: list[str],
-        clashes: list[str],
-        check_stop: CheckStop,
+        self, search: Search, loop: LoopSearches | None, findings: _Findings, check_stop: CheckStop
     ) -> None:
         step, is_beside = search.step, search.is_beside
         tree = Tree(step.root, self._own_paths, check_stop)
@@ -167,20 +216,49 @@ class Artifacts:
             try:
                 files, unmatched = loop.find(tree, search) if loop else find_all(tree, search.globs)
             except (OSError, StepError) as error:
-                problems.append(f"cannot search for them: {reason(error)}")
+                findings.give_up(f"cannot search for them: {reason(error)}")
                 return
-            problems += [f"'{pattern}' matches no file" for pattern in unmatched]
+            findings.problems += [f"'{pattern}' matches no file" for pattern in unmatched]
             for file in files:
+                copy = self._copied.get(file.path)
+                is_copied = copy is not None and copy.stamp == file.stamp
+                if copy and is_copied and copy.is_restored:
+                    continue
+                # A file that was copied before the step started is an earlier step's.
+                is_new = not (copy and is_copied) or (
+                    copy.copied_at > step.started_at and not search.is_repeat
+                )
+                sha256 = copy.sha256 if copy and is_copied else ""
                 try:
                     if clash := self._writers.clash(step, file, _read(tree, file.path), is_beside):
-                        clashes.append(clash)
-                    elif self._copied.get(file.path) != file.stamp:
-                        self._copy(tree, file, step.key if step.in_worktree else None)
-                        self._copied[file.path] = file.stamp
+                        findings.clashes.append(clash)
+                    elif not is_copied:
+                        sha256 = self._copy(tree, file, step.key if step.in_worktree else None)
                         self._writers.add(step, file, _read(tree, file.path))
                 except _LeftOutError as error:
-                    problems.append(f"{file.path} is left out, since {error}")
+                    findings.problems.append(f"{file.path} is left out, since {error}")
                     self._leave_out(file.path, str(error))
+                    sha256 = ""
+                if is_new:
+                    findings.claims[file.path] = Claim(sha256, step.may_have_written(file))
+
+    def _restore(self, key: str, files: Sequence[KeptFile], check_stop: CheckStop) -> None:
+        tree, claims = Tree(self._files.root, self._own_paths, check_stop), {}
+        with self._lock:
+            for path, sha256, mode, source in files:
+                if tree.leads_outside(path) or tree.is_reserved(path):
+                    raise _LeftOutError(f"{path} would land outside the workspace")
+                target = Path(tree.absolute(path))
+                if source and not os.path.lexists(target):
+                    _write(tree, source, target, mode)
+                elif sha256_of(target) == sha256:
+                    # The new change time shows later jobs that the file is this run's.
+                    target.chmod(target.stat().st_mode)
+                else:
+                    continue  # a job of this run has written it meanwhile, and will keep it
+                file = TreeEntry(path, target.stat())
+                claims[path] = Claim(self._copy(tree, file, None, is_restored=True), True)
+            self._index.claim(key, claims)
 
     def _leave_out(self, path: str, why: str) -> None:
         # An earlier copy is removed, since it would be taken for the file's last state.
@@ -188,7 +266,10 @@ class Artifacts:
             (self._directory / ARTIFACTS / path).unlink(missing_ok=True)
         self._index.leave_out(self._secrets.redact(path), why)
 
-    def _copy(self, tree: Tree, file: TreeEntry, key: str | None) -> None:
+    def _copy(
+        self, tree: Tree, file: TreeEntry, key: str | None, *, is_restored: bool = False
+    ) -> str:
+        """Returns the file's digest, or an empty string if the copy has a secret masked."""
         secrets = self._secrets
         if tree.leads_outside(file.path):
             raise _LeftOutError("it is outside the workspace")
@@ -210,6 +291,9 @@ class Artifacts:
                 digest.update(chunk)
             os.fchmod(copy.fileno(), file.mode | 0o600)
         self._index.add(Artifact(file.path, file.mode, digest.hexdigest(), has_secret, key))
+        sha256 = "" if has_secret else digest.hexdigest()
+        self._copied[file.path] = _Copy(file.stamp, sha256, time.time(), is_restored)
+        return sha256
 
     def _put_back(self, artifacts: Mapping[Artifact, Path], check_stop: CheckStop) -> list[str]:
         """Checks every artifact and then writes them. Returns the warnings."""

@@ -12,6 +12,7 @@ from msgspec import Struct, field
 
 from ci_parallel.core.globs import PathPatterns, shown
 from ci_parallel.core.keys import item_keys_in, without_indexes
+from ci_parallel.core.structs import replace
 from ci_parallel.system.tree import ChooseNames, Tree, TreeEntry
 
 # A file's times come from a clock that lags by up to this much.
@@ -102,6 +103,8 @@ class Search(Struct, frozen=True):
     # Takes another step's key, and tells whether that step is in another item or branch.
     is_beside: Callable[[str], bool]
     globs: list[str]
+    # Whether a loop repeats an item's search at its end.
+    is_repeat: bool = False
 
 
 class _Seen(Struct):
@@ -153,7 +156,11 @@ class LoopSearches:
         return [files[path] for path in sorted(files)], unmatched
 
     def incomplete(self) -> list[Search]:
-        return [seen.incomplete for seen in self._seen.values() if seen.incomplete]
+        return [
+            replace(seen.incomplete, is_repeat=True)
+            for seen in self._seen.values()
+            if seen.incomplete
+        ]
 
     def _choose(self, seen: _Seen, search: Search, directory: str, names: list[str]) -> list[str]:
         """Returns the names that were first found after the search's item started."""

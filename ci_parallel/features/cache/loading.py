@@ -4,7 +4,6 @@ from ci_parallel.core.structs import replace
 from ci_parallel.loader.checks import build_paths_within
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.document import Map
-from ci_parallel.loader.jobs import never_reused
 from ci_parallel.plan.steps import CacheSpec, JobSpec
 
 
@@ -23,4 +22,10 @@ def add_cache(job: JobSpec, section: Map, context: BuildContext) -> JobSpec:
         outputs=build_paths_within(settings, "outputs", context),
         env=tuple(settings.get("env", ())),
     )
-    return replace(never_reused(job, section, "cache", context), cache=spec)
+    if section.get("worktree", False) is not False:
+        return replace(job, cache=spec)
+    if job.reuse and "reuse" in section:
+        message = "`reuse` would skip the job without making the files of `cache`"
+        context.diagnostics.add(section.key_spans["reuse"], message, "remove `reuse`")
+    # The cache alone decides whether the job runs, whatever `reuse` it inherits.
+    return replace(job, reuse=False, cache=spec)

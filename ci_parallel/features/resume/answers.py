@@ -8,19 +8,20 @@ reserved for the job that first got it, its owner, as long as that job may still
 import hashlib
 import json
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
 
 from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.events import StepEnded
-from ci_parallel.core.keys import indexes_in, is_in_round, without_indexes
+from ci_parallel.core.keys import indexes_in, is_in_round, item_keys_in, without_indexes
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.specs import PromptSpec
 from ci_parallel.plan.steps import JobSpec, Loop, Members, Plan, Step
+from ci_parallel.store.artifact_index import KeptFile
 
 
 class Owner(Struct, frozen=True):
@@ -46,8 +47,27 @@ class StoredStep(Struct, frozen=True):
     artifacts: Path | None
 
 
+class StoredItem(Struct, frozen=True):
+    """An item of a sharded loop that passed in an earlier attempt."""
+
+    # The end event of the item and of each step within it, and the logs of its jobs, by key.
+    ends: Mapping[str, StepEnded]
+    logs: Mapping[str, bytes]
+
+
+class StoredArtifacts(Struct, frozen=True):
+    """The artifacts of a stored command or item, and of the groups around it."""
+
+    # The `step_path` of each of those steps whose `artifacts` were searched for.
+    steps: frozenset[str] = frozenset()
+    # The digest of each file, by its path.
+    digests: Mapping[str, str] = {}
+    # Writes the contents into temporary files. Raises StepError.
+    load: Callable[[], list[KeptFile]] = list
+
+
 class StoredAnswer(Struct, frozen=True):
-    """What an earlier run stored for one job or worktree step. Its content is loaded on demand."""
+    """What an earlier run stored for a job, a worktree step or an item. It is loaded on demand."""
 
     fingerprint: str
     key: str
@@ -66,6 +86,9 @@ class StoredAnswer(Struct, frozen=True):
     files: Sequence[str] = ()
     # Whether the first release stored this patch. See `Changes.is_converted`.
     is_converted: bool = False
+    # Loads a whole item of a sharded loop. It is None for a job and for a worktree step.
+    load_item: Callable[[], StoredItem] | None = None
+    artifacts: StoredArtifacts = StoredArtifacts()
 
 
 class _Asker(Struct, frozen=True):
@@ -78,10 +101,12 @@ class _Asker(Struct, frozen=True):
 class AnswerPool:
     """Matches jobs with stored answers, and gives each answer out at most once."""
 
-    def __init__(self, answers: Iterable[StoredAnswer], plan: Plan, *, resumes: bool) -> None:
+    def __init__(self, answers: Sequence[StoredAnswer], plan: Plan, *, resumes: bool) -> None:
         """Unless the run `resumes`, the pool gives out nothing and only counts the matches."""
         self.resumes = resumes
-        self.unused = {answer.origin: answer for answer in answers}
+        self.unused = {answer.origin: answer for answer in answers if not answer.load_item}
+        # The whole items that a re-run may reuse, by fingerprint.
+        self.items = {answer.fingerprint: answer for answer in answers if answer.load_item}
         self.size = len(self.unused)
         # Whether the first release stored any of the worktree steps.
         self.has_converted_patch = any(answer.is_converted for answer in self.unused.values())
@@ -97,7 +122,11 @@ class AnswerPool:
         self._item_digests: dict[int, tuple[Sequence[Json], frozenset[str]]] = {}
         # The answers that were given in a round, by the key of the step that has the rounds.
         self._in_rounds: dict[str, list[StoredAnswer]] = {}
+        # The answers that were given within each item, by its key.
+        self._in_items: dict[str, list[StoredAnswer]] = {}
         for answer in self.unused.values():
+            for item in item_keys_in(answer.key) if self.items else ():
+                self._in_items.setdefault(item, []).append(answer)
             if is_in_round(answer.key):
                 self._in_rounds.setdefault(answer.key.partition("@")[0], []).append(answer)
             self._owned.setdefault((answer.fingerprint, answer.owner), {})[answer.key] = answer
@@ -134,6 +163,11 @@ class AnswerPool:
             for inner in self._in_rounds.pop(answer.key, ()):
                 self.size -= self.unused.pop(inner.origin, None) is not None
         return answer if self.resumes else None
+
+    def take_item(self, item: StoredAnswer) -> None:
+        """Notes that an item is reused, and with it the single answers of its jobs."""
+        for answer in self._in_items.pop(item.key, ()):
+            self.unused.pop(answer.origin, None)
 
     def _owned_answer(self, fingerprint: str, owner: Owner, job: _Asker) -> StoredAnswer | None:
         """Returns the owner's answer under the job's key, or else one whose item has moved."""

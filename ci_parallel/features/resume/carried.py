@@ -25,8 +25,16 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.text import Text, chunks_of, whole
 from ci_parallel.core.units import format_moment, parse_moment
 from ci_parallel.core.values import dumps
-from ci_parallel.features.resume.answers import Owner, StoredAnswer, StoredStep, item_digest
-from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, read_index
+from ci_parallel.features.resume.answers import (
+    Owner,
+    StoredAnswer,
+    StoredArtifacts,
+    StoredItem,
+    StoredStep,
+    item_digest,
+)
+from ci_parallel.features.resume.stored_artifacts import ClaimedFiles
+from ci_parallel.store.artifact_index import ARTIFACTS, Artifact, KeptFile, read_index
 from ci_parallel.store.directory import CARRIED, TURN_LOG
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.field_types import Count, Safe
@@ -40,6 +48,7 @@ from ci_parallel.store.record import (
     whole_response,
 )
 from ci_parallel.system.files import atomic_write, read_bounded, reason
+from ci_parallel.system.logs import log_name
 from ci_parallel.system.scratch import FileText, Scratch
 
 KEPT_UNUSED_SECONDS = 30 * 86_400
@@ -52,6 +61,8 @@ class ExactRecord(EndRecord):
     # A response that is long or not UTF-8. `Reusable` looks for secrets in the decoded bytes.
     response_base64: NotRequired[Safe[str]]
     patch_base64: NotRequired[Safe[str]]
+    # The log of a job within an item.
+    log_base64: NotRequired[Safe[str]]
 
 
 class ArtifactRecord(TypedDict):
@@ -60,8 +71,13 @@ class ArtifactRecord(TypedDict):
     content_base64: Safe[str]
 
 
+class DigestRecord(TypedDict):
+    path: str
+    sha256: Safe[str]
+
+
 class CarriedRecord(ExactRecord):
-    """A line of `carried.jsonl`: a job's answer, or a whole worktree step."""
+    """A line of `carried.jsonl`: a job's answer, a whole worktree step, or a whole item."""
 
     # The commit, and the state of the checkout, unless the answer holds on any.
     checkout: NotRequired[Safe[list[str | None]]]
@@ -69,7 +85,12 @@ class CarriedRecord(ExactRecord):
     item_digests: NotRequired[Safe[list[str]]]
     # The steps within a worktree step's last round, each before its group.
     inner: NotRequired[list[ExactRecord]]
+    # An item of a sharded loop: the steps within it, and then the item itself.
+    item_steps: NotRequired[list[ExactRecord]]
     artifacts: NotRequired[list[ArtifactRecord]]
+    # For a command or an item: see `StoredArtifacts`. `artifacts` may lack some of these files.
+    artifact_steps: NotRequired[Safe[list[str]]]
+    artifact_digests: NotRequired[list[DigestRecord]]
 
 
 class FailedStep(NamedTuple):
@@ -89,7 +110,9 @@ class _CarriedAnswer(Struct, frozen=True):
 class Reusable:
     """The answers of earlier runs, from when they are read until the unused ones are pruned."""
 
-    def __init__(self, scratch: Scratch, encoder: RecordEncoder) -> None:
+    def __init__(self, scratch: Scratch, encoder: RecordEncoder, *, is_rerun: bool = False) -> None:
+        """Only a re-run reads, and so carries on, the whole items of sharded loops."""
+        self._is_rerun = is_rerun
         self._scratch = scratch
         self._encoder = encoder
         # The answers by origin. A job that ran again has only its latest answer here.
@@ -107,7 +130,7 @@ class Reusable:
         """
         origins = []
         for directory in directories:
-            for record in _answers_in(directory, self.completed):
+            for record in _answers_in(directory, self.completed, with_items=self._is_rerun):
                 if isinstance(record, FailedStep):
                     # Otherwise resuming a red run would bring back the pass of an older one.
                     for origin in self._unpaid.pop(record, ()):
@@ -172,6 +195,8 @@ class Reusable:
             similar_fingerprint=record.get("similar_fingerprint"),
             files=record["changes"]["files"] if "changes" in record else (),
             is_converted="changes" in record and "patch_is_exact" not in record,
+            load_item=partial(self._load_item, text) if "item_steps" in record else None,
+            artifacts=self._stored_artifacts(record, text),
         )
         line: Text | None = (
             text if masked_line == true_line else self._scratch.keep(masked_line.decode())
@@ -216,6 +241,38 @@ class Reusable:
             )
         return StoredStep(assemble(ends), self._artifacts_of(step))
 
+    def _load_item(self, line: Text) -> StoredItem:
+        item = msgspec.json.decode(whole(line), type=CarriedRecord)
+        ends, logs = {}, {}
+        for record in item["item_steps"]:
+            # The answers of the single jobs are carried on by themselves.
+            record.pop("fingerprint", None)
+            record["reused_from"], record["at"] = item["reused_from"], format_moment(time.time())
+            if "log_base64" in record:
+                logs[record["key"]] = base64.b64decode(record["log_base64"])
+            event = from_end_record(record, self._response_of(record))
+            ends[record["key"]] = RecordedEnd(event, record.get("members", ()), frozenset())
+        return StoredItem(assemble(ends), logs)
+
+    def _stored_artifacts(self, record: CarriedRecord, line: Text) -> StoredArtifacts:
+        digests = {file["path"]: file["sha256"] for file in record.get("artifact_digests", ())}
+        steps = frozenset(record.get("artifact_steps", ()))
+        return StoredArtifacts(steps, digests, partial(self._load_files, line) if digests else list)
+
+    def _load_files(self, line: Text) -> list[KeptFile]:
+        record = msgspec.json.decode(whole(line), type=CarriedRecord)
+        files = {
+            file["path"]: KeptFile(file["path"], file["sha256"], 0, None)
+            for file in record["artifact_digests"]
+        }
+        for artifact in record.get("artifacts", ()):
+            path, content = artifact["path"], base64.b64decode(artifact["content_base64"])
+            if path in files and hashlib.sha256(content).hexdigest() == files[path].sha256:
+                with suppress(OSError):  # the job then runs again
+                    source = Path(self._scratch.write(content))
+                    files[path] = files[path]._replace(mode=artifact["mode"] & 0o777, source=source)
+        return list(files.values())
+
     def _artifacts_of(self, step: CarriedRecord) -> Path | None:
         """Writes the step's artifacts into a new directory. Raises StepError."""
         if "artifacts" not in step:
@@ -259,20 +316,26 @@ def _encode_masked(record: CarriedRecord, encoder: RecordEncoder) -> bytes:
     return line
 
 
-def _answers_in(directory: Path, completed: dict[str, int]) -> Iterator[CarriedRecord | FailedStep]:
+def _answers_in(
+    directory: Path, completed: dict[str, int], *, with_items: bool
+) -> Iterator[CarriedRecord | FailedStep]:
     """Yields each reusable answer of a run, and each failure, oldest first.
 
     Adds the keys that the run completed to `completed`, in order.
     """
     if (directory / CARRIED).exists():
         for record in filter(_is_answer, read_records(directory / CARRIED, CarriedRecord)):
-            yield _with_origin(record, None, {})
+            if with_items or "item_steps" not in record:
+                yield _with_origin(record, None, {})
     if (directory / TURN_LOG).exists():
-        yield from _logged_answers(directory, completed)
+        claimed = ClaimedFiles(directory)
+        yield from _logged_answers(directory, completed, claimed)
+        if with_items:
+            yield from _logged_items(directory, claimed)
 
 
 def _logged_answers(
-    directory: Path, completed: dict[str, int]
+    directory: Path, completed: dict[str, int], claimed: ClaimedFiles
 ) -> Iterator[CarriedRecord | FailedStep]:
     items = _items_of_groups(directory / TURN_LOG)
     artifacts = _artifacts_by_step(directory)
@@ -297,20 +360,92 @@ def _logged_answers(
                 if _is_answer(answer) and _make_whole(answer, ends, directory):
                     if "changes" in answer and key in artifacts:
                         _add_artifacts(answer, artifacts[key], directory)
+                    elif "reuse" in answer and answer["kind"] == Kind.RUN:
+                        _add_claimed(answer, (), claimed)
                     yield _with_origin(answer, start, items)
                 elif record["event"] == "step_failed" and _has_run(record):
                     yield FailedStep(key, Owner.of(key, tuple(_item_digests(answer, items))))
 
 
+def _logged_items(directory: Path, claimed: ClaimedFiles) -> Iterator[CarriedRecord | FailedStep]:
+    """Yields each item of a sharded loop in which every step passed, and each that failed."""
+    run_id, members = "", dict[str, list[str]]()
+    # The ends within each item that is under way.
+    within: dict[str, list[ExactRecord]] = {}
+    for record in read_turn_log(directory / TURN_LOG, skip_malformed=True):
+        if record["event"] == "run_started":
+            run_id = record["run_id"]
+            if record.get("mock"):
+                return
+        elif record["event"] == "steps_planned":
+            members.setdefault(record["parent"] or "", []).extend(record["keys"])
+        elif is_end(record):
+            key, end = record["key"], msgspec.convert(record, ExactRecord)
+            if "request" not in end:
+                end.setdefault("members", members.pop(key, []))
+            for item in item_keys_in(key):
+                within.setdefault(item, []).append(end)
+            steps = within.pop(key, [])
+            if "item_fingerprint" not in end:
+                continue
+            if any(step["event"] == "step_failed" for step in steps):
+                yield FailedStep(key, Owner(key))
+            elif end["event"] == "step_completed" and _make_item_whole(steps, directory):
+                yield _item_record(steps, run_id, claimed)
+
+
+def _make_item_whole(steps: Sequence[ExactRecord], directory: Path) -> bool:
+    """Copies in the logs and the exact responses. Returns whether the item then lacks nothing."""
+    room, keys = MAX_TEXT_BYTES, {step["key"] for step in steps}
+    for step in steps:
+        is_lacking = step.get("redacted") or not keys.issuperset(step.get("members", ()))
+        if is_lacking or not _add_exact_response(step, directory):
+            return False
+        if "log_file" in step and "rounds" not in step:
+            try:
+                log = read_bounded(directory / log_name(step["key"]), room)
+            except (OSError, ValueError):
+                return False
+            room -= len(log)
+            step["log_base64"] = base64.b64encode(log).decode()
+    return True
+
+
+def _item_record(steps: list[ExactRecord], run_id: str, claimed: ClaimedFiles) -> CarriedRecord:
+    end = steps[-1]
+    record = msgspec.convert(
+        {name: value for name, value in end.items() if name in EndRecord.__required_keys__},
+        CarriedRecord,
+    )
+    record["fingerprint"], record["item_steps"] = end["item_fingerprint"], steps
+    record["reused_from"], record["item_digests"] = f"{run_id}:{end.get('seq')}:item", []
+    _add_claimed(record, [step["key"] for step in steps], claimed)
+    return record
+
+
+def _add_claimed(record: CarriedRecord, inner: Sequence[str], claimed: ClaimedFiles) -> None:
+    """Adds the artifacts of a command or an item, with the content of those that are intact."""
+    steps, digests = claimed.of(record["key"], inner)
+    if steps:
+        record["artifact_steps"] = steps
+        record["artifact_digests"] = [{"path": path, "sha256": digests[path]} for path in digests]
+        record["artifacts"] = [
+            {"path": path, "mode": mode, "content_base64": base64.b64encode(content).decode()}
+            for path, mode, content in claimed.contents(record["key"], digests)
+        ]
+
+
 def _is_paid_for(record: CarriedRecord) -> bool:
     """Whether a model or an agent made the answer, or a part of it."""
-    return any(step["kind"] == Kind.PROMPT for step in (record, *record.get("inner", ())))
+    steps = () if "item_steps" in record else (record, *record.get("inner", ()))
+    return any(step["kind"] == Kind.PROMPT for step in steps)
 
 
 def _base64_parts(record: CarriedRecord) -> Iterator[bytes]:
     """Decodes what the record holds as base64, where masking cannot see a secret."""
-    for step in (record, *record.get("inner", ())):
+    for step in (record, *record.get("inner", ()), *record.get("item_steps", ())):
         yield base64.b64decode(step.get("response_base64", ""))
+        yield base64.b64decode(step.get("log_base64", ""))
         yield base64.b64decode(step.get("patch_base64", ""))
     for artifact in record.get("artifacts", ()):
         yield base64.b64decode(artifact["content_base64"])
@@ -382,8 +517,8 @@ def _has_run(record: EndRecord) -> bool:
     return bool(record.get("rounds") or record.get("request"))
 
 
-def _is_answer(record: EndRecord) -> bool:
-    if "changes" in record:
+def _is_answer(record: CarriedRecord) -> bool:
+    if "changes" in record or "item_steps" in record:
         return "fingerprint" in record
     lacks_headers = record["kind"] == Kind.HTTP and "kept_headers" not in record
     return "fingerprint" in record and record.get("response") is not None and not lacks_headers

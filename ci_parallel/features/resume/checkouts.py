@@ -3,8 +3,10 @@
 import hashlib
 import math
 import os
+import re
 import stat
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,6 +31,11 @@ _BYTES_PER_FILE = 4096
 # Untracked files are hashed even without `reuse`, which may be added before resuming, but that
 # chance is not worth reading large files for.
 _MOST_UNTRACKED_WITHOUT_REUSE = 4 * MIB
+
+
+# Python derives these from files that do count, and puts times into them. So an install or an
+# import leaves other bytes on each machine.
+_IS_BY_PRODUCT = re.compile(r"(^|/)(__pycache__/[^/]+\.pyc|[^/]+\.egg-info/[^/]+)$").search
 
 
 class CheckoutWatch:
@@ -58,6 +65,9 @@ class CheckoutWatch:
         self._is_own_file = is_own_file
         self._is_left_over = is_left_over
         self._most_untracked = math.inf if has_reuse else _MOST_UNTRACKED_WITHOUT_REUSE
+        # The digests that an earlier run's reusable jobs left their artifacts with, by path.
+        self._artifacts: dict[str, set[str]] = {}
+        self._made_at = time.time()
         self.at_start = self.latest = self._inspect(files.saves)
         # How many `save_to` writes there had been when `latest` was read. None if it is out of
         # date.
@@ -69,6 +79,28 @@ class CheckoutWatch:
         # share.
         self._saves_before: dict[str, int] = {}
         self._states: dict[str, CheckoutState] = {}
+        # The state before each sharded loop, by its key, and the one that a further loop may share.
+        self._before_loop: dict[str, CheckoutState] = {}
+        self._before_items: tuple[int, CheckoutState] | None = None
+
+    def overlook(self, artifacts: Iterable[tuple[str, str]]) -> None:
+        """Takes the paths and digests of stored artifacts, which their jobs did not start with."""
+        for path, sha256 in artifacts:
+            self._artifacts.setdefault(str(self._files.root / path), set()).add(sha256)
+            self._latest_saves = None
+
+    def state_before(self, loop: str) -> CheckoutState:
+        """Returns the state that all the items of a sharded loop start from. Blocks.
+
+        It is read once, so the reports and other files that items leave do not count. Neither do
+        those of another sharded loop, unless some other job has ended in between.
+        """
+        if loop not in self._before_loop:
+            saves = self._files.saves
+            if self._before_items is None or self._before_items[0] != saves:
+                self._before_items = saves, self._inspect(saves, is_needed=True)
+            self._before_loop[loop] = self._before_items[1]
+        return self._before_loop[loop]
 
     def state_for(self, key: str) -> CheckoutState:
         """Returns the state of the checkout that the job starts from. Blocks."""
@@ -87,16 +119,23 @@ class CheckoutWatch:
         is_untouched = not (self._has_job_ended or self._files.saves)
         return self._came_first.setdefault(without_indexes(key), is_untouched)
 
-    def job_ended(self, *, is_reusable: bool) -> None:
-        """Notes the end of a job that really ran, and so may have changed files."""
+    def job_reused(self) -> None:
+        """Notes a job that changed no file. Later jobs still come after it, as when it ran."""
+        self._has_job_ended = True
+
+    def job_ended(self, *, is_reusable: bool, is_sharded: bool) -> None:
+        """Notes the end of a job that may have changed files."""
         self._latest_saves, self._has_job_ended = None, True
+        if not is_sharded:
+            self._before_items = None
         if not is_reusable:
             self._states.clear()
 
-    def _inspect(self, saves: int) -> CheckoutState:
+    def _inspect(self, saves: int, *, is_needed: bool = False) -> CheckoutState:
         """Reads the checkout's state, counting only the first `saves` of this run's saves.
 
         If the untracked files cannot be hashed, their digest is random, so that it matches nothing.
+        With `is_needed`, they are hashed however large they are.
         """
         files, is_left_over = self._files, self._is_left_over
 
@@ -111,10 +150,16 @@ class CheckoutWatch:
         digest = _untracked_digest(
             root,
             self._environ,
-            lambda path: self._is_own_file(path) or is_unseen(path),
-            self._most_untracked,
+            lambda path: self._is_own_file(path) or is_unseen(path) or self._is_old_artifact(path),
+            math.inf if is_needed else self._most_untracked,
         )
         return replace(state, untracked=digest or os.urandom(16).hex())
+
+    def _is_old_artifact(self, path: str) -> bool:
+        """Whether the file is as a stored job left it, and this run has not touched it."""
+        if path not in self._artifacts or sha256_of(Path(path)) not in self._artifacts[path]:
+            return False
+        return os.stat(path).st_ctime < self._made_at
 
 
 def _untracked_digest(
@@ -153,7 +198,7 @@ def _untracked_in(
     listed = git(root, environ, "ls-files", "-z", "--others", "--exclude-standard")
     names = os.fsdecode(listed).split("\0")[:-1]
     for name in names:
-        if not is_ignored(str(root / name)):
+        if not (_IS_BY_PRODUCT(name) or is_ignored(str(root / name))):
             yield root / name
             if name.endswith("/"):
                 yield from _untracked_in(root / name, environ, is_ignored)

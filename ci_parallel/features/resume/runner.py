@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from operator import attrgetter
 
 from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.errors import Code
@@ -17,11 +17,15 @@ from ci_parallel.core.text import whole
 from ci_parallel.core.values import Json, dumps, dumps_for_fingerprint, listing, plural, to_text
 from ci_parallel.features.resume.answers import AnswerPool, StoredAnswer
 from ci_parallel.features.resume.checkouts import CheckoutWatch
+from ci_parallel.features.resume.shard_items import LACKS_ARTIFACTS, OTHER_SURROUNDINGS, ShardItems
+from ci_parallel.features.resume.stored_artifacts import NeededArtifacts, Restorer
+from ci_parallel.features.resume.surroundings import Surroundings
+from ci_parallel.loader.load import Loaded
 from ci_parallel.plan.jobs import Job, PreparedJob, Runner
+from ci_parallel.plan.paths import paths_within
 from ci_parallel.runners.prompt.models import CAP_NAMES
 from ci_parallel.runners.prompt.usage import estimate_tokens
 from ci_parallel.runners.services import Services
-from ci_parallel.system.environment import significant_variables
 
 _NON_SPACES = re.compile(r"\S+")
 # Matches a word that may differ between runs. Durations, times, process ids and addresses have a
@@ -29,7 +33,6 @@ _NON_SPACES = re.compile(r"\S+")
 _MAY_VARY = re.compile(r"[\d/]")
 
 _REPLACEMENT_CHARACTER = "\ufffd".encode()
-_WORD = re.compile(r"\w+")
 _REMOTE_RUNNERS = ("a2a", "kubernetes")
 
 
@@ -42,12 +45,19 @@ class ReusingRunner:
         pool: AnswerPool | None,
         checkout: CheckoutWatch,
         services: Services,
-        inputs: Mapping[str, Json],
+        loaded: Loaded,
+        restorer: Restorer | None = None,
     ) -> None:
+        """`restorer` is None in a dry run, and for a plan without `artifacts`."""
         self._runner = runner
         self._checkout = checkout
-        self._services = services
-        self._inputs = inputs
+        self._surroundings = Surroundings(services)
+        self._inputs = loaded.inputs
+        self._artifacts = NeededArtifacts(loaded.plan.members, services.workspace)
+        self._restorer = restorer
+        self.items = ShardItems(loaded, pool, checkout, services, self._artifacts, restorer)
+        for answer in pool.unused.values() if pool else ():
+            checkout.overlook(answer.artifacts.digests.items())
         # Whether each running job that may change files is reusable, by its key.
         self._may_edit: dict[str, bool] = {}
         self._pool = pool
@@ -60,8 +70,10 @@ class ReusingRunner:
         self._has_reused_command = False
         # How many reused replies have failed an assertion.
         self._failed_assertions = 0
-        # The results of `_variables_digest`, by the set of variables that a script names.
-        self._variable_digests: dict[frozenset[str], str] = {}
+        # How many jobs found their answer, and ran again for the sake of their artifacts.
+        self._lacking_artifacts = 0
+        # The keys of the reused jobs that write artifacts into the workspace.
+        self._restoring: set[str] = set()
 
     def prepare(self, job: Job) -> PreparedJob:
         prepared = self._runner.prepare(job)
@@ -78,15 +90,20 @@ class ReusingRunner:
         ]
         find = self._find_reply if prepared.pure else self._find_result
         answer = find(job, prepared, identity)
-        return _Reused(prepared, answer) if answer else self._from_fallback(job) or prepared
+        reused = self._reuse(job, prepared, answer) if answer else None
+        return reused or self._from_fallback(job) or prepared
 
     def on_event(self, event: Event) -> None:
         if type(event) is not StepEnded:
             return
         result = event.result
         is_reusable = self._may_edit.pop(result.key, None)
-        if (is_reusable is not None and not result.is_reused) or result.kind is Kind.APPLY:
-            self._checkout.job_ended(is_reusable=bool(is_reusable))
+        may_have_edited = not result.is_reused or result.key in self._restoring
+        if (is_reusable is not None and may_have_edited) or result.kind is Kind.APPLY:
+            is_sharded = self.items.holds(result.key)
+            self._checkout.job_ended(is_reusable=bool(is_reusable), is_sharded=is_sharded)
+        elif is_reusable is not None:
+            self._checkout.job_reused()
         if result.is_reused and result.error and not result.rounds.results:
             self._failed_assertions += result.error.code is Code.ASSERTION_FAILED
         if result.last_attempt and result.last_attempt.reuse.changed_files:
@@ -94,16 +111,18 @@ class ReusingRunner:
 
     def notices(self, directory: str) -> Iterator[Notice]:
         """Reports how many answers were reused, and why the rest were not."""
+        yield from self.items.notices()
         pool = self._pool
         if pool is None or not pool.size:
             return
-        matched = pool.size - len(pool.unused)
+        matched = pool.size - len(pool.unused) - self._lacking_artifacts
         if not pool.resumes:
             if matched:
                 answers = plural(matched, "stored answer")
                 yield Notice(f"`--resume {directory}` would have reused {answers}")
             return
         reasons = Counter(map(self._why_unused, pool.unused.values()))
+        reasons += Counter({LACKS_ARTIFACTS: self._lacking_artifacts})
         lines = [f"reused {matched:,} of {plural(pool.size, 'stored answer')}"]
         lines += [f"{count:,} not reused: {reason}" for reason, count in reasons.most_common()]
         if self._failed_assertions:
@@ -154,13 +173,22 @@ class ReusingRunner:
             self._may_edit[job.key] = bool(reuse)
         checkout = watch.state_for(job.key) if reuse else watch.at_start
         identity = [*identity, checkout.state, dict(scope.env), scope.path, scope.directory]
+        # An agent's reply or a request may have been paid for, so their fingerprints never change.
+        is_command = job.spec.kind is Kind.RUN
+        if is_command and (globs := self._artifacts.globs_for(job.key)):
+            own_globs = paths_within(job.step.artifacts, scope.names, "artifacts")
+            identity += [json.dumps(list(globs.values()), default=attrgetter("source")), own_globs]
         encoded = dumps_for_fingerprint(identity)
+        if is_command:
+            encoded = self._surroundings.portable(encoded)
         prepared.fingerprint = fingerprint = similar = _digest(encoded)
         if _is_local(job):
+            script = f"{prepared.runner_identity} {prepared.request.get('run', '')}"
+            variables = self._surroundings.variables_digest(script, is_portable=is_command)
             # Without `reuse`, git is not asked what earlier jobs did, so the state may be wrong.
             is_certain = bool(reuse) or watch.sees_start(job.key)
-            surroundings = f"{checkout.untracked} {self._variables_digest(prepared)} {is_certain}"
-            if job.spec.kind is Kind.RUN and not watch.sees_start(job.key):
+            surroundings = f"{checkout.untracked} {variables} {is_certain}"
+            if is_command and not watch.sees_start(job.key):
                 # An earlier job may have built ignored files from the plan's inputs.
                 surroundings += _digest(dumps_for_fingerprint(self._inputs))
             prepared.fingerprint = fingerprint = _digest(encoded + surroundings.encode())
@@ -180,22 +208,21 @@ class ReusingRunner:
             answer = pool.take(stored, job.key, scope)
         if answer is None:
             self._missed.add(similar)
-        self._has_reused_command |= answer is not None and job.spec.kind is Kind.RUN
         return answer
 
-    def _variables_digest(self, prepared: PreparedJob) -> str:
-        """Returns a digest of the inherited environment variables that may affect the job."""
-        services = self._services
-        script = f"{prepared.runner_identity} {prepared.request.get('run', '')}"
-        named = frozenset(word for word in _WORD.findall(script) if word in services.environ)
-        if named not in self._variable_digests:
-            inherited = {
-                os.fsdecode(name): os.fsdecode(value).replace(str(services.workspace), ".")
-                for name, value in services.job_environ.items()
-            }
-            variables = significant_variables(inherited, " ".join(named), services.secrets)
-            self._variable_digests[named] = _digest(dumps_for_fingerprint(variables))
-        return self._variable_digests[named]
+    def _reuse(self, job: Job, prepared: PreparedJob, answer: StoredAnswer) -> PreparedJob | None:
+        """Returns the job that gives the answer, or None if its artifacts cannot come back."""
+        if job.spec.kind is not Kind.RUN:
+            return _Reused(prepared, answer)
+        files = self._artifacts.to_restore(job.key, answer.artifacts)
+        if files is None:
+            self._lacking_artifacts += 1
+            return None
+        self._has_reused_command = True
+        if not (files and self._restorer):
+            return _Reused(prepared, answer)
+        self._restoring.add(job.key)
+        return _Reused(prepared, answer, partial(self._restorer.restore, job.key, files))
 
     def _from_fallback(self, job: Job) -> PreparedJob | None:
         """Looks for an answer that one of the job's fallback runners gave in an earlier run."""
@@ -211,10 +238,7 @@ class ReusingRunner:
         if answer.load_step:
             return "no worktree step had the same definition, item and starting files"
         if (answer.similar_fingerprint or answer.fingerprint) in self._missed:
-            return (
-                "made with other inputs, environment variables or untracked files "
-                "(have git ignore the files that jobs write)"
-            )
+            return OTHER_SURROUNDINGS
         if answer.checkout:
             (commit, state), now = answer.checkout, self._checkout.at_start
             if now.problem:
@@ -233,8 +257,14 @@ class _Reused(PreparedJob):
 
     is_reused = True
 
-    def __init__(self, prepared: PreparedJob, answer: StoredAnswer) -> None:
+    def __init__(
+        self,
+        prepared: PreparedJob,
+        answer: StoredAnswer,
+        restore_artifacts: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
         super().__init__(prepared.request)
+        self._restore_artifacts = restore_artifacts
         self.fingerprint, self.runner_name = prepared.fingerprint, prepared.runner_name
         self.similar_fingerprint = prepared.similar_fingerprint
         self._prepared = prepared
@@ -243,6 +273,8 @@ class _Reused(PreparedJob):
     async def run(self, attempt: AttemptOutput) -> None:
         attempt.take_from(self._answer.load())
         self._prepared.restore(attempt)
+        if self._restore_artifacts:
+            await self._restore_artifacts()
 
 
 def _similar_identity(identity: Sequence[Json], feedback: Sequence[str]) -> bytes:

@@ -9,12 +9,10 @@ import hashlib
 import json
 import os
 import posixpath
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from operator import attrgetter
 from pathlib import Path
-from typing import Any
 
 from ci_parallel.core.errors import Code, StepError, with_hint
 from ci_parallel.core.events import Notice
@@ -24,6 +22,7 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.text import chunks_of
 from ci_parallel.core.values import Json, listing
 from ci_parallel.features.resume.answers import AnswerPool, StoredAnswer, StoredStep
+from ci_parallel.features.resume.step_inputs import inputs_of
 from ci_parallel.features.worktrees.apply import GitApply, PatchMerger
 from ci_parallel.features.worktrees.checkout import GitWorktree
 from ci_parallel.features.worktrees.history import (
@@ -34,19 +33,12 @@ from ci_parallel.features.worktrees.history import (
 )
 from ci_parallel.features.worktrees.origin import Origin, Patch, reporting_os_errors, store_patch
 from ci_parallel.plan.jobs import Scope
-from ci_parallel.plan.steps import JobSpec, RunnerSpec, Step, WorktreeSpec
-from ci_parallel.plan.variables import names_for_runner
-from ci_parallel.runners.dispatch import INCIDENTAL_SETTINGS
+from ci_parallel.plan.steps import Step, WorktreeSpec
 from ci_parallel.runners.services import Services
 from ci_parallel.system.git.commits import Turn
 from ci_parallel.system.git.snapshots import Directories, Snapshots
 from ci_parallel.system.git.status import fetch_variables, repository_of
 from ci_parallel.system.tasks import in_thread
-from ci_parallel.templates.lookup import DottedName, Missing, Names, View, member, plain
-from ci_parallel.templates.template import render
-
-# The fields of a result that differ from run to run even if its answer is the same.
-_VOLATILE = frozenset({"launched_at", "completed_at", "duration_ms", "attempts", "changes"})
 
 
 class GitWorktrees:
@@ -232,15 +224,16 @@ class GitStartingPoint:
         The fingerprint includes the tree that the step starts from. An earlier run may have changed
         the workspace after the step, so the trees that led to this one are tried too.
         """
+        assert step.worktree
         origin, pool = await self._origin(), self._pool
-        inputs, snapshot = _inputs_of(step, scope), origin.snapshot
+        inputs, snapshot = inputs_of(step, step.worktree, scope), origin.snapshot
 
         def fingerprints_on(trees: Iterable[str]) -> list[str]:
             place = [origin.prefix, snapshot.submodule_trees]
             return [_fingerprint_of(inputs, [tree, *place]) for tree in trees]
 
         fingerprints = fingerprints_on([snapshot.tree, *origin.earlier_trees])
-        if not (step.worktree and step.worktree.reuse):
+        if not step.worktree.reuse:
             return fingerprints[0], None
         # A patch that is still in the workspace is not made again, whatever else was edited.
         in_place = [
@@ -316,71 +309,5 @@ class GitStartingPoint:
         return replace(stored, ends=ends)
 
 
-def _inputs_of(step: Step, scope: Scope) -> Json:
-    """Returns all that decides what a worktree step does, except for the workspace's files."""
-    assert step.worktree
-    return [
-        step.worktree.definition,
-        [loop.item for loop in scope.loops],
-        [_value_at(path, scope.names) for path in step.worktree.reads],
-        [dict(scope.env), scope.path, scope.directory, scope.chosen_runners],
-        {name: conversation.messages for name, conversation in scope.conversations.items()},
-        [_settings_of(runner, step, scope) for runner in _runners_in(step)],
-        *(patch.sha256 for patch in scope.earlier_patches.values()),
-    ]
-
-
 def _fingerprint_of(inputs: Json, files: Json) -> str:
     return hashlib.sha256(json.dumps([inputs, files]).encode()).hexdigest()[:32]
-
-
-def _value_at(path: DottedName, names: Names) -> Json:
-    """Returns the value of a name that the step reads, or None if only the step defines it."""
-    value: Any = dict(names)
-    try:
-        for name in path:
-            if not isinstance(value, View | dict | list):
-                break  # the rest is a method or an index of this value
-            value = member(value, name)
-        return None if callable(value) else _without_volatile(plain(value))
-    except (Missing, StepError):
-        return _without_volatile(plain(value)) if isinstance(value, list) else None
-
-
-def _without_volatile(value: Json) -> Json:
-    if isinstance(value, list):
-        return [_without_volatile(inner) for inner in value]
-    if not isinstance(value, dict):
-        return value
-    left_out = _VOLATILE if {"key", "status", "launched_at"} <= value.keys() else ()
-    return {name: _without_volatile(inner) for name, inner in value.items() if name not in left_out}
-
-
-def _runners_in(step: Step) -> Iterator[RunnerSpec]:
-    for inner in step.walk():
-        if isinstance(job := inner.body, JobSpec):
-            options = job.runner_choice.options.values() if job.runner_choice else ()
-            yield from (
-                runner
-                for runner in (job.runner, *job.fallbacks, *options)
-                if isinstance(runner, RunnerSpec)
-            )
-
-
-def _settings_of(runner: RunnerSpec, step: Step, scope: Scope) -> Json:
-    """Returns the settings of a runner that the step uses, as far as they can be rendered.
-
-    It returns None for a runner that a sub-plan within the step declares, since the step's
-    definition already includes that.
-    """
-    settings = {
-        name: runner.settings[name] for name in sorted(runner.settings.keys() - INCIDENTAL_SETTINGS)
-    }
-    with suppress(KeyError, StepError):
-        return [runner.type, render(settings, names_for_runner(runner, scope))]
-    jobs = (inner.body for inner in step.walk() if isinstance(inner.body, JobSpec))
-    in_use = (used for job in jobs for used in (job.runner, *job.fallbacks))
-    if runner.name in scope.runner_names and any(runner is used for used in in_use):
-        # A job within the step will set what is missing, and the other settings still count.
-        return [runner.type, json.loads(json.dumps(settings, default=attrgetter("source")))]
-    return None
