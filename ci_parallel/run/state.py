@@ -102,18 +102,21 @@ class StepState:
         request = self._request
         if self._options.downloads_shards:
             request = replace(request, merge=await self._download_shards())
+        attempts = await self._download_attempts() if self._may_resume_attempt() else []
+        # The timings come first, since the shards must agree on them and a large download is the
+        # likeliest to end in an outage.
+        needs_timings = self._keeps_timings and not self._is_merge
+        if needs_timings and (timings := await self._restore_timings(attempts)):
+            request = replace(request, timings=timings, restored=[timings])
         if self._keeps_answers:
             await self._restore_answers()
-        attempts = await self._download_attempts() if self._may_resume_attempt() else []
         if self._had_answers or attempts:
-            request = replace(request, is_rerun=bool(attempts), restored=[self._runs])
+            restored = [*request.restored, self._runs]
+            request = replace(request, is_rerun=bool(attempts), restored=restored)
             if request.resume:
                 request = replace(request, also_resumed=self._runs)
             else:
                 request = replace(request, resume=self._runs)
-        needs_timings = self._keeps_timings and not self._is_merge
-        if needs_timings and (timings := await self._restore_timings(attempts)):
-            request = replace(request, timings=timings, restored=[*request.restored, timings])
         if self._task_cache:
             await self._restore_task_cache(self._task_cache)
         self._is_restored = True

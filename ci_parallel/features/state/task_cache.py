@@ -80,7 +80,7 @@ class TaskCache:
         self._secrets_at_start = self._secrets.count
 
     def select(self, check_stop: CheckStop) -> Selection | None:
-        """Returns None if the restored archive has all that the run used."""
+        """Returns None if the restored archive has all that the run used and that may be saved."""
         entries, before = self.directory.entries(), self._at_start
         # An entry is stored by a rename, and a hit renews its time.
         written = {
@@ -91,7 +91,8 @@ class TaskCache:
         used = written | {
             key for key in entries.keys() - written if entries[key].st_mtime != before[key].st_mtime
         }
-        if not written and used <= self._restored.ages.keys():
+        new = written | (used - self._restored.ages.keys())
+        if not new:
             return None
 
         latest = self.directory.latest_keys()
@@ -110,8 +111,11 @@ class TaskCache:
                 _chunks(self.directory.entry(key), check_stop)
             )
         }
+        withheld = ages.keys() - kept.keys()
+        if new <= withheld and withheld.isdisjoint(self._restored.ages):
+            return None
         index = Index(ages=kept, latest={job: key for job, key in latest.items() if key in kept})
-        return Selection(index, list(map(self.directory.entry, kept)), len(ages) - len(kept))
+        return Selection(index, list(map(self.directory.entry, kept)), len(withheld))
 
 
 def _chunks(path: Path, check_stop: CheckStop) -> Iterator[bytes]:

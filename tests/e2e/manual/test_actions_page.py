@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.github import TOKEN, Artifacts, Step, commands_in
+from tests.support.github import Step, commands_in
 from tests.support.server import echo
 
 PASSES = [{"run": "true"}]
@@ -39,22 +39,14 @@ def test_each_use_gets_a_new_output_directory(project):
     assert (project / first).exists()
 
 
-def test_retention_is_left_to_the_repository_by_default(project, serve):
-    server = serve(artifacts := Artifacts())
-    Step(
-        project,
-        {"plan": PASSES},
-        env={"ACTIONS_RUNTIME_TOKEN": TOKEN, "ACTIONS_RESULTS_URL": server.url},
-    )
-    (request,) = artifacts.created.values()
-    assert "expires_at" not in request
+def test_retention_is_left_to_the_repository_by_default(project, services):
+    Step(project, {"plan": PASSES}, env=services.environ())
+    assert [artifact.expires_at for artifact in services.artifacts] == [""]
 
 
-def test_nothing_is_uploaded_if_the_upload_is_off(project, serve):
-    server = serve(Artifacts())
-    env = {"ACTIONS_RUNTIME_TOKEN": TOKEN, "ACTIONS_RESULTS_URL": server.url}
-    assert Step(project, {"plan": PASSES, "upload-artifact": "false"}, env=env).code == 0
-    assert server.seen == []
+def test_nothing_is_uploaded_if_the_upload_is_off(project, services):
+    step = Step(project, {"plan": PASSES, "upload-artifact": "false"}, env=services.environ())
+    assert (step.code, services.server.seen) == (0, [])
 
 
 def test_the_error_code_of_a_run_that_completes_is_empty(project):

@@ -79,7 +79,7 @@ def test_a_fault_leaves_the_verdict_and_writes_nothing_elsewhere(
 )
 def test_an_absent_cache_is_a_line_in_the_log(workflow, plan, env, said):
     step = workflow.job(plan, resume="true", env=env)
-    assert (step.code, step.said[0]) == (0, f"no answers were restored: {said}")
+    assert (step.code, step.said[1]) == (0, f"no answers were restored: {said}")
     assert workflow.services.entries == []
 
 
@@ -103,6 +103,10 @@ def test_no_state_key_or_name_holds_a_secret(workflow, services, model):
             {"run": 'echo "::add-mask::$(cat "$NOTES/late")"'},
         ]
     ) | {"inputs": {"api_token": {}}}
+    last_lines = [
+        "saved the task cache: 1 entry, without 1 with a secret",
+        "the task cache has nothing new to save",
+    ]
     for workflow.attempt in (1, 2):
         step = workflow.job(
             plan,
@@ -112,7 +116,7 @@ def test_no_state_key_or_name_holds_a_secret(workflow, services, model):
             fresh=workflow.attempt == 1,
         )
         assert step.code == 0, step.log
-        assert step.said[-1] == "saved the task cache: 1 entry, without 1 with a secret"
+        assert step.said[-1] == last_lines[workflow.attempt - 1]
         assert "saved 1 answer" in step.said
     assert "TOKEN" not in step.ran["env"]["response"]
     assert "INPUT_" not in step.ran["env"]["response"]

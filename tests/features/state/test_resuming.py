@@ -89,6 +89,18 @@ def test_a_rerun_runs_only_the_items_that_failed(workflow, resume):
     assert workflow.merge([TESTS]).code == 0
 
 
+def test_a_rerun_in_one_step_forms_the_same_batches_although_newer_timings_are_saved(workflow):
+    script = 'for i in {{ item }}; do echo $i >> "$NOTES/ran"; test $i != a || sleep 0.5; test ! -e "$NOTES/fail-$i"; done'
+    plan = [{**TESTS, "for_each": list("abcd"), "batch": "auto", "max_parallel": 2, "run": script}]
+    (workflow.notes / "fail-d").touch()
+    first = workflow.job(plan)
+    (failed,) = [batch["item"] for batch in first.ran["tests"]["results"] if "d" in batch["item"]]
+    workflow.ran()
+    (workflow.notes / "fail-d").unlink()
+    workflow.next_attempt()
+    assert (workflow.job(plan).code, workflow.ran()) == (0, sorted(failed))
+
+
 def test_rerunning_all_jobs_runs_every_item(workflow, services):
     workflow.job([TESTS], resume="true")
     workflow.ran()
