@@ -29,7 +29,6 @@ from ci_parallel.system.http.client import HttpClient
 
 # An artifact may be the only copy of a run's results, so it is worth a longer wait than the cache.
 PATIENCE = Patience(answer=30, block=120, waits=(1, 2, 4), total_wait=60)
-UploadError = ServiceError
 
 
 class Artifact(Struct, frozen=True):
@@ -161,17 +160,3 @@ def _expiry(days: int | None, environ: Mapping[str, str]) -> dict[str, str]:
     if days and limit.isdecimal() and int(limit):
         days = min(days, int(limit))
     return {"expires_at": format_moment(time.time() + days * 86_400)} if days else {}
-
-
-async def upload(
-    name: str,
-    directory: Path,
-    files: Iterable[Path],
-    retention_days: int | None,
-    environ: Mapping[str, str],
-) -> None:
-    client = HttpClient(environ)
-    try:
-        await ArtifactService(environ, client).upload(name, directory, files, retention_days)
-    finally:
-        await client.close()
