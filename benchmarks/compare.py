@@ -17,6 +17,7 @@ from benchmarks.less_work import batches, cache, graph, shards
 from benchmarks.measure import COMMAND, PEERS, Bench, Row, against, started_bench
 from benchmarks.promptfoo import promptfoo
 from benchmarks.set_up import install
+from benchmarks.state import state
 from benchmarks.worktrees import ONE_WORKTREE, make_repository
 
 # The shortest cases run this many times as many rounds, because their medians move the most.
@@ -292,6 +293,7 @@ CASES = {
         cache,
         graph,
         shards,
+        state,
         batches,
         growth,
     )
