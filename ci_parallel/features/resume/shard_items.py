@@ -122,7 +122,9 @@ class ShardItems:
         variables = self._surroundings.variables_digest(step.rerun.definition, is_portable=True)
         # The plan's digest stands for the step's definition, which may have limits in it.
         inputs = inputs_of(step, replace(step.rerun, definition=self._plan_digest), placement.scope)
-        return self._digest([key, inputs, checkout.state, checkout.untracked, variables])
+        # `resume` may name the output of another workflow run, whose passes do not count.
+        run_id = self._services.environ.get("GITHUB_RUN_ID")
+        return self._digest([run_id, key, inputs, checkout.state, checkout.untracked, variables])
 
     def _digest(self, value: Json) -> str:
         encoded = self._surroundings.portable(dumps_for_fingerprint(value))

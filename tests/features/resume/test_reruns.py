@@ -191,6 +191,7 @@ def test_later_attempts_reuse_every_earlier_pass_even_after_one_that_ran_no_item
         lambda machine: machine.write("generated.py", "other code"),
         lambda machine: machine.git("commit", "--allow-empty", "-m", "later"),
         lambda machine: machine.env.update(PYTHONPATH="elsewhere"),
+        lambda machine: machine.env.update(GITHUB_RUN_ID="another"),
     ],
 )
 def test_no_pass_is_reused_for_other_code(project, change):
@@ -233,6 +234,23 @@ def test_items_that_a_stored_pass_cannot_stand_for_run_again(project, plan):
     workflow = Workflow(project, plan)
     workflow.attempt(failing="b")
     assert workflow.attempt().ran == ["a", "b", "c"]
+
+
+def test_a_job_with_reuse_matches_on_another_machine(project):
+    setup = 'echo "$RUNNER_TEMP/tools" >> "$GITHUB_PATH"'
+    build = {"run": "sh check.sh build", "reuse": True, "artifacts": "reports/*"}
+    workflow = Workflow(project, [setup, build, "cat reports/build.txt", "sh check.sh test"])
+    workflow.attempt(failing=["test"], shard=None)
+    second = workflow.attempt(shard=None)
+    assert (second.code, second.ran) == (0, ["test"])
+
+
+def test_an_item_loses_its_pass_when_it_fails(project):
+    workflow = Workflow(project, [loop()])
+    workflow.attempt(failing="b")
+    (machine := workflow.machine()).env["SEED"] = "7"
+    workflow.attempt(failing="a", machine=machine)
+    assert workflow.attempt().ran == ["a", "b"]
 
 
 def test_a_plain_resume_reuses_no_item(project):

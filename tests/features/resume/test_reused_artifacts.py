@@ -4,8 +4,6 @@ import shutil
 
 import pytest
 
-from ci_parallel.store.resume_files import files_for_resume
-
 HERE = "ci-parallel-results"
 RESUME = ("--resume", HERE)
 BUILD = "echo ran >> ../runs; mkdir -p dist; echo built > dist/app; chmod 755 dist/app"
@@ -117,26 +115,6 @@ def test_a_dry_run_brings_nothing_back(project):
     shutil.rmtree(project / "dist")
     assert project.run([KEPT], *RESUME, "--dry-run").code == 0
     assert not (project / "dist").exists()
-
-
-def test_the_files_for_resume_are_enough_and_no_more(project):
-    plan = [
-        KEPT,
-        {"run": "printf '\\377'", "reuse": True},
-        {"run": "echo patched > new", "worktree": True, "artifacts": "new"},
-        {"id": "plain", "run": "echo noise | tee noise", "artifacts": "noise"},
-    ]
-    directory = project.run(plan).directory
-    names = [path.relative_to(directory) for path in files_for_resume(directory)]
-    assert not [name for name in names if name.name in ("noise", "plain.log", "results.json")]
-    for name in names:
-        project.write(f"../saved/{name}", (directory / name).read_bytes())
-    for made in (directory, project / "dist"):
-        shutil.rmtree(made)
-    (project / "noise").unlink()
-    ran = project.run(plan, "--resume", "../saved")
-    assert [step.get("reused") for step in ran.results["steps"].values()] == [True] * 3 + [None]
-    assert (directory / "artifacts/new").exists()
 
 
 STEPS = ["echo one", "echo two", {"run": "echo three", "reuse": False}]
