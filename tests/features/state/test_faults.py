@@ -44,7 +44,10 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+# Each cut download is tried again after a wait.
+@pytest.mark.parametrize(
+    "fault", [pytest.param(name, marks=[pytest.mark.slow] * (name == "cut")) for name in FAULTS]
+)
 def test_a_fault_leaves_the_verdict_and_writes_nothing_elsewhere(
     workflow, services, project, plan, fault
 ):

@@ -139,6 +139,7 @@ def test_an_item_that_did_not_run_keeps_its_older_time(workflow):
     assert len(timings["loops"]["each"]["by_value"]) == 3
 
 
+@pytest.mark.slow
 def test_eight_shards_that_start_at_once_always_get_the_same_timings(services, monkeypatch):
     monkeypatch.setattr(entries, "PIN_WAITS", [0.005] * 2000)
     series, chance = Series("timings", "plan", "inputs"), random.Random(1)
