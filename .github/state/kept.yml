@@ -1,5 +1,3 @@
-inputs:
-  round: {description: Keeps the re-runs of the two rounds apart}
 steps:
   - {id: answer, run: echo an answer, reuse: true}
   - id: build

@@ -92,7 +92,6 @@ jobs:
         uses: ./host
         with: &keep
           plan: kept.yml
-          inputs: round=${{ inputs.round }}
           working-directory: ${{ env.DIRECTORY }}
           output-dir: out
           keep-state: ${{ matrix.keep }}
