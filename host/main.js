@@ -30,7 +30,10 @@ function install() {
     detached: true,
   });
   // A cancel signals only this process, so it has to end the installer's whole group.
-  return exitCodeOf(child, () => process.kill(-child.pid, "SIGKILL"));
+  return exitCodeOf(child, (signal) => {
+    process.kill(-child.pid, "SIGKILL");
+    process.exit(128 + constants.signals[signal]);
+  });
 }
 
 function run() {

@@ -197,7 +197,7 @@ def test_a_cancel_ends_the_installer_and_starts_no_plan(project, launch):
     process.send_signal(signal.SIGINT)
     process.communicate(timeout=30)
     wait_until(lambda: not any(map(is_alive, pids)))
-    assert (process.returncode, (project / "main.json").exists()) == (128 + signal.SIGKILL, False)
+    assert (process.returncode, (project / "main.json").exists()) == (130, False)
 
 
 @pytest.mark.parametrize(
