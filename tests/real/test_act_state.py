@@ -104,7 +104,8 @@ def test_shards_merge_a_rerun_repeats_one_batch_and_the_next_run_is_balanced(
     assert cases_and_failures(act) == (suites.CASES, ["test_e2"])
     # act prints each job's summary into its log, with the job's name before the first line only.
     summary = re.search(r"/merge *\].* Summary - ((?:.|\n(?!\[))*)", act.log)
-    assert summary and "test_e2" in summary[1], act.log
+    assert summary, act.log
+    assert "test_e2" in summary[1]
     assert files_in_shards(act) == {1: 4, 2: 4, 3: 4}
 
     rerun_the_failed_shard(act, suite)
