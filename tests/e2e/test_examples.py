@@ -42,6 +42,13 @@ EXAMPLES = {
     "ask-and-judge": ([], {"model": "medium", "answer": "from medium"}),
     "smoke-test": (["--input", "site=SERVER", "--set", "pages.tolerate=1"], {"broken": ["/gone"]}),
 }
+# Where a plan is kept, if a workflow names it by another path.
+PLAN_FILES = {
+    "tests.yml": "examples/sharded-tests.yml",
+    "translate.yml": "examples/translate-pages.yml",
+    "shards.yml": ".github/state/shards.yml",
+    "kept.yml": ".github/state/kept.yml",
+}
 ANSWER = {"findings": [finding(1)], "best": 1, "why": "it is", "same": True}
 MODEL_EXAMPLES = [
     path.name
@@ -76,8 +83,7 @@ def test_a_workflow_uses_the_action_rightly(name):
         if "run" in given:
             inputs = ActionInputs({f"INPUT_{name.upper()}": text for name, text in given.items()})
             given["plan"] = inputs.plan(ROOT).text
-        directory = ROOT / ".github/state" if name == "state.yml" else ROOT
-        path = directory / given["plan"][:200]
+        path = ROOT / PLAN_FILES.get(given["plan"], given["plan"][:200])
         check_plan(
             *((given["plan"],) if "\n" in given["plan"] else (path.read_text(), path.parent))
         )
