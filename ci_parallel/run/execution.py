@@ -155,6 +155,8 @@ class Run:
             line_readers=self._line_readers,
             on_failure=self._on_write_error,
         )
+        if shards:  # a merge takes these jobs from the shards, whatever it has stored for them
+            answers = [answer for answer in answers if answer.key not in shards.ends]
         return self._pool_of(answers, start.resumed_runs)
 
     def _set_up_features(

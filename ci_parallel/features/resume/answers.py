@@ -167,7 +167,7 @@ class AnswerPool:
     def take_item(self, item: StoredAnswer) -> None:
         """Notes that an item is reused, and with it the single answers of its jobs."""
         for answer in self._in_items.pop(item.key, ()):
-            self.unused.pop(answer.origin, None)
+            self.size -= self.unused.pop(answer.origin, None) is not None
 
     def _owned_answer(self, fingerprint: str, owner: Owner, job: _Asker) -> StoredAnswer | None:
         """Returns the owner's answer under the job's key, or else one whose item has moved."""

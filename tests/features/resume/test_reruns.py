@@ -141,6 +141,7 @@ def test_a_merge_has_the_logs_outputs_artifacts_and_times_of_reused_items(projec
     second = workflow.attempt()
     assert (first.code, second.code, second.ran) == (1, 0, ["b", "setup"])
     assert "reused 2 of 2 items that passed in an earlier attempt" in second.stderr
+    assert "stored answer" not in second.stderr
     merged = workflow.merge()
     assert (merged.code, merged["combine"]["response"]) == (0, "a\nb\nc")
     before, after = first["t"]["results"][0], merged["t"]["results"][0]
@@ -251,6 +252,19 @@ def test_an_item_loses_its_pass_when_it_fails(project):
     (machine := workflow.machine()).env["SEED"] = "7"
     workflow.attempt(failing="a", machine=machine)
     assert workflow.attempt().ran == ["a", "b"]
+
+
+def test_a_resumed_merge_does_not_count_what_it_takes_from_the_shards(project):
+    workflow = Workflow(project, [loop()])
+    shard, first = workflow.attempt(), workflow.merge()
+    again = workflow.machine().cli(
+        "merge", "plan.yml", shard.directory, "--resume", first.directory
+    )
+    assert (again.code, "not reused" in again.stderr, "reused 0" in again.stderr) == (
+        0,
+        False,
+        False,
+    )
 
 
 def test_a_plain_resume_reuses_no_item(project):
