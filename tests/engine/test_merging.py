@@ -54,7 +54,7 @@ def test_what_templates_see_of_results():
           field: "{{ step.unit-tests.status }}"
           lines: "{{ step.l.lines }}"
           fallback: "{{ step.none.response | default('-') }}{{ step.none.x.y | default('-') }}"
-          failed-items: "{{ step.l.failed | map(attribute='item') }}"
+          broken-items: "{{ step.l.failed | map(attribute='item') }}"
           passed: "{{ step.l.completed | length }} {{ step.l.results.0.in.response }} {{ step.l.results[1].error.code }}"
           whole: "{{ step.l.completed }}"
           all: "{{ step | list }} {{ step.l.results.0.steps | tojson | fromjson | list }}"
@@ -73,7 +73,7 @@ def test_what_templates_see_of_results():
         "field": "completed",
         "lines": ["[0]:", "l[0]/in", "[1]:", "l[1]/in (fail) failed: it broke"],
         "fallback": "--",
-        "failed-items": ["fail"],
+        "broken-items": ["fail"],
         "passed": "1 l[0]/in STEP_FAILED",
         "all": '["unit-tests", "none", "l"] ["in"]',
     }

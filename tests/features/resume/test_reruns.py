@@ -141,7 +141,7 @@ def test_a_merge_has_the_logs_outputs_artifacts_and_times_of_reused_items(projec
     second = workflow.attempt()
     assert (first.code, second.code, second.ran) == (1, 0, ["b", "setup"])
     assert "reused 2 of 2 items that passed in an earlier attempt" in second.stderr
-    assert "stored answer" not in second.stderr
+    assert "reused 0 of 1 stored answer" in second.stderr  # only the set-up is left to count
     merged = workflow.merge()
     assert (merged.code, merged["combine"]["response"]) == (0, "a\nb\nc")
     before, after = first["t"]["results"][0], merged["t"]["results"][0]
