@@ -267,6 +267,14 @@ class JunitReport(Struct, frozen=True, gc=False):
     # In a batch: the time that the cases of each item took. It is 0 for an item without any.
     item_ms: tuple[int, ...] = ()
 
+    @property
+    def items_without_cases(self) -> list[int]:
+        """Their positions in the batch. There are none if no case could be matched to an item."""
+        matched = {case.item for case in self.cases}
+        if matched == {None}:
+            return []
+        return [position for position in range(len(self.item_ms)) if position not in matched]
+
 
 class AttemptOutput(Struct, gc=False):
     """The output of one attempt. Its runner fills it in; after that it is only read."""
