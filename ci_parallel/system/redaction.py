@@ -6,7 +6,7 @@ import re
 import sys
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from itertools import compress, count
+from itertools import compress, count, pairwise
 from typing import Literal
 from urllib.parse import quote, quote_plus, unquote
 
@@ -17,8 +17,10 @@ from ci_parallel.system.secret_detection import (
     PEM_START,
     SHORTEST_GUESSED,
     is_plain_word,
+    looks_random,
     looks_secret,
     parts_of,
+    private_parts,
     shapes_in,
 )
 
@@ -35,10 +37,21 @@ _BREAK = re.compile(rb"\n(?:(?<=%b\n)|(?<=%b\r\n))" % (_LINE, _LINE))
 BREAK_IN_JSON = re.compile(rb"\\[rn](?<=%b..)" % _LINE)
 
 CUT = "…".encode()
+# What tools print in place of the text that they leave out. The last is from Python's unittest.
+# Each pattern starts with a literal, which is found much faster than one of several alternatives.
+_ELLIPSES = [re.compile(pattern) for pattern in (rb"\.\.\.\.*", CUT, rb"\[\d{1,9} chars\]")]
+_UNFINISHED_ELLIPSIS = re.compile(rb"(?:\.\.?|\xe2\x80?|\[\d{0,9}(?: [chars]{0,5})?)\Z")
+_LONGEST_ELLIPSIS = len("[123456789 chars]")
+_SHORTEST_FRAGMENT = 6
+# The rest of a dummy key, such as `sk-1234567890`, is in ordinary text too.
+_SHORTEST_MASKED_ALONE = 20
+# A word is shorter than the 12 characters that pytest keeps, so those are masked in any case.
+_WORD = re.compile(rb"(?=.{,11}\Z)[ -/:-@_]*(?:[A-Z]?[a-z]*|[A-Z]*)[ -/:-@_]*")
 
 # A shorter line of a secret, such as a lone brace, would mask half of all JSON.
 _SHORTEST_LINE = 4
 _BASE64_LINE = 76
+_NEVER_ESCAPED = re.compile(r"[A-Za-z0-9_.-]+")
 _MOST_WITH_ENCODINGS = 500
 _LONGEST_SHAPE = 16 * 1024
 _UNNAMED = "a secret"
@@ -117,6 +130,91 @@ class SubstringSet:
                         yield start, end
 
 
+class Fragments:
+    """Finds what is left of a secret that a tool has shortened, as in `'Zq81Lm...Ue4Oi7'`.
+
+    A fragment is a secret's start before an ellipsis, its end after one, or a part between two.
+    The bytes next to the ellipsis must be from a private part of the secret. That spares a common
+    prefix, and it settles nearly every ellipsis with one look-up on each side.
+    """
+
+    def __init__(self, spellings: SubstringSet) -> None:
+        self._spellings = spellings
+        self._backwards = SubstringSet()
+        # By each run of `_SHORTEST_FRAGMENT` bytes in a private part: what the secret is called.
+        self._sources: dict[bytes, str] = {}
+
+    def add(self, private_part: bytes, source: str) -> None:
+        # With a byte to spare, the whole part counts as an incomplete one too.
+        self._backwards.add(private_part[::-1] + b"\0")
+        self._sources.update(dict.fromkeys(_runs_in(private_part), source))
+
+    def source_of(self, fragment: bytes) -> str:
+        return next(filter(None, map(self._sources.get, _runs_in(fragment))), _UNNAMED)
+
+    def find(self, data: bytes, before: bytes = b"") -> Iterator[tuple[int, int]]:
+        """The span of every fragment. `before` may hold the ellipsis that one follows."""
+        text = before + data
+        ellipses = _ellipses_in(text) if self._sources else []
+        for (start, end), (following, _) in pairwise([*ellipses, (-1, -1)]):
+            spans = []
+            if text[start - _SHORTEST_FRAGMENT : start] in self._sources:
+                spans.append((self._start_before(text, start), start))
+            if text[end : end + _SHORTEST_FRAGMENT] in self._sources:
+                spans.append((end, self._end_after(text, end)))
+                # pytest's summary shortens a message that is shortened already.
+                if 0 < following - end <= self._backwards.longest and all(
+                    run in self._sources for run in _runs_in(text[end:following])
+                ):
+                    spans.append((end, following))
+            for first, last in spans:
+                is_long = last - first >= _SHORTEST_FRAGMENT
+                if is_long and first >= len(before) and not _WORD.fullmatch(text[first:last]):
+                    yield first - len(before), last - len(before)
+
+    def may_be_in(self, encoded_json: bytes) -> bool:
+        for start, end in _ellipses_in(encoded_json) if self._sources else ():
+            left = encoded_json[max(0, start - _SHORTEST_FRAGMENT) : start]
+            right = encoded_json[end : end + _SHORTEST_FRAGMENT]
+            if left in self._sources or right in self._sources or b"\\" in left + right:
+                return True
+        return False
+
+    def incomplete_from(self, data: bytes, before: bytes) -> int:
+        """Where a fragment may start whose ellipsis or end is still to come.
+
+        The start of a secret with nothing after it is left to the spellings, which hold it back.
+        """
+        text = before + data
+        starts = [len(text)]
+        unfinished = _UNFINISHED_ELLIPSIS.search(text, max(0, len(text) - _LONGEST_ELLIPSIS))
+        if unfinished and text[: unfinished.start()][-_SHORTEST_FRAGMENT:] in self._sources:
+            starts.append(self._start_before(text, unfinished.start()))
+        reach = self._backwards.longest + 2 * _LONGEST_ELLIPSIS
+        for _, end in _ellipses_in(text, max(text.rfind(b"\n") + 1, len(text) - reach)):
+            run = text[end : end + _SHORTEST_FRAGMENT]
+            if end >= len(before) and (len(run) < _SHORTEST_FRAGMENT or run in self._sources):
+                starts.append(end)
+        return max(0, min(starts) - len(before))
+
+    def _start_before(self, text: bytes, end: int) -> int:
+        start = max(0, end - self._spellings.longest)
+        return start + self._spellings.incomplete_from(text[start:end])
+
+    def _end_after(self, text: bytes, start: int) -> int:
+        following = text[start : start + self._backwards.longest]
+        return start + len(following) - self._backwards.incomplete_from(following[::-1])
+
+
+def _ellipses_in(data: bytes, start: int = 0) -> list[tuple[int, int]]:
+    return sorted(match.span() for pattern in _ELLIPSES for match in pattern.finditer(data, start))
+
+
+def _runs_in(data: bytes) -> Iterator[bytes]:
+    starts = range(len(data) - _SHORTEST_FRAGMENT + 1)
+    return (data[start : start + _SHORTEST_FRAGMENT] for start in starts)
+
+
 # Secrets, and how they are kept out of text, JSON and streams.
 
 
@@ -140,6 +238,7 @@ class Secrets:
         self._sources: dict[bytes, str] = {}
         # Each spelling as it looks once it has been written into a JSON string.
         self._in_json = SubstringSet()
+        self._fragments = Fragments(self.spellings)
 
     @property
     def longest(self) -> int:
@@ -153,11 +252,21 @@ class Secrets:
             return
         self._known[value] = with_encodings
         for text in set(_spellings(value)) if with_encodings else (value,):
-            self._sources.setdefault(to_bytes(text), source)
-            self.spellings.add(to_bytes(text))
-            self._in_json.add(to_utf8(json.dumps(text, ensure_ascii=False)[1:-1]))
+            self._add_spelling(text, source)
+        for part in private_parts(value) if with_encodings else ():
+            for text in set(_escaped_spellings(part)):
+                self._fragments.add(to_bytes(text), source)
+                # A cut within the common prefix leaves the private part whole.
+                if len(part) >= _SHORTEST_MASKED_ALONE and looks_random(part):
+                    self._add_spelling(text, source)
         for part in parts_of(value):
             self.add(part, source, with_encodings=with_encodings)
+
+    def _add_spelling(self, text: str, source: str) -> None:
+        if (spelling := to_bytes(text)) not in self._sources:
+            self._sources[spelling] = source
+            self.spellings.add(spelling)
+            self._in_json.add(to_utf8(json.dumps(text, ensure_ascii=False)[1:-1]))
 
     def add_mask(self, value: str) -> None:
         """Adds a secret that a job has registered with `::add-mask::`."""
@@ -254,8 +363,9 @@ class Secrets:
         return LateSecrets(list(self._known.items())[count:])
 
     def find(self, data: bytes, before: bytes = b"") -> Iterator[tuple[int, int]]:
-        """The span of every secret, also if it is in base64 that is wrapped over lines."""
+        """The span of every secret, also if it is shortened, or in base64 wrapped over lines."""
         yield from self.spellings.find(data)
+        yield from self._fragments.find(data, before)
         unwrapped = Unwrapped(data, before)
         if unwrapped.has_breaks:
             for start, end in self.spellings.find(unwrapped.data):
@@ -266,8 +376,8 @@ class Secrets:
         sources, ending = set[str](), b""
         for chunk in chunks if self.spellings else ():
             data = ending + chunk
-            spans = self.find(data)
-            sources.update(self._sources.get(data[start:end], _UNNAMED) for start, end in spans)
+            for found in {data[start:end] for start, end in self.find(data)}:
+                sources.add(self._sources.get(found) or self._fragments.source_of(found))
             ending = data[-self.longest :]
         return sources
 
@@ -288,7 +398,9 @@ class Secrets:
         ending = data[skipped:]
         # A last carriage return may be the first half of a break.
         unwrapped = Unwrapped(ending + b"\n" if ending.endswith(b"\r") else ending, before)
-        start = self.spellings.incomplete_from(ending)
+        start = min(
+            self.spellings.incomplete_from(ending), self._fragments.incomplete_from(ending, before)
+        )
         if unwrapped.has_breaks:
             across = unwrapped.original_start(self.spellings.incomplete_from(unwrapped.data))
             start = min(start, across)
@@ -331,7 +443,11 @@ class Secrets:
             return False
         if b"\\u001b" in encoded_json:  # colour codes may break one up
             return True
-        return self._in_json.occurs_in(encoded_json) or bool(BREAK_IN_JSON.search(encoded_json))
+        return (
+            self._in_json.occurs_in(encoded_json)
+            or bool(BREAK_IN_JSON.search(encoded_json))
+            or self._fragments.may_be_in(encoded_json)
+        )
 
     def excerpt(self, text: str, length: int = 500, *, from_end: bool = False) -> str:
         """Shortens a string to one line. It is redacted first, so that no cut halves a secret."""
@@ -358,7 +474,10 @@ class LateSecrets(Secrets):
             self._backwards.add(to_bytes(value)[::-1])
 
     def redact_cuts(self, text: str) -> str:
-        """Masks the start of a secret before a `…`, and the end of one after it."""
+        """Masks the start of a secret before a `…`, and the end of one after it.
+
+        These cuts are our own and in no answer, so it masks more readily than `Fragments` does.
+        """
         pieces = to_bytes(text).split(CUT)
         for index, piece in enumerate(pieces):
             start = len(piece) - self._backwards.incomplete_from(piece[::-1]) if index else 0
@@ -464,9 +583,17 @@ def _masked(data: bytes, spans: list[tuple[int, int]], start: int, end: int) -> 
 
 def _spellings(value: str) -> Iterator[str]:
     """Yields the forms in which a secret may be printed: whole, by line, escaped or encoded."""
-    raw = to_bytes(value)
-    yield value
+    yield from _escaped_spellings(value)
     yield from (line.strip() for line in value.splitlines() if len(line.strip()) >= _SHORTEST_LINE)
+    encoded = _base64_spellings(to_bytes(value))
+    yield from (text for text in encoded if len(text) >= SHORTEST_GUESSED)
+
+
+def _escaped_spellings(value: str) -> Iterator[str]:
+    yield value
+    if _NEVER_ESCAPED.fullmatch(value):
+        return
+    raw = to_bytes(value)
     yield from (quote(raw), quote(raw, safe=""), quote_plus(raw))
     for escaped in (json.dumps(value)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1]):
         yield from (escaped, escaped.replace("/", "\\/"))
@@ -480,7 +607,6 @@ def _spellings(value: str) -> Iterator[str]:
         value.replace("'", "'\\''"),
         re.sub(r'[\\"$`]', r"\\\g<0>", value),
     )
-    yield from (text for text in _base64_spellings(raw) if len(text) >= SHORTEST_GUESSED)
 
 
 def _base64_spellings(raw: bytes) -> Iterator[str]:

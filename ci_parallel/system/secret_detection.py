@@ -74,6 +74,20 @@ _PATH_AND_QUERY = re.compile(r"://[^/?#\s]*+([^\s\"']+)")
 # An `=` at the end of a piece is the padding of base64.
 _NAMED_PIECE = re.compile(r"(?:([\w.-]+)=(?=[^=]))?(.*)")
 
+_URL_OR_JSON = re.compile(r'://|^[{\[]\s*["{]')
+_LINES_OR_SETTINGS = re.compile(r"\n|^[A-Za-z ]{3,}=[^;]+;[A-Za-z ]{3,}=")
+_SHORTEST_RANDOM_SETTING = 16
+# Such as `sk-ant-api03-`, `github_pat_` or `Bearer `.
+_LEADING_WORDS = re.compile(r"(?:(?:[A-Z]?[a-z]{1,12}|[A-Z]{1,12})\d{0,2}[-_. ]){0,3}")
+# These look random, but many secrets start with them, and so manuals show them.
+_COMMON_START = re.compile(
+    r"AIzaSy|A[KS]IA|ATATT3xFfGF0|AgEIcHlwaS5vcmc|a0A\w{5}"
+    # A JSON Web Token up to its signature, and other JSON in base64.
+    r"|eyJ[\w-]+\.eyJ[\w-]+\.|eyJ.{13}"
+    # The headers of RSA, OpenSSH, EC and Ed25519 keys, and PEM's own header in base64.
+    r"|(?:MII|b3BlbnNzaC1r).{,61}|MIG.{45}|MHcCAQEEI|MC4CAQAw.{13}|LS0tLS1CRUdJTi.{,38}"
+)
+
 
 def is_plain_word(value: str) -> bool:
     return bool(_PLAIN_WORD.fullmatch(value))
@@ -261,6 +275,31 @@ def parts_of(secret: str) -> Iterator[str]:
     if "://" in secret or "=" in secret.rstrip("="):
         for part in (*shapes_in(to_bytes(secret), is_variable=True), *_pieces_of_urls(secret)):
             yield from (part, unquote(part))
+
+
+def private_parts(secret: str) -> Iterator[str]:
+    """Yields the stretches of a secret that ordinary text has no reason to share with it.
+
+    A URL or JSON has none, since what `parts_of` finds in it is a secret of its own.
+    """
+    if _URL_OR_JSON.search(secret):
+        return
+    if not _LINES_OR_SETTINGS.search(secret):
+        yield _without_common_start(secret)
+        return
+    for piece in re.split(r"[\s;]+", secret):
+        value = _NAMED_PIECE.findall(piece)[0][1].strip("\"',")
+        if len(value) >= _SHORTEST_RANDOM_SETTING and looks_random(value):
+            yield _without_common_start(value)
+
+
+def _without_common_start(secret: str) -> str:
+    rest = _LEADING_WORDS.sub("", secret, count=1)
+    # The words of a passphrase are the secret, but those of a dummy key are still a prefix.
+    if not (looks_random(rest) or secret.startswith(("sk-", "sk_", "github_pat_"))):
+        return secret
+    common = _COMMON_START.match(rest)
+    return rest[common.end() :] if common else rest
 
 
 def _pieces_of_urls(text: str) -> Iterator[str]:

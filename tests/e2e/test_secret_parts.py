@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import pytest
 
@@ -30,6 +31,36 @@ def test_a_part_of_a_secret_is_masked_alone(project, value, printed, stored):
     project.write("printed", printed)
     ran = project.run({"secrets": ["THING"], "steps": ["cat printed"]}, env={"THING": value})
     assert ran.only["response"] == stored
+
+
+SHORTENING_TESTS = """
+import pathlib, unittest
+token = pathlib.Path("value").read_text()
+def test_a(): assert token == "x"
+def test_b(): assert token is None
+def test_c(): unittest.TestCase().assertEqual("=" * 20 + token, "x" * 100)
+"""
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_secret_that_pytest_or_unittest_shortens_is_not_stored(project, is_late):
+    token = "Zq81Lm4Xv7Rt2Kp9Wd3Hs6Bn5Yc0Fg1Ja8Ue4Oi7"
+    project.write("value", token)
+    project.write("test_it.py", SHORTENING_TESTS)
+    command = f"{sys.executable} -m pytest -q test_it.py --junitxml=report.xml"
+    tests = {"run": command, "junit": "report.xml", "artifacts": "report.xml", "tolerate": 1}
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "80", "CI": "", "BUILD_NUMBER": ""}
+    if is_late:
+        ran = project.run([tests, MASK_IT], env=env)
+    else:
+        ran = project.run([tests], env={**env, "API_TOKEN": token})
+    report = (project / "report.xml").read_text()
+    assert f"{token[:12]}...{token[-13:]}" in report
+    assert f"{token[:21]}[" in report
+    assert "junit.xml" in files_with(ran.directory, "'***...***'")
+    for run in (token[start : start + 6] for start in range(len(token) - 5)):
+        assert files_with(ran.directory, run) == []
+        assert is_late or run not in ran.stdout + ran.stderr
 
 
 @pytest.mark.parametrize(
