@@ -2,7 +2,7 @@
 name: Tests
 steps:
   - id: tests
-    for_each: {glob: "tests/**/test_*.py"}
+    for_each: {glob: "tests/**/{test_*,*_test}.py"}
     shard: true
     batch: auto
     run: pytest {{ item }} --junitxml=reports/{{ loop.index }}.xml

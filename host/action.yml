@@ -69,7 +69,7 @@ outputs:
   failed:
     description: JSON list of the keys that failed.
   failed-items:
-    description: JSON list of the loop items that failed.
+    description: JSON list of the loop items that failed or never finished. Empty if there is no complete list.
   counts:
     description: JSON of the number of jobs in each end state.
   usage:

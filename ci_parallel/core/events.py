@@ -48,6 +48,8 @@ class StepsPlanned(Struct, frozen=True):
     work: Sequence[Work] = ()
     # For a sharded loop with `batch: auto`: the positions of each batch's items among all items.
     batches: Sequence[Sequence[int]] | None = None
+    # For a sharded loop: all its items, by which `merge` names those that no shard finished.
+    values: Sequence[Json] | None = None
 
 
 class StepStarted(Struct, frozen=True):

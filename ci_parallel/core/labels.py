@@ -52,7 +52,7 @@ def parts_of(work: Work, excerpt: Excerpt) -> list[str]:
     name, items, first_line = work.name, work.items, work.first_line
     if name and items and _stands_for(name, items[-1]):
         items = items[:-1]
-    parts = [_shortened(item.key or to_text(item.value), excerpt) for item in items]
+    parts = [_name_of(item, excerpt) for item in items]
     if text := name or first_line:
         parts.append(excerpt(text, _LONGEST))
         # The cut is made between words, because a plan in a workflow may hold a secret that only
@@ -61,6 +61,13 @@ def parts_of(work: Work, excerpt: Excerpt) -> list[str]:
             words = parts[-1].rpartition(" ")[0]
             parts[-1] = f"{words} …" if words or not name else _shortened(name, excerpt)
     return [_readable(part) for part in parts if part.strip(" …")]
+
+
+def _name_of(item: Item, excerpt: Excerpt) -> str:
+    if item.key or not (item.is_batch and item.value):
+        return _shortened(item.key or to_text(item.value), excerpt)
+    first, others = _shortened(to_text(item.value[0]), excerpt), len(item.value) - 1
+    return f"{first} and {others:,} more" if others else first
 
 
 def _stands_for(name: str, item: Item) -> bool:

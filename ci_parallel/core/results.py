@@ -128,6 +128,15 @@ class Item(Struct, frozen=True, gc=False):
     # Only a batch has these: how long each of its items was expected to take, in any one unit.
     weights: Sequence[int] | None = None
 
+    @property
+    def is_batch(self) -> bool:
+        return self.weights is not None and isinstance(self.value, list)
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether its value is lost, because its shard was killed before it recorded that."""
+        return self.is_altered and self.value is None
+
 
 class Work(Struct, frozen=True, gc=False):
     """What a step does, for its label."""
@@ -316,8 +325,9 @@ class UnstartedItems(Struct, frozen=True):
         return self.template.key.replace(ANY_INDEX, f"[{position}]")
 
     def results(self) -> Iterator[Result]:
+        weights = self.template.item.weights if self.template.item else None
         for position in self.positions:
-            item = Item(position, self.items[position])
+            item = Item(position, self.items[position], weights=weights)
             yield replace(_at_index(self.template, f"[{position}]"), item=item)
 
 

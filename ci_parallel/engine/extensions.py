@@ -1,6 +1,7 @@
 """Where features take part in a run. `run/features.py` fills in `Extensions`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Protocol
 
 from msgspec import Struct
@@ -99,6 +100,12 @@ class Division:
         """The number and the digest of the items, if other machines must have the same."""
         return None
 
+    def items_to_record(
+        self, loop: Loop, items: Sequence[Json], root: Path
+    ) -> Sequence[Json] | None:
+        """The items, if `merge` should be able to name those that no machine finished."""
+        return None
+
     def budget_shares(self, step: Step) -> int:
         """The number of equal parts into which the budget of this plan is divided."""
         return 1
@@ -115,6 +122,11 @@ class Division:
         return ()
 
 
+class LoopCheck(Protocol):
+    def __call__(self, key: str, members: Sequence[Result], *, is_whole: bool) -> Failure | None:
+        """Judges a loop's ended items together. In a shard, they are not the whole loop."""
+
+
 NodeType = Callable[[Placement, "Extensions"], Node]
 
 
@@ -127,3 +139,4 @@ class Extensions(Struct, frozen=True):
     item_handovers: Sequence[Callable[[Loop, ItemGraph], Handover]] = ()
     division: Division = Division()
     timings: ItemTimings | None = None
+    loop_checks: Sequence[LoopCheck] = ()

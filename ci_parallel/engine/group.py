@@ -12,6 +12,7 @@ from functools import partial
 from ci_parallel.core.attempts import AttemptOutput, Export, LeftOut, total_usage
 from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.keys import is_within
+from ci_parallel.core.labels import label_of
 from ci_parallel.core.merging import output_of, response_of
 from ci_parallel.core.results import (
     GroupDetails,
@@ -217,7 +218,7 @@ class CompositeNode(Node):
             error = self.halt.error
             result = replace(result, status=Status.CANCELLED, error=error, stop=self.halt)
         elif not race and (unfinished := self._unfinished(members)):
-            error = Failure(Code.STEP_FAILED, f"{unfinished.key} did not finish")
+            error = Failure(Code.STEP_FAILED, f"{label_of(unfinished, excerpt)} did not finish")
             result = replace(result, status=Status.FAILED, error=error, has_own_error=True)
             self.severity = Severity.FATAL
 

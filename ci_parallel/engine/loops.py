@@ -95,6 +95,11 @@ class LoopGroup(Group):
             self.context.emit(
                 ItemsCancelled(self.scheduler.now(), self.unstarted, self._template_events)
             )
+        _, machines = self.extensions.division.place_of(self._loop)
+        for check in self.extensions.loop_checks:
+            members = [self.results[position] for position in sorted(self.results)]
+            failure = check(self.key, members, is_whole=machines == 1 and not self.halt)
+            self.own_error = self.own_error or failure
         super().close()
 
     def _query(self) -> ItemQuery:
@@ -207,8 +212,15 @@ class LoopGroup(Group):
 
     def announce(self, planned: StepsPlanned) -> None:
         """Emits the event, with what `merge` needs to check that each item ran once."""
-        all_items = self.extensions.division.identify_items(self._loop, self._items)
-        self.context.emit(replace(planned, all_items=all_items))
+        self.context.emit(self.with_all_items(planned, self._items))
+
+    def with_all_items(self, planned: StepsPlanned, items: Sequence[Json]) -> StepsPlanned:
+        division = self.extensions.division
+        return replace(
+            planned,
+            all_items=division.identify_items(self._loop, items),
+            values=division.items_to_record(self._loop, items, self.scope.files.root),
+        )
 
     def _add_next_item(self) -> None:
         """Queues the next item that has to run.
@@ -248,7 +260,7 @@ class LoopGroup(Group):
 
     def item_at(self, position: int) -> Item:
         value, key = self._items[position], self._keys[position] if self._keys else None
-        weights = [1] * len(value) if self._loop.batch and not self._recorded else None
+        weights = [1] * len(value) if self._loop.batch and isinstance(value, list) else None
         return Item(position, value, key, weights=weights)
 
     def names_for(self, position: int) -> Names:
@@ -286,7 +298,7 @@ class LoopGroup(Group):
             status=Status.CANCELLED,
             completed_at=now,
             ready_at=self.launched_at,
-            item=Item(-1, None),
+            item=Item(-1, None, weights=() if self._loop.batch else None),
             members=members,
             error=stop.error,
             stop=stop,

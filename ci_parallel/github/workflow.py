@@ -12,10 +12,11 @@ from ci_parallel.core.errors import Code, Failure, UsageError
 from ci_parallel.core.events import Event, RunFinished, RunStarted
 from ci_parallel.core.keys import indexes_in
 from ci_parallel.core.merging import is_altered
-from ci_parallel.core.results import Item, Kind, Outcome, Result, Status
+from ci_parallel.core.results import Item, Kind, Outcome, Result, Status, StopReason
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
-from ci_parallel.core.values import Json, dumps, plural
+from ci_parallel.core.values import Json, dumps
+from ci_parallel.engine.group import CONDITION_IS_FALSE
 from ci_parallel.github.commands import (
     command,
     escape_commands,
@@ -195,21 +196,22 @@ def outputs_of(
                 return dumps({"truncated": True, "file": locations.results_file}).decode()
         return text.decode()
 
-    def listed(name: str, entries: Sequence[Json], noun: str = "keys") -> str:
+    def listed(name: str, entries: Sequence[Json]) -> str:
         kept = list(entries)
         while len(text := escape_commands_in_json(dumps(kept))) > LARGEST_OUTPUT:
             kept = kept[: len(kept) * 9 // 10]
         if len(kept) < len(entries):
             warnings.append(
-                f"the output '{name}' has only the first {len(kept):,} {noun}; "
+                f"the output '{name}' has only the first {len(kept):,} keys; "
                 f"read {locations.results_file}"
             )
         return text.decode()
 
-    failed_items = {dumps(item.value): item for item in _failed_items(outcome.steps)}.values()
-    usable_items = [item.value for item in failed_items if not _is_masked(item, encoder)]
-    if masked := len(failed_items) - len(usable_items):
-        warnings.append(f"the output 'failed-items' lacks {plural(masked, 'item')} with a secret")
+    try:
+        failed_items = _failed_items(outcome, encoder)
+    except _IncompleteListError as error:
+        failed_items = ""
+        warnings.append(f"the output 'failed-items' is empty, because {error}")
     values = pieces_of_values(outcome.steps, encoder, by_id=True, is_data=True)
     outputs = {
         **{name: text for name, text in _plan_outputs(outcome, encoder).items() if _fits(text)},
@@ -222,33 +224,78 @@ def outputs_of(
         "reused-count": str(outcome.reused_count),
         "flaky": listed("flaky", outcome.flaky),
         "failed": listed("failed", [failure.result.key for failure in outcome.failures]),
-        "failed-items": listed("failed-items", usable_items, "items"),
+        "failed-items": failed_items,
     }
     return outputs, warnings
 
 
-def _failed_items(results: Iterable[Result]) -> Iterator[Item]:
-    """Yields the failed items of the outermost loops, and for a batch the items within it."""
+class _IncompleteListError(Exception):
+    """The text says why not all the items to run again can be listed."""
+
+
+def _failed_items(outcome: Outcome, encoder: RecordEncoder) -> str:
+    """Lists all the items to run again, since a retry of only some would pass with the rest unrun.
+
+    A run that did not complete never gives `[]`, which would say that nothing is left to do.
+    Raises _IncompleteListError.
+    """
+    texts: dict[bytes, None] = {}
+    size = 1
+    for item in _items_to_retry(outcome.steps):
+        if item.is_unknown:
+            raise _IncompleteListError("a shard did not record the items that it never finished")
+        if _is_masked(item, encoder):
+            raise _IncompleteListError("an item holds a secret")
+        if (text := escape_commands_in_json(dumps(item.value))) not in texts:
+            texts[text] = None
+            size += len(text) + 1
+        if size > LARGEST_OUTPUT:
+            raise _IncompleteListError("the list is past 100 KiB")
+    has_list = texts or outcome.status is Status.COMPLETED
+    return f"[{b','.join(texts).decode()}]" if has_list else ""
+
+
+def _items_to_retry(results: Iterable[Result]) -> Iterator[Item]:
+    """Yields the outermost loops' items that did not pass, and for a batch the items within it."""
     for result in results:
         item = result.item if result.kind is not Kind.PATCH else None
         if item is None:
-            yield from _failed_items(result.own_members)
-        elif result.status is Status.FAILED and item.weights is None:
+            yield from _items_to_retry(() if result.kind is Kind.JOIN else result.all_members())
+        elif _needs_retry(result) and not item.is_batch:
             yield item
-        elif result.status is Status.FAILED:
+        elif _needs_retry(result):
             positions = _positions_to_blame(result) or range(len(item.value))
             yield from (replace(item, value=item.value[position]) for position in positions)
 
 
+def _needs_retry(item: Result) -> bool:
+    """Nobody needs an item that its `if` left out, or that lost a race."""
+    if item.status is Status.SKIPPED:
+        return item.skip_reason != CONDITION_IS_FALSE
+    has_lost = item.stop is not None and item.stop.reason is StopReason.ENOUGH
+    return item.status is not Status.COMPLETED and not has_lost
+
+
 def _positions_to_blame(batch: Result) -> list[int]:
-    """The items of a batch that have failed tests, or none if those do not explain all failures."""
+    """The items of a batch that have a failed test or no test at all.
+
+    There are none if the reports do not tell that the other items have passed.
+    """
+    if any(result.status in (Status.CANCELLED, Status.SKIPPED) for result in batch.walk()):
+        return []
     positions = set()
     for failure in batch.failures():
-        cases = failure.result.failed_tests
+        cases, attempt = failure.result.failed_tests, failure.result.last_attempt
         is_within_inner_loop = indexes_in(failure.result.key) != indexes_in(batch.key)
         if not cases or is_within_inner_loop or any(case.item is None for case in cases):
             return []
+        assert attempt
+        assert attempt.tests
+        # Test tools exit with 1 for failed tests. Another code may mean a stop within any item.
+        if attempt.process.exit_code not in (0, 1):
+            return []
         positions |= {case.item for case in cases if case.item is not None}
+        positions.update(attempt.tests.items_without_cases)
     return sorted(positions)
 
 
@@ -267,7 +314,7 @@ def outputs_of_no_run(status: Status, code: Code) -> dict[str, str]:
         "results": "{}",
         "outputs": "{}",
         "failed": "[]",
-        "failed-items": "[]",
+        "failed-items": "",
     }
 
 

@@ -20,7 +20,7 @@ from ci_parallel.core.keys import (
 )
 from ci_parallel.core.results import GROUP_KINDS
 from ci_parallel.core.text import printable
-from ci_parallel.core.values import to_text
+from ci_parallel.core.values import Json, listing, to_text
 from ci_parallel.report.timeline.model import Timeline, is_counted, read_timeline
 from ci_parallel.report.timeline.steps import UNFINISHED, UNSTARTED, Row
 from ci_parallel.store.directory import JUNIT_MARK
@@ -95,11 +95,46 @@ def _cases_among(steps: dict[str, Row]) -> Iterator[Row]:
 
 def _cases_of(step: Row, steps: dict[str, Row], report: JunitReport | None) -> Iterator[Element]:
     """The job stays a case itself if its report does not show how it ended, as after a crash."""
-    cases = report.cases if report else ()
+    cases, batch = report.cases if report else (), _batch_around(step, steps)
     yield from (_reported_case(case, step.get("tolerated", False)) for case in cases)
-    is_explained = step["status"] == "failed" and any(case.failure for case in cases)
-    if not (is_explained or (cases and step["status"] == "completed")):
+    if step["status"] == "cancelled" and batch and (error := step.get("error")):
+        yield from (_not_run(step, value, error["message"]) for value in batch)
+        return
+    if not (report and _shows_end(report, step)):
         yield _case(step, steps)
+    if step["status"] == "failed" and batch and report:
+        for position in report.items_without_cases:
+            yield _not_run(step, batch[position], "its batch failed, and reported no test of it")
+
+
+def _shows_end(report: JunitReport, step: Row) -> bool:
+    if step["status"] == "failed":
+        return any(case.failure for case in report.cases)
+    if step.get("flaky") and report.cases:
+        return any(part.tag.startswith("flaky") for case in report.cases for part in case.parts)
+    return step["status"] == "completed"
+
+
+def _batch_around(step: Row, steps: dict[str, Row]) -> list[Json]:
+    """The items of the batch that the step is, or is directly within."""
+    item_keys = item_keys_in(step["key"])
+    return _items_in(steps[item_keys[-1]]) if item_keys and item_keys[-1] in steps else []
+
+
+def _items_in(batch: Row) -> list[Json]:
+    values = batch.get("item")
+    return values if "item_weights" in batch and isinstance(values, list) else []
+
+
+def _not_run(step: Row, value: Json, why: str) -> Element:
+    name = _clean(to_text(value)[:_LONGEST_NAME])
+    case = Element("testcase", classname=_path_of(step).replace("/", "."), name=name, time="0.000")
+    SubElement(case, "skipped", message=_clean(f"not run: {why}"))
+    return case
+
+
+def _path_of(step: Row) -> str:
+    return without_rounds(without_indexes(step["key"])).replace("[]", "")
 
 
 def _reported_case(case: Case, is_tolerated: bool) -> Element:
@@ -121,7 +156,7 @@ def _set_given(element: Element, **attributes: str | None) -> None:
 
 
 def _case(step: Row, steps: dict[str, Row]) -> Element:
-    path = without_rounds(without_indexes(step["key"])).replace("[]", "")
+    path = _path_of(step)
     case = Element("testcase", classname=path.replace("/", "."), name=_name(step, path, steps))
     ran_for = 0 if step["start"] is None else step["end"] - step["start"]
     case.set("time", f"{step.get('duration_ms', ran_for * 1000) / 1000:.3f}")
@@ -156,7 +191,11 @@ def _name(step: Row, path: str, steps: dict[str, Row]) -> str:
 
 
 def _item_name(item: Row) -> str:
-    name = item.get("item_key", item.get("item", item.get("about") or item["key"]))
+    if "item_key" not in item and (values := _items_in(item)):
+        return listing([to_text(value)[:_LONGEST_NAME] for value in values], most=1)
+    name = item.get("item_key", item.get("item"))
+    if name is None:
+        name = item.get("about") or item.get("name") or item["key"]
     return to_text(name)[:_LONGEST_NAME]
 
 

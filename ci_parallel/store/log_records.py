@@ -90,6 +90,8 @@ class PlannedRecord(EventRecord):
     items_digest: NotRequired[Safe[str]]
     # With `batch: auto`: for each key, the positions of that batch's items among all the items.
     batches: NotRequired[Safe[list[list[int]]]]
+    # All the items, if they are files or go into batches, and are not too many.
+    items: NotRequired[Context[list[Json]]]
 
 
 class StartedRecord(EventRecord, StepRecord):
@@ -215,6 +217,8 @@ def planned_record(event: StepsPlanned, excerpt: Excerpt) -> PlannedRecord:
         record["total_items"], record["items_digest"] = event.all_items
     if event.batches is not None:
         record["batches"] = [list(batch) for batch in event.batches]
+    if event.values is not None:
+        record["items"] = list(event.values)
     return record
 
 

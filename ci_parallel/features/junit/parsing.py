@@ -127,7 +127,9 @@ class _Collector:
         element = self._open.pop()
         attributes = element.attributes
         if tag == "testcase":
-            self._add(_case_of(element), element.suite)
+            # pytest leaves an entry with only a time for the test during which it was stopped.
+            if element.parts or attributes.keys() - {"time"}:
+                self._add(_case_of(element), element.suite)
         elif element.texts is not None and (outer := self._open[-1]).texts is None:
             kind, message = attributes.get("type", ""), attributes.get("message", "")
             part = CasePart(tag, kind, message, "".join(element.texts).strip())

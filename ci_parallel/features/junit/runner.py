@@ -15,8 +15,9 @@ from ci_parallel.core.events import Notice
 from ci_parallel.core.globs import PathPatterns, shown
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import printable, to_utf8
-from ci_parallel.core.values import listing, plural
+from ci_parallel.core.values import listing, plural, to_text
 from ci_parallel.features.junit.locating import locate
+from ci_parallel.features.junit.loops import NO_CASES_HINT
 from ci_parallel.features.junit.parsing import MOST_CASES, ParsedCase, parse_report
 from ci_parallel.plan.jobs import Job, Limit, PreparedJob, Runner
 from ci_parallel.plan.paths import paths_within
@@ -36,6 +37,9 @@ _MOST_DETAILS = 4 * MIB
 # A secret that is known only by its shape, such as a private key, may reach this far past a cut.
 _SHAPE_MARGIN = 8 * 1024
 _MOST_NAMED = 3
+_MOST_EARLIER_FAILURES = 10
+# pytest exits with this if it finds no test, or if all are deselected.
+_NO_TESTS_EXIT_CODE = 5
 
 
 class JunitRunner:
@@ -85,6 +89,8 @@ class _ReportingJob(PreparedJob):
         self._job = job
         self._command = command
         self._runner = runner
+        # By the title of a case: how it failed in this job's earlier attempts.
+        self._earlier_failures: dict[str, list[CasePart]] = {}
 
     async def run(self, attempt: AttemptOutput) -> None:
         if self.is_reused:
@@ -108,24 +114,76 @@ class _ReportingJob(PreparedJob):
         except StepError as error:
             # The command's own error says more than that it left no report.
             with suppress(StepError):
-                if failed := await self._take_report(attempt, earlier):
-                    error.failure = Failure(error.failure.code, f"{failed}; {error}")
-            raise
-        if failed := await self._take_report(attempt, earlier):
-            raise StepError(Code.TESTS_FAILED, f"{failed}, but it exited with 0", transient=True)
+                await self._take_report(attempt, earlier)
+            if not self._found_no_tests(attempt, error):
+                parts = (self._failures(attempt), self._not_run(attempt), str(error))
+                error.failure = Failure(error.failure.code, "; ".join(filter(None, parts)))
+                raise
+            attempt.check(self._job.step.schema)
+            return
+        report = await self._take_report(attempt, earlier)
+        if failed := self._failures(attempt):
+            message = "; ".join(
+                filter(None, (f"{failed}, but it exited with 0", self._not_run(attempt)))
+            )
+            raise StepError(Code.TESTS_FAILED, message, transient=True)
+        if not (report.cases or self._is_in_batch):
+            raise _bad_report(
+                with_hint(f"the report {self._shown} has no test case", NO_CASES_HINT)
+            )
 
-    async def _take_report(self, attempt: AttemptOutput, earlier: Sequence[TreeEntry]) -> str:
-        """Adds the report to the attempt, and describes its failures. Raises StepError."""
-        secrets = self._runner.services.secrets
+    @property
+    def _is_in_batch(self) -> bool:
+        """A batch may happen to have no test, so its loop checks that some batch has one."""
+        return any(item.is_batch for item in self._job.scope.items)
+
+    def _found_no_tests(self, attempt: AttemptOutput, error: StepError) -> bool:
+        """Whether a batch has failed only because none of its items has a test."""
+        return (
+            self._is_in_batch
+            and error.failure.code is Code.EXIT_CODE
+            and attempt.process.exit_code == _NO_TESTS_EXIT_CODE
+            and attempt.tests is not None
+            and not attempt.tests.cases
+        )
+
+    async def _take_report(
+        self, attempt: AttemptOutput, earlier: Sequence[TreeEntry]
+    ) -> JunitReport:
+        """Adds the report to the attempt. Raises StepError."""
         report = await in_stoppable_thread(partial(self._read, earlier, attempt.cache.is_hit))
-        attempt.tests = report = _for_storing(report, secrets)
-        failed = [case for case in report.cases if case.failure]
-        if not failed:
-            return ""
-        names = [secrets.excerpt(case.title, 120) for case in failed[:_MOST_NAMED]]
-        more = f" and {len(failed) - len(names):,} more" if len(failed) > len(names) else ""
-        total = plural(len(report.cases), "test")
-        return f"{len(failed):,} of {total} failed: {', '.join(names)}{more}"
+        report = replace(report, cases=tuple(map(self._with_earlier_failures, report.cases)))
+        attempt.tests = report = _for_storing(report, self._runner.services.secrets)
+        for case in report.cases:
+            if case.failure:
+                self._earlier_failures.setdefault(case.title, []).append(case.failure)
+        return report
+
+    def _with_earlier_failures(self, case: Case) -> Case:
+        """Adds how the case failed in earlier attempts, under the tags that Surefire uses."""
+        if case.title not in self._earlier_failures:
+            return case
+        prefix = "rerun" if case.failure else "flaky"
+        failures = self._earlier_failures[case.title][:_MOST_EARLIER_FAILURES]
+        parts = (replace(part, tag=prefix + part.tag.title()) for part in failures)
+        return replace(case, parts=(*case.parts, *parts))
+
+    def _failures(self, attempt: AttemptOutput) -> str:
+        cases = attempt.tests.cases if attempt.tests else ()
+        if failed := [case.title for case in cases if case.failure]:
+            return f"{len(failed):,} of {plural(len(cases), 'test')} failed: {self._named(failed)}"
+        return ""
+
+    def _not_run(self, attempt: AttemptOutput) -> str:
+        if positions := attempt.tests and attempt.tests.items_without_cases:
+            values = self._job.scope.items[-1].value
+            return f"not run: {self._named([to_text(values[position]) for position in positions])}"
+        return ""
+
+    def _named(self, names: Sequence[str]) -> str:
+        excerpt = self._runner.services.secrets.excerpt
+        shown_names = [excerpt(name, 120) for name in names[:_MOST_NAMED]]
+        return listing([*shown_names, *names[_MOST_NAMED:]], _MOST_NAMED)
 
     # The methods below block, run in a thread, and raise StepError.
 
@@ -178,7 +236,10 @@ class _ReportingJob(PreparedJob):
         self, found: Sequence[TreeEntry], earlier: Sequence[TreeEntry]
     ) -> list[TreeEntry]:
         if not found:
-            hint = "`junit` must name the file that the command writes, relative to the workspace"
+            hint = (
+                "either the command ended before it wrote one, or `junit` does not name "
+                "the file that it writes, relative to the workspace"
+            )
             raise _bad_report(with_hint(f"it wrote no report at {self._shown}", hint))
         stamps = {file.stamp for file in earlier}
         files = [file for file in found if file.stamp not in stamps]

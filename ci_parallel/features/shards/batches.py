@@ -69,9 +69,10 @@ class BatchingLoop(LoopGroup):
         return replace(item, weights=self._weights[position // self._machines])
 
     def announce(self, planned: StepsPlanned) -> None:
-        division = self.extensions.division
-        if not self._recorded and (digest := division.identify_items(self._loop, self._all_items)):
-            planned = replace(planned, all_items=digest, batches=self._batches)
+        if not self._recorded:
+            planned = self.with_all_items(planned, self._all_items)
+        if planned.all_items:
+            planned = replace(planned, batches=self._batches)
         self.context.emit(planned)
 
     def _slots(self) -> int:

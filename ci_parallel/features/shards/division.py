@@ -6,19 +6,22 @@ replays what the shards recorded, and runs the steps that they skipped.
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from ci_parallel.core.attempts import Usage
+from ci_parallel.core.bounds import MAX_INLINE_BYTES
 from ci_parallel.core.errors import Failure, UsageError
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import is_within
 from ci_parallel.core.results import Kind, Result, Status
 from ci_parallel.core.structs import replace
-from ci_parallel.core.values import Json, to_text
+from ci_parallel.core.values import Json, dumps, to_text
 from ci_parallel.engine.extensions import Division, ListDivision, RecordedLoop
 from ci_parallel.engine.node import Node
 from ci_parallel.engine.replay import replay
@@ -79,6 +82,15 @@ class ShardDivision(Division):
 
     def identify_items(self, loop: Loop, items: Sequence[Json]) -> tuple[int, str] | None:
         return (len(items), agreement_digest(list(items))) if loop.sharded else None
+
+    def items_to_record(
+        self, loop: Loop, items: Sequence[Json], root: Path
+    ) -> Sequence[Json] | None:
+        """Other items are left out, since one may hold a secret that only its own shard masks."""
+        if not loop.sharded or len(dumps(list(items))) > MAX_INLINE_BYTES:
+            return None
+        are_files = (isinstance(item, str) and os.path.exists(root / item) for item in items)
+        return items if loop.batch == "auto" or all(are_files) else None
 
     def budget_shares(self, step: Step) -> int:
         return self._shard.total if step.has_sharded_loop else 1

@@ -4,6 +4,7 @@ each item exactly once, and combines their results.
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
@@ -35,6 +36,7 @@ from ci_parallel.system.logs import PATCHES, log_name
 from ci_parallel.system.scratch import Scratch
 
 _MOST_NAMED = 50
+_LONGEST_NAME = 200
 
 # Steps of these kinds may read any file, so any missing artifact could matter to them.
 _MAY_READ_ANY_FILE = (Kind.RUN, Kind.PROMPT, Kind.APPLY)
@@ -69,6 +71,13 @@ class RecordedShard(Struct):
         return f"shard {self.number} ({self.directory})"
 
 
+class _Member(NamedTuple):
+    """An item or a batch of a sharded loop as it was planned, and the number of its shard."""
+
+    shard: int
+    item: Item
+
+
 class Shards:
     """The combined results, logs and artifacts of all the shards of a run."""
 
@@ -94,13 +103,10 @@ class Shards:
             }
             for own in results
         ]
-        for key, total in _sharded_loops(shards).items():
+        for key, planned in _sharded_loops(shards).items():
             has_batches = any("batches" in shard.planned.get(key, ()) for shard in shards)
-            owners = (_batch_owners if has_batches else _item_owners)(key, total, shards)
-            self.loops[key] = {
-                position: self._item(key, position, shards[number - 1], len(shards))
-                for position, number in owners.items()
-            }
+            members = (_batches_of if has_batches else _items_of)(key, planned, shards)
+            self._add_loop(key, members, shards)
         # Artifacts come after loops, since an item that two shards had explains a conflict better.
         self.artifacts = artifacts_of({str(shard): shard.directory for shard in shards})
         # What became of each artifact that a shard could not store.
@@ -157,26 +163,41 @@ class Shards:
         self.masked_variables |= dict.fromkeys(masked, key)
         return Export(env, path, export.summary)
 
-    def _item(self, loop: str, position: int, owner: RecordedShard, shards: int) -> Json:
-        """Returns an item's value, and records it as cancelled if its shard never ended it."""
-        key = item_key(loop, position)
-        if key not in self.ends:
-            firsts = (self.ends.get(item_key(loop, index)) for index in range(shards))
-            sibling = next(filter(None, firsts), None)
-            result = Result(
-                key=key,
-                step_id=loop.rpartition("/")[2],
-                kind=sibling.result.kind if sibling else Kind.RUN,
-                status=Status.CANCELLED,
-                completed_at=sibling.at if sibling else parse_moment(owner.start["at"]) or 0.0,
-                work=Work(owner.about(loop, key)),
-                item=Item(position, None),
-                error=Failure(Code.CANCELLED, f"shard {owner.number} never finished it"),
-                stop=Stop(StopReason.SIGNAL, f"shard {owner.number}"),
-            )
-            self.ends[key] = StepEnded(result.completed_at, result, loop, None, in_loop=True)
-        item = self.ends[key].result.item
-        return item and item.value
+    def _add_loop(
+        self, loop: str, members: Sequence[_Member], shards: Sequence[RecordedShard]
+    ) -> None:
+        """Takes the loop's items, and records as cancelled those that their shard never ended."""
+        self.loops[loop] = {}
+        unfinished: dict[int, list[str]] = {}
+        for number, planned in members:
+            key = item_key(loop, planned.position)
+            if key not in self.ends:
+                self.ends[key] = self._cancelled(loop, planned, shards[number - 1], len(shards))
+                if not planned.is_unknown:
+                    values = planned.value if planned.is_batch else [planned.value]
+                    unfinished.setdefault(number, []).extend(map(_name_of, values))
+            item = self.ends[key].result.item
+            self.loops[loop][planned.position] = item and item.value
+        for number, names in unfinished.items():
+            message = f"shard {number} never finished these items of '{loop}': "
+            self.notices.append(Notice(message + listing(names, _MOST_NAMED), is_warning=True))
+
+    def _cancelled(self, loop: str, item: Item, owner: RecordedShard, shards: int) -> StepEnded:
+        key = item_key(loop, item.position)
+        firsts = (self.ends.get(item_key(loop, index)) for index in range(shards))
+        sibling = next(filter(None, firsts), None)
+        result = Result(
+            key=key,
+            step_id=loop.rpartition("/")[2],
+            kind=sibling.result.kind if sibling else Kind.RUN,
+            status=Status.CANCELLED,
+            completed_at=sibling.at if sibling else parse_moment(owner.start["at"]) or 0.0,
+            work=Work(owner.about(loop, key) if item.is_unknown else None),
+            item=item,
+            error=Failure(Code.CANCELLED, f"shard {owner.number} never finished it"),
+            stop=Stop(StopReason.SIGNAL, f"shard {owner.number}"),
+        )
+        return StepEnded(result.completed_at, result, loop, None, in_loop=True)
 
 
 def read_shards(
@@ -309,19 +330,24 @@ def _check_origin(shard: RecordedShard, first: RecordedShard, identity: Mapping[
         raise UsageError(f"{shard} ran on the commit {commit}, but this checkout is on {here}")
 
 
-def _item_owners(loop: str, total: int, shards: Sequence[RecordedShard]) -> dict[int, int]:
-    """Maps each item's position to the number of the one shard that had it. Raises UsageError.
+def _items_of(loop: str, planned: PlannedRecord, shards: Sequence[RecordedShard]) -> list[_Member]:
+    """Finds the one shard that had each item. Raises UsageError.
 
     An item that none had is put down to a shard that never reached the loop, if there is one.
     """
+    values = planned.get("items")
     owners_by_key: dict[str, list[RecordedShard]] = {
-        item_key(loop, index): [] for index in range(total)
+        item_key(loop, index): [] for index in range(planned["total_items"])
     }
     for shard in shards:
         for key in shard.keys_planned_in(loop):
             owners_by_key[key].append(shard)
     absent = [shard.number for shard in shards if loop not in shard.planned]
-    missing = [] if absent else [key for key, owners in owners_by_key.items() if not owners]
+    missing = [
+        f"{key} ({_name_of(values[position])})" if values else key
+        for position, (key, owners) in enumerate(owners_by_key.items())
+        if not (owners or absent)
+    ]
     repeated = [_described(key, owners) for key, owners in owners_by_key.items() if len(owners) > 1]
     _check_division(loop, missing, repeated)
 
@@ -329,38 +355,59 @@ def _item_owners(loop: str, total: int, shards: Sequence[RecordedShard]) -> dict
         in_turn = position % len(shards) + 1
         return in_turn if in_turn in absent else absent[0]
 
-    return {
-        position: owners[0].number if owners else likely_owner(position)
+    return [
+        _Member(
+            owners[0].number if owners else likely_owner(position),
+            _planned_item(position, values[position] if values else None),
+        )
         for position, owners in enumerate(owners_by_key.values())
-    }
+    ]
 
 
-def _batch_owners(loop: str, total: int, shards: Sequence[RecordedShard]) -> dict[int, int]:
-    """Like `_item_owners`, for the batches of `batch: auto`. It checks the items within them.
+def _batches_of(
+    loop: str, planned: PlannedRecord, shards: Sequence[RecordedShard]
+) -> list[_Member]:
+    """Like `_items_of`, for the batches of `batch: auto`. It checks the items within them.
 
-    If items are left over, each shard that never reached the loop is put down for one batch.
+    The items that are left over make a batch for each shard that never reached the loop.
     """
-    owners: dict[int, int] = {}
-    holders: dict[int, list[str]] = {position: [] for position in range(total)}
-    names: dict[int, str] = {}
+    values = planned.get("items")
+
+    def member(number: int, position: int, batch: Sequence[int]) -> _Member:
+        value = [values[index] for index in batch] if values else None
+        return _Member(number, replace(_planned_item(position, value), weights=[1] * len(batch)))
+
+    def name(position: int) -> str:
+        return _name_of(values[position]) if values else f"item {position}"
+
+    members = []
+    holders: dict[int, list[str]] = {position: [] for position in range(planned["total_items"])}
     for shard in (shard for shard in shards if loop in shard.planned):
-        planned = shard.planned[loop]
-        for key, batch in zip(planned["keys"], planned["batches"], strict=True):
-            owners[indexes_in(key)[-1]] = shard.number
+        own = shard.planned[loop]
+        for key, batch in zip(own["keys"], own["batches"], strict=True):
+            members.append(member(shard.number, indexes_in(key)[-1], batch))
             for position in batch:
                 holders[position].append(str(shard.number))
-            if key in shard.ends and (item := shard.ends[key].event.result.item):
-                texts = (f"{to_text(value)[:60]}, " for value in item.value)
-                names.update(zip(batch, texts, strict=True))
-    missing = [f"item {position}" for position, numbers in holders.items() if not numbers]
+    missing = [position for position, numbers in holders.items() if not numbers]
     repeated = [
-        f"item {position} ({names.get(position, '')}shards {' and '.join(numbers)})"
+        f"{name(position)} (shards {' and '.join(numbers)})"
         for position, numbers in holders.items()
         if len(numbers) > 1
     ]
-    absent = {shard.number - 1: shard.number for shard in shards if loop not in shard.planned}
-    _check_division(loop, [] if absent else missing, repeated)
-    return owners | absent if missing else owners
+    absent = [shard.number for shard in shards if loop not in shard.planned]
+    _check_division(loop, [] if absent else list(map(name, missing)), repeated)
+    for turn, number in enumerate(absent[: len(missing)]):
+        members.append(member(number, number - 1, missing[turn :: len(absent)]))
+    return members
+
+
+def _planned_item(position: int, value: Json) -> Item:
+    """`value` is None if no shard recorded it."""
+    return Item(position, value, is_altered=value is None or is_altered(value))
+
+
+def _name_of(value: Json) -> str:
+    return to_text(value)[:_LONGEST_NAME]
 
 
 def _check_division(loop: str, missing: list[str], repeated: list[str]) -> None:
@@ -412,8 +459,8 @@ def _failure_of(shard: RecordedShard) -> Failure | None:
     return None
 
 
-def _sharded_loops(shards: list[RecordedShard]) -> dict[str, int]:
-    """Maps each sharded loop to its number of items. Raises UsageError if the shards disagree."""
+def _sharded_loops(shards: list[RecordedShard]) -> dict[str, PlannedRecord]:
+    """Maps each sharded loop to one shard's record of it. Raises UsageError if they disagree."""
     seen: dict[str, tuple[RecordedShard, PlannedRecord]] = {}
     for shard in shards:
         for key, planned in shard.planned.items():
@@ -422,10 +469,21 @@ def _sharded_loops(shards: list[RecordedShard]) -> dict[str, int]:
                 if planned["items_digest"] != theirs["items_digest"]:
                     raise UsageError(
                         f"{shard} had another list of items for '{key}' than {other}: "
-                        f"{planned['total_items']:,} items against "
-                        f"{theirs['total_items']:,}, or in another order"
+                        f"{_difference(planned, theirs)}. Give every shard the same files and the "
+                        "same steps before the loop, sort a list that a command makes, "
+                        "and re-run all the shards"
                     )
-    return {key: planned["total_items"] for key, (_, planned) in seen.items()}
+    return {key: planned for key, (_, planned) in seen.items()}
+
+
+def _difference(first: PlannedRecord, second: PlannedRecord) -> str:
+    counts = f"{first['total_items']:,} items against {second['total_items']:,}"
+    if "items" in first and "items" in second:
+        names = set(map(_name_of, first["items"])) ^ set(map(_name_of, second["items"]))
+        if names:
+            return f"{counts}, and only one of them had {listing(sorted(names))}"
+    is_same_size = first["total_items"] == second["total_items"]
+    return "as many items, but other ones or in another order" if is_same_size else counts
 
 
 def what_merge_lacks(

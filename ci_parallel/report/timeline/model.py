@@ -232,7 +232,11 @@ def _label_of(step: Row, steps: dict[str, Row], excerpt: Excerpt) -> str:
     if text := step.get("about"):
         return label(key, excerpt(text, 500))
     around = [steps[item_key] for item_key in item_keys_in(key) if item_key in steps]
-    items = tuple(Item(0, row["item"], row.get("item_key")) for row in around if "item" in row)
+    items = tuple(
+        Item(0, row["item"], row.get("item_key"), weights=row.get("item_weights"))
+        for row in around
+        if "item" in row
+    )
     return label(key, about(Work(step.get("name"), items, step.get("first_line")), excerpt))
 
 

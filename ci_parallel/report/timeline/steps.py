@@ -48,6 +48,7 @@ class Row(TypedDict, total=False):
     name: str
     item: Json
     item_key: str
+    item_weights: list[int]
     first_line: str
     about: str | None
     command: str

@@ -104,11 +104,13 @@ def test_a_report_of_an_earlier_run_or_attempt_is_stale(project):
     assert "is stale" in project.run(job("true")).error
 
 
-@pytest.mark.parametrize("keys", [{"retries": 1}, {"rounds": 2}])
-def test_only_the_last_attempt_or_round_counts(project, keys):
+@pytest.mark.parametrize(
+    ("keys", "flaky"), [({"retries": 1}, [("a", "flakyFailure")]), ({"rounds": 2}, [])]
+)
+def test_only_the_last_attempt_or_round_counts(project, keys, flaky):
     script = "if [ -e out/r.xml ]; then cp passes out/r.xml; else cp fails out/r.xml; fi"
     ran = project.run(job(script, **keys))
-    assert (ran.code, cases(ran)) == (0, [("good", None)])
+    assert (ran.code, cases(ran)) == (0, [("good", None), *flaky])
 
 
 @pytest.mark.parametrize("path", ["out/*.xml", "out"])

@@ -59,7 +59,7 @@ def test_the_time_of_unmatched_cases_goes_to_the_items_without_cases():
     [("0,5", 500), ("1,234.5", 1_234_500), ("nan", 0), ("-1", 0), ("1e99", 0), ("", 0)],
 )
 def test_times(time, milliseconds):
-    (case,) = cases(f'<testsuites><testcase time="{time}"/></testsuites>')
+    (case,) = cases(f'<testsuites><testcase name="a" time="{time}"/></testsuites>')
     assert case.duration_ms == milliseconds
 
 
@@ -103,7 +103,7 @@ def test_encodings_and_control_characters(data):
         ("<html/>", "neither <testsuites> nor"),
         ('<!DOCTYPE a [<!ENTITY b "c">]><testsuite>&b;</testsuite>', "DOCTYPE"),
         ("<testsuite>" * 200, "nested more than"),
-        (f"<testsuite>{'<testcase/>' * 4}</testsuite>", "more than 3 test cases"),
+        ("<testsuite>" + '<testcase line="1"/>' * 4 + "</testsuite>", "more than 3 test cases"),
     ],
 )
 def test_what_is_no_report_is_rejected(text, why, monkeypatch):

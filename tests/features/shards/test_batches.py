@@ -114,7 +114,7 @@ def test_merge_names_the_items_that_were_not_in_exactly_one_batch(project):
     shard(project, plan, "2/2", 2)
     merged = merge(project)
     assert merged.code == 2
-    assert "no shard had item 0, item 2; several had item 3 (x, shards 1 and 2)" in merged.stderr
+    assert "no shard had u, w; several had x (shards 1 and 2)" in merged.stderr
 
 
 @pytest.mark.parametrize("last_event", ["run_started", "step_started"])
@@ -128,7 +128,22 @@ def test_a_killed_shard_fails_the_merge(project, last_event):
     (killed.directory / "turn-log.jsonl").write_text("".join(lines))
     merged = merge(project)
     assert (merged.code, "shard 2 (" in merged.results["error"]["message"]) == (1, True)
-    assert merged["a"]["results"][1]["status"] == "cancelled"
+    cancelled = [result for result in merged["a"]["results"] if result["status"] == "cancelled"]
+    assert [item for result in cancelled for item in result["item"]] == ["v", "x"]
+
+
+@pytest.mark.parametrize(
+    ("second", "difference"),
+    [
+        ("uvw", "3 items against 2, and only one of them had w"),
+        ("vu", "as many items, but other ones or in another order"),
+    ],
+)
+def test_merge_says_how_the_lists_differ_and_what_to_do(project, second, difference):
+    for place, items in (("1/2", "uv"), ("2/2", second)):
+        project.write("items.json", list(items))
+        shard(project, loop({"file": "items.json"}, shard=True), place, 1)
+    assert f"{difference}. Give every shard the same files" in merge(project).stderr
 
 
 @pytest.mark.parametrize("keys", [{"tolerate": "10%"}, {"tolerate": 1}, {"first": 1}, {"key": "k"}])
