@@ -13,7 +13,7 @@ from ci_parallel.core.events import Listener
 from ci_parallel.core.results import Kind
 from ci_parallel.engine.context import Mode
 from ci_parallel.engine.dependencies import ItemGraph
-from ci_parallel.engine.extensions import Division, Extensions, Handover, NodeType
+from ci_parallel.engine.extensions import Division, Extensions, Handover, LoopCheck, NodeType
 from ci_parallel.features.artifacts.keeping import add_artifacts
 from ci_parallel.features.cache.loading import add_cache
 from ci_parallel.features.cache.runner import Cache, CachingRunner
@@ -22,6 +22,7 @@ from ci_parallel.features.cache.upstream import ItemKeys, StepKeys
 from ci_parallel.features.items.loading import build_source
 from ci_parallel.features.items.sources import SourceReader
 from ci_parallel.features.junit.loading import add_junit
+from ci_parallel.features.junit.loops import check_batches
 from ci_parallel.features.junit.runner import JunitRunner
 from ci_parallel.features.resume.answers import AnswerPool
 from ci_parallel.features.resume.shard_items import add_rerun
@@ -104,12 +105,14 @@ class Features:
         self.node_types: list[Callable[[Step], NodeType | None]] = [batching_node_type]
         self._step_handovers: list[Callable[[Order], Handover]] = []
         self._item_handovers: list[Callable[[Loop, ItemGraph], Handover]] = []
+        self._loop_checks: list[LoopCheck] = []
         self._before: list[Callable[[], Awaitable[None]]] = []
         self._after: list[Callable[[], Awaitable[None]]] = []
         if any(job.cache for job in plan.jobs()):
             self._add_cache()
         if any(job.junit for job in plan.jobs()):
             self.runner = JunitRunner(self.runner, services)
+            self._loop_checks.append(partial(check_batches, services))
         if any(step.worktree or step.kind is Kind.APPLY for step in plan.walk()):
             history = History(
                 applies, save_applies, services.workspace, resumes=bool(request.resume)
@@ -121,7 +124,12 @@ class Features:
         if self._request.shard:
             division = ShardDivision(self._request.shard)
         return Extensions(
-            self.node_types, self._step_handovers, self._item_handovers, division, timings
+            self.node_types,
+            self._step_handovers,
+            self._item_handovers,
+            division,
+            timings,
+            self._loop_checks,
         )
 
     async def before_first_step(self) -> None:
