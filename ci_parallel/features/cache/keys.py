@@ -75,6 +75,19 @@ _WRITTEN = re.compile(
     r"""|(?:^|[;|&({])[ \t]*(?:rm|tee|touch)[ \t][^\n;|&<>()`]*""",
     re.MULTILINE,
 )
+# The assignments that start a command. Further on, as in `tool src=dest`, the name may be a path.
+_ASSIGNMENTS = re.compile(
+    r"(?:^|[;|&({])[ \t]*(?:(?:do|then|else|if|while|export|local|readonly|declare|-\w+)[ \t]+)*+"
+    r"""(?:\w+\+?=(?:"[^"\n]*"|'[^'\n]*'|[^\s;|&()])*+[ \t]*)+""",
+    re.MULTILINE,
+)
+_ASSIGNED_NAME = re.compile(r"""("[^"\n]*"|'[^'\n]*')|(?<![^\s;|&({])\w+\+?=""")
+# A variable's name where it is expanded in braces, or is set by `for` or `read`.
+_VARIABLE_NAME = re.compile(
+    r"(?<=\$\{)\w+(?=[}:=])|\bfor[ \t]+\w+(?=[ \t]+in\b|[ \t]*[;\n]\s*do\b)"
+    r"|(?:^|(?<=[;|&({=])|\bwhile)[ \t]*read(?:[ \t]+(?:-r|\w+))+(?![^\s;|&)<])",
+    re.MULTILINE,
+)
 _CHANGE_OF_DIRECTORY = re.compile(r"""\b(?:cd|pushd)[ \t]+['"]?([^\s'";|&<>()]+)""")
 _SHELL_SCRIPT = re.compile(r"#![^\n]*sh\b")
 
@@ -208,9 +221,9 @@ def _find_named(
         text = _WRITTEN.sub(" ", Template(pending.popleft()).safe_substitute(env))
         others = dict.fromkeys(_CHANGE_OF_DIRECTORY.findall(text))
         directories = [directory, *(os.path.join(directory, other) for other in others)]
-        for word in _words_of(_without_destinations(text)):
+        for word in _words_of(_without_variable_names(_without_destinations(text))):
             directories_and_matches.update(_paths_named(tree, word, directories))
-        for word in _words_of(text):
+        for word in _words_of(_without_variable_names(text)):
             tree.check_stop()
             program = find_program(word, search_path, directory)
             candidates = [os.path.join(parent, word) for parent in directories]
@@ -249,6 +262,14 @@ def _start_of(tree: Tree, path: str) -> str:
     """Returns the first chunk of a text file, or an empty string for a binary file."""
     data = b"".join(islice(tree.read(path), 1))
     return "" if b"\0" in data else os.fsdecode(data)
+
+
+def _without_variable_names(script: str) -> str:
+    """Removes the names of shell variables. Their values stay, since those may be paths."""
+    values = _ASSIGNMENTS.sub(
+        lambda found: _ASSIGNED_NAME.sub(lambda part: part[1] or "=", found[0]), script
+    )
+    return _VARIABLE_NAME.sub(" ", values)
 
 
 def _without_destinations(script: str) -> str:

@@ -83,3 +83,28 @@ def test_what_a_script_names_in_a_tagged_cache_counts_though_inputs_cover_it(pro
     assert [is_hit(project, step), is_hit(project, step)] == [False, True]
     project.write("target/release/tool", "2")
     assert not is_hit(project, step)
+
+
+@pytest.mark.parametrize(
+    ("script", "counts"),
+    [
+        ("p=$1; true", False),
+        ("for p in 1; do :; done", False),
+        ('a="x y" p=1; export p=2; : ${p} "${p:-1}" $p', False),
+        ("echo 1 | while IFS= read -r p; do :; done", False),
+        ("DIR=p", True),
+        ("p=p", True),
+        ('p="$(ls p)"', True),
+        ("p=1 ls p", True),
+        ("for p in p; do :; done", True),
+        (": p=elsewhere", True),
+    ],
+)
+def test_the_name_of_a_shell_variable_is_no_path(project, script, counts):
+    project.write("p/a/src/f", "1")
+    project.write("p/b/src/f", "1")
+    project.write("build.sh", f"#!/bin/sh\n{script}\n").chmod(0o755)
+    step = job("./build.sh a", inputs="p/a/src", outputs=[])
+    project.run([step])
+    project.write("p/b/src/f", "2")
+    assert is_hit(project, step) is not counts
