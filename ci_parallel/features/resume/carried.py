@@ -370,11 +370,12 @@ def _logged_answers(
 def _logged_items(directory: Path, claimed: ClaimedFiles) -> Iterator[CarriedRecord | FailedStep]:
     """Yields each item of a sharded loop in which every step passed, and each that failed."""
     run_id, members = "", dict[str, list[str]]()
+    checkout: list[str | None] = [None, None]
     # The ends within each item that is under way.
     within: dict[str, list[ExactRecord]] = {}
     for record in read_turn_log(directory / TURN_LOG, skip_malformed=True):
         if record["event"] == "run_started":
-            run_id = record["run_id"]
+            run_id, checkout = record["run_id"], [record.get("commit"), record.get("checkout")]
             if record.get("mock"):
                 return
         elif record["event"] == "steps_planned":
@@ -391,7 +392,9 @@ def _logged_items(directory: Path, claimed: ClaimedFiles) -> Iterator[CarriedRec
             if any(step["event"] == "step_failed" for step in steps):
                 yield FailedStep(key, Owner(key))
             elif end["event"] == "step_completed" and _make_item_whole(steps, directory):
-                yield _item_record(steps, run_id, claimed)
+                passed = _item_record(steps, run_id, claimed)
+                passed["checkout"] = checkout
+                yield passed
 
 
 def _make_item_whole(steps: Sequence[ExactRecord], directory: Path) -> bool:

@@ -13,6 +13,8 @@ from pathlib import Path
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.keys import outermost_loop_of, without_indexes
 from ci_parallel.core.structs import replace
+from ci_parallel.features.resume.made_files import MadeFiles
+from ci_parallel.features.resume.saved_files import RunWorkspace
 from ci_parallel.system.files import sha256_of
 from ci_parallel.system.git.status import (
     CheckoutState,
@@ -23,7 +25,6 @@ from ci_parallel.system.git.status import (
     own_streams,
     repository_of,
 )
-from ci_parallel.system.workspace import Workspace
 
 # Each file is charged this much extra, since opening one takes about as long as hashing that.
 _BYTES_PER_FILE = 4096
@@ -48,7 +49,7 @@ class CheckoutWatch:
 
     def __init__(
         self,
-        files: Workspace,
+        files: RunWorkspace,
         environ: Mapping[str, str],
         *,
         is_own_file: Callable[[str], bool],
@@ -68,7 +69,10 @@ class CheckoutWatch:
         # The digests that an earlier run's reusable jobs left their artifacts with, by path.
         self._artifacts: dict[str, set[str]] = {}
         self._made_at = time.time()
+        self.made = MadeFiles(files, is_own_file)
         self.at_start = self.latest = self._inspect(files.saves)
+        if has_reuse:
+            self.made.let_clock_tick()
         # How many `save_to` writes there had been when `latest` was read. None if it is out of
         # date.
         self._latest_saves: int | None = 0
@@ -119,6 +123,19 @@ class CheckoutWatch:
         is_untouched = not (self._has_job_ended or self._files.saves)
         return self._came_first.setdefault(without_indexes(key), is_untouched)
 
+    def difference_from(self, checkout: tuple[str | None, str | None] | None) -> str | None:
+        """Says how the code that a stored answer's run started with differs from this run's."""
+        if checkout is None:
+            return None
+        (commit, state), now = checkout, self.at_start
+        if now.problem:
+            return f"git cannot tell which code is checked out ({now.problem})"
+        if commit and commit != now.commit:
+            return f"made on another commit ({commit[:12]})"
+        if state and state != now.state:
+            return "made with other changes to tracked files, or in another directory"
+        return None
+
     def job_reused(self) -> None:
         """Notes a job that changed no file. Later jobs still come after it, as when it ran."""
         self._has_job_ended = True
@@ -130,6 +147,7 @@ class CheckoutWatch:
             self._before_items = None
         if not is_reusable:
             self._states.clear()
+            self.made.look_again()
 
     def _inspect(self, saves: int, *, is_needed: bool = False) -> CheckoutState:
         """Reads the checkout's state, counting only the first `saves` of this run's saves.

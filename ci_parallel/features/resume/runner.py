@@ -17,7 +17,7 @@ from ci_parallel.core.text import whole
 from ci_parallel.core.values import Json, dumps, dumps_for_fingerprint, listing, plural, to_text
 from ci_parallel.features.resume.answers import AnswerPool, StoredAnswer
 from ci_parallel.features.resume.checkouts import CheckoutWatch
-from ci_parallel.features.resume.shard_items import LACKS_ARTIFACTS, OTHER_SURROUNDINGS, ShardItems
+from ci_parallel.features.resume.shard_items import LACKS_ARTIFACTS, ShardItems
 from ci_parallel.features.resume.stored_artifacts import NeededArtifacts, Restorer
 from ci_parallel.features.resume.surroundings import Surroundings
 from ci_parallel.loader.load import Loaded
@@ -34,6 +34,11 @@ _MAY_VARY = re.compile(r"[\d/]")
 
 _REPLACEMENT_CHARACTER = "\ufffd".encode()
 _REMOTE_RUNNERS = ("a2a", "kubernetes")
+
+_OTHER_SURROUNDINGS = (
+    "made with other inputs, environment variables or untracked files, or after a step that wrote "
+    "other files (have git ignore the files that only the job itself writes)"
+)
 
 
 class ReusingRunner:
@@ -97,6 +102,7 @@ class ReusingRunner:
         if type(event) is not StepEnded:
             return
         result = event.result
+        self._checkout.made.step_ended(result.key)
         is_reusable = self._may_edit.pop(result.key, None)
         may_have_edited = not result.is_reused or result.key in self._restoring
         if (is_reusable is not None and may_have_edited) or result.kind is Kind.APPLY:
@@ -191,6 +197,9 @@ class ReusingRunner:
             if is_command and not watch.sees_start(job.key):
                 # An earlier job may have built ignored files from the plan's inputs.
                 surroundings += _digest(dumps_for_fingerprint(self._inputs))
+            if is_command and reuse:
+                texts = [prepared.request, dict(scope.env)]
+                surroundings += watch.made.digest_for(job.key, texts, scope.directory)
             prepared.fingerprint = fingerprint = _digest(encoded + surroundings.encode())
             prepared.similar_fingerprint = similar
         if pool is None:
@@ -238,17 +247,11 @@ class ReusingRunner:
         if answer.load_step:
             return "no worktree step had the same definition, item and starting files"
         if (answer.similar_fingerprint or answer.fingerprint) in self._missed:
-            return OTHER_SURROUNDINGS
-        if answer.checkout:
-            (commit, state), now = answer.checkout, self._checkout.at_start
-            if now.problem:
-                return f"git cannot tell which code is checked out ({now.problem})"
-            if commit and commit != now.commit:
-                return f"made on another commit ({commit[:12]})"
-            if state and state != now.state:
-                return "made with other changes to tracked files, or in another directory"
-            if self._checkout.latest.state != now.state:
-                return "no job made the same request on the same code, which a step had changed"
+            return _OTHER_SURROUNDINGS
+        if difference := self._checkout.difference_from(answer.checkout):
+            return difference
+        if answer.checkout and self._checkout.latest.state != self._checkout.at_start.state:
+            return "no job made the same request on the same code, which a step had changed"
         return "no job of this run made the same request"
 
 

@@ -33,6 +33,8 @@ class _Save(NamedTuple):
 class SavedFiles:
     """`saved.jsonl`: what `save_to` has written, from which a later run can tell a person's edit.
 
+    It also records which files the plan made before which step: see `MadeFiles`.
+
     It holds only digests, even of the paths, since a name or a file may contain a secret. Methods
     take paths relative to the workspace, and contents as their SHA-256.
     """
@@ -45,6 +47,7 @@ class SavedFiles:
         self._written: set[tuple[str, str]] = set()
         self._replaced: set[tuple[str, str | None]] = set()
         self._paths: set[str] = set()
+        self._made: dict[str, None] = {}
         for run in (*earlier, directory):
             self._read(run / SAVED)
 
@@ -68,17 +71,33 @@ class SavedFiles:
             with self._file.open("ab") as file:
                 file.write(_line_of(save))
 
+    def was_made(self, step: str, path: str) -> bool:
+        return _digest(f"{step}\0{path}") in self._made
+
+    def add_made(self, step: str, path: str) -> None:
+        """Records that a file was written before the step started."""
+        if (made := _digest(f"{step}\0{path}")) not in self._made:
+            self._made[made] = None
+            # If the output directory cannot be written, the turn log reports that.
+            with suppress(OSError), self._file.open("ab") as file:
+                file.write(_made_line(made))
+
     def write(self) -> None:
         """Starts this run's file with what the earlier runs saved. Raises OSError."""
-        if self._saves:
+        if self._saves or self._made:
             with atomic_write(self._file) as file:
                 file.writelines(map(_line_of, list(self._saves)[-_MOST_KEPT:]))
+                file.writelines(map(_made_line, list(self._made)[-_MOST_KEPT:]))
 
     def _read(self, file: Path) -> None:
         with suppress(OSError), file.open("rb") as lines:
             for line in lines:
                 with suppress(ValueError, TypeError, KeyError):  # a kill may cut a line short
-                    if (fields := json.loads(line))["version"] == _VERSION:
+                    if (fields := json.loads(line))["version"] != _VERSION:
+                        continue
+                    if fields.get("is_made"):
+                        self._made[fields["path"]] = None
+                    else:
                         self._remember(_Save(*(fields[name] for name in _Save._fields)))
 
     def _remember(self, save: _Save) -> None:
@@ -90,6 +109,10 @@ class SavedFiles:
 
 def _line_of(save: _Save) -> bytes:
     return json.dumps({"version": _VERSION, **save._asdict()}).encode() + b"\n"
+
+
+def _made_line(made: str) -> bytes:
+    return json.dumps({"version": _VERSION, "path": made, "is_made": True}).encode() + b"\n"
 
 
 def _digest(path: str) -> str:
@@ -109,6 +132,8 @@ class RunWorkspace(Workspace):
         self.history = history
         # The edited files that a new answer has replaced.
         self.replaced: list[str] = []
+        # The path and digest of each file as `save_to` left it, until `MadeFiles` takes them.
+        self.recent_saves: list[tuple[str, str]] = []
 
     def save(
         self, path: str, chunks: Iterable[bytes], provenance: Provenance | None = None
@@ -120,6 +145,7 @@ class RunWorkspace(Workspace):
             chunks = list(chunks)
             if self._is_corrected(name, existing, hashlib.sha256(b"".join(chunks)).hexdigest()):
                 self.spared[path] = None
+                self.recent_saves.append((name, existing))
                 return
 
         if existing and self.history.has_path(name) and not self._is_known(name, existing):
@@ -131,6 +157,7 @@ class RunWorkspace(Workspace):
 
         super().save(path, map(hashed, chunks))
         self.spared.pop(path, None)
+        self.recent_saves.append((name, digest.hexdigest()))
         # If the output directory cannot be written, the turn log reports that.
         with suppress(OSError):
             self.history.add(name, digest.hexdigest(), existing)

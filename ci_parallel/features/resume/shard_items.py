@@ -7,7 +7,7 @@ So it is recognised before it starts, by all that it could depend on.
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.events import Notice
@@ -34,9 +34,10 @@ from ci_parallel.store.artifact_index import KeptFile
 # These may depend on the machine, and change no result.
 _LIMITS = ("max_parallel", "group_max_parallel")
 
-OTHER_SURROUNDINGS = (
-    "made with other inputs, environment variables or untracked files "
-    "(have git ignore the files that jobs write)"
+# An item has a single fingerprint, which cannot tell these apart.
+_OTHER_START = (
+    "the plan, the item, a value that it reads, an environment variable or a file differs "
+    "(the files that earlier steps write count too)"
 )
 LACKS_ARTIFACTS = (
     "its artifacts cannot come back: one is masked, missing or changed, or may be another job's "
@@ -124,7 +125,12 @@ class ShardItems:
         inputs = inputs_of(step, replace(step.rerun, definition=self._plan_digest), placement.scope)
         # `resume` may name the output of another workflow run, whose passes do not count.
         run_id = self._services.environ.get("GITHUB_RUN_ID")
-        return self._digest([run_id, key, inputs, checkout.state, checkout.untracked, variables])
+        scope = placement.scope
+        texts = [_body_of(step.rerun.definition), dict(scope.env)]
+        texts += [loop.item for loop in scope.loops]
+        made = self._checkout.made.digest_for(key, texts, scope.directory, is_item=True)
+        files = [checkout.state, checkout.untracked, made]
+        return self._digest([run_id, key, inputs, files, variables])
 
     def _digest(self, value: Json) -> str:
         encoded = self._surroundings.portable(dumps_for_fingerprint(value))
@@ -136,7 +142,8 @@ class ShardItems:
         if answer and files is not None:
             return answer, files
         if key in self._passed:
-            why = LACKS_ARTIFACTS if answer else OTHER_SURROUNDINGS
+            difference = self._checkout.difference_from(self._passed[key].checkout)
+            why = LACKS_ARTIFACTS if answer else difference or _OTHER_START
             self._repeated.setdefault(why, []).append(key)
         return None
 
@@ -182,6 +189,13 @@ class _ReusedItem(DrivenGroup):
             self.fail_to_start(error.failure)
         else:
             replay(self, {**self._stored.ends, self.key: replace(ended, result=result)})
+
+
+@lru_cache(maxsize=64)
+def _body_of(definition: str) -> Json:
+    """Leaves out a loop's id, which is no path, and its items, since each has its own files."""
+    keys = json.loads(definition)
+    return {name: keys[name] for name in keys.keys() - {"id", "for_each"}}
 
 
 def _item_paths(members: Members, prefix: str, *, is_shard: bool) -> Iterator[str]:

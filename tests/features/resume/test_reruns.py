@@ -421,3 +421,37 @@ def test_a_rerun_runs_what_has_not_passed_and_merges_like_a_clean_run(
         assert (
             files_in(merged.directory / "logs").keys() == files_in(clean.directory / "logs").keys()
         )
+
+
+@pytest.mark.parametrize(
+    ("value", "ran"), [("same", ["b"]), ("$GITHUB_RUN_ATTEMPT", ["a", "b", "c"])]
+)
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_the_ignored_files_that_a_set_up_step_makes_count(project, is_saved, value, ran):
+    project.write(".gitignore", "out\nreports\n")
+    script = f"ls reports; REPORT=reports/{{{{ loop.index }}}}.xml {CHECK_ITEM}"
+    if is_saved:
+        plan = [{"run": f"echo {value}", "save_to": "out/v"}, loop(run=script)]
+    else:
+        setup = f"mkdir out; echo {value} | tee out/a out/b out/c"
+        plan = [setup, loop(run=f"cat out/{{{{ item }}}}; {script}")]
+    plan[1]["run"] = f"mkdir -p reports; {plan[1]['run']}"
+    workflow = Workflow(project, plan)
+    workflow.attempt(failing="b")
+    assert workflow.attempt().ran == ran
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda machine: machine.write("check.sh", CHECK + "#"), "other changes to tracked files"),
+        (lambda machine: machine.git("commit", "--allow-empty", "-m", "later"), "another commit"),
+        (lambda machine: machine.env.update(SEED="7"), "an environment variable or a file differs"),
+    ],
+)
+def test_the_notice_says_why_items_ran_again(project, change, reason):
+    workflow = Workflow(project, [loop()])
+    workflow.attempt(failing="b")
+    change(machine := workflow.machine())
+    notices = workflow.attempt(machine=machine).stderr.splitlines()
+    assert reason in next(line for line in notices if line.startswith("not t[0]"))
