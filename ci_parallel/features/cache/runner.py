@@ -262,7 +262,7 @@ class _CachedJob(PreparedJob):
         cache, key, job_id = self._cache, self._parts.key, self._declared.job_id
         if not cache.directory.entry(key).is_file():
             if latest := cache.directory.latest(job_id):
-                self._miss = self._parts.changes_since(latest.parts)
+                self._miss = self._parts.changes_since(latest.parts, tree.root)
             return None
         try:
             with read_entry(cache.directory.entry(key)) as entry:

@@ -72,15 +72,19 @@ class KeyParts(NamedTuple):
     def key(self) -> str:
         return digest_of(self)
 
-    def changes_since(self, earlier: "KeyParts") -> str:
-        return listing(list(self._changes_since(earlier)), most=3)
+    def changes_since(self, earlier: "KeyParts", root: str) -> str:
+        """`root` is the workspace, which tells a deleted file from one that has left the key."""
+        return listing(list(self._changes_since(earlier, root)), most=3)
 
-    def _changes_since(self, earlier: "KeyParts") -> Iterator[str]:
+    def _changes_since(self, earlier: "KeyParts", root: str) -> Iterator[str]:
         forms = ("{}", "{} (which it waits for)", "the variable {}", "{}")
         for form, now, before in zip(forms, self, earlier, strict=True):
             for name in sorted(now.keys() | before.keys()):
-                if name not in now or name not in before:
-                    yield f"{form.format(name)} is {'new' if name in now else 'gone'}"
+                if name not in before:
+                    yield f"{form.format(name)} is new"
+                elif name not in now:
+                    is_gone = now is self.files and not os.path.lexists(os.path.join(root, name))
+                    yield f"{form.format(name)} {'is gone' if is_gone else 'no longer counts'}"
                 elif now[name] != before[name]:
                     yield f"{form.format(name)} changed"
 

@@ -108,3 +108,11 @@ def test_the_name_of_a_shell_variable_is_no_path(project, script, counts):
     project.run([step])
     project.write("p/b/src/f", "2")
     assert is_hit(project, step) is not counts
+
+
+def test_a_file_that_has_only_left_the_key_is_not_called_gone(project):
+    project.write("src/a", "1")
+    project.write("src/b", "1")
+    project.run([job("true", outputs=[])])
+    ran = project.run([job("true", inputs="src/a", outputs=[])])
+    assert ran.only["cache_miss"] == "src/b no longer counts"
