@@ -227,6 +227,8 @@ class CacheUse(Struct, frozen=True, gc=False):
     is_hit: bool = False
     # Why an earlier entry of the job did not match.
     miss: str | None = None
+    # Whether the job's outputs may hold a secret in a form that we cannot find.
+    uses_secret: bool = False
 
 
 class CasePart(Struct, frozen=True, gc=False):

@@ -11,20 +11,21 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-import yaml
 from msgspec import Struct, field
 
 from ci_parallel.core.values import Json
-from ci_parallel.system.git.status import GitError, git, has_commit, workflow_commit
+from ci_parallel.github.workflow_files import WorkflowFiles, mapping, parse, read_file
 from ci_parallel.system.secret_detection import is_plain_word
 
-_MOST_PLACES = 8
+# What messages call such a secret.
+WORKFLOW_SECRET = "one of the workflow's `secrets`"
 
-_WORKFLOWS = ".github/workflows"
+_MOST_PLACES = 8
 _STRING = r"'(?:[^']|'')*+'"
 _EXPRESSION = re.compile(rf"\$\{{\{{((?:{_STRING}|[^'])*?)\}}\}}")
 _STRINGS = re.compile(_STRING)
 _SECRET = re.compile(r"(?<![\w.-])(secrets\b|github\s*(\.\s*token\b|\[\s*'token'))", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(?<![\w.'-])secrets\b(?:\s*(?:\.|\[\s*')\s*(\w+))?", re.IGNORECASE)
 _INPUT = re.compile(r"(?<![\w.-])inputs\.([\w-]+)")
 _ASSIGNMENT = re.compile(r"""\b(\w+)=((?:\$\{\{.*?\}\}|[^"'\n>])*)""")
 _SHELL_VARIABLE = re.compile(r"\$\{?(\w+)\}?")
@@ -44,34 +45,32 @@ def values_in_workflow(environ: Mapping[str, str], inputs: Mapping[str, str]) ->
 
     `inputs` are the action's, and are empty under the CLI. A file that cannot be read adds nothing.
     """
-    root = Path(environ.get("GITHUB_WORKSPACE") or ".")
-    reader = _WorkflowReader(root, environ, inputs)
-    job_id = environ.get("GITHUB_JOB", "")
-    for workflow in _workflows_with_job(root, environ, job_id):
-        reader.read_job(workflow, workflow["jobs"][job_id])
+    files = WorkflowFiles(environ)
+    reader = _WorkflowReader(files.root, environ, inputs)
+    for workflow in files.with_running_job():
+        reader.read_job(workflow, workflow["jobs"][files.job_id])
     return reader.values
 
 
-def _workflows_with_job(root: Path, environ: Mapping[str, str], job_id: str) -> list[Json]:
-    def having_job(texts: Iterator[bytes]) -> list[Json]:
-        documents = (_parse(text) for text in dict.fromkeys(texts) if job_id.encode() in text)
-        return [document for document in documents if _mapping(_mapping(document, "jobs"), job_id)]
-
-    name = environ.get("GITHUB_WORKFLOW_REF", "").partition(f"/{_WORKFLOWS}/")[2].partition("@")[0]
-    named = having_job(_versions_of(root, f"{_WORKFLOWS}/{name}", environ)) if name else []
-    if any("steps" in workflow["jobs"][job_id] for workflow in named):
-        return named
-    # In a reusable workflow the variable names the caller, and act does not set it.
-    return having_job(map(_read, sorted(root.glob(f"{_WORKFLOWS}/*.y*ml"))))
+def unseen_secrets(environ: Mapping[str, str], inputs: Mapping[str, str]) -> list[str]:
+    """Names the secrets that earlier steps of the running job were given, and this step was not."""
+    files = WorkflowFiles(environ)
+    readers = []
+    for workflow in files.with_running_job():
+        readers.append(_WorkflowReader(files.root, environ, inputs))
+        readers[-1].read_job(workflow, workflow["jobs"][files.job_id])
+    likely = [reader for reader in readers if reader.has_found_step] or readers
+    return sorted({name for reader in likely for name in reader.unseen_secrets()})
 
 
-def _versions_of(root: Path, path: str, environ: Mapping[str, str]) -> Iterator[bytes]:
-    """Yields the file from the checkout and from the workflow's own commit, which may differ."""
-    yield _read(root / path)
-    if (commit := workflow_commit(environ)) and has_commit(root, commit, environ):
-        # A sparse checkout has to fetch this one file.
-        with suppress(GitError):
-            yield git(root, environ, "cat-file", "blob", f"{commit}:{path}")
+def has_plan_of(step: Json, inputs: Mapping[str, str]) -> bool:
+    """Whether a step in a workflow's file may have given the action its `plan` or `run`."""
+    step_inputs = mapping(step, "with")
+    return any(
+        gaps_in(inputs[name], _parts_of(step_inputs[name])[::2]) is not None
+        for name in ("plan", "run")
+        if name in step_inputs and inputs.get(name)
+    )
 
 
 class _WorkflowReader:
@@ -86,14 +85,29 @@ class _WorkflowReader:
         # one, each with the secret inputs around it, and the variables of each step that does.
         self._other_steps: list[tuple[Json, set[str]]] = []
         self._own_variables: list[set[str]] = []
+        # The names of the secrets that the steps read so far were given, of those given before the
+        # last step that looks like the running one, and of those whose values have arrived.
+        self._given: set[str] = set()
+        self._given_earlier: set[str] = set()
+        self._seen: set[str] = set()
+
+    @property
+    def has_found_step(self) -> bool:
+        return bool(self._own_variables)
+
+    def unseen_secrets(self) -> set[str]:
+        """Any step may be an earlier one if the running one was not found."""
+        given = self._given_earlier if self.has_found_step else self._given
+        # GitHub's own token ends with the job.
+        return given - self._seen - {"secrets.GITHUB_TOKEN"}
 
     def read_job(self, workflow: Json, job: Json) -> None:
         env: list[tuple[str, Json]] = []
-        for owner in (workflow, job, _mapping(job, "container")):
-            env += _mapping(owner, "env").items()
+        for owner in (workflow, job, mapping(job, "container")):
+            env += mapping(owner, "env").items()
         self._read_variables(env, set())
-        for service in _mapping(job, "services").values():
-            self.values.literals += filter(_is_literal, _mapping(service, "env").values())
+        for service in mapping(job, "services").values():
+            self.values.literals += filter(_is_literal, mapping(service, "env").values())
         self._other_steps, self._own_variables = [], []
         self._read_steps(job.get("steps"), dict(env), set(), _DEEPEST_ACTION)
         self._read_other_steps()
@@ -106,11 +120,11 @@ class _WorkflowReader:
         """
         explained = set[str]().union(*self._own_variables)
         for step, secret_inputs in self._other_steps:
-            for name, text in _mapping(step, "env").items():
+            for name, text in mapping(step, "env").items():
                 if name in self._environ and name not in explained:
                     self._read_value(text, self._environ[name], secret_inputs)
             if not self._own_variables:
-                self._read_inputs(_mapping(step, "with"), secret_inputs)
+                self._read_inputs(mapping(step, "with"), secret_inputs)
 
     def _read_inputs(self, step_inputs: dict[str, Json], secret_inputs: set[str]) -> None:
         for name in step_inputs.keys() & self._inputs.keys():
@@ -121,22 +135,25 @@ class _WorkflowReader:
     ) -> None:
         """Reads a list of steps. `secret_inputs` are the enclosing composite action's."""
         for step in steps if isinstance(steps, list) else ():
-            env, step_inputs = _mapping(step, "env"), _mapping(step, "with")
+            env, step_inputs = mapping(step, "env"), mapping(step, "with")
             action = self._local_action(step) if depth else {}
             is_own = self._may_be_this_step(step)
             if is_own or action:
                 self._read_variables(list(env.items()), secret_inputs)
             if is_own:
                 self._own_variables.append({*outer_env, *env})
+                self._given_earlier = set(self._given)
                 self._read_inputs(step_inputs, secret_inputs)
             else:
                 self._other_steps.append((step, secret_inputs))
             script = step.get("run") if isinstance(step, dict) else None
+            for text in (*env.values(), *step_inputs.values(), script):
+                self._given.update(*map(_secret_names, _parts_of(text)[1::2]))
             if isinstance(script, str) and "GITHUB_ENV" in script:
                 self._read_exports(script, {**outer_env, **env}, secret_inputs)
             if action:
-                declared = _mapping(action, "inputs")
-                values = {name: _mapping(declared, name).get("default") for name in declared}
+                declared = mapping(action, "inputs")
+                values = {name: mapping(declared, name).get("default") for name in declared}
                 inner_secrets = {
                     name
                     for name, text in (values | step_inputs).items()
@@ -157,20 +174,15 @@ class _WorkflowReader:
         """
         if not self._inputs:
             return isinstance(step, dict) and "run" in step
-        step_inputs = _mapping(step, "with")
-        return any(
-            gaps_in(self._inputs[name], _parts_of(step_inputs[name])[::2]) is not None
-            for name in ("plan", "run")
-            if name in step_inputs and self._inputs.get(name)
-        )
+        return has_plan_of(step, self._inputs)
 
     def _local_action(self, step: Json) -> Json:
         """The composite action in this repository that the step uses, or an empty mapping."""
         uses = step.get("uses") if isinstance(step, dict) else None
         if isinstance(uses, str) and uses.startswith(("./", "$/")):
             for name in ("action.yml", "action.yaml"):
-                action = _parse(_read(self._root / uses[2:] / name))
-                if "steps" in _mapping(action, "runs"):
+                action = parse(read_file(self._root / uses[2:] / name))
+                if "steps" in mapping(action, "runs"):
                     return action
         return {}
 
@@ -200,6 +212,8 @@ class _WorkflowReader:
             parts[1::2], gaps_in(value, parts[::2]) or (), strict=False
         ):
             if _is_secret(expression, secret_inputs):
+                if not {"true", "false"}.intersection(readings):
+                    self._seen |= _secret_names(expression)
                 for reading in readings:
                     # Among several readings, a plain word is most likely a neighbour's.
                     if len(readings) == 1 or not is_plain_word(reading):
@@ -209,6 +223,12 @@ class _WorkflowReader:
 def _is_secret(expression: str, secret_inputs: set[str]) -> bool:
     code = _STRINGS.sub(lambda string: string[0] if string[0] == "'token'" else "''", expression)
     return bool(_SECRET.search(code)) or not secret_inputs.isdisjoint(_INPUT.findall(code))
+
+
+def _secret_names(expression: str) -> set[str]:
+    """Each as `secrets.NAME`, or as `secrets` if the expression does not spell out which."""
+    names = _SECRET_NAME.findall(expression) if _is_secret(expression, set()) else ()
+    return {f"secrets.{name.upper()}" if name else "secrets" for name in names}
 
 
 def _secrets_given_by(expression: str, value: str) -> list[str]:
@@ -234,24 +254,6 @@ def _parts_of(text: Json) -> list[str]:
 
 def _is_literal(text: Json) -> bool:
     return isinstance(text, str) and "${{" not in text
-
-
-def _mapping(owner: Json, key: str) -> dict[str, Json]:
-    value = owner.get(key) if isinstance(owner, dict) else None
-    return value if isinstance(value, dict) else {}
-
-
-def _read(path: Path) -> bytes:
-    with suppress(OSError):
-        return path.read_bytes() if path.is_file() else b""
-    return b""
-
-
-def _parse(text: bytes) -> Json:
-    """Parses YAML with every scalar left as a string. Returns None if it is not valid."""
-    with suppress(yaml.YAMLError, RecursionError):
-        return yaml.load(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-    return None
 
 
 def gaps_in(value: str, literals: Sequence[str]) -> list[list[str]] | None:

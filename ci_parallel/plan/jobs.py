@@ -40,6 +40,8 @@ class Upstream(Struct, frozen=True):
     key: str
     # The `inputs` patterns of each of those jobs that did not run.
     skipped_inputs: frozenset[tuple[str, ...]] = frozenset()
+    # Whether the outputs of any of those jobs may hold a secret.
+    uses_secret: bool = False
 
 
 class Scope(Struct, frozen=True):

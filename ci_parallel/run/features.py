@@ -147,6 +147,7 @@ class Features:
             self._services,
             plan_name=os.path.relpath(path, request.workspace) if path else request.source.name,
             own_paths=request.own_paths(),
+            suspect_files=request.suspect_files,
             is_on=request.uses_cache,
         )
         self._services.closing.push_async_callback(cache.close)

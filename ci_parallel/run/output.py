@@ -17,6 +17,7 @@ from ci_parallel.features.resume.carried import Reusable, masked_answer_line
 from ci_parallel.features.resume.saved_files import SavedFiles
 from ci_parallel.features.worktrees.history import read_applies, write_applies
 from ci_parallel.features.worktrees.origin import StoredChange
+from ci_parallel.github.workflow_secrets import WORKFLOW_SECRET
 from ci_parallel.report.junit import junit_of
 from ci_parallel.store import late_masking
 from ci_parallel.store.artifact_index import Artifact, IndexWriter
@@ -186,8 +187,12 @@ class RunOutput:
         return [
             Notice(
                 f"{listing(keys, most=5)}: the answer holds {source}, which is masked, so "
-                "resume will run the job again. If that is no secret, rename the variable, or "
-                "commit the text that has it",
+                "resume will run the job again. If that is no secret, "
+                + (
+                    "move it from `secrets` to `vars`"
+                    if source == WORKFLOW_SECRET
+                    else "rename the variable, or commit the text that has it"
+                ),
                 is_warning=True,
             )
             for source, keys in self.encoder.masked_answers().items()

@@ -7,7 +7,7 @@ from ci_parallel.core.errors import Code, StepError, UsageError
 from ci_parallel.core.results import Kind
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.github.commands import is_in_workflow
-from ci_parallel.github.workflow_secrets import values_in_workflow
+from ci_parallel.github.workflow_secrets import WORKFLOW_SECRET, values_in_workflow
 from ci_parallel.loader.load import Loaded
 from ci_parallel.plan.steps import JobSpec, Loop, Members, Plan, RunnerSpec, Step, SubPlan
 from ci_parallel.plan.variables import unset_variables, variables_in
@@ -109,7 +109,7 @@ def add_workflow_secrets(
     if is_in_workflow(environ):
         values = values_in_workflow(environ, action_inputs)
         for value in values.secrets:
-            secrets.add(value, "one of the workflow's `secrets`")
+            secrets.add(value, WORKFLOW_SECRET)
         for value in values.literals:
             secrets.add_literal(value)
 

@@ -40,6 +40,8 @@ class RunRequest(Struct, frozen=True):
     cache_dir: Path = Path(DEFAULT_CACHE_DIR)
     cache_bytes: int = DEFAULT_CACHE_BYTES
     uses_cache: bool = True
+    # The files into which an earlier step of the workflow may have put a secret that we lack.
+    suspect_files: Sequence[str] = ()
     is_mock: bool = False
     # How the output of a job is shown, unless the job sets that itself.
     display: Display = Display.AT_END

@@ -6,6 +6,7 @@ cannot do without its shards.
 
 import os
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -19,22 +20,27 @@ from ci_parallel.core.errors import StepError, UsageError
 from ci_parallel.core.results import Kind
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import listing, plural
+from ci_parallel.features.cache.secret_use import READS_SUSPECT_FILE
 from ci_parallel.features.cache.storage import CacheDirectory
 from ci_parallel.features.shards.division import shard_identity
 from ci_parallel.features.state.answers import check_resumable, extract_answers
 from ci_parallel.features.state.downloads import MOST_BYTES, AmbiguousError, Downloader
-from ci_parallel.features.state.entries import STATE_ERRORS, Entries, Series
+from ci_parallel.features.state.entries import STATE_ERRORS, Entries, Series, series_of
 from ci_parallel.features.state.identity import RECORD, USED_TIMINGS, WorkflowStep
-from ci_parallel.features.state.task_cache import INDEX, TaskCache
+from ci_parallel.features.state.task_cache import INDEX, TaskCache, uncommitted_files
 from ci_parallel.features.state.timings import renew_timings, timed_loops
 from ci_parallel.github.artifacts import ArtifactService
 from ci_parallel.github.cache import CacheService
 from ci_parallel.github.service import ServiceError
+from ci_parallel.github.workflow_files import WorkflowFiles
+from ci_parallel.github.workflow_secrets import has_plan_of, unseen_secrets
 from ci_parallel.run.context import RunContext
 from ci_parallel.run.request import RunRequest
 from ci_parallel.system.files import read_bounded, reason
 from ci_parallel.system.http.client import HttpClient
 from ci_parallel.system.tasks import in_stoppable_thread, in_thread
+
+_MOST_REASONS = 5
 
 
 class StateOptions(Struct, frozen=True):
@@ -76,12 +82,12 @@ class StepState:
 
         plan = context.loaded.plan
         is_divided = self._is_merge or request.shard is not None
-        self._answers = Series("answers", step.place, step.identity)
-        self._tasks = Series("tasks", step.place, step.identity)
+        self._answers = series_of("answers", step)
+        self._tasks = series_of("tasks", step)
         self._timings = (
             Series("timings", step.plan_name, step.plan)
             if is_divided
-            else Series("timings", step.place, step.identity)
+            else series_of("timings", step)
         )
         self._keeps_answers = options.keeps_answers and not request.is_mock
         self._keeps_timings = (
@@ -95,6 +101,7 @@ class StepState:
         # An entry that was saved after a restore was cut short would hide the fuller one before it.
         self._is_restored = False
         self._had_answers = False
+        self._unseen_secrets: list[str] = []
         self._used_timings: bytes | None = None
 
     async def restore(self) -> RunRequest:
@@ -118,6 +125,7 @@ class StepState:
             else:
                 request = replace(request, resume=self._runs)
         if self._task_cache:
+            request = replace(request, suspect_files=await in_thread(self._suspect_files))
             await self._restore_task_cache(self._task_cache)
         self._is_restored = True
         return request
@@ -150,8 +158,11 @@ class StepState:
 
     async def _download_shards(self) -> list[Path]:
         directories = []
+        files = WorkflowFiles(self._request.environ)
+        is_running_step = partial(has_plan_of, inputs=self._request.action_inputs)
+        jobs = await in_thread(partial(files.shard_jobs, is_running_step))
         try:
-            shards = await self._downloader().shards(self._step)
+            shards = await self._downloader().shards(self._step, jobs)
             root = self._new_path()
             for number, shard in enumerate(shards, start=1):
                 directories.append(root / f"shard-{number}")
@@ -261,6 +272,26 @@ class StepState:
             await entries.save_timings(self._timings, timings)
         self._say("saved the timings" if timings else "there are no timings to save")
 
+    def _suspect_files(self) -> list[str]:
+        """The files that may hold a secret that only an earlier step was given. Blocks."""
+        request = self._request
+        self._unseen_secrets = unseen_secrets(request.environ, request.action_inputs)
+        if not self._unseen_secrets:
+            return []
+        checkout = request.boundary or request.workspace
+        return uncommitted_files(checkout, request.workspace, request.environ)
+
+    def _say_secret_uses(self, uses: Counter[str]) -> None:
+        for use, count in uses.most_common(_MOST_REASONS):
+            self._say(f"kept {_entries(count)} out of GitHub's cache, whose job {use}")
+        if others := sum(count for _, count in uses.most_common()[_MOST_REASONS:]):
+            self._say(f"kept {others:,} more out, for such reasons")
+        if any(use.startswith(READS_SUSPECT_FILE) for use in uses):
+            self._say(
+                f"an earlier step was given {listing(self._unseen_secrets)}, and may have put that "
+                "in an uncommitted file; give this step the same in its `env`, so that it can look"
+            )
+
     async def _restore_task_cache(self, cache: TaskCache) -> None:
         with self._reporting("the task cache was not restored"):
             unpacked = self._new_path()
@@ -278,6 +309,7 @@ class StepState:
     async def _save_task_cache(self, cache: TaskCache) -> None:
         entries = self._entries
         selection = await in_stoppable_thread(cache.select)
+        self._say_secret_uses(cache.secret_uses)
         if selection is None:
             self._say("the task cache has nothing new to save")
             return

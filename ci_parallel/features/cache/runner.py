@@ -35,9 +35,11 @@ from ci_parallel.features.cache.keys import (
     new_by_products,
 )
 from ci_parallel.features.cache.outputs import ExistingOutputs, NotStorableError, Transfer
+from ci_parallel.features.cache.secret_use import SecretUse, secret_use_in
 from ci_parallel.features.cache.storage import (
     CacheDirectory,
     DamagedError,
+    Description,
     EntryReader,
     KeyParts,
     Notes,
@@ -78,6 +80,7 @@ class Cache:
         *,
         plan_name: str,
         own_paths: Iterable[Path],
+        suspect_files: Iterable[str],
         is_on: bool,
     ) -> None:
         """`own_paths` are written by the run itself, and so are never inputs or outputs."""
@@ -89,6 +92,7 @@ class Cache:
         self.digests = Digests()
         self.keys = Keys(services, self.digests)
         self.claims = Claims()
+        self.secret_use = SecretUse(services, suspect_files)
         # The drafts by the job's key. An assertion or a rule may still fail a job whose command
         # passed.
         self.drafts: dict[str, Draft] = {}
@@ -202,6 +206,8 @@ class _CachedJob(PreparedJob):
                     self._replay(hit, attempt)
                 else:
                     await self._run_and_store(attempt)
+            if self._uses_cache and secret_use_in(self._parts):
+                attempt.cache = replace(attempt.cache, uses_secret=True)
         except OSError as error:
             message = f"cannot use {error.filename or 'the files of `cache`'}: {reason(error)}"
             raise StepError(Code.CACHE_ERROR, message) from None
@@ -253,7 +259,8 @@ class _CachedJob(PreparedJob):
         if not self._uses_cache:
             return None
         files = self._inputs.without(self._by_products)
-        self._parts = cache.keys.parts(declared, tree, files, self._named)
+        parts = cache.keys.parts(declared, tree, files, self._named)
+        self._parts = cache.secret_use.added_to(parts, declared, self._named.texts)
         is_first, self._is_first_attempt = self._is_first_attempt, False
         return self._restore(tree) if is_first else None
 
@@ -271,6 +278,7 @@ class _CachedJob(PreparedJob):
                     transfer = Transfer(self._declared, tree, cache.services)
                     hit = transfer.load(entry, self._existing.found, cache.digests)
                     cache.directory.mark_used(key, job_id)
+                    self._note_made(entry.description)
                     return hit
         except DamagedError:
             self._miss = "its entry is damaged"
@@ -346,6 +354,11 @@ class _CachedJob(PreparedJob):
         except OSError as error:
             raise NotStorableError(cache.write_error(error)) from None
         attempt.cache = replace(attempt.cache, key=description.key_for_later_jobs)
+        self._note_made(description)
+
+    def _note_made(self, description: Description) -> None:
+        if not (secret_use_in(self._parts) or self._declared.job.scope.in_worktree):
+            self._cache.secret_use.note_made(file.path for file in description.files)
 
     def _why_incomplete(self, tree: Tree, outputs: Sequence[TreeEntry]) -> str | None:
         """Says why the outputs may hold leftovers of an earlier build, or returns None."""

@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 
-from ci_parallel.core.attempts import UNCACHED
+from ci_parallel.core.attempts import UNCACHED, CacheUse
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.results import Result
 from ci_parallel.core.structs import replace
@@ -71,11 +71,15 @@ class ItemKeys:
         return {self._graph.keys[earlier]: self._keys[earlier] for earlier in known}
 
 
+def _passed_on_by_job(use: CacheUse) -> Upstream:
+    return Upstream(use.key or UNCACHED, uses_secret=use.uses_secret)
+
+
 def _passed_on_by_step(node: Node) -> Upstream | None:
     """Returns one key for all the jobs with `cache` within a step, or None if it has none."""
     assert node.result
     attempts = (result.last_attempt for result in node.result.walk() if result.last_attempt)
-    keys = [Upstream(attempt.cache.key) for attempt in attempts if attempt.cache.key]
+    keys = [_passed_on_by_job(attempt.cache) for attempt in attempts if attempt.cache.key]
     return _combined([*keys, *_skipped_inputs_within(node)])
 
 
@@ -101,7 +105,7 @@ def _passed_on_by_item(node: Node, waited_for: Iterable[Upstream]) -> Upstream |
     """
     assert node.result
     jobs = (result for result in node.result.walk() if result.is_job)
-    keys = [Upstream(job.last_attempt.cache.key or UNCACHED) for job in jobs if job.last_attempt]
+    keys = [_passed_on_by_job(job.last_attempt.cache) for job in jobs if job.last_attempt]
     return _combined([*(keys or waited_for), *_skipped_inputs_within(node)])
 
 
@@ -113,7 +117,8 @@ def _combined(parts: list[Upstream]) -> Upstream | None:
     if UNCACHED in keys:
         return Upstream(UNCACHED)
     inputs = frozenset().union(*(part.skipped_inputs for part in parts))
-    return Upstream(hashlib.sha256(" ".join(keys).encode()).hexdigest(), inputs)
+    uses_secret = any(part.uses_secret for part in parts)
+    return Upstream(hashlib.sha256(" ".join(keys).encode()).hexdigest(), inputs, uses_secret)
 
 
 def _with_upstream_keys(scope: Scope, upstream: Mapping[str, Upstream]) -> Scope:

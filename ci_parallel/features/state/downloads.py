@@ -8,7 +8,7 @@ import re
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,6 +29,7 @@ from ci_parallel.features.state.identity import (
 )
 from ci_parallel.github.artifacts import Artifact, ArtifactService
 from ci_parallel.github.service import ServiceError
+from ci_parallel.github.workflow_files import ShardJobs
 from ci_parallel.system.archives import unpack
 from ci_parallel.system.files import reason
 from ci_parallel.system.scratch import Scratch
@@ -95,7 +96,7 @@ class Downloader:
         earlier = [download for download in own if download.record.attempt < step.attempt]
         return sorted(earlier, key=lambda download: download.record.attempt)
 
-    async def shards(self, merge: WorkflowStep) -> list[Download]:
+    async def shards(self, merge: WorkflowStep, jobs: ShardJobs) -> list[Download]:
         """Returns the latest attempt of each shard. Raises ServiceError and UsageError."""
         artifacts = await self._service.list_artifacts()
         names = {artifact: DefaultName.parse(artifact.name) for artifact in artifacts}
@@ -106,13 +107,13 @@ class Downloader:
         )
         # What could not be read may be a later attempt, so an earlier one must not stand in for it.
         self._check_all_read(self.failures)
-        attempts = _attempts_by_shard(downloads, merge)
+        attempts = _attempts_by_shard(downloads, merge, jobs.not_needed)
         if not attempts or _missing(attempts):
             # Only its content tells a shard with its own `artifact-name` from any other artifact.
             downloads += await self._download(
                 artifact for artifact, name in names.items() if not name
             )
-            attempts = _attempts_by_shard(downloads, merge)
+            attempts = _attempts_by_shard(downloads, merge, jobs.not_needed)
             found = {_without_digits(each.name) for shard in attempts.values() for each in shard}
             self._check_all_read(
                 name
@@ -120,9 +121,28 @@ class Downloader:
                 if not attempts or _missing(attempts) or _without_digits(name) in found
             )
         if not attempts:
+            if unneeded := _attempts_by_shard(downloads, merge, set()):
+                ids = sorted({each.record.job for shard in unneeded.values() for each in shard})
+                raise UsageError(
+                    f"`merge: true` found shards of this plan only from {listing(ids)}, which "
+                    "this job does not need. See in the logs of the jobs in its `needs` why they "
+                    "uploaded none, or add the shards' job there"
+                )
             has_others = any(name and name.plan_tag for name in names.values())
             raise UsageError(_no_shards(has_others or any(each.record.shard for each in downloads)))
         _check_one_set(attempts, merge)
+        # A job may also have changed the plan's file, and so have uploaded shards of another plan.
+        uploaded = [artifact.name for artifact, name in names.items() if name and name.plan_tag]
+        if absent := [
+            job
+            for job in sorted(jobs.expected - {each.record.job for each in downloads})
+            if not any(name.startswith(f"ci-parallel-{job}-") for name in uploaded)
+        ]:
+            raise UsageError(
+                f"`merge: true` found no shard from {listing(absent)}, which this job needs and "
+                "which shards this plan. It did not get to that step, or its log says why the "
+                "upload failed; re-run that job"
+            )
         if missing := _missing(attempts):
             raise UsageError(
                 f"`merge: true` found no artifact of shard {listing(missing, most=50)}. Its job "
@@ -177,7 +197,7 @@ def _check_alone(step: WorkflowStep, attempts: Sequence[int]) -> None:
 
 
 def _attempts_by_shard(
-    downloads: Iterable[Download], merge: WorkflowStep
+    downloads: Iterable[Download], merge: WorkflowStep, other_jobs: Set[str]
 ) -> dict[Shard, list[Download]]:
     """Keeps the shards of the merge's plan that have no matrix value at odds with its own."""
     attempts: dict[Shard, list[Download]] = {}
@@ -185,7 +205,8 @@ def _attempts_by_shard(
         record = download.record
         shared = record.matrix.keys() & merge.matrix.keys()
         agrees = all(record.matrix[name] == merge.matrix[name] for name in shared)
-        if record.shard and record.plan == merge.plan and agrees:
+        is_meant = record.job not in other_jobs and merge.word in (None, record.shard_set)
+        if record.shard and record.plan == merge.plan and agrees and is_meant:
             attempts.setdefault(record.shard, []).append(download)
     return attempts
 
@@ -197,7 +218,7 @@ def _missing(attempts: dict[Shard, list[Download]]) -> list[str]:
 
 
 def _check_one_set(attempts: dict[Shard, list[Download]], merge: WorkflowStep) -> None:
-    """Raises UsageError if two jobs ran the same shard, since either might be the wrong one."""
+    """Raises UsageError if the shards are of several sets, since either might be the wrong one."""
     by_number: dict[int, list[StepRecord]] = {}
     for shard, downloads in sorted(attempts.items(), key=lambda pair: pair[0]):
         by_number.setdefault(shard.number, []).extend(download.record for download in downloads)
@@ -213,6 +234,19 @@ def _check_one_set(attempts: dict[Shard, list[Download]], merge: WorkflowStep) -
                 "`matrix`"
                 f"{hint if merge.is_under_act else ''}"
             )
+    records = [record for same_number in by_number.values() for record in same_number]
+    if len({record.shard_set for record in records}) > 1:
+        jobs = listing(sorted({record.label for record in records}))
+        raise UsageError(
+            f"`merge: true` found shards of different jobs or steps, from {jobs}. If they are "
+            "one set, give them and their merge one word as the input `matrix`; if not, see in "
+            "the logs why the rest of each set was not uploaded"
+        )
+    if len(systems := {record.system for record in records}) > 1:
+        raise UsageError(
+            f"`merge: true` found shards of different systems, {listing(sorted(systems))}. Run "
+            "all the shards of a set on one system, and merge each set in a job of its own"
+        )
 
 
 def _no_shards(has_others: bool) -> str:
@@ -220,7 +254,7 @@ def _no_shards(has_others: bool) -> str:
         return (
             "`merge: true` found shards in this run, but none of this plan. Give `merge` the same "
             "`plan`, `inputs`, `set`, `working-directory` and `mock` as the shards, and no matrix "
-            "value that differs from theirs; or see in their logs why the upload failed"
+            "value or word that differs from theirs; or see in their logs why the upload failed"
         )
     return (
         "`merge: true` found no shard's artifact in this run. The job needs the shards' job in its "

@@ -20,6 +20,7 @@ from ci_parallel.system.scratch import Scratch
 # What restoring or saving any state may raise.
 STATE_ERRORS = (ServiceError, ArchiveError, OSError)
 _TIMINGS = "timings.json"
+_KEY = "key"
 # The seconds between looks for a pin that another shard is still uploading.
 PIN_WAITS = (0.05, 0.1, 0.25, 0.5, 1, 2, 4)
 
@@ -35,6 +36,12 @@ class Series(Struct, frozen=True):
     kind: str
     family: str
     exact: str
+    # The rest is for a step without an `id`, whose family is its inputs and whose exact part is its
+    # position. This ends each key that is saved in this workflow run.
+    run: str = ""
+    # A key can be looked up only by its start. So these small entries hold the key that was saved
+    # last in the step's position, for when its inputs have changed.
+    by_position: "Series | None" = None
 
     @property
     def prefixes(self) -> list[str]:
@@ -42,7 +49,21 @@ class Series(Struct, frozen=True):
         return [f"{family}{self.exact}-", family]
 
     def new_key(self) -> str:
-        return self.prefixes[0] + os.urandom(8).hex()
+        return f"{self.prefixes[0]}{os.urandom(8).hex()}{self.run}"
+
+    def is_from_twin(self, key: str) -> bool:
+        """Whether a step with the same inputs, but in another position, saved it in this run."""
+        is_own = key.startswith(self.prefixes[0])
+        return bool(self.run) and key.endswith(self.run) and not is_own
+
+
+def series_of(kind: str, step: WorkflowStep) -> Series:
+    """A step without an `id` is looked for by its inputs first, and only then by its position."""
+    if step.has_id:
+        return Series(kind, step.place, step.identity)
+    # act gives every run the same id.
+    run = "" if step.is_under_act else f"-{step.run_id}"
+    return Series(kind, step.work, step.place, run, Series("position", kind, step.place))
 
 
 class Entries:
@@ -56,23 +77,27 @@ class Entries:
         """Unpacks the newest entry into a directory of ours. Returns False if there is none."""
         if not self.service.may_read:
             raise ServiceError("this run may not read GitHub's cache")
-        if found := await self.service.find(series.prefixes):
+        if found := await self._newest(series):
             await self._unpack(found, target, most_bytes)
         return found is not None
 
     async def save(
         self, series: Series, directory: Path, files: Iterable[Path], extra: Mapping[str, bytes]
     ) -> None:
-        saving = await self._save(series.new_key(), directory, files, extra)
+        key = series.new_key()
+        saving = await self._save(key, directory, files, extra)
         if saving is Saving.DENIED:
             raise ServiceError("this run may not write to GitHub's cache")
         if saving is Saving.TAKEN:
             raise ServiceError("its key is taken")
+        if series.by_position:
+            with suppress(*STATE_ERRORS):
+                await self._save(series.by_position.new_key(), Path(), (), {_KEY: key.encode()})
 
     async def newest_timings(self, series: Series) -> bytes:
         """Returns the content of a file for `--timings`, which is empty if there are none."""
-        found = await self.service.find(series.prefixes)
-        return await self._timings_in(found) if found else b""
+        found = await self._newest(series)
+        return await self._member_of(found, _TIMINGS) if found else b""
 
     async def save_timings(self, series: Series, timings: bytes) -> None:
         await self.save(series, Path(), (), {_TIMINGS: timings})
@@ -114,14 +139,25 @@ class Entries:
         # The shard that holds the pin has most likely fetched the same.
         return timings
 
+    async def _newest(self, series: Series) -> Found | None:
+        found = await self.service.find(series.prefixes)
+        if found and not series.is_from_twin(found.key):
+            return found
+        if series.by_position and (
+            found := await self.service.find(series.by_position.prefixes[:1])
+        ):
+            key = await self._member_of(found, _KEY)
+            return await self.service.find([key.decode(errors="replace")])
+        return None
+
     async def _pin(self, key: str) -> bytes | None:
         found = await self.service.find([key])
-        return await self._timings_in(found) if found and found.is_exact else None
+        return await self._member_of(found, _TIMINGS) if found and found.is_exact else None
 
-    async def _timings_in(self, found: Found) -> bytes:
+    async def _member_of(self, found: Found, name: str) -> bytes:
         directory = Path(self._scratch.new_path())
         await self._unpack(found, directory, MAX_TEXT_BYTES)
-        return read_bounded(directory / _TIMINGS, MAX_TEXT_BYTES)
+        return read_bounded(directory / name, MAX_TEXT_BYTES)
 
     async def _unpack(self, found: Found, target: Path, most_bytes: int) -> None:
         with tempfile.TemporaryFile() as archive:

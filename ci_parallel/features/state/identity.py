@@ -46,6 +46,12 @@ class StepRecord(Struct, frozen=True):
     attempt: int
     # The job and its matrix values, in words for a message.
     label: str
+    # The job's id, and the runner's system in words.
+    job: str
+    system: str
+    # Shards belong together if this is the same. It is a digest of the word in the input `matrix`,
+    # or else of the job and the step.
+    shard_set: str
     # A digest of the job, the step and the matrix values.
     leg: str
     # Each name and value as a digest, since a value may be masked in one job and not in another.
@@ -97,29 +103,35 @@ class WorkflowStep:
         self._values = _matrix_values(inputs["matrix"])
         self.matrix = {digest(name): digest(value) for name, value in self._values.items()}
         self._leg = digest(self._job, self._step, self.matrix)
+        # A digest of the word that the user gave as the input `matrix`.
+        self.word = self.matrix.get(digest(""))
+        self.has_id = not (self._step.startswith("__") or self._step.isdigit())
 
         # A branch reads the default branch's cache, so the ref is left out.
         workflow = environ.get("GITHUB_WORKFLOW_REF", "").partition("@")[0]
         # A mock run shares nothing with a real one.
         context = digest(workflow or environ.get("GITHUB_WORKFLOW"), directory, is_mock)
-        runner = [environ.get("RUNNER_OS"), environ.get("RUNNER_ARCH")]
+        self._system = runner = f"{environ.get('RUNNER_OS', '')} {environ.get('RUNNER_ARCH', '')}"
         # A secret is left out, since a token differs in each attempt and a digest can be guessed.
         given = {name: redact(inputs[name]) for name in _DEFINING_INPUTS}
         # Where the step is in its workflow. Unlike the inputs, that rarely changes between runs.
         self.place = digest(context, self._leg, runner, shard, plan_digest is not None)
         self.identity = digest(self.place, given)
+        # The identity without the step's position, which changes when another is put above it.
+        self.work = digest(
+            context, self._job, self.matrix, runner, shard, plan_digest is not None, given
+        )
         # The same two for what all the shards of a plan and their merge share.
         self.plan_name = digest(context, given["plan"], given["run"])
         self.plan = digest(context, plan_digest)
 
     def default_artifact_name(self) -> str:
         """It has a random part, since a reusable workflow may run twice with one identity."""
-        has_id = not (self._step.startswith("__") or self._step.isdigit())
         plan_tag = tag_of(self.plan) if self.shard else ""
         parts = [
             "ci-parallel",
             self._job,
-            self._step if has_id else "",
+            self._step if self.has_id else "",
             f"attempt{self.attempt}",
             f"{tag_of(self.identity)}{plan_tag}{os.urandom(4).hex()}",
             f"shard-{self.shard.number}" if self.shard else "",
@@ -134,6 +146,9 @@ class WorkflowStep:
             identity=self.identity,
             attempt=self.attempt,
             label=self._redact(f"{self._job} ({values})" if values else self._job)[:200],
+            job=self._job,
+            system=self._system.strip(),
+            shard_set=self.word or digest(self._job, self._step),
             leg=self._leg,
             matrix=self.matrix,
             plan=self.plan if self.shard else None,

@@ -5,7 +5,9 @@ replaces one that is there, and an archive takes only the entries that its own s
 """
 
 import os
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,9 +15,12 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
-from ci_parallel.features.cache.storage import CacheDirectory
+from ci_parallel.features.cache.keys import VIRTUAL_ENVIRONMENT
+from ci_parallel.features.cache.secret_use import secret_use_in
+from ci_parallel.features.cache.storage import CacheDirectory, DamagedError, read_entry
 from ci_parallel.system.archives import ArchiveError
 from ci_parallel.system.files import read_bounded
+from ci_parallel.system.git.status import GitError, git
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.tasks import CheckStop
 
@@ -57,6 +62,8 @@ class TaskCache:
         self._restored = Index()
         self._at_start: dict[str, os.stat_result] = {}
         self._secrets_at_start = 0
+        # Set by `select`: how many entries stay on this machine, for each use of a secret.
+        self.secret_uses = Counter[str]()
 
     def take_in(self, unpacked: Path, check_stop: CheckStop) -> int:
         """Adds an archive's entries, and returns how many it has. Also raises ArchiveError."""
@@ -91,6 +98,9 @@ class TaskCache:
         used = written | {
             key for key in entries.keys() - written if entries[key].st_mtime != before[key].st_mtime
         }
+        uses = {key: use for key in sorted(used) if (use := self._secret_use(key))}
+        self.secret_uses = Counter(uses.values())
+        written, used = written - uses.keys(), used - uses.keys()
         new = written | (used - self._restored.ages.keys())
         if not new:
             return None
@@ -116,6 +126,33 @@ class TaskCache:
             return None
         index = Index(ages=kept, latest={job: key for job, key in latest.items() if key in kept})
         return Selection(index, list(map(self.directory.entry, kept)), len(withheld))
+
+    def _secret_use(self, key: str) -> str | None:
+        with suppress(DamagedError), read_entry(self.directory.entry(key)) as entry:
+            return secret_use_in(entry.description.parts)
+        return None
+
+
+def uncommitted_files(checkout: Path, workspace: Path, environ: Mapping[str, str]) -> list[str]:
+    """Lists what earlier steps have added to the checkout or edited, relative to the workspace.
+
+    A directory stands for all that it holds, and the checkout's parent for all that is outside.
+    Installed packages are left out, since a token that fetches them does not end up in them. If git
+    cannot tell, everything counts. Blocks.
+    """
+    try:
+        listed = git(checkout, environ, "ls-files", "-z", "--others", "--modified")
+        paths = list(filter(None, os.fsdecode(listed).split("\0")))
+    except GitError:
+        return ["..", *os.listdir(workspace)]
+    marks = (path for path in paths if path.endswith(f"/{VIRTUAL_ENVIRONMENT}"))
+    environments = tuple(mark.removesuffix(VIRTUAL_ENVIRONMENT) for mark in marks)
+    added = [
+        checkout / path
+        for path in paths
+        if "node_modules" not in path.split("/") and not path.startswith(environments)
+    ]
+    return [os.path.relpath(path, workspace) for path in (checkout / "..", *added)]
 
 
 def _chunks(path: Path, check_stop: CheckStop) -> Iterator[bytes]:

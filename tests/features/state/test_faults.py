@@ -172,11 +172,11 @@ def test_a_cancelled_run_saves_what_it_paid_for_after_its_artifact(workflow, ser
     plan = model.plan([{"prompt": "Hello"}, {"run": "kill $PPID; sleep 600"}])
     step = workflow.job(plan, resume="true")
     assert (step.code, step.said[-1]) == (143, "saved 1 answer")
-    assert services.calls[1:] == [
+    assert services.calls[2:] == [
         "CreateArtifact",
         "FinalizeArtifact",
-        "CreateCacheEntry",
-        "FinalizeCacheEntryUpload",
+        # The answers, and then the entry that finds them by the step's position.
+        *["CreateCacheEntry", "FinalizeCacheEntryUpload"] * 2,
     ]
 
 

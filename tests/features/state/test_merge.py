@@ -134,3 +134,92 @@ def test_false_is_no_path_and_a_shard_cannot_merge(workflow):
     assert responses(workflow.job(plan(), merge="false", resume="False")) == ["a1", "a2"]
     assert "belong to different steps" in rejection(workflow.merge(plan(), shard="1/2"))
     assert "no loop of this plan" in rejection(workflow.merge([{"run": "true"}]))
+
+
+def uses_action(needs=(), **inputs):
+    return {
+        "needs": list(needs),
+        "steps": [{"uses": "o/a@v2", "with": {"plan": "p.yml", **inputs}}],
+    }
+
+
+def commit_jobs(workflow, **files):
+    documents = {f".github/workflows/{name}.yml": {"jobs": jobs} for name, jobs in files.items()}
+    workflow.commit({"p.yml": plan(), **documents})
+
+
+def test_it_takes_only_the_shards_of_the_jobs_that_it_needs(workflow):
+    jobs = {"pg": uses_action(), "lite": uses_action(), "between": {"needs": "PG"}}
+    commit_jobs(
+        workflow, ci={**jobs, "merge": uses_action(["between"]), "m2": uses_action(["lite"])}
+    )
+    workflow.shards("p.yml", name="lite", env={"OS": "lite"})
+    assert "only from lite, which this job does not need" in rejection(workflow.merge("p.yml"))
+    workflow.shards("p.yml", name="pg", numbers=[1], env={"OS": "pg"})
+    assert "no artifact of shard 2/2" in rejection(workflow.merge("p.yml"))
+    workflow.shards("p.yml", name="pg", numbers=[2], env={"OS": "pg"})
+    assert responses(workflow.merge("p.yml")) == ["a1pg", "a2pg"]
+    assert responses(workflow.job("p.yml", name="m2", merge="true")) == ["a1lite", "a2lite"]
+
+
+def test_a_merge_takes_the_shards_of_a_reusable_workflow_that_it_needs(workflow):
+    tests = {"uses": "./.github/workflows/tests.yml"}
+    jobs = {"tests": tests, "lite": uses_action(), "merge": uses_action(["tests"])}
+    commit_jobs(workflow, ci=jobs, tests={"shard": uses_action()})
+    for name in ("shard", "lite"):
+        workflow.shards("p.yml", name=name, env={"OS": name})
+    assert responses(workflow.merge("p.yml")) == ["a1shard", "a2shard"]
+
+
+@pytest.mark.parametrize(
+    "other",
+    [{"name": "lite"}, {"env": {"GITHUB_ACTION": "second"}}, {"matrix": "word"}],
+    ids=str,
+)
+def test_it_does_not_join_the_halves_of_two_sets(workflow, other):
+    workflow.job(plan(), shard="1/2")
+    workflow.job(plan(), shard="2/2", **other)
+    assert "shards of different jobs or steps" in rejection(workflow.merge(plan()))
+
+
+def test_a_word_joins_the_shards_of_two_jobs_but_not_of_two_systems(workflow):
+    workflow.job(plan(), shard="1/1")
+    assert "none of this plan" in rejection(workflow.merge(plan(), matrix="all"))
+    for number in (1, 2):
+        options = {"name": f"part{number}", "shard": f"{number}/2"}
+        workflow.job(plan(), matrix="all", **options)
+        workflow.job(plan(), matrix="mixed", env={"RUNNER_OS": f"OS{number}"}, **options)
+    assert responses(workflow.merge(plan(), matrix="all")) == ["a1", "a2"]
+    assert "different systems, OS1" in rejection(workflow.merge(plan(), matrix="mixed"))
+
+
+@pytest.mark.parametrize(
+    ("pg", "code"),
+    [
+        (uses_action(shard="1/1"), 2),
+        ({**uses_action(shard="1/1"), "if": "inputs.pg"}, 0),
+        (uses_action(shard="1/1", inputs="db=pg"), 0),
+    ],
+    ids=["always", "conditional", "other inputs"],
+)
+def test_one_needed_jobs_shards_do_not_stand_in_for_anothers(workflow, pg, code):
+    jobs = {"pg": pg, "lite": uses_action(shard="1/1"), "merge": uses_action(["pg", "lite"])}
+    commit_jobs(workflow, ci=jobs)
+    workflow.job("p.yml", name="lite", shard="1/1")
+    merge = workflow.merge("p.yml")
+    assert (merge.code, "found no shard from pg" in merge.log) == (code, bool(code))
+
+
+@pytest.mark.parametrize(
+    ("job", "inputs"),
+    [({"strategy": {"matrix": {}}}, {}), ({}, {"set": "${{ env.SET }}"})],
+    ids=str,
+)
+def test_a_merge_that_may_be_meant_for_one_of_the_jobs_does_without_the_other(
+    workflow, job, inputs
+):
+    shard = uses_action(shard="1/1", **inputs)
+    merge = {**uses_action(["pg", "lite"], **inputs), **job}
+    commit_jobs(workflow, ci={"pg": shard, "lite": shard, "merge": merge})
+    workflow.job("p.yml", name="lite", shard="1/1")
+    assert responses(workflow.merge("p.yml")) == ["a1", "a2"]

@@ -203,3 +203,49 @@ def test_an_attempt_from_a_later_release_is_passed_over(workflow, services):
     workflow.next_attempt()
     step = workflow.job([TESTS])
     assert (step.code, "from a later release" in step.said[0]) == (0, True)
+
+
+def at(position, **env):
+    return {"resume": "true", "env": {"GITHUB_ACTION": f"__ci-parallel_{position}", **env}}
+
+
+@pytest.mark.parametrize("env", [{}, {"ACT": "true"}], ids=str)
+def test_steps_without_an_id_keep_their_answers_when_they_move(workflow, model, env):
+    env = {"ACTIONS_CACHE_SERVICE_V2": "true", **env}
+    plans = [model.plan([{"prompt": word}]) for word in ("first", "second")]
+    for start in (1, 2, 30):
+        workflow.next_run()
+        for position, plan in enumerate(plans, start):
+            assert workflow.job(plan, **at(position, **env)).said[-1] == "saved 1 answer"
+    assert len(model.seen) == 2
+
+
+def test_steps_whose_inputs_change_in_every_run_keep_their_answers_by_position(workflow, model):
+    for _ in range(2):
+        workflow.next_run()
+        for position in (1, 2):
+            plan = model.plan([{"prompt": f"word {position}"}, {"run": f"echo {workflow.run}"}])
+            assert workflow.job(plan, **at(position)).said[-1] == "saved 1 answer"
+    assert len(model.seen) == 2
+
+
+def test_two_steps_with_the_same_inputs_each_keep_their_own_answers(workflow, model):
+    plan = model.plan([{"prompt": "Say {{ env.WORD }}"}])
+    for _ in range(2):
+        workflow.next_run()
+        for position in (1, 2):
+            step = workflow.job(plan, **at(position, WORD=str(position)))
+            assert step.said[-1] == "saved 1 answer"
+    assert len(model.seen) == 2
+
+
+def test_an_answer_with_a_workflow_secret_gets_advice_that_helps(workflow, model):
+    step = {"env": {"CITY": "${{ secrets.CITY }}"}, "with": {"plan": "p.yml"}}
+    workflow.commit(
+        {
+            "p.yml": model.plan([{"prompt": "Describe {{ env.CITY }}"}]),
+            ".github/workflows/ci.yml": {"jobs": {"build": {"steps": [step]}}},
+        }
+    )
+    log = workflow.job("p.yml", env={"CITY": "Lisbon-7"}).log
+    assert "If that is no secret, move it from `secrets` to `vars`" in log

@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import pytest
+
 from tests.support.actions_services import zip_of
 
 
@@ -135,3 +137,112 @@ def test_a_step_that_needs_no_state_makes_no_cache_request(workflow, services):
     steps.append(workflow.job([{"for_each": [1], "run": "true"}]))
     assert [(step.code, step.said) for step in steps] == [(0, [])] * 4
     assert set(services.calls) == {"CreateArtifact", "FinalizeArtifact"}
+
+
+TOKEN = "Zk8vq2Lw9xTb4RmA"
+
+
+def cached(name, script, inputs="a.in", variables=(), **keys):
+    cache = {"inputs": inputs, "outputs": f"{name}.out", "env": list(variables)}
+    run = f'echo {name} >> "$NOTES/ran"; {script} > {name}.out'
+    return {"id": name, "run": run, "cache": cache, **keys}
+
+
+@pytest.mark.parametrize(
+    ("job", "why"),
+    [
+        (cached("c", "echo $TOKEN | gzip"), "reads the secret in TOKEN"),
+        (cached("c", "sh pack.sh"), "reads the secret in TOKEN"),
+        (cached("c", "date", env={"K": "{{ env.TOKEN }}"}), "reads the secret in K"),
+        (cached("c", "echo {{ inputs.api_token }} | gzip"), "has a secret in its script"),
+    ],
+)
+def test_a_job_that_reads_a_secret_stays_out_with_those_built_on_it(workflow, job, why):
+    workflow.commit({"a.in": "1", "pack.sh": "echo $TOKEN | gzip"})
+    steps = [*build("a"), {"steps": [job]}, cached("d", "cat c.*"), cached("e", "cat d.*")]
+    plan = {"inputs": {"api_token": {}}, "steps": steps}
+    options = {"env": {"TOKEN": TOKEN}, "inputs": f"api_token=x{TOKEN[::-1]}"}
+    said = workflow.job(plan, **options).said
+    assert said[1].startswith("kept 2 entries out of GitHub's cache, whose job waits for a job")
+    assert said[2] == f"kept 1 entry out of GitHub's cache, whose job {why}"
+    assert said[3] == "saved the task cache: 1 entry"
+    workflow.ran()
+    assert (workflow.job(plan, **options).code, workflow.ran()) == (0, ["c", "d", "e"])
+    assert (workflow.job(plan, fresh=False, **options).code, workflow.ran()) == (0, [])
+    assert list(map(entry_count, workflow.saved("tasks"))) == [1]
+
+
+def test_a_secret_that_a_job_only_inherits_or_leaves_out_of_its_key_does_not_count(workflow):
+    workflow.commit({"a.in": "1"})
+    plan = [*build("a"), cached("c", 'test -n "$TOKEN"', variables=["!TOKEN"])]
+    assert workflow.job(plan, env={"TOKEN": TOKEN}).said[1:] == ["saved the task cache: 2 entries"]
+
+
+def after_a_step(workflow, plan, earlier, own_env=None):
+    """Commits a workflow in which the action follows `earlier`, and precedes a secret's step."""
+    own = {"uses": "o/a@v2", "with": {"plan": "p.yml"}, "env": own_env or {}}
+    steps = [earlier, own, {"run": "deploy ${{ secrets.LATER }}"}]
+    files = {".github/workflows/ci.yml": {"jobs": {"build": {"steps": steps}}}}
+    workflow.commit({"a.in": "1", "p.yml": plan, ".gitignore": "*.js\n", **files})
+
+
+GIVEN = {"K": "${{ secrets.DUMMY }}"}
+BUNDLE = [*build("a"), cached("c", "cat config.js a.in"), cached("d", "cat c.*")]
+
+
+@pytest.mark.parametrize(
+    "earlier", [{"env": GIVEN}, {"with": GIVEN}, {"run": "echo ${{ secrets['dummy'] }}"}], ids=str
+)
+def test_what_an_earlier_step_may_have_put_a_secret_in_stays_out(workflow, earlier):
+    after_a_step(workflow, BUNDLE, earlier)
+    workflow.repository.write("config.js", "unseen-value")
+    said = workflow.job("p.yml").said
+    assert "kept 1 entry out of GitHub's cache, whose job reads the uncommitted config.js" in said
+    assert "was given secrets.DUMMY, and" in said[-2]
+    assert "give this step the same in its `env`" in said[-2]
+    (blob,) = workflow.saved("tasks")
+    assert (entry_count(blob), b"unseen-value" in b"".join(blob.files.values())) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "own_env"),
+    [(GIVEN, {"SAME": GIVEN["K"]}), ({"K": "${{ secrets.GITHUB_TOKEN }}"}, {})],
+    ids=str,
+)
+def test_an_uncommitted_file_is_no_obstacle_if_no_secret_is_unknown(workflow, earlier, own_env):
+    after_a_step(workflow, BUNDLE, {"env": earlier}, own_env)
+    workflow.repository.write("config.js", "plain")
+    step = workflow.job("p.yml", env={"SAME": "unseen-value"})
+    assert step.said[1:] == ["saved the task cache: 3 entries"]
+
+
+def test_builds_from_committed_files_are_kept_after_an_install_with_a_token(workflow):
+    plan = [
+        {"run": "echo made > made.js"},
+        cached("c", "cat node_modules/tool.js .venv/bin/tool made.js a.in"),
+        cached("d", "cat c.out", inputs="c.out"),
+    ]
+    after_a_step(workflow, plan, {"run": "npm ci", "env": GIVEN})
+    for name in ("node_modules/tool.js", ".venv/bin/tool", ".venv/pyvenv.cfg", "c.out"):
+        workflow.repository.write(name, "installed")
+    assert workflow.job("p.yml").said[1:] == ["saved the task cache: 2 entries"]
+
+
+@pytest.mark.parametrize("has_repository", [True, False])
+def test_an_edited_file_counts_as_uncommitted(workflow, has_repository):
+    after_a_step(workflow, build("a"), {"env": GIVEN})
+    workflow.repository.write("a.in", "unseen-value")
+    if not has_repository:
+        shutil.rmtree(workflow.repository / ".git")
+    assert "reads the uncommitted a.in" in workflow.job("p.yml").said[1]
+    assert workflow.saved("tasks") == []
+
+
+def test_a_file_outside_the_checkout_counts_and_the_log_gives_only_some_reasons(workflow):
+    jobs = [cached(f"c{number}", "date", inputs=f"../notes/{number}") for number in range(7)]
+    after_a_step(workflow, [{"parallel": jobs}], {"env": GIVEN})
+    for number in range(7):
+        (workflow.notes / str(number)).touch()
+    said = workflow.job("p.yml").said
+    assert "reads the uncommitted ../notes/" in said[1]
+    assert (said[6], workflow.saved("tasks")) == ("kept 2 more out, for such reasons", [])
