@@ -44,7 +44,7 @@ class OpenRun(Struct, frozen=True):
     writer: BackgroundWriter
 
 
-class Surroundings(Protocol):
+class ActionWork(Protocol):
     """The work that the actions do around a run."""
 
     # It is known once `before` has returned, and is empty if nothing is uploaded.
@@ -59,7 +59,7 @@ class Surroundings(Protocol):
 
 
 def run_in_foreground(
-    request: RunRequest, progress: str = "auto", surroundings: Surroundings | None = None
+    request: RunRequest, progress: str = "auto", surroundings: ActionWork | None = None
 ) -> int:
     """Returns the exit code. Raises UsageError."""
     return run_reporting_bugs(_run(request, progress, surroundings), request)
@@ -77,7 +77,7 @@ def run_reporting_bugs(run: Coroutine[Any, Any, int], request: RunRequest) -> in
         return EXIT_FAILED
 
 
-async def _run(request: RunRequest, progress: str, surroundings: Surroundings | None) -> int:
+async def _run(request: RunRequest, progress: str, surroundings: ActionWork | None) -> int:
     environ = request.environ
     writer = BackgroundWriter(partial(write_all, sys.stderr.fileno()))
 

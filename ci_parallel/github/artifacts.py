@@ -31,7 +31,7 @@ from ci_parallel.system.http.client import HttpClient
 PATIENCE = Patience(answer=30, block=120, waits=(1, 2, 4), total_wait=60)
 
 
-class Artifact(Struct, frozen=True):
+class UploadedArtifact(Struct, frozen=True):
     """Names may repeat after a re-run, and a higher `database_id` is not always newer."""
 
     name: str
@@ -48,7 +48,7 @@ class _Reply(Struct):
     ok: bool = False
     signed_upload_url: str = ""
     signed_url: str = ""
-    artifacts: list[Artifact] = []
+    artifacts: list[UploadedArtifact] = []
 
 
 class ArtifactService:
@@ -88,7 +88,7 @@ class ArtifactService:
         if not (await self._call("FinalizeArtifact", fields)).ok:
             raise ServiceError("FinalizeArtifact was not accepted")
 
-    async def list_artifacts(self) -> list[Artifact]:
+    async def list_artifacts(self) -> list[UploadedArtifact]:
         """Returns those of all this run's jobs, and those of earlier attempts that GitHub kept."""
         # act drops the connection if the run has no artifact, and asking again would not help.
         is_act = "ACT" in self._environ
@@ -99,7 +99,7 @@ class ArtifactService:
                 return []
             raise
 
-    async def download(self, artifact: Artifact, file: IO[bytes], most_bytes: int) -> None:
+    async def download(self, artifact: UploadedArtifact, file: IO[bytes], most_bytes: int) -> None:
         """Replaces the file's content with the artifact's zip, and rewinds it."""
         fields = {
             "workflow_run_backend_id": artifact.workflow_run_backend_id,

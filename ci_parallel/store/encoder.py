@@ -14,7 +14,8 @@ from ci_parallel.core.text import StoredText, Text, chunks_of, to_bytes
 from ci_parallel.core.values import Json, dumps
 from ci_parallel.store.field_types import Treatment, treatments_of
 from ci_parallel.system.logs import Logs
-from ci_parallel.system.redaction import CUT, LateSecrets, Secrets
+from ci_parallel.system.redaction import LateSecrets, Secrets
+from ci_parallel.system.substrings import CUT
 
 KEPT_AT_EACH_END = 128 * 1024
 # These fields hold excerpts, which may have been cut in the middle of a secret.

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ci_parallel.system.redaction import SubstringSet
+from ci_parallel.system.substrings import SubstringSet
 
 
 @given(

@@ -111,7 +111,7 @@ class Reviewer:
         bodies = list(_split_into_bodies([*unreviewed, *others]))
         try:
             await self._create(heading, bodies[0], [self._comment(*pair) for pair in inline])
-        except RejectedError:
+        except ReviewRejectedError:
             if not inline:
                 raise
             # GitHub does not say which comment it rejects.
@@ -204,7 +204,7 @@ class ForbiddenError(StepError):
     """The token may not do that."""
 
 
-class RejectedError(StepError):
+class ReviewRejectedError(StepError):
     """GitHub answered 422. For a review, that usually means a line that is not in its diff."""
 
 
@@ -269,7 +269,7 @@ class PullRequestApi:
         if wait is None and response.status in (403, 404):
             raise ForbiddenError(Code.HTTP_STATUS, message)
         if response.status == 422:
-            raise RejectedError(Code.HTTP_STATUS, message)
+            raise ReviewRejectedError(Code.HTTP_STATUS, message)
         raise StepError(Code.HTTP_STATUS, message, transient=response.status >= 500)
 
     async def _fetch(self, request: HttpRequest) -> HttpResponse:

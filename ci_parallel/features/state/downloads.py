@@ -23,11 +23,11 @@ from ci_parallel.features.state.identity import (
     RECORD,
     RECORD_VERSION,
     DefaultName,
-    StepRecord,
     WorkflowStep,
+    WorkflowStepRecord,
     tag_of,
 )
-from ci_parallel.github.artifacts import Artifact, ArtifactService
+from ci_parallel.github.artifacts import ArtifactService, UploadedArtifact
 from ci_parallel.github.service import ServiceError
 from ci_parallel.github.workflow_files import ShardJobs
 from ci_parallel.system.archives import unpack
@@ -52,7 +52,7 @@ class Download(Struct, frozen=True):
     """An artifact that the action has uploaded."""
 
     name: str
-    record: StepRecord
+    record: WorkflowStepRecord
     archive: Path
 
     async def unpack_into(self, directory: Path) -> None:
@@ -157,10 +157,10 @@ class Downloader:
         if name := next(iter(names), None):
             raise ServiceError(f"{name}: {self.failures[name]}")
 
-    async def _download(self, artifacts: Iterable[Artifact]) -> list[Download]:
+    async def _download(self, artifacts: Iterable[UploadedArtifact]) -> list[Download]:
         return list(filter(None, await asyncio.gather(*map(self._download_if_ours, artifacts))))
 
-    async def _download_if_ours(self, artifact: Artifact) -> Download | None:
+    async def _download_if_ours(self, artifact: UploadedArtifact) -> Download | None:
         try:
             path = Path(self._scratch.new_path(".zip"))
             async with self._slots:
@@ -176,13 +176,13 @@ class Downloader:
         return None
 
 
-def _record_in(path: Path) -> StepRecord | None:
+def _record_in(path: Path) -> WorkflowStepRecord | None:
     with (
         suppress(*_NO_RECORD),
         zipfile.ZipFile(path) as archive,
         archive.open(RECORD) as member,
     ):
-        record = msgspec.json.decode(member.read(_MOST_RECORD_BYTES), type=StepRecord)
+        record = msgspec.json.decode(member.read(_MOST_RECORD_BYTES), type=WorkflowStepRecord)
         return record if record.version == RECORD_VERSION else None
     return None
 
@@ -219,7 +219,7 @@ def _missing(attempts: dict[Shard, list[Download]]) -> list[str]:
 
 def _check_one_set(attempts: dict[Shard, list[Download]], merge: WorkflowStep) -> None:
     """Raises UsageError if the shards are of several sets, since either might be the wrong one."""
-    by_number: dict[int, list[StepRecord]] = {}
+    by_number: dict[int, list[WorkflowStepRecord]] = {}
     for shard, downloads in sorted(attempts.items(), key=lambda pair: pair[0]):
         by_number.setdefault(shard.number, []).extend(download.record for download in downloads)
     for number, records in by_number.items():

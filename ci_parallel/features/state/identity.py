@@ -38,7 +38,7 @@ def digest(*parts: Json) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-class StepRecord(Struct, frozen=True):
+class WorkflowStepRecord(Struct, frozen=True):
     """The content of `workflow-step.json`, by which later jobs and attempts know an artifact."""
 
     version: int
@@ -138,10 +138,10 @@ class WorkflowStep:
         ]
         return "-".join(re.sub(r"[^\w-]", "_", part, flags=re.ASCII)[:60] for part in parts if part)
 
-    def record(self) -> StepRecord:
+    def record(self) -> WorkflowStepRecord:
         """Call it after the run, when all the secrets are known."""
         values = ", ".join(self._values.values())
-        return StepRecord(
+        return WorkflowStepRecord(
             version=RECORD_VERSION,
             identity=self.identity,
             attempt=self.attempt,

@@ -34,7 +34,7 @@ _LATEST_KEPT_FOR = 50
 _Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 
 
-class Index(Struct, frozen=True):
+class ArchiveIndex(Struct, frozen=True):
     """The content of `index.json`."""
 
     version: Literal[1] = 1
@@ -47,7 +47,7 @@ class Index(Struct, frozen=True):
 class Selection(Struct, frozen=True):
     """What the next archive holds."""
 
-    index: Index
+    index: ArchiveIndex
     files: list[Path]
     # How many entries were left out because they hold a secret.
     withheld: int
@@ -59,7 +59,7 @@ class TaskCache:
     def __init__(self, directory: CacheDirectory, secrets: Secrets) -> None:
         self.directory = directory
         self._secrets = secrets
-        self._restored = Index()
+        self._restored = ArchiveIndex()
         self._at_start: dict[str, os.stat_result] = {}
         self._secrets_at_start = 0
         # Set by `select`: how many entries stay on this machine, for each use of a secret.
@@ -68,7 +68,9 @@ class TaskCache:
     def take_in(self, unpacked: Path, check_stop: CheckStop) -> int:
         """Adds an archive's entries, and returns how many it has. Also raises ArchiveError."""
         try:
-            index = msgspec.json.decode(read_bounded(unpacked / INDEX, MAX_TEXT_BYTES), type=Index)
+            index = msgspec.json.decode(
+                read_bounded(unpacked / INDEX, MAX_TEXT_BYTES), type=ArchiveIndex
+            )
         except (OSError, ValueError, msgspec.DecodeError):
             raise ArchiveError("the archive's index is damaged") from None
         archived = CacheDirectory(unpacked, self.directory.most_bytes)
@@ -78,7 +80,7 @@ class TaskCache:
             self.directory.adopt(archived.entry(key), key, age)
         for job, key in index.latest.items():
             self.directory.adopt_latest(job, key)
-        self._restored = Index(ages=ages)
+        self._restored = ArchiveIndex(ages=ages)
         return len(ages)
 
     def note_start(self) -> None:
@@ -124,7 +126,9 @@ class TaskCache:
         withheld = ages.keys() - kept.keys()
         if new <= withheld and withheld.isdisjoint(self._restored.ages):
             return None
-        index = Index(ages=kept, latest={job: key for job, key in latest.items() if key in kept})
+        index = ArchiveIndex(
+            ages=kept, latest={job: key for job, key in latest.items() if key in kept}
+        )
         return Selection(index, list(map(self.directory.entry, kept)), len(withheld))
 
     def _secret_use(self, key: str) -> str | None:
