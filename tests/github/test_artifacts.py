@@ -57,7 +57,7 @@ def test_a_failed_runs_own_files_are_uploaded_in_blocks(project, services):
     files = artifact.files
     assert (step.code, sorted(files), len(artifact.blocks)) == (
         1,
-        ["logs/a.log", "results.json", "timeline.html", "turn-log.jsonl"],
+        ["logs/a.log", "results.json", "timeline.html", "turn-log.jsonl", "workflow-step.json"],
         2,
     )
     assert (json.loads(files["results.json"])["status"], len(files["logs/a.log"])) == (
