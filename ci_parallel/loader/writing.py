@@ -292,7 +292,7 @@ class _Dumper(yaml.SafeDumper):
         """A string is quoted if we, or a YAML 1.1 reader, would take it for something else."""
         if kind is yaml.ScalarNode and implicit[0] and isinstance(resolve_scalar(value), float):
             return f"{_TAG}float"
-        return super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        return super().resolve(kind, value, implicit)
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
         style = '"' if _OTHER_LINE_BREAKS.search(text) else "|" if "\n" in text else None
