@@ -31,6 +31,10 @@ from ci_parallel.system.http.client import HttpClient
 PATIENCE = Patience(answer=30, block=120, waits=(1, 2, 4), total_wait=60)
 
 
+class NameTakenError(ServiceError):
+    """This attempt of the run has an artifact of that name, or is still uploading one."""
+
+
 class UploadedArtifact(Struct, frozen=True):
     """Names may repeat after a re-run, and a higher `database_id` is not always newer."""
 
@@ -118,7 +122,7 @@ class ArtifactService:
             reply = await self._call("CreateArtifact", {"name": name, "version": 4, **expiry})
         except RejectedError as error:
             if error.status == 409:
-                raise ServiceError(
+                raise NameTakenError(
                     "this run already has an artifact of that name; "
                     "give each its own `artifact-name`, or none"
                 ) from None

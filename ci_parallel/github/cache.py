@@ -44,8 +44,6 @@ class Saving(Enum):
 
 class Found(Struct, frozen=True):
     key: str
-    # Whether `key` is the first key that was asked for, and does not merely start with one.
-    is_exact: bool
     signed_url: str
 
     def __repr__(self) -> str:
@@ -83,8 +81,7 @@ class CacheService(ABC):
         if not self.may_read:
             return None
         key, signed_url = await self._look_up(keys)
-        # act stores keys in lower case.
-        return Found(key, key.lower() == keys[0].lower(), signed_url) if signed_url else None
+        return Found(key, signed_url) if signed_url else None
 
     async def download(self, found: Found, file: IO[bytes], most_bytes: int) -> None:
         """Replaces the file's content with the entry's, and rewinds it."""

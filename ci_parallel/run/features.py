@@ -17,6 +17,7 @@ from ci_parallel.engine.extensions import Division, Extensions, Handover, LoopCh
 from ci_parallel.features.artifacts.keeping import add_artifacts
 from ci_parallel.features.cache.loading import add_cache
 from ci_parallel.features.cache.runner import Cache, CachingRunner
+from ci_parallel.features.cache.secret_use import SecretUse
 from ci_parallel.features.cache.storage import CacheDirectory
 from ci_parallel.features.cache.upstream import ItemKeys, StepKeys
 from ci_parallel.features.items.loading import build_source
@@ -147,7 +148,7 @@ class Features:
             self._services,
             plan_name=os.path.relpath(path, request.workspace) if path else request.source.name,
             own_paths=request.own_paths(),
-            suspect_files=request.suspect_files,
+            secret_use=SecretUse(self._services, request.suspect_files, request.is_cache_public),
             is_on=request.uses_cache,
         )
         self._services.closing.push_async_callback(cache.close)

@@ -40,8 +40,10 @@ class RunRequest(Struct, frozen=True):
     cache_dir: Path = Path(DEFAULT_CACHE_DIR)
     cache_bytes: int = DEFAULT_CACHE_BYTES
     uses_cache: bool = True
-    # The files into which an earlier step of the workflow may have put a secret that we lack.
-    suspect_files: Sequence[str] = ()
+    # Whether the cache's entries go where strangers can read them.
+    is_cache_public: bool = False
+    # The uncommitted files, if an earlier step or job may have put a secret into a file.
+    suspect_files: Sequence[str] | None = None
     is_mock: bool = False
     # How the output of a job is shown, unless the job sets that itself.
     display: Display = Display.AT_END

@@ -20,13 +20,14 @@ from ci_parallel.core.errors import StepError, UsageError
 from ci_parallel.core.results import Kind
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import listing, plural
-from ci_parallel.features.cache.secret_use import READS_SUSPECT_FILE
+from ci_parallel.features.cache.secret_use import INHERITS_SECRET, READS_SUSPECT_FILE
 from ci_parallel.features.cache.storage import CacheDirectory
 from ci_parallel.features.shards.division import shard_identity
 from ci_parallel.features.state.answers import check_resumable, extract_answers
 from ci_parallel.features.state.downloads import MOST_BYTES, AmbiguousError, Downloader
 from ci_parallel.features.state.entries import STATE_ERRORS, Entries, Series, series_of
 from ci_parallel.features.state.identity import RECORD, USED_TIMINGS, WorkflowStep
+from ci_parallel.features.state.pin import Pin
 from ci_parallel.features.state.task_cache import INDEX, TaskCache, uncommitted_files
 from ci_parallel.features.state.timings import renew_timings, timed_loops
 from ci_parallel.github.artifacts import ArtifactService
@@ -125,7 +126,8 @@ class StepState:
             else:
                 request = replace(request, resume=self._runs)
         if self._task_cache:
-            request = replace(request, suspect_files=await in_thread(self._suspect_files))
+            suspect_files = await in_thread(self._suspect_files)
+            request = replace(request, is_cache_public=True, suspect_files=suspect_files)
             await self._restore_task_cache(self._task_cache)
         self._is_restored = True
         return request
@@ -172,7 +174,7 @@ class StepState:
         reruns = [
             f"shard {number} from attempt {shard.record.attempt}"
             for number, shard in enumerate(shards, start=1)
-            if shard.record.attempt > 1
+            if self._step.attempt > 1 or shard.record.attempt > 1
         ]
         self._say(
             f"downloaded {plural(len(shards), 'shard')}"
@@ -245,39 +247,47 @@ class StepState:
     async def _restore_timings(self, attempts: list[Path]) -> Path | None:
         """A re-run divides and batches its items as before, or it would find no pass to reuse."""
         known = [timings for timings in map(_used_timings, attempts) if timings is not None]
-        timings = used_before = known[-1] if known else None
-        path = None
+        timings, path = known[-1] if known else None, None
         with self._reporting("no timings were restored"):
-            try:
-                if self._request.shard:
-                    entries = self._entries
-                    timings = await entries.pinned_timings(self._step, self._timings, used_before)
-                elif used_before is None:
-                    timings = await self._entries.newest_timings(self._timings)
-            except STATE_ERRORS:
-                if not used_before:
-                    raise
+            if timings is None:
+                fetch = self._shared_timings if self._request.shard else self._newest_timings
+                timings = await fetch()
             path = Path(self._context.scratch.write(timings, ".json")) if timings else None
             self._say("restored the timings" if path else "there are no timings to restore yet")
         self._used_timings = timings if path else b""
         return path
 
+    async def _shared_timings(self) -> bytes:
+        async def newest_or_none() -> bytes:
+            with self._reporting("the timings in GitHub's cache were not read"):
+                return await self._newest_timings()
+            return b""
+
+        if not self._options.uploads:
+            raise ServiceError("shards share them in an artifact, and `upload-artifact` is false")
+        service = ArtifactService(self._request.environ, self._client)
+        return await Pin(service, self._context.scratch, self._step).agree(newest_or_none)
+
+    async def _newest_timings(self) -> bytes:
+        return await self._entries.newest_timings(self._timings)
+
     async def _save_timings(self) -> None:
         context, entries, older = self._context, self._entries, b""
         with suppress(*STATE_ERRORS):
-            older = await entries.newest_timings(self._timings)
+            older = await self._newest_timings()
         file, plan = Path(context.scratch.write(older, ".json")), context.loaded.plan
         timings = await in_thread(partial(renew_timings, file, plan, context.output.path))
         if timings:
             await entries.save_timings(self._timings, timings)
         self._say("saved the timings" if timings else "there are no timings to save")
 
-    def _suspect_files(self) -> list[str]:
-        """The files that may hold a secret that only an earlier step was given. Blocks."""
-        request = self._request
+    def _suspect_files(self) -> list[str] | None:
+        """Returns None if jobs inherit every secret that may have been put into a file. Blocks."""
+        request, redact = self._request, self._context.secrets.redact
         self._unseen_secrets = unseen_secrets(request.environ, request.action_inputs)
-        if not self._unseen_secrets:
-            return []
+        has_secret_input = any(redact(text) != text for text in request.action_inputs.values())
+        if not (self._unseen_secrets or has_secret_input):
+            return None
         checkout = request.boundary or request.workspace
         return uncommitted_files(checkout, request.workspace, request.environ)
 
@@ -286,10 +296,16 @@ class StepState:
             self._say(f"kept {_entries(count)} out of GitHub's cache, whose job {use}")
         if others := sum(count for _, count in uses.most_common()[_MOST_REASONS:]):
             self._say(f"kept {others:,} more out, for such reasons")
-        if any(use.startswith(READS_SUSPECT_FILE) for use in uses):
+        if any(use.startswith(INHERITS_SECRET) for use in uses):
+            self._say(
+                'if a variable cannot reach a job\'s outputs, add "!NAME" to its `cache.env`, '
+                "or give that secret only to the steps of the workflow that need it"
+            )
+        if self._unseen_secrets and any(use.startswith(READS_SUSPECT_FILE) for use in uses):
             self._say(
                 f"an earlier step was given {listing(self._unseen_secrets)}, and may have put that "
-                "in an uncommitted file; give this step the same in its `env`, so that it can look"
+                'in an uncommitted file; give this step the same in its `env`, and add "!NAME" to '
+                "`cache.env`, so that it looks for the value instead"
             )
 
     async def _restore_task_cache(self, cache: TaskCache) -> None:

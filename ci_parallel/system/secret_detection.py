@@ -107,6 +107,9 @@ def looks_secret(name: str, value: str) -> bool:
     """Guesses from a variable's name and value whether it is a secret."""
     if len(value) < SHORTEST_GUESSED or is_plain_word(value):
         return False
+    # Docker's official images, Python's too, name a public key by its fingerprint in this way.
+    if name == "GPG_KEY" and re.fullmatch("[0-9A-F]{40}", value):
+        return False
     if has_secret_name(name):
         if _SETTING.search(_words_of(name)) and not looks_random(value):
             return False

@@ -74,7 +74,9 @@ def test_default_names_never_collide_and_a_chosen_one_may(project, services):
         Step(project, {"plan": plan, **more}, env=env)
         for more in [{"shard": "2/3"}] * 2 + [{"artifact-name": "mine"}] * 2
     ]
-    assert [name.endswith("-shard-2") for name in services.uploaded] == [True, True, False]
+    pin, *names = services.uploaded
+    assert pin.startswith("timings-for-")
+    assert [name.endswith("-shard-2") for name in names] == [True, True, False]
     assert (
         steps[3].code,
         "already has an artifact of that name" in steps[3].commands("warning")[0][2],

@@ -59,28 +59,25 @@ def test_what_was_saved_is_restored(run, cache, size):
 @pytest.mark.parametrize(
     ("keys", "expected"),
     [
-        (["run-1"], ("run-1", True)),
-        (["run-"], ("run-2", False)),
-        (["run-3"], ("run-34", False)),
-        (["none", "run-1", "run-2"], ("run-1", False)),
+        (["run-1"], "run-1"),
+        (["run-"], "run-2"),
+        (["run-3"], "run-34"),
+        (["none", "run-1", "run-2"], "run-1"),
         (["none"], None),
         (["reserved"], None),
         (["official"], None),
     ],
 )
-def test_a_look_up_tells_an_exact_match_from_a_prefix(run, cache, services, keys, expected):
+def test_a_look_up_takes_an_exact_match_and_else_the_newest_with_the_prefix(
+    run, cache, services, keys, expected
+):
     for key in ("run-1", "run-12", "run-34", "run-2"):
         services.plant_entry(key, b"x")
     services.plant_entry("reserved", None)
     services.plant_entry("official", b"x", version="0" * 64)
     found = run(cache.find(keys))
-    assert (found and (found.key, found.is_exact)) == expected
+    assert (found and found.key) == expected
     assert "sig" not in repr(found)
-
-
-def test_a_key_that_act_has_put_in_lower_case_is_exact(run, connect, services):
-    services.server.handler = in_turn({"cacheKey": "key", "archiveLocation": "http://unused"})
-    assert run(connect(services.environ(cache_version=1)).find(["KEY"])).is_exact
 
 
 def test_the_first_writer_wins(run, connect, environ, services):

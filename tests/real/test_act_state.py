@@ -119,11 +119,12 @@ def test_shards_merge_a_rerun_repeats_one_batch_and_the_next_run_is_balanced(
     assert counts.pop(slowest) < min(counts.values()), act.log
 
 
-def test_the_coverage_recipe_counts_the_batches_that_a_rerun_reuses(project, serve):
+@with_both_actions
+def test_the_coverage_recipe_counts_the_batches_that_a_rerun_reuses(project, serve, action):
     suite = Suite(project, serve)
     project.write("examples/sharded-tests.yml", suites.coverage_recipe())
     suite.failing = "test_e2"
-    act = run_example(project, "shards.yml", "./host")
+    act = run_example(project, "shards.yml", action)
     assert (act.code, suite.take_cases()) == (1, suites.CASES), act.log
     rerun_the_failed_shard(act, suite)
     report = (merged(act) / "artifacts/coverage.xml").read_text()

@@ -67,6 +67,8 @@ class Act:
             self.code, self.log = done.returncode, log.read()
         self.artifacts = []
         for archive in sorted(set(self._uploads.glob("*/*.zip")) - earlier):
+            if archive.name.startswith("timings-for-"):
+                continue
             self.artifacts.append(scratch / "unpacked" / self._uploads.name / archive.stem)
             shutil.unpack_archive(archive, self.artifacts[-1])
 

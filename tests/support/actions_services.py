@@ -61,6 +61,7 @@ class Blob:
     digest: str = ""
     expires_at: str = ""
     hidden_look_ups: int = 0
+    attempt: int = 1
     blocks: dict = field(default_factory=dict)
 
     @property
@@ -83,6 +84,8 @@ class ActionsServices:
         self.hidden_look_ups = 0
         # Artifacts are served as act does: in camel case, with no digest and a wrong size.
         self.is_act = False
+        # The attempt of the workflow run, within which an artifact's name is unique.
+        self.attempt = 1
         self._ids = count(1)
         self.server = serve(self.handle)
 
@@ -266,10 +269,11 @@ class ActionsServices:
         assert version in (4, 7), "the version"
         assert mime_type == "application/zip", "the format"
         assert re.fullmatch(r'[^":<>|*?\r\n\\/]+', name), "the name"
-        # GitHub lets a later attempt use a name again, which a new job id stands for here.
-        if _matching(self.artifacts, name, ids):
+        taken = {(each.name, each.scope[0], each.attempt) for each in self.artifacts}
+        if (name, ids[0], self.attempt) in taken:
             return status(409, {"code": "already_exists", "msg": "the artifact exists"})
-        self.artifacts.append(Blob(next(self._ids), name, ids, expires_at=expires_at))
+        blob = Blob(next(self._ids), name, ids, expires_at=expires_at, attempt=self.attempt)
+        self.artifacts.append(blob)
         return {"ok": True, "signed_upload_url": self._signed_url("artifact", self.artifacts[-1])}
 
     def _finalize_artifact(self, ids, *, name, size, hash):

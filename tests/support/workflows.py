@@ -38,6 +38,7 @@ class Workflow:
         if fresh:
             shutil.rmtree(self.project.path)
             shutil.copytree(self._checkout, self.project.path)
+        self.services.attempt = self.attempt
         variables = {
             **self.services.environ(run=f"run-{self.run}", job=f"job-{next(self._jobs)}"),
             "GITHUB_WORKFLOW_REF": "octo/app/.github/workflows/ci.yml@refs/heads/main",

@@ -80,7 +80,7 @@ class Cache:
         *,
         plan_name: str,
         own_paths: Iterable[Path],
-        suspect_files: Iterable[str],
+        secret_use: SecretUse,
         is_on: bool,
     ) -> None:
         """`own_paths` are written by the run itself, and so are never inputs or outputs."""
@@ -92,7 +92,7 @@ class Cache:
         self.digests = Digests()
         self.keys = Keys(services, self.digests)
         self.claims = Claims()
-        self.secret_use = SecretUse(services, suspect_files)
+        self.secret_use = secret_use
         # The drafts by the job's key. An assertion or a rule may still fail a job whose command
         # passed.
         self.drafts: dict[str, Draft] = {}

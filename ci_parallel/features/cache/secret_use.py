@@ -6,18 +6,26 @@ entry that was stored without it is a miss.
 
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from ci_parallel.core.globs import parents_of
 from ci_parallel.core.text import to_bytes
+from ci_parallel.core.values import listing
 from ci_parallel.features.cache.declared import Declared
+from ci_parallel.features.cache.keys import VIRTUAL_ENVIRONMENT
 from ci_parallel.features.cache.storage import KeyParts
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.shell import process
 
 READS_SUSPECT_FILE = "reads the uncommitted"
+INHERITS_SECRET = "inherits the secret in"
 _SETTING = "its use of a secret"
+# File times lag behind the clock by up to this much.
+_FILE_CLOCK_SECONDS = 0.01
 
 
 def secret_use_in(parts: KeyParts) -> str | None:
@@ -28,14 +36,21 @@ def secret_use_in(parts: KeyParts) -> str | None:
 class SecretUse:
     """A run's jobs share it. The methods may run in any thread."""
 
-    def __init__(self, services: Services, suspect_files: Iterable[str]) -> None:
-        """`suspect_files` may hold a secret that we do not know. They are relative paths."""
+    def __init__(
+        self, services: Services, suspect_files: Iterable[str] | None, is_public: bool
+    ) -> None:
+        """`suspect_files` are relative paths. If they are given, any file that changes from now on
+        is suspect too. With `is_public`, a secret counts even if the job only inherits it.
+        """
         self._services = services
-        self._suspect_files = set(suspect_files)
+        self._is_public = is_public
+        self._suspect_files = None if suspect_files is None else set(suspect_files)
+        self._started = time.time() - _FILE_CLOCK_SECONDS
+        self._made: set[str] = set()
 
     def note_made(self, paths: Iterable[str]) -> None:
-        """Takes a cached job's outputs, which no longer hold what was there before the run."""
-        self._suspect_files.difference_update(paths)
+        """Takes the outputs of a cached job that used no secret."""
+        self._made.update(paths)
 
     def added_to(self, parts: KeyParts, declared: Declared, texts: Sequence[str]) -> KeyParts:
         """`texts` are the job's script and the files that it names."""
@@ -45,27 +60,54 @@ class SecretUse:
 
     def _reasons(self, parts: KeyParts, declared: Declared, texts: Sequence[str]) -> Iterator[str]:
         secrets = self._services.secrets
-        for name, value in _variables_read(declared, texts, self._services):
-            if value and secrets.is_secret_variable(name, value):
+        scope = declared.job.scope
+        named = {*re.findall(r"\w+", "\n".join(texts)), *declared.variables}
+        named |= scope.env.keys() - scope.exported
+        inherited = []
+        for name, value in _variables_of(declared, self._services):
+            if name in named and secrets.is_secret_variable(name, value):
                 yield f"reads the secret in {name}"
+            elif self._is_public and not _expires_with_job(name, value):
+                inherited += [name] if secrets.is_secret_variable(name, value) else []
         if secrets.occur_in([to_bytes(declared.script)]):
             yield "has a secret in its script"
-        for path in sorted(parts.files) if self._suspect_files else ():
-            if os.path.isabs(path) or not self._suspect_files.isdisjoint([path, *parents_of(path)]):
+        for path in sorted(parts.files.keys() - self._made):
+            if self._is_suspect(path, scope.files.root):
                 yield f"{READS_SUSPECT_FILE} {path}"
-        if any(upstream.uses_secret for upstream in declared.job.scope.upstream.values()):
+        if inherited:
+            yield f"{INHERITS_SECRET} {listing(inherited)}"
+        if any(upstream.uses_secret for upstream in scope.upstream.values()):
             yield "waits for a job that may have stored a secret"
 
+    def _is_suspect(self, path: str, root: Path) -> bool:
+        if self._suspect_files is None:
+            return False
+        is_listed = not self._suspect_files.isdisjoint([path, *parents_of(path)])
+        is_uncommitted = is_listed or os.path.isabs(path) or self._is_new(root / path)
+        return is_uncommitted and not _is_installed(path, root)
 
-def _variables_read(
-    declared: Declared, texts: Sequence[str], services: Services
-) -> Iterator[tuple[str, str]]:
-    """Yields the variables that the job names or the plan sets, less those that `!` leaves out."""
-    scope = declared.job.scope
-    names = {*re.findall(r"\w+", "\n".join(texts)), *declared.variables}
-    names |= scope.env.keys() - scope.exported
+    def _is_new(self, file: Path) -> bool:
+        with suppress(OSError):
+            return file.lstat().st_ctime >= self._started
+        return False
+
+
+def _variables_of(declared: Declared, services: Services) -> Iterator[tuple[str, str]]:
+    """Yields the job's variables that have a value, less those that `!` leaves out."""
     left_out = [name[1:] for name in declared.variables if name.startswith("!")]
-    env = process.environment(scope, services)
-    for name in sorted(names.intersection(map(os.fsdecode, env))):
-        if not any(fnmatchcase(name, pattern) for pattern in left_out):
-            yield name, os.fsdecode(env[os.fsencode(name)])
+    for key, value in sorted(process.environment(declared.job.scope, services).items()):
+        name = os.fsdecode(key)
+        if value and not any(fnmatchcase(name, pattern) for pattern in left_out):
+            yield name, os.fsdecode(value)
+
+
+def _expires_with_job(name: str, value: str) -> bool:
+    """Whether it is one of the tokens that GitHub makes for a job."""
+    return name.startswith("ACTIONS_") or value.startswith("ghs_")
+
+
+def _is_installed(path: str, root: Path) -> bool:
+    """A token that fetches packages does not end up in them."""
+    return "node_modules" in path.split("/") or any(
+        (root / parent / VIRTUAL_ENVIRONMENT).exists() for parent in parents_of(path)
+    )

@@ -1,6 +1,7 @@
 """Wraps a runner, so that a job with `junit` is judged by its report as well as its exit code."""
 
 import asyncio
+import hashlib
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -91,6 +92,8 @@ class _ReportingJob(PreparedJob):
         self._runner = runner
         # By the title of a case: how it failed in this job's earlier attempts.
         self._earlier_failures: dict[str, list[CasePart]] = {}
+        # By path: the digest of each report with a `timestamp` that was there before this attempt.
+        self._dated_reports: dict[str, bytes | None] = {}
 
     async def run(self, attempt: AttemptOutput) -> None:
         if self.is_reused:
@@ -194,7 +197,20 @@ class _ReportingJob(PreparedJob):
             parent = base.parent if glob.covers(glob.base) else base
             with suppress(OSError):  # the tool may still manage, and if not the report is missing
                 parent.mkdir(parents=True, exist_ok=True)
-        return self._find(check_stop)
+        earlier = self._find(check_stop)
+        self._dated_reports = {file.path: self._digest_if_dated(file) for file in earlier}
+        return earlier
+
+    def _digest_if_dated(self, file: TreeEntry) -> bytes | None:
+        with suppress(OSError, ValueError):
+            data = read_bounded(Path(self._root, file.path), MAX_TEXT_BYTES)
+            return hashlib.sha256(data).digest() if b" timestamp=" in data else None
+        return None
+
+    def _is_only_touched(self, file: TreeEntry) -> bool:
+        """A report that says when it was made cannot come out the same from another run."""
+        before = self._dated_reports.get(file.path)
+        return before is not None and before == self._digest_if_dated(file)
 
     def _find(self, check_stop: CheckStop) -> list[TreeEntry]:
         try:
@@ -242,7 +258,9 @@ class _ReportingJob(PreparedJob):
             )
             raise _bad_report(with_hint(f"it wrote no report at {self._shown}", hint))
         stamps = {file.stamp for file in earlier}
-        files = [file for file in found if file.stamp not in stamps]
+        files = [
+            file for file in found if not (file.stamp in stamps or self._is_only_touched(file))
+        ]
         if not files:
             raise _bad_report(f"the report {self._shown} is stale: this attempt did not write it")
         for file in files:

@@ -1,6 +1,5 @@
-"""Our entries in GitHub's cache, and the pin that gives all shards of a run the same timings."""
+"""Our entries in GitHub's cache: their keys, and moving files to and from them."""
 
-import asyncio
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -21,8 +20,6 @@ from ci_parallel.system.scratch import Scratch
 STATE_ERRORS = (ServiceError, ArchiveError, OSError)
 _TIMINGS = "timings.json"
 _KEY = "key"
-# The seconds between looks for a pin that another shard is still uploading.
-PIN_WAITS = (0.05, 0.1, 0.25, 0.5, 1, 2, 4)
 
 
 class Series(Struct, frozen=True):
@@ -102,43 +99,6 @@ class Entries:
     async def save_timings(self, series: Series, timings: bytes) -> None:
         await self.save(series, Path(), (), {_TIMINGS: timings})
 
-    async def pinned_timings(
-        self, step: WorkflowStep, series: Series, used_before: bytes | None
-    ) -> bytes:
-        """Returns the timings that every shard of this run gets, whenever it starts.
-
-        The first shard copies the newest timings to the pin, since another run's merge may save
-        newer ones at any moment. `used_before` are those of the shard's previous attempt.
-        """
-        if not (self.service.may_read and self.service.may_write):
-            raise ServiceError("the shards cannot agree on any, as GitHub's cache is restricted")
-        key = f"ci-parallel-pin-v1-{step.plan}-{step.run_id}"
-        # act gives every run the same id, so the pin there is an older run's.
-        if step.attempt > 1 or not step.is_under_act:
-            with suppress(*STATE_ERRORS):
-                if (pinned := await self._pin(key)) is not None:
-                    return pinned
-        if used_before is not None:
-            return used_before
-
-        timings, failure = b"", None
-        try:
-            timings = await self.newest_timings(series)
-        except STATE_ERRORS as error:
-            failure = error
-        with suppress(*STATE_ERRORS):
-            saving = await self._save(key, Path(), (), {_TIMINGS: timings})
-            for wait in PIN_WAITS if saving is Saving.TAKEN else ():
-                await asyncio.sleep(wait)
-                if (pinned := await self._pin(key)) is not None:
-                    return pinned
-        if not self.service.may_write:
-            raise ServiceError("the shards cannot agree on any, as GitHub's cache is read-only")
-        if failure:
-            raise failure
-        # The shard that holds the pin has most likely fetched the same.
-        return timings
-
     async def _newest(self, series: Series) -> Found | None:
         found = await self.service.find(series.prefixes)
         if found and not series.is_from_twin(found.key):
@@ -149,10 +109,6 @@ class Entries:
             key = await self._member_of(found, _KEY)
             return await self.service.find([key.decode(errors="replace")])
         return None
-
-    async def _pin(self, key: str) -> bytes | None:
-        found = await self.service.find([key])
-        return await self._member_of(found, _TIMINGS) if found and found.is_exact else None
 
     async def _member_of(self, found: Found, name: str) -> bytes:
         directory = Path(self._scratch.new_path())

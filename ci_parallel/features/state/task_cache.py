@@ -15,7 +15,6 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ci_parallel.core.bounds import MAX_TEXT_BYTES, MIB
-from ci_parallel.features.cache.keys import VIRTUAL_ENVIRONMENT
 from ci_parallel.features.cache.secret_use import secret_use_in
 from ci_parallel.features.cache.storage import CacheDirectory, DamagedError, read_entry
 from ci_parallel.system.archives import ArchiveError
@@ -141,22 +140,14 @@ def uncommitted_files(checkout: Path, workspace: Path, environ: Mapping[str, str
     """Lists what earlier steps have added to the checkout or edited, relative to the workspace.
 
     A directory stands for all that it holds, and the checkout's parent for all that is outside.
-    Installed packages are left out, since a token that fetches them does not end up in them. If git
-    cannot tell, everything counts. Blocks.
+    If git cannot tell, everything counts. Blocks.
     """
     try:
         listed = git(checkout, environ, "ls-files", "-z", "--others", "--modified")
         paths = list(filter(None, os.fsdecode(listed).split("\0")))
     except GitError:
         return ["..", *os.listdir(workspace)]
-    marks = (path for path in paths if path.endswith(f"/{VIRTUAL_ENVIRONMENT}"))
-    environments = tuple(mark.removesuffix(VIRTUAL_ENVIRONMENT) for mark in marks)
-    added = [
-        checkout / path
-        for path in paths
-        if "node_modules" not in path.split("/") and not path.startswith(environments)
-    ]
-    return [os.path.relpath(path, workspace) for path in (checkout / "..", *added)]
+    return [os.path.relpath(checkout / path, workspace) for path in ("..", *paths)]
 
 
 def _chunks(path: Path, check_stop: CheckStop) -> Iterator[bytes]:

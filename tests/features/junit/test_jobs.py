@@ -104,6 +104,14 @@ def test_a_report_of_an_earlier_run_or_attempt_is_stale(project):
     assert "is stale" in project.run(job("true")).error
 
 
+@pytest.mark.parametrize("script", ["touch out/r.xml", "cp out/r.xml old; mv old out/r.xml"])
+def test_an_old_report_that_is_touched_or_copied_is_stale(project, script):
+    report = '<testsuite timestamp="2026-01-01T00:00:00"><testcase name="a"/></testsuite>'
+    project.write("out/r.xml", report)
+    assert "is stale" in project.run(job(script)).error
+    assert project.run(job("sed -i s/2026/2027/ out/r.xml")).code == 0
+
+
 @pytest.mark.parametrize(
     ("keys", "flaky"), [({"retries": 1}, [("a", "flakyFailure")]), ({"rounds": 2}, [])]
 )

@@ -47,13 +47,26 @@ def test_it_takes_each_shards_latest_attempt_whatever_its_id(workflow, services)
     services.artifacts[0].id = 0
     merge = workflow.merge(plan())
     assert responses(merge) == ["a1", "a2"]
-    assert merge.said[0] == "downloaded 2 shards, shard 2 from attempt 2"
+    assert merge.said[0] == "downloaded 2 shards, shard 1 from attempt 1, shard 2 from attempt 2"
+
+
+def test_a_failure_stands_if_the_shards_rerun_uploads_nothing(workflow, services):
+    (workflow.notes / "fail-2").touch()
+    workflow.shards(plan())
+    (workflow.notes / "fail-2").unlink()
+    workflow.next_attempt()
+    services.artifact_outage = "throttled"
+    workflow.shards(plan(), numbers=[2])
+    services.artifact_outage = None
+    merge = workflow.merge(plan())
+    assert (merge.code, merge.said[0].endswith("shard 2 from attempt 1")) == (1, True)
 
 
 def test_it_downloads_only_the_shards_of_its_own_plan(workflow, services):
     services.plant_artifact("build-output", b"not a zip")
     workflow.shards(plan("a"))
     workflow.shards(plan("b"))
+    services.server.seen.clear()
     assert responses(workflow.merge(plan("b"))) == ["b1", "b2"]
     assert services.calls.count("GetSignedArtifactURL") == 2
     assert "none of this plan" in rejection(workflow.merge(plan("c")))

@@ -182,9 +182,9 @@ def test_steps_that_cannot_be_told_apart_take_nothing(workflow, attempts):
 @pytest.mark.parametrize("name", ["results", "results-{}"])
 def test_a_step_with_its_own_artifact_name_finds_its_attempt(workflow, model, name):
     workflow.job([TESTS], artifact_name=name.format(7), name="other")
-    for workflow.attempt in (1, 2):
+    for workflow.attempt in (2, 3):
         step = workflow.job(model.plan([ASK]), artifact_name=name.format(workflow.attempt))
-    assert (step.said, len(model.seen)) == (["restored attempt 1 of this step"], 2)
+    assert (step.said, len(model.seen)) == (["restored attempt 2 of this step"], 2)
 
 
 def test_a_token_among_the_inputs_may_differ_between_attempts(workflow, model):

@@ -159,7 +159,11 @@ def cached(name, script, inputs="a.in", variables=(), **keys):
 )
 def test_a_job_that_reads_a_secret_stays_out_with_those_built_on_it(workflow, job, why):
     workflow.commit({"a.in": "1", "pack.sh": "echo $TOKEN | gzip"})
-    steps = [*build("a"), {"steps": [job]}, cached("d", "cat c.*"), cached("e", "cat d.*")]
+    a, d, e = (
+        cached(name, f"cat {source}", variables=["!TOKEN"])
+        for name, source in zip("ade", ["a.in", "c.*", "d.*"], strict=True)
+    )
+    steps = [a, {"steps": [job]}, d, e]
     plan = {"inputs": {"api_token": {}}, "steps": steps}
     options = {"env": {"TOKEN": TOKEN}, "inputs": f"api_token=x{TOKEN[::-1]}"}
     said = workflow.job(plan, **options).said
@@ -172,10 +176,30 @@ def test_a_job_that_reads_a_secret_stays_out_with_those_built_on_it(workflow, jo
     assert list(map(entry_count, workflow.saved("tasks"))) == [1]
 
 
-def test_a_secret_that_a_job_only_inherits_or_leaves_out_of_its_key_does_not_count(workflow):
+def test_a_job_that_only_inherits_a_secret_stays_out_unless_it_disowns_it(workflow):
     workflow.commit({"a.in": "1"})
-    plan = [*build("a"), cached("c", 'test -n "$TOKEN"', variables=["!TOKEN"])]
-    assert workflow.job(plan, env={"TOKEN": TOKEN}).said[1:] == ["saved the task cache: 2 entries"]
+    plan = [{"parallel": [cached("c", "env | gzip"), cached("d", "date", variables=["!TOKEN"])]}]
+    said = workflow.job(plan, env={"TOKEN": TOKEN}).said
+    assert said[1] == "kept 1 entry out of GitHub's cache, whose job inherits the secret in TOKEN"
+    assert ('add "!NAME"' in said[2], said[3]) == (True, "saved the task cache: 1 entry")
+
+
+def test_a_token_that_expires_with_the_job_or_a_public_key_keeps_nothing_out(workflow):
+    workflow.commit({"a.in": "1"})
+    env = {"GH_TOKEN": f"ghs_{TOKEN * 2}abcd", "ACTIONS_ID_TOKEN_REQUEST_TOKEN": TOKEN}
+    env["GPG_KEY"] = "7169605F62C751356D054A26A821E680E5FA6305"
+    assert workflow.job(build("a"), env=env).said[1:] == ["saved the task cache: 1 entry"]
+
+
+def test_a_file_that_a_job_without_cache_makes_from_a_secret_input_stays_out(workflow):
+    workflow.commit({"a.in": "1"})
+    make = {"run": "echo {{ inputs.api_token }} | gzip > c.gz"}
+    steps = [make, *build("a"), cached("c", "cat c.gz", inputs="c.gz")]
+    plan = {"inputs": {"api_token": {}}, "steps": steps}
+    assert workflow.job(plan, inputs=f"api_token={TOKEN}").said[1:] == [
+        "kept 1 entry out of GitHub's cache, whose job reads the uncommitted c.gz",
+        "saved the task cache: 1 entry",
+    ]
 
 
 def after_a_step(workflow, plan, earlier, own_env=None):
@@ -210,7 +234,8 @@ def test_what_an_earlier_step_may_have_put_a_secret_in_stays_out(workflow, earli
     ids=str,
 )
 def test_an_uncommitted_file_is_no_obstacle_if_no_secret_is_unknown(workflow, earlier, own_env):
-    after_a_step(workflow, BUNDLE, {"env": earlier}, own_env)
+    plan = [{**job, "cache": {**job["cache"], "env": ["!SAME"]}} for job in BUNDLE]
+    after_a_step(workflow, plan, {"env": earlier}, own_env)
     workflow.repository.write("config.js", "plain")
     step = workflow.job("p.yml", env={"SAME": "unseen-value"})
     assert step.said[1:] == ["saved the task cache: 3 entries"]
@@ -218,8 +243,8 @@ def test_an_uncommitted_file_is_no_obstacle_if_no_secret_is_unknown(workflow, ea
 
 def test_builds_from_committed_files_are_kept_after_an_install_with_a_token(workflow):
     plan = [
-        {"run": "echo made > made.js"},
-        cached("c", "cat node_modules/tool.js .venv/bin/tool made.js a.in"),
+        {"run": "echo made > node_modules/made.js"},
+        cached("c", "cat node_modules/tool.js .venv/bin/tool node_modules/made.js a.in"),
         cached("d", "cat c.out", inputs="c.out"),
     ]
     after_a_step(workflow, plan, {"run": "npm ci", "env": GIVEN})

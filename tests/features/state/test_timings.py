@@ -8,9 +8,10 @@ from contextlib import closing
 import pytest
 
 from ci_parallel.features.shards.division import Shard
-from ci_parallel.features.state import entries
+from ci_parallel.features.state import pin
 from ci_parallel.features.state.entries import Entries, Series
 from ci_parallel.features.state.identity import WorkflowStep
+from ci_parallel.github.artifacts import ArtifactService
 from ci_parallel.github.cache import CacheService
 from ci_parallel.github.commands import ACTION_INPUTS
 from ci_parallel.system.http.client import HttpClient
@@ -57,7 +58,7 @@ def test_a_late_shard_keeps_its_runs_pin_after_newer_timings_are_saved(workflow)
 
 
 @pytest.mark.parametrize("fault", ["evicted", "throttled"])
-def test_a_rerun_shard_that_finds_no_pin_divides_as_it_did_before(workflow, services, fault):
+def test_a_rerun_shard_that_finds_no_timings_divides_as_it_did_before(workflow, services, fault):
     measure(workflow)
     workflow.shards(PLAN)
     workflow.next_attempt()
@@ -77,27 +78,36 @@ def test_a_rerun_shard_takes_no_timings_if_the_others_had_none(workflow, service
     assert workflow.merge(PLAN).code == 0
 
 
-def test_a_merge_says_that_only_some_shards_reached_the_cache(workflow, services):
+@pytest.mark.parametrize(
+    ("outages", "first"), [([None, "throttled"], PACKED), (["throttled", None], IN_TURN)]
+)
+def test_shards_agree_if_only_some_reach_the_cache(workflow, services, outages, first):
     measure(workflow)
-    workflow.shards(PLAN, numbers=[1])
-    services.cache_outage = "throttled"
+    services.cache_outage = outages[0]
+    assert share_of_first(workflow) == first
+    services.cache_outage = outages[1]
     workflow.shards(PLAN, numbers=[2])
-    merge = workflow.merge(PLAN)
-    assert (merge.code, "the shards had different timings" in merge.said[1]) == (2, True)
+    assert (sorted(first + workflow.ran()), workflow.merge(PLAN).code) == (["a", "b", "c"], 0)
 
 
-def test_shards_that_cannot_pin_use_no_timings(workflow, services):
+def test_a_shard_that_cannot_read_the_pin_takes_the_newest_timings(workflow, services):
     measure(workflow)
-    assert share_of_first(workflow, env={"ACTIONS_CACHE_MODE": "read"}) == IN_TURN
+    assert share_of_first(workflow) == PACKED
+    (pin,) = [each for each in services.artifacts[-2:] if each.name.startswith("timings-")]
+    pin.is_final, pin.attempt = False, 0
+    workflow.shards(PLAN, numbers=[2])
+    assert (workflow.ran(), workflow.merge(PLAN).code) == (["a", "b"], 0)
+
+
+def test_shards_that_may_only_read_the_cache_are_packed(workflow, services):
+    measure(workflow)
     services.is_read_only = True
-    assert share_of_first(workflow) == IN_TURN
+    assert share_of_first(workflow, env={"ACTIONS_CACHE_MODE": "read"}) == PACKED
 
 
-def test_under_act_an_older_runs_pin_is_replaced(workflow, services):
-    workflow.env = {"ACT": "true", "ACTIONS_CACHE_SERVICE_V2": "", "GITHUB_RUN_ID": "1"}
+def test_shards_that_upload_nothing_use_no_timings(workflow):
     measure(workflow)
-    looked_up = [seen.query["keys"] for seen in services.server.seen if "keys" in seen.query]
-    assert not [keys for keys in looked_up if "-pin-" in keys]
+    assert share_of_first(workflow, upload_artifact="false") == IN_TURN
 
 
 def test_the_input_timings_and_keep_state_replace_the_kept_ones(workflow, services):
@@ -141,10 +151,10 @@ def test_an_item_that_did_not_run_keeps_its_older_time(workflow):
 
 @pytest.mark.slow
 def test_eight_shards_that_start_at_once_always_get_the_same_timings(services, monkeypatch):
-    monkeypatch.setattr(entries, "PIN_WAITS", [0.005] * 2000)
+    monkeypatch.setattr(pin, "WAITS", [0.005] * 2000)
     series, chance = Series("timings", "plan", "inputs"), random.Random(1)
 
-    async def race(cache, run):
+    async def race(cache, client, scratch, run):
         environ = {"GITHUB_RUN_ID": str(run)}
         step = WorkflowStep(
             environ,
@@ -156,13 +166,14 @@ def test_eight_shards_that_start_at_once_always_get_the_same_timings(services, m
             redact=str,
         )
 
-        async def shard():
+        async def shard(number):
             await asyncio.sleep(chance.random() * 0.01)
-            return await cache.pinned_timings(step, series, None)
+            service = ArtifactService(services.environ(run=f"run-{run}", job=number), client)
+            return await pin.Pin(service, scratch, step).agree(lambda: cache.newest_timings(series))
 
         # Another run's merge saves newer timings in the midst of them.
         merge = cache.save_timings(series, b"%d" % run)
-        *pinned, _ = await asyncio.gather(*(shard() for _ in range(8)), merge)
+        *pinned, _ = await asyncio.gather(*map(shard, range(8)), merge)
         return len(set(pinned))
 
     async def races():
@@ -170,9 +181,9 @@ def test_eight_shards_that_start_at_once_always_get_the_same_timings(services, m
         with closing(Scratch()) as scratch:
             cache = Entries(CacheService.from_environ(services.environ(), client), scratch)
             try:
-                return [await race(cache, run) for run in range(100)]
+                return [await race(cache, client, scratch, run) for run in range(100)]
             finally:
                 await client.close()
 
     assert asyncio.run(races()) == [1] * 100
-    assert services.calls.count("CreateCacheEntry") > 300
+    assert services.calls.count("CreateArtifact") > 300
