@@ -45,6 +45,8 @@ class RunnerType(Struct, frozen=True):
     has_default_model: bool = False
     # The variables in which the runner looks for its key if `api_key_env` is not set.
     key_variables: tuple[str, ...] = ()
+    # The provider whose URL and key it gets if it has no `url`.
+    provider: str | None = None
     # Each job is a process on this machine.
     is_local: bool = False
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
+from ci_parallel.core.errors import TemplateError, split_hint
 from ci_parallel.core.events import Notice
 from ci_parallel.core.results import Display
 from ci_parallel.core.shapes import LIMIT, RunnerType
@@ -19,6 +20,7 @@ from ci_parallel.loader.document import Map
 from ci_parallel.loader.format import canonical, runner_shape
 from ci_parallel.loader.references import TemplateChecker, VisibleNames
 from ci_parallel.loader.settings import Overrides
+from ci_parallel.plan.providers import BY_MODEL, split_model
 from ci_parallel.plan.steps import Body, FailureMode, ItemSource, JobSpec, RunnerSpec, Step, SubPlan
 from ci_parallel.templates.lookup import DottedName
 
@@ -127,7 +129,28 @@ class RunnerDeclaration:
     @cached_property
     def spec(self) -> RunnerSpec:
         settings = {key: self._templates.data(self.section, key) for key in self.section}
-        return RunnerSpec(self.name, settings.pop("type", ""), settings, self._late)
+        provider = self.kind.provider if self.kind and "url" not in settings else None
+        return RunnerSpec(self.name, settings.pop("type", ""), settings, self._late, provider)
+
+
+class ModelDeclaration(RunnerDeclaration):
+    """A `model: PROVIDER/NAME` that takes the place of a runner. It is named as it is written."""
+
+    def __init__(self, parent: Map, state: LoadState, templates: TemplateChecker) -> None:
+        model = templates.template(parent, "model")
+        self.name, self.is_used = model.source, False
+        # Every provider's runner takes the same keys from a step.
+        self.kind = state.runner_types["openai"]
+        self.section = Map(parent.spans["model"])
+        self.section.take(parent, "model")
+        self.spec = RunnerSpec(self.name, BY_MODEL, {"model": model})
+        start = model.parts[0] if model.parts else None
+        if isinstance(start, str) and ("/" in start or not model.expressions):
+            try:
+                split_model(model.source)
+            except TemplateError as error:
+                message, hint = split_hint(str(error))
+                state.diagnostics.add(parent.spans["model"], message, hint or "")
 
 
 class Inherited(Struct, frozen=True):
@@ -147,6 +170,9 @@ class Inherited(Struct, frozen=True):
     preferred: tuple[tuple[RunnerDeclaration, ...], ...] = ()
     # The runners of this plan, then of each plan around it, then of the profile.
     runners: tuple[Mapping[str, RunnerDeclaration], ...] = ()
+    # `defaults.model`, and how many of the last layers of `runners` it wins over.
+    model: ModelDeclaration | None = None
+    layers_under_model: int = 0
     # Where the budget in USD is written, if there is one.
     usd_budget: Span | None = None
     # Whether the step is within one that has `worktree`, `rounds` or `first`.

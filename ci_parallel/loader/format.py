@@ -370,6 +370,7 @@ DEFAULTS = Shape(
         "retries": RETRIES,
         "reuse": FLAG,
         "runner": _RUNNER_NAMES,
+        "model": TEXT,
         "shell": TEXT,
         "working_directory": TEXT,
         **PROCESS_KEYS,

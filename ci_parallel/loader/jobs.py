@@ -16,7 +16,7 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.units import parse_duration
 from ci_parallel.core.values import Json, describe, parse_json, to_text
 from ci_parallel.loader.checker import is_surely_valid
-from ci_parallel.loader.context import BuildContext, RunnerDeclaration
+from ci_parallel.loader.context import BuildContext, ModelDeclaration, RunnerDeclaration
 from ci_parallel.loader.diagnostics import SourceFile, Span
 from ci_parallel.loader.document import Map, Seq, is_template
 from ci_parallel.loader.format import EXPECTED_STATUS, MAX_TOKENS
@@ -236,7 +236,10 @@ def _reasons_unfit(
         yield section.key_spans["prompt"], "there is no default model", hint
     if context.inherited.usd_budget and not runner.kind.knows_cost(runner.section):
         message = f"a budget in usd needs a price, and the runner '{runner.name}' has none"
-        hint = "add `price: {input: …, output: …}` in USD per million tokens, or budget in tokens"
+        add = "declare a runner with" if isinstance(runner, ModelDeclaration) else "add"
+        hint = (
+            f"{add} `price: {{input: …, output: …}}` in USD per million tokens, or budget in tokens"
+        )
         yield context.inherited.usd_budget, message, hint
 
 

@@ -32,7 +32,7 @@ from ci_parallel.loader.format import INPUT, PLAN
 from ci_parallel.loader.included_files import has_changed
 from ci_parallel.loader.jobs import shell_of, with_process_keys
 from ci_parallel.loader.references import VisibleNames
-from ci_parallel.loader.runners import declare, preferring
+from ci_parallel.loader.runners import declare, preferring, with_default_model
 from ci_parallel.loader.settings import (
     DEFAULTS_PATH,
     Options,
@@ -135,7 +135,9 @@ def load_plan(
     for name in section.get("runners", ()):  # the plan's own replaces the profile's
         profile.get("runners", {}).pop(name, None)
     from_profile = declare(profile, state, VisibleNames(section.get("inputs", {})), ())
-    plan = build_plan(section, context.inheriting(runners=(from_profile,)), from_profile)
+    context = context.inheriting(runners=(from_profile,))
+    has_own_model = layered.layers.get("model") != "profile"
+    plan = build_plan(section, context, from_profile, has_own_model=has_own_model)
     _check_outputs(section, diagnostics)
     _check_inputs(section, options, diagnostics)
     state.overrides.report_unused()
@@ -254,7 +256,11 @@ def required_inputs(section: Map) -> list[str]:
 
 
 def build_plan(
-    section: Map, context: BuildContext, profile: Mapping[str, RunnerDeclaration] | None = None
+    section: Map,
+    context: BuildContext,
+    profile: Mapping[str, RunnerDeclaration] | None = None,
+    *,
+    has_own_model: bool = True,
 ) -> Plan:
     """Builds what `check_plan` returned, and leaves `section` as `materialize` should print it."""
     inputs, defaults = section.get("inputs", {}), section.get("defaults") or Map(section.span)
@@ -263,6 +269,7 @@ def build_plan(
     context = _with_defaults(
         section, defaults, context.inheriting(runners=(runners, *context.inherited.runners))
     )
+    context = with_default_model(defaults, context, is_own=has_own_model)
     templates = context.templates()
     env = templates.mapping(section, "env")
     members, outputs = Members((), order_of([], sequential=True)), {}
@@ -276,6 +283,8 @@ def build_plan(
         **runners,
     }
     specs = tuple(runner.spec for runner in runners.values())
+    if "model" in defaults and context.inherited.model:
+        specs += (context.inherited.model.spec,)
     if runners:
         section["runners"] = {name: runner.section for name, runner in runners.items()}
     budget = section.get("budget")

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from itertools import takewhile
 
+from ci_parallel.core.events import Notice
 from ci_parallel.core.results import Kind
 from ci_parallel.core.values import one_of
-from ci_parallel.loader.context import BuildContext, LoadState, RunnerDeclaration
+from ci_parallel.loader.context import BuildContext, LoadState, ModelDeclaration, RunnerDeclaration
 from ci_parallel.loader.document import Map, is_template
 from ci_parallel.loader.references import VisibleNames
 from ci_parallel.loader.settings import RUNNERS_KEY
@@ -97,7 +98,7 @@ def choose(section: Map, kind: Kind, context: BuildContext) -> Chain:
         return ()
     for runner in chain:
         runner.is_used = True
-    if not is_late:
+    if not (is_late or isinstance(chain[0], ModelDeclaration)):
         section["runner"] = [runner.name for runner in chain] if chain[1:] else chain[0].name
     return chain
 
@@ -123,10 +124,14 @@ def _preferred(kind: Kind, context: BuildContext) -> Chain:
 
 
 def _implied(section: Map, kind: Kind, context: BuildContext) -> Chain:
-    """A prompt that names no runner gets the nearest one that takes prompts, if it is alone."""
+    """A prompt that names no runner gets the nearest one that takes prompts, if it is alone.
+
+    If there is none, or `defaults.model` is as near, its model names a provider.
+    """
     if kind is not Kind.PROMPT:
         return ()
-    for layer in context.inherited.runners:
+    layers, default_model = context.inherited.runners, context.inherited.model
+    for layer in layers[: len(layers) - context.inherited.layers_under_model]:
         candidates = [runner for runner in layer.values() if _may_serve(runner, kind)]
         if len(candidates) == 1:
             return (candidates[0],)
@@ -137,8 +142,24 @@ def _implied(section: Map, kind: Kind, context: BuildContext) -> Chain:
                 section.key_spans[kind], "several runners could take this prompt", hint
             )
             return ()
-    hint = "declare one, as in `runners: {ai: {type: openai, url: …, model: …}}`"
-    context.diagnostics.add(
-        section.key_spans[kind], "a prompt needs a runner, and there is none", hint
-    )
+    if "model" in section:
+        return (ModelDeclaration(section, context.state, context.templates()),)
+    if default_model:
+        return (default_model,)
+    if not section.was_given("model"):
+        hint = "add `model: PROVIDER/NAME`, as in `model: ollama/llama3.2`, or declare a runner"
+        context.diagnostics.add(section.key_spans[kind], "a prompt needs a model", hint)
     return ()
+
+
+def with_default_model(defaults: Map, context: BuildContext, *, is_own: bool) -> BuildContext:
+    """Adds `defaults.model`. If it is the profile's, the plan's runners win."""
+    if "model" not in defaults:
+        return context
+    if chain := _preferred(Kind.PROMPT, context):
+        message = f"`defaults.model` is not used, since the runner '{chain[0].name}' is the default"
+        context.state.notices += [Notice(message, is_warning=True)] if is_own else []
+    return context.inheriting(
+        model=ModelDeclaration(defaults, context.state, context.templates()),
+        layers_under_model=len(context.inherited.runners) - (not is_own),
+    )

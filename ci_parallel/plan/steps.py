@@ -251,6 +251,8 @@ class RunnerSpec(Struct, frozen=True):
     settings: Mapping[str, Data]
     # The JSON Schemas of settings that could not be checked before their templates have values.
     late_checks: Mapping[str, tuple[str, Json]] = NOTHING
+    # For a model's API without a `url`: the provider whose URL and key it gets.
+    provider: str | None = None
 
 
 class LateValue(Struct, frozen=True):

@@ -10,6 +10,7 @@ from ci_parallel.core.errors import StepError
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import to_text
 from ci_parallel.plan.jobs import Scope
+from ci_parallel.plan.providers import PROVIDERS, is_built_in
 from ci_parallel.plan.steps import Data, RunnerSpec
 from ci_parallel.templates.expressions import Expression
 from ci_parallel.templates.lookup import Names
@@ -29,6 +30,8 @@ def names_for_runner(runner: RunnerSpec, scope: Scope) -> Names:
     the job's value, since an earlier step may be the first to set it. A variable that has a value
     keeps it, so that no job can send the key elsewhere.
     """
+    if is_built_in(runner):
+        return scope.names
     names = scope.runner_names[runner.name]
     if not scope.env:
         return names
@@ -39,6 +42,9 @@ def names_for_runner(runner: RunnerSpec, scope: Scope) -> Names:
 def unset_variables(runner: RunnerSpec, names: Names) -> set[str]:
     """Returns the unset or empty variables that the runner needs for its settings or its key."""
     needed = set(variables_in(dict(runner.settings)))
+    if runner.provider:
+        provider = PROVIDERS[runner.provider]
+        needed.update(provider.url_variables, provider.key_variables)
     with suppress(StepError):
         needed.add(to_text(render(runner.settings.get("api_key_env", ""), names)))
     return {name for name in needed if name and not to_text(names["env"].get(name, "")).strip()}

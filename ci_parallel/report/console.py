@@ -136,6 +136,9 @@ class Console:
         if result.kind is Kind.RUN and result.last_attempt and result.last_attempt.log.file:
             path = self.encoder.logs.directory / result.last_attempt.log.file
             self.writer.write(chunks_of_log(path, self.secrets))
+        elif result.kind is Kind.PROMPT and result.last_attempt and result.last_attempt.response:
+            reply = self.secrets.redact(self.encoder.read(result.last_attempt.response))
+            self.writer.line(self.escape(printable(reply.rstrip("\n"))))
 
     def show_findings(self, result: Result) -> None:
         for finding in findings_of(result):

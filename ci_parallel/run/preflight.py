@@ -9,6 +9,13 @@ from ci_parallel.core.values import Json, to_text
 from ci_parallel.github.commands import is_in_workflow
 from ci_parallel.github.workflow_secrets import WORKFLOW_SECRET, values_in_workflow
 from ci_parallel.loader.load import Loaded
+from ci_parallel.plan.providers import (
+    BY_MODEL,
+    PROVIDERS,
+    is_built_in,
+    possible_runners,
+    split_model,
+)
 from ci_parallel.plan.steps import JobSpec, Loop, Members, Plan, RunnerSpec, Step, SubPlan
 from ci_parallel.plan.variables import unset_variables, variables_in
 from ci_parallel.runners.dispatch import RUNNER_TYPES, Dispatcher, missing_key
@@ -25,17 +32,23 @@ def check_runners(
 
     Otherwise a missing key might come to light only after an hour of other work.
     """
-    used = {id(runner): runner for job in plan.jobs() for runner in _runners_of(job)}
+    # Only the outermost plan's inputs are known yet.
+    inner = {id(job) for sub_plan in plan.with_sub_plans()[1:] for job in sub_plan.jobs()}
+
+    def runners_of(job: JobSpec) -> list[RunnerSpec]:
+        return _runners_of(job, {} if id(job) in inner else {"inputs": names["inputs"]})
+
+    used = {id(runner): runner for job in plan.jobs() for runner in runners_of(job)}
 
     def is_set_in_time(variable: str, spec: RunnerSpec) -> bool:
         lacking = variables.jobs_without(variable)
-        return not any(runner is spec for job in lacking for runner in _runners_of(job))
+        return not any(runner is spec for job in lacking for runner in runners_of(job))
 
     def error_of(spec: RunnerSpec) -> str | None:
         unset = unset_variables(spec, names)
         late = {variable for variable in unset if is_set_in_time(variable, spec)}
         # A sub-plan's runner can be set up only once that has its inputs.
-        is_own = any(spec is own for own in plan.runners)
+        is_own = is_built_in(spec) or any(spec is own for own in plan.runners)
         try:
             if is_own and not late:
                 dispatcher.set_up(spec, names)
@@ -52,8 +65,19 @@ def check_runners(
         raise UsageError("\n".join(dict.fromkeys(failures)))
 
 
-def _runners_of(job: JobSpec) -> list[RunnerSpec]:
-    return [runner for runner in (job.runner, *job.fallbacks) if runner]
+def _runners_of(job: JobSpec, names: Names) -> list[RunnerSpec]:
+    """Leaves out a provider that cannot be told from `names`. Raises UsageError."""
+    if not (job.runner and job.runner.type == BY_MODEL):
+        return [runner for runner in (job.runner, *job.fallbacks) if runner]
+    model = job.runner.settings["model"]
+    paths = (path for expression in model.expressions for path in expression.paths)
+    if all(path[0] in names for path in paths):
+        try:
+            return [split_model(model.text(names))[0]]
+        except StepError as error:
+            raise UsageError(str(error)) from None
+    possible = possible_runners(job.runner)
+    return [] if possible[1:] else possible
 
 
 def _check_known_settings(spec: RunnerSpec, names: Names, late: set[str], *, is_own: bool) -> None:
@@ -74,7 +98,11 @@ def _check_known_settings(spec: RunnerSpec, names: Names, late: set[str], *, is_
 def key_variables(plan: Plan, names: Names) -> set[str]:
     """Returns the variables that hold the runners' keys, as far as `names` tells before the run."""
     variables: set[str] = set()
-    for runner in plan.runners:
+    declared = (*plan.runners, *(job.runner for job in plan.jobs() if job.runner))
+    for runner in (runner for each in declared for runner in possible_runners(each)):
+        if runner.provider and "api_key_env" not in runner.settings:
+            variables.update(PROVIDERS[runner.provider].key_variables)
+    for runner in (runner for runner in plan.runners if runner.type != BY_MODEL):
         variables.update(RUNNER_TYPES[runner.type].key_variables)
         with suppress(StepError):  # it is added later, when the runner is set up
             variables.add(to_text(render(runner.settings.get("api_key_env", ""), names)))

@@ -12,6 +12,8 @@ from ci_parallel.core.shapes import RunnerType
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, describe, parse_json, to_text
 from ci_parallel.plan.jobs import Job, Limit, PreparedJob, Runner
+from ci_parallel.plan.providers import BY_MODEL, PROVIDERS, Provider, split_model
+from ci_parallel.plan.specs import PromptSpec
 from ci_parallel.plan.steps import RunnerSpec
 from ci_parallel.plan.variables import names_for_runner
 from ci_parallel.runners import http, kubernetes
@@ -22,7 +24,7 @@ from ci_parallel.runners.shell import local
 from ci_parallel.runners.shown_requests import with_shown_form
 from ci_parallel.templates.expressions import UNSET_IS_UNKNOWN
 from ci_parallel.templates.lookup import Names
-from ci_parallel.templates.template import render
+from ci_parallel.templates.template import Template, render
 
 
 class RunnerModule(Protocol):
@@ -109,6 +111,8 @@ class Dispatcher:
         self._latest: dict[int, tuple[Names, _Instance]] = {}
 
     def prepare(self, job: Job) -> PreparedJob:
+        if job.spec.runner and job.spec.runner.type == BY_MODEL:
+            job = _with_provider(job, job.spec.runner)
         spec = job.spec
         if spec.runner:
             instance = self.set_up(spec.runner, names_for_runner(spec.runner, job.scope))
@@ -130,6 +134,8 @@ class Dispatcher:
             return latest[1]
         try:
             settings = _settings_of(self._without_unset(spec, names), names)
+            if spec.provider:
+                settings = self._with_endpoint(spec, PROVIDERS[spec.provider], settings, names)
             label = to_text([spec.name, spec.type, settings])
             key = self._key_of(spec, settings, names)
             if (with_key := f"{label} {key}") not in self._instances:
@@ -158,6 +164,29 @@ class Dispatcher:
         stand_ins = {name: _STAND_INS[name] for name in _STAND_INS.keys() & spec.settings.keys()}
         return replace(spec, settings=stand_ins | settings, late_checks=checks)
 
+    def _with_endpoint(
+        self, spec: RunnerSpec, provider: Provider, settings: dict[str, Json], names: Names
+    ) -> dict[str, Json]:
+        """Adds the provider's URL, key and headers to the settings. Raises StepError."""
+        env = names["env"]
+        url, url_variable = provider.url_in(env), provider.url_variable_in(env)
+        found = provider.key_variable_in(env)
+        if found and "api_key_env" not in settings:
+            if url != provider.url_in(self._services.environ):
+                raise StepError(Code.AUTH, _redirected_key(url_variable, found))
+            settings = {**settings, "api_key_env": found}
+        elif provider.needs_key and not url_variable:
+            # A server of one's own may need no key.
+            settings = {"api_key_env": provider.key_variables[0], **settings}
+        if not url:
+            message = f"{provider.url_variables[0]} is not set"
+            if not self.is_offline(spec):
+                raise StepError(Code.AUTH, f"{message}. Set it in the step's `env:`")
+            self.unset[f"env.{message}"] = None
+        if headers := {name: env[key] for name, key in provider.headers.items() if env.get(key)}:
+            settings = {**settings, "headers": {**headers, **settings.get("headers", {})}}
+        return {**settings, "url": url or _STAND_INS["url"]}
+
     def _key_of(self, spec: RunnerSpec, settings: dict[str, Json], names: Names) -> str | None:
         """Looks up the key that `api_key_env` names, and registers it as a secret."""
         key = None
@@ -180,7 +209,8 @@ class Dispatcher:
         name = f"{spec.name}#{len(self._instances)}"
         limit = Limit(name, settings.get("max_parallel"), settings.get("requests_per_minute"))
         limit = self._limits.setdefault(label, limit)
-        runner = _MODULES[spec.type].create(Config(spec.name, settings, key, limit), self._services)
+        config = Config(spec.name, settings, key, limit, "api_key_env" not in spec.settings)
+        runner = _MODULES[spec.type].create(config, self._services)
         essential = {
             name: settings[name] for name in sorted(settings) if name not in INCIDENTAL_SETTINGS
         }
@@ -190,6 +220,24 @@ class Dispatcher:
         runner = _BUILT_IN[kind].create(Config("", {}, None, Limit(kind)), self._services)
         self._instances[kind] = _Instance(runner, kind.value)
         return self._instances[kind]
+
+
+def _with_provider(job: Job, stand_in: RunnerSpec) -> Job:
+    """Gives a prompt the runner and the model that its PROVIDER/NAME says. Raises StepError."""
+    prompt: PromptSpec = job.spec.details
+    # `defaults.model` reads the names of the plan that has it, which a sub-plan does not see.
+    names = job.scope.names if prompt.model else names_for_runner(stand_in, job.scope)
+    runner, name = split_model(to_text(render(prompt.model or stand_in.settings["model"], names)))
+    details = replace(prompt, model=Template(name, (name,)))
+    return replace(job, spec=replace(job.spec, runner=runner, details=details))
+
+
+def _redirected_key(url_variable: str | None, key_variable: str) -> str:
+    return (
+        f"the plan or one of its jobs sets {url_variable or 'its URL'}, and {key_variable} goes "
+        "only to a URL from ci-parallel's own environment. Set it there, or declare a runner with "
+        "`url` and `api_key_env`"
+    )
 
 
 def missing_key(variable: str) -> str:

@@ -42,6 +42,8 @@ class Config(Struct, frozen=True):
     settings: Mapping[str, Json]
     key: str | None
     limit: Limit
+    # The key is in one of the provider's usual variables, and not in one that the plan names.
+    is_key_found: bool = False
 
     def text(self, setting: str, default: str = "") -> str:
         return to_text(self.settings.get(setting, default))

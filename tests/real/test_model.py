@@ -117,3 +117,20 @@ def test_a_prompt_that_the_server_has_cached_is_not_taken_for_a_cut_one(project,
     ran = project.run(plan_for(kind, step | {"prompt": "The fox rests. " * 200 + "{{ item }}"}))
     assert "the server read only" not in ran.stderr
     assert all(result["usage"]["input_tokens"] > 600 for result in ran.only["results"])
+
+
+@pytest.mark.parametrize(
+    ("provider", "variable", "path"),
+    [
+        ("ollama", "OLLAMA_HOST", ""),
+        ("openai", "OPENAI_BASE_URL", "/v1"),
+        ("anthropic", "ANTHROPIC_BASE_URL", ""),
+    ],
+)
+def test_a_plan_of_one_line_prints_a_reply(project, provider, variable, path):
+    model = f"{provider}/{os.environ['MODEL_SERVER_MODEL']}"
+    plan = f"- {{model: {model}, prompt: Say hello., temperature: 0}}"
+    ran = project.run(plan, env={variable: os.environ["MODEL_SERVER_URL"] + path})
+    assert ran.code == 0, ran
+    assert ran.only["response"].strip() in ran.stderr
+    assert ran.only["usage"]["output_tokens"] > 0

@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 from ci_parallel.core.attempts import Usage
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, to_text
 from ci_parallel.runners.prompt.base import Attachment, PreparedPrompt, with_attachments
 from ci_parallel.runners.prompt.errors import NO_REASON
@@ -10,7 +11,7 @@ from ci_parallel.runners.prompt.usage import ONE_HOUR_SURCHARGE, count, count_al
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.system.http.messages import join_chunks
 
-RUNNER_TYPE = MODEL_TYPE
+RUNNER_TYPE = replace(MODEL_TYPE, provider="anthropic")
 
 # Gateways know this version, and it is the last that takes `temperature`. `headers` can replace it.
 _VERSION = "2023-06-01"
@@ -23,10 +24,11 @@ class AnthropicRunner(ModelRunner):
     subset = ANTHROPIC
 
     def __init__(self, config: Config, services: Services) -> None:
-        headers = {
-            "anthropic-version": _VERSION,
-            **({"x-api-key": config.key} if config.key else {}),
-        }
+        headers = {"anthropic-version": _VERSION}
+        if config.is_key_found and config.text("api_key_env") == "ANTHROPIC_AUTH_TOKEN":
+            headers |= config.bearer
+        elif config.key:
+            headers["x-api-key"] = config.key
         super().__init__(config, services, "/v1/messages", headers)
         self._marks = CacheMarks()
 

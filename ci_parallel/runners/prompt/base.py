@@ -6,17 +6,18 @@ import posixpath
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import TypedDict
 
 from msgspec import Struct
 
-from ci_parallel.core.attempts import AttemptOutput, Conversation, Forecast, Usage
+from ci_parallel.core.attempts import AttemptOutput, Conversation, Forecast, LogPart, Usage
 from ci_parallel.core.errors import Code, StepError, TemplateError, split_hint
 from ci_parallel.core.events import Notice
 from ci_parallel.core.files import Files
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.structs import replace
-from ci_parallel.core.text import to_utf8, whole
+from ci_parallel.core.text import chunks_of, to_utf8, whole
 from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.plan.jobs import Job, PreparedJob
 from ci_parallel.plan.specs import PromptSpec
@@ -158,6 +159,18 @@ class PreparedPrompt(PreparedJob):
         self.cap = runner.cap_of(self)
 
     async def run(self, attempt: AttemptOutput) -> None:
+        try:
+            await self._get_reply(attempt)
+        finally:
+            self._log_reply(attempt)
+
+    def _log_reply(self, attempt: AttemptOutput) -> None:
+        """An agent that runs here has a log already, which is its transcript."""
+        if attempt.response and not attempt.log.file:
+            services, chunks = self.runner.services, chain(chunks_of(attempt.response), [b"\n"])
+            attempt.log = LogPart(services.logs.write(self.job.key, chunks, services.secrets))
+
+    async def _get_reply(self, attempt: AttemptOutput) -> None:
         answer = await self.runner.ask(self, attempt)
         text, handle = without_thinking(answer.text), answer.handle
         store = self.runner.services.scratch.text_of
@@ -192,6 +205,7 @@ class PreparedPrompt(PreparedJob):
         if text != stored:
             attempt.response = self.runner.services.scratch.text_of(to_utf8(text))
             attempt.given_output = attempt.given_output if self.schema else None
+        self._log_reply(attempt)
 
     def forecast(self) -> Forecast:
         runner, price = self.runner, self.runner.config.settings.get("price")

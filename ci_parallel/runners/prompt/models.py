@@ -52,7 +52,7 @@ MODEL_TYPE = RunnerType(
         "price": PRICE,
         "finish_reasons": Field("a list of strings", {"type": "array", "items": SCALAR}, "text"),
     },
-    required=("url",),
+    provider="openai",
     options=frozenset({"model", "max_tokens", "temperature", "attach"}),
 )
 
