@@ -66,6 +66,19 @@ def _wide_table(bench: Bench, size: int) -> Any:
     return [{"for_each": {"file": "wide.csv"}, "run": "echo {{ item.name0 }}"}]
 
 
+def _parts_of(name: str) -> Case:
+    """The text is the manual, over and over."""
+
+    def case(bench: Bench, size: int) -> Any:
+        pages = sorted(Path(__file__).parents[1].glob("docs/*.md"))
+        text = "\n".join(page.read_text("utf-8") for page in pages)
+        with (bench.directory / name).open("w") as file:
+            file.writelines([text] * round(size * 1_000_000 / len(text)))
+        return [{"for_each": {"parts": name}, "if": "item == ''", "run": "true"}]
+
+    return case
+
+
 _GROWING: dict[str, tuple[Case, int]] = {
     "items with `outputs: out/{{ item }}.*`": (_wildcard_outputs, 200),
     "items with `artifacts: r/*.xml`": (_wildcard_artifacts, 200),
@@ -75,6 +88,8 @@ _GROWING: dict[str, tuple[Case, int]] = {
     "cached steps in sequence": (_cached_steps, 200),
     "steps in sequence with one `save_to`": (_saving_steps, 200),
     "columns in a CSV file": (_wide_table, 3000),
+    "MB of Markdown in `parts`": (_parts_of("long.md"), 5),
+    "MB of other text in `parts`": (_parts_of("long.txt"), 5),
 }
 
 

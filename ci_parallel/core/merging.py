@@ -1,11 +1,12 @@
 """The `output`, `response` and value of a result. A group's are merged from its members'."""
 
+import re
 from collections.abc import Callable, Iterator
 
 from ci_parallel.core.attempts import AttemptOutput
 from ci_parallel.core.bounds import MAX_STORED_OUTPUT_BYTES
 from ci_parallel.core.errors import MaskedError, StepError
-from ci_parallel.core.results import LIST_KINDS, Kind, Result, Status
+from ci_parallel.core.results import LIST_KINDS, Joints, Kind, Result, Status
 from ci_parallel.core.schemas.output import looks_structured
 from ci_parallel.core.text import Text, chunks_of, whole
 from ci_parallel.core.values import Json, to_text
@@ -100,7 +101,35 @@ def response_of(result: Result, read: TextReader = whole) -> Text | None:
         return response_of(result.last_step, read)
     if result.group.structured:
         return to_text(output_of(result, read))
+    if result.group.joints:
+        return _joined(result, result.group.joints, read)
     return "".join(labelled_responses(result, read))
+
+
+def _joined(loop: Result, joints: Joints, read: TextReader) -> str | None:
+    """Returns None unless every part has its response, since a text with a gap looks whole."""
+    completed = [member for member in loop.members if member.status is Status.COMPLETED]
+    if len(completed) != len(joints.separators) - 1:
+        return None
+    pieces = [joints.separators[0]]
+    for member, separator in zip(completed, joints.separators[1:], strict=True):
+        if (response := response_of(member, read)) is None:
+            return None
+        text = read(response).strip("\r\n")
+        if is_reply(member) and member.item and not text[:1].isspace():
+            # A model drops the indentation of its first line.
+            part = member.item.value
+            text = part[: len(part) - len(part.lstrip())] + text
+        pieces += [text, separator]
+    text = "".join(pieces)
+    return re.sub(r"\r?\n", "\r\n", text) if joints.has_crlf else text
+
+
+def is_reply(result: Result) -> bool:
+    """Whether the response holds the reply to a prompt."""
+    if result.kind is Kind.STEPS and result.members:
+        return is_reply(result.last_step)
+    return result.kind is Kind.PROMPT or any(map(is_reply, result.members))
 
 
 def exact_bytes_of(result: Result) -> Iterator[bytes]:

@@ -7,7 +7,7 @@ otherwise spend memory and time on looking for one.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from msgspec import Struct
 
@@ -156,6 +156,32 @@ class JobDetails(Struct, frozen=True, gc=False):
     is_flaky: bool = False
 
 
+class Joints(Struct, frozen=True):
+    """What it takes to join the parts of a text again."""
+
+    # The white space before each part, and then that after the last.
+    separators: tuple[str, ...]
+    # The text ends its lines with CRLF, for which the parts and the separators have LF.
+    has_crlf: bool = False
+
+
+class AxisFigures(TypedDict):
+    """The items of a matrix that have one value of an axis, without those that were skipped."""
+
+    total: int
+    passed: int
+    cancelled: int
+    pass_rate: float | None
+    median_ms: int | None
+    tokens: int
+    # None unless all of it is known.
+    cost_usd: float | None
+
+
+# By the axis, and then by its value.
+ByAxis = dict[str, dict[str, AxisFigures]]
+
+
 class GroupDetails(Struct, frozen=True, gc=False):
     # The group has an output_schema, so its response is JSON.
     structured: bool = False
@@ -165,6 +191,10 @@ class GroupDetails(Struct, frozen=True, gc=False):
     winners: tuple[str, ...] | None = None
     # For a loop over a diff: the changed files that are in no item.
     left_out: tuple[LeftOut, ...] | None = None
+    # For a loop over the parts of a text.
+    joints: Joints | None = None
+    # For a loop over a matrix.
+    by_axis: ByAxis | None = None
 
 
 class RoundResults(Struct, frozen=True, gc=False):

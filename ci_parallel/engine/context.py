@@ -16,8 +16,8 @@ from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.events import Listener
 from ci_parallel.core.files import Files, Provenance
 from ci_parallel.core.labels import Excerpt
-from ci_parallel.core.merging import exact_bytes_of
-from ci_parallel.core.results import Kind, Result
+from ci_parallel.core.merging import exact_bytes_of, is_reply
+from ci_parallel.core.results import Result
 from ci_parallel.core.values import Json
 from ci_parallel.plan.jobs import Runner
 from ci_parallel.plan.steps import ItemReader
@@ -96,7 +96,7 @@ class Saves:
                 "give each its own file, for example with {{ loop.index }} in the name",
             )
         is_reused = any(inner.is_reused for inner in result.walk())
-        files.save(path, exact_bytes_of(result), Provenance(is_reused, _is_reply(result)))
+        files.save(path, exact_bytes_of(result), Provenance(is_reused, is_reply(result)))
         self._latest[target] = result
 
 
@@ -105,12 +105,6 @@ def _digest_of(result: Result) -> bytes:
     for chunk in exact_bytes_of(result):
         digest.update(chunk)
     return digest.digest()
-
-
-def _is_reply(result: Result) -> bool:
-    if result.kind is Kind.STEPS and result.members:
-        return _is_reply(result.last_step)
-    return result.kind is Kind.PROMPT or any(map(_is_reply, result.members))
 
 
 class RunState(Struct):

@@ -6,10 +6,10 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from ci_parallel.core.attempts import LeftOut, Usage
+from ci_parallel.core.attempts import Usage
 from ci_parallel.core.errors import Failure
 from ci_parallel.core.events import StepEnded
-from ci_parallel.core.results import Item, Result
+from ci_parallel.core.results import GroupDetails, Item, Result
 from ci_parallel.core.values import Json
 from ci_parallel.engine.dependencies import ItemGraph
 from ci_parallel.engine.node import Node, Placement
@@ -41,7 +41,7 @@ class RecordedLoop(Struct, frozen=True):
 
     # By position. With `batch: auto` there are gaps, if some shards made more batches than others.
     items: Mapping[int, Json]
-    left_out: tuple[LeftOut, ...] | None
+    details: GroupDetails
     # By key: the end of each item, and of each step within one.
     ends: Mapping[str, StepEnded]
 

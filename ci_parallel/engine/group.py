@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from ci_parallel.core.attempts import AttemptOutput, Export, LeftOut, total_usage
+from ci_parallel.core.attempts import AttemptOutput, Export, total_usage
 from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.keys import is_within
 from ci_parallel.core.labels import label_of
@@ -158,7 +158,6 @@ class CompositeNode(Node):
     is_cut_short = False
     unstarted: UnstartedItems | None = None
     race: Race | None = None
-    left_out: tuple[LeftOut, ...] | None = None
 
     def __init__(self, placement: Placement, extensions: Extensions) -> None:
         super().__init__(placement)
@@ -190,11 +189,11 @@ class CompositeNode(Node):
             members=tuple(members),
             last_attempt=attempt,
             usage=total_usage([member.usage for member in members if member.kind is not Kind.JOIN]),
-            group=GroupDetails(
+            group=replace(
+                self.details_of(members),
                 structured=self.step.schema is not None,
                 unstarted=self.unstarted,
                 winners=tuple(race.winners) if race else None,
-                left_out=self.left_out,
             ),
         )
         self.severity = self.counter.severity
@@ -235,6 +234,10 @@ class CompositeNode(Node):
             self.end(accepted(result) if acceptable else result)
         else:
             self.conclude(result, acceptable=acceptable)
+
+    def details_of(self, members: Sequence[Result]) -> GroupDetails:
+        """What only this kind of group adds to its result."""
+        return GroupDetails()
 
     def _may_accept(self, failed: Sequence[Result]) -> bool:
         return bool(self.step.rules) and self.severity is Severity.ORDINARY

@@ -3,11 +3,21 @@
 import asyncio
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from ci_parallel.core.axes import by_axis
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_REORDERED_ITEMS
 from ci_parallel.core.errors import Code, StepError, with_hint
 from ci_parallel.core.events import ItemsCancelled, Notice, StepEnded, StepsPlanned
 from ci_parallel.core.keys import ANY_INDEX, item_key
-from ci_parallel.core.results import Item, Kind, Result, Status, Stop, UnstartedItems, Work
+from ci_parallel.core.results import (
+    GroupDetails,
+    Item,
+    Kind,
+    Result,
+    Status,
+    Stop,
+    UnstartedItems,
+    Work,
+)
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, listing, plural
 from ci_parallel.engine.context import Mode
@@ -38,6 +48,8 @@ class LoopGroup(Group):
     _reading: asyncio.Future[Items] | None = None
     _read_more: Callable[[], asyncio.Future[Items]] | None = None
     _items: Sequence[Json] = ()
+    # What the source has said beside its items.
+    _details = GroupDetails()
     # What `key` calls each item.
     _keys: Sequence[str] = ()
     _remaining = range(0)
@@ -55,7 +67,7 @@ class LoopGroup(Group):
 
         self._recorded = self.extensions.division.recorded_loop(loop, self.key)
         if self._recorded:
-            self.left_out = self._recorded.left_out
+            self._details = self._recorded.details
             recorded = self._recorded.items
             self._plan([recorded.get(index) for index in range(max(recorded, default=-1) + 1)])
             return
@@ -101,6 +113,13 @@ class LoopGroup(Group):
             failure = check(self.key, members, is_whole=machines == 1 and not self.halt)
             self.own_error = self.own_error or failure
         super().close()
+
+    def details_of(self, members: Sequence[Result]) -> GroupDetails:
+        axes = self._loop.source.axis_names
+        # There may be too many unstarted items to count in the time that a signal leaves.
+        if axes is None or self._loop.batch or self.unstarted:
+            return replace(self._details, by_axis=None)
+        return replace(self._details, by_axis=by_axis(axes, members))
 
     def _query(self) -> ItemQuery:
         lineage = [self, *_ancestors(self)]
@@ -167,7 +186,8 @@ class LoopGroup(Group):
 
     def _batched(self, read: Items) -> Sequence[Json]:
         """Checks and reports what the source gave, and applies `batch`. Raises StepError."""
-        items, self.left_out = read.values, read.left_out
+        items = read.values
+        self._details = GroupDetails(left_out=read.left_out, joints=read.joints)
         self._count(items)
         if read.notice:
             self.context.emit(Notice(read.notice))

@@ -390,11 +390,12 @@ class Node:
         return StepError(Code.ABORTED, message or "an on_result rule aborted the run")
 
     def _save(self, result: Result) -> None:
-        if self._save_to is not None and response_of(result) is not None:
-            files, context = self.scope.files, self.context
-            self.state.saves.save(
-                files, self._save_to, result, self.is_beside, context.masking.excerpt
-            )
+        path, context = self._save_to, self.context
+        if path is not None and response_of(result) is not None:
+            files, excerpt = self.scope.files, context.masking.excerpt
+            self.state.saves.save(files, path, result, self.is_beside, excerpt)
+        elif path is not None and context.mode is not Mode.DRY:
+            context.emit(Notice(f"{self.key} has no response, so {path} is not written", True))
 
     def dismissed_result(self, why: Dismissal) -> Result:
         """Ends the steps within a node that does not run, and returns the node's own result."""

@@ -47,6 +47,7 @@ def summary_of(
         *_failures(outcome, encoder),
         _figures(outcome, jobs, seconds),
         *_findings(outcome, encoder),
+        *_axes(outcome, encoder),
         _table(outcome, encoder),
         _changes(outcome, encoder),
         _gantt([job for job in jobs if not job.is_reused], outcome, encoder),
@@ -184,6 +185,14 @@ def _findings(outcome: Outcome, encoder: RecordEncoder) -> Iterator[str]:
             yield _rows(("Severity", "Where", "Finding"), rows)
     cells = [(_cell(path, encoder), _cell(reason, encoder)) for path, reason in left_out]
     yield _rows(("Not reviewed", "Why"), cells)
+
+
+def _axes(outcome: Outcome, encoder: RecordEncoder) -> Iterator[str]:
+    for key, rows in wording.axis_tables(outcome, encoder.secrets.excerpt):
+        cells = [(_cell(row.axis, encoder), _cell(row.value, encoder), *row[2:]) for row in rows]
+        figures = ("Passed", "Median time", "Cost")
+        yield f"#### {code_span(key)} by axis"
+        yield _rows(("Axis", "Value", *figures), cells, figures)
 
 
 def _rows(

@@ -26,6 +26,7 @@ _NOT_WITH_AFTER = {
     "first": "an item cannot compete with those that it waits for",
 }
 
+_NOT_WITH_PARTS = {"batch": "raise `max_chars` instead", "first": "remove `first`"}
 _NOT_WITH_AUTO_BATCHES = {
     "first": "set `batch` to a number",
     "key": "label the batches with `name`; timings know each item by its value",
@@ -114,6 +115,10 @@ def check_combinations(section: Map, step: Step, context: BuildContext) -> None:
         if key in section and not (key == "tolerate" and section[key] in (0, "all", "100%")):
             why = "each machine makes other batches"
             reject(key, f"`batch: auto` cannot work with this `{key}`: {why}", hint)
+    is_joined = isinstance(step.body, Loop) and step.body.source.joins_responses
+    for key, hint in _NOT_WITH_PARTS.items() if is_joined else ():
+        if key in section:
+            reject(key, f"`parts` cannot work with `{key}`: it joins one response for each", hint)
     if isinstance(step.body, Loop) and step.body.sharded:
         if step.first or inherited.in_race:
             reject(

@@ -182,6 +182,12 @@ SOURCE = Shape(
                 },
             ),
         ),
+        "parts": Field(
+            "a file's path, or a mapping of file, text, max_chars",
+            {"type": [*SCALAR["type"], "object"], "minLength": 1},
+            "text",
+            Shape("parts", {"file": TEXT, "text": ANY_TEXT, "max_chars": whole_number(100)}),
+        ),
         "stdin": choice("lines", "nul"),
         "matrix": Field(
             "a mapping of names to lists or other sources",

@@ -295,6 +295,7 @@ def _error_within(
         "changes": step.worktree,
         "completed": step.first,
         "left_out": isinstance(step.body, Loop) and step.body.source.leaves_out_files,
+        "by_axis": isinstance(step.body, Loop) and step.body.source.axis_names is not None,
     }
     if added.get(name):
         return None

@@ -43,7 +43,7 @@ from ci_parallel.plan.steps import (
 )
 from ci_parallel.templates.expressions import KEYWORDS, parse_expression
 from ci_parallel.templates.lookup import DottedName
-from ci_parallel.templates.template import parse_template
+from ci_parallel.templates.template import Template, parse_template
 
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s@]*@")
 _RESERVED_NAMES = PLAN_NAMES | STATUS_FUNCTIONS | KEYWORDS | {"step", "steps", "loop", "round"}
@@ -168,6 +168,10 @@ def _build_step(
         each = replace(each, name=parse_template(item_name))
     whole, per_item = _split_condition(each.condition, variable)
     each = replace(each, condition=per_item)
+    save_to, artifacts = None, ()
+    if source.joins_responses and _saves_whole_text(each, variable):
+        save_to, artifacts = each.save_to, each.artifacts
+        each = replace(each, save_to=None, artifacts=())
     batch = section.get("batch")
     loop = Loop(
         source,
@@ -190,11 +194,21 @@ def _build_step(
         loop,
         name,
         whole,
+        save_to=save_to,
+        artifacts=artifacts,
         max_parallel=limit,
         failure_mode=mode,
         first_line=each.first_line,
     )
     return _with_group_keys(step, section)
+
+
+def _saves_whole_text(each: Step, variable: str) -> bool:
+    """Whether the `save_to` of a loop over parts names one file, and not one for each part."""
+    data = [each.save_to, *each.artifacts]
+    templates = (entry for entry in data if isinstance(entry, Template))
+    expressions = (expression for template in templates for expression in template.expressions)
+    return bool(each.save_to) and not any(part.reads(variable, "loop") for part in expressions)
 
 
 def _variable_of(section: Map, context: BuildContext) -> str:

@@ -13,7 +13,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 from msgspec import Struct
 
 from ci_parallel.core.attempts import LeftOut
-from ci_parallel.core.results import Display, Kind
+from ci_parallel.core.results import Display, Joints, Kind
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json
@@ -60,6 +60,16 @@ class ItemSource(Struct, frozen=True):
         return False
 
     @property
+    def joins_responses(self) -> bool:
+        """Whether its items are the parts of one text, which its loop's response joins again."""
+        return False
+
+    @property
+    def axis_names(self) -> Sequence[str] | None:
+        """For a matrix: the axes by which its loop compares the items."""
+        return None
+
+    @property
     def description(self) -> str | None:
         """What a dry run says in place of the number of items, if it should not count them."""
         return None
@@ -71,6 +81,8 @@ class Items(Struct, frozen=True):
     notice: str | None = None
     # The files that the source looked at and made no item of.
     left_out: tuple[LeftOut, ...] | None = None
+    # Set if the items are the parts of one text.
+    joints: Joints | None = None
     # Set if these are only a part of the items. It reads the next part.
     read_more: Callable[[], "asyncio.Future[Items]"] | None = None
 

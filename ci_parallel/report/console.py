@@ -315,8 +315,19 @@ class Console:
             self.say(
                 "note", f"{len(failures) - _FAILURES_UNFOLDED:,} more failures are in results.json"
             )
+        for key, rows in wording.axis_tables(outcome, self.secrets.excerpt):
+            self._show_axes(key, rows)
         self.writer.line("")
         self.show_verdict(outcome, event.at - self.started_at)
+
+    def _show_axes(self, key: str, rows: Sequence[wording.AxisRow]) -> None:
+        table = [(key, "passed", "median", "cost" if any(row.cost for row in rows) else "")]
+        table += [(f"{row.axis} {row.value}", row.passed, row.median, row.cost) for row in rows]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        self.writer.line("")
+        for number, cells in enumerate(table):
+            line = "  ".join(map(str.ljust, cells, widths)).rstrip()
+            self.say("" if number else "matrix", line)
 
     def show_verdict(self, outcome: Outcome, seconds: float) -> None:
         if outcome.error:

@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from ci_parallel.core.attempts import Case, Spending, Usage
 from ci_parallel.core.errors import Code
 from ci_parallel.core.labels import Excerpt
 from ci_parallel.core.results import (
     SEVERITIES,
+    AxisFigures,
     FailureEntry,
     Finding,
     Kind,
@@ -26,6 +29,7 @@ from ci_parallel.system.logs import log_name
 
 _TAIL_BYTES = 8192
 _MOST_INTERRUPTED = 8
+_MOST_AXIS_TABLES = 10
 
 
 def visible_lines(data: bytes) -> list[str]:
@@ -185,3 +189,37 @@ def _tail_of(path: Path) -> bytes:
         file.seek(max(0, file.seek(0, 2) - 2 * _TAIL_BYTES))
         return file.read()
     return b""
+
+
+class AxisRow(NamedTuple):
+    """A value of a matrix's axis, with its figures in words."""
+
+    axis: str
+    value: str
+    passed: str
+    median: str
+    cost: str
+
+
+def axis_tables(outcome: Outcome, excerpt: Excerpt) -> Iterator[tuple[str, list[AxisRow]]]:
+    """Yields the key of each matrix that has values to compare, with a row for each of those."""
+    loops = (result for step in outcome.steps for result in step.walk() if result.group.by_axis)
+    for loop in islice(loops, _MOST_AXIS_TABLES):
+        if rows := [
+            _axis_row(excerpt(axis, 60), excerpt(value, 60), figures)
+            for axis, values in (loop.group.by_axis or {}).items()
+            for value, figures in values.items()
+            if len(values) > 1
+        ]:
+            yield loop.key, rows
+
+
+def _axis_row(axis: str, value: str, figures: AxisFigures) -> AxisRow:
+    passed, total, cost = figures["passed"], figures["total"], figures["cost_usd"]
+    # Rounding down keeps 100% for when all have passed.
+    share = f"{passed * 100 // total}% ({passed:,} of {total:,})" if total else "skipped"
+    if figures["cancelled"]:
+        share += f", {figures['cancelled']:,} cancelled"
+    median = "" if figures["median_ms"] is None else format_duration(figures["median_ms"] / 1000)
+    tokens = plural(figures["tokens"], "token") if figures["tokens"] else ""
+    return AxisRow(axis, value, share, median, tokens if cost is None else f"${cost:,.4f}")

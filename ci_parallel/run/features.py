@@ -25,6 +25,7 @@ from ci_parallel.features.items.sources import SourceReader
 from ci_parallel.features.junit.loading import add_junit
 from ci_parallel.features.junit.loops import check_batches
 from ci_parallel.features.junit.runner import JunitRunner
+from ci_parallel.features.parts.source import PartsSource, build_parts, read_parts
 from ci_parallel.features.resume.answers import AnswerPool
 from ci_parallel.features.resume.shard_items import add_rerun
 from ci_parallel.features.review.diffs import DiffReader, DiffSource
@@ -54,7 +55,7 @@ BUILDERS = Builders(
     bodies={"apply": build_apply, "findings": build_findings},
     job_keys=[add_cache, add_junit],
     step_keys=[run_after_failure, add_artifacts, add_worktree, add_rerun],
-    item_source=partial(build_source, {"diff": build_diff}),
+    item_source=partial(build_source, {"diff": build_diff, "parts": build_parts}),
     schemas={"findings": FINDINGS_SCHEMA},
 )
 
@@ -72,7 +73,7 @@ def load(request: RunRequest) -> Loaded:
 
 
 def item_reader(services: Services) -> ItemReader:
-    return SourceReader({DiffSource: DiffReader(services)}, services.emit)
+    return SourceReader({DiffSource: DiffReader(services), PartsSource: read_parts}, services.emit)
 
 
 def job_runners(request: RunRequest, services: Services) -> dict[Kind, Runner]:

@@ -32,10 +32,12 @@ from ci_parallel.core.keys import indexes_in, is_in_round
 from ci_parallel.core.merging import is_note_on_output, reported_output
 from ci_parallel.core.results import (
     GROUP_KINDS,
+    ByAxis,
     Changes,
     GroupDetails,
     Item,
     JobDetails,
+    Joints,
     Kind,
     Result,
     RoundResults,
@@ -88,6 +90,11 @@ class LeftOutRecord(TypedDict):
     reason: Context[str]
 
 
+class JointsRecord(TypedDict):
+    separators: Safe[list[str]]
+    has_crlf: Safe[bool]
+
+
 class CasePartRecord(TypedDict):
     tag: Safe[str]
     type: Context[str]
@@ -135,6 +142,7 @@ class ResultRecord(StepRecord):
     flaky: NotRequired[Safe[bool]]
     runner: NotRequired[Context[str]]
     left_out: NotRequired[list[LeftOutRecord]]
+    by_axis: NotRequired[Context[ByAxis]]
     not_reviewed: NotRequired[list[LeftOutRecord]]
     cancelled_by: NotRequired[Safe[str]]
     reason: NotRequired[Context[str]]
@@ -172,6 +180,8 @@ class EndRecord(EventRecord, ResultRecord):
     structured: NotRequired[Safe[bool]]
     tolerated_members: NotRequired[Safe[list[str]]]
     members: NotRequired[Safe[list[str]]]
+    # For a loop over the parts of a text.
+    joints: NotRequired[JointsRecord]
     # The patch fields come with `changes`. This is the tree that the patch was made against.
     patch_base: NotRequired[Safe[str]]
     patch_sha256: NotRequired[Safe[str] | None]
@@ -256,6 +266,8 @@ def to_record(result: Result, read: ReadText) -> ResultRecord:
         record["runner"] = result.job.runner
     if result.group.left_out is not None:
         record["left_out"] = _left_out_records(result.group.left_out)
+    if result.group.by_axis is not None:
+        record["by_axis"] = result.group.by_axis
     if changes := result.changes:
         record["changes"] = {"files": list(changes.files), "patch_file": changes.patch_file}
         if changes.reused_from:
@@ -319,6 +331,8 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
         record["own_fault"], record["structured"] = result.has_own_error, result.group.structured
         # When a member ended, it was not yet sure whether its failure would be tolerated.
         record["tolerated_members"] = [member.key for member in result.members if member.tolerated]
+        if joints := result.group.joints:
+            record["joints"] = {"separators": list(joints.separators), "has_crlf": joints.has_crlf}
         # Any other group's members are those of its `steps_planned` line.
         if result.kind in (Kind.JOIN, Kind.APPLY) or result.rounds.count or is_in_round(result.key):
             record["members"] = [member.key for member in result.members]
@@ -421,6 +435,8 @@ def from_end_record(
             structured=record.get("structured", False),
             winners=tuple(record["winners"]) if "winners" in record else None,
             left_out=_left_out_from(record.get("left_out")),
+            joints=msgspec.convert(record.get("joints"), Joints | None),
+            by_axis=record.get("by_axis"),
         ),
         rounds=RoundResults(record.get("rounds")),
         changes=_changes_from(record, patch),

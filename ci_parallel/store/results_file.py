@@ -205,7 +205,7 @@ def _last_step_of(result: Result) -> Result:
 
 def _response(result: Result, encoder: RecordEncoder) -> _Response:
     result = _last_step_of(result)
-    if is_fan_out(result) and not result.group.structured:
+    if is_fan_out(result) and not (result.group.structured or result.group.joints):
         return _clipped(result.key, labelled_responses(result, encoder.read), encoder)
     text = response_of(result, encoder.read)
     if text is None:

@@ -72,6 +72,7 @@ class ResultView(View):
             "completed": result.group.winners is not None,
             "runner": result.job.runner is not None,
             "left_out": result.group.left_out is not None,
+            "by_axis": result.group.by_axis is not None,
         }
         return fields.union(name for name, is_present in optional.items() if is_present)
 
@@ -116,11 +117,9 @@ class ResultView(View):
         response = response_of(self._result)
         if response is None:
             result = self._result
-            why = (
-                "its last step gave none"
-                if result.status is Status.COMPLETED
-                else f"it is {result.status}"
-            )
+            which = "one of its parts" if result.group.joints else "its last step"
+            is_completed = result.status is Status.COMPLETED
+            why = f"{which} gave none" if is_completed else f"it is {result.status}"
             raise Missing(f"{result.key} has no response: {why}. `| default(…)` gives a fallback")
         return response
 
@@ -351,6 +350,7 @@ _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "duration_ms": lambda view: view._result.duration_ms,
     "runner": lambda view: view._result.job.runner,
     "left_out": lambda view: list(map(_as_dict, view._result.group.left_out or ())),
+    "by_axis": lambda view: view._result.group.by_axis,
     "not_reviewed": lambda view: list(map(_as_dict, view._attempt.not_reviewed or ())),
     "rounds": lambda view: view._result.rounds.count,
     "changes": lambda view: view._result.changes and _ChangesView(view._result.changes),
@@ -374,7 +374,7 @@ STATUS_FIELDS = frozenset(
 )
 _OF_ITEMS = frozenset({"index", "item"})
 _OF_JOBS = frozenset({"flaky", "cached"})
-_OF_SOME_STEPS = frozenset({"rounds", "changes", "runner", "left_out"})
+_OF_SOME_STEPS = frozenset({"rounds", "changes", "runner", "left_out", "by_axis"})
 _COMMON = frozenset(_GETTERS).difference(_OF_ITEMS, _OF_JOBS, _OF_SOME_STEPS, *_BY_KIND.values())
 
 

@@ -98,7 +98,7 @@ def test_shards_merge_a_rerun_repeats_one_batch_and_the_next_run_is_balanced(
     project, serve, action
 ):
     suite = Suite(project, serve)
-    suite.failing, suite.seconds = "test_e2", {"test_a1": 12}
+    suite.failing, suite.seconds = "test_e2", {"test_a1": 20}
     act = run_example(project, "shards.yml", action)
     assert (act.code, suite.take_cases()) == (1, suites.CASES), act.log
     assert cases_and_failures(act) == (suites.CASES, ["test_e2"])

@@ -62,6 +62,10 @@ class MatrixSource(ItemSource, frozen=True):
         return any(axis.leaves_out_files for axis in self.axes.values())
 
     @property
+    def axis_names(self) -> Sequence[str]:
+        return [name for name in self.axes if name not in ("include", "exclude")]
+
+    @property
     def description(self) -> str | None:
         return next(filter(None, (axis.description for axis in self.axes.values())), None)
 

@@ -19,7 +19,7 @@ from ci_parallel.core.bounds import MAX_INLINE_BYTES
 from ci_parallel.core.errors import Failure, UsageError
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import is_within
-from ci_parallel.core.results import Kind, Result, Status
+from ci_parallel.core.results import GroupDetails, Kind, Result, Status
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, dumps, to_text
 from ci_parallel.engine.extensions import Division, ListDivision, RecordedLoop
@@ -109,8 +109,8 @@ class MergeDivision(Division):
         ends = self._shards.ends
         if not loop.sharded or key not in self._shards.loops:
             return None
-        left_out = ends[key].result.group.left_out if key in ends else None
-        return RecordedLoop(self._shards.loops[key], left_out, ends)
+        details = ends[key].result.group if key in ends else GroupDetails()
+        return RecordedLoop(self._shards.loops[key], details, ends)
 
     def spent_elsewhere(self, key: str) -> Iterator[Usage]:
         repeated = (result for results in self._shards.repeated for result in results.values())
