@@ -239,6 +239,8 @@ def _failed_items(outcome: Outcome, encoder: RecordEncoder) -> str:
     A run that did not complete never gives `[]`, which would say that nothing is left to do.
     Raises _IncompleteListError.
     """
+    if outcome.status is not Status.COMPLETED and _has_unstarted_loop(outcome.steps):
+        return ""
     texts: dict[bytes, None] = {}
     size = 1
     for item in _items_to_retry(outcome.steps):
@@ -266,6 +268,16 @@ def _items_to_retry(results: Iterable[Result]) -> Iterator[Item]:
         elif _needs_retry(result):
             positions = _positions_to_blame(result) or range(len(item.value))
             yield from (replace(item, value=item.value[position]) for position in positions)
+
+
+def _has_unstarted_loop(results: Iterable[Result]) -> bool:
+    """Whether a failure has kept one of the outermost loops from getting its items."""
+    return any(
+        _needs_retry(result) and not (result.members or result.group.unstarted)
+        if result.kind is Kind.FOR_EACH
+        else _has_unstarted_loop(result.own_members)
+        for result in results
+    )
 
 
 def _needs_retry(item: Result) -> bool:

@@ -44,6 +44,15 @@ class Upstream(Struct, frozen=True):
     uses_secret: bool = False
 
 
+class Exposure(Struct, frozen=True):
+    """What the cache needs to know if its entries go where strangers can read them."""
+
+    # The files that were not committed when the run began, relative to the workspace.
+    uncommitted: frozenset[str]
+    # Whether they may hold a secret that no job inherits, and so in a form that we cannot find.
+    suspects_files: bool
+
+
 class Scope(Struct, frozen=True):
     """What a step inherits from the steps around and before it."""
 

@@ -149,7 +149,7 @@ class Features:
             self._services,
             plan_name=os.path.relpath(path, request.workspace) if path else request.source.name,
             own_paths=request.own_paths(),
-            secret_use=SecretUse(self._services, request.suspect_files, request.is_cache_public),
+            secret_use=SecretUse(self._services, request.exposure),
             is_on=request.uses_cache,
         )
         self._services.closing.push_async_callback(cache.close)

@@ -13,7 +13,7 @@ from ci_parallel.core.results import Kind, Outcome, Result, Status
 from ci_parallel.core.text import to_utf8, whole
 from ci_parallel.core.values import dumps, listing
 from ci_parallel.features.resume.answers import StoredAnswer
-from ci_parallel.features.resume.carried import Reusable, masked_answer_line
+from ci_parallel.features.resume.carried import Reusable, is_wanted, masked_answer_line
 from ci_parallel.features.resume.saved_files import SavedFiles
 from ci_parallel.features.worktrees.history import read_applies, write_applies
 from ci_parallel.features.worktrees.origin import StoredChange
@@ -255,7 +255,7 @@ class RunOutput:
 
         self._reusable = Reusable(self._scratch, self.encoder, is_rerun=is_rerun)
         if resume is None:
-            answers = self._reusable.read(self.path, only_wanted=True)
+            answers = self._reusable.read(self.path, only=is_wanted)
             self._reusable.completed.clear()
         else:
             # The directory's own answers are not reused, but a mistyped --resume must not lose

@@ -10,6 +10,7 @@ from ci_parallel.core.results import Display
 from ci_parallel.features.shards.division import Shard
 from ci_parallel.loader.load import PlanText
 from ci_parallel.loader.settings import Options
+from ci_parallel.plan.jobs import Exposure
 from ci_parallel.plan.steps import NOTHING
 from ci_parallel.store.directory import CACHE_FORMAT, OWN_NAMES, runs_in
 from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
@@ -40,10 +41,7 @@ class RunRequest(Struct, frozen=True):
     cache_dir: Path = Path(DEFAULT_CACHE_DIR)
     cache_bytes: int = DEFAULT_CACHE_BYTES
     uses_cache: bool = True
-    # Whether the cache's entries go where strangers can read them.
-    is_cache_public: bool = False
-    # The uncommitted files, if an earlier step or job may have put a secret into a file.
-    suspect_files: Sequence[str] | None = None
+    exposure: Exposure | None = None
     is_mock: bool = False
     # How the output of a job is shown, unless the job sets that itself.
     display: Display = Display.AT_END

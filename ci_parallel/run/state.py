@@ -20,7 +20,11 @@ from ci_parallel.core.errors import StepError, UsageError
 from ci_parallel.core.results import Kind
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import listing, plural
-from ci_parallel.features.cache.secret_use import INHERITS_SECRET, READS_SUSPECT_FILE
+from ci_parallel.features.cache.secret_use import (
+    INHERITS_SECRET,
+    READS_SUSPECT_FILE,
+    expires_with_job,
+)
 from ci_parallel.features.cache.storage import CacheDirectory
 from ci_parallel.features.shards.division import shard_identity
 from ci_parallel.features.state.answers import check_resumable, extract_answers
@@ -35,6 +39,7 @@ from ci_parallel.github.cache import CacheService
 from ci_parallel.github.service import ServiceError
 from ci_parallel.github.workflow_files import WorkflowFiles
 from ci_parallel.github.workflow_secrets import has_plan_of, unseen_secrets
+from ci_parallel.plan.jobs import Exposure
 from ci_parallel.run.context import RunContext
 from ci_parallel.run.request import RunRequest
 from ci_parallel.system.files import read_bounded, reason
@@ -126,8 +131,7 @@ class StepState:
             else:
                 request = replace(request, resume=self._runs)
         if self._task_cache:
-            suspect_files = await in_thread(self._suspect_files)
-            request = replace(request, is_cache_public=True, suspect_files=suspect_files)
+            request = replace(request, exposure=await in_thread(self._exposure))
             await self._restore_task_cache(self._task_cache)
         self._is_restored = True
         return request
@@ -235,7 +239,13 @@ class StepState:
 
     async def _save_answers(self) -> None:
         entries, output, directory = self._entries, self._context.output, self._new_path()
-        count = await in_thread(partial(extract_answers, output.path, directory, output.encoder))
+        has_reuse = any(job.reuse for job in self._context.loaded.plan.jobs())
+        only_paid = has_reuse and await in_thread(self._may_commands_know_secret)
+        if only_paid:
+            self._say("only paid answers are saved, since a command may have encoded a secret")
+        count = await in_thread(
+            partial(extract_answers, output.path, directory, output.encoder, only_paid=only_paid)
+        )
         # An entry with no answer still matters if it replaces a pass that has since failed.
         if count or self._had_answers:
             files = sorted(filter(Path.is_file, directory.rglob("*")))
@@ -253,7 +263,8 @@ class StepState:
                 fetch = self._shared_timings if self._request.shard else self._newest_timings
                 timings = await fetch()
             path = Path(self._context.scratch.write(timings, ".json")) if timings else None
-            self._say("restored the timings" if path else "there are no timings to restore yet")
+            none = "this run's shards have none" if self._request.shard else "there are none yet"
+            self._say("restored the timings" if path else f"no timings were restored: {none}")
         self._used_timings = timings if path else b""
         return path
 
@@ -281,15 +292,30 @@ class StepState:
             await entries.save_timings(self._timings, timings)
         self._say("saved the timings" if timings else "there are no timings to save")
 
-    def _suspect_files(self) -> list[str] | None:
-        """Returns None if jobs inherit every secret that may have been put into a file. Blocks."""
+    def _exposure(self) -> Exposure:
+        """Blocks."""
+        request, suspects_files = self._request, self._has_secret_beside_variables()
+        if not (suspects_files or self._context.secrets.count):
+            return Exposure(frozenset(), suspects_files)
+        checkout = request.boundary or request.workspace
+        files = uncommitted_files(checkout, request.workspace, request.environ)
+        return Exposure(frozenset(files), suspects_files)
+
+    def _has_secret_beside_variables(self) -> bool:
+        """Whether an earlier step was given a secret, or one is among the inputs. Blocks."""
         request, redact = self._request, self._context.secrets.redact
         self._unseen_secrets = unseen_secrets(request.environ, request.action_inputs)
         has_secret_input = any(redact(text) != text for text in request.action_inputs.values())
-        if not (self._unseen_secrets or has_secret_input):
-            return None
-        checkout = request.boundary or request.workspace
-        return uncommitted_files(checkout, request.workspace, request.environ)
+        return bool(self._unseen_secrets) or has_secret_input
+
+    def _may_commands_know_secret(self) -> bool:
+        """Blocks."""
+        context = self._context
+        return self._has_secret_beside_variables() or any(
+            context.secrets.is_secret_variable(name, value)
+            for name, value in self._request.environ.items()
+            if value and name not in context.key_names and not expires_with_job(name, value)
+        )
 
     def _say_secret_uses(self, uses: Counter[str]) -> None:
         for use, count in uses.most_common(_MOST_REASONS):
@@ -305,7 +331,7 @@ class StepState:
             self._say(
                 f"an earlier step was given {listing(self._unseen_secrets)}, and may have put that "
                 'in an uncommitted file; give this step the same in its `env`, and add "!NAME" to '
-                "`cache.env`, so that it looks for the value instead"
+                "`cache.env`, so that it looks for the value in those files"
             )
 
     async def _restore_task_cache(self, cache: TaskCache) -> None:

@@ -119,4 +119,5 @@ def test_a_run_says_which_answer_resume_will_ask_for_again(
     server = serve(lambda seen: completion(" ".join(["x" * padding, VALUE, "x" * padding])))
     ran = project.run(with_model(server, {"id": "ask", "prompt": "tell"}, *steps), env=env)
     assert f"ask: the answer holds {source}, which is masked" in ran.stderr
-    assert VALUE not in ran.stderr
+    # The reply has been printed by the time that a later step makes the secret known.
+    assert VALUE not in ran.stderr.rpartition("started   step_2")[2]

@@ -33,6 +33,7 @@ def timeless(value):
         return {
             key: timeless(inner)
             for key, inner in value.items()
-            if not key.endswith("_at") and key not in ("run_id", "duration_ms", "spent")
+            if not key.endswith("_at")
+            and key not in ("run_id", "duration_ms", "median_ms", "spent")
         }
     return [timeless(inner) for inner in value] if isinstance(value, list) else value

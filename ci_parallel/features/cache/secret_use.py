@@ -10,14 +10,17 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
+from ci_parallel.core.bounds import MIB
 from ci_parallel.core.globs import parents_of
 from ci_parallel.core.text import to_bytes
 from ci_parallel.core.values import listing
 from ci_parallel.features.cache.declared import Declared
 from ci_parallel.features.cache.keys import VIRTUAL_ENVIRONMENT
 from ci_parallel.features.cache.storage import KeyParts
+from ci_parallel.plan.jobs import Exposure
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.shell import process
 
@@ -36,15 +39,10 @@ def secret_use_in(parts: KeyParts) -> str | None:
 class SecretUse:
     """A run's jobs share it. The methods may run in any thread."""
 
-    def __init__(
-        self, services: Services, suspect_files: Iterable[str] | None, is_public: bool
-    ) -> None:
-        """`suspect_files` are relative paths. If they are given, any file that changes from now on
-        is suspect too. With `is_public`, a secret counts even if the job only inherits it.
-        """
+    def __init__(self, services: Services, exposure: Exposure | None) -> None:
+        """With an `exposure`, any file that changes from now on counts as uncommitted too."""
         self._services = services
-        self._is_public = is_public
-        self._suspect_files = None if suspect_files is None else set(suspect_files)
+        self._exposure = exposure
         self._started = time.time() - _FILE_CLOCK_SECONDS
         self._made: set[str] = set()
 
@@ -67,24 +65,38 @@ class SecretUse:
         for name, value in _variables_of(declared, self._services):
             if name in named and secrets.is_secret_variable(name, value):
                 yield f"reads the secret in {name}"
-            elif self._is_public and not _expires_with_job(name, value):
+            elif self._exposure and not expires_with_job(name, value):
                 inherited += [name] if secrets.is_secret_variable(name, value) else []
         if secrets.occur_in([to_bytes(declared.script)]):
             yield "has a secret in its script"
-        for path in sorted(parts.files.keys() - self._made):
-            if self._is_suspect(path, scope.files.root):
-                yield f"{READS_SUSPECT_FILE} {path}"
+        if self._exposure:
+            yield from self._reasons_in_files(parts, scope.files.root, self._exposure)
         if inherited:
             yield f"{INHERITS_SECRET} {listing(inherited)}"
         if any(upstream.uses_secret for upstream in scope.upstream.values()):
             yield "waits for a job that may have stored a secret"
 
-    def _is_suspect(self, path: str, root: Path) -> bool:
-        if self._suspect_files is None:
+    def _reasons_in_files(self, parts: KeyParts, root: Path, exposure: Exposure) -> Iterator[str]:
+        for path in sorted(parts.files.keys() - self._made):
+            if not self._is_uncommitted(path, root, exposure):
+                continue
+            if exposure.suspects_files:
+                yield f"{READS_SUSPECT_FILE} {path}"
+            elif self._holds_secret(root / path):
+                yield f"reads a secret in {path}"
+
+    def _is_uncommitted(self, path: str, root: Path, exposure: Exposure) -> bool:
+        is_listed = not exposure.uncommitted.isdisjoint([path, *parents_of(path)])
+        is_uncommitted = is_listed or self._is_new(root / path)
+        return (is_uncommitted or os.path.isabs(path)) and not _is_installed(path, root)
+
+    def _holds_secret(self, path: Path) -> bool:
+        secrets = self._services.secrets
+        if not (secrets.count and path.is_file()):
             return False
-        is_listed = not self._suspect_files.isdisjoint([path, *parents_of(path)])
-        is_uncommitted = is_listed or os.path.isabs(path) or self._is_new(root / path)
-        return is_uncommitted and not _is_installed(path, root)
+        with suppress(OSError), path.open("rb") as file:
+            return secrets.occur_in(iter(partial(file.read, MIB), b""))
+        return True
 
     def _is_new(self, file: Path) -> bool:
         with suppress(OSError):
@@ -101,7 +113,7 @@ def _variables_of(declared: Declared, services: Services) -> Iterator[tuple[str,
             yield name, os.fsdecode(value)
 
 
-def _expires_with_job(name: str, value: str) -> bool:
+def expires_with_job(name: str, value: str) -> bool:
     """Whether it is one of the tokens that GitHub makes for a job."""
     return name.startswith("ACTIONS_") or value.startswith("ghs_")
 

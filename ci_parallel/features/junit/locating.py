@@ -41,7 +41,10 @@ def locate(
     for entry in parsed:
         case = entry.case
         # For a file that it could not import, pytest gives the module as the name.
-        names = (case.file, case.classname or case.name, entry.suite)
+        names = [case.file, case.classname or case.name, entry.suite]
+        # For an inherited test, pytest gives the file of the base class.
+        if (case.file or "").endswith(".py"):
+            names.insert(0, case.classname)
         found = (item_named(name) for name in names if name)
         position = next((position for position in found if position is not None), None)
         file = case.file and (existing(case.file) or case.file)

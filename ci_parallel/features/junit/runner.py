@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,12 +23,14 @@ from ci_parallel.features.junit.loops import NO_CASES_HINT
 from ci_parallel.features.junit.parsing import MOST_CASES, ParsedCase, parse_report
 from ci_parallel.plan.jobs import Job, Limit, PreparedJob, Runner
 from ci_parallel.plan.paths import paths_within
+from ci_parallel.plan.specs import RunSpec
 from ci_parallel.runners.services import Services
 from ci_parallel.runners.shell.process import directory
 from ci_parallel.system.files import read_bounded, reason
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.tasks import CheckStop, in_stoppable_thread
 from ci_parallel.system.tree import Tree, TreeEntry
+from ci_parallel.templates.scripts import Script
 
 # File times advance in steps of up to 10 ms. After this wait, any write gets a later time.
 _FILE_CLOCK_SECONDS = 0.02
@@ -41,6 +44,8 @@ _MOST_NAMED = 3
 _MOST_EARLIER_FAILURES = 10
 # pytest exits with this if it finds no test, or if all are deselected.
 _NO_TESTS_EXIT_CODE = 5
+_NEXT_COMMAND = re.compile(r"[\n;]|&&")
+_IGNORED_IN_SCRIPT = re.compile(r"\\\n|(?<!\S)#.*")
 
 
 class JunitRunner:
@@ -148,6 +153,7 @@ class _ReportingJob(PreparedJob):
             and attempt.process.exit_code == _NO_TESTS_EXIT_CODE
             and attempt.tests is not None
             and not attempt.tests.cases
+            and not _goes_on_after_pytest(self._job.spec.details)
         )
 
     async def _take_report(
@@ -257,18 +263,33 @@ class _ReportingJob(PreparedJob):
                 "the file that it writes, relative to the workspace"
             )
             raise _bad_report(with_hint(f"it wrote no report at {self._shown}", hint))
-        stamps = {file.stamp for file in earlier}
-        files = [
-            file for file in found if not (file.stamp in stamps or self._is_only_touched(file))
-        ]
+        writes = set(map(_last_write, earlier))
+        files = [file for file in found if _last_write(file) not in writes]
+        files = [file for file in files if not self._is_only_touched(file)]
         if not files:
             raise _bad_report(f"the report {self._shown} is stale: this attempt did not write it")
+        if lacking := self._patterns.unmatched([file.path for file in files]):
+            raise _bad_report(f"this attempt wrote no report at {listing(lacking)}")
         for file in files:
             reader = self._runner.readers.setdefault((file.path, file.stamp), self._job.key)
             if reader != self._job.key:
                 message = f"{reader} has already taken {file.path} for its report"
                 raise _bad_report(with_hint(message, "give each job's `junit` its own files"))
         return files
+
+
+def _last_write(file: TreeEntry) -> tuple[object, ...]:
+    """Unlike the file's stamp, this stays the same if only its mode or its owner changes."""
+    return file.path, file.status.st_ino, file.status.st_size, file.status.st_mtime_ns
+
+
+def _goes_on_after_pytest(spec: RunSpec) -> bool:
+    """Whether the script has a later command, which pytest's exit code keeps from running."""
+    if not isinstance(spec.command, Script):
+        return False
+    script = "".join(part if isinstance(part, str) else "value" for part in spec.command.parts)
+    commands = _NEXT_COMMAND.split(_IGNORED_IN_SCRIPT.sub("", script).strip(" \n;"))
+    return len(commands) > 1 and not re.search(r"\bpy\.?test\b", commands[-1])
 
 
 def _bad_report(message: str) -> StepError:

@@ -109,7 +109,7 @@ class _Cuts:
 
 
 def _index_of_least(ranks: list[int], among: range) -> int:
-    """Of equals it takes one near the middle, or a text of equal lines would take quadratic time."""
+    """Of equals it takes one near the middle, or equal lines would take quadratic time."""
     middle = among[len(among) // 2]
     least_after = min(ranks[middle : among.stop])
     least = min(ranks[among.start : middle], default=least_after)

@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import time
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -70,11 +70,10 @@ class Reusable:
         # The keys that have completed, each with its rank in time.
         self.completed: dict[str, int] = {}
 
-    def read(self, *directories: Path, only_wanted: bool = False) -> list[StoredAnswer]:
-        """Reads every answer at once, because a directory may be the one that this run replaces.
-
-        `only_wanted` leaves out the commands and requests that had no `reuse: true`.
-        """
+    def read(
+        self, *directories: Path, only: Callable[[CarriedRecord], bool] = lambda record: True
+    ) -> list[StoredAnswer]:
+        """Reads every answer at once, because a directory may be the one that this run replaces."""
         origins = []
         for directory in directories:
             for record in answers_in(directory, self.completed, with_items=self._is_rerun):
@@ -84,8 +83,7 @@ class Reusable:
                         self._entries.pop(origin, None)
                     continue
                 with suppress(IndexError, ValueError):  # a damaged value costs only its own answer
-                    is_wanted = _is_paid_for(record) or "reuse" in record or "changes" in record
-                    if is_wanted or not only_wanted:
+                    if only(record):
                         self._add(record)
                         origins.append(record["reused_from"])
         answers = [
@@ -150,7 +148,7 @@ class Reusable:
         )
         self._entries.pop(self._origins.get((fingerprint, key, owner), ""), None)
         self._origins[fingerprint, key, owner] = origin
-        if not _is_paid_for(record):
+        if not is_paid_for(record):
             self._unpaid.setdefault((key, owner), []).append(origin)
         self._entries[origin] = _CarriedAnswer(
             answer, last_used, line if "fingerprint" in record else None
@@ -263,10 +261,15 @@ def _encode_masked(record: CarriedRecord, encoder: RecordEncoder) -> bytes:
     return line
 
 
-def _is_paid_for(record: CarriedRecord) -> bool:
+def is_paid_for(record: CarriedRecord) -> bool:
     """Whether a model or an agent made the answer, or a part of it."""
     steps = () if "item_steps" in record else (record, *record.get("inner", ()))
     return any(step["kind"] == Kind.PROMPT for step in steps)
+
+
+def is_wanted(record: CarriedRecord) -> bool:
+    """Whether it is anything but a command or a request without `reuse: true`."""
+    return is_paid_for(record) or "reuse" in record or "changes" in record
 
 
 def _base64_parts(record: CarriedRecord) -> Iterator[bytes]:

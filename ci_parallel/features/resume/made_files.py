@@ -3,6 +3,9 @@
 Ignored files cannot all count: an install leaves thousands, which differ on each machine. So these
 are what `save_to` wrote, and the files that the command names and an earlier step wrote. Nothing
 writes a command's own outputs before it starts, so they do not count.
+
+A re-run reuses the items of a sharded loop unasked, so for those every file counts that an earlier
+step wrote, named or not.
 """
 
 import glob
@@ -51,16 +54,23 @@ class MadeFiles:
         self._saved_before: dict[str, int] = {}
         # The digest of what each step found under a name, by the step, the name and its last save.
         self._found: dict[tuple[str, str, int], str] = {}
-        # The same for the items of sharded loops, which keep what they found first.
-        self._found_by_items: dict[tuple[str, str, int], str] = {}
+        # The digest of all that was made before each sharded loop, by its step.
+        self._found_by_items: dict[str, str] = {}
+        # The latest of those, or None if a step outside the loops may have written since.
+        self._latest_for_items: str | None = ""
         self._contents: dict[tuple[str, int, int], str | None] = {}
 
     def let_clock_tick(self) -> None:
         """Waits until each write gets a time that shows it to be this run's. Blocks."""
         time.sleep(max(0, self._began + _TICK_SECONDS - time.time()))
 
-    def step_ended(self, key: str) -> None:
-        """Takes the saves since the last call for this step's."""
+    def step_ended(self, key: str, *, is_set_up: bool) -> None:
+        """Takes the saves since the last call for this step's.
+
+        `is_set_up` says that it is outside the sharded loops, and may have written files.
+        """
+        if is_set_up:
+            self._latest_for_items = None
         while self._files.recent_saves:
             save = int(_digest(self._files.recent_saves.pop()), 16)
             self._saves_before(key)
@@ -70,19 +80,29 @@ class MadeFiles:
     def look_again(self) -> None:
         self._found.clear()
 
-    def digest_for(self, key: str, texts: Json, directory: str, *, is_item: bool = False) -> str:
+    def digest_for(self, key: str, texts: Json, directory: str) -> str:
         """Returns an empty string if the plan has made nothing that counts. Blocks.
 
-        `texts` holds the strings in which the job or item may name a file.
+        `texts` holds the strings in which the job may name a file.
         """
-        step, found = without_indexes(key), self._found_by_items if is_item else self._found
+        step = without_indexes(key)
         parts = [str(total) for total in self._saves_before(key) if total]
         for name in self._names_in("\n".join(_strings_in(texts)), directory):
-            last_save = 0 if is_item else self._files.saved.get(name, (0, None))[0]
-            if (step, name, last_save) not in found:
-                found[step, name, last_save] = _digest(self._made_under(step, name))
-            parts.append(found[step, name, last_save])
+            last_save = self._files.saved.get(name, (0, None))[0]
+            if (step, name, last_save) not in self._found:
+                self._found[step, name, last_save] = _digest(self._made_under(step, name))
+            parts.append(self._found[step, name, last_save])
         return _digest(sorted(filter(None, parts)))
+
+    def digest_for_item(self, key: str) -> str:
+        """Like `digest_for`, for an item of a sharded loop."""
+        step = without_indexes(key)
+        if step not in self._found_by_items:
+            if self._latest_for_items is None:
+                self._latest_for_items = _digest(self._made_under(step, str(self._files.root)))
+            self._found_by_items[step] = self._latest_for_items
+        parts = [str(total) for total in self._saves_before(key) if total]
+        return _digest(sorted(filter(None, [*parts, self._found_by_items[step]])))
 
     def _saves_before(self, key: str) -> list[int]:
         """Sums the saves before each loop around the key, and those within its innermost item."""

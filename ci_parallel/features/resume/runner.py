@@ -102,7 +102,9 @@ class ReusingRunner:
         if type(event) is not StepEnded:
             return
         result = event.result
-        self._checkout.made.step_ended(result.key)
+        may_write = result.is_job or result.kind is Kind.APPLY
+        is_set_up = may_write and not self.items.holds(result.key)
+        self._checkout.made.step_ended(result.key, is_set_up=is_set_up)
         is_reusable = self._may_edit.pop(result.key, None)
         may_have_edited = not result.is_reused or result.key in self._restoring
         if (is_reusable is not None and may_have_edited) or result.kind is Kind.APPLY:

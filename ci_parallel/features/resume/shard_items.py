@@ -7,7 +7,7 @@ So it is recognised before it starts, by all that it could depend on.
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import partial
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.events import Notice
@@ -125,10 +125,7 @@ class ShardItems:
         inputs = inputs_of(step, replace(step.rerun, definition=self._plan_digest), placement.scope)
         # `resume` may name the output of another workflow run, whose passes do not count.
         run_id = self._services.environ.get("GITHUB_RUN_ID")
-        scope = placement.scope
-        texts = [_body_of(step.rerun.definition), dict(scope.env)]
-        texts += [loop.item for loop in scope.loops]
-        made = self._checkout.made.digest_for(key, texts, scope.directory, is_item=True)
+        made = self._checkout.made.digest_for_item(key)
         files = [checkout.state, checkout.untracked, made]
         return self._digest([run_id, key, inputs, files, variables])
 
@@ -189,13 +186,6 @@ class _ReusedItem(DrivenGroup):
             self.fail_to_start(error.failure)
         else:
             replay(self, {**self._stored.ends, self.key: replace(ended, result=result)})
-
-
-@lru_cache(maxsize=64)
-def _body_of(definition: str) -> Json:
-    """Leaves out a loop's id, which is no path, and its items, since each has its own files."""
-    keys = json.loads(definition)
-    return {name: keys[name] for name in keys.keys() - {"id", "for_each"}}
 
 
 def _item_paths(members: Members, prefix: str, *, is_shard: bool) -> Iterator[str]:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from ci_parallel.core.errors import UsageError
-from ci_parallel.features.resume.carried import Reusable
+from ci_parallel.features.resume.carried import Reusable, is_paid_for, is_wanted
 from ci_parallel.store.directory import APPLIED, CARRIED, SAVED, TURN_LOG
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.reading import is_line_of, read_turn_log
@@ -14,7 +14,7 @@ from ci_parallel.system.archives import ArchiveError
 from ci_parallel.system.scratch import Scratch
 
 
-def extract_answers(run: Path, target: Path, encoder: RecordEncoder) -> int:
+def extract_answers(run: Path, target: Path, encoder: RecordEncoder, *, only_paid: bool) -> int:
     """Writes a run's answers, without its logs and requests, and returns how many it has. Blocks.
 
     The passes of commands without `reuse` stay behind, since only a re-run may take those.
@@ -23,7 +23,7 @@ def extract_answers(run: Path, target: Path, encoder: RecordEncoder) -> int:
     (target / APPLIED).parent.mkdir(parents=True)
     with closing(Scratch()) as scratch:
         reusable = Reusable(scratch, encoder)
-        count = len(reusable.read(run, only_wanted=True))
+        count = len(reusable.read(run, only=is_paid_for if only_paid else is_wanted))
         reusable.prune(target, logged_again=())
     for name in (SAVED, APPLIED):
         if (run / name).is_file():

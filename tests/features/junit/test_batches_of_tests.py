@@ -155,3 +155,24 @@ def test_a_test_that_fails_again_has_a_rerun_failure_for_each_earlier_attempt(pr
 def test_the_hint_allows_that_the_command_ended_early(project):
     ran = project.run(suite(project, {"a": "import os\nos._exit(0)\n"}))
     assert "the command ended before it wrote one" in ran.error
+
+
+def test_an_inherited_test_belongs_to_the_file_that_ran_it(project):
+    base = "class TestA:\n    v = 1\n    def test_i(self): assert self.v\n"
+    heir = f"import test_a\nclass TestB(test_a.TestA): v = 0\n{PASSES}"
+    plan = suite(project, {"a": base, "b": heir}, "-o junit_family=xunit1", **ONE_SLOT)
+    assert failed_items(Step(project, {"plan": plan})) == paths("b")
+
+
+@pytest.mark.parametrize(
+    ("rest", "code"), [("\ntrue\n", 1), ("&& true", 1), ("\\\n -q\n# end\n", 0)]
+)
+def test_no_tests_is_no_pass_if_it_kept_a_later_command_from_running(project, rest, code):
+    assert project.run(suite(project, {"a": PASSES, "b": ""}, rest)).code == code
+
+
+def test_there_is_no_list_of_failed_items_if_a_loop_never_started(project):
+    plan = [{"for_each": [name], "run": "false"} for name in "ab"]
+    assert Step(project, {"plan": plan}).outputs["failed-items"] == ""
+    plan[1]["if"] = "false"
+    assert failed_items(Step(project, {"plan": plan[::-1]})) == ["a"]

@@ -104,6 +104,12 @@ def test_a_report_of_an_earlier_run_or_attempt_is_stale(project):
     assert "is stale" in project.run(job("true")).error
 
 
+def test_each_report_of_a_list_must_be_written(project):
+    plan = job("cp passes out/r.xml; chmod 600 out/old.xml", junit=["out/r.xml", "out/old.xml"])
+    project.write("out/old.xml", (project / "passes").read_text())
+    assert "wrote no report at out/old.xml" in project.run(plan).error
+
+
 @pytest.mark.parametrize("script", ["touch out/r.xml", "cp out/r.xml old; mv old out/r.xml"])
 def test_an_old_report_that_is_touched_or_copied_is_stale(project, script):
     report = '<testsuite timestamp="2026-01-01T00:00:00"><testcase name="a"/></testsuite>'

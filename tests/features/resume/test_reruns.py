@@ -434,7 +434,7 @@ def test_the_ignored_files_that_a_set_up_step_makes_count(project, is_saved, val
         plan = [{"run": f"echo {value}", "save_to": "out/v"}, loop(run=script)]
     else:
         setup = f"mkdir out; echo {value} | tee out/a out/b out/c"
-        plan = [setup, loop(run=f"cat out/{{{{ item }}}}; {script}")]
+        plan = [setup, loop(run=script)]
     plan[1]["run"] = f"mkdir -p reports; {plan[1]['run']}"
     workflow = Workflow(project, plan)
     workflow.attempt(failing="b")

@@ -249,3 +249,10 @@ def test_an_answer_with_a_workflow_secret_gets_advice_that_helps(workflow, model
     )
     log = workflow.job("p.yml", env={"CITY": "Lisbon-7"}).log
     assert "If that is no secret, move it from `secrets` to `vars`" in log
+
+
+@pytest.mark.parametrize(("env", "count"), [({}, 2), ({"API_TOKEN": "Zk8vq2Lw9xTb4RmA"}, 1)])
+def test_a_commands_result_is_not_saved_if_it_could_know_a_secret(workflow, model, env, count):
+    command = {"run": "printenv | gzip > env.gz", "reuse": True, "artifacts": "env.gz"}
+    workflow.job(model.plan([command, {"prompt": "a"}]), resume="true", env=env)
+    assert workflow.saved("answers")[0].files["carried.jsonl"].count(b"\n") == count

@@ -271,3 +271,14 @@ def test_a_file_outside_the_checkout_counts_and_the_log_gives_only_some_reasons(
     said = workflow.job("p.yml").said
     assert "reads the uncommitted ../notes/" in said[1]
     assert (said[6], workflow.saved("tasks")) == ("kept 2 more out, for such reasons", [])
+
+
+@pytest.mark.parametrize("is_made_by_plan", [False, True])
+def test_a_job_whose_uncommitted_input_has_a_known_secret_stays_out(workflow, is_made_by_plan):
+    workflow.commit({"a.in": "1", ".gitignore": "conf\n"})
+    if not is_made_by_plan:
+        workflow.repository.write("conf", f"k={TOKEN}")
+    steps = ['echo "k=$TOKEN" > conf'] * is_made_by_plan
+    steps += [cached("c", "gzip < conf", inputs="conf", variables=["!TOKEN"])]
+    said = workflow.job(steps, env={"TOKEN": TOKEN}).said
+    assert (said[1].endswith("reads a secret in conf"), workflow.saved("tasks")) == (True, [])
