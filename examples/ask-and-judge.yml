@@ -2,9 +2,8 @@
 name: Ask and judge
 inputs:
   question: {default: "When should a CI job be retried?"}
-  models: {default: [small, medium, large]}
-runners:
-  gateway: {type: openai, url: "{{ env.MODEL_URL }}", model: "{{ env.MODEL }}", api_key_env: MODEL_KEY}
+  models: {default: [openai/gpt-5-mini, anthropic/claude-haiku-4-5, gemini/gemini-2.5-flash]}
+defaults: {model: anthropic/claude-sonnet-4-5}
 steps:
   - id: answers
     for_each: "{{ inputs.models }}"

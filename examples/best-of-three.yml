@@ -4,7 +4,7 @@ inputs:
   task: {default: Make the tests pass. Change no test.}
 runners:
   agent: {type: claude-code, edit: true}
-  judge: {type: openai, url: "{{ env.MODEL_URL }}", model: "{{ env.MODEL }}", api_key_env: MODEL_KEY}
+defaults: {model: anthropic/claude-sonnet-4-5}
 steps:
   - id: tries
     for_each: {range: 3}
@@ -15,7 +15,6 @@ steps:
       - run: pytest -q
 
   - id: pick
-    runner: judge
     prompt: |
       Which patch in this list best does the task "{{ inputs.task }}"? Count from 0.
 

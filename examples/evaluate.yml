@@ -1,19 +1,14 @@
-# Tries two prompts with two models on each row of a CSV. Fails if a judge passes less than 80%.
-runners:
-  ai: {type: openai, url: "{{ env.MODEL_URL }}", model: "{{ env.MODEL }}", api_key_env: MODEL_KEY}
+# Asks two models each question of a CSV, and has a third judge the answers. Each model has its own gate.
+defaults: {model: anthropic/claude-sonnet-4-5}
 steps:
   - id: cases
-    for_each:
-      matrix:
-        system: [Answer in one word., Think it through and then answer.]
-        model: [small, large]
-        row: {file: examples/questions.csv}
-    tolerate: 20%
-    failure_mode: continue_on_error
+    for_each: {matrix: {model: [openai/gpt-5-mini, anthropic/claude-haiku-4-5], row: {file: examples/questions.csv}}}
+    tolerate: all
     steps:
-      - {id: answer, model: "{{ item.model }}", system: "{{ item.system }}", prompt: "{{ item.row.question }}"}
+      - {id: answer, model: "{{ item.model }}", prompt: "{{ item.row.question }}"}
       - prompt: "Is '{{ item.row.answer }}' the final answer of this text?\n{{ step.answer.response }}"
         output_schema: {type: object, required: [same], properties: {same: {type: boolean}}}
         assert: result.output.same
-outputs:
-  pass-rate: "{{ step.cases.completed | length / step.cases.results | length }}"
+  - assert:
+      - step.cases.by_axis.model['openai/gpt-5-mini'].pass_rate >= 0.6
+      - step.cases.by_axis.model['anthropic/claude-haiku-4-5'].pass_rate >= 0.8

@@ -1,20 +1,14 @@
-# Has a model review each changed file, and posts its findings on their lines.
-name: Review
-inputs:
-  base: {default: true, description: "What to compare with; true is the pull request's or the push's own base"}
-runners:
-  reviewer: {type: openai, url: "{{ env.MODEL_URL }}", model: "{{ env.MODEL }}", api_key_env: MODEL_KEY}
-budget: {tokens: 500000}
+# A linter and a model review the change. A second pass drops what the model only guessed.
+defaults: {model: anthropic/claude-sonnet-4-5, failure_mode: continue_on_error}
 steps:
   - id: review
-    for_each: {diff: {base: "{{ inputs.base }}", exclude: ["**/*.lock"]}}
-    max_parallel: 8
-    tolerate: 10%
-    failure_mode: continue_on_error
-    prompt: {file: prompts/review.md}
-    output_schema: findings
-
-  - id: report
-    findings: {from: review, comment: true, fail_on: error}
-outputs:
-  files: "{{ step.report.output | map(attribute='path') | unique }}"
+    parallel:
+      - {id: lint, run: ruff check --output-format sarif, output_schema: findings}
+      - id: files
+        for_each: {diff: true}
+        steps:
+          - {id: find, prompt: "Find the bugs in this change:\n{{ item.patch }}", output_schema: findings}
+          - id: verify
+            prompt: "Keep only the findings that are real.\n{{ step.find.output }}\n{{ item.content }}"
+            output_schema: findings
+  - findings: {from: [review.lint, review.files.verify], only: changed-lines, comment: true, fail_on: error}

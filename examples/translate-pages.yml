@@ -1,26 +1,12 @@
-# Translates a directory of pages. With --resume, a second run pays only for new and failed pages.
-name: Translate
-inputs:
-  pages: {default: "pages/**/*.md"}
-  language: {default: French}
-runners:
-  translator:
-    type: anthropic
-    url: "{{ env.MODEL_URL }}"
-    model: "{{ env.MODEL }}"
-    api_key_env: MODEL_KEY
-    stream: true
-    requests_per_minute: 600
-    price: {input: 3, output: 15}  # USD per million tokens: put in your model's
-budget: {usd: 50}
+# Translates a tree of pages into two languages. With --resume, only the parts that changed are paid for.
+defaults: {model: anthropic/claude-sonnet-4-5, failure_mode: continue_on_error, max_parallel: 16}
 steps:
-  - id: translate
-    for_each: {glob: "{{ inputs.pages }}"}
-    as: page
-    max_parallel: 16
-    failure_mode: continue_on_error
-    system: Translate the Markdown that you are given into {{ inputs.language }}. Reply with only that.
-    prompt: "{{ page | read }}"
-    max_tokens: 16000
-    save_to: translated/{{ page }}
-    artifacts: translated/{{ page }}
+  - id: pages
+    for_each: {matrix: {page: {glob: "docs/**/*.md"}, language: [French, German]}}
+    as: task
+    steps:
+      - for_each: {parts: {file: "{{ task.page }}", max_chars: 6000}}
+        system: Translate this Markdown into {{ task.language }}. Reply with only that.
+        prompt: "{{ item }}"
+        save_to: translated/{{ task.language }}/{{ task.page }}
+        artifacts: translated/{{ task.language }}/{{ task.page }}

@@ -167,6 +167,15 @@ class LeftOut(NamedTuple):
     reason: str
 
 
+class ReviewNotes(Struct, frozen=True):
+    """What a `findings` step says beside its findings."""
+
+    not_reviewed: tuple[LeftOut, ...] = ()
+    # How many findings `only` has hidden, if the step has that key.
+    hidden: int | None = None
+    summary: str | None = None
+
+
 class Timing(Struct, frozen=True):
     """When and how the job ran that first gave an answer. A reused result keeps these values."""
 
@@ -293,7 +302,7 @@ class AttemptOutput(Struct, gc=False):
     process: ProcessOutput = ProcessOutput()
     http: HttpOutput = HttpOutput()
     conversation: Conversation | None = None
-    not_reviewed: tuple[LeftOut, ...] | None = None
+    review: ReviewNotes | None = None
     tests: JunitReport | None = None
     reuse: Reuse = Reuse()
     cache: CacheUse = CacheUse()

@@ -38,3 +38,15 @@ class Files(Protocol):
 
     def holding(self, chunks: Iterable[bytes]) -> str:
         """Writes the bytes to a new file, and returns its path."""
+
+
+class UnreadablePath(str):
+    """A path that `read` refuses, because the file there is not the one that is meant."""
+
+    why: str
+
+    @classmethod
+    def of(cls, path: str, why: str) -> "UnreadablePath":
+        unreadable = cls(path)
+        unreadable.why = why
+        return unreadable

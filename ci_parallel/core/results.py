@@ -189,8 +189,9 @@ class GroupDetails(Struct, frozen=True, gc=False):
     unstarted: "UnstartedItems | None" = None
     # With `first`: the keys of the winners, in the order in which they finished.
     winners: tuple[str, ...] | None = None
-    # For a loop over a diff: the changed files that are in no item.
+    # For a loop over a diff: the changed files that are in no item, and its start and its head.
     left_out: tuple[LeftOut, ...] | None = None
+    commits: tuple[str, str] | None = None
     # For a loop over the parts of a text.
     joints: Joints | None = None
     # For a loop over a matrix.

@@ -12,6 +12,7 @@ from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.keys import groups_around, member_key
 from ci_parallel.core.results import Kind, Result, Status, Stop, StopReason, as_tolerated
 from ci_parallel.core.structs import replace
+from ci_parallel.core.values import listing
 from ci_parallel.engine.dependencies import ReadySet, UpstreamTotals
 from ci_parallel.engine.extensions import Handover
 from ci_parallel.engine.failures import FailureCounter, Severity, timed_out
@@ -21,7 +22,7 @@ from ci_parallel.engine.node import Node, planned_list
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.steps import NOTHING, Condition, JobSpec, Order, positions
 from ci_parallel.templates.lookup import Names
-from ci_parallel.templates.views import ResultView, StepViews
+from ci_parallel.templates.views import ResultView, StepViews, results_in
 
 
 class ListGroup(Group):
@@ -268,6 +269,9 @@ class ListGroup(Group):
         if obstacle and not checks_status:
             node.skip(obstacle)
             return
+        if condition and condition.sources and not _has_any_run(condition.sources, node):
+            node.skip(obstacle or f"{listing(list(condition.sources))} did not run")
+            return
         if condition:
             functions = StatusFunctions(
                 success=lambda: not obstacle and (must_report or not self.halt),
@@ -323,6 +327,11 @@ class ListGroup(Group):
         else:
             node.stop(stop)
         return True
+
+
+def _has_any_run(step_ids: Sequence[str], node: Node) -> bool:
+    results = results_in(node.scope.names["step"])
+    return any(results[name].status in (Status.COMPLETED, Status.FAILED) for name in step_ids)
 
 
 class StatusFunctions(Struct, frozen=True):

@@ -129,6 +129,7 @@ class LoopGroup(Group):
             names=self.scope.names,
             names_outside_loops=outer_loops[-1].scope.names if outer_loops else None,
             min_items=self._loop.min_items,
+            each=self._loop.each,
             in_parts=self._loop.can_start_early,
             is_dry_run=self.context.mode is Mode.DRY,
             follows_a_step=any(node.position and not node.item for node in lineage),
@@ -186,12 +187,11 @@ class LoopGroup(Group):
 
     def _batched(self, read: Items) -> Sequence[Json]:
         """Checks and reports what the source gave, and applies `batch`. Raises StepError."""
-        items = read.values
-        self._details = GroupDetails(left_out=read.left_out, joints=read.joints)
+        items, self._details = read.values, read.details
         self._count(items)
         if read.notice:
             self.context.emit(Notice(read.notice))
-        if names := [f"{path} ({reason})" for path, reason in read.left_out or ()]:
+        if names := [f"{path} ({reason})" for path, reason in read.details.left_out or ()]:
             self.context.emit(Notice(f"{self.key} leaves out {listing(names, most=100)}"))
         if len(items) < (least := self._loop.min_items or 0):
             message = f"it has {plural(len(items), 'item')}, and `min_items` is {least:,}"

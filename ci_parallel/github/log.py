@@ -20,6 +20,7 @@ from ci_parallel.github.commands import (
 )
 from ci_parallel.report.console import Console, chunks_of_log
 from ci_parallel.report.wording import status_word, why_failed, with_output
+from ci_parallel.system.git.status import repository_of
 
 # GitHub shows ten of each kind for a step.
 MOST_ANNOTATIONS = 10
@@ -68,7 +69,7 @@ class WorkflowLog(Console):
         level = "notice" if finding.severity == "note" else finding.severity
         if finding.path is None:
             return command(level, self._plain(f"{finding.place}: {finding.message}"))
-        file = escape_commands(self._plain(relative_to_workspace(Path(finding.path), os.environ)))
+        file = escape_commands(self._plain(_in_repository(finding.path)))
         place = {"file": file, "line": str(finding.line), "endLine": str(finding.last_line)}
         return command(level, self._plain(finding.message), **place)
 
@@ -105,7 +106,7 @@ class WorkflowLog(Console):
     def _test_annotation(self, case: Case) -> str:
         properties = {"title": escape_commands(self.secrets.excerpt(case.title, 200))}
         if case.file:
-            file = relative_to_workspace(Path(case.file), os.environ)
+            file = _in_repository(case.file)
             properties["file"] = escape_commands(self._plain(file))
             if case.line:
                 properties["line"] = str(case.line)
@@ -145,6 +146,14 @@ class WorkflowLog(Console):
 
     def _plain(self, text: str) -> str:
         return printable(self.secrets.redact(text))
+
+
+def _in_repository(path: str) -> str:
+    """GitHub wants a path from the repository's top, which a checkout's `path` moves."""
+    top = repository_of(Path.cwd(), os.environ) or repository_of(
+        Path(path).absolute().parent, os.environ
+    )
+    return relative_to_workspace(Path(path), {"GITHUB_WORKSPACE": str(top)} if top else os.environ)
 
 
 def _may_hold_commands(result: Result) -> bool:

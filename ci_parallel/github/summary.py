@@ -21,6 +21,9 @@ from ci_parallel.store.encoder import RecordEncoder
 
 # What starts a mention, an entity that could spell one, an HTML tag or comment, or an image.
 _ACTIVE = re.compile(r"@(?=\w)|&(?=#|\w+;)|<(?=[A-Za-z!/?])|!(?=\[)")
+_CODE_OR_ACTIVE = re.compile(
+    rf"(?P<code>(?<!`)(?P<ticks>`++|~{{3,}}+).*?(?<!`)(?P=ticks)(?!`))|{_ACTIVE.pattern}", re.DOTALL
+)
 _ZERO_WIDTH_SPACE = "\u200b"
 
 LARGEST_SUMMARY = 1_000_000
@@ -170,10 +173,16 @@ def _findings(outcome: Outcome, encoder: RecordEncoder) -> Iterator[str]:
     left_out: dict[LeftOut, None] = {}
     for result in (result for step in outcome.steps for result in step.walk()):
         left_out |= dict.fromkeys(result.group.left_out or ())
-        if result.last_attempt and result.last_attempt.not_reviewed is not None:
-            left_out |= dict.fromkeys(result.last_attempt.not_reviewed)
+        if notes := result.last_attempt and result.last_attempt.review:
+            left_out |= dict.fromkeys(notes.not_reviewed)
             findings = findings_of(result)
-            yield f"#### {code_span(result.key)}: {wording.count_findings(findings)}"
+            counts = wording.count_findings(findings) + wording.describe_omissions(notes.hidden)
+            yield f"#### {code_span(result.key)}: {counts}"
+            yield (
+                code_block(_shortened(encoder.secrets.redact(notes.summary), 10_000))
+                if notes.summary
+                else ""
+            )
             rows = [
                 (
                     finding.severity,
@@ -283,11 +292,35 @@ def code_block(text: str) -> str:
 def fenced(text: str, language: str = "") -> str:
     """Returns a fenced code block, which keeps the text exactly as it is."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return "\n".join([fence + language, text.removesuffix("\n"), fence])
+    return "\n".join([fence + language, *[text.removesuffix("\n")] * bool(text), fence])
 
 
 def prose(text: str) -> str:
     """Returns Markdown that mentions nobody, loads nothing, and cannot affect what follows it."""
-    text = _ACTIVE.sub(lambda match: match[0] + _ZERO_WIDTH_SPACE, printable(text))
+    text = printable(text)
     # A code fence that is left open ends with its quotation.
-    return "\n" + re.sub(r"(?m)^", "> ", text) if "```" in text or "~~~" in text else text
+    if "```" in text or "~~~" in text:
+        text = "\n" + re.sub(r"(?m)^", "> ", text)
+    outside_code = _CODE_OR_ACTIVE.sub(lambda match: match["code"] or _disarmed(match), text)
+    return _ACTIVE.sub(_disarmed, text) if _is_active(outside_code) else outside_code
+
+
+def _disarmed(match: re.Match[str]) -> str:
+    return match[0] + _ZERO_WIDTH_SPACE
+
+
+def _is_active(markdown: str) -> bool:
+    """Asks a parser, since what looks like code may not be, as across the cells of a table."""
+    if not _ACTIVE.search(markdown):
+        return False
+    from markdown_it import MarkdownIt
+
+    parser = MarkdownIt("commonmark").enable("table")
+    # The text may be a post by itself, or follow ours on the same line.
+    blocks = (*parser.parse(markdown), *parser.parse(f"word {markdown}"))
+    return any(
+        token.type in ("html_block", "html_inline", "image")
+        or (token.type == "text" and _ACTIVE.search(token.content))
+        for block in blocks
+        for token in (block, *(block.children or ()))
+    )

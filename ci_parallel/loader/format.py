@@ -138,9 +138,21 @@ APPLY = Shape(
     },
     required=("from",),
 )
+_DOTTED_ID = {**SCALAR, "pattern": r"^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$(?!\n)"}
 FINDINGS = Shape(
     "findings",
-    {"from": ID, "sarif": TEXT, "comment": FLAG, "fail_on": choice(*SEVERITIES)},
+    {
+        "from": Field(
+            "a step's id, a dotted path to a step within one, or a list of those",
+            {**_DOTTED_ID, "type": [*SCALAR["type"], "array"], "minItems": 1, "items": _DOTTED_ID},
+            "text",
+        ),
+        "only": choice("all", "changed-files", "changed-lines"),
+        "summary": TEXT,
+        "sarif": TEXT,
+        "comment": FLAG,
+        "fail_on": choice(*SEVERITIES),
+    },
     required=("from",),
 )
 _FIRST = whole_number(1)
@@ -319,8 +331,13 @@ KEYS_BY_KIND: Mapping[str, Mapping[str, Field]] = {
     },
     "findings": {
         "findings": Field(
-            "a step's id, or a mapping with 'from'",
-            {"type": [*SCALAR["type"], "object"], "minLength": 1},
+            "a step's id, a list of ids, or a mapping with 'from'",
+            {
+                "type": [*SCALAR["type"], "object", "array"],
+                "minLength": 1,
+                "minItems": 1,
+                "items": SCALAR,
+            },
             "text",
             FINDINGS,
         ),

@@ -156,6 +156,17 @@ class PreparedJob(ABC):
         return attempt.usage or Usage()
 
 
+class WrappingJob(PreparedJob):
+    """A job that adds work around a command, and is otherwise that command."""
+
+    def __init__(self, inner: PreparedJob) -> None:
+        super().__init__(inner.request, inner.limits)
+        self.inner = inner
+        self.is_reused, self.runner_name = inner.is_reused, inner.runner_name
+        self.fingerprint, self.similar_fingerprint = inner.fingerprint, inner.similar_fingerprint
+        self.default_timeout = inner.default_timeout
+
+
 class Runner(Protocol):
     def prepare(self, job: Job) -> PreparedJob:
         """Fills in the job's templates, and starts nothing. Raises StepError."""

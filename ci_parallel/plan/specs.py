@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from ci_parallel.plan.steps import NOTHING, Data
+from ci_parallel.plan.steps import NOTHING, Data, JobSpec
 from ci_parallel.templates.expressions import Expression
 from ci_parallel.templates.scripts import Script
 from ci_parallel.templates.template import Template
@@ -59,8 +59,14 @@ class PromptSpec(Struct, frozen=True):
 
 
 class FindingsSpec(Struct, frozen=True):
-    # The id of the step whose findings these are.
-    source: str
+    # Each source is the id of an earlier step, and then the ids that lead to a step within it.
+    sources: tuple[tuple[str, ...], ...]
+    # The jobs within the sources.
+    jobs: tuple[JobSpec, ...] = ()
+    # The dotted ids of the commands among those that are given an item's text.
+    shown_patches: frozenset[str] = frozenset()
+    only: str = "all"
+    summary: Template | None = None
     sarif: Template | None = None
     comments: bool = False
     fail_on: str | None = None

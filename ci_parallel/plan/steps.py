@@ -12,8 +12,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 
-from ci_parallel.core.attempts import LeftOut
-from ci_parallel.core.results import Display, Joints, Kind
+from ci_parallel.core.results import Display, GroupDetails, Kind
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json
@@ -79,10 +78,8 @@ class Items(Struct, frozen=True):
     values: Sequence[Json]
     # A note for the user about how the items were read.
     notice: str | None = None
-    # The files that the source looked at and made no item of.
-    left_out: tuple[LeftOut, ...] | None = None
-    # Set if the items are the parts of one text.
-    joints: Joints | None = None
+    # What the source adds to its loop's result, such as the files that it made no item of.
+    details: GroupDetails = GroupDetails()
     # Set if these are only a part of the items. It reads the next part.
     read_more: Callable[[], "asyncio.Future[Items]"] | None = None
 
@@ -100,6 +97,8 @@ class ItemQuery(Struct, frozen=True):
     is_dry_run: bool = False
     # Whether a step comes before the loop. In a dry run, that step has not written its files.
     follows_a_step: bool = False
+    # What each item runs.
+    each: "Step | None" = None
 
 
 # A reader that may take long returns a future, so that the run can be stopped meanwhile.
@@ -198,6 +197,8 @@ class Tolerance(Struct, frozen=True):
 
 class Condition(Struct, frozen=True):
     expression: Expression
+    # The ids of steps of which at least one must have run, however that ended.
+    sources: tuple[str, ...] = ()
 
     @property
     def checks_status(self) -> bool:

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.structs import replace
@@ -51,12 +52,19 @@ def unset_variables(runner: RunnerSpec, names: Names) -> set[str]:
 
 
 def variables_in(data: Data) -> Iterator[str]:
-    if isinstance(data, Template):
-        paths = (path for expression in data.expressions for path in expression.paths)
-        yield from (str(path[1]) for path in paths if path[0] == "env" and len(path) > 1)
-    elif isinstance(data, dict | list):
-        for inner in data.values() if isinstance(data, dict) else data:
-            yield from variables_in(inner)
+    paths = (path for expression in expressions_in(data) for path in expression.paths)
+    return (str(path[1]) for path in paths if path[0] == "env" and len(path) > 1)
+
+
+def expressions_in(data: Data) -> Iterator[Expression]:
+    """Finds them in templates, scripts and the records of a job, at any depth."""
+    if isinstance(data, Expression):
+        yield data
+    elif isinstance(data, Struct):
+        yield from expressions_in(astuple(data))
+    elif isinstance(data, Mapping | list | tuple):
+        for inner in data.values() if isinstance(data, Mapping) else data:
+            yield from expressions_in(inner)
 
 
 def naming_variables(data: T, names: Names) -> T:

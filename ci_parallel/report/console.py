@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ci_parallel.core.attempts import Case
+from ci_parallel.core.attempts import Case, ReviewNotes
 from ci_parallel.core.bounds import MIB
 from ci_parallel.core.errors import Code
 from ci_parallel.core.events import (
@@ -141,10 +141,16 @@ class Console:
             self.writer.line(self.escape(printable(reply.rstrip("\n"))))
 
     def show_findings(self, result: Result) -> None:
+        notes = (result.last_attempt and result.last_attempt.review) or ReviewNotes()
+        if notes.summary:
+            self.say("summary", notes.summary)
         for finding in findings_of(result):
             self.say(finding.severity, f"{finding.place}: {finding.message}")
-        for path, reason in (result.last_attempt and result.last_attempt.not_reviewed) or ():
+        for path, reason in notes.not_reviewed:
             self.say("note", f"not reviewed: {path} ({reason})")
+        # Otherwise the step's own line has said so.
+        if notes.hidden and result.error:
+            self.say("note", wording.describe_omissions(notes.hidden).removeprefix("; "))
 
     def pass_over(self, result: Result) -> None:
         """Subclasses handle the end of a step whose output is not shown here."""

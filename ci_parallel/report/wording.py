@@ -126,8 +126,8 @@ def describe_end(result: Result) -> str:
         text += f" by '{result.job.runner}'"
     if result.kind is Kind.FINDINGS and not result.error:
         text += f": {count_findings(findings_of(result))}"
-        if missed := result.last_attempt and result.last_attempt.not_reviewed:
-            text += f"; {len(missed):,} not reviewed"
+        if notes := result.last_attempt and result.last_attempt.review:
+            text += describe_omissions(notes.hidden, len(notes.not_reviewed))
     if result.error:
         first_line = result.error.message.partition("\n")[0].removesuffix(":")
         text += f": {first_line}"
@@ -142,6 +142,12 @@ def count_findings(findings: Sequence[Finding]) -> str:
         plural(counts[severity], severity) for severity in SEVERITIES[::-1] if counts[severity]
     ]
     return ", ".join(parts) or "no findings"
+
+
+def describe_omissions(hidden: int | None, not_reviewed: int = 0) -> str:
+    """What follows a count of findings."""
+    text = f"; {hidden:,} outside the change hidden" if hidden else ""
+    return text + (f"; {not_reviewed:,} not reviewed" if not_reviewed else "")
 
 
 def failed_tests(outcome: Outcome) -> list[Case]:

@@ -30,6 +30,7 @@ from ci_parallel.features.resume.answers import AnswerPool
 from ci_parallel.features.resume.shard_items import add_rerun
 from ci_parallel.features.review.diffs import DiffReader, DiffSource
 from ci_parallel.features.review.gathering import FINDINGS_SCHEMA
+from ci_parallel.features.review.linters import LinterRunner
 from ci_parallel.features.review.loading import build_diff, build_findings, run_after_failure
 from ci_parallel.features.review.step import FindingsRunner, check_review_token
 from ci_parallel.features.shards.batches import batching_node_type
@@ -78,7 +79,8 @@ def item_reader(services: Services) -> ItemReader:
 
 def job_runners(request: RunRequest, services: Services) -> dict[Kind, Runner]:
     """The runners of the kinds of job that features add."""
-    return {Kind.FINDINGS: FindingsRunner(services, is_mock=request.is_mock)}
+    matrix = request.action_inputs.get("matrix", "")
+    return {Kind.FINDINGS: FindingsRunner(services, is_mock=request.is_mock, matrix=matrix)}
 
 
 # What a real run checks before any job starts. Each raises UsageError.
@@ -112,6 +114,8 @@ class Features:
         self._after: list[Callable[[], Awaitable[None]]] = []
         if any(job.cache for job in plan.jobs()):
             self._add_cache()
+        if any(step.schema for step in plan.walk()):
+            self._add_linters(plan)
         if any(job.junit for job in plan.jobs()):
             self.runner = JunitRunner(self.runner, services)
             self._loop_checks.append(partial(check_batches, services))
@@ -157,6 +161,9 @@ class Features:
         self.listeners.append(cache.on_event)
         self._step_handovers.append(StepKeys)
         self._item_handovers.append(ItemKeys)
+
+    def _add_linters(self, plan: Plan) -> None:
+        self.runner = LinterRunner(self.runner, self._services, plan)
 
     def _add_worktrees(
         self, plan: Plan, mode: Mode, pool: AnswerPool | None, history: History

@@ -21,6 +21,7 @@ from ci_parallel.core.attempts import (
     NamedRequest,
     ProcessOutput,
     Reuse,
+    ReviewNotes,
     Spending,
     Usage,
     shown_request,
@@ -144,6 +145,8 @@ class ResultRecord(StepRecord):
     left_out: NotRequired[list[LeftOutRecord]]
     by_axis: NotRequired[Context[ByAxis]]
     not_reviewed: NotRequired[list[LeftOutRecord]]
+    hidden: NotRequired[Count]
+    summary: NotRequired[Context[str]]
     cancelled_by: NotRequired[Safe[str]]
     reason: NotRequired[Context[str]]
     response: NotRequired[str | None]
@@ -180,6 +183,8 @@ class EndRecord(EventRecord, ResultRecord):
     structured: NotRequired[Safe[bool]]
     tolerated_members: NotRequired[Safe[list[str]]]
     members: NotRequired[Safe[list[str]]]
+    # For a loop over a diff: the ids of its start and its head.
+    commits: NotRequired[Safe[list[str]]]
     # For a loop over the parts of a text.
     joints: NotRequired[JointsRecord]
     # The patch fields come with `changes`. This is the tree that the patch was made against.
@@ -291,8 +296,12 @@ def _add_attempt(record: ResultRecord, attempt: AttemptOutput, read: ReadText) -
         record["outputs"] = dict(attempt.process.outputs or {})
     elif record["kind"] is Kind.HTTP:
         record["status_code"] = attempt.http.status_code
-    if attempt.not_reviewed is not None:
-        record["not_reviewed"] = _left_out_records(attempt.not_reviewed)
+    if notes := attempt.review:
+        record["not_reviewed"] = _left_out_records(notes.not_reviewed)
+        if notes.hidden is not None:
+            record["hidden"] = notes.hidden
+        if notes.summary is not None:
+            record["summary"] = notes.summary
     if attempt.tests and attempt.tests.item_ms:
         record["item_ms"] = list(attempt.tests.item_ms)
     if attempt.log.file:
@@ -331,6 +340,8 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
         record["own_fault"], record["structured"] = result.has_own_error, result.group.structured
         # When a member ended, it was not yet sure whether its failure would be tolerated.
         record["tolerated_members"] = [member.key for member in result.members if member.tolerated]
+        if result.group.commits:
+            record["commits"] = list(result.group.commits)
         if joints := result.group.joints:
             record["joints"] = {"separators": list(joints.separators), "has_crlf": joints.has_crlf}
         # Any other group's members are those of its `steps_planned` line.
@@ -435,6 +446,7 @@ def from_end_record(
             structured=record.get("structured", False),
             winners=tuple(record["winners"]) if "winners" in record else None,
             left_out=_left_out_from(record.get("left_out")),
+            commits=msgspec.convert(record.get("commits"), tuple[str, str] | None),
             joints=msgspec.convert(record.get("joints"), Joints | None),
             by_axis=record.get("by_axis"),
         ),
@@ -474,7 +486,7 @@ def attempt_from(record: EndRecord, response: Text | None) -> AttemptOutput:
         http=HttpOutput(
             record.get("status_code"), record.get("kept_headers"), "kept_headers" in record
         ),
-        not_reviewed=_left_out_from(record.get("not_reviewed")),
+        review=_review_from(record),
         tests=report_from(record),
         reuse=Reuse(record.get("fingerprint"), origin=record.get("reused_from")),
         cache=CacheUse(
@@ -538,6 +550,15 @@ def _left_out_from(records: list[LeftOutRecord] | None) -> tuple[LeftOut, ...] |
     if records is None:
         return None
     return tuple(LeftOut(record["path"], record["reason"]) for record in records)
+
+
+def _review_from(record: ResultRecord) -> ReviewNotes | None:
+    entries = _left_out_from(record.get("not_reviewed"))
+    return (
+        None
+        if entries is None
+        else ReviewNotes(entries, record.get("hidden"), record.get("summary"))
+    )
 
 
 def _usage_from(record: ResultRecord) -> Usage | None:

@@ -20,7 +20,8 @@ from jinja2.runtime import Context
 from jinja2.sandbox import SandboxedFormatter
 
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_TEXT_BYTES, MIB
-from ci_parallel.core.files import FILES
+from ci_parallel.core.errors import TemplateError
+from ci_parallel.core.files import FILES, UnreadablePath
 from ci_parallel.core.values import Json, describe, parse_json, to_text
 from ci_parallel.templates.lookup import View
 from ci_parallel.templates.strictness import check_comparable, compare, condition
@@ -365,6 +366,8 @@ def _basename(path: Any) -> str:
 
 @pass_context
 def _read(context: Context, path: Any) -> str:
+    if isinstance(path, UnreadablePath):
+        raise TemplateError(f"cannot read {describe(str(path))}: {path.why}")
     text: str = context[FILES].read(as_text(path))
     return text
 

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from itertools import chain
 from typing import Any
 
-from ci_parallel.core.attempts import AttemptOutput
+from ci_parallel.core.attempts import AttemptOutput, ReviewNotes
 from ci_parallel.core.errors import MaskedError, NotKnownError, split_hint
 from ci_parallel.core.files import FILES, Files
 from ci_parallel.core.merging import as_stored, exact_bytes_of, is_altered, output_of, response_of
@@ -308,6 +308,10 @@ def _parse_headers(lines: str) -> dict[str, str]:
     return headers
 
 
+def _notes_of(view: ResultView) -> ReviewNotes:
+    return view._attempt.review or ReviewNotes()
+
+
 def _as_dict(record: Any) -> Json:
     return record and record._asdict()
 
@@ -351,7 +355,8 @@ _GETTERS: dict[str, Callable[[ResultView], Any]] = {
     "runner": lambda view: view._result.job.runner,
     "left_out": lambda view: list(map(_as_dict, view._result.group.left_out or ())),
     "by_axis": lambda view: view._result.group.by_axis,
-    "not_reviewed": lambda view: list(map(_as_dict, view._attempt.not_reviewed or ())),
+    "not_reviewed": lambda view: list(map(_as_dict, _notes_of(view).not_reviewed)),
+    "hidden": lambda view: _notes_of(view).hidden or 0,
     "rounds": lambda view: view._result.rounds.count,
     "changes": lambda view: view._result.changes and _ChangesView(view._result.changes),
 }
@@ -362,7 +367,7 @@ _TEMPLATES_ONLY = frozenset(
 _BY_KIND = {
     Kind.RUN: frozenset({"exit_code", "stderr", "outputs"}),
     Kind.HTTP: frozenset({"status_code", "headers"}),
-    Kind.FINDINGS: frozenset({"not_reviewed"}),
+    Kind.FINDINGS: frozenset({"not_reviewed", "hidden"}),
     Kind.APPLY: frozenset({"results", "completed", "failed"}),
     Kind.FOR_EACH: frozenset({"results", "completed", "failed", "started"}),
     **dict.fromkeys((Kind.STEPS, Kind.PARALLEL, Kind.PLAN, Kind.JOIN), frozenset({"steps"})),

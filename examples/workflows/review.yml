@@ -1,7 +1,6 @@
-# Reviews pull requests from forks too. The plan comes from the base branch, and the fork's commits
-# are only fetched and compared: none of its code is checked out or run.
+# The host action, since the linter is the project's own. A fork's pull request gets no key.
 name: Review
-on: pull_request_target
+on: pull_request
 permissions: {contents: read, pull-requests: write}
 concurrency:
   group: review-${{ github.event.pull_request.number }}
@@ -11,11 +10,10 @@ jobs:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v7
-      - uses: OWNER/ci-parallel@v2
+      - run: pip install ruff
+      - uses: OWNER/ci-parallel/host@v2
         with:
           plan: examples/review-pull-request.yml
         env:
           GITHUB_TOKEN: ${{ github.token }}
-          MODEL_URL: ${{ vars.MODEL_URL }}
-          MODEL: ${{ vars.MODEL }}
-          MODEL_KEY: ${{ secrets.MODEL_KEY }}
+          ANTHROPIC_API_KEY: ${{ secrets.ANTHROPIC_API_KEY }}

@@ -1,4 +1,4 @@
-# Each night pays only for the pages that are new, changed or failed. The translations are in the artifact.
+# Each night pays only for the parts that are new, changed or failed. The translations are in the artifact.
 name: Translate
 on:
   schedule: [{cron: "0 2 * * *"}]
@@ -13,6 +13,4 @@ jobs:
           plan: examples/translate-pages.yml
           resume: true  # keeps the answers in GitHub's cache, which a fork's pull request can read
         env:
-          MODEL_URL: ${{ vars.MODEL_URL }}
-          MODEL: ${{ vars.MODEL }}
-          MODEL_KEY: ${{ secrets.MODEL_KEY }}
+          ANTHROPIC_API_KEY: ${{ secrets.ANTHROPIC_API_KEY }}

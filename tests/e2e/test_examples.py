@@ -24,7 +24,7 @@ from ci_parallel.runners.dispatch import RUNNER_TYPES
 from tests.support.documents import PAGES, is_workflow, timeless, workflows, yaml_blocks
 from tests.support.project import ROOT
 from tests.support.pull_request import PullRequest, finding, reviewing
-from tests.support.server import completion, status
+from tests.support.server import providers_at, reply, status
 from tests.support.virtual import load
 
 PLANS = {name: text for name, text in yaml_blocks().items() if not is_workflow(text)}
@@ -33,13 +33,12 @@ EXAMPLES = {
         ["--input", "files=pages/**/*.md"],
         {"total-lines": 3, "longest": ["pages/b/c d.md has 2 lines", "pages/a.md has 1 lines"]},
     ),
-    "review-pull-request": (
-        ["--input", "base=HEAD~1"],
-        {"files": ["pages/a.md", "pages/b/c d.md"]},
-    ),
-    "evaluate": ([], {"pass-rate": 1.0}),
+    "evaluate": ([], {}),
     "translate-pages": ([], {}),
-    "ask-and-judge": ([], {"model": "medium", "answer": "from medium"}),
+    "ask-and-judge": (
+        [],
+        {"model": "anthropic/claude-haiku-4-5", "answer": "from claude-haiku-4-5"},
+    ),
     "smoke-test": (["--input", "site=SERVER", "--set", "pages.tolerate=1"], {"broken": ["/gone"]}),
 }
 # Where a plan is kept, if a workflow names it by another path.
@@ -51,16 +50,14 @@ PLAN_FILES = {
 }
 ANSWER = {"findings": [finding(1)], "best": 1, "why": "it is", "same": True}
 MODEL_EXAMPLES = [
-    path.name
-    for path in sorted(ROOT.glob("examples/*.yml"))
-    if "runners:" in path.read_text() and "prompt:" in path.read_text()
+    path.name for path in sorted(ROOT.glob("examples/*.yml")) if "prompt:" in path.read_text()
 ]
 
 
 def check_plan(text, directory=ROOT):
     document = as_yaml(load(text, directory, needs_inputs=False).document)
     for form in (text, document):
-        Draft202012Validator(plan_schema(RUNNER_TYPES)).validate(yaml.safe_load(form))
+        Draft202012Validator(plan_schema(RUNNER_TYPES)).validate(yaml.load(form, yaml.CSafeLoader))
 
 
 @pytest.mark.parametrize("name", PLANS)
@@ -94,6 +91,8 @@ def test_every_example_is_run_below_or_by_a_test_of_its_own():
         "real/test_editing_code.py",
         "e2e/test_everyday_examples.py",
         "e2e/test_less_work_examples.py",
+        "e2e/test_model_examples.py",
+        "features/review/test_merge_commits.py",
     )
     own = "".join((ROOT / "tests" / file).read_text() for file in files)
     names = {path.stem for path in (ROOT / "examples").glob("*.yml")}
@@ -103,15 +102,8 @@ def test_every_example_is_run_below_or_by_a_test_of_its_own():
 def everything_server(seen):
     if seen.method == "GET":
         return status(404) if seen.path == "/gone" else "ok"
-    if seen.path == "/v1/messages":
-        return {
-            "content": [{"type": "text", "text": "traduit"}],
-            "stop_reason": "end_turn",
-            "usage": {"input_tokens": 1, "output_tokens": 1},
-        }
-    if "response_format" in seen.json:
-        return completion(json.dumps(ANSWER))
-    return completion(f"from {seen.json['model']}")
+    has_schema = seen.json.keys() & {"response_format", "output_config"}
+    return reply(seen, json.dumps(ANSWER) if has_schema else f"from {seen.json['model']}")
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -122,8 +114,8 @@ def test_an_example_runs_and_so_does_its_materialized_form(project, serve, name)
     project.commit()
     project.write("pages/a.md", "one\n")
     project.write("pages/b/c d.md", "one\ntwo\n")
-    project.commit()
-    project.env.update(MODEL_URL=server.url, MODEL="m", MODEL_KEY="the-key")
+    project.write("docs/c d.md", "one\n")
+    project.env |= providers_at(server.url)
     options, outputs = EXAMPLES[name]
     options = [
         f"examples/{name}.yml",
@@ -136,7 +128,7 @@ def test_an_example_runs_and_so_does_its_materialized_form(project, serve, name)
         outputs,
         True,
     )
-    assert (project / "translated/pages/b/c d.md").exists() == (name == "translate-pages")
+    assert (project / "translated/German/docs/c d.md").exists() == (name == "translate-pages")
     text = project.cli("materialize", *options).stdout
     assert timeless(project.run(text).results) == timeless(original)
     assert project.cli("materialize", "plan.yml").stdout == text
@@ -147,9 +139,11 @@ def test_an_example_with_prompts_passes_with_mock_and_no_key(project, name):
     shutil.copytree(ROOT / "examples", project / "examples")
     for tool in ("pytest", "mypy"):
         project.write(f"bin/{tool}", "#!/bin/sh").chmod(0o755)
+    project.write("bin/ruff", """#!/bin/sh\necho '{"findings": []}'""").chmod(0o755)
     project.commit()
     project.git("update-ref", "refs/remotes/origin/HEAD", "HEAD")
-    project.write("pages/a.md", "one\n")
+    project.write("docs/a.md", "one\n")
+    project.write("build.log", "one\n")
     project.write("src/a.py", "one = 1\n")
     project.commit()
     env = {"PATH": f"{project / 'bin'}:{project.env['PATH']}"}
@@ -157,18 +151,6 @@ def test_an_example_with_prompts_passes_with_mock_and_no_key(project, name):
     assert (ran.code, ran.results["failures"]) == (0, []), ran
     assert any(event.get("kind") == "prompt" for event in ran.events)
     assert project.cli("run", f"examples/{name}", "--dry-run").code == 0
-
-
-@pytest.mark.parametrize(("wrong", "code", "rate"), [(["429"], 0, 0.8), (["429", "31"], 1, 0.6)])
-def test_the_eval_fails_below_its_pass_rate(project, serve, wrong, code, rate):
-    def model(seen):
-        is_wrong = any(f"Is '{answer}'" in seen.prompt for answer in wrong)
-        return completion(json.dumps({"same": not is_wrong}))
-
-    shutil.copytree(ROOT / "examples", project / "examples")
-    env = {"MODEL_URL": serve(model).url, "MODEL": "m", "MODEL_KEY": "the-key"}
-    ran = project.cli("run", "examples/evaluate.yml", env=env)
-    assert (ran.code, ran.results["outputs"]) == (code, {"pass-rate": rate})
 
 
 def test_links_lead_somewhere():
@@ -187,7 +169,7 @@ def test_every_key_and_error_code_is_in_the_manual():
         plan_format.PROFILE,
         plan_format.APPLY,
         plan_format.FINDINGS,
-        plan_format.SOURCE.fields["diff"].shape,
+        *(plan_format.SOURCE.fields[name].shape for name in ("diff", "parts")),
         *(field.shape for field in plan_format.ROUND_KEYS.values()),
     ]
     shapes += [plan_format.step_shape(list(plan_format.KEYS_BY_KIND), is_loop=True)]
@@ -238,10 +220,10 @@ def test_a_runner_takes_one_module_and_its_registration(project, monkeypatch):
 def test_the_readmes_plan_reviews_every_text_file_of_an_awkward_change(project, serve):
     model = serve(reviewing({"new-name.txt": [finding(21)]}))
     (job,) = yaml.safe_load(workflows()["README.md-2"])["jobs"].values()
-    plan = job["steps"][1]["with"]["plan"].replace("https://api.openai.com/v1", model.url)
+    plan = job["steps"][1]["with"]["plan"]
     expected = project.commit_an_awkward_change()
     request = PullRequest(project, base="origin/main")
-    env = {**request.environment(serve(request).url), "MODEL_KEY": "the-key"}
+    env = {**request.environment(serve(request).url), "OPENAI_BASE_URL": model.url}
     assert project.run(plan, env=env).code == 0
     assert sorted(seen.prompt.splitlines()[-1] for seen in model.seen) == expected
     assert (request.places, "logo.png" in request.text) == ([("new-name.txt", 21)], True)

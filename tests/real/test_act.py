@@ -47,10 +47,11 @@ def test_the_readmes_workflow_reviews_an_awkward_change(project, serve, tmp_path
     request = PullRequest(project, base="origin/main")
     env = request.environment(serve(request).url)
     workflow = workflows()["README.md-2"].replace("OWNER/ci-parallel@v2", "./")
-    (tmp_path / "readme.yml").write_text(workflow.replace("https://api.openai.com/v1", model.url))
+    (tmp_path / "readme.yml").write_text(workflow)
     options = [
         f"--eventpath={env['GITHUB_EVENT_PATH']}",
-        "--secret=MODEL_KEY=the-key",
+        "--secret=OPENAI_API_KEY=the-key",
+        f"--env=OPENAI_BASE_URL={model.url}",
         f"--secret=GITHUB_TOKEN={env['GITHUB_TOKEN']}",
         *(f"--env={name}={env[name]}" for name in ("GITHUB_API_URL", "GITHUB_REPOSITORY")),
     ]

@@ -168,14 +168,14 @@ def test_the_translations_workflow_sends_no_prompt_for_an_unchanged_page(project
 
     model = serve(translate)
     shutil.copytree(ROOT / "examples", project / "examples")
-    project.write("pages/a.md", "first")
-    project.write("pages/b.md", "second")
-    options = [f"--var=MODEL_URL={model.url}", "--var=MODEL=small", "--secret=MODEL_KEY=the-key"]
+    project.write("docs/a.md", "first")
+    project.write("docs/b.md", "second")
+    options = [f"--env=ANTHROPIC_BASE_URL={model.url}", "--secret=ANTHROPIC_API_KEY=the-key"]
     for _ in range(2):
         act = run_example(project, "translate.yml", action, *options, event="schedule")
-        assert (act.code, len(model.seen)) == (0, 2), act.log
+        assert (act.code, len(model.seen)) == (0, 4), act.log
         (artifact,) = act.artifacts
-        pages = sorted(artifact.glob("artifacts/translated/pages/*"))
+        pages = sorted(artifact.glob("artifacts/translated/French/docs/*"))
         assert [page.read_text().strip() for page in pages] == ["FIRST", "SECOND"]
 
 

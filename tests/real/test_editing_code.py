@@ -57,7 +57,8 @@ def example(project):
         for file, text in files.items():
             project.write(f"src/{file}.py", text)
         project.commit()
-        ran = project.cli("run", f"../examples/{name}", "--input", f"task={task}", *options)
+        inputs = ("--input", f"task={task}") if task else ()
+        ran = project.cli("run", f"../examples/{name}", *inputs, *options)
         assert ran.code == code, ran
         return ran.results["outputs"]
 
@@ -72,7 +73,6 @@ def test_the_migration_example(project, example):
 
 @pytest.mark.parametrize("name", ["migrate-files.yml", "race-agents.yml", "best-of-three.yml"])
 def test_an_example_fails_if_every_agent_gives_up(project, example, name):
-    project.env.update(MODEL_URL="http://127.0.0.1:9", MODEL="m", MODEL_KEY="the-key")
     example(name, script(say="I could not do it"), code=1, a="typed")
     assert project.git("status", "--short") == ""
 
@@ -129,8 +129,19 @@ def test_the_race_example(project, example):
 
 def test_the_judge_example(project, example, serve):
     judge = serve(lambda seen: completion('{"best": 2, "why": "shortest"}'))
-    project.env.update(MODEL_URL=judge.url, MODEL="m", MODEL_KEY="the-key")
-    outputs = example("best-of-three.yml", script("pwd > src/a.py"), a="broken")
+    project.env["OLLAMA_HOST"] = judge.url
+    options = ("--set", "defaults.model=ollama/m")
+    outputs = example("best-of-three.yml", script("pwd > src/a.py"), *options, a="broken")
     patches = json.loads(judge.seen[0].prompt.strip().splitlines()[-1])
     assert (outputs, len(set(patches))) == ({"why": "shortest"}, 3)
     assert f"+{(project / 'src/a.py').read_text()}" in patches[2]
+
+
+def test_the_planner_example(project, example, serve):
+    tasks = [
+        {"name": "use", "task": script("cp src/b.py src/a.py"), "needs": ["make"]},
+        {"name": "make", "task": script("echo made > src/b.py"), "needs": []},
+    ]
+    project.env["OLLAMA_HOST"] = serve(lambda seen: completion(json.dumps(tasks))).url
+    example("plan-and-build.yml", None, "--set", "defaults.model=ollama/m", a="broken")
+    assert (project / "src/a.py").read_text() == "made\n"

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import trustme
 from aiohttp import web
 
+from ci_parallel.plan.providers import PROVIDERS
+
 
 @dataclass
 class Seen:
@@ -143,6 +145,19 @@ def hang_up(seen):
 def completion(text, finish="stop", **message):
     choice = {"message": {"role": "assistant", "content": text, **message}, "finish_reason": finish}
     return {"choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 3}}
+
+
+def reply(seen, text):
+    """The text as an answer in the API that was asked."""
+    if seen.path != "/v1/messages":
+        return completion(text)
+    usage = {"input_tokens": 7, "output_tokens": 3}
+    return {"content": [{"type": "text", "text": text}], "stop_reason": "end_turn", "usage": usage}
+
+
+def providers_at(url):
+    """The variables that send every `model: PROVIDER/NAME` to one server."""
+    return {provider.url_variables[0]: url for provider in PROVIDERS.values()}
 
 
 def echo(seen):

@@ -13,6 +13,7 @@ from typing import Any
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_TEXT_BYTES, MIB
 from ci_parallel.core.errors import Code, NotKnownError, StepError, with_hint
 from ci_parallel.core.events import Listener, Notice
+from ci_parallel.core.results import GroupDetails
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import LineSplitter
 from ci_parallel.core.values import Json, describe, to_text
@@ -157,10 +158,11 @@ class SourceReader:
         for name, axis in source.axes.items():
             reading = self(axis, query)
             axes[name] = reading if isinstance(reading, Items) else await reading
-        known = [axis.left_out for axis in axes.values() if axis.left_out is not None]
-        left_out = tuple(itertools.chain(*known)) if known else None
+        diffs = [axis.details for axis in axes.values() if axis.details.left_out is not None]
+        left_out = tuple(entry for diff in diffs for entry in diff.left_out or ())
+        details = replace(diffs[0], left_out=left_out) if diffs else GroupDetails()
         values = {name: axis.values for name, axis in axes.items()}
-        return await self._run_blocking(lambda: Items(_combinations(values), left_out=left_out))
+        return await self._run_blocking(lambda: Items(_combinations(values), details=details))
 
 
 def _needs_items(query: ItemQuery) -> bool:

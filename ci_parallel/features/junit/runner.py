@@ -21,7 +21,7 @@ from ci_parallel.core.values import listing, plural, to_text
 from ci_parallel.features.junit.locating import locate
 from ci_parallel.features.junit.loops import NO_CASES_HINT
 from ci_parallel.features.junit.parsing import MOST_CASES, ParsedCase, parse_report
-from ci_parallel.plan.jobs import Job, Limit, PreparedJob, Runner
+from ci_parallel.plan.jobs import Job, Limit, PreparedJob, Runner, WrappingJob
 from ci_parallel.plan.paths import paths_within
 from ci_parallel.plan.specs import RunSpec
 from ci_parallel.runners.services import Services
@@ -78,7 +78,7 @@ class JunitRunner:
         return reporting
 
 
-class _ReportingJob(PreparedJob):
+class _ReportingJob(WrappingJob):
     def __init__(self, job: Job, command: PreparedJob, runner: JunitRunner) -> None:
         paths = paths_within(job.spec.junit, job.scope.names, "junit")
         self._patterns = PathPatterns(paths)
@@ -88,12 +88,9 @@ class _ReportingJob(PreparedJob):
         self._root = job.scope.files.root
         # Jobs with one path take turns, so that each reads the report that it wrote.
         self.turn = Limit(f"junit {self._root} {sorted(paths)}", 1, varies_by_item=True)
-        super().__init__(command.request, () if command.is_reused else (self.turn, *command.limits))
-        self.is_reused, self.runner_name = command.is_reused, command.runner_name
-        self.fingerprint = command.fingerprint
-        self.similar_fingerprint = command.similar_fingerprint
+        super().__init__(command)
+        self.limits = () if command.is_reused else (self.turn, *command.limits)
         self._job = job
-        self._command = command
         self._runner = runner
         # By the title of a case: how it failed in this job's earlier attempts.
         self._earlier_failures: dict[str, list[CasePart]] = {}
@@ -102,7 +99,7 @@ class _ReportingJob(PreparedJob):
 
     async def run(self, attempt: AttemptOutput) -> None:
         if self.is_reused:
-            await self._command.run(attempt)
+            await self.inner.run(attempt)
             if attempt.tests is None:
                 message = "its stored result was made without `junit`"
                 raise StepError(Code.BAD_REPORT, message, free_retry=True)
@@ -118,7 +115,7 @@ class _ReportingJob(PreparedJob):
         if abs(time.time() - last_change) < _FILE_CLOCK_SECONDS:
             await asyncio.sleep(_FILE_CLOCK_SECONDS)
         try:
-            await self._command.run(attempt)
+            await self.inner.run(attempt)
         except StepError as error:
             # The command's own error says more than that it left no report.
             with suppress(StepError):

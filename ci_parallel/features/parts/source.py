@@ -5,6 +5,7 @@ import posixpath
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.files import FILES, Files
+from ci_parallel.core.results import GroupDetails
 from ci_parallel.core.values import check_line_count, describe
 from ci_parallel.features.parts.cutting import cut
 from ci_parallel.loader.context import BuildContext
@@ -48,7 +49,7 @@ def read_parts(source: PartsSource, query: ItemQuery) -> Reading:
 
     def read() -> Items:
         parts, joints = cut(text, source.max_chars, is_markdown=is_markdown)
-        return Items(parts, joints=joints)
+        return Items(parts, details=GroupDetails(joints=joints))
 
     return in_thread(read)
 

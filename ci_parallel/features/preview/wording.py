@@ -138,7 +138,8 @@ class Outline:
 
     async def _count(self, loop: Loop, names: Names) -> str:
         try:
-            reading = self._read_items(loop.source, ItemQuery(self._workspace, names, min_items=0))
+            query = ItemQuery(self._workspace, names, min_items=0, each=loop.each)
+            reading = self._read_items(loop.source, query)
             count = len((reading if isinstance(reading, Items) else await reading).values)
         except StepError:
             return "items known only at run time"

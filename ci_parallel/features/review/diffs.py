@@ -7,40 +7,51 @@ items that fit `max_chars`. A file with nothing to review is reported as left ou
 import asyncio
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise, starmap
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import IO, NamedTuple
+from typing import IO, Any
 
 from msgspec import Struct
 
 from ci_parallel.core.attempts import LeftOut
 from ci_parallel.core.bounds import MAX_DIFF_LINES, MAX_TEXT_BYTES, MIB
-from ci_parallel.core.errors import Code, NotKnownError, StepError
+from ci_parallel.core.errors import Code, NotKnownError, StepError, TemplateError
+from ci_parallel.core.files import UnreadablePath
 from ci_parallel.core.globs import PathPatterns
+from ci_parallel.core.results import GroupDetails, Kind
 from ci_parallel.core.structs import replace
-from ci_parallel.core.values import Json, describe, listing, to_text
-from ci_parallel.plan.steps import Data, ItemQuery, Items, ItemSource, Reading
+from ci_parallel.core.text import to_utf8
+from ci_parallel.core.values import Json, listing, to_text
+from ci_parallel.features.review.binaries import has_source_name, is_media, text_in
+from ci_parallel.features.review.commits import Ancestry, Commits, Range, range_of_event
+from ci_parallel.features.review.lines import AS_PLAIN_TEXT
+from ci_parallel.features.review.patches import numbered, packed, parse_hunks, with_old_numbers
+from ci_parallel.plan.steps import (
+    Data,
+    ItemQuery,
+    Items,
+    ItemSource,
+    JobSpec,
+    Reading,
+    Step,
+    SubPlan,
+)
+from ci_parallel.plan.variables import expressions_in
 from ci_parallel.runners.services import Services
-from ci_parallel.system.git.commands import ANY_CODE, SUBMODULE_MODE, Git
-from ci_parallel.system.git.status import NO_FETCH, fetch_variables, repository_of
+from ci_parallel.system.git.commands import SUBMODULE_MODE, GitOutput
+from ci_parallel.system.git.status import NO_FETCH, GitError, fetch_variables, repository_of
+from ci_parallel.system.git.status import git as blocking_git
 from ci_parallel.system.git.store import with_nuls
 from ci_parallel.system.tasks import in_thread
+from ci_parallel.templates.lookup import View, member
 from ci_parallel.templates.template import render
 
-# These options of `git fetch` are tried in turn until the merge base is certain. Most branches are
-# short, and a whole history is large.
-_DEEPER = ("--deepen=50", "--deepen=500", "--unshallow")
-_TOKEN_ADVICE = "Add `GITHUB_TOKEN: ${{ github.token }}` to the workflow step's `env:`"
-_ADVICE = f"{_TOKEN_ADVICE}, or give actions/checkout `fetch-depth: 0`"
-
-_HUNK_HEADER = re.compile(r"@@ -\d+(?:,\d+)? \+(\d+)")
-
-# An unchanged line only shows where a change is, so a very long one can be cut.
-_LONGEST_CONTEXT = 500
-_CONTINUED = "@@ (continued)\n"
+# Why a file that nobody can review is left out. It fails `fail_on`.
+UNREADABLE = "it should be text, and is not; exclude it, or mark it `binary` in .gitattributes"
+_NOT_CHECKED_OUT = "the checkout does not have the change; write `item.content` for the new file"
 
 _STATUSES = {"A": "added", "D": "deleted", "R": "renamed"}
 _OPTIONS = ("-r", "-z", "--raw", "--patch", "--unified=3", "--find-renames", "-l10000")
@@ -66,6 +77,40 @@ class DiffSource(ItemSource, frozen=True):
         return "the items of a diff"
 
 
+class DiffItem(dict[str, Json], View):
+    """An item, whose `content` is read only if a template asks for it, and is never stored."""
+
+    def __init__(
+        self, fields: dict[str, Json], content: Callable[[], str], *, is_checked_out: bool
+    ) -> None:
+        super().__init__(fields)
+        self._content = content
+        self._is_checked_out = is_checked_out
+
+    def _field(self, name: str | int) -> Any:
+        if name == "content":
+            return self._content()
+        if name == "path" and not self._is_checked_out:
+            return UnreadablePath.of(self["path"], _NOT_CHECKED_OUT)
+        return member(self._plain(), name)
+
+    def _plain(self) -> Json:
+        return dict(self)
+
+
+class _ChangedFile(Struct, frozen=True):
+    path: str
+    old_path: str | None
+    status: str
+    # The ids of the old and the new blob, each None if there is no such file.
+    blobs: tuple[str | None, str | None]
+    is_submodule: bool
+    is_binary: bool
+    # The byte offsets of the file's diff in the output file.
+    span: range
+    why_left_out: str | None = None
+
+
 class DiffReader:
     """Reads the diffs of a run, one at a time."""
 
@@ -80,11 +125,9 @@ class DiffReader:
         return asyncio.ensure_future(self._read(filled, query))
 
     async def _read(self, source: DiffSource, query: ItemQuery) -> Items:
-        token = to_text(query.names["env"].get("GITHUB_TOKEN", ""))
-        access = NO_FETCH if query.is_dry_run else fetch_variables(self._services.environ, token)
         try:
             async with self._lock:
-                items = await _diff_items(self._services.new_git(access), source, query)
+                items = await _Diff(self._services, source, query).items()
         except StepError as error:
             if query.is_dry_run:  # the real run may fetch what is missing
                 raise NotKnownError(str(error)) from None
@@ -95,294 +138,153 @@ class DiffReader:
         return items
 
 
-async def _diff_items(git: Git, source: DiffSource, query: ItemQuery) -> Items:
-    """Reads the items of a source whose templates have been filled in. Raises StepError."""
-    workspace = query.root
-    root = repository_of(workspace, query.names["env"])
-    if root is None:
-        raise StepError(
-            Code.ITEMS_ERROR, f"diff needs a git repository, and {workspace} is in none"
-        )
-    name = to_text(source.base).strip()
-    if not name:
-        raise StepError(Code.ITEMS_ERROR, "diff: the base is empty; name a branch or a commit")
-    wanted = range_of_event(query.names["github"]) if name == "true" else Range(name, "HEAD")
-    commits = await Ancestry(git, root, may_fetch=not query.is_dry_run).compared(wanted)
+class _Diff:
+    """One reading of a source whose templates have been filled in. All of it raises StepError."""
 
-    prefix = "" if workspace == root else f"{workspace.relative_to(root).as_posix()}/"
-    # Without a work tree and an index, no `-diff` in .gitattributes can pass text off as binary.
-    git_dir = Path((await git.run(root, "rev-parse", "--absolute-git-dir")).line)
-    bare = {
-        "GIT_DIR": git_dir,
-        "GIT_WORK_TREE": git_dir,
-        "GIT_INDEX_FILE": git_dir / "no-such-index",
-    }
-    # The diff goes to a file, since most of a large diff is often excluded, deleted or generated.
-    with NamedTemporaryFile(prefix="ci-parallel-") as output:
-        options = (*_OPTIONS, f"--relative={prefix}", f"--output={output.name}")
-        await git.run(git_dir, "diff-tree", *options, *commits, env=bare)
-        files = await in_thread(partial(_selected_files, output, source))
-        generated = await _generated(git, root, [prefix + file.path for file in files])
-        generated = {path.removeprefix(prefix) for path in generated}
-        return await in_thread(partial(_items_of, output, files, generated, source.max_chars))
+    def __init__(self, services: Services, source: DiffSource, query: ItemQuery) -> None:
+        self._services, self._source, self._query = services, source, query
+        token = to_text(query.names["env"].get("GITHUB_TOKEN", ""))
+        access = NO_FETCH if query.is_dry_run else fetch_variables(services.environ, token)
+        self._git = services.new_git(access)
+        root = repository_of(query.root, query.names["env"])
+        if root is None:
+            message = f"diff needs a git repository, and {query.root} is in none"
+            raise StepError(Code.ITEMS_ERROR, message)
+        self._root = root
+        self._prefix = "" if query.root == root else f"{query.root.relative_to(root).as_posix()}/"
+
+    async def items(self) -> Items:
+        name, github = to_text(self._source.base).strip(), self._query.names["github"]
+        if not name:
+            raise StepError(Code.ITEMS_ERROR, "diff: the base is empty; name a branch or a commit")
+        ancestry = Ancestry(self._git, self._root, may_fetch=not self._query.is_dry_run)
+        wanted = range_of_event(github) if name == "true" else Range(name, "HEAD")
+        commits = await ancestry.compared(wanted)
+        is_checked_out = await ancestry.is_checked_out(commits.head, github)
+        # The diff goes to a file, since most of a large diff is often excluded or generated.
+        with NamedTemporaryFile(prefix="ci-parallel-") as output:
+            options = (*_OPTIONS, f"--relative={self._prefix}", f"--output={output.name}")
+            await self._run_bare("diff-tree", *options, commits.start, commits.head)
+            files = await in_thread(partial(_selected_files, output, self._source))
+            attributes = await self._attributes_of(files, commits)
+            files = [await self._judged(file, attributes, output) for file in files]
+            values, left_out = await in_thread(
+                partial(self._items_of, output, files, is_checked_out)
+            )
+        details = GroupDetails(left_out=tuple(left_out), commits=(commits.start, commits.head))
+        return Items(values, details=details)
+
+    async def _run_bare(
+        self, *arguments: str, index: str = "no-such-index", stdin: str | None = None
+    ) -> GitOutput:
+        """Runs git without the checkout, whose .gitattributes the change may have written."""
+        git_dir = Path((await self._git.run(self._root, "rev-parse", "--absolute-git-dir")).line)
+        env = {"GIT_DIR": git_dir, "GIT_WORK_TREE": git_dir, "GIT_INDEX_FILE": git_dir / index}
+        return await self._git.run(git_dir, *arguments, env=env, stdin=stdin)
+
+    async def _attributes_of(
+        self, files: Sequence[_ChangedFile], commits: Commits
+    ) -> set[tuple[str, str]]:
+        """Returns each path with each of the attributes that the base sets for it."""
+        if not files:
+            return set()
+        index, paths = self._services.scratch.new_path(), [self._prefix + f.path for f in files]
+        await self._run_bare("read-tree", "--no-sparse-checkout", commits.base, index=index)
+        arguments = ("check-attr", "--cached", "-z", "--stdin", "linguist-generated", "binary")
+        fields = (await self._run_bare(*arguments, index=index, stdin=with_nuls(paths))).names
+        rows = zip(fields[::3], fields[1::3], fields[2::3], strict=True)
+        return {
+            (path.removeprefix(self._prefix), name)
+            for path, name, value in rows
+            if value in ("set", "true")
+        }
+
+    async def _judged(
+        self, file: _ChangedFile, attributes: set[tuple[str, str]], output: IO[bytes]
+    ) -> _ChangedFile:
+        is_declared_binary = is_media(file.path) or (file.path, "binary") in attributes
+        reasons = {
+            "submodule": file.is_submodule,
+            "deleted": file.status == "deleted" and not _reviews_patches(self._query.each),
+            "binary": file.is_binary and is_declared_binary,
+            "generated": (file.path, "linguist-generated") in attributes,
+        }
+        if reason := next((reason for reason, holds in reasons.items() if holds), None):
+            return replace(file, why_left_out=reason)
+        return await self._as_text(file, output) if file.is_binary else file
+
+    async def _as_text(self, file: _ChangedFile, output: IO[bytes]) -> _ChangedFile:
+        """Adds the diff of a file that git calls binary to the output, if it is text after all."""
+        old_data, new_data = [await self._blob(blob) for blob in file.blobs]
+        old, new = await in_thread(lambda: (text_in(old_data), text_in(new_data)))
+        if new is None:
+            is_code = old or new_data.startswith(b"#!") or has_source_name(file.path)
+            return replace(file, why_left_out=UNREADABLE if is_code else "binary")
+        if old is None and not new:
+            return replace(file, why_left_out="binary")
+        paths = [self._services.scratch.write(to_utf8(text or "")) for text in (old, new)]
+        arguments = ("diff", "--no-index", "--unified=3", *AS_PLAIN_TEXT, *paths)
+        diff = (await self._git.run(self._root, *arguments, accepts=(0, 1))).stdout
+        start = output.seek(0, os.SEEK_END)
+        return replace(file, span=range(start, start + output.write(diff)))
+
+    async def _blob(self, blob: str | None) -> bytes:
+        """A blob that is too large to review is given as one that is not text."""
+        if blob is None:
+            return b""
+        if int((await self._git.run(self._root, "cat-file", "-s", blob)).line) > MAX_TEXT_BYTES:
+            return b"\0"
+        return (await self._git.run(self._root, "cat-file", "blob", blob)).stdout
+
+    def _items_of(
+        self, output: IO[bytes], files: Sequence[_ChangedFile], is_checked_out: bool
+    ) -> tuple[list[Json], list[LeftOut]]:
+        _check_size(output, [file for file in files if not file.why_left_out])
+        items: list[Json] = []
+        left_out = []
+        for file in files:
+            patches = [] if file.why_left_out else _patches_of(output, file, self._source.max_chars)
+            if not patches:
+                left_out.append(LeftOut(file.path, file.why_left_out or "no line has changed"))
+            described = {"path": file.path, "old_path": file.old_path, "status": file.status}
+            content = partial(self._content_of, file.blobs[1])
+            items += (
+                DiffItem({**described, "patch": patch}, content, is_checked_out=is_checked_out)
+                for patch in patches
+            )
+        return items, left_out
+
+    def _content_of(self, blob: str | None) -> str:
+        """Blocks. The diff has already fetched the blob."""
+        environ = {**self._services.environ, **NO_FETCH}
+        try:
+            data = blocking_git(self._root, environ, "cat-file", "blob", blob) if blob else b""
+        except GitError as error:
+            raise TemplateError(f"cannot read the file: {error}") from None
+        if len(data) > MAX_TEXT_BYTES:
+            raise TemplateError(f"the file is past the limit of {MAX_TEXT_BYTES // MIB} MiB")
+        text = text_in(data) or data.decode(errors="replace")
+        self._services.secrets.add_samples(text)
+        return numbered(text)
 
 
-class Range(Struct, frozen=True):
-    """The names of the commits to compare."""
-
-    # This is None for a first commit, which is compared with the empty tree.
-    base: str | None
-    head: str
-    # This takes the place of `base` if that is gone, as when a later push was forced.
-    other_base: str | None = None
-    # The commit that a forced push replaced. If the head has no commit that `base` lacks, it is
-    # compared directly with this one, since the merge base would hide what the push took back.
-    replaced: str | None = None
-
-
-def range_of_event(github: Json) -> Range:
-    """Returns the range that `diff: true` stands for. Raises StepError.
-
-    A pull request ends at its own head, not at GitHub's merge commit.
-    """
-    event = github["event"] if isinstance(github["event"], dict) else {}
-    try:
-        if request := event.get("pull_request"):
-            return Range(request["base"]["sha"], request["head"]["sha"])
-        if group := event.get("merge_group"):
-            return Range(group["base_sha"], group["head_sha"])
-        if "before" in event:
-            return _range_of_push(event)
-    except (LookupError, TypeError):
-        pass
-    if github.get("actions") != "true":
-        return Range("origin/HEAD", "HEAD")
-    raise StepError(
-        Code.ITEMS_ERROR,
-        f"`diff: true` needs a push or a pull request, and this is {github.get('event_name')}; "
-        "name a base, as in `diff: origin/main`",
+def reads_patch(step: Step) -> bool:
+    """Whether the step's own templates show it an item's text, and not only the file's name."""
+    own = step.body.inputs if isinstance(step.body, SubPlan) else None
+    own = step.body.details if isinstance(step.body, JobSpec) else own
+    return any(
+        re.search(r"\b(patch|content)\b", expression.source)
+        # This is a whole item, or a batch of them.
+        or (any(len(path) == 1 for path in expression.paths) and "path" not in expression.source)
+        for expression in expressions_in([own, step.env])
     )
 
 
-def _range_of_push(event: Json) -> Range:
-    before, after = event["before"], event["after"]
-    if not after.strip("0"):  # it deletes a branch
-        return Range("HEAD", "HEAD")
-    default = event.get("repository", {}).get("default_branch")
-    trunk = f"origin/{default}" if default and event["ref"] != f"refs/heads/{default}" else None
-    if not before.strip("0"):  # it creates a branch
-        return Range(trunk, after)
-    if event.get("forced"):
-        return Range(trunk or after, after, replaced=before)
-    return Range(before, after, trunk)
-
-
-class Ancestry:
-    """Finds the two commits to compare, and fetches what a shallow checkout lacks for that."""
-
-    def __init__(self, git: Git, root: Path, *, may_fetch: bool) -> None:
-        self._may_fetch = may_fetch
-        self._git = git
-        self._root = root
-        # What git said when a fetch last failed.
-        self._fetch_error = ""
-
-    async def compared(self, wanted: Range) -> tuple[str, str]:
-        """Returns the ids of the start, which may be the empty tree, and of the head.
-
-        Raises StepError.
-        """
-        head = await self._commit(wanted.head)
-        if head and wanted.base is None:
-            return (
-                await self._git.run(self._root, "hash-object", "-ttree", "/dev/null")
-            ).line, head
-        if head and wanted.base:
-            base = await self._commit(wanted.base)
-            base = base or (wanted.other_base and await self._commit(wanted.other_base))
-            if base:
-                start = await self._merge_base(wanted.base, base, head)
-                if start == head and wanted.replaced:
-                    start = await self._replaced(wanted.replaced)
-                return start, head
-        missing = describe(wanted.base if head else wanted.head)
-        raise self._error(f"there is no commit {missing}")
-
-    async def _replaced(self, commit: str) -> str:
-        if resolved := await self._commit(commit):
-            return resolved
-        raise StepError(
-            Code.ITEMS_ERROR,
-            f"diff: the push was forced, and the commit that it replaced, {commit}, cannot be "
-            f"fetched{self._fetch_error}. {_TOKEN_ADVICE}, or name a base",
-        )
-
-    async def _commit(self, name: str) -> str | None:
-        """Returns the id of the commit, which is fetched if it is missing."""
-        if commit := await self._resolve(name):
-            return commit
-        start = re.split(r"[~^]", name)[0]
-        if not await self._resolve(start):
-            branch = start.removeprefix("origin/")
-            ref = f"+refs/heads/{branch}:refs/remotes/{start}" if branch != start else start
-            depth = ["--depth=1"] if await self._boundary() else []
-            if not await self._fetch(depth, "HEAD" if branch == "HEAD" else ref):
-                return None
-            name = (await self._resolve("FETCH_HEAD") or "") + name.removeprefix(start)
-        for option in _DEEPER:  # for a name such as HEAD~3
-            if await self._resolve(name) or not await self._deepen(
-                option, re.split(r"[~^]", name)[0]
-            ):
-                break
-        return await self._resolve(name)
-
-    async def _merge_base(self, name: str, base: str, head: str) -> str:
-        for option in (*_DEEPER, None):
-            commit = (
-                await self._git.run(self._root, "merge-base", base, head, accepts=(0, 1))
-            ).line
-            if commit and not await self._may_hide_a_later_one(commit, base, head):
-                return commit
-            if option is None or not await self._deepen(option, base, head):
-                break
-        if await self._boundary():
-            raise self._error(
-                f"this checkout is too shallow to find where {describe(name)} branched"
-            )
-        raise StepError(Code.ITEMS_ERROR, f"diff: {describe(name)} shares no history with the head")
-
-    async def _may_hide_a_later_one(self, merge_base: str, base: str, head: str) -> bool:
-        """Whether the history is cut off above the merge base, and so may hide a later one."""
-        if merge_base in (base, head) or not (boundary := await self._boundary()):
-            return False
-        above = await self._git.run(self._root, "rev-list", base, head, f"^{merge_base}")
-        return not boundary.isdisjoint(above.line.split())
-
-    async def _deepen(self, option: str, *names: str) -> bool:
-        """Fetches more history, and returns whether that worked.
-
-        If the server does not know the names, as with a local commit, it tries without them.
-        """
-        if not await self._boundary():
-            return False
-        tips = [tip for name in names if (tip := await self._resolve(name))]
-        return await self._fetch([option], *tips) or await self._fetch([option])
-
-    async def _resolve(self, name: str) -> str | None:
-        options = ("--quiet", "--verify", "--end-of-options", f"{name}^{{commit}}")
-        # Left to itself, a partial clone would fetch a missing commit with all of its history.
-        reply = await self._git.run(
-            self._root, "rev-parse", *options, env=NO_FETCH, accepts=ANY_CODE
-        )
-        return None if reply.code else reply.line
-
-    async def _boundary(self) -> set[str]:
-        """Returns the commits whose parents a shallow checkout lacks."""
-        path = (await self._git.run(self._root, "rev-parse", "--git-path", "shallow")).line
-        file = self._root / path
-        return set(file.read_text().split()) if file.exists() else set()
-
-    async def _fetch(self, depth: Sequence[str], *refs: str) -> bool:
-        if not self._may_fetch:
-            raise StepError(Code.ITEMS_ERROR, "the diff needs commits that have not been fetched")
-        options = ("--quiet", "--no-tags", "--no-recurse-submodules", "--no-auto-gc", *depth)
-        try:
-            await self._git.run(self._root, "fetch", *options, "--", "origin", *refs)
-        except StepError as error:
-            self._fetch_error = f" ({error})"
-            return False
-        return True
-
-    def _error(self, problem: str) -> StepError:
-        return StepError(Code.ITEMS_ERROR, f"diff: {problem}{self._fetch_error}. {_ADVICE}")
-
-
-class Line(Struct, frozen=True):
-    # `+`, `-` or a space.
-    sign: str
-    text: str
-    # The line's number in the new file, or None if the line was removed.
-    number: int | None
-
-
-class Hunk(Struct, frozen=True):
-    header: str
-    lines: list[Line]
-
-
-def parse_hunks(diff: str) -> list[Hunk]:
-    """Reads the hunks of one file's unified diff."""
-    hunks: list[Hunk] = []
-    number = 0
-    # `splitlines` would also split at characters that git does not count as line breaks.
-    for row in diff.removesuffix("\n").split("\n"):
-        if header := _HUNK_HEADER.match(row):
-            hunks.append(Hunk(row, []))
-            number = int(header[1])
-        elif hunks and row.startswith("-"):
-            hunks[-1].lines.append(Line("-", row[1:], None))
-        elif hunks and not row.startswith("\\"):
-            hunks[-1].lines.append(Line(row[:1] or " ", row[1:], number))
-            number += 1
-    return hunks
-
-
-class Patches(NamedTuple):
-    """One file's diff as the texts of its items. Each line shows its number in the new file."""
-
-    texts: list[str]
-    # Whether a changed line was too long for an item of its own, so that only its start is shown.
-    has_cut_line: bool
-
-
-def _packed(title: str, hunks: list[Hunk], most: int) -> Patches:
-    """Packs the hunks into texts of up to `most` characters, splitting only those too long."""
-    title = title[-most // 2 :]
-    room = most - len(title) - 1
-    patches: list[str] = []
-    for piece in (piece for hunk in hunks for piece in _pieces_of(hunk, room)):
-        if patches and len(patches[-1]) + len(piece) <= most:
-            patches[-1] += piece
-        else:
-            patches.append(f"{title}\n{piece}")
-    changed = (line for hunk in hunks for line in hunk.lines if line.sign != " ")
-    return Patches(patches, not all(_fits(_row_of(line), room) for line in changed))
-
-
-def _pieces_of(hunk: Hunk, room: int) -> Iterator[str]:
-    rows = [f"{hunk.header[:200]}\n"]
-    size, has_change = len(rows[0]), False
-    longest = min(_LONGEST_CONTEXT, room // 2)
-    for line in hunk.lines:
-        row = _row_of(line)
-        if len(line.text) > longest and (line.sign == " " or not _fits(row, room)):
-            row = _row_of(replace(line, text=f"{line.text[:longest]}…"))
-        if size + len(row) > room:
-            if has_change:
-                yield "".join(rows)
-            rows, size, has_change = [_CONTINUED], len(_CONTINUED), False
-        rows.append(row)
-        size, has_change = size + len(row), has_change or line.sign != " "
-    if has_change:
-        yield "".join(rows)
-
-
-def _fits(row: str, room: int) -> bool:
-    return len(_CONTINUED) + len(row) <= room
-
-
-def _row_of(line: Line) -> str:
-    return f"{line.number or '':>5} {line.sign}{line.text}\n"
-
-
-class _ChangedFile(Struct, frozen=True):
-    path: str
-    old_path: str | None
-    status: str
-    is_submodule: bool
-    is_binary: bool
-    # The byte offsets of the file's diff in git's output.
-    span: range
+def _reviews_patches(each: Step | None) -> bool:
+    """A loop that only hands paths to commands can do nothing with a file that is gone."""
+    return each is None or any(
+        step.kind is Kind.PROMPT or reads_patch(step) for step in each.walk()
+    )
 
 
 def _offsets_of(marker: bytes, output: IO[bytes]) -> Iterator[int]:
@@ -406,7 +308,7 @@ def _files_in(output: IO[bytes]) -> Iterator[_ChangedFile]:
     bounds = [first, *later, output.seek(0, os.SEEK_END)]
     fields, sections = iter(os.fsdecode(changes).split("\0")), starmap(range, pairwise(bounds))
     for line in filter(None, fields):
-        old_mode, mode, _, _, change = line[1:].split()
+        old_mode, mode, old, new, change = line[1:].split()
         letter = change[0]
         old_path = next(fields) if letter == "R" else None
         span = next(sections)
@@ -415,7 +317,8 @@ def _files_in(output: IO[bytes]) -> Iterator[_ChangedFile]:
         is_submodule = mode == SUBMODULE_MODE or (letter == "D" and old_mode == SUBMODULE_MODE)
         is_binary = b"\nBinary files " in _read(output, span[:_HEADER_BYTES])
         status = _STATUSES.get(letter, "modified")
-        yield _ChangedFile(next(fields), old_path, status, is_submodule, is_binary, span)
+        blobs = (None if letter in "AT" else old, None if letter == "D" else new)
+        yield _ChangedFile(next(fields), old_path, status, blobs, is_submodule, is_binary, span)
 
 
 def _selected_files(output: IO[bytes], source: DiffSource) -> list[_ChangedFile]:
@@ -428,15 +331,6 @@ def _as_filter(entries: Sequence[Json]) -> PathPatterns:
     """Each entry is a glob or a list of globs. As in .gitignore, a leading slash means the top."""
     globs = (glob for entry in entries for glob in (entry if isinstance(entry, list) else [entry]))
     return PathPatterns.as_filter([re.sub(r"^(!?)/+", r"\1", to_text(glob)) for glob in globs])
-
-
-async def _generated(git: Git, root: Path, paths: list[str]) -> set[str]:
-    if not paths:
-        return set()
-    arguments = ("check-attr", "-z", "--stdin", "linguist-generated")
-    fields = (await git.run(root, *arguments, stdin=with_nuls(paths))).names
-    values = zip(fields[::3], fields[2::3], strict=True)
-    return {path for path, value in values if value in ("set", "true")}
 
 
 def _check_size(output: IO[bytes], files: Sequence[_ChangedFile]) -> None:
@@ -455,35 +349,10 @@ def _check_size(output: IO[bytes], files: Sequence[_ChangedFile]) -> None:
     )
 
 
-def _items_of(
-    output: IO[bytes], files: Sequence[_ChangedFile], generated: set[str], max_chars: int
-) -> Items:
-    _check_size(output, [file for file in files if not _why_left_out(file, generated)])
-    items, left_out = [], []
-    for file in files:
-        reason = _why_left_out(file, generated)
-        patches, has_cut_line = ([], False) if reason else _patches_of(output, file, max_chars)
-        if has_cut_line:
-            left_out.append(LeftOut(file.path, "the end of a line that is longer than max_chars"))
-        elif not patches:
-            left_out.append(LeftOut(file.path, reason or "no line has changed"))
-        described = {"path": file.path, "old_path": file.old_path, "status": file.status}
-        items += [{**described, "patch": patch} for patch in patches]
-    return Items(items, left_out=tuple(left_out))
-
-
-def _why_left_out(file: _ChangedFile, generated: set[str]) -> str | None:
-    reasons = {
-        "submodule": file.is_submodule,
-        "deleted": file.status == "deleted",
-        "binary": file.is_binary,
-        "generated": file.path in generated,
-    }
-    return next((reason for reason, holds in reasons.items() if holds), None)
-
-
-def _patches_of(output: IO[bytes], file: _ChangedFile, max_chars: int) -> Patches:
+def _patches_of(output: IO[bytes], file: _ChangedFile, max_chars: int) -> list[str]:
     # Git ends lines at the byte 0x0A, which replacing other bytes never adds or removes.
-    text = _read(output, file.span).decode(errors="replace")
+    hunks = parse_hunks(_read(output, file.span).decode(errors="replace"))
+    if file.status == "deleted":
+        hunks = list(map(with_old_numbers, hunks))
     how = f"renamed from {file.old_path}" if file.old_path else file.status
-    return _packed(f"{file.path} ({how})", parse_hunks(text), max_chars)
+    return packed(f"{file.path} ({how})", hunks, max_chars)

@@ -97,11 +97,92 @@ def test_what_has_no_lines_to_review_is_named_as_left_out(project):
     }
 
 
-def test_a_line_that_is_too_long_is_cut_and_named_and_hides_no_other(project):
-    change(project, {}, {"a.js": "x" * 50_000 + "\nbug\n"})
+def test_a_line_that_is_too_long_goes_on_in_the_next_item(project):
+    change(project, {}, {"a.js": "x" * 50_000 + "evil\nbug\n"})
     ran = diff_of(project)
-    assert rows_of(items_of(ran)) == [(1, "x" * 500 + "…"), (2, "bug")]
-    assert left_out_of(ran) == {"a.js": "the end of a line that is longer than max_chars"}
+    (first, start), (second, end), last = rows_of(items_of(ran))
+    assert (first, second, last, left_out_of(ran)) == (1, 1, (2, "bug"), {})
+    assert start + end == "x" * (len(start) - 1) + "……" + "x" * (50_001 - len(start)) + "evil"
+
+
+def test_attributes_come_from_the_base(project):
+    after = {".gitattributes": "*.py linguist-generated\n", "a.py": "bug\n", "a.lock": "x\n"}
+    change(project, {".gitattributes": "*.lock linguist-generated\n"}, after)
+    ran = diff_of(project)
+    assert (paths_of(ran), left_out_of(ran)) == (
+        [".gitattributes", "a.py"],
+        {"a.lock": "generated"},
+    )
+
+
+@pytest.mark.parametrize(
+    ("step", "patches"),
+    [
+        (
+            {"stdin": "{{ item.patch }}", "run": "cat"},
+            ["a (deleted)\n@@ -1 +0,0 @@\n    1 -check()"],
+        ),
+        ({"run": "cat {{ item.path }}"}, []),
+        ({"batch": 2, "run": "cat {{ item | map(attribute='path') }}"}, []),
+    ],
+)
+def test_a_deleted_file_is_an_item_unless_the_loop_needs_only_paths(project, step, patches):
+    change(project, {"a": "check()\n"}, {"a": None})
+    ran = project.run([{"for_each": {"diff": "HEAD~1"}, **step}])
+    assert (ran.code, ran.only["output"]) == (0, patches)
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after", "rows"),
+    [
+        ("a.ps1", "a\nb\n".encode("utf-16"), "a\nevil\n".encode("utf-16"), [(2, "evil")]),
+        ("run", b"", "evil\n".encode("utf-16-le"), [(1, "evil")]),
+        ("a.js", b"a\n", b"a\nevil // " + b"\0" * 999 + b"\n", [(2, "evil // ␀")]),
+    ],
+)
+def test_text_that_git_calls_binary_is_an_item(project, name, before, after, rows):
+    change(project, {name: before}, {name: after})
+    assert rows_of(items_of(diff_of(project))) == rows
+
+
+def test_what_should_be_text_and_is_not_is_told_from_a_binary(project):
+    noise = bytes(range(256)) * 4
+    after = dict.fromkeys(["was-text", "new.sh", "marked.sh", "data.bin", "font.woff2"], noise)
+    before = {"was-text": "a\n", ".gitattributes": "marked.sh binary\n"}
+    change(project, before, {**after, "tool": b"#!/bin/sh\n" + noise})
+    reasons = left_out_of(diff_of(project))
+    assert [path for path in reasons if reasons[path] != "binary"] == ["new.sh", "tool", "was-text"]
+
+
+def test_a_change_of_only_the_last_line_break_is_marked(project):
+    change(project, {"a": "x\n", "b": "x"}, {"a": "x", "b": "y"})
+    assert rows_of(items_of(diff_of(project)), "+-") == [
+        (0, "x"),
+        (1, "x (no line break at the end of the file)"),
+        (0, "x"),
+        (1, "y"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("source", "keys", "template"),
+    [
+        ({"diff": "HEAD~1"}, {}, "item.content"),
+        ({"diff": "HEAD~1"}, {"batch": 2}, "item | map(attribute='content') | join"),
+        ({"matrix": {"file": {"diff": "HEAD~1"}}}, {}, "item.file['content'] ~ ''"),
+    ],
+)
+def test_content_is_the_committed_file_with_numbers_and_is_not_stored(
+    project, source, keys, template
+):
+    change(project, {"a": numbered(9)}, {"a": numbered(10)})
+    project.write("a", "not committed")
+    ran = project.run(
+        [{"for_each": source, **keys, "stdin": f"{{{{ {template} }}}}", "run": "cat"}]
+    )
+    (result,) = ran.only["results"]
+    assert result["response"] == "\n".join(f"{n:>5}  line {n}" for n in range(1, 11))
+    assert "content" not in json.dumps(result["item"])
 
 
 @pytest.mark.parametrize("attribute", ["-diff", "binary"])

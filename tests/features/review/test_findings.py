@@ -8,6 +8,7 @@ import pytest
 from jsonschema import validators
 
 from tests.support.github import Step
+from tests.support.project import Project
 from tests.support.pull_request import finding
 
 
@@ -271,3 +272,85 @@ def test_sarif_passes_the_official_schema(project):
     assert [error.message for error in validator.iter_errors(sarif)] == []
     sarif["runs"][0]["results"][0]["level"] = "fatal"
     assert not validator.is_valid(sarif)
+
+
+TWO_PASSES = {
+    "for_each": [{"path": name} for name in "abc"],
+    "failure_mode": "continue_on_error",
+    "steps": [
+        {"id": "find", "run": says(finding(1), finding(2), then="test {{ item.path }} != b")},
+        {"id": "verify", "if": "item.path != 'c'", "run": says(finding(2))},
+    ],
+}
+
+
+def test_a_dotted_path_takes_only_that_step_and_an_item_without_it_is_not_reviewed(project):
+    ran = project.run(plan_of(TWO_PASSES, **{"from": "lint.verify", "fail_on": "error"}))
+    assert places_of(ran) == [("a", 2)]
+    assert {path: reason[:7] for path, reason in not_reviewed(ran).items()} == {
+        "b": "failed:",
+        "c": "skipped",
+    }
+    assert ran["all"]["error"]["message"].startswith("b was not reviewed")
+
+
+def test_a_list_of_sources_of_which_one_is_skipped(project):
+    steps = [{"id": name, "run": says(finding(1, path=name))} for name in "abc"]
+    steps[2]["if"] = "false"
+    ran = project.run([*steps, {"id": "all", "findings": ["a", "b", "c"]}])
+    assert (places_of(ran), not_reviewed(ran)) == ([("a", 1), ("b", 1)], {"c": "skipped"})
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("lint.verfy", "'lint' has no step 'verfy'"), ("lint.find.x", "write `lint.find`")],
+)
+def test_a_path_that_leads_nowhere_is_a_mistake_in_the_plan(project, source, message):
+    ran = project.run(plan_of(TWO_PASSES, **{"from": source}))
+    assert (ran.code, message in ran.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("first", "own", "reason"),
+    [("exit 1", "true", "step_1 failed"), ("true", "false", "lint did not run")],
+)
+def test_a_skipped_one_says_why(project, first, own, reason):
+    ran = project.run([first, *plan_of({"if": own, "run": says()})])
+    assert ran["all"]["reason"] == reason
+
+
+@pytest.mark.parametrize(("source", "code"), [("for_each", 1), ("parallel", 0)])
+def test_a_file_that_lost_a_race_fails_unless_the_winner_reviewed_it(project, source, code):
+    slow = f"sleep {{{{ item.wait }}}}; {says()}"
+    items = [{"path": "a", "wait": 0}, {"path": "b", "wait": 30}]
+    race = {"for_each": items, "first": 1, "run": slow}
+    if source == "parallel":
+        race = {"for_each": items[1:], "steps": [{"parallel": [says(), slow], "first": 1}]}
+    assert project.run(plan_of(race, fail_on="error")).code == code
+
+
+def test_sarif_is_successful_after_a_tolerated_failure_and_each_step_has_its_category(project):
+    source = {"for_each": [1, 0], "tolerate": 1, "run": says(then="exit {{ item * 2 }}")}
+    other = {"findings": {"from": "lint", "sarif": "b.sarif"}}
+    assert project.run([*plan_of(source, sarif="a.sarif"), other]).code == 0
+    runs = [json.loads((project / f"{name}.sarif").read_text())["runs"][0] for name in "ab"]
+    assert [run["invocations"][0]["executionSuccessful"] for run in runs] == [True, True]
+    assert [run["automationDetails"]["id"] for run in runs] == [
+        "ci-parallel/all/",
+        "ci-parallel/step_3/",
+    ]
+
+
+def test_an_annotation_has_the_path_within_the_repository(project):
+    (project / "app/src").mkdir(parents=True)
+    Project(project / "app").commit()
+    plan = json.dumps(plan_of({"run": says(finding(1, path="a.py"))}), indent=1)
+    step = Step(project, {"plan": plan, "working-directory": "app/src"})
+    assert "::warning file=src/a.py,line=1," in step.log
+
+
+def test_the_summary_stands_above_the_findings(project):
+    plan = plan_of({"run": says(finding(1, path="a"))}, summary="Found {{ findings | length }}")
+    step = Step(project, {"plan": json.dumps(plan, indent=1)})
+    assert step.log.index("summary   Found 1") < step.log.index("warning   a:1")
+    assert step.summary.index("    Found 1") < step.summary.index("| warning |")

@@ -5,9 +5,12 @@ import json
 import re
 
 import pytest
+from markdown_it import MarkdownIt
 
 from ci_parallel.core.errors import StepError
-from ci_parallel.features.review import posting
+from ci_parallel.features.review import api
+from ci_parallel.github import commands
+from ci_parallel.github.summary import prose
 from ci_parallel.system.http.client import HttpClient
 from tests.support.pull_request import TOKEN, PullRequest, finding, numbered, reviewing
 from tests.support.server import hang_up, never, status
@@ -51,7 +54,7 @@ class Review:
 
     @property
     def posts(self):
-        return [seen for seen in self.api.seen if seen.method == "POST"]
+        return [seen for seen in self.api.seen if seen.method == "POST" and seen.path != "/graphql"]
 
 
 @pytest.fixture
@@ -178,7 +181,7 @@ def test_a_file_whose_call_failed_is_named_as_not_reviewed(review):
     ran = review.run({**ONE, "b.py": 500}, fail_on="error")
     assert (ran.code, ran["post"]["status"], review.github.places) == (
         1,
-        "completed",
+        "failed",
         [("a.py", 10)],
     )
     assert "**Not reviewed:** `b.py`, `failed: " in review.github.text
@@ -317,11 +320,88 @@ def test_a_request_that_github_never_answers_ends(serve, monkeypatch):
     async def ask(url):
         client = HttpClient({})
         try:
-            await posting.PullRequestApi(client, url, TOKEN, "o/r", 1).own_login()
+            request = commands.PullRequest("o/r", 1, "")
+            await api.PullRequestApi(client, {"GITHUB_API_URL": url}, TOKEN, request).own_login()
         finally:
             await client.close()
 
-    monkeypatch.setattr(posting, "_REQUEST_SECONDS", 0.05)
-    monkeypatch.setattr(posting, "_READ_RETRY_WAITS", ())
+    monkeypatch.setattr(api, "_REQUEST_SECONDS", 0.05)
+    monkeypatch.setattr(api, "_READ_RETRY_WAITS", ())
     with pytest.raises(StepError, match="GitHub gave no answer"):
         asyncio.run(ask(serve(never).url))
+
+
+def test_another_apps_marker_silences_nothing_and_an_app_knows_its_own(review):
+    review.run(ONE)
+    review.github.user = {"login": "reviewer[bot]", "type": "Bot"}
+    for _ in range(2):
+        review.run(ONE)
+    assert review.github.places == [("a.py", 10)] * 2
+
+
+def test_without_graphql_only_the_workflows_own_account_is_trusted(review):
+    for _ in range(2):
+        review.run(ONE, env={"GITHUB_GRAPHQL_URL": ""})
+    assert len(review.github.comments) == 1
+
+
+@pytest.mark.parametrize("fault", ["forced", "has_pending_review", "is_diff_too_large"])
+def test_where_github_takes_no_comment_on_a_line_the_finding_is_still_posted_once(review, fault):
+    event = review.project.write("../started.json", review.github.event)
+    if fault == "forced":
+        review.project.git("commit", "--amend", "-m", "other")
+        review.github.head = review.project.git("rev-parse", "HEAD").strip()
+    else:
+        setattr(review.github, fault, True)
+    ran = review.run(ONE, env={"GITHUB_EVENT_PATH": str(event)})
+    assert (ran.code, "not on their lines: GitHub answered 422" in ran.stderr) == (0, True), ran
+    assert len(review.posts) == 1 + (fault != "is_diff_too_large")
+    review.run(ONE)
+    assert review.github.text.count("`a.py:10`: a bug") == review.github.text.count("a bug") == 1
+
+
+def test_a_review_that_came_too_quickly_is_sent_again_as_it_was(review):
+    errors = {"message": "Validation Failed", "errors": [{"message": "was submitted too quickly"}]}
+    review.github.faults = [lambda seen, create: status(422, errors, retry_after=0.01)]
+    assert (review.run(ONE).code, review.github.places) == (0, [("a.py", 10)])
+
+
+def test_a_push_during_the_run_does_not_get_a_finding_posted_twice(review):
+    event = review.project.write("../started.json", review.github.event)
+    review.project.write("a.py", "new\nnew\n" + review.lines)
+    review.github.push()
+    review.run(ONE, env={"GITHUB_EVENT_PATH": str(event)})
+    review.run({"a.py": [finding(12)]})
+    assert review.github.places == [("a.py", 10)]
+
+
+def test_code_in_a_message_is_unchanged_and_an_empty_suggestion_deletes(review):
+    message = "Add `@Override` to ``List<T>``:\n```java\n@Override <T> a();\n```\nask @team"
+    review.run({"a.py": [finding(10, message, suggestion=""), finding(30, suggestion="")]})
+    body = review.github.comments[0]["body"]
+    assert ("`@Override` to ``List<T>``" in body, "> @Override <T> a();" in body) == (True, True)
+    assert (body.count("\u200b"), body.endswith("```suggestion\n```")) == (1, True)
+    assert "Suggestion: delete these lines." in review.github.reviews[0]["body"]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "\\` @team `",
+        "`a\n\n@team `",
+        "[a](`) @team `",
+        "a | b\n--|--\n`c | @team `",
+        "``` ` @team ````",
+    ],
+)
+def test_what_only_looks_like_code_mentions_nobody(message):
+    html = MarkdownIt("commonmark").enable("table").render(prose(message))
+    assert "@team" not in re.sub("(?s)<code.*?</code>", "", html)
+
+
+def test_the_summary_is_posted_even_with_no_finding_and_a_failure_of_it_loses_none(review):
+    review.run({}, summary="All of {{ findings | length }} by @team, {{ env.GITHUB_TOKEN }}")
+    (remark,) = review.github.remarks
+    assert "All of 0 by @\u200bteam, ***\n\nci-parallel: no findings" in remark["body"]
+    ran = review.run(ONE, summary="{{ findings[5] }}")
+    assert (ran.code, review.github.places, len(review.github.remarks)) == (1, [("a.py", 10)], 1)

@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from ci_parallel.plan.providers import PROVIDERS
-from tests.support.server import completion, status
+from tests.support.server import completion, providers_at, reply, status
 
 KEY = "Zk8vq2Lw9xTb4RmA"
 # The variables of each provider that speaks OpenAI's API, and the path that its SDK is given.
@@ -17,17 +17,14 @@ OPENAI_STYLE = {
 }
 
 
-def reply(seen):
-    text = f"{seen.json['model']} says hi"
-    if seen.path == "/v1/messages":
-        return {"content": [{"type": "text", "text": text}], "stop_reason": "end_turn"}
-    return completion(text)
+def greet(seen):
+    return reply(seen, f"{seen.json['model']} says hi")
 
 
 @pytest.fixture
 def server(serve, project):
-    server = serve(reply)
-    project.env |= {provider.url_variables[-1]: server.url for provider in PROVIDERS.values()}
+    server = serve(greet)
+    project.env |= providers_at(server.url)
     return server
 
 
@@ -42,7 +39,7 @@ def sent(server):
 @pytest.mark.parametrize("provider", OPENAI_STYLE)
 def test_the_request_is_that_of_the_sdk(project, serve, provider):
     url_variable, key_variable, path = OPENAI_STYLE[provider]
-    server = serve(reply)
+    server = serve(greet)
     env = {url_variable: f"{server.url}/", key_variable: KEY}
     assert project.run([ask(f"{provider}/org/name:7b")], env=env).code == 0
     with openai.OpenAI(base_url=server.url + path, api_key=KEY) as client:
@@ -168,7 +165,7 @@ def test_a_runner_without_a_url_gets_its_providers(project, server, kind, variab
 @pytest.mark.parametrize("where", ["plan", "step", "job"])
 @pytest.mark.parametrize("runners", [{}, {"ai": {"type": "openai"}}])
 def test_a_key_that_was_found_goes_to_no_url_of_the_plan(project, serve, where, runners):
-    server = serve(reply)
+    server = serve(greet)
     env = {"OPENAI_BASE_URL": server.url}
     export = {"run": f"echo OPENAI_BASE_URL={server.url} >> $GITHUB_ENV"}
     plan = {
