@@ -16,6 +16,7 @@ from ci_parallel.core.attempts import (
     LogPart,
     ProcessOutput,
     Reuse,
+    ReviewNotes,
     Usage,
 )
 from ci_parallel.core.errors import Code, Failure
@@ -75,7 +76,7 @@ def attempts(kind, usage):
         response=st.none() | TEXT,
         given_output=st.tuples(DATA),
         duration_ms=st.integers(0, 999),
-        not_reviewed=LEFT_OUT,
+        review=st.none() | st.builds(ReviewNotes, LEFT_OUT.filter(bool), COUNTS, st.none() | TEXT),
         log=st.sampled_from([None, "logs/a.log"]).map(LogPart),
         reuse=st.builds(
             lambda **fields: Reuse(**fields),
