@@ -1,11 +1,12 @@
-# Sums up each part of a long log, then each part of those notes, until one report is left.
+# Sums up each part of a long log, then each part of those notes, until they fit one prompt.
 inputs: {log: {default: build.log}}
 defaults: {model: anthropic/claude-sonnet-4-5, max_parallel: 8}
 steps:
-  - id: report
-    rounds: {max: 6, until: result.notes.results | length <= 1}
+  - id: notes
+    rounds: {max: 6, until: result.response | length <= 40000}
     steps:
-      - id: notes
-        for_each: {parts: {file: "{{ 'report.txt' if round.index else inputs.log }}", max_chars: 40000}}
+      - for_each: {parts: {file: "{{ round.previous.file if round.index else inputs.log }}", max_chars: 40000}}
+        min_items: 1
         prompt: "Say in at most 200 words what went wrong here, and quote each distinct error.\n{{ item }}"
-        save_to: report.txt
+  - prompt: "Write one report from these notes, with each distinct error.\n{{ step.notes.response }}"
+    save_to: report.txt

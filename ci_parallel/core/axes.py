@@ -44,9 +44,11 @@ def _name_of(value: Json) -> str | None:
 
 
 def _figures_of(members: Sequence[Result]) -> AxisFigures:
-    """A cancelled item counts as not passed, so that a gate cannot pass on half of the items."""
+    """An item has not passed if it was cancelled, or if a failure within it was tolerated."""
     counted = [member for member in members if member.status is not Status.SKIPPED]
-    passed = sum(member.status is Status.COMPLETED for member in counted)
+    passed = sum(
+        member.status is Status.COMPLETED and not any(member.failures()) for member in counted
+    )
     # An item's own time would include its waits for a slot, and lack the time of reused jobs.
     times = [
         sum(job.duration_ms or 0 for job in _jobs_in(member))

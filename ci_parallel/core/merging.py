@@ -116,13 +116,19 @@ def _joined(loop: Result, joints: Joints, read: TextReader) -> str | None:
         if (response := response_of(member, read)) is None:
             return None
         text = read(response).strip("\r\n")
-        if is_reply(member) and member.item and not text[:1].isspace():
-            # A model drops the indentation of its first line.
-            part = member.item.value
-            text = part[: len(part) - len(part.lstrip())] + text
+        if is_reply(member) and member.item:
+            text = _in_shape_of(member.item.value, text)
         pieces += [text, separator]
     text = "".join(pieces)
     return re.sub(r"\r?\n", "\r\n", text) if joints.has_crlf else text
+
+
+def _in_shape_of(part: str, reply: str) -> str:
+    """Undoes two habits of models: a fence around the reply, and no indent on its first line."""
+    fenced = re.fullmatch(r"(`{3,})(?:markdown|md|mdx|text)?\r?\n(.*?)\s*\n\1", reply, re.DOTALL)
+    if fenced and not part.lstrip().startswith(("```", "~~~")):
+        reply = fenced[2]
+    return reply if reply[:1].isspace() else part[: len(part) - len(part.lstrip())] + reply
 
 
 def is_reply(result: Result) -> bool:

@@ -31,6 +31,7 @@ from ci_parallel.features.resume.runner import ReusingRunner
 from ci_parallel.features.shards.division import shard_identity
 from ci_parallel.features.shards.merging import Shards, read_shards, what_merge_lacks
 from ci_parallel.features.shards.timings import Timings
+from ci_parallel.github.commands import pull_request_in
 from ci_parallel.run.context import RunContext, make_checkout_watch, make_services, timings_for
 from ci_parallel.run.features import CHECKS, Features, item_reader, job_runners
 from ci_parallel.run.preflight import check_runners
@@ -284,6 +285,9 @@ class Run:
             )
         if request.shard or request.merge:
             identity.update(shard_identity(self._context.loaded, request.shard, request.environ))
+            # Under `pull_request_target`, the commit stays the same from one push to the next.
+            if pull_request := pull_request_in(self._context.names["github"]):
+                identity["head"] = pull_request.head
         return identity
 
     def _read_shards(self, identity: dict[str, Json]) -> Shards | None:

@@ -62,6 +62,8 @@ class Identity(TypedDict, total=False):
 
     commit: Safe[str] | None
     checkout: Safe[str]
+    # For the shards of a pull request: its last commit.
+    head: Safe[str]
     plan_digest: Safe[str]
     data_digest: Safe[str]
     shard: ShardRecord

@@ -40,6 +40,8 @@ class Workspace:
         self.spared: dict[str, None] = {}
         self.saves = 0
         self._spellings: dict[str, Path] = {}
+        # The files that `holding` has made, which may be read although they are elsewhere.
+        self._held: set[str] = set()
         # Each path that `save` has written: which save that was, and how it left the file.
         self.saved: dict[str, tuple[int, _Stamp | None]] = {}
 
@@ -103,6 +105,7 @@ class Workspace:
                 file.writelines(chunks)
         except OSError as error:
             raise StepError(Code.OUTPUT_ERROR, f"cannot write {path}: {reason(error)}") from None
+        self._held.add(path)
         return path
 
     def _inside(self, path: str, purpose: str) -> Path:
@@ -115,6 +118,7 @@ class Workspace:
             raise TemplateError(
                 f"{purpose}: {describe(path)} is not a usable path: {reason(error)}"
             ) from None
-        if not resolved.is_relative_to(self._boundary):
+        is_held = purpose == "read" and path in self._held
+        if not (is_held or resolved.is_relative_to(self._boundary)):
             raise TemplateError(f"{purpose}: {describe(path)} is outside the workspace")
         return resolved

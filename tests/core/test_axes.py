@@ -87,6 +87,12 @@ def test_a_cancelled_item_has_not_passed_and_a_skipped_one_does_not_count(projec
     assert "0% (0 of 2), 2 cancelled" in ran.stderr
 
 
+def test_an_item_with_a_tolerated_failure_within_it_has_not_passed(project):
+    steps = [{"run": "test {{ item.x }} = a", "tolerate": "all"}]
+    ran = project.run([{"id": "m", "for_each": {"matrix": {"x": ["a", "b"]}}, "steps": steps}])
+    assert figures(ran["m"], "x", "pass_rate") == {"a": (1,), "b": (0,)}
+
+
 def test_a_mapping_is_known_by_its_name_and_include_alone_has_axes(project):
     rows = [{"db": {"name": "pg", "port": 1}}, {"db": {"name": "my", "port": 2}, "tag": ["a"]}]
     ran = project.run([{"for_each": {"matrix": {"include": rows}}, "run": "true"}])

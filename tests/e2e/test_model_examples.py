@@ -59,8 +59,11 @@ def test_a_long_log_is_reduced_to_one_report_that_has_every_error(project, answe
     for options in ([], ["--resume", "ci-parallel-results"]):
         model.seen.clear()
         ran = project.cli("run", "examples/reduce-log.yml", *options)
-        assert (ran.code, ran["report"]["rounds"] > 2) == (0, True), ran
+        assert (ran.code, ran["notes"]["rounds"] > 1) == (0, True), ran
         assert (project / "report.txt").read_text().split("\n")[0].split() == errors
+    assert model.seen == []
+    (project / "build.log").unlink()
+    assert project.cli("run", "examples/reduce-log.yml").code == 1
     assert model.seen == []
 
 

@@ -44,6 +44,7 @@ _MOST_NAMED = 3
 _MOST_EARLIER_FAILURES = 10
 # pytest exits with this if it finds no test, or if all are deselected.
 _NO_TESTS_EXIT_CODE = 5
+_PYTEST = re.compile(r"(?<![^\s/])py\.?test(?!\S)")
 _NEXT_COMMAND = re.compile(r"[\n;]|&&")
 _IGNORED_IN_SCRIPT = re.compile(r"\\\n|(?<!\S)#.*")
 
@@ -150,7 +151,7 @@ class _ReportingJob(WrappingJob):
             and attempt.process.exit_code == _NO_TESTS_EXIT_CODE
             and attempt.tests is not None
             and not attempt.tests.cases
-            and not _goes_on_after_pytest(self._job.spec.details)
+            and _ends_with_its_only_pytest(self._job.spec.details)
         )
 
     async def _take_report(
@@ -280,13 +281,15 @@ def _last_write(file: TreeEntry) -> tuple[object, ...]:
     return file.path, file.status.st_ino, file.status.st_size, file.status.st_mtime_ns
 
 
-def _goes_on_after_pytest(spec: RunSpec) -> bool:
-    """Whether the script has a later command, which pytest's exit code keeps from running."""
-    if not isinstance(spec.command, Script):
-        return False
-    script = "".join(part if isinstance(part, str) else "value" for part in spec.command.parts)
-    commands = _NEXT_COMMAND.split(_IGNORED_IN_SCRIPT.sub("", script).strip(" \n;"))
-    return len(commands) > 1 and not re.search(r"\bpy\.?test\b", commands[-1])
+def _ends_with_its_only_pytest(spec: RunSpec) -> bool:
+    """Otherwise pytest's exit code may have kept a later command from running."""
+    if isinstance(spec.command, Script):
+        script = "".join(part if isinstance(part, str) else "value" for part in spec.command.parts)
+        *others, last = _NEXT_COMMAND.split(_IGNORED_IN_SCRIPT.sub("", script).strip(" \n;"))
+    else:
+        others, last = [], " ".join(word.source for word in spec.command)
+    runs = (command for command in others if not re.search(r"\binstall\b", command))
+    return bool(_PYTEST.search(last)) and not any(map(_PYTEST.search, runs))
 
 
 def _bad_report(message: str) -> StepError:

@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -57,6 +58,8 @@ class Found(NamedTuple):
     job: str
     # Its lines are those of the head of a diff, and not those of the checkout.
     is_at_head: bool
+    # Its line does not tell whether a change has caused it, as with a syntax error.
+    is_whole_file: bool = False
 
 
 class _Subject(Struct, frozen=True):
@@ -167,6 +170,8 @@ class Review:
         )
         if member is None or (was_kept_from_running and group.error):
             self._fail(group, subject, f"it has no step '{inner[0]}'")
+        elif member.status is Status.SKIPPED and (first := _clean_pass_before(member, group)):
+            self._take(first, _of_member(first, subject, group))
         else:
             self._visit(member, _of_member(member, subject, group), inner[1:])
 
@@ -200,9 +205,8 @@ class Review:
             except StepError as error:
                 problem = problem or f"a finding cannot be read: {error}"
             else:
-                self.found.append(
-                    Found(self._finding(entry, subject.paths), result.key, is_at_head)
-                )
+                finding, is_whole = self._finding(entry, subject.paths), "whole_file" in entry
+                self.found.append(Found(finding, result.key, is_at_head, is_whole))
         if problem or (result.error and not (output["findings"] and _has_found_something(result))):
             self._fail(result, subject, problem)
         else:
@@ -210,7 +214,8 @@ class Review:
 
     def _fail(self, result: Result, subject: _Subject, problem: str = "") -> None:
         if result.error:
-            first_line, _, _ = result.error.message.partition("\n")
+            cause = next((failure.error for failure in result.failures()), result.error)
+            first_line, _, _ = cause.message.partition("\n")
             problem = f"{result.status}: {first_line}"
         entries = [LeftOut(name, problem) for name in subject.names]
         if result.error and subject.is_tolerated:
@@ -268,7 +273,7 @@ class Review:
 def without_duplicates(found: Iterable[Found]) -> list[Finding]:
     """Sorts by file and line. Of two that say the same about the same lines, the graver stays."""
     findings: dict[tuple[str, int, int, str, str], Finding] = {}
-    for finding, job, _ in found:
+    for finding, job, *_ in found:
         words = " ".join(finding.message.casefold().split()).rstrip(".")
         # Findings without a path are kept apart by job, since they may be about different files.
         origin = "" if finding.path else job
@@ -306,6 +311,15 @@ def _has_findings(result: Result) -> bool:
     is_single = result.is_job or result.kind in (Kind.STEPS, Kind.PLAN)
     output = output_of(result, as_stored) if is_single else None
     return isinstance(output, dict) and isinstance(output.get("findings"), list)
+
+
+def _clean_pass_before(skipped: Result, group: Result) -> Result | None:
+    """Finds the first pass of a second one that was skipped, if it left nothing to verify."""
+    earlier = takewhile(lambda member: member is not skipped, group.members)
+    passes = [member for member in earlier if _has_findings(member)]
+    if not passes or group.kind is not Kind.STEPS or passes[-1].status is not Status.COMPLETED:
+        return None
+    return None if output_of(passes[-1], as_stored)["findings"] else passes[-1]
 
 
 def _parts_with_findings(group: Result) -> Iterator[Result]:

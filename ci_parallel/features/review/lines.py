@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ci_parallel.core.results import Finding
-from ci_parallel.system.git.commands import Git
+from ci_parallel.system.git.commands import ANY_CODE, Git
 
 # With these, neither the user's settings nor any attribute changes what `git diff` prints.
 AS_PLAIN_TEXT = ("--text", "--no-color", "--no-ext-diff", "--no-textconv", "--inter-hunk-context=0")
@@ -40,12 +40,14 @@ class Comparison:
         self._git = git
         self._top = top
         self._prefix = "" if prefix == "." else f"{prefix}/"
+        self._new_commit = commits[-1]
         self._diff = ("diff", "--find-renames", "-l10000", f"--relative={self._prefix}", *commits)
         # The old path of each file that differs, by its new one, and the reverse.
         self._old_paths: dict[str, str] = {}
         self._new_paths: dict[str, str] = {}
         self._deleted: set[str] = set()
         self._edits: dict[str, list[Edit]] = {}
+        self._lengths: dict[str, int] = {}
 
     async def read(self) -> None:
         listed = await self._git.run(self._top, *self._diff, "--name-status", "-z", "--")
@@ -69,6 +71,14 @@ class Comparison:
             for edit in await self._edits_of(path)
         )
         return any(_overlap(lines, other) for other in changed)
+
+    async def new_length(self, path: str) -> int:
+        """The number of lines that a file has in the later of two commits."""
+        if path not in self._lengths:
+            name = f"{self._new_commit}:{self._prefix}{path}"
+            data = (await self._git.run(self._top, "cat-file", "-p", name, accepts=ANY_CODE)).stdout
+            self._lengths[path] = data.removesuffix(b"\n").count(b"\n") + 1
+        return self._lengths[path]
 
     async def to_old(self, finding: Finding) -> Moved:
         path = finding.path or ""

@@ -80,7 +80,8 @@ class _Linting(WrappingJob):
             return None
         scope, excerpt = self._job.scope, self._services.secrets.excerpt
         try:
-            read = partial(read_sarif, document, scope.files.root, Path(directory(scope)))
+            stderr = whole(attempt.process.stderr or "")
+            read = partial(read_sarif, document, stderr, scope.files.root, Path(directory(scope)))
             report = await in_thread(read)
         except ValueError as error:
             raise StepError(Code.SCHEMA_MISMATCH, f"the output is no review: {error}") from None

@@ -19,6 +19,12 @@ _NOTIFICATIONS = ("toolConfigurationNotifications", "toolExecutionNotifications"
 _PLACEHOLDER = re.compile(r"\{(\d+)\}|([{}])\2")
 # Tools count such a character as one column or as two, and do not say which.
 _OF_UNCERTAIN_WIDTH = re.compile("[\U00010000-\U0010ffff]")
+# Some tools end a line at one of these, and git does not.
+_OTHER_LINE_BREAK = re.compile("\r(?!\n)|[\u2028\u2029]")
+# With these rules, ruff, flake8, pylint and golangci-lint say that they could not check a file.
+_UNCHECKED_FILE = {"E902", "E999", "invalid-syntax", "syntax-error", "E0001", "typecheck"}
+# Unless its rule E902 is on, ruff says this only on stderr.
+_FAILED_TO_LINT = re.compile(r"^warning: Failed to lint (.+?): (.+)", re.MULTILINE)
 
 
 class ToolReport(Struct):
@@ -37,15 +43,22 @@ def sarif_in(text: str) -> Json:
     return None
 
 
-def read_sarif(document: Json, root: Path, directory: Path) -> ToolReport:
+def read_sarif(document: Json, stderr: str, root: Path, directory: Path) -> ToolReport:
     """`root` is the workspace, and `directory` where the tool ran. Blocks. Raises ValueError."""
     report = ToolReport([], [], [])
     try:
         for run in document["runs"] or [{}]:
             _Run(run, root, directory).add_to(report)
+        unread = [_unread_file(*match) for match in _FAILED_TO_LINT.findall(stderr)]
+        _Run({"results": unread}, root, directory).add_to(report)
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise ValueError(f"it is not valid SARIF ({type(error).__name__}: {error})") from None
     return report
+
+
+def _unread_file(path: str, why: str) -> Json:
+    place = {"physicalLocation": {"artifactLocation": {"uri": path}}}
+    return {"level": "error", "message": {"text": f"not linted: {why}"}, "locations": [place]}
 
 
 class _Run:
@@ -59,6 +72,7 @@ class _Run:
         self._rules = {rule["id"]: rule for rule in (*extensions, *self._driver_rules)}
         self._path_of: Callable[[str], str] = cache(self._find)
         self._lines_of: Callable[[str], list[str]] = cache(self._read_lines)
+        self._has_lines_of_git: Callable[[str], bool] = cache(self._counts_lines_as_git)
 
     def add_to(self, report: ToolReport) -> None:
         for invocation in self._run.get("invocations", ()):
@@ -91,13 +105,17 @@ class _Run:
         # A region that ends at the start of a line has nothing of that line.
         last = max(line, int(region.get("endLine", line)) - (region.get("endColumn") == 1))
         name = rule_id or rule.get("id")
+        has_lines = bool(path and "startLine" in region and self._has_lines_of_git(path))
         finding = {
             "path": path,
             "line": line,
             "end_line": last if last > line else None,
             "severity": level if level in SEVERITIES else "note",
             "message": _message_in(result, rule) + (f" ({name})" if name else ""),
-            "suggestion": path and self._suggestion(result, path, line, last),
+            "suggestion": self._suggestion(result, path, line, last)
+            if path and has_lines
+            else None,
+            "whole_file": True if not has_lines or name in _UNCHECKED_FILE else None,
         }
         return {key: value for key, value in finding.items() if value is not None}
 
@@ -124,6 +142,11 @@ class _Run:
             if not path.startswith("../") and (self._root / path).is_file():
                 return re.findall(r".*\n|.+", read_text_file(self._root / path))
         return []
+
+    def _counts_lines_as_git(self, path: str) -> bool:
+        """In a notebook, tools count the lines of each cell."""
+        lines = self._lines_of(path)
+        return not (path.endswith(".ipynb") or any(map(_OTHER_LINE_BREAK.search, lines)))
 
     def _suggestion(self, result: Json, path: str, first: int, last: int) -> str | None:
         """Applies the first fix to the finding's lines, if it changes nothing outside them."""

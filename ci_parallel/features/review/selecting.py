@@ -63,7 +63,7 @@ class Selector:
             here = Moved(found.finding, lines_of(found.finding))
             old = here if found.is_at_head else await checkout.to_old(found.finding)
             new = await checkout.to_new(found.finding) if found.is_at_head else here
-            if only == "all" or await self._is_in(change, old, only):
+            if only == "all" or await self._is_in(change, found, old, only):
                 at_head.append(found._replace(finding=_explained(old, found.finding)))
                 in_checkout.append(found._replace(finding=(new if is_checked_out else old).finding))
             else:
@@ -71,15 +71,18 @@ class Selector:
         shown = without_duplicates(at_head), without_duplicates(in_checkout)
         return Selection(*shown, len(without_duplicates(hidden)))
 
-    async def _is_in(self, change: Comparison, at_head: Moved, only: str) -> bool:
-        """A finding whose file cannot be found is shown, since its path may only be misspelt."""
+    async def _is_in(self, change: Comparison, found: Found, at_head: Moved, only: str) -> bool:
+        """A finding whose file or line cannot be found is shown, since only that may be wrong."""
         path = at_head.finding.path
         if path is None or path.startswith("../"):
             return True
         if not change.has_changed(path):
             return not os.path.isfile(self._root / path)
-        is_deleted = change.is_deleted(path)
-        return only == "changed-files" or is_deleted or await change.touches(path, at_head.lines)
+        if only == "changed-files" or found.is_whole_file or change.is_deleted(path):
+            return True
+        if await change.touches(path, at_head.lines):
+            return True
+        return found.is_at_head and at_head.finding.line > await change.new_length(path)
 
 
 def _explained(at_head: Moved, original: Finding) -> Finding:

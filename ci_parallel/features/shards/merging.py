@@ -328,6 +328,9 @@ def _check_origin(shard: RecordedShard, first: RecordedShard, identity: Mapping[
         )
     if commit and here and commit != here:
         raise UsageError(f"{shard} ran on the commit {commit}, but this checkout is on {here}")
+    head, latest = shard.start.get("head"), identity.get("head") or first.start.get("head")
+    if head and latest and head != latest:
+        raise UsageError(f"{shard} ran on the pull request at {head}, which is now at {latest}")
 
 
 def _items_of(loop: str, planned: PlannedRecord, shards: Sequence[RecordedShard]) -> list[_Member]:

@@ -74,6 +74,8 @@ def test_files_without_tests_pass_with_one_warning_however_they_are_batched(proj
         "echo '<' > r.xml; exit 5",
         "echo '<testsuite/>' > r.xml; exit 4",
         "cp full r.xml; exit 5",
+        "pytest empty.py --junitxml=r.xml; pytest other.py",
+        'bash -ec "$(echo pytest empty.py --junitxml=r.xml)"',
     ],
 )
 def test_only_code_5_with_an_empty_report_is_a_pass(project, script):

@@ -49,6 +49,18 @@ def test_echoed_parts_give_the_original_bytes(project, model, job, content):
     assert (ran.directory / "artifacts/out.md").read_bytes() == content.encode()
 
 
+def test_a_fence_that_a_model_puts_around_its_reply_is_removed(project, serve):
+    text = f"{TEXT}```\n{'code ' * 30}\n```\n"
+    project.write("in.md", text)
+
+    def fence(seen):
+        is_code = seen.prompt.startswith("```")
+        return completion(seen.prompt if is_code else f"```markdown\n{seen.prompt.strip()}\n```")
+
+    project.env["OLLAMA_HOST"] = serve(fence).url
+    assert project.run([TRANSLATE]).only["response"] == text
+
+
 def test_a_save_to_that_reads_the_item_is_for_each_part(project, model):
     assert project.run([{**TRANSLATE, "save_to": "out/{{ loop.index }}"}]).code == 0
     assert len(list((project / "out").iterdir())) == len(model.seen) > 4

@@ -157,6 +157,70 @@ def test_a_merge_of_shards_knows_the_change(change):
     assert change.github.places == [("app.py", 13)]
 
 
+def test_a_merge_rejects_the_shards_of_an_earlier_push_on_the_same_checkout(change):
+    plan = only_lint(["echo", '{"findings": []}'], for_each={"diff": True}, shard=True)
+    change.project.git("checkout", "-q", "main")
+    change.run("--shard", "1/1", "--output-dir", "../shard", plan=plan)
+    change.push({"new.py": "x = nope\n"})
+    change.project.git("checkout", "-q", "main")
+    change.project.env |= change.github.environment(change.api.url)
+    ran = change.project.cli("merge", "plan.yml", "../shard", "--set", "defaults.model=ollama/m")
+    assert (ran.code, "ran on the pull request at" in ran.stderr) == (2, True)
+
+
+def notebook(code):
+    cell = {"cell_type": "code", "metadata": {}, "outputs": [], "source": [code]}
+    return json.dumps(
+        {"cells": [cell], "metadata": {}, "nbformat": 4, "nbformat_minor": 4}, indent=1
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("n.ipynb", notebook("x = 1"), notebook("import os")),
+        ("a.py", BODY.encode(), BODY.encode() + b"x = nope  # caf\xe9\n"),
+        (
+            "a.py",
+            *(f"{start}:\n" + "  x = 1\n" * 5 + "except E:\n  pass\n" for start in ("try", "if 1")),
+        ),
+        (
+            "a.py",
+            *(f"# a\r# b\nx = 1\n{line}\nz = 3\n".encode() for line in ("y = 2", "import os")),
+        ),
+    ],
+    ids=["notebook", "not UTF-8", "syntax error", "lone CR"],
+)
+def test_a_finding_whose_line_says_nothing_is_shown_with_no_suggestion(change, name, old, new):
+    change.project.git("checkout", "-q", "main")
+    change.project.write(name, old)
+    change.project.commit()
+    change.project.git("branch", "-f", "work")
+    change.push({name: new})
+    ran = change.run(plan=only_lint("ruff check --output-format sarif"), only="changed-lines")
+    assert ran.code == 1
+    assert {(one["path"], one["suggestion"]) for one in ran["all"]["output"]} == {(name, None)}
+
+
+def test_a_finding_past_the_end_of_its_file_is_shown(change):
+    printed = json.dumps({"findings": [finding(33, severity="error"), finding(32)]})
+    plan = only_lint(["echo", printed], for_each={"diff": True}, stdin="{{ item.patch }}")
+    assert [
+        one["line"] for one in change.run(plan=plan, only="changed-lines")["all"]["output"]
+    ] == [33]
+
+
+def test_a_second_pass_that_a_clean_first_one_skips_leaves_nothing_unreviewed(change):
+    find = {"id": "find", "run": ["echo", '{"findings": []}'], "output_schema": "findings"}
+    verify = {**find, "id": "verify", "if": "step.find.output.findings"}
+    files = {"id": "files", "for_each": {"diff": True}, "steps": [find, verify]}
+    plan = {"steps": [files, {"findings": {"from": "files.verify", "fail_on": "note"}}]}
+    ran = change.run(plan=plan)
+    assert (ran.code, ran["all"]["not_reviewed"]) == (0, [])
+    find["run"] = "exit 7"
+    assert "failed: exited with code 7" in change.run(plan=plan)["all"]["not_reviewed"][0]["reason"]
+
+
 def test_without_the_change_checked_out_no_file_of_the_base_passes_for_it(change):
     change.project.git("checkout", "-q", "main")
     ran = change.run()
