@@ -13,7 +13,7 @@ from datetime import datetime
 from typing import Any
 
 from benchmarks.growth import growth
-from benchmarks.less_work import batches, cache, graph, shards
+from benchmarks.less_work import affected, batches, cache, graph, shards
 from benchmarks.measure import COMMAND, PEERS, Bench, Row, against, started_bench
 from benchmarks.promptfoo import promptfoo
 from benchmarks.set_up import install
@@ -291,6 +291,7 @@ CASES = {
         worktrees,
         bisection,
         cache,
+        affected,
         graph,
         shards,
         state,

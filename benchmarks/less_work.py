@@ -176,3 +176,39 @@ def batches(bench: Bench) -> Iterator[Row]:
     what = f"CPU time of 200 test files with 2,000 tests, in {slots} processes"
     yield against(f"{what}: plain pytest", plain.cpu_seconds, plain.cpu_seconds)
     yield against(f"{what}: `batch: auto` and `junit`", ours.cpu_seconds, plain.cpu_seconds, 1.3)
+
+
+def _changed_monorepo(bench: Bench, size: int) -> Bench:
+    """Each package needs up to three earlier ones, and one of the last has changed."""
+    directory, rng = bench.directory / f"packages-{size}", random.Random(0)
+    for number in range(size):
+        needs = {f"p{other}": "*" for other in rng.sample(range(number), min(3, number))}
+        manifest = {"name": f"p{number}", "version": "1.0.0", "dependencies": needs}
+        _write(directory / f"packages/p{number}/package.json", manifest)
+        _write(directory / f"packages/p{number}/index.js", f"// {number}")
+    root = {"name": "root", "workspaces": ["packages/*"], "packageManager": "npm@10.0.0"}
+    _write(directory / "package.json", root)
+    _write(directory / "turbo.json", {"tasks": {}})
+    _write(directory / ".gitignore", "node_modules\n.turbo\nprinted\nplan.json\n")
+    commit = "git add -A && git -c user.name=a -c user.email=a@example.com commit -qm work"
+    script = (
+        f"npm install --silent --no-audit turbo@{_PEERS['turbo']} && git init -qb main && {commit} "
+        f"&& git checkout -qb work && echo >> packages/p{size * 9 // 10}/index.js && {commit}"
+    )
+    subprocess.run([*_QUIET, "sh", "-c", script], cwd=directory, check=True)
+    return bench._replace(directory=directory)
+
+
+def affected(bench: Bench) -> Iterator[Row]:
+    """Lists the packages and finds the affected ones. No job runs."""
+    plan = [{"for_each": {"packages": {"since": "main"}}, "if": "item.name == ''", "run": "true"}]
+    turbo = [*_QUIET, "node_modules/.bin/turbo", "ls", "--affected"]
+    small, large = (
+        repository.race(repository.ours("plan", plan), turbo)
+        for repository in (_changed_monorepo(bench, size) for size in (100, 1000))
+    )
+    what = "The affected among 1,000 packages"
+    yield against(f"{what}, against 100", large[0].seconds, small[0].seconds, 13)
+    yield against(
+        f"{what}: `turbo ls --affected`, against ours", large[1].seconds, large[0].seconds
+    )

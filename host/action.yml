@@ -4,11 +4,13 @@ branding: {icon: git-branch, color: green}
 
 inputs:
   plan:
-    description: The path of a plan file, or the plan itself as YAML.
+    description: The path of a plan file, or the plan itself as YAML. By default ci-parallel.yml.
   run:
     description: In place of a plan, one command on each line. With for-each, one script for each item.
   for-each:
     description: The items for run, as lines or as a JSON list.
+  only:
+    description: The steps or items to run, one on each line, with what they wait for.
   inputs:
     description: Values for the plan's inputs, as YAML or as NAME=VALUE lines.
   set:

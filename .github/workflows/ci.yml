@@ -23,9 +23,8 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: bash -c 'source scripts/environment && use_environment test,lint'
+      - run: echo "$PWD/.venv/bin" >> "$GITHUB_PATH"
       - uses: ./host
-        with:
-          plan: .ci/checks.yml
 
   container:
     runs-on: ubuntu-latest

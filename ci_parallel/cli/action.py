@@ -80,6 +80,7 @@ def run_action(*, on_host: bool) -> int:
         action_inputs={name: inputs.text(name) for name in ACTION_INPUTS},
         output_dir=Path(inputs.text("output-dir") or _new_output_dir(shard)),
         resume=Path(inputs.paths("resume")) if inputs.paths("resume") else None,
+        only=inputs.lines("only"),
         shard=shard,
         merge=inputs.merge_directories(workspace),
         timings=Path(inputs.text("timings")) if inputs.text("timings") else None,

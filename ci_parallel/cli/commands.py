@@ -94,14 +94,28 @@ def main() -> None:
     """
 
 
+def _step_names(context: click.Context, option: click.Parameter, start: str) -> list[str]:
+    from ci_parallel.cli.running import step_names
+
+    return [name for name in step_names(context) if name.startswith(start)]
+
+
 @main.command()
-@click.argument("plan", type=PATH)
+@click.argument("plan", type=PATH, required=False)
+@click.option(
+    "--only",
+    metavar="STEP",
+    multiple=True,
+    shell_complete=_step_names,
+    help="Run this step and what it waits for: lint, checks/lint or 'tests[*io*]'.",
+)
+@click.option("--failed", is_flag=True, help="Run what failed or never finished the last time.")
 @run_options
 @click.option(
     "--shard", metavar="I/N", help="Run the Ith of N shares of the loops with `shard: true`."
 )
-def run(plan: str, **options: Unpack[PlanOptions]) -> None:
-    """Run PLAN, a YAML or JSON file, or - for stdin."""
+def run(plan: str | None, **options: Unpack[PlanOptions]) -> None:
+    """Run PLAN, a YAML or JSON file, or - for stdin. By default it is ci-parallel.yml."""
     from ci_parallel.cli.running import run_or_merge
 
     run_or_merge(plan, options)
@@ -119,15 +133,15 @@ def merge(plan: str, **options: Unpack[PlanOptions]) -> None:
 
 
 @main.command()
-@click.argument("plans", metavar="PLAN...", type=PATH, nargs=-1, required=True)
+@click.argument("plans", metavar="[PLAN]...", type=PATH, nargs=-1)
 @plan_options
 def validate(plans: tuple[str, ...], **options: Unpack[PlanOptions]) -> None:
     """Check plans without running them, and report every problem."""
-    from ci_parallel.cli.running import request_from
+    from ci_parallel.cli.running import plan_name, request_from
     from ci_parallel.run.features import load
 
     all_valid = True
-    for plan in plans:
+    for plan in plans or [plan_name(None)]:
         try:
             notices = load(request_from(plan, options)).notices
         except UsageError as error:
@@ -143,9 +157,9 @@ def validate(plans: tuple[str, ...], **options: Unpack[PlanOptions]) -> None:
 
 
 @main.command()
-@click.argument("plan", type=PATH)
+@click.argument("plan", type=PATH, required=False)
 @plan_options
-def materialize(plan: str, **options: Unpack[PlanOptions]) -> None:
+def materialize(plan: str | None, **options: Unpack[PlanOptions]) -> None:
     """Print the effective plan: settings applied, sub-plans and prompt files written out."""
     from ci_parallel.cli.running import request_from
     from ci_parallel.loader.writing import as_yaml
@@ -263,6 +277,9 @@ def _filter_options(usual_limit: str) -> Callable[[Any], Any]:
             "--output-dir", metavar="DIR", type=PATH, help="Keep the results and the logs there."
         ),
         STOP_DEADLINE_OPTION,
+        click.option(
+            "--live", is_flag=True, help="Print each line as it comes, after its job's name."
+        ),
         click.option("--print-plan", is_flag=True, help="Print the plan, and run nothing."),
     )
 
@@ -276,18 +293,22 @@ def _filter_options(usual_limit: str) -> Callable[[Any], Any]:
 @click.option(
     "--file", metavar="FILE", type=PATH, help="Take the items of a file, instead of stdin."
 )
+@click.option(
+    "-n", "--max-args", metavar="N", type=click.IntRange(1), help="Give each command N items."
+)
 @click.argument("command", nargs=-1, required=True)
 def each(
     command: tuple[str, ...],
     null: bool,
     glob: str | None,
     file: str | None,
+    max_args: int | None,
     **options: Unpack[FilterOptions],
 ) -> None:
     """Run COMMAND for each line of stdin, and print the output in that order.
 
-    {} is the item, which is appended if there is no {}. No shell is used, unless COMMAND is one
-    quoted script.
+    {} is the item, which is appended if there is no {}, and {{}} is a literal {}. No shell is used,
+    unless COMMAND is one quoted script.
     """
     from ci_parallel.cli.filter import run_step
     from ci_parallel.loader.command_plans import each_step
@@ -296,7 +317,7 @@ def each(
     if len(sources) + null > 1:
         raise UsageError("the items have one source; give only one of -0, --glob and --file")
     source = sources[0] if sources else {"stdin": "nul" if null else "lines"}
-    run_step("<each>", each_step(_checked_command(command), source), "auto", options)
+    run_step("<each>", each_step(_checked_command(command), source, max_args), "auto", options)
 
 
 @main.command("all")

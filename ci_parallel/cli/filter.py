@@ -14,22 +14,32 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from ci_parallel.cli.foreground import exit_code_of, flush, run_reporting_bugs
+from ci_parallel.cli.foreground import exit_code_of, flush, is_at_terminal, run_reporting_bugs
 from ci_parallel.cli.options import FilterOptions
 from ci_parallel.cli.running import stop_deadline_from
 from ci_parallel.cli.streams import print_data
 from ci_parallel.core.bounds import DEFAULT_OUTPUT_DIR, EXIT_FAILED, HIGHEST_CEILING
 from ci_parallel.core.errors import StepError, UsageError, split_hint
-from ci_parallel.core.events import Event, Notice, RunFinished, StepEnded, StepsPlanned
-from ci_parallel.core.labels import label_of
+from ci_parallel.core.events import (
+    Event,
+    LinesPrinted,
+    Listener,
+    Notice,
+    RunFinished,
+    StepEnded,
+    StepsPlanned,
+    StepStarted,
+)
+from ci_parallel.core.labels import about, label_of, work_of
 from ci_parallel.core.merging import exact_bytes_of
-from ci_parallel.core.results import Outcome, Result, Status
+from ci_parallel.core.results import Display, Outcome, Result, Status
 from ci_parallel.core.text import chunks_of, printable, to_utf8
 from ci_parallel.core.units import duration_from
 from ci_parallel.core.values import Json
 from ci_parallel.loader.command_plans import plan_of
 from ci_parallel.loader.settings import Assignment, Options
 from ci_parallel.report import wording
+from ci_parallel.report.console import LiveLines
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.run.context import open_context
 from ci_parallel.run.execution import Run
@@ -71,8 +81,9 @@ def run_step(
         stop_deadline=stop_deadline_from(options["stop_deadline"]),
         keeps_output=bool(options["output_dir"]),
         has_command_files=False,
+        display=Display.LIVE if options["live"] or is_at_terminal() else Display.AT_END,
     )
-    sys.exit(run_reporting_bugs(_run(request), request))
+    sys.exit(run_reporting_bugs(_run(request, is_live=options["live"]), request))
 
 
 def _limit(text: str | None) -> int | str | None:
@@ -90,7 +101,7 @@ def _timeout(text: str | None) -> float | None:
         raise UsageError(f"--timeout must be {error}, not '{text}'") from None
 
 
-async def _run(request: RunRequest) -> int:
+async def _run(request: RunRequest, *, is_live: bool) -> int:
     secrets, loop = Secrets(), asyncio.get_running_loop()
     with (
         open_context(request, secrets) as context,
@@ -102,41 +113,55 @@ async def _run(request: RunRequest) -> int:
             if not interruption.cause:
                 interruption.request("SIGPIPE")
 
-        stdout = _Stdout(partial(loop.call_soon_threadsafe, stop))
-        writer = BackgroundWriter(stdout.write)
+        streams = _Streams(partial(loop.call_soon_threadsafe, stop))
+        writer = BackgroundWriter(streams.write)
+        output = _Output(writer, streams, secrets, is_live=is_live)
+        listeners: list[Listener] = [output]
+        if is_at_terminal() and not is_live:
+            from ci_parallel.report.running_jobs import RunningJobs
+
+            view = RunningJobs(writer, _to_stderr, secrets)
+            streams.make_way, listeners = view.make_way, [view, output]
         watching = asyncio.ensure_future(_when_unread(stop))
         try:
-            outcome = await Run(
-                context, interruption, listeners=[_OrderedOutput(writer, secrets)]
-            ).execute()
+            outcome = await Run(context, interruption, listeners=listeners).execute()
         except UsageError as error:
             raise UsageError(secrets.redact(str(error))) from None
         finally:
             watching.cancel()
             await flush(writer, interruption)
-        if problem := writer.lost or (stdout.error and reason(stdout.error)):
+        dropped = output.has_dropped_lines and "its reader was too slow for --live"
+        if problem := writer.lost or dropped or (streams.error and reason(streams.error)):
             print(f"error: cannot write to stdout: {problem}", file=sys.stderr)
             return EXIT_FAILED
         # A signal may have cut the output short after the last job.
         return exit_code_of(outcome, interruption, is_cut_short=not writer.is_flushed)
 
 
-class _Stdout:
-    """Writes to stdout, and calls `on_error` if that fails. A broken pipe sets no `error`."""
+class _Streams:
+    """Calls `on_error` if a write to stdout fails. A broken pipe sets no `error`."""
 
     error: OSError | None = None
 
     def __init__(self, on_error: Callable[[], object]) -> None:
         self._on_error = on_error
+        self.make_way: Callable[..., None] = lambda data, is_on_terminal: None
 
     def write(self, data: bytes) -> None:
         try:
+            self.make_way(data, is_on_terminal=sys.stdout.isatty())
             write_all(sys.stdout.fileno(), data)
         except OSError as error:
             self.error = None if isinstance(error, BrokenPipeError) else error
             with suppress(RuntimeError):  # the loop has closed
                 self._on_error()
             raise
+
+    def write_stderr(self, chunks: Iterable[bytes]) -> None:
+        with suppress(StepError):
+            for chunk in chunks:
+                self.make_way(chunk, is_on_terminal=True)
+                _to_stderr(chunk)
 
 
 async def _when_unread(action: Callable[[], None]) -> None:
@@ -156,22 +181,41 @@ def _wait_until_unread() -> bool:
     return any(events & (select.POLLERR | select.POLLHUP) for _, events in watch.poll())
 
 
-class _OrderedOutput:
-    """Prints the jobs' stdout and stderr in input order, and what went wrong.
+class _Output:
+    """Prints the jobs' stdout and stderr, in input order or as they come, and what went wrong.
 
     Both streams go through one writer, so that a failure is printed after its job's output.
     """
 
-    def __init__(self, stdout: BackgroundWriter, secrets: Secrets) -> None:
+    def __init__(
+        self, stdout: BackgroundWriter, streams: _Streams, secrets: Secrets, *, is_live: bool
+    ) -> None:
         self._stdout = stdout
+        self._streams = streams
+        self._is_live = is_live
+        self._live_stdout = LiveLines(stdout.write, secrets.redact)
+        self._live_stderr = LiveLines(self._queue_stderr, secrets.redact)
+        # What each job's live lines start with.
+        self._tags: dict[str, str] = {}
         self._secrets = secrets
         self._keys: list[str] = []
         self._next = 0
         self._ended: dict[str, Result] = {}
         self._hints: set[str] = set()
 
+    @property
+    def has_dropped_lines(self) -> bool:
+        return self._live_stdout.has_dropped
+
     def __call__(self, event: Event) -> None:
-        if type(event) is StepEnded and event.result.is_job:
+        if self._is_live and type(event) is StepStarted:
+            self._tags[event.key] = about(work_of(event), self._secrets.excerpt)
+        elif self._is_live and type(event) is LinesPrinted:
+            lines = self._live_stdout if event.is_stdout else self._live_stderr
+            lines.show(self._tags[event.key], event.lines)
+        elif self._is_live and type(event) is StepEnded and event.result.is_job:
+            self._show_failure(event.result)
+        elif type(event) is StepEnded and event.result.is_job:
             self._ended[event.result.key] = event.result
             while self._next < len(self._keys) and self._keys[self._next] in self._ended:
                 self._show(self._ended.pop(self._keys[self._next]))
@@ -186,9 +230,10 @@ class _OrderedOutput:
     def _show(self, result: Result) -> None:
         self._stdout.write(exact_bytes_of(result))
         if result.last_attempt and (stderr := result.last_attempt.process.stderr):
-            self._stdout.then(
-                lambda: _to_stderr(redacted(chain(chunks_of(stderr), [b"\n"]), self._secrets))
-            )
+            self._queue_stderr(redacted(chain(chunks_of(stderr), [b"\n"]), self._secrets))
+        self._show_failure(result)
+
+    def _show_failure(self, result: Result) -> None:
         if result.status is not Status.FAILED or not result.error:
             return
         label = label_of(result, self._secrets.excerpt)
@@ -217,10 +262,12 @@ class _OrderedOutput:
 
     def _say(self, word: str, text: str) -> None:
         line = f"{word:<9} {printable(self._secrets.redact(text))}\n"
-        self._stdout.then(lambda: _to_stderr([to_utf8(line)]))
+        self._queue_stderr([to_utf8(line)])
+
+    def _queue_stderr(self, chunks: Iterable[bytes]) -> None:
+        self._stdout.then(partial(self._streams.write_stderr, chunks))
 
 
-def _to_stderr(chunks: Iterable[bytes]) -> None:
-    with suppress(OSError, StepError):
-        for chunk in chunks:
-            write_all(sys.stderr.fileno(), chunk)
+def _to_stderr(data: bytes) -> None:
+    with suppress(OSError):
+        write_all(sys.stderr.fileno(), data)

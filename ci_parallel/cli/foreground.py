@@ -147,11 +147,15 @@ def _console(
         return None
     if is_in_workflow(environ):
         return WorkflowLog(writer, encoder, abridges=progress == "auto")
-    if progress == "auto" and sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+    if progress == "auto" and is_at_terminal():
         from ci_parallel.report.terminal import TerminalConsole
 
         return TerminalConsole(writer, encoder)
     return Console(writer, encoder, abridges=progress == "auto")
+
+
+def is_at_terminal() -> bool:
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def _workflow(

@@ -33,6 +33,8 @@ class PlanOptions(TypedDict, total=False):
     prints_json: bool
     progress: str
     shard: str | None
+    only: tuple[str, ...]
+    failed: bool
     directories: tuple[str, ...]
 
 
@@ -46,6 +48,7 @@ class FilterOptions(TypedDict):
     output_dir: str | None
     stop_deadline: str | None
     print_plan: bool
+    live: bool
 
 
 def together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:

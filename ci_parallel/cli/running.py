@@ -2,9 +2,12 @@
 
 import asyncio
 import os
+import re
 import sys
 from contextlib import closing, suppress
 from pathlib import Path
+
+import click
 
 from ci_parallel.cli.foreground import run_in_foreground
 from ci_parallel.cli.options import PlanOptions
@@ -15,10 +18,12 @@ from ci_parallel.core.bounds import (
     DEFAULT_OUTPUT_DIR,
     EXIT_FAILED,
     EXIT_USAGE,
+    HIGHEST_CEILING,
 )
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.results import Display
 from ci_parallel.core.units import duration_from, parse_size
+from ci_parallel.features.selection.only import steps_in
 from ci_parallel.features.shards.division import parse_shard
 from ci_parallel.github.commands import (
     command,
@@ -27,17 +32,18 @@ from ci_parallel.github.commands import (
     is_in_workflow,
 )
 from ci_parallel.github.workflow import report_rejection
-from ci_parallel.loader.load import read_plan
+from ci_parallel.loader.load import DEFAULT_PLANS, default_plan, read_plan
 from ci_parallel.loader.settings import Assignment, Options, parse_inputs
 from ci_parallel.run.context import RunContext
 from ci_parallel.run.dry_run import dry_run
+from ci_parallel.run.features import load
 from ci_parallel.run.request import RunRequest
 from ci_parallel.store.directory import RESULTS, supersede
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
 
 
-def run_or_merge(plan: str, options: PlanOptions) -> None:
+def run_or_merge(plan: str | None, options: PlanOptions) -> None:
     if not options["dry_run"]:
         supersede(
             Path(options["output_dir"] or DEFAULT_OUTPUT_DIR), spare_shards="directories" in options
@@ -59,7 +65,9 @@ def run_or_merge(plan: str, options: PlanOptions) -> None:
     sys.exit(code)
 
 
-def request_from(plan: str, options: PlanOptions, *, needs_inputs: bool = True) -> RunRequest:
+def request_from(
+    plan: str | None, options: PlanOptions, *, needs_inputs: bool = True
+) -> RunRequest:
     """Reads the plan, and returns the run that the options ask for. Raises UsageError."""
     assignments = [Assignment(text, f"--set {text}") for text in options.get("assignments", ())]
     for key in ("max_parallel", "failure_mode"):
@@ -75,12 +83,17 @@ def request_from(plan: str, options: PlanOptions, *, needs_inputs: bool = True) 
     )
     workspace, size = Path.cwd(), options.get("cache_size")
     resume, shard, timings = options.get("resume"), options.get("shard"), options.get("timings")
+    output_dir = options.get("output_dir") or DEFAULT_OUTPUT_DIR
+    if options.get("failed"):  # the prompts that a failed step waits for have been paid for
+        resume = resume or output_dir
     return RunRequest(
-        source=read_plan(plan, workspace),
+        source=read_plan(plan_name(plan), workspace),
         options=load_options,
         workspace=workspace,
         environ=dict(os.environ),
-        output_dir=Path(options.get("output_dir") or DEFAULT_OUTPUT_DIR),
+        output_dir=Path(output_dir),
+        only=options.get("only", ()),
+        only_failed=options.get("failed", False),
         resume=Path(resume) if resume else None,
         shard=None if shard is None else parse_shard(shard),
         timings=Path(timings) if timings else None,
@@ -92,6 +105,30 @@ def request_from(plan: str, options: PlanOptions, *, needs_inputs: bool = True) 
         stop_deadline=stop_deadline_from(options.get("stop_deadline")),
         merge=[Path(directory) for directory in options.get("directories", ())],
     )
+
+
+def plan_name(given: str | None) -> str:
+    """Raises UsageError if there is no plan."""
+    default = default_plan(Path.cwd())
+    if given and default and re.fullmatch(r"\w[\w-]*", given) and not os.path.isfile(given):
+        raise UsageError(
+            f"there is no plan '{given}'; for a step of {default}, write --only {given}"
+        )
+    if (name := default if given is None else given) is None:
+        raise UsageError(f"there is no {DEFAULT_PLANS[0]} in {Path.cwd()}; name a plan's file")
+    return name
+
+
+def step_names(context: click.Context) -> list[str]:
+    """What `--only` can take, for the shell. There are none if the plan cannot be loaded."""
+    # While an option lacks its value, click leaves the arguments before it unparsed.
+    plan = context.params.get("plan") or next(iter(context.args), None)
+    options: PlanOptions = {"max_parallel_ceiling": str(HIGHEST_CEILING), "profile": None}
+    with suppress(UsageError):
+        if plan != "-":
+            members = load(request_from(plan, options, needs_inputs=False)).plan.members
+            return ["/".join(path) for path, _ in steps_in(members)]
+    return []
 
 
 def stop_deadline_from(text: str | None) -> float:

@@ -32,6 +32,7 @@ class Code(StrEnum):
     MASKED = "MASKED"
     NO_CHANGES = "NO_CHANGES"
     NOT_KNOWN = "NOT_KNOWN"
+    NOT_SELECTED = "NOT_SELECTED"
     OOM_KILLED = "OOM_KILLED"
     OUTPUT_ERROR = "OUTPUT_ERROR"
     PATCH_REFUSED = "PATCH_REFUSED"
@@ -110,6 +111,14 @@ class MaskedError(StepError):
             f"the {field} of {key} was stored with a secret masked or a part cut out, so it cannot "
             "be used here; keep the secret out of it, pass more than 1 MiB on in `artifacts`, "
             "or get the value in a step after the sharded loop",
+        )
+
+
+class NotSelectedError(StepError):
+    def __init__(self, key: str) -> None:
+        super().__init__(
+            Code.NOT_SELECTED,
+            f"{key} has no whole result, since this run did not select all of it; add --only {key}",
         )
 
 

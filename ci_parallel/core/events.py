@@ -50,6 +50,8 @@ class StepsPlanned(Struct, frozen=True):
     batches: Sequence[Sequence[int]] | None = None
     # For a sharded loop: all its items, by which `merge` names those that no shard finished.
     values: Sequence[Json] | None = None
+    # For a sharded loop: the keys that are here only because this shard's own items need them.
+    borrowed: Sequence[str] = ()
 
 
 class StepStarted(Struct, frozen=True):
@@ -71,6 +73,7 @@ class LinesPrinted(Struct, frozen=True):
 
     key: str
     lines: bytes
+    is_stdout: bool
 
 
 class StepRetrying(Struct, frozen=True):

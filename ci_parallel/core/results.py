@@ -21,6 +21,10 @@ from ci_parallel.core.values import Json
 # From the least severe to the most.
 SEVERITIES = ("note", "warning", "error")
 
+# Two of the reasons for which a step is skipped. They are stored in results.
+CONDITION_IS_FALSE = "its `if` is false"
+NOT_SELECTED = "it is not selected"
+
 
 class Kind(StrEnum):
     """What a step does. The values are the plan's keys, and are stored in results."""
@@ -196,6 +200,8 @@ class GroupDetails(Struct, frozen=True, gc=False):
     joints: Joints | None = None
     # For a loop over a matrix.
     by_axis: ByAxis | None = None
+    # Some step or item within it was not selected.
+    is_partial: bool = False
 
 
 class RoundResults(Struct, frozen=True, gc=False):
@@ -261,6 +267,10 @@ class Result(Struct, frozen=True, gc=False):
     @property
     def is_job(self) -> bool:
         return self.kind not in GROUP_KINDS
+
+    @property
+    def is_partial(self) -> bool:
+        return self.group.is_partial or self.skip_reason == NOT_SELECTED
 
     @property
     def is_reused(self) -> bool:
@@ -399,6 +409,8 @@ class Outcome(Struct, frozen=True):
     spent: Spending = Spending()
     reused_count: int = 0
     is_mock: bool = False
+    # The run had `--only` or `--failed`.
+    is_partial: bool = False
     flaky: tuple[str, ...] = ()
     cached_count: int = 0
     # The error is not a step's.

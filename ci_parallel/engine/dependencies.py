@@ -58,6 +58,16 @@ class ItemGraph:
             cycle = " → ".join(keys[position] for position in reversed(error.args[1]))
             raise StepError(Code.ITEMS_ERROR, f"`after` has a cycle: {cycle}") from None
 
+    def needed_by(self, positions: Iterable[int]) -> set[int]:
+        """The items that these wait for, directly or through others."""
+        needed: set[int] = set()
+        pending = list(positions)
+        while pending:
+            new = set(self.waits[pending.pop()]) - needed
+            needed |= new
+            pending += new
+        return needed
+
     def longest_paths(self, durations: Sequence[int]) -> list[int]:
         """For each item: the least time from its start to the end of all that waits for it."""
         paths = list(durations)

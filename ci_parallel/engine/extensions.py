@@ -13,6 +13,7 @@ from ci_parallel.core.results import GroupDetails, Item, Result
 from ci_parallel.core.values import Json
 from ci_parallel.engine.dependencies import ItemGraph
 from ci_parallel.engine.node import Node, Placement
+from ci_parallel.engine.selection import EVERYTHING, Selection
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.steps import Loop, Order, Step
 
@@ -20,8 +21,8 @@ from ci_parallel.plan.steps import Loop, Order, Step
 class Handover(Protocol):
     """Passes something from the members of one group to the members that wait for them."""
 
-    def add(self, node: Node) -> None:
-        """Takes note of a member that has ended."""
+    def add(self, position: int, node: Node) -> None:
+        """Takes note of a member that has ended, or of the step in it that others wait for."""
 
     def scope_for(self, scope: Scope, position: int) -> Scope:
         """Adds to a member's scope what it gets from the members that it waited for."""
@@ -124,7 +125,7 @@ class Division:
 
 class LoopCheck(Protocol):
     def __call__(self, key: str, members: Sequence[Result], *, is_whole: bool) -> Failure | None:
-        """Judges a loop's ended items together. In a shard, they are not the whole loop."""
+        """Judges a loop's ended items together. They may be only some, as in a shard."""
 
 
 NodeType = Callable[[Placement, "Extensions"], Node]
@@ -140,3 +141,4 @@ class Extensions(Struct, frozen=True):
     division: Division = Division()
     timings: ItemTimings | None = None
     loop_checks: Sequence[LoopCheck] = ()
+    selection: Selection = EVERYTHING

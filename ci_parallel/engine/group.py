@@ -43,8 +43,6 @@ from ci_parallel.engine.node import Node, Offer, Placement
 # How many held-back items a loop looks past for one whose host is free.
 _LOOK_AHEAD = 1000
 
-CONDITION_IS_FALSE = "its `if` is false"
-
 
 # A group's members that are ready, and the group's own limit on how many are in flight.
 
@@ -153,9 +151,11 @@ class CompositeNode(Node):
     halt: Stop | None = None
     # Whether this is a shard's part of a group that holds a sharded loop. The group's schema, rules
     # and `save_to` are then left to the `merge` command.
-    is_partial = False
+    is_divided = False
     # A halt cancelled members that have no result of their own.
     is_cut_short = False
+    # Some of a loop's items are not selected, and have no result.
+    lacks_items = False
     unstarted: UnstartedItems | None = None
     race: Race | None = None
 
@@ -194,6 +194,7 @@ class CompositeNode(Node):
                 structured=self.step.schema is not None,
                 unstarted=self.unstarted,
                 winners=tuple(race.winners) if race else None,
+                is_partial=self.lacks_items or any(member.is_partial for member in members),
             ),
         )
         self.severity = self.counter.severity
@@ -221,7 +222,11 @@ class CompositeNode(Node):
             result = replace(result, status=Status.FAILED, error=error, has_own_error=True)
             self.severity = Severity.FATAL
 
-        if (result.status is Status.COMPLETED or acceptable) and not self.is_partial:
+        if result.is_partial and not self.is_divided:
+            # The group's own checks, rules and `save_to` are about all of it.
+            self.end(result)
+            return
+        if (result.status is Status.COMPLETED or acceptable) and not self.is_divided:
             try:
                 result = self.verified(result)
             except StepError as error:
@@ -229,7 +234,7 @@ class CompositeNode(Node):
                     result, status=Status.FAILED, error=error.failure, has_own_error=True
                 )
                 acceptable = False
-        if self.is_partial:
+        if self.is_divided:
             # A rule may accept this failure in `merge`, so the shard must not fail on it.
             self.end(accepted(result) if acceptable else result)
         else:
@@ -321,6 +326,7 @@ class Group(CompositeNode, ABC):
     def begin(self) -> None:
         if self.parent:
             self.limiters, self.budgets = self.parent.limiters, self.parent.budgets
+        self.selection = self.selection.within(self.step)
         self.results: dict[int, Result] = {}
         self.member_exports: dict[int, tuple[Export, ...]] = {}
         try:
@@ -371,6 +377,9 @@ class Group(CompositeNode, ABC):
             self.member_fails(node.position, node.key, self.severity_of(node))
         if self.race and self.race.add(node.position, node.result) and not self.halt:
             self.halt_members(Stop(StopReason.ENOUGH, node.key), from_within=True)
+
+    def inner_step_ended(self, position: int, node: Node, *, has_passed: bool) -> None:
+        """Called when a step ends in the member at this position, if that is a list."""
 
     def start_race(self, size: int, members: Iterable[tuple[int, str]]) -> None:
         """Sets up a group with `first`. Raises StepError.

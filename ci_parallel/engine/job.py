@@ -351,7 +351,8 @@ class JobNode(Node):
             self._backoff.cancel()
             self.scheduler.jobs.cancel_retry(self)
         attempt, is_completed = self._attempt, status is Status.COMPLETED
-        if attempt and attempt.cache.key and not is_completed:
+        is_foreseen = error is not None and error.code is Code.NOT_KNOWN
+        if attempt and attempt.cache.key and not (is_completed or is_foreseen):
             attempt.cache = replace(attempt.cache, key=UNCACHED)
         if attempt and attempt.process.export:
             self.exports = (attempt.process.export,)

@@ -10,15 +10,24 @@ from msgspec.structs import asdict
 from ci_parallel.core.attempts import AttemptOutput, Conversation, Export
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.keys import groups_around, member_key
-from ci_parallel.core.results import Kind, Result, Status, Stop, StopReason, as_tolerated
+from ci_parallel.core.results import (
+    CONDITION_IS_FALSE,
+    Kind,
+    Result,
+    Status,
+    Stop,
+    StopReason,
+    as_tolerated,
+)
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import listing
 from ci_parallel.engine.dependencies import ReadySet, UpstreamTotals
 from ci_parallel.engine.extensions import Handover
 from ci_parallel.engine.failures import FailureCounter, Severity, timed_out
-from ci_parallel.engine.group import CONDITION_IS_FALSE, Group, ReadyQueue
+from ci_parallel.engine.group import Group, ReadyQueue
 from ci_parallel.engine.joins import Branches, JoinAccounts, JoinNode
-from ci_parallel.engine.node import Node, planned_list
+from ci_parallel.engine.node import Node, planned_list, why_unselected
+from ci_parallel.engine.selection import EVERYTHING
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.steps import NOTHING, Condition, JobSpec, Order, positions
 from ci_parallel.templates.lookup import Names
@@ -53,7 +62,8 @@ class ListGroup(Group):
         self._handovers: list[Handover] = [self._inheritance, *added]
         # Members of a race that wait for its earlier winners to be reused.
         self._held_back: list[int] = []
-        self.is_partial = self._division.is_partial
+        self.is_divided = self._division.is_partial
+        self._selections = self.selection.of_steps(self.step.members)
         self._views = StepViews(self.scope.names["step"])
         self.scope = replace(self.scope, names={**self.scope.names, "step": self._views})
         planned = planned_list(
@@ -115,9 +125,14 @@ class ListGroup(Group):
         elif result.has_own_error and result.error and result.error.code is Code.TIMEOUT:
             self._timed_out |= 1 << position
         for handover in self._handovers:
-            handover.add(node)
+            handover.add(position, node)
         self._ready.release(position)
         super().member_ended(node)
+        if self.parent and self.item:
+            upstream = self._order.upstream[position]
+            is_in_order = not (self.halt or self._obstacle(self._failed_among(upstream), upstream))
+            has_passed = is_in_order and result.status in (Status.COMPLETED, Status.SKIPPED)
+            self.parent.inner_step_ended(self.position, node, has_passed=has_passed)
         if (branches := self._joins.of_join(position)) and result.launched_at is None:
             self._join_never_ran(branches)
 
@@ -214,6 +229,8 @@ class ListGroup(Group):
         if condition and (condition.expression.reads("always") or self._is_cancelled(upstream)):
             # A shard must run a clean-up that is due, since no `merge` may follow.
             self._mark_if_cleanup(node, upstream)
+        if self._skip_if_unselected(node, upstream):
+            return
         if division.has_started_elsewhere(node, upstream):
             self.queue.add(node)
             return
@@ -226,6 +243,16 @@ class ListGroup(Group):
             self._admit_or_dismiss(node, upstream)
         except StepError as error:
             node.fail_to_start(error.failure)
+
+    def _skip_if_unselected(self, node: Node, upstream: int) -> bool:
+        """Returns whether it did. A clean-up needs no selecting once its list has been entered."""
+        node.selection = selection = self._selections[node.position]
+        if node.is_cleanup and self.selection.runs:
+            node.selection = EVERYTHING if self._is_cancelled(upstream) else selection.adding(None)
+        if node.selection.runs:
+            return False
+        node.skip(why_unselected(node))
+        return True
 
     def _mark_if_cleanup(self, node: Node, upstream: int) -> None:
         if condition := node.step.condition:
@@ -380,9 +407,9 @@ class Inheritance:
         self._contributors = 0
         self._totals = UpstreamTotals(_Inherited(), self._plus)
 
-    def add(self, node: Node) -> None:
+    def add(self, position: int, node: Node) -> None:
         self.conversations.update(node.conversations)
-        body, result, position = node.step.body, node.result, node.position
+        body, result = node.step.body, node.result
         assert result
         is_shared = isinstance(body, JobSpec) and body.shares_conversation
         if is_shared and result.status is Status.COMPLETED and result.last_attempt:

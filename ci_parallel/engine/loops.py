@@ -1,7 +1,7 @@
 """`for_each`: one member for each item, made only when its turn comes."""
 
 import asyncio
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from ci_parallel.core.axes import by_axis
 from ci_parallel.core.bounds import MAX_ITEMS, MAX_REORDERED_ITEMS
@@ -9,6 +9,7 @@ from ci_parallel.core.errors import Code, StepError, with_hint
 from ci_parallel.core.events import ItemsCancelled, Notice, StepEnded, StepsPlanned
 from ci_parallel.core.keys import ANY_INDEX, item_key
 from ci_parallel.core.results import (
+    CONDITION_IS_FALSE,
     GroupDetails,
     Item,
     Kind,
@@ -23,9 +24,10 @@ from ci_parallel.core.values import Json, listing, plural
 from ci_parallel.engine.context import Mode
 from ci_parallel.engine.extensions import RecordedLoop
 from ci_parallel.engine.failures import FailureCounter
-from ci_parallel.engine.group import CONDITION_IS_FALSE, Group, ReadyQueue
-from ci_parallel.engine.node import Dismissal, Node, unstarted_members
+from ci_parallel.engine.group import Group, ReadyQueue
+from ci_parallel.engine.node import Dismissal, Node, unstarted_members, why_unselected
 from ci_parallel.engine.replay import replay
+from ci_parallel.engine.selection import EVERYTHING, Selection, joined
 from ci_parallel.plan.jobs import LoopPosition
 from ci_parallel.plan.steps import ItemQuery, Items, JobSpec, Loop
 from ci_parallel.templates.lookup import Names
@@ -55,6 +57,9 @@ class LoopGroup(Group):
     _remaining = range(0)
     # The earlier winners of a race, which have been made out of turn.
     _made_early: Collection[int] = ()
+    # By position, unless all of each item is selected.
+    _selections: Mapping[int, Selection] = {}
+    _selection_of_batches = EVERYTHING
 
     def open(self) -> None:
         assert isinstance(self.step.body, Loop)
@@ -108,9 +113,10 @@ class LoopGroup(Group):
                 ItemsCancelled(self.scheduler.now(), self.unstarted, self._template_events)
             )
         _, machines = self.extensions.division.place_of(self._loop)
+        is_whole = machines == 1 and not (self.halt or self.lacks_items)
         for check in self.extensions.loop_checks:
             members = [self.results[position] for position in sorted(self.results)]
-            failure = check(self.key, members, is_whole=machines == 1 and not self.halt)
+            failure = check(self.key, members, is_whole=is_whole and self._loop.source.gives_all)
             self.own_error = self.own_error or failure
         super().close()
 
@@ -130,7 +136,7 @@ class LoopGroup(Group):
             names_outside_loops=outer_loops[-1].scope.names if outer_loops else None,
             min_items=self._loop.min_items,
             each=self._loop.each,
-            in_parts=self._loop.can_start_early,
+            in_parts=self._loop.can_start_early and self.extensions.selection.is_everything,
             is_dry_run=self.context.mode is Mode.DRY,
             follows_a_step=any(node.position and not node.item for node in lineage),
         )
@@ -198,9 +204,19 @@ class LoopGroup(Group):
             if not items and self.key == self.step.id:
                 message = with_hint(message, f"if it may be empty, set `{self.key}.min_items=0`")
             raise StepError(Code.ITEMS_ERROR, message)
+        if self._loop.batch and not self.selection.is_everything:
+            items = self._select_for_batches(items)
         if isinstance(size := self._loop.batch, int):
             return [list(items[start : start + size]) for start in range(0, len(items), size)]
         return items
+
+    def _select_for_batches(self, values: Sequence[Json]) -> Sequence[Json]:
+        """Keeps the selected items, so that a batch holds no others."""
+        items = [Item(*entry) for entry in enumerate(values)]
+        selections = self.selection.of_items(self.key, self._loop, items)
+        self._selection_of_batches = joined(part for part in selections if part.runs)
+        self.lacks_items = not all(part.runs for part in selections)
+        return [value for value, part in zip(values, selections, strict=True) if part.runs]
 
     def choose_items(self) -> Sequence[int]:
         """The positions of the items that this run has: all, or its shard's. Raises StepError."""
@@ -269,6 +285,8 @@ class LoopGroup(Group):
         try:
             if self._recorded:
                 replay(node, self._recorded.ends)
+            elif not node.selection.runs:
+                node.skip(why_unselected(node))
             elif not condition or condition.expression.holds(node.scope.names):
                 self.queue.add(node)
                 return True
@@ -303,6 +321,7 @@ class LoopGroup(Group):
         key = item_key(self.key, position)
         node = self.scheduler.make_node(self, position, key, self._loop.each, scope, item)
         node.ready_at = self.ready_at if self.launched_at is None else self.launched_at
+        node.selection = self._selections.get(position, self._selection_of_batches)
         self.hand_down(node)
         return node
 

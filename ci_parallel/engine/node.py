@@ -18,7 +18,18 @@ from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
 from ci_parallel.core.events import Notice, StepEnded, StepsPlanned, StepStarted
 from ci_parallel.core.keys import is_within, member_key
 from ci_parallel.core.merging import response_of
-from ci_parallel.core.results import Item, Kind, Result, Status, Stop, StopReason, Work, accepted
+from ci_parallel.core.results import (
+    CONDITION_IS_FALSE,
+    NOT_SELECTED,
+    Item,
+    Kind,
+    Result,
+    Status,
+    Stop,
+    StopReason,
+    Work,
+    accepted,
+)
 from ci_parallel.core.structs import replace
 from ci_parallel.core.units import duration_from
 from ci_parallel.core.values import Json, describe
@@ -26,6 +37,7 @@ from ci_parallel.engine.context import EngineContext, KeepArtifacts, Mode, RunSt
 from ci_parallel.engine.failures import Severity, severity_of
 from ci_parallel.engine.limits import BudgetMeter, Limiter, RunningJobs
 from ci_parallel.engine.rules import abort_of_failed, check_assertions, first_match
+from ci_parallel.engine.selection import EVERYTHING
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.paths import paths_within
 from ci_parallel.plan.steps import NOTHING, Assertion, Gate, JobSpec, Rule, Step
@@ -63,6 +75,8 @@ class Parent(Protocol):
     def member_fails(self, position: int, key: str, severity: Severity) -> None: ...
 
     def member_ended(self, node: Node) -> None: ...
+
+    def inner_step_ended(self, position: int, node: Node, *, has_passed: bool) -> None: ...
 
 
 class Scheduling(Protocol):
@@ -151,6 +165,8 @@ class Node:
     timeout: float | None = None
     # Whether its `if` lets it run after a cancel, as `always()` does.
     is_cleanup = False
+    # Which of the steps and items within it run.
+    selection = EVERYTHING
     _name: str | None = None
     _save_to: str | None = None
     _keep_artifacts: KeepArtifacts | None = None
@@ -415,6 +431,15 @@ class Node:
             self.in_loop,
             self.scope.items,
         )
+
+
+def why_unselected(node: Node) -> str:
+    """A step that its `if` leaves out again has the result that it would have in a whole run."""
+    with suppress(StepError):
+        condition = node.step.condition if node.selection.is_needed else None
+        if condition and not condition.expression.holds(node.scope.names):
+            return CONDITION_IS_FALSE
+    return NOT_SELECTED
 
 
 def _is_unknown(result: Result) -> bool:

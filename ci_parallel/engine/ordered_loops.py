@@ -1,19 +1,21 @@
-"""A loop whose items have keys, wait for one another, or start in the order of their timings."""
+"""A loop whose items have keys, wait for one another, have timings, or are not all selected."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from ci_parallel.core.bounds import MAX_REORDERED_ITEMS
 from ci_parallel.core.errors import Code, StepError, TemplateError
-from ci_parallel.core.events import Notice
+from ci_parallel.core.events import Notice, StepsPlanned
 from ci_parallel.core.keys import item_key
 from ci_parallel.core.results import Status, Stop
+from ci_parallel.core.structs import replace
 from ci_parallel.core.values import describe, to_text
 from ci_parallel.engine.dependencies import ItemGraph, ReadySet, positions_by_key
 from ci_parallel.engine.extensions import Handover
 from ci_parallel.engine.failures import Severity
 from ci_parallel.engine.loops import LoopGroup
 from ci_parallel.engine.node import Node
+from ci_parallel.engine.selection import EVERYTHING, InnerStep, Selection
 from ci_parallel.templates.lookup import Names
 from ci_parallel.templates.template import render_list
 
@@ -26,6 +28,7 @@ class OrderedLoopGroup(LoopGroup):
     _order: ReadySet | None = None
     _handovers: Sequence[Handover] = ()
     _graph: ItemGraph | None = None
+    _borrowed: Sequence[int] = ()
 
     def choose_items(self) -> Sequence[int]:
         if self._recorded:
@@ -38,16 +41,62 @@ class OrderedLoopGroup(LoopGroup):
             self._graph = graph = self._build_graph()
             self._handovers = [make(loop, graph) for make in self.extensions.item_handovers]
         durations = self._durations()
-        if not (durations or self._graph):
+        selects = not (self.selection.is_everything or loop.batch)
+        if not (durations or self._graph or selects):
             return super().choose_items()
 
-        positions: Sequence[int] = range(len(self._items))
-        if durations:
-            positions = self.extensions.division.balanced_share_of(loop, durations)
+        positions = self._with_needed(self._share(durations), selects=selects)
         weights = self._graph.longest_paths(durations) if self._graph and durations else durations
         self._order = ReadySet(positions, self._graph, weights)
         self._ready_at: dict[int, float] = {}
+        self._settled: set[int] = set()
         return positions
+
+    def _share(self, durations: Sequence[int] | None) -> Sequence[int]:
+        """The items that are this machine's own. Shards do not divide those that others need."""
+        division, loop = self.extensions.division, self._loop
+        divided: Sequence[int] = range(len(self._items))
+        if self._graph and division.place_of(loop)[1] > 1:
+            needed = self._graph.needed_by(divided)
+            divided = [
+                position
+                for position in divided
+                if not (position in needed and loop.source.is_only_needed(self._items[position]))
+            ]
+        if durations:
+            share = division.balanced_share_of(loop, [durations[position] for position in divided])
+        else:
+            share = division.share_of(loop, len(divided))
+        return [divided[index] for index in share]
+
+    def _with_needed(self, share: Sequence[int], *, selects: bool) -> Sequence[int]:
+        """Keeps those of the items that are selected, and adds what they wait for."""
+        loop, size = self._loop, len(self._items)
+        if not selects and (self._graph is None or len(share) == size):
+            return share
+        selections = dict.fromkeys(share, EVERYTHING)
+        if selects:
+            items = list(map(self.item_at, range(size)))
+            selections = dict(enumerate(self.selection.of_items(self.key, loop, items)))
+        chosen = (
+            share if self.selection.is_whole else [one for one in share if selections[one].runs]
+        )
+        needed = self._graph.needed_by(chosen) if self._graph else set()
+        inner_step = InnerStep(loop.after_step) if loop.after_step else None
+        for position in needed:
+            # No shard owns such an item, so each that needs it runs all of it.
+            has_no_owner = not selects and loop.source.is_only_needed(self._items[position])
+            target = None if has_no_owner else inner_step
+            selections[position] = selections.get(position, Selection()).adding(target)
+        self._selections = selections
+        self._borrowed = sorted(needed - set(share))
+        positions = sorted(needed.union(chosen))
+        self.lacks_items = not set(positions).issuperset(share)
+        return positions
+
+    def announce(self, planned: StepsPlanned) -> None:
+        borrowed = [item_key(self.key, position) for position in self._borrowed]
+        super().announce(replace(planned, borrowed=borrowed))
 
     def release_members(self) -> None:
         while self._order and (blocked := self._order.take_blocked()):
@@ -74,20 +123,33 @@ class OrderedLoopGroup(LoopGroup):
 
     def member_fails(self, position: int, key: str, severity: Severity) -> None:
         """Blocks the dependent items before the halt, so they are skipped and not cancelled."""
-        if self._order:
-            self._order.failed(position)
+        self._settle(position, None)
         super().member_fails(position, key, severity)
+
+    def inner_step_ended(self, position: int, node: Node, *, has_passed: bool) -> None:
+        assert node.result
+        has_verdict = has_passed or node.result.status is Status.FAILED
+        if node.step.id == self._loop.after_step and has_verdict:
+            self._settle(position, node if has_passed else None)
 
     def member_ended(self, node: Node) -> None:
         assert node.result
-        result, position = node.result, node.position
-        if self._order and result.status is Status.FAILED:
-            self._order.failed(position)
-        elif self._order and result.status is not Status.CANCELLED:
-            self._ready_at |= dict.fromkeys(self._order.release(position), self.scheduler.now())
-            for handover in self._handovers:
-                handover.add(node)
+        if node.result.status is not Status.CANCELLED:
+            self._settle(node.position, None if node.result.status is Status.FAILED else node)
         super().member_ended(node)
+
+    def _settle(self, position: int, passed: Node | None) -> None:
+        """Tells the items that wait for this one how it went. Only the first verdict counts."""
+        if self._order is None or position in self._settled:
+            return
+        self._settled.add(position)
+        self.scheduler.mark_dirty(self)
+        if passed is None:
+            self._order.failed(position)
+            return
+        self._ready_at |= dict.fromkeys(self._order.release(position), self.scheduler.now())
+        for handover in self._handovers:
+            handover.add(position, passed)
 
     def _for_each_item(self, setting: str, evaluate: Callable[[Names], T]) -> list[T]:
         values = []

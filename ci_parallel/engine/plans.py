@@ -80,7 +80,8 @@ class PlanGroup(ListGroup):
         return AttemptOutput(to_text(outputs), (outputs,))
 
     def _output_failed(self, name: str, error: StepError, members: Sequence[Result]) -> None:
-        if self.is_partial or self.halt or self.counter.exceeded:
+        is_partial = self.is_divided or any(member.is_partial for member in members)
+        if is_partial or self.halt or self.counter.exceeded:
             return
         message = f"output '{name}': {error}"
         if _is_due_to_failure(error, {member.step_id: member for member in members}):

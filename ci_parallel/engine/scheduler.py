@@ -66,6 +66,7 @@ class Scheduler:
         body = SubPlan(plan, context.names["inputs"])
         step = Step("", body, timeout=plan.timeout, failure_mode=plan.failure_mode)
         self._root = PlanGroup(Placement(self, None, 0, "", step, Scope(context.names)), extensions)
+        self._root.selection = extensions.selection
 
     async def run(self) -> Outcome:
         """To stop it, call `stop`. Cancelling this coroutine ends the jobs but gives no outcome."""
@@ -142,7 +143,8 @@ class Scheduler:
             return RoundsGroup(placement, extensions)
         if isinstance(body, JobSpec):
             return JobNode(placement)
-        if isinstance(body, Loop) and (body.key or body.after is not None or extensions.timings):
+        is_reordered = extensions.timings or not extensions.selection.is_everything
+        if isinstance(body, Loop) and (body.key or body.after is not None or is_reordered):
             return OrderedLoopGroup(placement, extensions)
         return _NODE_TYPES[type(body)](placement, extensions)
 

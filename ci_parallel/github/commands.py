@@ -28,6 +28,7 @@ ACTION_INPUTS = (
     "plan",
     "run",
     "for-each",
+    "only",
     "inputs",
     "set",
     "max-parallel",

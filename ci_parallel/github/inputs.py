@@ -18,7 +18,7 @@ from ci_parallel.loader.command_plans import (
 )
 from ci_parallel.loader.diagnostics import Diagnostics, SourceFile
 from ci_parallel.loader.document import Map, UnreadableError, bare, parse_yaml, retyped
-from ci_parallel.loader.load import PlanText, read_plan
+from ci_parallel.loader.load import DEFAULT_PLANS, PlanText, default_plan, read_plan
 from ci_parallel.loader.settings import Assignment, Options, parse_inputs
 from ci_parallel.system.tree import GlobPart, find_paths
 from ci_parallel.templates.template import TemplateSyntaxError, parse_template
@@ -58,10 +58,13 @@ class ActionInputs:
         if self.text("run"):
             step = self._step()
             return plan_of("<run>", step, self._defaults_for(step))
+        if self.text("for-each"):
+            raise UsageError("the input `for-each` has no script; give `run` one")
+        text = text or default_plan(workspace) or ""
         if not text:
             raise UsageError(
-                "the input `plan` is empty; give it the path of a plan file or the plan itself, "
-                "or give `run` one command on each line"
+                f"the input `plan` is empty, and there is no {DEFAULT_PLANS[0]}; give it the path "
+                "of a plan file or the plan itself, or give `run` one command on each line"
             )
         if _LOOKS_LIKE_YAML.search(text) and not os.path.isfile(workspace / text):
             return PlanText("<inline plan>", self._raw["plan"])

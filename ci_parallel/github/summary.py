@@ -45,7 +45,7 @@ def summary_of(
     title = code_span(_shortened(redact(name), 200))
     sections = [
         f"### {_ICONS[outcome.status]} {title}: {outcome.status}"
-        + (" (a mock run)" if outcome.is_mock else ""),
+        + (f" ({kind})" if (kind := wording.describe_kind(outcome)) else ""),
         _failed_tests(outcome, encoder),
         *_failures(outcome, encoder),
         _figures(outcome, jobs, seconds),

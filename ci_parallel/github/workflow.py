@@ -10,13 +10,18 @@ from msgspec import Struct
 from ci_parallel.core.attempts import Spending
 from ci_parallel.core.errors import Code, Failure, UsageError
 from ci_parallel.core.events import Event, RunFinished, RunStarted
-from ci_parallel.core.keys import indexes_in
 from ci_parallel.core.merging import is_altered
-from ci_parallel.core.results import Item, Kind, Outcome, Result, Status, StopReason
+from ci_parallel.core.results import (
+    Item,
+    Kind,
+    Outcome,
+    Result,
+    Status,
+)
 from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
+from ci_parallel.core.unfinished import needs_retry, positions_to_blame
 from ci_parallel.core.values import Json, dumps
-from ci_parallel.engine.group import CONDITION_IS_FALSE
 from ci_parallel.github.commands import (
     command,
     escape_commands,
@@ -263,52 +268,21 @@ def _items_to_retry(results: Iterable[Result]) -> Iterator[Item]:
         item = result.item if result.kind is not Kind.PATCH else None
         if item is None:
             yield from _items_to_retry(() if result.kind is Kind.JOIN else result.all_members())
-        elif _needs_retry(result) and not item.is_batch:
+        elif needs_retry(result) and not item.is_batch:
             yield item
-        elif _needs_retry(result):
-            positions = _positions_to_blame(result) or range(len(item.value))
+        elif needs_retry(result):
+            positions = positions_to_blame(result) or range(len(item.value))
             yield from (replace(item, value=item.value[position]) for position in positions)
 
 
 def _has_unstarted_loop(results: Iterable[Result]) -> bool:
     """Whether a failure has kept one of the outermost loops from getting its items."""
     return any(
-        _needs_retry(result) and not (result.members or result.group.unstarted)
+        needs_retry(result) and not (result.members or result.group.unstarted)
         if result.kind is Kind.FOR_EACH
         else _has_unstarted_loop(result.own_members)
         for result in results
     )
-
-
-def _needs_retry(item: Result) -> bool:
-    """Nobody needs an item that its `if` left out, or that lost a race."""
-    if item.status is Status.SKIPPED:
-        return item.skip_reason != CONDITION_IS_FALSE
-    has_lost = item.stop is not None and item.stop.reason is StopReason.ENOUGH
-    return item.status is not Status.COMPLETED and not has_lost
-
-
-def _positions_to_blame(batch: Result) -> list[int]:
-    """The items of a batch that have a failed test or no test at all.
-
-    There are none if the reports do not tell that the other items have passed.
-    """
-    if any(result.status in (Status.CANCELLED, Status.SKIPPED) for result in batch.walk()):
-        return []
-    positions = set()
-    for failure in batch.failures():
-        cases, attempt = failure.result.failed_tests, failure.result.last_attempt
-        is_within_inner_loop = indexes_in(failure.result.key) != indexes_in(batch.key)
-        if not cases or is_within_inner_loop or any(case.item is None for case in cases):
-            return []
-        assert attempt
-        assert attempt.tests
-        # Test tools exit with 1 for failed tests. Another code may mean a stop within any item.
-        if attempt.process.exit_code not in (0, 1):
-            return []
-        positions |= {case.item for case in cases if case.item is not None}
-        positions.update(attempt.tests.items_without_cases)
-    return sorted(positions)
 
 
 def _is_masked(item: Item, encoder: RecordEncoder) -> bool:

@@ -20,12 +20,6 @@ from ci_parallel.templates.lookup import DottedName, split_path
 from ci_parallel.templates.strictness import FIELD_VALUES, why_never
 from ci_parallel.templates.template import TemplateSyntaxError, parse_template
 
-_NOT_WITH_AFTER = {
-    "shard": "an item cannot wait for one on another machine",
-    "batch": "a batch could hold an item and one that it waits for",
-    "first": "an item cannot compete with those that it waits for",
-}
-
 _NOT_WITH_PARTS = {"batch": "raise `max_chars` instead", "first": "remove `first`"}
 _NOT_WITH_AUTO_BATCHES = {
     "first": "set `batch` to a number",
@@ -108,9 +102,6 @@ def check_combinations(section: Map, step: Step, context: BuildContext) -> None:
         context.diagnostics.add(section.key_spans[key], message, hint)
 
     inherited = context.inherited
-    for key, why in _NOT_WITH_AFTER.items() if "after" in section else ():
-        if section.get(key):
-            reject(key, f"`after` cannot work with `{key}`: {why}", "remove one of them")
     for key, hint in _NOT_WITH_AUTO_BATCHES.items() if section.get("batch") == "auto" else ():
         if key in section and not (key == "tolerate" and section[key] in (0, "all", "100%")):
             why = "each machine makes other batches"

@@ -16,7 +16,8 @@ from ci_parallel.loader.writing import as_yaml
 from ci_parallel.templates.scripts import SCRIPT_OPTION
 
 _ITEM = "{{ item }}"
-_PLACEHOLDER_OR_BRACES = re.compile(r"\{\}|\{\{(?!\})")
+_LITERAL_BRACES = "{{}}"
+_PLACEHOLDER_OR_BRACES = re.compile(r"\{\{\}\}|\{\}|\{\{(?!\})")
 _PLAIN_WORD = re.compile(r"[\w./+:@,-]+")
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*["]""", re.DOTALL)
 _COMMENT = re.compile(r"(?<![^\s;])#[^\n]*\Z")
@@ -36,20 +37,28 @@ _FOREIGN_PLACEHOLDERS = {
 _NUMBERED = re.compile(r"""(?<![{$@\])])(?<!\\.)\{1[/.]{0,2}\}|(?<![^\s'"/=])\{[2-9][/.]{0,2}\}""")
 
 
-def each_step(command: Sequence[str], source: Json) -> dict[str, Json]:
+def each_step(command: Sequence[str], source: Json, batch: int | None = None) -> dict[str, Json]:
     """Returns the loop that runs `command`, in which `{}` stands for the item.
 
     `command` is a program and its arguments, or one script. Raises UsageError.
     """
     _reject_foreign_syntax(command)
     words = [_as_template(word, takes_item=True) for word in command]
-    appended = [] if any("{}" in word for word in command) else [_ITEM]
+    appended = [] if any(map(_has_placeholder, command)) else [_ITEM]
     is_script = len(command) == 1 and not _PLAIN_WORD.fullmatch(command[0])
     code = _QUOTED.sub("text", command[0]).rstrip()
     if is_script and appended and (_COMMENT.search(code) or code.endswith(tuple(";&|("))):
         raise UsageError("the item cannot be appended to this script; write {} where it belongs")
     run = " ".join([words[0].rstrip(), *appended]) if is_script else [*words, *appended]
-    return {"id": "each", "for_each": source, "run": run}
+    if not batch or batch == 1:
+        return {"id": "each", "for_each": source, "run": run}
+    if not is_script and any(_has_placeholder(word) and word != "{}" for word in command):
+        raise UsageError("with -n, {} stands for several words, so it must be a word of its own")
+    return {"id": "each", "for_each": source, "batch": batch, "run": run}
+
+
+def _has_placeholder(word: str) -> bool:
+    return "{}" in word.replace(_LITERAL_BRACES, "")
 
 
 def _reject_foreign_syntax(command: Sequence[str]) -> None:
@@ -63,7 +72,7 @@ def _reject_foreign_syntax(command: Sequence[str]) -> None:
             f"`each` has no {numbered[0]}; write {{}}, which stands for the whole item"
         )
     for before, word in pairwise(command) if os.path.basename(command[0]) in _SHELLS else ():
-        if SCRIPT_OPTION.fullmatch(before) and "{}" in word and word != "{}":
+        if SCRIPT_OPTION.fullmatch(before) and _has_placeholder(word) and word != "{}":
             raise UsageError(
                 f"{command[0]} would run the item as code; leave out `{command[0]} {before}`, "
                 "and give the script as one quoted word"
@@ -135,7 +144,7 @@ def _as_template(text: str, *, takes_item: bool = False) -> str:
     """Escapes the braces in a command, which are meant for the shell or the program."""
 
     def replacement(match: re.Match[str]) -> str:
-        return _ITEM if match[0] == "{}" else "{{ '{{' }}"
+        return {"{}": _ITEM, _LITERAL_BRACES: "{}"}.get(match[0], "{{ '{{' }}")
 
     pattern = _PLACEHOLDER_OR_BRACES if takes_item else re.compile(r"\{\{")
     return pattern.sub(replacement, text).replace("${{", "{{ '$' }}{{")

@@ -200,6 +200,18 @@ SOURCE = Shape(
             "text",
             Shape("parts", {"file": TEXT, "text": ANY_TEXT, "max_chars": whole_number(100)}),
         ),
+        "packages": Field(
+            "true, or a mapping of kind, since, ignore",
+            {"type": ["boolean", "object"]},
+            shape=Shape(
+                "packages",
+                {
+                    "kind": choice("npm", "pnpm", "yarn", "bun", "uv", "cargo", "go"),
+                    "since": TEXT,
+                    "ignore": _PATHS,
+                },
+            ),
+        ),
         "stdin": choice("lines", "nul"),
         "matrix": Field(
             "a mapping of names to lists or other sources",
@@ -257,6 +269,7 @@ _ANY_STEP = {
 # On a group or in `defaults`, these apply to each job within on which they have an effect.
 PROCESS_KEYS = {"live": FLAG, "quiet": FLAG, "idle_timeout": DURATION, "stop_grace": DURATION}
 GROUP_KEYS = {"max_parallel": LIMIT, "failure_mode": FAILURE_MODE}
+_KEYS = replace(_PATHS, expected="a key, or a list of keys")
 LOOP_KEYS = {
     "for_each": Field(
         "a list, a template that gives a list, or a mapping with one source, such as glob",
@@ -275,7 +288,12 @@ LOOP_KEYS = {
     "shard": FLAG,
     "first": _FIRST,
     "key": TEXT,
-    "after": replace(_PATHS, expected="a key, or a list of keys"),
+    "after": Field(
+        f"{_KEYS.expected}, or a mapping of step, items",
+        {**_KEYS.schema, "type": [*_KEYS.schema["type"], "object"]},
+        "text",
+        Shape("after", {"step": ID, "items": _KEYS}),
+    ),
 }
 CACHE = Shape(
     "cache",

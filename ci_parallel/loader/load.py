@@ -53,6 +53,7 @@ from ci_parallel.plan.steps import (
 )
 from ci_parallel.system.files import decode_file, read_at_most, read_text_file, reason
 
+DEFAULT_PLANS = ("ci-parallel.yml", "ci-parallel.yaml")
 _NAMES_OF_STDIN = ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
 
 
@@ -75,6 +76,10 @@ class Loaded(Struct, frozen=True):
     notices: list[Notice]
     # The effective plan as plain data, with each alias replaced by its key.
     document: Map
+
+
+def default_plan(workspace: Path) -> str | None:
+    return next((name for name in DEFAULT_PLANS if (workspace / name).exists()), None)
 
 
 def read_plan(name: str, workspace: Path) -> PlanText:

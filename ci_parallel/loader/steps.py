@@ -22,6 +22,7 @@ from ci_parallel.loader.diagnostics import Span
 from ci_parallel.loader.document import Map, is_template
 from ci_parallel.loader.format import KEYS_BY_KIND, canonical, kinds_among, step_shape
 from ci_parallel.loader.included_files import build_schema
+from ci_parallel.loader.item_order import build_order
 from ci_parallel.loader.jobs import build_job, with_process_keys
 from ci_parallel.loader.references import PLAN_NAMES, Siblings
 from ci_parallel.loader.runners import has_runner_template, preferring
@@ -173,6 +174,7 @@ def _build_step(
         save_to, artifacts = each.save_to, each.artifacts
         each = replace(each, save_to=None, artifacts=())
     batch = section.get("batch")
+    key, after, after_step = build_order(section, source, variable, each, within)
     loop = Loop(
         source,
         variable,
@@ -180,9 +182,10 @@ def _build_step(
         batch=int(batch) if isinstance(batch, float) else batch,
         sharded=section.get("shard", False),
         min_items=section.get("min_items"),
-        after=within.templates().listed(section, "after") if "after" in section else None,
-        key=within.templates().optional(section, "key"),
-        can_start_early=_can_start_early(section, each, within.reads.names),
+        key=key,
+        after=after,
+        after_step=after_step,
+        can_start_early=not key and _can_start_early(section, each, within.reads.names),
     )
     name = each.name if each.name and not each.name.expressions else None
     limit, mode = context.inherited.group_limit, context.inherited.failure_mode

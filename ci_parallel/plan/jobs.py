@@ -147,6 +147,9 @@ class PreparedJob(ABC):
         Raises StepError if the answer turns out to be unusable. The job then gets a real try.
         """
 
+    async def preview(self, attempt: AttemptOutput) -> None:  # noqa: B027 - likewise
+        """For a dry run: fill in what can be known without running anything."""
+
     def forecast(self) -> Forecast:
         """Estimates the usage of the next attempt. Only a paid job under a budget is asked."""
         return Forecast()
@@ -165,6 +168,9 @@ class WrappingJob(PreparedJob):
         self.is_reused, self.runner_name = inner.is_reused, inner.runner_name
         self.fingerprint, self.similar_fingerprint = inner.fingerprint, inner.similar_fingerprint
         self.default_timeout = inner.default_timeout
+
+    async def preview(self, attempt: AttemptOutput) -> None:
+        await self.inner.preview(attempt)
 
 
 class Runner(Protocol):

@@ -53,6 +53,27 @@ class ItemSource(Struct, frozen=True):
         """A template that names each item, for a loop that has no `name`."""
         return None
 
+    def default_key(self, variable: str) -> str | None:
+        """A template for a loop that has no `key`."""
+        return None
+
+    def default_after(self, variable: str) -> str | None:
+        """A template for a loop that has no `after`, or one without `items`."""
+        return None
+
+    def is_only_needed(self, value: Json) -> bool:
+        """Whether the item is there only because others wait for it."""
+        return False
+
+    def describe_item(self, value: Json) -> Sequence[str]:
+        """The cells of the item's row in a dry run, if that should list the items."""
+        return ()
+
+    @property
+    def gives_all(self) -> bool:
+        """False if it gives only those of its items that a change has affected."""
+        return True
+
     @property
     def leaves_out_files(self) -> bool:
         """Whether its loop's result has `left_out`."""
@@ -376,6 +397,8 @@ class Loop(Struct, frozen=True):
     key: Template | None = None
     # The keys that an item waits for. A template among them may give a list.
     after: Data = None
+    # The id of the inner step that it waits for in each of those items, if not for all of them.
+    after_step: str | None = None
     # Nothing in the loop depends on its size, so items may run before the last has been read.
     can_start_early: bool = False
 

@@ -1,7 +1,7 @@
 """The log that a person reads: a line for each change of state, and each job's output whole."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from ci_parallel.core.events import (
 from ci_parallel.core.labels import label, label_of
 from ci_parallel.core.results import (
     GROUP_KINDS,
+    NOT_SELECTED,
     Display,
     FailureEntry,
     Kind,
@@ -70,7 +71,9 @@ class Console:
         self.encoder = encoder
         self.secrets = encoder.secrets
         self.running: dict[str, StepStarted] = {}
-        self._live_lines = LiveLines(writer, lambda text: self.escape(self.secrets.redact(text)))
+        self._live_lines = LiveLines(
+            writer.write, lambda text: self.escape(self.secrets.redact(text))
+        )
         # The running jobs whose lines have been shown live.
         self._printing: set[str] = set()
         self.jobs_planned = self.jobs_ended = self.jobs_failed = 0
@@ -248,7 +251,9 @@ class Console:
             self.jobs_ended += 1
             if result.status is Status.FAILED:
                 self.jobs_failed += 1
-        if in_loop and self._is_one_request_too_many(result):
+        if result.skip_reason == NOT_SELECTED or (
+            in_loop and self._is_one_request_too_many(result)
+        ):
             return
         if in_loop and self._is_one_item_too_many(result):
             if result.rounds.results:
@@ -351,7 +356,7 @@ class Console:
             f"{outcome.cached_count:,} from the cache" if outcome.cached_count else "",
             f"{plural(patches, 'patch')} left out" if patches else "",
             wording.describe_spending(outcome),
-            "a mock run" if outcome.is_mock else "",
+            wording.describe_kind(outcome),
         ]
         if outcome.flaky:
             self.say("flaky", wording.describe_flaky(outcome))
@@ -362,9 +367,12 @@ class Console:
 class LiveLines:
     """Shows the lines of jobs while they run, and drops lines while the reader is far behind."""
 
-    def __init__(self, writer: BackgroundWriter, clean: Callable[[str], str]) -> None:
+    def __init__(
+        self, write: Callable[[Iterable[bytes]], None], clean: Callable[[str], str]
+    ) -> None:
         """`clean` must mask secrets again: taking colour codes out may have joined one."""
-        self._writer = writer
+        self._write = write
+        self.has_dropped = False
         self._clean = clean
         # These count bytes. Each is changed by one thread only, so they need no lock.
         self._queued = self._written = 0
@@ -375,9 +383,10 @@ class LiveLines:
         self._is_dropping = self._queued - self._written > _MOST_WAITING
         if not self._is_dropping:
             self._queued += len(lines)
-            self._writer.write(self._prefixed(label, lines))
+            self._write(self._prefixed(label, lines))
         elif not was_dropping:
-            self._writer.line("[… live lines are left out while the reader is behind; see logs/ …]")
+            self.has_dropped = True
+            self._write([to_utf8("[… live lines are left out while the reader is behind …]\n")])
 
     def _prefixed(self, label: str, lines: bytes) -> Iterator[bytes]:
         self._written += len(lines)

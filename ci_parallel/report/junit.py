@@ -25,7 +25,7 @@ from ci_parallel.report.timeline.model import Timeline, is_counted, read_timelin
 from ci_parallel.report.timeline.steps import UNFINISHED, UNSTARTED, Row
 from ci_parallel.store.directory import JUNIT_MARK
 from ci_parallel.store.log_records import LogRecord, Verdict, is_end
-from ci_parallel.store.record import report_from
+from ci_parallel.store.rebuilding import report_from
 
 _LONGEST_OUTPUT = 16 * 1024
 _LONGEST_NAME = 200

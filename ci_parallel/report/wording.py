@@ -82,6 +82,12 @@ def describe_counts(counts: dict[str, int]) -> str:
     return plural(sum(counts.values()), "job") + (f": {', '.join(parts)}" if parts else "")
 
 
+def describe_kind(outcome: Outcome) -> str:
+    """Says so if the run's verdict is not that of the whole, real plan."""
+    words = ["partial"] * outcome.is_partial + ["mock"] * outcome.is_mock
+    return f"a {' '.join(words)} run" if words else ""
+
+
 def describe_flaky(outcome: Outcome) -> str:
     keys = list(outcome.flaky)
     return f"{plural(len(keys), 'job')} passed only on a retry: {listing(keys, most=20)}"

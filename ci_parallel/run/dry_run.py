@@ -10,7 +10,12 @@ from ci_parallel.core.text import printable
 from ci_parallel.engine.context import EngineContext, Mode
 from ci_parallel.engine.scheduler import Scheduler
 from ci_parallel.features.preview.dry_run import CountingRunner, Estimate, EstimateListener
-from ci_parallel.features.preview.wording import Outline, describe_errors, describe_estimate
+from ci_parallel.features.preview.wording import (
+    Outline,
+    describe_errors,
+    describe_estimate,
+    describe_jobs,
+)
 from ci_parallel.features.resume.answers import AnswerPool
 from ci_parallel.features.resume.carried import Reusable
 from ci_parallel.features.resume.runner import ReusingRunner
@@ -18,6 +23,7 @@ from ci_parallel.features.shards.division import ShardDivision
 from ci_parallel.features.worktrees.history import read_applies
 from ci_parallel.run.context import RunContext, make_checkout_watch, make_services, timings_for
 from ci_parallel.run.features import Features, item_reader, job_runners
+from ci_parallel.run.selecting import Choice
 from ci_parallel.runners.dispatch import Dispatcher
 from ci_parallel.runners.services import Services
 from ci_parallel.system.logs import LOGS, Logs
@@ -49,6 +55,7 @@ async def dry_run(context: RunContext) -> tuple[str, UsageError | None]:
                 await _simulate(estimate, context, services)
         finally:
             await asyncio.gather(services.processes.close(), services.closing.aclose())
+    lines += describe_jobs(estimate, secrets.excerpt, is_partial=request.is_partial)
     lines += describe_estimate(estimate)
     fatal = describe_errors([failure for failure in estimate.errors if not failure.tolerated])
     error = UsageError(secrets.redact("\n".join(fatal))) if fatal else None
@@ -83,7 +90,10 @@ async def _simulate(estimate: Estimate, context: RunContext, services: Services)
         masking=context.masking,
         completed_before=reusable.completed,
     )
-    extensions = features.extensions(None, timings_for(request)[0])
+    choice = Choice(context, services.emit)
+    extensions = features.extensions(None, timings_for(request)[0], choice.selection)
     await features.before_first_step()
-    estimate.add_errors(await Scheduler(plan, engine_context, extensions).run())
+    estimate.add_outcome(await Scheduler(plan, engine_context, extensions).run())
+    if failure := choice.failure():
+        raise UsageError(failure.message)
     estimate.notices |= dict.fromkeys(map(Notice, dispatcher.unset))

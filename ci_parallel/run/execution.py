@@ -35,6 +35,7 @@ from ci_parallel.github.commands import pull_request_in
 from ci_parallel.run.context import RunContext, make_checkout_watch, make_services, timings_for
 from ci_parallel.run.features import CHECKS, Features, item_reader, job_runners
 from ci_parallel.run.preflight import check_runners
+from ci_parallel.run.selecting import Choice
 from ci_parallel.runners.dispatch import Dispatcher
 from ci_parallel.runners.late_variables import LateVariables
 from ci_parallel.runners.services import Services
@@ -65,6 +66,7 @@ class _StartingState(Struct, frozen=True):
     timings: Timings | None
     # None without `resume`, and empty if its directory holds no run.
     resumed_runs: Sequence[Path] | None
+    choice: Choice
 
 
 class Run:
@@ -106,7 +108,7 @@ class Run:
             features = self._set_up_features(dispatcher, services, start, pool)
             scheduler = self._set_up_scheduler(features, services, start)
             self._announce_start(scheduler, start)
-            outcome = await self._run_jobs(scheduler, features, services, start.shards)
+            outcome = await self._run_jobs(scheduler, features, services, start)
             self._mask_late_secrets()
             self._give_closing_notices(dispatcher, outcome)
             return self._write_results(outcome, scheduler)
@@ -130,11 +132,13 @@ class Run:
         # Without an output directory no answer is kept, so no job needs a fingerprint.
         checkout = make_checkout_watch(self._context) if self._request.keeps_output else None
         identity = self._identity(checkout.at_start) if checkout else {}
+        choice = Choice(self._context, self._emit)
+        identity |= choice.identity
         shards = self._read_shards(identity)
         # The timings may be in the output directory, which the next stage clears.
         timings, notices = timings_for(self._request)
-        self._notices += notices
-        return _StartingState(checkout, identity, shards, timings, self._runs_to_resume())
+        self._notices += [*choice.notices, *notices]
+        return _StartingState(checkout, identity, shards, timings, self._runs_to_resume(), choice)
 
     async def _open_output(self, services: Services, start: _StartingState) -> AnswerPool | None:
         """Locks and clears the output directory, and returns the stored answers, if any.
@@ -202,7 +206,7 @@ class Run:
             epoch=time.time() - asyncio.get_running_loop().time(),
         )
         shard_results = start.shards.results if start.shards else None
-        extensions = features.extensions(shard_results, start.timings)
+        extensions = features.extensions(shard_results, start.timings, start.choice.selection)
         self._scheduler = Scheduler(self._context.loaded.plan, engine_context, extensions)
         self._interruption.connect(self._on_stop, self._writing_time)
         return self._scheduler
@@ -216,7 +220,7 @@ class Run:
             self._emit(notice)
 
     async def _run_jobs(
-        self, scheduler: Scheduler, features: Features, services: Services, shards: Shards | None
+        self, scheduler: Scheduler, features: Features, services: Services, start: _StartingState
     ) -> Outcome:
         """Runs the jobs, and then ends the processes and connections that they left open."""
         watching = asyncio.ensure_future(self._watch_output())
@@ -232,12 +236,14 @@ class Run:
             await services.http.close()
 
         self._check_output()
-        if shards:
-            outcome = _with_shard_failures(outcome, shards)
+        if start.shards:
+            outcome = _with_shard_failures(outcome, start.shards)
+        if outcome.status is Status.COMPLETED:
+            outcome = outcome.failed_by(start.choice.failure())
         has_failed = outcome.status is not Status.COMPLETED
         for notice in services.background.notices(stopped, run_failed=has_failed):
             self._emit(notice)
-        return replace(outcome, is_mock=self._request.is_mock)
+        return replace(outcome, is_mock=self._request.is_mock, is_partial=self._request.is_partial)
 
     def _mask_late_secrets(self) -> None:
         """Masks secrets in what was written before they were known."""

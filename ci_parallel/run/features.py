@@ -14,6 +14,7 @@ from ci_parallel.core.results import Kind
 from ci_parallel.engine.context import Mode
 from ci_parallel.engine.dependencies import ItemGraph
 from ci_parallel.engine.extensions import Division, Extensions, Handover, LoopCheck, NodeType
+from ci_parallel.engine.selection import Selection
 from ci_parallel.features.artifacts.keeping import add_artifacts
 from ci_parallel.features.cache.loading import add_cache
 from ci_parallel.features.cache.runner import Cache, CachingRunner
@@ -25,6 +26,7 @@ from ci_parallel.features.items.sources import SourceReader
 from ci_parallel.features.junit.loading import add_junit
 from ci_parallel.features.junit.loops import check_batches
 from ci_parallel.features.junit.runner import JunitRunner
+from ci_parallel.features.packages.source import PackageReader, PackagesSource, build_packages
 from ci_parallel.features.parts.source import PartsSource, build_parts, read_parts
 from ci_parallel.features.resume.answers import AnswerPool
 from ci_parallel.features.resume.shard_items import add_rerun
@@ -56,7 +58,9 @@ BUILDERS = Builders(
     bodies={"apply": build_apply, "findings": build_findings},
     job_keys=[add_cache, add_junit],
     step_keys=[run_after_failure, add_artifacts, add_worktree, add_rerun],
-    item_source=partial(build_source, {"diff": build_diff, "parts": build_parts}),
+    item_source=partial(
+        build_source, {"diff": build_diff, "packages": build_packages, "parts": build_parts}
+    ),
     schemas={"findings": FINDINGS_SCHEMA},
 )
 
@@ -74,7 +78,14 @@ def load(request: RunRequest) -> Loaded:
 
 
 def item_reader(services: Services) -> ItemReader:
-    return SourceReader({DiffSource: DiffReader(services), PartsSource: read_parts}, services.emit)
+    return SourceReader(
+        {
+            DiffSource: DiffReader(services),
+            PackagesSource: PackageReader(services),
+            PartsSource: read_parts,
+        },
+        services.emit,
+    )
 
 
 def job_runners(request: RunRequest, services: Services) -> dict[Kind, Runner]:
@@ -125,7 +136,9 @@ class Features:
             )
             self._add_worktrees(plan, mode, pool, history)
 
-    def extensions(self, shards: ShardResults | None, timings: Timings | None) -> Extensions:
+    def extensions(
+        self, shards: ShardResults | None, timings: Timings | None, selection: Selection
+    ) -> Extensions:
         division = MergeDivision(shards) if shards else Division()
         if self._request.shard:
             division = ShardDivision(self._request.shard)
@@ -136,6 +149,7 @@ class Features:
             division,
             timings,
             self._loop_checks,
+            selection,
         )
 
     async def before_first_step(self) -> None:
@@ -161,6 +175,7 @@ class Features:
         self.listeners.append(cache.on_event)
         self._step_handovers.append(StepKeys)
         self._item_handovers.append(ItemKeys)
+        self._loop_checks.append(cache.empty_outputs.check)
 
     def _add_linters(self, plan: Plan) -> None:
         self.runner = LinterRunner(self.runner, self._services, plan)

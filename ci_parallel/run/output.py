@@ -233,7 +233,8 @@ class RunOutput:
             self._restore()
         with suppress(OSError):
             (self.path / HEARTBEAT).unlink()
-        is_done = outcome.status is Status.COMPLETED and not outcome.is_mock and not self.failure
+        is_whole = not (outcome.is_mock or outcome.is_partial)
+        is_done = outcome.status is Status.COMPLETED and is_whole and not self.failure
         if self._reusable and is_done:
             with suppress(OSError):  # the unpruned file has all the answers too
                 self._reusable.prune(self.path, self.turn_log.logged_again)

@@ -34,6 +34,9 @@ class RunRequest(Struct, frozen=True):
     also_resumed: Path | None = None
     # The paths in this request that the action has made itself, and has already reported.
     restored: Sequence[Path] = ()
+    # The names of the steps and items to run, or else whether to run what failed the last time.
+    only: Sequence[str] = ()
+    only_failed: bool = False
     shard: Shard | None = None
     # The directories of the shards to merge.
     merge: Sequence[Path] = ()
@@ -56,6 +59,10 @@ class RunRequest(Struct, frozen=True):
     boundary: Path | None = None
     # False if ci-parallel is used as a library, in another program's process.
     owns_process: bool = True
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.only or self.only_failed)
 
     @property
     def output_path(self) -> Path:

@@ -68,6 +68,9 @@ class Identity(TypedDict, total=False):
     data_digest: Safe[str]
     shard: ShardRecord
     mock: Safe[bool]
+    partial: Safe[bool]
+    # With `--failed`: what earlier runs have left to do. It has only ids and digests.
+    left_to_run: Safe[dict[str, Json]]
 
 
 class RunStartedRecord(EventRecord, Identity):
@@ -94,6 +97,8 @@ class PlannedRecord(EventRecord):
     batches: NotRequired[Safe[list[list[int]]]]
     # All the items, if they are files or go into batches, and are not too many.
     items: NotRequired[Context[list[Json]]]
+    # Those of `keys` that this shard runs only because its own items wait for them.
+    borrowed: NotRequired[Safe[list[str]]]
 
 
 class StartedRecord(EventRecord, StepRecord):
@@ -131,6 +136,7 @@ class Verdict(TypedDict):
     reused_count: NotRequired[Count]
     cached_count: NotRequired[Count]
     mock: NotRequired[Safe[bool]]
+    partial: NotRequired[Safe[bool]]
 
 
 class FinishedRecord(EventRecord, Verdict):
@@ -221,6 +227,8 @@ def planned_record(event: StepsPlanned, excerpt: Excerpt) -> PlannedRecord:
         record["batches"] = [list(batch) for batch in event.batches]
     if event.values is not None:
         record["items"] = list(event.values)
+    if event.borrowed:
+        record["borrowed"] = list(event.borrowed)
     return record
 
 
@@ -275,6 +283,8 @@ def verdict_of(outcome: Outcome) -> Verdict:
         verdict["cached_count"] = outcome.cached_count
     if outcome.is_mock:
         verdict["mock"] = True
+    if outcome.is_partial:
+        verdict["partial"] = True
     return verdict
 
 

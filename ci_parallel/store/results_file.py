@@ -33,13 +33,7 @@ from ci_parallel.store.log_records import (
     range_record,
     verdict_of,
 )
-from ci_parallel.store.record import (
-    ErrorRecord,
-    ResultRecord,
-    error_record,
-    is_long,
-    to_record,
-)
+from ci_parallel.store.record import ErrorRecord, ResultRecord, error_record, is_long, to_record
 from ci_parallel.system.files import atomic_write
 from ci_parallel.system.logs import log_name
 

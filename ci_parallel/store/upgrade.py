@@ -16,7 +16,8 @@ from ci_parallel.core.text import chunks_of
 from ci_parallel.core.units import parse_moment
 from ci_parallel.core.values import Json
 from ci_parallel.store.log_records import END_EVENTS, RunStartedRecord, command_of
-from ci_parallel.store.record import DATA_FIELDS, ErrorRecord, whole_response
+from ci_parallel.store.rebuilding import whole_response
+from ci_parallel.store.record import DATA_FIELDS, ErrorRecord
 from ci_parallel.system.logs import log_name
 
 _ERRORS_OF_A_WHOLE_SHARD = (Code.CANCELLED, Code.TIMEOUT, Code.OUTPUT_ERROR)

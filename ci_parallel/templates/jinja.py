@@ -18,7 +18,7 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from ci_parallel.core.errors import MaskedError, NotKnownError, TemplateError
+from ci_parallel.core.errors import MaskedError, NotKnownError, NotSelectedError, TemplateError
 from ci_parallel.core.values import Json, did_you_mean
 from ci_parallel.templates.filters import (
     ALLOWANCE,
@@ -83,7 +83,7 @@ def compile_expression(
         token = FALLBACKS.set(fallbacks)
         try:
             return to_json(vars(compiled().make_module(dict(names)))["value"])
-        except (NotKnownError, MaskedError, Missing):
+        except (NotKnownError, NotSelectedError, MaskedError, Missing):
             raise
         except Exception as error:  # filters and operators can raise anything
             raise TemplateError(str(error) or type(error).__name__) from None

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from ci_parallel.core.attempts import AttemptOutput, ReviewNotes
-from ci_parallel.core.errors import MaskedError, NotKnownError, split_hint
+from ci_parallel.core.errors import MaskedError, NotKnownError, NotSelectedError, split_hint
 from ci_parallel.core.files import FILES, Files
 from ci_parallel.core.merging import as_stored, exact_bytes_of, is_altered, output_of, response_of
 from ci_parallel.core.results import GROUP_KINDS, LIST_KINDS, Changes, Kind, Result, Status
@@ -53,9 +53,18 @@ class ResultView(View):
     def _field(self, name: str | int) -> Any:
         if self._result.is_unknown:
             raise NotKnownError
+        if self._result.is_partial and not self._is_known_in_part(name):
+            raise NotSelectedError(self._result.key)
         if name not in self._cache:
             self._cache[name] = self._look_up(name)
         return self._cache[name]
+
+    def _is_known_in_part(self, name: str | int) -> bool:
+        """A clean-up may ask how a step went, and a member of a list speaks for itself."""
+        result = self._result
+        is_list = result.kind not in LIST_KINDS and bool(result.members)
+        is_member = name not in self._own_fields() and name in self._steps()
+        return name in ("status", "key") or (is_list and (name == "steps" or is_member))
 
     def _look_up(self, name: str | int) -> Any:
         if name in self._own_fields():
@@ -280,6 +289,13 @@ class _Altered(View):
 
 def results_in(steps: Mapping[str, ResultView]) -> dict[str, Result]:
     return {step_id: view._result for step_id, view in steps.items()}
+
+
+def whole_result(result: Result) -> Result:
+    """Raises StepError if the run has not selected all of it."""
+    if result.is_partial:
+        raise NotSelectedError(result.key)
+    return result
 
 
 def with_result(names: Names, result: Result) -> Names:

@@ -57,7 +57,7 @@ def test_binary_output_is_the_same_bytes_in_input_order(project, sh):
         ("echo {}.c -o {}", b"a.c -o a\n"),
         ("-- echo -j {{.Name}} '$HOME'", b"-j {{.Name}} $HOME a\n"),
         ("""'echo "{{x}}"'""", b"{{x}} a\n"),
-        ("echo '${{ x }}' '{{}}'", b"${{ x }} {a}\n"),
+        ("echo '${{ x }}' '{{}}' {}", b"${{ x }} {} a\n"),
         ("echo 3.10 true '~' ''", b"3.10 true ~  a\n"),
         ("'cat; echo'", b"a\n"),
     ],

@@ -69,7 +69,7 @@ def test_a_plan_in_the_manual(name):
 def test_a_workflow_uses_the_action_rightly(name):
     jobs = yaml.safe_load(workflows()[name])["jobs"].values()
     uses = [
-        step["with"]
+        {"plan": "ci-parallel.yml", **step.get("with", {})}
         for job in jobs
         for step in job.get("steps", [])
         if re.match(r"OWNER/ci-parallel|\./", step.get("uses", ""))
@@ -78,6 +78,7 @@ def test_a_workflow_uses_the_action_rightly(name):
     for given in uses:
         assert given.keys() <= set(ACTION_INPUTS)
         if "run" in given:
+            del given["plan"]
             inputs = ActionInputs({f"INPUT_{name.upper()}": text for name, text in given.items()})
             given["plan"] = inputs.plan(ROOT).text
         path = ROOT / PLAN_FILES.get(given["plan"], given["plan"][:200])
@@ -169,7 +170,7 @@ def test_every_key_and_error_code_is_in_the_manual():
         plan_format.PROFILE,
         plan_format.APPLY,
         plan_format.FINDINGS,
-        *(plan_format.SOURCE.fields[name].shape for name in ("diff", "parts")),
+        *(plan_format.SOURCE.fields[name].shape for name in ("diff", "packages", "parts")),
         *(field.shape for field in plan_format.ROUND_KEYS.values()),
     ]
     shapes += [plan_format.step_shape(list(plan_format.KEYS_BY_KIND), is_loop=True)]

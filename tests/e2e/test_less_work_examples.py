@@ -14,10 +14,11 @@ from tests.support.server import in_turn
 @pytest.mark.skipif(not shutil.which("npm"), reason="needs npm")
 def test_the_monorepo_builds_and_tests_what_a_change_affects(project):
     suites.write_monorepo(project)
+    project.commit()
     assert project.cli("run", "examples/monorepo.yml").code == 0
     project.write("packages/core/src/core.js", "changed")
     jobs = [f"packages[{at}]/{name}" for at in (0, 1) for name in ("build", "test")]
-    assert executed(project.cli("run", "examples/monorepo.yml")) == ["find", *jobs]
+    assert executed(project.cli("run", "examples/monorepo.yml")) == jobs
     assert (project / "packages/app/dist/core.js").read_text() == "changed"
 
 

@@ -105,14 +105,14 @@ def test_a_long_chain_behind_a_failure_needs_no_recursion():
 
 
 def test_too_many_items_are_refused():
-    run = simulate("[{for_each: {range: 20001}, after: [], run: 1}]")
+    run = simulate("[{for_each: {range: 20001}, after: [''], run: 1}]")
     assert run.failures[0][1] == "TOO_LARGE"
 
 
 @pytest.mark.parametrize("key", ["shard: true", "batch: 2", "first: 1"])
 def test_what_after_cannot_work_with(key):
     with pytest.raises(UsageError, match="`after` cannot work with"):
-        simulate(f"[{{for_each: [1], after: [], {key}, run: 1}}]")
+        simulate(f"[{{for_each: [1], after: a, {key}, run: 1}}]")
 
 
 @st.composite

@@ -113,7 +113,7 @@ def test_lines_are_left_out_rather_than_kept_for_a_reader_that_is_behind():
     written, may_write = [], threading.Event()
     writer = BackgroundWriter(written.append)
     writer.then(may_write.wait)
-    lines = LiveLines(writer, str)
+    lines = LiveLines(writer.write, str)
     for _ in range(40):
         lines.show("a", b"x" * 2**20 + b"\n")
     may_write.set()

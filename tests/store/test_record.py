@@ -36,7 +36,8 @@ from ci_parallel.core.results import (
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.field_types import Context, Safe
 from ci_parallel.store.json_schema import TURN_LOG_SCHEMA
-from ci_parallel.store.record import EndRecord, from_end_record, to_end_record
+from ci_parallel.store.rebuilding import from_end_record
+from ci_parallel.store.record import EndRecord, to_end_record
 from ci_parallel.system.redaction import Secrets
 from tests.support.server import completion, in_turn
 

@@ -5,9 +5,11 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from ci_parallel.core.errors import Code, StepError
+from ci_parallel.core.errors import Code, Failure, StepError
+from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.globs import PathPatterns, is_git_directory, parents_of
-from ci_parallel.core.keys import without_indexes, without_rounds
+from ci_parallel.core.keys import indexes_in, is_within, without_indexes, without_rounds
+from ci_parallel.core.results import Result
 from ci_parallel.core.values import Json
 from ci_parallel.features.cache.files import InputSnapshot
 from ci_parallel.features.cache.storage import digest_of
@@ -94,9 +96,41 @@ class Declared:
         return entries
 
     def check_made(self, outputs: Sequence[TreeEntry]) -> None:
-        for pattern in self.outputs.unmatched([entry.path for entry in outputs]):
-            message = f"the output '{pattern}' was not made; paths are relative to the workspace"
-            raise StepError(Code.CACHE_ERROR, message)
+        """An item of a loop may make nothing at all. `EmptyOutputs` judges those together."""
+        if outputs or not self.job.scope.loops:
+            for pattern in self.outputs.unmatched([entry.path for entry in outputs]):
+                raise StepError(Code.CACHE_ERROR, _not_made(pattern))
+
+
+def _not_made(pattern: str) -> str:
+    return f"the output '{pattern}' was not made; paths are relative to the workspace"
+
+
+class EmptyOutputs:
+    """Finds a step of a loop whose `outputs` match nothing for any item, as after a typo."""
+
+    def __init__(self, emit: Listener) -> None:
+        self._emit = emit
+        # By key without indexes: an output that was not made, or None once any item has made one.
+        self._steps: dict[str, str | None] = {}
+
+    def add(self, declared: Declared, *, has_made_any: bool) -> None:
+        step = without_rounds(without_indexes(declared.job.key))
+        if has_made_any:
+            self._steps[step] = None
+        elif declared.outputs.globs:
+            self._steps.setdefault(step, declared.outputs.unmatched([])[0])
+
+    def check(self, key: str, members: Sequence[Result], *, is_whole: bool) -> Failure | None:
+        """A `LoopCheck`. If only some items have run, the others may be those that make files."""
+        has_run_all = is_whole and not any(member.error or member.is_partial for member in members)
+        for step, pattern in self._steps.items() if not indexes_in(key) else ():
+            if pattern and is_within(step, without_rounds(key)):
+                message = f"{_not_made(pattern)}, and no item of {step} made any"
+                if has_run_all:
+                    return Failure(Code.CACHE_ERROR, message)
+                self._emit(Notice(message))
+        return None
 
 
 class Claims:

@@ -117,7 +117,7 @@ class OutputFile(NamedTuple):
 def check_paths(tree: Tree, outputs: Sequence[OutputFile], patterns: PathPatterns) -> None:
     """Raises ValueError unless the stored paths fit `outputs`. Anybody may have edited them."""
     kinds = {output.path: output.kind for output in outputs}
-    if len(kinds) < len(outputs) or patterns.unmatched(list(kinds)):
+    if len(kinds) < len(outputs) or (kinds and patterns.unmatched(list(kinds))):
         raise ValueError("an output is there twice, or is missing")
     for output in outputs:
         is_plain = output.path == posixpath.normpath(output.path) and not output.path.startswith(

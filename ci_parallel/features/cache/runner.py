@@ -17,7 +17,7 @@ from ci_parallel.core.events import Event, Notice, StepEnded
 from ci_parallel.core.results import Status
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import listing
-from ci_parallel.features.cache.declared import Claims, Declared
+from ci_parallel.features.cache.declared import Claims, Declared, EmptyOutputs
 from ci_parallel.features.cache.files import (
     Digests,
     InputSnapshot,
@@ -92,6 +92,7 @@ class Cache:
         self.digests = Digests()
         self.keys = Keys(services, self.digests)
         self.claims = Claims()
+        self.empty_outputs = EmptyOutputs(services.emit)
         self.secret_use = secret_use
         # The drafts by the job's key. An assertion or a rule may still fail a job whose command
         # passed.
@@ -174,7 +175,7 @@ class _CachedJob(PreparedJob):
     Only the first attempt looks in the cache, since a retry means that the result was wrong.
     """
 
-    # `_look_up` sets these six at the start of each attempt.
+    # `_read_inputs` sets these six at the start of each attempt.
     _named: NamedInputs
     _inputs: InputSnapshot
     _by_products: set[str]
@@ -212,6 +213,11 @@ class _CachedJob(PreparedJob):
             message = f"cannot use {error.filename or 'the files of `cache`'}: {reason(error)}"
             raise StepError(Code.CACHE_ERROR, message) from None
 
+    async def preview(self, attempt: AttemptOutput) -> None:
+        attempt.cache = CacheUse(UNCACHED, miss="its inputs are not all there yet")
+        with suppress(OSError, StepError):
+            attempt.cache = await in_stoppable_thread(self._foresee)
+
     def _replay(self, hit: AttemptOutput, attempt: AttemptOutput) -> None:
         attempt.take_from(hit)
         attempt.cache = replace(attempt.cache, is_hit=True)
@@ -247,8 +253,27 @@ class _CachedJob(PreparedJob):
     # The methods below block, and run in a thread.
 
     def _look_up(self, check_stop: CheckStop) -> AttemptOutput | None:
-        """Reads the inputs and computes the key. On a hit, restores and returns the result."""
-        cache, declared, tree = self._cache, self._declared, self._tree(check_stop)
+        """On a hit, restores and returns the result."""
+        self._read_inputs(tree := self._tree(check_stop))
+        is_first, self._is_first_attempt = self._is_first_attempt, False
+        return self._restore(tree) if is_first and self._uses_cache else None
+
+    def _foresee(self, check_stop: CheckStop) -> CacheUse:
+        """Tells whether the job would be a hit, and writes nothing."""
+        self._read_inputs(tree := self._tree(check_stop))
+        if self._uses_cache and self._has_entry(tree):
+            with (
+                suppress(DamagedError),
+                read_entry(self._cache.directory.entry(self._parts.key)) as entry,
+            ):
+                self._miss = self._why_unusable(tree, entry)
+                if not self._miss:
+                    return CacheUse(entry.description.key_for_later_jobs, is_hit=True)
+        return CacheUse(UNCACHED, miss=self._miss)
+
+    def _read_inputs(self, tree: Tree) -> None:
+        """Also computes the key, if the job uses the cache."""
+        cache, declared = self._cache, self._declared
         self._named = cache.keys.named_by(declared, tree)
         self._inputs = self._snapshot_inputs(tree, self._named)
         declared.check_inputs(self._inputs)
@@ -256,20 +281,24 @@ class _CachedJob(PreparedJob):
         self._notes = cache.directory.notes(declared.notes_name)
         self._by_products = known_by_products(self._inputs, self._notes)
         self._by_products |= self._in_tool_caches(tree, self._inputs)
-        if not self._uses_cache:
-            return None
-        files = self._inputs.without(self._by_products)
-        parts = cache.keys.parts(declared, tree, files, self._named)
-        self._parts = cache.secret_use.added_to(parts, declared, self._named.texts)
-        is_first, self._is_first_attempt = self._is_first_attempt, False
-        return self._restore(tree) if is_first else None
+        if self._uses_cache:
+            files = self._inputs.without(self._by_products)
+            parts = cache.keys.parts(declared, tree, files, self._named)
+            self._parts = cache.secret_use.added_to(parts, declared, self._named.texts)
+
+    def _has_entry(self, tree: Tree) -> bool:
+        """If there is none, it notes in `_miss` what has changed since the job's latest."""
+        directory = self._cache.directory
+        if directory.entry(self._parts.key).is_file():
+            return True
+        if latest := directory.latest(self._declared.job_id):
+            self._miss = self._parts.changes_since(latest.parts, tree.root)
+        return False
 
     def _restore(self, tree: Tree) -> AttemptOutput | None:
         """Restores the entry and returns its result. On a miss, notes the reason in `_miss`."""
         cache, key, job_id = self._cache, self._parts.key, self._declared.job_id
-        if not cache.directory.entry(key).is_file():
-            if latest := cache.directory.latest(job_id):
-                self._miss = self._parts.changes_since(latest.parts, tree.root)
+        if not self._has_entry(tree):
             return None
         try:
             with read_entry(cache.directory.entry(key)) as entry:
@@ -279,6 +308,9 @@ class _CachedJob(PreparedJob):
                     hit = transfer.load(entry, self._existing.found, cache.digests)
                     cache.directory.mark_used(key, job_id)
                     self._note_made(entry.description)
+                    cache.empty_outputs.add(
+                        self._declared, has_made_any=bool(entry.description.files)
+                    )
                     return hit
         except DamagedError:
             self._miss = "its entry is damaged"
@@ -292,6 +324,10 @@ class _CachedJob(PreparedJob):
             raise DamagedError
         if description.root not in (None, tree.root):
             return "it handed on the path of another workspace"
+        if self._declared.outputs.globs and not (
+            description.files or self._declared.job.scope.loops
+        ):
+            raise DamagedError
         check_paths(tree, description.files, self._declared.outputs)
         return self._existing.why_not_replaceable(
             tree,
@@ -330,6 +366,7 @@ class _CachedJob(PreparedJob):
         cache, tree = self._cache, self._tree(check_stop)
         outputs, touched = self._inspect_after_run(tree)
         self._declared.check_made(outputs)
+        cache.empty_outputs.add(self._declared, has_made_any=bool(outputs))
         if not self._uses_cache:
             return
         if touched:

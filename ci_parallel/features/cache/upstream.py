@@ -33,12 +33,12 @@ class StepKeys:
         self._contributors = 0
         self._totals = UpstreamTotals[Mapping[str, Upstream]]({}, self._add_key)
 
-    def add(self, node: Node) -> None:
+    def add(self, position: int, node: Node) -> None:
         if key := _passed_on_by_step(node):
-            included = self._order.upstream[node.position] if _includes_upstream(node) else 0
-            self._keys[node.position] = (node.step.id, key, included)
-            self._positions[node.step.id] = node.position
-            self._contributors |= 1 << node.position
+            included = self._order.upstream[position] if _includes_upstream(node) else 0
+            self._keys[position] = (node.step.id, key, included)
+            self._positions[node.step.id] = position
+            self._contributors |= 1 << position
 
     def scope_for(self, scope: Scope, position: int) -> Scope:
         return _with_upstream_keys(
@@ -59,9 +59,12 @@ class ItemKeys:
         self._graph = graph
         self._keys: dict[int, Upstream] = {}
 
-    def add(self, node: Node) -> None:
-        if key := _passed_on_by_item(node, self._waited_for(node.position).values()):
-            self._keys[node.position] = key
+    def add(self, position: int, node: Node) -> None:
+        # For a step within the item, this also has the keys of the steps before it.
+        is_item = node.item is not None
+        waited_for = self._waited_for(position) if is_item else node.scope.upstream
+        if key := _passed_on_by_item(node, waited_for.values()):
+            self._keys[position] = key
 
     def scope_for(self, scope: Scope, position: int) -> Scope:
         return _with_upstream_keys(scope, self._waited_for(position))

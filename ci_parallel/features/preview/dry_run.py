@@ -14,15 +14,16 @@ from ci_parallel.core.attempts import AttemptOutput, Usage, shown_request
 from ci_parallel.core.errors import Code, NotKnownError, StepError
 from ci_parallel.core.events import Event, Notice, StepEnded
 from ci_parallel.core.files import Provenance
-from ci_parallel.core.results import FailureEntry, Kind, Outcome
+from ci_parallel.core.results import FailureEntry, Kind, Outcome, Result, Status
 from ci_parallel.core.values import Json, describe
 from ci_parallel.features.resume.saved_files import RunWorkspace
 from ci_parallel.plan.jobs import Job, PreparedJob, Runner
 from ci_parallel.plan.steps import Plan
+from ci_parallel.report.wording import jobs_of
 from ci_parallel.runners.prompt.base import PreparedPrompt, estimate_input
 from ci_parallel.runners.prompt.usage import priced
 
-_PLAN_ERRORS = (Code.TEMPLATE_ERROR, Code.ITEMS_ERROR, Code.TOO_LARGE)
+_PLAN_ERRORS = (Code.TEMPLATE_ERROR, Code.ITEMS_ERROR, Code.TOO_LARGE, Code.NOT_SELECTED)
 
 
 class RunnerEstimate(Struct):
@@ -51,9 +52,12 @@ class Estimate(Struct):
     not_known: list[str] = field(default_factory=list)
     errors: Sequence[FailureEntry] = ()
     notices: dict[Notice, None] = field(default_factory=dict)
+    # The jobs that would start or be reused, in plan order.
+    jobs: Sequence[Result] = ()
 
-    def add_errors(self, outcome: Outcome) -> None:
-        """Keeps the failures that a real run would have too."""
+    def add_outcome(self, outcome: Outcome) -> None:
+        """Keeps the jobs, and the failures that a real run would have too."""
+        self.jobs = [job for job in jobs_of(outcome) if job.status is Status.COMPLETED]
         self.errors = [
             failure for failure in outcome.failures if failure.error.code in _PLAN_ERRORS
         ]
@@ -104,7 +108,7 @@ class CountingRunner:
             return prepared
         if isinstance(prepared, PreparedPrompt):
             self._count(prepared)
-        return _NotAttempted(prepared.request)
+        return _NotAttempted(prepared)
 
     def _count(self, prompt: PreparedPrompt) -> None:
         estimate, config = self._estimate, prompt.runner.config
@@ -119,7 +123,12 @@ class CountingRunner:
 
 
 class _NotAttempted(PreparedJob):
+    def __init__(self, job: PreparedJob) -> None:
+        super().__init__(job.request)
+        self._job = job
+
     async def run(self, attempt: AttemptOutput) -> None:
+        await self._job.preview(attempt)
         raise NotKnownError
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ci_parallel.core.errors import StepError
 from ci_parallel.core.keys import without_indexes
+from ci_parallel.core.labels import Excerpt, label_of
 from ci_parallel.core.results import FailureEntry, Kind
 from ci_parallel.core.units import format_duration
 from ci_parallel.core.values import Json, listing, plural
@@ -28,6 +29,7 @@ from ci_parallel.templates.lookup import Names
 
 _MOST_LISTED = 20
 _MOST_LINES = 40
+_MOST_ROWS = 2000
 _METHOD = (
     "Input tokens are estimated from the words and signs of each prompt, with no tokenizer;\n"
     "attachments, retries, later rounds and cache discounts are not counted.\n"
@@ -52,6 +54,28 @@ def describe_estimate(estimate: Estimate) -> Iterator[str]:
         yield f"  not counted, since they need what is not known yet: {listing(steps)}"
     if not all(runner.is_agent for runner in estimate.runners.values()):
         yield _METHOD
+
+
+def describe_jobs(estimate: Estimate, excerpt: Excerpt, *, is_partial: bool) -> Iterator[str]:
+    """Lists what a partial run has selected, and what the cache would do."""
+    if is_partial:
+        yield from ["", f"{plural(len(estimate.jobs), 'job')} selected"]
+        yield from _first_of([f"  {label_of(job, excerpt)}" for job in estimate.jobs], _MOST_ROWS)
+    uses = [(job, job.last_attempt.cache) for job in estimate.jobs if job.last_attempt]
+    if cached := [(job, use) for job, use in uses if use.key]:
+        hits = sum(use.is_hit for _, use in cached)
+        yield from ["", f"{hits:,} of {plural(len(cached), 'cached job')} would be a hit"]
+        rows = [
+            ("hit" if use.is_hit else "miss", label_of(job, excerpt), use.miss or "")
+            for job, use in cached
+        ]
+        yield from _table(rows)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return _first_of(lines, _MOST_ROWS)
 
 
 def describe_errors(errors: Sequence[FailureEntry]) -> list[str]:
@@ -93,6 +117,8 @@ class Outline:
         self._read_items = read_items
         self._workspace = workspace
         self._division = division
+        # The tables of the loops whose items are worth listing.
+        self._item_lines: list[str] = []
 
     async def lines(self, loaded: Loaded, file_name: str, names: Names) -> list[str]:
         plan, settings = loaded.plan, loaded.settings
@@ -108,6 +134,7 @@ class Outline:
             *(f"  {notice.label}: {notice.message}" for notice in loaded.notices),
             "",
             *(f"{label:<{width}}  {about}" for label, about in rows),
+            *self._item_lines,
         ]
 
     async def _rows(
@@ -138,16 +165,20 @@ class Outline:
 
     async def _count(self, loop: Loop, names: Names) -> str:
         try:
-            query = ItemQuery(self._workspace, names, min_items=0, each=loop.each)
+            query = ItemQuery(self._workspace, names, min_items=0, each=loop.each, is_dry_run=True)
             reading = self._read_items(loop.source, query)
-            count = len((reading if isinstance(reading, Items) else await reading).values)
+            values = (reading if isinstance(reading, Items) else await reading).values
         except StepError:
             return "items known only at run time"
+        count = len(values)
+        if values and loop.source.describe_item(values[0]):
+            rows = list(map(loop.source.describe_item, values))
+            self._item_lines += ["", f"The items of {loop.each.id}:", *_table(rows)]
         text = plural(count, "item")
         if isinstance(loop.batch, int):
             count = math.ceil(count / loop.batch)
             text += f" in {plural(count, 'batch')}"
-        if loop.sharded and self._division:
+        if loop.sharded and self._division and loop.after is None:
             text += f" ({len(self._division.share_of(loop, count)):,} in this shard)"
         return f"{text} in a batch for each slot" if loop.batch == "auto" else text
 
@@ -170,7 +201,11 @@ def _settings(step: Step, inner: Step) -> Iterator[str]:
     if step.first:
         yield f"first {step.first}"
     if isinstance(step.body, Loop) and step.body.after is not None:
-        yield "in the order of `after`"
+        yield (
+            f"after their dependencies' {step_id}"
+            if (step_id := step.body.after_step)
+            else "in the order of `after`"
+        )
     if isinstance(inner.body, JobSpec) and inner.body.cache:
         yield "cached"
     if inner.worktree:

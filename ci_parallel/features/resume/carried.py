@@ -36,10 +36,7 @@ from ci_parallel.store.artifact_index import KeptFile
 from ci_parallel.store.directory import CARRIED
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.reading import RecordedEnd, assemble
-from ci_parallel.store.record import (
-    attempt_from,
-    from_end_record,
-)
+from ci_parallel.store.rebuilding import attempt_from, from_end_record
 from ci_parallel.system.files import atomic_write, reason
 from ci_parallel.system.scratch import FileText, Scratch
 

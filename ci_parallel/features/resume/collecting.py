@@ -26,11 +26,8 @@ from ci_parallel.store.directory import CARRIED, TURN_LOG
 from ci_parallel.store.field_types import Count, Safe
 from ci_parallel.store.log_records import RunStartedRecord, is_end
 from ci_parallel.store.reading import read_records, read_turn_log
-from ci_parallel.store.record import (
-    EndRecord,
-    stored_patch,
-    whole_response,
-)
+from ci_parallel.store.rebuilding import stored_patch, whole_response
+from ci_parallel.store.record import EndRecord
 from ci_parallel.system.files import read_bounded
 from ci_parallel.system.logs import log_name
 

@@ -49,7 +49,8 @@ def add_rerun(step: Step, section: Map, inner: BuildContext, context: BuildConte
     """Marks the items of a sharded loop as reusable. It must be called after the other keys."""
     if not section.get("shard") or not all(map(_can_be_skipped, step.walk())):
         return step
-    if any(within.save_to for within in step.walk() if within is not step):
+    # Other items need the files that an item with dependents makes.
+    if "after" in section or any(within.save_to for within in step.walk() if within is not step):
         return step
     definition = json.dumps(bare(section), sort_keys=True)
     return replace(step, rerun=RerunSpec(definition, tuple(dict.fromkeys(context.reads.names))))

@@ -26,7 +26,6 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json, listing, to_text
 from ci_parallel.features.review.binaries import has_source_name, is_media, text_in
-from ci_parallel.features.review.commits import Ancestry, Commits, Range, range_of_event
 from ci_parallel.features.review.lines import AS_PLAIN_TEXT
 from ci_parallel.features.review.patches import numbered, packed, parse_hunks, with_old_numbers
 from ci_parallel.plan.steps import (
@@ -42,6 +41,7 @@ from ci_parallel.plan.steps import (
 from ci_parallel.plan.variables import expressions_in
 from ci_parallel.runners.services import Services
 from ci_parallel.system.git.commands import SUBMODULE_MODE, GitOutput
+from ci_parallel.system.git.ranges import Ancestry, Commits, Range, range_of_event
 from ci_parallel.system.git.status import NO_FETCH, GitError, fetch_variables, repository_of
 from ci_parallel.system.git.status import git as blocking_git
 from ci_parallel.system.git.store import with_nuls

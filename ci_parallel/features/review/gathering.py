@@ -10,11 +10,10 @@ from msgspec import Struct
 from ci_parallel.core.attempts import LeftOut
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.merging import as_stored, is_altered, output_of
-from ci_parallel.core.results import SEVERITIES, Finding, Kind, Result, Status
+from ci_parallel.core.results import CONDITION_IS_FALSE, SEVERITIES, Finding, Kind, Result, Status
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import Json, to_text
-from ci_parallel.engine.group import CONDITION_IS_FALSE
 from ci_parallel.features.review.diffs import UNREADABLE
 
 _LINE = {"type": "integer", "minimum": 1}

@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from ci_parallel.core.results import Finding
 from ci_parallel.core.values import Json
-from ci_parallel.features.review.commits import Ancestry, Range, range_of_event
 from ci_parallel.features.review.gathering import Found, Review, without_duplicates
 from ci_parallel.features.review.lines import Comparison, Moved, lines_of
 from ci_parallel.system.git.commands import Git
+from ci_parallel.system.git.ranges import Ancestry, Range, range_of_event
 
 _NOT_CHECKED_OUT = "it read the checkout, which does not have the change"
 

@@ -29,7 +29,7 @@ from ci_parallel.runners.late_variables import LATE_VARIABLE_HINT, LateVariables
 from ci_parallel.runners.services import Services
 from ci_parallel.system.git.status import NO_FETCH, fetch_variables, repository_of
 from ci_parallel.templates.lookup import Names
-from ci_parallel.templates.views import results_in
+from ci_parallel.templates.views import results_in, whole_result
 
 
 class FindingsRunner:
@@ -65,7 +65,7 @@ class _PreparedFindings(PreparedJob):
     async def run(self, attempt: AttemptOutput) -> None:
         review = Review(self._as_path, self._spec.shown_patches)
         for step_id, *inner in self._spec.sources:
-            review.add(self._steps[step_id], inner)
+            review.add(whole_result(self._steps[step_id]), inner)
         selection = await self._select(review)
         findings = selection.at_head if self._request else selection.in_checkout
         output = [finding._asdict() for finding in findings]

@@ -30,7 +30,8 @@ from ci_parallel.store.artifact_index import (
 from ci_parallel.store.directory import TURN_LOG
 from ci_parallel.store.log_records import FinishedRecord, PlannedRecord, RunStartedRecord, is_end
 from ci_parallel.store.reading import RecordedEnd, assemble, read_turn_log
-from ci_parallel.store.record import EndRecord, from_end_record, stored_patch, whole_response
+from ci_parallel.store.rebuilding import from_end_record, stored_patch, whole_response
+from ci_parallel.store.record import EndRecord
 from ci_parallel.store.upgrade import fails_the_merge
 from ci_parallel.system.logs import PATCHES, log_name
 from ci_parallel.system.scratch import Scratch
@@ -314,6 +315,8 @@ def _check_origin(shard: RecordedShard, first: RecordedShard, identity: Mapping[
             f"{shard} is left from an earlier run: the latest one there never started; "
             "run that shard again"
         )
+    if shard.start.get("partial"):
+        raise UsageError(f"{shard} was a partial run; run it again without --only or --failed")
     if shard.start.get("mock", False) != identity.get("mock", False):
         what = "was a mock run, and this is not" if "mock" in shard.start else "was a real run"
         raise UsageError(f"{shard} {what}; give --mock to all the shards and `merge`, or to none")
@@ -342,9 +345,17 @@ def _items_of(loop: str, planned: PlannedRecord, shards: Sequence[RecordedShard]
     owners_by_key: dict[str, list[RecordedShard]] = {
         item_key(loop, index): [] for index in range(planned["total_items"])
     }
+    borrowers: dict[str, RecordedShard] = {}
     for shard in shards:
+        borrowed = set(shard.planned[loop].get("borrowed", ()) if loop in shard.planned else ())
         for key in shard.keys_planned_in(loop):
-            owners_by_key[key].append(shard)
+            if key not in borrowed:
+                owners_by_key[key].append(shard)
+            elif key not in shard.ends or not shard.ends[key].event.result.is_partial:
+                borrowers.setdefault(key, shard)
+    # An item that is there only for others has no owner. Each shard that needs it runs it whole.
+    for key, shard in borrowers.items():
+        owners_by_key[key] = owners_by_key[key] or [shard]
     absent = [shard.number for shard in shards if loop not in shard.planned]
     missing = [
         f"{key} ({_name_of(values[position])})" if values else key
@@ -431,12 +442,13 @@ def _described(key: str, owners: Sequence[RecordedShard]) -> str:
     return f"{key} ({names[0] if names else ''}shards {numbers})"
 
 
-def _badness(result: Result) -> tuple[bool, bool, int, bool]:
+def _badness(result: Result) -> tuple[bool, bool, int, bool, bool]:
     """Where shards disagree about a step that each of them ran, the worst result is kept."""
     return (
         result.status is Status.FAILED and not result.tolerated,
         result.status is Status.CANCELLED,
         sum(1 for _ in result.failures()),
+        not result.is_partial,
         result.status is Status.COMPLETED,
     )
 

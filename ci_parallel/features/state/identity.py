@@ -114,6 +114,8 @@ class WorkflowStep:
         self._system = runner = f"{environ.get('RUNNER_OS', '')} {environ.get('RUNNER_ARCH', '')}"
         # A secret is left out, since a token differs in each attempt and a digest can be guessed.
         given = {name: redact(inputs[name]) for name in _DEFINING_INPUTS}
+        if inputs.get("only"):
+            given["only"] = redact(inputs["only"])
         # Where the step is in its workflow. Unlike the inputs, that rarely changes between runs.
         self.place = digest(context, self._leg, runner, shard, plan_digest is not None)
         self.identity = digest(self.place, given)

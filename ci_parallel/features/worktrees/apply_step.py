@@ -22,7 +22,7 @@ from ci_parallel.features.worktrees.contract import Conflict, Merge, MergedTree,
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.steps import Apply, Assertion, Step
 from ci_parallel.templates.lookup import Names
-from ci_parallel.templates.views import results_in
+from ci_parallel.templates.views import results_in, whole_result
 
 _LISTS = (Kind.STEPS, Kind.PLAN)
 # Pairs of a loop's id and the name of its item variable.
@@ -341,7 +341,8 @@ def find_sources(spec: Apply, names: Names) -> list[PatchSource]:
         for source in _walk(PatchSource(step, {}, None), spec.variables)
     }
     if isinstance(spec.source, str):
-        named = list(_sources_in(PatchSource(steps[spec.source], {}, None), spec.variables))
+        whole = PatchSource(whole_result(steps[spec.source]), {}, None)
+        named = list(_sources_in(whole, spec.variables))
     else:
         value = spec.source.value(names)
         named = [

@@ -151,10 +151,10 @@ class ItemPatches:
         # from.
         self._patches: dict[int, dict[str, Changes]] = {}
 
-    def add(self, node: Node) -> None:
+    def add(self, position: int, node: Node) -> None:
         assert node.result
         if self._leaves_patches:
-            self._patches[node.position] = {**node.scope.earlier_patches, **patches_in(node.result)}
+            self._patches[position] = {**node.scope.earlier_patches, **patches_in(node.result)}
 
     def scope_for(self, scope: Scope, position: int) -> Scope:
         patches = dict(scope.earlier_patches)

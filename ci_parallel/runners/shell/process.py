@@ -88,8 +88,8 @@ def start_capture(
         log.write(NEXT_ATTEMPT)
         log.close()
 
-    def show(lines: bytes) -> None:
-        services.emit(LinesPrinted(job.key, lines))
+    def show(lines: bytes, is_stdout: bool) -> None:
+        services.emit(LinesPrinted(job.key, lines, is_stdout))
 
     is_live = (job.spec.display or services.display) is Display.LIVE
     return Capture(

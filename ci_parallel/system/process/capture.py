@@ -36,9 +36,9 @@ class Capture:
         *,
         obeys_masks: bool = True,
         output_filter: OutputFilter | None = None,
-        on_lines: Callable[[bytes], None] | None = None,
+        on_lines: Callable[[bytes, bool], None] | None = None,
     ) -> None:
-        """`on_lines` is given whole, redacted lines of one stream at a time, to show them live."""
+        """`on_lines` is given whole, redacted lines, and whether they are from stdout."""
         self._on_lines = on_lines
         # How many bytes of the log are from earlier attempts.
         self.log_start = log.size
@@ -103,7 +103,7 @@ class Capture:
         if self._on_lines:
             for stream, chunk in ((out, stdout), (err, stderr)):
                 if lines := stream.lines.feed_joined(chunk, final=final):
-                    self._on_lines(lines)
+                    self._on_lines(lines, stream is out)
         data = stderr + stdout if stderr_is_first else stdout + stderr
         self._log.write(data)
         if not self._is_collecting and not final:

@@ -1,0 +1,1 @@
+"""`for_each: {packages: …}`: the members of a monorepo, and those that a change affects."""

@@ -1,0 +1,1 @@
+"""`--only` and `--failed`: runs of a part of a plan."""

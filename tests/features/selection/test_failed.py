@@ -1,0 +1,113 @@
+"""`--failed`, after edits, kills and signals."""
+
+import signal
+import sys
+
+import pytest
+
+from tests.support.project import wait_until
+from tests.support.server import completion
+
+
+def job(name, **keys):
+    """It fails while there is a file named after its last word."""
+    return {
+        "id": name.split()[0],
+        "run": f"echo {name} >> ran; test ! -e {name.split(' ', 1)[-1]}.bad",
+        **keys,
+    }
+
+
+def started(project, plan, *options, bad=(), code=None):
+    for path in project.path.glob("*.bad"):
+        path.unlink()
+    for name in ("ran", *(f"{name}.bad" for name in bad)):
+        project.write(name, "")
+    ran = project.run(plan, "-j1", *options)
+    assert ran.code == (bool(bad) if code is None else code), ran
+    return (project / "ran").read_text().splitlines()
+
+
+def loop(items, **keys):
+    return job("t {{ item }}", for_each=items, failure_mode="continue_on_error", **keys)
+
+
+def test_it_reruns_the_failed_items_wherever_they_are_now_and_does_not_deploy(project):
+    started(project, [job("setup"), loop(["a", "b", "c"]), job("deploy")], bad="bc")
+    plan = [job("setup"), loop(["new", "c", "b", "a"]), job("deploy")]
+    assert started(project, plan, "--failed", bad="c") == ["setup", "t c", "t b"]
+    assert started(project, plan, "--failed", bad=["setup"]) == ["setup"]
+    assert started(project, plan, "--failed") == ["setup", "t c"]
+    assert started(project, plan, "--failed") == []
+
+
+def test_a_step_that_was_cancelled_because_it_waits_for_a_failure_stays_out(project):
+    plan = [{"parallel": [job("test"), job("deploy", depends_on="test"), job("lint")]}]
+    assert started(project, plan, bad=["test"]) == ["test"]
+    assert started(project, plan, "--failed") == ["test", "lint"]
+
+
+def test_a_step_without_an_id_is_followed_when_the_plan_is_edited(project):
+    first, test, deploy = (job(name)["run"] for name in ("first", "test", "deploy"))
+    started(project, [test, deploy], bad=["test"])
+    assert started(project, [first, test, deploy], "--failed", bad=["test"]) == ["first", "test"]
+    assert started(project, [first, deploy], "--failed", code=2) == []
+
+
+def test_an_item_that_was_edited_runs_in_its_new_form(project):
+    started(project, [loop(["a", "b"])], bad="b")
+    assert started(project, [loop(["a", "b2"])], "--failed") == ["t b2"]
+
+
+def test_a_groups_own_failure_runs_all_of_it_again(project):
+    plan = [{"steps": [job("a"), job("b")], "assert": "inputs.ok"}, job("deploy")]
+    plan = {"inputs": {"ok": {"default": False}}, "steps": plan}
+    started(project, plan, code=1)
+    assert started(project, plan, "--failed", bad="a") == ["a"]
+    assert started(project, plan, "--failed", code=1) == ["a", "b"]
+    assert started(project, plan, "--failed", "--input", "ok=true") == ["a", "b"]
+
+
+def test_a_step_that_its_if_left_out_can_still_be_read(project):
+    optional = job("extra", **{"if": "false"})
+    plan = [optional, {**job("t"), "env": {"X": "{{ step.extra.response | default('') }}"}}]
+    started(project, plan, bad="t")
+    assert started(project, plan, "--failed") == ["t"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_what_never_finished_runs(project, number):
+    waits = "echo {{ item }} >> ran; test {{ item }} != 2 -o -e go || { touch waiting; sleep 30; }"
+    plan = [{"for_each": {"range": 150}, "run": waits}]
+    process = project.launch(plan, "-j1")
+    wait_until((project / "waiting").exists)
+    process.send_signal(number)
+    project.finish(process)
+    project.write("go", "")
+    assert started(project, plan, "--failed") == list(map(str, range(2, 150)))
+
+
+def test_of_a_batch_only_the_files_with_failed_tests_run(project):
+    for name, value in {"a": 1, "b": 0, "c": 1}.items():
+        project.write(f"test_{name}.py", f"def test(): assert {value}")
+    run = f"echo {{{{ item }}}} >> ran; {sys.executable} -m pytest {{{{ item }}}} --junitxml=r.xml"
+    plan = [{"for_each": {"glob": "test_*.py"}, "batch": "auto", "run": run, "junit": "r.xml"}]
+    started(project, plan, code=1)
+    assert started(project, plan, "--failed", code=1) == ["test_b.py"]
+
+
+def test_the_prompts_that_a_failed_step_waits_for_are_not_paid_again(project, serve):
+    model = serve(lambda seen: completion("hi"))
+    project.env["OLLAMA_HOST"] = model.url
+    plan = [{"model": "ollama/m", "prompt": "hello"}, job("t")]
+    started(project, plan, bad="t")
+    assert (started(project, plan, "--failed"), len(model.seen)) == (["t"], 1)
+
+
+def test_it_needs_an_earlier_run_of_this_plan(project):
+    assert "needs an earlier run" in project.run([job("a")], "--failed").stderr
+    assert "give one of them" in project.run([job("a")], "--failed", "--only", "a").stderr
+    project.run({"name": "Other", "steps": [job("a")]})
+    assert "was of Other, not of plan.yml" in project.run([job("a")], "--failed").stderr
+    project.write("ci-parallel-results/turn-log.jsonl", '{"event": "step_failed"}\n')
+    assert project.run([job("a")], "--failed").code == 2
