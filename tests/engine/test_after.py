@@ -105,7 +105,7 @@ def test_a_long_chain_behind_a_failure_needs_no_recursion():
 
 
 def test_too_many_items_are_refused():
-    run = simulate("[{for_each: {range: 20001}, after: [''], run: 1}]")
+    run = simulate("[{for_each: {range: 20001}, after: a, run: 1}]")
     assert run.failures[0][1] == "TOO_LARGE"
 
 
