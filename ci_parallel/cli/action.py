@@ -198,7 +198,7 @@ def _enter(directory: Path) -> Path:
 async def _write_timeline(run: OpenRun) -> None:
     context = run.context
     page = in_thread(
-        partial(timeline_page, context.output.path, context.secrets, is_beside_logs=True)
+        partial(timeline_page, context.output.path, context.secrets, context.output.path)
     )
     await _until_deadline(page, run.interruption, leaving=_UPLOAD_SECONDS)
     if not page.cancelled():

@@ -215,7 +215,8 @@ def log(directory: Path, form: str) -> None:
     add_workflow_secrets(secrets, os.environ, {})
     secrets.add_from(os.environ)
     if form == "html":
-        print_or_exit(timeline_page(directory, secrets))
+        file = Path("/dev/stdout").resolve()
+        print_or_exit(timeline_page(directory, secrets, file.parent if file.is_file() else Path()))
     elif form == "junit":
         from ci_parallel.report.junit import junit_of
 

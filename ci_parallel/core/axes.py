@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 
 from ci_parallel.core.attempts import Usage, total_usage
+from ci_parallel.core.labels import NAMING_KEYS
 from ci_parallel.core.results import AxisFigures, ByAxis, Result, Status
 from ci_parallel.core.values import Json, to_text
 
 # An axis with more values holds the cases, and not the things that are compared.
 MOST_VALUES = 12
-_NAMING_KEYS = ("name", "id", "path")
 
 
 def by_axis(axes: Sequence[str], members: Sequence[Result]) -> ByAxis:
@@ -39,7 +39,7 @@ def _figures_by_value(axis: str, rows: Sequence[tuple[Json, Result]]) -> dict[st
 
 
 def _name_of(value: Json) -> str | None:
-    keys = _NAMING_KEYS if isinstance(value, dict) else ()
+    keys = NAMING_KEYS if isinstance(value, dict) else ()
     return next((to_text(value[key]) for key in keys if key in value), None)
 
 

@@ -89,6 +89,14 @@ class StepRetrying(Struct, frozen=True):
     began_at: float | None = None
 
 
+class RoundRejected(Struct, frozen=True):
+    """A round has completed, and then `until` or a check of its patch has turned it down."""
+
+    at: float
+    key: str
+    error: Failure
+
+
 class StepEnded(Struct, frozen=True):
     at: float
     result: Result
@@ -134,6 +142,7 @@ Event: TypeAlias = (
     | StepStarted
     | LinesPrinted
     | StepRetrying
+    | RoundRejected
     | StepEnded
     | ItemsCancelled
     | RunFinished

@@ -1,13 +1,18 @@
 """How every report names a step: by its key, and then by its work."""
 
 import re
+from collections.abc import Sequence
+from itertools import islice
 from typing import Protocol
 
 from ci_parallel.core.results import Item, Work
 from ci_parallel.core.text import printable
-from ci_parallel.core.values import to_text
+from ci_parallel.core.values import Json, to_text
 
+NAMING_KEYS = ("name", "id", "path")
 _LONGEST = 60
+_MOST_FIELDS = 4
+_MOST_COMPARED = 200
 _START_OF_A_PATH = 20
 # These characters would reverse the direction of the text around them.
 _DIRECTION_MARKS = re.compile("[\u202a-\u202e\u2066-\u2069]")
@@ -52,7 +57,7 @@ def parts_of(work: Work, excerpt: Excerpt) -> list[str]:
     name, items, first_line = work.name, work.items, work.first_line
     if name and items and _stands_for(name, items[-1]):
         items = items[:-1]
-    parts = [_name_of(item, excerpt) for item in items]
+    parts = [name_of(item, excerpt) for item in items]
     if text := name or first_line:
         parts.append(excerpt(text, _LONGEST))
         # The cut is made between words, because a plan in a workflow may hold a secret that only
@@ -63,11 +68,43 @@ def parts_of(work: Work, excerpt: Excerpt) -> list[str]:
     return [_readable(part) for part in parts if part.strip(" …")]
 
 
-def _name_of(item: Item, excerpt: Excerpt) -> str:
-    if item.key or not (item.is_batch and item.value):
-        return _shortened(item.key or to_text(item.value), excerpt)
-    first, others = _shortened(to_text(item.value[0]), excerpt), len(item.value) - 1
-    return f"{first} and {others:,} more" if others else first
+def naming_fields(values: Sequence[Json]) -> tuple[str, ...]:
+    """Finds the fields that tell a loop's mappings apart: a name, or else those that differ."""
+    # A matrix's first axis changes most slowly, so the sample is spread over all the items.
+    stride = len(values) // _MOST_COMPARED + 1
+    positions = {*range(0, len(values), stride), *range(min(len(values), _MOST_COMPARED))}
+    rows = [value for position in sorted(positions) if isinstance(value := values[position], dict)]
+    columns = {
+        name: {to_text(row.get(name)) for row in rows}
+        for name in islice(dict.fromkeys(name for row in rows for name in row), _MOST_COMPARED)
+    }
+    unique = [name for name in NAMING_KEYS if len(columns.get(name, ())) == len(rows) > 0]
+    differing = [name for name in columns if len(columns[name]) > 1]
+    return tuple(unique[:1] or differing or columns)[:_MOST_FIELDS]
+
+
+def name_of(item: Item, excerpt: Excerpt) -> str:
+    if item.key:
+        return _shortened(item.key, excerpt)
+    if item.is_batch and item.value:
+        first, others = _shortened(_text_of(item.value[0]), excerpt), len(item.value) - 1
+        return f"{first} and {others:,} more" if others else first
+    fields = item.naming_fields if isinstance(item.value, dict) else ()
+    texts = [_text_of(item.value[name]) for name in fields if name in item.value]
+    if len(texts) < 2:
+        return _shortened(texts[0] if texts else _text_of(item.value), excerpt)
+    most = max(_LONGEST // len(texts), _START_OF_A_PATH + 10)
+    return ", ".join(
+        excerpt(text, most, from_end="/" in text and " " not in text) for text in texts
+    )
+
+
+def _text_of(value: Json) -> str:
+    """A mapping goes by the field that names it, or else by its values."""
+    if not (isinstance(value, dict) and value):
+        return to_text(value)
+    names = [name for name in NAMING_KEYS if name in value][:1] or islice(value, _MOST_FIELDS)
+    return ", ".join(to_text(value[name]) for name in names)
 
 
 def _stands_for(name: str, item: Item) -> bool:

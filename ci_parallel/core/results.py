@@ -131,6 +131,8 @@ class Item(Struct, frozen=True, gc=False):
     fingerprint: str | None = None
     # Only a batch has these: how long each of its items was expected to take, in any one unit.
     weights: Sequence[int] | None = None
+    # For a mapping: the fields that tell it from the loop's other items.
+    naming_fields: Sequence[str] = ()
 
     @property
     def is_batch(self) -> bool:
@@ -210,6 +212,8 @@ class RoundResults(Struct, frozen=True, gc=False):
     count: int | None = None
     # The results of those rounds, or of the runs of an apply's `check`. They count only in `usage`.
     results: "tuple[Result, ...]" = ()
+    # The index of each round that completed and was turned down, with the reason.
+    rejections: tuple[tuple[int, Failure], ...] = ()
 
 
 class Result(Struct, frozen=True, gc=False):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Protocol, TypeAlias
 
-from ci_parallel.core.bounds import MIB
+from ci_parallel.core.bounds import MAX_INLINE_BYTES, MIB
 
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
@@ -111,3 +111,12 @@ class LineSplitter:
             lines = b"".join([lines, self._unfinished, self._separator])
             self._unfinished.clear()
         return lines
+
+
+def is_html(start: bytes) -> bool:
+    return bool(re.search(rb"(?i)<(!doctype html|html|head|body)\b", start[:2048]))
+
+
+def is_long(text: Text | None) -> bool:
+    """Whether a record has only the text's two ends."""
+    return text is not None and not isinstance(text, str) and text.size > MAX_INLINE_BYTES

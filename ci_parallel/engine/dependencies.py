@@ -2,7 +2,7 @@
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from typing import Generic, Protocol, TypeVar
 
@@ -58,12 +58,13 @@ class ItemGraph:
             cycle = " → ".join(keys[position] for position in reversed(error.args[1]))
             raise StepError(Code.ITEMS_ERROR, f"`after` has a cycle: {cycle}") from None
 
-    def needed_by(self, positions: Iterable[int]) -> set[int]:
-        """The items that these wait for, directly or through others."""
+    def needed_by(self, positions: Iterable[int], also: Mapping[int, Sequence[int]]) -> set[int]:
+        """The items that these wait for, directly or through others. `also` has further edges."""
         needed: set[int] = set()
         pending = list(positions)
         while pending:
-            new = set(self.waits[pending.pop()]) - needed
+            position = pending.pop()
+            new = {*self.waits[position], *also.get(position, ())} - needed
             needed |= new
             pending += new
         return needed

@@ -51,6 +51,8 @@ class ReadyQueue:
     def __init__(self, limit: int | None, refill: Callable[[], None] | None = None) -> None:
         """`refill` adds the next item of a loop, so that items exist only once they are needed."""
         self.active: dict[int, Node] = {}
+        # The active members that wait for others to start, and so must not use up the limit.
+        self.paused: dict[int, Group] = {}
         self._limit = limit or float("inf")
         self._refill = refill
         self._ready: list[tuple[int, Node]] = []
@@ -61,12 +63,16 @@ class ReadyQueue:
         heapq.heappush(self._ready, (node.position, node))
 
     @property
+    def has_room(self) -> bool:
+        return len(self.active) - len(self.paused) < self._limit
+
+    @property
     def wants_slot(self) -> bool:
-        return len(self.active) < self._limit and bool(self._ready or self._held)
+        return self.has_room and bool(self._ready or self._held)
 
     def next_group(self) -> Node | None:
         """Take the next member, if it is a group: those need no slot of the run."""
-        node = self._head() if len(self.active) < self._limit else None
+        node = self._head() if self.has_room else None
         if node is None or isinstance(node, JobNode):
             return None
         heapq.heappop(self._ready)
@@ -74,7 +80,7 @@ class ReadyQueue:
         return node
 
     def offer_slot(self) -> Offer:
-        if len(self.active) >= self._limit:
+        if not self.has_room:
             return Offer.NO_JOB
         if self._held and (job := self._release_held()):
             self._launch(job)
@@ -293,6 +299,8 @@ class Group(CompositeNode, ABC):
     follows_shard = False
     # Whether the group is one round of a step with `rounds`.
     is_round = False
+    # For a list: it starts no more steps until its loop lets it, or it is halted.
+    is_paused = False
     _timer: asyncio.TimerHandle | None = None
 
     # How many members will end. None until a loop has read its items.
@@ -369,6 +377,7 @@ class Group(CompositeNode, ABC):
     def member_ended(self, node: Node) -> None:
         assert node.result
         self.queue.active.pop(node.position, None)
+        self.queue.paused.pop(node.position, None)
         self.results[node.position] = node.result
         if node.exports:
             self.member_exports[node.position] = node.exports

@@ -105,7 +105,7 @@ class ListGroup(Group):
 
     def release_members(self) -> None:
         race = self.race
-        while (position := self._next_ready()) is not None:
+        while (self.halt or not self.is_paused) and (position := self._next_ready()) is not None:
             if race and not (race.is_open or self.halt or position in race.earlier_winners):
                 self._held_back.append(position)
             else:

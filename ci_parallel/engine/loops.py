@@ -8,6 +8,7 @@ from ci_parallel.core.bounds import MAX_ITEMS, MAX_REORDERED_ITEMS
 from ci_parallel.core.errors import Code, StepError, with_hint
 from ci_parallel.core.events import ItemsCancelled, Notice, StepEnded, StepsPlanned
 from ci_parallel.core.keys import ANY_INDEX, item_key
+from ci_parallel.core.labels import naming_fields
 from ci_parallel.core.results import (
     CONDITION_IS_FALSE,
     GroupDetails,
@@ -54,6 +55,7 @@ class LoopGroup(Group):
     _details = GroupDetails()
     # What `key` calls each item.
     _keys: Sequence[str] = ()
+    _naming_fields: Sequence[str] = ()
     _remaining = range(0)
     # The earlier winners of a race, which have been made out of turn.
     _made_early: Collection[int] = ()
@@ -232,6 +234,7 @@ class LoopGroup(Group):
     def _plan(self, items: Sequence[Json]) -> None:
         """Chooses and announces the items of a loop that has read them all. Raises StepError."""
         self._items = items
+        self._naming_fields = () if self._loop.key else naming_fields(items)
         positions = self.choose_items()
         self.counter = FailureCounter(self.step, len(items))
         # A dry run checks every item, also past one that has failed.
@@ -299,7 +302,7 @@ class LoopGroup(Group):
     def item_at(self, position: int) -> Item:
         value, key = self._items[position], self._keys[position] if self._keys else None
         weights = [1] * len(value) if self._loop.batch and isinstance(value, list) else None
-        return Item(position, value, key, weights=weights)
+        return Item(position, value, key, weights=weights, naming_fields=self._naming_fields)
 
     def names_for(self, position: int) -> Names:
         return {

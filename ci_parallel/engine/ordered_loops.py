@@ -1,6 +1,6 @@
 """A loop whose items have keys, wait for one another, have timings, or are not all selected."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from ci_parallel.core.bounds import MAX_REORDERED_ITEMS
@@ -13,6 +13,7 @@ from ci_parallel.core.values import describe, to_text
 from ci_parallel.engine.dependencies import ItemGraph, ReadySet, positions_by_key
 from ci_parallel.engine.extensions import Handover
 from ci_parallel.engine.failures import Severity
+from ci_parallel.engine.group import Group
 from ci_parallel.engine.loops import LoopGroup
 from ci_parallel.engine.node import Node
 from ci_parallel.engine.selection import EVERYTHING, InnerStep, Selection
@@ -29,6 +30,7 @@ class OrderedLoopGroup(LoopGroup):
     _handovers: Sequence[Handover] = ()
     _graph: ItemGraph | None = None
     _borrowed: Sequence[int] = ()
+    _needed_later: Mapping[int, Sequence[int]] = {}
 
     def choose_items(self) -> Sequence[int]:
         if self._recorded:
@@ -40,6 +42,7 @@ class OrderedLoopGroup(LoopGroup):
         if loop.after is not None:
             self._graph = graph = self._build_graph()
             self._handovers = [make(loop, graph) for make in self.extensions.item_handovers]
+            self._needed_later = loop.source.needed_later(self._items) if loop.after_step else {}
         durations = self._durations()
         selects = not (self.selection.is_everything or loop.batch)
         if not (durations or self._graph or selects):
@@ -57,7 +60,7 @@ class OrderedLoopGroup(LoopGroup):
         division, loop = self.extensions.division, self._loop
         divided: Sequence[int] = range(len(self._items))
         if self._graph and division.place_of(loop)[1] > 1:
-            needed = self._graph.needed_by(divided)
+            needed = self._graph.needed_by(divided, {})
             divided = [
                 position
                 for position in divided
@@ -81,7 +84,7 @@ class OrderedLoopGroup(LoopGroup):
         chosen = (
             share if self.selection.is_whole else [one for one in share if selections[one].runs]
         )
-        needed = self._graph.needed_by(chosen) if self._graph else set()
+        needed = self._graph.needed_by(chosen, self._needed_later) if self._graph else set()
         inner_step = InnerStep(loop.after_step) if loop.after_step else None
         for position in needed:
             # No shard owns such an item, so each that needs it runs all of it.
@@ -104,6 +107,15 @@ class OrderedLoopGroup(LoopGroup):
             assert self._graph
             reason = f"{item_key(self.key, cause)} ({self._graph.keys[cause]}) failed"
             self.make_item(position).skip(reason)
+        for position, item in list(self.queue.paused.items()):
+            if self.queue.has_room and not self._lacks_later_needs(position):
+                del self.queue.paused[position]
+                item.is_paused = False
+                self.scheduler.mark_dirty(item)
+
+    def _lacks_later_needs(self, position: int) -> bool:
+        others = self._needed_later.get(position, ())
+        return not all(other in self._settled or other in self.results for other in others)
 
     def next_position(self) -> int | None:
         return self._order.take() if self._order else super().next_position()
@@ -131,6 +143,8 @@ class OrderedLoopGroup(LoopGroup):
         has_verdict = has_passed or node.result.status is Status.FAILED
         if node.step.id == self._loop.after_step and has_verdict:
             self._settle(position, node if has_passed else None)
+            if has_passed and self._lacks_later_needs(position) and isinstance(node.parent, Group):
+                self.queue.paused[position], node.parent.is_paused = node.parent, True
 
     def member_ended(self, node: Node) -> None:
         assert node.result

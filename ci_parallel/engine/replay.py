@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from ci_parallel.core.events import StepEnded, StepsPlanned, StepStarted
+from ci_parallel.core.events import RoundRejected, StepEnded, StepsPlanned, StepStarted
+from ci_parallel.core.keys import round_key
 from ci_parallel.core.results import Kind, Result, Status
 from ci_parallel.core.structs import replace
 from ci_parallel.engine.context import EngineContext
@@ -57,6 +58,8 @@ def _announce_members(
 
     if rounds := result.rounds.results:
         announce(Kind.STEPS, rounds, sum(inner.is_job for inner in rounds) - result.is_job)
+    for index, error in result.rounds.rejections:
+        context.emit(RoundRejected(result.completed_at, round_key(result.key, index), error))
     # A step with rounds has the members of its last round, and that round has announced them.
     if (members := result.own_members) and not (rounds and result.rounds.count):
         announce(result.kind, members, sum(member.is_job for member in members))

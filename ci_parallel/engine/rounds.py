@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from ci_parallel.core.attempts import total_usage
 from ci_parallel.core.bounds import MAX_NESTED_ROUNDS, MAX_ROUNDS
 from ci_parallel.core.errors import Code, Failure, StepError, TemplateError
-from ci_parallel.core.events import StepsPlanned
+from ci_parallel.core.events import RoundRejected, StepsPlanned
 from ci_parallel.core.keys import round_key
 from ci_parallel.core.results import Kind, Result, RoundResults, Status, Stop
 from ci_parallel.core.structs import replace
@@ -149,6 +149,7 @@ class RoundsGroup(DrivenGroup):
 
     # The latest round, with this node's verdict on it.
     latest: Result | None = None
+    _rejections: tuple[tuple[int, Failure], ...] = ()
 
     def enter(self) -> None:
         self._max_rounds = _count_of_rounds(self)
@@ -196,6 +197,9 @@ class RoundsGroup(DrivenGroup):
             if result.status is Status.CANCELLED:
                 return
             self.latest = result = await self.judge(result, own, scope.names)
+            if result.error and not node.result.error:
+                self._rejections += ((index, result.error),)
+                self.context.emit(RoundRejected(self.scheduler.now(), node.key, result.error))
             self.conversations = {**self.conversations, **node.conversations}
             if result.status is Status.COMPLETED or self.severity is not Severity.ORDINARY:
                 return
@@ -279,7 +283,7 @@ class RoundsGroup(DrivenGroup):
         rounds = self.round_results
         return replace(
             result,
-            rounds=RoundResults(len(rounds), rounds),
+            rounds=RoundResults(len(rounds), rounds, self._rejections),
             usage=total_usage([inner.usage for inner in rounds]),
         )
 

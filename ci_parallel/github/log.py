@@ -19,7 +19,8 @@ from ci_parallel.github.commands import (
     relative_to_workspace,
 )
 from ci_parallel.report.console import Console, chunks_of_log
-from ci_parallel.report.wording import status_word, why_failed, with_output
+from ci_parallel.report.figures import Figures
+from ci_parallel.report.wording import is_web_page, status_word, why_failed, with_output
 from ci_parallel.system.git.status import repository_of
 
 # GitHub shows ten of each kind for a step.
@@ -41,7 +42,8 @@ class WorkflowLog(Console):
 
     def show_end(self, result: Result, text: str) -> None:
         attempt = result.last_attempt if result.is_job else None
-        if not attempt or not (attempt.log.file if result.kind is Kind.RUN else attempt.response):
+        is_text = attempt and attempt.response and not is_web_page(result)
+        if not attempt or not (attempt.log.file if result.kind is Kind.RUN else is_text):
             self.say(status_word(result), text)
             return
         self.writer.line(command("group", f"{status_word(result):<9} {self.clean(text)}"))
@@ -84,7 +86,7 @@ class WorkflowLog(Console):
             for job in filter(_may_hold_commands, with_output(result).walk()):
                 self._show_last_attempt(job, ERRORS, only_commands=True)
 
-    def show_verdict(self, outcome: Outcome, seconds: float) -> None:
+    def show_verdict(self, outcome: Outcome, figures: Figures) -> None:
         failures = [failure for failure in outcome.failures if not failure.tolerated]
         is_own = outcome.has_own_error or not failures
         if outcome.error and is_own:
@@ -101,7 +103,7 @@ class WorkflowLog(Console):
                 self.writer.line(command("error", self._plain(error.message), title=title))
         if rest := len(causes) - len(annotated):
             self.writer.line(command("error", f"{rest:,} more failures; see the summary"))
-        super().show_verdict(outcome, seconds)
+        super().show_verdict(outcome, figures)
 
     def _test_annotation(self, case: Case) -> str:
         properties = {"title": escape_commands(self.secrets.excerpt(case.title, 200))}

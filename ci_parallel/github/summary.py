@@ -16,6 +16,7 @@ from ci_parallel.core.text import printable
 from ci_parallel.core.units import format_duration
 from ci_parallel.core.values import listing
 from ci_parallel.report import wording
+from ci_parallel.report.figures import Figures
 from ci_parallel.store.directory import JUNIT, RESULTS
 from ci_parallel.store.encoder import RecordEncoder
 
@@ -37,21 +38,22 @@ _MOST_BARS = 40
 
 
 def summary_of(
-    name: str, outcome: Outcome, seconds: float, encoder: RecordEncoder, room: int
+    name: str, outcome: Outcome, figures: Figures, encoder: RecordEncoder, room: int
 ) -> str:
     """Returns our summary and then the jobs' own in plan order, as far as they fit `room` bytes."""
     redact = encoder.secrets.redact
-    jobs = list(wording.jobs_of(outcome))
+    jobs = list(wording.jobs_in(outcome.steps))
     title = code_span(_shortened(redact(name), 200))
+    kind = wording.describe_kind(is_mock=outcome.is_mock, is_partial=outcome.is_partial)
     sections = [
-        f"### {_ICONS[outcome.status]} {title}: {outcome.status}"
-        + (f" ({kind})" if (kind := wording.describe_kind(outcome)) else ""),
+        f"### {_ICONS[outcome.status]} {title}: {outcome.status}" + (f" ({kind})" if kind else ""),
         _failed_tests(outcome, encoder),
         *_failures(outcome, encoder),
-        _figures(outcome, jobs, seconds),
+        "\n".join(f"- {phrase}" for phrase in figures.phrases),
+        code_span(wording.describe_flaky(outcome)) if outcome.flaky else "",
         *_findings(outcome, encoder),
         *_axes(outcome, encoder),
-        _table(outcome, encoder),
+        _table(outcome, encoder, is_merge=figures.is_merge),
         _changes(outcome, encoder),
         _gantt([job for job in jobs if not job.is_reused], outcome, encoder),
         *(redact(export.summary) for export in outcome.exports),
@@ -118,50 +120,23 @@ def _failed_tests(outcome: Outcome, encoder: RecordEncoder) -> str:
     return _rows(("Failed test", "Where", "Why"), rows, rest_in=JUNIT)
 
 
-def _figures(outcome: Outcome, jobs: list[Result], seconds: float) -> str:
-    tolerated = sum(failure.tolerated and failure.result.is_job for failure in outcome.failures)
-    lines = [
-        f"- {wording.describe_counts(outcome.counts)}"
-        + (f" ({tolerated:,} tolerated)" if tolerated else "")
-    ]
-    serial_seconds = sum(wording.seconds_of(job) for job in jobs if not job.is_reused)
-    # The jobs of a merge ran before it.
-    starts = [job.launched_at for job in jobs if job.launched_at and not job.is_reused]
-    if starts:
-        seconds = max(seconds, max(job.completed_at for job in jobs) - min(starts))
-    saved = (
-        f": {format_duration(serial_seconds - seconds)} saved" if serial_seconds > seconds else ""
-    )
-    lines.append(
-        f"- {format_duration(seconds)}, "
-        f"against {format_duration(serial_seconds)} one after another{saved}"
-    )
-    if usage := wording.describe_spending(outcome):
-        lines.append(f"- {usage}")
-    if outcome.flaky:
-        lines.append(f"- Flaky: {code_span(wording.describe_flaky(outcome))}")
-    if outcome.cached_count:
-        lines.append(f"- {outcome.cached_count:,} from the cache")
-    if reused := sum(job.is_reused for job in jobs):
-        lines.append(
-            f"- {reused:,} reused from an earlier run, "
-            "whose usage is counted but was not paid again"
-        )
-    return "\n".join(lines)
-
-
-def _table(outcome: Outcome, encoder: RecordEncoder) -> str:
+def _table(outcome: Outcome, encoder: RecordEncoder, *, is_merge: bool) -> str:
+    """In a merge, a step's own time is only that of reading it, so its jobs' times are added up."""
     rows = []
     for step in outcome.steps:
+        jobs = list(wording.jobs_in([step]))
+        timed = [job for job in jobs if not job.is_reused] if is_merge else [step]
+        is_reused = step.is_reused or (jobs and all(job.is_reused for job in jobs))
         cells = (
             _cell(label_of(step, encoder.secrets.excerpt), encoder),
             f"{_TOLERATED} tolerated" if step.tolerated else f"{_ICONS[step.status]} {step.status}",
             f"{step.count_jobs().total():,}",
-            "reused" if step.is_reused else format_duration(wording.seconds_of(step)),
+            "reused" if is_reused else format_duration(sum(map(wording.seconds_of, timed))),
             wording.describe_usage(step.usage) if step.usage else "",
         )
         rows.append(cells)
-    return _rows(("Step", "Status", "Jobs", "Time", "Usage"), rows, figures=("Jobs", "Time"))
+    time = "Its jobs' time" if is_merge else "Time"
+    return _rows(("Step", "Status", "Jobs", time, "Usage"), rows, figures=("Jobs", time))
 
 
 def _cell(text: str, encoder: RecordEncoder, most: int = 300) -> str:

@@ -32,6 +32,7 @@ from ci_parallel.github.commands import (
 from ci_parallel.github.log import MOST_ANNOTATIONS
 from ci_parallel.github.summary import LARGEST_SUMMARY, summary_of
 from ci_parallel.loader.diagnostics import PlanError
+from ci_parallel.report.figures import figures_of
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.store.directory import RESULTS, TURN_LOG
 from ci_parallel.store.encoder import RecordEncoder
@@ -61,14 +62,12 @@ class Workflow:
             relative_to_workspace(encoder.logs.directory / TURN_LOG, environ),
             artifact_name,
         )
-        self._name = ""
-        self._started_at = self._ended_at = 0.0
 
     def __call__(self, event: Event) -> None:
         if type(event) is RunStarted:
-            self._name, self._started_at = event.name or "", event.at
+            self._start = event
         elif type(event) is RunFinished:
-            self._ended_at = event.at
+            self._figures = figures_of(self._start, event)
 
     def check_outputs(self, outcome: Outcome) -> Failure | None:
         has_outputs = self._environ.get("GITHUB_OUTPUT")
@@ -103,9 +102,7 @@ class Workflow:
     def _summary(self, outcome: Outcome) -> str:
         path = self._environ["GITHUB_STEP_SUMMARY"]
         room = LARGEST_SUMMARY - (os.path.getsize(path) if os.path.exists(path) else 0)
-        return summary_of(
-            self._name, outcome, self._ended_at - self._started_at, self._encoder, room
-        )
+        return summary_of(self._start.name or "", outcome, self._figures, self._encoder, room)
 
     def _notify(self, kind: str, message: str) -> None:
         self._writer.line(

@@ -52,7 +52,9 @@ def each_step(command: Sequence[str], source: Json, batch: int | None = None) ->
     run = " ".join([words[0].rstrip(), *appended]) if is_script else [*words, *appended]
     if not batch or batch == 1:
         return {"id": "each", "for_each": source, "run": run}
-    if not is_script and any(_has_placeholder(word) and word != "{}" for word in command):
+    unquoted = _QUOTED.sub(lambda match: match[0].replace(" ", "_"), command[0])
+    parts = re.split(r"[\s;|&()]", unquoted) if is_script else command
+    if any(_has_placeholder(word) and word != "{}" for word in parts):
         raise UsageError("with -n, {} stands for several words, so it must be a word of its own")
     return {"id": "each", "for_each": source, "batch": batch, "run": run}
 

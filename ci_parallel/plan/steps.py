@@ -65,6 +65,10 @@ class ItemSource(Struct, frozen=True):
         """Whether the item is there only because others wait for it."""
         return False
 
+    def needed_later(self, values: Sequence[Json]) -> Mapping[int, Sequence[int]]:
+        """By position: more items whose `after` step an item needs, once its own has ended."""
+        return {}
+
     def describe_item(self, value: Json) -> Sequence[str]:
         """The cells of the item's row in a dry run, if that should list the items."""
         return ()

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from ci_parallel.core.attempts import Case, ReviewNotes
 from ci_parallel.core.bounds import MIB
-from ci_parallel.core.errors import Code
+from ci_parallel.core.errors import Code, split_hint
 from ci_parallel.core.events import (
     Event,
     ItemsCancelled,
     LinesPrinted,
     Notice,
+    RoundRejected,
     RunFinished,
     RunStarted,
     StepEnded,
@@ -35,8 +36,9 @@ from ci_parallel.core.results import (
 )
 from ci_parallel.core.text import printable, to_utf8
 from ci_parallel.core.units import format_duration
-from ci_parallel.core.values import listing, plural
+from ci_parallel.core.values import listing
 from ci_parallel.report import wording
+from ci_parallel.report.figures import Figures, figures_of
 from ci_parallel.report.wording import visible_lines
 from ci_parallel.report.writer import BackgroundWriter
 from ci_parallel.store.encoder import RecordEncoder
@@ -64,6 +66,9 @@ class Console:
     """Writes a run's events as plain lines. The terminal's display and GitHub's log extend it."""
 
     shows_starts = True
+    _start: RunStarted
+    # Whether the last of the closing failures took more than a line.
+    _needs_gap = True
     _empty_inner_loops_left = 10
 
     def __init__(self, writer: BackgroundWriter, encoder: RecordEncoder, *, abridges: bool) -> None:
@@ -77,7 +82,6 @@ class Console:
         # The running jobs whose lines have been shown live.
         self._printing: set[str] = set()
         self.jobs_planned = self.jobs_ended = self.jobs_failed = 0
-        self.started_at = 0.0
         self._items_left = _ITEMS_IN_FULL if abridges else float("inf")
         self._starts_left = self._requests_left = _ROUTINE_IN_FULL if abridges else float("inf")
         self._failures_left = _FAILURES_IN_FULL if abridges else float("inf")
@@ -95,6 +99,8 @@ class Console:
             self.planned(event)
         elif isinstance(event, StepRetrying):
             self._retrying(event)
+        elif isinstance(event, RoundRejected):
+            self._rejected(event)
         elif isinstance(event, ItemsCancelled):
             self._items_cancelled(event.items)
         elif isinstance(event, Notice):
@@ -162,13 +168,15 @@ class Console:
         """Subclasses handle the end of a step whose rounds have each been shown."""
 
     def show_failure(self, failure: FailureEntry) -> None:
-        result = failure.result
-        self.writer.line("")
+        result, error = wording.with_output(failure.result), failure.error
+        lines = wording.last_lines(result, self.encoder)
+        if lines or self._needs_gap:
+            self.writer.line("")
+        self._needs_gap = bool(lines)
         self.say(
-            result.status, f"{self.label(result)}: {failure.error.message} [{failure.error.code}]"
+            failure.result.status, f"{self.label(failure.result)}: {error.message} [{error.code}]"
         )
-        result = wording.with_output(result)
-        for line in wording.last_lines(result, self.encoder):
+        for line in lines:
             self.writer.line(f"          | {self.clean(line)}")
         self._show_failed_tests(failure.result.failed_tests)
         if result.last_attempt and result.last_attempt.log.file:
@@ -183,7 +191,7 @@ class Console:
 
     def beat(self) -> None:
         """Writes the periodic progress report, and schedules the next one."""
-        now = self.started_at + self._clock.time() - self._clock_at_start
+        now = self._start.at + self._clock.time() - self._clock_at_start
         jobs = [
             f"{self.label(job)} for {format_duration(now - job.at)}"
             for job in self.running.values()
@@ -212,7 +220,7 @@ class Console:
     # Events
 
     def _run_started(self, event: RunStarted) -> None:
-        self.started_at, self._clock_at_start = event.at, self._clock.time()
+        self._start, self._clock_at_start = event, self._clock.time()
         settings = [
             f"{key} {event.settings[key]['value']} ({event.settings[key]['from']})"
             for key in ("max_parallel", "failure_mode")
@@ -242,6 +250,10 @@ class Console:
                 self._failures_left -= 1
             who = self.label(self.running[event.key]) if event.key in self.running else event.key
             self.say("retrying", f"{who} in {format_duration(event.delay)}: {event.error.message}")
+
+    def _rejected(self, event: RoundRejected) -> None:
+        if self._items_left >= 0:
+            self.say("rejected", f"{event.key}: {split_hint(event.error.message)[0]}")
 
     def _ended(self, result: Result, in_loop: bool) -> None:
         is_shown = self._shows_output(result)
@@ -329,7 +341,7 @@ class Console:
         for key, rows in wording.axis_tables(outcome, self.secrets.excerpt):
             self._show_axes(key, rows)
         self.writer.line("")
-        self.show_verdict(outcome, event.at - self.started_at)
+        self.show_verdict(outcome, figures_of(self._start, event))
 
     def _show_axes(self, key: str, rows: Sequence[wording.AxisRow]) -> None:
         table = [(key, "passed", "median", "cost" if any(row.cost for row in rows) else "")]
@@ -340,27 +352,15 @@ class Console:
             line = "  ".join(map(str.ljust, cells, widths)).rstrip()
             self.say("" if number else "matrix", line)
 
-    def show_verdict(self, outcome: Outcome, seconds: float) -> None:
+    def show_verdict(self, outcome: Outcome, figures: Figures) -> None:
         if outcome.error:
             lines = outcome.error.message.split("\n")
             if len(lines) > _MOST_ERROR_LINES:
                 lines = [*lines[: _MOST_ERROR_LINES - 1], "… and more, in results.json"]
             self.say("error", "\n".join(lines))
-        tolerated = [failure.result for failure in outcome.failures if failure.tolerated]
-        patches = sum(result.kind is Kind.PATCH for result in tolerated)
-        others = len(tolerated) - patches
-        parts = [
-            f"in {format_duration(seconds)}",
-            wording.describe_counts(outcome.counts)
-            + (f" ({others:,} tolerated)" if others else ""),
-            f"{outcome.cached_count:,} from the cache" if outcome.cached_count else "",
-            f"{plural(patches, 'patch')} left out" if patches else "",
-            wording.describe_spending(outcome),
-            wording.describe_kind(outcome),
-        ]
         if outcome.flaky:
             self.say("flaky", wording.describe_flaky(outcome))
-        self.say(outcome.status, "; ".join(filter(None, parts)))
+        self.say(outcome.status, "; ".join(figures.phrases))
         self.say("results", str(self.encoder.logs.directory))
 
 

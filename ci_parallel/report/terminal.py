@@ -31,6 +31,7 @@ _COLOURS = {
     "cancelled": 33,
     "warning": 33,
     "retrying": 33,
+    "rejected": 33,
     "flaky": 33,
     "tolerated": 33,
 }

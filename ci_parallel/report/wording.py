@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ci_parallel.core.attempts import Case, Spending, Usage
+from ci_parallel.core.attempts import Case, Usage
 from ci_parallel.core.errors import Code
 from ci_parallel.core.labels import Excerpt
 from ci_parallel.core.results import (
@@ -21,7 +21,7 @@ from ci_parallel.core.results import (
     Status,
     findings_of,
 )
-from ci_parallel.core.text import as_left_by_terminal, to_bytes
+from ci_parallel.core.text import as_left_by_terminal, chunks_of, is_html, to_bytes
 from ci_parallel.core.units import format_duration
 from ci_parallel.core.values import listing, plural
 from ci_parallel.store.encoder import RecordEncoder
@@ -51,19 +51,15 @@ def seconds_of(result: Result) -> float:
     return 0.0 if result.launched_at is None else result.completed_at - result.launched_at
 
 
-def jobs_of(outcome: Outcome) -> Iterator[Result]:
-    """Yields every job that ran, including those of each round and of each run of a `check`."""
-
-    def within(results: Iterable[Result]) -> Iterator[Result]:
-        for result in results:
-            if result.rounds.results:
-                yield from within(result.rounds.results)
-            elif result.is_job:
-                yield result
-            else:
-                yield from within(result.own_members)
-
-    return within(outcome.steps)
+def jobs_in(results: Iterable[Result]) -> Iterator[Result]:
+    """Yields every job, including those of each round and of each run of a `check`."""
+    for result in results:
+        if result.rounds.results:
+            yield from jobs_in(result.rounds.results)
+        elif result.is_job:
+            yield result
+        else:
+            yield from jobs_in(result.own_members)
 
 
 def interrupted(outcome: Outcome) -> list[FailureEntry]:
@@ -82,9 +78,9 @@ def describe_counts(counts: dict[str, int]) -> str:
     return plural(sum(counts.values()), "job") + (f": {', '.join(parts)}" if parts else "")
 
 
-def describe_kind(outcome: Outcome) -> str:
+def describe_kind(*, is_mock: bool, is_partial: bool) -> str:
     """Says so if the run's verdict is not that of the whole, real plan."""
-    words = ["partial"] * outcome.is_partial + ["mock"] * outcome.is_mock
+    words = ["partial"] * is_partial + ["mock"] * is_mock
     return f"a {' '.join(words)} run" if words else ""
 
 
@@ -100,15 +96,6 @@ def describe_usage(usage: Usage) -> str:
     if usage.cost_usd is not None:
         parts.append(f"${usage.cost_usd:,.4f}")
     return ", ".join(parts)
-
-
-def describe_spending(outcome: Outcome) -> str:
-    def described(spending: Spending) -> str:
-        text = describe_usage(spending.usage)
-        return f"{text}, plus what has no price" if spending.cost_is_partial else text
-
-    total, spent = described(outcome.total), described(outcome.spent)
-    return total if total == spent else f"{total} (in this run: {spent or 'nothing'})"
 
 
 def describe_end(result: Result) -> str:
@@ -189,11 +176,17 @@ def last_lines(result: Result, encoder: RecordEncoder, count: int = 20) -> list[
     attempt, data = result.last_attempt, b""
     if attempt and attempt.log.file:
         data = _tail_of(encoder.logs.directory / attempt.log.file)
-    elif attempt and attempt.response:
+    elif attempt and attempt.response and not is_web_page(result):
         data = to_bytes(encoder.read(attempt.response))[-_TAIL_BYTES - encoder.secrets.longest :]
     data = encoder.secrets.redact_part(data, max(0, len(data) - _TAIL_BYTES), len(data))
     text = encoder.secrets.redact("\n".join(visible_lines(data))).rstrip()
     return [clipped(line) for line in text.split("\n")[-count:]] if text else []
+
+
+def is_web_page(result: Result) -> bool:
+    """Whether an HTTP job's reply is HTML, whose markup would tell a reader nothing."""
+    attempt = result.last_attempt if result.kind is Kind.HTTP else None
+    return bool(attempt and is_html(next(chunks_of(attempt.response or ""), b"")))
 
 
 def _tail_of(path: Path) -> bytes:

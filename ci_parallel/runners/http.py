@@ -12,7 +12,7 @@ from ci_parallel.core.merging import MASK
 from ci_parallel.core.results import Kind, Result, Status
 from ci_parallel.core.shapes import ENDPOINT_SETTINGS, RATE_SETTINGS, RunnerType, Shape, mapping
 from ci_parallel.core.structs import replace
-from ci_parallel.core.text import to_bytes
+from ci_parallel.core.text import is_html, to_bytes
 from ci_parallel.core.values import Json, describe, dumps, to_text
 from ci_parallel.plan.jobs import Job, Limit, PreparedJob
 from ci_parallel.plan.specs import HttpSpec, Poll
@@ -135,8 +135,11 @@ class _PreparedRequest(PreparedJob):
 
     def _unexpected(self, response: HttpResponse) -> StepError:
         runner, request = self._runner, self._latest
-        said = runner.services.secrets.excerpt(
-            response.as_utf8()[:8192].decode(errors="replace"), 200
+        body = response.as_utf8()[:8192]
+        said = (
+            ""
+            if is_html(body)
+            else runner.services.secrets.excerpt(body.decode(errors="replace"), 200)
         )
         url = self._shown_url if request.url == self._request.url else request.url
         if self._reads_variables and request.url != self._request.url:

@@ -12,6 +12,7 @@ from ci_parallel import __version__
 from ci_parallel.core.attempts import shown_request
 from ci_parallel.core.events import (
     ItemsCancelled,
+    RoundRejected,
     RunFinished,
     RunStarted,
     StepRetrying,
@@ -41,6 +42,8 @@ FORMAT_VERSION = 1
 END_EVENTS = get_args(EndEventName)
 
 _LONGEST_COMMAND = 300
+# A script up to this length is kept whole, with its line breaks.
+_LONGEST_SCRIPT = 4000
 # `expand` replaces these in the template of an item's record.
 _ANY_INDEX = ANY_INDEX.encode()
 _ANY_ITEM = b'"index":-1,"item":null'
@@ -68,8 +71,12 @@ class Identity(TypedDict, total=False):
     data_digest: Safe[str]
     shard: ShardRecord
     mock: Safe[bool]
+    # Each `--input` and `--set` that `--failed` must be given again, without its value.
+    options: Context[list[str]]
     partial: Safe[bool]
-    # With `--failed`: what earlier runs have left to do. It has only ids and digests.
+    # The run had `--only`.
+    only: Safe[bool]
+    # For a partial run: what earlier runs have left to do. It has only ids and digests.
     left_to_run: Safe[dict[str, Json]]
 
 
@@ -116,6 +123,12 @@ class RetryingRecord(EventRecord, StepRecord):
     error: ErrorRecord
     delay: Safe[float]
     began_at: NotRequired[Moment]
+
+
+class RejectedRecord(EventRecord):
+    event: Safe[Literal["round_rejected"]]
+    key: Safe[str]
+    error: ErrorRecord
 
 
 class CountsRecord(TypedDict):
@@ -175,6 +188,7 @@ LogRecord = (
     | PlannedRecord
     | StartedRecord
     | RetryingRecord
+    | RejectedRecord
     | EndRecord
     | ItemsCancelledRecord
     | FinishedRecord
@@ -185,6 +199,7 @@ RECORD_TYPES: dict[str, type[LogRecord]] = {
     "steps_planned": PlannedRecord,
     "step_started": StartedRecord,
     "step_retrying": RetryingRecord,
+    "round_rejected": RejectedRecord,
     **dict.fromkeys(END_EVENTS, EndRecord),
     "items_cancelled": ItemsCancelledRecord,
     "run_finished": FinishedRecord,
@@ -246,7 +261,8 @@ def started_record(event: StepStarted, excerpt: Excerpt) -> StartedRecord:
     if text := about(work_of(event), excerpt):
         record["about"] = text
     if event.request and (command := command_of(shown_request(event.request))):
-        record["command"] = excerpt(command, _LONGEST_COMMAND)
+        is_short_script = "run" in event.request and len(command) <= _LONGEST_SCRIPT
+        record["command"] = command if is_short_script else excerpt(command, _LONGEST_COMMAND)
     return record
 
 
@@ -268,6 +284,11 @@ def retrying_record(event: StepRetrying) -> RetryingRecord:
         "delay": round(event.delay, 3),
         "began_at": format_moment(event.began_at or event.at),
     }
+
+
+def rejected_record(event: RoundRejected) -> RejectedRecord:
+    at, error = format_moment(event.at), error_record(event.error)
+    return {"at": at, "event": "round_rejected", "key": event.key, "error": error}
 
 
 def verdict_of(outcome: Outcome) -> Verdict:

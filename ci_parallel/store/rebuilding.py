@@ -89,7 +89,13 @@ def from_end_record(
             by_axis=record.get("by_axis"),
             is_partial=record.get("partial", False),
         ),
-        rounds=RoundResults(record.get("rounds")),
+        rounds=RoundResults(
+            record.get("rounds"),
+            rejections=tuple(
+                (entry["round"], Failure(Code(entry["code"]), entry["message"]))
+                for entry in record.get("rejections", ())
+            ),
+        ),
         changes=_changes_from(record, patch),
     )
     return StepEnded(
@@ -147,7 +153,12 @@ def _item_from(record: EndRecord) -> Item | None:
         return None
     is_altered, weights = "item" in record.get("altered", ()), record.get("item_weights")
     return Item(
-        record["index"], record["item"], record.get("item_key"), is_altered, weights=weights
+        record["index"],
+        record["item"],
+        record.get("item_key"),
+        is_altered,
+        weights=weights,
+        naming_fields=tuple(record.get("item_fields", ())),
     )
 
 

@@ -13,7 +13,6 @@ from ci_parallel.core.attempts import (
     Usage,
     shown_request,
 )
-from ci_parallel.core.bounds import MAX_INLINE_BYTES
 from ci_parallel.core.errors import Failure
 from ci_parallel.core.events import StepEnded
 from ci_parallel.core.keys import is_in_round
@@ -25,7 +24,7 @@ from ci_parallel.core.results import (
     Result,
     Status,
 )
-from ci_parallel.core.text import Text
+from ci_parallel.core.text import Text, is_long
 from ci_parallel.core.units import format_moment
 from ci_parallel.core.values import Json
 from ci_parallel.store.field_types import Context, Count, Moment, Safe
@@ -88,6 +87,10 @@ class CaseRecord(TypedDict):
     parts: NotRequired[list[CasePartRecord]]
 
 
+class RejectionRecord(ErrorRecord):
+    round: Count
+
+
 class StepRecord(TypedDict):
     key: Safe[str]
     step_id: Safe[str]
@@ -113,6 +116,7 @@ class ResultRecord(StepRecord):
     tolerated: NotRequired[Safe[bool]]
     duration_ms: NotRequired[Count]
     rounds: NotRequired[Count]
+    rejections: NotRequired[list[RejectionRecord]]
     winners: NotRequired[Safe[list[str]]]
     changes: NotRequired[ChangesRecord]
     flaky: NotRequired[Safe[bool]]
@@ -154,6 +158,8 @@ class EndRecord(EventRecord, ResultRecord):
     ready_at: Moment | None
     concurrent_group: Safe[str] | None
     first_line: NotRequired[Context[str]]
+    # The fields of the item that its label shows.
+    item_fields: NotRequired[Context[list[str]]]
     # Only a group has the next four fields. `own_fault` is `Result.has_own_error`.
     own_fault: NotRequired[Safe[bool]]
     structured: NotRequired[Safe[bool]]
@@ -202,10 +208,6 @@ def usage_record(usage: Usage | Spending) -> UsageRecord:
     return usage.figures
 
 
-def is_long(text: Text | None) -> bool:
-    return text is not None and not isinstance(text, str) and text.size > MAX_INLINE_BYTES
-
-
 def to_record(result: Result, read: ReadText) -> ResultRecord:
     """The record is not redacted yet; `RecordEncoder.encode` does that."""
     record: ResultRecord = {
@@ -239,6 +241,8 @@ def to_record(result: Result, read: ReadText) -> ResultRecord:
         _add_attempt(record, result.last_attempt or _NO_ATTEMPT, read)
     if result.rounds.count is not None:
         record["rounds"] = result.rounds.count
+    if rejections := result.rounds.rejections:
+        record["rejections"] = [{"round": index, **error_record(why)} for index, why in rejections]
     if result.group.winners is not None:
         record["winners"] = list(result.group.winners)
     if result.job.is_flaky:
@@ -308,6 +312,8 @@ def to_end_record(event: StepEnded, read: ReadText) -> EndRecord:
     record["concurrent_group"] = event.concurrent_group
     if result.work.first_line and not result.item:
         record["first_line"] = result.work.first_line
+    if result.item and result.item.naming_fields:
+        record["item_fields"] = list(result.item.naming_fields)
     if altered := _altered_fields(event):
         record["altered"] = altered
     if result.item and result.item.fingerprint and not is_in_round(result.key):

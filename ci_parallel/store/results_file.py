@@ -19,7 +19,7 @@ from ci_parallel.core.merging import (
 )
 from ci_parallel.core.results import LIST_KINDS, Kind, Outcome, Result, UnstartedItems, as_tolerated
 from ci_parallel.core.structs import replace
-from ci_parallel.core.text import to_utf8
+from ci_parallel.core.text import is_long, to_utf8
 from ci_parallel.core.values import Json, dumps
 from ci_parallel.store.directory import RESULTS
 from ci_parallel.store.encoder import KEPT_AT_EACH_END, RecordEncoder, elided
@@ -33,7 +33,7 @@ from ci_parallel.store.log_records import (
     range_record,
     verdict_of,
 )
-from ci_parallel.store.record import ErrorRecord, ResultRecord, error_record, is_long, to_record
+from ci_parallel.store.record import ErrorRecord, ResultRecord, error_record, to_record
 from ci_parallel.system.files import atomic_write
 from ci_parallel.system.logs import log_name
 

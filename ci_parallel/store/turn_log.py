@@ -8,6 +8,7 @@ from pathlib import Path
 from ci_parallel.core.events import (
     Event,
     ItemsCancelled,
+    RoundRejected,
     RunFinished,
     RunStarted,
     StepEnded,
@@ -95,6 +96,8 @@ class TurnLog:
                 return log_records.planned_record(event, self._encoder.secrets.excerpt)
             case StepRetrying():
                 return log_records.retrying_record(event)
+            case RoundRejected():
+                return log_records.rejected_record(event)
             case ItemsCancelled():
                 return log_records.items_cancelled_record(event)
             case RunStarted():

@@ -80,6 +80,7 @@ def test_several_items_and_literal_braces(project, arguments, stdout):
     assert project.cli("each", *arguments, stdin=b"a\nb c\nd\n").stdout == stdout
 
 
-def test_several_items_do_not_fit_within_a_word(project):
-    ran = project.cli("each", "-n2", "echo", "x{}", stdin=b"a\n")
+@pytest.mark.parametrize("command", [["echo", "x{}"], ['echo "a {} b"']])
+def test_several_items_do_not_fit_within_a_word(project, command):
+    ran = project.cli("each", "-n2", *command, stdin=b"a\n")
     assert (ran.code, "must be a word of its own" in ran.stderr) == (2, True)

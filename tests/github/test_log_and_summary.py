@@ -133,9 +133,8 @@ def test_the_summary(project, serve):
         "❌ `bad`: EXIT_CODE",
         "\n    100\n",
         "7 jobs: 6 completed, 1 failed",
-        " saved",
-        "7 tokens in, 3 out, $0.0070",
         "1 reused",
+        "7 tokens in, 3 out, $0.0070",
         "```mermaid\ngantt",
         "is left out",
     ]

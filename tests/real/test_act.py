@@ -59,6 +59,17 @@ def test_the_readmes_workflow_reviews_an_awkward_change(project, serve, tmp_path
     assert act.code == 0, act.log
     assert sorted(seen.prompt.splitlines()[-1] for seen in model.seen) == expected
     assert request.places == [("new-name.txt", 21)]
+    (artifact,) = act.artifacts
+    with chromium() as browser, opened(browser, artifact / "timeline.html") as page:
+        assert re.search(r"completed · [\d,]+ tokens in", page.inner_text("#figures"))
+        page.locator(".row").last.click()
+        assert "warning new-name.txt:21: a bug" in page.inner_text("#details")
+        page.fill("#search", "new-name.txt")
+        link = page.locator("#details a").get_attribute("href")
+        assert (
+            "one more" in page.inner_text("#details"),
+            "a bug" in (artifact / link).read_text(),
+        ) == (True, True)
 
 
 def test_three_commands_need_only_run_and_a_live_line_comes_before_its_job_ends(project, serve):

@@ -186,7 +186,9 @@ def test_the_header_tells_which_run_it_is_and_what_it_cost(browser, failed):
         assert re.fullmatch(
             r"\d{4}-\d\d-\d\d [\d:]+ UTC · run \S+ · commit \w{12}", page.inner_text("#origin")
         )
-        assert re.search(r"\(1 tolerated\).*1 cached.*tokens in.*\$", page.inner_text("#figures"))
+        assert re.search(
+            r"\(1 tolerated\).*1 from the cache.*tokens in.*\$", page.inner_text("#figures")
+        )
 
 
 @pytest.mark.parametrize(
@@ -236,7 +238,7 @@ def test_a_new_filter_starts_at_the_top(browser, large):
         page.select_option("#only", "completed")
         assert (page.evaluate("list.box.scrollTop"), page.inner_text("#shown")) == (
             0,
-            "9,999 of 10,000",
+            "9,999 of 10,000 jobs",
         )
 
 

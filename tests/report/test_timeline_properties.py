@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ci_parallel.core.events import RunFinished, RunStarted
+from ci_parallel.report.figures import figures_of
 from ci_parallel.report.timeline.model import rows_of, timeline_of
 from ci_parallel.store.encoder import RecordEncoder
 from ci_parallel.store.turn_log import TurnLog
@@ -67,3 +68,8 @@ def test_a_run_has_a_failed_row_if_it_failed_and_its_figures_are_the_engines(pla
     has_fatal = any(not (one["tolerated"] or one["superseded"]) for one in failed)
     assert has_fatal == (run.status == "failed")
     assert found["lanes"] <= plan["defaults"]["max_parallel"]
+    start, end = (
+        RunStarted(EPOCH, "1", "plan", {}, {}),
+        RunFinished(EPOCH + run.seconds, run.outcome),
+    )
+    assert found["figures"] == figures_of(start, end).phrases

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ci_parallel.core.errors import Code, Failure, StepError
 from ci_parallel.core.events import Listener, Notice
-from ci_parallel.core.globs import PathPatterns, is_git_directory, parents_of
+from ci_parallel.core.globs import PathPatterns, escape, is_git_directory, parents_of
 from ci_parallel.core.keys import indexes_in, is_within, without_indexes, without_rounds
 from ci_parallel.core.results import Result
 from ci_parallel.core.values import Json
@@ -16,6 +16,8 @@ from ci_parallel.features.cache.storage import digest_of
 from ci_parallel.plan.jobs import Job
 from ci_parallel.plan.paths import paths_from, paths_within
 from ci_parallel.system.tree import Tree, TreeEntry
+
+_NO_OUTPUTS = (".git", "node_modules", "__pycache__")
 
 
 class Declared:
@@ -94,6 +96,17 @@ class Declared:
             message = f'the outputs hold the repository {path}; to leave it alone, add "!{path}"'
             raise StepError(Code.CACHE_ERROR, message)
         return entries
+
+    def written_beside_outputs(self, tree: Tree, since: float) -> str | None:
+        """Finds a new file near outputs that were not made, as when a build goes to `lib`."""
+        parents = [escape(os.path.dirname(glob.base)) or "." for glob in self.outputs.globs]
+        entries = tree.find(
+            PathPatterns(parents),
+            follows_links=False,
+            may_enter=lambda directory: os.path.basename(directory.path) not in _NO_OUTPUTS,
+        )
+        new = (file for file in entries if not file.is_directory and file.status.st_ctime >= since)
+        return next((file.path for file in new if not self.inputs.excludes(file.path)), None)
 
     def check_made(self, outputs: Sequence[TreeEntry]) -> None:
         """An item of a loop may make nothing at all. `EmptyOutputs` judges those together."""

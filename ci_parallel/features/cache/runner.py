@@ -230,7 +230,7 @@ class _CachedJob(PreparedJob):
         last_change_ns = max(self._inputs.last_change_ns, self._existing.last_change_ns)
         if abs(time.time() - last_change_ns / 1e9) < _FILE_CLOCK_SECONDS:
             await asyncio.sleep(_FILE_CLOCK_SECONDS)
-        began = time.monotonic()
+        began, self._began_at = time.monotonic(), time.time() - _FILE_CLOCK_SECONDS / 2
         try:
             await self._command.run(attempt)
         except StepError as error:
@@ -374,6 +374,8 @@ class _CachedJob(PreparedJob):
                 f"{listing(touched, most=3)} changed while it ran; "
                 f'if the job does not read it, add "!{touched[0]}" to `inputs`'
             )
+        if not outputs and (stray := self._declared.written_beside_outputs(tree, self._began_at)):
+            raise NotStorableError(f"it wrote {stray}, which is not among its `outputs`")
         if left_process:
             raise NotStorableError("it left a process running")
         try:

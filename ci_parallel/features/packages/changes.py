@@ -1,11 +1,12 @@
 """Asks git which paths have changed, and tells which packages that affects."""
 
+import os
 import posixpath
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ci_parallel.core.globs import PathPatterns
+from ci_parallel.core.globs import PathPatterns, parents_of
 from ci_parallel.core.values import Json
 from ci_parallel.features.packages.graph import PackageGraph
 from ci_parallel.system.git.commands import Git
@@ -39,12 +40,20 @@ async def read_change(
         paths += (await git.run(top, *_DIFF, *compared, "--")).names
         for options in (["--diff-filter=D"], ["--diff-filter=M", "--text", f"-G{_NAME_LINE}"]):
             lost_names += (await git.run(top, *_DIFF, *options, *compared, "--", *_MANIFESTS)).names
+    paths += _links_to(paths, top, (await git.run(top, "ls-files", "-z", "--stage")).names)
     prefix = root.relative_to(top).as_posix()
 
     def from_workspace(names: Sequence[str]) -> list[str]:
         return sorted({posixpath.relpath(f"/{name}", f"/{prefix}") for name in names})
 
     return Change(from_workspace(paths), from_workspace(lost_names))
+
+
+def _links_to(paths: Sequence[str], top: Path, index: Sequence[str]) -> list[str]:
+    """The tracked symlinks through which a changed file is seen."""
+    changed = {name for path in paths for name in (*parents_of(path), path)}
+    links = (entry.partition("\t")[2] for entry in index if entry.startswith("120000 "))
+    return [link for link in links if os.path.relpath(os.path.realpath(top / link), top) in changed]
 
 
 def affected_by(change: Change, graph: PackageGraph, ignore: PathPatterns) -> dict[str, str]:
@@ -65,6 +74,8 @@ def affected_by(change: Change, graph: PackageGraph, ignore: PathPatterns) -> di
         if graph.owners_of(path) or not is_ignored(path, ignore):
             for_all = for_all or f"the package of {path} may have been renamed or removed"
     reasons = graph.with_dependents(reasons)
+    for name in filter(reasons.__contains__, graph.shared):
+        for_all = for_all or f"the root's dev dependency {name} is affected"
     return dict.fromkeys(graph.packages, for_all) | reasons if for_all else reasons
 
 

@@ -3,6 +3,7 @@
 import posixpath
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 from ci_parallel.core.errors import Code, StepError
 from ci_parallel.core.globs import parents_of
@@ -33,6 +34,14 @@ class PackageGraph:
         self.cycles: list[list[str]] = []
         # The dependencies that each package waits for.
         self.needs = self._without_cycles()
+
+    @cached_property
+    def shared(self) -> list[str]:
+        return [name for name, package in self.packages.items() if package.is_shared]
+
+    def unordered(self, name: str) -> list[str]:
+        """The dependencies that a cycle has taken out of the package's `needs`."""
+        return sorted(self.edges[name].keys() - set(self.needs[name]))
 
     def owners_of(self, path: str) -> Sequence[str]:
         """The deepest packages that hold the path, other than one at the root."""

@@ -40,19 +40,19 @@ def read_javascript(root: Path) -> list[Package] | None:
         manifests = _members(root, ".", patterns, kind)
     names = {path: _name_of(root, path, manifest) for path, manifest in manifests.items()}
     paths = {name: path for path, name in names.items()}
-    links_by_name = kind != "pnpm" or _links_plain_ranges(root, pnpm)
+    with reading(MANIFEST):
+        links = _Links(paths, top, pnpm, by_name=kind != "pnpm" or _links_plain_ranges(root, pnpm))
+        shared = set(links.targets(".", table(top, "devDependencies")))
     packages = []
     for path, manifest in manifests.items():
         with reading(within(path, MANIFEST)):
             edges = [
                 Edge(target, is_weak=key != "dependencies")
                 for key in _TABLES
-                for name, spec in table(manifest, key).items()
-                for target in _targets(
-                    path, name, _resolved(name, spec, pnpm), paths, links_by_name
-                )
+                for target in links.targets(path, table(manifest, key))
             ]
-            packages.append(Package(names[path], path, kind, edges, [*table(manifest, "scripts")]))
+            scripts = list(table(manifest, "scripts"))
+        packages.append(Package(names[path], path, kind, edges, scripts, path in shared))
     return packages
 
 
@@ -106,22 +106,34 @@ def _links_plain_ranges(root: Path, pnpm: Json) -> bool:
     return bool(pnpm.get("linkWorkspacePackages", in_npmrc))
 
 
-def _resolved(name: str, spec: str, pnpm: Json) -> str:
-    """Looks up a dependency that is written as `catalog:`, or as `catalog:NAME`."""
-    if not spec.startswith("catalog:"):
-        return spec
-    catalogs = {"default": table(pnpm, "catalog"), **table(pnpm, "catalogs")}
-    return str(table(catalogs, spec.removeprefix("catalog:") or "default").get(name, spec))
+class _Links:
+    """Finds the directories that dependencies are linked to."""
 
+    def __init__(self, paths: Mapping[str, str], top: Json, pnpm: Json, *, by_name: bool) -> None:
+        """`paths` are the members' by name. `by_name` says that a plain range links to a member."""
+        self._paths, self._by_name = paths, by_name
+        self._catalogs = {"default": table(pnpm, "catalog"), **table(pnpm, "catalogs")}
+        self._overrides = {
+            **table(top, "resolutions"),
+            **table(top, "overrides"),
+            **table(top, "pnpm", "overrides"),
+            **table(pnpm, "overrides"),
+        }
 
-def _targets(
-    directory: str, name: str, spec: str, paths: Mapping[str, str], links_by_name: bool
-) -> Iterator[str]:
-    """Yields the directory of a dependency, if it may be a member."""
-    if path := _PATH.fullmatch(spec):
-        yield within(directory, path[1])
-        return
-    alias = _ALIAS.fullmatch(spec)
-    is_local = spec.startswith("workspace:") or (links_by_name and not _REMOTE.match(spec))
-    if is_local and (target := paths.get(alias[1] if alias else name)):
-        yield target
+    def targets(self, directory: str, dependencies: Mapping[str, str]) -> Iterator[str]:
+        for name, spec in dependencies.items():
+            if spec.startswith("catalog:"):
+                catalog = table(self._catalogs, spec.removeprefix("catalog:") or "default")
+                yield from self._target(".", name, str(catalog.get(name, spec)))
+            else:
+                yield from self._target(directory, name, spec)
+            if isinstance(override := self._overrides.get(name), str):
+                yield from self._target(".", name, override)
+
+    def _target(self, directory: str, name: str, spec: str) -> Iterator[str]:
+        alias = _ALIAS.fullmatch(spec)
+        is_local = spec.startswith("workspace:") or (self._by_name and not _REMOTE.match(spec))
+        if path := _PATH.fullmatch(spec):
+            yield within(directory, path[1])
+        elif is_local and (target := self._paths.get(alias[1] if alias else name)):
+            yield target

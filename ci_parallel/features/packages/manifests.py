@@ -36,6 +36,8 @@ class Package(Struct, frozen=True):
     kind: str
     edges: Sequence[Edge]
     scripts: Sequence[str] = ()
+    # The root has it as a dev dependency, so any package may use it, as with a shared config.
+    is_shared: bool = False
 
 
 @contextmanager

@@ -52,6 +52,13 @@ class PackagesSource(ItemSource, frozen=True):
     def is_only_needed(self, value: Json) -> bool:
         return not value["affected"]
 
+    def needed_later(self, values: Sequence[Json]) -> Mapping[int, Sequence[int]]:
+        positions = {value["name"]: position for position, value in enumerate(values)}
+        return {
+            position: [positions[name] for name in value.unordered]
+            for position, value in enumerate(values)
+        }
+
     def describe_item(self, value: Json) -> Sequence[str]:
         return value["name"], value["path"], value["reason"] or ""
 
@@ -78,8 +85,12 @@ def build_packages(source: Map, context: BuildContext) -> PackagesSource:
 class PackageItem(dict[str, Json], View):
     """An item, whose `files` are listed only if a template asks for them, and are never stored."""
 
-    def __init__(self, fields: dict[str, Json], files: Callable[[], list[str]]) -> None:
+    def __init__(
+        self, fields: dict[str, Json], unordered: Sequence[str], files: Callable[[], list[str]]
+    ) -> None:
+        """`unordered` are the dependencies that a cycle has taken out of its `needs`."""
         super().__init__(fields)
+        self.unordered = unordered
         self._files = files
 
     def _field(self, name: str | int) -> Any:
@@ -113,6 +124,8 @@ class PackageReader:
                 reasons = affected_by(await self._change(base, query), graph, ignore)
             except StepError as error:
                 why = str(error).removeprefix("diff: ").replace("`diff: ", "`since: ")
+                if query.names["github"].get("actions") != "true":
+                    why = why.partition(". Add `GITHUB_TOKEN")[0]
                 notes.append(f"all packages are affected, since the base was not found: {why}")
                 reasons = dict.fromkeys(graph.packages, "the base was not found")
         files = _Files(graph, ignore, query.root, self._services.environ)
@@ -130,6 +143,7 @@ class PackageReader:
                     "affected": name in reasons,
                     "reason": reasons.get(name, "an affected package needs it"),
                 },
+                graph.unordered(name),
                 partial(files.of, name),
             )
             for name, package in graph.packages.items()
@@ -189,8 +203,8 @@ class _Files:
         if self._error:
             raise TemplateError(f"a package's `files` are those that git lists: {self._error}")
         graph = self._graph
-        # No cache key is inherited along an edge that a cycle has taken out of the order.
-        unordered = reachable(graph.edges[name].keys() - set(graph.needs[name]), graph.edges)
+        # No cache key is inherited from a package that this one does not wait for.
+        unordered = reachable([*graph.unordered(name), *graph.shared], graph.edges)
         owners = sorted({"", name, *unordered})
         return sorted({path for owner in owners for path in self._by_owner.get(owner, ())})
 

@@ -19,7 +19,7 @@ from ci_parallel.core.values import Json, describe
 from ci_parallel.features.resume.saved_files import RunWorkspace
 from ci_parallel.plan.jobs import Job, PreparedJob, Runner
 from ci_parallel.plan.steps import Plan
-from ci_parallel.report.wording import jobs_of
+from ci_parallel.report.wording import jobs_in
 from ci_parallel.runners.prompt.base import PreparedPrompt, estimate_input
 from ci_parallel.runners.prompt.usage import priced
 
@@ -57,7 +57,7 @@ class Estimate(Struct):
 
     def add_outcome(self, outcome: Outcome) -> None:
         """Keeps the jobs, and the failures that a real run would have too."""
-        self.jobs = [job for job in jobs_of(outcome) if job.status is Status.COMPLETED]
+        self.jobs = [job for job in jobs_in(outcome.steps) if job.status is Status.COMPLETED]
         self.errors = [
             failure for failure in outcome.failures if failure.error.code in _PLAN_ERRORS
         ]

@@ -1,7 +1,7 @@
 """`--failed`: works out from a turn log what is left to run.
 
-A run with `--failed` may itself fail before it gets to an earlier failure. It therefore stores what
-was left to run in its first line, and the next one adds to that.
+A partial run may not get to an earlier failure. It therefore stores what was left to run in its
+first line, and the next one adds to that.
 """
 
 import hashlib
@@ -73,8 +73,8 @@ class FateTarget(Target):
         return [FateTarget(known[name], self._emit) if name else new for name in names]
 
 
-def read_fate(directory: Path, members: Members, plan_name: str) -> Fate:
-    """Returns the fate of the plan in the directory's last run. Raises UsageError."""
+def read_fate(directory: Path, members: Members, plan_name: str) -> tuple[Fate, Sequence[str]]:
+    """Returns the plan's fate, and the options that its last run had. Raises UsageError."""
     if not (directory / TURN_LOG).is_file():
         raise UsageError(f"--failed needs an earlier run, and there is none in {directory}")
     try:
@@ -84,14 +84,18 @@ def read_fate(directory: Path, members: Members, plan_name: str) -> Fate:
     if Path(run.name).name != Path(plan_name).name:
         raise UsageError(f"the last run in {directory} was of {run.name}, not of {plan_name}")
     fate = Fate(State.DONE, run.of_steps("", members, run.earlier))
-    is_due = run.earlier.state is State.DUE or not fate.has_work
-    return Fate(State.DUE, fate.members) if is_due and not run.has_passed else fate
+    # The run has failed, but none of its steps has.
+    is_due = not (run.has_passed or run.had_only or fate.has_work)
+    is_due |= run.earlier.state is State.DUE and (run.had_only or not run.has_passed)
+    return Fate(State.DUE, fate.members) if is_due else fate, run.options
 
 
 class _LastRun:
     name = ""
     has_passed = False
-    # What was left to run when this one started, if it had `--failed`.
+    had_only = False
+    options: Sequence[str] = ()
+    # What was left to run when this one started, if it was partial.
     earlier = Fate()
 
     def __init__(self, path: Path) -> None:
@@ -113,6 +117,7 @@ class _LastRun:
                 self._has_unnamed_items.add(record["parent"])
             elif record["event"] == "run_started":
                 self.name = record.get("name") or ""
+                self.had_only, self.options = record.get("only", False), record.get("options", ())
                 self.earlier = msgspec.convert(record.get("left_to_run", {}), Fate)
             elif record["event"] == "run_finished":
                 self.has_passed = record["error"] is None
@@ -167,13 +172,15 @@ class _LastRun:
         """`is_blocked` says that the step waits for one that has failed."""
         result = self._results.get(key)
         if result and result.skip_reason == CONDITION_IS_FALSE:
-            return Fate(State.SKIPPED)
+            return before if before and before.has_work else Fate(State.SKIPPED)
         if result and result.status is Status.SKIPPED:
             return before or Fate(State.SKIPPED)
         if result and has_lost_race(result):
             return Fate()
         if not (result.launched_at if result else key in self._planned):
-            return before or _of_unstarted(step, is_blocked=is_blocked)
+            # Such a step may never have been selected, or only in part.
+            is_unasked = self.had_only and not (result and (result.is_job or result.item))
+            return before or _of_unstarted(step, is_blocked=is_blocked or is_unasked)
 
         has_passed = result is not None and result.status is Status.COMPLETED
         before = before or Fate()
@@ -184,7 +191,8 @@ class _LastRun:
             state, members = self._of_items(key, step.body, before, has_passed=has_passed)
         elif step.members and (result is None or result.attempts):
             members = self.of_steps(key, step.members, before)
-        if (result and result.has_own_error) or (before.state is State.DUE and not has_passed):
+        is_settled = has_passed and not (self.had_only and result and result.is_partial)
+        if (result and result.has_own_error) or (before.state is State.DUE and not is_settled):
             state = State.DUE
         return Fate(state, members)
 
@@ -207,12 +215,14 @@ class _LastRun:
                 fate = Fate() if is_clear else self._of(inner, loop.each, earlier)
                 fates[names[0]] = _worse(fates.get(names[0]), fate)
         # After a pass, an item that is still due is one that the loop no longer has.
+        drops = has_passed and not self.had_only
         kept = {
-            name: fate
-            for name, fate in before.members.items()
-            if not (has_passed and fate.has_work)
+            name: fate for name, fate in before.members.items() if not (drops and fate.has_work)
         }
-        return State.OPEN if is_open or key not in self._results else State.DONE, kept | fates
+        is_open |= key not in self._results
+        if self.had_only and (key not in self._results or self._results[key].is_partial):
+            is_open = before.state is State.OPEN
+        return State.OPEN if is_open else State.DONE, kept | fates
 
 
 def _of_unstarted(step: Step, *, is_blocked: bool) -> Fate:

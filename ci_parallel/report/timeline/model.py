@@ -1,30 +1,32 @@
 """A turn log as a timeline: when each job waited and ran, and what went wrong."""
 
-import heapq
-from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NotRequired, TypedDict, TypeVar
+from typing import NotRequired, TypedDict, cast
 
+from ci_parallel.core.attempts import Spending, Usage, total_usage
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.keys import groups_around, item_keys_in, round_key, rounds_in, step_of_round
-from ci_parallel.core.labels import Excerpt, about, label
+from ci_parallel.core.labels import Excerpt, about, label, name_of
 from ci_parallel.core.results import GROUP_KINDS, Item, Kind, Work
-from ci_parallel.core.units import parse_moment
+from ci_parallel.core.units import format_moment, parse_moment
 from ci_parallel.core.values import Json
-from ci_parallel.report.timeline.steps import UNFINISHED, AttemptSpan, Row, RowCollector
+from ci_parallel.report.figures import Figures, is_merge, seconds_between
+from ci_parallel.report.timeline.lanes import assign_lanes, critical_path, start_of
+from ci_parallel.report.timeline.steps import UNFINISHED, Row, RowCollector
 from ci_parallel.store.directory import read_heartbeat, turn_log_in
-from ci_parallel.store.log_records import LogRecord, ShardRecord
+from ci_parallel.store.log_records import (
+    FinishedRecord,
+    LogRecord,
+    RunStartedRecord,
+    ShardRecord,
+    is_end,
+)
 from ci_parallel.store.reading import read_turn_log
 from ci_parallel.store.record import ErrorRecord, UsageRecord
 from ci_parallel.system.logs import log_name
 from ci_parallel.system.redaction import Secrets
-
-_Number = TypeVar("_Number", int, float)
-
-# The last attempt's start is worked out from two rounded times.
-_ROUNDING_SECONDS = 0.002
 
 _SUPERSEDED: ErrorRecord = {
     "code": "CANCELLED",
@@ -59,7 +61,10 @@ class Timeline(TypedDict, total=False):
     shard: ShardRecord | None
     started_at: str
     own_fault: bool
+    # The length of the time axis, which for a merge begins with its shards.
     seconds: float
+    # The run's counts, time and cost, in the words of the log.
+    figures: list[str]
     # The number of jobs by status, and how many of them have no row.
     counts: dict[str, int]
     unlisted: int
@@ -80,10 +85,22 @@ def read_timeline(
     `shorten` is applied to each record as it is read, to keep long strings out of memory.
     """
     try:
-        records = map(shorten, read_turn_log(turn_log_in(path)))
-        return timeline_of(records, path, (secrets or Secrets()).excerpt)
+        excerpt = (secrets or Secrets()).excerpt
+        records = (_with_item_name(record, excerpt) for record in read_turn_log(turn_log_in(path)))
+        return timeline_of(map(shorten, records), path, excerpt)
     except (LookupError, ValueError):  # a line is malformed, or contradicts another
         raise UsageError(f"the turn log in {path} was not written by ci-parallel") from None
+
+
+def _with_item_name(record: LogRecord, excerpt: Excerpt) -> LogRecord:
+    """Names the item while it is still whole."""
+    if is_end(record) and "item" in record:
+        fields, weights = record.get("item_fields", ()), record.get("item_weights")
+        item = Item(
+            0, record["item"], record.get("item_key"), weights=weights, naming_fields=fields
+        )
+        return cast(LogRecord, {**record, "item_name": name_of(item, excerpt)})
+    return record
 
 
 def directory_of(path: Path) -> Path:
@@ -101,19 +118,21 @@ def is_trouble(row: Row) -> bool:
 def rows_of(timeline: Timeline) -> list[Row]:
     """Lists the jobs, and the groups that they do not account for, in the order of their start."""
     groups = [group for group in timeline["groups"] if group["row"]]
-    return sorted([*timeline["jobs"], *groups], key=_start)
+    return sorted([*timeline["jobs"], *groups], key=start_of)
 
 
 def timeline_of(records: Iterable[LogRecord], path: Path, excerpt: Excerpt) -> Timeline:
     run: Timeline = {"status": UNFINISHED, "error": None, "usage": None}
     collector, moments = RowCollector(), []
-    has_end = False
+    start: RunStartedRecord | None = None
+    end: FinishedRecord | None = None
     for record in records:
         if record["event"] == "run_superseded":
             run["status"], run["error"] = "superseded", _SUPERSEDED
             continue
         moments.append(parse_moment(record["at"]) or 0.0)
         if record["event"] == "run_started":
+            start = record
             run |= {
                 "run_id": record["run_id"],
                 "name": record.get("name"),
@@ -124,23 +143,70 @@ def timeline_of(records: Iterable[LogRecord], path: Path, excerpt: Excerpt) -> T
                 "started_at": record["at"],
             }
         elif record["event"] == "run_finished":
+            end = record
             run |= {
                 "status": record["status"],
                 "error": record["error"],
-                "usage": record["usage"],
                 "own_fault": record.get("own_fault", False),
             }
-            has_end = True
         else:
             collector.add(record, moments[-1])
-    if not moments:
+    if start is None:
         raise UsageError(f"the turn log in {path} is empty")
-    if not has_end:
+    steps, last = collector.by_key, max(moments)
+    if end is None:
         collector.add_unstarted()
-        moments.append(max(read_heartbeat(directory_of(path)) or 0, moments[-1]))
-        _add_logs(collector.by_key.values(), directory_of(path))
-        run["usage"] = _usage_of(collector.by_key)
-    return run | _lay_out(run, collector, min(moments), max(moments), excerpt)
+        last = max(read_heartbeat(directory_of(path)) or 0, last)
+        _add_logs(steps.values(), directory_of(path))
+    # What was reused has the times of an earlier run, which are no part of this one.
+    starts = (step["start"] for step in steps.values() if not _is_reused(step, steps))
+    zero = min([moments[0], *filter(None, starts if is_merge(start) else ())])
+    run |= _lay_out(run, collector, zero, last, excerpt)
+    figures = figures_from(run, start, end, format_moment(last))
+    run["usage"] = (
+        end["usage"] if end else figures.total.figures if figures.total != Spending() else None
+    )
+    return run | {"figures": figures.phrases}
+
+
+def figures_from(
+    run: Timeline, start: RunStartedRecord, end: FinishedRecord | None, last: str
+) -> Figures:
+    """Counts the rows, so that the figures and the page's filters agree."""
+    counted = [job for job in run["jobs"] if "counted_as" in job]
+    patches = (
+        row for row in run["groups"] if row["kind"] == Kind.PATCH and not row.get("superseded")
+    )
+    own = [job for job in run["jobs"] if not (job.get("reused") or is_merge(start))]
+    return Figures(
+        seconds=seconds_between(start["at"], end["at"] if end else last),
+        counts=run["counts"],
+        tolerated=sum(job["counted_as"] == "failed" and job["tolerated"] for job in counted),
+        reused=sum(job.get("reused", False) for job in counted),
+        cached=sum(job.get("cached", False) for job in counted),
+        flaky=sum(job.get("flaky", False) for job in counted),
+        patches_left_out=sum(row["status"] == "failed" and row["tolerated"] for row in patches),
+        total=_spending([end["usage"]] if end else [job.get("usage") for job in run["jobs"]]),
+        spent=_spending(
+            [end.get("spent", end["usage"])] if end else [job.get("usage") for job in own]
+        ),
+        is_merge=is_merge(start),
+        is_mock=start.get("mock", False),
+        is_partial=start.get("partial", False),
+    )
+
+
+def _spending(records: Iterable[UsageRecord | None]) -> Spending:
+    known = list(filter(None, records))
+    usages = [Usage(one["input_tokens"], one["output_tokens"], one["cost_usd"]) for one in known]
+    has_unpriced = any(one["cost_usd"] is None or one.get("cost_is_partial") for one in known)
+    total = total_usage(usages) or Usage()
+    return Spending(total, has_unpriced and total.cost_usd is not None)
+
+
+def _is_reused(step: Row, steps: dict[str, Row]) -> bool:
+    around = (steps[key] for key in groups_around(step["key"]) if key in steps)
+    return any(row.get("reused") for row in (step, *around))
 
 
 def _lay_out(
@@ -150,27 +216,33 @@ def _lay_out(
     steps = collector.by_key
     for step in steps.values():
         _make_relative(step, zero, last)
+        if step["start"] is not None and _is_reused(step, steps):
+            step["ready"], step["start"], step["retries"] = None, step["end"], []
         step["label"] = _label_of(step, steps, excerpt)
-    ordered = sorted(steps.values(), key=_start)
+    ordered = sorted(steps.values(), key=start_of)
     jobs = [step for step in ordered if _is_job(step, steps)]
     groups = [step for step in ordered if not _is_job(step, steps)]
     failed = [step for step in ordered if step["status"] == "failed"]
-    for step in failed:
-        around = [steps[key] for key in groups_around(step["key"]) if key in steps]
-        step["tolerated"] = any(row.get("tolerated") for row in (step, *around))
-        step["superseded"] = not is_counted(step["key"], steps)
+    for job in jobs:
+        if is_counted(job["key"], steps):
+            job["counted_as"] = _verdict_on(job, steps)
+    for step in ordered:
+        if "failed" in (step["status"], step.get("counted_as")):
+            around = [steps[key] for key in groups_around(step["key"]) if key in steps]
+            step["tolerated"] = any(row.get("tolerated") for row in (step, *around))
+            step["superseded"] = _is_superseded(step["key"], steps)
     _choose_rows(groups, jobs, failed)
     shows_failure = any(_is_fatal(step) and step.get("row", True) for step in failed)
     if run["status"] == "failed" and (run["own_fault"] or not shows_failure):
         groups.append(_row_for_the_run(run, round(last - zero, 3)))
     ran = [job for job in jobs if job["start"] is not None]
-    counts = Counter(_verdict_on(job, steps) for job in jobs if is_counted(job["key"], steps))
+    counts = Counter(job["counted_as"] for job in jobs if "counted_as" in job)
     return {
         "seconds": round(last - zero, 3),
         "counts": dict(counts + collector.unlisted),
         "unlisted": collector.unlisted.total(),
-        "lanes": _assign_lanes(ran),
-        "critical_path": _critical_path(ran),
+        "lanes": assign_lanes(ran),
+        "critical_path": critical_path(ran),
         "jobs": jobs,
         "groups": groups,
         "changes": list(_changes_among(steps)),
@@ -184,23 +256,21 @@ def _verdict_on(job: Row, steps: dict[str, Row]) -> str:
     return "failed" if has_failed else job["status"]
 
 
-def _start(step: Row) -> float:
-    return step["end"] if step["start"] is None else step["start"]
-
-
 def _is_fatal(failed: Row) -> bool:
     return not (failed["tolerated"] or failed["superseded"])
 
 
 def _choose_rows(groups: list[Row], jobs: list[Row], failed: list[Row]) -> None:
-    """Gives a group a row if it was skipped as a whole, or if no row within tells how it went."""
+    """A group has a row if it is a patch, was skipped or rejected, or no row within explains it."""
     explained = {
         key for step in failed if not step["superseded"] for key in groups_around(step["key"])
     }
     with_members = {key for step in (*jobs, *groups) for key in groups_around(step["key"])}
     for group in groups:
         key, status = group["key"], group["status"]
-        if status == "failed":
+        if group["kind"] == Kind.PATCH or "rejection" in group:
+            group["row"] = True
+        elif status == "failed":
             is_explained = key in explained or group["kind"] == Kind.JOIN
             group["row"] = bool(group.get("own_fault")) or not is_explained
         else:
@@ -232,11 +302,7 @@ def _label_of(step: Row, steps: dict[str, Row], excerpt: Excerpt) -> str:
     if text := step.get("about"):
         return label(key, excerpt(text, 500))
     around = [steps[item_key] for item_key in item_keys_in(key) if item_key in steps]
-    items = tuple(
-        Item(0, row["item"], row.get("item_key"), weights=row.get("item_weights"))
-        for row in around
-        if "item" in row
-    )
+    items = tuple(Item(0, row["item"], row.get("item_name")) for row in around if "item" in row)
     return label(key, about(Work(step.get("name"), items, step.get("first_line")), excerpt))
 
 
@@ -244,25 +310,6 @@ def _add_logs(steps: Iterable[Row], directory: Path) -> None:
     for step in steps:
         if step["status"] == UNFINISHED and (directory / log_name(step["key"])).is_file():
             step["log_file"] = log_name(step["key"])
-
-
-def _usage_of(steps: dict[str, Row]) -> UsageRecord | None:
-    """Adds up what a run without an end had paid for."""
-    usages = [
-        usage for job in steps.values() if (usage := job.get("usage")) and _is_job(job, steps)
-    ]
-    if not usages:
-        return None
-    return {
-        "input_tokens": _sum_of_known(usage["input_tokens"] for usage in usages),
-        "output_tokens": _sum_of_known(usage["output_tokens"] for usage in usages),
-        "cost_usd": _sum_of_known(usage["cost_usd"] for usage in usages),
-    }
-
-
-def _sum_of_known(parts: Iterable[_Number | None]) -> _Number | None:
-    known = [part for part in parts if part is not None]
-    return sum(known) if known else None
 
 
 def _is_job(step: Row, steps: dict[str, Row]) -> bool:
@@ -277,6 +324,16 @@ def is_counted(key: str, steps: dict[str, Row]) -> bool:
         if is_check or round_key(step_key, index + 1) in steps:
             return False
     return True
+
+
+def _is_superseded(key: str, steps: dict[str, Row]) -> bool:
+    """Whether another round followed, or an `apply` has passed without what this `check` had."""
+    for step_key, index in rounds_in(key):
+        outer = steps.get(step_key, {})
+        has_applied = outer.get("kind") == Kind.APPLY and outer["status"] == "completed"
+        if has_applied or round_key(step_key, index + 1) in steps:
+            return True
+    return False
 
 
 def _changes_among(steps: dict[str, Row]) -> Iterator[PatchRow]:
@@ -308,50 +365,3 @@ def _make_relative(step: Row, zero: float, last: float) -> None:
         retry["at"] = relative(retry["at"])
         if retry["began"] is not None:
             retry["began"] = relative(retry["began"])
-
-
-def _assign_lanes(jobs: list[Row]) -> int:
-    """Puts each attempt in the lowest free lane, and returns how many ran at once at the peak."""
-    for job in jobs:
-        job["spans"] = _spans_of(job)
-    busy: list[tuple[float, int]] = []
-    free: list[int] = []
-    spans = (span for job in jobs for span in job["spans"])
-    for span in sorted(spans, key=lambda span: span["start"]):
-        while busy and busy[0][0] <= span["start"]:
-            heapq.heappush(free, heapq.heappop(busy)[1])
-        span["lane"] = heapq.heappop(free) if free else len(busy)
-        heapq.heappush(busy, (span["end"], span["lane"]))
-    for job in jobs:
-        job["lane"] = job["spans"][0]["lane"]
-    return len(busy) + len(free)
-
-
-def _spans_of(job: Row) -> list[AttemptSpan]:
-    """Returns a span for each attempt. Between two attempts, the job holds no slot."""
-    spans: list[AttemptSpan] = []
-    due = _start(job)
-    for retry in job["retries"]:
-        start = due if retry["began"] is None or not spans else retry["began"]
-        spans.append({"start": min(start, retry["at"]), "end": retry["at"]})
-        due = retry["at"] + retry["delay"]
-    if spans and "duration_ms" in job:
-        # The last attempt may have waited for a slot after its delay.
-        due = max(due, job["end"] - job["duration_ms"] / 1000 + _ROUNDING_SECONDS)
-    has_ended = job["status"] != UNFINISHED
-    if not spans or (
-        job["attempts"] > job["retries"][-1]["attempt"] if has_ended else due < job["end"]
-    ):
-        spans.append({"start": round(min(due, job["end"]), 3), "end": job["end"]})
-    return spans
-
-
-def _critical_path(jobs: list[Row]) -> list[str]:
-    """Walks back from the last job, each time to the job whose end let the later one start."""
-    by_end = sorted(jobs, key=lambda job: job["end"])
-    ends = [job["end"] for job in by_end]
-    path, position = [], len(by_end) - 1
-    while position >= 0:
-        path.append(by_end[position]["key"])
-        position = bisect_right(ends, _start(by_end[position]), hi=position) - 1
-    return path[::-1]

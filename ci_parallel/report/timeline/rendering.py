@@ -1,13 +1,16 @@
 """The timeline as text for a terminal, and as one HTML page that needs no network."""
 
 import mmap
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import cast
+from urllib.parse import quote
 
 from ci_parallel.core.keys import item_keys_in
+from ci_parallel.core.results import Finding, Kind
 from ci_parallel.core.text import printable, to_utf8
 from ci_parallel.core.units import format_duration
 from ci_parallel.core.values import Json, dumps, listing, plural, to_text
@@ -20,7 +23,7 @@ from ci_parallel.report.timeline.model import (
     rows_of,
 )
 from ci_parallel.report.timeline.steps import UNFINISHED, Row
-from ci_parallel.report.wording import clipped, describe_counts, visible_lines
+from ci_parallel.report.wording import clipped, visible_lines
 from ci_parallel.store.directory import turn_log_in
 from ci_parallel.store.encoder import elided
 from ci_parallel.store.log_records import LogRecord, is_end
@@ -43,7 +46,16 @@ _LEAST = 200
 _LEAST_FOR_AN_ITEM = 1000
 # A text that is cut keeps more of its end, since that is where a failure is explained.
 _SHARE_OF_START = 0.25
-_LONG_FIELDS = ("name", "response", "stderr", "item_key", "cache_miss", "command", "first_line")
+_LONG_FIELDS = (
+    "name",
+    "response",
+    "stderr",
+    "item_key",
+    "item_name",
+    "cache_miss",
+    "command",
+    "first_line",
+)
 _SCRIPTS = ("format.js", "ansi.js", "chart.js", "list.js", "details.js", "main.js")
 
 
@@ -77,16 +89,15 @@ def timeline_text(path: Path, secrets: Secrets) -> str:
 
 
 def _heading(timeline: Timeline) -> str:
-    name, status = timeline.get("name") or "run", timeline["status"]
-    counts = describe_counts(timeline["counts"])
-    if tolerated := sum(_status_of(job) == "tolerated" for job in timeline["jobs"]):
-        counts += f" ({tolerated:,} tolerated)"
-    seconds, lanes = format_duration(timeline["seconds"]), plural(timeline["lanes"], "lane")
-    heading = f"{name}: {status} after {seconds}; {counts}; {lanes}"
-    return f"{heading}; a mock run" if timeline.get("mock") else heading
+    figures, lanes = "; ".join(timeline["figures"]), plural(timeline["lanes"], "lane")
+    return f"{timeline.get('name') or 'run'}: {timeline['status']} {figures}; {lanes}"
 
 
 def _status_of(row: Row) -> str:
+    if row["kind"] == Kind.PATCH and row["status"] in ("completed", "failed"):
+        return "left out" if row.get("error") else "applied"
+    if "rejection" in row:
+        return "rejected"
     return next((word for word in ("superseded", "tolerated") if row.get(word)), row["status"])
 
 
@@ -98,7 +109,8 @@ def _last_lines(row: Row, directory: Path, secrets: Secrets) -> list[str]:
     log, printed = row.get("log_file"), _printed_by(row, directory, 16_000, secrets)[-1:]
     text = "\n".join(printed or filter(None, (row.get("response"), row.get("stderr")))).rstrip()
     lines = visible_lines(to_utf8(text))[-_LINES_OF_A_FAILURE:] if text else []
-    facts = [f"  runs {row['command']}"] if row["status"] == UNFINISHED and "command" in row else []
+    command = row.get("command", "").strip().replace("\n", "\n       ")
+    facts = [f"  runs {command}"] if row["status"] == UNFINISHED and command else []
     facts += [
         *(f"  | {clipped(line)}" for line in lines),
         *([f"  log {directory / log}"] if log else []),
@@ -140,13 +152,17 @@ def _details(job: Row) -> str:
     elif job["retries"]:
         parts.append(plural(len(job["retries"]) + 1, "attempt"))
     parts += [word for word in ("reused", "cached", "flaky") if job.get(word)]
-    if why := error["message"] if (error := job.get("error")) else job.get("reason"):
+    if (
+        why := error["message"]
+        if (error := job.get("error") or job.get("rejection"))
+        else job.get("reason")
+    ):
         parts.append(why.partition("\n")[0][:120].removesuffix(":"))
     return ", ".join(parts)
 
 
-def timeline_page(path: Path, secrets: Secrets, *, is_beside_logs: bool = False) -> str:
-    """Makes the HTML page, whose links are relative if it `is_beside_logs`. Raises UsageError."""
+def timeline_page(path: Path, secrets: Secrets, saved_in: Path) -> str:
+    """Makes the HTML page, for the directory that it will be in. Raises UsageError."""
     texts = _PageTexts(path, secrets)
     timeline = read_timeline(path, texts.shorten, secrets)
     rows = list(map(texts.with_output, rows_of(timeline)))
@@ -155,10 +171,14 @@ def timeline_page(path: Path, secrets: Secrets, *, is_beside_logs: bool = False)
         if around := [items[key] for key in item_keys_in(row["key"]) if key in items]:
             row["outer_item"] = _both_ends("\n".join(around), _LEAST_FOR_AN_ITEM)
     texts.add_patches(timeline["changes"])
-    base = "" if is_beside_logs else f"{directory_of(path).resolve().as_uri()}/"
+    directory = directory_of(path).resolve()
+    relative = os.path.relpath(directory, saved_in.resolve())
+    # A page that is served cannot link to a file, and one that is opened as a file may have moved.
+    bases = {"served": f"{quote(relative)}/", "file": f"{directory.as_uri()}/"}
+    bases = dict.fromkeys(bases, "") if relative == "." else bases
     shown = {name: value for name, value in timeline.items() if name not in ("jobs", "groups")}
     # No text may close the script element that it stands in, or be a workflow command.
-    data = dumps({**shown, "rows": rows, "base": base}).decode()
+    data = dumps({**shown, "rows": rows, "bases": bases}).decode()
     data = data.replace("<", "\\u003c").replace("#", "\\u0023")
     assets = files("ci_parallel.report.timeline") / "assets"
     script = "\n".join((assets / name).read_text("utf-8") for name in _SCRIPTS)
@@ -182,6 +202,11 @@ class _PageTexts:
         most = self._room_for(has_failed=record["event"] == "step_failed")
         # Several types of line have each of these fields, and any of them may be long.
         fields = cast(dict[str, Json], record)
+        if fields.get("kind") == Kind.FINDINGS and fields.get("output"):
+            findings = (Finding(**entry) for entry in fields["output"])
+            fields["response"] = "\n".join(
+                f"{one.severity} {one.place}: {one.message}" for one in findings
+            )
         for name in _LONG_FIELDS:
             if fields.get(name) is not None:
                 fields[name] = self._shown(fields[name], most)

@@ -49,6 +49,7 @@ class Row(TypedDict, total=False):
     item: Json
     item_key: str
     item_weights: list[int]
+    item_name: str
     first_line: str
     about: str | None
     command: str
@@ -78,8 +79,12 @@ class Row(TypedDict, total=False):
     end: float
     retries: list[Retry]
     label: str
-    # The step failed in a round that another round followed, or in an apply's `check`.
+    # The step failed in a round, or in a run of an apply's `check`, that another followed.
     superseded: bool
+    # Why `until` or a check of its patch turned down this round, which had completed.
+    rejection: ErrorRecord
+    # For a job that the run's figures count: the status under which they do.
+    counted_as: str
     spans: list[AttemptSpan]
     lane: int
     # Whether a group is shown in a row of its own.
@@ -109,12 +114,14 @@ class RowCollector:
                 **msgspec.convert(record, Row),
                 "status": UNFINISHED,
                 "retries": [],
-                "ready": moment,
+                "ready": None,
                 "start": moment,
                 "end": 0,
             }
         elif record["event"] == "step_retrying" and record["key"] in self.by_key:
             self.by_key[record["key"]]["retries"].append(_retry(record, moment))
+        elif record["event"] == "round_rejected" and record["key"] in self.by_key:
+            self.by_key[record["key"]]["rejection"] = record["error"]
         elif record["event"] == "items_cancelled":
             self.unlisted["cancelled"] += record["jobs"]
             span = range(record["first_index"], record["last_index"] + 1, record["stride"])
@@ -151,7 +158,9 @@ class RowCollector:
         step["start"] = parse_moment(record["launched_at"])
         step["end"] = parse_moment(record["completed_at"]) or 0
         if record.get("reused"):  # its own times are those of the run that first made it
-            step["start"] = step["end"] = moment
+            step["ready"], step["start"], step["end"] = None, moment, moment
+        elif record["kind"] == Kind.PATCH:  # nothing runs for it
+            step["ready"] = step["start"] = None
         self._has_failure |= status == "failed"
         if self._has_failure and "tolerated_members" in record:
             self._settle_tolerance(record)

@@ -65,7 +65,7 @@ class CommandRunner(LocalAgent):
         if report.error is not None:
             raise self.failure(report)
         if code:
-            raise exit_error(code, printed.process.stderr, self.services.secrets)
+            raise exit_error(code, self.services.secrets, printed.process.stderr)
         if report.text is None:
             message = f"the output is not a finished reply in the format '{self._format_name}'"
             raise StepError(Code.BAD_REPLY, f"{message}; does `command` have {self._format.flag}?")

@@ -201,7 +201,7 @@ class AgentRunner(LocalAgent):
         if report.error is not None:
             raise self._failure_with_hint(report, prepared.job.scope)
         if code:
-            raise exit_error(code, printed.process.stderr, self.services.secrets)
+            raise exit_error(code, self.services.secrets, printed.process.stderr)
         if failure := self.ending_failure(report) or self._blocked_error(reader):
             attempt.response = self.services.scratch.text_of(to_utf8(report.text or ""))
             raise failure

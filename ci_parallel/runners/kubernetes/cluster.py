@@ -267,7 +267,7 @@ class Credentials:
             raise StepError(Code.AUTH, f"{argv[0]} gave no answer in {_PLUGIN_SECONDS}s") from None
         stdout, stderr = capture.texts()
         if code:
-            raise StepError(Code.AUTH, f"{argv[0]} {exit_error(code, stderr, services.secrets)}")
+            raise StepError(Code.AUTH, f"{argv[0]} {exit_error(code, services.secrets, stderr)}")
         return whole(stdout)
 
     def _tls(self, user: Json) -> ssl.SSLContext:

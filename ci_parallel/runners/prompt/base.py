@@ -17,7 +17,7 @@ from ci_parallel.core.events import Notice
 from ci_parallel.core.files import Files
 from ci_parallel.core.schemas.output import OutputSchema
 from ci_parallel.core.structs import replace
-from ci_parallel.core.text import chunks_of, to_utf8, whole
+from ci_parallel.core.text import chunks_of, is_long, to_utf8, whole
 from ci_parallel.core.values import Json, describe, to_text
 from ci_parallel.plan.jobs import Job, PreparedJob
 from ci_parallel.plan.specs import PromptSpec
@@ -31,6 +31,8 @@ from ci_parallel.runners.prompt.usage import Price, estimate_tokens, priced
 from ci_parallel.runners.services import Config, Services
 from ci_parallel.runners.shell.process import Execution
 from ci_parallel.system.git.status import FileTimes
+from ci_parallel.system.logs import NEXT_ATTEMPT
+from ci_parallel.system.redaction import redacted
 from ci_parallel.templates.template import render_list
 
 # What a chat template adds around the conversation, and around each message.
@@ -157,6 +159,7 @@ class PreparedPrompt(PreparedJob):
             request["temperature"] = spec.temperature
         super().__init__(request, (runner.config.limit,))
         self.cap = runner.cap_of(self)
+        self._log = runner.services.logs.file_for(job.key)
 
     async def run(self, attempt: AttemptOutput) -> None:
         try:
@@ -166,9 +169,18 @@ class PreparedPrompt(PreparedJob):
 
     def _log_reply(self, attempt: AttemptOutput) -> None:
         """An agent that runs here has a log already, which is its transcript."""
-        if attempt.response and not attempt.log.file:
-            services, chunks = self.runner.services, chain(chunks_of(attempt.response), [b"\n"])
-            attempt.log = LogPart(services.logs.write(self.job.key, chunks, services.secrets))
+        if attempt.log.file or not (attempt.response or self._log.exists):
+            return
+        # Resume takes a long answer from the log, which must then hold nothing else.
+        if is_long(attempt.response):
+            self._log = self.runner.services.logs.file_for(self.job.key)
+        if self._log.exists:
+            self._log.write(NEXT_ATTEMPT)
+        attempt.log = LogPart(self._log.name, self._log.size)
+        chunks = chain(chunks_of(attempt.response), [b"\n"]) if attempt.response else ()
+        for chunk in redacted(chunks, self.runner.services.secrets):
+            self._log.write(chunk)
+        self._log.close()
 
     async def _get_reply(self, attempt: AttemptOutput) -> None:
         answer = await self.runner.ask(self, attempt)

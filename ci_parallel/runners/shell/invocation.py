@@ -126,8 +126,9 @@ def finish_command(
         if not code:
             raise
     if code:
-        printed = attempt.response if attempt.process.ends_on_stdout else attempt.process.stderr
-        raise _with_pipefail_hint(exit_error(code, printed, secrets), invocation, code)
+        streams = [attempt.process.stderr, attempt.response]
+        streams = streams[::-1] if attempt.process.ends_on_stdout else streams
+        raise _with_pipefail_hint(exit_error(code, secrets, *streams), invocation, code)
 
 
 def _with_pipefail_hint(error: StepError, invocation: Invocation, code: int) -> StepError:

@@ -22,7 +22,12 @@ from ci_parallel.system.process.manager import Command, describe_exit
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.templates.scripts import argument
 
-_FILLER_LINE = re.compile(r"[\s=_*-]*|\s*::(endgroup|add-mask)::.*")
+_FILLER_LINE = re.compile(r"[\s=_*-]*|\s*::(endgroup|add-mask)::.*|npm (error|ERR!)( code \w+)?\s*")
+# What npm, pnpm, Yarn, Bun and make print around a script, whatever the script has done.
+_TASK_RUNNERS_LINE = re.compile(
+    r"npm (error|ERR!|warn|notice)|> \S|\$ \S|\s*(ELIFECYCLE|ERR_PNPM_RECURSIVE)|Exit status \d"
+    r"|error Command failed|info Visit|error: script |make(\[\d+\])?: (\*\*\* \[|Leaving|Entering)"
+)
 
 
 class Execution:
@@ -115,16 +120,27 @@ def collect(capture: Capture, log: LogFile, attempt: AttemptOutput) -> None:
     attempt.log = LogPart(log.name if has_log else None, capture.log_start)
 
 
-def exit_error(code: int, printed: Text | None, secrets: Secrets) -> StepError:
-    """Describes a failed exit, quoting the last line of `printed` that has any content."""
+def exit_error(code: int, secrets: Secrets, *streams: Text | None) -> StepError:
+    """Describes a failed exit, quoting the last line that says anything.
+
+    The stream that was written last comes first.
+    """
+    lines = [line for stream in streams for line in _last_lines_of(stream, secrets)]
+    own = (line for line in lines if not _TASK_RUNNERS_LINE.match(line))
+    # If the task runner has failed by itself, its first line says why.
+    last = next(own, lines[-1] if lines else None)
+    quote = f": {secrets.excerpt(last.strip('= '), 200, from_end=True)}" if last else ""
+    return StepError(Code.EXIT_CODE, describe_exit(code) + quote, transient=True)
+
+
+def _last_lines_of(printed: Text | None, secrets: Secrets) -> list[str]:
+    """The lines that have any content, from the last."""
     if printed is not None and not isinstance(printed, str):
         ending = printed.slice(max(0, printed.size - 64 * 1024), printed.size)
         printed = ending.decode(errors="replace")
     # Redacted before it is split, because a secret may span lines.
-    lines = map(as_left_by_terminal, reversed(secrets.redact(printed or "").split("\n")))
-    last = next((line for line in lines if not _FILLER_LINE.fullmatch(line)), None)
-    quote = f": {secrets.excerpt(last.strip('= '), 200, from_end=True)}" if last else ""
-    return StepError(Code.EXIT_CODE, describe_exit(code) + quote, transient=True)
+    lines = map(as_left_by_terminal, reversed(secrets.redact(printed or "").split("\n")[-100:]))
+    return [line for line in lines if not _FILLER_LINE.fullmatch(line)]
 
 
 def env_as_text(env: Mapping[str, Json]) -> dict[str, str]:

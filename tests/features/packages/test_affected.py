@@ -1,5 +1,6 @@
 """`since`, `after: {step}`, and both with the cache and with shards."""
 
+import json
 import random
 import shutil
 from collections import Counter
@@ -154,6 +155,38 @@ def test_the_cache_sees_a_dependency_that_a_cycle_took_out_of_the_order(project)
     repository.run(plan(False))
     project.write(f"{B}/source", "new")
     assert f"{A} test" in repository.run(plan())
+
+
+@pytest.mark.parametrize("options", [["-j1"], ["--only", "p[0]/test"]])
+def test_in_a_dev_cycle_a_test_waits_for_the_build_that_it_uses(project, options):
+    repository = Repository(project, {A: {B: True}, B: {A: False}})
+    document = plan(False)
+    document["steps"][0]["steps"][1]["run"] = "test -e ../a/dist -a -e ../b/dist"
+    repository.run(document, *options)
+    assert repository.ran.code == 0, repository.ran
+
+
+def test_a_build_that_writes_beside_its_outputs_is_not_stored(chain):
+    document = plan(False)
+    build = document["steps"][0]["steps"][0]
+    build["run"] = (
+        "if test {{ item.path }} = packages/c; then echo > built.js; else mkdir -p dist; fi"
+    )
+    chain.run(document)
+    assert "it wrote packages/c/built.js, which is not among its `outputs`" in chain.ran.stderr
+
+
+@pytest.mark.parametrize("how", ["the root's dev dependency", "a symlink"])
+def test_a_package_that_others_use_without_naming_it(chain, project, how):
+    if how == "a symlink":
+        (project / WEB / "link").symlink_to(f"../../{C}/source")
+    else:
+        root = json.loads((project / "package.json").read_text())
+        project.write("package.json", root | {"devDependencies": {"@acme/pkg-packages-c": "*"}})
+    project.commit()
+    chain.run(plan(False))
+    project.write(f"{C}/source", "new")
+    assert f"{WEB} test" in chain.run(plan("HEAD"))
 
 
 def test_a_dry_run_says_why_and_what_would_be_a_hit(chain, project):

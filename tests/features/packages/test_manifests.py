@@ -104,6 +104,7 @@ def test_a_cycle_loses_its_weak_edges_and_then_with_a_notice_the_rest(project):
     ("files", "spec", "is_edge"),
     [
         ({}, "^1", False),
+        ({"pnpm-workspace.yaml": "{packages: [p/*], overrides: {b: 'link:p/b'}}"}, "^1", True),
         ({".npmrc": "link-workspace-packages = true"}, "^1", True),
         (
             {"pnpm-workspace.yaml": "{packages: [p/*], linkWorkspacePackages: deep}"},

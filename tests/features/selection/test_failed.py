@@ -87,6 +87,36 @@ def test_what_never_finished_runs(project, number):
     assert started(project, plan, "--failed") == list(map(str, range(2, 150)))
 
 
+def test_a_run_with_only_neither_forgets_a_failure_nor_adds_what_it_never_selected(project):
+    waits = {"id": "waits", "run": "test -e go || { touch waiting; sleep 30; }"}
+    plan = [{"parallel": [job("lint"), loop(["a", "b"]), waits]}, job("deploy")]
+    process = project.launch(plan, "--only", "waits")
+    wait_until((project / "waiting").exists)
+    process.kill()
+    project.finish(process)
+    project.write("go", "")
+    assert started(project, plan, "--failed") == []
+    started(project, plan, bad="ab")
+    assert started(project, plan, "--only", "lint", "--only", "t[a]") == ["lint", "t a"]
+    assert started(project, plan, "--failed") == ["t b"]
+
+
+def test_it_must_be_given_the_inputs_of_the_run_that_failed(project):
+    plan = {"inputs": {"to": {"default": "prod"}}, "steps": [job("deploy {{ inputs.to }}")]}
+    started(project, plan, "--input=to=staging", "--set=deploy.timeout=9", bad=["staging"])
+    assert "had --input to, --set deploy.timeout; give" in project.run(plan, "--failed").stderr
+
+
+def test_a_failure_stays_due_while_its_if_is_false(project):
+    plan = [job("e2e", **{"if": "env.E2E is defined"})]
+    project.write("e2e.bad", "")
+    codes = [
+        project.run(plan, *options, env=env).code
+        for options, env in [([], {"E2E": 1}), (["--failed"], {}), (["--failed"], {"E2E": 1})]
+    ]
+    assert codes == [1, 0, 1]
+
+
 def test_of_a_batch_only_the_files_with_failed_tests_run(project):
     for name, value in {"a": 1, "b": 0, "c": 1}.items():
         project.write(f"test_{name}.py", f"def test(): assert {value}")

@@ -23,15 +23,20 @@ function folded(title, text) {
 function link(title, name) {
   if (!/^(logs|patches)\/[\w.@-]+$/.test(name ?? "")) return [];
   const paragraph = element("p");
-  paragraph.append(Object.assign(element("a", "", name), { href: run.base + name }));
+  paragraph.append(Object.assign(element("a", "", name), { href: run.bases[location.protocol === "file:" ? "file" : "served"] + name }));
   return [element("h3", "", title), paragraph];
 }
 
+// What each failed attempt printed, and then the last one, which a job that waits to retry lacks.
 // A job that printed nothing at first has fewer parts in its log than it had attempts.
 function attemptsOf(row) {
-  const printed = row.printed ?? [];
-  const count = Math.max(row.spans?.length ?? 1, printed.length);
+  const printed = [...(row.printed ?? []), ...(isWaitingToRetry(row) ? [""] : [])];
+  const count = Math.max(row.retries.length + 1, printed.length);
   return Array.from({ length: count }, (_, at) => printed[at - count + printed.length] ?? "");
+}
+
+function isWaitingToRetry(row) {
+  return row.retries.length > 0 && row.spans.length === row.retries.length;
 }
 
 function lastOutputOf(row) {
@@ -39,7 +44,7 @@ function lastOutputOf(row) {
 }
 
 function earlierAttempts(row) {
-  const printed = attemptsOf(row).slice(0, -1);
+  const printed = attemptsOf(row);
   return row.retries.map((retry, at) => folded(`Attempt ${at + 1}: ${retry.error}`, printed[at] || retry.error));
 }
 
@@ -49,7 +54,7 @@ function otherRounds(row) {
   const isRelated = ({ key }) => key.startsWith(`${row.key}@`) || withoutRounds(key) === withoutRounds(row.key);
   return run.rows
     .filter((other) => other !== row && other.key.includes("@") && isRelated(other))
-    .map((other) => folded(`Round ${other.key}: ${other.status}`, lastOutputOf(other) || other.error?.message || "No output"));
+    .map((other) => folded(`Round ${other.key}: ${other.rejection ? `rejected: ${other.rejection.message}` : other.status}`, lastOutputOf(other) || other.error?.message || "No output"));
 }
 
 function worktreeOf(row) {
@@ -62,23 +67,27 @@ function worktreeOf(row) {
 }
 
 function factsOf(row) {
-  const facts = [row.status, ...["tolerated", "superseded", "flaky", "reused", "cached"].filter((word) => row[word])];
+  const facts = [row.rejection ? "rejected" : row.kind === "patch" ? fateOf(row) : row.status, ...["tolerated", "superseded", "flaky", "reused", "cached"].filter((word) => row[word])];
   if (queuedFor(row) !== null) facts.push(`queued ${duration(queuedFor(row))}`);
-  if (row.start !== null) facts.push(`ran ${row.status === "unfinished" ? "at least " : ""}${duration(ranFor(row))}`);
+  if (isWaitingToRetry(row)) facts.push("it was waiting to retry");
+  if (ranFor(row) !== null) facts.push(`ran ${row.status === "unfinished" ? "at least " : ""}${duration(ranFor(row))}`);
   if (row.cache_miss) facts.push(`cache miss: ${row.cache_miss}`);
   return [...facts, ...describeUsage(row.usage)];
 }
 
 function showDetails(panel, row) {
+  if (!row) return panel.replaceChildren(element("p", "quiet", "No job matches."));
+  const transcript = row.kind !== "run" && attemptsOf(row).at(-1);
   const request = Object.entries(row.request ?? {}).map(([name, value]) => `${name}: ${value}`);
   const isCommand = row.kind === "run";
   panel.replaceChildren(
     element("h2", "", row.label),
     element("p", "quiet", factsOf(row).join(" · ")),
     ...section("Error", row.error && `${row.error.code}: ${row.error.message}`),
+    ...section("Rejected", row.rejection && `${row.rejection.code}: ${row.rejection.message}`),
     ...section("Reason", row.status === "skipped" && row.reason),
     ...outputSection(isCommand ? "Output" : "Response", isCommand ? lastOutputOf(row) : row.response),
-    ...outputSection("Output", !isCommand && attemptsOf(row).at(-1)),
+    ...outputSection("Output", transcript && transcript.trim() !== row.response?.trim() && transcript),
     ...earlierAttempts(row),
     ...otherRounds(row),
     ...link("Log", row.log_file),

@@ -11,6 +11,7 @@ const SYMBOLS = {
   completed: "✓",
   failed: "✕",
   tolerated: "!",
+  rejected: "≠",
   superseded: "↻",
   cancelled: "⊘",
   skipped: "–",
@@ -23,11 +24,18 @@ function element(tag, className = "", text = "") {
 }
 
 function statusOf(row) {
+  if (row.rejection) return "rejected";
   return ["superseded", "tolerated"].find((word) => row[word]) ?? row.status;
 }
 
+// What a row says in place of a time, if nothing ran for it.
+function fateOf(row) {
+  const fates = row.kind === "patch" ? { completed: "applied", failed: "left out" } : {};
+  return fates[row.status] ?? (row.reused ? "reused" : statusOf(row));
+}
+
 function ranFor(row) {
-  return row.start === null ? null : row.end - row.start;
+  return row.start === null || row.reused ? null : row.end - row.start;
 }
 
 function queuedFor(row) {

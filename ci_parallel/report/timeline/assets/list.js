@@ -2,14 +2,18 @@
 
 const ROW_HEIGHT = 26;
 
+// A filter that is named like one of the run's figures lists the jobs which that figure counts.
+const isCounted = (row) => "counted_as" in row;
+const hasStatus = (status) => (row) => (row.counted_as ?? (row.is_trouble && row.status)) === status;
 const FILTERS = {
   "all jobs": () => true,
-  ...Object.fromEntries(Object.keys(SYMBOLS).map((status) => [status, (row) => statusOf(row) === status])),
+  ...Object.fromEntries(Object.keys(SYMBOLS).map((status) => [status, hasStatus(status)])),
+  tolerated: (row) => row.tolerated && !row.superseded,
+  rejected: (row) => row.rejection,
+  superseded: (row) => row.superseded,
   "critical path": (row) => critical.has(row.key),
   retried: (row) => row.retries.length > 0,
-  flaky: (row) => row.flaky,
-  reused: (row) => row.reused,
-  cached: (row) => row.cached,
+  ...Object.fromEntries(["flaky", "reused", "cached"].map((word) => [word, (row) => row[word] && isCounted(row)])),
 };
 // What the rows are sorted by, the greatest first.
 const ORDERS = { "by start": null, "by duration": ranFor, "by queue time": queuedFor };
@@ -18,7 +22,7 @@ const ORDERS = { "by start": null, "by duration": ranFor, "by queue time": queue
 function matcherFor(search) {
   const words = search.toLowerCase().split(/\s+/).filter(Boolean);
   return (row) => {
-    const texts = [row.label, row.item, row.outer_item, row.command, row.error?.code, row.error?.message];
+    const texts = [row.label, row.item, row.outer_item, row.command, row.error?.code, row.error?.message, row.rejection?.message];
     row.searched ??= [...texts, ...row.retries.map((retry) => retry.error)].join("\n").toLowerCase();
     return words.every((word) => row.searched.includes(word));
   };
@@ -86,7 +90,7 @@ class List {
   optionAt(position) {
     const row = this.rows[position];
     const [status, seconds] = [statusOf(row), this.measure(row)];
-    const time = seconds === null ? status : (status === "unfinished" ? "≥ " : "") + duration(seconds);
+    const time = seconds === null ? fateOf(row) : (status === "unfinished" ? "≥ " : "") + duration(seconds);
     const option = element("div", `row ${status}`);
     option.append(element("span", "symbol", SYMBOLS[status]), element("span", "label", row.label), trackOf(row), element("span", "time", time));
     Object.assign(option, { id: `row-${position}`, title: `${row.label}: ${status}` });

@@ -1,26 +1,17 @@
 // Puts the page together.
 
 const CONTROLS = ["search", "only", "order"];
-const chart = new Chart(byId("lanes"), (row) => select(row));
-const list = new List(byId("list"), (row) => select(row), () => byId("details").scrollIntoView({ block: "nearest" }));
+const chart = new Chart(byId("lanes"), (row) => (reveal(row), openDetails()));
+const list = new List(byId("list"), (row) => select(row), openDetails);
+
+function openDetails() {
+  byId("details").scrollIntoView({ block: "nearest" });
+}
 
 function showHeader() {
-  const count = (word) => run.rows.filter((row) => row[word] && row.spans && !row.superseded).length;
-  const counts = Object.entries(run.counts).map(([status, number]) => {
-    const tolerated = status === "failed" && count("tolerated");
-    return `${number.toLocaleString()} ${status}${tolerated ? ` (${tolerated.toLocaleString()} tolerated)` : ""}`;
-  });
-  const busy = run.rows.flatMap((row) => row.spans ?? []).reduce((sum, span) => sum + span.end - span.start, 0);
   Object.assign(byId("verdict"), { className: run.status, textContent: run.status });
   byId("name").textContent = run.name ?? "";
-  byId("figures").textContent = [
-    ...(run.mock ? ["a mock run"] : []),
-    ...counts,
-    ...["reused", "cached", "flaky"].filter(count).map((word) => `${count(word).toLocaleString()} ${word}`),
-    `${duration(run.seconds)}, against ${duration(busy)} one after another`,
-    `at most ${run.lanes} at once`,
-    ...describeUsage(run.usage),
-  ].join(" · ");
+  byId("figures").textContent = [...run.figures, `at most ${run.lanes} at once`].join(" · ");
   byId("origin").textContent = [
     run.started_at && `${run.started_at.slice(0, 19).replace("T", " ")} UTC`,
     run.run_id && `run ${run.run_id}`,
@@ -48,15 +39,31 @@ function showLegend() {
   byId("legend").append(element("span", "", "underlined: the critical path"));
 }
 
+function controls() {
+  return Object.fromEntries(CONTROLS.map((name) => [name, byId(name).value]));
+}
+
+// The address names the selected job, so that it can be sent to somebody.
 // The page keeps its controls itself. A browser would restore them only after the list is drawn.
 function remember() {
-  const controls = Object.fromEntries(CONTROLS.map((name) => [name, byId(name).value]));
   try {
-    history.replaceState({ ...controls, key: list.selected?.key }, "");
+    history.replaceState(controls(), "", `#${list.selected ? `job=${encodeURI(list.selected.key)}` : ""}`);
   } catch {
     // Some browsers limit how often, and the page works without it.
   }
-  return controls;
+}
+
+function rowInAddress() {
+  const key = new URLSearchParams(location.hash.slice(1)).get("job");
+  const rows = key === null ? [] : run.rows;
+  // A group may have no row of its own.
+  const isWithin = (row) => ["/", "[", "@"].some((mark) => row.key.startsWith(key + mark));
+  return rows.find((row) => row.key === key) ?? mostTelling(rows.filter(isWithin));
+}
+
+// A job says more than a group, since it has output.
+function mostTelling(rows) {
+  return rows.find((row) => row.is_trouble && row.spans) ?? rows.find((row) => row.is_trouble) ?? rows[0];
 }
 
 function select(row) {
@@ -66,10 +73,40 @@ function select(row) {
   remember();
 }
 
+// Selects a job that the search or the filter may be hiding.
+function reveal(row) {
+  if (!list.rows.includes(row)) {
+    byId("search").value = "";
+    byId("only").selectedIndex = 0;
+    showList();
+  }
+  select(row);
+}
+
+function showList() {
+  list.show(controls());
+  const jobs = list.rows.filter(isCounted).length;
+  const all = Object.values(run.counts).reduce((sum, count) => sum + count, 0);
+  const others = list.rows.length - jobs;
+  byId("shown").textContent = [
+    `${jobs.toLocaleString()} of ${all.toLocaleString()} jobs`,
+    others && `${others.toLocaleString()} other row${others === 1 ? "" : "s"}`,
+    run.unlisted && `${run.unlisted.toLocaleString()} that never started have no row`,
+  ].filter(Boolean).join("; ");
+}
+
 function applyControls() {
-  list.show(remember());
-  const more = run.unlisted ? `, and ${run.unlisted.toLocaleString()} more that never started` : "";
-  byId("shown").textContent = `${list.rows.length.toLocaleString()} of ${run.rows.length.toLocaleString()}${more}`;
+  showList();
+  select(list.rows.includes(list.selected) ? list.selected : mostTelling(list.rows));
+}
+
+function followAddress() {
+  const row = rowInAddress();
+  if (row) {
+    reveal(row);
+    openDetails();
+  }
+  return row;
 }
 
 function start() {
@@ -82,16 +119,14 @@ function start() {
     if (byId(name).selectedIndex < 0) byId(name).selectedIndex = 0;
   }
   byId("filters").addEventListener("input", applyControls);
-  byId("filters").addEventListener("submit", (event) => event.preventDefault());
+  byId("filters").addEventListener("submit", (event) => (event.preventDefault(), openDetails()));
+  addEventListener("hashchange", followAddress);
   showHeader();
   showError();
   showLegend();
   chart.draw();
-  applyControls();
-  // A job says more than a group, since it has output.
-  const preferences = [(row) => row.key === earlier.key, (row) => row.is_trouble && row.spans, (row) => row.is_trouble, () => true];
-  const first = preferences.map((isWanted) => list.rows.find(isWanted)).find(Boolean);
-  if (first) select(first);
+  showList();
+  if (!followAddress()) select(mostTelling(list.rows));
 }
 
 start();
