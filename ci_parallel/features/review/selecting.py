@@ -16,7 +16,7 @@ from ci_parallel.system.git.ranges import Ancestry, Range, range_of_event
 _NOT_CHECKED_OUT = "it read the checkout, which does not have the change"
 
 
-class Selection(Struct, frozen=True):
+class ShownFindings(Struct, frozen=True):
     """The findings that are shown, in the order of their files and lines."""
 
     at_head: list[Finding]
@@ -24,7 +24,7 @@ class Selection(Struct, frozen=True):
     hidden: int = 0
 
     @classmethod
-    def of_all(cls, found: Iterable[Found]) -> "Selection":
+    def of_all(cls, found: Iterable[Found]) -> "ShownFindings":
         """For a review with no change to compare with."""
         findings = without_duplicates(found)
         return cls(findings, findings)
@@ -39,7 +39,9 @@ class Selector:
         self._prefix = root.relative_to(top).as_posix()
         self._ancestry = Ancestry(git, top, may_fetch=True)
 
-    async def select(self, review: Review, commits: Sequence[str] | None, only: str) -> Selection:
+    async def select(
+        self, review: Review, commits: Sequence[str] | None, only: str
+    ) -> ShownFindings:
         """`commits` are a diff's start and head. Without them, the event's own are used."""
         if not commits:
             wanted = range_of_event(self._github)
@@ -69,7 +71,7 @@ class Selector:
             else:
                 hidden.append(found._replace(finding=new.finding))
         shown = without_duplicates(at_head), without_duplicates(in_checkout)
-        return Selection(*shown, len(without_duplicates(hidden)))
+        return ShownFindings(*shown, len(without_duplicates(hidden)))
 
     async def _is_in(self, change: Comparison, found: Found, at_head: Moved, only: str) -> bool:
         """A finding whose file or line cannot be found is shown, since only that may be wrong."""

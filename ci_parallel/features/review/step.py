@@ -19,7 +19,7 @@ from ci_parallel.features.review.gathering import Review
 from ci_parallel.features.review.markers import short_hash
 from ci_parallel.features.review.posting import PublicReview, Reviewer
 from ci_parallel.features.review.sarif_output import sarif_of
-from ci_parallel.features.review.selecting import Selection, Selector
+from ci_parallel.features.review.selecting import Selector, ShownFindings
 from ci_parallel.github.commands import TOKEN_HINT, pull_request_in
 from ci_parallel.plan.jobs import Job, PreparedJob
 from ci_parallel.plan.specs import FindingsSpec
@@ -91,12 +91,12 @@ class _PreparedFindings(PreparedJob):
                 return os.path.relpath(self._files.root / text, self._files.root)
         return None
 
-    async def _select(self, review: Review) -> Selection:
+    async def _select(self, review: Review) -> ShownFindings:
         only = self._spec.only
         earlier = (result.group.commits for step in self._steps.values() for result in step.walk())
         commits = review.commits or next(filter(None, earlier), None)
         if only == "all" and not (commits or self._request):
-            return Selection.of_all(review.found)
+            return ShownFindings.of_all(review.found)
         selector = Selector(self._git, self._top, self._files.root, self._names["github"])
         try:
             return await selector.select(review, commits, only)
@@ -104,7 +104,7 @@ class _PreparedFindings(PreparedJob):
             shown = "every finding is shown, on the line that it came with"
             self._tell(f"{shown}, since the change cannot be read: {error}", is_warning=True)
         # A suggestion on the wrong line would overwrite other code.
-        return Selection.of_all(
+        return ShownFindings.of_all(
             found._replace(finding=found.finding._replace(suggestion=None))
             if self._request and not found.is_at_head
             else found

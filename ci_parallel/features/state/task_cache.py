@@ -43,7 +43,7 @@ class ArchiveIndex(Struct, frozen=True):
     latest: dict[_Digest, _Digest] = {}
 
 
-class Selection(Struct, frozen=True):
+class ArchiveContents(Struct, frozen=True):
     """What the next archive holds."""
 
     index: ArchiveIndex
@@ -87,7 +87,7 @@ class TaskCache:
         self._at_start = self.directory.entries()
         self._secrets_at_start = self._secrets.count
 
-    def select(self, check_stop: CheckStop) -> Selection | None:
+    def select(self, check_stop: CheckStop) -> ArchiveContents | None:
         """Returns None if the restored archive has all that the run used and that may be saved."""
         entries, before = self.directory.entries(), self._at_start
         # An entry is stored by a rename, and a hit renews its time.
@@ -128,7 +128,7 @@ class TaskCache:
         index = ArchiveIndex(
             ages=kept, latest={job: key for job, key in latest.items() if key in kept}
         )
-        return Selection(index, list(map(self.directory.entry, kept)), len(withheld))
+        return ArchiveContents(index, list(map(self.directory.entry, kept)), len(withheld))
 
     def _secret_use(self, key: str) -> str | None:
         with suppress(DamagedError), read_entry(self.directory.entry(key)) as entry:
