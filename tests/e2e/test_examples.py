@@ -154,10 +154,34 @@ def test_an_example_with_prompts_passes_with_mock_and_no_key(project, name):
     assert project.cli("run", f"examples/{name}", "--dry-run").code == 0
 
 
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "examples/README.md"])
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)", page.read_text("utf-8")):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_every_example_is_listed():
+    listed = (ROOT / "examples/README.md").read_text("utf-8")
+    files = [*ROOT.glob("examples/*.yml"), *ROOT.glob("examples/workflows/*.yml")]
+    assert [path.name for path in files if f"{path.name})" not in listed] == []
+
+
+def test_every_command_and_option_is_in_the_manual(project):
+    manual = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/*.md"))
+    commands = re.findall(r"(?m)^  (\w+)  ", project.cli("--help").stdout.split("Commands:")[1])
+    assert {"run", "each", "log"} <= set(commands)
+    for command in commands:
+        options = re.findall(r"(?<= )--[a-z-]+", project.cli(command, "--help").stdout)
+        names = {command, *options} - {"--help"}
+        assert {name for name in names if f"`{name}" not in manual} == set()
 
 
 def test_every_key_and_error_code_is_in_the_manual():
@@ -220,7 +244,7 @@ def test_a_runner_takes_one_module_and_its_registration(project, monkeypatch):
 
 def test_the_readmes_plan_reviews_every_text_file_of_an_awkward_change(project, serve):
     model = serve(reviewing({"new-name.txt": [finding(21)]}))
-    (job,) = yaml.safe_load(workflows()["README.md-2"])["jobs"].values()
+    (job,) = yaml.safe_load(workflows()["README.md-4"])["jobs"].values()
     plan = job["steps"][1]["with"]["plan"]
     expected = project.commit_an_awkward_change()
     request = PullRequest(project, base="origin/main")

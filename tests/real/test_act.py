@@ -46,7 +46,7 @@ def test_the_readmes_workflow_reviews_an_awkward_change(project, serve, tmp_path
     expected = project.commit_an_awkward_change()
     request = PullRequest(project, base="origin/main")
     env = request.environment(serve(request).url)
-    workflow = workflows()["README.md-2"].replace("OWNER/ci-parallel@v2", "./")
+    workflow = workflows()["README.md-4"].replace("OWNER/ci-parallel@v2", "./")
     (tmp_path / "readme.yml").write_text(workflow)
     options = [
         f"--eventpath={env['GITHUB_EVENT_PATH']}",

@@ -89,7 +89,7 @@ def run_the_readmes_plan(project, *commands):
     project.write(
         "test_shop.py", "from src.shop import double\ndef test():\n    assert double(2) == 4\n"
     )
-    plan = yaml.safe_load(yaml_blocks()["README.md-3"])
+    plan = yaml.safe_load(yaml_blocks()["README.md-5"])
     plan["steps"][0]["steps"][0]["prompt"] += script(*commands, say="I did what I could")
     project.write("plan.yml", plan)
     project.commit()

@@ -156,7 +156,9 @@ class Cluster:
                 Code.AUTH, f"the cluster at {server} rejected our credentials: {detail}"
             )
         if response.status == 403 and "cannot " in detail:
-            return StepError(Code.AUTH, f"{detail}; grant the Role that docs/scaling-out.md lists")
+            return StepError(
+                Code.AUTH, f"{detail}; grant the Role that examples/kubernetes/role.yml has"
+            )
         message = f"the cluster at {server} answered {response.status}: {detail}"
         error = status_error(response, message)
         return error if error.transient else StepError(Code.START_FAILED, message)

@@ -1,4 +1,4 @@
-"""What README.md states. Other tests go past each limit; these go exactly up to it."""
+"""The command and the limits that the manual states. Other tests go past each limit; these go exactly up to it."""
 
 import subprocess
 import sysconfig

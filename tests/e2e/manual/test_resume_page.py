@@ -1,4 +1,4 @@
-"""What docs/resume.md states."""
+"""What docs/skipping-work.md states about resume."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What docs/scaling-out.md states. The cluster is played by a scripted API server."""
+"""What the manual states about shards and remote jobs. A scripted API server plays the cluster."""
 
 import asyncio
 import base64

@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.project import ROOT
 
-BLOCK = re.compile(r"(?:as `([\w.]+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
+BLOCK = re.compile(r"(?:as `([\w.-]+)`:\n\n)?```(\w+)\n(.*?)```", re.DOTALL)
 
 
 def comparable(text):
@@ -33,4 +33,4 @@ def test_every_command_prints_what_the_page_shows(project):
             printed = done.stdout.replace(str(project.path), "/home/you/demo")
             assert comparable(printed) == comparable(shown), command
             commands += 1
-    assert commands > 10
+    assert commands == 11
