@@ -35,12 +35,12 @@ class Figures(Struct, frozen=True, kw_only=True):
 
     @property
     def phrases(self) -> list[str]:
-        counts = describe_counts({status: self.counts.get(status, 0) for status in _STATUSES})
+        counts = {status: self.counts.get(status, 0) for status in _STATUSES}
         numbers = {"reused": self.reused, "from the cache": self.cached, "flaky": self.flaky}
         total, spent = _described(self.total), _described(self.spent)
         phrases = [
             f"{'merged in' if self.is_merge else 'in'} {format_duration(self.seconds)}",
-            counts + (f" ({self.tolerated:,} tolerated)" if self.tolerated else ""),
+            describe_counts(counts, self.tolerated),
             *(f"{number:,} {words}" for words, number in numbers.items() if number),
             f"{plural(self.patches_left_out, 'patch')} left out" if self.patches_left_out else "",
             total if total == spent else f"{total} (in this run: {spent or 'nothing'})",

@@ -73,8 +73,11 @@ def clipped(line: str) -> str:
     return line if len(line) <= 500 else f"{line[:200]} … {line[-300:]}"
 
 
-def describe_counts(counts: dict[str, int]) -> str:
-    parts = [f"{count:,} {status}" for status, count in counts.items() if count]
+def describe_counts(counts: dict[str, int], tolerated: int = 0) -> str:
+    notes = {"failed": f" ({tolerated:,} tolerated)"} if tolerated else {}
+    parts = [
+        f"{count:,} {status}{notes.get(status, '')}" for status, count in counts.items() if count
+    ]
     return plural(sum(counts.values()), "job") + (f": {', '.join(parts)}" if parts else "")
 
 

@@ -101,3 +101,8 @@ def test_a_merge_claims_no_time_that_it_did_not_measure(project):
     summary = Step(project, {"plan": "plan.yml", "merge": "s"}).summary
     assert ("saved" in summary, "- merged in " in summary) == (False, True)
     assert re.search(r"Its jobs' time.*\n.*\n\| `a` \| ✅ completed \| 2 \| [1-9][\d.]*s ", summary)
+
+
+def test_tolerated_jobs_are_counted_beside_the_failed_ones(project):
+    ran = project.run([{"run": "exit 1", "tolerate": "all"}, {"run": "true", "if": "false"}])
+    assert "2 jobs: 1 failed (1 tolerated), 1 skipped\n" in ran.stderr
