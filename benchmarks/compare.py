@@ -1,4 +1,8 @@
-"""The cases. Ours is always the whole installed command, with the turn log and results on."""
+"""The cases. Ours is always the whole installed command, with the turn log and results on.
+
+microsoft/conductor is not measured: it installs from GitHub, and PyPI's `conductor-cli` is another
+project.
+"""
 
 import argparse
 import heapq

@@ -1,5 +1,6 @@
 """What the clients of GitHub's cache and artifact services share: calls, retries and transfers.
 
+GitHub documents neither protocol, so the `toolkit` tests compare our requests with its clients'.
 A signed URL is a secret. It is sent exactly as it came, with no token, and is in no message.
 """
 

@@ -356,7 +356,10 @@ def _telemetry_variables(env: Mapping[bytes, bytes], scratch: Scratch) -> dict[s
 
 
 def _take_finish_reason(env: Mapping[bytes, bytes], session: str | None) -> str:
-    """Returns the finish reason of the agent's last reply, if any, and removes the file."""
+    """Returns the finish reason of the agent's last reply, if any, and removes the file.
+
+    The CLI records the API's `OTHER` as a normal ending, so such a reply completes.
+    """
     path, reason = os.fsdecode(env.get(_TELEMETRY_FILE, b"")), ""
     if not path.endswith(_TELEMETRY_SUFFIX):
         return reason

@@ -148,7 +148,8 @@ def _candidate_at(text: str, start: int, end: int, value: Json) -> _Candidate:
 def _is_mention(candidate: _Candidate, reply: str) -> bool:
     """Whether the reply's prose only mentions the value, and does not give it as the answer.
 
-    In doubt it is a mention, since that costs no more than asking again.
+    In doubt it is a mention, since that costs no more than asking again. Only English wording is
+    recognised.
     """
     before, after = candidate.before.rstrip(_MARKUP), candidate.after.lstrip(_MARKUP)
     if _EXAMPLE_FOLLOWS.search(before.rstrip()) or not _SENTENCE_ENDS.match(after):

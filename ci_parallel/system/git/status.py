@@ -95,7 +95,8 @@ def fetch_variables(environ: Mapping[str, str], token: str | None = None) -> dic
 
     With them git never prompts, and gives `GITHUB_TOKEN` only to the workflow's own repository.
     `environ` is the process's, so that no job's $GITHUB_ENV can name another server. `token` is a
-    step's own, in place of the process's.
+    step's own, in place of the process's. Variables keep the token out of command lines and files,
+    and need git 2.31.
     """
     variables = {"GIT_TERMINAL_PROMPT": "0"}
     token = (token or environ.get("GITHUB_TOKEN", "")).strip()

@@ -152,6 +152,7 @@ class Transport:
                 proxy = request.proxy or (self._proxy(url) if self._has_proxy else None)
                 body = request.body or b""
                 uses_tls = url.scheme == "https" or (proxy or "").startswith("https:")
+                # If a reused connection drops, aiohttp may send an idempotent request once more.
                 response = await self._session.request(
                     request.method,
                     url,

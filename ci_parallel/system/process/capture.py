@@ -26,7 +26,10 @@ class OutputFilter(Protocol):
 
 
 class Capture:
-    """Takes the output of one attempt as it comes, keeps it, and writes it to the job's log."""
+    """Takes the output of one attempt as it comes, keeps it, and writes it to the job's log.
+
+    Stdout and stderr are separate pipes, so lines that go to both at once may change places.
+    """
 
     def __init__(
         self,

@@ -20,6 +20,7 @@ _SLOT_WIDTH = 12
 
 # The guardian sleeps on a pipe that only we hold, and wakes when we die. Its second loop finds the
 # processes that left their group, or were started just before we died; it needs /proc.
+# It misses a job that is just being started and clears its environment: one for each start thread.
 _SCRIPT = """
 trap '' INT TERM HUP
 read -r _
