@@ -13,7 +13,7 @@ steps:
     timeout: 30s
 
   - id: tests
-    for_each: {glob: "tests/**/test_*.py"}
+    for_each: {glob: "tests/**/{test_*,*_test}.py"}
     failure_mode: continue_on_error
     run: pytest -q {{ item }}
     idle_timeout: 5m

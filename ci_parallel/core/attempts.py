@@ -267,6 +267,10 @@ class Case(Struct, frozen=True, gc=False, omit_defaults=True):
         return next((part for part in self.parts if part.tag in ("failure", "error")), None)
 
     @property
+    def is_skipped(self) -> bool:
+        return not self.failure and any(part.tag == "skipped" for part in self.parts)
+
+    @property
     def title(self) -> str:
         """Some tools repeat the class's name in the test's."""
         is_repeated = self.name.startswith(self.classname)

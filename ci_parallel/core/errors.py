@@ -118,7 +118,8 @@ class NotSelectedError(StepError):
     def __init__(self, key: str) -> None:
         super().__init__(
             Code.NOT_SELECTED,
-            f"{key} has no whole result, since this run did not select all of it; add --only {key}",
+            f"{key} has no whole result, since this run did not select all of it; "
+            f"use --only {key}, or run the whole plan with --resume",
         )
 
 

@@ -115,6 +115,10 @@ class Division:
         """The usage of the prompts within this plan that other machines have sent."""
         return ()
 
+    def usage_of_repeats(self) -> Iterable[Usage]:
+        """The usage of prompts that several machines sent, apart from the result that is kept."""
+        return ()
+
     def other_versions(self, result: Result) -> Iterable[Result]:
         """Gives a group's result as each shard had it.
 

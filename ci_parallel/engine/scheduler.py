@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -86,6 +86,7 @@ class Scheduler:
                         self._stops,
                         self.state,
                         self.context.masking.excerpt,
+                        self._extensions.division.usage_of_repeats(),
                     )
                 if self.is_turn_over:
                     await asyncio.sleep(0)
@@ -190,6 +191,7 @@ def outcome_of(
     stops: Sequence[Stop],
     state: RunState,
     excerpt: Excerpt,
+    usage_of_repeats: Iterable[Usage],
 ) -> Outcome:
     spent = Spending(total_usage(state.usages) or Usage(), state.has_unpriced)
     results = list(root.walk())
@@ -206,7 +208,7 @@ def outcome_of(
         status, error = Status.COMPLETED, None
     error = _naming_cut_off(error, root, set(state.cut_off))
     outputs = root.last_attempt.output if root.last_attempt else {}
-    usage = root.usage or Usage()
+    usage = total_usage([root.usage, *usage_of_repeats]) or Usage()
     return Outcome(
         status=status,
         error=error,

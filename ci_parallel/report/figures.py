@@ -39,7 +39,7 @@ class Figures(Struct, frozen=True, kw_only=True):
         numbers = {"reused": self.reused, "from the cache": self.cached, "flaky": self.flaky}
         total, spent = _described(self.total), _described(self.spent)
         phrases = [
-            f"{'merged in' if self.is_merge else 'in'} {format_duration(self.seconds)}",
+            f"in {format_duration(self.seconds)}{' for the merge' if self.is_merge else ''}",
             describe_counts(counts, self.tolerated),
             *(f"{number:,} {words}" for words, number in numbers.items() if number),
             f"{plural(self.patches_left_out, 'patch')} left out" if self.patches_left_out else "",

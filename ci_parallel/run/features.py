@@ -33,7 +33,12 @@ from ci_parallel.features.resume.shard_items import add_rerun
 from ci_parallel.features.review.diffs import DiffReader, DiffSource
 from ci_parallel.features.review.gathering import FINDINGS_SCHEMA
 from ci_parallel.features.review.linters import LinterRunner
-from ci_parallel.features.review.loading import build_diff, build_findings, run_after_failure
+from ci_parallel.features.review.loading import (
+    build_diff,
+    build_findings,
+    quiet_linter,
+    run_after_failure,
+)
 from ci_parallel.features.review.step import FindingsRunner, check_review_token
 from ci_parallel.features.shards.batches import batching_node_type
 from ci_parallel.features.shards.division import MergeDivision, ShardDivision, ShardResults
@@ -56,7 +61,7 @@ from ci_parallel.templates.lookup import Names
 
 BUILDERS = Builders(
     bodies={"apply": build_apply, "findings": build_findings},
-    job_keys=[add_cache, add_junit],
+    job_keys=[add_cache, add_junit, quiet_linter],
     step_keys=[run_after_failure, add_artifacts, add_worktree, add_rerun],
     item_source=partial(
         build_source, {"diff": build_diff, "packages": build_packages, "parts": build_parts}

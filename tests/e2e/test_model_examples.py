@@ -42,7 +42,7 @@ def test_a_tree_is_translated_and_an_edit_costs_one_part_in_each_language(projec
 
     model = answering(translate)
     page = (ROOT / "docs/plans.md").read_text("utf-8")
-    for text in (page, page.replace("runs a step once", "runs a step just once")):
+    for text in (page, page.replace("\n## Loops\n", "\n## All loops\n")):
         project.write("docs/a/plans.md", text.encode())
         model.seen.clear()
         ran = project.cli("run", "examples/translate-pages.yml", "--resume", "ci-parallel-results")

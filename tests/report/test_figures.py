@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.support.github import Step
 from tests.support.project import Project
 from tests.support.random_plans import plans
-from tests.support.server import Server, completion, status
+from tests.support.server import Server, completion, echo, status
 
 JOBS = st.sampled_from(
     [
@@ -82,7 +82,7 @@ def test_for_any_plan_whether_resumed_merged_or_killed(tmp_path_factory, runners
     assert max(job["end"] for job in timeline["jobs"]) <= timeline["seconds"] < 60, figures
     for number in (1, 2):
         agreed_figures(project, f"../shards/{number}", shard=f"{number}/2")
-    assert agreed_figures(project, "../merged", merge="../shards")[0].startswith("merged in")
+    assert agreed_figures(project, "../merged", merge="../shards")[0].count("for the merge")
 
     # A run that is killed leaves the start of its turn log.
     log = path.parent / "first/turn-log.jsonl"
@@ -99,10 +99,38 @@ def test_a_merge_claims_no_time_that_it_did_not_measure(project):
     for number in (1, 2):
         project.cli("run", "plan.yml", f"--shard={number}/2", "--output-dir", f"s/{number}")
     summary = Step(project, {"plan": "plan.yml", "merge": "s"}).summary
-    assert ("saved" in summary, "- merged in " in summary) == (False, True)
+    assert ("saved" in summary, " for the merge" in summary) == (False, True)
     assert re.search(r"Its jobs' time.*\n.*\n\| `a` \| ✅ completed \| 2 \| [1-9][\d.]*s ", summary)
 
 
 def test_tolerated_jobs_are_counted_beside_the_failed_ones(project):
     ran = project.run([{"run": "exit 1", "tolerate": "all"}, {"run": "true", "if": "false"}])
     assert "2 jobs: 1 failed (1 tolerated), 1 skipped\n" in ran.stderr
+
+
+def test_a_merge_counts_the_prompts_that_each_shard_sent_and_has_no_critical_path(project, serve):
+    server = serve(echo)
+    runner = {"type": "openai", "url": server.url, "model": "m"}
+    loop = {"for_each": [1, 2], "shard": True, "prompt": "{{ item }}"}
+    steps = [{"prompt": "before"}, loop, {"prompt": "after"}]
+    project.write("plan.yml", {"runners": {"ai": runner}, "steps": steps})
+    for number in (1, 2):
+        project.cli("run", "plan.yml", f"--shard={number}/2", "--output-dir", f"s/{number}")
+    ran = project.cli("merge", "plan.yml", "s")
+    assert (len(server.seen), ran.results["usage"]["input_tokens"]) == (5, 5 * 7)
+    assert from_timelines(project, ran.directory)[1]["critical_path"] == []
+
+
+def test_an_item_that_a_killed_shard_never_recorded_keeps_its_label(project):
+    project.write("plan.yml", [{"id": "a", "for_each": ["x", "y"], "shard": True, "run": "true"}])
+    for number in (1, 2):
+        project.cli("run", "plan.yml", f"--shard={number}/2", "--output-dir", f"s/{number}")
+    log = project / "s/2/turn-log.jsonl"
+    log.write_text(log.read_text().partition('"step_completed"')[0].rpartition("\n")[0] + "\n")
+    jobs = from_timelines(project, project.cli("merge", "plan.yml", "s").directory)[1]["jobs"]
+    assert sorted(job["label"] for job in jobs) == ["a[0] (x)", "a[1] (y)"]
+
+
+def test_a_package_managers_echo_of_a_script_is_no_headline(project):
+    ran = project.run(["printf '> web@1.0.0 test\\n> node test.js\\n'; exit 1"])
+    assert ran.results["failures"][0]["message"] == "exited with code 1"

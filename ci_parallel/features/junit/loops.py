@@ -11,6 +11,8 @@ from ci_parallel.core.values import Json, listing, plural, to_text
 from ci_parallel.runners.services import Services
 
 NO_CASES_HINT = "check the paths and the options by which the command selects its tests"
+# pytest exits with this if it finds no test, or all are deselected or skipped as a whole file.
+NO_TESTS_EXIT_CODE = 5
 _MOST_NAMED = 20
 
 
@@ -21,8 +23,8 @@ def check_batches(
     batches = [member for member in members if member.item and member.item.is_batch]
     reports = [report for batch in batches for _, report in _reports_in(batch)]
     has_passed = not any(member.error for member in members)
-    if is_whole and has_passed and reports and not any(report.cases for report in reports):
-        message = with_hint("no batch's report has a test case", NO_CASES_HINT)
+    if is_whole and has_passed and reports and not any(map(_has_found_tests, batches)):
+        message = with_hint("no batch's report has a test case to run", NO_CASES_HINT)
         return Failure(Code.BAD_REPORT, message)
     passed = (batch for batch in batches if batch.status is Status.COMPLETED)
     values = [value for batch in passed for value in _items_without_cases(batch)]
@@ -32,6 +34,15 @@ def check_batches(
         )
         services.emit(Notice(message, is_warning=True))
     return None
+
+
+def _has_found_tests(batch: Result) -> bool:
+    """If pytest has found none, its report may still have a case for each file that it skipped."""
+    attempts = (result.last_attempt for result in batch.walk() if result.last_attempt)
+    return any(
+        attempt.tests and attempt.tests.cases and attempt.process.exit_code != NO_TESTS_EXIT_CODE
+        for attempt in attempts
+    )
 
 
 def _reports_in(batch: Result) -> Iterator[tuple[str, JunitReport]]:

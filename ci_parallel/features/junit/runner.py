@@ -19,7 +19,7 @@ from ci_parallel.core.structs import replace
 from ci_parallel.core.text import printable, to_utf8
 from ci_parallel.core.values import listing, plural, to_text
 from ci_parallel.features.junit.locating import locate
-from ci_parallel.features.junit.loops import NO_CASES_HINT
+from ci_parallel.features.junit.loops import NO_CASES_HINT, NO_TESTS_EXIT_CODE
 from ci_parallel.features.junit.parsing import MOST_CASES, ParsedCase, parse_report
 from ci_parallel.plan.jobs import Job, Limit, PreparedJob, Runner, WrappingJob
 from ci_parallel.plan.paths import paths_within
@@ -42,8 +42,6 @@ _MOST_DETAILS = 4 * MIB
 _SHAPE_MARGIN = 8 * 1024
 _MOST_NAMED = 3
 _MOST_EARLIER_FAILURES = 10
-# pytest exits with this if it finds no test, or if all are deselected.
-_NO_TESTS_EXIT_CODE = 5
 _PYTEST = re.compile(r"(?<![^\s/])py\.?test(?!\S)")
 _NEXT_COMMAND = re.compile(r"[\n;]|&&")
 _IGNORED_IN_SCRIPT = re.compile(r"\\\n|(?<!\S)#.*")
@@ -144,13 +142,13 @@ class _ReportingJob(WrappingJob):
         return any(item.is_batch for item in self._job.scope.items)
 
     def _found_no_tests(self, attempt: AttemptOutput, error: StepError) -> bool:
-        """Whether a batch has failed only because none of its items has a test."""
+        """Whether a batch has failed only because none of its items has a test to run."""
         return (
             self._is_in_batch
             and error.failure.code is Code.EXIT_CODE
-            and attempt.process.exit_code == _NO_TESTS_EXIT_CODE
+            and attempt.process.exit_code == NO_TESTS_EXIT_CODE
             and attempt.tests is not None
-            and not attempt.tests.cases
+            and all(case.is_skipped for case in attempt.tests.cases)
             and _ends_with_its_only_pytest(self._job.spec.details)
         )
 

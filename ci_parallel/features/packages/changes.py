@@ -32,11 +32,11 @@ async def read_change(
     git: Git, top: Path, root: Path, base: str, github: Json, *, may_fetch: bool
 ) -> Change:
     """What has changed since the base, committed or not. Raises StepError."""
-    wanted = range_of_event(github) if base == "true" else Range(base, "HEAD")
-    commits = await Ancestry(git, top, may_fetch=may_fetch).compared(wanted)
+    ancestry = Ancestry(git, top, may_fetch=may_fetch)
+    ranges = [await ancestry.compared(wanted) for wanted in _ranges_since(base, github)]
     paths = (await git.run(top, "ls-files", "-z", "--others", "--exclude-standard")).names
     lost_names = []
-    for compared in ((commits.start, commits.head), ("HEAD",)):
+    for compared in (*((commits.start, commits.head) for commits in ranges), ("HEAD",)):
         paths += (await git.run(top, *_DIFF, *compared, "--")).names
         for options in (["--diff-filter=D"], ["--diff-filter=M", "--text", f"-G{_NAME_LINE}"]):
             lost_names += (await git.run(top, *_DIFF, *options, *compared, "--", *_MANIFESTS)).names
@@ -47,6 +47,14 @@ async def read_change(
         return sorted({posixpath.relpath(f"/{name}", f"/{prefix}") for name in names})
 
     return Change(from_workspace(paths), from_workspace(lost_names))
+
+
+def _ranges_since(base: str, github: Json) -> list[Range]:
+    """A push to a branch adds the whole branch, or a harmless commit would turn a red one green."""
+    if base != "true":
+        return [Range(base, "HEAD")]
+    own = range_of_event(github)
+    return [own, Range(own.trunk, own.head)] if own.trunk else [own]
 
 
 def _links_to(paths: Sequence[str], top: Path, index: Sequence[str]) -> list[str]:

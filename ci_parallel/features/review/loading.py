@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ci_parallel.core.results import Kind
+from ci_parallel.core.results import Display, Kind
 from ci_parallel.core.structs import replace
 from ci_parallel.core.values import one_of, to_text
 from ci_parallel.features.review.diffs import DiffSource, reads_patch
@@ -112,3 +112,10 @@ def run_after_failure(step: Step, section: Map, context: BuildContext, outer: Bu
     expression = parse_expression(" and ".join(f"({part})" for part in parts))
     sources = tuple(dict.fromkeys(path[0] for path in step.body.details.sources))
     return replace(step, condition=Condition(expression, sources))
+
+
+def quiet_linter(job: JobSpec, section: Map, context: BuildContext) -> JobSpec:
+    """Its SARIF is no reading matter, and the `findings` step shows what is in it."""
+    is_linter = job.kind is Kind.RUN and section.get("output_schema") == "findings"
+    has_own_choice = job.display is not None or "quiet" in section
+    return replace(job, display=Display.QUIET) if is_linter and not has_own_choice else job

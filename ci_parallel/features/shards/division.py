@@ -113,12 +113,16 @@ class MergeDivision(Division):
         return RecordedLoop(self._shards.loops[key], details, ends)
 
     def spent_elsewhere(self, key: str) -> Iterator[Usage]:
-        repeated = (result for results in self._shards.repeated for result in results.values())
-        for result in (*(ended.result for ended in self._shards.ends.values()), *repeated):
-            is_call = result.kind is Kind.PROMPT and not result.rounds.results
+        for result in (*(ended.result for ended in self._shards.ends.values()), *self._repeats()):
             is_inside = not key or is_within(result.key, key)
-            if is_call and is_inside and result.usage and not result.is_reused:
+            if _is_call(result) and is_inside and result.usage and not result.is_reused:
                 yield result.usage
+
+    def usage_of_repeats(self) -> Iterator[Usage]:
+        return (result.usage for result in self._repeats() if _is_call(result) and result.usage)
+
+    def _repeats(self) -> Iterator[Result]:
+        return (result for results in self._shards.repeated for result in results.values())
 
     def other_versions(self, result: Result) -> Iterator[Result]:
         return self._shards.versions_of(result)
@@ -258,3 +262,8 @@ def _without_limits(document: Json) -> Json:
     return (
         [_without_limits(inner) for inner in document] if isinstance(document, list) else document
     )
+
+
+def _is_call(result: Result) -> bool:
+    """A prompt with rounds only adds up the usage of those."""
+    return result.kind is Kind.PROMPT and not result.rounds.results

@@ -94,7 +94,8 @@ def read_timeline(
 
 def _with_item_name(record: LogRecord, excerpt: Excerpt) -> LogRecord:
     """Names the item while it is still whole."""
-    if is_end(record) and "item" in record:
+    # A merge has null for an item that no shard recorded, and labels it by the step's name.
+    if is_end(record) and (record.get("item") is not None or record.get("item_key")):
         fields, weights = record.get("item_fields", ()), record.get("item_weights")
         item = Item(
             0, record["item"], record.get("item_key"), weights=weights, naming_fields=fields
@@ -162,6 +163,8 @@ def timeline_of(records: Iterable[LogRecord], path: Path, excerpt: Excerpt) -> T
     starts = (step["start"] for step in steps.values() if not _is_reused(step, steps))
     zero = min([moments[0], *filter(None, starts if is_merge(start) else ())])
     run |= _lay_out(run, collector, zero, last, excerpt)
+    if is_merge(start):  # no shard waited for another's jobs
+        run["critical_path"] = []
     figures = figures_from(run, start, end, format_moment(last))
     run["usage"] = (
         end["usage"] if end else figures.total.figures if figures.total != Spending() else None

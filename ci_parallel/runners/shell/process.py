@@ -22,10 +22,13 @@ from ci_parallel.system.process.manager import Command, describe_exit
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.templates.scripts import argument
 
-_FILLER_LINE = re.compile(r"[\s=_*-]*|\s*::(endgroup|add-mask)::.*|npm (error|ERR!)( code \w+)?\s*")
+# Rules, workflow commands, and a package manager's echo of the script that it starts.
+_FILLER_LINE = re.compile(
+    r"[\s=_*-]*|\s*::(endgroup|add-mask)::.*|npm (error|ERR!)( code \w+)?\s*|[>$] \S.*"
+)
 # What npm, pnpm, Yarn, Bun and make print around a script, whatever the script has done.
 _TASK_RUNNERS_LINE = re.compile(
-    r"npm (error|ERR!|warn|notice)|> \S|\$ \S|\s*(ELIFECYCLE|ERR_PNPM_RECURSIVE)|Exit status \d"
+    r"npm (error|ERR!|warn|notice)|\s*(ELIFECYCLE|ERR_PNPM_RECURSIVE)|Exit status \d"
     r"|error Command failed|info Visit|error: script |make(\[\d+\])?: (\*\*\* \[|Leaving|Entering)"
 )
 

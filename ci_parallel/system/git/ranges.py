@@ -25,8 +25,9 @@ class Range(Struct, frozen=True):
     # This is None for a first commit, which is compared with the empty tree.
     base: str | None
     head: str
-    # This takes the place of `base` if that is gone, as when a later push was forced.
-    other_base: str | None = None
+    # For a push to another branch, the default one. It takes the place of `base` if that is gone,
+    # as when a later push was forced.
+    trunk: str | None = None
     # The commit that a forced push replaced. If the head has no commit that `base` lacks, it is
     # compared directly with this one, since the merge base would hide what the push took back.
     replaced: str | None = None
@@ -95,7 +96,7 @@ class Ancestry:
             return Commits(empty, head, empty)
         if head and wanted.base:
             base = await self._commit(wanted.base)
-            base = base or (wanted.other_base and await self._commit(wanted.other_base))
+            base = base or (wanted.trunk and await self._commit(wanted.trunk))
             if base:
                 start = await self._merge_base(wanted.base, base, head)
                 if start == head and wanted.replaced:

@@ -178,3 +178,11 @@ def test_there_is_no_list_of_failed_items_if_a_loop_never_started(project):
     assert Step(project, {"plan": plan}).outputs["failed-items"] == ""
     plan[1]["if"] = "false"
     assert failed_items(Step(project, {"plan": plan[::-1]})) == ["a"]
+
+
+def test_a_file_that_is_skipped_as_a_whole_passes_in_a_batch_of_its_own(project):
+    skipped = "import pytest\npytest.importorskip('no_such_module')\n"
+    ran = project.run(suite(project, {"a": PASSES, "b": skipped}))
+    assert (ran.code, ran.results["counts"]["completed"]) == (0, 2)
+    ran = project.run(suite(project, {"a": skipped, "b": skipped}))
+    assert "no batch's report has a test case to run" in ran.error

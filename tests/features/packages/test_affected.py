@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 import yaml
 
+from tests.features.review.test_diffs import event, head_of
 from tests.support import workspaces
 from tests.support.project import ROOT
 
@@ -305,3 +306,25 @@ def test_the_example_with_each_package_manager(project, kind):
             ran.results.get("cached_count", 0),
         ) == (0, 3, hits), ran
     assert {one["item"]["kind"] for one in ran.only["results"]} == {kind}
+
+
+@pytest.mark.parametrize(
+    ("branch", "since", "expected"),
+    [
+        ("work", True, {C}),
+        ("main", True, set()),
+        ("main", "{{ github.ref_name | default('') != 'main' }}", {A, B, C, WEB}),
+    ],
+)
+def test_a_push_to_a_branch_is_judged_with_its_earlier_commits(
+    chain, project, branch, since, expected
+):
+    project.git("update-ref", "refs/remotes/origin/main", "main")
+    for name in (f"{C}/source", "README.md"):
+        project.write(name, "new")
+        project.commit()
+    push = {"before": head_of(project, "HEAD~1"), "after": head_of(project)}
+    push |= {"ref": f"refs/heads/{branch}", "repository": {"default_branch": "main"}}
+    project.env |= event(project, "push", **push) | {"GITHUB_REF_NAME": branch}
+    chain.run(plan(since))
+    assert chain.affected == expected

@@ -1,7 +1,6 @@
 """Where a text is cut."""
 
 import re
-from itertools import pairwise
 from statistics import mean
 
 import pytest
@@ -108,7 +107,7 @@ def test_a_new_paragraph_in_the_manual_changes_few_parts(most):
     for text in (page.read_text("utf-8") for page in PAGES):
         before = set(parts_of(text, most))
         places = [match.end() for match in re.finditer(r"\.\n\n(?=[A-Z#])", text)]
-        for place, _ in list(pairwise(places))[::8]:
+        for place in places:
             after = parts_of(f"{text[:place]}{paragraph}\n\n{text[place:]}", most)
             changed.append(len(set(after) - before))
     assert len(changed) > 30

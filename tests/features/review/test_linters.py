@@ -169,3 +169,9 @@ def test_a_stored_result_gives_the_same_findings(project, keys):
     again = project.cli("run", "plan.yml", "--resume", "ci-parallel-results")
     assert (again["lint"].keys() & {"reused", "cached"}, again.code) > (set(), 0)
     assert again["all"]["output"] == first["all"]["output"] != []
+
+
+@pytest.mark.parametrize("keys", [{}, {"quiet": False}])
+def test_the_sarif_is_printed_only_if_asked_for(project, keys):
+    ran = lint(project, eslint(project), **keys)
+    assert ("Unexpected var." in ran.stderr, "physicalLocation" in ran.stderr) == (True, bool(keys))

@@ -115,7 +115,10 @@ def test_groups_joins_conversations_and_long_texts_survive(project, serve):
         "re: 1 re: 2 re: 3 300000",
         3,
     )
-    assert timeless(merged.results) == timeless(project.run(plan, "--output-dir", "whole").results)
+    whole = project.run(plan, "--output-dir", "whole").results
+    # Both shards sent the prompt before the loop.
+    assert merged.results["usage"]["input_tokens"] == whole["usage"]["input_tokens"] + 7
+    assert timeless(merged.results | {"usage": whole["usage"]}) == timeless(whole)
 
 
 def test_of_two_attempts_the_later_counts(project):

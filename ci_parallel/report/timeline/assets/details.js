@@ -70,7 +70,7 @@ function factsOf(row) {
   const facts = [row.rejection ? "rejected" : row.kind === "patch" ? fateOf(row) : row.status, ...["tolerated", "superseded", "flaky", "reused", "cached"].filter((word) => row[word])];
   if (queuedFor(row) !== null) facts.push(`queued ${duration(queuedFor(row))}`);
   if (isWaitingToRetry(row)) facts.push("it was waiting to retry");
-  if (ranFor(row) !== null) facts.push(`ran ${row.status === "unfinished" ? "at least " : ""}${duration(ranFor(row))}`);
+  if (ranFor(row) !== null) facts.push(`ran ${row.status === "unfinished" ? "at least " : ""}${duration(ranFor(row))}${row.retries.length ? " with its retries and their delays" : ""}`);
   if (row.cache_miss) facts.push(`cache miss: ${row.cache_miss}`);
   return [...facts, ...describeUsage(row.usage)];
 }

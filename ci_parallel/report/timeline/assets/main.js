@@ -36,7 +36,7 @@ function showLegend() {
     entry.append(element("span", "symbol", SYMBOLS[status]), status === "superseded" ? " tried again" : ` ${status}`);
     byId("legend").append(entry);
   }
-  byId("legend").append(element("span", "", "underlined: the critical path"));
+  if (critical.size) byId("legend").append(element("span", "", "underlined: the critical path"));
 }
 
 function controls() {
