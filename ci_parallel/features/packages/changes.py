@@ -50,7 +50,7 @@ async def read_change(
 
 
 def _ranges_since(base: str, github: Json) -> list[Range]:
-    """A push to a branch adds the whole branch, or a harmless commit would turn a red one green."""
+    """For a push to a branch, all its commits count, so a harmless one cannot turn it green."""
     if base != "true":
         return [Range(base, "HEAD")]
     own = range_of_event(github)

@@ -115,7 +115,7 @@ def run_after_failure(step: Step, section: Map, context: BuildContext, outer: Bu
 
 
 def quiet_linter(job: JobSpec, section: Map, context: BuildContext) -> JobSpec:
-    """Its SARIF is no reading matter, and the `findings` step shows what is in it."""
+    """Hides a linter's raw output, since the `findings` step shows what is in it."""
     is_linter = job.kind is Kind.RUN and section.get("output_schema") == "findings"
     has_own_choice = job.display is not None or "quiet" in section
     return replace(job, display=Display.QUIET) if is_linter and not has_own_choice else job

@@ -152,11 +152,8 @@ def _details(job: Row) -> str:
     elif job["retries"]:
         parts.append(plural(len(job["retries"]) + 1, "attempt"))
     parts += [word for word in ("reused", "cached", "flaky") if job.get(word)]
-    if (
-        why := error["message"]
-        if (error := job.get("error") or job.get("rejection"))
-        else job.get("reason")
-    ):
+    error = job.get("error") or job.get("rejection")
+    if why := error["message"] if error else job.get("reason"):
         parts.append(why.partition("\n")[0][:120].removesuffix(":"))
     return ", ".join(parts)
 
