@@ -370,9 +370,9 @@ class UnstartedItems(Struct, frozen=True):
         return self.template.key.replace(ANY_INDEX, f"[{position}]")
 
     def results(self) -> Iterator[Result]:
-        weights = self.template.item.weights if self.template.item else None
+        assert self.template.item
         for position in self.positions:
-            item = Item(position, self.items[position], weights=weights)
+            item = replace(self.template.item, position=position, value=self.items[position])
             yield replace(_at_index(self.template, f"[{position}]"), item=item)
 
 

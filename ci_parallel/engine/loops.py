@@ -340,7 +340,12 @@ class LoopGroup(Group):
             status=Status.CANCELLED,
             completed_at=now,
             ready_at=self.launched_at,
-            item=Item(-1, None, weights=() if self._loop.batch else None),
+            item=Item(
+                -1,
+                None,
+                weights=() if self._loop.batch else None,
+                naming_fields=self._naming_fields,
+            ),
             members=members,
             error=stop.error,
             stop=stop,

@@ -155,6 +155,8 @@ class Verdict(TypedDict):
 class FinishedRecord(EventRecord, Verdict):
     event: Safe[Literal["run_finished"]]
     own_fault: NotRequired[Safe[bool]]
+    # As for a group, if any of the plan's own steps has failed.
+    tolerated_members: NotRequired[Safe[list[str]]]
     artifact_index_sha256: NotRequired[Safe[str]]
 
 
@@ -314,6 +316,8 @@ def finished_record(event: RunFinished) -> FinishedRecord:
     record = cast(FinishedRecord, {**head, **verdict_of(event.outcome)})
     if event.outcome.has_own_error:
         record["own_fault"] = True
+    if failed := [step for step in event.outcome.steps if step.status is Status.FAILED]:
+        record["tolerated_members"] = [step.key for step in failed if step.tolerated]
     if event.artifact_index_sha256:
         record["artifact_index_sha256"] = event.artifact_index_sha256
     return record

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ci_parallel.core.events import RunFinished, RunStarted
@@ -23,6 +23,14 @@ JOBS = st.fixed_dictionaries(
     {"run": st.sampled_from(["1", "3", "2 fail", "1 fail / 2"]), "retries": st.integers(0, 1)}
 )
 PLANS = st.sampled_from([{}, {"timeout": 4}]).flatmap(lambda top: plans(JOBS, checks=True, **top))
+# The failure seems tolerated when it happens, but the join that would tolerate it never runs.
+SKIPPED_JOIN = {
+    "defaults": {"max_parallel": 1},
+    "steps": [
+        {"id": "a", "run": "1 fail", "async": True},
+        {"action": "join", "depends_on": ["a"], "if": "false", "tolerate": 1},
+    ],
+}
 
 
 def records_of(plan):
@@ -61,6 +69,7 @@ def test_every_planned_key_is_there_once_after_any_line(plan):
 
 
 @given(PLANS)
+@example(SKIPPED_JOIN)
 def test_a_run_has_a_failed_row_if_it_failed_and_its_figures_are_the_engines(plan):
     run, records = records_of(plan)
     found = timeline(records)

@@ -150,8 +150,7 @@ def timeline_of(records: Iterable[LogRecord], path: Path, excerpt: Excerpt) -> T
                 "error": record["error"],
                 "own_fault": record.get("own_fault", False),
             }
-        else:
-            collector.add(record, moments[-1])
+        collector.add(record, moments[-1])
     if start is None:
         raise UsageError(f"the turn log in {path} is empty")
     steps, last = collector.by_key, max(moments)

@@ -1,7 +1,7 @@
 """Collects the lines of a turn log, which may end after any of them, into one row for each step."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypedDict
 
 import msgspec
@@ -126,6 +126,8 @@ class RowCollector:
             self.unlisted["cancelled"] += record["jobs"]
             span = range(record["first_index"], record["last_index"] + 1, record["stride"])
             self._ranges[record["parent"]] = span
+        elif record["event"] == "run_finished" and "tolerated_members" in record:
+            self._settle(self._keys_planned_in(None), record["tolerated_members"])
         elif is_end(record):
             self._add_end(record, moment)
 
@@ -163,17 +165,20 @@ class RowCollector:
             step["ready"] = step["start"] = None
         self._has_failure |= status == "failed"
         if self._has_failure and "tolerated_members" in record:
-            self._settle_tolerance(record)
+            tolerated = record["tolerated_members"]
+            # What a join does not tolerate may still be tolerated by the list that the join is in.
+            members = tolerated if record["kind"] == Kind.JOIN else record.get("members")
+            self._settle(members or self._keys_planned_in(key), tolerated)
 
-    def _settle_tolerance(self, group: EndRecord) -> None:
-        """Corrects the members, whose own lines say only how things stood when they ended."""
-        tolerated = set(group["tolerated_members"])
-        # What a join does not tolerate may still be tolerated by the list that the join is in.
-        members = tolerated if group["kind"] == Kind.JOIN else group.get("members")
-        planned = (key for record in self._planned.get(group["key"], ()) for key in record["keys"])
-        for key in members or planned:
+    def _settle(self, members: Iterable[str], tolerated_members: Iterable[str]) -> None:
+        """Corrects a group's members, whose own lines say only how things stood when they ended."""
+        tolerated = set(tolerated_members)
+        for key in members:
             if key in self.by_key and self.by_key[key]["status"] == "failed":
                 self.by_key[key]["tolerated"] = key in tolerated
+
+    def _keys_planned_in(self, group: str | None) -> Iterator[str]:
+        return (key for record in self._planned.get(group, ()) for key in record["keys"])
 
     def _has_room_for_unstarted(self, status: str, kind: str) -> bool:
         self._unstarted_left -= 1
