@@ -33,6 +33,11 @@ SKIPPED_JOIN = {
 }
 
 
+def stopped_between_rounds(body):
+    members = [{**body, "rounds": {"max": 2, "until": "false"}}, {"run": "1 fail"}]
+    return {"defaults": {"max_parallel": 2}, "steps": [{"parallel": members}]}
+
+
 def records_of(plan):
     run, lines = simulate(json.dumps(plan), given={"epoch": EPOCH}), []
 
@@ -70,6 +75,10 @@ def test_every_planned_key_is_there_once_after_any_line(plan):
 
 @given(PLANS)
 @example(SKIPPED_JOIN)
+@example(stopped_between_rounds({"run": "1"}))
+@example(stopped_between_rounds({"run": "1 fail"}))
+@example(stopped_between_rounds({"steps": [{"run": "1"}]}))
+@example(stopped_between_rounds({"steps": [{"run": "1 fail"}]}))
 def test_a_run_has_a_failed_row_if_it_failed_and_its_figures_are_the_engines(plan):
     run, records = records_of(plan)
     found = timeline(records)

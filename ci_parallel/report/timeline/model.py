@@ -252,10 +252,9 @@ def _lay_out(
 
 
 def _verdict_on(job: Row, steps: dict[str, Row]) -> str:
-    """A job whose last round passed may still fail, by its `until` or its patch."""
-    step = step_of_round(job["key"])
-    has_failed = step and step in steps and steps[step]["status"] == "failed"
-    return "failed" if has_failed else job["status"]
+    """After its last round, a job may still be stopped, or fail by its `until` or its patch."""
+    status = steps.get(step_of_round(job["key"]) or "", job)["status"]
+    return status if status in ("failed", "cancelled") else job["status"]
 
 
 def _is_fatal(failed: Row) -> bool:
@@ -322,8 +321,9 @@ def _is_job(step: Row, steps: dict[str, Row]) -> bool:
 def is_counted(key: str, steps: dict[str, Row]) -> bool:
     """Whether a step counts in the totals, as it does not in an earlier round or a `check`."""
     for step_key, index in rounds_in(key):
-        is_check = step_key in steps and steps[step_key]["kind"] == Kind.APPLY
-        if is_check or round_key(step_key, index + 1) in steps:
+        outer = steps.get(step_key, {})
+        is_earlier = outer.get("stopped_between_rounds") or round_key(step_key, index + 1) in steps
+        if is_earlier or outer.get("kind") == Kind.APPLY:
             return False
     return True
 

@@ -83,6 +83,8 @@ class Row(TypedDict, total=False):
     superseded: bool
     # Why `until` or a check of its patch turned down this round, which had completed.
     rejection: ErrorRecord
+    # A group that was stopped between its rounds has cancelled members in place of the last one's.
+    stopped_between_rounds: bool
     # For a job that the run's figures count: the status under which they do.
     counted_as: str
     spans: list[AttemptSpan]
@@ -163,6 +165,9 @@ class RowCollector:
             step["ready"], step["start"], step["end"] = None, moment, moment
         elif record["kind"] == Kind.PATCH:  # nothing runs for it
             step["ready"] = step["start"] = None
+        if record.get("rounds") and status == "cancelled" and record["kind"] in GROUP_KINDS:
+            of_round = (member.startswith(f"{key}@") for member in record.get("members", ()))
+            step["stopped_between_rounds"] = not any(of_round)
         self._has_failure |= status == "failed"
         if self._has_failure and "tolerated_members" in record:
             tolerated = record["tolerated_members"]
