@@ -11,16 +11,22 @@ from bisect import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING
 from zlib import crc32
 
 from ci_parallel.core.results import Joints
 from ci_parallel.core.text import to_bytes
+
+if TYPE_CHECKING:
+    from markdown_it import MarkdownIt
 
 _BYTE_ORDER_MARK = "\ufeff"
 _FRONT_MATTER_ENDS = {"---": ("---", "..."), "+++": ("+++",)}
 _CUTTABLE_BLOCKS = ("paragraph_open", "code_block", "html_block")
 # The parser does not look into HTML or indented code, where other dialects have fences and tables.
 _HIDDEN_BLOCK = re.compile(r"```|~~~|<table|<pre|^[ \t|:]*-[ \t:-]*\|[ \t|:-]*\r?$", re.I | re.M)
+_FENCE = re.compile(r"^[ \t]*(```|~~~)", re.M)
+_VERBATIM_HTML = re.compile(r"\s*<(!--|(pre|script|style|textarea)\b)", re.I)
 _BELOW_HEADINGS = 7
 
 # The lines before which a text may be cut, each with the level of its heading. A lower tier is used
@@ -120,12 +126,8 @@ def _index_of_least(ranks: list[int], among: range) -> int:
 
 def _markdown_tiers(lines: Sequence[str]) -> list[Tier]:
     """Outer blocks come before inner ones, such as a list's items, and single lines come last."""
-    # Only a plan with `parts` should wait for this import.
-    from markdown_it import MarkdownIt
-
-    parser = MarkdownIt("commonmark", {"inline_definitions": True}).enable("table")
     skipped = _front_matter_lines(lines)
-    tokens = parser.disable("inline").parse("\n" * skipped + "".join(lines[skipped:]))
+    tokens = _block_parser().parse("\n" * skipped + "".join(lines[skipped:]))
     # By depth, and by whether the block follows a heading, which should stay with it.
     blocks: dict[tuple[int, bool], dict[int, int]] = defaultdict(dict)
     single_lines: dict[int, int] = {}
@@ -142,6 +144,28 @@ def _markdown_tiers(lines: Sequence[str]) -> list[Tier]:
             elif token.type in _CUTTABLE_BLOCKS and not _HIDDEN_BLOCK.search(token.content):
                 single_lines |= dict.fromkeys(range(first, end), _BELOW_HEADINGS)
     return [*(blocks[key] for key in sorted(blocks)), single_lines]
+
+
+def _block_parser() -> "MarkdownIt":
+    # Only a plan with `parts` should wait for these imports.
+    from markdown_it import MarkdownIt
+    from markdown_it.rules_block import StateBlock, html_block
+
+    def html_up_to_a_fence(state: StateBlock, first: int, end: int, silent: bool) -> bool:
+        """CommonMark takes a fence directly below `<details>` for HTML, but MDX does not."""
+        if not html_block(state, first, end, silent):
+            return False
+        token = state.tokens[-1]
+        if not _VERBATIM_HTML.match(token.content) and (fence := _FENCE.search(token.content)):
+            token.content = token.content[: fence.start()]
+            state.line = first + token.content.count("\n")
+            token.map = [first, state.line]
+        return True
+
+    parser = MarkdownIt("commonmark", {"inline_definitions": True}).enable("table")
+    # The original rule stays, since it also tells where HTML ends a paragraph.
+    parser.block.ruler.before("html_block", "html_up_to_a_fence", html_up_to_a_fence)
+    return parser.disable("inline")
 
 
 def _front_matter_lines(lines: Sequence[str]) -> int:

@@ -33,6 +33,8 @@ BLOCKS = st.one_of(
     WHOLE.map(lambda block: indented(f"item\n\n{block}", "1. ", "   ")),
     WHOLE.map(lambda block: indented(block, "> ", "> ")),
     WHOLE.map(lambda block: "!!! note\n\n" + indented(block, "    ", "    ")),
+    FENCES.map("<details>\n<summary>More</summary>\n{}\n</details>".format),
+    FENCES.map(lambda block: indented(f"<Tab>\nRun:\n{block}\n</Tab>", "- ", "  ")),
     st.just("[link]: https://example.com"),
 )
 DOCUMENTS = st.builds(
