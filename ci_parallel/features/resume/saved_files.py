@@ -4,8 +4,10 @@ import hashlib
 import json
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +50,8 @@ class SavedFiles:
         self._replaced: set[tuple[str, str | None]] = set()
         self._paths: set[str] = set()
         self._made: dict[str, None] = {}
+        # For a file that was saved more than once: what the last run to write it had for it.
+        self._latest: dict[str, list[str]] = {}
         for run in (*earlier, directory):
             self._read(run / SAVED)
 
@@ -71,6 +75,18 @@ class SavedFiles:
             with self._file.open("ab") as file:
                 file.write(_line_of(save))
 
+    def is_latest(self, path: str, content: str) -> bool:
+        """Whether this was saved, and no later run has saved other content in its place."""
+        latest = self._latest.get(_digest(path), [content])
+        return self.has_written(path, content) and content in latest
+
+    def set_latest(self, path: str, contents: Iterable[str]) -> None:
+        """Raises OSError."""
+        name = _digest(path)
+        self._latest[name] = latest = list(contents)
+        with self._file.open("ab") as file:
+            file.write(_latest_line(name, latest))
+
     def was_made(self, step: str, path: str) -> bool:
         return _digest(f"{step}\0{path}") in self._made
 
@@ -88,6 +104,7 @@ class SavedFiles:
             with atomic_write(self._file) as file:
                 file.writelines(map(_line_of, list(self._saves)[-_MOST_KEPT:]))
                 file.writelines(map(_made_line, list(self._made)[-_MOST_KEPT:]))
+                file.writelines(starmap(_latest_line, list(self._latest.items())[-_MOST_KEPT:]))
 
     def _read(self, file: Path) -> None:
         with suppress(OSError), file.open("rb") as lines:
@@ -97,6 +114,8 @@ class SavedFiles:
                         continue
                     if fields.get("is_made"):
                         self._made[fields["path"]] = None
+                    elif "latest" in fields:
+                        self._latest[fields["path"]] = list(fields["latest"])
                     else:
                         self._remember(_Save(*(fields[name] for name in _Save._fields)))
 
@@ -113,6 +132,10 @@ def _line_of(save: _Save) -> bytes:
 
 def _made_line(made: str) -> bytes:
     return json.dumps({"version": _VERSION, "path": made, "is_made": True}).encode() + b"\n"
+
+
+def _latest_line(path: str, contents: list[str]) -> bytes:
+    return json.dumps({"version": _VERSION, "path": path, "latest": contents}).encode() + b"\n"
 
 
 def _digest(path: str) -> str:
@@ -134,6 +157,8 @@ class RunWorkspace(Workspace):
         self.replaced: list[str] = []
         # The path and digest of each file as `save_to` left it, until `MadeFiles` takes them.
         self.recent_saves: list[tuple[str, str]] = []
+        # By path: the contents that this run has saved, or held back for a correction's sake.
+        self._contents: dict[str, set[str]] = defaultdict(set)
 
     def save(
         self, path: str, chunks: Iterable[bytes], provenance: Provenance | None = None
@@ -143,7 +168,9 @@ class RunWorkspace(Workspace):
         existing = sha256_of(target) if target.is_file() else None
         if provenance and provenance.is_reused and existing:
             chunks = list(chunks)
-            if self._is_corrected(name, existing, hashlib.sha256(b"".join(chunks)).hexdigest()):
+            new = hashlib.sha256(b"".join(chunks)).hexdigest()
+            if self._is_corrected(name, existing, new):
+                self._contents[name].add(new)
                 self.spared[path] = None
                 self.recent_saves.append((name, existing))
                 return
@@ -157,10 +184,16 @@ class RunWorkspace(Workspace):
 
         super().save(path, map(hashed, chunks))
         self.spared.pop(path, None)
-        self.recent_saves.append((name, digest.hexdigest()))
+        self._record(name, digest.hexdigest(), existing)
+
+    def _record(self, name: str, new: str, replaced: str | None) -> None:
+        self.recent_saves.append((name, new))
+        self._contents[name].add(new)
         # If the output directory cannot be written, the turn log reports that.
         with suppress(OSError):
-            self.history.add(name, digest.hexdigest(), existing)
+            if self.history.has_path(name) and not self.history.is_latest(name, new):
+                self.history.set_latest(name, self._contents[name])
+            self.history.add(name, new, replaced)
 
     def is_left_from_earlier_run(self, path: str) -> bool:
         """Whether an earlier run's `save_to` left the file like this, and no save has since."""
@@ -186,8 +219,8 @@ class RunWorkspace(Workspace):
             )
 
     def _is_corrected(self, name: str, existing: str, new: str) -> bool:
-        """Whether `new` was saved here before, and a person has since changed it to `existing`."""
-        return self.history.has_written(name, new) and not self._is_known(name, existing)
+        """Whether `new` was saved here last, and a person has since changed it to `existing`."""
+        return self.history.is_latest(name, new) and not self._is_known(name, existing)
 
     def _is_known(self, name: str, content: str) -> bool:
         """Whether `save_to` has written or replaced this content before.

@@ -103,6 +103,29 @@ def test_a_new_answer_replaces_it_and_a_copy_is_kept(project, translate):
     assert (ran.directory / "replaced/fr/a").read_text() == "corrected"
 
 
+def test_so_does_an_older_answer_when_the_source_goes_back(project, translate):
+    translate()
+    translate(*HERE, prompt="new {{ item }}")
+    project.write("fr/a", "corrected")
+    translate(*HERE, prompt="new {{ item }}")
+    assert pages(project) == ["corrected", "re: new b"]
+    ran = translate(*HERE)
+    assert pages(project) == ["re: a", "re: b"]
+    assert (ran.directory / "replaced/fr/a").read_text() == "corrected"
+    project.write("fr/a", "corrected again")
+    translate(*HERE)
+    assert pages(project) == ["corrected again", "re: b"]
+
+
+def test_a_correction_outlasts_a_draft_and_its_revision(project, translate):
+    before = [{"prompt": "draft", "save_to": "fr/a"}]
+    translate(before=before)
+    project.write("fr/a", "corrected")
+    for _ in range(2):
+        translate(*HERE, before=before)
+        assert pages(project) == ["corrected", "re: b"]
+
+
 def test_the_old_file_of_a_new_checkout_is_no_correction(project, translate):
     for _ in range(2):
         project.write("fr/a", "outdated")
