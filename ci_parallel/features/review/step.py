@@ -197,7 +197,7 @@ def _judge(findings: Sequence[Finding], review: Review, fail_on: str) -> None:
         raise StepError(Code.FINDINGS, f"nothing was reviewed: {path} ({reason})")
     if unexcused := review.unexcused:
         (path, reason), more = unexcused[0], len(unexcused) - 1
-        others = f"; nor were {more:,} more" if more else ""
+        others = f" (and {more:,} more)" if more else ""
         raise StepError(Code.FINDINGS, f"{path} was not reviewed: {reason}{others}")
     if severe := [finding for finding in findings if finding.rank >= SEVERITIES.index(fail_on)]:
         raise StepError(Code.FINDINGS, f"{count_findings(severe)}, and `fail_on` is {fail_on}")
