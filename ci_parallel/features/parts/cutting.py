@@ -25,6 +25,7 @@ _FRONT_MATTER_ENDS = {"---": ("---", "..."), "+++": ("+++",)}
 _CUTTABLE_BLOCKS = ("paragraph_open", "code_block", "html_block")
 # The parser does not look into HTML or indented code, where other dialects have fences and tables.
 _HIDDEN_BLOCK = re.compile(r"```|~~~|<table|<pre|^[ \t|:]*-[ \t:-]*\|[ \t|:-]*\r?$", re.I | re.M)
+_WHOLE_ELEMENTS = ("pre", "table")
 _FENCE = re.compile(r"^[ \t]*(```|~~~)", re.M)
 _VERBATIM_HTML = re.compile(r"\s*<(!--|(pre|script|style|textarea)\b)", re.I)
 _BELOW_HEADINGS = 7
@@ -131,19 +132,32 @@ def _markdown_tiers(lines: Sequence[str]) -> list[Tier]:
     # By depth, and by whether the block follows a heading, which should stay with it.
     blocks: dict[tuple[int, bool], dict[int, int]] = defaultdict(dict)
     single_lines: dict[int, int] = {}
-    follows_heading, table_end = False, 0
+    follows_heading, whole_until = False, 0
+    closing_lines = {
+        name: [number for number, line in enumerate(lines) if f"</{name}>" in line]
+        for name in _WHOLE_ELEMENTS
+    }
     for token in tokens:
-        if token.map and token.type != "inline" and token.map[0] >= table_end:
+        if token.map and token.type != "inline" and token.map[0] >= whole_until:
             first, end = token.map
             is_heading = token.type == "heading_open"
             level = int(token.tag[1]) if is_heading else _BELOW_HEADINGS
             blocks[token.level, follows_heading][first] = level
             follows_heading = is_heading
             if token.type == "table_open":
-                table_end = end
+                whole_until = end
+            elif token.type == "html_block" and (name := _left_open(token.content)):
+                # The parser ends most HTML at a blank line, even within such an element.
+                closing = closing_lines[name]
+                whole_until = closing[bisect(closing, end - 1)] + 1 if closing[-1:] >= [end] else 0
             elif token.type in _CUTTABLE_BLOCKS and not _HIDDEN_BLOCK.search(token.content):
                 single_lines |= dict.fromkeys(range(first, end), _BELOW_HEADINGS)
     return [*(blocks[key] for key in sorted(blocks)), single_lines]
+
+
+def _left_open(html: str) -> str | None:
+    names = (name for name in _WHOLE_ELEMENTS if html.rfind(f"<{name}") > html.rfind(f"</{name}>"))
+    return next(names, None)
 
 
 def _block_parser() -> "MarkdownIt":

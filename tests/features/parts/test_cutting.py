@@ -35,6 +35,8 @@ BLOCKS = st.one_of(
     WHOLE.map(lambda block: "!!! note\n\n" + indented(block, "    ", "    ")),
     FENCES.map("<details>\n<summary>More</summary>\n{}\n</details>".format),
     FENCES.map(lambda block: indented(f"<Tab>\nRun:\n{block}\n</Tab>", "- ", "  ")),
+    LINES.map("\n\n".join).map("<div>\n<pre><code>FRONT\n\n{}\nEND</code></pre>".format),
+    LINES.map("\n\n".join).map("<table><tr><td>TABLE\n\n{}\n\n</td>END</tr></table>".format),
     st.just("[link]: https://example.com"),
 )
 DOCUMENTS = st.builds(
@@ -91,6 +93,10 @@ def test_a_block_that_fits_is_never_cut_and_a_heading_stays_with_it():
 def test_a_fence_that_is_too_long_is_a_part_of_its_own():
     fence = "```\n" + "code\n\n" * 50 + "```"
     assert parts_of(f"a\n\nb\n\n{fence}\n\nc\n\nd\n") == ["a\n\nb", fence, "c\n\nd"]
+
+
+def test_an_element_that_is_never_closed_does_not_keep_the_rest_whole():
+    assert max(map(len, parts_of("<table>\n\n" + "some text\n\n" * 50))) <= 100
 
 
 def test_a_long_list_is_cut_between_items():
