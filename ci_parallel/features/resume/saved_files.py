@@ -7,7 +7,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import starmap
+from itertools import chain, count, starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -231,7 +231,10 @@ class RunWorkspace(Workspace):
 
     def _keep_copy(self, name: str, file: Path) -> None:
         """Copies an edited file that is about to be replaced. The copy is never uploaded."""
-        copy = self.history.directory / REPLACED / name
+        first = self.history.directory / REPLACED / name
+        # The copies of earlier edits stay.
+        later = (Path(f"{first}.{number}") for number in count(2))
+        copy = next(path for path in chain([first], later) if not os.path.exists(path))
         if str(file) not in self.saved and not name.startswith("../"):
             with suppress(OSError):
                 copy.parent.mkdir(parents=True, exist_ok=True)

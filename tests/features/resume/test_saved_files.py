@@ -100,7 +100,10 @@ def test_a_new_answer_replaces_it_and_a_copy_is_kept(project, translate):
     ran = translate(*HERE, prompt="new {{ item }}")
     assert pages(project) == ["re: new a", "re: new b"]
     assert "replaced 1 file that had been edited: fr/a" in ran.stderr
-    assert (ran.directory / "replaced/fr/a").read_text() == "corrected"
+    project.write("fr/a", "corrected again")
+    translate(*HERE, prompt="newer {{ item }}")
+    copies = {path.name: path.read_text() for path in (ran.directory / "replaced/fr").iterdir()}
+    assert copies == {"a": "corrected", "a.2": "corrected again"}
 
 
 def test_so_does_an_older_answer_when_the_source_goes_back(project, translate):
