@@ -220,6 +220,12 @@ def test_a_failed_npm_script_is_headed_by_its_own_words(browser, project, script
         )
 
 
+@pytest.mark.skipif(not shutil.which("node"), reason="needs node")
+def test_an_uncaught_error_in_node_heads_its_job(project):
+    ran = project.run(["""node -e 'require("assert").ok(false, "sums differ")' """])
+    assert ran.only["error"]["message"].endswith("AssertionError [ERR_ASSERTION]: sums differ")
+
+
 def test_every_reply_is_in_a_log_that_a_served_page_reaches(browser, project, serve):
     long = '{"a": "' + "long " * 100_000 + 'end"}'
     project.env["OLLAMA_HOST"] = serve(in_turn(completion("not JSON at all"), completion(long))).url

@@ -31,6 +31,7 @@ _TASK_RUNNERS_LINE = re.compile(
     r"npm (error|ERR!|warn|notice)|\s*(ELIFECYCLE|ERR_PNPM_RECURSIVE)|Exit status \d"
     r"|error Command failed|info Visit|error: script |make(\[\d+\])?: (\*\*\* \[|Leaving|Entering)"
 )
+_NODE_ERROR = re.compile(r"\w*Error\b")
 
 
 class Execution:
@@ -132,6 +133,8 @@ def exit_error(code: int, secrets: Secrets, *streams: Text | None) -> StepError:
     own = (line for line in lines if not _TASK_RUNNERS_LINE.match(line))
     # If the task runner has failed by itself, its first line says why.
     last = next(own, lines[-1] if lines else None)
+    if last and last.startswith("Node.js v"):  # it follows an uncaught error and its stack
+        last = next(filter(_NODE_ERROR.match, own), last)
     quote = f": {secrets.excerpt(last.strip('= '), 200, from_end=True)}" if last else ""
     return StepError(Code.EXIT_CODE, describe_exit(code) + quote, transient=True)
 
