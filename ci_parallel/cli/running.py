@@ -6,6 +6,7 @@ import re
 import sys
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import NoReturn
 
 import click
 
@@ -38,12 +39,16 @@ from ci_parallel.run.context import RunContext
 from ci_parallel.run.dry_run import dry_run
 from ci_parallel.run.features import load
 from ci_parallel.run.request import RunRequest
+from ci_parallel.run.selecting import why_nothing_is_left
 from ci_parallel.store.directory import RESULTS, supersede
 from ci_parallel.system.redaction import Secrets
 from ci_parallel.system.signals import STOP_DEADLINE_SECONDS
 
 
 def run_or_merge(plan: str | None, options: PlanOptions) -> None:
+    if note := _why_nothing_is_left(plan, options):
+        print(escape_commands(note), file=sys.stderr)
+        _exit_with(0, options)
     if not options["dry_run"]:
         supersede(
             Path(options["output_dir"] or DEFAULT_OUTPUT_DIR), spare_shards="directories" in options
@@ -57,9 +62,25 @@ def run_or_merge(plan: str | None, options: PlanOptions) -> None:
             report_rejection(error, os.environ, sets_outputs=False)
             sys.exit(EXIT_USAGE)
         return
-    code = run_in_foreground(request, options["progress"])
+    _exit_with(run_in_foreground(request, options["progress"]), options)
+
+
+def _why_nothing_is_left(plan: str | None, options: PlanOptions) -> str | None:
+    """With nothing to rerun, `--failed` must not replace the last run's results with none.
+
+    The run itself reports any mistake. A plan on stdin can be read only once.
+    """
+    if options.get("failed") and not options.get("only") and plan != "-":
+        with suppress(UsageError):
+            request = request_from(plan, options)
+            return why_nothing_is_left(request, load(request).plan)
+    return None
+
+
+def _exit_with(code: int, options: PlanOptions) -> NoReturn:
     if options["prints_json"]:
-        with suppress(FileNotFoundError), (request.output_dir / RESULTS).open("rb") as results:
+        path = Path(options["output_dir"] or DEFAULT_OUTPUT_DIR, RESULTS)
+        with suppress(FileNotFoundError), path.open("rb") as results:
             if not print_data(map(escape_commands_in_json, results)):
                 code = code or EXIT_FAILED
     sys.exit(code)

@@ -45,7 +45,7 @@ def _name_of(value: Json) -> str | None:
 
 def _figures_of(members: Sequence[Result]) -> AxisFigures:
     """An item has not passed if it was cancelled, or if a failure within it was tolerated."""
-    counted = [member for member in members if member.status is not Status.SKIPPED]
+    counted = list(filter(_has_verdict, members))
     passed = sum(
         member.status is Status.COMPLETED and not any(member.failures()) for member in counted
     )
@@ -67,6 +67,12 @@ def _figures_of(members: Sequence[Result]) -> AxisFigures:
         "tokens": usage.tokens,
         "cost_usd": None if has_unpriced else usage.cost_usd,
     }
+
+
+def _has_verdict(item: Result) -> bool:
+    """An item that ran in part has not passed yet, since its check may be among the rest."""
+    is_undecided = item.is_partial and item.status is Status.COMPLETED and not any(item.failures())
+    return item.status is not Status.SKIPPED and not is_undecided
 
 
 def _jobs_in(result: Result) -> Iterator[Result]:

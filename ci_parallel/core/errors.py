@@ -119,7 +119,7 @@ class NotSelectedError(StepError):
         super().__init__(
             Code.NOT_SELECTED,
             f"{key} has no whole result, since this run did not select all of it; "
-            f"use --only {key}, or run the whole plan with --resume",
+            f"run the whole plan with --resume, or select {key} as well as the step that reads it",
         )
 
 

@@ -110,7 +110,7 @@ class Run:
             self._announce_start(scheduler, start)
             outcome = await self._run_jobs(scheduler, features, services, start)
             self._mask_late_secrets()
-            self._give_closing_notices(dispatcher, outcome)
+            self._give_closing_notices(dispatcher, outcome, start.choice)
             return self._write_results(outcome, scheduler)
 
     # The stages of `execute`, in order.
@@ -135,9 +135,11 @@ class Run:
         choice = Choice(self._context, self._emit)
         identity |= choice.identity
         shards = self._read_shards(identity)
+        if shards and checkout:
+            self._notices += shards.untested_edits(checkout.at_start)
         # The timings may be in the output directory, which the next stage clears.
         timings, notices = timings_for(self._request)
-        self._notices += [*choice.notices, *notices]
+        self._notices += notices
         return _StartingState(checkout, identity, shards, timings, self._runs_to_resume(), choice)
 
     async def _open_output(self, services: Services, start: _StartingState) -> AnswerPool | None:
@@ -251,10 +253,15 @@ class Run:
         for notice in (*self._output.mask_late_secrets(), *self._output.masked_answer_notices()):
             self._emit(notice)
 
-    def _give_closing_notices(self, dispatcher: Dispatcher, outcome: Outcome) -> None:
+    def _give_closing_notices(
+        self, dispatcher: Dispatcher, outcome: Outcome, choice: Choice
+    ) -> None:
         notices = [*_unset_notices(dispatcher), *self._context.files.notices()]
-        if self._reusing:
+        # `--failed` resumes unasked, so stored answers are news only if some were reused.
+        if self._reusing and (outcome.reused_count or not self._request.only_failed):
             notices += self._reusing.notices(str(self._request.output_dir))
+        if outcome.status is Status.COMPLETED:
+            notices += choice.closing_notices
         if self._request.is_container_action:
             notices += _missing_tool_notices(outcome)
         for notice in notices:
@@ -320,7 +327,7 @@ class Run:
         if self._request.is_mock:
             self._notices.append(Notice("this is a mock run: no prompt is sent"))
             return None
-        if runs and resume not in self._request.restored:
+        if runs and resume not in self._request.restored and not self._request.only_failed:
             count = plural(sum(not answer.load_item for answer in answers), "stored answer")
             self._notices.append(Notice(f"resuming from {resume}: {count}"))
         elif resume and not runs:

@@ -1,16 +1,22 @@
 """Turns a request's `--only` or `--failed` into what the engine and the turn log need."""
 
-from collections.abc import Sequence
-
 import msgspec
 
 from ci_parallel.core.errors import Failure, UsageError
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.values import Json, listing
 from ci_parallel.engine.selection import EVERYTHING, Selection
-from ci_parallel.features.selection.failed import Fate, FateTarget, read_fate
+from ci_parallel.features.selection.failed import (
+    Fate,
+    FateTarget,
+    LeftToRun,
+    blocked_steps,
+    read_fate,
+)
 from ci_parallel.features.selection.only import Only
+from ci_parallel.plan.steps import Plan
 from ci_parallel.run.context import RunContext
+from ci_parallel.run.request import RunRequest
 
 
 class Choice:
@@ -27,7 +33,8 @@ class Choice:
             raise UsageError("a merge is of the whole plan; remove `only`")
         self._excerpt = context.secrets.excerpt
         self._names = [Only(text, plan.members) for text in request.only]
-        self.notices: list[Notice] = []
+        # What to say after a pass, so that it is not taken for one of the whole plan.
+        self.closing_notices: list[Notice] = []
         options = [f"--input {name}" for name in request.options.inputs]
         options += (
             assignment.origin.partition("=")[0]
@@ -38,7 +45,7 @@ class Choice:
         self.identity: dict[str, Json] = {"options": options} if options else {}
         if not request.is_partial:
             return
-        fate, earlier_options = _left_to_run(context)
+        fate, earlier_options, _ = _left_to_run(request, plan)
         lacking = [option for option in earlier_options if fate.has_work and option not in options]
         self.identity |= {"partial": True, "left_to_run": msgspec.to_builtins(fate)}
         if self._names:
@@ -48,19 +55,37 @@ class Choice:
             raise UsageError(f"the run that failed had {listing(lacking)}; give that again")
         else:
             self.selection = Selection((FateTarget(fate, emit),))
-            self.notices += [] if fate.has_work else [Notice("nothing failed in the last run")]
+            if text := _describe_blocked(fate, plan):
+                self.closing_notices.append(Notice(text, is_warning=True))
 
     def failure(self) -> Failure | None:
         """The error for a name that has matched no item, once the run has ended."""
         return next(filter(None, (only.failure(self._excerpt) for only in self._names)), None)
 
 
-def _left_to_run(context: RunContext) -> tuple[Fate, Sequence[str]]:
+def why_nothing_is_left(request: RunRequest, plan: Plan) -> str | None:
+    """Says so if `--failed` has nothing to run. Raises UsageError."""
+    fate, _, origin = _left_to_run(request, plan)
+    if fate.has_work:
+        return None
+    text = f"nothing failed in the last run in {request.output_dir}, which {origin}"
+    return "\n".join(filter(None, (text, _describe_blocked(fate, plan))))
+
+
+def _describe_blocked(fate: Fate, plan: Plan) -> str | None:
+    if keys := list(dict.fromkeys(blocked_steps(fate, plan.members))):
+        return (
+            f"not run yet, since a failure had skipped that: {listing(keys)}. "
+            "To finish, run the whole plan with --resume"
+        )
+    return None
+
+
+def _left_to_run(request: RunRequest, plan: Plan) -> LeftToRun:
     """A run with `--only` needs no earlier one, and only hands that one's failures on."""
-    request, plan = context.request, context.loaded.plan
     try:
         return read_fate(request.output_path, plan.members, plan.name or request.source.name)
     except UsageError:
         if request.only_failed:
             raise
-        return Fate(), ()
+        return LeftToRun()

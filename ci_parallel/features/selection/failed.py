@@ -5,10 +5,11 @@ first line, and the next one adds to that.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -16,7 +17,7 @@ from msgspec import Struct
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.keys import member_key
-from ci_parallel.core.results import CONDITION_IS_FALSE, Item, Status
+from ci_parallel.core.results import CONDITION_IS_FALSE, NOT_SELECTED, Item, Kind, Status
 from ci_parallel.core.unfinished import has_lost_race, positions_to_blame
 from ci_parallel.core.values import Json, dumps, plural
 from ci_parallel.engine.selection import Target, Whole
@@ -31,6 +32,8 @@ class State(StrEnum):
     # It is to run again, with all that is within it.
     DUE = "due"
     SKIPPED = "skipped"
+    # It was skipped because of a failure, so only a whole run will get to it.
+    BLOCKED = "blocked"
     # Only what its members say is due.
     DONE = "done"
     # A loop that never got through its items, so those that it does not name are due.
@@ -52,7 +55,8 @@ class Fate(Struct, frozen=True, omit_defaults=True):
 class FateTarget(Target):
     def __init__(self, fate: Fate, emit: Listener) -> None:
         self._fate, self._emit = fate, emit
-        self.is_whole, self.is_barred = fate.state is State.DUE, fate.state is State.SKIPPED
+        self.is_whole = fate.state is State.DUE
+        self.is_barred = fate.state in (State.SKIPPED, State.BLOCKED)
 
     @cached_property
     def is_wanted(self) -> bool:
@@ -73,8 +77,28 @@ class FateTarget(Target):
         return [FateTarget(known[name], self._emit) if name else new for name in names]
 
 
-def read_fate(directory: Path, members: Members, plan_name: str) -> tuple[Fate, Sequence[str]]:
-    """Returns the plan's fate, and the options that its last run had. Raises UsageError."""
+def blocked_steps(fate: Fate, members: Members, group: str = "") -> Iterator[str]:
+    """Yields the steps that a failure has kept from running, once for each such item."""
+    for step in members.steps:
+        key, own = member_key(group, step.id), fate.members.get(step.id, Fate())
+        each = step.body.each if isinstance(step.body, Loop) else step
+        for inner in [own] if each is step else [own, *own.members.values()]:
+            if inner.state is State.BLOCKED:
+                yield key
+            elif each.members:
+                yield from blocked_steps(inner, each.members, key)
+
+
+class LeftToRun(NamedTuple):
+    fate: Fate = Fate()
+    # The names of the last run's `--input` and `--set` options.
+    options: Sequence[str] = ()
+    # When that run started, and which shard it was.
+    origin: str = ""
+
+
+def read_fate(directory: Path, members: Members, plan_name: str) -> LeftToRun:
+    """Raises UsageError."""
     if not (directory / TURN_LOG).is_file():
         raise UsageError(f"--failed needs an earlier run, and there is none in {directory}")
     try:
@@ -87,11 +111,12 @@ def read_fate(directory: Path, members: Members, plan_name: str) -> tuple[Fate, 
     # The run has failed, but none of its steps has.
     is_due = not (run.has_passed or run.had_only or fate.has_work)
     is_due |= run.earlier.state is State.DUE and (run.had_only or not run.has_passed)
-    return Fate(State.DUE, fate.members) if is_due else fate, run.options
+    return LeftToRun(Fate(State.DUE, fate.members) if is_due else fate, run.options, run.origin)
 
 
 class _LastRun:
     name = ""
+    origin = ""
     has_passed = False
     had_only = False
     options: Sequence[str] = ()
@@ -117,12 +142,16 @@ class _LastRun:
                 self._has_unnamed_items.add(record["parent"])
             elif record["event"] == "run_started":
                 self.name = record.get("name") or ""
+                self.origin = f"started at {record['at']}"
+                if shard := record.get("shard"):
+                    self.origin += f" as shard {shard['number']}/{shard['total']}"
                 self.had_only, self.options = record.get("only", False), record.get("options", ())
                 self.earlier = msgspec.convert(record.get("left_to_run", {}), Fate)
             elif record["event"] == "run_finished":
                 self.has_passed = record["error"] is None
         events = assemble(ends, lambda key: self._planned.get(key, ()))
         self._results = {key: event.result for key, event in events.items()}
+        self._has_failed_step = any(event.result.error for event in events.values())
 
     def of_steps(self, group: str, members: Members, earlier: Fate) -> dict[str, Fate]:
         if group not in self._planned:
@@ -174,15 +203,18 @@ class _LastRun:
         if result and result.skip_reason == CONDITION_IS_FALSE:
             return before if before and before.has_work else Fate(State.SKIPPED)
         if result and result.status is Status.SKIPPED:
-            return before or Fate(State.SKIPPED)
+            is_blocked = self._has_failed_step and result.skip_reason != NOT_SELECTED
+            return before or Fate(State.BLOCKED if is_blocked else State.SKIPPED)
         if result and has_lost_race(result):
             return Fate()
         if not (result.launched_at if result else key in self._planned):
             # Such a step may never have been selected, or only in part.
             is_unasked = self.had_only and not (result and (result.is_job or result.item))
-            return before or _of_unstarted(step, is_blocked=is_blocked or is_unasked)
+            return before or _of_unstarted(step, is_blocked=is_blocked, is_unasked=is_unasked)
 
         has_passed = result is not None and result.status is Status.COMPLETED
+        # Findings that were gathered after a failure lack those of what had failed.
+        has_passed &= not (is_blocked and step.kind is Kind.FINDINGS)
         before = before or Fate()
         state, members = State.DONE, before.members
         if step.has_rounds or step.first or not (step.members or isinstance(step.body, Loop)):
@@ -225,11 +257,13 @@ class _LastRun:
         return State.OPEN if is_open else State.DONE, kept | fates
 
 
-def _of_unstarted(step: Step, *, is_blocked: bool) -> Fate:
+def _of_unstarted(step: Step, *, is_blocked: bool, is_unasked: bool) -> Fate:
     """A clean-up runs anyway once its list is entered, and then needs nothing before it."""
     if step.condition and step.condition.expression.reads("always"):
         return Fate()
-    return Fate(State.SKIPPED if is_blocked else State.DUE)
+    if is_unasked:
+        return Fate(State.SKIPPED)
+    return Fate(State.BLOCKED if is_blocked else State.DUE)
 
 
 def _worse(first: Fate | None, second: Fate) -> Fate:

@@ -58,9 +58,12 @@ class Only:
         pattern = part.items
         if pattern is None:
             return [True] * len(items)
-        size = loop.batch if isinstance(loop.batch, int) else 1
+        size = loop.batch or 1
         names = list(map(_names_of, items))
-        matches = [str(item.position // size) == pattern for item in items]
+        # With `batch: auto`, an index in the log is that of a batch, which differs from run to run.
+        matches = [
+            isinstance(size, int) and str(item.position // size) == pattern for item in items
+        ]
         if not any(matches):
             matches = [pattern in own for own in names]
         if not any(matches):

@@ -33,6 +33,7 @@ from ci_parallel.store.reading import RecordedEnd, assemble, read_turn_log
 from ci_parallel.store.rebuilding import from_end_record, stored_patch, whole_response
 from ci_parallel.store.record import EndRecord
 from ci_parallel.store.upgrade import fails_the_merge
+from ci_parallel.system.git.status import CheckoutState
 from ci_parallel.system.logs import PATCHES, log_name
 from ci_parallel.system.scratch import Scratch
 
@@ -84,6 +85,7 @@ class Shards:
 
     def __init__(self, shards: list[RecordedShard], notices: list[Notice]) -> None:
         self.notices = notices
+        self._checkouts = {shard.start.get("checkout") for shard in shards}
         failures = list(filter(None, map(_failure_of, shards)))
         self.failure = next(iter(failures), None)
         # The errors of shards that were killed or stopped, which no failed job elsewhere explains.
@@ -133,6 +135,11 @@ class Shards:
     @property
     def results(self) -> ShardResults:
         return ShardResults(self.ends, self.loops, self.failure, self.repeated)
+
+    def untested_edits(self, here: CheckoutState) -> Iterator[Notice]:
+        if here.is_edited and here.state not in self._checkouts:
+            message = "this checkout has uncommitted changes that the shards did not run with"
+            yield Notice(message, is_warning=True)
 
     def _add_shard(self, shard: RecordedShard) -> dict[str, Result]:
         results: dict[str, Result] = {}
@@ -305,7 +312,10 @@ def _latest_attempts(attempts: list[RecordedShard], notices: list[Notice]) -> li
             notices.append(Notice(f"{shard} replaces the earlier attempt in {earlier.directory}"))
         latest[shard.number] = shard
     if missing := [f"{number}/{total}" for number in range(1, total + 1) if number not in latest]:
-        raise UsageError(f"shard {listing(missing, most=50)} is missing; merge needs all {total}")
+        raise UsageError(
+            f"shard {listing(missing, most=50)} is missing; merge needs all {total}, "
+            "each from a whole run with --shard"
+        )
     return [latest[number] for number in sorted(latest)]
 
 

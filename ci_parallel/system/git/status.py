@@ -174,6 +174,7 @@ class CheckoutState(Struct, frozen=True):
     problem: str | None = None
     # A digest of the untracked files, where that is wanted. Outside git there is none.
     untracked: str | None = None
+    is_edited: bool = False
 
 
 def inspect_checkout(
@@ -202,7 +203,8 @@ def inspect_checkout(
     except GitError as error:
         return CheckoutState(None, os.urandom(16).hex(), str(error))
     prefix = directory.relative_to(root)
-    return CheckoutState(head.decode().strip(), _digest(head, changes, os.fsencode(prefix)))
+    state = _digest(head, changes, os.fsencode(prefix))
+    return CheckoutState(head.decode().strip(), state, is_edited=bool(changes))
 
 
 def repository_of(directory: Path, environ: Mapping[str, str]) -> Path | None:

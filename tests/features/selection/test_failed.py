@@ -1,5 +1,6 @@
 """`--failed`, after edits, kills and signals."""
 
+import re
 import signal
 import sys
 
@@ -39,6 +40,53 @@ def test_it_reruns_the_failed_items_wherever_they_are_now_and_does_not_deploy(pr
     assert started(project, plan, "--failed", bad=["setup"]) == ["setup"]
     assert started(project, plan, "--failed") == ["setup", "t c"]
     assert started(project, plan, "--failed") == []
+
+
+def test_a_pass_names_the_steps_that_the_failure_had_skipped(project):
+    unwanted = job("extra", **{"if": "false"})
+    steps = [unwanted, job("build {{ item.x }}"), job("check {{ item.x }}")]
+    each = {"id": "m", "for_each": {"matrix": {"x": ["a", "b"]}}, "steps": steps}
+    plan = [{**each, "failure_mode": "continue_on_error"}, job("deploy")]
+    started(project, plan, bad="a")
+    (project / "a.bad").unlink()
+    first, second = project.run(plan, "--failed"), project.run(plan, "--failed")
+    for ran in (first, second):
+        assert ran.code == 0
+        assert "a failure had skipped that: m/check, deploy. To finish" in ran.stderr
+    assert first["m"]["by_axis"]["x"]["a"]["pass_rate"] is None
+    assert "stored answer" not in first.stderr
+    started(project, plan)
+    assert "skipped" not in project.run(plan, "--failed").stderr
+
+
+def test_with_nothing_to_run_it_names_the_last_run_and_leaves_it_alone(project):
+    plan = [loop(["a", "b"], shard=True)]
+    directory = project.run(plan, "--shard", "2/2").directory
+    before = {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+    ran = project.run(plan, "--failed", "--json")
+    assert (ran.code, ran.stdout) == (0, (directory / "results.json").read_text())
+    assert re.search(r"nothing failed .*, which started at \d.* as shard 2/2\n", ran.stderr)
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_after_a_merge_it_runs_what_failed_in_any_shard(project):
+    run = "echo {{ item }} >> ran; for name in {{ item }}; do test ! -e $name.bad; done"
+    plan = [{"for_each": ["a", "b", "c", "d"], "shard": True, "batch": "auto", "run": run}]
+    for number in (1, 2):
+        options = ("--shard", f"{number}/2", "--output-dir", f"shards/{number}", "-j2")
+        started(project, plan, *options, bad="ad")
+    assert project.cli("merge", "plan.yml", "shards").code == 1
+    assert started(project, plan, "--failed") == ["a d"]
+
+
+def test_findings_are_gathered_again_with_those_of_the_item_that_had_failed(project):
+    finding = {"path": "plan.yml", "line": 1, "severity": "note", "message": "found"}
+    project.write("findings.json", {"findings": [finding]})
+    find = {"run": "test -e ok && cat findings.json", "output_schema": "findings"}
+    plan = [{"id": "find", "for_each": [1], **find}, {"id": "all", "findings": "find"}]
+    assert project.run(plan)["all"]["output"] == []
+    project.write("ok", "")
+    assert project.run(plan, "--failed")["all"]["output"][0]["message"] == "found"
 
 
 def test_a_step_that_was_cancelled_because_it_waits_for_a_failure_stays_out(project):

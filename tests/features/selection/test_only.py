@@ -51,6 +51,12 @@ def test_a_batch_holds_only_the_selected_items(project, batch):
     assert started(project, plan, "t[a*]") == ["t a1 a2"]
 
 
+def test_an_index_is_that_of_a_batch_unless_the_batches_vary(project):
+    plan = [job("t {{ item }}", for_each=["a", "b", "c", "d"], batch=2)]
+    assert started(project, plan, "t[1]") == ["t c d"]
+    assert started(project, [{**plan[0], "batch": "auto"}], "t[1]", code=1) == []
+
+
 @pytest.mark.parametrize(
     ("after", "first"),
     [({"step": "build", "items": "{{ item.needs }}"}, []), ("{{ item.needs }}", ["test core"])],

@@ -190,6 +190,17 @@ def test_sharding_needs_a_marked_loop_and_excludes_merging(project):
     )
 
 
+def test_merge_warns_of_an_edit_that_no_shard_has_seen(project):
+    project.write("code", "")
+    project.write("plan.yml", [{"for_each": [1, 2], "shard": True, "run": "true"}])
+    project.commit()
+    project.write("code", "stamped")
+    project.cli("run", "plan.yml", "--shard", "1/1", "--output-dir", "shards/1")
+    for code, warns in {"": False, "stamped": False, "edited": True}.items():
+        project.write("code", code)
+        assert ("did not run with" in project.cli("merge", "plan.yml", "shards").stderr) == warns
+
+
 def test_merge_warns_of_shards_that_ran_with_different_uncommitted_changes(project):
     project.write("code", "")
     project.write("plan.yml", [{"for_each": [1, 2], "shard": True, "run": "true"}])
