@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, count, starmap
 from pathlib import Path
@@ -46,12 +46,14 @@ class SavedFiles:
         self.directory = directory
         self._file = directory / SAVED
         self._saves: dict[_Save, None] = {}
-        self._written: set[tuple[str, str]] = set()
+        # By path: every content that has been written there.
+        self._written: dict[str, set[str]] = {}
         self._replaced: set[tuple[str, str | None]] = set()
-        self._paths: set[str] = set()
         self._made: dict[str, None] = {}
         # For a file that was saved more than once: what the last run to write it had for it.
         self._latest: dict[str, list[str]] = {}
+        # For an edit that was replaced, by path and content: what it was a correction of.
+        self._corrected: dict[tuple[str, str], list[str]] = {}
         for run in (*earlier, directory):
             self._read(run / SAVED)
 
@@ -59,33 +61,39 @@ class SavedFiles:
         return bool(self._saves)
 
     def has_path(self, path: str) -> bool:
-        return _digest(path) in self._paths
+        return _digest(path) in self._written
 
     def has_written(self, path: str, content: str | None) -> bool:
-        return (_digest(path), content) in self._written
+        return content in self._written.get(_digest(path), ())
 
     def has_replaced(self, path: str, content: str) -> bool:
         return (_digest(path), content) in self._replaced
 
     def add(self, path: str, wrote: str, replaced: str | None) -> None:
-        """Records a write. Raises OSError."""
+        """Records a write."""
         save = _Save(_digest(path), wrote, None if replaced == wrote else replaced)
         if save not in self._saves:
             self._remember(save)
-            with self._file.open("ab") as file:
-                file.write(_line_of(save))
+            self._append(_line_of(save))
 
-    def is_latest(self, path: str, content: str) -> bool:
-        """Whether this was saved, and no later run has saved other content in its place."""
-        latest = self._latest.get(_digest(path), [content])
-        return self.has_written(path, content) and content in latest
+    def latest(self, path: str) -> Collection[str]:
+        """The contents that were saved there, and that no later run has replaced."""
+        name = _digest(path)
+        return self._latest.get(name) or self._written.get(name, ())
 
     def set_latest(self, path: str, contents: Iterable[str]) -> None:
-        """Raises OSError."""
         name = _digest(path)
-        self._latest[name] = latest = list(contents)
-        with self._file.open("ab") as file:
-            file.write(_latest_line(name, latest))
+        self._latest[name] = latest = sorted(contents)
+        self._append(_latest_line(name, latest))
+
+    def corrected_by(self, path: str, edit: str) -> Collection[str]:
+        return self._corrected.get((_digest(path), edit), ())
+
+    def add_correction(self, path: str, edit: str) -> None:
+        """Records what an edit corrects, for when git brings it back with its source."""
+        key = _digest(path), edit
+        self._corrected[key] = contents = sorted(self.latest(path))
+        self._append(_correction_line(key, contents))
 
     def was_made(self, step: str, path: str) -> bool:
         return _digest(f"{step}\0{path}") in self._made
@@ -94,9 +102,7 @@ class SavedFiles:
         """Records that a file was written before the step started."""
         if (made := _digest(f"{step}\0{path}")) not in self._made:
             self._made[made] = None
-            # If the output directory cannot be written, the turn log reports that.
-            with suppress(OSError), self._file.open("ab") as file:
-                file.write(_made_line(made))
+            self._append(_made_line(made))
 
     def write(self) -> None:
         """Starts this run's file with what the earlier runs saved. Raises OSError."""
@@ -105,6 +111,13 @@ class SavedFiles:
                 file.writelines(map(_line_of, list(self._saves)[-_MOST_KEPT:]))
                 file.writelines(map(_made_line, list(self._made)[-_MOST_KEPT:]))
                 file.writelines(starmap(_latest_line, list(self._latest.items())[-_MOST_KEPT:]))
+                corrections = list(self._corrected.items())[-_MOST_KEPT:]
+                file.writelines(starmap(_correction_line, corrections))
+
+    def _append(self, line: bytes) -> None:
+        # If the output directory cannot be written, the turn log reports that.
+        with suppress(OSError), self._file.open("ab") as file:
+            file.write(line)
 
     def _read(self, file: Path) -> None:
         with suppress(OSError), file.open("rb") as lines:
@@ -116,26 +129,35 @@ class SavedFiles:
                         self._made[fields["path"]] = None
                     elif "latest" in fields:
                         self._latest[fields["path"]] = list(fields["latest"])
+                    elif "corrects" in fields:
+                        self._corrected[fields["path"], fields["edit"]] = list(fields["corrects"])
                     else:
                         self._remember(_Save(*(fields[name] for name in _Save._fields)))
 
     def _remember(self, save: _Save) -> None:
         self._saves[save] = None
-        self._paths.add(save.path)
-        self._written.add((save.path, save.wrote))
+        self._written.setdefault(save.path, set()).add(save.wrote)
         self._replaced.add((save.path, save.replaced))
 
 
+def _line(**fields: object) -> bytes:
+    return json.dumps({"version": _VERSION, **fields}).encode() + b"\n"
+
+
 def _line_of(save: _Save) -> bytes:
-    return json.dumps({"version": _VERSION, **save._asdict()}).encode() + b"\n"
+    return _line(**save._asdict())
 
 
 def _made_line(made: str) -> bytes:
-    return json.dumps({"version": _VERSION, "path": made, "is_made": True}).encode() + b"\n"
+    return _line(path=made, is_made=True)
 
 
 def _latest_line(path: str, contents: list[str]) -> bytes:
-    return json.dumps({"version": _VERSION, "path": path, "latest": contents}).encode() + b"\n"
+    return _line(path=path, latest=contents)
+
+
+def _correction_line(key: tuple[str, str], contents: list[str]) -> bytes:
+    return _line(path=key[0], edit=key[1], corrects=contents)
 
 
 def _digest(path: str) -> str:
@@ -166,16 +188,20 @@ class RunWorkspace(Workspace):
         target = Path(self.target(path))
         name, digest = os.path.relpath(target, self.root), hashlib.sha256()
         existing = sha256_of(target) if target.is_file() else None
-        if provenance and provenance.is_reused and existing:
+        if existing and provenance and (provenance.is_reused or provenance.is_reply):
             chunks = list(chunks)
             new = hashlib.sha256(b"".join(chunks)).hexdigest()
-            if self._is_corrected(name, existing, new):
-                self._contents[name].add(new)
+            if provenance.is_reused and self._is_corrected(name, existing, new):
+                self._note_content(name, new)
                 self.spared[path] = None
                 self.recent_saves.append((name, existing))
                 return
+            # With no history, as in a new clone, any other file may be somebody's correction.
+            if provenance.is_reply and new != existing and not self.history.has_path(name):
+                self._keep_copy(name, target)
 
-        if existing and self.history.has_path(name) and not self._is_known(name, existing):
+        is_edited = existing and self.history.has_path(name) and not self._is_known(name, existing)
+        if is_edited:
             self._keep_copy(name, target)
 
         def hashed(chunk: bytes) -> bytes:
@@ -183,17 +209,18 @@ class RunWorkspace(Workspace):
             return chunk
 
         super().save(path, map(hashed, chunks))
+        wrote = digest.hexdigest()
+        if existing and is_edited and wrote not in self.history.latest(name):
+            self.history.add_correction(name, existing)
         self.spared.pop(path, None)
-        self._record(name, digest.hexdigest(), existing)
+        self.recent_saves.append((name, wrote))
+        self._note_content(name, wrote)
+        self.history.add(name, wrote, existing)
 
-    def _record(self, name: str, new: str, replaced: str | None) -> None:
-        self.recent_saves.append((name, new))
-        self._contents[name].add(new)
-        # If the output directory cannot be written, the turn log reports that.
-        with suppress(OSError):
-            if self.history.has_path(name) and not self.history.is_latest(name, new):
-                self.history.set_latest(name, self._contents[name])
-            self.history.add(name, new, replaced)
+    def _note_content(self, name: str, content: str) -> None:
+        self._contents[name].add(content)
+        if self.history.has_path(name) and content not in self.history.latest(name):
+            self.history.set_latest(name, self._contents[name])
 
     def is_left_from_earlier_run(self, path: str) -> bool:
         """Whether an earlier run's `save_to` left the file like this, and no save has since."""
@@ -214,13 +241,14 @@ class RunWorkspace(Workspace):
     def _replaced_notices(self) -> Iterator[Notice]:
         if replaced := self.replaced:
             yield Notice(
-                f"`save_to` replaced {plural(len(replaced), 'file')} that had been edited: "
-                f"{listing(replaced)}. The edits are kept in {self.history.directory / REPLACED}"
+                f"`save_to` replaced {plural(len(replaced), 'file')} that it had not written: "
+                f"{listing(replaced)}. Copies are in {self.history.directory / REPLACED}"
             )
 
     def _is_corrected(self, name: str, existing: str, new: str) -> bool:
-        """Whether `new` was saved here last, and a person has since changed it to `existing`."""
-        return self.history.is_latest(name, new) and not self._is_known(name, existing)
+        """Whether a person has changed `new` to `existing`, after it was saved here."""
+        is_new_edit = new in self.history.latest(name) and not self._is_known(name, existing)
+        return is_new_edit or new in self.history.corrected_by(name, existing)
 
     def _is_known(self, name: str, content: str) -> bool:
         """Whether `save_to` has written or replaced this content before.

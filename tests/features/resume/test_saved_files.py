@@ -99,7 +99,7 @@ def test_a_new_answer_replaces_it_and_a_copy_is_kept(project, translate):
     project.write("fr/a", "corrected")
     ran = translate(*HERE, prompt="new {{ item }}")
     assert pages(project) == ["re: new a", "re: new b"]
-    assert "replaced 1 file that had been edited: fr/a" in ran.stderr
+    assert "replaced 1 file that it had not written: fr/a" in ran.stderr
     project.write("fr/a", "corrected again")
     translate(*HERE, prompt="newer {{ item }}")
     copies = {path.name: path.read_text() for path in (ran.directory / "replaced/fr").iterdir()}
@@ -118,6 +118,24 @@ def test_so_does_an_older_answer_when_the_source_goes_back(project, translate):
     project.write("fr/a", "corrected again")
     translate(*HERE)
     assert pages(project) == ["corrected again", "re: b"]
+
+
+def test_a_correction_that_comes_back_with_its_source_is_kept(project, translate):
+    translate()
+    project.write("fr/a", "corrected")
+    translate(*HERE, prompt="new {{ item }}")
+    for text in ("corrected", "corrected again"):
+        project.write("fr/a", text)
+        translate(*HERE)
+        assert pages(project) == [text, "re: b"]
+
+
+def test_with_no_earlier_run_a_copy_of_any_other_file_is_kept(project, translate):
+    project.write("fr/a", "corrected")
+    project.write("fr/b", "re: b")
+    ran = translate(*HERE)
+    assert "replaced 1 file that it had not written: fr/a" in ran.stderr
+    assert (ran.directory / "replaced/fr/a").read_text() == "corrected"
 
 
 def test_a_correction_outlasts_a_draft_and_its_revision(project, translate):
