@@ -24,7 +24,9 @@ _BYTE_ORDER_MARK = "\ufeff"
 _FRONT_MATTER_ENDS = {"---": ("---", "..."), "+++": ("+++",)}
 _CUTTABLE_BLOCKS = ("paragraph_open", "code_block", "html_block")
 # The parser does not look into HTML or indented code, where other dialects have fences and tables.
-_HIDDEN_BLOCK = re.compile(r"```|~~~|<table|<pre|^[ \t|:]*-[ \t:-]*\|[ \t|:-]*\r?$", re.I | re.M)
+_HIDDEN_BLOCK = re.compile(
+    r"```|~~~|<(table|pre|script|style)|^[ \t|:]*-[ \t:-]*\|[ \t|:-]*\r?$", re.I | re.M
+)
 _WHOLE_ELEMENTS = ("pre", "table")
 _FENCE = re.compile(r"^[ \t]*(```|~~~)", re.M)
 _VERBATIM_HTML = re.compile(r"\s*<(!--|(pre|script|style|textarea)\b)", re.I)

@@ -37,6 +37,7 @@ BLOCKS = st.one_of(
     FENCES.map(lambda block: indented(f"<Tab>\nRun:\n{block}\n</Tab>", "- ", "  ")),
     LINES.map("\n\n".join).map("<div>\n<pre><code>FRONT\n\n{}\nEND</code></pre>".format),
     LINES.map("\n\n".join).map("<table><tr><td>TABLE\n\n{}\n\n</td>END</tr></table>".format),
+    LINES.map("\n\n".join).map("<script>FRONT\n{}\nEND</script>".format),
     st.just("[link]: https://example.com"),
 )
 DOCUMENTS = st.builds(
