@@ -1,7 +1,7 @@
 # Builds and tests the packages that a change affects, with npm, pnpm, Yarn or Bun.
-# On main it takes all that the cache has no pass for, so a later push cannot hide a failure.
+# On the default branch it takes all that the cache has no pass for, so a later push cannot hide a failure.
 - id: packages
-  for_each: {packages: {since: "{{ github.ref_name | default('') != 'main' }}"}}
+  for_each: {packages: {since: "{{ github.ref_name | default('') != github.event.repository.default_branch | default('main') }}"}}
   after: {step: build}
   working_directory: "{{ item.path }}"
   steps:

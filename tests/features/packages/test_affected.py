@@ -14,6 +14,7 @@ from tests.support.project import ROOT
 
 SCRIPTS = {"build": "mkdir -p dist && cp source dist", "test": "test -e dist/source"}
 EXAMPLE = ROOT / "examples/monorepo.yml"
+EXAMPLES_SINCE = yaml.safe_load(EXAMPLE.read_text())[0]["for_each"]["packages"]["since"]
 
 
 def plan(since="main", **keys):
@@ -312,19 +313,20 @@ def test_the_example_with_each_package_manager(project, kind):
     ("branch", "since", "expected"),
     [
         ("work", True, {C}),
-        ("main", True, set()),
-        ("main", "{{ github.ref_name | default('') != 'main' }}", {A, B, C, WEB}),
+        ("trunk", True, set()),
+        ("work", EXAMPLES_SINCE, {C}),
+        ("trunk", EXAMPLES_SINCE, {A, B, C, WEB}),
     ],
 )
 def test_a_push_to_a_branch_is_judged_with_its_earlier_commits(
     chain, project, branch, since, expected
 ):
-    project.git("update-ref", "refs/remotes/origin/main", "main")
+    project.git("update-ref", "refs/remotes/origin/trunk", "main")
     for name in (f"{C}/source", "README.md"):
         project.write(name, "new")
         project.commit()
     push = {"before": head_of(project, "HEAD~1"), "after": head_of(project)}
-    push |= {"ref": f"refs/heads/{branch}", "repository": {"default_branch": "main"}}
+    push |= {"ref": f"refs/heads/{branch}", "repository": {"default_branch": "trunk"}}
     project.env |= event(project, "push", **push) | {"GITHUB_REF_NAME": branch}
     chain.run(plan(since))
     assert chain.affected == expected
