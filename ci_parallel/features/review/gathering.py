@@ -215,8 +215,7 @@ class Review:
         if result.error:
             cause = next((failure.error for failure in result.failures()), result.error)
             first_line, _, _ = cause.message.partition("\n")
-            says_status = first_line.startswith(result.status)
-            problem = first_line if says_status else f"{result.status}: {first_line}"
+            problem = f"{result.status}: {first_line.removeprefix('cancelled because ')}"
         entries = [LeftOut(name, problem) for name in subject.names]
         if result.error and subject.is_tolerated:
             self.failed += entries
