@@ -73,7 +73,8 @@ def _why_nothing_is_left(plan: str | None, options: PlanOptions) -> str | None:
     if options.get("failed") and not options.get("only") and plan != "-":
         with suppress(UsageError):
             request = request_from(plan, options)
-            return why_nothing_is_left(request, load(request).plan)
+            if (request.output_path / RESULTS).is_file():
+                return why_nothing_is_left(request, load(request).plan)
     return None
 
 

@@ -261,7 +261,7 @@ class Run:
         if self._reusing and (outcome.reused_count or not self._request.only_failed):
             notices += self._reusing.notices(str(self._request.output_dir))
         if outcome.status is Status.COMPLETED:
-            notices += choice.closing_notices
+            notices += choice.notices_after_pass(outcome.steps)
         if self._request.is_container_action:
             notices += _missing_tool_notices(outcome)
         for notice in notices:

@@ -1,9 +1,12 @@
 """Turns a request's `--only` or `--failed` into what the engine and the turn log need."""
 
+from collections.abc import Iterator, Sequence
+
 import msgspec
 
 from ci_parallel.core.errors import Failure, UsageError
 from ci_parallel.core.events import Listener, Notice
+from ci_parallel.core.results import Result
 from ci_parallel.core.values import Json, listing
 from ci_parallel.engine.selection import EVERYTHING, Selection
 from ci_parallel.features.selection.failed import (
@@ -12,6 +15,7 @@ from ci_parallel.features.selection.failed import (
     LeftToRun,
     blocked_steps,
     read_fate,
+    skipped_though_due,
 )
 from ci_parallel.features.selection.only import Only
 from ci_parallel.plan.steps import Plan
@@ -33,8 +37,9 @@ class Choice:
             raise UsageError("a merge is of the whole plan; remove `only`")
         self._excerpt = context.secrets.excerpt
         self._names = [Only(text, plan.members) for text in request.only]
-        # What to say after a pass, so that it is not taken for one of the whole plan.
-        self.closing_notices: list[Notice] = []
+        self._plan = plan
+        # It is None without `--failed`.
+        self._fate: Fate | None = None
         options = [f"--input {name}" for name in request.options.inputs]
         options += (
             assignment.origin.partition("=")[0]
@@ -55,8 +60,18 @@ class Choice:
             raise UsageError(f"the run that failed had {listing(lacking)}; give that again")
         else:
             self.selection = Selection((FateTarget(fate, emit),))
-            if text := _describe_blocked(fate, plan):
-                self.closing_notices.append(Notice(text, is_warning=True))
+            self._fate = fate
+
+    def notices_after_pass(self, results: Sequence[Result]) -> Iterator[Notice]:
+        """Keeps a pass of `--failed` from being taken for one of the whole plan."""
+        if self._fate is None:
+            return
+        if not self._fate.has_work:
+            yield Notice("nothing failed in the last run")
+        if keys := list(skipped_though_due(self._fate, results)):
+            yield Notice(f"not passed yet, since `if` was false: {listing(keys)}", is_warning=True)
+        if text := _describe_blocked(self._fate, self._plan):
+            yield Notice(text, is_warning=True)
 
     def failure(self) -> Failure | None:
         """The error for a name that has matched no item, once the run has ended."""

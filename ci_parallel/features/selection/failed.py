@@ -17,7 +17,7 @@ from msgspec import Struct
 from ci_parallel.core.errors import UsageError
 from ci_parallel.core.events import Listener, Notice
 from ci_parallel.core.keys import member_key
-from ci_parallel.core.results import CONDITION_IS_FALSE, NOT_SELECTED, Item, Kind, Status
+from ci_parallel.core.results import CONDITION_IS_FALSE, NOT_SELECTED, Item, Kind, Result, Status
 from ci_parallel.core.unfinished import has_lost_race, positions_to_blame
 from ci_parallel.core.values import Json, dumps, plural
 from ci_parallel.engine.selection import Target, Whole
@@ -87,6 +87,17 @@ def blocked_steps(fate: Fate, members: Members, group: str = "") -> Iterator[str
                 yield key
             elif each.members:
                 yield from blocked_steps(inner, each.members, key)
+
+
+def skipped_though_due(fate: Fate, results: Sequence[Result]) -> Iterator[str]:
+    """Yields the keys of what was to run again, but whose `if` has been false this time."""
+    for result in results:
+        names = _names_of(result.item) if result.item else [result.step_id]
+        own = next(filter(None, map(fate.members.get, names)), Fate())
+        if own.has_work and result.skip_reason == CONDITION_IS_FALSE:
+            yield result.key
+        elif own.has_work:
+            yield from skipped_though_due(own, result.members)
 
 
 class LeftToRun(NamedTuple):

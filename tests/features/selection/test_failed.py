@@ -158,11 +158,20 @@ def test_it_must_be_given_the_inputs_of_the_run_that_failed(project):
 def test_a_failure_stays_due_while_its_if_is_false(project):
     plan = [job("e2e", **{"if": "env.E2E is defined"})]
     project.write("e2e.bad", "")
-    codes = [
-        project.run(plan, *options, env=env).code
+    runs = [
+        project.run(plan, *options, env=env)
         for options, env in [([], {"E2E": 1}), (["--failed"], {}), (["--failed"], {"E2E": 1})]
     ]
-    assert codes == [1, 0, 1]
+    assert [ran.code for ran in runs] == [1, 0, 1]
+    assert "not passed yet, since `if` was false: e2e" in runs[1].stderr
+
+
+def test_after_a_rejected_plan_it_gives_results_of_its_own(project):
+    project.run(["true"])
+    project.run([{"bogus": 1}])
+    ran = project.run(["true"], "--failed", "--json")
+    assert '"partial"' in ran.stdout
+    assert "nothing failed" in ran.stderr
 
 
 def test_of_a_batch_only_the_files_with_failed_tests_run(project):
