@@ -19,7 +19,8 @@ COMMAND = [sys.executable, "-m", "ci_parallel"]
 _KEPT = ("PATH", "LANG", "LD_LIBRARY_PATH", "COVERAGE_", "GIT_CEILING_DIRECTORIES")
 _RESULTS, _TURN_LOG = Draft202012Validator(RESULTS_SCHEMA), Draft202012Validator(TURN_LOG_SCHEMA)
 _MOST_VALIDATED = 60
-_MOST_SECONDS = 100
+# This only ends a hang. The longest run, with the real Gemini CLI, takes a minute on idle cores.
+_MOST_SECONDS = 300
 # With a fixed date, the same files give the same commit, which the stored runs rely on.
 _DATE = "2026-01-01T00:00:00Z"
 
