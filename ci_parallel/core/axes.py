@@ -1,11 +1,11 @@
 """Compares the items of a matrix by the values of each axis."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from statistics import median
 
 from ci_parallel.core.attempts import Usage, total_usage
 from ci_parallel.core.labels import NAMING_KEYS
-from ci_parallel.core.results import AxisFigures, ByAxis, Result, Status
+from ci_parallel.core.results import AxisFigures, ByAxis, Result, Status, jobs_in
 from ci_parallel.core.values import Json, to_text
 
 # An axis with more values holds the cases, and not the things that are compared.
@@ -46,16 +46,14 @@ def _name_of(value: Json) -> str | None:
 def _figures_of(members: Sequence[Result]) -> AxisFigures:
     """An item has not passed if it was cancelled, or if a failure within it was tolerated."""
     counted = list(filter(_has_verdict, members))
-    passed = sum(
-        member.status is Status.COMPLETED and not any(member.failures()) for member in counted
-    )
+    passed = sum(map(_has_passed, counted))
     # An item's own time would include its waits for a slot, and lack the time of reused jobs.
     times = [
-        sum(job.duration_ms or 0 for job in _jobs_in(member))
+        sum(job.duration_ms or 0 for job in jobs_in([member]))
         for member in counted
         if member.status is not Status.CANCELLED
     ]
-    usages = [job.usage for member in counted for job in _jobs_in(member) if job.usage]
+    usages = [job.usage for job in jobs_in(counted) if job.usage]
     usage = total_usage(usages) or Usage()
     has_unpriced = any(each.tokens and each.cost_usd is None for each in usages)
     return {
@@ -69,14 +67,10 @@ def _figures_of(members: Sequence[Result]) -> AxisFigures:
     }
 
 
+def _has_passed(item: Result) -> bool:
+    return item.status is Status.COMPLETED and not any(item.failures())
+
+
 def _has_verdict(item: Result) -> bool:
     """An item that ran in part has not passed yet, since its check may be among the rest."""
-    is_undecided = item.is_partial and item.status is Status.COMPLETED and not any(item.failures())
-    return item.status is not Status.SKIPPED and not is_undecided
-
-
-def _jobs_in(result: Result) -> Iterator[Result]:
-    if result.is_job and not result.rounds.results:
-        yield result
-    for inner in result.rounds.results or result.own_members:
-        yield from _jobs_in(inner)
+    return item.status is not Status.SKIPPED and not (item.is_partial and _has_passed(item))

@@ -5,7 +5,7 @@ otherwise spend memory and time on looking for one.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 from typing import NamedTuple, TypedDict
 
@@ -466,3 +466,14 @@ def findings_of(step: Result) -> list[Finding]:
     output = step.last_attempt.output if step.last_attempt else None
     findings = [Finding(**fields) for fields in output or ()]
     return sorted(findings, key=lambda finding: -finding.rank)
+
+
+def jobs_in(results: Iterable[Result]) -> Iterator[Result]:
+    """Yields every job, including those of each round and of each run of a `check`."""
+    for result in results:
+        if result.rounds.results:
+            yield from jobs_in(result.rounds.results)
+        elif result.is_job:
+            yield result
+        else:
+            yield from jobs_in(result.own_members)

@@ -11,7 +11,15 @@ from collections.abc import Iterator, Sequence
 from ci_parallel.core.attempts import LeftOut
 from ci_parallel.core.keys import without_rounds
 from ci_parallel.core.labels import label, label_of, parts_of, work_of
-from ci_parallel.core.results import FailureEntry, Kind, Outcome, Result, Status, findings_of
+from ci_parallel.core.results import (
+    FailureEntry,
+    Kind,
+    Outcome,
+    Result,
+    Status,
+    findings_of,
+    jobs_in,
+)
 from ci_parallel.core.text import printable
 from ci_parallel.core.units import format_duration
 from ci_parallel.core.values import listing
@@ -42,7 +50,7 @@ def summary_of(
 ) -> str:
     """Returns our summary and then the jobs' own in plan order, as far as they fit `room` bytes."""
     redact = encoder.secrets.redact
-    jobs = list(wording.jobs_in(outcome.steps))
+    jobs = list(jobs_in(outcome.steps))
     title = code_span(_shortened(redact(name), 200))
     kind = wording.describe_kind(is_mock=outcome.is_mock, is_partial=outcome.is_partial)
     sections = [
@@ -124,7 +132,7 @@ def _table(outcome: Outcome, encoder: RecordEncoder, *, is_merge: bool) -> str:
     """In a merge, a step's own time is only that of reading it, so its jobs' times are added up."""
     rows = []
     for step in outcome.steps:
-        jobs = list(wording.jobs_in([step]))
+        jobs = list(jobs_in([step]))
         timed = [job for job in jobs if not job.is_reused] if is_merge else [step]
         is_reused = step.is_reused or (jobs and all(job.is_reused for job in jobs))
         cells = (

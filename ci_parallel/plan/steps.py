@@ -480,6 +480,11 @@ class Step(Struct, frozen=True):
             return self.body.plan.members
         return self.body if isinstance(self.body, Members) else None
 
+    @property
+    def each(self) -> "Step":
+        """What runs for each item of a loop. For any other step, the step itself."""
+        return self.body.each if isinstance(self.body, Loop) else self
+
     def walk(self) -> "Iterator[Step]":
         """This step and all within it."""
         yield self

@@ -1,7 +1,7 @@
 """Phrases and excerpts that the console and the summary share."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -49,17 +49,6 @@ def status_word(result: Result) -> str:
 
 def seconds_of(result: Result) -> float:
     return 0.0 if result.launched_at is None else result.completed_at - result.launched_at
-
-
-def jobs_in(results: Iterable[Result]) -> Iterator[Result]:
-    """Yields every job, including those of each round and of each run of a `check`."""
-    for result in results:
-        if result.rounds.results:
-            yield from jobs_in(result.rounds.results)
-        elif result.is_job:
-            yield result
-        else:
-            yield from jobs_in(result.own_members)
 
 
 def interrupted(outcome: Outcome) -> list[FailureEntry]:

@@ -16,7 +16,7 @@ from ci_parallel.plan.providers import (
     possible_runners,
     split_model,
 )
-from ci_parallel.plan.steps import JobSpec, Loop, Members, Plan, RunnerSpec, Step, SubPlan
+from ci_parallel.plan.steps import JobSpec, Members, Plan, RunnerSpec, Step, SubPlan
 from ci_parallel.plan.variables import unset_variables, variables_in
 from ci_parallel.runners.dispatch import RUNNER_TYPES, Dispatcher, missing_key
 from ci_parallel.runners.late_variables import LATE_VARIABLE_HINT, LateVariables
@@ -118,7 +118,7 @@ def key_variables(plan: Plan, names: Names) -> set[str]:
 
 def _sub_plans_in(step: Step) -> Iterator[SubPlan]:
     """Yields the sub-plans in a step, but not those within other sub-plans."""
-    body = step.body.each.body if isinstance(step.body, Loop) else step.body
+    body = step.each.body
     if isinstance(body, SubPlan):
         yield body
     elif isinstance(body, Members):

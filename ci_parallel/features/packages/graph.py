@@ -54,10 +54,7 @@ class PackageGraph:
 
     def with_dependents(self, reasons: Mapping[str, str]) -> dict[str, str]:
         """Adds each package that depends on one of these by any edge, with the reason."""
-        dependents: dict[str, list[str]] = {name: [] for name in self.edges}
-        for name, edges in self.edges.items():
-            for other in edges:
-                dependents[other].append(name)
+        dependents = _reversed(self.edges)
         reached, pending = dict(reasons), deque(reasons)
         while pending:
             name = pending.popleft()
@@ -107,6 +104,14 @@ def reachable(names: Iterable[str], edges: Mapping[str, Iterable[str]]) -> set[s
     return found
 
 
+def _reversed(edges: Mapping[str, Iterable[str]]) -> dict[str, list[str]]:
+    sources: dict[str, list[str]] = {name: [] for name in edges}
+    for name, others in edges.items():
+        for other in others:
+            sources[other].append(name)
+    return sources
+
+
 def _components(edges: Mapping[str, Iterable[str]]) -> dict[str, str]:
     """Maps each name to one that stands for all the names that are in a cycle with it.
 
@@ -122,10 +127,7 @@ def _components(edges: Mapping[str, Iterable[str]]) -> dict[str, str]:
         else:
             seen.add(following)
             stack.append((following, iter(edges[following])))
-    sources: dict[str, list[str]] = {name: [] for name in edges}
-    for name, others in edges.items():
-        for other in others:
-            sources[other].append(name)
+    sources = _reversed(edges)
     component: dict[str, str] = {}
     for leader in reversed(finished[:-1]):
         pending = [leader]

@@ -151,7 +151,8 @@ def _markdown_tiers(lines: Sequence[str]) -> list[Tier]:
             elif token.type == "html_block" and (name := _left_open(token.content)):
                 # The parser ends most HTML at a blank line, even within such an element.
                 closing = closing_lines[name]
-                whole_until = closing[bisect(closing, end - 1)] + 1 if closing[-1:] >= [end] else 0
+                if (index := bisect(closing, end - 1)) < len(closing):
+                    whole_until = closing[index] + 1
             elif token.type in _CUTTABLE_BLOCKS and not _HIDDEN_BLOCK.search(token.content):
                 single_lines |= dict.fromkeys(range(first, end), _BELOW_HEADINGS)
     return [*(blocks[key] for key in sorted(blocks)), single_lines]

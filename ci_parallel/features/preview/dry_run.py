@@ -14,12 +14,11 @@ from ci_parallel.core.attempts import AttemptOutput, Usage, shown_request
 from ci_parallel.core.errors import Code, NotKnownError, StepError
 from ci_parallel.core.events import Event, Notice, StepEnded
 from ci_parallel.core.files import Provenance
-from ci_parallel.core.results import FailureEntry, Kind, Outcome, Result, Status
+from ci_parallel.core.results import FailureEntry, Kind, Outcome, Result, Status, jobs_in
 from ci_parallel.core.values import Json, describe
 from ci_parallel.features.resume.saved_files import RunWorkspace
 from ci_parallel.plan.jobs import Job, PreparedJob, Runner
 from ci_parallel.plan.steps import Plan
-from ci_parallel.report.wording import jobs_in
 from ci_parallel.runners.prompt.base import PreparedPrompt, estimate_input
 from ci_parallel.runners.prompt.usage import priced
 

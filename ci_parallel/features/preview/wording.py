@@ -142,7 +142,7 @@ class Outline:
     ) -> AsyncIterator[tuple[str, str]]:
         steps, order = members.steps, members.order
         for step, waits, link in zip(steps, order.waits, order.links, strict=True):
-            inner = step.body.each if isinstance(step.body, Loop) else step
+            inner = step.each
             facts: list[str] = [inner.kind]
             if inner.late_runner:
                 facts[0] += f" on {inner.late_runner.source}"

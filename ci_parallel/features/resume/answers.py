@@ -20,7 +20,7 @@ from ci_parallel.core.text import to_utf8
 from ci_parallel.core.values import Json
 from ci_parallel.plan.jobs import Scope
 from ci_parallel.plan.specs import PromptSpec
-from ci_parallel.plan.steps import JobSpec, Loop, Members, Plan, Step
+from ci_parallel.plan.steps import JobSpec, Members, Plan
 from ci_parallel.store.artifact_index import KeptFile
 
 
@@ -229,7 +229,7 @@ def _is_in_place(answer: StoredAnswer, job: _Asker) -> bool:
 def _prompts_in(members: Members, prefix: str) -> Iterator[tuple[str, str]]:
     """Yields the `Owner.path` and the template of each prompt step."""
     for step in members.steps:
-        inner: Step = step.body.each if isinstance(step.body, Loop) else step
+        inner = step.each
         path = prefix + step.id + ("" if inner is step else "[]")
         if inner.members:
             yield from _prompts_in(inner.members, f"{path}/")

@@ -27,7 +27,7 @@ from ci_parallel.features.resume.surroundings import Surroundings
 from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.document import Map, bare
 from ci_parallel.loader.load import Loaded
-from ci_parallel.plan.steps import JobSpec, Loop, Members, RerunSpec, Step
+from ci_parallel.plan.steps import JobSpec, Members, RerunSpec, Step
 from ci_parallel.runners.services import Services
 from ci_parallel.store.artifact_index import KeptFile
 
@@ -197,7 +197,7 @@ def _item_paths(members: Members, prefix: str, *, is_shard: bool) -> Iterator[st
     for position, step in enumerate(members.steps):
         if not is_shard and any(mask >> position & 1 for mask in members.order.upstream):
             continue
-        inner = step.body.each if isinstance(step.body, Loop) else step
+        inner = step.each
         path = prefix + step.id + ("" if inner is step else "[]")
         if inner.rerun:
             yield path

@@ -10,7 +10,7 @@ from typing import Protocol
 from ci_parallel.core.bounds import MAX_TEXT_BYTES
 from ci_parallel.core.keys import groups_around, is_within, without_indexes, without_rounds
 from ci_parallel.features.resume.answers import StoredArtifacts
-from ci_parallel.plan.steps import Data, Loop, Members
+from ci_parallel.plan.steps import Data, Members
 from ci_parallel.store.artifact_index import (
     ARTIFACTS,
     Claim,
@@ -123,7 +123,7 @@ class NeededArtifacts:
 
 def _globs_in(members: Members, prefix: str) -> Iterator[tuple[str, Data]]:
     for step in members.steps:
-        inner = step.body.each if isinstance(step.body, Loop) else step
+        inner = step.each
         path = prefix + step.id + ("" if inner is step else "[]")
         if inner.artifacts:
             yield path, inner.artifacts

@@ -10,7 +10,7 @@ from ci_parallel.loader.context import BuildContext
 from ci_parallel.loader.diagnostics import Span
 from ci_parallel.loader.document import Map, resolve_scalar
 from ci_parallel.plan.specs import FindingsSpec
-from ci_parallel.plan.steps import Condition, JobSpec, Loop, Step
+from ci_parallel.plan.steps import Condition, JobSpec, Step
 from ci_parallel.plan.variables import expressions_in
 from ci_parallel.templates.expressions import parse_expression
 
@@ -75,17 +75,13 @@ def _step_at(path: Sequence[str], span: Span, context: BuildContext) -> Step | N
 
 
 def _members_of(step: Step) -> dict[str, Step]:
-    members = _each_of(step).members
+    members = step.each.members
     return {member.id: member for member in members.steps} if members else {}
-
-
-def _each_of(step: Step) -> Step:
-    return step.body.each if isinstance(step.body, Loop) else step
 
 
 def _by_place(step: Step, place: str) -> Iterator[tuple[str, Step]]:
     """Yields the step and all within it, with their dotted ids. A loop stands for its items."""
-    yield place, _each_of(step)
+    yield place, step.each
     for name, member in _members_of(step).items():
         yield from _by_place(member, f"{place}.{name}")
 

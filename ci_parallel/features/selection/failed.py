@@ -51,6 +51,9 @@ class Fate(Struct, frozen=True, omit_defaults=True):
         is_due = self.state in (State.DUE, State.OPEN)
         return is_due or any(member.has_work for member in self.members.values())
 
+    def member(self, names: Sequence[str]) -> "Fate | None":
+        return next(filter(None, map(self.members.get, names)), None)
+
 
 class FateTarget(Target):
     def __init__(self, fate: Fate, emit: Listener) -> None:
@@ -81,7 +84,7 @@ def blocked_steps(fate: Fate, members: Members, group: str = "") -> Iterator[str
     """Yields the steps that a failure has kept from running, once for each such item."""
     for step in members.steps:
         key, own = member_key(group, step.id), fate.members.get(step.id, Fate())
-        each = step.body.each if isinstance(step.body, Loop) else step
+        each = step.each
         for inner in [own] if each is step else [own, *own.members.values()]:
             if inner.state is State.BLOCKED:
                 yield key
@@ -93,7 +96,7 @@ def skipped_though_due(fate: Fate, results: Sequence[Result]) -> Iterator[str]:
     """Yields the keys of what was to run again, but whose `if` has been false this time."""
     for result in results:
         names = _names_of(result.item) if result.item else [result.step_id]
-        own = next(filter(None, map(fate.members.get, names)), Fate())
+        own = fate.member(names) or Fate()
         if own.has_work and result.skip_reason == CONDITION_IS_FALSE:
             yield result.key
         elif own.has_work:
@@ -253,7 +256,7 @@ class _LastRun:
             values = [Item(0, value) for value in item.value] if loop.batch else [item]
             to_blame = positions_to_blame(result) if result and loop.batch else ()
             for position, names in enumerate(map(_names_of, values)):
-                earlier = next(filter(None, map(before.members.get, names)), None)
+                earlier = before.member(names)
                 is_clear = to_blame and position not in to_blame
                 fate = Fate() if is_clear else self._of(inner, loop.each, earlier)
                 fates[names[0]] = _worse(fates.get(names[0]), fate)

@@ -103,9 +103,8 @@ def steps_in(
     """Yields every step, with the ids that lead to it."""
     for step in members.steps:
         yield (*path, step.id), step
-        each = step.body.each if isinstance(step.body, Loop) else step
-        if each.members:
-            yield from steps_in(each.members, (*path, step.id))
+        if step.each.members:
+            yield from steps_in(step.each.members, (*path, step.id))
 
 
 def _parse(text: str) -> list[_Part]:
